@@ -1,0 +1,2 @@
+//! Types shared by the probes and user space.
+#![no_std]

@@ -1,0 +1,2 @@
+//! The kernel probes.
+#![no_std]

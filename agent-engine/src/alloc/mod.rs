@@ -1,0 +1,1 @@
+//! Allocation and resize of exclusive CPUs.

@@ -1,0 +1,1 @@
+//! Tells from a cgroup's path whose it is.

@@ -1,0 +1,1 @@
+//! What `repair` and `manage` decide to write.

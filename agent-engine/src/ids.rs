@@ -1,0 +1,76 @@
+//! Names and numbers that identify things, each with a type of its own.
+
+use std::borrow::Borrow;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::Text;
+
+macro_rules! names {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(Text);
+
+        impl $name {
+            /// The name unescaped: for comparing and encoding, not for printing.
+            pub fn raw(&self) -> &str {
+                self.0.raw()
+            }
+        }
+
+        impl<T: Into<Text>> From<T> for $name {
+            fn from(name: T) -> Self {
+                Self(name.into())
+            }
+        }
+
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                self.raw()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(out)
+            }
+        }
+    )*};
+}
+
+names! {
+    NodeName;
+    Namespace;
+    PodName;
+    /// Kubelet's UID for a pod, which for a static pod is its config hash.
+    PodUid;
+    ContainerName;
+    /// The runtime's ID for one run of a container, without the `containerd://` prefix.
+    ContainerId;
+    /// A cgroup's path from the root of its hierarchy, starting with `/`.
+    CgroupPath;
+}
+
+/// The kernel's ID for a cgroup, which equals its directory's inode number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CgroupId(pub u64);
+
+/// A process or thread ID in the host's PID namespace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Pid(pub u32);
+
+impl fmt::Display for Pid {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+/// A container as kubelet knows it: the same across restarts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ContainerKey {
+    pub pod: PodUid,
+    pub container: ContainerName,
+}

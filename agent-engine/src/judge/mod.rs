@@ -1,0 +1,1 @@
+//! Compares each promise with what the node did.

@@ -1,0 +1,1 @@
+//! Accounts for each promise's time, and for incidents.

@@ -1,0 +1,19 @@
+//! pinwarden's pure logic. Nothing here does I/O or reads a clock: time and the node's state come in as values,
+//! so any decision can be replayed from a snapshot.
+
+pub mod alloc;
+pub mod cgroup_path;
+pub mod cpuset;
+pub mod enforce;
+pub mod ids;
+pub mod judge;
+pub mod kubelet;
+pub mod ledger;
+pub mod pod;
+pub mod quantity;
+pub mod status;
+pub mod text;
+pub mod time;
+pub mod timeline;
+pub mod topology;
+pub mod view;

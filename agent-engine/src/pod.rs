@@ -1,0 +1,307 @@
+//! The parts of a Kubernetes pod that bear on CPUs, in the API's own JSON shape.
+//!
+//! Commands, environment values and volumes have no field here, so they can never reach a snapshot or a log.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::ids::{ContainerId, ContainerName, Namespace, PodName, PodUid};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::time::Timestamp;
+
+pub const RESIZE_GATES_ANNOTATION: &str = "pinwarden.io/resize-gates";
+pub const NOISE_BUDGET_ANNOTATION: &str = "pinwarden.io/noise-budget";
+pub const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
+pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
+pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: PodSpec,
+    #[serde(deserialize_with = "or_default")]
+    pub status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: PodName,
+    pub namespace: Namespace,
+    /// The API's UID. Kubelet's files use [`Pod::kubelet_uid`].
+    pub uid: Text,
+    pub generation: Option<i64>,
+    pub creation_timestamp: Option<Timestamp>,
+    pub deletion_timestamp: Option<Timestamp>,
+    #[serde(deserialize_with = "or_default")]
+    pub labels: BTreeMap<Text, Text>,
+    /// Only pinwarden's own and the mirror pod's: others can hold a whole manifest, secrets included.
+    #[serde(deserialize_with = "known_annotations")]
+    pub annotations: BTreeMap<Text, Text>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    #[serde(deserialize_with = "or_default")]
+    pub init_containers: Vec<ContainerSpec>,
+    pub containers: Vec<ContainerSpec>,
+    #[serde(deserialize_with = "or_default")]
+    pub ephemeral_containers: Vec<ContainerSpec>,
+    /// The pod-level budget.
+    pub resources: Option<Resources>,
+    #[serde(deserialize_with = "or_default")]
+    pub overhead: ResourceList,
+    pub priority: Option<i32>,
+    pub scale_down_grace_period_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerSpec {
+    pub name: ContainerName,
+    #[serde(deserialize_with = "or_default")]
+    pub resources: Resources,
+    /// `Always` on an init container makes it a sidecar.
+    pub restart_policy: Option<RestartPolicy>,
+    #[serde(deserialize_with = "or_default")]
+    pub resize_policy: Vec<ResizeRule>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RestartPolicy {
+    Always,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ResizeRule {
+    pub resource_name: Text,
+    pub restart_policy: ResizeRestart,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ResizeRestart {
+    NotRequired,
+    RestartContainer,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resources {
+    #[serde(deserialize_with = "or_default")]
+    pub requests: ResourceList,
+    #[serde(deserialize_with = "or_default")]
+    pub limits: ResourceList,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResourceList(pub BTreeMap<Text, Quantity>);
+
+impl ResourceList {
+    pub fn cpu(&self) -> Option<Quantity> {
+        self.0.get("cpu").copied()
+    }
+
+    pub fn memory(&self) -> Option<Quantity> {
+        self.0.get("memory").copied()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    pub phase: Phase,
+    pub qos_class: Option<QosClass>,
+    pub observed_generation: Option<i64>,
+    pub conditions: Vec<Condition>,
+    /// How kubelets up to 1.32 report a resize.
+    pub resize: Option<Text>,
+    pub init_container_statuses: Vec<ContainerReport>,
+    pub container_statuses: Vec<ContainerReport>,
+    pub ephemeral_container_statuses: Vec<ContainerReport>,
+    /// What kubelet granted of the pod-level budget.
+    pub allocated_resources: ResourceList,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+pub enum QosClass {
+    Guaranteed,
+    Burstable,
+    BestEffort,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: Text,
+    pub status: Text,
+    pub reason: Text,
+    pub message: Text,
+    pub last_transition_time: Option<Timestamp>,
+    pub observed_generation: Option<i64>,
+}
+
+/// What kubelet reports about one container.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerReport {
+    pub name: ContainerName,
+    #[serde(rename = "containerID")]
+    pub container_id: Option<Text>,
+    pub state: ContainerState,
+    pub restart_count: u32,
+    /// What kubelet granted.
+    #[serde(alias = "resourcesAllocated")]
+    pub allocated_resources: ResourceList,
+    /// What kubelet says is applied.
+    pub resources: Option<Resources>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerState {
+    pub running: Option<Running>,
+    pub terminated: Option<Terminated>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Running {
+    pub started_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Terminated {
+    pub exit_code: i32,
+}
+
+impl ContainerReport {
+    pub fn id(&self) -> Option<ContainerId> {
+        let uri = self.container_id.as_ref()?.raw();
+        Some(uri.rsplit_once("://").map_or(uri, |(_, id)| id).into())
+    }
+}
+
+/// What part a container plays in its pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ContainerRole {
+    Init,
+    Sidecar,
+    App,
+    Ephemeral,
+}
+
+impl Pod {
+    /// The UID in kubelet's files and cgroup paths: for a static pod, not the API's.
+    pub fn kubelet_uid(&self) -> PodUid {
+        self.metadata.annotations.get(MIRROR_ANNOTATION).unwrap_or(&self.metadata.uid).clone().into()
+    }
+
+    pub fn is_static(&self) -> bool {
+        self.metadata.annotations.contains_key(MIRROR_ANNOTATION)
+    }
+
+    pub fn annotation(&self, name: &str) -> Option<&Text> {
+        self.metadata.annotations.get(name)
+    }
+
+    pub fn resize_gates(&self) -> impl Iterator<Item = Text> {
+        let names = self.annotation(RESIZE_GATES_ANNOTATION).map_or("", Text::raw);
+        names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Text::from)
+    }
+
+    /// Every container, in the order that kubelet admits them; ephemeral ones last.
+    pub fn containers(&self) -> impl Iterator<Item = (ContainerRole, &ContainerSpec)> {
+        let init = self.spec.init_containers.iter().map(|spec| match spec.restart_policy {
+            Some(RestartPolicy::Always) => (ContainerRole::Sidecar, spec),
+            _ => (ContainerRole::Init, spec),
+        });
+        init.chain(self.spec.containers.iter().map(|spec| (ContainerRole::App, spec)))
+            .chain(self.spec.ephemeral_containers.iter().map(|spec| (ContainerRole::Ephemeral, spec)))
+    }
+
+    pub fn container(&self, name: &ContainerName) -> Option<(ContainerRole, &ContainerSpec)> {
+        self.containers().find(|(_, spec)| spec.name == *name)
+    }
+
+    pub fn reports(&self) -> impl Iterator<Item = &ContainerReport> {
+        let status = &self.status;
+        status
+            .init_container_statuses
+            .iter()
+            .chain(&status.container_statuses)
+            .chain(&status.ephemeral_container_statuses)
+    }
+
+    pub fn report(&self, name: &ContainerName) -> Option<&ContainerReport> {
+        self.reports().find(|report| report.name == *name)
+    }
+
+    /// Whether the pod has pod-level CPU or memory.
+    pub fn has_pod_budget(&self) -> bool {
+        let lists = self.spec.resources.iter().flat_map(|budget| [&budget.requests, &budget.limits]);
+        lists.into_iter().any(|list| list.cpu().or(list.memory()).is_some())
+    }
+
+    /// Whether the pod has ended or is being deleted.
+    pub fn is_ending(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some() || matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
+    }
+}
+
+/// Manifests often carry a key with no value.
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+fn known_annotations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Text, Text>, D::Error> {
+    let mut annotations: BTreeMap<Text, Text> = or_default(deserializer)?;
+    annotations.retain(|name, _| name.raw().starts_with("pinwarden.io/") || name.raw() == MIRROR_ANNOTATION);
+    Ok(annotations)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_keeps_no_secrets() {
+        let pod: Pod = serde_json::from_value(json!({
+            "metadata": {"annotations": {"kubectl.kubernetes.io/last-applied-configuration": "hunter2"}},
+            "spec": {"containers": [{"name": "c", "args": ["hunter2"], "env": [{"name": "KEY", "value": "hunter2"}]}]},
+            "status": {"containerStatuses": [{"name": "c", "state": {"terminated": {"message": "hunter2"}}}]},
+        }))
+        .unwrap();
+        assert!(!serde_json::to_string(&pod).unwrap().contains("hunter2"));
+    }
+
+    #[test]
+    fn a_static_pod_goes_by_its_config_hash() {
+        let metadata = json!({"uid": "api", "annotations": {"kubernetes.io/config.mirror": "hash"}});
+        let pod: Pod = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+        assert_eq!(pod.kubelet_uid().raw(), "hash");
+    }
+}

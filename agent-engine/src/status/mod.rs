@@ -1,0 +1,189 @@
+//! What the judge concludes: the shapes that `status`, `check`, the metrics and the journal are built from.
+
+mod finding;
+mod resize;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, IntoStaticStr};
+
+pub use self::finding::{Cause, Change, Finding, FindingKind, Incident, IncidentId, Severity};
+pub use self::resize::{Resize, ResizeStage, ResizeState, StageReached};
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerId, ContainerName, Namespace, NodeName, PodName, PodUid};
+use crate::kubelet::config::CpuPolicy;
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, seconds};
+use crate::topology::Topology;
+use crate::view::{Mode, Source, SourceState};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub node: NodeName,
+    pub mode: Mode,
+    pub at: Timestamp,
+    /// Kubelet's CPU policy, if it is known.
+    pub policy: Option<CpuPolicy>,
+    pub shared: CpuSet,
+    pub reserved: CpuSet,
+    /// The running containers that have a promise, or should have one.
+    pub containers: Vec<ContainerStatus>,
+    /// The active findings, violations first.
+    pub findings: Vec<Finding>,
+    pub sources: BTreeMap<Source, SourceState>,
+    /// Why promises cannot be verified at present; empty when they can.
+    pub blind: Vec<Text>,
+    pub topology: Topology,
+}
+
+/// The container that something is about. All fields are empty when it is about the node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Subject {
+    pub namespace: Namespace,
+    pub pod: PodName,
+    pub container: ContainerName,
+    /// Kubelet's UID, which tells apart pods that had the same name.
+    pub pod_uid: PodUid,
+}
+
+impl Subject {
+    pub fn is_node(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_node() {
+            return out.pad("the node");
+        }
+        out.pad(&format!("{}/{}/{}", self.namespace, self.pod, self.container))
+    }
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumIter,
+    IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Verdict {
+    Held,
+    Settling,
+    Broken,
+    #[default]
+    Unknown,
+    /// The operator asked for this container not to be judged.
+    Exempt,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerStatus {
+    #[serde(flatten)]
+    pub subject: Subject,
+    pub id: ContainerId,
+    pub verdict: Verdict,
+    /// Why the verdict is settling, unknown or exempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Text>,
+    pub promise: CpuSet,
+    pub baseline: CpuSet,
+    pub effective: CpuSet,
+    /// The CPU request that kubelet granted.
+    pub granted: Option<Quantity>,
+    pub effect: Effect,
+    /// The latest resizes, oldest first.
+    pub resizes: Vec<Resize>,
+}
+
+/// What happened on a container's CPUs since the agent first saw it, across its restarts and while settling too.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Effect {
+    /// Time that the owner ran outside its promise.
+    pub escaped: Tally,
+    /// Time that others ran on its promise.
+    pub foreign: BTreeMap<ForeignClass, Tally>,
+    pub migrations: BTreeMap<MigrationScope, u64>,
+    /// The largest sources of noise, largest first.
+    pub noise: Vec<NoiseShare>,
+}
+
+/// A sum of stretches of time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    #[serde(rename = "seconds", with = "seconds")]
+    pub time: Duration,
+    pub count: u64,
+    #[serde(rename = "longest_seconds", with = "seconds")]
+    pub longest: Duration,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        self.time = self.time.saturating_add(other.time);
+        self.count = self.count.saturating_add(other.count);
+        self.longest = self.longest.max(other.longest);
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum ForeignClass {
+    Container,
+    /// Pause containers, runtime helpers, and containers that are still starting.
+    Sandbox,
+    Host,
+    Kernel,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum MigrationScope {
+    Inside,
+    CrossNuma,
+    Outside,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum NoiseKind {
+    Unit,
+    Sandbox,
+    KernelThread,
+    Interrupt,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NoiseShare {
+    pub kind: NoiseKind,
+    pub name: Text,
+    /// The kernel counts interrupts by source but does not time them, so theirs has only a count.
+    #[serde(flatten)]
+    pub tally: Tally,
+}

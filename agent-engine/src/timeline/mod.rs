@@ -1,0 +1,1 @@
+//! Follows each resize through its stages.

@@ -1,0 +1,58 @@
+//! Where each online CPU sits in the machine.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::{Cpu, CpuSet};
+
+/// A physical core. On a real machine this is its lowest CPU number, as kubelet has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CoreId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SocketId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NumaId(pub u32);
+
+/// A last-level cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct UncoreId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuPlace {
+    pub cpu: Cpu,
+    pub core: CoreId,
+    pub socket: SocketId,
+    pub numa: NumaId,
+    pub uncore: UncoreId,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topology {
+    /// One row per online CPU, in ascending order.
+    pub cpus: Vec<CpuPlace>,
+    /// Every NUMA node, those without CPUs too, with its distance to each node in ascending order. May be empty.
+    #[serde(default)]
+    pub distances: BTreeMap<NumaId, Vec<u32>>,
+}
+
+impl Topology {
+    pub fn online(&self) -> CpuSet {
+        self.cpus.iter().map(|place| place.cpu).collect()
+    }
+
+    pub fn place(&self, cpu: Cpu) -> Option<&CpuPlace> {
+        self.cpus.binary_search_by_key(&cpu, |place| place.cpu).ok().map(|index| &self.cpus[index])
+    }
+
+    /// The CPUs of each core, socket or other unit that `unit` picks out.
+    pub fn grouped<K: Ord>(&self, unit: impl Fn(&CpuPlace) -> K) -> BTreeMap<K, CpuSet> {
+        let mut groups = BTreeMap::<K, CpuSet>::new();
+        for place in &self.cpus {
+            groups.entry(unit(place)).or_default().insert(place.cpu);
+        }
+        groups
+    }
+}

@@ -1,0 +1,99 @@
+//! What the probes and the kernel's counters saw between two views.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{CgroupPath, ContainerId, Pid};
+use crate::status::{Cause, MigrationScope, Tally};
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, seconds};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    /// Everything here happened after this.
+    pub from: Timestamp,
+    pub runs: Vec<Run>,
+    pub migrations: Vec<Migrations>,
+    /// Successful writes, oldest first.
+    pub writes: Vec<CpusetWrite>,
+    pub joins: Vec<Join>,
+    pub interrupts: Vec<Interrupts>,
+    pub load: BTreeMap<Cpu, CpuLoad>,
+    /// Why some of what happened was not seen, such as a full map.
+    pub gap: Option<Text>,
+}
+
+/// Time that tasks spent on a promised CPU that is not theirs, or that an owner spent outside its promise.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub cpu: Cpu,
+    pub occupant: Occupant,
+    /// The last task that did so.
+    pub pid: Pid,
+    pub comm: Text,
+    pub tally: Tally,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Occupant {
+    /// A task in that container's cgroup, or in one below it.
+    Container(ContainerId),
+    /// A container's task that someone moved to another cgroup.
+    Stray {
+        home: ContainerId,
+        now_in: CgroupPath,
+        mover: Option<Cause>,
+    },
+    /// A runtime's helper in a pod's cgroup, such as conmon.
+    Helper(CgroupPath),
+    Host(CgroupPath),
+    KernelThread,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Migrations {
+    pub container: ContainerId,
+    pub scope: MigrationScope,
+    pub count: u64,
+}
+
+/// A write that can change a container's effective cpuset: to its own cgroup or to one above it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CpusetWrite {
+    pub at: Timestamp,
+    pub cgroup: CgroupPath,
+    /// What a write to `cpuset.cpus` made effective there, though a later write may have undone it already.
+    pub applied: Option<CpuSet>,
+    pub writer: Cause,
+}
+
+/// A process entered a running container, as `exec` and exec probes do.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Join {
+    pub container: ContainerId,
+    pub pid: Pid,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interrupts {
+    pub cpu: Cpu,
+    /// Such as `24 nvme0q1` or `LOC`.
+    pub name: Text,
+    pub count: u64,
+}
+
+/// One CPU's time, from `/proc/stat`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CpuLoad {
+    #[serde(with = "seconds")]
+    pub busy: Duration,
+    #[serde(with = "seconds")]
+    pub idle: Duration,
+    /// In hard and soft interrupts; part of `busy`.
+    #[serde(with = "seconds")]
+    pub interrupted: Duration,
+}

@@ -1,0 +1,99 @@
+//! One run of a container, as its cgroup shows it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::CpuSet;
+use crate::ids::{CgroupPath, ContainerKey, PodUid};
+use crate::status::Subject;
+use crate::time::{Duration, Timestamp, seconds};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Container {
+    pub pod: PodUid,
+    pub identity: Identity,
+    pub cgroup: CgroupPath,
+    pub lifecycle: Lifecycle,
+    /// When its cgroup appeared; `None` if that was before the agent started.
+    pub created: Option<Timestamp>,
+    /// When it stopped starting; `None` if it has not yet, or did before the agent started.
+    pub started: Option<Timestamp>,
+    /// What `cpuset.cpus` says. Empty means the parent's CPUs.
+    pub configured: CpuSet,
+    /// What the kernel applies.
+    pub effective: CpuSet,
+    pub children: Vec<ChildCgroup>,
+    /// The tighter of its own CFS quota and its pod's. Read for owners only.
+    pub quota: Option<Quota>,
+    /// Sampled for owners only.
+    pub threads: Option<Threads>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Identity {
+    /// No source has named it yet. A new container looks like a sandbox until one does.
+    #[default]
+    Unnamed,
+    /// A pause container.
+    Sandbox,
+    Named(Subject),
+}
+
+/// A promise with no cgroup yet is *admitted*, the stage before these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lifecycle {
+    /// The runtime is still setting it up.
+    Starting,
+    #[default]
+    Running,
+    Exited,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChildCgroup {
+    pub cgroup: CgroupPath,
+    pub effective: CpuSet,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Quota {
+    /// The cgroup that has the quota.
+    pub cgroup: CgroupPath,
+    pub cpus: crate::quantity::Quantity,
+    /// Time throttled in that cgroup's life.
+    #[serde(with = "seconds")]
+    pub throttled: Duration,
+}
+
+/// What a container's threads did over one sampling interval.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Threads {
+    pub sampled: Timestamp,
+    #[serde(with = "seconds")]
+    pub interval: Duration,
+    pub count: usize,
+    /// Time spent waiting for a CPU, summed over the threads.
+    #[serde(with = "seconds")]
+    pub queued: Duration,
+    /// The union of the masks of the threads that waited.
+    pub queued_masks: CpuSet,
+    /// The CPUs that its threads last ran on.
+    pub used: CpuSet,
+    /// Its promised CPUs that were nearly idle.
+    pub idle: CpuSet,
+}
+
+impl Container {
+    pub fn subject(&self) -> Option<&Subject> {
+        match &self.identity {
+            Identity::Named(subject) => Some(subject),
+            Identity::Unnamed | Identity::Sandbox => None,
+        }
+    }
+
+    pub fn key(&self) -> Option<ContainerKey> {
+        self.subject().map(|subject| ContainerKey { pod: self.pod.clone(), container: subject.container.clone() })
+    }
+}

@@ -1,0 +1,148 @@
+//! The node view: everything that the agent knows about its node, as one plain value.
+
+mod activity;
+mod assignments;
+mod container;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString, IntoStaticStr};
+
+pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
+pub use self::assignments::{Assignment, Assignments};
+pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, NodeName, PodUid};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::pod::{Pod, Resources};
+use crate::quantity::Quantity;
+use crate::status::{FindingKind, Subject};
+use crate::text::Text;
+use crate::time::Timestamp;
+use crate::topology::Topology;
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, EnumIter, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Mode {
+    #[default]
+    Observe,
+    Repair,
+    Manage,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Source {
+    Checkpoint,
+    /// The API server.
+    Pods,
+    Cgroups,
+    Topology,
+    KubeletConfig,
+    AllocatedState,
+    PodResources,
+    LogLinks,
+    SchedulerProbes,
+    MigrationProbes,
+    WriteProbes,
+    /// Cgroup creation, removal and membership, and exec.
+    LifecycleProbes,
+    Journal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", tag = "state", content = "reason")]
+pub enum SourceState {
+    Up,
+    /// With the cause, and what to do about it.
+    Down(Text),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeView {
+    pub node: NodeName,
+    pub mode: Mode,
+    pub topology: Topology,
+    /// CPUs that the scheduler does not balance (`isolcpus`).
+    pub isolated: CpuSet,
+    pub kubelet: Option<KubeletConfig>,
+    /// The policy named in kubelet's checkpoint.
+    pub policy: Option<CpuPolicy>,
+    /// Kubelet's checkpoint or, in `manage`, pinwarden's store. `None` while it cannot be trusted.
+    pub assignments: Option<Assignments>,
+    /// Why kubelet would refuse its checkpoint file as it is written, such as a wrong checksum.
+    pub checkpoint_fault: Option<Text>,
+    pub witness: Option<Witness>,
+    /// By kubelet's UID. Kept, though stale, while the API server is away.
+    pub pods: BTreeMap<PodUid, Arc<Pod>>,
+    /// What kubelet admitted, from `allocated_pods_state`. It can list pods that are gone.
+    pub allocated: Arc<BTreeMap<PodUid, AllocatedPod>>,
+    /// Every container cgroup, sandboxes included, and for a short while those that have exited.
+    pub containers: BTreeMap<ContainerId, Arc<Container>>,
+    /// A source that is left out does not apply to this run.
+    pub sources: BTreeMap<Source, SourceState>,
+    /// What happened since the previous view.
+    pub activity: Activity,
+    /// Recent noise and interrupts on every CPU, for predictions.
+    pub quietness: BTreeMap<Cpu, Quietness>,
+    /// What `repair` and `manage` have to report.
+    pub notices: Vec<Notice>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AllocatedPod {
+    pub containers: BTreeMap<ContainerName, Resources>,
+    pub budget: Option<Resources>,
+}
+
+/// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Witness {
+    /// When the question was sent, so the answer is at least this new.
+    pub asked: Timestamp,
+    /// Each listed container, with no CPUs if it is on the shared pool.
+    pub containers: Vec<(Subject, CpuSet)>,
+    /// Online CPUs less the reserved ones.
+    pub allocatable: CpuSet,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Quietness {
+    /// The share of the time, 0 to 1, that went to interrupts and to tasks that do not own the CPU.
+    pub noise: f64,
+    pub interrupts_per_second: f64,
+}
+
+/// An advisory from enforcement, active for as long as the view holds it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    pub kind: FindingKind,
+    /// `None` for the node.
+    pub container: Option<ContainerKey>,
+    pub cpus: CpuSet,
+    pub message: Text,
+    pub cause: Option<crate::status::Cause>,
+}
+
+impl NodeView {
+    pub fn is_up(&self, source: Source) -> bool {
+        self.sources.get(&source) == Some(&SourceState::Up)
+    }
+
+    /// The CPU request that kubelet granted, from its own file or else from the pod's status.
+    pub fn granted(&self, key: &ContainerKey) -> Option<Quantity> {
+        let from_file = || self.allocated.get(&key.pod)?.containers.get(&key.container)?.requests.cpu();
+        let from_api = || self.pods.get(&key.pod)?.report(&key.container)?.allocated_resources.cpu();
+        from_file().or_else(|| from_api().filter(|_| self.is_up(Source::Pods)))
+    }
+}

@@ -1,0 +1,1 @@
+//! Draws sockets, cores and owners.

@@ -1,0 +1,1 @@
+//! Carries out what `repair` and `manage` decide.

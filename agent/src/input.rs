@@ -1,0 +1,114 @@
+//! Reads files with a size limit, and with errors that name the file.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use agent_engine::text::Text;
+
+/// The most that a file may hold, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct SizeLimit(pub u64);
+
+impl SizeLimit {
+    pub const fn kib(count: u64) -> Self {
+        Self(count << 10)
+    }
+
+    pub const fn mib(count: u64) -> Self {
+        Self(count << 20)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", Text::from(&*path.to_string_lossy()))]
+pub struct InputError {
+    pub path: PathBuf,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("{0}")]
+    Io(io::Error),
+    #[error("larger than the limit of {} KiB", .0.0 >> 10)]
+    TooLarge(SizeLimit),
+    #[error("{0}")]
+    Invalid(Text),
+}
+
+impl InputError {
+    pub fn io(path: &Path, error: io::Error) -> Self {
+        Self { path: path.to_owned(), problem: Problem::Io(error) }
+    }
+
+    /// The file was read, and what it holds is wrong.
+    pub fn invalid(path: &Path, cause: impl std::fmt::Display) -> Self {
+        Self { path: path.to_owned(), problem: Problem::Invalid(cause.to_string().into()) }
+    }
+
+    /// Whether the file is not there, or went with its cgroup or process while it was being read.
+    pub fn is_gone(&self) -> bool {
+        matches!(&self.problem, Problem::Io(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH)))
+    }
+}
+
+pub fn read_bytes(path: &Path, limit: SizeLimit) -> Result<Vec<u8>, InputError> {
+    read_from(File::open(path).map_err(|error| InputError::io(path, error))?, path, limit)
+}
+
+pub fn read_text(path: &Path, limit: SizeLimit) -> Result<String, InputError> {
+    decode(read_bytes(path, limit)?, path)
+}
+
+/// Reads a file named on the command line, where `-` is standard input.
+pub fn read_argument(path: &Path, limit: SizeLimit) -> Result<String, InputError> {
+    if path == Path::new("-") {
+        let name = Path::new("standard input");
+        return decode(read_from(io::stdin().lock(), name, limit)?, name);
+    }
+    read_text(path, limit)
+}
+
+fn read_from(reader: impl Read, path: &Path, limit: SizeLimit) -> Result<Vec<u8>, InputError> {
+    // Room for most files in /proc and /sys, whose size is not known beforehand.
+    let mut bytes = Vec::with_capacity(1024);
+    reader.take(limit.0 + 1).read_to_end(&mut bytes).map_err(|error| InputError::io(path, error))?;
+    if bytes.len() as u64 > limit.0 {
+        return Err(InputError { path: path.to_owned(), problem: Problem::TooLarge(limit) });
+    }
+    Ok(bytes)
+}
+
+/// UTF-8, or the UTF-16 that PowerShell redirects to; a byte-order mark is dropped.
+fn decode(bytes: Vec<u8>, path: &Path) -> Result<String, InputError> {
+    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| match units.as_chunks() {
+        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
+        _ => None,
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    text.ok_or_else(|| InputError::invalid(path, "not UTF-8 text"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn byte_order_marks_are_dropped() {
+        for bytes in [&b"ok"[..], b"\xef\xbb\xbfok", b"\xff\xfeo\0k\0", b"\xfe\xff\0o\0k"] {
+            assert_eq!(decode(bytes.to_vec(), Path::new("file")).unwrap(), "ok");
+        }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused_by_name() {
+        let error = read_text(Path::new("/dev/zero"), SizeLimit::kib(4)).unwrap_err();
+        assert_eq!(error.to_string(), "/dev/zero: larger than the limit of 4 KiB");
+    }
+}

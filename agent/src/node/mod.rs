@@ -1,0 +1,1 @@
+//! Keeps the node view up to date.

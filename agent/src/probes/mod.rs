@@ -1,0 +1,1 @@
+//! Loads the kernel probes and reads what they count.

@@ -1,0 +1,1 @@
+//! Readers for the node's files and APIs.
