@@ -68,9 +68,25 @@ impl fmt::Display for Pid {
     }
 }
 
-/// A container as kubelet knows it: the same across restarts.
+/// A container as kubelet knows it: the same across restarts. Stored as `UID/name`, so that it can key a JSON map.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct ContainerKey {
     pub pod: PodUid,
     pub container: ContainerName,
+}
+
+impl From<ContainerKey> for String {
+    fn from(key: ContainerKey) -> Self {
+        format!("{}/{}", key.pod.raw(), key.container.raw())
+    }
+}
+
+impl TryFrom<String> for ContainerKey {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let (pod, container) = text.split_once('/').ok_or("expected a pod's UID, a slash and a container's name")?;
+        Ok(Self { pod: pod.into(), container: container.into() })
+    }
 }

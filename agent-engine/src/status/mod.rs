@@ -12,7 +12,7 @@ use strum::{Display, EnumIter, IntoStaticStr};
 pub use self::finding::{Cause, Change, Finding, FindingKind, Incident, IncidentId, Severity};
 pub use self::resize::{Resize, ResizeStage, ResizeState, StageReached};
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerId, ContainerName, Namespace, NodeName, PodName, PodUid};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, NodeName, PodName, PodUid};
 use crate::kubelet::config::CpuPolicy;
 use crate::quantity::Quantity;
 use crate::text::Text;
@@ -54,6 +54,10 @@ pub struct Subject {
 impl Subject {
     pub fn is_node(&self) -> bool {
         *self == Self::default()
+    }
+
+    pub fn key(&self) -> ContainerKey {
+        ContainerKey { pod: self.pod_uid.clone(), container: self.container.clone() }
     }
 }
 
