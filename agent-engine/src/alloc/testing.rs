@@ -1,0 +1,43 @@
+//! Machines, configurations and pods for the engine's tests.
+
+use serde_json::{Value, json};
+
+use crate::cpuset::CpuSet;
+use crate::kubelet::config::{CpuPolicy, KubeletConfig, Options, TopologyPolicy};
+use crate::pod::Pod;
+use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, Topology, UncoreId};
+
+pub fn cpus(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+/// Siblings have adjacent numbers, and every two cores share a cache. Each count is per unit of the one before.
+pub fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Topology {
+    let place = |cpu: u32| CpuPlace {
+        cpu: cpu.try_into().unwrap(),
+        core: CoreId(cpu / threads * threads),
+        uncore: UncoreId(cpu / threads / 2),
+        numa: NumaId(cpu / threads / cores),
+        socket: SocketId(cpu / threads / cores / nodes),
+    };
+    Topology { cpus: (0..sockets * nodes * cores * threads).map(place).collect(), ..Topology::default() }
+}
+
+pub fn config(reserved: &str, options: &[&str], topology_policy: TopologyPolicy) -> KubeletConfig {
+    KubeletConfig {
+        cpu_policy: CpuPolicy::Static,
+        cpu_policy_options: Options(options.iter().map(|&name| (name.into(), "true".into())).collect()),
+        reserved_cpus: cpus(reserved),
+        topology_policy,
+        ..KubeletConfig::default()
+    }
+}
+
+/// Resources that are Guaranteed once the requests default to the limits.
+pub fn limits(cpu: &str) -> Value {
+    json!({"limits": {"cpu": cpu, "memory": "1Gi"}})
+}
+
+pub fn manifest(name: &str, spec: &Value) -> Pod {
+    serde_json::from_value(json!({"metadata": {"name": name, "uid": name}, "spec": spec})).unwrap()
+}
