@@ -1,1 +1,80 @@
-//! Prometheus metrics.
+//! Prometheus metrics. Counters of events live in [`Metrics`]; everything about the present is rendered from the
+//! latest judgement at each scrape, so a pod's series go when the pod does.
+
+mod catalog;
+mod counts;
+mod labels;
+mod present;
+mod scrape;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use agent_engine::status::{Change, Status};
+use agent_engine::time::{Duration, Timestamp, between};
+
+use self::counts::Counts;
+pub use self::labels::{EventResult, PredictionResult, RepairResult, WriteResult, WrittenFile};
+pub(crate) use self::scrape::Format;
+use self::scrape::Scrape;
+
+/// The agent judges about once a second. After this long without a judgement, the last one proves nothing.
+pub(crate) const STALE_AFTER: Duration = Duration::from_secs(30);
+
+pub(crate) fn is_stale(status: &Status, now: Timestamp) -> bool {
+    between(status.at, now) > STALE_AFTER
+}
+
+/// A handle to the agent's counters. Clones share them, and no call waits for more than a copy of them.
+#[derive(Clone, Debug, Default)]
+pub struct Metrics(Arc<Mutex<Counts>>);
+
+impl Metrics {
+    /// Counts what happened in one judgement.
+    pub fn record(&self, changes: &[Change]) {
+        let mut counts = self.counts();
+        for change in changes {
+            counts.record(change);
+        }
+    }
+
+    pub fn count_write(&self, file: WrittenFile, result: WriteResult) {
+        *self.counts().writes.entry((file, result)).or_default() += 1;
+    }
+
+    pub fn count_repair(&self, result: RepairResult) {
+        *self.counts().repairs.entry(result).or_default() += 1;
+    }
+
+    pub fn count_prediction(&self, result: PredictionResult) {
+        *self.counts().predictions.entry(result).or_default() += 1;
+    }
+
+    pub fn count_event(&self, result: EventResult) {
+        *self.counts().events.entry(result).or_default() += 1;
+    }
+
+    /// Counts a record that did not reach the journal.
+    pub fn count_journal_failure(&self) {
+        self.counts().journal_failures += 1;
+    }
+
+    /// Takes the probes' totals by reason. Give the zeros too, so that each series starts at 0.
+    pub fn set_probe_drops(&self, totals: impl IntoIterator<Item = (impl Into<&'static str>, u64)>) {
+        self.counts().probe_drops.extend(totals.into_iter().map(|(reason, total)| (reason.into(), total)));
+    }
+
+    /// `status` is `None` before the first judgement.
+    pub(crate) fn render(&self, status: Option<&Status>, now: Timestamp, format: Format) -> String {
+        let counts = self.counts().clone();
+        let mut scrape = Scrape::default();
+        counts.export(&mut scrape);
+        present::export(status, &counts.leads, now, &mut scrape);
+        scrape.encode(format)
+    }
+
+    fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,134 @@
+//! The series that describe the latest judgement.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::kubelet::config::CpuPolicy;
+use agent_engine::status::{
+    ContainerStatus, Finding, ForeignClass, MigrationScope, Resize, ResizeState, Status, Subject, Verdict,
+};
+use agent_engine::time::{Timestamp, between};
+use agent_engine::view::{Mode, SourceState};
+use strum::IntoEnumIterator;
+
+use super::catalog::{self, Metric};
+use super::counts::Leads;
+use super::is_stale;
+use super::scrape::{Scrape, Value};
+
+pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scrape: &mut Scrape) {
+    scrape.set(catalog::BUILD, &[env!("CARGO_PKG_VERSION")], true);
+    scrape.set(catalog::BLIND, &[], status.is_none_or(|status| is_stale(status, now) || !status.blind.is_empty()));
+    scrape.set(catalog::LAST_JUDGEMENT, &[], status.map_or(0.0, |status| status.at.as_duration().as_secs_f64()));
+    let Some(status) = status else { return };
+
+    export_node(status, scrape);
+    for finding in &status.findings {
+        let labels = [finding.kind.into(), finding.severity.into()];
+        About(&finding.subject, scrape).set(catalog::FINDING_ACTIVE, &labels, true);
+    }
+    export_incidents(status, leads, scrape);
+    for container in one_per_name(&status.containers) {
+        let mut series = About(&container.subject, scrape);
+        let unproven = is_stale(status, now) && container.verdict != Verdict::Exempt;
+        let current = if unproven { Verdict::Unknown } else { container.verdict };
+        for verdict in Verdict::iter() {
+            series.set(catalog::VERDICT, &[verdict.into()], verdict == current);
+        }
+        export_container(container, &mut series);
+        if let Some(resize) = container.resizes.last() {
+            export_resize(resize, now, &mut series);
+        }
+    }
+}
+
+/// Sets series that carry a container's labels.
+struct About<'a>(&'a Subject, &'a mut Scrape);
+
+impl About<'_> {
+    fn set(&mut self, metric: &Metric, labels: &[&str], value: impl Into<Value>) {
+        self.1.set(metric, &[&names(self.0), labels].concat(), value);
+    }
+}
+
+fn names(subject: &Subject) -> [&str; 3] {
+    [subject.namespace.raw(), subject.pod.raw(), subject.container.raw()]
+}
+
+/// A pod can be replaced by one of the same name before its containers stop. The one that is worse off is shown.
+fn one_per_name(containers: &[ContainerStatus]) -> impl Iterator<Item = &ContainerStatus> {
+    const BEST_TO_WORST: [Verdict; 5] =
+        [Verdict::Exempt, Verdict::Held, Verdict::Settling, Verdict::Unknown, Verdict::Broken];
+    let mut sorted: Vec<_> = containers.iter().collect();
+    sorted.sort_by_key(|container| BEST_TO_WORST.iter().position(|&verdict| verdict == container.verdict));
+    let last_wins: BTreeMap<_, _> = sorted.into_iter().map(|it| (names(&it.subject), it)).collect();
+    last_wins.into_values()
+}
+
+fn export_node(status: &Status, scrape: &mut Scrape) {
+    for mode in Mode::iter() {
+        scrape.set(catalog::MODE, &[mode.into()], mode == status.mode);
+    }
+    for policy in CpuPolicy::iter().map(Some).chain([None]) {
+        let name = policy.map_or_else(|| "unknown".to_owned(), |policy| policy.to_string());
+        scrape.set(catalog::POLICY, &[&name], policy == status.policy);
+    }
+    for (source, state) in &status.sources {
+        scrape.set(catalog::SOURCE_UP, &[source.into()], *state == SourceState::Up);
+    }
+    let promised: CpuSet = status.containers.iter().map(|container| &container.promise).collect();
+    for (set, count) in [
+        ("online", status.topology.cpus.len()),
+        ("reserved", status.reserved.len()),
+        ("shared", status.shared.len()),
+        ("promised", promised.len()),
+    ] {
+        scrape.set(catalog::NODE_CPUS, &[set], count);
+    }
+}
+
+fn export_incidents(status: &Status, leads: &Leads, scrape: &mut Scrape) {
+    let mut first_active = BTreeMap::<_, &Finding>::new();
+    for finding in &status.findings {
+        let Some(incident) = finding.incident else { continue };
+        let first = first_active.entry(incident).or_insert(finding);
+        if finding.kind < first.kind {
+            *first = finding;
+        }
+    }
+    let running: BTreeSet<_> = status.containers.iter().map(|container| &container.subject).collect();
+    for (incident, finding) in first_active {
+        let lead = leads.get(&incident).filter(|(subject, _)| running.contains(subject));
+        let (subject, kind) = lead.map_or((&finding.subject, finding.kind), |(subject, kind)| (subject, *kind));
+        About(subject, scrape).set(catalog::INCIDENT_ACTIVE, &[kind.into()], true);
+    }
+}
+
+fn export_container(container: &ContainerStatus, series: &mut About<'_>) {
+    let lists = [&container.promise, &container.baseline, &container.effective].map(ToString::to_string);
+    series.set(catalog::CPUSET, &lists.each_ref().map(String::as_str), true);
+    series.set(catalog::PROMISED, &[], container.promise.len());
+    series.set(catalog::EFFECTIVE, &[], container.effective.len());
+    if let Some(granted) = container.granted {
+        series.set(catalog::GRANTED, &[], granted.as_f64());
+    }
+    let effect = &container.effect;
+    series.set(catalog::ESCAPED, &[], effect.escaped.time.as_secs_f64());
+    for class in ForeignClass::iter() {
+        let tally = effect.foreign.get(&class).copied().unwrap_or_default();
+        series.set(catalog::FOREIGN, &[class.into()], tally.time.as_secs_f64());
+        series.set(catalog::FOREIGN_LONGEST, &[class.into()], tally.longest.as_secs_f64());
+    }
+    for scope in MigrationScope::iter() {
+        series.set(catalog::MIGRATIONS, &[scope.into()], effect.migrations.get(&scope).copied().unwrap_or_default());
+    }
+}
+
+fn export_resize(resize: &Resize, now: Timestamp, series: &mut About<'_>) {
+    let (Some(first), Some(last)) = (resize.stages.first(), resize.stages.last()) else { return };
+    series.set(catalog::RESIZE_STATE, &[resize.state.into(), last.stage.into()], true);
+    series.set(catalog::RESIZE_TARGET, &[], resize.to.as_f64());
+    if !matches!(resize.state, ResizeState::Done | ResizeState::Replaced) {
+        series.set(catalog::RESIZE_AGE, &[], between(first.at, now).as_secs_f64());
+    }
+}
