@@ -1,1 +1,122 @@
-//! The HTTP listener and the Unix socket.
+//! The agent's two listeners: TCP for metrics and health, and a root-only Unix socket for details, which name
+//! processes. Both run on a thread of their own and read only what was published, so no client can stall the judge.
+
+pub mod client;
+mod connections;
+mod routes;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use self::connections::Limits;
+use self::socket::SocketDir;
+use crate::metrics::Metrics;
+use crate::published::Latest;
+
+const PUBLIC: Limits = Limits { connections: 64, lifetime: Duration::from_secs(10) };
+/// Fewer and longer, because the view of a large node is megabytes.
+const PRIVATE: Limits = Limits { connections: 16, lifetime: Duration::from_secs(30) };
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServerError {
+    #[error("{0} is in use: stop the program that listens there, or choose another address with --listen")]
+    AddressInUse(SocketAddr),
+    #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("another agent is running with the state directory {}: stop it, or choose another with --state-dir", .0.display())]
+    StateDirInUse(PathBuf),
+    #[error(
+        "cannot use the state directory {}: {cause}; run as root, or choose a writable directory with --state-dir",
+        path.display()
+    )]
+    StateDir { path: PathBuf, cause: io::Error },
+    #[error("cannot start the server's thread: {0}")]
+    Start(io::Error),
+}
+
+/// Listeners that are bound, and not yet answered.
+#[derive(Debug)]
+pub struct Server {
+    address: SocketAddr,
+    public: TcpListener,
+    private: UnixListener,
+    claim: socket::Claim,
+}
+
+impl Server {
+    /// Creates the state directory if need be, and claims it until the server is dropped or the process ends.
+    pub fn bind(address: SocketAddr, state_dir: &Path) -> Result<Self, ServerError> {
+        let (claim, private) = SocketDir::claim(state_dir)?;
+        let bound = TcpListener::bind(address).and_then(|public| Ok((public.local_addr()?, public)));
+        let (address, public) = bound.map_err(|cause| match cause.kind() {
+            io::ErrorKind::AddrInUse => ServerError::AddressInUse(address),
+            _ => ServerError::Listen { address, cause },
+        })?;
+        Ok(Self { address, public, private, claim })
+    }
+
+    /// The TCP address, with the port that the kernel chose if 0 was asked for.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn serve(self, latest: Latest, metrics: Metrics) -> Result<Serving, ServerError> {
+        self.spawn(latest, metrics, PUBLIC).map_err(ServerError::Start)
+    }
+
+    fn spawn(self, latest: Latest, metrics: Metrics, limits: Limits) -> io::Result<Serving> {
+        let Self { public, private, claim, .. } = self;
+        public.set_nonblocking(true)?;
+        private.set_nonblocking(true)?;
+        let (stop, stopped) = oneshot::channel();
+        let (report_start, start) = std::sync::mpsc::channel();
+        // The runtime is made and dropped on its own thread, since the caller may be inside another.
+        let thread = thread::Builder::new().name("server".into()).spawn(move || {
+            let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
+                runtime.block_on(async {
+                    let public = tokio::net::TcpListener::from_std(public)?;
+                    let private = tokio::net::UnixListener::from_std(private)?;
+                    let _ = report_start.send(Ok(()));
+                    let accept_public = async || Ok(Some(public.accept().await?.0));
+                    let accept_private = async || socket::accept_owner(&private).await;
+                    tokio::select! {
+                        () = connections::serve(accept_public, routes::public(&latest, metrics), limits) => {}
+                        () = connections::serve(accept_private, routes::private(&latest), PRIVATE) => {}
+                        _ = stopped => {}
+                    }
+                    Ok(())
+                })
+            });
+            let _ = report_start.send(outcome);
+        })?;
+        start.recv().map_err(io::Error::other)??;
+        Ok(Serving { running: Some((stop, thread)), _claim: claim })
+    }
+}
+
+/// Dropping this closes both listeners, removes the socket and frees the state directory.
+#[derive(Debug)]
+#[must_use = "the server stops when this is dropped"]
+pub struct Serving {
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    _claim: socket::Claim,
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            // A panic on that thread has been printed already.
+            let _ = thread.join();
+        }
+    }
+}

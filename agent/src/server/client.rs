@@ -1,0 +1,87 @@
+//! Asks the running agent over its Unix socket, for the command line.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use agent_engine::status::Status;
+use agent_engine::text::Text;
+use agent_engine::view::NodeView;
+use serde::de::DeserializeOwned;
+
+use super::socket::SocketDir;
+use super::{PRIVATE, routes};
+
+const ANSWER_MIB: u64 = 256;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", state_dir.display())]
+pub struct ClientError {
+    pub state_dir: PathBuf,
+    pub problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error(
+        "no agent is running with this state directory; start one with `pinwarden run`, name its directory with \
+         --state-dir, or use `pinwarden check`, which needs none"
+    )]
+    NoAgent,
+    #[error("only root may ask the agent; try again with sudo")]
+    Forbidden,
+    #[error("the agent has not judged the node yet; try again in a moment")]
+    Starting,
+    #[error("the agent did not answer within {} s; see its log", PRIVATE.lifetime.as_secs())]
+    Silent,
+    #[error("the agent's answer is larger than the limit of {ANSWER_MIB} MiB")]
+    TooLarge,
+    #[error("cannot read the agent's answer ({0}); use the same version of pinwarden as the agent")]
+    Unreadable(Text),
+    #[error("cannot ask the agent: {0}")]
+    Io(io::Error),
+}
+
+impl From<io::Error> for Problem {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Self::NoAgent,
+            ErrorKind::PermissionDenied => Self::Forbidden,
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::Silent,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+pub fn status(state_dir: &Path) -> Result<Status, ClientError> {
+    get(state_dir, routes::STATUS)
+}
+
+pub fn view(state_dir: &Path) -> Result<NodeView, ClientError> {
+    get(state_dir, routes::VIEW)
+}
+
+fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientError> {
+    let answer = ask(state_dir, route).and_then(|answer| decode(&answer));
+    answer.map_err(|problem| ClientError { state_dir: state_dir.to_owned(), problem })
+}
+
+fn ask(state_dir: &Path, route: &str) -> Result<String, Problem> {
+    let mut stream = UnixStream::connect(SocketDir::open(state_dir)?.socket())?;
+    stream.set_read_timeout(Some(PRIVATE.lifetime))?;
+    // In HTTP/1.0 the body is never chunked, and ends with the connection.
+    stream.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut limited = stream.take(ANSWER_MIB << 20);
+    let mut answer = String::new();
+    limited.read_to_string(&mut answer)?;
+    if limited.limit() == 0 { Err(Problem::TooLarge) } else { Ok(answer) }
+}
+
+fn decode<T: DeserializeOwned>(answer: &str) -> Result<T, Problem> {
+    let (head, body) = answer.split_once("\r\n\r\n").ok_or_else(|| Problem::Io(ErrorKind::UnexpectedEof.into()))?;
+    match head.split(' ').nth(1) {
+        Some("200") => serde_json::from_str(body).map_err(|error| Problem::Unreadable(error.to_string().into())),
+        Some("503") => Err(Problem::Starting),
+        _ => Err(Problem::Unreadable(Text::excerpt(head.lines().next().unwrap_or_default()))),
+    }
+}

@@ -1,0 +1,57 @@
+//! Accepts connections within limits on their number, their lifetime and the size of a request.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::JoinHandle;
+
+/// For the request line and headers. No route reads a body.
+const REQUEST_BYTES: usize = 16 << 10;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub connections: usize,
+    /// From accepting a connection to the end of its one response.
+    pub lifetime: Duration,
+}
+
+/// Never returns. At the limit a new connection displaces the oldest: an honest request takes milliseconds, so
+/// clients that hold connections open cannot lock out a scrape or a health check.
+pub(super) async fn serve<S>(accept: impl AsyncFn() -> io::Result<Option<S>>, routes: Router, limits: Limits)
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).half_close(true).header_read_timeout(None);
+    http.max_buf_size(REQUEST_BYTES).max_header_size(REQUEST_BYTES);
+    let mut open = VecDeque::<JoinHandle<_>>::new();
+    loop {
+        let stream = match accept().await {
+            Ok(Some(stream)) => stream,
+            Ok(None) => continue,
+            Err(error) => {
+                // Such as too many open files, which an immediate retry would meet again.
+                tracing::debug!("cannot accept a connection: {error}");
+                tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                continue;
+            }
+        };
+        open.retain(|connection| !connection.is_finished());
+        if open.len() >= limits.connections
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+        }
+        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+        open.push_back(tokio::spawn(tokio::time::timeout(limits.lifetime, connection)));
+        // Lets this one be answered before a flood of others can displace it.
+        tokio::task::yield_now().await;
+    }
+}

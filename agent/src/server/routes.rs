@@ -1,0 +1,56 @@
+//! What each listener serves.
+
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get};
+use axum::{Json, Router};
+use serde::Serialize;
+
+use crate::clock;
+use crate::metrics::{Format, Metrics, STALE_AFTER, is_stale};
+use crate::published::{Latest, Published};
+
+pub(super) const STATUS: &str = "/v1/status";
+pub(super) const VIEW: &str = "/v1/view";
+
+const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "the agent has not judged the node yet\n");
+
+pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
+    let health = route(latest, |published, _| match published {
+        Some(published) if is_stale(&published.status, clock::now()) => {
+            let why = format!("the agent has not judged the node for over {} s\n", STALE_AFTER.as_secs());
+            (StatusCode::SERVICE_UNAVAILABLE, why).into_response()
+        }
+        _ => "ok\n".into_response(),
+    });
+    let readiness = route(latest, |published, _| published.map(|_| "ok\n").ok_or(NOT_READY).into_response());
+    let scrape = route(latest, move |published, headers| {
+        let accept = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
+        let format = Format::accepted(accept.unwrap_or_default());
+        let page = metrics.render(published.as_ref().map(|published| &*published.status), clock::now(), format);
+        ([(header::CONTENT_TYPE, format.content_type())], page).into_response()
+    });
+    Router::new().route("/metrics", scrape).route("/healthz", health).route("/readyz", readiness)
+}
+
+pub(super) fn private(latest: &Latest) -> Router {
+    Router::new()
+        .route(STATUS, json(latest, |published| published.status))
+        .route(VIEW, json(latest, |published| published.view))
+}
+
+fn json<T: Serialize + 'static>(latest: &Latest, pick: fn(Published) -> T) -> MethodRouter {
+    route(latest, move |published, _| published.map(pick).map(Json).ok_or(NOT_READY).into_response())
+}
+
+fn route(
+    latest: &Latest,
+    answer: impl Fn(Option<Published>, HeaderMap) -> Response + Clone + Send + Sync + 'static,
+) -> MethodRouter {
+    let latest = latest.clone();
+    get(move |headers| {
+        // A clone, because the judge could not publish while a borrow was held.
+        let published = latest.borrow().clone();
+        std::future::ready(answer(published, headers))
+    })
+}

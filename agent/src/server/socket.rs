@@ -1,0 +1,74 @@
+//! The Unix socket in the state directory, and the lock that gives that directory one agent.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::path::{Path, PathBuf};
+
+use super::ServerError;
+
+const NAME: &str = "agent.sock";
+
+#[derive(Debug)]
+pub(super) struct SocketDir {
+    handle: File,
+    /// Valid for as long as `handle` is open.
+    socket: PathBuf,
+}
+
+/// The kernel holds the lock, so it ends with the process however that ends.
+#[derive(Debug)]
+pub(super) struct Claim(SocketDir);
+
+impl SocketDir {
+    pub fn open(state_dir: &Path) -> io::Result<Self> {
+        let handle = File::open(state_dir)?;
+        let mut socket = state_dir.join(NAME);
+        // A socket's address holds only 107 bytes.
+        if SocketAddr::from_pathname(&socket).is_err() {
+            socket = format!("/proc/self/fd/{}/{NAME}", handle.as_raw_fd()).into();
+        }
+        Ok(Self { handle, socket })
+    }
+
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
+    pub fn claim(state_dir: &Path) -> Result<(Claim, UnixListener), ServerError> {
+        let failed = |cause| ServerError::StateDir { path: state_dir.to_owned(), cause };
+        DirBuilder::new().recursive(true).mode(0o700).create(state_dir).map_err(failed)?;
+        let dir = Self::open(state_dir).map_err(failed)?;
+        dir.handle.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => ServerError::StateDirInUse(state_dir.to_owned()),
+            TryLockError::Error(cause) => failed(cause),
+        })?;
+        let claim = Claim(dir);
+        claim.remove_socket();
+        let listener = UnixListener::bind(claim.0.socket()).map_err(failed)?;
+        fs::set_permissions(claim.0.socket(), Permissions::from_mode(0o600)).map_err(failed)?;
+        Ok((claim, listener))
+    }
+}
+
+impl Claim {
+    /// With the lock held, a socket is ours or a killed agent's. If it cannot be removed, binding says so.
+    fn remove_socket(&self) {
+        let _ = fs::remove_file(self.0.socket());
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.remove_socket();
+    }
+}
+
+/// Turns away all but root and the agent's own user, since the socket's mode is set a moment after it exists.
+pub(super) async fn accept_owner(listener: &tokio::net::UnixListener) -> io::Result<Option<tokio::net::UnixStream>> {
+    let (stream, _) = listener.accept().await?;
+    let user = stream.peer_cred()?.uid();
+    Ok((user == 0 || user == rustix::process::geteuid().as_raw()).then_some(stream))
+}

@@ -1,0 +1,145 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+
+use agent_engine::status::Status;
+use agent_engine::time::Timestamp;
+use tempfile::TempDir;
+use tokio::sync::watch;
+
+use super::client::Problem;
+use super::*;
+use crate::clock;
+use crate::metrics::STALE_AFTER;
+use crate::published::Published;
+
+const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
+const PATIENT: Limits = Limits { lifetime: Duration::from_hours(1), ..PUBLIC };
+
+struct Agent {
+    address: SocketAddr,
+    publish: watch::Sender<Option<Published>>,
+    _serving: Serving,
+}
+
+impl Agent {
+    fn start(state_dir: &Path, limits: Limits) -> Self {
+        let server = Server::bind(ANY_PORT, state_dir).unwrap();
+        let (publish, latest) = watch::channel(None);
+        Self { address: server.address(), publish, _serving: server.spawn(latest, Metrics::default(), limits).unwrap() }
+    }
+
+    fn judge(&self, at: Timestamp) {
+        let status = Status { node: "node1".into(), at, blind: vec!["no checkpoint".into()], ..Status::default() };
+        self.publish.send_replace(Some(Published { status: Arc::new(status), ..Published::default() }));
+    }
+
+    fn send(&self, request: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        stream
+    }
+
+    fn get(&self, path: &str, headers: &str) -> String {
+        read_until_closed(self.send(&format!("GET {path} HTTP/1.1\r\nHost: node\r\n{headers}\r\n")))
+    }
+
+    fn code(&self, path: &str) -> u16 {
+        self.get(path, "")[9..12].parse().unwrap()
+    }
+}
+
+fn read_until_closed(mut stream: TcpStream) -> String {
+    let mut answer = String::new();
+    if let Err(error) = stream.read_to_string(&mut answer) {
+        assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
+    }
+    answer
+}
+
+#[test]
+fn health_follows_the_judge_and_readiness_only_its_first_judgement() {
+    let dir = TempDir::new().unwrap();
+    let agent = Agent::start(dir.path(), PATIENT);
+    let codes = || ["/healthz", "/readyz", "/metrics"].map(|path| agent.code(path));
+    assert_eq!(codes(), [200, 503, 200]);
+    agent.judge(clock::now());
+    assert_eq!(codes(), [200, 200, 200]);
+    agent.judge(clock::now() - STALE_AFTER * 2);
+    assert_eq!(codes(), [503, 200, 200]);
+}
+
+#[test]
+fn the_format_follows_the_accept_header() {
+    let dir = TempDir::new().unwrap();
+    let agent = Agent::start(dir.path(), PATIENT);
+    assert!(agent.get("/metrics", "").contains("content-type: text/plain; version=0.0.4"));
+    let asked = agent.get("/metrics", "Accept: application/openmetrics-text\r\n");
+    assert!(asked.contains("content-type: application/openmetrics-text") && asked.ends_with("# EOF\n"));
+}
+
+#[test]
+fn details_go_only_over_the_private_socket() {
+    let dir = TempDir::new().unwrap();
+    let state_dir = dir.path().join("longer-than-a-socket-address-".repeat(5));
+    let problem = || client::status(&state_dir).unwrap_err().problem;
+    assert!(matches!(problem(), Problem::NoAgent));
+
+    let agent = Agent::start(&state_dir, PATIENT);
+    assert!(matches!(problem(), Problem::Starting));
+    agent.judge(clock::now());
+    assert_eq!(client::status(&state_dir).unwrap().node.raw(), "node1");
+    assert!(client::view(&state_dir).is_ok());
+    assert_eq!([routes::STATUS, routes::VIEW].map(|path| agent.code(path)), [404, 404]);
+    assert_eq!(state_dir.join("agent.sock").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    drop(agent);
+    assert!(matches!(problem(), Problem::NoAgent));
+}
+
+#[test]
+fn a_second_agent_is_refused_and_leaves_the_first_alone() {
+    let (dir, other_dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let agent = Agent::start(dir.path(), PATIENT);
+    agent.judge(clock::now());
+    assert!(matches!(Server::bind(ANY_PORT, dir.path()), Err(ServerError::StateDirInUse(_))));
+    assert!(matches!(Server::bind(agent.address, other_dir.path()), Err(ServerError::AddressInUse(_))));
+    assert!(client::status(dir.path()).is_ok());
+}
+
+#[test]
+fn a_killed_agents_socket_is_no_obstacle() {
+    let dir = TempDir::new().unwrap();
+    drop(UnixListener::bind(dir.path().join("agent.sock")).unwrap());
+    let agent = Agent::start(dir.path(), PATIENT);
+    agent.judge(clock::now());
+    assert!(client::status(dir.path()).is_ok());
+}
+
+#[test]
+fn stalled_clients_are_displaced_by_a_health_check() {
+    let dir = TempDir::new().unwrap();
+    let agent = Agent::start(dir.path(), PATIENT);
+    let mut stalled: Vec<_> = (0..PATIENT.connections * 2).map(|_| agent.send("GET /met")).collect();
+    assert_eq!(agent.code("/healthz"), 200);
+    assert_eq!(read_until_closed(stalled.remove(0)), "");
+}
+
+#[test]
+fn a_stalled_client_is_cut_off() {
+    let dir = TempDir::new().unwrap();
+    let agent = Agent::start(dir.path(), Limits { lifetime: Duration::from_millis(50), ..PUBLIC });
+    assert_eq!(read_until_closed(agent.send("GET /met")), "");
+}
+
+#[test]
+fn an_oversized_request_is_refused() {
+    let dir = TempDir::new().unwrap();
+    let agent = Agent::start(dir.path(), PATIENT);
+    for (kib, code) in [(8, "200"), (20, "431")] {
+        let answer = agent.get("/healthz", &format!("Padding: {}\r\n", "x".repeat(kib << 10)));
+        assert_eq!(&answer[9..12], code);
+    }
+}
