@@ -1,10 +1,17 @@
 //! Commands that work on the state directory, whether or not the agent runs.
 
+mod report;
+
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Show how long each promise was held, settling, broken and unknown, with the incidents
+    Report(report::Args),
+}
 
 impl Command {
     pub fn run(self) -> anyhow::Result<std::process::ExitCode> {
-        match self {}
+        match self {
+            Self::Report(args) => args.run(),
+        }
     }
 }
