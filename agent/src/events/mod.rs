@@ -1,1 +1,164 @@
-//! Kubernetes Events on pods.
+//! Kubernetes Events on pods. The state task queues them; a task of their own sends them.
+
+mod notes;
+
+use std::collections::VecDeque;
+
+use agent_engine::ledger::Write;
+use agent_engine::pod::Pod;
+use agent_engine::status::{Change, Incident};
+use agent_engine::time::Duration;
+use agent_engine::view::{NodeView, Source};
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::api::{Api, PostParams};
+use tokio::sync::mpsc;
+
+use self::notes::{Note, Notes};
+use crate::clock;
+use crate::metrics::{EventResult, Metrics};
+
+const COMPONENT: &str = "pinwarden";
+/// Events that may wait for the API server; more are dropped.
+const QUEUE: usize = 512;
+/// The API server's limit for Events of the newer API.
+const MESSAGE_BYTES: usize = 1024;
+/// Leaves room for a suffix within the 253 bytes of an object's name.
+const NAME_BYTES: usize = 230;
+const PACE: Duration = Duration::from_millis(100);
+const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+const RETRY: Duration = Duration::from_secs(5);
+
+pub struct Events {
+    notes: Notes,
+    /// Waiting for the first list of pods, or for the next one.
+    unaddressed: VecDeque<Note>,
+    queue: Option<mpsc::Sender<Event>>,
+    serial: i128,
+    metrics: Metrics,
+}
+
+impl Events {
+    /// Must be called on the runtime. With no client, nothing is sent. `resumed` are the journal's open incidents.
+    pub fn start(client: Option<kube::Client>, resumed: &[Incident], metrics: Metrics) -> Self {
+        let queue = client.map(|client| {
+            let (queue, events) = mpsc::channel(QUEUE);
+            tokio::spawn(send_all(client, events, metrics.clone()));
+            queue
+        });
+        Self { notes: Notes::resume(resumed, metrics.clone()), unaddressed: VecDeque::new(), queue, serial: 0, metrics }
+    }
+
+    pub fn record(&mut self, view: &NodeView, changes: &[Change]) {
+        let now = clock::now();
+        self.unaddressed.extend(changes.iter().flat_map(|change| self.notes.of_change(change, now)));
+        self.address(view);
+    }
+
+    pub fn record_write(&mut self, view: &NodeView, write: &Write) {
+        self.unaddressed.extend(self.notes.of_write(write));
+        self.address(view);
+    }
+
+    fn address(&mut self, view: &NodeView) {
+        let notes = std::mem::take(&mut self.unaddressed);
+        let Some(queue) = &self.queue else { return };
+        for note in notes {
+            if let Some(pod) = view.pods.get(&note.pod) {
+                self.serial = note.at.as_nanosecond().max(self.serial + 1);
+                if queue.try_send(event(note, pod, view, self.serial)).is_err() {
+                    self.metrics.count_event(EventResult::Dropped);
+                }
+            } else if !view.is_up(Source::Pods) && self.unaddressed.len() < QUEUE {
+                self.unaddressed.push_back(note);
+            } else {
+                self.metrics.count_event(EventResult::Dropped);
+            }
+        }
+    }
+}
+
+fn event(note: Note, pod: &Pod, view: &NodeView, serial: i128) -> Event {
+    let (name, namespace) = (pod.metadata.name.raw(), Some(pod.metadata.namespace.raw().to_owned()));
+    let prefix = name[..name.floor_char_boundary(NAME_BYTES)].trim_end_matches(['.', '-']);
+    let time = k8s_openapi::jiff::Timestamp::from_second(note.at.as_second()).ok().map(Time);
+    let mut message = note.message;
+    message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
+    Event {
+        // A fixed name makes a repeated request harmless.
+        metadata: ObjectMeta {
+            name: Some(format!("{prefix}.{serial:x}")),
+            namespace: namespace.clone(),
+            ..ObjectMeta::default()
+        },
+        involved_object: ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            name: Some(name.to_owned()),
+            namespace,
+            // `kubectl describe` looks for the API's UID, also for a static pod.
+            uid: Some(pod.metadata.uid.raw().to_owned()),
+            ..ObjectReference::default()
+        },
+        type_: Some(note.tone.to_string()),
+        reason: Some(note.reason.into()),
+        message: Some(message),
+        source: Some(EventSource { component: Some(COMPONENT.into()), host: Some(view.node.raw().to_owned()) }),
+        reporting_component: Some(COMPONENT.into()),
+        reporting_instance: Some(view.node.raw().to_owned()),
+        first_timestamp: time.clone(),
+        last_timestamp: time,
+        count: Some(1),
+        ..Event::default()
+    }
+}
+
+/// Sends in order. An Event waits while the server is away, and is dropped if the server refuses it.
+async fn send_all(client: kube::Client, mut events: mpsc::Receiver<Event>, metrics: Metrics) {
+    let (mut refused, parameters) = (None, PostParams::default());
+    while let Some(event) = events.recv().await {
+        let api = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
+        let result = loop {
+            match tokio::time::timeout(REQUEST_LIMIT, api.create(&parameters, &event)).await {
+                Ok(Ok(_)) => break EventResult::Sent,
+                Ok(Err(kube::Error::Api(answer))) if answer.code == 409 => break EventResult::Sent,
+                Ok(Err(kube::Error::Api(answer))) if answer.code < 500 && answer.code != 429 => {
+                    if refused.replace(answer.code) != Some(answer.code) {
+                        tracing::warn!("the API server refused an Event: {:?}", answer.message);
+                    }
+                    break EventResult::Failed;
+                }
+                _ => {
+                    metrics.count_event(EventResult::Failed);
+                    tokio::time::sleep(RETRY).await;
+                }
+            }
+        };
+        metrics.count_event(result);
+        tokio::time::sleep(PACE).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::json;
+
+    use super::notes::tests::incident;
+    use super::*;
+
+    #[test]
+    fn an_event_waits_for_its_pod_and_names_a_static_one_by_the_api_uid() {
+        let (queue, mut sent) = mpsc::channel(QUEUE);
+        let mut events = Events { queue: Some(queue), ..Events::start(None, &[], Metrics::default()) };
+        let mut view = NodeView::default();
+        events.record(&view, &[Change::IncidentOpened(incident(1, &["hash"]))]);
+        assert!(sent.try_recv().is_err());
+
+        let metadata = json!({"name": "p", "uid": "api", "annotations": {"kubernetes.io/config.mirror": "hash"}});
+        view.pods.insert("hash".into(), Arc::new(serde_json::from_value(json!({"metadata": metadata})).unwrap()));
+        events.record(&view, &[]);
+        assert_eq!(sent.try_recv().unwrap().involved_object.uid.as_deref(), Some("api"));
+    }
+}

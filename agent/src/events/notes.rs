@@ -1,0 +1,191 @@
+//! Decides which Events there are to be, and keeps their number down.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use agent_engine::ids::PodUid;
+use agent_engine::ledger::{Write, WriteResult};
+use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
+use agent_engine::time::{Duration, Timestamp, after, between, spoken};
+
+use crate::metrics::{EventResult, Metrics};
+
+/// Each pod may have this many Events of one sort at once, and then one for each [`REFILL`].
+const BURST: u32 = 10;
+const REFILL: Duration = Duration::from_mins(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub(super) enum Tone {
+    Normal,
+    Warning,
+}
+
+/// Each sort has its own allowance, so that a run of writes cannot silence an incident.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Sort {
+    Incident,
+    Advice,
+    Write,
+}
+
+/// An Event before its pod has been looked up.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Note {
+    pub pod: PodUid,
+    pub tone: Tone,
+    pub reason: &'static str,
+    pub message: String,
+    pub at: Timestamp,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Notes {
+    /// The pods that were told of each open incident.
+    told: BTreeMap<IncidentId, BTreeSet<PodUid>>,
+    /// When each allowance will be full again.
+    full_at: BTreeMap<(PodUid, Sort), Timestamp>,
+    metrics: Metrics,
+}
+
+impl Notes {
+    /// The pods of incidents from an earlier run have had their first Event.
+    pub fn resume(open: &[Incident], metrics: Metrics) -> Self {
+        let pods = |incident| by_pod(incident).into_keys().cloned().collect();
+        Self {
+            told: open.iter().map(|incident| (incident.id, pods(incident))).collect(),
+            full_at: BTreeMap::new(),
+            metrics,
+        }
+    }
+
+    pub fn of_change(&mut self, change: &Change, now: Timestamp) -> Vec<Note> {
+        let note = |pod: &PodUid, tone, reason, message| Note { pod: pod.clone(), tone, reason, message, at: now };
+        let mut advice = |pod: &PodUid, reason, message| {
+            Vec::from_iter(self.allow(pod, Sort::Advice, now).then(|| note(pod, Tone::Warning, reason, message)))
+        };
+        match change {
+            Change::BadAnnotation { pod, problem } => advice(&pod.pod_uid, "BadAnnotation", problem.to_string()),
+            Change::FindingOpened(finding) => match finding.kind {
+                FindingKind::ResizeRefused => advice(&finding.subject.pod_uid, "ResizeRefused", story(&[finding])),
+                FindingKind::RepairContested => advice(&finding.subject.pod_uid, "RepairContested", story(&[finding])),
+                _ => Vec::new(),
+            },
+            Change::IncidentOpened(incident) | Change::IncidentGrew(incident) => {
+                let mut told = self.told.remove(&incident.id).unwrap_or_default();
+                let mut notes = Vec::new();
+                for (pod, findings) in by_pod(incident) {
+                    if !told.contains(pod) && self.allow(pod, Sort::Incident, now) {
+                        told.insert(pod.clone());
+                        notes.push(note(pod, Tone::Warning, "CPUPromiseBroken", story(&findings)));
+                    }
+                }
+                self.told.insert(incident.id, told);
+                notes
+            }
+            // A pod that heard of the start always hears of the end.
+            Change::IncidentClosed(incident) => {
+                let lasted = spoken(between(incident.opened, incident.closed.unwrap_or(now)));
+                let message = format!("The incident that opened at {:.0} ended after {lasted}.", incident.opened);
+                let told = self.told.remove(&incident.id).unwrap_or_default();
+                told.iter().map(|pod| note(pod, Tone::Normal, "CPUIncidentEnded", message.clone())).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn of_write(&mut self, write: &Write) -> Option<Note> {
+        let (tone, reason) = match write.result {
+            WriteResult::Ok => (Tone::Normal, "CPUSetWritten"),
+            WriteResult::DryRun => (Tone::Normal, "CPUSetDryRun"),
+            WriteResult::Failed => (Tone::Warning, "CPUSetWriteFailed"),
+        };
+        let (pod, at) = (write.subject.pod_uid.clone(), write.at);
+        self.allow(&pod, Sort::Write, at).then(|| Note { pod, tone, reason, message: format!("pinwarden {write}"), at })
+    }
+
+    fn allow(&mut self, pod: &PodUid, sort: Sort, now: Timestamp) -> bool {
+        self.full_at.retain(|_, full_at| *full_at > now);
+        let full_at = self.full_at.entry((pod.clone(), sort)).or_insert(now);
+        let allowed = between(now, *full_at) <= REFILL * (BURST - 1);
+        if allowed {
+            *full_at = after(*full_at, REFILL);
+        } else {
+            self.metrics.count_event(EventResult::Dropped);
+        }
+        allowed
+    }
+}
+
+/// The violations that each pod suffers.
+fn by_pod(incident: &Incident) -> BTreeMap<&PodUid, Vec<&Finding>> {
+    let mut pods = BTreeMap::<_, Vec<_>>::new();
+    for finding in &incident.findings {
+        if finding.severity == Severity::Violation && !finding.subject.is_node() {
+            pods.entry(&finding.subject.pod_uid).or_default().push(finding);
+        }
+    }
+    pods
+}
+
+/// The first finding is the cause of the others, so it is the one told in full.
+fn story(findings: &[&Finding]) -> String {
+    let Some((first, rest)) = findings.split_first() else { return String::new() };
+    let sentence = |text: String| format!("{}.", text.trim_end_matches('.'));
+    let mut sentences = vec![format!("{} in container {}: {}", first.kind, first.subject.container, first.message)];
+    sentences.extend(first.cause.iter().map(|cause| format!("Cause: {cause}")));
+    let others: BTreeSet<&str> = rest.iter().map(|finding| finding.kind.into()).collect();
+    sentences.extend((!others.is_empty()).then(|| format!("Also: {}", Vec::from_iter(others).join(", "))));
+    sentences.extend((!first.next_step.is_empty()).then(|| format!("Next: {}", first.next_step)));
+    sentences.into_iter().map(sentence).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    pub fn incident(id: u64, pods: &[&str]) -> Incident {
+        let finding = |pod| {
+            serde_json::json!({"kind": "overlap", "severity": "violation", "pod_uid": pod, "container": "app", "cpus": "2",
+                "since": "2026-01-05T03:02:11Z", "message": "shared\nwith x", "next_step": "look"})
+        };
+        let findings = pods.iter().map(|pod| serde_json::from_value(finding(pod)).unwrap()).collect();
+        Incident { id: IncidentId(id), opened: Timestamp::UNIX_EPOCH, closed: None, findings }
+    }
+
+    fn sent(notes: &mut Notes, change: &Change, second: i64) -> Vec<String> {
+        let notes = notes.of_change(change, Timestamp::from_second(second).unwrap());
+        notes.iter().map(|note| format!("{} {}", note.pod, note.reason)).collect()
+    }
+
+    #[test]
+    fn each_affected_pod_hears_once_of_the_start_and_once_of_the_end() {
+        let notes = &mut Notes::default();
+        assert_eq!(sent(notes, &Change::IncidentOpened(incident(1, &["a", "a"])), 0), ["a CPUPromiseBroken"]);
+        assert_eq!(sent(notes, &Change::IncidentGrew(incident(1, &["a", "b"])), 1), ["b CPUPromiseBroken"]);
+        let closed = Change::IncidentClosed(incident(1, &["a", "b"]));
+        assert_eq!(sent(notes, &closed, 2), ["a CPUIncidentEnded", "b CPUIncidentEnded"]);
+    }
+
+    #[test]
+    fn a_resumed_incident_is_not_announced_again() {
+        let notes = &mut Notes::resume(&[incident(1, &["a"])], Metrics::default());
+        assert!(sent(notes, &Change::IncidentGrew(incident(1, &["a"])), 0).is_empty());
+        assert_eq!(sent(notes, &Change::IncidentClosed(incident(1, &["a"])), 1), ["a CPUIncidentEnded"]);
+    }
+
+    #[test]
+    fn a_flapping_pod_is_limited_and_others_are_not() {
+        let notes = &mut Notes::default();
+        let mut flap = |id, pod, second| {
+            sent(notes, &Change::IncidentOpened(incident(id, &[pod])), second).len()
+                + sent(notes, &Change::IncidentClosed(incident(id, &[pod])), second).len()
+        };
+        assert_eq!((0..100).map(|id| flap(id, "a", 0)).sum::<usize>(), 20);
+        assert_eq!([flap(100, "b", 0), flap(101, "a", 60), flap(102, "a", 61)], [2, 2, 0]);
+    }
+
+    #[test]
+    fn a_message_stays_on_one_line() {
+        let incident = incident(1, &["a"]);
+        assert_eq!(story(&[&incident.findings[0]]), "overlap in container app: shared\\nwith x. Next: look.");
+    }
+}
