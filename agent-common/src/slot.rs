@@ -1,0 +1,154 @@
+//! The per-CPU slot, and what a context switch does to it.
+//!
+//! A *stretch* is one turn of an offending task on a CPU. The probe times it and charges it when it closes. But a
+//! task may never switch out, and may begin or cease to offend while it runs. So user space can *claim* the turn in
+//! progress: from then on it does that turn's accounting, and the probe only says when the turn ended. Each turn
+//! is charged by exactly one side.
+
+use crate::{Comm, RunKey, Shared};
+
+const MEMO_BITS: u32 = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Task {
+    pub cgroup: u64,
+    /// Zero for the idle task.
+    pub tid: u32,
+    pub tgid: u32,
+    pub kernel_thread: u32,
+    pub cpu: u32,
+}
+
+/// What a switch needs from its surroundings. A conforming switch between familiar cgroups calls none of it.
+pub trait Kernel {
+    fn now(&self) -> u64;
+    /// Makes the earlier stores to `word` visible before any later load.
+    fn fence(&self, word: &Shared<u64>);
+    /// The cgroup that a followed thread was moved out of.
+    fn home(&self, tid: u32) -> Option<u64>;
+    /// Whether the owner of `cgroup` has `cpu`, if there is an owner.
+    fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
+    fn incoming_comm(&self) -> Comm;
+    /// Adds a stretch of the outgoing task to one half of the double buffer.
+    fn charge(&self, half: u32, key: &RunKey, tgid: u32, nanos: u64);
+}
+
+/// Four cache lines: the turn in progress, what user space writes, and two of remembered verdicts.
+#[derive(Default)]
+#[repr(C)]
+pub struct Slot {
+    /// Odd during a switch. It names the turn while it is even.
+    pub sequence: Shared<u64>,
+    /// When the turn began if it is a stretch, and otherwise zero.
+    pub since: Shared<u64>,
+    pub cgroup: Shared<u64>,
+    pub home: Shared<u64>,
+    pub tid: Shared<u32>,
+    pub tgid: Shared<u32>,
+    pub kernel_thread: Shared<u32>,
+    /// The `generation` by which the turn was judged.
+    pub judged: Shared<u32>,
+    /// Only set for a stretch.
+    pub comm: [Shared<u64>; 2],
+
+    /// The sequence of the claimed turn, plus one.
+    pub claim: Shared<u64>,
+    /// The last claim that the probe honoured, and when that turn ended.
+    pub ended_claim: Shared<u64>,
+    pub ended_at: Shared<u64>,
+    /// Advances after each change to the promises.
+    pub generation: Shared<u32>,
+    pub promised: Shared<u32>,
+    /// Non-zero while any thread is followed.
+    pub following: Shared<u32>,
+    /// The half of the double buffer that takes closed stretches.
+    pub half: Shared<u32>,
+    pub numa_node: Shared<u32>,
+    padding: [u32; 5],
+
+    memos: [Memo; 1 << MEMO_BITS],
+}
+
+const _: () = assert!(size_of::<Slot>() == 256);
+
+/// A recent verdict on this CPU, which saves the look-up in a hash map.
+#[derive(Default)]
+#[repr(C)]
+struct Memo {
+    cgroup: Shared<u64>,
+    generation: Shared<u32>,
+    offends: Shared<u32>,
+}
+
+impl Slot {
+    /// Ends the turn in progress and begins that of `next`. Only the slot's own CPU may call this.
+    #[inline]
+    pub fn switch(&self, next: &Task, kernel: &impl Kernel) {
+        let switching = self.sequence.get().wrapping_add(1);
+        self.sequence.set(switching);
+        let now = self.end_turn(switching, next.cpu, kernel);
+
+        let mut since = 0;
+        self.tid.set(next.tid);
+        if next.tid != 0 {
+            let home = if self.following.get() == 0 { None } else { kernel.home(next.tid) };
+            let home = home.filter(|&home| home != next.cgroup);
+            if self.offends(home.unwrap_or(next.cgroup), next.cpu, kernel) {
+                since = now.unwrap_or_else(|| kernel.now());
+                let comm = kernel.incoming_comm();
+                self.comm[0].set(comm[0]);
+                self.comm[1].set(comm[1]);
+                self.home.set(home.unwrap_or(0));
+            }
+            self.cgroup.set(next.cgroup);
+            self.tgid.set(next.tgid);
+            self.kernel_thread.set(next.kernel_thread);
+        }
+        self.since.set(since);
+        self.sequence.set(switching.wrapping_add(1));
+    }
+
+    /// The key under which the open stretch is charged.
+    #[inline]
+    pub fn key(&self, cpu: u32) -> RunKey {
+        RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
+    }
+
+    /// Returns the time, if it had to be read.
+    #[inline]
+    fn end_turn(&self, switching: u64, cpu: u32, kernel: &impl Kernel) -> Option<u64> {
+        let since = self.since.get();
+        if since == 0 && self.claim.get() != switching {
+            return None;
+        }
+        // User space writes `claim` or `half` and then reads `sequence`; this is the mirror image, so at least one
+        // side sees the other's write.
+        kernel.fence(&self.sequence);
+        let now = kernel.now();
+        if self.claim.get() == switching {
+            self.ended_at.set(now);
+            self.ended_claim.set(switching);
+        } else {
+            kernel.charge(self.half.get(), &self.key(cpu), self.tgid.get(), now.saturating_sub(since));
+        }
+        Some(now)
+    }
+
+    #[inline]
+    fn offends(&self, cgroup: u64, cpu: u32, kernel: &impl Kernel) -> bool {
+        // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
+        let generation = self.generation.get();
+        self.judged.set(generation);
+        // Fibonacci hashing: cgroup IDs advance in even strides, so their low bits would collide.
+        let memo = &self.memos[(cgroup.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - MEMO_BITS)) as usize];
+        if memo.cgroup.get() == cgroup && memo.generation.get() == generation {
+            return memo.offends.get() != 0;
+        }
+        let offends = crate::offends(kernel.owns(cgroup, cpu), self.promised.get() != 0);
+        memo.cgroup.set(cgroup);
+        memo.generation.set(generation);
+        memo.offends.set(offends.into());
+        offends
+    }
+}

@@ -1,0 +1,94 @@
+//! Sends rare events to user space without interrupting a promised CPU.
+//!
+//! Waking the reader raises an interrupt on the CPU that does it. So an event on a promised CPU only leaves a mark,
+//! and the next context switch on a shared CPU does the waking.
+
+use agent_common::{EventHeader, EventTag, Field, LONG_TEXT};
+use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::{bpf_ktime_get_ns, generated};
+
+use crate::kernel::{Typed, Untyped, this_cpu};
+use crate::maps::{self, EVENTS, SIGNALS, SLOTS};
+
+#[repr(C)]
+struct Record<const TEXT: usize> {
+    header: EventHeader,
+    text: [u8; TEXT],
+}
+
+/// A header for something that the current task has just done to `cgroup`.
+pub fn header(tag: EventTag, cgroup: u64) -> EventHeader {
+    let actor = Typed::current_task();
+    EventHeader {
+        // SAFETY: the helper has no preconditions.
+        at: unsafe { bpf_ktime_get_ns() },
+        cgroup,
+        result: 0,
+        text_len: 0,
+        actor_cgroup: actor.task_cgroup(),
+        actor_comm: actor.comm(),
+        actor_tgid: actor.get(Field::TaskTgid),
+        tid: 0,
+        tag: tag as u32,
+        padding: 0,
+        file: [0; _],
+    }
+}
+
+pub fn on_shared_cpu() -> bool {
+    SLOTS.get(this_cpu()).is_some_and(|slot| slot.promised.get() == 0)
+}
+
+pub fn send(header: &EventHeader) {
+    send_record::<0>(header, Untyped(0));
+}
+
+/// Sends `header.text_len` bytes from `text` too. A record's size must be a constant, so there are three.
+pub fn send_with_text(header: &EventHeader, text: Untyped) {
+    match header.text_len {
+        0..=32 => send_record::<32>(header, text),
+        33..=SHORT_TEXT => send_record::<{ SHORT_TEXT as usize }>(header, text),
+        _ => send_record::<LONG_TEXT>(header, text),
+    }
+}
+
+/// Enough for a container's cgroup path.
+const SHORT_TEXT: u64 = 288;
+
+#[expect(clippy::cast_possible_truncation, reason = "the length is at most `TEXT`")]
+fn send_record<const TEXT: usize>(header: &EventHeader, text: Untyped) {
+    let Some(mut entry) = EVENTS.reserve::<Record<TEXT>>(0) else {
+        maps::count_loss(|signals| &signals.ring_full);
+        return;
+    };
+    let record = entry.as_mut_ptr();
+    // SAFETY: the record is ours until it is submitted, and the helper checks the source. The read is volatile so
+    // that the bound on the length stays where the verifier can see it.
+    unsafe {
+        (&raw mut (*record).header).write(*header);
+        if TEXT > 0 {
+            let length = (&raw const (*record).header.text_len).read_volatile().min(TEXT as u64);
+            generated::bpf_probe_read_kernel((&raw mut (*record).text).cast(), length as u32, text.0 as *const _);
+        }
+    }
+    if on_shared_cpu() {
+        entry.submit(0);
+    } else {
+        entry.submit(BPF_RB_NO_WAKEUP.into());
+        if let Some(signals) = SIGNALS.get(0) {
+            signals.unannounced.set(1);
+        }
+    }
+}
+
+/// Wakes the reader if a promised CPU has asked for that.
+pub fn announce() {
+    if let Some(signals) = SIGNALS.get(0)
+        && signals.unannounced.get() != 0
+    {
+        signals.unannounced.set(0);
+        if let Some(entry) = EVENTS.reserve::<u64>(0) {
+            entry.discard(BPF_RB_FORCE_WAKEUP.into());
+        }
+    }
+}

@@ -1,2 +1,0 @@
-//! The kernel probes.
-#![no_std]

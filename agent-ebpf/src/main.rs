@@ -1,0 +1,20 @@
+//! The kernel probes. `agent/build.rs` builds them for the BPF target; on any other they can only be linted.
+#![cfg_attr(target_arch = "bpf", no_std, feature(asm_experimental_arch))]
+#![no_main]
+
+mod cgroups;
+mod events;
+mod kernel;
+mod maps;
+mod scheduler;
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[cfg(target_arch = "bpf")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can get here.
+    loop {}
+}

@@ -1,0 +1,71 @@
+//! The maps. User space sizes those that depend on the number of CPUs.
+
+use agent_common::{
+    MAP_ENTRIES, MAX_OWNERS, Migrations, Ownership, RING_BYTES, RunKey, RunTotal, Shared, Signals, Slot,
+};
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, RingBuf};
+
+#[map]
+pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SIGNALS: Array<Signals> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// A bitmap of `ROW_WORDS` words for each owner.
+#[map]
+static OWNED_CPUS: Array<Shared<u64>> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static MIGRATIONS: Array<Migrations> = Array::with_max_entries(MAX_OWNERS, BPF_F_MMAPABLE);
+#[map]
+pub static OWNERS: HashMap<u64, Ownership> = HashMap::with_max_entries(MAP_ENTRIES, 0);
+/// Threads that were moved out of their container, and the cgroups that they came from.
+#[map]
+pub static FOLLOWED: HashMap<u32, u64> = HashMap::with_max_entries(MAP_ENTRIES, 0);
+/// Cgroups made since the probes were attached, in which no workload has started.
+#[map]
+pub static STARTING: HashMap<u64, u8> = HashMap::with_max_entries(MAP_ENTRIES, 0);
+/// A double buffer: the probe fills one half while user space empties the other.
+#[map]
+pub static RUNS_0: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENTRIES, 0);
+#[map]
+pub static RUNS_1: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENTRIES, 0);
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+#[unsafe(no_mangle)]
+static ROW_WORDS: Global<u32> = Global::new(0);
+
+pub fn ownership(cgroup: u64) -> Option<Ownership> {
+    // SAFETY: the entry stays allocated while the program runs, and is copied at once.
+    unsafe { OWNERS.get(cgroup) }.copied()
+}
+
+pub fn home(tid: u32) -> Option<u64> {
+    // SAFETY: as above.
+    unsafe { FOLLOWED.get(tid) }.copied()
+}
+
+pub fn owns(owner: Ownership, cpu: u32) -> bool {
+    OWNED_CPUS.get(owner.row * ROW_WORDS.load() + cpu / 64).is_some_and(|word| word.get() >> (cpu % 64) & 1 != 0)
+}
+
+/// An atomic addition, which on x86 is also a full fence.
+pub fn add(word: &Shared<u64>, amount: u64) {
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: the word is valid and aligned. `core` has no atomic arithmetic for this target.
+    unsafe {
+        core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) word.as_ptr(), in(reg) amount);
+    }
+    #[cfg(not(target_arch = "bpf"))]
+    word.set(word.get() + amount);
+}
+
+/// Counts a loss, and returns how many came before it.
+pub fn count_loss(counter: impl FnOnce(&Signals) -> &Shared<u64>) -> u64 {
+    SIGNALS.get(0).map(counter).map_or(0, |counter| {
+        let before = counter.get();
+        add(counter, 1);
+        before
+    })
+}

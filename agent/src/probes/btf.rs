@@ -1,0 +1,160 @@
+//! Finds the offsets of structure members in a kernel's BTF.
+//!
+//! The format is that of the kernel's `Documentation/bpf/btf.rst`: a header, the types, and the strings. A type is
+//! three words (name, kind and count, size or target) and then as many more as its kind and count call for.
+
+const MAGIC: [u8; 2] = 0xeb9f_u16.to_le_bytes();
+/// How deep members without a name, and chains of typedefs, may nest.
+const MAX_DEPTH: u32 = 16;
+/// The most members that one look-up visits; `task_struct` has about 300.
+const MAX_VISITS: u32 = 100_000;
+
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BtfError {
+    #[error("not little-endian BTF")]
+    NotBtf,
+    #[error("BTF of unknown version {0}")]
+    Version(u8),
+    #[error("the BTF is cut short")]
+    Truncated,
+    #[error("the BTF has a type of unknown kind {0}")]
+    UnknownKind(u32),
+}
+
+pub struct Btf<'a> {
+    words: &'a [[u8; 4]],
+    strings: &'a [u8],
+    /// Where each type starts in `words`; type 1 is first.
+    starts: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Type<'a> {
+    name: u32,
+    info: u32,
+    target: u32,
+    rest: &'a [[u8; 4]],
+}
+
+struct Member {
+    type_id: u32,
+    bit_offset: u32,
+}
+
+impl<'a> Btf<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, BtfError> {
+        match bytes {
+            [low, high, 1, ..] if [*low, *high] == MAGIC => {}
+            [low, high, version, ..] if [*low, *high] == MAGIC => return Err(BtfError::Version(*version)),
+            _ => return Err(BtfError::NotBtf),
+        }
+        let header = |index: usize| Some(u32::from_le_bytes(*bytes.as_chunks().0.get(index)?) as usize);
+        let section = |index| bytes.get(header(1)?..)?.get(header(index)?..)?.get(..header(index + 1)?);
+        let (types, strings) = section(2).zip(section(4)).ok_or(BtfError::Truncated)?;
+
+        let (words, mut starts, mut next) = (types.as_chunks().0, Vec::new(), 0);
+        while next < words.len() {
+            starts.push(next);
+            next += Type::at(words, next).ok_or(BtfError::Truncated)?.length_in_words()?;
+        }
+        if next > words.len() {
+            return Err(BtfError::Truncated);
+        }
+        Ok(Self { words, strings, starts })
+    }
+
+    /// The offset in bytes of a member such as `root.dentry`. A bit field has none.
+    pub fn offset(&self, structure: &str, path: &str) -> Option<u32> {
+        let mut visits = MAX_VISITS;
+        // A driver may have a structure of the same name as the one that we mean.
+        let types = self.starts.iter().filter_map(|&start| Type::at(self.words, start));
+        types.filter(|found| found.kind() == STRUCT && self.is_named(found.name, structure)).find_map(|outermost| {
+            let (mut within, mut bits) = (Some(outermost), 0_u32);
+            for name in path.split('.') {
+                let member = self.member(within?, name, 0, &mut visits)?;
+                bits = bits.checked_add(member.bit_offset)?;
+                within = self.aggregate(member.type_id);
+            }
+            bits.is_multiple_of(8).then_some(bits / 8)
+        })
+    }
+
+    fn member(&self, within: Type, wanted: &str, depth: u32, visits: &mut u32) -> Option<Member> {
+        for words in within.rest.as_chunks::<3>().0.iter().take(within.count()) {
+            *visits = visits.checked_sub(1)?;
+            let [name, type_id, place] = words.map(u32::from_le_bytes);
+            let (field_bits, bit_offset) =
+                if within.has_bit_fields() { (place >> 24, place & 0xff_ffff) } else { (0, place) };
+            if name != 0 && self.is_named(name, wanted) {
+                return (field_bits == 0).then_some(Member { type_id, bit_offset });
+            }
+            if name == 0
+                && depth < MAX_DEPTH
+                && let Some(inner) = self.aggregate(type_id)
+                && let Some(found) = self.member(inner, wanted, depth + 1, visits)
+            {
+                return Some(Member { bit_offset: bit_offset.checked_add(found.bit_offset)?, ..found });
+            }
+        }
+        None
+    }
+
+    /// The structure or union behind any typedefs and qualifiers.
+    fn aggregate(&self, mut id: u32) -> Option<Type<'a>> {
+        for _ in 0..MAX_DEPTH {
+            let found = Type::at(self.words, *self.starts.get((id as usize).checked_sub(1)?)?)?;
+            match found.kind() {
+                STRUCT | UNION => return Some(found),
+                // typedef, volatile, const, restrict; type tag
+                8..=11 | 18 => id = found.target,
+                _ => break,
+            }
+        }
+        None
+    }
+
+    fn is_named(&self, name: u32, wanted: &str) -> bool {
+        let after = self.strings.get(name as usize..).and_then(|text| text.strip_prefix(wanted.as_bytes()));
+        after.is_some_and(|after| after.first() == Some(&0))
+    }
+}
+
+impl<'a> Type<'a> {
+    fn at(words: &'a [[u8; 4]], start: usize) -> Option<Self> {
+        let (head, rest) = words.get(start..)?.split_first_chunk::<3>()?;
+        let [name, info, target] = head.map(u32::from_le_bytes);
+        Some(Self { name, info, target, rest })
+    }
+
+    /// Newer kernels widened the kind and the count into bits that older ones leave zero.
+    fn kind(self) -> u32 {
+        self.info >> 24 & 0x7f
+    }
+
+    fn count(self) -> usize {
+        (self.info & 0xff_ffff) as usize
+    }
+
+    fn has_bit_fields(self) -> bool {
+        self.info >> 31 != 0
+    }
+
+    fn length_in_words(self) -> Result<usize, BtfError> {
+        Ok(3 + match self.kind() {
+            // pointer; forward, typedef, volatile, const, restrict, function; float; type tag
+            2 | 7..=12 | 16 | 18 => 0,
+            // integer, variable, declaration tag
+            1 | 14 | 17 => 1,
+            // array
+            3 => 3,
+            // enum, function prototype
+            6 | 13 => 2 * self.count(),
+            // data section, 64-bit enum
+            STRUCT | UNION | 15 | 19 => 3 * self.count(),
+            unknown => return Err(BtfError::UnknownKind(unknown)),
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! Keeps the kernel's copy of the promises, and of the followed threads, in step with the agent's.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::mem;
+
+use agent_common::{MAX_OWNERS, Migrations, Ownership, Shared, Slot};
+use agent_engine::cpuset::CpuSet;
+use agent_engine::ids::{CgroupId, Pid};
+use agent_engine::status::MigrationScope;
+use agent_engine::text::Text;
+
+use super::Owner;
+use super::load::{ProbeError, Programs};
+use super::sys::{Mapped, Plain, Table};
+
+pub struct Owners {
+    cgroups: Mirror<u64, Ownership>,
+    followed: Mirror<u32, u64>,
+    owned_cpus: Mapped<Shared<u64>>,
+    row_words: usize,
+    migrations: Mapped<Migrations>,
+    /// By the owner's own cgroup.
+    rows: BTreeMap<CgroupId, Row>,
+    /// Oldest first, so that a row rests for as long as it can before it is used again.
+    free_rows: VecDeque<u32>,
+    /// What was last asked for, and whether every owner in it has a row.
+    published: (Vec<Owner>, CpuSet),
+    all_have_rows: bool,
+}
+
+struct Row {
+    number: u32,
+    /// The migration counters when they were last taken.
+    taken: [u64; 3],
+}
+
+impl Owners {
+    pub fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
+        Ok(Self {
+            cgroups: Mirror::new(programs.table("OWNERS")?),
+            followed: Mirror::new(programs.table("FOLLOWED")?),
+            owned_cpus: programs.mapped("OWNED_CPUS")?,
+            row_words: programs.row_words as usize,
+            migrations: programs.mapped("MIGRATIONS")?,
+            rows: BTreeMap::new(),
+            free_rows: (0..MAX_OWNERS).collect(),
+            published: Default::default(),
+            all_have_rows: true,
+        })
+    }
+
+    /// Returns whether anything may have changed.
+    pub fn publish(&mut self, owners: &[Owner], promised: &CpuSet, slots: &[Slot]) -> bool {
+        if self.published.0 == owners && self.published.1 == *promised && self.cgroups.complete {
+            return false;
+        }
+        // A CPU is never promised while its owner is missing from the maps, or the owner would seem to intrude.
+        mark_promised(slots, &(&self.published.1 - promised), 0);
+        let retired = self.retire_rows(owners);
+        let mut cgroups = BTreeMap::new();
+        self.all_have_rows = true;
+        for owner in owners {
+            let Some(&root) = owner.cgroups.first() else { continue };
+            let Some(row) = self.row_for(root) else {
+                self.all_have_rows = false;
+                continue;
+            };
+            let words = owner.cpus.words().iter().copied().chain(std::iter::repeat(0));
+            for (word, bits) in self.cpus_of(row).iter().zip(words).filter(|(word, bits)| word.get() != *bits) {
+                word.set(bits);
+            }
+            cgroups.extend(owner.cgroups.iter().map(|cgroup| (cgroup.0, Ownership { row, inherited: 0 })));
+        }
+        self.cgroups.sync(cgroups);
+        self.remove_heirs(&retired);
+        self.free_rows.extend(retired);
+        mark_promised(slots, &(promised - &self.published.1), 1);
+        self.published = (owners.to_vec(), promised.clone());
+        true
+    }
+
+    /// Returns whether anything changed.
+    pub fn follow(&mut self, threads: &BTreeMap<Pid, CgroupId>, slots: &[Slot]) -> bool {
+        let changed = self.followed.sync(threads.iter().map(|(tid, home)| (tid.0, home.0)).collect());
+        if changed {
+            for slot in slots {
+                slot.following.set((!threads.is_empty()).into());
+            }
+        }
+        changed
+    }
+
+    pub fn home(&self, tid: u32) -> Option<u64> {
+        self.followed.entries.get(&tid).copied()
+    }
+
+    /// Asks the kernel, which also knows the children that are too new to have been published.
+    pub fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool> {
+        let word = self.cpus_of(self.cgroups.table.get(cgroup)?.row).get((cpu / u64::BITS) as usize);
+        Some(word.is_some_and(|word| word.get() >> (cpu % u64::BITS) & 1 != 0))
+    }
+
+    pub fn take_migrations(&mut self) -> Vec<(CgroupId, MigrationScope, u64)> {
+        const SCOPES: [MigrationScope; 3] =
+            [MigrationScope::Inside, MigrationScope::CrossNuma, MigrationScope::Outside];
+        let mut counts = Vec::new();
+        for (&owner, row) in &mut self.rows {
+            let now = counters(&self.migrations[row.number as usize]);
+            let before = mem::replace(&mut row.taken, now);
+            counts
+                .extend((0..3).filter(|&at| now[at] != before[at]).map(|at| (owner, SCOPES[at], now[at] - before[at])));
+        }
+        counts
+    }
+
+    /// Why the kernel's copy is short of the agent's, for as long as it is.
+    pub fn gap(&self) -> Option<Text> {
+        let missing = if !self.all_have_rows {
+            "containers with a promise"
+        } else if !self.cgroups.complete {
+            "cgroups of containers with a promise"
+        } else if !self.followed.complete {
+            "threads that were moved out of their containers"
+        } else {
+            return None;
+        };
+        Some(format!("the probes' map is too small for the {missing}").into())
+    }
+
+    fn cpus_of(&self, row: u32) -> &[Shared<u64>] {
+        self.owned_cpus.chunks(self.row_words).nth(row as usize).unwrap_or_default()
+    }
+
+    fn row_for(&mut self, root: CgroupId) -> Option<u32> {
+        if !self.rows.contains_key(&root) {
+            let number = self.free_rows.pop_front()?;
+            self.rows.insert(root, Row { number, taken: counters(&self.migrations[number as usize]) });
+        }
+        self.rows.get(&root).map(|row| row.number)
+    }
+
+    fn retire_rows(&mut self, owners: &[Owner]) -> BTreeSet<u32> {
+        let staying: BTreeSet<_> = owners.iter().filter_map(|owner| owner.cgroups.first()).collect();
+        self.rows.extract_if(.., |root, _| !staying.contains(root)).map(|(_, row)| row.number).collect()
+    }
+
+    /// Removes the entries that the probe made for the children of owners that are gone.
+    fn remove_heirs(&self, retired: &BTreeSet<u32>) {
+        if retired.is_empty() {
+            return;
+        }
+        for (cgroup, ownership) in self.cgroups.table.entries().unwrap_or_default() {
+            if retired.contains(&ownership.row) {
+                self.cgroups.table.remove(cgroup);
+            }
+        }
+    }
+}
+
+fn counters(migrations: &Migrations) -> [u64; 3] {
+    [&migrations.inside, &migrations.cross_numa, &migrations.outside].map(Shared::<u64>::get)
+}
+
+fn mark_promised(slots: &[Slot], cpus: &CpuSet, promised: u32) {
+    for slot in cpus.iter().filter_map(|cpu| slots.get(cpu.index())) {
+        slot.promised.set(promised);
+    }
+}
+
+/// A hash map in the kernel, and what has been written to it.
+struct Mirror<K, V> {
+    table: Table<K, V>,
+    entries: BTreeMap<K, V>,
+    /// Whether the last `sync` found room for everything.
+    complete: bool,
+}
+
+impl<K: Plain + Copy + Ord, V: Plain + Copy + Eq> Mirror<K, V> {
+    fn new(table: Table<K, V>) -> Self {
+        Self { table, entries: BTreeMap::new(), complete: true }
+    }
+
+    /// Writes only the differences, and returns whether there were any.
+    fn sync(&mut self, wanted: BTreeMap<K, V>) -> bool {
+        let mut changed = false;
+        for (key, _) in self.entries.extract_if(.., |key, _| !wanted.contains_key(key)) {
+            self.table.remove(key);
+            changed = true;
+        }
+        self.complete = true;
+        for (key, value) in wanted {
+            if self.entries.get(&key) == Some(&value) {
+                continue;
+            }
+            if self.table.insert(key, value).is_ok() {
+                self.entries.insert(key, value);
+                changed = true;
+            } else {
+                self.complete = false;
+            }
+        }
+        changed
+    }
+}

@@ -1,0 +1,179 @@
+//! The few things that aya does not wrap: mapped arrays, batched reads and a program's missed runs.
+
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::{io, mem, slice};
+
+use agent_common::{Comm, EventHeader, Migrations, Ownership, RunKey, RunTotal, Shared, Signals, Slot, Task};
+use aya::maps::MapData;
+use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+/// A type that the kernel may fill.
+///
+/// # Safety
+///
+/// Every bit pattern must be a value, and there must be no implicit padding.
+pub unsafe trait Plain: Default {}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        // SAFETY: `repr(C)`, and only integers, with explicit padding.
+        unsafe impl Plain for $type {}
+    )*};
+}
+plain!(u32, u64, Comm, EventHeader, Migrations, Ownership, RunKey, RunTotal, Shared<u64>, Signals, Slot, Task);
+
+/// The value at the start of `bytes`.
+pub fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: there are enough bytes, and any will do.
+    (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}
+
+/// An array map, mapped into this process.
+pub struct Mapped<T> {
+    start: NonNull<T>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to this value, and not to a thread.
+unsafe impl<T: Send> Send for Mapped<T> {}
+
+impl<T: Plain> Mapped<T> {
+    pub fn new(map: &MapData) -> io::Result<Self> {
+        let len = map.info().map_err(io::Error::other)?.max_entries() as usize;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping, which the kernel refuses if it is longer than the map.
+        let start = unsafe { mmap(ptr::null_mut(), len * size_of::<T>(), access, MapFlags::SHARED, map.fd(), 0) }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
+    }
+}
+
+impl<T> Deref for Mapped<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the mapping lives as long as `self`, and whatever the probes write is in a `Shared`.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl<T> Drop for Mapped<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and nothing borrows it any more.
+        _ = unsafe { munmap(self.start.as_ptr().cast(), self.len * size_of::<T>()) };
+    }
+}
+
+/// A hash map whose keys and values have the sizes of `K` and `V`.
+pub struct Table<K, V> {
+    map: MapData,
+    types: std::marker::PhantomData<(K, V)>,
+}
+
+impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
+    pub fn new(map: MapData) -> io::Result<Self> {
+        let info = map.info().map_err(io::Error::other)?;
+        if (info.key_size() as usize, info.value_size() as usize) != (size_of::<K>(), size_of::<V>()) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Ok(Self { map, types: std::marker::PhantomData })
+    }
+
+    pub fn get(&self, key: K) -> Option<V> {
+        let mut value = V::default();
+        self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, &raw mut value).ok().map(|()| value)
+    }
+
+    pub fn insert(&self, key: K, mut value: V) -> io::Result<()> {
+        self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &raw mut value)
+    }
+
+    pub fn remove(&self, key: K) {
+        _ = self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut());
+    }
+
+    pub fn entries(&self) -> io::Result<Vec<(K, V)>> {
+        self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_BATCH)
+    }
+
+    pub fn drain(&self) -> io::Result<Vec<(K, V)>> {
+        self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH)
+    }
+
+    fn on_entry(&self, command: bpf_cmd, key: K, value: *mut V) -> io::Result<()> {
+        let mut attributes = no_attributes();
+        attributes.__bindgen_anon_2.map_fd = descriptor(self.map.fd().as_fd());
+        attributes.__bindgen_anon_2.key = &raw const key as u64;
+        attributes.__bindgen_anon_2.__bindgen_anon_1.value = value as u64;
+        // SAFETY: `new` checked the sizes of the key and the value.
+        unsafe { bpf(command, &mut attributes) }
+    }
+
+    fn in_batches(&self, command: bpf_cmd) -> io::Result<Vec<(K, V)>> {
+        const BATCH: u32 = 256;
+        let (mut keys, mut values) = ([K::default(); BATCH as usize], [V::default(); BATCH as usize]);
+        let (mut entries, mut bucket) = (Vec::new(), 0_u32);
+        loop {
+            let mut attributes = no_attributes();
+            attributes.batch.map_fd = descriptor(self.map.fd().as_fd());
+            attributes.batch.out_batch = &raw mut bucket as u64;
+            attributes.batch.in_batch = &raw mut bucket as u64;
+            attributes.batch.keys = keys.as_mut_ptr() as u64;
+            attributes.batch.values = values.as_mut_ptr() as u64;
+            attributes.batch.count = BATCH;
+            // SAFETY: both buffers have room for the batch, and the kernel leaves its size in `count`.
+            let (result, count) = unsafe { (bpf(command, &mut attributes), attributes.batch.count) };
+            let finished = match result {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                result => result.is_err(),
+            };
+            entries.extend(keys.iter().copied().zip(values.iter().copied()).take(count as usize));
+            if finished {
+                return Ok(entries);
+            }
+        }
+    }
+}
+
+/// How often the kernel skipped a program because it was already running on that CPU.
+pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
+    // SAFETY: it holds only integers.
+    let mut info: bpf_prog_info = unsafe { mem::zeroed() };
+    let mut attributes = no_attributes();
+    attributes.info.bpf_fd = descriptor(program);
+    attributes.info.info_len = size_of_val(&info).try_into().unwrap_or_default();
+    attributes.info.info = &raw mut info as u64;
+    // SAFETY: the length is that of `info`, whose own pointers are null.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }?;
+    Ok(info.recursion_misses)
+}
+
+/// Gives back the heap that parsing the kernel's BTF took, which glibc would otherwise keep resident.
+pub fn release_free_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+fn descriptor(fd: BorrowedFd) -> u32 {
+    fd.as_raw_fd().cast_unsigned()
+}
+
+fn no_attributes() -> bpf_attr {
+    // SAFETY: it holds only integers.
+    unsafe { mem::zeroed() }
+}
+
+/// # Safety
+///
+/// Each address in `attributes` must be valid for what the command does with it.
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command as u32, ptr::from_mut(attributes), size_of::<bpf_attr>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

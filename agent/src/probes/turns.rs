@@ -1,0 +1,186 @@
+//! User space's half of the slot protocol: it accounts for the turns that are still in progress.
+//!
+//! A turn is claimed when it is an open stretch, when the promises changed under it, or when its task is not what
+//! the last switch recorded. See [`Slot`] for the other half.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::atomic::{Ordering, fence};
+use std::{hint, mem};
+
+use agent_common::{Comm, RunKey, RunTotal, Slot, Task};
+
+/// A switch lasts well under a microsecond, unless a hypervisor has taken that CPU away.
+const READ_ATTEMPTS: u32 = 1000;
+
+pub trait Node {
+    fn now(&self) -> u64;
+    fn home(&self, tid: u32) -> Option<u64>;
+    fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
+    fn comm(&self, tid: u32) -> Option<Comm>;
+}
+
+/// By CPU: the task seen on it, and the slot's sequence from just before.
+pub type Sightings = BTreeMap<u32, (u64, Task)>;
+type Charges = BTreeMap<RunKey, RunTotal>;
+
+#[derive(Default)]
+pub struct Turns {
+    claims: BTreeMap<u32, Claim>,
+    charges: Charges,
+}
+
+/// A turn as its slot showed it at one instant.
+struct Turn {
+    sequence: u64,
+    task: Task,
+    /// The generation by which it was judged; `None` if it must be judged again.
+    judged: Option<u32>,
+    stretch: Option<Stretch>,
+}
+
+/// A turn that user space accounts for.
+struct Claim(Turn);
+
+struct Stretch {
+    key: RunKey,
+    comm: Comm,
+    began: u64,
+    /// `None` until its first charge.
+    charged_until: Option<u64>,
+}
+
+impl Turns {
+    /// Charges every stretch in progress up to now, and then applies the present promises to every turn.
+    pub fn settle(&mut self, slots: &[Slot], sightings: &Sightings, node: &impl Node) {
+        // Orders the caller's writes to the slots before the reads below.
+        fence(Ordering::SeqCst);
+        for (cpu, slot) in (0..).zip(slots) {
+            self.settle_cpu(cpu, slot, sightings.get(&cpu), node);
+        }
+    }
+
+    pub fn take_charges(&mut self) -> Charges {
+        mem::take(&mut self.charges)
+    }
+
+    /// Whether a running task is recorded in another cgroup than `moves` gives for its thread or process.
+    pub fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
+        let moved =
+            |task: &Task| [task.tid, task.tgid].iter().any(|id| moves.get(id).is_some_and(|&to| to != task.cgroup));
+        !moves.is_empty()
+            && (0..).zip(slots).any(|(cpu, slot)| match (Turn::read(cpu, slot), self.claims.get(&cpu)) {
+                (Some(turn), Some(Claim(claimed))) if claimed.sequence == turn.sequence => misplaced(&claimed.task),
+                (turn, _) => turn.is_some_and(|turn| turn.task.tid != 0 && misplaced(&turn.task)),
+            })
+    }
+
+    fn settle_cpu(&mut self, cpu: u32, slot: &Slot, sighting: Option<&(u64, Task)>, node: &impl Node) -> Option<()> {
+        let turn = self.current_turn(cpu, slot)?;
+        let generation = slot.generation.get();
+        // Both tasks of a switch are on the CPU for a moment; the slot knows which is the incoming one.
+        let sighted = sighting
+            .filter(|(sequence, task)| *sequence == turn.sequence && (*sequence == 0 || task.tgid == turn.task.tgid))
+            .map(|&(_, task)| task);
+        if let Entry::Vacant(unclaimed) = self.claims.entry(cpu) {
+            let outdated = turn.task.tid != 0 && turn.judged != Some(generation);
+            if turn.stretch.is_none() && !outdated && sighted.is_none_or(|task| task == turn.task) {
+                return None;
+            }
+            slot.claim.set(turn.sequence + 1);
+            unclaimed.insert(Claim(turn));
+            fence(Ordering::SeqCst);
+        }
+
+        // If the turn is still in progress after this reading of the clock, it has lasted until then and the probe
+        // is sure to see the claim.
+        let now = node.now();
+        self.current_turn(cpu, slot)?;
+        let claim = self.claims.get_mut(&cpu)?;
+        claim.rename(node);
+        claim.charge(now, &mut self.charges);
+        if let Some(task) = sighted.filter(|&task| task != claim.0.task) {
+            (claim.0.task, claim.0.judged) = (task, None);
+        }
+        if claim.0.judged.replace(generation) != Some(generation) {
+            claim.judge(slot.promised.get() != 0, now, node);
+        }
+        Some(())
+    }
+
+    /// Reads the slot, and closes the claim on it if that turn is over.
+    fn current_turn(&mut self, cpu: u32, slot: &Slot) -> Option<Turn> {
+        let turn = Turn::read(cpu, slot)?;
+        if self.claims.get(&cpu).is_some_and(|claim| claim.0.sequence != turn.sequence)
+            && let Some(mut claim) = self.claims.remove(&cpu)
+            // Otherwise the claim came too late, and the probe has charged the whole turn.
+            && slot.ended_claim.get() == claim.0.sequence + 1
+        {
+            claim.charge(slot.ended_at.get(), &mut self.charges);
+        }
+        Some(turn)
+    }
+}
+
+impl Turn {
+    fn read(cpu: u32, slot: &Slot) -> Option<Self> {
+        (0..READ_ATTEMPTS).find_map(|_| {
+            let sequence = slot.sequence.get();
+            fence(Ordering::Acquire);
+            let (key, began) = (slot.key(cpu), slot.since.get());
+            let comm = [slot.comm[0].get(), slot.comm[1].get()];
+            let turn = Self {
+                sequence,
+                task: Task {
+                    cgroup: key.cgroup,
+                    tid: slot.tid.get(),
+                    tgid: slot.tgid.get(),
+                    kernel_thread: key.kernel_thread,
+                    cpu,
+                },
+                judged: Some(slot.judged.get()),
+                stretch: (began != 0).then_some(Stretch { key, comm, began, charged_until: None }),
+            };
+            fence(Ordering::Acquire);
+            if sequence.is_multiple_of(2) && slot.sequence.get() == sequence {
+                return Some(turn);
+            }
+            hint::spin_loop();
+            None
+        })
+    }
+}
+
+impl Claim {
+    fn charge(&mut self, until: u64, charges: &mut Charges) {
+        let Some(stretch) = &mut self.0.stretch else { return };
+        let from = stretch.charged_until.unwrap_or(stretch.began);
+        charges.entry(stretch.key).or_default().add(&RunTotal {
+            nanos: until.saturating_sub(from),
+            count: stretch.charged_until.is_none().into(),
+            longest: until.saturating_sub(stretch.began),
+            comm: stretch.comm,
+            tgid: self.0.task.tgid.into(),
+        });
+        stretch.charged_until = Some(until.max(from));
+    }
+
+    /// A task that stays on its CPU can exec or rename itself there.
+    fn rename(&mut self, node: &impl Node) {
+        if let Some(stretch) = self.0.stretch.as_mut().filter(|stretch| stretch.charged_until.is_some()) {
+            stretch.comm = node.comm(self.0.task.tid).unwrap_or(stretch.comm);
+        }
+    }
+
+    /// Ends, begins or continues the stretch, by the rule that the probe applies at a switch.
+    fn judge(&mut self, promised: bool, now: u64, node: &impl Node) {
+        let Task { cgroup, tid, kernel_thread, cpu, .. } = self.0.task;
+        let home = node.home(tid).filter(|&home| home != cgroup);
+        let key = RunKey { cgroup, home: home.unwrap_or(0), cpu, kernel_thread };
+        if !agent_common::offends(node.owns(home.unwrap_or(cgroup), cpu), promised) {
+            self.0.stretch = None;
+        } else if self.0.stretch.as_ref().is_none_or(|stretch| stretch.key != key) {
+            let comm = node.comm(tid).unwrap_or_default();
+            self.0.stretch = Some(Stretch { key, comm, began: now, charged_until: None });
+        }
+    }
+}
