@@ -65,7 +65,7 @@ impl Turns {
 
     /// Whether a running task is recorded in another cgroup than `moves` gives for its thread or process.
     pub fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
-        let moved =
+        let misplaced =
             |task: &Task| [task.tid, task.tgid].iter().any(|id| moves.get(id).is_some_and(|&to| to != task.cgroup));
         !moves.is_empty()
             && (0..).zip(slots).any(|(cpu, slot)| match (Turn::read(cpu, slot), self.claims.get(&cpu)) {
