@@ -1,1 +1,153 @@
-//! Tells from a cgroup's path whose it is.
+//! Tells from a cgroup's path which pod and container it belongs to.
+//!
+//! The match is on the pod's component, not on a prefix or a depth, which differ with the cgroup driver, the runtime
+//! and kubelet's `cgroupRoot`. The outermost pod wins: whatever a workload names its own cgroups, they stay its own.
+
+use crate::ids::{CgroupPath, ContainerId, PodUid};
+
+const CONTAINER_ID_DIGITS: usize = 64;
+const QOS_LEVELS: [&str; 2] = ["burstable", "besteffort"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// Outside every pod. That includes `kubepods` and its QoS levels.
+    Host,
+    /// A pod's own cgroup.
+    Pod(PodUid),
+    /// In a pod and not in a container, such as CRI-O's conmon.
+    Helper(PodUid),
+    /// A container's cgroup, which is `root`, or one below it. Sandboxes look the same.
+    Container { pod: PodUid, id: ContainerId, root: CgroupPath },
+}
+
+pub fn classify(path: &CgroupPath) -> Place {
+    let path = path.raw();
+    let mut components = components(path);
+    let mut parent = "";
+    while let Some((name, through)) = components.next() {
+        // A runtime on the cgroupfs driver takes systemd's `slice:prefix:name` for one directory name.
+        if let Some((slice, rest)) = name.split_once(':')
+            && let Some(pod) = systemd_pod(slice)
+        {
+            return within(pod, rest.rsplit(':').next().unwrap_or(rest), through);
+        }
+        if let Some(pod) = systemd_pod(name).or_else(|| cgroupfs_pod(parent, name)) {
+            return match components.next() {
+                Some((child, through)) => within(pod, child, through),
+                None => Place::Pod(pod),
+            };
+        }
+        parent = name;
+    }
+    Place::Host
+}
+
+/// The cgroup above `path`; `None` for the root.
+pub fn parent(path: &CgroupPath) -> Option<CgroupPath> {
+    let (above, _) = path.raw().trim_end_matches('/').rsplit_once('/')?;
+    Some(if above.is_empty() { "/" } else { above }.into())
+}
+
+/// Whether `path` is `ancestor` or lies below it.
+pub fn is_within(path: &CgroupPath, ancestor: &CgroupPath) -> bool {
+    let rest = path.raw().strip_prefix(ancestor.raw().trim_end_matches('/'));
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+pub fn is_container_id(text: &str) -> bool {
+    text.len() == CONTAINER_ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Each component, with the path up to and including it.
+fn components(path: &str) -> impl Iterator<Item = (&str, &str)> {
+    let ends = path.match_indices('/').map(|(index, _)| index).chain([path.len()]);
+    path.split('/').zip(ends).filter(|(name, _)| !name.is_empty()).map(|(name, end)| (name, &path[..end]))
+}
+
+fn systemd_pod(name: &str) -> Option<PodUid> {
+    let mut parts = name.strip_suffix(".slice")?.rsplit('-');
+    let uid = uid_in(parts.next()?)?;
+    (parts.find(|part| !QOS_LEVELS.contains(part))? == "kubepods").then(|| uid.replace('_', "-").into())
+}
+
+/// `..` stands for ancestors that a cgroup namespace hides in `/proc/PID/cgroup`.
+fn cgroupfs_pod(parent: &str, name: &str) -> Option<PodUid> {
+    let holds_pods = parent == "kubepods" || QOS_LEVELS.contains(&parent) || (parent == ".." && name.len() > 32);
+    uid_in(name).filter(|_| holds_pods).map(PodUid::from)
+}
+
+fn uid_in(name: &str) -> Option<&str> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
+    name.strip_prefix("pod").filter(|uid| !uid.is_empty() && uid.bytes().all(is_allowed))
+}
+
+fn within(pod: PodUid, name: &str, root: &str) -> Place {
+    let name = name.strip_suffix(".scope").unwrap_or(name);
+    let (runtime, id) = name.rsplit_once('-').unwrap_or(("", name));
+    if is_container_id(id) && !runtime.ends_with("conmon") {
+        Place::Container { pod, id: id.into(), root: root.into() }
+    } else {
+        Place::Helper(pod)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UID: &str = "0b5e7c1e-41aa-4c0f-9d55-6f2f0c1d9e77";
+
+    fn path(pattern: &str) -> CgroupPath {
+        pattern.replace("U_ID", &UID.replace('-', "_")).replace("UID", UID).replace("CID", &"a1".repeat(32)).into()
+    }
+
+    #[test]
+    fn containers_and_their_children_are_found_in_every_layout() {
+        for root in [
+            "/kubepods/podUID/CID",
+            "/kubepods/burstable/podUID/crio-CID",
+            "/a/b/kubepods/besteffort/podUID/CID",
+            "/kubepods.slice/kubepods-podU_ID.slice/cri-containerd-CID.scope",
+            "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-podU_ID.slice/crio-CID.scope",
+            "/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podU_ID.slice/docker-CID.scope",
+            "/a.slice/a-b.slice/a-b-kubepods.slice/a-b-kubepods-podU_ID.slice/cri-containerd-CID.scope",
+            "/system.slice/docker-CID.scope/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-podU_ID.slice/CID",
+            "/system.slice/containerd.service/kubepods-burstable-podU_ID.slice:cri-containerd:CID",
+            "/../../podUID/CID",
+        ] {
+            let expected = Place::Container { pod: UID.into(), id: "a1".repeat(32).into(), root: path(root) };
+            for below in ["", "/container", "/kubepods/podnested/CID"] {
+                assert_eq!(classify(&path(&format!("{root}{below}"))), expected, "{root}{below}");
+            }
+        }
+    }
+
+    #[test]
+    fn other_cgroups_are_not_containers() {
+        let hash = "0f".repeat(16);
+        for (pattern, expected) in [
+            ("/", Place::Host),
+            ("/kubepods/burstable", Place::Host),
+            ("/kubepods.slice/kubepods-burstable.slice", Place::Host),
+            ("/system.slice/docker-CID.scope", Place::Host),
+            ("/machine.slice/machine-podman.slice/libpod-CID.scope", Place::Host),
+            ("/../podruntime/kubelet", Place::Host),
+            ("/kubepods/podUID", Place::Pod(UID.into())),
+            (&format!("/kubepods.slice/kubepods-pod{hash}.slice"), Place::Pod(hash.as_str().into())),
+            ("/kubepods/podUID/crio-conmon-CID", Place::Helper(UID.into())),
+            ("/kubepods.slice/kubepods-podU_ID.slice/crio-conmon-CID.scope", Place::Helper(UID.into())),
+        ] {
+            assert_eq!(classify(&path(pattern)), expected, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn ancestry_goes_by_whole_components() {
+        assert_eq!(parent(&"/a/b".into()), Some("/a".into()));
+        assert_eq!(parent(&"/a".into()), Some("/".into()));
+        assert_eq!(parent(&"/".into()), None);
+        for (ancestor, expected) in [("/", true), ("/a", true), ("/a/bc", true), ("/a/b", false)] {
+            assert_eq!(is_within(&"/a/bc".into(), &ancestor.into()), expected, "{ancestor}");
+        }
+    }
+}

@@ -1,3 +1,12 @@
 //! What kubelet writes down: its configuration and its state files.
 
+pub mod allocated;
+pub mod checkpoint;
+mod checksum;
 pub mod config;
+mod go_json;
+mod refusal;
+pub mod settings;
+
+pub use self::go_json::StateError;
+pub use self::refusal::refusal;

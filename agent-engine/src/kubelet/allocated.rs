@@ -1,0 +1,90 @@
+//! What kubelet admitted for each pod: `allocated_pods_state` from 1.33, and `pod_status_manager_state` before.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::checksum;
+use super::go_json::{Fields, StateError};
+use crate::ids::{ContainerName, PodUid};
+use crate::pod::{ResourceList, Resources};
+use crate::view::AllocatedPod;
+
+pub type AllocatedPods = BTreeMap<PodUid, AllocatedPod>;
+type ByContainer<T> = BTreeMap<PodUid, BTreeMap<ContainerName, T>>;
+
+pub fn decode(text: &str) -> Result<AllocatedPods, StateError> {
+    let mut outer = Fields::parse(text)?;
+    let stored: u64 = outer.require("checksum")?;
+    let Some(data) = outer.take::<String>("data")? else { return decode_requests_only(outer) };
+    if stored != checksum::of_string(&data) {
+        return Err(StateError::damaged("its checksum is wrong"));
+    }
+    let mut fields = Fields::parse(&data)?;
+    if let Some(pods) = fields.take::<BTreeMap<PodUid, Value>>("entries")? {
+        return pods.into_iter().map(|(uid, pod)| Ok((uid, decode_pod(pod)?))).collect();
+    }
+    let pods = take_older_entries::<Resources>(fields)?;
+    Ok(pods.into_iter().map(|(uid, containers)| (uid, AllocatedPod { containers, budget: None })).collect())
+}
+
+fn decode_pod(entry: Value) -> Result<AllocatedPod, StateError> {
+    let mut fields = Fields::of(entry)?;
+    Ok(AllocatedPod { containers: fields.require("ContainerResources")?, budget: fields.take("PodLevelResources")? })
+}
+
+/// Kubelets 1.27 to 1.31. Their checksum covers Go's in-memory form of a quantity, so it cannot be verified.
+fn decode_requests_only(fields: Fields) -> Result<AllocatedPods, StateError> {
+    let pods = take_older_entries::<ResourceList>(fields)?.into_iter().map(|(uid, containers)| {
+        let resources = |(name, requests)| (name, Resources { requests, ..Resources::default() });
+        (uid, AllocatedPod { containers: containers.into_iter().map(resources).collect(), budget: None })
+    });
+    Ok(pods.collect())
+}
+
+/// Kubelet leaves out an empty map, so no entries means no pods only if nothing else is there in their place.
+fn take_older_entries<T: serde::de::DeserializeOwned>(mut fields: Fields) -> Result<ByContainer<T>, StateError> {
+    fields.take::<Value>("resizeStatusEntries")?;
+    match fields.take("allocationEntries")? {
+        Some(pods) => Ok(pods),
+        None if fields.remaining().next().is_none() => Ok(BTreeMap::new()),
+        None => Err(StateError::unknown("it has no entries")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::quantity::Quantity;
+
+    fn summed(data: &Value) -> String {
+        json!({"data": data.to_string(), "checksum": checksum::of_string(&data.to_string())}).to_string()
+    }
+
+    #[test]
+    fn every_version_gives_the_granted_request() {
+        let app = json!({"app": {"requests": {"cpu": "3"}, "limits": {"cpu": "3"}}});
+        for text in [
+            summed(&json!({"entries": {"p": {"ContainerResources": app, "PodLevelResources": null}}})),
+            summed(&json!({"allocationEntries": {"p": app}})),
+            json!({"allocationEntries": {"p": {"app": {"cpu": "3"}}}, "checksum": 1}).to_string(),
+        ] {
+            assert_eq!(decode(&text).unwrap()["p"].containers["app"].requests.cpu(), Some(Quantity::from_whole(3)));
+        }
+    }
+
+    #[test]
+    fn only_an_empty_file_of_a_known_shape_means_no_pods() {
+        assert_eq!(decode(&summed(&json!({}))), Ok(BTreeMap::new()));
+        for text in [
+            "{}".to_owned(),
+            summed(&json!({"pods": {"p": {}}})),
+            summed(&json!({"entries": {"p": {"containers": {}}}})),
+            summed(&json!({"entries": {}})).replace("entries", "Entries"),
+        ] {
+            assert!(decode(&text).is_err(), "{text}");
+        }
+    }
+}

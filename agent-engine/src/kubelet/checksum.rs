@@ -1,0 +1,47 @@
+//! Kubelet's checksums: 32-bit FNV-1a over the text that Go's `spew` prints for the value.
+
+use std::collections::BTreeMap;
+
+use crate::cpuset::CpuSet;
+
+/// The Go type's name, which is part of the text.
+pub(super) const TYPE_NAME: &str = "CPUManagerCheckpoint";
+
+pub(super) fn of_string(data: &str) -> u64 {
+    fnv1a(&format!("(string){data}"))
+}
+
+/// `tables` is what [`flat_entries`], or [`nested_entries`] and perhaps [`pod_entries`], give.
+pub(super) fn of_struct(type_name: &str, policy: &str, shared: &str, tables: &str) -> u64 {
+    fnv1a(&format!(
+        "(*state.{type_name}){{PolicyName:(string){policy} DefaultCPUSet:(string){shared} {tables} \
+         Checksum:(checksum.Checksum)0}}"
+    ))
+}
+
+pub(super) fn flat_entries(entries: &BTreeMap<String, String>) -> String {
+    format!("Entries:(map[string]string){}", go_map(entries))
+}
+
+pub(super) fn nested_entries(entries: &BTreeMap<String, BTreeMap<String, String>>) -> String {
+    let pods = entries.iter().map(|(pod, containers)| (pod, go_map(containers)));
+    format!("Entries:(map[string]map[string]string){}", go_map(pods))
+}
+
+pub(super) fn pod_entries<'a>(sets: impl Iterator<Item = (&'a str, &'a CpuSet)>) -> String {
+    let pods = sets.map(|(pod, cpus)| {
+        let elements = go_map(cpus.iter().map(|cpu| (cpu, "{}")));
+        (pod, format!("{{CPUSet:(cpuset.CPUSet){{elems:(map[int]struct {{}}){elements}}}}}"))
+    });
+    format!("PodEntries:(state.PodCPUAssignments){}", go_map(pods))
+}
+
+fn go_map(sorted: impl IntoIterator<Item = (impl std::fmt::Display, impl std::fmt::Display)>) -> String {
+    let pairs: Vec<String> = sorted.into_iter().map(|(key, value)| format!("{key}:{value}")).collect();
+    format!("map[{}]", pairs.join(" "))
+}
+
+/// Kubelet stores the 32 bits in a 64-bit field.
+fn fnv1a(text: &str) -> u64 {
+    text.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)).into()
+}

@@ -1,0 +1,64 @@
+//! Reads the JSON objects in kubelet's state files as Go does: field names in any case, and `null` for "left out".
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::text::Text;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StateError {
+    /// No kubelet could read it.
+    #[error("damaged: {0}")]
+    Damaged(Text),
+    /// It may be another file, or a newer kubelet's.
+    #[error("not in a format that this pinwarden knows: {0}")]
+    UnknownFormat(Text),
+}
+
+impl StateError {
+    pub(super) fn damaged(cause: impl Into<Text>) -> Self {
+        Self::Damaged(cause.into())
+    }
+
+    pub(super) fn unknown(cause: impl Into<Text>) -> Self {
+        Self::UnknownFormat(cause.into())
+    }
+}
+
+/// The fields that have not been taken yet, by their names in lower case.
+pub(super) struct Fields(BTreeMap<String, Value>);
+
+impl Fields {
+    pub fn parse(text: &str) -> Result<Self, StateError> {
+        if text.trim().is_empty() {
+            return Err(StateError::damaged("it is empty"));
+        }
+        Self::of(serde_json::from_str(text).map_err(|error| StateError::damaged(format!("bad JSON: {error}")))?)
+    }
+
+    pub fn of(value: Value) -> Result<Self, StateError> {
+        let Value::Object(object) = value else { return Err(StateError::unknown("expected a JSON object")) };
+        let mut fields = BTreeMap::new();
+        for (name, value) in object.into_iter().filter(|(_, value)| !value.is_null()) {
+            if fields.insert(name.to_lowercase(), value).is_some() {
+                return Err(StateError::unknown(format!("the field {} appears twice", Text::excerpt(&name))));
+            }
+        }
+        Ok(Self(fields))
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, StateError> {
+        let value = self.0.remove(&name.to_lowercase()).map(serde_json::from_value).transpose();
+        value.map_err(|error| StateError::unknown(format!("{name}: {}", Text::excerpt(&error.to_string()))))
+    }
+
+    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, StateError> {
+        self.take(name)?.ok_or_else(|| StateError::unknown(format!("it has no {name}")))
+    }
+
+    pub fn remaining(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value))
+    }
+}

@@ -1,0 +1,99 @@
+//! The rules by which kubelet refuses a well-formed checkpoint when it starts.
+
+use super::config::{CpuPolicy, KubeletConfig};
+use crate::cpuset::CpuSet;
+use crate::view::Assignments;
+
+/// Why kubelet would not start with this checkpoint, written under `policy`. Rules that need `config` are skipped
+/// without it.
+///
+/// Kubelet writes each step of a change separately, so a sound file breaks these rules for an instant. Only a reason
+/// that lasts is a fault.
+pub fn refusal(
+    assignments: &Assignments,
+    policy: CpuPolicy,
+    config: Option<&KubeletConfig>,
+    online: &CpuSet,
+) -> Option<String> {
+    if let Some(configured) = config.map(|config| config.cpu_policy).filter(|&configured| configured != policy) {
+        return Some(format!("it was written under policy {policy}, and kubelet is configured with {configured}"));
+    }
+    if policy == CpuPolicy::None {
+        return None;
+    }
+    let (shared, assigned) = (&assignments.shared, assignments.assigned());
+    if shared.is_empty() {
+        return (!assigned.is_empty()).then(|| "the shared pool is empty while CPUs are assigned".to_owned());
+    }
+    let listed = shared | &assigned;
+    let reason = |cpus: CpuSet, problem: &str| (!cpus.is_empty()).then(|| format!("{problem}: {cpus}"));
+    reason(&assigned & shared, "assigned CPUs are also in the shared pool")
+        .or_else(|| reason(&listed - online, "it lists CPUs that are not online"))
+        .or_else(|| {
+            // Without the configuration, a CPU that is left out may be strictly reserved.
+            let config = config?;
+            let (reserved, unlisted) = (&config.reserved_cpus, online - &listed);
+            if !config.cpu_policy_options.is_on("strict-cpu-reservation") {
+                return reason(reserved - shared, "reserved CPUs are missing from the shared pool")
+                    .or_else(|| reason(unlisted, "it leaves out online CPUs"));
+            }
+            // With no list, kubelet picked the reserved CPUs itself, and only their number is certain.
+            let picked_by_kubelet = reserved.is_empty() && unlisted.len() == config.reserved_amount.rounded_up();
+            reason(reserved & shared, "strictly reserved CPUs are in the shared pool")
+                .or_else(|| reason(&unlisted - reserved, "it leaves out online CPUs").filter(|_| !picked_by_kubelet))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubelet::config::Options;
+    use crate::quantity::Quantity;
+    use crate::view::Assignment;
+
+    fn assignments(shared: &str, entry: &str) -> Assignments {
+        let entry = Assignment { cpus: entry.parse().unwrap(), baseline: None };
+        let containers = [("pod".into(), [("app".into(), entry)].into())].into();
+        Assignments { shared: shared.parse().unwrap(), containers, ..Assignments::default() }
+    }
+
+    #[test]
+    fn each_rule_fires_and_its_twin_does_not() {
+        let plain = KubeletConfig {
+            cpu_policy: CpuPolicy::Static,
+            reserved_cpus: "0".parse().unwrap(),
+            ..KubeletConfig::default()
+        };
+        let cpu_policy_options = Options([("strict-cpu-reservation".into(), "true".into())].into());
+        let strict = KubeletConfig { cpu_policy_options, ..plain.clone() };
+        let by_amount = KubeletConfig {
+            reserved_cpus: CpuSet::new(),
+            reserved_amount: Quantity::from_milli(500),
+            ..strict.clone()
+        };
+        for (shared, entry, config, expected) in [
+            ("0-5", "6-7", Some(&plain), None),
+            ("0-5", "6-7", Some(&KubeletConfig::default()), Some("configured with none")),
+            ("", "", Some(&plain), None),
+            ("", "6-7", None, Some("shared pool is empty")),
+            ("0-6", "6-7", None, Some("also in the shared pool: 6")),
+            ("0-5", "6-8", None, Some("not online: 8")),
+            ("1-7", "0", Some(&plain), Some("missing from the shared pool: 0")),
+            ("0-4", "6-7", Some(&plain), Some("leaves out online CPUs: 5")),
+            ("1-5", "6-7", None, None),
+            ("1-5", "6-7", Some(&strict), None),
+            ("0-5", "6-7", Some(&strict), Some("strictly reserved")),
+            ("1-5", "6-7", Some(&by_amount), None),
+            ("2-5", "6-7", Some(&by_amount), Some("leaves out")),
+        ] {
+            let reason = refusal(&assignments(shared, entry), CpuPolicy::Static, config, &"0-7".parse().unwrap());
+            assert_eq!(reason.is_some(), expected.is_some(), "{shared} {entry}: {reason:?}");
+            assert!(reason.unwrap_or_default().contains(expected.unwrap_or_default()), "{shared} {entry}");
+        }
+    }
+
+    #[test]
+    fn policy_none_checks_no_cpus() {
+        assert_eq!(refusal(&assignments("0", "0"), CpuPolicy::None, None, &CpuSet::new()), None);
+    }
+}
