@@ -1,1 +1,61 @@
-//! Readers for the node's files and APIs.
+//! Readers of the node: kubelet's files and socket, cgroups, sysfs, procfs and the API server.
+//!
+//! They keep no state about the node and draw no conclusions. The caller decides when to read.
+
+pub mod allocated;
+pub mod api;
+pub mod cgroups;
+pub mod checkpoint;
+pub mod kubelet;
+pub mod log_links;
+pub mod pod_resources;
+pub mod pods;
+pub mod procfs;
+#[cfg(test)]
+mod test_tree;
+pub mod topology;
+pub mod watch;
+
+use std::fmt::Display;
+use std::fs::{self, DirEntry};
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::input::{self, InputError, SizeLimit};
+
+/// Above the longest CPU list, which is the longest single value in sysfs or a cgroup.
+const VALUE_LIMIT: SizeLimit = SizeLimit::kib(64);
+/// Kubelet's state files take under 1 KiB for each pod.
+pub const STATE_FILE_LIMIT: SizeLimit = SizeLimit::mib(16);
+
+const SET_KUBELET_DIR: &str = "set --kubelet-dir (chart value kubeletDir) to kubelet's root directory";
+
+/// Reads a kernel file that holds one value.
+fn read_value<T: FromStr<Err: Display>>(path: &Path) -> Result<T, InputError> {
+    input::read_text(path, VALUE_LIMIT)?.trim().parse().map_err(|cause| InputError::invalid(path, cause))
+}
+
+fn list(dir: &Path) -> Result<Vec<DirEntry>, InputError> {
+    fs::read_dir(dir).and_then(Iterator::collect).map_err(|error| InputError::io(dir, error))
+}
+
+/// The numbers in the names of entries such as `node0` and `node1`, ascending.
+fn numbered(dir: &Path, prefix: &str) -> Result<Vec<u32>, InputError> {
+    let number = |entry: &DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
+    let mut numbers: Vec<u32> = list(dir)?.iter().filter_map(number).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+/// `None` for a file that is not there.
+fn optional<T>(result: Result<T, InputError>) -> Result<Option<T>, InputError> {
+    match result {
+        Err(error) if error.is_gone() => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Adds what to do about an error.
+fn advise(error: &InputError, advice: &str) -> InputError {
+    InputError::invalid(&error.path, format!("{}; {advice}", error.problem))
+}

@@ -1,0 +1,68 @@
+//! Gathers kubelet's file, drop-ins and flags.
+
+use std::path::Path;
+
+use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
+use agent_engine::kubelet::settings::Settings;
+
+use super::files::{CONFIG_LIMIT, parse_document};
+use super::{Kubelet, Program};
+use crate::input::{self, InputError, Problem};
+use crate::sources::advise;
+
+const SET_CONFIG: &str = "set --kubelet-config (chart value kubeletConfig) to a file with kubelet's settings";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("no running kubelet is in sight; start it, share the host's PID namespace, or {SET_CONFIG}")]
+    NoKubelet,
+    #[error("k3s hides its command line, and its files do not set the static CPU policy; {SET_CONFIG}")]
+    HiddenFlags,
+    #[error(transparent)]
+    File(#[from] InputError),
+}
+
+/// `given` is `--kubelet-config`, which stands for kubelet's own file. A running kubelet's drop-ins and flags still
+/// apply, as far as they are within reach.
+pub fn read_config(kubelet: Option<&Kubelet>, given: Option<&Path>) -> Result<KubeletConfig, ConfigError> {
+    let Some(given) = given else {
+        let kubelet = kubelet.ok_or(ConfigError::NoKubelet)?;
+        let config = merge(kubelet, None).map_err(|error| advise(&error, SET_CONFIG))?;
+        if kubelet.program == Program::K3s && config.cpu_policy != CpuPolicy::Static {
+            return Err(ConfigError::HiddenFlags);
+        }
+        return Ok(config);
+    };
+    let mut settings = Settings::default();
+    let alone = add_file(&mut settings, &input::read_text(given, CONFIG_LIMIT)?, given)?;
+    match kubelet.map(|kubelet| merge(kubelet, Some(settings))) {
+        Some(Err(error)) if !is_out_of_reach(&error) => Err(error.into()),
+        Some(Ok(config)) => Ok(config),
+        _ => Ok(alone),
+    }
+}
+
+fn merge(kubelet: &Kubelet, given: Option<Settings>) -> Result<KubeletConfig, InputError> {
+    let (flags, files) = (kubelet.flags()?, kubelet.files());
+    let own_file = flags.value("config").filter(|_| given.is_none());
+    let drop_ins = match flags.value("config-dir").map(|dir| files.walk(Path::new(dir), "conf")) {
+        Some(Err(error)) if given.is_some() && is_out_of_reach(&error) => Vec::new(),
+        found => found.transpose()?.unwrap_or_default(),
+    };
+    let mut settings = given.unwrap_or_default();
+    for path in own_file.map(Into::into).into_iter().chain(drop_ins) {
+        add_file(&mut settings, &files.read(&path)?, &path)?;
+    }
+    settings.add_flags(&flags);
+    settings.config().map_err(|cause| InputError::invalid(&kubelet.dir.join("cmdline"), cause))
+}
+
+/// Gives the configuration so far, so that a bad value is blamed on the file that brought it.
+fn add_file(settings: &mut Settings, text: &str, path: &Path) -> Result<KubeletConfig, InputError> {
+    let added = settings.add_file(parse_document(text, path)?);
+    added.and_then(|()| settings.config()).map_err(|cause| InputError::invalid(path, cause))
+}
+
+fn is_out_of_reach(error: &InputError) -> bool {
+    matches!(error.problem, Problem::Io(_))
+}

@@ -1,0 +1,72 @@
+//! Reads files as another process sees them, so that the agent needs no mount of the host's `/etc`.
+
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use serde_json::Value;
+
+use crate::input::{self, InputError, SizeLimit};
+use crate::sources::list;
+
+pub const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
+
+#[derive(Clone, Copy)]
+pub struct Files<'a> {
+    task_dir: &'a Path,
+}
+
+impl<'a> Files<'a> {
+    pub fn of(task_dir: &'a Path) -> Self {
+        Self { task_dir }
+    }
+
+    pub fn read(self, path: &Path) -> Result<String, InputError> {
+        self.open(path, |reachable| input::read_text(reachable, CONFIG_LIMIT))
+    }
+
+    /// The files in `dir` and below it that have this extension, in the order of Go's `WalkDir`.
+    pub fn walk(self, dir: &Path, extension: &str) -> Result<Vec<PathBuf>, InputError> {
+        let mut entries = self.open(dir, list)?;
+        entries.sort_by_key(std::fs::DirEntry::file_name);
+        let mut files = Vec::new();
+        for entry in entries {
+            let path = dir.join(entry.file_name());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                files.extend(self.walk(&path, extension)?);
+            } else if path.extension().is_some_and(|found| found == extension) {
+                files.push(path);
+            }
+        }
+        Ok(files)
+    }
+
+    fn open<T>(self, path: &Path, read: impl FnOnce(&Path) -> Result<T, InputError>) -> Result<T, InputError> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let opened = if path.is_absolute() {
+            // A plain open would look up an absolute symbolic link in the agent's root, not in the process's.
+            rustix::fs::open(self.task_dir.join("root"), flags, Mode::empty())
+                .and_then(|root| rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT))
+        } else {
+            rustix::fs::open(self.task_dir.join("cwd").join(path), flags, Mode::empty())
+        };
+        let handle = opened.map_err(|error| InputError::io(path, error.into()))?;
+        let reachable = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+        read(&reachable).map_err(|error| InputError { path: path.to_owned(), ..error })
+    }
+}
+
+/// YAML or JSON. As in kubelet, only the first document counts and the last of two equal keys wins.
+pub fn parse_document(text: &str, path: &Path) -> Result<Value, InputError> {
+    if let Ok(document) = serde_json::from_str(text) {
+        return Ok(document);
+    }
+    let options = serde_saphyr::options! {
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        // The lines around an error can hold a token.
+        with_snippet: false,
+    };
+    let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(text, options)
+        .map_err(|error| InputError::invalid(path, error))?;
+    Ok(documents.into_iter().next().unwrap_or_default())
+}

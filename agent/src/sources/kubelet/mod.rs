@@ -1,0 +1,96 @@
+//! Finds the running kubelet and reads its configuration.
+
+mod config;
+mod embedded;
+mod files;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+
+use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::ids::Pid;
+use agent_engine::kubelet::settings::Flags;
+
+pub use self::config::{ConfigError, read_config};
+use self::files::Files;
+use super::numbered;
+use super::procfs::{START_TIME_FIELD, read_task_file, stat_field, status_field, task_dir};
+use crate::input::InputError;
+
+/// The process that kubelet runs in. A restart gives an unequal value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Kubelet {
+    pub pid: Pid,
+    /// In clock ticks since boot, which tells apart processes that had the same ID.
+    started: u64,
+    program: Program,
+    dir: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Program {
+    /// Kubelet's own binary, as kubeadm, k0s, RKE2 and the managed services run it.
+    Kubelet,
+    K3s,
+    /// MicroK8s.
+    Kubelite,
+}
+
+/// Reads the name of every process, so call it again only once [`Kubelet::is_running`] says no.
+pub fn find(proc_root: &Path) -> Option<Kubelet> {
+    let candidates = numbered(proc_root, "").ok()?.into_iter().filter_map(|pid| examine(proc_root, Pid(pid)));
+    // The oldest, since someone may be running `kubelet --version`.
+    candidates.min_by_key(|kubelet| kubelet.started)
+}
+
+fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
+    let dir = task_dir(proc_root, pid);
+    let program = match read_task_file(&dir.join("comm")).ok()?.trim_end() {
+        "kubelet" => Program::Kubelet,
+        "k3s-server" | "k3s-agent" => Program::K3s,
+        "kubelite" => Program::Kubelite,
+        _ => return None,
+    };
+    // Any process can take the name. Kubelet is root's, in the node's PID namespace and in no pod.
+    let status = read_task_file(&dir.join("status")).ok()?;
+    let is_root = status_field(&status, "Uid")?.split('\t').all(|uid| uid == "0");
+    let is_nested = status_field(&status, "NSpid").is_some_and(|ids| ids.contains('\t'));
+    let has_exited = status_field(&status, "State").is_some_and(|state| state.starts_with('Z'));
+    let cgroups = read_task_file(&dir.join("cgroup")).ok()?;
+    let mut paths = cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2));
+    if !is_root || is_nested || has_exited || paths.any(|path| classify(&path.into()) != Place::Host) {
+        return None;
+    }
+    Some(Kubelet { pid, started: stat_field(&dir, START_TIME_FIELD).ok()?, program, dir })
+}
+
+impl Kubelet {
+    /// One small read.
+    pub fn is_running(&self) -> bool {
+        stat_field(&self.dir, START_TIME_FIELD).is_ok_and(|started: u64| started == self.started)
+    }
+
+    /// Its `--root-dir`, as a path on the host, if it was given one.
+    pub fn root_dir(&self) -> Option<PathBuf> {
+        self.flags().ok()?.value("root-dir").map(PathBuf::from)
+    }
+
+    fn files(&self) -> Files<'_> {
+        Files::of(&self.dir)
+    }
+
+    fn flags(&self) -> Result<Flags, InputError> {
+        let path = self.dir.join("cmdline");
+        let line = read_task_file(&path)?;
+        if line.is_empty() {
+            return Err(InputError::invalid(&path, "kubelet is starting or exiting"));
+        }
+        let own = Flags(line.split_terminator('\0').skip(1).map(String::from).collect());
+        match self.program {
+            Program::Kubelet => Ok(own),
+            Program::K3s => embedded::k3s_flags(&own, self.files()),
+            Program::Kubelite => embedded::kubelite_flags(&own, self.files()),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Asks kubelet's pod-resources API which CPUs it holds in memory, as a second witness to its checkpoint.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use agent_engine::cpuset::{Cpu, CpuSet};
+use agent_engine::status::Subject;
+use agent_engine::view::Witness;
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tonic::client::Grpc;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::{Channel, Endpoint};
+
+use super::api::describe;
+use crate::clock;
+use crate::input::InputError;
+
+const SOCKET: &str = "pod-resources/kubelet.sock";
+const DEADLINE: Duration = Duration::from_secs(5);
+/// Kubelet's own client allows this much.
+const ANSWER_LIMIT: usize = 16 << 20;
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// Makes two calls. Kubelet allows all of its clients together 100 a second.
+pub async fn ask(kubelet_dir: &Path) -> Result<Witness, InputError> {
+    let socket = kubelet_dir.join(SOCKET);
+    let cause = match tokio::time::timeout(DEADLINE, converse(socket.clone())).await {
+        Ok(Ok(witness)) => return Ok(witness),
+        Ok(Err(error)) => describe(&*error),
+        Err(_) => format!("nothing came in {} s", DEADLINE.as_secs()),
+    };
+    Err(InputError::invalid(&socket, format!("kubelet does not answer: {cause}")))
+}
+
+async fn converse(socket: PathBuf) -> Result<Witness, Failure> {
+    let asked = clock::now();
+    let connector = tower::service_fn(move |_| {
+        let socket = socket.clone();
+        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+    });
+    // The connector ignores the address.
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await?;
+    let mut kubelet = Grpc::new(channel).max_decoding_message_size(ANSWER_LIMIT);
+    let list: ListResponse = call(&mut kubelet, "/v1.PodResourcesLister/List").await?;
+    let allocatable: AllocatableResponse = call(&mut kubelet, "/v1.PodResourcesLister/GetAllocatableResources").await?;
+
+    let mut containers = Vec::new();
+    for pod in list.pods {
+        let of_pod = Subject { namespace: pod.namespace.into(), pod: pod.name.into(), ..Subject::default() };
+        for container in pod.containers {
+            containers
+                .push((Subject { container: container.name.into(), ..of_pod.clone() }, cpus(&container.cpu_ids)?));
+        }
+    }
+    Ok(Witness { asked, containers, allocatable: cpus(&allocatable.cpu_ids)? })
+}
+
+async fn call<T: prost::Message + Default + 'static>(
+    kubelet: &mut Grpc<Channel>,
+    method: &'static str,
+) -> Result<T, Failure> {
+    kubelet.ready().await?;
+    let codec = tonic_prost::ProstCodec::<(), T>::default();
+    let answer = kubelet.unary(tonic::Request::new(()), PathAndQuery::from_static(method), codec).await;
+    Ok(answer.map_err(|status| status.message().to_owned())?.into_inner())
+}
+
+fn cpus(ids: &[i64]) -> Result<CpuSet, Failure> {
+    ids.iter().map(|&id| Ok(Cpu::try_from(u32::try_from(id)?)?)).collect()
+}
+
+#[derive(prost::Message)]
+struct ListResponse {
+    #[prost(message, repeated, tag = "1")]
+    pods: Vec<PodResources>,
+}
+
+#[derive(prost::Message)]
+struct PodResources {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "2")]
+    namespace: String,
+    #[prost(message, repeated, tag = "3")]
+    containers: Vec<ContainerResources>,
+}
+
+#[derive(prost::Message)]
+struct ContainerResources {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(int64, repeated, tag = "3")]
+    cpu_ids: Vec<i64>,
+}
+
+#[derive(prost::Message)]
+struct AllocatableResponse {
+    #[prost(int64, repeated, tag = "2")]
+    cpu_ids: Vec<i64>,
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    #[test]
+    fn unsorted_cpus_are_read_and_devices_passed_over() {
+        let container = b"\x0a\x01c\x12\x03\x0a\x01d\x1a\x02\x03\x02";
+        let list = [&b"\x0a\x14\x0a\x01p\x12\x01n\x1a\x0c"[..], container].concat();
+        let pod = ListResponse::decode(&list[..]).unwrap().pods.remove(0);
+        assert_eq!((pod.name.as_str(), pod.namespace.as_str()), ("p", "n"));
+        assert_eq!(cpus(&pod.containers[0].cpu_ids).unwrap().to_string(), "2-3");
+        assert!(cpus(&[-1]).is_err());
+    }
+
+    #[tokio::test]
+    async fn an_absent_kubelet_is_an_error_that_names_the_socket() {
+        let error = ask(Tree::with(&[]).root()).await.unwrap_err().to_string();
+        assert!(error.contains(SOCKET) && error.contains("No such file"), "{error}");
+    }
+}

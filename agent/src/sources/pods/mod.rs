@@ -1,0 +1,263 @@
+//! Lists and watches this node's pods.
+//!
+//! Objects go from JSON straight into the slim [`Pod`], one at a time, so a pod that cannot be decoded costs only
+//! itself. The server is asked to end each watch after a while: one that stays open longer has hung.
+
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use agent_engine::ids::{NodeName, PodUid};
+use agent_engine::pod::Pod;
+use agent_engine::text::Text;
+use futures_util::{AsyncBufReadExt, AsyncReadExt};
+use kube::Client;
+use kube::api::{ListParams, WatchParams};
+use kube::core::Request;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::api::describe;
+use crate::clock;
+
+const PODS: &str = "/api/v1/pods";
+const LIST_LIMIT: u64 = 256 << 20;
+/// Above the largest object that the API server stores.
+const EVENT_LIMIT: u64 = 16 << 20;
+const QUEUE: usize = 256;
+const GONE: u16 = 410;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PodUpdate {
+    /// Every pod on the node. The source is up from here on.
+    Synced(Vec<Arc<Pod>>),
+    Changed(Arc<Pod>),
+    /// Kubelet's UID.
+    Deleted(PodUid),
+    /// What is known is stale until the next `Synced`.
+    Down(Text),
+}
+
+#[derive(Clone, Copy)]
+struct Pace {
+    watch_seconds: u32,
+    /// How late an answer may be.
+    patience: Duration,
+    first_retry: Duration,
+    last_retry: Duration,
+}
+
+const PACE: Pace = Pace {
+    watch_seconds: 45,
+    patience: Duration::from_secs(15),
+    first_retry: Duration::from_millis(500),
+    last_retry: Duration::from_secs(10),
+};
+
+/// Watches in a task of its own, until the receiver is dropped.
+pub fn watch(client: Client, node: &NodeName) -> mpsc::Receiver<PodUpdate> {
+    watch_at(PACE, client, node)
+}
+
+/// The node's pods, once.
+pub async fn list(client: &Client, node: &NodeName) -> Result<Vec<Arc<Pod>>, PodsError> {
+    Ok(NodePods::new(PACE, client.clone(), node).list().await?.0)
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PodsError {
+    #[error("the API server refuses: {0}; allow the agent to list and watch pods")]
+    Forbidden(Text),
+    #[error("the API server is away: {0}")]
+    Away(Text),
+    #[error("the API server has stopped answering")]
+    Silent,
+    #[error("the API server's answer cannot be read: {0}")]
+    Garbled(Text),
+    #[error("the API server no longer has the version being watched")]
+    Expired,
+}
+
+impl PodsError {
+    fn from_code(code: u16, message: String) -> Self {
+        match code {
+            401 | 403 => Self::Forbidden(message.into()),
+            GONE => Self::Expired,
+            _ => Self::Away(message.into()),
+        }
+    }
+
+    fn garbled(cause: impl std::fmt::Display) -> Self {
+        Self::Garbled(Text::excerpt(&cause.to_string()))
+    }
+}
+
+impl From<kube::Error> for PodsError {
+    fn from(error: kube::Error) -> Self {
+        let code = if let kube::Error::Api(status) = &error { status.code } else { 0 };
+        Self::from_code(code, describe(&error))
+    }
+}
+
+impl From<std::io::Error> for PodsError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Away(describe(&error).into())
+    }
+}
+
+fn watch_at(pace: Pace, client: Client, node: &NodeName) -> mpsc::Receiver<PodUpdate> {
+    let (updates, receiver) = mpsc::channel(QUEUE);
+    let pods = NodePods::new(pace, client, node);
+    tokio::spawn(async move {
+        tokio::select! {
+            () = updates.closed() => {}
+            never = pods.follow(&updates) => match never {},
+        }
+    });
+    receiver
+}
+
+struct NodePods {
+    pace: Pace,
+    client: Client,
+    selector: String,
+}
+
+impl NodePods {
+    fn new(pace: Pace, client: Client, node: &NodeName) -> Self {
+        Self { pace, client, selector: format!("spec.nodeName={}", node.raw()) }
+    }
+
+    async fn follow(&self, updates: &mpsc::Sender<PodUpdate>) -> Infallible {
+        let mut delay = self.pace.first_retry;
+        loop {
+            let began = Instant::now();
+            let Err(error) = self.sync_and_watch(updates).await;
+            if !matches!(error, PodsError::Expired) {
+                send(updates, PodUpdate::Down(error.to_string().into())).await;
+            }
+            if began.elapsed() > self.pace.patience * 2 {
+                delay = self.pace.first_retry;
+            }
+            // Every node loses the server at once; they should not all come back at once.
+            sleep(delay.mul_f64(1.0 + f64::from(clock::monotonic().subsec_micros() % 500) / 1000.0)).await;
+            delay = (delay * 2).min(self.pace.last_retry);
+        }
+    }
+
+    async fn sync_and_watch(&self, updates: &mpsc::Sender<PodUpdate>) -> Result<Infallible, PodsError> {
+        let (pods, mut version) = self.list().await?;
+        send(updates, PodUpdate::Synced(pods)).await;
+        let deadline = Duration::from_secs(self.pace.watch_seconds.into()) + self.pace.patience;
+        loop {
+            let earliest_next = Instant::now() + self.pace.first_retry;
+            timeout(deadline, self.watch_once(&mut version, updates)).await.map_err(|_| PodsError::Silent)??;
+            sleep_until(earliest_next).await;
+        }
+    }
+
+    async fn list(&self) -> Result<(Vec<Arc<Pod>>, String), PodsError> {
+        // From the server's cache, as kubelet lists: otherwise each node makes etcd scan the cluster's pods.
+        let request = Request::new(PODS).list(&ListParams::default().fields(&self.selector).match_any());
+        let fetch = async {
+            let mut body = Vec::new();
+            let answer = self.client.request_stream(request.map_err(kube::Error::BuildRequest)?).await?;
+            pin!(answer.take(LIST_LIMIT)).read_to_end(&mut body).await?;
+            Ok::<_, PodsError>(body)
+        };
+        let body = timeout(self.pace.patience, fetch).await.map_err(|_| PodsError::Silent)??;
+        let list: List = serde_json::from_slice(&body).map_err(PodsError::garbled)?;
+        let mut pods = Vec::new();
+        for item in list.items.unwrap_or_default() {
+            pods.extend(decode(item));
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok((pods, list.metadata.resource_version))
+    }
+
+    async fn watch_once(&self, version: &mut String, updates: &mpsc::Sender<PodUpdate>) -> Result<(), PodsError> {
+        let parameters = WatchParams::default().fields(&self.selector).timeout(self.pace.watch_seconds);
+        let request = Request::new(PODS).watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
+        let mut answer = pin!(self.client.request_stream(request).await?);
+        loop {
+            let mut line = Vec::new();
+            if answer.as_mut().take(EVENT_LIMIT).read_until(b'\n', &mut line).await? == 0 {
+                return Ok(());
+            }
+            let event: Event = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
+            let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::garbled)?;
+            let update = match event.kind {
+                EventKind::Added | EventKind::Modified => decode(event.object).map(PodUpdate::Changed),
+                EventKind::Deleted => decode(event.object).map(|pod| PodUpdate::Deleted(pod.kubelet_uid())),
+                EventKind::Bookmark => None,
+                EventKind::Error => return Err(PodsError::from_code(header.code, header.message)),
+            };
+            *version = header.metadata.resource_version;
+            if let Some(update) = update {
+                send(updates, update).await;
+            }
+        }
+    }
+}
+
+async fn send(updates: &mpsc::Sender<PodUpdate>, update: PodUpdate) {
+    // A closed channel ends the task where it was spawned.
+    let _ = updates.send(update).await;
+}
+
+fn decode(object: &RawValue) -> Option<Arc<Pod>> {
+    let skipped = |error: &serde_json::Error| {
+        let Metadata { namespace, name, .. } =
+            serde_json::from_str::<Header>(object.get()).unwrap_or_default().metadata;
+        tracing::warn!("pod {namespace}/{name} is left out: {}", Text::excerpt(&error.to_string()));
+    };
+    serde_json::from_str(object.get()).inspect_err(skipped).ok()
+}
+
+#[derive(Deserialize)]
+struct List<'a> {
+    metadata: Metadata,
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(rename = "type")]
+    kind: EventKind,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum EventKind {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+/// What the protocol needs of a pod, a bookmark or an error.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Header {
+    metadata: Metadata,
+    code: u16,
+    message: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    namespace: Text,
+    name: Text,
+    resource_version: String,
+}

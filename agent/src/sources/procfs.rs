@@ -1,0 +1,162 @@
+//! Reads counters and tasks from procfs. None of these files makes the kernel interrupt another CPU.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use agent_engine::cpuset::{Cpu, CpuSet};
+use agent_engine::ids::Pid;
+use agent_engine::time::Duration;
+use agent_engine::view::{CpuLoad, Interrupts};
+
+use super::numbered;
+use crate::input::{self, InputError, SizeLimit};
+
+const STAT_LIMIT: SizeLimit = SizeLimit::mib(4);
+/// The file has 11 bytes for each CPU and interrupt source.
+const INTERRUPTS_LIMIT: SizeLimit = SizeLimit::mib(128);
+const TASK_FILE_LIMIT: SizeLimit = SizeLimit::mib(2);
+/// Fields of `/proc/PID/stat`, numbered as in proc(5).
+pub(super) const START_TIME_FIELD: usize = 22;
+const LAST_CPU_FIELD: usize = 39;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Thread {
+    /// Time spent waiting for a CPU in its life.
+    pub queued: Duration,
+    pub last_cpu: Cpu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct MountNamespace(u64);
+
+/// Each online CPU's time since boot.
+pub fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, InputError> {
+    let text = input::read_text(&proc_root.join("stat"), STAT_LIMIT)?;
+    let tick = Duration::from_secs(1).as_micros() / u128::from(rustix::param::clock_ticks_per_second().max(1));
+    let span = |ticks: u128| Duration::from_micros((ticks * tick).try_into().unwrap_or(u64::MAX));
+    let rows = text.lines().filter_map(|line| {
+        let (cpu, counts) = line.strip_prefix("cpu")?.split_once(' ')?;
+        let counts: Vec<u128> =
+            counts.split(' ').filter_map(|count| count.parse::<u64>().ok()).map(u128::from).collect();
+        let &[user, nice, system, idle, iowait, hard, soft] = counts.first_chunk()?;
+        let busy = span(user + nice + system + hard + soft);
+        Some((cpu.parse().ok()?, CpuLoad { busy, idle: span(idle + iowait), interrupted: span(hard + soft) }))
+    });
+    Ok(rows.collect())
+}
+
+/// The interrupts that each of `cpus` has taken since boot, by source, leaving out counts of zero.
+pub fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, InputError> {
+    let bytes = input::read_bytes(&proc_root.join("interrupts"), INTERRUPTS_LIMIT)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let mut lines = text.lines();
+    // Offline CPUs have no column.
+    let headings = lines.next().unwrap_or_default().split_ascii_whitespace();
+    let columns: Vec<Cpu> = headings.filter_map(|heading| heading.strip_prefix("CPU")?.parse().ok()).collect();
+    let mut all = Vec::new();
+    for (label, rest) in lines.filter_map(|line| line.split_once(':')) {
+        let label = label.trim();
+        // These two are totals for the machine.
+        if matches!(label, "ERR" | "MIS" | "Err") {
+            continue;
+        }
+        let mut words = rest.split_ascii_whitespace();
+        let wanted = columns.iter().zip(words.by_ref()).filter(|&(&cpu, count)| count != "0" && cpus.contains(cpu));
+        let counts: Vec<(Cpu, u64)> = wanted.filter_map(|(&cpu, count)| Some((cpu, count.parse().ok()?))).collect();
+        if counts.is_empty() {
+            continue;
+        }
+        let device = words.last().filter(|_| label.bytes().all(|byte| byte.is_ascii_digit()));
+        let name: agent_engine::text::Text =
+            device.map_or_else(|| label.into(), |device| format!("{label} {device}").into());
+        all.extend(counts.into_iter().map(|(cpu, count)| Interrupts { cpu, name: name.clone(), count }));
+    }
+    Ok(all)
+}
+
+pub fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
+    // `/proc/TID/stat` would sum over every thread of the process.
+    let dir = proc_root.join(format!("{thread}/task/{thread}"));
+    let schedstat = dir.join("schedstat");
+    let queued = read_task_file(&schedstat)?.split(' ').nth(1).and_then(|nanos| nanos.parse().ok());
+    let queued = queued.ok_or_else(|| InputError::invalid(&schedstat, "it has no waiting time"))?;
+    Ok(Thread { queued: Duration::from_nanos(queued), last_cpu: stat_field(&dir, LAST_CPU_FIELD)? })
+}
+
+/// A thread's own affinity. It is dearer than [`thread`], so ask only about threads that waited.
+pub fn mask(proc_root: &Path, thread: Pid) -> Result<CpuSet, InputError> {
+    let path = task_dir(proc_root, thread).join("status");
+    let list = status_field(&read_task_file(&path)?, "Cpus_allowed_list").map(str::parse);
+    list.and_then(Result::ok).ok_or_else(|| InputError::invalid(&path, "it has no Cpus_allowed_list"))
+}
+
+pub fn mount_namespace(proc_root: &Path, pid: Pid) -> Result<MountNamespace, InputError> {
+    let path = task_dir(proc_root, pid).join("ns/mnt");
+    fs::metadata(&path).map(|namespace| MountNamespace(namespace.ino())).map_err(|error| InputError::io(&path, error))
+}
+
+pub fn threads_of(proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
+    Ok(numbered(&task_dir(proc_root, pid).join("task"), "")?.into_iter().map(Pid).collect())
+}
+
+pub(super) fn task_dir(proc_root: &Path, pid: Pid) -> PathBuf {
+    proc_root.join(pid.to_string())
+}
+
+/// A task chooses its own name and arguments, which need not be UTF-8.
+pub(super) fn read_task_file(path: &Path) -> Result<String, InputError> {
+    Ok(String::from_utf8_lossy(&input::read_bytes(path, TASK_FILE_LIMIT)?).into_owned())
+}
+
+pub(super) fn status_field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+}
+
+pub(super) fn stat_field<T: std::str::FromStr>(task_dir: &Path, number: usize) -> Result<T, InputError> {
+    let path = task_dir.join("stat");
+    let stat = read_task_file(&path)?;
+    // The second field is the task's name, which can hold spaces and parentheses.
+    let field =
+        stat.rsplit_once(") ").and_then(|(_, rest)| rest.split_ascii_whitespace().nth(number - 3)?.parse().ok());
+    field.ok_or_else(|| InputError::invalid(&path, format!("field {number} is not a number")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    #[test]
+    fn cpu_times_leave_out_the_total_and_stolen_time() {
+        let tree = Tree::with(&[("stat", "cpu  9 9 9 9 9 9 9 9\ncpu3 100 0 50 700 100 20 30 500 0 0\nintr 5\n")]);
+        let times = cpu_times(tree.root()).unwrap();
+        let loads: Vec<_> =
+            times.values().map(|load| [load.busy, load.idle, load.interrupted].map(|t| t.as_millis())).collect();
+        assert_eq!(loads, [[2000, 8000, 500]]);
+    }
+
+    #[test]
+    fn interrupts_follow_the_headings_past_an_offline_cpu() {
+        let table = "      CPU0  CPU2\n 24:  5  7  PCI-MSI 1-edge  nvme0q1\n 25:  1  0  PCI-MSI 2-edge  eth0\n\
+                     LOC:  3  9  Local timer interrupts\nERR:  4\n";
+        let found = interrupts(Tree::with(&[("interrupts", table)]).root(), &"1-2".parse().unwrap()).unwrap();
+        let found: Vec<_> = found.iter().map(|row| (row.cpu.number(), row.name.raw(), row.count)).collect();
+        assert_eq!(found, [(2, "24 nvme0q1", 7), (2, "LOC", 9)]);
+    }
+
+    #[test]
+    fn a_threads_name_cannot_shift_its_fields() {
+        let fields: Vec<String> = (3..=52).map(|number| number.to_string()).collect();
+        let tree = Tree::with(&[
+            ("7/task/7/stat", &format!("7 (a) 1 2\n) {}\n", fields.join(" "))),
+            ("7/task/7/schedstat", "900 1500 3\n"),
+            ("7/status", "Name:\tCpus_allowed_list: 9\nCpus_allowed:\t0c\nCpus_allowed_list:\t2-3\n"),
+        ]);
+        let thread = thread(tree.root(), Pid(7)).unwrap();
+        assert_eq!((thread.queued.as_nanos(), thread.last_cpu.index()), (1500, LAST_CPU_FIELD));
+        assert_eq!(mask(tree.root(), Pid(7)).unwrap().to_string(), "2-3");
+        assert_eq!(threads_of(tree.root(), Pid(7)).unwrap(), [Pid(7)]);
+    }
+}

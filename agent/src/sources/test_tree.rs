@@ -1,0 +1,34 @@
+//! A directory that stands in for a part of the node.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub struct Tree(tempfile::TempDir);
+
+impl Tree {
+    pub fn with(files: &[(&str, &str)]) -> Self {
+        let tree = Self(tempfile::tempdir().unwrap());
+        for (name, content) in files {
+            tree.write(name, content);
+        }
+        tree
+    }
+
+    pub fn root(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn write(&self, name: &str, content: &str) {
+        fs::write(self.prepare(name), content).unwrap();
+    }
+
+    pub fn link(&self, name: &str, target: &str) {
+        std::os::unix::fs::symlink(target, self.prepare(name)).unwrap();
+    }
+
+    fn prepare(&self, name: &str) -> PathBuf {
+        let path = self.root().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    }
+}

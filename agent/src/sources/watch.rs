@@ -1,0 +1,133 @@
+//! Waits for changes in a directory. Kubelet replaces its files by renaming, so a watch on a file would go deaf.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt};
+use inotify::{Event, EventMask, EventStream, Inotify, WatchMask};
+use tokio::time::{Interval, MissedTickBehavior};
+
+/// How often to look whether the directory has appeared or been replaced, and to poll without inotify.
+const RECHECK: Duration = Duration::from_secs(1);
+
+pub struct DirWatch {
+    dir: PathBuf,
+    /// The device and inode being watched; `None` while the directory is missing.
+    identity: Option<(u64, u64)>,
+    /// `None` also when the host has run out of inotify instances or watches.
+    events: Option<EventStream<[u8; 4096]>>,
+    recheck: Interval,
+}
+
+impl DirWatch {
+    /// Call this inside the runtime, and before the first read so that no change falls between the two.
+    pub fn new(dir: PathBuf) -> Self {
+        let mut recheck = tokio::time::interval(RECHECK);
+        recheck.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut watch = Self { dir, identity: None, events: None, recheck };
+        watch.attach();
+        watch
+    }
+
+    /// Returns when the directory may have changed, once for a whole burst. Safe to cancel.
+    pub async fn changed(&mut self) {
+        loop {
+            let next = async {
+                match &mut self.events {
+                    Some(events) => events.next().await,
+                    None => std::future::pending().await,
+                }
+            };
+            let has_changed = tokio::select! {
+                event = next => self.absorb(event),
+                _ = self.recheck.tick() => self.look_again(),
+            };
+            if has_changed {
+                return;
+            }
+        }
+    }
+
+    /// Takes `first` and every event queued behind it.
+    fn absorb(&mut self, first: Option<io::Result<Event<std::ffi::OsString>>>) -> bool {
+        let mut has_changed = false;
+        let mut next = Some(first);
+        while let Some(item) = next {
+            let Some(event) = item.and_then(Result::ok).filter(|event| !event.mask.contains(EventMask::IGNORED)) else {
+                // The watch has ended. A new directory can have the old one's inode number, so forget that too.
+                (self.events, self.identity) = (None, None);
+                return true;
+            };
+            // Kubelet's temporary files start with a dot.
+            has_changed |= !event.name.is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+            next = self.events.as_mut().and_then(|events| events.next().now_or_never());
+        }
+        has_changed
+    }
+
+    fn look_again(&mut self) -> bool {
+        let is_polling = self.identity.is_some() && self.events.is_none();
+        let must_attach = is_polling || self.current_identity() != self.identity;
+        if must_attach {
+            self.attach();
+        }
+        must_attach
+    }
+
+    fn attach(&mut self) {
+        self.identity = self.current_identity();
+        let mask = WatchMask::CLOSE_WRITE | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::ATTRIB;
+        let events = Inotify::init().and_then(|inotify| {
+            inotify.watches().add(&self.dir, mask | WatchMask::ONLYDIR)?;
+            inotify.into_event_stream([0; 4096])
+        });
+        self.events = events.ok();
+    }
+
+    fn current_identity(&self) -> Option<(u64, u64)> {
+        fs::metadata(&self.dir).ok().map(|dir| (dir.dev(), dir.ino()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    async fn fires(watch: &mut DirWatch) -> bool {
+        timeout(RECHECK * 30, watch.changed()).await.is_ok()
+    }
+
+    async fn is_quiet(watch: &mut DirWatch) -> bool {
+        timeout(Duration::from_millis(100), watch.changed()).await.is_err()
+    }
+
+    #[tokio::test]
+    async fn a_rename_into_place_fires_and_its_temporary_file_does_not() {
+        let tree = Tree::with(&[]);
+        let mut watch = DirWatch::new(tree.root().into());
+        tree.write(".123", "new");
+        assert!(is_quiet(&mut watch).await);
+        fs::rename(tree.root().join(".123"), tree.root().join("state")).unwrap();
+        assert!(fires(&mut watch).await && is_quiet(&mut watch).await);
+    }
+
+    #[tokio::test]
+    async fn the_directory_may_come_late_and_be_replaced() {
+        let tree = Tree::with(&[]);
+        let mut watch = DirWatch::new(tree.root().join("kubelet"));
+        for _ in 0..2 {
+            tree.write("kubelet/state", "first");
+            assert!(fires(&mut watch).await && is_quiet(&mut watch).await);
+            tree.write("kubelet/state", "second");
+            assert!(fires(&mut watch).await);
+            fs::remove_dir_all(tree.root().join("kubelet")).unwrap();
+            assert!(fires(&mut watch).await);
+        }
+    }
+}
