@@ -1,1 +1,21 @@
-fn main() {}
+//! The lab's program inside the guest: the server that takes the host's commands, and the workload of every pod.
+
+mod serve;
+mod work;
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Command {
+    /// Takes commands from the lab on the host
+    Serve,
+    /// Uses CPUs in a chosen way
+    Work(work::Work),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Serve => serve::serve(),
+        Command::Work(work) => work.run(),
+    }
+}

@@ -1,0 +1,194 @@
+//! The guest's two disks. The root disk is Debian's packages, unpacked once and cached. The payload is a tar file
+//! with everything that changes between runs, which the guest unpacks over its root as it boots.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::process::{output, tool};
+use super::{cache, target_dir, workspace};
+
+/// The container image of the lab's pods and of their sandboxes.
+pub const WORK_IMAGE: &str = "lab.invalid/work:1";
+
+const PACKAGES: &str = "base-files bash bpftool busybox-static containerd containernetworking-plugins coreutils crun \
+                        dash dbus findutils grep iproute2 kmod libc-bin mawk mount procps runc sed systemd util-linux";
+const KERNELS: [&str; 2] = ["6.12", "6.1"];
+const INIT: &str = "#!/bin/sh -e\nmount -t devtmpfs dev /dev || true\n\
+                    until [ -b /dev/nvme0n2 ]; do sleep 0.1; done\ntar -xmf /dev/nvme0n2 -C /\nexec /etc/lab/boot\n";
+/// What `lab-guest` is linked against, for its container image.
+const LIBRARIES: [&str; 3] = ["ld-linux-x86-64.so.2", "libc.so.6", "libgcc_s.so.1"];
+const APPLETS: &str = "cat echo grep ls mkdir sh sleep taskset true wget";
+
+/// The cached root disk, with the files from it that the host needs.
+pub struct Root(PathBuf);
+
+impl Root {
+    pub fn get() -> Result<Self> {
+        let kubernetes = cache::kubernetes()?;
+        let recipe = format!("{PACKAGES}\n{KERNELS:?}\n{LIBRARIES:?}\n{INIT}\n{}", kubernetes.display());
+        cache::entry("root", &recipe, |entry| build_root(entry, &kubernetes)).map(Self)
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.0.join("root.img")
+    }
+
+    pub fn kernel(&self, series: &str) -> PathBuf {
+        self.0.join(format!("vmlinuz-{series}"))
+    }
+
+    /// Statically linked, so it runs on the host too.
+    pub fn busybox(&self) -> PathBuf {
+        self.0.join("busybox")
+    }
+
+    /// Writes the payload: the overlay, this checkout's programs, the container image, and `files`.
+    pub fn write_payload(&self, path: &Path, files: &[(&str, String)]) -> Result<()> {
+        let mut payload = tar::Builder::new(File::create(path)?);
+        payload.sparse(false);
+        payload.mode(tar::HeaderMode::Deterministic);
+        payload.append_dir_all("etc", workspace().join("lab-guest/overlay/etc"))?;
+        for program in ["pinwarden", "lab-guest"] {
+            append(&mut payload, &format!("usr/local/bin/{program}"), &built(program)?)?;
+        }
+        append(&mut payload, "etc/lab/work.tar", &self.work_image()?)?;
+        for (name, text) in files {
+            append(&mut payload, name.trim_start_matches('/'), text.as_bytes())?;
+        }
+        let file = payload.into_inner()?;
+        Ok(file.set_len(file.metadata()?.len().next_multiple_of(1 << 20))?)
+    }
+
+    /// In the format of `docker save`.
+    fn work_image(&self) -> Result<Vec<u8>> {
+        let mut layer = tar::Builder::new(Vec::new());
+        append(&mut layer, "bin/lab-guest", &built("lab-guest")?)?;
+        append(&mut layer, "bin/busybox", &fs::read(self.busybox())?)?;
+        for library in LIBRARIES {
+            let dir = if library.starts_with("ld-") { "lib64" } else { "lib" };
+            append(&mut layer, &format!("{dir}/{library}"), &fs::read(self.0.join(library))?)?;
+        }
+        for applet in APPLETS.split(' ') {
+            let mut header = header(0);
+            header.set_entry_type(tar::EntryType::Symlink);
+            layer.append_link(&mut header, format!("bin/{applet}"), "busybox")?;
+        }
+        let layer = layer.into_inner()?;
+        let config = json!({
+            "architecture": "amd64", "os": "linux",
+            "config": {"Env": ["PATH=/bin"], "Entrypoint": ["/bin/sleep", "inf"]},
+            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", cache::sha256(&layer))]},
+        });
+        let manifest = json!([{"Config": "config.json", "RepoTags": [WORK_IMAGE], "Layers": ["layer.tar"]}]);
+        let mut image = tar::Builder::new(Vec::new());
+        append(&mut image, "manifest.json", manifest.to_string().as_bytes())?;
+        append(&mut image, "config.json", config.to_string().as_bytes())?;
+        append(&mut image, "layer.tar", &layer)?;
+        Ok(image.into_inner()?)
+    }
+}
+
+fn built(program: &str) -> Result<Vec<u8>> {
+    let path = target_dir().join("debug").join(program);
+    fs::read(&path).with_context(|| format!("cannot read {}; run `cargo build`", path.display()))
+}
+
+fn header(size: usize) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size as u64);
+    header.set_mode(0o755);
+    header.set_uid(0);
+    header.set_gid(0);
+    header
+}
+
+fn append(archive: &mut tar::Builder<impl std::io::Write>, name: &str, bytes: &[u8]) -> Result<()> {
+    Ok(archive.append_data(&mut header(bytes.len()), name, bytes)?)
+}
+
+/// Needs no privileges: packages are unpacked and their install scripts never run.
+fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
+    let scratch = tempfile::tempdir_in(entry)?;
+    let (debs, tree) = (scratch.path().join("debs"), scratch.path().join("tree"));
+    download_packages(&debs)?;
+
+    eprintln!("Building the guest's disk in {}", entry.display());
+    for dir in "usr/bin usr/sbin usr/lib usr/lib64 usr/local/bin opt/runc/bin".split(' ') {
+        fs::create_dir_all(tree.join(dir))?;
+    }
+    for dir in ["bin", "sbin", "lib", "lib64"] {
+        symlink(format!("usr/{dir}"), tree.join(dir))?;
+    }
+    for deb in fs::read_dir(&debs)? {
+        unpack(&deb?.path(), &tree)?;
+    }
+    for modules in fs::read_dir(tree.join("usr/lib/modules"))? {
+        let release = modules?.file_name().display().to_string();
+        output(Command::new(tree.join("usr/bin/kmod")).arg0("depmod").arg("-b").arg(&tree).arg(&release))?;
+        let series = release.split('.').take(2).collect::<Vec<_>>().join(".");
+        fs::rename(tree.join(format!("boot/vmlinuz-{release}")), entry.join(format!("vmlinuz-{series}")))?;
+    }
+    symlink("mawk", tree.join("usr/bin/awk"))?;
+    symlink("/run", tree.join("var/run"))?;
+    fs::write(tree.join("init"), INIT)?;
+    fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
+    fs::copy(kubernetes.join("bin/kubelet"), tree.join("usr/local/bin/kubelet"))?;
+    fs::copy(kubernetes.join("bin/runc"), tree.join("opt/runc/bin/runc"))?;
+    // That runc needs a newer libseccomp than Debian's.
+    fs::copy(kubernetes.join("lib/libseccomp.so.2"), tree.join("usr/lib/x86_64-linux-gnu/libseccomp.so.2"))?;
+    fs::copy(tree.join("usr/bin/busybox"), entry.join("busybox"))?;
+    for library in LIBRARIES {
+        fs::copy(tree.join("usr/lib/x86_64-linux-gnu").join(library), entry.join(library))?;
+    }
+    output(tool("mke2fs")?.args(["-q", "-t", "ext4", "-d"]).arg(&tree).arg(entry.join("root.img")).arg("4G"))?;
+    Ok(())
+}
+
+fn download_packages(debs: &Path) -> Result<()> {
+    // With no package counted as installed, the plan lists every dependency.
+    let plan = output(
+        tool("apt-get")?
+            .args(["--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null", "install"])
+            .args(PACKAGES.split_whitespace()),
+    )?;
+    let mut packages: Vec<_> =
+        plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(str::to_owned).collect();
+    for series in KERNELS {
+        packages.push(newest_kernel(series)?);
+    }
+    eprintln!("Downloading {} Debian packages for the guest; none is installed on this machine", packages.len());
+    fs::create_dir(debs)?;
+    output(tool("apt-get")?.current_dir(debs).args(["-qq", "download"]).args(packages)).map(drop)
+}
+
+fn newest_kernel(series: &str) -> Result<String> {
+    let prefix = format!("linux-image-{series}.");
+    let names = output(tool("apt-cache")?.args(["pkgnames", &prefix]))?;
+    let numbers = |name: &&str| -> Vec<u32> {
+        name.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
+    };
+    let newest = names.lines().filter(|name| name.ends_with("-cloud-amd64")).max_by_key(numbers);
+    let missing = || format!("apt has no {prefix}*-cloud-amd64; the lab needs Debian 12 with its security updates");
+    newest.map(str::to_owned).with_context(missing)
+}
+
+fn unpack(deb: &Path, tree: &Path) -> Result<()> {
+    let mut contents = tool("dpkg-deb")?.arg("--fsys-tarfile").arg(deb).stdout(Stdio::piped()).spawn()?;
+    // Without root the files are the user's, so set-user-ID bits would take root's rights away in the guest.
+    output(
+        tool("tar")?
+            .args(["--extract", "--keep-directory-symlink", "--no-same-permissions", "--no-same-owner"])
+            .args(["doc", "man", "locale"].map(|dir| format!("--exclude=./usr/share/{dir}")))
+            .args(["--exclude=./var/run", "--directory"])
+            .arg(tree)
+            .stdin(contents.stdout.take().context("dpkg-deb has no output")?),
+    )?;
+    ensure!(contents.wait()?.success(), "cannot unpack {}", deb.display());
+    Ok(())
+}

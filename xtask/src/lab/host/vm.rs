@@ -1,0 +1,167 @@
+//! QEMU, and the connection to the server in its guest.
+
+use std::cell::RefCell;
+use std::io::BufReader;
+use std::net::{Ipv4Addr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result, bail};
+use lab_guest::{Operation, Reply, Request};
+use tempfile::TempDir;
+
+use super::cache;
+use super::control_plane::{API_IN_GUEST, ControlPlane, secret};
+use super::disks::Root;
+use super::process::{Daemon, free_port, last_lines, tool};
+use crate::lab::wait::{wait_until_within, wait_within};
+
+/// The node's address, which exists only inside QEMU.
+pub const NODE_IP: &str = "10.0.2.15";
+pub const AGENT_PORT: u16 = 9757;
+
+const BOOT_LIMIT: Duration = Duration::from_mins(4);
+const REPLY_LIMIT: Duration = Duration::from_mins(3);
+const KVM_TRIAL_LIMIT: Duration = Duration::from_secs(8);
+
+/// With fixed addresses the emulator can reuse the code that it has translated for an earlier process.
+const KERNEL_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 oops=panic \
+                                mitigations=off norandmaps init_on_alloc=0 tsc=reliable cryptomgr.notests";
+
+/// A way to boot the node. Each has 12 CPUs: siblings 0-1, 2-3 and so on, and NUMA nodes 0-5 and 6-11.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Guest {
+    /// Linux 6.12 with cgroup v2.
+    Default,
+    /// Linux 6.1 with cgroup v1.
+    CgroupV1,
+    /// Linux 6.12 with cgroup v2 and `isolcpus=6-11`.
+    Isolcpus,
+}
+
+impl Guest {
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Default => "Linux 6.12, cgroup v2",
+            Self::CgroupV1 => "Linux 6.1, cgroup v1",
+            Self::Isolcpus => "Linux 6.12, cgroup v2, isolcpus",
+        }
+    }
+
+    fn kernel_and_arguments(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Default => ("6.12", ""),
+            Self::CgroupV1 => ("6.1", "systemd.unified_cgroup_hierarchy=0"),
+            Self::Isolcpus => ("6.12", "isolcpus=6-11"),
+        }
+    }
+}
+
+pub struct Vm {
+    qemu: RefCell<Daemon>,
+    /// Holds the payload, with its credentials, and the changes to the root disk.
+    _scratch: TempDir,
+    console: PathBuf,
+    token: String,
+    command_port: u16,
+    pub agent_port: u16,
+}
+
+impl Vm {
+    /// Returns at once; `wait_for_boot` waits. The guest can reach the API server and nothing else.
+    pub fn start(guest: Guest, plane: &ControlPlane, logs: &Path) -> Result<Self> {
+        let root = Root::get()?;
+        let scratch = tempfile::Builder::new().prefix("guest-").tempdir_in(logs)?;
+        fs::set_permissions(scratch.path(), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        let (token, command_port, agent_port) = (secret()?, free_port()?, free_port()?);
+        let mut files = plane.guest_files()?;
+        files.push((lab_guest::TOKEN_FILE, token.clone()));
+        root.write_payload(&scratch.path().join("payload.tar"), &files)?;
+        // Links keep paths, in which QEMU would read commas and spaces as syntax, out of its options.
+        std::os::unix::fs::symlink(root.disk(), scratch.path().join("root.img"))?;
+        std::os::unix::fs::symlink(root.busybox(), scratch.path().join("busybox"))?;
+
+        let network = format!(
+            "user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{command_port}-{NODE_IP}:{},\
+             hostfwd=tcp:127.0.0.1:{agent_port}-{NODE_IP}:{AGENT_PORT},\
+             guestfwd=tcp:{API_IN_GUEST}:443-cmd:./busybox nc 127.0.0.1 {}",
+            lab_guest::PORT,
+            plane.api_port
+        );
+        let hardware = "-smp 12,sockets=2,cores=3,threads=2 -m 4G \
+             -object memory-backend-ram,id=ram0,size=2G -numa node,nodeid=0,cpus=0-5,memdev=ram0 \
+             -object memory-backend-ram,id=ram1,size=2G -numa node,nodeid=1,cpus=6-11,memdev=ram1 \
+             -drive if=none,id=root,format=raw,file=root.img,snapshot=on \
+             -drive if=none,id=payload,format=raw,file=payload.tar \
+             -device nvme,serial=lab -device nvme-ns,drive=root,nsid=1 -device nvme-ns,drive=payload,nsid=2 \
+             -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci";
+        let (series, arguments) = guest.kernel_and_arguments();
+        // With a thread for each CPU, the emulated kernel panics when probes are attached and detached repeatedly.
+        let accelerator = if kvm_works(&root)? { "kvm" } else { "tcg,thread=single" };
+        let mut qemu = qemu(accelerator, &root.kernel(series), &format!("{KERNEL_ARGUMENTS} {arguments}"))?;
+        qemu.current_dir(scratch.path()).env("TMPDIR", scratch.path());
+        qemu.args(hardware.split_whitespace()).args(["-netdev", &network]);
+        let console = logs.join("console.log");
+        let qemu = RefCell::new(Daemon::start(&mut qemu, &console)?);
+        Ok(Self { qemu, _scratch: scratch, console, token, command_port, agent_port })
+    }
+
+    pub fn wait_for_boot(&self) -> Result<()> {
+        wait_until_within(BOOT_LIMIT, "the guest has booted", || {
+            self.ensure_healthy()?;
+            Ok(self.exchange(Operation::Read, "/proc/uptime", &[], Duration::from_secs(1)).is_ok())
+        })
+    }
+
+    /// Fails if the guest's kernel has panicked, which an oops makes it do, or QEMU has ended.
+    pub fn ensure_healthy(&self) -> Result<()> {
+        let console = String::from_utf8_lossy(&fs::read(&self.console)?).into_owned();
+        if console.contains("Kernel panic") {
+            bail!("the guest's kernel panicked; {} ends with:\n{}", self.console.display(), last_lines(&console, 40));
+        }
+        self.qemu.borrow_mut().ensure_running()
+    }
+
+    pub fn request(&self, operation: Operation, argument: &str, body: &[u8]) -> Result<Reply> {
+        self.exchange(operation, argument, body, REPLY_LIMIT).or_else(|error| {
+            self.ensure_healthy()?;
+            Err(error).with_context(|| format!("the guest did not answer `{argument}`"))
+        })
+    }
+
+    fn exchange(&self, operation: Operation, argument: &str, body: &[u8], limit: Duration) -> io::Result<Reply> {
+        let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.command_port))?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(limit))?;
+        stream.set_write_timeout(Some(limit))?;
+        Request { token: self.token.clone(), operation, argument: argument.into(), body: body.into() }.send(&stream)?;
+        Reply::receive(BufReader::new(stream))
+    }
+}
+
+/// An Intel CPU model, because with QEMU's `max` Linux 6.1 sees no SMT siblings.
+fn qemu(accelerator: &str, kernel: &Path, arguments: &str) -> Result<Command> {
+    let mut qemu = tool("qemu-system-x86_64")?;
+    qemu.args("-machine q35 -cpu Nehalem,vendor=GenuineIntel -nodefaults -display none -no-reboot".split(' '));
+    qemu.args(["-serial", "stdio", "-accel", accelerator, "-append", arguments, "-kernel"]).arg(kernel);
+    Ok(qemu)
+}
+
+/// In a nested machine `/dev/kvm` may open and still not run a guest, so this boots a kernel as far as its search
+/// for a root disk. The answer holds until the host restarts.
+fn kvm_works(root: &Root) -> Result<bool> {
+    if fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
+        return Ok(false);
+    }
+    let trial = cache::entry("kvm", &fs::read_to_string("/proc/sys/kernel/random/boot_id")?, |entry| {
+        let console = entry.join("console.log");
+        let mut command = qemu("kvm", &root.kernel("6.12"), "console=ttyS0 quiet panic=-1")?;
+        let mut qemu = Daemon::start(command.args(["-smp", "2", "-m", "512M"]), &console)?;
+        // Running out of time is an answer too.
+        let _ = wait_within(KVM_TRIAL_LIMIT, "the trial has ended", || Ok(qemu.ensure_running().err()));
+        Ok(())
+    })?;
+    Ok(String::from_utf8_lossy(&fs::read(trial.join("console.log"))?).contains("Unable to mount root fs"))
+}

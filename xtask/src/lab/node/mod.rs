@@ -1,0 +1,159 @@
+//! The running node, as a scenario sees it. This file has its life and its shell; the others add kubelet, pods and
+//! the agent.
+
+pub mod agent;
+pub mod kubelet;
+pub mod manifest;
+pub mod metrics;
+pub mod pods;
+
+use std::cell::{Cell, RefCell};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use lab_guest::{Operation, Reply};
+
+use self::kubelet::Kubelet;
+use super::host::control_plane::ControlPlane;
+use super::host::vm::{Guest, Vm};
+use super::wait::wait_until;
+
+pub struct Lab {
+    vm: Vm,
+    plane: RefCell<ControlPlane>,
+    guest: Guest,
+    /// How kubelet was last started; none before that, and once a scenario has tampered with its state.
+    kubelet: Cell<Option<Kubelet>>,
+    undo: RefCell<Vec<String>>,
+    logs: PathBuf,
+}
+
+/// How a command in the guest ended.
+#[derive(Debug)]
+pub struct Output {
+    pub code: u8,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Lab {
+    /// Boots a node as far as containerd; `prepare` starts kubelet.
+    pub(super) fn boot(guest: Guest, logs: &Path) -> Result<Self> {
+        fs::create_dir_all(logs)?;
+        let mut plane = ControlPlane::start(logs)?;
+        let vm = Vm::start(guest, &plane, logs)?;
+        plane.finish_starting()?;
+        vm.wait_for_boot()?;
+        let (kubelet, undo) = Default::default();
+        let lab = Self { vm, plane: RefCell::new(plane), guest, kubelet, undo, logs: logs.to_owned() };
+        lab.sh("systemctl start containerd; ctr -n k8s.io images import /etc/lab/work.tar")?;
+        lab.create_runtime_classes()?;
+        Ok(lab)
+    }
+
+    /// Readies a clean node for a scenario whose files go to `logs`.
+    pub(super) fn prepare(&mut self, kubelet: Kubelet, logs: &Path) -> Result<()> {
+        fs::create_dir_all(logs)?;
+        logs.clone_into(&mut self.logs);
+        self.configure_kubelet(kubelet)
+    }
+
+    /// Removes what a scenario left.
+    pub(super) fn clean(&self) -> Result<()> {
+        self.sh("systemctl kill --signal=KILL pinwarden 2> /dev/null || true; systemctl stop pinwarden 'lab-*'")?;
+        for script in self.undo.take().iter().rev() {
+            self.sh(script)?;
+        }
+        self.start_api_server()?;
+        self.sh("systemctl reset-failed; systemctl start containerd
+                 rm -rf /var/lib/pinwarden /var/log/pinwarden.log /etc/kubernetes/manifests/*")?;
+        self.kubectl(&["delete", "daemonsets,pods,events", "--all", "-A", "--force", "--wait=false"])?;
+        if self.kubelet.get().is_none() {
+            return self.remove_kubelet_and_its_pods();
+        }
+        wait_until("the pods are gone", || self.is_empty())
+    }
+
+    pub(super) fn ensure_healthy(&self) -> Result<()> {
+        self.vm.ensure_healthy()
+    }
+
+    pub fn guest(&self) -> Guest {
+        self.guest
+    }
+
+    /// The directory on the host for this scenario's logs and files.
+    pub fn logs(&self) -> &Path {
+        &self.logs
+    }
+
+    /// Runs a script in the guest with `sh -e`, as root, and returns its trimmed output. It must succeed.
+    pub fn sh(&self, script: &str) -> Result<String> {
+        let Output { code, stdout, stderr } = self.try_sh(script)?;
+        ensure!(code == 0, "`{script}` exited with {code} in the guest: {stdout}{stderr}");
+        Ok(stdout.trim().to_owned())
+    }
+
+    pub fn try_sh(&self, script: &str) -> Result<Output> {
+        let Reply { code, stdout, stderr } = self.vm.request(Operation::Shell, script, &[])?;
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Ok(Output { code, stdout: text(&stdout), stderr: text(&stderr) })
+    }
+
+    /// A file of the guest, trimmed. Much cheaper than `cat`.
+    pub fn read(&self, path: &str) -> Result<String> {
+        let bytes = self.file_request(Operation::Read, path, &[]).with_context(|| format!("cannot read {path}"))?;
+        Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
+    }
+
+    /// Writes a file of the guest in place. The writer is `lab-guest` in `lab.service`.
+    pub fn write(&self, path: &str, bytes: impl AsRef<[u8]>) -> Result<()> {
+        let written = self.file_request(Operation::Write, path, bytes.as_ref());
+        written.map(drop).with_context(|| format!("cannot write {path}"))
+    }
+
+    /// Copies a file from the host, as an executable.
+    pub fn put(&self, from: &Path, to: &str) -> Result<()> {
+        self.write(&format!("{to}.new"), fs::read(from).with_context(|| format!("cannot read {}", from.display()))?)?;
+        self.sh(&format!("chmod +x {to}.new; mv {to}.new {to}")).map(drop)
+    }
+
+    /// Imports an OCI or Docker archive from the host into containerd.
+    pub fn import_image(&self, archive: &Path) -> Result<()> {
+        self.put(archive, "/tmp/image.tar")?;
+        self.sh("ctr -n k8s.io images import /tmp/image.tar; rm /tmp/image.tar").map(drop)
+    }
+
+    /// Starts a command as the unit `lab-NAME.service`, which ends with the scenario.
+    pub fn spawn(&self, name: &str, command: &str) -> Result<()> {
+        self.sh(&format!("systemd-run --quiet --collect -p TimeoutStopSec=2 --unit=lab-{name} {command}")).map(drop)
+    }
+
+    /// Runs a script in the guest when the scenario ends, however it ends.
+    pub fn undo_later(&self, script: &str) {
+        self.undo.borrow_mut().push(script.to_owned());
+    }
+
+    /// `helm`, set up for this cluster.
+    pub fn helm(&self) -> Command {
+        self.plane.borrow().client("helm")
+    }
+
+    pub fn stop_api_server(&self) {
+        self.plane.borrow_mut().stop_api_server();
+    }
+
+    pub fn start_api_server(&self) -> Result<()> {
+        let mut plane = self.plane.borrow_mut();
+        plane.start_api_server()?;
+        plane.wait_for_api_server()
+    }
+
+    fn file_request(&self, operation: Operation, path: &str, body: &[u8]) -> Result<Vec<u8>> {
+        let reply = self.vm.request(operation, path, body)?;
+        ensure!(reply.code == 0, "{}", String::from_utf8_lossy(&reply.stderr));
+        Ok(reply.stdout)
+    }
+}

@@ -1,0 +1,145 @@
+//! Pods: through the API server, and as cgroups in the guest.
+
+use std::io::{Seek, Write};
+
+use agent_engine::cpuset::CpuSet;
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::Lab;
+use super::manifest::{APP, Pod};
+use crate::lab::host::process::output;
+use crate::lab::host::vm::Guest;
+use crate::lab::wait::{wait_for, wait_until};
+
+/// One run of a container.
+#[derive(Clone, Debug)]
+pub struct Running {
+    pub pod: String,
+    pub pod_uid: String,
+    pub id: String,
+    /// Its cgroup's directory in the guest; on cgroup v1, in the cpuset hierarchy.
+    pub cgroup: String,
+    /// Its effective cpuset when it was found.
+    pub cpus: CpuSet,
+}
+
+impl Running {
+    /// The path of a file in its cgroup.
+    pub fn file(&self, name: &str) -> String {
+        format!("{}/{name}", self.cgroup)
+    }
+
+    /// Its systemd unit.
+    pub fn scope(&self) -> String {
+        format!("cri-containerd-{}.scope", self.id)
+    }
+}
+
+impl Lab {
+    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        output(self.plane.borrow().client("kubectl").args(arguments))
+    }
+
+    /// `kubectl get ARGUMENTS`, parsed.
+    pub fn get(&self, arguments: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl(&[&["get", "--output=json"], arguments].concat())?)?)
+    }
+
+    pub fn create_object(&self, object: &Value) -> Result<()> {
+        let mut file = tempfile::tempfile()?;
+        write!(file, "{object}")?;
+        file.rewind()?;
+        let mut kubectl = self.plane.borrow().client("kubectl");
+        output(kubectl.args(["create", "--validate=false", "--filename=-"]).stdin(file)).map(drop)
+    }
+
+    /// Creates a pod without waiting for it.
+    pub fn create(&self, pod: &Pod) -> Result<()> {
+        self.create_object(pod.json())
+    }
+
+    /// Creates a pod and waits until its first container runs.
+    pub fn run(&self, pod: &Pod) -> Result<Running> {
+        self.create(pod)?;
+        self.first_container(pod)
+    }
+
+    /// Like `run`, and quicker for several pods. Kubelet may admit them in any order.
+    pub fn run_all<const N: usize>(&self, pods: [Pod; N]) -> Result<[Running; N]> {
+        pods.iter().try_for_each(|pod| self.create(pod))?;
+        let running = pods.iter().map(|pod| self.first_container(pod)).collect::<Result<Vec<_>>>()?;
+        running.try_into().ok().context("a pod is missing")
+    }
+
+    pub fn pod(&self, name: &str) -> Result<Value> {
+        let pod = self.kubectl(&["get", "--raw", &format!("/api/v1/namespaces/default/pods/{name}")])?;
+        Ok(serde_json::from_str(&pod)?)
+    }
+
+    /// Waits until a container of any type runs, and finds its cgroup.
+    pub fn container(&self, pod: &str, container: &str) -> Result<Running> {
+        wait_for(&format!("{pod}/{container} runs"), || {
+            let object = self.pod(pod)?;
+            let status = &object["status"];
+            ensure!(status["phase"] != "Failed", "pod {pod} failed: {} {}", status["reason"], status["message"]);
+            let id = ["containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"]
+                .into_iter()
+                .filter_map(|list| status[list].as_array())
+                .flatten()
+                .find(|entry| entry["name"] == container && entry["state"]["running"].is_object())
+                .and_then(|entry| entry["containerID"].as_str()?.strip_prefix("containerd://"));
+            let Some(id) = id else { return Ok(None) };
+            let cgroup = self.try_sh(&format!("find {} -name '*{id}*' -print -quit", self.cgroup_root()))?.stdout;
+            let cgroup = cgroup.trim().to_owned();
+            if cgroup.is_empty() {
+                return Ok(None);
+            }
+            let pod_uid = object["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
+            let cpus = self.effective(&cgroup)?;
+            Ok(Some(Running { pod: pod.to_owned(), pod_uid, id: id.to_owned(), cgroup, cpus }))
+        })
+    }
+
+    /// Asks for a new CPU request and limit for the container `app`, without waiting.
+    pub fn resize(&self, pod: &str, cpus: u32) -> Result<()> {
+        let amounts = json!({"cpu": cpus.to_string()});
+        let container = json!({"name": APP, "resources": {"requests": amounts, "limits": amounts}});
+        self.patch(pod, "resize", &json!({"spec": {"containers": [container]}}))
+    }
+
+    pub fn patch(&self, pod: &str, subresource: &str, patch: &Value) -> Result<()> {
+        self.kubectl(&["patch", "pod", pod, "--subresource", subresource, "--patch", &patch.to_string()]).map(drop)
+    }
+
+    /// Removes a pod from the API at once, and waits until kubelet has taken back its CPUs.
+    pub fn delete(&self, pod: &str) -> Result<()> {
+        let uid = self.pod(pod)?["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
+        self.kubectl(&["delete", "pod", pod, "--force", "--wait=false"])?;
+        wait_until(&format!("{pod} has no promise"), || Ok(self.checkpoint()?["entries"][&uid].is_null()))
+    }
+
+    /// The root of the hierarchy that has the cpuset controller.
+    pub fn cgroup_root(&self) -> &'static str {
+        if self.guest == Guest::CgroupV1 { "/sys/fs/cgroup/cpuset" } else { "/sys/fs/cgroup" }
+    }
+
+    /// The cpuset that the kernel applies to a cgroup's directory.
+    pub fn effective(&self, cgroup: &str) -> Result<CpuSet> {
+        let file = if self.guest == Guest::CgroupV1 { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
+        Ok(self.read(&format!("{cgroup}/{file}"))?.parse()?)
+    }
+
+    pub(super) fn create_runtime_classes(&self) -> Result<()> {
+        for name in ["crun", "old-runc"] {
+            self.create_object(&json!({
+                "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name,
+            }))?;
+        }
+        wait_until("pods can be created", || Ok(self.get(&["serviceaccount", "default"]).is_ok()))
+    }
+
+    fn first_container(&self, pod: &Pod) -> Result<Running> {
+        self.container(pod.name(), pod.json()["spec"]["containers"][0]["name"].as_str().unwrap_or_default())
+    }
+}

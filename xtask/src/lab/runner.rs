@@ -1,0 +1,70 @@
+//! Runs scenarios one after another, each on a clean node, and reports on them.
+
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::host::target_dir;
+use super::{Lab, Scenario};
+
+/// Returns whether all passed.
+pub fn run(scenarios: &[Scenario]) -> Result<bool> {
+    let logs = new_log_dir()?;
+    println!("Logs are in {}", logs.display());
+    let mut node: Option<Lab> = None;
+    let mut failed = Vec::new();
+    for (index, scenario) in scenarios.iter().enumerate() {
+        let mut lab = match node.take().filter(|lab| lab.guest() == scenario.guest) {
+            Some(lab) => lab,
+            None => boot(scenario, &logs.join(format!("boot-{}", index + 1)))?,
+        };
+        let start = Instant::now();
+        let scenario_logs = logs.join(scenario.name);
+        let outcome = attempt(&mut lab, scenario, &scenario_logs);
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        let seconds = start.elapsed().as_secs();
+        println!("[{}/{}] {} {verdict} ({seconds} s)", index + 1, scenarios.len(), scenario.name);
+        if let Err(error) = outcome {
+            failed.push(scenario.name);
+            let evidence = lab.save_evidence().unwrap_or_default();
+            println!("{error:#}\n{evidence}\n--- more in {}\n", scenario_logs.display());
+        }
+        if scenarios.get(index + 1).is_some_and(|next| next.guest == scenario.guest) {
+            match lab.clean() {
+                Ok(()) => node = Some(lab),
+                Err(error) => println!("Replacing the node, which could not be cleaned: {error:#}"),
+            }
+        }
+    }
+    if !failed.is_empty() {
+        println!("Failed: {}", failed.join(" "));
+    }
+    println!("{} passed, {} failed", scenarios.len() - failed.len(), failed.len());
+    Ok(failed.is_empty())
+}
+
+fn new_log_dir() -> Result<PathBuf> {
+    let dir = target_dir().join("lab").join(jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string());
+    fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    Ok(dir)
+}
+
+fn boot(scenario: &Scenario, logs: &Path) -> Result<Lab> {
+    println!("Booting a node: {}", scenario.guest.description());
+    let start = Instant::now();
+    let mut lab = Lab::boot(scenario.guest, logs).context("the node did not boot")?;
+    lab.prepare(scenario.kubelet, logs).context("the node did not start")?;
+    println!("The node is up ({} s)", start.elapsed().as_secs());
+    Ok(lab)
+}
+
+fn attempt(lab: &mut Lab, scenario: &Scenario, logs: &Path) -> Result<()> {
+    lab.prepare(scenario.kubelet, logs)?;
+    let outcome = catch_unwind(AssertUnwindSafe(|| (scenario.run)(lab)));
+    lab.ensure_healthy()?;
+    lab.save_agent_log()?;
+    outcome.unwrap_or_else(|_| Err(anyhow!("the scenario panicked")))
+}

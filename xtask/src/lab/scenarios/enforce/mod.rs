@@ -1,0 +1,5 @@
+//! The modes that change cpusets.
+
+use crate::lab::Scenario;
+
+pub const SCENARIOS: &[Scenario] = &[];
