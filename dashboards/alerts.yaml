@@ -1,0 +1,88 @@
+# Prometheus rules for pinwarden. They expect job="pinwarden", a `node` label and honor_labels, as the chart's
+# PodMonitor gives. `cluster` is kept where there is one. After a change, run `cargo xtask generate`.
+groups:
+  - name: pinwarden
+    rules:
+      # By incident, so a drift and the intrusions that it causes in other pods are one alert.
+      - alert: PinwardenPromiseBroken
+        expr: |
+          max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!="size_mismatch"})
+          unless on (cluster, node, namespace, pod, container) pinwarden_finding_active{kind="repair_contested"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A container does not have the exclusive CPUs that it was promised.
+          description: >-
+            {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} has {{ $labels.kind }}.
+            On {{ $labels.node }}, run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+          runbook_url: docs/alerts.md#pinwardenpromisebroken
+
+      - alert: PinwardenRepairContested
+        expr: |
+          max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="repair_contested"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Another writer keeps undoing pinwarden's repair of a cpuset.
+          description: >-
+            Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}.
+            To name the writer, on {{ $labels.node }} run: pinwarden status
+          runbook_url: docs/alerts.md#pinwardenrepaircontested
+
+      - alert: PinwardenResizeOnlyClaimed
+        expr: |
+          max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="size_mismatch"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Kubelet granted a resize, and the container's exclusive CPUs did not change.
+          description: >-
+            {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} on {{ $labels.node }}
+            has a different number of CPUs than its status says.
+          runbook_url: docs/alerts.md#pinwardenresizeonlyclaimed
+
+      # A gated resize waits on purpose, and one that a violation holds up has that violation's alert.
+      - alert: PinwardenResizeStuck
+        expr: |
+          max by (cluster, node, namespace, pod, container) (
+            pinwarden_resize_state{state=~"waiting|infeasible|applying", stage!="gated"}
+          )
+          unless on (cluster, node, namespace, pod, container) pinwarden_finding_active{severity="violation"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A resize of exclusive CPUs has not taken effect.
+          description: >-
+            For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+          runbook_url: docs/alerts.md#pinwardenresizestuck
+
+      # One alert with one set of labels, so an agent that flaps between these states still fires. In order: it
+      # says that it cannot see; it does not answer; its pod has no target (by kube-state-metrics, if installed);
+      # there are no agents at all.
+      - alert: PinwardenBlind
+        expr: |
+          group by (cluster, node) (
+            (pinwarden_blind == 1 unless on (cluster, node) pinwarden_finding_active{kind="checkpoint_invalid"})
+            or up{job="pinwarden"} == 0
+            or (
+              kube_pod_info{created_by_kind="DaemonSet", created_by_name=~".*pinwarden.*"}
+              unless on (cluster, node) up{job="pinwarden"}
+            )
+            or (absent(up{job="pinwarden"}) unless on () kube_pod_info{created_by_name=~".*pinwarden.*"})
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Exclusive CPUs are not being verified.
+          description: The agent on {{ or $labels.node "every node" }} is absent or cannot see.
+          runbook_url: docs/alerts.md#pinwardenblind
+
+      - alert: PinwardenCheckpointInvalid
+        expr: |
+          max by (cluster, node) (pinwarden_finding_active{kind="checkpoint_invalid"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Kubelet would refuse its CPU manager checkpoint at its next start.
+          description: Do not restart kubelet on {{ $labels.node }} before you have read the runbook.
+          runbook_url: docs/alerts.md#pinwardencheckpointinvalid

@@ -1,0 +1,60 @@
+// Every node: is anything broken, and is anything unseen?
+
+import { dashboard, increase, variable } from './dashboard';
+import { count, graph, stat, table, timeline, verdictGraph } from './panels';
+import { NODE_STATES, UNKNOWN, blind, nodeStates } from './states';
+
+const nodes = 'node=~"$nodes"';
+
+/** 0 only where some agent answers; with none there is no value, which shows as unknown. */
+const containers = (verdict: string) =>
+  `sum(pinwarden_container_verdict{${nodes}, verdict="${verdict}"}) or sum(pinwarden_blind{${nodes}}) * 0`;
+
+export const fleet = dashboard(
+  'fleet',
+  [
+    variable('node', 'up{job="pinwarden"}', {
+      name: 'nodes',
+      multi: true,
+      includeAll: true,
+      allValue: '.+',
+      current: { text: 'All', value: '$__all' },
+    }),
+  ],
+  [
+    [
+      4,
+      stat(['Fleet', 'The worst state of any node.'], `max(${nodeStates(nodes)})`, { mappings: [...NODE_STATES, UNKNOWN] }),
+      count(['Blind nodes', 'Nodes whose agent cannot see or does not answer.'], `sum(${blind(nodes)})`, 'unknown'),
+      count(['Broken', 'Containers whose promise is broken.'], containers('broken'), 'broken'),
+      count(['Unknown', 'Containers whose promise cannot be verified.'], containers('unknown'), 'unknown'),
+      count(['Settling', 'Containers whose CPUs are changing hands.'], containers('settling'), 'settling'),
+      count(['Held', 'Containers whose promise is proven.'], containers('held'), 'held'),
+    ],
+    [
+      8,
+      table(
+        ['Open incidents', 'Each by the finding that caused it.'],
+        `max by (node, namespace, pod, container, kind) (pinwarden_incident_active{${nodes}})`,
+      ),
+      table(['Nodes', "The worst verdict on each, worst first."], `sort_desc(${nodeStates(nodes)})`, ['state', NODE_STATES]),
+    ],
+    [9, timeline(['Nodes over time', 'A gap means that the node had no agent.'], { '{{node}}': nodeStates(nodes) }, NODE_STATES)],
+    [
+      8,
+      verdictGraph(['Containers', 'Those with a promise, by verdict.'], `sum by (verdict) (pinwarden_container_verdict{${nodes}})`),
+      graph(['Findings raised', 'Those that ended between two scrapes included.'], 'none', {
+        '{{kind}}': `${increase('findings_total', nodes, 'kind')} > 0`,
+      }),
+    ],
+    [
+      8,
+      graph(['Time to each resize stage', 'From the request; the 90th percentile over an hour.'], 's', {
+        '{{stage}}': `histogram_quantile(0.9, sum by (stage, le) (rate(pinwarden_resize_stage_seconds_bucket{${nodes}}[1h]))) >= 0`,
+      }),
+      graph(['Admission predictions', 'Whether kubelet chose the CPUs that the engine predicted.'], 'none', {
+        '{{result}}': increase('admission_predictions_total', nodes, 'result'),
+      }),
+    ],
+  ],
+);
