@@ -1,10 +1,113 @@
-//! Builds what a release ships.
+//! Builds and checks what a release ships.
+
+mod checks;
+pub mod dashboards;
+mod generated;
+pub mod image;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub use self::checks::check;
+use crate::lab::host::process::{output, run};
+use crate::lab::host::{cache, target_dir, workspace};
+
+pub const CHART: &str = "deploy/helm/pinwarden";
+pub const UNIT: &str = "deploy/systemd/pinwarden.service";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(clap::Subcommand)]
-pub enum Task {}
+pub enum Task {
+    /// Builds a static binary, an OCI image, shell completions and a systemd unit into target/dist
+    Dist {
+        /// Packs the build in target/debug as it is, with the libraries that it needs
+        #[arg(long)]
+        debug: bool,
+    },
+    /// Rewrites the dashboards, the chart's files and the plain manifests from their sources
+    Generate {
+        /// Changes nothing, and checks them together with the chart and the alerts
+        #[arg(long)]
+        check: bool,
+    },
+}
 
 impl Task {
-    pub fn run(self) -> anyhow::Result<()> {
-        match self {}
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Dist { debug } => {
+                let binary = if debug { debug_binary() } else { build_static()? };
+                print!("{}", pack(&binary, &target_dir().join("dist"))?);
+                Ok(())
+            }
+            Self::Generate { check: true } => check(),
+            Self::Generate { check: false } => generated::each(|path, text| Ok(fs::write(path, text)?)),
+        }
     }
+}
+
+pub fn debug_binary() -> PathBuf {
+    target_dir().join("debug/pinwarden")
+}
+
+/// The flag goes to the final crate alone: procedural macros cannot be built with it, and the dependencies stay
+/// those of a plain release build.
+pub fn build_static() -> Result<PathBuf> {
+    let arguments = "rustc --locked --release --package pinwarden --bin pinwarden -- -C target-feature=+crt-static";
+    run(Command::new("cargo").args(arguments.split(' ')).current_dir(workspace()))?;
+    let binary = target_dir().join("release/pinwarden");
+    let libraries = image::libraries(&binary)?;
+    ensure!(libraries.is_empty(), "{} is not static: it needs {libraries:?}", binary.display());
+    Ok(binary)
+}
+
+/// Returns a list of what it wrote.
+fn pack(binary: &Path, dir: &Path) -> Result<String> {
+    let mut files = vec![
+        ("pinwarden", read(binary)?),
+        ("pinwarden-image.tar", image::archive(binary)?),
+        ("pinwarden.service", read(&workspace().join(UNIT))?),
+    ];
+    for (shell, name) in [
+        ("bash", "completions/pinwarden.bash"),
+        ("zsh", "completions/_pinwarden"),
+        ("fish", "completions/pinwarden.fish"),
+    ] {
+        files.push((name, output(Command::new(binary).args(["completions", shell]))?.into()));
+    }
+    let sums: Vec<_> = files.iter().map(|(name, bytes)| format!("{}  {name}\n", cache::sha256(bytes))).collect();
+    files.push(("SHA256SUMS", sums.concat().into()));
+
+    fs::create_dir_all(dir.join("completions"))?;
+    let mut listing = Vec::new();
+    for (name, bytes) in files {
+        let path = dir.join(name);
+        fs::write(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
+        listing.push(format!("{:>8} KiB  {}\n", bytes.len().div_ceil(1024), path.display()));
+    }
+    fs::set_permissions(dir.join("pinwarden"), binary.metadata()?.permissions())?;
+    Ok(listing.concat())
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_source(file: &str) -> Result<String> {
+    Ok(String::from_utf8(read(&workspace().join(file))?)?)
+}
+
+/// `helm`, with no cluster.
+fn helm() -> Result<Command> {
+    let mut helm = Command::new(cache::kubernetes()?.join("bin/helm"));
+    helm.current_dir(workspace()).env("KUBECONFIG", "/dev/null");
+    Ok(helm)
+}
+
+/// The chart as YAML, given `helm template`'s flags.
+fn render(flags: &str) -> Result<String> {
+    output(helm()?.args(["template", "pinwarden", CHART, "--namespace=pinwarden"]).args(flags.split_whitespace()))
 }

@@ -1,0 +1,119 @@
+# Rendered from the Helm chart by `cargo xtask generate`.
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: pinwarden
+  namespace: "pinwarden"
+  labels:
+    app.kubernetes.io/instance: pinwarden
+    app.kubernetes.io/name: pinwarden
+    app.kubernetes.io/version: 0.1.0
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: pinwarden
+      app.kubernetes.io/instance: "pinwarden"
+  podMetricsEndpoints:
+    - port: metrics
+      interval: 15s
+      # Otherwise the agent's own namespace, pod and container would replace the workload's.
+      honorLabels: true
+      relabelings:
+        - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+        - {action: replace, targetLabel: job, replacement: pinwarden}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: pinwarden
+  namespace: "pinwarden"
+  labels:
+    app.kubernetes.io/instance: pinwarden
+    app.kubernetes.io/name: pinwarden
+    app.kubernetes.io/version: 0.1.0
+spec:
+  groups:
+    - name: pinwarden
+      rules:
+        - alert: PinwardenPromiseBroken
+          annotations:
+            description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
+              has {{ $labels.kind }}. On {{ $labels.node }}, run: pinwarden explain {{ $labels.namespace
+              }}/{{ $labels.pod }}'
+            runbook_url: docs/alerts.md#pinwardenpromisebroken
+            summary: A container does not have the exclusive CPUs that it was promised.
+          expr: |
+            max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!="size_mismatch"})
+            unless on (cluster, node, namespace, pod, container) pinwarden_finding_active{kind="repair_contested"}
+          for: 1m
+          labels:
+            severity: critical
+        - alert: PinwardenRepairContested
+          annotations:
+            description: 'Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{
+              $labels.container }}. To name the writer, on {{ $labels.node }} run: pinwarden
+              status'
+            runbook_url: docs/alerts.md#pinwardenrepaircontested
+            summary: Another writer keeps undoing pinwarden's repair of a cpuset.
+          expr: |
+            max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="repair_contested"})
+          for: 1m
+          labels:
+            severity: critical
+        - alert: PinwardenResizeOnlyClaimed
+          annotations:
+            description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
+              on {{ $labels.node }} has a different number of CPUs than its status says.'
+            runbook_url: docs/alerts.md#pinwardenresizeonlyclaimed
+            summary: Kubelet granted a resize, and the container's exclusive CPUs did not
+              change.
+          expr: |
+            max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="size_mismatch"})
+          for: 1m
+          labels:
+            severity: critical
+        - alert: PinwardenResizeStuck
+          annotations:
+            description: 'For the reason, on {{ $labels.node }} run: pinwarden explain {{
+              $labels.namespace }}/{{ $labels.pod }}'
+            runbook_url: docs/alerts.md#pinwardenresizestuck
+            summary: A resize of exclusive CPUs has not taken effect.
+          expr: |
+            max by (cluster, node, namespace, pod, container) (
+              pinwarden_resize_state{state=~"waiting|infeasible|applying", stage!="gated"}
+            )
+            unless on (cluster, node, namespace, pod, container) pinwarden_finding_active{severity="violation"}
+          for: 15m
+          labels:
+            severity: warning
+        - alert: PinwardenBlind
+          annotations:
+            description: The agent on {{ or $labels.node "every node" }} is absent or cannot
+              see.
+            runbook_url: docs/alerts.md#pinwardenblind
+            summary: Exclusive CPUs are not being verified.
+          expr: |
+            group by (cluster, node) (
+              (pinwarden_blind == 1 unless on (cluster, node) pinwarden_finding_active{kind="checkpoint_invalid"})
+              or up{job="pinwarden"} == 0
+              or (
+                kube_pod_info{created_by_kind="DaemonSet", created_by_name=~".*pinwarden.*"}
+                unless on (cluster, node) up{job="pinwarden"}
+              )
+              or (absent(up{job="pinwarden"}) unless on () kube_pod_info{created_by_name=~".*pinwarden.*"})
+            )
+          for: 5m
+          labels:
+            severity: warning
+        - alert: PinwardenCheckpointInvalid
+          annotations:
+            description: Do not restart kubelet on {{ $labels.node }} before you have read
+              the runbook.
+            runbook_url: docs/alerts.md#pinwardencheckpointinvalid
+            summary: Kubelet would refuse its CPU manager checkpoint at its next start.
+          expr: |
+            max by (cluster, node) (pinwarden_finding_active{kind="checkpoint_invalid"})
+          for: 2m
+          labels:
+            severity: warning
