@@ -1,5 +1,23 @@
-//! The Helm chart, installed on the node.
+//! What a release ships, installed on the node as an operator would install it.
 
-use crate::lab::Scenario;
+mod alerts;
+mod binary;
+mod gates;
+mod prometheus;
+mod release;
+mod variants;
 
-pub const SCENARIOS: &[Scenario] = &[];
+use crate::lab::{Guest, Kubelet, Scenario};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("chart-from-install-to-uninstall", alerts::from_install_to_uninstall)
+        .kubelet(Kubelet::CLAIMS_RESIZES)
+        .core(),
+    Scenario::new("chart-wrong-kubelet-dir", alerts::wrong_kubelet_dir),
+    Scenario::new("chart-least-privilege", variants::repairs).core(),
+    Scenario::new("chart-manage", variants::manages_and_releases).kubelet(Kubelet::NONE),
+    Scenario::new("chart-v1-least-privilege", variants::repairs).on(Guest::CgroupV1),
+    Scenario::new("chart-resize-gates", gates::hold_a_resize).core(),
+    Scenario::new("dist-static-image", binary::static_image_from_plain_manifests),
+    Scenario::new("dist-installed-from-git", binary::installed_from_git_under_systemd),
+];

@@ -1,0 +1,42 @@
+//! The ways to install without Helm. Each builds the agent again, so neither is part of `cargo xtask test`.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::release::{catches_a_drift, import_image, wait_for_agent};
+use crate::dist;
+use crate::lab::host::process::run;
+use crate::lab::host::{target_dir, workspace};
+use crate::lab::{Lab, Pod};
+
+pub fn static_image_from_plain_manifests(lab: &Lab) -> Result<()> {
+    import_image(lab, &dist::build_static()?)?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
+    let manifests = workspace().join("deploy/manifests/pinwarden-least-privilege.yaml");
+    let manifests = format!("--filename={}", manifests.display());
+    lab.kubectl(&["apply", &manifests])?;
+    let outcome = wait_for_agent(lab).and_then(|()| catches_a_drift(lab, &owner));
+    lab.kubectl(&["delete", &manifests, "--timeout=120s"])?;
+    outcome
+}
+
+/// Installs what is committed, from outside the checkout so that its cargo configuration does not apply.
+pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
+    let root = target_dir().join("installed");
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir("/").args(["install", "--locked", "--debug", "pinwarden", "--git"]);
+    cargo.arg(format!("file://{}", workspace().display()));
+    run(cargo.arg("--root").arg(&root).arg("--target-dir").arg(root.join("target")))?;
+
+    // The lab has a unit and a binary of the usual names.
+    lab.put(&root.join("bin/pinwarden"), "/usr/local/bin/installed")?;
+    let unit = std::fs::read_to_string(workspace().join(dist::UNIT))?;
+    lab.undo_later("rm /etc/systemd/system/lab-installed.service /etc/default/pinwarden; systemctl daemon-reload");
+    lab.write("/etc/systemd/system/lab-installed.service", unit.replace("bin/pinwarden", "bin/installed"))?;
+    lab.sh(
+        "mkdir -p /etc/default; echo PINWARDEN_KUBECONFIG=/etc/kubernetes/admin.kubeconfig > /etc/default/pinwarden
+            systemctl daemon-reload; systemctl start lab-installed",
+    )?;
+    catches_a_drift(lab, &lab.run(&Pod::exclusive("owner", 2, ""))?)
+}

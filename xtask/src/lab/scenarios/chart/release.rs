@@ -1,0 +1,126 @@
+//! A Helm release of the chart, and the checks that every way of installing must pass.
+
+use std::path::Path;
+
+use agent_engine::status::{FindingKind, Verdict};
+use agent_engine::view::SourceState;
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::dist;
+use crate::lab::host::process::output;
+use crate::lab::host::workspace;
+use crate::lab::{Lab, Running, wait_until};
+
+pub const NAMESPACE: &str = "--namespace=pinwarden";
+pub const EVERY_CPU: &str = "0-11";
+
+/// Uninstalled when dropped, so that a failed scenario leaves nothing to the next.
+pub struct Release<'a>(&'a Lab);
+
+impl<'a> Release<'a> {
+    /// Installs the development build. `values` is the argument of `--set`.
+    pub fn install(lab: &'a Lab, values: &str) -> Result<Self> {
+        import_image(lab, &dist::debug_binary())?;
+        let release = Self::without_image(lab, values)?;
+        wait_for_agent(lab)?;
+        Ok(release)
+    }
+
+    pub fn without_image(lab: &'a Lab, values: &str) -> Result<Self> {
+        let release = Self(lab);
+        let flags = format!("--create-namespace --set image.pullPolicy=Never,clearAfter=2s,{values}");
+        release.helm(&format!("install pinwarden {} {flags}", dist::CHART))?;
+        Ok(release)
+    }
+
+    pub fn upgrade(&self, values: &str) -> Result<()> {
+        self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::CHART))?;
+        wait_for_agent(self.0)
+    }
+
+    pub fn uninstall(&self) -> Result<()> {
+        self.helm("uninstall pinwarden --ignore-not-found")
+    }
+
+    /// The release's object of that kind, as the API server holds it.
+    pub fn object(&self, kind: &str) -> Result<Value> {
+        self.0.get(&[kind, "pinwarden", NAMESPACE])
+    }
+
+    pub fn agent_log(&self) -> Result<String> {
+        self.0.sh("cat /var/log/containers/pinwarden-*_pinwarden_agent-*.log")
+    }
+
+    /// Runs `pinwarden ARGUMENTS` in the agent's container, as `kubectl exec` would if the lab's kubelet served it.
+    pub fn exec(&self, arguments: &str) -> Result<String> {
+        let pods = self.0.get(&["pods", NAMESPACE])?;
+        let id = pods["items"][0]["status"]["containerStatuses"][0]["containerID"].as_str();
+        let id = id.and_then(|id| id.strip_prefix("containerd://")).context("the agent has no container")?;
+        self.0.sh(&format!("ctr -n k8s.io tasks exec --exec-id lab-$$ {id} pinwarden {arguments}"))
+    }
+
+    fn helm(&self, arguments: &str) -> Result<()> {
+        output(self.0.helm().current_dir(workspace()).args(arguments.split(' ')).arg(NAMESPACE)).map(drop)
+    }
+}
+
+impl Drop for Release<'_> {
+    fn drop(&mut self) {
+        // The pod's log goes with it, and the scenario's own error matters more than one here.
+        let _ = std::fs::write(self.0.logs().join("pod.log"), self.agent_log().unwrap_or_default());
+        let _ = self.uninstall();
+    }
+}
+
+pub fn import_image(lab: &Lab, binary: &Path) -> Result<()> {
+    let mut archive = tempfile::NamedTempFile::new()?;
+    std::io::Write::write_all(&mut archive, &dist::image::archive(binary)?)?;
+    lab.import_image(archive.path())
+}
+
+pub fn wait_for_agent(lab: &Lab) -> Result<()> {
+    let rollout = lab.kubectl(&["rollout", "status", "daemonset/pinwarden", NAMESPACE, "--timeout=120s"]);
+    let pods = || lab.get(&["pods", NAMESPACE]).map(|pods| pods["items"][0]["status"].clone()).unwrap_or_default();
+    rollout.map(drop).with_context(|| format!("the agent's pod is not ready: {}", pods()))
+}
+
+/// Stand-ins for the Prometheus Operator's, which accept any contents.
+pub fn define_operator_resources(lab: &Lab) -> Result<()> {
+    for kind in ["PodMonitor", "PrometheusRule"] {
+        let plural = format!("{}s", kind.to_lowercase());
+        let name = format!("{plural}.monitoring.coreos.com");
+        if lab.get(&["crd", &name]).is_err() {
+            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+            lab.create_object(&json!({
+                "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name},
+                "spec": {
+                    "group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                    "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+                },
+            }))?;
+        }
+        wait_until(&format!("the API server serves {kind}"), || Ok(lab.get(&[&name]).is_ok()))?;
+    }
+    Ok(())
+}
+
+/// A missing mount, capability or permission shows as a source that is down.
+pub fn wait_for_every_source(lab: &Lab) -> Result<()> {
+    let mut last = None;
+    let waited = wait_until("every source is up", || {
+        last = lab.status().ok().map(|status| status.sources);
+        Ok(last.as_ref().is_some_and(|sources| sources.values().all(|state| *state == SourceState::Up)))
+    });
+    waited.with_context(|| format!("{last:?}"))
+}
+
+/// Leaves the owner's cpuset drifted.
+pub fn catches_a_drift(lab: &Lab, owner: &Running) -> Result<()> {
+    wait_for_every_source(lab)?;
+    lab.wait_for_verdict(&owner.pod, Verdict::Held)?;
+    lab.write(&owner.file("cpuset.cpus"), EVERY_CPU)?;
+    let cause = lab.wait_for_finding(&owner.pod, FindingKind::CpusetDrift)?.cause;
+    ensure!(cause.as_ref().is_some_and(|cause| cause.cgroup.raw().ends_with("lab.service")), "the cause is {cause:?}");
+    Ok(())
+}
