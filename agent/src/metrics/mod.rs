@@ -7,7 +7,7 @@ mod labels;
 mod present;
 mod scrape;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 

@@ -52,9 +52,9 @@ fn assert_has(page: &str, expected: &str) {
     assert!(series(page, "").contains(&expected.as_str()), "no {expected} in\n{page}");
 }
 
-/// 256 CPUs and 20 exclusive containers, each with every finding at once.
-pub(super) fn worst_case() -> String {
-    let pods: Vec<_> = (0..20).map(|number| (number, format!("du-{number}"))).collect();
+/// The page of a node with 256 CPUs on which each exclusive container has every finding at once.
+pub(crate) fn worst_case(containers: u64) -> String {
+    let pods: Vec<_> = (0..containers).map(|number| (number, format!("du-{number}"))).collect();
     let findings = pods.iter().flat_map(|(id, pod)| FindingKind::iter().map(move |kind| finding(pod, kind, *id)));
     let mut node = status(pods.iter().map(|(_, pod)| container(pod, Verdict::Broken)).collect(), findings.collect());
     let place = |cpu| json!({"cpu": cpu, "core": cpu, "socket": 0, "numa": 0, "uncore": 0});
@@ -67,7 +67,7 @@ pub(super) fn worst_case() -> String {
 
 #[test]
 fn a_large_node_with_everything_wrong_stays_under_1500_series() {
-    let page = worst_case();
+    let page = worst_case(20);
     let count = series(&page, "").len();
     assert!(count <= 1500, "{count} series");
     assert_eq!(page.matches("# TYPE").count(), catalog::ALL.len(), "some metric is never exported");
