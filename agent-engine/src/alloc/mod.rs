@@ -1,8 +1,42 @@
-//! The allocation engine: which exclusive CPUs a container gets.
+//! The allocation engine: which exclusive CPUs a container gets. Admission reproduces kubelet's static policy, and
+//! resize follows KEP-5554.
+//!
+//! [`Node`] holds the pods and takes the requests. Each decision is drafted on a copy of the shared pool: `hints`
+//! settles on NUMA nodes, `chooser` picks CPUs there by the `packed` or `distributed` method, and `admit` or `resize`
+//! takes the pod's containers through those in order.
 
+mod admit;
+mod allocator;
+mod audit;
+mod chooser;
+mod combination;
+mod distributed;
 pub mod eligibility;
+mod hints;
+mod machine;
+mod mask;
 mod misalignment;
+mod node;
+mod packed;
+mod policy;
+mod preempt;
+mod refusal;
+mod request;
+mod resize;
 #[cfg(test)]
 mod testing;
 
+pub use self::allocator::{Grant, Holding, reserved_cpus};
+pub use self::audit::{Agreement, Audit};
 pub use self::misalignment::{Misalignment, misalignment};
+pub use self::node::{Decision, Node, NodeError, Outcome, resize_order, with_cpus};
+pub use self::policy::{ConfigError, Rules};
+pub use self::preempt::Victims;
+pub use self::refusal::{Caveat, Caveats, Reason, Refusal};
+
+/// The steps that a decision is made of, for checking one at a time against test vectors.
+pub mod parts {
+    pub use super::chooser::Chooser;
+    pub use super::mask::{Hint, Merger, NumaMask};
+    pub use super::policy::PolicyOption;
+}

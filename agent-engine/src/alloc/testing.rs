@@ -41,3 +41,18 @@ pub fn limits(cpu: &str) -> Value {
 pub fn manifest(name: &str, spec: &Value) -> Pod {
     serde_json::from_value(json!({"metadata": {"name": name, "uid": name}, "spec": spec})).unwrap()
 }
+
+/// A Guaranteed pod from words such as `init:setup=4 sidecar:proxy=1 app=2`.
+pub fn guaranteed(containers: &str) -> Pod {
+    let (mut init, mut apps) = (Vec::new(), Vec::new());
+    for (name, cpu) in containers.split(' ').map(|word| word.split_once('=').unwrap()) {
+        match name.split_once(':') {
+            Some(("sidecar", name)) => {
+                init.push(json!({"name": name, "resources": limits(cpu), "restartPolicy": "Always"}));
+            }
+            Some((_, name)) => init.push(json!({"name": name, "resources": limits(cpu)})),
+            None => apps.push(json!({"name": name, "resources": limits(cpu)})),
+        }
+    }
+    manifest("pod", &json!({"initContainers": init, "containers": apps}))
+}

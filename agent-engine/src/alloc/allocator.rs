@@ -1,0 +1,164 @@
+//! One node's fixed facts, and a decision in progress on them.
+
+use std::collections::BTreeMap;
+
+use super::chooser::Chooser;
+use super::eligibility::{PodRule, qos_class};
+use super::hints::{Demand, align};
+use super::machine::Machine;
+use super::mask::{NumaMask, is_strict};
+use super::policy::{ConfigError, PolicyOption, Rules, check_topology_manager, checked_options};
+use super::refusal::{Caveat, Caveats, Reason, Refusal, cpus_phrase};
+use crate::cpuset::CpuSet;
+use crate::ids::ContainerName;
+use crate::kubelet::config::{CpuPolicy, KubeletConfig, MemoryPolicy, TopologyPolicy, TopologyScope};
+use crate::pod::{Pod, QosClass};
+use crate::topology::Topology;
+
+/// CPUs that are assigned, and those of them that every resize must keep.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    pub cpus: CpuSet,
+    pub baseline: CpuSet,
+}
+
+impl Grant {
+    /// As at admission, when all of it is the baseline.
+    pub fn new(cpus: CpuSet) -> Self {
+        Self { baseline: cpus.clone(), cpus }
+    }
+
+    /// What a resize to `count` CPUs must keep: everything when it grows, and the baseline when it shrinks.
+    pub fn kept_for(&self, count: usize) -> Result<&CpuSet, Refusal> {
+        let Self { cpus, baseline } = self;
+        if baseline.is_empty() || !baseline.is_subset(cpus) {
+            let message = format!("has CPUs {cpus}, which do not hold its recorded baseline \"{baseline}\"");
+            return Err(Refusal::new(Reason::BaselineNotSubset, message));
+        }
+        if count < baseline.len() {
+            let message =
+                format!("cannot shrink below the {} that it started with ({baseline})", cpus_phrase(baseline.len()));
+            return Err(Refusal::new(Reason::BelowBaseline, message));
+        }
+        Ok(if count < cpus.len() { baseline } else { cpus })
+    }
+}
+
+/// Everything assigned to one pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    /// The containers with exclusive CPUs. A finished init container keeps its own, which later ones may share.
+    pub containers: BTreeMap<ContainerName, Grant>,
+    pub pod_set: Option<Grant>,
+    /// The part of the pod set that each other container runs on.
+    pub pooled: BTreeMap<ContainerName, CpuSet>,
+}
+
+impl Holding {
+    /// Every CPU that the pod keeps out of the shared pool.
+    pub fn cpus(&self) -> CpuSet {
+        self.containers.values().chain(&self.pod_set).map(|grant| &grant.cpus).collect()
+    }
+
+    /// Each container that has a checkpoint entry, with its CPUs.
+    pub fn entries(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
+        self.containers.iter().map(|(name, grant)| (name, &grant.cpus)).chain(&self.pooled)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Allocator {
+    pub chooser: Chooser,
+    pub config: KubeletConfig,
+    pub reserved: CpuSet,
+}
+
+impl Allocator {
+    pub fn new(topology: &Topology, config: &KubeletConfig) -> Result<Self, ConfigError> {
+        let machine = Machine::new(topology);
+        if machine.online.is_empty() {
+            return Err(ConfigError::NoCpus);
+        }
+        let options = checked_options(config, &machine)?;
+        check_topology_manager(config, &machine)?;
+        let outside = &config.reserved_cpus - &machine.online;
+        if !outside.is_empty() {
+            return Err(ConfigError::ReservedOutside(outside));
+        }
+        let chooser = Chooser::on(machine, Rules::of(config.version), options);
+        let reserved = if config.reserved_cpus.is_empty() {
+            let count = config.reserved_amount.rounded_up();
+            let chosen = chooser.take(&chooser.machine.online, None, count, 0, &mut Caveats::new());
+            chosen.map_err(|_| ConfigError::ReservedTooMany(count))?
+        } else {
+            config.reserved_cpus.clone()
+        };
+        Ok(Self { chooser, config: config.clone(), reserved })
+    }
+
+    /// The shared pool when nothing is assigned.
+    pub fn whole_pool(&self) -> CpuSet {
+        let online = &self.chooser.machine.online;
+        if self.chooser.has(PolicyOption::StrictCpuReservation) { online - &self.reserved } else { online.clone() }
+    }
+
+    pub fn rule(&self, pod: &Pod) -> PodRule {
+        if self.config.cpu_policy == CpuPolicy::Static {
+            PodRule::of(pod, &self.config)
+        } else {
+            PodRule::NothingPinned
+        }
+    }
+
+    pub fn aligns_whole_pods(&self) -> bool {
+        self.config.topology_scope == TopologyScope::Pod && self.config.topology_policy != TopologyPolicy::None
+    }
+
+    /// The other resources whose hints kubelet would merge with those for this pod's CPUs.
+    pub fn other_voices(&self, pod: &Pod) -> Caveats {
+        let (policy, rule) = (self.config.topology_policy, self.rule(pod));
+        let pinned = matches!(rule, PodRule::PodSet(_))
+            || pod.containers().any(|container| rule.placement(Some(container), None).count() > 0);
+        if policy == TopologyPolicy::None || !(pinned || is_strict(policy)) {
+            return Caveats::new();
+        }
+        let lists = pod.containers().flat_map(|(_, spec)| [&spec.resources.requests, &spec.resources.limits]);
+        let devices =
+            lists.flat_map(|list| &list.0).any(|(name, amount)| name.raw().contains('/') && amount.milli() > 0);
+        let memory = self.config.memory_policy == MemoryPolicy::Static && qos_class(pod) == QosClass::Guaranteed;
+        devices.then_some(Caveat::Devices).into_iter().chain(memory.then_some(Caveat::MemoryManager)).collect()
+    }
+}
+
+/// The CPUs that kubelet reserves: those listed, or else the ones that it picks for the reserved amount.
+pub fn reserved_cpus(topology: &Topology, config: &KubeletConfig) -> CpuSet {
+    if !config.reserved_cpus.is_empty() {
+        return config.reserved_cpus.clone();
+    }
+    Allocator::new(topology, config).map(|allocator| allocator.reserved).unwrap_or_default()
+}
+
+/// A decision for one pod, made on a copy of the shared pool so that a refusal changes nothing.
+pub(super) struct Draft<'a> {
+    pub allocator: &'a Allocator,
+    pub shared: CpuSet,
+    pub caveats: Caveats,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(allocator: &'a Allocator, shared: CpuSet) -> Self {
+        Self { allocator, shared, caveats: Caveats::new() }
+    }
+
+    pub fn free(&self) -> CpuSet {
+        &self.shared - &self.allocator.reserved
+    }
+
+    pub fn align(&mut self, demand: &Demand) -> Result<Option<NumaMask>, Refusal> {
+        align(&self.allocator.chooser, &self.allocator.config, demand, &mut self.caveats)
+    }
+
+    pub fn check_whole_cores(&self, count: usize, held: usize) -> Result<(), Refusal> {
+        self.allocator.chooser.check_whole_cores(count, held, &self.shared, &self.allocator.reserved)
+    }
+}

@@ -1,0 +1,272 @@
+//! Predicts each admission that appears in kubelet's checkpoint, and says whether kubelet agreed.
+
+use std::collections::BTreeMap;
+
+use super::allocator::{Allocator, Draft, reserved_cpus};
+use super::eligibility::{Placement, pod_set_size};
+use super::policy::Rules;
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerName, PodUid};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::pod::Pod;
+use crate::time::{Duration, Timestamp, between};
+use crate::view::{Assignments, Mode, NodeView};
+
+/// How long to wait for a pod to come from the API server, or for the rest of its entries.
+const PATIENCE: Duration = Duration::from_mins(1);
+
+type Entries = BTreeMap<ContainerName, CpuSet>;
+
+/// How one pod's admission compared with its prediction.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Agreement {
+    Agreed,
+    Disagreed {
+        pod: PodUid,
+        /// What was predicted and what kubelet did, for the log.
+        detail: String,
+    },
+    /// No fair prediction can be made, for this reason.
+    NotComparable(&'static str),
+}
+
+#[derive(Debug, Default)]
+pub struct Audit {
+    /// The latest checkpoint that was not half written.
+    previous: Option<Assignments>,
+    waiting: BTreeMap<PodUid, Admission>,
+}
+
+#[derive(Debug)]
+struct Admission {
+    seen: Timestamp,
+    entries: Entries,
+    /// The shared pools that it may have been admitted from.
+    starts: Vec<CpuSet>,
+    /// Whether other pods came or went at the same time, in an order that is not known.
+    crowded: bool,
+}
+
+impl Audit {
+    /// Call with each view. It costs one comparison of the assignments when nothing changed.
+    pub fn advance(&mut self, view: &NodeView) -> Vec<Agreement> {
+        if view.mode == Mode::Manage || view.policy != Some(CpuPolicy::Static) {
+            *self = Self::default();
+            return Vec::new();
+        }
+        match &view.assignments {
+            None => self.previous = None,
+            Some(now) if self.previous.as_ref() == Some(now) || self.is_half_written(now, view) => {}
+            Some(now) => {
+                if let Some(before) = self.previous.replace(now.clone()) {
+                    self.note_admissions(&before, now, view.activity.from);
+                }
+            }
+        }
+        let mut results = Vec::new();
+        self.waiting.retain(|uid, admission| {
+            let overdue = between(admission.seen, view.activity.from) > PATIENCE;
+            let result = match (view.pods.get(uid), &view.kubelet) {
+                (Some(pod), Some(config)) => {
+                    admission.compare(uid, pod, view, config).ok_or("only part of the pod was seen")
+                }
+                (None, _) => Err("the pod's spec is not known"),
+                (_, None) => Err("kubelet's configuration is not known"),
+            };
+            let result = result.map_or_else(|why| overdue.then_some(Agreement::NotComparable(why)), Some);
+            result.map(|agreement| results.push(agreement)).is_none()
+        });
+        results
+    }
+
+    /// Kubelet writes the shared pool and the entries separately, so for an instant CPUs are nobody's, or in both.
+    fn is_half_written(&self, now: &Assignments, view: &NodeView) -> bool {
+        let assigned = now.assigned();
+        let listed = &assigned | &now.shared;
+        let lost =
+            self.previous.as_ref().map(|before| &(&before.assigned() | &before.shared) - &listed).unwrap_or_default();
+        let still_due = || {
+            let reserved =
+                view.kubelet.as_ref().map(|config| reserved_cpus(&view.topology, config)).unwrap_or_default();
+            lost.intersects(&(&view.topology.online() - &reserved))
+        };
+        assigned.intersects(&now.shared) || (!lost.is_empty() && still_due())
+    }
+
+    fn note_admissions(&mut self, before: &Assignments, now: &Assignments, seen: Timestamp) {
+        let pool_changes = &before.shared ^ &now.shared;
+        let arrived: Vec<&PodUid> = now.containers.keys().filter(|uid| !before.containers.contains_key(*uid)).collect();
+        let departed = before.containers.keys().any(|uid| !now.containers.contains_key(uid));
+        for (uid, admission) in &mut self.waiting {
+            let entries = entries_of(now, uid);
+            if entries.len() > admission.entries.len() {
+                admission.crowded |= !pool_changes.is_subset(&cpus_of(now, uid));
+                admission.entries = entries;
+            }
+        }
+        let newly_taken: CpuSet = arrived.iter().map(|uid| cpus_of(now, uid)).collect::<Vec<_>>().iter().collect();
+        for &uid in &arrived {
+            let own = cpus_of(now, uid);
+            // First or last of those that arrived, and before or after those that left.
+            let (first, last) = (&now.shared | &newly_taken, &now.shared | &own);
+            let mut starts = vec![&before.shared | &own, &(&before.shared - &newly_taken) | &own, first, last];
+            starts.sort_unstable();
+            starts.dedup();
+            let crowded = departed || starts.len() > 1;
+            self.waiting.insert(uid.clone(), Admission { seen, entries: entries_of(now, uid), starts, crowded });
+        }
+    }
+}
+
+impl Admission {
+    /// `None` while kubelet has yet to write some of the pod's entries.
+    fn compare(&self, uid: &PodUid, pod: &Pod, view: &NodeView, config: &KubeletConfig) -> Option<Agreement> {
+        let not_comparable = |why| Some(Agreement::NotComparable(why));
+        let Ok(mut allocator) = Allocator::new(&view.topology, config) else {
+            return not_comparable("kubelet's configuration is not one that the engine knows");
+        };
+        if !allocator.other_voices(pod).is_empty() {
+            return not_comparable("devices or the memory manager had a say");
+        }
+        if self.starts.iter().any(|start| !start.is_subset(&allocator.chooser.machine.online)) {
+            return not_comparable("a CPU has gone offline since kubelet started");
+        }
+        if pod.metadata.generation > Some(1) && self.sizes_differ(pod, &allocator) {
+            return not_comparable("the pod was resized since");
+        }
+        let versions =
+            if config.version.is_some() { vec![allocator.chooser.rules] } else { vec![Rules::V1_38, Rules::V1_36] };
+        let (mut predicted, mut exact) = (String::new(), true);
+        for (rules, start) in versions.into_iter().flat_map(|rules| self.starts.iter().map(move |start| (rules, start)))
+        {
+            allocator.chooser.rules = rules;
+            let mut draft = Draft::new(&allocator, start.clone());
+            match draft.admit(pod) {
+                Ok(holding) => {
+                    let entries: Entries = holding.entries().map(|(name, cpus)| (name.clone(), cpus.clone())).collect();
+                    if entries == self.entries {
+                        return Some(Agreement::Agreed);
+                    }
+                    if entries.keys().any(|name| !self.entries.contains_key(name)) {
+                        return None;
+                    }
+                    predicted = listed(&entries);
+                }
+                // Kubelet leaves the earlier containers' entries of a pod that it rejects halfway.
+                Err(_) if self.entries.len() < expected_entries(pod, &allocator) => return None,
+                Err(refusal) => predicted = format!("a rejection ({refusal})"),
+            }
+            exact &= draft.caveats.is_empty();
+        }
+        match (self.crowded, exact) {
+            (true, _) => not_comparable("other pods came or went at the same time"),
+            (_, false) => not_comparable("kubelet's choice depends on its patch level"),
+            _ => {
+                let detail = format!("predicted {predicted}; kubelet chose {}", listed(&self.entries));
+                Some(Agreement::Disagreed { pod: uid.clone(), detail })
+            }
+        }
+    }
+
+    fn sizes_differ(&self, pod: &Pod, allocator: &Allocator) -> bool {
+        let rule = allocator.rule(pod);
+        let wanted = |name| rule.placement(pod.container(name), None).count();
+        match pod_set_size(pod, &allocator.config) {
+            Some(size) => size != self.entries.values().collect::<CpuSet>().len(),
+            None => self.entries.iter().any(|(name, cpus)| wanted(name) != cpus.len()),
+        }
+    }
+}
+
+fn expected_entries(pod: &Pod, allocator: &Allocator) -> usize {
+    let rule = allocator.rule(pod);
+    pod.containers().filter(|&container| rule.placement(Some(container), None) != Placement::Shared).count()
+}
+
+fn entries_of(assignments: &Assignments, uid: &PodUid) -> Entries {
+    let entries = assignments.containers.get(uid).into_iter().flatten();
+    entries.map(|(name, entry)| (name.clone(), entry.cpus.clone())).collect()
+}
+
+fn cpus_of(assignments: &Assignments, uid: &PodUid) -> CpuSet {
+    entries_of(assignments, uid).values().chain(assignments.pod_sets.get(uid)).collect()
+}
+
+fn listed(entries: &Entries) -> String {
+    let each: Vec<String> = entries.iter().map(|(name, cpus)| format!("{name}={cpus}")).collect();
+    if each.is_empty() { "no exclusive CPUs".to_owned() } else { each.join(" ") }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::alloc::testing::{config, cpus, guaranteed, machine};
+    use crate::kubelet::config::{MemoryPolicy, TopologyPolicy};
+    use crate::view::Assignment;
+
+    /// A checkpoint written as `SHARED POD/CONTAINER=CPUS ...`, on a node that knows pods `a`, `b` and `two`.
+    fn view(checkpoint: &str) -> NodeView {
+        let mut words = checkpoint.split(' ');
+        let mut assignments = Assignments { shared: cpus(words.next().unwrap()), ..Assignments::default() };
+        for (key, set) in words.map(|word| word.split_once('=').unwrap()) {
+            let (pod, container) = key.split_once('/').unwrap();
+            let entry = Assignment { cpus: cpus(set), baseline: None };
+            assignments.containers.entry(pod.into()).or_default().insert(container.into(), entry);
+        }
+        let pods = [("a", "c=2"), ("b", "c=2"), ("two", "c=2 d=2")];
+        NodeView {
+            topology: machine(1, 2, 2, 2),
+            kubelet: Some(config("0", &[], TopologyPolicy::BestEffort)),
+            policy: Some(CpuPolicy::Static),
+            assignments: Some(assignments),
+            pods: pods.map(|(name, containers)| (name.into(), Arc::new(guaranteed(containers)))).into(),
+            ..NodeView::default()
+        }
+    }
+
+    /// One letter for each result: agreed, disagreed or not comparable.
+    fn letters(views: impl IntoIterator<Item = NodeView>) -> String {
+        let mut audit = Audit::default();
+        let letter = |agreement| match agreement {
+            Agreement::Agreed => 'a',
+            Agreement::Disagreed { .. } => 'd',
+            Agreement::NotComparable(_) => 'n',
+        };
+        views.into_iter().flat_map(|view| audit.advance(&view)).map(letter).collect()
+    }
+
+    #[test]
+    fn each_admission_is_counted_once() {
+        for (checkpoints, expected) in [
+            (&["0-7", "0-1,4-7 a/c=2-3", "0-1,4-7 a/c=2-3"][..], "a"),
+            (&["0-7", "0-3,6-7 a/c=4-5"], "d"),
+            (&["0-3,6-7 a/c=4-5"], ""),
+            (&["0-7", "0-1,4-7", "0-1,4-7 a/c=2-3"], "a"),
+            (&["0-7", "0-1,4-7 two/c=2-3", "0-1,6-7 two/c=2-3", "0-1,6-7 two/c=2-3 two/d=4-5"], "a"),
+            (&["0-7", "0-1,6-7 a/c=4-5 b/c=2-3"], "aa"),
+            (&["0-1,4-7 a/c=2-3", "0-3,6-7 b/c=4-5"], "a"),
+            (&["0-1,4-7 a/c=2-3", "0-5 b/c=6-7"], "n"),
+        ] {
+            assert_eq!(letters(checkpoints.iter().map(|text| view(text))), expected, "{checkpoints:?}");
+        }
+    }
+
+    #[test]
+    fn a_pod_is_waited_for_but_not_for_ever() {
+        let admitted = view("0-1,4-7 a/c=2-3");
+        let mut unknown = NodeView { pods: BTreeMap::new(), ..admitted.clone() };
+        assert_eq!(letters([view("0-7"), unknown.clone(), admitted]), "a");
+        let early = unknown.clone();
+        unknown.activity.from = crate::time::after(unknown.activity.from, 2 * PATIENCE);
+        assert_eq!(letters([view("0-7"), early, unknown]), "n");
+    }
+
+    #[test]
+    fn the_memory_manager_makes_a_prediction_unfair() {
+        let mut admitted = view("0-3,6-7 a/c=4-5");
+        admitted.kubelet.as_mut().unwrap().memory_policy = MemoryPolicy::Static;
+        assert_eq!(letters([view("0-7"), admitted]), "n");
+    }
+}

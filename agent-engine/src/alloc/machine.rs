@@ -1,0 +1,88 @@
+//! A topology indexed for allocation: the CPUs of each unit, and the units of each CPU.
+
+use std::collections::BTreeMap;
+
+use crate::cpuset::{Cpu, CpuSet};
+use crate::topology::{NumaId, Topology};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Level {
+    Numa,
+    Socket,
+    Cache,
+    Core,
+}
+
+/// A unit is named by its index within its level, which ascends with its ID.
+#[derive(Clone, Debug)]
+pub(super) struct Machine {
+    pub online: CpuSet,
+    /// The nodes that have CPUs.
+    pub node_ids: Vec<NumaId>,
+    pub distances: BTreeMap<NumaId, Vec<u32>>,
+    units: [Vec<CpuSet>; 4],
+    units_of_cpu: Vec<[usize; 4]>,
+}
+
+impl Machine {
+    pub fn new(topology: &Topology) -> Self {
+        let nodes = topology.grouped(|place| place.numa);
+        let node_ids = nodes.keys().copied().collect();
+        let units: [Vec<CpuSet>; 4] = [
+            nodes.into_values().collect(),
+            topology.grouped(|place| place.socket).into_values().collect(),
+            topology.grouped(|place| place.uncore).into_values().collect(),
+            topology.grouped(|place| place.core).into_values().collect(),
+        ];
+        let online = topology.online();
+        let mut units_of_cpu = vec![[0; 4]; online.iter().last().map_or(0, |cpu| cpu.index() + 1)];
+        for (level, units) in units.iter().enumerate() {
+            for (unit, cpus) in units.iter().enumerate() {
+                cpus.iter().for_each(|cpu| units_of_cpu[cpu.index()][level] = unit);
+            }
+        }
+        Self { online, node_ids, distances: topology.distances.clone(), units, units_of_cpu }
+    }
+
+    pub fn units(&self, level: Level) -> &[CpuSet] {
+        &self.units[level as usize]
+    }
+
+    /// The units that hold any of `cpus`, in ascending order.
+    pub fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<usize> {
+        let unit_of = |cpu: Cpu| self.units_of_cpu[cpu.index()][level as usize];
+        let mut units: Vec<usize> = (cpus & &self.online).iter().map(unit_of).collect();
+        units.dedup();
+        units.sort_unstable();
+        units.dedup();
+        units
+    }
+
+    /// Every CPU of the units that hold any of `cpus`.
+    pub fn widened(&self, level: Level, cpus: &CpuSet) -> CpuSet {
+        self.touched(level, cpus).into_iter().map(|unit| &self.units(level)[unit]).collect()
+    }
+
+    /// CPUs per unit, rounded down. Kubelet goes by this even where units differ in size.
+    pub fn average(&self, level: Level) -> usize {
+        (self.online.len() / self.units(level).len().max(1)).max(1)
+    }
+
+    /// The two levels above cores, outermost first.
+    pub fn hierarchy(&self) -> [Level; 2] {
+        if self.units(Level::Socket).len() >= self.units(Level::Numa).len() {
+            [Level::Numa, Level::Socket]
+        } else {
+            [Level::Socket, Level::Numa]
+        }
+    }
+
+    pub fn parent(&self, level: Level) -> Option<Level> {
+        let [outer, inner] = self.hierarchy();
+        match level {
+            Level::Core => Some(inner),
+            Level::Cache => Some(Level::Numa),
+            Level::Numa | Level::Socket => (level == inner).then_some(outer),
+        }
+    }
+}

@@ -1,0 +1,323 @@
+//! A node's pods and their CPUs, through admissions, resizes and removals.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::allocator::{Allocator, Draft, Holding};
+use super::eligibility::{Resource, qos_class};
+use super::policy::ConfigError;
+use super::refusal::{Caveats, Reason, Refusal};
+use super::request::{self, Load};
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerName, PodUid};
+use crate::kubelet::config::{KubeletConfig, MemoryPolicy};
+use crate::pod::{Pod, QosClass, ResourceList};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::topology::Topology;
+use crate::view::Quietness;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    /// The only outcome that changes CPUs.
+    #[default]
+    Applied,
+    /// An admission that was refused.
+    Rejected,
+    /// A resize that waits for room.
+    Deferred,
+    /// A resize that was refused, and is not retried.
+    Infeasible,
+    /// A resize that waits for its gates to be removed.
+    Gated,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Decision {
+    pub outcome: Outcome,
+    /// `None` exactly when it was applied.
+    pub refusal: Option<Refusal>,
+    /// Why kubelet might decide otherwise; empty for an exact prediction.
+    pub caveats: Caveats,
+    /// The containers that an applied resize restarts.
+    pub restarts: Vec<ContainerName>,
+}
+
+impl Decision {
+    fn refused(outcome: Outcome, refusal: Refusal) -> Self {
+        Self { outcome, refusal: Some(refusal), ..Self::default() }
+    }
+}
+
+/// A call that makes no sense for the node's state.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NodeError {
+    #[error("pod {0} is not on the node")]
+    UnknownPod(PodUid),
+    #[error("pod {0} is on the node already")]
+    DuplicatePod(PodUid),
+    #[error("CPUs {0} are not in the topology")]
+    OutsideTopology(CpuSet),
+    #[error("CPUs {0} are assigned to pod {1} already")]
+    Overlap(CpuSet, PodUid),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Tenant {
+    /// The pod with the resources that it was granted.
+    pub allocated: Pod,
+    pub load: Load,
+    pub holding: Holding,
+    pub gates: BTreeSet<Text>,
+    pub pending: Option<Pending>,
+}
+
+/// A resize that was asked for and not granted.
+#[derive(Clone, Debug)]
+pub(super) struct Pending {
+    pub desired: Pod,
+    pub load: Load,
+    pub outcome: Outcome,
+    /// Its place among the resizes that have waited.
+    since: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub(super) allocator: Allocator,
+    pub(super) shared: CpuSet,
+    pub(super) tenants: BTreeMap<PodUid, Tenant>,
+    pub(super) allocatable: ResourceList,
+    pub(super) load: Load,
+    waits: u64,
+}
+
+impl Node {
+    /// An empty node. It assigns CPUs only if `config` names the static policy, by the rules of its version.
+    pub fn new(topology: &Topology, config: &KubeletConfig) -> Result<Self, ConfigError> {
+        let allocator = Allocator::new(topology, config)?;
+        let (shared, allocatable) = (allocator.whole_pool(), ResourceList::default());
+        Ok(Self { allocator, shared, tenants: BTreeMap::new(), allocatable, load: Load::default(), waits: 0 })
+    }
+
+    /// Turns on request accounting for the CPU and memory listed.
+    pub fn set_allocatable(&mut self, allocatable: ResourceList) {
+        self.allocatable = allocatable;
+    }
+
+    /// Breaks ties toward quiet CPUs from now on. The results are then no longer kubelet's.
+    pub fn prefer_quiet(&mut self, quietness: &BTreeMap<Cpu, Quietness>) {
+        self.allocator.chooser.prefer_quiet(quietness);
+    }
+
+    pub fn shared(&self) -> &CpuSet {
+        &self.shared
+    }
+
+    pub fn reserved(&self) -> &CpuSet {
+        &self.allocator.reserved
+    }
+
+    pub fn holding(&self, pod: &PodUid) -> Option<&Holding> {
+        self.tenants.get(pod).map(|tenant| &tenant.holding)
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = (&PodUid, &Holding)> {
+        self.tenants.iter().map(|(uid, tenant)| (uid, &tenant.holding))
+    }
+
+    /// Takes a pod's CPUs as given. `allocated` is the pod with the requests that those CPUs answer.
+    pub fn restore(&mut self, uid: &PodUid, allocated: Pod, holding: Holding) -> Result<(), NodeError> {
+        self.check_absent(uid)?;
+        let cpus = holding.cpus();
+        let outside = &cpus - &self.allocator.chooser.machine.online;
+        if !outside.is_empty() {
+            return Err(NodeError::OutsideTopology(outside));
+        }
+        if !cpus.is_subset(&self.shared)
+            && let Some((other, theirs)) = self.holdings().find(|(_, theirs)| theirs.cpus().intersects(&cpus))
+        {
+            return Err(NodeError::Overlap(&theirs.cpus() & &cpus, other.clone()));
+        }
+        self.insert(uid, allocated, holding);
+        Ok(())
+    }
+
+    /// Admits a pod as kubelet would. A rejected pod is not on the node afterwards.
+    pub fn admit(&mut self, uid: &PodUid, pod: Pod) -> Result<Decision, NodeError> {
+        self.check_absent(uid)?;
+        let room = || Load::of(&pod).check_room(Load::default(), self.load, &self.allocatable);
+        if let Err(refusal) = request::check_spec(&pod).and_then(|()| room()) {
+            return Ok(Decision::refused(Outcome::Rejected, refusal));
+        }
+        let mut draft = Draft::new(&self.allocator, self.shared.clone());
+        let admitted = draft.admit(&pod);
+        let caveats = &draft.caveats | &self.allocator.other_voices(&pod);
+        Ok(match admitted {
+            Ok(holding) => {
+                self.insert(uid, pod, holding);
+                Decision { caveats, ..Decision::default() }
+            }
+            Err(refusal) => Decision { caveats, ..Decision::refused(Outcome::Rejected, refusal) },
+        })
+    }
+
+    /// Resizes a pod to the resources in `desired`, whole or not at all. The request takes the place of any that was
+    /// waiting, unless the API server would have refused it.
+    pub fn resize(&mut self, uid: &PodUid, desired: Pod) -> Result<Decision, NodeError> {
+        let tenant = self.tenant(uid)?;
+        if let Err(refusal) = request::check_change(&tenant.allocated, &desired) {
+            return Ok(Decision::refused(Outcome::Infeasible, refusal));
+        }
+        self.attempt(uid, desired)
+    }
+
+    /// Frees a pod's CPUs. False if it was not on the node.
+    pub fn remove(&mut self, uid: &PodUid) -> bool {
+        let Some(tenant) = self.tenants.remove(uid) else { return false };
+        self.shared |= &(&tenant.holding.cpus() & &self.allocator.whole_pool());
+        self.load = self.load.minus(tenant.load);
+        true
+    }
+
+    /// Replaces a pod's resize gates, which start as its annotation has them.
+    pub fn set_gates(&mut self, uid: &PodUid, gates: impl IntoIterator<Item = Text>) -> Result<(), NodeError> {
+        self.tenant_mut(uid)?.gates = gates.into_iter().collect();
+        Ok(())
+    }
+
+    /// Tries the deferred resizes and those whose gates are gone, in kubelet's order, until none moves. Returns those
+    /// whose outcome changed.
+    pub fn retry(&mut self) -> Vec<(PodUid, Decision)> {
+        let mut changed = Vec::new();
+        loop {
+            let already = changed.len();
+            let mut queue: Vec<_> =
+                self.tenants.iter().filter_map(|(uid, tenant)| Some((tenant.turn()?, uid.clone()))).collect();
+            queue.sort_unstable();
+            for (_, uid) in queue {
+                changed.extend(self.retry_one(&uid).map(|decision| (uid, decision)));
+            }
+            if changed.len() == already {
+                return changed;
+            }
+        }
+    }
+
+    fn retry_one(&mut self, uid: &PodUid) -> Option<Decision> {
+        let tenant = self.tenants.get(uid)?;
+        let pending = tenant.pending.as_ref()?;
+        let room = pending.load.check_room(tenant.load, self.load.minus(tenant.load), &self.allocatable);
+        if pending.outcome == Outcome::Deferred && room.is_err() {
+            return None;
+        }
+        self.attempt(uid, pending.desired.clone()).ok()
+    }
+
+    fn attempt(&mut self, uid: &PodUid, desired: Pod) -> Result<Decision, NodeError> {
+        let tenant = self.tenant(uid)?;
+        let allocated = &tenant.allocated;
+        let mut draft = Draft::new(&self.allocator, self.shared.clone());
+        let result = if !Resource::BOTH.into_iter().any(|resource| request::changes(allocated, &desired, resource)) {
+            Ok(tenant.holding.clone())
+        } else if tenant.gates.is_empty() {
+            self.fit(tenant, &desired, &mut draft, self.load)
+        } else {
+            let gates: Vec<String> = tenant.gates.iter().map(Text::to_string).collect();
+            Err(Refusal::new(Reason::ResizeGates, format!("the resize waits for its gates: {}", gates.join(", "))))
+        };
+        let (shared, caveats) = (draft.shared, &draft.caveats | &self.allocator.other_voices(&desired));
+        let (restarts, load, waits) = (request::restarts(allocated, &desired), Load::of(&desired), self.waits);
+        let tenant = self.tenant_mut(uid)?;
+        match result {
+            Ok(holding) => {
+                let released = std::mem::replace(&mut tenant.load, load);
+                (tenant.allocated.spec, tenant.holding, tenant.pending) = (desired.spec, holding, None);
+                (self.shared, self.load) = (shared, self.load.minus(released).plus(load));
+                Ok(Decision { caveats, restarts, ..Decision::default() })
+            }
+            Err(refusal) => {
+                let outcome = match refusal.reason {
+                    Reason::ResizeGates => Outcome::Gated,
+                    Reason::NodeFull => Outcome::Deferred,
+                    _ => Outcome::Infeasible,
+                };
+                let earlier = tenant.pending.take().filter(|pending| pending.outcome == outcome);
+                tenant.pending =
+                    Some(Pending { desired, load, outcome, since: earlier.map_or(waits, |pending| pending.since) });
+                self.waits += 1;
+                let caveats = if refusal.reason == Reason::TopologyAffinity { caveats } else { Caveats::new() };
+                Ok(Decision { caveats, ..Decision::refused(outcome, refusal) })
+            }
+        }
+    }
+
+    /// What the pod would hold after the resize, on the draft's pool and with `load` requested on the node in all.
+    pub(super) fn fit(
+        &self,
+        tenant: &Tenant,
+        desired: &Pod,
+        draft: &mut Draft<'_>,
+        load: Load,
+    ) -> Result<Holding, Refusal> {
+        Load::of(desired).check_room(tenant.load, load.minus(tenant.load), &self.allocatable)?;
+        if self.allocator.config.memory_policy == MemoryPolicy::Static
+            && qos_class(desired) == QosClass::Guaranteed
+            && request::changes(&tenant.allocated, desired, Resource::Memory)
+        {
+            let message = "a Guaranteed pod's memory cannot be resized under the static memory manager";
+            return Err(Refusal::new(Reason::StaticMemoryManager, message));
+        }
+        draft.resize(&tenant.allocated, desired, &tenant.holding)
+    }
+
+    fn insert(&mut self, uid: &PodUid, allocated: Pod, holding: Holding) {
+        let (load, gates) = (Load::of(&allocated), allocated.resize_gates().collect());
+        self.shared -= &holding.cpus();
+        self.load = self.load.plus(load);
+        self.tenants.insert(uid.clone(), Tenant { allocated, load, holding, gates, pending: None });
+    }
+
+    fn check_absent(&self, uid: &PodUid) -> Result<(), NodeError> {
+        if self.tenants.contains_key(uid) { Err(NodeError::DuplicatePod(uid.clone())) } else { Ok(()) }
+    }
+
+    pub(super) fn tenant(&self, uid: &PodUid) -> Result<&Tenant, NodeError> {
+        self.tenants.get(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
+    }
+
+    pub(super) fn tenant_mut(&mut self, uid: &PodUid) -> Result<&mut Tenant, NodeError> {
+        self.tenants.get_mut(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
+    }
+}
+
+impl Tenant {
+    pub fn priority(&self) -> i32 {
+        self.allocated.spec.priority.unwrap_or(0)
+    }
+
+    /// Its place in the queue of retries, if it is in it.
+    fn turn(&self) -> Option<(impl Ord + use<>, u64)> {
+        let pending = self.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible)?;
+        self.gates.is_empty().then(|| (resize_order(&self.allocated, &pending.desired), pending.since))
+    }
+}
+
+/// Kubelet's order for pending resizes: those that raise no request, then by priority, then Guaranteed pods. Equal
+/// ones go by how long they have waited.
+pub fn resize_order(allocated: &Pod, desired: &Pod) -> impl Ord + use<> {
+    let (from, to) = (Load::of(allocated), Load::of(desired));
+    let raises = Resource::BOTH.into_iter().any(|resource| to.get(resource) > from.get(resource));
+    (raises, Reverse(allocated.spec.priority.unwrap_or(0)), qos_class(allocated) != QosClass::Guaranteed)
+}
+
+/// The pod with one container's CPU request set to `cpus`, and its limit too where the two go together.
+pub fn with_cpus(pod: &Pod, container: &ContainerName, cpus: Quantity) -> Option<Pod> {
+    let mut pod = pod.clone();
+    Resource::Cpu.set(request::resources_mut(&mut pod, container)?, cpus);
+    Some(pod)
+}

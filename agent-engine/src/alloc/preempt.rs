@@ -1,0 +1,183 @@
+//! Advice for a resize that does not fit: the fewest pods of lower priority whose removal would let it through.
+//!
+//! The search deepens one pod at a time and asks the allocator itself, so the topology is obeyed. A branch is dropped
+//! when the resize would fail even with the largest remaining pods gone from every NUMA node at once.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::admit::{lasting_count, members};
+use super::allocator::Draft;
+use super::eligibility::{PodRule, Resource};
+use super::machine::Level;
+use super::node::{Node, Outcome, Tenant};
+use super::request::Load;
+use crate::cpuset::CpuSet;
+use crate::ids::PodUid;
+use crate::pod::Pod;
+
+/// Trial resizes before settling for a set from which no pod can be spared.
+const TRIAL_LIMIT: usize = 1_500;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Victims {
+    pub pods: Vec<PodUid>,
+    /// False if the search was cut short. Each pod is then needed, but a smaller set may exist.
+    pub smallest: bool,
+}
+
+/// What removing some pods frees.
+#[derive(Clone, Default)]
+struct Freed {
+    cpus: CpuSet,
+    load: Load,
+}
+
+impl Freed {
+    fn and(&self, other: &Self) -> Self {
+        Self { cpus: &self.cpus | &other.cpus, load: self.load.plus(other.load) }
+    }
+}
+
+struct Candidate<'a> {
+    uid: &'a PodUid,
+    frees: Freed,
+    /// Its CPUs on each NUMA node.
+    by_node: Vec<usize>,
+}
+
+struct Search<'a> {
+    node: &'a Node,
+    tenant: &'a Tenant,
+    desired: &'a Pod,
+    /// Lowest priority first.
+    candidates: Vec<Candidate<'a>>,
+    /// For each NUMA node, the candidates with CPUs there, largest first.
+    largest: Vec<Vec<usize>>,
+    /// How many more CPUs must be free, wherever they are.
+    shortfall: usize,
+    trials: usize,
+}
+
+impl Node {
+    /// For a pod whose latest resize was deferred or infeasible. `None` if removing pods would not help.
+    pub fn victims(&self, uid: &PodUid) -> Option<Victims> {
+        let tenant = self.tenants.get(uid)?;
+        let desired = &tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Gated)?.desired;
+        let mut search = Search::new(self, tenant, desired);
+        let everyone: Vec<usize> = (0..search.candidates.len()).collect();
+        if !search.fits(&search.freed_by(&everyone)) || search.fits(&Freed::default()) {
+            return None;
+        }
+        let found = (1..=everyone.len()).find_map(|size| search.extend(&Freed::default(), 0, size));
+        let smallest = found.is_some();
+        let mut chosen = found.unwrap_or_else(|| search.pared_down(everyone));
+        chosen.sort_unstable();
+        Some(Victims { pods: chosen.into_iter().map(|index| search.candidates[index].uid.clone()).collect(), smallest })
+    }
+}
+
+impl<'a> Search<'a> {
+    fn new(node: &'a Node, tenant: &'a Tenant, desired: &'a Pod) -> Self {
+        let nodes = node.allocator.chooser.machine.units(Level::Numa);
+        let mut lower: Vec<_> = node.tenants.iter().collect();
+        lower.retain(|(_, other)| other.priority() < tenant.priority() && !other.allocated.is_static());
+        lower.sort_by_key(|(_, other)| (other.priority(), Reverse(other.load)));
+        let candidate = |(uid, other): (&'a PodUid, &Tenant)| {
+            let cpus = &other.holding.cpus() - &node.allocator.reserved;
+            let by_node = nodes.iter().map(|unit| unit.count_common(&cpus)).collect();
+            // Only what is accounted for tells candidates apart.
+            let counted =
+                |resource: Resource| node.allocatable.0.get(resource.name()).map(|_| other.load.get(resource));
+            Candidate {
+                uid,
+                by_node,
+                frees: Freed { cpus, load: Load::from_fn(|resource| counted(resource).unwrap_or_default()) },
+            }
+        };
+        let mut candidates: Vec<_> = lower.into_iter().map(candidate).collect();
+        candidates.retain(|candidate| !candidate.frees.cpus.is_empty() || candidate.frees.load != Load::default());
+        let largest_on = |unit: usize| {
+            let mut there: Vec<usize> =
+                (0..candidates.len()).filter(|&index| candidates[index].by_node[unit] > 0).collect();
+            there.sort_by_key(|&index| Reverse(candidates[index].by_node[unit]));
+            there
+        };
+        let wanted = match node.allocator.rule(desired) {
+            PodRule::PodSet(size) => size,
+            rule => lasting_count(&members(desired, rule)),
+        };
+        let shortfall =
+            wanted.saturating_sub(tenant.holding.cpus().len() + (&node.shared - &node.allocator.reserved).len());
+        let largest = (0..nodes.len()).map(largest_on).collect();
+        Self { node, tenant, desired, candidates, largest, shortfall, trials: 0 }
+    }
+
+    fn freed_by(&self, chosen: &[usize]) -> Freed {
+        chosen.iter().fold(Freed::default(), |freed, &index| freed.and(&self.candidates[index].frees))
+    }
+
+    fn fits(&self, freed: &Freed) -> bool {
+        let mut draft = Draft::new(&self.node.allocator, &self.node.shared | &freed.cpus);
+        self.node.fit(self.tenant, self.desired, &mut draft, self.node.load.minus(freed.load)).is_ok()
+    }
+
+    /// Adds `more` of the candidates from index `from` on, so that the resize fits.
+    fn extend(&mut self, freed: &Freed, from: usize, more: usize) -> Option<Vec<usize>> {
+        self.trials += 1;
+        if self.trials > TRIAL_LIMIT || !self.could_fit(freed, from, more) {
+            return None;
+        }
+        if more == 0 {
+            return Some(Vec::new());
+        }
+        let mut tried = BTreeSet::new();
+        (from..self.candidates.len()).find_map(|index| {
+            let Candidate { frees, by_node, .. } = &self.candidates[index];
+            // A pod just like one already tried in this place would fare the same.
+            if self.trials > TRIAL_LIMIT || !tried.insert((by_node.clone(), frees.load)) {
+                return None;
+            }
+            let mut chosen = self.extend(&freed.and(frees), index + 1, more - 1)?;
+            chosen.push(index);
+            Some(chosen)
+        })
+    }
+
+    fn could_fit(&self, freed: &Freed, from: usize, more: usize) -> bool {
+        let remaining = || self.candidates[from..].iter().map(|candidate| &candidate.frees);
+        if freed.cpus.len() + sum_of_largest(remaining().map(|frees| frees.cpus.len()), more) < self.shortfall {
+            return false;
+        }
+        let load = Load::from_fn(|resource| sum_of_largest(remaining().map(|frees| frees.load.get(resource)), more));
+        let mut cpus = CpuSet::new();
+        for (unit, largest) in self.node.allocator.chooser.machine.units(Level::Numa).iter().zip(&self.largest) {
+            for &index in largest.iter().filter(|&&index| index >= from).take(more) {
+                cpus |= &(unit & &self.candidates[index].frees.cpus);
+            }
+        }
+        self.fits(&freed.and(&Freed { cpus, load }))
+    }
+
+    /// Spares each pod that is not needed, highest priority first.
+    fn pared_down(&self, mut chosen: Vec<usize>) -> Vec<usize> {
+        let mut freed = self.freed_by(&chosen);
+        for position in (0..chosen.len()).rev() {
+            let spared = &self.candidates[chosen[position]].frees;
+            let without = Freed { cpus: &freed.cpus - &spared.cpus, load: freed.load.minus(spared.load) };
+            if self.fits(&without) {
+                freed = without;
+                chosen.remove(position);
+            }
+        }
+        chosen
+    }
+}
+
+fn sum_of_largest<T: Ord + std::iter::Sum>(amounts: impl Iterator<Item = T>, count: usize) -> T {
+    let mut amounts: Vec<T> = amounts.collect();
+    amounts.sort_unstable();
+    amounts.into_iter().rev().take(count).sum()
+}

@@ -1,0 +1,79 @@
+//! Why a request was refused, and why a prediction may not be what kubelet does.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::Serialize;
+use strum::{Display, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    NotEnoughCpus,
+    SmtAlignment,
+    TopologyAffinity,
+    BelowBaseline,
+    BaselineNotSubset,
+    SharedToExclusive,
+    ExclusiveToShared,
+    /// The CPUs of an init container that has run to its end.
+    InitContainer,
+    /// The count of a container's exclusive CPUs in a pod with pod-level resources.
+    PodLevelResources,
+    EmptyPodSharedPool,
+    ExceedsPodBudget,
+    /// More than the node has.
+    ExceedsAllocatable,
+    /// More than other pods' requests leave.
+    NodeFull,
+    QosChange,
+    /// The API server would not accept it, for a cause other than those above.
+    Invalid,
+    StaticMemoryManager,
+    /// Kubelet's own distribution across NUMA nodes fails, by a defect fixed in 1.38.
+    AccountingError,
+    ResizeGates,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub reason: Reason,
+    /// In an operator's words, with names already escaped.
+    pub message: String,
+}
+
+impl Refusal {
+    pub(super) fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    /// Puts a subject before a message that is a predicate, such as "needs 4 CPUs".
+    pub(super) fn of(self, subject: impl fmt::Display) -> Self {
+        Self { message: format!("{subject} {}", self.message), ..self }
+    }
+}
+
+/// Why kubelet may choose otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
+pub enum Caveat {
+    #[strum(to_string = "the pod asks for devices, whose NUMA nodes also steer the topology manager")]
+    Devices,
+    #[strum(to_string = "the static memory manager also steers the topology manager")]
+    MemoryManager,
+    #[strum(to_string = "kubelet before 1.38 overwrites its best choice of NUMA nodes here; \
+        this is the overwritten choice, which a patched kubelet would not make")]
+    OverwrittenWinner,
+    #[strum(to_string = "kubelet before 1.38 hangs on this admission; this is the choice of a patched kubelet")]
+    KubeletHangs,
+    #[strum(to_string = "there are too many combinations of NUMA nodes to try them all; this is the best one found")]
+    SearchCut,
+}
+
+pub type Caveats = BTreeSet<Caveat>;
+
+/// Such as `1 CPU` or `4 CPUs`.
+pub(super) fn cpus_phrase(count: usize) -> String {
+    format!("{count} CPU{}", if count == 1 { "" } else { "s" })
+}

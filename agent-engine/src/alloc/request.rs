@@ -1,0 +1,206 @@
+//! A pod's requests apart from any CPU's identity: what the API server accepts, what the node has room for, and
+//! which containers a change restarts.
+
+use super::eligibility::{Resource, class_of_spec, qos_class};
+use super::refusal::{Reason, Refusal};
+use crate::ids::ContainerName;
+use crate::pod::{ContainerRole, ContainerSpec, Pod, ResizeRestart, ResourceList, Resources};
+use crate::quantity::Quantity;
+
+/// What a pod, or all of them, count for against the node's allocatable CPU and memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Load([Quantity; 2]);
+
+impl Load {
+    pub fn of(pod: &Pod) -> Self {
+        Self::from_fn(|resource| {
+            let overhead = pod.spec.overhead.0.get(resource.name()).copied().unwrap_or_default();
+            resource.pod_request(pod).unwrap_or_else(|| resource.containers_request(pod)) + overhead
+        })
+    }
+
+    pub fn from_fn(amount: impl FnMut(Resource) -> Quantity) -> Self {
+        Self(Resource::BOTH.map(amount))
+    }
+
+    pub fn get(self, resource: Resource) -> Quantity {
+        self.0[resource as usize]
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self::from_fn(|resource| self.get(resource) + other.get(resource))
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
+    }
+
+    /// Whether a pod can go from `current` to this, beside pods that request `others`.
+    pub fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
+        let rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));
+        let limited = rising.filter_map(|resource| Some((resource, *allocatable.0.get(resource.name())?)));
+        let refuse = |reason, resource, room: String| {
+            Err(Refusal::new(reason, format!("the pod requests {} of {resource}, {room}", self.get(resource))))
+        };
+        if let Some((resource, total)) = limited.clone().find(|&(resource, total)| self.get(resource) > total) {
+            return refuse(
+                Reason::ExceedsAllocatable,
+                resource,
+                format!("and the whole node has only {total} allocatable"),
+            );
+        }
+        for (resource, total) in limited {
+            let left = total.saturating_sub(others.get(resource));
+            if self.get(resource) > left {
+                return refuse(
+                    Reason::NodeFull,
+                    resource,
+                    format!("and other pods leave only {left} of the node's {total}"),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Resource {
+    /// Sets the request. A limit follows it if the two were equal, or if it would be exceeded.
+    pub(super) fn set(self, resources: &mut Resources, amount: Quantity) {
+        let request = self.request(resources);
+        if let Some(limit) =
+            resources.limits.0.get_mut(self.name()).filter(|limit| **limit == request || **limit < amount)
+        {
+            *limit = amount;
+        }
+        resources.requests.0.insert(self.name().into(), amount);
+    }
+
+    fn of(self, resources: &Resources) -> (Quantity, Quantity) {
+        (self.request(resources), self.limit(resources))
+    }
+}
+
+pub(super) fn resources_mut<'a>(pod: &'a mut Pod, name: &ContainerName) -> Option<&'a mut Resources> {
+    let mut specs = pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers);
+    specs.find(|spec| spec.name == *name).map(|spec| &mut spec.resources)
+}
+
+fn resizable(pod: &Pod) -> impl Iterator<Item = &ContainerSpec> {
+    pod.spec.init_containers.iter().chain(&pod.spec.containers)
+}
+
+/// The API server's checks on any pod's resources.
+pub(super) fn check_spec(pod: &Pod) -> Result<(), Refusal> {
+    let over_limit = |resource: Resource, request: Quantity, resources: &Resources| {
+        resources.limits.0.get(resource.name()).copied().filter(|&limit| request > limit)
+    };
+    let over_budget = |message: String| Err(Refusal::new(Reason::ExceedsPodBudget, message));
+    for resource in Resource::BOTH {
+        for ContainerSpec { name, resources, .. } in resizable(pod) {
+            let (request, own_limit) = resource.of(resources);
+            if let Some(limit) = over_limit(resource, request, resources) {
+                let message = format!("container {name} requests {request} of {resource}, above its limit of {limit}");
+                return Err(Refusal::new(Reason::Invalid, message));
+            }
+            if let Some(limit) = pod.spec.resources.as_ref().and_then(|budget| over_limit(resource, own_limit, budget))
+            {
+                return over_budget(format!(
+                    "container {name} has a {resource} limit of {own_limit}, above the pod's {limit}"
+                ));
+            }
+        }
+        let (Some(budget), Some(request)) = (&pod.spec.resources, resource.pod_request(pod)) else { continue };
+        let total = resource.containers_request(pod);
+        if total > request {
+            return over_budget(format!("the containers request {total} of {resource}, above the pod's {request}"));
+        }
+        if let Some(limit) = over_limit(resource, request, budget) {
+            return over_budget(format!(
+                "the pod requests {request} of {resource}, above its pod-level limit of {limit}"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The API server's checks on a resize.
+pub(super) fn check_change(allocated: &Pod, desired: &Pod) -> Result<(), Refusal> {
+    let invalid = |message: &str| Err(Refusal::new(Reason::Invalid, message));
+    if allocated.is_static() {
+        return invalid("a static pod cannot be resized");
+    }
+    let shape = |pod: &Pod| {
+        let kept = pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral);
+        kept.map(|(role, spec)| (role, spec.name.clone())).collect::<Vec<_>>()
+    };
+    if shape(allocated) != shape(desired) {
+        return invalid("a resize cannot add, remove or reorder containers");
+    }
+    let (from, to) = (qos_class(allocated), class_of_spec(desired));
+    if from != to {
+        return Err(Refusal::new(
+            Reason::QosChange,
+            format!("a resize cannot change the QoS class, here from {from} to {to}"),
+        ));
+    }
+    let none = Resources::default();
+    let budgets = [allocated, desired].map(|pod| pod.spec.resources.as_ref().unwrap_or(&none));
+    let containers = resizable(allocated).zip(resizable(desired)).map(|(old, new)| [&old.resources, &new.resources]);
+    for [old, new] in containers.chain([budgets]) {
+        let dropped = |(old, new): (Quantity, Quantity)| old > Quantity::ZERO && new == Quantity::ZERO;
+        let drops = |resource: Resource| {
+            dropped((resource.request(old), resource.request(new)))
+                || dropped((resource.limit(old), resource.limit(new)))
+        };
+        if Resource::BOTH.into_iter().any(drops) {
+            return invalid("a resize cannot remove a request or a limit");
+        }
+        let others = |resources: &Resources| {
+            let mut all = resources.requests.0.clone();
+            all.extend(resources.limits.0.clone());
+            all.retain(|name, _| Resource::BOTH.iter().all(|resource| resource.name() != name.raw()));
+            all
+        };
+        if others(old) != others(new) {
+            return invalid("a resize can change only CPU and memory");
+        }
+    }
+    check_spec(desired)
+}
+
+/// Each container's request and limit, and the pod's, before and after.
+fn pairs(allocated: &Pod, desired: &Pod, resource: Resource) -> impl Iterator<Item = [(Quantity, Quantity); 2]> {
+    let budget = move |pod: &Pod| pod.spec.resources.as_ref().map(|budget| resource.of(budget)).unwrap_or_default();
+    let containers = resizable(allocated).zip(resizable(desired));
+    containers
+        .map(move |(old, new)| [old, new].map(|spec| resource.of(&spec.resources)))
+        .chain([[allocated, desired].map(budget)])
+}
+
+pub(super) fn changes(allocated: &Pod, desired: &Pod, resource: Resource) -> bool {
+    pairs(allocated, desired, resource).any(|[old, new]| old != new)
+}
+
+/// The containers whose `resizePolicy` restarts them for this change.
+pub(super) fn restarts(allocated: &Pod, desired: &Pod) -> Vec<ContainerName> {
+    // A container with no limit of its own is held to the pod's.
+    let applied =
+        |pod: &Pod, spec: &ContainerSpec, resource: Resource| match (resource.of(&spec.resources), &pod.spec.resources)
+        {
+            ((request, Quantity::ZERO), Some(budget)) => (request, resource.limit(budget)),
+            (own, _) => own,
+        };
+    let restarted = allocated.containers().zip(desired.containers()).filter(|((role, old), (_, new))| {
+        let asks = |resource: Resource| {
+            let mut rules = old.resize_policy.iter().chain(&new.resize_policy);
+            rules.any(|rule| {
+                rule.resource_name.raw() == resource.name() && rule.restart_policy == ResizeRestart::RestartContainer
+            })
+        };
+        matches!(role, ContainerRole::App | ContainerRole::Sidecar)
+            && Resource::BOTH
+                .into_iter()
+                .any(|resource| asks(resource) && applied(allocated, old, resource) != applied(desired, new, resource))
+    });
+    restarted.map(|((_, spec), _)| spec.name.clone()).collect()
+}
