@@ -55,6 +55,15 @@ impl Options {
     pub fn is_on(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|value| matches!(value.raw(), "1" | "t" | "T" | "true" | "TRUE" | "True"))
     }
+
+    /// The option as a span such as `5s`.
+    pub fn span(&self, name: &str) -> Option<Duration> {
+        go_duration(self.0.get(name)?.raw())
+    }
+}
+
+pub(super) fn go_duration(text: &str) -> Option<Duration> {
+    if text == "0" { "0s" } else { text }.parse::<jiff::SignedDuration>().ok()?.try_into().ok()
 }
 
 /// A Kubernetes release, such as 1.34.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value};
 
-use super::config::{KubeletConfig, Options};
+use super::config::{KubeletConfig, Options, go_duration};
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::Duration;
@@ -196,8 +196,7 @@ impl FromStr for Period {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let span = if text == "0" { "0s" } else { text }.parse::<jiff::SignedDuration>();
-        span.ok().and_then(|span| span.try_into().ok()).map(Self).ok_or("expected a span such as 10s")
+        go_duration(text).map(Self).ok_or("expected a span such as 10s")
     }
 }
 
