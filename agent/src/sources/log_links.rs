@@ -20,21 +20,29 @@ pub fn dir(log_dir: &Path) -> PathBuf {
 }
 
 pub fn read(log_dir: &Path) -> Result<BTreeMap<ContainerId, Subject>, InputError> {
-    let advice = "set --log-dir (chart value logDir) to the directory above kubelet's container log links";
+    read_wanted(log_dir, |_| true)
+}
+
+/// Follows only the links of the containers that `is_wanted` picks.
+pub fn read_wanted(
+    log_dir: &Path,
+    is_wanted: impl Fn(&ContainerId) -> bool,
+) -> Result<BTreeMap<ContainerId, Subject>, InputError> {
+    let advice = "mount the host's /var/log/containers and set --log-dir to the directory above it";
     let links = list(&dir(log_dir)).map_err(|error| advise(&error, advice))?;
-    Ok(links.iter().filter_map(|link| parse(&link.path())).collect())
+    Ok(links.iter().filter_map(|link| parse(&link.path(), &is_wanted)).collect())
 }
 
 /// `None` for anything else in the directory, and for a name so long that kubelet cut the ID short.
-fn parse(link: &Path) -> Option<(ContainerId, Subject)> {
+fn parse(link: &Path, is_wanted: impl Fn(&ContainerId) -> bool) -> Option<(ContainerId, Subject)> {
     let name = link.file_name()?.to_str()?.strip_suffix(".log")?;
-    let id = name.rsplit('-').next().filter(|id| is_container_id(id))?;
+    let id = name.rsplit('-').next().filter(|id| is_container_id(id)).map(ContainerId::from).filter(is_wanted)?;
     let target = fs::read_link(link).ok()?;
     let mut upwards = target.to_str()?.rsplit('/').skip(1);
     let container = upwards.next()?.into();
     let mut pod = upwards.next()?.splitn(3, '_');
     let (namespace, pod, pod_uid) = (pod.next()?.into(), pod.next()?.into(), pod.next()?.into());
-    Some((id.into(), Subject { namespace, pod, container, pod_uid }))
+    Some((id, Subject { namespace, pod, container, pod_uid }))
 }
 
 #[cfg(test)]
@@ -55,5 +63,6 @@ mod tests {
             pod_uid: "12-ab".into(),
         };
         assert_eq!(read(tree.root()).unwrap(), [(id.into(), subject)].into());
+        assert!(read_wanted(tree.root(), |_| false).unwrap().is_empty());
     }
 }

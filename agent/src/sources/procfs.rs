@@ -18,6 +18,7 @@ const STAT_LIMIT: SizeLimit = SizeLimit::mib(4);
 const INTERRUPTS_LIMIT: SizeLimit = SizeLimit::mib(128);
 const TASK_FILE_LIMIT: SizeLimit = SizeLimit::mib(2);
 /// Fields of `/proc/PID/stat`, numbered as in proc(5).
+const PARENT_FIELD: usize = 4;
 pub(super) const START_TIME_FIELD: usize = 22;
 const LAST_CPU_FIELD: usize = 39;
 
@@ -77,8 +78,7 @@ pub fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, In
 }
 
 pub fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
-    // `/proc/TID/stat` would sum over every thread of the process.
-    let dir = proc_root.join(format!("{thread}/task/{thread}"));
+    let dir = thread_dir(proc_root, thread);
     let schedstat = dir.join("schedstat");
     let queued = read_task_file(&schedstat)?.split(' ').nth(1).and_then(|nanos| nanos.parse().ok());
     let queued = queued.ok_or_else(|| InputError::invalid(&schedstat, "it has no waiting time"))?;
@@ -97,12 +97,25 @@ pub fn mount_namespace(proc_root: &Path, pid: Pid) -> Result<MountNamespace, Inp
     fs::metadata(&path).map(|namespace| MountNamespace(namespace.ino())).map_err(|error| InputError::io(&path, error))
 }
 
+pub fn processes(proc_root: &Path) -> Result<Vec<Pid>, InputError> {
+    Ok(numbered(proc_root, "")?.into_iter().map(Pid).collect())
+}
+
+pub fn parent(proc_root: &Path, pid: Pid) -> Result<Pid, InputError> {
+    stat_field(&thread_dir(proc_root, pid), PARENT_FIELD).map(Pid)
+}
+
 pub fn threads_of(proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
     Ok(numbered(&task_dir(proc_root, pid).join("task"), "")?.into_iter().map(Pid).collect())
 }
 
 pub(super) fn task_dir(proc_root: &Path, pid: Pid) -> PathBuf {
     proc_root.join(pid.to_string())
+}
+
+/// Its `stat` is for the one thread, where `/proc/TID/stat` sums over every thread of the process.
+fn thread_dir(proc_root: &Path, thread: Pid) -> PathBuf {
+    proc_root.join(format!("{thread}/task/{thread}"))
 }
 
 /// A task chooses its own name and arguments, which need not be UTF-8.
@@ -157,6 +170,7 @@ mod tests {
         let thread = thread(tree.root(), Pid(7)).unwrap();
         assert_eq!((thread.queued.as_nanos(), thread.last_cpu.index()), (1500, LAST_CPU_FIELD));
         assert_eq!(mask(tree.root(), Pid(7)).unwrap().to_string(), "2-3");
+        assert_eq!(parent(tree.root(), Pid(7)).unwrap(), Pid(4));
         assert_eq!(threads_of(tree.root(), Pid(7)).unwrap(), [Pid(7)]);
     }
 }

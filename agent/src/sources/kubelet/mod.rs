@@ -14,8 +14,7 @@ use agent_engine::kubelet::settings::Flags;
 
 pub use self::config::{ConfigError, read_config};
 use self::files::Files;
-use super::numbered;
-use super::procfs::{START_TIME_FIELD, read_task_file, stat_field, status_field, task_dir};
+use super::procfs::{START_TIME_FIELD, processes, read_task_file, stat_field, status_field, task_dir};
 use crate::input::InputError;
 
 /// The process that kubelet runs in. A restart gives an unequal value.
@@ -39,7 +38,7 @@ enum Program {
 
 /// Reads the name of every process, so call it again only once [`Kubelet::is_running`] says no.
 pub fn find(proc_root: &Path) -> Option<Kubelet> {
-    let candidates = numbered(proc_root, "").ok()?.into_iter().filter_map(|pid| examine(proc_root, Pid(pid)));
+    let candidates = processes(proc_root).ok()?.into_iter().filter_map(|pid| examine(proc_root, pid));
     // The oldest, since someone may be running `kubelet --version`.
     candidates.min_by_key(|kubelet| kubelet.started)
 }
