@@ -5,6 +5,7 @@ mod inspect;
 pub mod output;
 mod predict;
 mod stored;
+mod table;
 mod watch;
 
 use std::io::{self, Write};

@@ -1,0 +1,213 @@
+//! The checks that `doctor` makes, with the agent's own readers.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
+use agent_engine::kubelet::refusal;
+use agent_engine::view::{Mode, Source, SourceState};
+
+use super::Check;
+use super::Health::{self, Failed, Warning};
+use crate::cli::flags::NodeFlags;
+use crate::probes::{Hierarchy, ProbeSetup, Probes};
+use crate::server::client;
+use crate::sources::cgroups::{Cgroupfs, Version};
+use crate::sources::checkpoint::{self, Checkpoint};
+use crate::sources::{allocated, api, kubelet, log_links, pod_resources, pods, topology};
+
+const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
+
+pub async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<Check> {
+    let process = kubelet::find(&flags.proc_root);
+    let config = kubelet::read_config(process.as_ref(), flags.kubelet_config.as_deref());
+    let checkpoint = checkpoint::read(&flags.kubelet_dir).map_err(|error| {
+        let elsewhere = process.as_ref().and_then(kubelet::Kubelet::root_dir).filter(|dir| *dir != flags.kubelet_dir);
+        let hint = elsewhere.map(|dir| format!(" (the running kubelet uses {})", dir.display()));
+        format!("{error}{}", hint.unwrap_or_default())
+    });
+    let cgroupfs = Cgroupfs::open(&flags.cgroup_root).map_err(|error| error.to_string());
+    let containers = cgroupfs.clone().and_then(|cgroupfs| count_containers(&cgroupfs, checkpoint.as_ref().ok()));
+
+    let mut checks = vec![
+        Check::new(Source::Topology.into(), describe_topology(&flags.sys_root), UNKNOWN),
+        Check::new(Source::Cgroups.into(), containers, UNKNOWN),
+        Check::new(Source::Checkpoint.into(), checkpoint.as_ref().map(describe_checkpoint), UNKNOWN),
+        Check::new(
+            Source::KubeletConfig.into(),
+            config.as_ref().map(describe_config),
+            (
+                Warning,
+                "findings that depend on kubelet's settings are skipped, and the settle window assumes its defaults",
+            ),
+        ),
+    ];
+    if let Ok(checkpoint) = &checkpoint {
+        checks.push(policy(checkpoint.policy, mode));
+        if let Ok(online) = topology::online(&flags.sys_root) {
+            let reason = refusal(&checkpoint.assignments, checkpoint.policy, config.as_ref().ok(), &online);
+            let mend = "kubelet will not start again until this is mended, or the node is drained and the file deleted";
+            let outcome = reason.map_or(Ok("kubelet would accept its checkpoint"), Err);
+            checks.push(Check::new("kubelet_restart", outcome, (Warning, mend)));
+        }
+    }
+    checks.extend(config.as_ref().ok().and_then(|config| cfs_quota(config, mode)));
+    checks.extend(probes(flags, cgroupfs.ok().as_ref()));
+    checks.extend(names(flags, mode).await);
+    checks.extend(witnesses(&flags.kubelet_dir).await);
+    let agent = client::status(state_dir).map(|status| format!("running in mode {}", status.mode));
+    checks.push(Check::new("agent", agent, (Warning, "nothing is watching this node")));
+    checks
+}
+
+fn describe_topology(sys_root: &Path) -> Result<String, crate::input::InputError> {
+    let (topology, isolated) = (topology::read(sys_root)?, topology::isolated(sys_root)?);
+    let (cores, nodes) = (topology.grouped(|place| place.core).len(), topology.grouped(|place| place.numa).len());
+    let isolcpus =
+        if isolated.is_empty() { String::new() } else { format!("; isolcpus stops load balancing on {isolated}") };
+    Ok(format!("CPUs {}; cores: {cores}; NUMA nodes: {nodes}{isolcpus}", topology.online()))
+}
+
+/// A container's own `/sys/fs/cgroup` is a sound hierarchy too, but has no pods in it.
+fn count_containers(cgroupfs: &Cgroupfs, checkpoint: Option<&Checkpoint>) -> Result<String, String> {
+    let root = "/".into();
+    let all = cgroupfs.effective(&root).and_then(|_| cgroupfs.walk(&root)).map_err(|error| error.to_string())?;
+    let containers = all.iter().filter_map(|(_, path)| match classify(path) {
+        Place::Container { id, .. } => Some(id),
+        _ => None,
+    });
+    let count = containers.collect::<BTreeSet<_>>().len();
+    let expects_pods = checkpoint.is_some_and(|checkpoint| !checkpoint.assignments.containers.is_empty());
+    if count == 0 && expects_pods {
+        return Err("kubelet has assigned CPUs, but no container's cgroup is in sight; mount the host's \
+                    /sys/fs/cgroup and set --cgroup-root to it"
+            .into());
+    }
+    Ok(format!("cgroup {}; containers and sandboxes: {count}", cgroupfs.version()))
+}
+
+fn describe_checkpoint(checkpoint: &Checkpoint) -> String {
+    format!("format {}; promises: {}", checkpoint.format, checkpoint.assignments.iter().count())
+}
+
+fn describe_config(config: &KubeletConfig) -> String {
+    let reserved = if config.reserved_cpus.is_empty() {
+        format!("{} CPU reserved", config.reserved_amount)
+    } else {
+        format!("reserved CPUs {}", config.reserved_cpus)
+    };
+    let period = agent_engine::time::spoken(config.reconcile_period);
+    format!("{reserved}; topology policy {}; reconcile period {period}", config.topology_policy)
+}
+
+fn policy(policy: CpuPolicy, mode: Mode) -> Check {
+    let set_static = "kubelet's policy is none; set cpuManagerPolicy: static, or use --mode manage";
+    let (problem, otherwise) = match (policy, mode) {
+        (CpuPolicy::None, Mode::Observe) => (Some(set_static), (Warning, "no container is promised exclusive CPUs")),
+        (CpuPolicy::None, Mode::Repair) => (Some(set_static), (Failed, "repair has no promises to restore")),
+        (CpuPolicy::Static, Mode::Manage) => (
+            Some("kubelet's policy is static; set cpuManagerPolicy: none, or use --mode repair"),
+            (Failed, "manage does not run beside kubelet's own allocator"),
+        ),
+        _ => (None, UNKNOWN),
+    };
+    Check::new("policy", problem.map_or_else(|| Ok(format!("{policy}, which suits {mode}")), Err), otherwise)
+}
+
+/// Only where `manage` is asked for, or is the one way to exclusive CPUs.
+fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
+    let outcome =
+        if config.cfs_quota { Err("for manage, set cpuCFSQuota: false in kubelet's configuration") } else { Ok("off") };
+    let throttles =
+        "kubelet's quota can throttle a container on its own CPUs, above all after a shrink that manage refuses";
+    (mode == Mode::Manage || config.cpu_policy == CpuPolicy::None)
+        .then(|| Check::new("cfs_quota", outcome, (Warning, throttles)))
+}
+
+/// Attaches the probes with no promises in force, and detaches them again.
+fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
+    let hierarchy = if cgroupfs.map(Cgroupfs::version) == Some(Version::V1) { Hierarchy::V1 } else { Hierarchy::V2 };
+    let setup = ProbeSetup { sys_root: flags.sys_root.clone(), proc_root: flags.proc_root.clone(), hierarchy };
+    let sources = match Probes::attach(&setup) {
+        Ok(probes) => probes.sources(),
+        Err(error) => [(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(),
+    };
+    let check = |(source, state): (Source, SourceState)| {
+        let otherwise = match source {
+            Source::MigrationProbes => (Warning, "migrations are not counted"),
+            Source::WriteProbes => (Warning, "a drift is found by the next scan, without its writer"),
+            Source::LifecycleProbes => {
+                (Warning, "new containers are found by the next scan, and moved tasks are not followed")
+            }
+            _ => (Failed, "a wrong cpuset is still found, but no promise can be shown to hold"),
+        };
+        let outcome = if let SourceState::Down(reason) = state { Err(reason) } else { Ok("can attach") };
+        Check::new(source.into(), outcome, otherwise)
+    };
+    sources.into_iter().map(check).collect()
+}
+
+/// Either source is enough to name containers.
+async fn names(flags: &NodeFlags, mode: Mode) -> [Check; 2] {
+    let (pods, links) = (count_pods(flags).await, log_links::read(&flags.log_dir));
+    let (without_pods, without_links) = match (&pods, &links) {
+        (Err(_), Err(_)) => ((Failed, "containers cannot be named"), (Failed, "containers cannot be named")),
+        _ => (
+            if mode == Mode::Manage {
+                (Failed, "manage cannot tell which containers qualify for exclusive CPUs")
+            } else {
+                (Warning, "no Events, annotations, pending resizes, or findings that need a pod's spec")
+            },
+            (Warning, "new containers cannot be named while the API server is away"),
+        ),
+    };
+    let links = links.map(|links| format!("containers named: {}", links.len()));
+    [Check::new(Source::Pods.into(), pods, without_pods), Check::new(Source::LogLinks.into(), links, without_links)]
+}
+
+async fn count_pods(flags: &NodeFlags) -> anyhow::Result<String> {
+    let Some(client) = api::client(flags).await? else { anyhow::bail!("no credentials; set --kubeconfig") };
+    let node = flags.node_name();
+    let count = pods::list(&client, &node).await?.len();
+    let doubt = if count == 0 { "; if it has some, correct --node-name" } else { "" };
+    Ok(format!("pods on {node}: {count}{doubt}"))
+}
+
+async fn witnesses(kubelet_dir: &Path) -> [Check; 2] {
+    let allocated = allocated::read(kubelet_dir).map(|pods| match pods {
+        Some(pods) => format!("pods on record: {}", pods.len()),
+        None => "no such file; kubelet keeps one from 1.33".into(),
+    });
+    let witness =
+        pod_resources::ask(kubelet_dir).await.map(|witness| format!("containers listed: {}", witness.containers.len()));
+    [
+        Check::new(Source::AllocatedState.into(), allocated, (Warning, "size_mismatch needs the API server")),
+        Check::new(
+            Source::PodResources.into(),
+            witness,
+            (Warning, "a stale checkpoint goes unnoticed, so repair holds back"),
+        ),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_mode_needs_its_policy() {
+        let modes = [Mode::Observe, Mode::Repair, Mode::Manage];
+        assert_eq!(modes.map(|mode| policy(CpuPolicy::Static, mode).result), [Health::Ok, Health::Ok, Failed]);
+        assert_eq!(modes.map(|mode| policy(CpuPolicy::None, mode).result), [Warning, Failed, Health::Ok]);
+    }
+
+    #[test]
+    fn the_quota_is_raised_only_where_manage_would_meet_it() {
+        let config = |cpu_policy, cfs_quota| KubeletConfig { cpu_policy, cfs_quota, ..KubeletConfig::default() };
+        let advice = cfs_quota(&config(CpuPolicy::None, true), Mode::Manage).unwrap();
+        assert!(advice.result == Warning && advice.detail.raw().contains("cpuCFSQuota: false"));
+        assert_eq!(cfs_quota(&config(CpuPolicy::None, false), Mode::Manage).unwrap().result, Health::Ok);
+        assert!(cfs_quota(&config(CpuPolicy::Static, true), Mode::Observe).is_none());
+    }
+}

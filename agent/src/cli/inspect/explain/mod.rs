@@ -1,0 +1,148 @@
+//! `explain`: gathers what the agent and the journal know about one pod, and concludes whether it was the CPUs.
+
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::process::ExitCode;
+
+use agent_engine::ids::{Namespace, PodName};
+use agent_engine::ledger::{History, PromiseReport};
+use agent_engine::status::{ContainerStatus, Finding, FindingKind, Incident, Status, Subject, Verdict};
+use agent_engine::text::Text;
+use agent_engine::time::Duration;
+use agent_engine::view::NodeView;
+use anyhow::bail;
+use serde::Serialize;
+
+use crate::cli::flags::{StateDir, parse_span};
+use crate::cli::output::Output;
+use crate::server::client;
+use crate::{clock, journal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The pod
+    #[arg(value_name = "NS/POD", value_parser = parse_pod)]
+    pod: (Namespace, PodName),
+    /// How far back to look for incidents that are over
+    #[arg(long, env = "PINWARDEN_SINCE", value_name = "SPAN", default_value = "24h", value_parser = parse_span)]
+    since: Duration,
+    #[command(flatten)]
+    state_dir: StateDir,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Conclusion {
+    Broken,
+    Unknown,
+    Settling,
+    Exempt,
+    /// Held now, and broken within the period.
+    Healed,
+    /// Held, but throttled or with CPUs that its threads do not reach.
+    Hindered,
+    Held,
+    /// On the node, with no running container that has a promise.
+    NoPromise,
+    Gone,
+}
+
+#[derive(Serialize)]
+struct Explanation {
+    namespace: Namespace,
+    pod: PodName,
+    conclusion: Conclusion,
+    /// The node's status, cut down to this pod.
+    #[serde(flatten)]
+    status: Status,
+    /// From the journal, within the period, oldest first; cut down to this pod's findings.
+    past_incidents: Vec<Incident>,
+    promises: Vec<PromiseReport>,
+    /// Why the journal could not be read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    journal_error: Option<Text>,
+}
+
+fn parse_pod(text: &str) -> Result<(Namespace, PodName), &'static str> {
+    let parts =
+        text.split_once('/').filter(|(space, name)| !space.is_empty() && !name.is_empty() && !name.contains('/'));
+    parts.map(|(space, name)| (space.into(), name.into())).ok_or("write the namespace, a slash and the pod's name")
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let dir = &self.state_dir.path;
+        let history = journal::read(dir).map_err(|error| Text::from(error.to_string()));
+        let (status, view) = match client::status(dir).and_then(|status| Ok((status, client::view(dir)?))) {
+            Ok(answer) => answer,
+            Err(error) if history.is_err() => return Err(error.into()),
+            // The journal outlives the agent.
+            Err(error) => {
+                let blind = vec![error.to_string().into()];
+                (Status { at: clock::now(), blind, ..Status::default() }, NodeView::default())
+            }
+        };
+        self.output.show(&explain(self.pod, status, &view, history, self.since)?, text::as_text)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn explain(
+    (namespace, pod): (Namespace, PodName),
+    mut status: Status,
+    view: &NodeView,
+    history: Result<History, Text>,
+    period: Duration,
+) -> anyhow::Result<Explanation> {
+    let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
+    status.containers.retain(|container| is_ours(&container.subject));
+    status.findings.retain(|finding| is_ours(&finding.subject));
+
+    let journal_error = history.as_ref().err().cloned();
+    let mut report = history.unwrap_or_default().report(status.at.checked_sub(period).unwrap_or_default(), status.at);
+    report.promises.retain(|promise| is_ours(&promise.subject));
+    report.incidents.retain_mut(|incident| {
+        incident.findings.retain(|finding| is_ours(&finding.subject));
+        !incident.findings.is_empty() && !status.findings.iter().any(|active| active.incident == Some(incident.id))
+    });
+
+    let is_here = view.pods.values().any(|here| here.metadata.namespace == namespace && here.metadata.name == pod)
+        || view.containers.values().filter_map(|container| container.subject()).any(is_ours)
+        || !status.findings.is_empty();
+    let conclusion = match conclude(&status.containers, &status.findings) {
+        Some(Conclusion::Held) if !report.incidents.is_empty() => Conclusion::Healed,
+        Some(conclusion) => conclusion,
+        None if !is_here && report.promises.is_empty() && report.incidents.is_empty() => {
+            let because = status.blind.first().map(|reason| format!(" ({reason})")).unwrap_or_default();
+            bail!(
+                "no pod {namespace}/{pod} is known on this node or in its journal{because}; ask on the pod's own node"
+            )
+        }
+        None if !status.blind.is_empty() => Conclusion::Unknown,
+        None if is_here => Conclusion::NoPromise,
+        None => Conclusion::Gone,
+    };
+    let (past_incidents, promises) = (report.incidents, report.promises);
+    Ok(Explanation { namespace, pod, conclusion, status, past_incidents, promises, journal_error })
+}
+
+/// The worst that can be said of the pod's running containers; `None` if none has a verdict.
+fn conclude(containers: &[ContainerStatus], findings: &[Finding]) -> Option<Conclusion> {
+    let is_hindered = findings.iter().any(|finding| {
+        matches!(finding.kind, FindingKind::Throttled | FindingKind::IdleCpus | FindingKind::ResizeRefused)
+    });
+    let worst_first = [
+        (Verdict::Broken, Conclusion::Broken),
+        (Verdict::Unknown, Conclusion::Unknown),
+        (Verdict::Settling, Conclusion::Settling),
+        (Verdict::Exempt, Conclusion::Exempt),
+        (Verdict::Held, if is_hindered { Conclusion::Hindered } else { Conclusion::Held }),
+    ];
+    let mut present =
+        worst_first.into_iter().filter(|(verdict, _)| containers.iter().any(|one| one.verdict == *verdict));
+    present.next().map(|(_, conclusion)| conclusion)
+}

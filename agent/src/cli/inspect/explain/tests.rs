@@ -1,0 +1,89 @@
+use agent_engine::ledger::{Ledger, Record};
+use agent_engine::status::{Change, IncidentId};
+use serde_json::json;
+
+use super::super::examples::{finding, held};
+use super::*;
+
+/// A journal in which the pod was held for the last five seconds, after `changes`.
+fn journal(changes: &[Change]) -> History {
+    let (mut ledger, now) = (Ledger::default(), held());
+    let mut records = ledger.advance(&Status { at: now.at - Duration::from_secs(5), ..held() }, changes);
+    records.extend(ledger.advance(&Status { containers: Vec::new(), ..now }, &[]));
+    let mut history = History::default();
+    history.read(records.iter().map(Record::line).collect::<String>().as_bytes());
+    history
+}
+
+fn told(status: Status, history: Result<History, Text>) -> (Conclusion, String) {
+    let day = Duration::from_hours(24);
+    let explanation = explain(parse_pod("ran/du-7").unwrap(), status, &NodeView::default(), history, day).unwrap();
+    (explanation.conclusion, text::as_text(&explanation))
+}
+
+#[test]
+fn the_cpus_are_cleared_only_on_evidence() {
+    let (conclusion, text) = told(held(), Ok(journal(&[])));
+    assert!(conclusion == Conclusion::Held && text.starts_with("ran/du-7: it was not the CPUs."), "{text}");
+
+    let mut unknown = held();
+    unknown.containers[0].verdict = Verdict::Unknown;
+    for (status, history, expected) in [
+        (held(), Err("disk full".into()), Conclusion::Held),
+        (unknown, Ok(journal(&[])), Conclusion::Unknown),
+        (
+            Status { findings: vec![finding("throttled", "du-7", None)], ..held() },
+            Ok(journal(&[])),
+            Conclusion::Hindered,
+        ),
+    ] {
+        let (conclusion, text) = told(status, history);
+        assert!(conclusion == expected && !text.contains("not the CPUs"), "{text}");
+    }
+}
+
+#[test]
+fn a_broken_pod_gets_cause_effect_resizes_and_next_step() {
+    let findings = vec![finding("cpuset_drift", "du-7", Some(1)), finding("escape", "other", Some(1))];
+    let mut status = Status { findings, ..held() };
+    let tally = json!({"seconds": 1.5, "count": 9, "longest_seconds": 0.25});
+    let noise = json!({"kind": "interrupt", "name": "24 nvme0q1", "seconds": 0, "count": 70, "longest_seconds": 0});
+    let stages = json!([{"stage": "requested", "at": "2026-01-05T03:00:00Z"}, {"stage": "deferred", "at": "2026-01-05T03:00:02Z"}]);
+    let container = &mut status.containers[0];
+    container.verdict = Verdict::Broken;
+    container.effect = serde_json::from_value(json!({"foreign": {"host": tally}, "noise": [noise]})).unwrap();
+    container.resizes =
+        serde_json::from_value(json!([{"from": 2, "to": 4, "state": "waiting", "stages": stages}])).unwrap();
+    let (_, text) = told(status, Ok(History::default()));
+    for expected in [
+        "is broken",
+        "others took 1.5 s (host 1.5 s); longest stall 250.0 ms",
+        "interrupt 24 nvme0q1: 70 times",
+        "2 → 4 CPUs, waiting",
+        "deferred +2.0 s",
+        "pid 812",
+        "mend cpuset_drift",
+    ] {
+        assert!(text.contains(expected), "{expected} in\n{text}");
+    }
+    assert!(!text.contains("ran/other"));
+}
+
+#[test]
+fn a_pod_that_healed_or_went_keeps_its_incidents() {
+    let findings = vec![finding("cpuset_drift", "du-7", Some(1))];
+    let incident = Incident { id: IncidentId(1), opened: findings[0].since, closed: Some(held().at), findings };
+    for (status, expected) in
+        [(held(), Conclusion::Healed), (Status { containers: Vec::new(), ..held() }, Conclusion::Gone)]
+    {
+        let (conclusion, text) = told(status, Ok(journal(&[Change::IncidentClosed(incident.clone())])));
+        assert!(conclusion == expected && text.contains("over after 6 min 4 s") && text.contains("pid 812"), "{text}");
+    }
+}
+
+#[test]
+fn a_pod_that_nobody_knows_is_an_error() {
+    let stranger = parse_pod("ran/du-8").unwrap();
+    assert!(explain(stranger, held(), &NodeView::default(), Ok(journal(&[])), Duration::MAX).is_err());
+    assert!(["du-7", "/du-7", "ran/du-7/l1"].map(parse_pod).iter().all(Result::is_err));
+}

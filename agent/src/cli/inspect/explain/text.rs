@@ -1,0 +1,166 @@
+//! One pod's story on one screen, with the answer first.
+
+use agent_engine::ledger::PromiseReport;
+use agent_engine::status::{ContainerStatus, Effect, Finding, MigrationScope, NoiseShare, Resize, Tally};
+use agent_engine::time::{Duration, between, spoken};
+
+use super::super::story::{blindness, cpus, field, first_few, period, stories, story};
+use super::{Conclusion, Explanation};
+
+const NOISE_SHOWN: usize = 4;
+const RESIZES_SHOWN: usize = 3;
+const INCIDENTS_SHOWN: usize = 3;
+
+pub fn as_text(explanation: &Explanation) -> String {
+    let status = &explanation.status;
+    let mut lines: Vec<String> = blindness(&status.blind).collect();
+    lines.push(format!("{}/{}: {}", explanation.namespace, explanation.pod, headline(explanation)));
+    lines.extend(explanation.journal_error.iter().map(|error| format!("Earlier incidents are not known: {error}")));
+    lines.extend(status.containers.iter().flat_map(container));
+    lines.extend(stories(&status.findings, status));
+
+    for incident in explanation.past_incidents.iter().rev().take(INCIDENTS_SHOWN) {
+        lines.push(format!("\nEarlier incident {}", period(incident.opened, incident.closed, status.at)));
+        let mut findings: Vec<&Finding> = incident.findings.iter().collect();
+        findings.sort_by_key(|finding| finding.kind);
+        lines.extend(story(&findings));
+    }
+    if explanation.past_incidents.len() > INCIDENTS_SHOWN {
+        lines.push(format!("\n`pinwarden report` has all {} earlier incidents.", explanation.past_incidents.len()));
+    }
+    if !explanation.promises.is_empty() {
+        lines.push("\nOn record".into());
+        lines.extend(first_few("promises", explanation.promises.iter().rev().map(record), RESIZES_SHOWN));
+    }
+    lines.join("\n")
+}
+
+fn headline(explanation: &Explanation) -> String {
+    match explanation.conclusion {
+        Conclusion::Broken => "its CPU promise is broken.",
+        Conclusion::Unknown => "it is not known whether its CPU promise holds.",
+        Conclusion::Settling => "its CPUs are changing hands, and the node still has time to follow.",
+        Conclusion::Exempt => "the operator has exempted it, so its CPUs are not judged.",
+        Conclusion::Healed => "its CPU promise holds now, but was broken earlier.",
+        Conclusion::Hindered => "its CPU promise holds, but it does not get all that it asked for; see the advisories.",
+        Conclusion::NoPromise => "no running container of it has exclusive CPUs, so there is no promise to break.",
+        Conclusion::Gone => "it is no longer on this node.",
+        Conclusion::Held => return all_clear(explanation),
+    }
+    .into()
+}
+
+/// Clears the CPUs for as much time, and for stalls as long, as the evidence covers.
+fn all_clear(explanation: &Explanation) -> String {
+    let total = |part: fn(&PromiseReport) -> Duration| {
+        explanation.promises.iter().map(part).fold(Duration::ZERO, Duration::saturating_add)
+    };
+    let (held, unknown) = (total(|promise| promise.seconds.held), total(|promise| promise.seconds.unknown));
+    if held.is_zero() {
+        return "its CPU promise holds now. Nothing earlier is on record.".into();
+    }
+    let mut sentences = vec![if unknown < Duration::from_secs(1) {
+        "it was not the CPUs. Its promise holds, and no incident is on record.".to_owned()
+    } else {
+        format!("it was not the CPUs while they were watched, but {} went unwatched.", spoken(unknown))
+    }];
+    let stalls = explanation.status.containers.iter().map(|container| others(&container.effect).longest);
+    if let Some(longest) = stalls.max().filter(|longest| !longest.is_zero()) {
+        sentences.push(format!("Other tasks can account for stalls of up to {}, and no longer.", spoken(longest)));
+    }
+    sentences.push("If it is slow, look at memory, I/O, the network or the workload itself.".into());
+    sentences.join("\n")
+}
+
+fn container(container: &ContainerStatus) -> Vec<String> {
+    let reason = container.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let mut promise = vec![cpus(&container.promise)];
+    if !container.baseline.is_empty() && container.baseline != container.promise {
+        promise.push(format!("baseline {}", container.baseline));
+    }
+    promise.extend(container.granted.map(|granted| format!("kubelet granted {granted}")));
+    let mut lines = vec![
+        format!("\nContainer {}: {}{reason}", container.subject.container, container.verdict),
+        field("promise", promise.join("; ")),
+        field("effective", cpus(&container.effective)),
+    ];
+    let effect = &container.effect;
+    lines.extend(first_few("effect", effects(effect).into_iter(), usize::MAX));
+    lines.extend(first_few("noise", effect.noise.iter().map(noise), NOISE_SHOWN));
+    lines.extend(container.resizes.iter().rev().take(RESIZES_SHOWN).rev().flat_map(resize));
+    lines
+}
+
+fn others(effect: &Effect) -> Tally {
+    let mut total = Tally::default();
+    effect.foreign.values().for_each(|&tally| total.add(tally));
+    total
+}
+
+fn effects(effect: &Effect) -> Vec<String> {
+    let mut lines = Vec::new();
+    if !effect.escaped.time.is_zero() {
+        let Tally { time, longest, .. } = effect.escaped;
+        lines.push(format!(
+            "it ran outside its promise for {} in all, {} at the longest",
+            spoken(time),
+            spoken(longest)
+        ));
+    }
+    let Tally { time, longest, .. } = others(effect);
+    if !time.is_zero() {
+        let classes = effect.foreign.iter().filter(|(_, tally)| !tally.time.is_zero());
+        let classes = classes.map(|(class, tally)| format!("{class} {}", spoken(tally.time))).collect::<Vec<_>>();
+        lines.push(format!("others took {} ({}); longest stall {}", spoken(time), classes.join(", "), spoken(longest)));
+    }
+    for (scope, how) in [(MigrationScope::CrossNuma, "across NUMA nodes"), (MigrationScope::Outside, "off its CPUs")] {
+        let count = effect.migrations.get(&scope).filter(|&&count| count > 0);
+        lines.extend(count.map(|count| format!("migrations {how}: {count}")));
+    }
+    if lines.is_empty() {
+        lines.push("none seen".into());
+    }
+    lines
+}
+
+fn noise(share: &NoiseShare) -> String {
+    let Tally { time, count, longest } = share.tally;
+    let source = format!("{} {}", share.kind.to_string().replace('_', " "), share.name);
+    if time.is_zero() {
+        format!("{source}: {count} times")
+    } else {
+        format!("{source}: {}, longest {}", spoken(time), spoken(longest))
+    }
+}
+
+fn resize(resize: &Resize) -> Vec<String> {
+    let reason = resize.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    let mut lines = vec![field("resize", format!("{} → {} CPUs, {}{reason}", resize.from, resize.to, resize.state))];
+    if let Some((first, later)) = resize.stages.split_first() {
+        let later = later.iter().map(|next| format!(", {} +{}", next.stage, spoken(between(first.at, next.at))));
+        lines.push(field("", format!("{} {:.0}{}", first.stage, first.at, later.collect::<Vec<_>>().concat())));
+    }
+    lines
+}
+
+fn record(promise: &PromiseReport) -> String {
+    let time = promise.seconds;
+    let parts = [
+        ("held", time.held),
+        ("settling", time.settling),
+        ("broken", time.broken),
+        ("unknown", time.unknown),
+        ("exempt", time.exempt),
+    ];
+    let parts = parts
+        .iter()
+        .filter(|(_, span)| !span.is_zero())
+        .map(|(verdict, span)| format!(", {verdict} {}", spoken(*span)));
+    format!(
+        "{} on {} from {:.0}{}",
+        promise.subject.container,
+        cpus(&promise.cpus),
+        promise.from,
+        parts.collect::<Vec<_>>().concat()
+    )
+}
