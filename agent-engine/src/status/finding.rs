@@ -68,6 +68,13 @@ pub struct Cause {
     pub value: Option<Text>,
 }
 
+impl Cause {
+    /// A script is a new process for each write, so the process ID does not count.
+    pub fn is_same_writer(&self, other: &Self) -> bool {
+        self.comm == other.comm && self.cgroup == other.cgroup
+    }
+}
+
 impl fmt::Display for Cause {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} (pid {}, {})", self.comm, self.pid, self.cgroup)

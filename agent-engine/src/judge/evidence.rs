@@ -1,0 +1,105 @@
+//! What the rules hand to the book.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::scene::Owner;
+use crate::cpuset::CpuSet;
+use crate::ids::{CgroupPath, ContainerKey};
+use crate::status::{Cause, Change, FindingKind, Severity, Subject, Tally};
+use crate::text::Text;
+use crate::time::Duration;
+
+/// Everything that the rules found in one view.
+#[derive(Default)]
+pub(super) struct Dossier {
+    pub evidence: Vec<Evidence>,
+    /// Owners with a difference that is still inside its window, and what it is.
+    pub settling: BTreeMap<ContainerKey, String>,
+    pub changes: Vec<Change>,
+}
+
+/// Something that a finding traces back to. Findings with a root in common are one incident.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Root {
+    /// The container whose cpuset, promise or threads are wrong.
+    Container(ContainerKey),
+    /// The cgroup of a process that wrote, which stays the same when a script forks for each write.
+    Writer(CgroupPath),
+    /// The source of a noise that is over budget.
+    Noise(Text),
+    /// Kubelet's own bookkeeping.
+    Checkpoint,
+}
+
+pub(super) struct Evidence {
+    pub kind: FindingKind,
+    pub severity: Severity,
+    pub subject: Subject,
+    pub cpus: CpuSet,
+    pub message: String,
+    /// The latest first.
+    pub causes: Vec<Cause>,
+    pub time: Option<Tally>,
+    pub roots: Vec<Root>,
+    /// How long the state must last before it is a finding.
+    pub patience: Duration,
+}
+
+impl Dossier {
+    pub fn add(&mut self, evidence: Evidence) {
+        self.evidence.push(evidence);
+    }
+
+    pub fn settle(&mut self, owner: &Owner, reason: impl FnOnce() -> String) {
+        self.settling.entry(owner.key.clone()).or_insert_with(reason);
+    }
+}
+
+impl Evidence {
+    pub fn new(kind: FindingKind, subject: &Subject, cpus: CpuSet, message: String) -> Self {
+        Self {
+            kind,
+            severity: kind.severity(),
+            subject: subject.clone(),
+            cpus,
+            message,
+            causes: Vec::new(),
+            time: None,
+            roots: Vec::new(),
+            patience: Duration::ZERO,
+        }
+    }
+
+    pub fn rooted(mut self, root: Root) -> Self {
+        self.roots.push(root);
+        self
+    }
+
+    pub fn traced_to(self, key: &ContainerKey) -> Self {
+        self.rooted(Root::Container(key.clone()))
+    }
+
+    pub fn caused_by(mut self, causes: Vec<Cause>) -> Self {
+        self.roots.extend(causes.first().map(|cause| Root::Writer(cause.cgroup.clone())));
+        Self { causes, ..self }
+    }
+
+    pub fn timed(self, time: Tally) -> Self {
+        Self { time: Some(time), ..self }
+    }
+
+    pub fn after(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+}
+
+/// `CPU 2` or `CPUs 2-3`.
+pub(super) fn named(cpus: &CpuSet) -> String {
+    match cpus.len() {
+        0 => "no CPUs".to_owned(),
+        1 => format!("CPU {cpus}"),
+        _ => format!("CPUs {cpus}"),
+    }
+}

@@ -1,0 +1,211 @@
+//! The link from cpuset to where threads ran: sorts each run into `escape`, `intrusion`, settling time or noise.
+
+use serde::{Deserialize, Serialize};
+
+use super::evidence::{Dossier, Evidence, Root};
+use super::scene::{Member, Owner, Scene};
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{CgroupPath, ContainerId, ContainerKey};
+use crate::status::FindingKind::{Escape, Intrusion};
+use crate::status::{Cause, ForeignClass, NoiseKind, Tally};
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Container, Join, Lifecycle, Occupant, Run};
+
+/// The kernel reports that a process joined a cgroup only after it has moved the process to the cgroup's CPUs.
+const JOIN_LAG: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct RunLog {
+    joins: Vec<(Timestamp, Join)>,
+    /// Runs that their container's cpuset did not allow. A join may yet explain them.
+    unexplained: Vec<(Timestamp, Run)>,
+}
+
+/// Time to add to an owner's account.
+pub(super) struct Charge {
+    pub owner: ContainerKey,
+    pub cpu: Cpu,
+    pub tally: Tally,
+    pub account: Account,
+}
+
+pub(super) enum Account {
+    Escaped,
+    Intruded,
+    Noise { class: ForeignClass, kind: NoiseKind, name: Text },
+}
+
+/// How a container came to run where it should not.
+enum Reason<'a> {
+    /// Its cpuset is catching up with a change of promise.
+    Settling,
+    Cpuset(Vec<Cause>),
+    /// Its cpuset did not allow it, as with workers that the kernel makes.
+    DespiteCpuset,
+    MovedTo(&'a CgroupPath, Option<&'a Cause>),
+}
+
+struct Sorter<'s, 'a> {
+    scene: &'s Scene<'a>,
+    dossier: &'s mut Dossier,
+    charges: Vec<Charge>,
+}
+
+impl RunLog {
+    pub fn check(&mut self, scene: &Scene, dossier: &mut Dossier) -> Vec<Charge> {
+        let (activity, now) = (&scene.view.activity, scene.now);
+        self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
+        self.joins.extend(activity.joins.iter().map(|join| (now, join.clone())));
+        let mut sorter = Sorter { scene, dossier, charges: Vec::new() };
+        for run in &activity.runs {
+            if !sorter.sort(run) {
+                self.unexplained.push((now, run.clone()));
+            }
+        }
+        self.unexplained.retain(|(seen, run)| {
+            let Occupant::Container(id) = &run.occupant else { return false };
+            if self.joins.iter().any(|(_, join)| join.pid == run.pid && join.container == *id) {
+                sorter.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"processes joining containers".into());
+            } else if after(*seen, JOIN_LAG) > now {
+                return true;
+            } else if let Some(member) = scene.members.get(id) {
+                // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
+                let changing = member.track.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
+                sorter.offence(
+                    run,
+                    member,
+                    &if changing { Reason::Cpuset(member.track.blame()) } else { Reason::DespiteCpuset },
+                );
+            }
+            false
+        });
+        sorter.charges
+    }
+}
+
+impl Sorter<'_, '_> {
+    /// Returns false for a run that cannot be sorted yet.
+    fn sort(&mut self, run: &Run) -> bool {
+        match &run.occupant {
+            Occupant::KernelThread => {
+                self.noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm))
+            }
+            Occupant::Host(cgroup) => self.noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm)),
+            Occupant::Helper(_) => {
+                self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into())
+            }
+            Occupant::Container(id) => return self.sort_container(run, id),
+            Occupant::Stray { home, now_in, mover } => match self.scene.members.get(home) {
+                Some(member) => self.offence(run, member, &Reason::MovedTo(now_in, mover.as_ref())),
+                None => self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into()),
+            },
+        }
+        true
+    }
+
+    fn sort_container(&mut self, run: &Run, id: &ContainerId) -> bool {
+        let from = self.scene.view.activity.from;
+        let member = self.scene.members.get(id);
+        if member.and_then(|member| member.promise).is_some_and(|promise| promise.contains(run.cpu)) {
+            return true;
+        }
+        if self.scene.view.containers.get(id).is_some_and(|container| was_starting(container, from)) {
+            self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"starting containers".into());
+            return true;
+        }
+        let Some(member) = member else {
+            self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into());
+            return true;
+        };
+        let track = member.track;
+        let lapse = track.lapses.iter().find(|lapse| lapse.cpus.contains(run.cpu));
+        let reason = if let Some(lapse) = lapse.filter(|_| !member.container.effective.contains(run.cpu)) {
+            Reason::Cpuset(track.causes(lapse.cause.as_ref()))
+        } else if member.settling(self.scene, from).contains(run.cpu) {
+            Reason::Settling
+        } else if track.reach.contains(run.cpu) {
+            Reason::Cpuset(track.blame())
+        } else {
+            return false;
+        };
+        self.offence(run, member, &reason);
+        true
+    }
+
+    fn noise(&mut self, run: &Run, class: ForeignClass, kind: NoiseKind, name: &Text) {
+        for owner in self.scene.owners_of(run.cpu) {
+            self.charge(owner, run, Account::Noise { class, kind, name: name.clone() });
+        }
+    }
+
+    fn charge(&mut self, owner: &Owner, run: &Run, account: Account) {
+        self.charges.push(Charge { owner: owner.key.clone(), cpu: run.cpu, tally: run.tally, account });
+    }
+
+    fn offence(&mut self, run: &Run, member: &Member, reason: &Reason) {
+        let scene = self.scene;
+        if member.promise.is_some_and(|promise| promise.contains(run.cpu)) {
+            return;
+        }
+        if let Some(owner) = scene.as_owner(member).filter(|owner| !owner.promise.is_empty()) {
+            self.charge(owner, run, Account::Escaped);
+            self.report(owner, run, member, reason);
+        }
+        for victim in scene.owners_of(run.cpu).filter(|owner| owner.key != member.key) {
+            self.charge(victim, run, Account::Intruded);
+            self.report(victim, run, member, reason);
+        }
+    }
+
+    fn report(&mut self, owner: &Owner, run: &Run, offender: &Member, reason: &Reason) {
+        let task = &run.comm;
+        let (how, causes) = match reason {
+            _ if !owner.is_judged() => return,
+            Reason::Settling => return,
+            Reason::Cpuset(causes) => (String::new(), causes.clone()),
+            Reason::DespiteCpuset => (format!(", though its cpuset is {}", offender.container.effective), Vec::new()),
+            Reason::MovedTo(cgroup, mover) => {
+                (format!(", after being moved to cgroup {cgroup}"), mover.iter().copied().cloned().collect())
+            }
+        };
+        let (kind, message) = if owner.key == offender.key {
+            (Escape, format!("its task {task} ran outside its promise {}{how}", owner.promise))
+        } else {
+            (Intrusion, format!("task {task} of {} ran on its promise{how}", offender.subject))
+        };
+        let evidence = Evidence::new(kind, &owner.subject, CpuSet::from(run.cpu), message);
+        let mut evidence = evidence.timed(run.tally).caused_by(causes).traced_to(&offender.key);
+        if self.scene.assignments.is_some_and(|assignments| assignments.due(&offender.key).contains(run.cpu)) {
+            evidence = evidence.rooted(Root::Checkpoint);
+        }
+        self.dossier.add(evidence);
+    }
+}
+
+/// Whether the runtime was still setting the container up at `at`. One that exited before it started always was.
+fn was_starting(container: &Container, at: Timestamp) -> bool {
+    match container.started {
+        Some(started) => started > at,
+        None => container.lifecycle == Lifecycle::Starting || container.created.is_some(),
+    }
+}
+
+/// The systemd unit that a cgroup belongs to; outside any, the command.
+fn unit(cgroup: &CgroupPath, comm: &Text) -> Text {
+    let is_unit = |name: &&str| name.rsplit_once('.').is_some_and(|(_, suffix)| matches!(suffix, "service" | "scope"));
+    match cgroup.raw().rsplit('/').find(is_unit) {
+        Some(name) => name.into(),
+        None if cgroup.raw() == "/" => comm.clone(),
+        None => cgroup.raw().into(),
+    }
+}
+
+/// `kworker` for `kworker/3:1`. Threaded interrupt handlers keep their whole name, which says whose they are.
+fn thread_family(comm: &Text) -> Text {
+    match comm.raw().split_once('/') {
+        Some((family, _)) if family != "irq" => family.into(),
+        _ => comm.clone(),
+    }
+}

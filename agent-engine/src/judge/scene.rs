@@ -1,0 +1,233 @@
+//! One view, sorted for the rules: who owns which CPUs, and who the neighbours are.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use super::history::History;
+use super::tracks::{Track, Tracks};
+use super::{Settings, sight};
+use crate::alloc::eligibility::{Placement, placement};
+use crate::alloc::reserved_cpus;
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerId, ContainerKey};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::pod::{ContainerSpec, Pod};
+use crate::status::Subject;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp};
+use crate::view::{Assignments, Container, Lifecycle, Mode, NodeView, Source};
+
+static NO_CPUS: CpuSet = CpuSet::new();
+
+pub(super) struct Scene<'a> {
+    pub view: &'a NodeView,
+    pub settings: &'a Settings,
+    pub history: &'a History,
+    pub now: Timestamp,
+    pub settle: Duration,
+    pub online: CpuSet,
+    /// `None` when there is nothing to judge by: under policy `none`, or while the checkpoint cannot be trusted.
+    pub assignments: Option<&'a Assignments>,
+    /// Kubelet's configuration, or its defaults if that could not be read.
+    pub config: Cow<'a, KubeletConfig>,
+    /// Every container that has a name, whether or not it runs.
+    pub members: BTreeMap<&'a ContainerId, Member<'a>>,
+    pub owners: Vec<Owner<'a>>,
+    owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
+}
+
+pub(super) struct Member<'a> {
+    pub id: &'a ContainerId,
+    pub key: ContainerKey,
+    pub subject: &'a Subject,
+    pub container: &'a Container,
+    pub track: &'a Track,
+    pub promise: Option<&'a CpuSet>,
+    owner: Option<usize>,
+}
+
+/// A running container that has a promise, or qualifies for one.
+pub(super) struct Owner<'a> {
+    pub id: &'a ContainerId,
+    pub key: ContainerKey,
+    pub subject: Subject,
+    pub container: &'a Container,
+    /// Empty if it only qualifies.
+    pub promise: &'a CpuSet,
+    pub standing: Standing,
+}
+
+pub(super) enum Standing {
+    Judged,
+    Exempt,
+    /// What it was promised is not certain, so nothing can be held against it or for it.
+    InDoubt(Text),
+}
+
+impl Owner<'_> {
+    pub fn is_judged(&self) -> bool {
+        matches!(self.standing, Standing::Judged)
+    }
+}
+
+impl Member<'_> {
+    pub fn is_running(&self) -> bool {
+        self.container.lifecycle == Lifecycle::Running
+    }
+
+    /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
+    pub fn settling(&self, scene: &Scene, at: Timestamp) -> CpuSet {
+        scene.history.settling(self.promise.map(|_| &self.key), self.track.tainted, at)
+    }
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(
+        view: &'a NodeView,
+        settings: &'a Settings,
+        history: &'a History,
+        tracks: &'a Tracks,
+        now: Timestamp,
+    ) -> Self {
+        let mut scene = Self {
+            view,
+            settings,
+            history,
+            now,
+            settle: settings.settle_window(view),
+            online: view.topology.online(),
+            assignments: None,
+            config: view.kubelet.as_ref().map_or_else(Cow::default, Cow::Borrowed),
+            members: BTreeMap::new(),
+            owners: Vec::new(),
+            owners_by_cpu: BTreeMap::new(),
+        };
+        if scene.pins_cpus() {
+            scene.assignments = view.assignments.as_ref();
+            for (id, container) in &view.containers {
+                if let (Some(subject), Some(key), Some(track)) = (container.subject(), container.key(), tracks.get(id))
+                {
+                    let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
+                    scene.add(Member { id, key, subject, container, track, promise, owner: None });
+                }
+            }
+            let nameless = sight::nameless_owners(&scene);
+            scene.owners.extend(nameless);
+        }
+        scene
+    }
+
+    fn add(&mut self, mut member: Member<'a>) {
+        if member.is_running() && (member.promise.is_some() || self.qualifies(&member)) {
+            member.owner = Some(self.owners.len());
+            let promise = member.promise.unwrap_or(&NO_CPUS);
+            for cpu in promise.iter() {
+                self.owners_by_cpu.entry(cpu).or_default().push(self.owners.len());
+            }
+            self.owners.push(Owner {
+                id: member.id,
+                key: member.key.clone(),
+                subject: member.subject.clone(),
+                container: member.container,
+                promise,
+                standing: sight::standing(self, &member),
+            });
+        }
+        self.members.insert(member.id, member);
+    }
+
+    pub fn policy(&self) -> Option<CpuPolicy> {
+        self.view.policy.or(self.view.kubelet.as_ref().map(|kubelet| kubelet.cpu_policy))
+    }
+
+    /// Whether there are promises on this node, or may be.
+    pub fn pins_cpus(&self) -> bool {
+        self.view.mode == Mode::Manage || self.policy() != Some(CpuPolicy::None)
+    }
+
+    pub fn shared_pool(&self) -> CpuSet {
+        match self.history.known() {
+            _ if !self.pins_cpus() => self.online.clone(),
+            Some(known) => known.shared.clone(),
+            None => CpuSet::new(),
+        }
+    }
+
+    pub fn reserved(&self) -> Option<CpuSet> {
+        let configured = Some(self.config.reserved_cpus.clone()).filter(|cpus| !cpus.is_empty());
+        let allocatable =
+            self.view.witness.as_ref().map(|witness| &witness.allocatable).filter(|cpus| !cpus.is_empty());
+        let by_amount = || Some(reserved_cpus(&self.view.topology, self.view.kubelet.as_ref()?));
+        configured.or_else(|| Some(&self.online - allocatable?)).or_else(by_amount)
+    }
+
+    /// The owners that the rules apply to.
+    pub fn judged(&self) -> impl Iterator<Item = &Owner<'a>> {
+        self.owners.iter().filter(|owner| owner.is_judged())
+    }
+
+    pub fn owners_of(&self, cpu: Cpu) -> impl Iterator<Item = &Owner<'a>> {
+        self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
+    }
+
+    pub fn as_owner(&self, member: &Member) -> Option<&Owner<'a>> {
+        member.owner.map(|index| &self.owners[index])
+    }
+
+    pub fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
+        self.view.pods.get(&key.pod).map(AsRef::as_ref)
+    }
+
+    /// Whether its entry is the pool that it shares with others in its pod, and so has no size of its own.
+    pub fn is_in_pod_pool(&self, key: &ContainerKey) -> bool {
+        if !self.history.known().is_some_and(|known| known.pod_sets.contains_key(&key.pod)) {
+            return false;
+        }
+        // A pod set is proof of the settings that make one, whatever is known of kubelet's configuration.
+        let own_resources = self.pod(key).and_then(|pod| Some(&pod.container(&key.container)?.1.resources));
+        let allocated = self.view.allocated.get(&key.pod).and_then(|pod| pod.containers.get(&key.container));
+        !allocated.or(own_resources).is_some_and(|resources| {
+            let (requests, limits) = (&resources.requests, &resources.limits);
+            requests.cpu().is_some_and(|cpu| cpu.whole().is_some() && limits.cpu() == Some(cpu))
+                && requests.memory().is_some_and(|memory| limits.memory() == Some(memory))
+        })
+    }
+
+    /// Whether a container with no entry should have one.
+    fn qualifies(&self, member: &Member) -> bool {
+        let granted = self.view.granted(&member.key);
+        if granted.is_some_and(|cpus| cpus.whole().is_none()) {
+            return false;
+        }
+        let pod = if self.view.is_up(Source::Pods) {
+            self.pod(&member.key).filter(|pod| !pod.is_ending()).map(Cow::Borrowed)
+        } else {
+            self.pod_from_kubelet(member).map(Cow::Owned)
+        };
+        // Whether a pod-level budget turns exclusive CPUs off depends on kubelet's gates.
+        pod.filter(|pod| self.view.kubelet.is_some() || !pod.has_pod_budget()).is_some_and(|pod| {
+            matches!(placement(&pod, &member.key.container, granted, &self.config), Placement::Exclusive(_))
+        })
+    }
+
+    /// The pod as kubelet admitted it. That record outlives the pod and leaves out init containers, so the witness must
+    /// still list the pod and its cgroup must be a Guaranteed one.
+    fn pod_from_kubelet(&self, member: &Member) -> Option<Pod> {
+        let allocated = self.view.allocated.get(&member.key.pod)?;
+        let path = member.container.cgroup.raw();
+        if path.contains("burstable") || path.contains("besteffort") {
+            return None;
+        }
+        sight::witnessed(self, member.subject)?;
+        let mut pod = Pod::default();
+        pod.spec.resources.clone_from(&allocated.budget);
+        pod.spec.containers = (allocated.containers.iter())
+            .map(|(name, resources)| ContainerSpec {
+                name: name.clone(),
+                resources: resources.clone(),
+                ..ContainerSpec::default()
+            })
+            .collect();
+        Some(pod)
+    }
+}

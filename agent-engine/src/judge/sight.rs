@@ -1,0 +1,139 @@
+//! What the judge cannot see. Unknown is never held.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::evidence::named;
+use super::scene::{Member, Owner, Scene, Standing};
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerId, ContainerKey, PodUid};
+use crate::status::Subject;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Assignment, Container, Lifecycle, Mode, Source, SourceState};
+
+/// Without any one of these, a promise can be broken unseen. The others only add a name or a detail.
+const ESSENTIAL: [Source; 5] =
+    [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::SchedulerProbes, Source::LifecycleProbes];
+/// How long a gap shows, so that it is not over before anyone can read it.
+const GAP_SHOWS: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Sight {
+    last_gap: Option<(Timestamp, Text)>,
+}
+
+impl Sight {
+    /// Each reason why no promise on the node can be called held.
+    pub fn blind_spots(&mut self, scene: &Scene) -> Vec<Text> {
+        let view = scene.view;
+        if let Some(gap) = &view.activity.gap {
+            self.last_gap = Some((scene.now, gap.clone()));
+        }
+        self.last_gap.take_if(|(at, _)| after(*at, GAP_SHOWS) < scene.now);
+        if !scene.pins_cpus() {
+            return Vec::new();
+        }
+        let needed = |source: &Source| *source != Source::Checkpoint || view.mode != Mode::Manage;
+        let mut spots: Vec<Text> =
+            ESSENTIAL.into_iter().filter(needed).filter_map(|source| down(scene, source)).collect();
+        if spots.is_empty() && scene.assignments.is_none() {
+            spots.push("the promises are not known yet".into());
+        }
+        let has_promises = scene.assignments.is_some_and(|assignments| !assignments.containers.is_empty());
+        if has_promises && view.containers.is_empty() && after(scene.history.changed(), scene.settle) < scene.now {
+            spots.push(
+                "CPUs are promised, but no container's cgroup can be found; check that --cgroup-root is the host's"
+                    .into(),
+            );
+        }
+        if has_promises && !view.is_up(Source::Pods) && !view.is_up(Source::LogLinks) {
+            spots.push(
+                "containers cannot be named with neither the API server nor the log links; check --log-dir".into(),
+            );
+        }
+        spots.extend(self.last_gap.iter().map(|(_, gap)| gap.clone()));
+        spots
+    }
+}
+
+fn down(scene: &Scene, source: Source) -> Option<Text> {
+    match scene.view.sources.get(&source) {
+        Some(SourceState::Up) => None,
+        Some(SourceState::Down(reason)) => Some(format!("{source}: {reason}").into()),
+        None => Some(format!("{source}: not read yet").into()),
+    }
+}
+
+/// Why this one promise cannot be called held, on a node where others can.
+pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
+    if let Some(cpus) = dispute(scene, scene.members.get(owner.id)?) {
+        return Some(disagreement(cpus));
+    }
+    let expected = scene.view.sources.contains_key(&Source::Pods) && !scene.view.is_up(Source::Pods);
+    (expected && scene.view.granted(&owner.key).is_none())
+        .then(|| "what kubelet granted is not known while the API server is away".into())
+}
+
+pub(super) fn standing(scene: &Scene, member: &Member) -> Standing {
+    match scene.settings.exemptions.matches(member.subject, scene.pod(&member.key)) {
+        Some(true) => return Standing::Exempt,
+        None => return Standing::InDoubt("an --exempt selector may cover it, and its labels are not known".into()),
+        Some(false) => {}
+    }
+    // If the cgroup follows kubelet's memory, the file is merely stale and would make every finding false.
+    match dispute(scene, member) {
+        Some(cpus) if *cpus == member.container.effective => Standing::InDoubt(disagreement(cpus)),
+        _ => Standing::Judged,
+    }
+}
+
+fn disagreement(witnessed: &CpuSet) -> Text {
+    format!("kubelet's pod-resources API gives it {}, and its checkpoint says otherwise", named(witnessed)).into()
+}
+
+/// What kubelet holds in memory for the container, if that is newer than the checkpoint and differs from it.
+fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
+    let is_newer = scene.view.witness.as_ref()?.asked > scene.history.changed();
+    if !is_newer || scene.view.mode == Mode::Manage || scene.assignments.is_none() || scene.is_in_pod_pool(&member.key)
+    {
+        return None;
+    }
+    witnessed(scene, member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
+}
+
+pub(super) fn witnessed<'a>(scene: &Scene<'a>, subject: &Subject) -> Option<&'a CpuSet> {
+    let same = |listed: &Subject| {
+        listed.container == subject.container && listed.pod == subject.pod && listed.namespace == subject.namespace
+    };
+    scene.view.witness.as_ref()?.containers.iter().find(|(listed, _)| same(listed)).map(|(_, cpus)| cpus)
+}
+
+/// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
+pub(super) fn nameless_owners<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
+    let Some(known) = scene.history.known() else { return Vec::new() };
+    let named: BTreeSet<&PodUid> = scene.members.values().map(|member| &member.container.pod).collect();
+    let mut nameless = BTreeMap::<&PodUid, Vec<(&ContainerId, &Container)>>::new();
+    for (id, container) in &scene.view.containers {
+        let overdue = container.created.is_none_or(|created| after(created, scene.settle) < scene.now);
+        let promised = known.containers.contains_key(&container.pod);
+        if promised && overdue && container.lifecycle == Lifecycle::Running && !named.contains(&container.pod) {
+            nameless.entry(&container.pod).or_default().push((id, container));
+        }
+    }
+    let owner = |(key, entry): (ContainerKey, &'a Assignment)| {
+        let running = nameless.get(&key.pod)?;
+        let pinned = running.iter().find(|(_, container)| container.effective == entry.cpus);
+        let &(id, container) = pinned.or(running.get(1))?;
+        let subject = Subject {
+            pod: key.pod.raw().into(),
+            container: key.container.clone(),
+            pod_uid: key.pod.clone(),
+            ..Subject::default()
+        };
+        let standing = Standing::InDoubt("neither the API server nor the log links name this pod's containers".into());
+        Some(Owner { id, key, subject, container, promise: &entry.cpus, standing })
+    };
+    known.iter().filter_map(owner).collect()
+}

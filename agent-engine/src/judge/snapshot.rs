@@ -1,0 +1,53 @@
+//! All that one judgement depends on, so that it can be made again anywhere.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Judge;
+use crate::status::Status;
+use crate::text::Text;
+use crate::time::Timestamp;
+use crate::view::NodeView;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    version: u32,
+    at: Timestamp,
+    view: Arc<NodeView>,
+    /// The judge as it was before it saw this view. Without one, the view is judged with no history.
+    #[serde(default)]
+    judge: Arc<Judge>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SnapshotError {
+    #[error("it is not a snapshot: {0}")]
+    Malformed(Text),
+    #[error("it is a snapshot of version {0}, and this pinwarden reads version {VERSION}")]
+    UnknownVersion(u32),
+}
+
+impl Snapshot {
+    pub fn new(judge: Arc<Judge>, view: Arc<NodeView>, at: Timestamp) -> Self {
+        Self { version: VERSION, at, view, judge }
+    }
+
+    pub fn parse(json: &str) -> Result<Self, SnapshotError> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let malformed = |error: serde_json::Error| SnapshotError::Malformed(error.to_string().into());
+        match serde_json::from_str::<Header>(json).map_err(malformed)?.version {
+            VERSION => serde_json::from_str(json).map_err(malformed),
+            other => Err(SnapshotError::UnknownVersion(other)),
+        }
+    }
+
+    pub fn replay(&self) -> Status {
+        Judge::clone(&self.judge).judge(&self.view, self.at).status
+    }
+}

@@ -1,0 +1,74 @@
+//! One cause is one incident.
+
+use super::node::*;
+use crate::judge::{Judge, Settings};
+use crate::status::{Change, Incident};
+
+fn opened(node: &Node) -> usize {
+    node.changes.iter().filter(|change| matches!(change, Change::IncidentOpened(_))).count()
+}
+
+fn closed(node: &Node) -> Vec<&Incident> {
+    node.changes
+        .iter()
+        .filter_map(|change| if let Change::IncidentClosed(incident) = change { Some(incident) } else { None })
+        .collect()
+}
+
+fn two_owners() -> Node {
+    let mut node = Node::new();
+    node.pod("cu", "2").promise("cu", "4-5").start("cu", "4-5").write("web", "0-1,6-7", "runc").wait(2 * WINDOW);
+    node
+}
+
+#[test]
+fn a_drift_and_what_follows_from_it_are_one_story() {
+    let mut node = two_owners();
+    node.write("du", "0-7", "tuned").wait(1).run("du", 4).wait(1).write("du", "2-3", "sh").wait(CLEAR_AFTER + 1);
+    let kinds: Vec<_> = closed(&node)[0].findings.iter().map(|finding| finding.kind).collect();
+    assert_eq!((opened(&node), kinds), (1, vec![CpusetDrift, Overlap, Escape, Intrusion]));
+}
+
+#[test]
+fn pods_share_an_incident_only_if_they_share_a_writer() {
+    for (second, incidents) in [("tuned", 1), ("other", 2)] {
+        let mut node = two_owners();
+        node.write("du", "2", "tuned").wait(1).write("cu", "4", second).wait(1);
+        assert_eq!(opened(&node), incidents);
+    }
+}
+
+#[test]
+fn two_controllers_taking_turns_are_one_incident_that_names_both() {
+    for second_value in ["2-3", "0-3"] {
+        let mut node = Node::new();
+        for _ in 0..5 {
+            node.write("du", "0-7", "tuned").wait(2).write("du", second_value, "nri").wait(2);
+        }
+        node.write("du", "2-3", "nri").wait(CLEAR_AFTER + 1);
+        let drift = &closed(&node)[0].findings[0];
+        let mut writers: Vec<_> = drift.cause.iter().chain(&drift.other_causes).map(|cause| cause.comm.raw()).collect();
+        writers.sort_unstable();
+        assert_eq!((opened(&node), writers), (1, vec!["nri", "tuned"]));
+    }
+}
+
+#[test]
+fn an_incident_goes_on_after_a_restart_with_its_writer() {
+    let mut node = Node::new();
+    node.write("du", "0-7", "tuned").wait(1);
+    let Some(Change::IncidentOpened(incident)) = node.changes.pop() else { panic!("no incident") };
+    node.judge = Judge::new(Settings::default());
+    node.judge.resume([], vec![incident.clone()], node.now);
+    node.wait(1);
+    assert_eq!((opened(&node), node.finding(CpusetDrift).incident), (0, Some(incident.id)));
+    assert_eq!(node.writer(CpusetDrift), Some("tuned"));
+}
+
+#[test]
+fn an_incident_does_not_end_because_the_agent_went_blind() {
+    let mut node = Node::new();
+    node.write("du", "0-7", "tuned").wait(1).view.assignments = None;
+    node.wait(2 * CLEAR_AFTER);
+    assert_eq!((node.verdict("du"), closed(&node).len()), (Some(Unknown), 0));
+}

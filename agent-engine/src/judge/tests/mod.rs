@@ -1,0 +1,9 @@
+//! The judge against a simulated node. Each fault has a twin in which nothing fires.
+
+mod advisories;
+mod cpusets;
+mod incidents;
+mod node;
+mod promises;
+mod runs;
+mod sight;

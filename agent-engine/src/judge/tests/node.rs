@@ -1,0 +1,219 @@
+//! A node of eight CPUs that tests can change step by step.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerId, Pid};
+use crate::judge::{Judge, Settings};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+pub use crate::status::FindingKind::*;
+pub use crate::status::Verdict::*;
+use crate::status::{Cause, Change, Finding, FindingKind, Severity, Status, Subject, Tally, Verdict};
+use crate::time::{Duration, Timestamp, after};
+use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, UncoreId};
+use crate::view::{
+    Activity, Assignment, Assignments, Container, CpusetWrite, Identity, Lifecycle, NodeView, Occupant, Run, Source,
+    SourceState,
+};
+
+/// The settle window with kubelet's defaults, in seconds.
+pub const WINDOW: u64 = 25;
+pub const CLEAR_AFTER: u64 = 30;
+pub const TASK: Pid = Pid(4242);
+
+pub fn cpus(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+pub fn subject(pod: &str) -> Subject {
+    Subject { namespace: "ran".into(), pod: pod.into(), container: "c".into(), pod_uid: pod.into() }
+}
+
+pub fn process(comm: &str) -> Cause {
+    Cause { pid: Pid(812), comm: comm.into(), cgroup: format!("/system.slice/{comm}.service").into(), value: None }
+}
+
+/// Each pod has one container, `c`, and its name serves as its UID and its container's ID.
+pub struct Node {
+    pub view: NodeView,
+    pub judge: Judge,
+    pub now: Timestamp,
+    pub status: Status,
+    pub changes: Vec<Change>,
+}
+
+impl Node {
+    /// Pod `du` holds CPUs 2-3 and pod `web` is on the shared pool, both since long ago. Nothing is judged yet.
+    pub fn unseen(settings: Settings) -> Self {
+        let mut view = NodeView::default();
+        view.topology.cpus = (cpus("0-7").iter())
+            .map(|cpu| (cpu, cpu.number() / 2 * 2, cpu.number() / 4))
+            .map(|(cpu, core, half)| CpuPlace {
+                cpu,
+                core: CoreId(core),
+                socket: SocketId(half),
+                numa: NumaId(half),
+                uncore: UncoreId(half),
+            })
+            .collect();
+        view.policy = Some(CpuPolicy::Static);
+        view.kubelet =
+            Some(KubeletConfig { cpu_policy: CpuPolicy::Static, reserved_cpus: cpus("0"), ..KubeletConfig::default() });
+        view.assignments = Some(Assignments::default());
+        view.sources = <Source as strum::IntoEnumIterator>::iter().map(|source| (source, SourceState::Up)).collect();
+        let now = Timestamp::from_second(1_800_000_000).unwrap();
+        let mut node = Self { view, judge: Judge::new(settings), now, status: Status::default(), changes: Vec::new() };
+        node.promise("du", "2-3").pod("du", "2").pod("web", "100m");
+        for (pod, effective) in [("du", "2-3"), ("web", "0-1,4-7")] {
+            node.start(pod, effective);
+            (node.container(pod).created, node.container(pod).started) = (None, None);
+        }
+        node.assignments().modified = Timestamp::UNIX_EPOCH;
+        node
+    }
+
+    pub fn with(settings: Settings) -> Self {
+        let mut node = Self::unseen(settings);
+        node.wait(1);
+        node
+    }
+
+    pub fn new() -> Self {
+        Self::with(Settings::default())
+    }
+
+    /// Judges once a second, through JSON, as a replayed snapshot would be.
+    pub fn wait(&mut self, seconds: u64) -> &mut Self {
+        self.judge = serde_json::from_value(serde_json::to_value(&self.judge).unwrap()).unwrap();
+        for _ in 0..seconds {
+            self.view.activity.from = self.now;
+            self.now = after(self.now, Duration::from_secs(1));
+            let judgement = self.judge.judge(&self.view, self.now);
+            self.view.activity = Activity::default();
+            self.status = judgement.status;
+            self.changes.extend(judgement.changes);
+        }
+        self
+    }
+
+    pub fn assignments(&mut self) -> &mut Assignments {
+        self.view.assignments.as_mut().unwrap()
+    }
+
+    /// Changes the checkpoint as kubelet would; an empty list removes the entry.
+    pub fn promise(&mut self, pod: &str, list: &str) -> &mut Self {
+        let now = self.now;
+        let all = self.assignments();
+        all.containers.remove(pod);
+        if !list.is_empty() {
+            all.containers.insert(pod.into(), [("c".into(), Assignment { cpus: cpus(list), baseline: None })].into());
+        }
+        (all.shared, all.modified) = (&cpus("0-7") - &all.assigned(), now);
+        self
+    }
+
+    /// A pod whose requests equal its limits, with that request granted.
+    pub fn pod(&mut self, name: &str, cpu: &str) -> &mut Self {
+        self.pod_with(name, cpu, |_| {})
+    }
+
+    pub fn pod_with(&mut self, name: &str, cpu: &str, change: impl FnOnce(&mut Value)) -> &mut Self {
+        let amounts = json!({"cpu": cpu, "memory": "64Mi"});
+        let mut pod = json!({
+            "metadata": {"name": name, "namespace": "ran", "uid": name},
+            "spec": {"containers": [{"name": "c", "resources": {"requests": amounts, "limits": amounts}}]},
+            "status": {"phase": "Running", "containerStatuses": [{"name": "c", "allocatedResources": amounts}]},
+        });
+        change(&mut pod);
+        self.view.pods.insert(name.into(), Arc::new(serde_json::from_value(pod).unwrap()));
+        self
+    }
+
+    pub fn start(&mut self, pod: &str, effective: &str) -> &mut Self {
+        let container = Container {
+            pod: pod.into(),
+            identity: Identity::Named(subject(pod)),
+            cgroup: format!("/kubepods/pod{pod}/{pod}").into(),
+            lifecycle: Lifecycle::Running,
+            created: Some(self.now),
+            started: Some(self.now),
+            configured: cpus(effective),
+            effective: cpus(effective),
+            ..Container::default()
+        };
+        self.view.containers.insert(pod.into(), Arc::new(container));
+        self
+    }
+
+    pub fn container(&mut self, pod: &str) -> &mut Container {
+        Arc::make_mut(self.view.containers.get_mut(pod).unwrap())
+    }
+
+    pub fn write(&mut self, pod: &str, list: &str, comm: &str) -> &mut Self {
+        let container = self.container(pod);
+        (container.configured, container.effective) = (cpus(list), cpus(list));
+        let (cgroup, at) = (container.cgroup.clone(), after(self.now, Duration::from_millis(500)));
+        self.view.activity.writes.push(CpusetWrite { at, cgroup, applied: Some(cpus(list)), writer: process(comm) });
+        self
+    }
+
+    /// Half a second on one CPU.
+    pub fn occupy(&mut self, occupant: Occupant, cpu: u32) -> &mut Self {
+        let time = Duration::from_millis(500);
+        let tally = Tally { time, count: 1, longest: time };
+        self.view.activity.runs.push(Run {
+            cpu: Cpu::try_from(cpu).unwrap(),
+            occupant,
+            pid: TASK,
+            comm: "task".into(),
+            tally,
+        });
+        self
+    }
+
+    pub fn run(&mut self, pod: &str, cpu: u32) -> &mut Self {
+        self.occupy(Occupant::Container(ContainerId::from(pod)), cpu)
+    }
+
+    pub fn fail(&mut self, source: Source) -> &mut Self {
+        self.view.sources.insert(source, SourceState::Down("away".into()));
+        self
+    }
+
+    pub fn verdict(&self, pod: &str) -> Option<Verdict> {
+        self.status.containers.iter().find(|status| status.subject.pod.raw() == pod).map(|status| status.verdict)
+    }
+
+    pub fn active(&self) -> Vec<FindingKind> {
+        self.status.findings.iter().map(|finding| finding.kind).collect()
+    }
+
+    pub fn finding(&self, kind: FindingKind) -> &Finding {
+        let found = self.status.findings.iter().find(|finding| finding.kind == kind);
+        found.unwrap_or_else(|| panic!("no {kind} among {:?}", self.active()))
+    }
+
+    pub fn writer(&self, kind: FindingKind) -> Option<&str> {
+        self.finding(kind).cause.as_ref().map(|cause| cause.comm.raw())
+    }
+
+    /// Every violation that has ever opened, however briefly.
+    pub fn violations(&self) -> Vec<FindingKind> {
+        let opened = self.changes.iter().filter_map(|change| match change {
+            Change::FindingOpened(finding) if finding.severity == Severity::Violation => Some(finding.kind),
+            _ => None,
+        });
+        opened.collect()
+    }
+
+    /// The end of every ordinary event: long after it, nothing was raised and every promise is held.
+    #[track_caller]
+    pub fn assert_quiet(&mut self) {
+        self.wait(2 * WINDOW);
+        assert_eq!(self.violations(), []);
+        assert!(!self.status.containers.is_empty());
+        assert!(self.status.containers.iter().all(|status| status.verdict == Held), "{:?}", self.status.containers);
+    }
+}

@@ -1,0 +1,158 @@
+//! Follows each container's effective cpuset: whether its last change was legitimate, and who made it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::history::History;
+use crate::cpuset::CpuSet;
+use crate::ids::{CgroupPath, ContainerId, ContainerKey};
+use crate::status::Cause;
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Container, CpusetWrite, Lifecycle, NodeView};
+
+/// A scan can see a change just before the probe's report of the write arrives.
+const REPORT_LAG: Duration = Duration::from_secs(2);
+const WRITERS_KEPT: usize = 4;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Tracks(BTreeMap<ContainerId, Track>);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Track {
+    effective: CpuSet,
+    pub changed: Option<Timestamp>,
+    /// Whether the present value has been compared with what was due. That waits for a name and a checkpoint.
+    vetted: bool,
+    /// When it got its present cpuset, if that was never its due.
+    pub tainted: Option<Timestamp>,
+    /// Who wrote the present cpuset.
+    cause: Option<Cause>,
+    /// Everyone who has written since the first wrong value, which takes in a second controller that writes the right one.
+    writers: Vec<Cause>,
+    last_wrong: Option<Timestamp>,
+    /// Every CPU that its cpuset held at some time during this view.
+    pub reach: CpuSet,
+    /// The CPUs of wrong cpusets that it had during this view and has no longer.
+    pub lapses: Vec<Lapse>,
+}
+
+/// A wrong cpuset that was undone before it could be read back.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Lapse {
+    pub cpus: CpuSet,
+    pub cause: Option<Cause>,
+    /// Whether an earlier judgement saw it, so that only the runs under it are news.
+    pub judged: bool,
+}
+
+impl Tracks {
+    pub fn get(&self, id: &ContainerId) -> Option<&Track> {
+        self.0.get(id)
+    }
+
+    pub fn advance(&mut self, view: &NodeView, history: &History, memory: Duration, now: Timestamp) {
+        self.0.retain(|id, _| view.containers.contains_key(id));
+        let mut writes = BTreeMap::<&str, Vec<&CpusetWrite>>::new();
+        for write in &view.activity.writes {
+            writes.entry(write.cgroup.raw()).or_default().push(write);
+        }
+        for (id, container) in &view.containers {
+            let track = self.0.entry(id.clone()).or_insert_with(|| Track::first_sight(container));
+            let own = writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
+            let above = || {
+                let latest = |path| writes.get(path)?.last().copied();
+                ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)
+            };
+            let key =
+                container.key().filter(|_| container.lifecycle == Lifecycle::Running && view.assignments.is_some());
+            track.follow(container, own, now);
+            if track.cause.is_none() && track.changed.is_some_and(|at| after(at, REPORT_LAG) > now) {
+                track.cause =
+                    above().filter(|_| container.lifecycle == Lifecycle::Running).map(|write| write.writer.clone());
+            }
+            if let Some(key) = key {
+                track.vet(&key, container, own, history, now);
+            }
+            if track.last_wrong.is_some_and(|at| after(at, memory) < now) {
+                (track.last_wrong, track.writers) = (None, Vec::new());
+            }
+        }
+    }
+}
+
+fn ancestors(path: &CgroupPath) -> impl Iterator<Item = &str> {
+    let path = path.raw();
+    path.match_indices('/').map(|(end, _)| &path[..end.max(1)])
+}
+
+impl Track {
+    fn first_sight(container: &Container) -> Self {
+        // Nothing is known of how a container from before the agent came by its cpuset.
+        Self { effective: container.effective.clone(), vetted: container.created.is_none(), ..Self::default() }
+    }
+
+    /// Whoever wrote the present cpuset, then the other recent writers.
+    pub fn causes(&self, first: Option<&Cause>) -> Vec<Cause> {
+        let first = first.or(self.cause.as_ref());
+        let others =
+            self.writers.iter().rev().filter(|writer| first.is_some_and(|first| !first.is_same_writer(writer)));
+        first.into_iter().chain(others).cloned().collect()
+    }
+
+    /// A cpuset that was right when it was written and has since gone stale is not its writer's fault.
+    pub fn blame(&self) -> Vec<Cause> {
+        if self.tainted.is_some() { self.causes(None) } else { Vec::new() }
+    }
+
+    fn follow(&mut self, container: &Container, writes: &[&CpusetWrite], now: Timestamp) {
+        let applied = || writes.iter().filter_map(|write| write.applied.as_ref());
+        self.reach = applied().chain([&self.effective, &container.effective]).collect();
+        self.lapses.clear();
+        let changed = self.effective != container.effective || applied().any(|cpus| *cpus != container.effective);
+        if changed {
+            if self.tainted.take().is_some() {
+                self.lapses.push(Lapse { cpus: self.effective.clone(), cause: self.cause.clone(), judged: true });
+            }
+            (self.changed, self.vetted, self.cause) = (Some(now), false, None);
+            self.effective.clone_from(&container.effective);
+        }
+        // Of several writes of the same value, such as systemd's at each reload, the first is the cause.
+        let gave_present =
+            |write: &&&CpusetWrite| write.applied.as_ref().is_none_or(|cpus| *cpus == container.effective);
+        if self.cause.is_none() {
+            self.cause = writes.iter().rev().take_while(gave_present).last().map(|write| write.writer.clone());
+        }
+    }
+
+    fn vet(
+        &mut self,
+        key: &ContainerKey,
+        container: &Container,
+        writes: &[&CpusetWrite],
+        history: &History,
+        now: Timestamp,
+    ) {
+        if !std::mem::replace(&mut self.vetted, true) && !history.was_due(key, &container.effective, now) {
+            self.tainted = Some(now);
+        }
+        for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
+            if let Some(cpus) = write.applied.as_ref().filter(|cpus| !history.was_due(key, cpus, now)) {
+                self.last_wrong = Some(now);
+                if *cpus != container.effective && !self.lapses.iter().any(|lapse| !lapse.judged && lapse.cpus == *cpus)
+                {
+                    self.lapses.push(Lapse { cpus: cpus.clone(), cause: Some(write.writer.clone()), judged: false });
+                }
+            }
+            if self.last_wrong.is_some() {
+                self.writers.retain(|writer| !writer.is_same_writer(&write.writer));
+                self.writers.push(write.writer.clone());
+                self.writers.drain(..self.writers.len().saturating_sub(WRITERS_KEPT));
+            }
+        }
+        if self.tainted.is_some() {
+            self.last_wrong = Some(now);
+        }
+    }
+}
