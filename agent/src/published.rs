@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use agent_engine::judge::{Judge, Snapshot};
 use agent_engine::status::Status;
 use agent_engine::view::NodeView;
 
@@ -9,6 +10,14 @@ use agent_engine::view::NodeView;
 pub struct Published {
     pub status: Arc<Status>,
     pub view: Arc<NodeView>,
+    /// The judge before it saw this view.
+    pub judge: Arc<Judge>,
+}
+
+impl Published {
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::new(self.judge.clone(), self.view.clone(), self.status.at)
+    }
 }
 
 /// Holds `None` until the first judgement.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use agent_engine::ids::NodeName;
+use agent_engine::judge::{Exemptions, Selector, Settings, Share};
 use agent_engine::time::Duration;
 use clap::Args;
 
@@ -48,6 +49,29 @@ pub struct StateDir {
     /// Where the agent keeps its journal, its assignments and its socket
     #[arg(long = "state-dir", env = "PINWARDEN_STATE_DIR", value_name = "DIR", default_value = "/var/lib/pinwarden")]
     pub path: PathBuf,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct JudgeFlags {
+    /// How long the node may take to follow a change of promise [default: two of kubelet's reconcile periods plus 5s]
+    #[arg(long, env = "PINWARDEN_SETTLE", value_name = "SPAN", value_parser = parse_span)]
+    pub settle: Option<Duration>,
+    /// How long a finding about an event stays after the last occurrence
+    #[arg(long, env = "PINWARDEN_CLEAR_AFTER", value_name = "SPAN", value_parser = parse_span, default_value = "30s")]
+    pub clear_after: Duration,
+    /// The share of a promised CPU that noise may take before it is a violation, such as 0.5% [default: no limit]
+    #[arg(long, env = "PINWARDEN_NOISE_BUDGET", value_name = "PERCENT")]
+    pub noise_budget: Option<Share>,
+    /// Pods that others pin on purpose, as NAMESPACE or NAMESPACE/label=value,...; repeat it, or separate with ;
+    #[arg(long, env = "PINWARDEN_EXEMPT", value_name = "SELECTOR", value_delimiter = ';')]
+    pub exempt: Vec<Selector>,
+}
+
+impl JudgeFlags {
+    pub fn settings(&self) -> Settings {
+        let Self { settle, clear_after, noise_budget, exempt } = self.clone();
+        Settings { settle, clear_after, noise_budget, exemptions: Exemptions(exempt) }
+    }
 }
 
 /// A span such as `500ms`, `5s`, `1h30m` or `7d`.

@@ -1,1 +1,203 @@
 //! Keeps the node view up to date.
+
+mod affinity;
+mod cgroups;
+mod containers;
+mod counters;
+mod cpuset_watch;
+mod health;
+mod kernel;
+mod kubelet;
+mod names;
+mod pace;
+mod strays;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use agent_engine::ids::ContainerId;
+use agent_engine::judge::Settings;
+use agent_engine::kubelet::config::KubeletConfig;
+use agent_engine::time::{Duration, Timestamp};
+use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
+use tokio::time::{Instant, sleep_until};
+
+use self::affinity::Affinity;
+use self::containers::StartsWith;
+use self::counters::Counters;
+use self::kernel::Kernel;
+use self::kubelet::KubeletState;
+use self::names::Names;
+use self::pace::Pace;
+use crate::cli::flags::NodeFlags;
+use crate::clock;
+use crate::metrics::Metrics;
+use crate::probes::Owner;
+use crate::sources::topology;
+
+const TICK: Duration = Duration::from_secs(1);
+/// How long the first judgement waits for the API server.
+const SYNC_PATIENCE: Duration = Duration::from_secs(10);
+const REOPEN_PERIOD: Duration = Duration::from_secs(5);
+/// In a storm of cgroup events the agent rests for this many times as long as it worked, within these bounds.
+const REST_FACTOR: u32 = 3;
+const SHORTEST_REST: Duration = Duration::from_millis(2);
+const LONGEST_REST: Duration = Duration::from_millis(100);
+
+pub struct Node {
+    flags: NodeFlags,
+    metrics: Metrics,
+    view: NodeView,
+    kubelet: KubeletState,
+    names: Names,
+    /// `None` while the cgroups cannot be opened.
+    kernel: Option<Kernel>,
+    reopen: Pace,
+    counters: Counters,
+    affinity: Affinity,
+    /// As last told to the probes. They stay in force while the checkpoint cannot be read.
+    owners: BTreeMap<ContainerId, Owner>,
+    /// When the last refresh began.
+    refreshed: Option<(Timestamp, Instant)>,
+}
+
+/// What `repair` and `manage` add to the view.
+pub trait Enforcement {
+    fn mode(&self) -> Mode;
+    /// The assignments that take the place of kubelet's in `manage`.
+    fn assignments(&self) -> Option<Assignments>;
+    fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig>;
+    fn notices(&self) -> Vec<Notice>;
+}
+
+impl Node {
+    pub async fn open(flags: &NodeFlags, client: Option<kube::Client>, metrics: Metrics) -> Self {
+        let view = NodeView { node: flags.node_name(), ..NodeView::default() };
+        let mut node = Self {
+            flags: flags.clone(),
+            metrics,
+            kubelet: KubeletState::new(flags),
+            names: Names::new(flags.log_dir.clone(), client, &view.node),
+            view,
+            kernel: None,
+            reopen: Pace::default(),
+            counters: Counters::new(flags.proc_root.clone(), clock::now()),
+            affinity: Affinity::new(),
+            owners: BTreeMap::new(),
+            refreshed: None,
+        };
+        // Leave the promised CPUs before the heavy work of starting.
+        node.refresh_topology();
+        node.kubelet.refresh(&mut node.view, clock::now());
+        node.view.assignments.clone_from(&node.kubelet.assignments);
+        node.keep_off_promises();
+        node.names.sync(SYNC_PATIENCE).await;
+        node
+    }
+
+    /// Returns when something has changed, and otherwise a second after the last refresh. Safe to cancel.
+    pub async fn changed(&mut self) {
+        let Some((_, began)) = self.refreshed else { return };
+        let rested = Instant::now() + (began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
+        let in_kernel = async {
+            sleep_until(rested).await;
+            self.kernel.as_mut()?.changed().await;
+            Some(())
+        };
+        tokio::select! {
+            () = sleep_until(began + TICK) => {}
+            () = self.kubelet.changed() => {}
+            () = self.names.changed() => {}
+            Some(()) = in_kernel => {}
+        }
+    }
+
+    pub fn set_source(&mut self, source: Source, state: SourceState) {
+        health::set(&mut self.view, source, state);
+    }
+
+    /// The view as it is now, and the time to judge it at.
+    pub fn refresh(
+        &mut self,
+        settings: &Settings,
+        enforcement: Option<&dyn Enforcement>,
+    ) -> (Arc<NodeView>, Timestamp) {
+        self.open_kernel();
+        let began = clock::now();
+        let previous = self.refreshed.replace((began, Instant::now())).map(|(at, _)| at);
+        let view = &mut self.view;
+        view.activity = Activity { from: previous.unwrap_or(began), ..Activity::default() };
+        self.names.refresh_pods(view);
+        if let Some(kernel) = &mut self.kernel {
+            let observed = kernel.observe(view, began);
+            self.names.name(view, &mut kernel.cgroups.containers, previous.map(|_| began), began);
+            let read = kernel.read(&self.owners, began);
+            health::record(view, Source::Cgroups, observed.and(read));
+        }
+        // After the cgroups, since both of these change first and the cpusets follow.
+        self.refresh_topology();
+        self.kubelet.refresh(&mut self.view, began);
+        self.take_promises(enforcement);
+        self.keep_off_promises();
+        let now = clock::now();
+        self.follow_promises(settings.settle_window(&self.view), now);
+        (Arc::new(self.view.clone()), now)
+    }
+
+    fn open_kernel(&mut self) {
+        if self.kernel.is_none() && self.reopen.is_due(REOPEN_PERIOD, clock::now()) {
+            let kernel = Kernel::open(&self.flags, &mut self.view, self.metrics.clone(), clock::now());
+            self.kernel = health::record(&mut self.view, Source::Cgroups, kernel);
+        }
+    }
+
+    fn refresh_topology(&mut self) {
+        let (root, view) = (&self.flags.sys_root, &mut self.view);
+        if view.is_up(Source::Topology) && topology::online(root).is_ok_and(|online| online == view.topology.online()) {
+            return;
+        }
+        let read = topology::read(root).and_then(|topology| Ok((topology, topology::isolated(root)?)));
+        if let Some(read) = health::record(view, Source::Topology, read) {
+            (view.topology, view.isolated) = read;
+        }
+        if let Some(kernel) = &mut self.kernel {
+            kernel.cgroups.containers.touch_all();
+        }
+    }
+
+    fn take_promises(&mut self, enforcement: Option<&dyn Enforcement>) {
+        let view = &mut self.view;
+        view.kubelet.clone_from(&self.kubelet.config);
+        view.assignments.clone_from(&self.kubelet.assignments);
+        if let Some(enforcement) = enforcement {
+            (view.mode, view.notices) = (enforcement.mode(), enforcement.notices());
+            if view.mode == Mode::Manage {
+                view.assignments = enforcement.assignments();
+                view.kubelet = enforcement.config(view.kubelet.take());
+            }
+        }
+    }
+
+    fn keep_off_promises(&mut self) {
+        if let Some(assignments) = &self.view.assignments {
+            self.affinity.avoid(&assignments.assigned(), &(&self.view.topology.online() - &self.view.isolated));
+        }
+    }
+
+    fn follow_promises(&mut self, settle: Duration, now: Timestamp) {
+        let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
+        let starts_with = match view.mode {
+            Mode::Manage => StartsWith::Placement(view.assignments.as_ref()),
+            Mode::Observe | Mode::Repair => StartsWith::Exec,
+        };
+        kernel.cgroups.containers.advance(&kernel.cgroups.tree, starts_with, settle, now);
+        if let Some(assignments) = &view.assignments {
+            self.owners = kernel.cgroups.owners(assignments);
+        }
+        kernel.publish(&self.owners);
+        self.counters.sample(view, &mut kernel.cgroups, &self.owners, now);
+        let all = kernel.cgroups.containers.iter();
+        view.containers = all.map(|(id, tracked)| (id.clone(), tracked.container.clone())).collect();
+    }
+}

@@ -1,1 +1,122 @@
-//! The task that owns the agent's state.
+//! The task that owns the agent's state: it refreshes the view, judges it, and hands out the result.
+
+mod log;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use agent_engine::alloc::Audit;
+use agent_engine::judge::{Judge, Judgement, RememberedBaseline, Settings};
+use agent_engine::status::{Change, Finding};
+use agent_engine::time::Duration;
+use agent_engine::view::Source;
+use anyhow::Context;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use crate::cli::flags::NodeFlags;
+use crate::clock;
+use crate::events::Events;
+use crate::journal::Journal;
+use crate::metrics::Metrics;
+use crate::node::{Enforcement, Node};
+use crate::published::Published;
+use crate::server::Server;
+use crate::sources::api;
+
+struct Watcher {
+    node: Node,
+    judge: Judge,
+}
+
+impl Watcher {
+    fn step(&mut self, enforcement: Option<&dyn Enforcement>) -> (Published, Vec<Change>) {
+        let (view, now) = self.node.refresh(self.judge.settings(), enforcement);
+        let judge = Arc::new(self.judge.clone());
+        let Judgement { status, changes } = self.judge.judge(&view, now);
+        (Published { status: Arc::new(status), view, judge }, changes)
+    }
+}
+
+/// Watches the node for a while and changes nothing. Gives the last judgement, and the findings that cleared before it.
+pub async fn once(
+    flags: &NodeFlags,
+    settings: Settings,
+    duration: Duration,
+) -> anyhow::Result<(Published, Vec<Finding>)> {
+    let node = Node::open(flags, api::client(flags).await?, Metrics::default()).await;
+    let mut watcher = Watcher { node, judge: Judge::new(settings) };
+    let mut cleared = Vec::new();
+    let mut end = None;
+    loop {
+        let (published, changes) = watcher.step(None);
+        cleared.extend(changes.into_iter().filter_map(|change| match change {
+            Change::FindingClosed(finding) => Some(finding),
+            _ => None,
+        }));
+        // From the first judgement, since attaching the probes takes a while.
+        let end = *end.get_or_insert_with(|| Instant::now() + duration);
+        if Instant::now() >= end {
+            return Ok((published, cleared));
+        }
+        tokio::select! {
+            () = watcher.node.changed() => {}
+            () = sleep_until(end) => {}
+        }
+    }
+}
+
+/// Runs the agent until SIGTERM or SIGINT.
+pub async fn agent(flags: &NodeFlags, settings: Settings, state_dir: &Path, listen: SocketAddr) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    tokio::pin!(stop);
+
+    let metrics = Metrics::default();
+    let server = Server::bind(listen, state_dir)?;
+    tracing::info!("pinwarden {} serves http://{}/metrics", env!("CARGO_PKG_VERSION"), server.address());
+    let (publish, latest) = watch::channel(None);
+    let _serving = server.serve(latest, metrics.clone())?;
+    let client = api::client(flags).await?;
+    let node = tokio::select! {
+        node = Node::open(flags, client.clone(), metrics.clone()) => node,
+        () = &mut stop => return Ok(()),
+    };
+    let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
+    let mut events = Events::start(client, &memory.open_incidents, metrics.clone());
+    let mut watcher = Watcher { node, judge: Judge::new(settings) };
+    let baselines =
+        memory.baselines.into_iter().map(|(key, (container, cpus))| (key, RememberedBaseline { container, cpus }));
+    watcher.judge.resume(baselines, memory.open_incidents, clock::now());
+    let mut audit = Audit::default();
+
+    loop {
+        watcher.node.set_source(Source::Journal, journal.state());
+        let (published, changes) = watcher.step(None);
+        let (view, status) = (&published.view, &published.status);
+        log::changes(&changes);
+        metrics.record(&changes);
+        journal.record(status, &changes);
+        events.record(view, &changes);
+        for agreement in audit.advance(view) {
+            metrics.count_prediction(log::prediction(&agreement));
+        }
+        publish.send_replace(Some(published));
+        tokio::select! {
+            biased;
+            () = &mut stop => break,
+            () = watcher.node.changed() => {}
+        }
+    }
+    drop(watcher);
+    journal.close();
+    tracing::info!("stopped; the probes are detached");
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! `pinwarden check`.
+
+use std::process::ExitCode;
+
+use agent_engine::status::{Finding, Severity, Status, Verdict};
+use agent_engine::time::Duration;
+use tracing::level_filters::LevelFilter;
+
+use crate::cli::flags::{JudgeFlags, NodeFlags, parse_span};
+use crate::cli::inspect::status_text;
+use crate::cli::output::Output;
+use crate::published::Published;
+
+const VIOLATED: u8 = 1;
+const UNDECIDED: u8 = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    watch: Watch,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// How to watch a node that has no agent.
+#[derive(clap::Args)]
+pub struct Watch {
+    /// How long to watch
+    #[arg(long, env = "PINWARDEN_DURATION", value_name = "SPAN", value_parser = parse_span, default_value = "5s")]
+    duration: Duration,
+    #[command(flatten)]
+    node: NodeFlags,
+    #[command(flatten)]
+    judge: JudgeFlags,
+}
+
+impl Watch {
+    pub fn run(&self) -> anyhow::Result<(Published, Vec<Finding>)> {
+        super::block_on(LevelFilter::WARN, crate::run::once(&self.node, self.judge.settings(), self.duration))
+    }
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let (published, cleared) = self.watch.run()?;
+        let mut status = Status::clone(&published.status);
+        add_cleared(&mut status, cleared);
+        conclude(&status, self.output)
+    }
+}
+
+/// A check that saw a violation fails, even if the violation was over by the end.
+fn add_cleared(status: &mut Status, cleared: Vec<Finding>) {
+    for finding in cleared.into_iter().rev().filter(|finding| finding.severity == Severity::Violation) {
+        if !status.findings.iter().any(|listed| (listed.kind, &listed.subject) == (finding.kind, &finding.subject)) {
+            let message = format!("{} (cleared during the check)", finding.message).into();
+            status.findings.insert(0, Finding { message, ..finding });
+        }
+    }
+}
+
+pub fn conclude(status: &Status, output: Output) -> anyhow::Result<ExitCode> {
+    output.show(status, status_text)?;
+    let undecided = status.containers.iter().any(|one| matches!(one.verdict, Verdict::Unknown | Verdict::Settling));
+    Ok(if status.findings.iter().any(|finding| finding.severity == Severity::Violation) {
+        VIOLATED.into()
+    } else if undecided || !status.blind.is_empty() {
+        UNDECIDED.into()
+    } else {
+        ExitCode::SUCCESS
+    })
+}

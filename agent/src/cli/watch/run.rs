@@ -1,0 +1,32 @@
+//! `pinwarden run`.
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use tracing::level_filters::LevelFilter;
+
+use crate::cli::flags::{JudgeFlags, NodeFlags, StateDir};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    node: NodeFlags,
+    #[command(flatten)]
+    state_dir: StateDir,
+    /// Where to serve /metrics, /healthz and /readyz
+    #[arg(long, env = "PINWARDEN_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:9757")]
+    listen: SocketAddr,
+    #[command(flatten)]
+    judge: JudgeFlags,
+    /// How much to log: error, warn, info or debug
+    #[arg(long, env = "PINWARDEN_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let agent = crate::run::agent(&self.node, self.judge.settings(), &self.state_dir.path, self.listen);
+        super::block_on(self.log_level, agent)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,215 @@
+//! Each container's cgroup, cpuset and lifecycle. Only the containers that something touched are read again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use agent_engine::cgroup_path::Place;
+use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
+use agent_engine::status::Subject;
+use agent_engine::time::{Duration, Timestamp, after};
+use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
+
+use super::tree::Tree;
+use crate::input::InputError;
+use crate::sources::cgroups::Cgroupfs;
+
+/// Long enough for the runs of a container's last moments to be sorted.
+const EXITED_KEPT: Duration = Duration::from_secs(10);
+/// A workload can make any number of child cgroups; the view lists the first few.
+const CHILDREN_LISTED: usize = 64;
+
+pub struct Tracked {
+    pub cgroup: CgroupId,
+    pub container: Arc<Container>,
+    /// When the workload's first exec was seen.
+    executed: Option<Timestamp>,
+    exited: Option<Timestamp>,
+}
+
+#[derive(Default)]
+pub struct Containers {
+    all: BTreeMap<ContainerId, Tracked>,
+    stale: BTreeSet<ContainerId>,
+    /// The last container that the rolling scan reached.
+    cursor: ContainerId,
+}
+
+/// What decides when a container has started.
+#[derive(Clone, Copy)]
+pub enum StartsWith<'a> {
+    Exec,
+    /// In `manage`, it must also have the cpuset that these assignments give it.
+    Placement(Option<&'a Assignments>),
+}
+
+impl Containers {
+    pub fn get(&self, id: &ContainerId) -> Option<&Tracked> {
+        self.all.get(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&ContainerId, &Tracked)> {
+        self.all.iter()
+    }
+
+    pub fn update(&mut self, id: &ContainerId, change: impl FnOnce(&mut Container)) {
+        if let Some(tracked) = self.all.get_mut(id) {
+            change(Arc::make_mut(&mut tracked.container));
+        }
+    }
+
+    /// A cgroup has appeared: at `created`, or else before the agent started.
+    pub fn add(&mut self, cgroup: CgroupId, path: &CgroupPath, place: &Place, created: Option<Timestamp>) {
+        let Place::Container { pod, id, root } = place else { return };
+        if root == path {
+            let lifecycle = if created.is_some() { Lifecycle::Starting } else { Lifecycle::Running };
+            let container =
+                Container { pod: pod.clone(), cgroup: path.clone(), lifecycle, created, ..Container::default() };
+            self.all
+                .insert(id.clone(), Tracked { cgroup, container: Arc::new(container), executed: None, exited: None });
+        }
+        self.touch(id);
+    }
+
+    pub fn touch(&mut self, id: &ContainerId) {
+        if !self.stale.contains(id) {
+            self.stale.insert(id.clone());
+        }
+    }
+
+    pub fn touch_all(&mut self) {
+        self.stale.extend(self.all.keys().cloned());
+    }
+
+    /// Touches the next few containers, so that all are read again once in `rounds` calls.
+    pub fn touch_some(&mut self, rounds: usize) {
+        let after_cursor = self.all.range(self.cursor.clone()..).filter(|(id, _)| **id != self.cursor);
+        let next: Vec<_> =
+            after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).map(|(id, _)| id.clone()).collect();
+        self.cursor = next.last().cloned().unwrap_or_default();
+        self.stale.extend(next);
+    }
+
+    pub fn executed(&mut self, id: &ContainerId, at: Timestamp) {
+        if let Some(tracked) = self.all.get_mut(id) {
+            tracked.executed.get_or_insert(at);
+            // The one before it in the pod, such as an init container, has just exited.
+            let pod = tracked.container.pod.clone();
+            self.stale
+                .extend(self.all.iter().filter(|(_, other)| other.container.pod == pod).map(|(id, _)| id.clone()));
+        }
+    }
+
+    /// Names what can be named. `seen_late` is the time, unless this is the first look at the node.
+    pub fn name(
+        &mut self,
+        mut lookup: impl FnMut(&ContainerId, &PodUid) -> Option<Subject>,
+        seen_late: Option<Timestamp>,
+    ) {
+        for (id, tracked) in self.all.iter_mut().filter(|(_, tracked)| tracked.container.subject().is_none()) {
+            let Some(subject) = lookup(id, &tracked.container.pod) else { continue };
+            let container = Arc::make_mut(&mut tracked.container);
+            // The cgroup has kubelet's UID for certain, and a static pod has another in the API.
+            container.identity = Identity::Named(Subject { pod_uid: container.pod.clone(), ..subject });
+            if container.created.is_none() {
+                // It may have been in the middle of starting when the agent did.
+                container.started = seen_late;
+            }
+            self.stale.insert(id.clone());
+        }
+    }
+
+    /// Reads the touched containers, and returns them. `has_strays` says whose tasks are alive in other cgroups.
+    pub fn read(
+        &mut self,
+        cgroupfs: &Cgroupfs,
+        tree: &Tree,
+        has_strays: impl Fn(&ContainerId) -> bool,
+        now: Timestamp,
+    ) -> Result<BTreeSet<ContainerId>, InputError> {
+        let stale = std::mem::take(&mut self.stale);
+        let mut failure = None;
+        for id in &stale {
+            let Some(tracked) = self.all.get_mut(id) else { continue };
+            let alive = match tracked.read(cgroupfs, tree) {
+                // A new cgroup is empty until the runtime joins it.
+                Ok(populated) => {
+                    populated || (tracked.container.lifecycle == Lifecycle::Starting && tracked.executed.is_none())
+                }
+                Err(error) if error.is_gone() => false,
+                Err(error) => {
+                    self.stale.insert(id.clone());
+                    failure = Some(error);
+                    continue;
+                }
+            };
+            tracked.set_alive(alive || has_strays(id), now);
+        }
+        failure.map_or(Ok(stale), Err)
+    }
+
+    /// Ends the starting of those that have started or run out of time, and forgets those long gone.
+    pub fn advance(&mut self, tree: &Tree, starts_with: StartsWith, settle: Duration, now: Timestamp) {
+        self.all.retain(|_, tracked| {
+            tracked.exited.is_none_or(|at| after(at, EXITED_KEPT) > now) || tree.is_live(tracked.cgroup)
+        });
+        for (id, tracked) in &mut self.all {
+            let container = &tracked.container;
+            let overdue = container.created.is_none_or(|created| after(created, settle) <= now);
+            if container.lifecycle == Lifecycle::Starting {
+                let started = match starts_with {
+                    StartsWith::Exec => tracked.executed,
+                    StartsWith::Placement(assignments) => {
+                        let due = container.key().zip(assignments).map(|(key, assignments)| assignments.due(&key));
+                        tracked.executed.filter(|_| due == Some(&container.effective)).map(|_| now)
+                    }
+                };
+                if let Some(started) = started.or(overdue.then_some(now)) {
+                    let container = Arc::make_mut(&mut tracked.container);
+                    (container.lifecycle, container.started) = (Lifecycle::Running, Some(started));
+                    self.stale.insert(id.clone());
+                }
+            } else if overdue && container.identity == Identity::Unnamed {
+                Arc::make_mut(&mut tracked.container).identity = Identity::Sandbox;
+            }
+        }
+    }
+}
+
+impl Tracked {
+    /// Returns whether it has tasks.
+    fn read(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) -> Result<bool, InputError> {
+        let path = &self.container.cgroup;
+        let (configured, effective) = (cgroupfs.configured(path)?, cgroupfs.effective(path)?);
+        let child = |cgroup: &CgroupPath| {
+            Some(ChildCgroup { effective: cgroupfs.effective(cgroup).ok()?, cgroup: cgroup.clone() })
+        };
+        let children: Vec<_> =
+            tree.below(path).take(CHILDREN_LISTED).filter_map(|(_, below)| child(&below.path)).collect();
+        // Last, so that a cpuset read after the container has gone is never judged.
+        let populated = cgroupfs.populated(path)?;
+        let known = &self.container;
+        if (&configured, &effective, &children) != (&known.configured, &known.effective, &known.children) {
+            let container = Arc::make_mut(&mut self.container);
+            (container.configured, container.effective, container.children) = (configured, effective, children);
+        }
+        Ok(populated)
+    }
+
+    fn set_alive(&mut self, alive: bool, now: Timestamp) {
+        if alive == self.exited.is_none() {
+            return;
+        }
+        let container = Arc::make_mut(&mut self.container);
+        if alive {
+            self.exited = None;
+            container.lifecycle = if container.created.is_some() && container.started.is_none() {
+                Lifecycle::Starting
+            } else {
+                Lifecycle::Running
+            };
+        } else {
+            self.exited = Some(now);
+            container.lifecycle = Lifecycle::Exited;
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Samples the kernel's own counters, which cost the scheduler nothing: CPU time, interrupts, quotas and run queues.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+use agent_engine::cpuset::{Cpu, CpuSet};
+use agent_engine::ids::{ContainerId, Pid};
+use agent_engine::text::Text;
+use agent_engine::time::{Duration, Timestamp, after};
+use agent_engine::view::{CpuLoad, Interrupts, NodeView, Quietness, Threads};
+
+use super::cgroups::Cgroups;
+use super::pace::Pace;
+use crate::probes::Owner;
+use crate::sources::procfs;
+
+const LOAD_PERIOD: Duration = Duration::from_secs(2);
+/// `/proc/interrupts` has a column for each CPU, and takes milliseconds to read on a large machine.
+const INTERRUPT_PERIOD: Duration = Duration::from_secs(4);
+/// Quietness forgets over about this long.
+const QUIETNESS_MEMORY: Duration = Duration::from_mins(1);
+/// After a resize, the threads are watched this long for whether they use the new CPUs.
+const RESIZE_WATCH: Duration = Duration::from_mins(5);
+const THREADS_SAMPLED: usize = 1024;
+/// A CPU is nearly idle when it is busy for less than this share of the time.
+const IDLE_SHARE: f64 = 0.1;
+/// Threads cannot be queueing unless some CPU is busy for this share.
+const BUSY_SHARE: f64 = 0.4;
+
+pub struct Counters {
+    proc_root: PathBuf,
+    load_pace: Pace,
+    interrupt_pace: Pace,
+    times: BTreeMap<Cpu, CpuLoad>,
+    interrupts: HashMap<(Cpu, Text), u64>,
+    /// Foreign time on promised CPUs since the last sample.
+    foreign: BTreeMap<Cpu, Duration>,
+    owners: BTreeMap<ContainerId, Sampled>,
+    started: Timestamp,
+}
+
+#[derive(Default)]
+struct Sampled {
+    promise: CpuSet,
+    resized: Option<Timestamp>,
+    queued: BTreeMap<Pid, Duration>,
+}
+
+impl Counters {
+    pub fn new(proc_root: PathBuf, now: Timestamp) -> Self {
+        Self {
+            proc_root,
+            load_pace: Pace::default(),
+            interrupt_pace: Pace::default(),
+            times: BTreeMap::new(),
+            interrupts: HashMap::new(),
+            foreign: BTreeMap::new(),
+            owners: BTreeMap::new(),
+            started: now,
+        }
+    }
+
+    pub fn sample(
+        &mut self,
+        view: &mut NodeView,
+        cgroups: &mut Cgroups,
+        owners: &BTreeMap<ContainerId, Owner>,
+        now: Timestamp,
+    ) {
+        for run in &view.activity.runs {
+            *self.foreign.entry(run.cpu).or_default() += run.tally.time;
+        }
+        if let Some(interval) = self.load_pace.lap(LOAD_PERIOD, now) {
+            view.activity.load = self.load();
+            let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
+            let weight = self.weight(interval, now);
+            for (&cpu, load) in &view.activity.load {
+                let foreign = self.foreign.get(&cpu).copied().unwrap_or_default();
+                let noise = if promised.contains(cpu) { foreign + load.interrupted } else { load.busy };
+                let quietness: &mut Quietness = view.quietness.entry(cpu).or_default();
+                quietness.noise += weight * (noise.div_duration_f64(interval).min(1.0) - quietness.noise);
+            }
+            self.foreign.clear();
+            self.owners.retain(|id, _| owners.contains_key(id));
+            for (id, owner) in owners {
+                self.sample_owner(id, &owner.cpus, cgroups, &view.activity.load, (interval, now));
+            }
+        }
+        if let Some(interval) = self.interrupt_pace.lap(INTERRUPT_PERIOD, now) {
+            self.sample_interrupts(view, owners, interval, now);
+        }
+    }
+
+    /// A plain average at first, so that early samples are not dragged toward zero.
+    fn weight(&self, interval: Duration, now: Timestamp) -> f64 {
+        let memory = agent_engine::time::between(self.started, now).min(QUIETNESS_MEMORY);
+        interval.div_duration_f64(memory).min(1.0)
+    }
+
+    /// Each CPU's time since the last call.
+    fn load(&mut self) -> BTreeMap<Cpu, CpuLoad> {
+        let before = std::mem::replace(&mut self.times, procfs::cpu_times(&self.proc_root).unwrap_or_default());
+        let since = |(&cpu, total): (&Cpu, &CpuLoad)| {
+            let before = before.get(&cpu)?;
+            let (busy, idle) = (total.busy.saturating_sub(before.busy), total.idle.saturating_sub(before.idle));
+            Some((cpu, CpuLoad { busy, idle, interrupted: total.interrupted.saturating_sub(before.interrupted) }))
+        };
+        self.times.iter().filter_map(since).collect()
+    }
+
+    fn sample_interrupts(
+        &mut self,
+        view: &mut NodeView,
+        owners: &BTreeMap<ContainerId, Owner>,
+        interval: Duration,
+        now: Timestamp,
+    ) {
+        let Ok(totals) = procfs::interrupts(&self.proc_root, &view.topology.online()) else { return };
+        let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
+        let before = std::mem::take(&mut self.interrupts);
+        let counted: CpuSet = before.keys().map(|(cpu, _)| *cpu).collect();
+        let mut by_cpu = BTreeMap::<Cpu, u32>::new();
+        for Interrupts { cpu, name, count: total } in totals {
+            let key = (cpu, name.clone());
+            let count = total.saturating_sub(before.get(&key).copied().unwrap_or_default());
+            self.interrupts.insert(key, total);
+            // The first reading of a CPU is its total since boot.
+            if counted.contains(cpu) {
+                let sum = by_cpu.entry(cpu).or_default();
+                *sum = sum.saturating_add(count.try_into().unwrap_or(u32::MAX));
+                if count > 0 && promised.contains(cpu) {
+                    view.activity.interrupts.push(Interrupts { cpu, name, count });
+                }
+            }
+        }
+        let weight = self.weight(interval, now);
+        for (cpu, count) in by_cpu {
+            let rate = &mut view.quietness.entry(cpu).or_default().interrupts_per_second;
+            *rate += weight * (f64::from(count) / interval.as_secs_f64() - *rate);
+        }
+    }
+
+    fn sample_owner(
+        &mut self,
+        id: &ContainerId,
+        promise: &CpuSet,
+        cgroups: &mut Cgroups,
+        load: &BTreeMap<Cpu, CpuLoad>,
+        (interval, now): (Duration, Timestamp),
+    ) {
+        let Some(container) = cgroups.containers.get(id).map(|tracked| tracked.container.clone()) else { return };
+        let sampled =
+            self.owners.entry(id.clone()).or_insert_with(|| Sampled { promise: promise.clone(), ..Sampled::default() });
+        if sampled.promise != *promise {
+            (sampled.promise, sampled.resized) = (promise.clone(), Some(now));
+        }
+        // By idle time, because a CPU without a tick reports its busy time late.
+        let busy_share = |cpu: Cpu| load.get(&cpu).map(|load| 1.0 - load.idle.div_duration_f64(interval));
+        let idle: CpuSet =
+            promise.iter().filter(|&cpu| busy_share(cpu).is_some_and(|share| share < IDLE_SHARE)).collect();
+        let lopsided = !idle.is_empty() && promise.iter().filter_map(busy_share).any(|share| share > BUSY_SHARE);
+        let before = std::mem::take(&mut sampled.queued);
+        let mut threads = None;
+        if lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now) {
+            let all = cgroups.cgroupfs.threads(&container.cgroup).unwrap_or_default();
+            let (queued_masks, used) = (CpuSet::new(), CpuSet::new());
+            let sum = threads.insert(Threads {
+                sampled: now,
+                interval,
+                count: all.len(),
+                queued: Duration::ZERO,
+                queued_masks,
+                used,
+                idle,
+            });
+            for &pid in all.iter().take(THREADS_SAMPLED) {
+                let Ok(thread) = procfs::thread(&self.proc_root, pid) else { continue };
+                let waited = before.get(&pid).map_or(Duration::ZERO, |&before| thread.queued.saturating_sub(before));
+                sampled.queued.insert(pid, thread.queued);
+                sum.used.insert(thread.last_cpu);
+                sum.queued += waited;
+                if waited > interval.mul_f64(IDLE_SHARE) {
+                    sum.queued_masks |= &procfs::mask(&self.proc_root, pid).unwrap_or_default();
+                }
+            }
+        }
+        let quota = cgroups.cgroupfs.quota(&container.cgroup).unwrap_or_default();
+        if (&quota, &threads) != (&container.quota, &container.threads) {
+            cgroups.containers.update(id, |container| (container.quota, container.threads) = (quota, threads));
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Keeps up with kubelet: its state files, its configuration, and its pod-resources API.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use agent_engine::kubelet::config::KubeletConfig;
+use agent_engine::time::{Duration, Timestamp, after};
+use agent_engine::view::{Assignments, NodeView, Source, Witness};
+use tokio::sync::{Notify, mpsc};
+
+use super::health;
+use super::pace::Pace;
+use crate::cli::flags::NodeFlags;
+use crate::input::InputError;
+use crate::sources::checkpoint::{self, CheckpointError};
+use crate::sources::kubelet::{self, Kubelet};
+use crate::sources::watch::DirWatch;
+use crate::sources::{allocated, pod_resources};
+
+const WITNESS_PERIOD: Duration = Duration::from_secs(5);
+/// Kubelet's rate limit is shared with every other client on the node.
+const WITNESS_SPACING: Duration = Duration::from_millis(100);
+/// Looking for kubelet reads the name of every process, so it is frequent only while a restart is likely.
+const SEARCH_PERIOD: Duration = Duration::from_secs(15);
+const SEARCH_PERIOD_AFTER_EXIT: Duration = Duration::from_secs(1);
+const RESTART_TIME: Duration = Duration::from_mins(1);
+/// In case inotify missed a change.
+const REREAD_PERIOD: Duration = Duration::from_secs(30);
+
+pub struct KubeletState {
+    flags: NodeFlags,
+    watch: DirWatch,
+    reread: Pace,
+    /// The checkpoint file as last read.
+    stamp: Option<Stamp>,
+    pub assignments: Option<Assignments>,
+    pub config: Option<KubeletConfig>,
+    process: Option<Kubelet>,
+    exited: Option<Timestamp>,
+    search: Pace,
+    ask_again: Arc<Notify>,
+    answers: mpsc::Receiver<Result<Witness, InputError>>,
+    answer: Option<Result<Witness, InputError>>,
+}
+
+#[derive(PartialEq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    let file = path.metadata().ok()?;
+    Some(Stamp { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) })
+}
+
+impl KubeletState {
+    pub fn new(flags: &NodeFlags) -> Self {
+        let (sender, answers) = mpsc::channel(1);
+        let ask_again = Arc::new(Notify::new());
+        tokio::spawn(ask_repeatedly(flags.kubelet_dir.clone(), ask_again.clone(), sender));
+        Self {
+            flags: flags.clone(),
+            watch: DirWatch::new(flags.kubelet_dir.clone()),
+            reread: Pace::default(),
+            stamp: None,
+            assignments: None,
+            config: None,
+            process: None,
+            exited: None,
+            search: Pace::default(),
+            ask_again,
+            answers,
+            answer: None,
+        }
+    }
+
+    /// Returns when there is something new to read. Safe to cancel.
+    pub async fn changed(&mut self) {
+        tokio::select! {
+            () = self.watch.changed() => self.reread.make_due(),
+            Some(answer) = self.answers.recv() => self.answer = Some(answer),
+        }
+    }
+
+    pub fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
+        if let Some(answer) = self.answer.take() {
+            view.witness = health::record(view, Source::PodResources, answer);
+        }
+        let reread = self.reread.is_due(REREAD_PERIOD, now);
+        if reread {
+            match allocated::read(&self.flags.kubelet_dir).transpose() {
+                Some(result) => {
+                    view.allocated = Arc::new(health::record(view, Source::AllocatedState, result).unwrap_or_default())
+                }
+                None => {
+                    view.sources.remove(&Source::AllocatedState);
+                    view.allocated = Arc::default();
+                }
+            }
+        }
+        // Not left to inotify: a cpuset just read can be newer than the last event handled.
+        let stamp = stamp(&self.flags.kubelet_dir.join(checkpoint::FILE_NAME));
+        if reread || stamp != self.stamp {
+            self.stamp = stamp;
+            self.read_checkpoint(view);
+        }
+        self.follow_process(view, now);
+    }
+
+    fn read_checkpoint(&mut self, view: &mut NodeView) {
+        let result = checkpoint::read(&self.flags.kubelet_dir);
+        view.checkpoint_fault = match &result {
+            Err(CheckpointError::Refused(error)) => Some(error.to_string().into()),
+            _ => None,
+        };
+        let checkpoint = health::record(view, Source::Checkpoint, result);
+        let policy = checkpoint.as_ref().map(|checkpoint| checkpoint.policy);
+        if let Some(policy) = policy.filter(|_| view.policy != policy) {
+            tracing::info!("kubelet's CPU policy is {policy}");
+            self.search.make_due();
+        }
+        view.policy = policy;
+        let mut assignments = checkpoint.map(|checkpoint| checkpoint.assignments);
+        if let (Some(new), Some(old)) = (&mut assignments, &self.assignments)
+            && (&new.shared, &new.containers, &new.pod_sets) == (&old.shared, &old.containers, &old.pod_sets)
+        {
+            new.modified = old.modified;
+        } else {
+            self.ask_again.notify_one();
+        }
+        self.assignments = assignments;
+    }
+
+    /// Kubelet reads its configuration when it starts, so a file edited since then is not yet in force.
+    fn follow_process(&mut self, view: &mut NodeView, now: Timestamp) {
+        if self.process.take_if(|process| !process.is_running()).is_some() {
+            self.exited = Some(now);
+            self.search.make_due();
+        }
+        let restarting = self.exited.is_some_and(|at| after(at, RESTART_TIME) > now);
+        let period = if restarting { SEARCH_PERIOD_AFTER_EXIT } else { SEARCH_PERIOD };
+        if (self.process.is_some() && self.config.is_some()) || !self.search.is_due(period, now) {
+            return;
+        }
+        self.process = self.process.take().or_else(|| kubelet::find(&self.flags.proc_root));
+        // While kubelet is away, its last configuration is still the one that made the promises.
+        if self.process.is_some() || self.exited.is_none() {
+            let result = kubelet::read_config(self.process.as_ref(), self.flags.kubelet_config.as_deref());
+            self.config = health::record(view, Source::KubeletConfig, result);
+        }
+    }
+}
+
+async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Result<Witness, InputError>>) {
+    while answers.send(pod_resources::ask(&dir).await).await.is_ok() {
+        tokio::time::sleep(WITNESS_SPACING).await;
+        // Either way it is time to ask again.
+        let _ = tokio::time::timeout(WITNESS_PERIOD, again.notified()).await;
+    }
+}

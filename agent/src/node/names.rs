@@ -1,0 +1,108 @@
+//! Keeps up with the node's pods, and names containers from them or from kubelet's log links.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use agent_engine::ids::{ContainerId, NodeName};
+use agent_engine::pod::Pod;
+use agent_engine::status::Subject;
+use agent_engine::time::{Duration, Timestamp};
+use agent_engine::view::{NodeView, Source, SourceState};
+use tokio::sync::mpsc;
+
+use super::containers::Containers;
+use super::health;
+use super::pace::Pace;
+use crate::sources::log_links;
+use crate::sources::pods::{self, PodUpdate};
+use crate::sources::watch::DirWatch;
+
+/// In case inotify missed a change.
+const REREAD_PERIOD: Duration = Duration::from_secs(30);
+
+pub struct Names {
+    log_dir: PathBuf,
+    links: DirWatch,
+    reread: Pace,
+    /// The containers that have been looked for since the links last changed.
+    sought: BTreeSet<ContainerId>,
+    updates: Option<mpsc::Receiver<PodUpdate>>,
+    received: Vec<PodUpdate>,
+}
+
+impl Names {
+    pub fn new(log_dir: PathBuf, client: Option<kube::Client>, node: &NodeName) -> Self {
+        Self {
+            links: DirWatch::new(log_links::dir(&log_dir)),
+            log_dir,
+            reread: Pace::default(),
+            sought: BTreeSet::new(),
+            updates: client.map(|client| pods::watch(client, node)),
+            received: Vec::new(),
+        }
+    }
+
+    /// Waits a while for the API server's first answer, so that the first judgement is not made without it.
+    pub async fn sync(&mut self, patience: Duration) {
+        if let Some(updates) = &mut self.updates {
+            let first = tokio::time::timeout(patience, updates.recv()).await.ok().flatten();
+            self.received.push(first.unwrap_or_else(|| PodUpdate::Down("the API server has not answered yet".into())));
+        }
+    }
+
+    /// Returns when there is something new to read. Safe to cancel.
+    pub async fn changed(&mut self) {
+        let update = async { self.updates.as_mut()?.recv().await };
+        tokio::select! {
+            () = self.links.changed() => self.reread.make_due(),
+            Some(update) = update => self.received.push(update),
+        }
+    }
+
+    pub fn refresh_pods(&mut self, view: &mut NodeView) {
+        let queued = std::iter::from_fn(|| self.updates.as_mut()?.try_recv().ok());
+        for update in self.received.drain(..).chain(queued) {
+            let keyed = |pod: Arc<Pod>| (pod.kubelet_uid(), pod);
+            match update {
+                PodUpdate::Synced(all) => {
+                    view.pods = all.into_iter().map(keyed).collect();
+                    health::set(view, Source::Pods, SourceState::Up);
+                }
+                PodUpdate::Changed(pod) => view.pods.extend([keyed(pod)]),
+                PodUpdate::Deleted(uid) => drop(view.pods.remove(&uid)),
+                PodUpdate::Down(reason) => health::set(view, Source::Pods, SourceState::Down(reason)),
+            }
+        }
+    }
+
+    /// `seen_late` is `None` on the first look at the node.
+    pub fn name(
+        &mut self,
+        view: &mut NodeView,
+        containers: &mut Containers,
+        seen_late: Option<Timestamp>,
+        now: Timestamp,
+    ) {
+        let unnamed =
+            || containers.iter().filter(|(_, tracked)| tracked.container.subject().is_none()).map(|(id, _)| id);
+        let mut links = BTreeMap::new();
+        if self.reread.is_due(REREAD_PERIOD, now) || unnamed().any(|id| !self.sought.contains(id)) {
+            self.sought = unnamed().cloned().collect();
+            let result = log_links::read_wanted(&self.log_dir, |id| self.sought.contains(id));
+            links = health::record(view, Source::LogLinks, result).unwrap_or_default();
+        }
+        containers.name(|id, pod| links.remove(id).or_else(|| named_by(view.pods.get(pod)?, id)), seen_late);
+    }
+}
+
+fn named_by(pod: &Pod, id: &ContainerId) -> Option<Subject> {
+    let report =
+        pod.reports().find(|report| report.container_id.as_ref().is_some_and(|uri| uri.raw().ends_with(id.raw())))?;
+    Some(Subject {
+        namespace: pod.metadata.namespace.clone(),
+        pod: pod.metadata.name.clone(),
+        container: report.name.clone(),
+        pod_uid: pod.kubelet_uid(),
+    })
+}

@@ -1,0 +1,30 @@
+//! Says when a periodic job is due.
+
+use agent_engine::time::{Duration, Timestamp, after, between};
+
+/// Ticks come a little early or late, and a job must not slip to the next one for that.
+const SLACK: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Pace {
+    last: Option<Timestamp>,
+}
+
+impl Pace {
+    /// Whether `period` has passed since it last said so. The first call says so.
+    pub fn is_due(&mut self, period: Duration, now: Timestamp) -> bool {
+        self.lap(period, now).is_some()
+    }
+
+    /// The same, with the time that has passed, which is zero on the first call.
+    pub fn lap(&mut self, period: Duration, now: Timestamp) -> Option<Duration> {
+        if self.last.is_some_and(|last| after(last, period.saturating_sub(SLACK)) > now) {
+            return None;
+        }
+        Some(self.last.replace(now).map_or(Duration::ZERO, |last| between(last, now)))
+    }
+
+    pub fn make_due(&mut self) {
+        self.last = None;
+    }
+}

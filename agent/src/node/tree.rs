@@ -1,0 +1,121 @@
+//! Every cgroup by its ID, because the probes count by ID.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::ids::{CgroupId, CgroupPath, ContainerId};
+use agent_engine::time::{Duration, Timestamp, after};
+
+/// An exiting task keeps its cgroup after `rmdir`, so the probes can name one that is gone.
+const TOMBSTONE_LIFE: Duration = Duration::from_secs(30);
+const TOMBSTONE_LIMIT: usize = 8192;
+
+#[derive(Debug)]
+pub struct Cgroup {
+    pub path: CgroupPath,
+    pub place: Place,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    by_id: HashMap<CgroupId, Cgroup>,
+    /// Those that exist. Sorted, so that a cgroup's descendants lie together.
+    live: BTreeMap<CgroupPath, CgroupId>,
+    tombstones: VecDeque<(Timestamp, CgroupId)>,
+}
+
+impl Tree {
+    pub fn get(&self, id: CgroupId) -> Option<&Cgroup> {
+        self.by_id.get(&id)
+    }
+
+    pub fn path(&self, id: CgroupId) -> CgroupPath {
+        self.get(id).map_or_else(|| "(a cgroup that is gone)".into(), |cgroup| cgroup.path.clone())
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = CgroupId> {
+        self.live.values().copied()
+    }
+
+    pub fn is_live(&self, id: CgroupId) -> bool {
+        self.get(id).is_some_and(|cgroup| self.live.get(&cgroup.path) == Some(&id))
+    }
+
+    /// The container that the cgroup is, or lies in.
+    pub fn container(&self, id: CgroupId) -> Option<&ContainerId> {
+        match &self.get(id)?.place {
+            Place::Container { id, .. } => Some(id),
+            Place::Host | Place::Pod(_) | Place::Helper(_) => None,
+        }
+    }
+
+    pub fn below(&self, path: &CgroupPath) -> impl Iterator<Item = (CgroupId, &Cgroup)> {
+        let prefix = format!("{}/", path.raw().trim_end_matches('/'));
+        let from: CgroupPath = prefix.as_str().into();
+        let inside = self.live.range(from..).take_while(move |(path, _)| path.raw().starts_with(&prefix));
+        inside.filter_map(|(_, &id)| Some((id, self.get(id)?)))
+    }
+
+    /// Returns the cgroup if it is new.
+    pub fn insert(&mut self, id: CgroupId, path: CgroupPath, now: Timestamp) -> Option<&Cgroup> {
+        if self.by_id.contains_key(&id) {
+            return None;
+        }
+        if let Some(replaced) = self.live.insert(path.clone(), id) {
+            self.bury(replaced, now);
+        }
+        Some(self.by_id.entry(id).or_insert(Cgroup { place: classify(&path), path }))
+    }
+
+    /// Returns the cgroup if it existed until now.
+    pub fn remove(&mut self, id: CgroupId, now: Timestamp) -> Option<&Cgroup> {
+        if !self.is_live(id) {
+            return None;
+        }
+        self.live.remove(&self.by_id.get(&id)?.path);
+        self.bury(id, now);
+        self.get(id)
+    }
+
+    fn bury(&mut self, id: CgroupId, now: Timestamp) {
+        self.tombstones.push_back((now, id));
+        self.sweep(now);
+    }
+
+    pub fn sweep(&mut self, now: Timestamp) {
+        while let Some(&(removed, id)) = self.tombstones.front()
+            && (self.tombstones.len() > TOMBSTONE_LIMIT || after(removed, TOMBSTONE_LIFE) < now)
+        {
+            self.tombstones.pop_front();
+            self.by_id.remove(&id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: Timestamp = Timestamp::UNIX_EPOCH;
+
+    #[test]
+    fn below_stops_at_names_that_merely_start_the_same() {
+        let mut tree = Tree::default();
+        for (id, path) in (1..).zip(["/a", "/a.slice", "/a/b", "/a/b/c", "/ab"]) {
+            tree.insert(CgroupId(id), path.into(), START);
+        }
+        assert_eq!(tree.below(&"/a".into()).map(|(id, _)| id.0).collect::<Vec<_>>(), [3, 4]);
+    }
+
+    #[test]
+    fn a_removed_cgroup_keeps_its_name_for_a_while_and_churn_stays_bounded() {
+        let mut tree = Tree::default();
+        for id in (0..20_000).map(CgroupId) {
+            tree.insert(id, "/job".into(), START);
+            tree.remove(id, START);
+        }
+        assert_eq!((tree.path(CgroupId(19_999)).raw(), tree.by_id.len()), ("/job", TOMBSTONE_LIMIT));
+        tree.sweep(after(START, 2 * TOMBSTONE_LIFE));
+        assert!(tree.by_id.is_empty());
+    }
+}

@@ -1,0 +1,54 @@
+//! One log line for each incident and advisory. A fault that comes and goes is one incident, so it cannot flood the log.
+
+use agent_engine::alloc::Agreement;
+use agent_engine::status::{Change, Finding, FindingKind, Severity};
+
+use crate::metrics::PredictionResult;
+
+pub fn changes(changes: &[Change]) {
+    for change in changes {
+        match change {
+            Change::IncidentOpened(incident) => {
+                incident
+                    .findings
+                    .iter()
+                    .for_each(|finding| tracing::warn!("incident {} opened: {}", incident.id.0, told(finding)));
+            }
+            Change::IncidentGrew(incident) => {
+                let newest = incident.findings.iter().max_by_key(|finding| finding.since);
+                newest
+                    .into_iter()
+                    .for_each(|finding| tracing::warn!("incident {} grew: {}", incident.id.0, told(finding)));
+            }
+            Change::IncidentClosed(incident) => tracing::info!("incident {} closed", incident.id.0),
+            Change::FindingOpened(finding)
+                if finding.severity == Severity::Advisory && finding.kind != FindingKind::Noise =>
+            {
+                tracing::info!("{}", told(finding));
+            }
+            Change::FindingOpened(finding) => tracing::debug!("opened: {}", told(finding)),
+            Change::FindingClosed(finding) => tracing::debug!("cleared: {} for {}", finding.kind, finding.subject),
+            Change::BadAnnotation { pod, problem } => tracing::warn!("pod {}/{}: {problem}", pod.namespace, pod.pod),
+            Change::ResizeReached { subject, stage, .. } => tracing::info!("resize of {subject}: {stage}"),
+        }
+    }
+}
+
+pub fn prediction(agreement: &Agreement) -> PredictionResult {
+    match agreement {
+        Agreement::Agreed => PredictionResult::Agreed,
+        Agreement::Disagreed { pod, detail } => {
+            tracing::warn!("kubelet's admission of pod {pod} was not as predicted: {detail}");
+            PredictionResult::Disagreed
+        }
+        Agreement::NotComparable(why) => {
+            tracing::debug!("an admission cannot be compared with a prediction: {why}");
+            PredictionResult::Skipped
+        }
+    }
+}
+
+fn told(finding: &Finding) -> String {
+    let cause = finding.cause.as_ref().map(|cause| format!("; by {cause}")).unwrap_or_default();
+    format!("{} for {}: {}{cause}", finding.kind, finding.subject, finding.message)
+}
