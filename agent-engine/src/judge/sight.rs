@@ -36,8 +36,11 @@ impl Sight {
             return Vec::new();
         }
         let needed = |source: &Source| *source != Source::Checkpoint || view.mode != Mode::Manage;
-        let mut spots: Vec<Text> =
-            ESSENTIAL.into_iter().filter(needed).filter_map(|source| down(scene, source)).collect();
+        let reasons = ESSENTIAL.into_iter().filter(needed).filter_map(|source| Some((source, down(scene, source)?)));
+        // One cause, such as a lack of privileges, can take down several sources.
+        let mut reasons: Vec<(Source, Text)> = reasons.collect();
+        reasons.dedup_by(|(_, later), (_, earlier)| later == earlier);
+        let mut spots: Vec<Text> = reasons.iter().map(|(source, why)| format!("{source}: {why}").into()).collect();
         if spots.is_empty() && scene.assignments.is_none() {
             spots.push("the promises are not known yet".into());
         }
@@ -61,8 +64,8 @@ impl Sight {
 fn down(scene: &Scene, source: Source) -> Option<Text> {
     match scene.view.sources.get(&source) {
         Some(SourceState::Up) => None,
-        Some(SourceState::Down(reason)) => Some(format!("{source}: {reason}").into()),
-        None => Some(format!("{source}: not read yet").into()),
+        Some(SourceState::Down(reason)) => Some(reason.clone()),
+        None => Some("not read yet".into()),
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Cgroups {
     pub tree: Tree,
     pub containers: Containers,
     pub strays: Strays,
+    /// Where the mounted root lies in the whole hierarchy, once a new cgroup has shown it.
+    pub mounted_at: Option<String>,
 }
 
 /// Each parent's effective cpuset, read once for a batch of events.
@@ -47,6 +49,19 @@ impl Cgroups {
         }
     }
 
+    /// The probes give a path from the hierarchy's true root. On a node that is itself a container, as in kind, only a
+    /// part of the hierarchy is mounted.
+    fn as_mounted(&mut self, id: CgroupId, path: CgroupPath) -> CgroupPath {
+        let whole = path.raw();
+        if self.mounted_at.is_none() {
+            let mut splits = whole.match_indices('/').map(|(start, _)| whole.split_at(start));
+            let found = splits.find(|&(_, inside)| self.cgroupfs.id(&inside.into()).is_ok_and(|found| found == id));
+            self.mounted_at = found.map(|(outside, _)| outside.to_owned());
+        }
+        let inside = self.mounted_at.as_ref().and_then(|outside| whole.strip_prefix(outside));
+        inside.filter(|inside| inside.starts_with('/')).unwrap_or(whole).into()
+    }
+
     fn removed(&mut self, id: CgroupId, now: Timestamp) {
         if let Some(Place::Container { id, .. }) = self.tree.remove(id, now).map(|cgroup| &cgroup.place) {
             self.containers.touch(id);
@@ -58,7 +73,10 @@ impl Cgroups {
         let mut written = HashSet::new();
         for Event { at, kind } in events {
             match kind {
-                EventKind::Created { cgroup, path } => self.created(cgroup, path, Some(at), now),
+                EventKind::Created { cgroup, path } => {
+                    let path = self.as_mounted(cgroup, path);
+                    self.created(cgroup, path, Some(at), now);
+                }
                 EventKind::Removed { cgroup } => self.removed(cgroup, now),
                 EventKind::Exec { cgroup, pid } => {
                     if let Some(id) = self.tree.container(cgroup) {

@@ -76,7 +76,7 @@ impl Kernel {
         });
         let strays = Strays::new(flags.proc_root.clone());
         let mut kernel = Self {
-            cgroups: Cgroups { cgroupfs, tree: Tree::default(), containers: Containers::default(), strays },
+            cgroups: Cgroups { cgroupfs, tree: Tree::default(), containers: Containers::default(), strays, mounted_at: None },
             probes,
             events_ready,
             cpuset_watch: if view.is_up(Source::WriteProbes) { None } else { CpusetWatch::new().ok() },
@@ -153,7 +153,7 @@ impl Kernel {
 
     /// Reads the containers that were touched, and on each tick the owners and a share of the others.
     pub fn read(&mut self, owners: &BTreeMap<ContainerId, Owner>, now: Timestamp) -> Result<(), InputError> {
-        let Cgroups { cgroupfs, tree, containers, strays } = &mut self.cgroups;
+        let Cgroups { cgroupfs, tree, containers, strays, .. } = &mut self.cgroups;
         if self.tick.is_due(TICK, now) {
             tree.sweep(now);
             containers.touch_some(REREAD_TICKS);
