@@ -27,6 +27,11 @@ pub fn dir() -> Result<PathBuf> {
     Ok(dir)
 }
 
+/// Programs that set-up has unpacked.
+pub fn tools() -> Result<PathBuf> {
+    Ok(dir()?.join("tools"))
+}
+
 /// The directory that `fill` makes from `recipe`. It is made again if the recipe changes or `fill` was interrupted.
 pub fn entry(name: &str, recipe: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let entry = dir()?.join(format!("{name}-{}", &sha256(recipe.as_bytes())[..8]));

@@ -5,13 +5,13 @@ use std::fs::{self, File};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::process::{output, tool};
-use super::{cache, target_dir, workspace};
+use super::{apt, cache, target_dir, workspace};
 
 /// The container image of the lab's pods and of their sandboxes.
 pub const WORK_IMAGE: &str = "lab.invalid/work:1";
@@ -115,19 +115,19 @@ fn append(archive: &mut tar::Builder<impl std::io::Write>, name: &str, bytes: &[
 /// Needs no privileges: packages are unpacked and their install scripts never run.
 fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
     let scratch = tempfile::tempdir_in(entry)?;
-    let (debs, tree) = (scratch.path().join("debs"), scratch.path().join("tree"));
-    download_packages(&debs)?;
-
-    eprintln!("Building the guest's disk in {}", entry.display());
+    let tree = scratch.path().join("tree");
+    let packages = apt::with_current_lists(|| {
+        let kernels = KERNELS.into_iter().map(apt::newest_kernel).collect::<Result<_>>()?;
+        Ok([apt::closure(PACKAGES)?, kernels].concat())
+    })?;
+    eprintln!("Building the guest's disk from {} Debian packages in {}", packages.len(), entry.display());
     for dir in "usr/bin usr/sbin usr/lib usr/lib64 usr/local/bin opt/runc/bin".split(' ') {
         fs::create_dir_all(tree.join(dir))?;
     }
     for dir in ["bin", "sbin", "lib", "lib64"] {
         symlink(format!("usr/{dir}"), tree.join(dir))?;
     }
-    for deb in fs::read_dir(&debs)? {
-        unpack(&deb?.path(), &tree)?;
-    }
+    apt::unpack(&packages, &tree)?;
     for modules in fs::read_dir(tree.join("usr/lib/modules"))? {
         let release = modules?.file_name().display().to_string();
         output(Command::new(tree.join("usr/bin/kmod")).arg0("depmod").arg("-b").arg(&tree).arg(&release))?;
@@ -147,48 +147,5 @@ fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
         fs::copy(tree.join("usr/lib/x86_64-linux-gnu").join(library), entry.join(library))?;
     }
     output(tool("mke2fs")?.args(["-q", "-t", "ext4", "-d"]).arg(&tree).arg(entry.join("root.img")).arg("4G"))?;
-    Ok(())
-}
-
-fn download_packages(debs: &Path) -> Result<()> {
-    // With no package counted as installed, the plan lists every dependency.
-    let plan = output(
-        tool("apt-get")?
-            .args(["--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null", "install"])
-            .args(PACKAGES.split_whitespace()),
-    )?;
-    let mut packages: Vec<_> =
-        plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(str::to_owned).collect();
-    for series in KERNELS {
-        packages.push(newest_kernel(series)?);
-    }
-    eprintln!("Downloading {} Debian packages for the guest; none is installed on this machine", packages.len());
-    fs::create_dir(debs)?;
-    output(tool("apt-get")?.current_dir(debs).args(["-qq", "download"]).args(packages)).map(drop)
-}
-
-fn newest_kernel(series: &str) -> Result<String> {
-    let prefix = format!("linux-image-{series}.");
-    let names = output(tool("apt-cache")?.args(["pkgnames", &prefix]))?;
-    let numbers = |name: &&str| -> Vec<u32> {
-        name.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
-    };
-    let newest = names.lines().filter(|name| name.ends_with("-cloud-amd64")).max_by_key(numbers);
-    let missing = || format!("apt has no {prefix}*-cloud-amd64; the lab needs Debian 12 with its security updates");
-    newest.map(str::to_owned).with_context(missing)
-}
-
-fn unpack(deb: &Path, tree: &Path) -> Result<()> {
-    let mut contents = tool("dpkg-deb")?.arg("--fsys-tarfile").arg(deb).stdout(Stdio::piped()).spawn()?;
-    // Without root the files are the user's, so set-user-ID bits would take root's rights away in the guest.
-    output(
-        tool("tar")?
-            .args(["--extract", "--keep-directory-symlink", "--no-same-permissions", "--no-same-owner"])
-            .args(["doc", "man", "locale"].map(|dir| format!("--exclude=./usr/share/{dir}")))
-            .args(["--exclude=./var/run", "--directory"])
-            .arg(tree)
-            .stdin(contents.stdout.take().context("dpkg-deb has no output")?),
-    )?;
-    ensure!(contents.wait()?.success(), "cannot unpack {}", deb.display());
     Ok(())
 }

@@ -1,9 +1,11 @@
 //! What the lab needs on the host: tools, downloads, the guest's disks, QEMU and the control plane.
 
+pub mod apt;
 pub mod cache;
 pub mod control_plane;
 pub mod disks;
 pub mod process;
+pub mod setup;
 pub mod vm;
 
 use std::env;

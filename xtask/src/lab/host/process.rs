@@ -24,15 +24,25 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Looks on `PATH`, and in the `sbin` directories that Debian leaves off a user's.
+/// Looks on `PATH`, in the `sbin` directories that Debian leaves off a user's, and among what set-up has unpacked.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]).chain(super::cache::tools());
     dirs.map(|dir| dir.join(program)).find(|file| file.is_file())
 }
 
 pub fn tool(program: &str) -> Result<Command> {
     find(program).map(Command::new).with_context(|| format!("{program} is not installed; run `cargo xtask setup`"))
+}
+
+/// Through `sudo`, unless this is root.
+pub fn as_root(program: &str) -> Result<Command> {
+    if rustix::process::geteuid().is_root() {
+        return Ok(Command::new(program));
+    }
+    let mut sudo = Command::new(find("sudo").context("that needs root, and there is no sudo")?);
+    sudo.arg(program);
+    Ok(sudo)
 }
 
 /// A port on the loopback address that is free now.

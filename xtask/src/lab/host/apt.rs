@@ -1,0 +1,85 @@
+//! Debian's packages: installed on the host, or only unpacked.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache;
+use super::process::{as_root, find, output, run, tool};
+
+pub fn is_installed(package: &str) -> bool {
+    let state = output(Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]));
+    state.is_ok_and(|state| state == "installed")
+}
+
+pub fn install(packages: &[&str]) -> Result<()> {
+    let list = packages.join(" ");
+    ensure!(find("apt-get").is_some(), "this is not Debian; install its equivalent of: {list}");
+    eprintln!("Installing with apt-get: {list}");
+    let install = || {
+        update()?;
+        let command = "DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends";
+        run(as_root("env")?.args(command.split(' ')).args(packages).stdout(Stdio::null()))
+    };
+    install().with_context(|| format!("cannot install {list}"))
+}
+
+/// Tries `task`, and once more with fresh package lists if it fails. Only that needs root.
+pub fn with_current_lists<T>(mut task: impl FnMut() -> Result<T>) -> Result<T> {
+    ensure!(find("apt-get").is_some(), "the lab's guest is made of Debian 12's packages, so it needs such a host");
+    task().or_else(|error| {
+        eprintln!("Running `apt-get update`, because {error:#}");
+        update()?;
+        task()
+    })
+}
+
+fn update() -> Result<()> {
+    run(as_root("apt-get")?.args(["-qq", "update"]))
+}
+
+/// These packages and everything that they depend on.
+pub fn closure(packages: &str) -> Result<Vec<String>> {
+    // With no package counted as installed, the plan lists them all.
+    let plan = output(
+        tool("apt-get")?
+            .args(["--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null", "install"])
+            .args(packages.split_whitespace()),
+    )?;
+    Ok(plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(str::to_owned).collect())
+}
+
+/// The package of the newest cloud kernel in a series such as `6.1`.
+pub fn newest_kernel(series: &str) -> Result<String> {
+    let prefix = format!("linux-image-{series}.");
+    let names = output(tool("apt-cache")?.args(["pkgnames", &prefix]))?;
+    let numbers = |name: &&str| -> Vec<u32> {
+        name.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
+    };
+    let newest = names.lines().filter(|name| name.ends_with("-cloud-amd64")).max_by_key(numbers);
+    let missing = || format!("apt has no {prefix}*-cloud-amd64; the lab needs Debian 12 with its security updates");
+    newest.map(str::to_owned).with_context(missing)
+}
+
+/// Downloads packages and puts their files under `tree`. Their install scripts do not run.
+pub fn unpack(packages: &[String], tree: &Path) -> Result<()> {
+    let debs = tempfile::tempdir_in(cache::dir()?)?;
+    with_current_lists(|| output(tool("apt-get")?.current_dir(&debs).args(["-qq", "download"]).args(packages)))?;
+    for deb in fs::read_dir(&debs)? {
+        let deb = deb?.path();
+        let mut contents = tool("dpkg-deb")?.arg("--fsys-tarfile").arg(&deb).stdout(Stdio::piped()).spawn()?;
+        // Without root the files are the user's, so set-user-ID bits would take root's rights away in the guest.
+        output(
+            tool("tar")?
+                .args(["--extract", "--keep-directory-symlink", "--no-same-permissions", "--no-same-owner"])
+                .args(["doc", "man", "locale"].map(|dir| format!("--exclude=./usr/share/{dir}")))
+                .args(["--exclude=./var/run", "--directory"])
+                .arg(tree)
+                .stdin(contents.stdout.take().context("dpkg-deb has no output")?),
+        )?;
+        ensure!(contents.wait()?.success(), "cannot unpack {}", deb.display());
+    }
+    Ok(())
+}
