@@ -2,18 +2,22 @@
 
 #![allow(dead_code, unused_imports, reason = "scenarios that use the rest of the harness are being written")]
 
+mod demo;
 pub mod host;
 mod node;
 mod runner;
 mod scenario;
 mod scenarios;
+mod soak;
 mod wait;
 
+use std::env;
 use std::process::{self, Command};
 
 use anyhow::Result;
 
 use self::host::process::Daemon;
+use self::host::setup::{Purpose, set_up};
 use self::host::vm::Guest;
 use self::node::Lab;
 use self::node::kubelet::{CHECKPOINT, Kubelet};
@@ -24,8 +28,20 @@ use self::wait::{stays_true, wait_for, wait_until, wait_until_within};
 
 #[derive(clap::Subcommand)]
 pub enum Task {
+    /// Installs what this machine lacks; the other commands do so too
+    Setup {
+        /// What to set up for
+        #[arg(value_enum, default_value = "test")]
+        purpose: Purpose,
+    },
+    /// Runs the unit tests, checks the chart and the dashboards, and runs the core scenarios
+    Test,
+    /// Shows the agent at work on a real node in QEMU
+    Demo(Build),
     /// Runs scenarios on a real node in QEMU
     Lab(Selection),
+    /// Churns pods and injects faults on a real node, for an hour
+    Soak(soak::Options),
 }
 
 #[derive(clap::Args)]
@@ -39,6 +55,12 @@ pub struct Selection {
     /// Lists the scenarios and runs none
     #[arg(long)]
     list: bool,
+    #[command(flatten)]
+    build: Build,
+}
+
+#[derive(clap::Args)]
+pub struct Build {
     /// Uses the programs in target/debug as they are, with no set-up or build
     #[arg(long)]
     no_build: bool,
@@ -47,6 +69,10 @@ pub struct Selection {
 impl Task {
     pub fn run(self) -> Result<()> {
         match self {
+            Self::Setup { purpose } => set_up(purpose).inspect(|()| println!("Everything is in place.")),
+            Self::Test => test(),
+            Self::Demo(build) => build.run(Purpose::Demo).and_then(|()| demo::run()),
+            Self::Soak(options) => options.build.run(Purpose::Demo).and_then(|()| soak::run(&options)),
             Self::Lab(selection) => selection.run(),
         }
     }
@@ -62,12 +88,44 @@ impl Selection {
             }
             return Ok(());
         }
-        if !self.no_build {
-            host::process::run(Command::new("cargo").arg("build").current_dir(host::workspace()))?;
-        }
-        if !runner::run(&scenarios)? {
-            process::exit(1);
-        }
-        Ok(())
+        self.build.run(Purpose::Test)?;
+        run_and_exit_on_failure(&scenarios)
     }
+}
+
+impl Build {
+    fn run(&self, purpose: Purpose) -> Result<()> {
+        if self.no_build { Ok(()) } else { build(purpose) }
+    }
+}
+
+fn test() -> Result<()> {
+    build(Purpose::Test)?;
+    cargo("test")?;
+    crate::dist::check()?;
+    let core: Vec<_> = scenario::all().into_iter().filter(|scenario| scenario.core).collect();
+    run_and_exit_on_failure(&core)
+}
+
+fn build(purpose: Purpose) -> Result<()> {
+    set_up(purpose)?;
+    cargo("build")
+}
+
+fn cargo(subcommand: &str) -> Result<()> {
+    let mut cargo = Command::new("cargo");
+    // What `cargo run` says about xtask would make build scripts that watch these variables run again.
+    let about_xtask = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(about_xtask)) {
+        cargo.env_remove(name);
+    }
+    host::process::run(cargo.arg(subcommand).current_dir(host::workspace()))
+}
+
+/// Exits with no message, so that the count stays the last line.
+fn run_and_exit_on_failure(scenarios: &[Scenario]) -> Result<()> {
+    if !runner::run(scenarios)? {
+        process::exit(1);
+    }
+    Ok(())
 }

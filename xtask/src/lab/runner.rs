@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 
 use super::host::target_dir;
-use super::{Lab, Scenario};
+use super::{Guest, Kubelet, Lab, Scenario};
 
 /// Returns whether all passed.
 pub fn run(scenarios: &[Scenario]) -> Result<bool> {
@@ -19,7 +19,7 @@ pub fn run(scenarios: &[Scenario]) -> Result<bool> {
     for (index, scenario) in scenarios.iter().enumerate() {
         let mut lab = match node.take().filter(|lab| lab.guest() == scenario.guest) {
             Some(lab) => lab,
-            None => boot(scenario, &logs.join(format!("boot-{}", index + 1)))?,
+            None => boot(scenario.guest, scenario.kubelet, &logs.join(format!("boot-{}", index + 1)))?,
         };
         let start = Instant::now();
         let scenario_logs = logs.join(scenario.name);
@@ -32,8 +32,8 @@ pub fn run(scenarios: &[Scenario]) -> Result<bool> {
             let evidence = lab.save_evidence().unwrap_or_default();
             println!("{error:#}\n{evidence}\n--- more in {}\n", scenario_logs.display());
         }
-        if scenarios.get(index + 1).is_some_and(|next| next.guest == scenario.guest) {
-            match lab.clean() {
+        if let Some(next) = scenarios.get(index + 1).filter(|next| next.guest == scenario.guest) {
+            match lab.clean(next.kubelet) {
                 Ok(()) => node = Some(lab),
                 Err(error) => println!("Replacing the node, which could not be cleaned: {error:#}"),
             }
@@ -46,17 +46,17 @@ pub fn run(scenarios: &[Scenario]) -> Result<bool> {
     Ok(failed.is_empty())
 }
 
-fn new_log_dir() -> Result<PathBuf> {
+pub fn new_log_dir() -> Result<PathBuf> {
     let dir = target_dir().join("lab").join(jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string());
     fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     Ok(dir)
 }
 
-fn boot(scenario: &Scenario, logs: &Path) -> Result<Lab> {
-    println!("Booting a node: {}", scenario.guest.description());
+pub fn boot(guest: Guest, kubelet: Kubelet, logs: &Path) -> Result<Lab> {
+    println!("Booting a node: {}", guest.description());
     let start = Instant::now();
-    let mut lab = Lab::boot(scenario.guest, logs).context("the node did not boot")?;
-    lab.prepare(scenario.kubelet, logs).context("the node did not start")?;
+    let mut lab = Lab::boot(guest, logs).context("the node did not boot")?;
+    lab.prepare(kubelet, logs).context("the node did not start")?;
     println!("The node is up ({} s)", start.elapsed().as_secs());
     Ok(lab)
 }

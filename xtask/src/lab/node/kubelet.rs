@@ -124,6 +124,12 @@ impl Lab {
         Ok(())
     }
 
+    /// Leaves kubelet's process there but doing nothing, so that the scenario can act in its place.
+    pub fn freeze_kubelet(&self) -> Result<()> {
+        self.kubelet.set(None);
+        self.sh("systemctl kill --signal=STOP kubelet").map(drop)
+    }
+
     /// Kubelet's `cpu_manager_state`.
     pub fn checkpoint(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.read(CHECKPOINT)?)?)
@@ -135,8 +141,9 @@ impl Lab {
         Ok(unassigned && self.sh(&format!("find {} -name 'cri-containerd-*'", self.cgroup_root()))?.is_empty())
     }
 
-    /// For a kubelet whose state cannot be trusted to let it start, or clean up.
+    /// The next kubelet clears up what remains.
     pub(super) fn remove_kubelet_and_its_pods(&self) -> Result<()> {
+        self.sh("systemctl kill --signal=KILL kubelet || true")?;
         self.stop_kubelet()?;
         self.sh("systemctl kill --signal=KILL 'cri-containerd-*.scope' || true").map(drop)
     }

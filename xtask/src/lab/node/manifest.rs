@@ -77,7 +77,7 @@ impl Pod {
         self.spec("initContainers", containers.into_iter().map(|container| container.0).collect())
     }
 
-    /// `crun`, or `old-runc` for runc 1.1; the default is runc 1.4.
+    /// `crun`, `old-runc` for runc 1.1, or `no-cpusets` for one that sets none. The default is runc 1.4.
     pub fn runtime(self, class: &str) -> Self {
         self.spec("runtimeClassName", class.into())
     }

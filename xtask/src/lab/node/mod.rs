@@ -60,8 +60,8 @@ impl Lab {
         self.configure_kubelet(kubelet)
     }
 
-    /// Removes what a scenario left.
-    pub(super) fn clean(&self) -> Result<()> {
+    /// Removes what a scenario left, before one that needs the `next` kubelet.
+    pub(super) fn clean(&self, next: Kubelet) -> Result<()> {
         self.sh("systemctl kill --signal=KILL pinwarden 2> /dev/null || true; systemctl stop pinwarden 'lab-*'")?;
         for script in self.undo.take().iter().rev() {
             self.sh(script)?;
@@ -70,7 +70,7 @@ impl Lab {
         self.sh("systemctl reset-failed; systemctl start containerd
                  rm -rf /var/lib/pinwarden /var/log/pinwarden.log /etc/kubernetes/manifests/*")?;
         self.kubectl(&["delete", "daemonsets,pods,events", "--all", "-A", "--force", "--wait=false"])?;
-        if self.kubelet.get().is_none() {
+        if self.kubelet.get() != Some(next) {
             return self.remove_kubelet_and_its_pods();
         }
         wait_until("the pods are gone", || self.is_empty())

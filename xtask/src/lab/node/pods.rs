@@ -2,7 +2,7 @@
 
 use std::io::{Seek, Write};
 
-use agent_engine::cpuset::CpuSet;
+use agent_engine::cpuset::{Cpu, CpuSet};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
@@ -28,6 +28,11 @@ impl Running {
     /// The path of a file in its cgroup.
     pub fn file(&self, name: &str) -> String {
         format!("{}/{name}", self.cgroup)
+    }
+
+    /// A CPU that it has.
+    pub fn cpu(&self) -> Result<Cpu> {
+        self.cpus.first().with_context(|| format!("{} has no CPUs", self.pod))
     }
 
     /// Its systemd unit.
@@ -68,7 +73,7 @@ impl Lab {
     /// Like `run`, and quicker for several pods. Kubelet may admit them in any order.
     pub fn run_all<const N: usize>(&self, pods: [Pod; N]) -> Result<[Running; N]> {
         pods.iter().try_for_each(|pod| self.create(pod))?;
-        let running = pods.iter().map(|pod| self.first_container(pod)).collect::<Result<Vec<_>>>()?;
+        let running = pods.into_iter().map(|pod| self.first_container(&pod)).collect::<Result<Vec<_>>>()?;
         running.try_into().ok().context("a pod is missing")
     }
 
@@ -102,10 +107,18 @@ impl Lab {
     }
 
     /// Asks for a new CPU request and limit for the container `app`, without waiting.
-    pub fn resize(&self, pod: &str, cpus: u32) -> Result<()> {
+    pub fn resize(&self, pod: &str, cpus: impl std::fmt::Display) -> Result<()> {
         let amounts = json!({"cpu": cpus.to_string()});
         let container = json!({"name": APP, "resources": {"requests": amounts, "limits": amounts}});
         self.patch(pod, "resize", &json!({"spec": {"containers": [container]}}))
+    }
+
+    /// Waits until kubelet says that the first container has been given this many CPUs.
+    pub fn wait_for_grant(&self, pod: &str, cpus: u32) -> Result<()> {
+        let cpus = cpus.to_string();
+        wait_until(&format!("kubelet grants {pod} {cpus} CPUs"), || {
+            Ok(self.pod(pod)?["status"]["containerStatuses"][0]["allocatedResources"]["cpu"] == cpus)
+        })
     }
 
     pub fn patch(&self, pod: &str, subresource: &str, patch: &Value) -> Result<()> {
@@ -131,7 +144,7 @@ impl Lab {
     }
 
     pub(super) fn create_runtime_classes(&self) -> Result<()> {
-        for name in ["crun", "old-runc"] {
+        for name in ["crun", "old-runc", "no-cpusets"] {
             self.create_object(&json!({
                 "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name,
             }))?;
@@ -139,7 +152,7 @@ impl Lab {
         wait_until("pods can be created", || Ok(self.get(&["serviceaccount", "default"]).is_ok()))
     }
 
-    fn first_container(&self, pod: &Pod) -> Result<Running> {
+    pub fn first_container(&self, pod: &Pod) -> Result<Running> {
         self.container(pod.name(), pod.json()["spec"]["containers"][0]["name"].as_str().unwrap_or_default())
     }
 }

@@ -5,8 +5,23 @@ mod chart;
 mod enforce;
 mod node;
 mod probes;
+mod watch;
 
 use super::Scenario;
 
-pub const LISTS: &[&[Scenario]] =
-    &[node::SCENARIOS, probes::SCENARIOS, admission::SCENARIOS, enforce::SCENARIOS, chart::SCENARIOS];
+pub const LISTS: &[&[Scenario]] = &[
+    node::SCENARIOS,
+    probes::SCENARIOS,
+    watch::cpusets::SCENARIOS,
+    watch::tasks::SCENARIOS,
+    watch::promises::SCENARIOS,
+    watch::resizes::SCENARIOS,
+    watch::advisories::SCENARIOS,
+    watch::quiet::SCENARIOS,
+    watch::outages::SCENARIOS,
+    watch::agent::SCENARIOS,
+    admission::SCENARIOS,
+    enforce::SCENARIOS,
+    chart::SCENARIOS,
+    &[super::demo::SCENARIO],
+];

@@ -1,0 +1,135 @@
+//! Faults in which a cpuset is not what kubelet promised.
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::status::FindingKind::{CpusetDrift, Escape, Intrusion, Overlap};
+use agent_engine::status::{Status, Verdict};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+use super::{ALL_CPUS, blames, crowded_owner, ensure_mentions, owner, run_as, watch, write_cpuset_as};
+use crate::lab::{Container, Guest, Lab, Pod, Scenario, wait_for, wait_until};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("drift-by-script", by_script).core(),
+    Scenario::new("drift-by-script-v1", by_script).on(Guest::CgroupV1).core(),
+    Scenario::new("drift-by-systemd", by_systemd),
+    Scenario::new("drift-by-old-runc", by_old_runc),
+    Scenario::new("drift-by-two-writers", by_two_writers),
+    Scenario::new("drift-between-scrapes", between_scrapes).core(),
+    Scenario::new("drift-with-no-write", with_no_write),
+    Scenario::new("overlap-by-widened-neighbour", widened_neighbour).core(),
+    Scenario::new("overlap-by-debug-container", debug_container),
+];
+
+fn by_script(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [crowded_owner()])?;
+    write_cpuset_as(lab, "tuner", &owner, ALL_CPUS)?;
+    let drift = lab.wait_for_finding("owner", CpusetDrift)?;
+    ensure!(blames(&drift, "tuner") && drift.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "sh"), "{drift:?}");
+    ensure!(drift.cpus == &ALL_CPUS.parse::<CpuSet>()? - &owner.cpus, "the drift is on {}", drift.cpus);
+    let escape = lab.wait_for_finding("owner", Escape)?;
+    ensure!(escape.incident.is_some() && escape.incident == drift.incident, "one cause gave two incidents");
+    let broken = lab.wait_for_verdict("owner", Verdict::Broken)?;
+    ensure!(broken.promise == owner.cpus && broken.effective.to_string() == ALL_CPUS, "{broken:?}");
+    wait_until("escaped time is exported", || {
+        Ok(lab.metrics()?.sum("pinwarden_escaped_seconds_total", &[("pod", "owner")])? > 0.0)
+    })?;
+    lab.http("/readyz").context("a violation must not fail readiness")?;
+
+    write_cpuset_as(lab, "mender", &owner, &owner.cpus.to_string())?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.ensure_no_violation_but(&[CpusetDrift, Escape])
+}
+
+fn by_systemd(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [crowded_owner()])?;
+    lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs=8-9", owner.scope()))?;
+    ensure_systemd_is_blamed(lab)
+}
+
+/// runc 1.1 swaps the bytes of the mask that it gives systemd, which applies its own copy when it reloads.
+fn by_old_runc(lab: &Lab) -> Result<()> {
+    lab.start_agent("")?;
+    lab.run(&Pod::exclusive("owner", 6, "--threads 1").runtime("old-runc"))?;
+    lab.sh("systemctl daemon-reload")?;
+    ensure_systemd_is_blamed(lab)
+}
+
+fn ensure_systemd_is_blamed(lab: &Lab) -> Result<()> {
+    let drift = lab.wait_for_finding("owner", CpusetDrift)?;
+    ensure!(drift.cause.as_ref().is_some_and(|cause| cause.pid.0 == 1 && cause.comm.raw() == "systemd"), "{drift:?}");
+    lab.wait_for_finding("owner", Escape)?;
+    lab.ensure_no_violation_but(&[CpusetDrift, Escape])
+}
+
+fn by_two_writers(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [owner("")])?;
+    let mut incidents = Vec::new();
+    for (unit, cpus) in [("first", "0-5"), ("second", "6-11")].repeat(3) {
+        write_cpuset_as(lab, unit, &owner, cpus)?;
+        incidents.push(lab.wait_for_finding("owner", CpusetDrift)?.incident);
+    }
+    incidents.dedup();
+    ensure!(matches!(incidents[..], [Some(_)]), "the writes gave the incidents {incidents:?}");
+    let drift = lab.wait_for_finding("owner", CpusetDrift)?;
+    ensure!(blames(&drift, "first") && blames(&drift, "second"), "a writer is missing: {drift:?}");
+    let drifts = lab.metrics()?.sum("pinwarden_findings_total", &[("kind", "cpuset_drift")])?;
+    ensure!(drifts < 2.0, "{drifts} findings were counted");
+    Ok(())
+}
+
+fn between_scrapes(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [owner("")])?;
+    let (file, promise) = (owner.file("cpuset.cpus"), &owner.cpus);
+    run_as(lab, "blip", &format!("echo {ALL_CPUS} > {file}; sleep 0.2; echo {promise} > {file}"))?;
+    wait_until("the drift is counted", || {
+        Ok(lab.metrics()?.sum("pinwarden_findings_total", &[("kind", "cpuset_drift")])? > 0.0)
+    })?;
+    let drift = wait_for("the report has the drift", || {
+        Ok(super::reported_findings(lab)?.into_iter().find(|finding| finding.kind == CpusetDrift))
+    })?;
+    ensure!(blames(&drift, "blip"), "the writer is missing: {drift:?}");
+    lab.wait_for_verdict("owner", Verdict::Held).map(drop)
+}
+
+fn with_no_write(lab: &Lab) -> Result<()> {
+    lab.start_agent("")?;
+    let owner = lab.run(&owner("").runtime("no-cpusets"))?;
+    ensure!(lab.read(&owner.file("cpuset.cpus"))?.is_empty(), "the runtime did set a cpuset");
+    lab.wait_for_finding("owner", CpusetDrift)?;
+
+    let check = lab.pinwarden("check --duration 1s --output json")?;
+    let status: Status = serde_json::from_str(&check.stdout).with_context(|| format!("{check:?}"))?;
+    let drift = status.findings.iter().find(|finding| finding.kind == CpusetDrift);
+    ensure!(check.code == 1 && drift.is_some_and(|drift| drift.cause.is_none()), "{check:?}");
+    Ok(())
+}
+
+fn widened_neighbour(lab: &Lab) -> Result<()> {
+    let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
+    write_cpuset_as(lab, "tuner", &neighbour, ALL_CPUS)?;
+    let overlap = lab.wait_for_finding("owner", Overlap)?;
+    ensure!(overlap.cpus == owner.cpus && blames(&overlap, "tuner"), "{overlap:?}");
+    ensure_mentions(&overlap, &["neighbour"])?;
+
+    super::intrude(lab, &neighbour, owner.cpu()?, "--duty 30")?;
+    let intrusion = lab.wait_for_finding("owner", Intrusion)?;
+    ensure!(intrusion.incident == overlap.incident, "one cause gave two incidents");
+    ensure_mentions(&intrusion, &["neighbour"])?;
+
+    write_cpuset_as(lab, "mender", &neighbour, &lab.status()?.shared.to_string())?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.ensure_no_violation_but(&[Overlap, Intrusion])
+}
+
+/// Kubelet never updates an ephemeral container's cpuset.
+fn debug_container(lab: &Lab) -> Result<()> {
+    lab.start_agent("")?;
+    lab.run(&Pod::shared("debugged", ""))?;
+    let debugger = json!({"spec": {"ephemeralContainers": [Container::unlimited("debugger").json()]}});
+    lab.patch("debugged", "ephemeralcontainers", &debugger)?;
+    lab.container("debugged", "debugger")?;
+    lab.run(&owner(""))?;
+    ensure_mentions(&lab.wait_for_finding("owner", Overlap)?, &["debugger"])?;
+    lab.ensure_no_violation_but(&[Overlap, Intrusion])
+}

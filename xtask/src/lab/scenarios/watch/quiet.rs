@@ -1,0 +1,152 @@
+//! Ordinary events that look like faults. None may raise a violation, however briefly.
+
+use agent_engine::status::{ForeignClass, Status, Verdict};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+
+use super::{PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
+use crate::lab::{APP, Container, Kubelet, Lab, Pod, Scenario, wait_until};
+
+/// Kubelet's own reconcile period, which leaves neighbours on a new owner's CPUs for long enough to see it.
+const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 10s");
+
+const BUSY: &str = "--threads 2 --duty 50";
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("quiet-agent-starts-late", agent_starts_late).core(),
+    Scenario::new("quiet-shared-pods-start", shared_pods_start),
+    Scenario::new("quiet-exclusive-pod-starts", exclusive_pod_starts).kubelet(UNHURRIED).core(),
+    Scenario::new("quiet-cpus-change-hands", cpus_change_hands),
+    Scenario::new("quiet-init-and-sidecar", init_and_sidecar),
+    Scenario::new("quiet-crash-loop", crash_loop).core(),
+    Scenario::new("quiet-exec-probes", exec_probes),
+    Scenario::new("quiet-child-cgroups", child_cgroups).core(),
+    Scenario::new("quiet-static-pod", static_pod),
+    Scenario::new("quiet-daemon-reload", daemon_reload),
+    Scenario::new("quiet-crun", crun),
+];
+
+fn agent_starts_late(lab: &Lab) -> Result<()> {
+    let [owner, neighbour] = lab.run_all([owner("--threads 2"), Pod::shared("neighbour", BUSY)])?;
+    wait_until("the neighbour has left", || Ok(!lab.effective(&neighbour.cgroup)?.intersects(&owner.cpus)))?;
+    let check = lab.pinwarden("check --duration 2s --output json")?;
+    let status: Status = serde_json::from_str(&check.stdout).with_context(|| format!("{check:?}"))?;
+    let held = matches!(&status.containers[..], [one] if one.verdict == Verdict::Held && one.promise == owner.cpus);
+    ensure!(check.code == 0 && held, "{check:?}");
+    lab.start_agent("")?;
+    ensure_all_held(lab, &["owner"])
+}
+
+fn shared_pods_start(lab: &Lab) -> Result<()> {
+    watch(lab, [owner("")])?;
+    let fractional = Pod::new("fractional", [Container::new(APP, "1500m").work(BUSY)]);
+    lab.run_all([Pod::shared("burstable", BUSY), fractional, Pod::new("best-effort", [Container::unlimited(APP)])])?;
+    ensure_all_held(lab, &["owner"])
+}
+
+fn exclusive_pod_starts(lab: &Lab) -> Result<()> {
+    lab.start_agent("")?;
+    lab.run(&Pod::shared("neighbour", "--threads 12 --spread --duty 10"))?;
+    // If kubelet's pass comes while a pod is starting, there is nothing to see; the next pod has a whole period.
+    let names = ["first", "second", "third", "fourth"];
+    for (index, name) in names.into_iter().enumerate() {
+        lab.create(&Pod::exclusive(name, 2, ""))?;
+        let mut settled = false;
+        let held = lab.wait_for_status(&format!("{name} is held"), |status| {
+            let container = status.containers.into_iter().find(|entry| entry.subject.pod.raw() == name)?;
+            settled |= container.verdict == Verdict::Settling;
+            (container.verdict == Verdict::Held).then_some(container)
+        })?;
+        if settled && held.effect.foreign.get(&ForeignClass::Container).is_some_and(|tally| !tally.time.is_zero()) {
+            return ensure_all_held(lab, &names[..=index]);
+        }
+    }
+    bail!("no pod was seen to settle with its neighbour's time counted")
+}
+
+fn cpus_change_hands(lab: &Lab) -> Result<()> {
+    // Six CPUs fit only once, so each pod gets those of the one before it.
+    let [deleted] = watch(lab, [Pod::exclusive("deleted", 6, BUSY)])?;
+    lab.kubectl(&["delete", "pod", "deleted", "--force", "--wait=false"])?;
+    wait_until("the first pod has ended", || Ok(lab.effective(&deleted.cgroup).is_err()))?;
+    let job = Pod::exclusive("job", 6, &format!("{BUSY} --seconds 1")).spec("restartPolicy", "Never".into());
+    lab.create(&job)?;
+    wait_until("the job has completed", || Ok(lab.pod("job")?["status"]["phase"] == "Succeeded"))?;
+    let heir = lab.run(&Pod::exclusive("heir", 6, BUSY))?;
+    ensure!(heir.cpus == deleted.cpus, "the CPUs did not change hands: {} and {}", deleted.cpus, heir.cpus);
+    ensure_all_held(lab, &["heir"])
+}
+
+fn init_and_sidecar(lab: &Lab) -> Result<()> {
+    let init = [
+        Container::new("brief", 4).script("true"),
+        Container::new("sidecar", 1).work(BUSY).set("restartPolicy", "Always".into()),
+        Container::new("busy", 2).work("--threads 2 --seconds 1"),
+    ];
+    watch(lab, [owner(BUSY).init(init)])?;
+    ensure_all_held(lab, &["owner"])?;
+    let judged = lab.status()?.containers.len();
+    ensure!(judged == 2, "{judged} containers have verdicts; the app and its sidecar should");
+    Ok(())
+}
+
+fn crash_loop(lab: &Lab) -> Result<()> {
+    watch(lab, [owner("")])?;
+    lab.create(&Pod::exclusive("crasher", 2, "--threads 2 --seconds 1 --exit 1"))?;
+    lab.create(&Pod::shared("shared-crasher", "--threads 2 --seconds 1 --exit 1"))?;
+    wait_until("the container has crashed three times", || {
+        let status = &lab.pod("crasher")?["status"]["containerStatuses"][0];
+        Ok(status["restartCount"].as_u64() >= Some(2) && status["state"]["running"].is_null())
+    })?;
+    ensure_all_held(lab, &["owner"])
+}
+
+fn exec_probes(lab: &Lab) -> Result<()> {
+    let exec = json!({"command": ["sh", "-c", "echo >> /probed"]});
+    let probe = json!({"exec": exec, "periodSeconds": 1, "timeoutSeconds": 20});
+    let probed = |name, cpu| Pod::new(name, [Container::new(APP, cpu).set("readinessProbe", probe.clone())]);
+    for container in watch(lab, [probed("owner", "2"), probed("neighbour", "500m")])? {
+        let procs = lab.read(&container.file("cgroup.procs"))?;
+        let marks = format!("wc -l < /proc/{}/root/probed", procs.lines().next().unwrap_or_default());
+        wait_until("five probes have run", || Ok(lab.try_sh(&marks)?.stdout.trim().parse().unwrap_or(0) >= 5))?;
+    }
+    ensure_all_held(lab, &["owner"])
+}
+
+fn child_cgroups(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [owner("--threads 2")])?;
+    lab.sh(&format!(
+        "cd {}; mkdir vcpu; cat cgroup.procs > vcpu/cgroup.procs
+         echo +cpuset > cgroup.subtree_control; echo {} > vcpu/cpuset.cpus",
+        owner.cgroup,
+        owner.cpu()?
+    ))?;
+    ensure_all_held(lab, &["owner"])?;
+    let foreign = |lab: &Lab| lab.metrics()?.sum("pinwarden_foreign_seconds_total", &[("pod", "owner")]);
+    let before = foreign(lab)?;
+    stay_quiet(lab, std::time::Duration::from_secs(3))?;
+    let grown = foreign(lab)? - before;
+    ensure!(grown < 2.0, "the child's work counts as foreign: {grown:.1} s in 3 s");
+    Ok(())
+}
+
+fn static_pod(lab: &Lab) -> Result<()> {
+    lab.start_agent("")?;
+    lab.write("/etc/kubernetes/manifests/static.json", Pod::exclusive("static", 2, BUSY).json().to_string())?;
+    lab.wait_for_verdict("static-node1", Verdict::Held)?;
+    stay_quiet(lab, PAST_SETTLING)?;
+    ensure_all_held(lab, &["static-node1"])
+}
+
+fn daemon_reload(lab: &Lab) -> Result<()> {
+    watch(lab, [owner(BUSY), Pod::shared("neighbour", BUSY)])?;
+    lab.sh("systemctl daemon-reload; systemctl daemon-reload")?;
+    ensure_all_held(lab, &["owner"])
+}
+
+/// crun puts the workload in a child of the container's cgroup.
+fn crun(lab: &Lab) -> Result<()> {
+    watch(lab, [owner(BUSY).runtime("crun")])?;
+    lab.run(&Pod::shared("neighbour", BUSY).runtime("crun"))?;
+    ensure_all_held(lab, &["owner"])
+}

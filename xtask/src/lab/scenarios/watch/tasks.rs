@@ -1,0 +1,96 @@
+//! Faults that only the scheduler's own record shows, and the accuracy of that record.
+
+use agent_engine::status::FindingKind::{Escape, Intrusion, Overlap};
+use agent_engine::status::Verdict;
+use anyhow::{Context, Result, ensure};
+
+use super::{ALL_CPUS, blames, crowded_owner, intrude, owner, run_as, watch};
+use crate::lab::{Lab, Pod, Running, Scenario, wait_until};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("escape-by-moved-process", moved_process),
+    Scenario::new("escape-from-child-cgroup", from_child_cgroup),
+    Scenario::new("intrusion-that-never-yields", never_yields).core(),
+    Scenario::new("intrusion-time-is-accurate", time_is_accurate),
+];
+
+fn moved_process(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [crowded_owner()])?;
+    let pid = lab.read(&owner.file("cgroup.procs"))?;
+    lab.undo_later(&format!("kill -9 {pid} || true"));
+    // systemd removes a scope that has become empty, so one process stays behind.
+    lab.spawn("stayer", &format!("lab-guest work --cgroup {}", owner.cgroup))?;
+    wait_until("a second process has joined", || Ok(lab.read(&owner.file("cgroup.procs"))? != pid))?;
+
+    run_as(lab, "mover", &format!("echo {pid} > /sys/fs/cgroup/cgroup.procs"))?;
+    let escape = lab.wait_for_finding("owner", Escape)?;
+    ensure!(blames(&escape, "mover"), "the mover is not named: {escape:?}");
+
+    lab.write(&owner.file("cgroup.procs"), &pid)?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.ensure_no_violation_but(&[Escape])
+}
+
+/// The container's own cgroup is empty, so only its child's work can be what escapes.
+fn from_child_cgroup(lab: &Lab) -> Result<()> {
+    let [owner] = watch(lab, [crowded_owner()])?;
+    lab.sh(&format!("cd {}; mkdir child; cat cgroup.procs > child/cgroup.procs", owner.cgroup))?;
+    super::ensure_all_held(lab, &["owner"])?;
+    lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
+    lab.wait_for_finding("owner", Escape).map(drop)
+}
+
+fn never_yields(lab: &Lab) -> Result<()> {
+    let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
+    let cpu = owner.cpu()?;
+    // Both of the kernel's ways to take a CPU from a real-time task.
+    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
+    let fair_server = format!("/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime");
+    for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us", "-1"), (&fair_server, "0")] {
+        lab.undo_later(&format!("echo {} > {file}", lab.read(file)?));
+        lab.write(file, off)?;
+    }
+    lab.undo_later(&format!("echo 1 > {} || true", neighbour.file("cgroup.kill")));
+    lab.write(&neighbour.file("cpuset.cpus"), ALL_CPUS)?;
+    intrude(lab, &neighbour, cpu, "--fifo 50")?;
+    ensure_intrusion_grows(lab).context("an intruder that came after the agent")?;
+
+    lab.stop_agent()?;
+    lab.start_agent("")?;
+    ensure_intrusion_grows(lab).context("an intruder that was there before the agent")?;
+    lab.ensure_no_violation_but(&[Overlap, Intrusion])
+}
+
+fn ensure_intrusion_grows(lab: &Lab) -> Result<()> {
+    lab.wait_for_finding("owner", Intrusion)?;
+    let start = foreign_seconds(lab)?;
+    wait_until("two more seconds of intrusion are counted", || Ok(foreign_seconds(lab)? > start + 2.0))
+}
+
+fn time_is_accurate(lab: &Lab) -> Result<()> {
+    let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
+    // All that the neighbour runs from now on is on a promised CPU.
+    lab.write(&neighbour.file("cpuset.cpus"), owner.cpus.to_string())?;
+    lab.wait_for_finding("owner", Overlap)?;
+    let (foreign_before, used_before) = (foreign_seconds(lab)?, used_seconds(lab, &neighbour)?);
+    lab.sh(&format!("lab-guest work --cgroup {} --threads 1 --duty 50 --seconds 4", neighbour.cgroup))?;
+    let used = used_seconds(lab, &neighbour)? - used_before;
+    let ended = lab.status()?.at;
+    lab.wait_for_status("the agent has judged twice more", |status| {
+        (status.at.duration_since(ended).as_secs() >= 2).then_some(())
+    })?;
+    let foreign = foreign_seconds(lab)? - foreign_before;
+    println!("foreign time {foreign:.3} s, the intruder's cpu.stat {used:.3} s");
+    ensure!(used > 1.0 && (foreign - used).abs() <= used / 10.0, "they differ by more than 10%");
+    Ok(())
+}
+
+fn foreign_seconds(lab: &Lab) -> Result<f64> {
+    lab.metrics()?.sum("pinwarden_foreign_seconds_total", &[("pod", "owner"), ("class", "container")])
+}
+
+fn used_seconds(lab: &Lab, container: &Running) -> Result<f64> {
+    let stat = lab.read(&container.file("cpu.stat"))?;
+    let used = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).context("cpu.stat has no usage")?;
+    Ok(used.parse::<f64>()? / 1e6)
+}

@@ -1,0 +1,216 @@
+//! `cargo xtask soak`: seeded churn on a real node, with a fault now and then. Every fault must be caught, nothing
+//! else may be raised, and the agent's memory must stay flat.
+
+use std::time::{Duration, Instant};
+
+use agent_engine::status::{FindingKind, Severity, Verdict};
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+
+use super::{APP, Container, Guest, Kubelet, Lab, Pod, Running, runner, wait_until};
+
+/// With at most two CPUs each, these always fit on the node.
+const OWNERS: usize = 4;
+const NEIGHBOURS: usize = 3;
+const STEPS_PER_FAULT: u32 = 12;
+/// How much the agent's own memory may grow between the second and the last quarter of the run.
+const GROWTH_LIMIT_KIB: u64 = 1024;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How long to run
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..=100_000))]
+    minutes: u64,
+    /// Repeats the steps of an earlier run [default: a new seed]
+    #[arg(long)]
+    seed: Option<u64>,
+    #[command(flatten)]
+    pub build: super::Build,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    ReplaceOwner,
+    ReplaceNeighbour,
+    CrashContainer,
+    Resize,
+    ReloadSystemd,
+    RestartKubelet,
+    Drift,
+    Overlap,
+}
+
+const ORDINARY: [(Step, usize); 6] = [
+    (Step::ReplaceOwner, 10),
+    (Step::ReplaceNeighbour, 6),
+    (Step::CrashContainer, 3),
+    (Step::Resize, 3),
+    (Step::ReloadSystemd, 1),
+    (Step::RestartKubelet, 1),
+];
+
+pub fn run(options: &Options) -> Result<()> {
+    let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let logs = runner::new_log_dir()?;
+    println!("Soaking for {} min with --seed {seed}; logs are in {}", options.minutes, logs.display());
+    let lab = runner::boot(Guest::Default, Kubelet::STATIC, &logs)?;
+    let mut soak = Soak { lab: &lab, rng: Rng::with_seed(seed), owners: vec![], neighbours: vec![], pods_made: 0 };
+    let outcome = soak.run(Duration::from_mins(options.minutes));
+    lab.ensure_healthy()?;
+    lab.save_agent_log()?;
+    outcome.inspect_err(|_| println!("{}", lab.save_evidence().unwrap_or_default()))
+}
+
+struct Soak<'a> {
+    lab: &'a Lab,
+    rng: Rng,
+    owners: Vec<Member>,
+    neighbours: Vec<Member>,
+    pods_made: u32,
+}
+
+struct Member {
+    running: Running,
+    /// A second crash would mean waiting out kubelet's back-off.
+    has_crashed: bool,
+}
+
+impl Soak<'_> {
+    fn run(&mut self, span: Duration) -> Result<()> {
+        self.lab.start_agent("")?;
+        self.replace_owner()?;
+        self.replace_neighbour()?;
+        let ordinary: Vec<_> = ORDINARY.into_iter().flat_map(|(step, weight)| vec![step; weight]).collect();
+        let start = Instant::now();
+        let (mut steps, mut expected, mut memory) = (0, 0.0, Vec::new());
+        while start.elapsed() < span {
+            steps += 1;
+            let is_fault = steps % STEPS_PER_FAULT == 0;
+            let choices = if is_fault { &[Step::Drift, Step::Overlap][..] } else { &ordinary };
+            let step = choices[self.rng.usize(..choices.len())];
+            self.take(step).with_context(|| format!("step {steps}, {step:?}"))?;
+            self.wait_until_all_held().with_context(|| format!("after step {steps}, {step:?}"))?;
+            let raised = self.raised(&[])?;
+            if is_fault {
+                expected = raised;
+            }
+            ensure!(raised <= expected, "step {steps}, {step:?}, raised a false violation");
+            let kib = self.agent_memory_kib()?;
+            memory.push(kib);
+            println!("[{:5} s] step {steps}: {step:?}; the agent has {kib} KiB", start.elapsed().as_secs());
+        }
+        let (early, late) = (median_of_quarter(&memory, 1), median_of_quarter(&memory, 3));
+        let faults = steps / STEPS_PER_FAULT;
+        println!("{steps} steps, {} pods, {faults} faults caught, nothing else raised", self.pods_made);
+        println!("The agent's anonymous memory: {early} KiB in the second quarter, {late} KiB in the last");
+        ensure!(faults > 0, "the run was too short to reach a fault");
+        ensure!(late <= early + GROWTH_LIMIT_KIB, "the agent's memory grew");
+        Ok(())
+    }
+
+    fn take(&mut self, step: Step) -> Result<()> {
+        let lab = self.lab;
+        let owner = self.owners[self.rng.usize(..self.owners.len())].running.clone();
+        let neighbour = self.neighbours[self.rng.usize(..self.neighbours.len())].running.clone();
+        match step {
+            Step::ReplaceOwner => self.replace_owner(),
+            Step::ReplaceNeighbour => self.replace_neighbour(),
+            Step::CrashContainer => self.crash_container(),
+            // Kubelet grants the neighbour's, and refuses the owner's unless it asks for what it has.
+            Step::Resize => {
+                lab.resize(&owner.pod, self.rng.u32(1..=3))?;
+                lab.resize(&neighbour.pod, format!("{}m", self.rng.u32(300..=600)))
+            }
+            Step::ReloadSystemd => lab.sh("systemctl daemon-reload").map(drop),
+            Step::RestartKubelet => lab.restart_kubelet(),
+            Step::Drift => self.widen(&owner, &owner, [FindingKind::CpusetDrift, FindingKind::Escape]),
+            Step::Overlap => self.widen(&neighbour, &owner, [FindingKind::Overlap, FindingKind::Intrusion]),
+        }
+    }
+
+    fn replace_owner(&mut self) -> Result<()> {
+        let pod = Pod::exclusive(&self.next_name("owner"), self.rng.u32(1..=2), "--threads 2 --duty 10");
+        replace(self.lab, &mut self.rng, &mut self.owners, OWNERS, pod)
+    }
+
+    fn replace_neighbour(&mut self) -> Result<()> {
+        let pod = Pod::new(&self.next_name("neighbour"), [Container::new(APP, "500m").work("--threads 2 --duty 10")]);
+        replace(self.lab, &mut self.rng, &mut self.neighbours, NEIGHBOURS, pod)
+    }
+
+    fn next_name(&mut self, role: &str) -> String {
+        self.pods_made += 1;
+        format!("{role}-{}", self.pods_made)
+    }
+
+    fn crash_container(&mut self) -> Result<()> {
+        let members = self.owners.iter_mut().chain(&mut self.neighbours);
+        let Some(member) = self.rng.choice(members.filter(|member| !member.has_crashed).collect::<Vec<_>>()) else {
+            return Ok(());
+        };
+        let crashed = member.running.clone();
+        self.lab.write(&crashed.file("cgroup.kill"), "1")?;
+        member.has_crashed = true;
+        wait_until("the container has restarted", || {
+            member.running = self.lab.container(&crashed.pod, APP)?;
+            Ok(member.running.id != crashed.id)
+        })
+    }
+
+    /// Gives `target` every CPU, which must raise the first of `kinds` for `victim`, and then mends it.
+    fn widen(&self, target: &Running, victim: &Running, kinds: [FindingKind; 2]) -> Result<()> {
+        let others = || -> Result<f64> {
+            let own: Result<f64> = kinds.into_iter().map(|kind| self.raised(&[("kind", kind.into())])).sum();
+            Ok(self.raised(&[])? - own?)
+        };
+        let (file, others_before) = (target.file("cpuset.cpus"), others()?);
+        // Kubelet may still owe a neighbour a write, which would mend the fault before it is seen.
+        let checkpoint = self.lab.checkpoint()?;
+        let due = checkpoint["entries"][&target.pod_uid][APP].as_str().or(checkpoint["defaultCpuSet"].as_str());
+        let due = due.context("the checkpoint has no shared pool")?;
+        wait_until("kubelet has caught up", || Ok(self.lab.read(&file)? == due))?;
+        self.lab.write(&file, "0-11")?;
+        self.lab.wait_for_finding(&victim.pod, kinds[0])?;
+        self.lab.write(&file, due)?;
+        self.wait_until_all_held()?;
+        ensure!(others()? <= others_before, "the fault raised more than {kinds:?}");
+        Ok(())
+    }
+
+    fn wait_until_all_held(&self) -> Result<()> {
+        self.lab.wait_for_status("every owner is held", |status| {
+            let held = status.containers.iter().filter(|container| container.verdict == Verdict::Held).count();
+            let calm = status.findings.iter().all(|finding| finding.severity == Severity::Advisory);
+            (calm && held == self.owners.len() && held == status.containers.len()).then_some(())
+        })
+    }
+
+    /// How many violations with these labels the agent has raised.
+    fn raised(&self, labels: &[(&str, &str)]) -> Result<f64> {
+        self.lab.metrics()?.sum("pinwarden_findings_total", &[labels, &[("severity", "violation")]].concat())
+    }
+
+    /// Anonymous memory only: pages of the executable come and go at the kernel's choice.
+    fn agent_memory_kib(&self) -> Result<u64> {
+        let status = self.lab.read(&format!("/proc/{}/status", self.lab.agent_pid()?))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;
+        Ok(line.trim_end_matches("kB").trim().parse()?)
+    }
+}
+
+/// Starts a pod, first deleting one of `members` if there are `limit` already.
+fn replace(lab: &Lab, rng: &mut Rng, members: &mut Vec<Member>, limit: usize, pod: Pod) -> Result<()> {
+    if members.len() == limit {
+        let leaving = members.swap_remove(rng.usize(..limit));
+        lab.kubectl(&["delete", "pod", &leaving.running.pod])?;
+    }
+    let pod = if rng.u8(..4) == 0 { pod.runtime("crun") } else { pod };
+    members.push(Member { running: lab.run(&pod)?, has_crashed: false });
+    Ok(())
+}
+
+fn median_of_quarter(samples: &[u64], quarter: usize) -> u64 {
+    let mut part = samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4].to_vec();
+    part.sort_unstable();
+    part.get(part.len() / 2).copied().unwrap_or_default()
+}
