@@ -17,7 +17,8 @@ use super::{apt, cache, target_dir, workspace};
 pub const WORK_IMAGE: &str = "lab.invalid/work:1";
 
 const PACKAGES: &str = "base-files bash bpftool busybox-static containerd containernetworking-plugins coreutils crun \
-                        dash dbus findutils grep iproute2 kmod libc-bin mawk mount procps runc sed systemd util-linux";
+                        dash dbus findutils grep iproute2 kmod libc-bin mawk mount procps runc sed strace systemd \
+                        util-linux";
 const KERNELS: [&str; 2] = ["6.12", "6.1"];
 const INIT: &str = "#!/bin/sh -e\nmount -t devtmpfs dev /dev || true\n\
                     until [ -b /dev/nvme0n2 ]; do sleep 0.1; done\ntar -xmf /dev/nvme0n2 -C /\nexec /etc/lab/boot\n";
