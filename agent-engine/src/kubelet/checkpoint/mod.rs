@@ -146,7 +146,7 @@ impl Body {
         let pins_nothing = self.flat.is_empty() && self.nested.values().all(BTreeMap::is_empty);
         // Kubelet ignores fields that it does not know, and so do we, unless the assignments may have moved there.
         let telling = unknown().find(|(name, value)| {
-            name.ends_with("version") || (pins_nothing && (checksum != Checksum::Valid || could_hold_entries(value)))
+            name.ends_with("version") || (pins_nothing && (checksum == Checksum::Absent || could_hold_entries(value)))
         });
         if let Some((name, _)) = telling {
             return Err(StateError::unknown(format!("it has the field \"{}\"", Text::excerpt(name))));

@@ -30,6 +30,7 @@ fn the_format_is_told_from_shape_and_checksum() {
         (format!("{{{HEAD},{ENTRIES},{POD_ENTRIES}}}"), V3, Invalid),
         (v4(&format!("{{{HEAD},{ENTRIES}}}")), V4, Valid),
         (v4(&format!(r#"{{{HEAD},"note":"ignored"}}"#)), V4, Valid),
+        (v4(&format!(r#"{{{HEAD},"note":"ignored"}}"#)).replace("0-1", "0-2"), V4, Invalid),
         (v4(&format!("{{{HEAD},{ENTRIES}}}")).replace("9-10", "9-11"), V4, Invalid),
     ] {
         let checkpoint = decode(&text).unwrap();
