@@ -134,16 +134,11 @@ fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
         Err(error) => [(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(),
     };
     let check = |(source, state): (Source, SourceState)| {
-        let otherwise = match source {
-            Source::MigrationProbes => (Warning, "migrations are not counted"),
-            Source::WriteProbes => (Warning, "a drift is found by the next scan, without its writer"),
-            Source::LifecycleProbes => {
-                (Warning, "new containers are found by the next scan, and moved tasks are not followed")
-            }
-            _ => (Failed, "a wrong cpuset is still found, but no promise can be shown to hold"),
-        };
         let outcome = if let SourceState::Down(reason) = state { Err(reason) } else { Ok("can attach") };
-        Check::new(source.into(), outcome, otherwise)
+        let check = Check::new(source.into(), outcome, UNKNOWN);
+        // The others' reasons say what is lost.
+        let is_essential = source == Source::SchedulerProbes;
+        if is_essential { check } else { Check { result: check.result.min(Warning), consequence: None, ..check } }
     };
     sources.into_iter().map(check).collect()
 }
