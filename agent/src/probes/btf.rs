@@ -158,3 +158,6 @@ impl<'a> Type<'a> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;

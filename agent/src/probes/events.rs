@@ -138,3 +138,15 @@ fn text(room: &[u8], whole_length: u64) -> String {
         None => format!("{}…", String::from_utf8_lossy(room)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_text_longer_than_its_record_is_marked_as_cut() {
+        for (room, length, expected) in [("0-3\nstale", 4, "0-3\n"), ("0-3", 3, "0-3"), ("0-3", 4, "0-3…")] {
+            assert_eq!(text(room.as_bytes(), length), expected);
+        }
+    }
+}

@@ -24,6 +24,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/pr
 
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
+const HASH_MAPS: [&str; 5] = ["OWNERS", "FOLLOWED", "STARTING", "RUNS_0", "RUNS_1"];
 const TASK_ITERATOR: &str = "pw_running";
 
 /// Each program, its hook in the kernel, and the source that it feeds.
@@ -74,13 +75,13 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn attach(setup: &ProbeSetup) -> Result<Self, ProbeError> {
-        let programs = Self::load_and_attach(setup);
+    pub fn attach(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
+        let programs = Self::load_and_attach(setup, entries);
         sys::release_free_heap();
         programs
     }
 
-    fn load_and_attach(setup: &ProbeSetup) -> Result<Self, ProbeError> {
+    fn load_and_attach(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
         if !privileged() {
             return Err(ProbeError::NotPermitted);
         }
@@ -99,6 +100,9 @@ impl Programs {
         let cpus = possible.iter().last().map_or(1, |cpu| cpu.number() + 1);
         let row_words = cpus.div_ceil(u64::BITS);
         let cgroup_v1 = u32::from(setup.hierarchy == Hierarchy::V1);
+        for map in HASH_MAPS {
+            loader.map_max_entries(map, entries);
+        }
         let ebpf = loader
             .override_global("OFFSETS", &offsets, true)
             .override_global("CGROUP_V1", &cgroup_v1, true)

@@ -13,7 +13,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
-use agent_common::{Comm, RunKey, RunTotal, Slot};
+use agent_common::{Comm, MAP_ENTRIES, RunKey, RunTotal, Slot};
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::{CgroupId, Pid};
 use agent_engine::status::{MigrationScope, Tally};
@@ -104,7 +104,13 @@ pub struct Probes {
 impl Probes {
     /// Attaches every probe that this kernel takes; [`Self::sources`] says which it did not.
     pub fn attach(setup: &ProbeSetup) -> Result<Self, ProbeError> {
-        let mut programs = Programs::attach(setup)?;
+        Self::attach_with_capacity(setup, MAP_ENTRIES)
+    }
+
+    /// With that many entries in each hash map, so that a test can fill them.
+    #[doc(hidden)]
+    pub fn attach_with_capacity(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
+        let mut programs = Programs::attach(setup, entries)?;
         let mut probes = Self {
             setup: setup.clone(),
             slots: programs.mapped("SLOTS")?,

@@ -184,3 +184,6 @@ impl Claim {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,202 @@
+//! Runs the probe's own switch code against [`Turns`], on one simulated CPU with a simulated clock.
+
+use std::cell::{Cell, RefCell};
+use std::slice;
+
+use agent_common::{Kernel, Shared};
+use proptest::prelude::*;
+
+use super::*;
+
+const CGROUPS: u64 = 3;
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Pass(u64),
+    /// To a task of that cgroup, or to the idle task.
+    Switch(Option<u64>),
+    /// Gives the CPU to that cgroup, or to nobody.
+    Promise(Option<u64>),
+    Move(u64),
+    Collect,
+    /// A collection with a switch in the middle of it.
+    CollectDuringSwitch(Option<u64>),
+}
+
+#[derive(Default)]
+struct Machine {
+    slot: Slot,
+    clock: Cell<u64>,
+    clock_reads: Cell<u32>,
+    owner: Cell<Option<u64>>,
+    running: Cell<Task>,
+    closed: RefCell<Charges>,
+    /// Happens when user space next reads the clock.
+    pending_switch: Cell<Option<Task>>,
+}
+
+fn task(cgroup: Option<u64>) -> Task {
+    cgroup.map_or_else(Task::default, |cgroup| Task { cgroup, tid: 7, tgid: 7, ..Task::default() })
+}
+
+impl Machine {
+    fn switch(&self, next: Task) {
+        self.running.set(next);
+        self.slot.switch(&next, self);
+    }
+}
+
+impl Kernel for Machine {
+    fn now(&self) -> u64 {
+        self.clock_reads.update(|reads| reads + 1);
+        self.clock.get() + 1
+    }
+
+    fn fence(&self, _: &Shared<u64>) {}
+
+    fn home(&self, _: u32) -> Option<u64> {
+        None
+    }
+
+    fn owns(&self, cgroup: u64, _: u32) -> Option<bool> {
+        (self.owner.get() == Some(cgroup)).then_some(true)
+    }
+
+    fn incoming_comm(&self) -> Comm {
+        Comm::default()
+    }
+
+    fn charge(&self, _: u32, key: &RunKey, _: u32, nanos: u64) {
+        self.closed.borrow_mut().entry(*key).or_default().add(&RunTotal { nanos, count: 1, ..RunTotal::default() });
+    }
+}
+
+impl Node for Machine {
+    fn now(&self) -> u64 {
+        if let Some(next) = self.pending_switch.take() {
+            self.switch(next);
+        }
+        self.clock.get() + 1
+    }
+
+    fn home(&self, tid: u32) -> Option<u64> {
+        Kernel::home(self, tid)
+    }
+
+    fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool> {
+        Kernel::owns(self, cgroup, cpu)
+    }
+
+    fn comm(&self, _: u32) -> Option<Comm> {
+        None
+    }
+}
+
+/// The time charged to each cgroup, and the time for which it really offended.
+fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2] {
+    let (machine, mut turns) = (Machine::default(), Turns::default());
+    let mut settle = |reseed: bool| {
+        let seen = Some(machine.running.get()).filter(|task| reseed && task.tid != 0);
+        let sightings = seen.map(|task| (0, (machine.slot.sequence.get(), task))).into_iter().collect();
+        turns.settle(slice::from_ref(&machine.slot), &sightings, &machine);
+    };
+    machine.running.set(task(already_running));
+    settle(true);
+    let mut truth = BTreeMap::new();
+    for &step in steps {
+        let running = machine.running.get();
+        match step {
+            Step::Pass(nanos) => {
+                machine.clock.update(|now| now + nanos);
+                if running.tid != 0 && machine.owner.get().is_some_and(|owner| owner != running.cgroup) {
+                    *truth.entry(running.cgroup).or_default() += nanos;
+                }
+            }
+            Step::Switch(cgroup) => machine.switch(task(cgroup)),
+            Step::Promise(owner) => {
+                machine.owner.set(owner);
+                machine.slot.promised.set(owner.is_some().into());
+                machine.slot.generation.set(machine.slot.generation.get() + 1);
+                settle(false);
+            }
+            Step::Move(cgroup) => {
+                machine.running.set(Task { cgroup, ..running });
+                settle(true);
+            }
+            Step::Collect => settle(false),
+            Step::CollectDuringSwitch(cgroup) => {
+                machine.pending_switch.set(Some(task(cgroup)));
+                settle(false);
+                machine.pending_switch.take().into_iter().for_each(|next| machine.switch(next));
+            }
+        }
+    }
+    settle(false);
+    let mut charged = BTreeMap::new();
+    for (key, total) in turns.take_charges().into_iter().chain(machine.closed.take()) {
+        *charged.entry(key.cgroup).or_default() += total.nanos;
+    }
+    charged.retain(|_, nanos| *nanos > 0);
+    [charged, truth]
+}
+
+fn any_step() -> impl Strategy<Value = Step> {
+    let cgroup = || proptest::option::of(1..=CGROUPS);
+    prop_oneof![
+        3 => (1..1000_u64).prop_map(Step::Pass),
+        1 => cgroup().prop_map(Step::Switch),
+        1 => cgroup().prop_map(Step::Promise),
+        1 => (1..=CGROUPS).prop_map(Step::Move),
+        1 => Just(Step::Collect),
+        1 => cgroup().prop_map(Step::CollectDuringSwitch),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_offending_nanosecond_is_charged_once(
+        already_running in proptest::option::of(1..=CGROUPS),
+        steps in proptest::collection::vec(any_step(), 0..60),
+    ) {
+        let [charged, truth] = play(already_running, &steps);
+        prop_assert_eq!(charged, truth);
+    }
+}
+
+#[test]
+fn a_long_stretch_counts_once_and_keeps_growing() {
+    let (machine, mut turns) = (Machine::default(), Turns::default());
+    machine.slot.promised.set(1);
+    machine.switch(task(Some(1)));
+    for expected in [(10, 1, 10), (10, 0, 20), (10, 0, 30)] {
+        machine.clock.update(|now| now + 10);
+        turns.settle(slice::from_ref(&machine.slot), &Sightings::new(), &machine);
+        let totals: Vec<_> =
+            turns.take_charges().values().map(|total| (total.nanos, total.count, total.longest)).collect();
+        assert_eq!(totals, [expected]);
+    }
+}
+
+#[test]
+fn only_an_offence_reads_the_clock() {
+    for (other, reads) in [(None, 0), (Some(2), 2)] {
+        let machine = Machine::default();
+        machine.owner.set(Some(1));
+        machine.slot.promised.set(1);
+        for cgroup in [Some(1), other, Some(1)] {
+            machine.switch(task(cgroup));
+        }
+        assert_eq!(machine.clock_reads.get(), reads);
+    }
+}
+
+#[test]
+fn only_a_move_of_the_running_task_calls_for_a_reseed() {
+    let machine = Machine::default();
+    machine.switch(task(Some(1)));
+    for (pid, to, expected) in [(7, 2, true), (7, 1, false), (8, 2, false)] {
+        assert_eq!(Turns::default().any_moved(slice::from_ref(&machine.slot), &BTreeMap::from([(pid, to)])), expected);
+    }
+}
