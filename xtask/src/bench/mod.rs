@@ -1,10 +1,35 @@
-//! Measures the agent beside its peers.
+//! Measures the agent beside its peers. The measurements are in the `bench` crate, which links the agent.
+
+use std::process::{self, Command};
+
+use anyhow::{Context, Result};
+
+use crate::lab::host::{process::run, target_dir, workspace};
 
 #[derive(clap::Subcommand)]
-pub enum Task {}
+pub enum Task {
+    /// Measures the release build on this machine's kernel; needs root, bpftrace and libbpf-tools
+    #[command(disable_help_flag = true)]
+    Bench {
+        /// See `cargo xtask bench --help`
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+}
 
 impl Task {
-    pub fn run(self) -> anyhow::Result<()> {
-        match self {}
+    pub fn run(self) -> Result<()> {
+        let Self::Bench { arguments } = self;
+        let build = ["build", "--release", "--bin", "pinwarden", "--bin", "bench"];
+        run(Command::new("cargo").args(build).current_dir(workspace()))?;
+        let bench = target_dir().join("release/bench");
+        let mut command = Command::new(&bench);
+        if !rustix::process::geteuid().is_root() {
+            eprintln!("The benchmark loads probes and makes cgroups, so it runs under sudo.");
+            command = Command::new("sudo");
+            command.arg(&bench);
+        }
+        let status = command.args(arguments).status().context("cannot run the benchmark")?;
+        process::exit(status.code().unwrap_or(1))
     }
 }

@@ -1,0 +1,106 @@
+//! A running agent, and what the kernel says that it costs.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::process::Command;
+use std::time::Duration;
+
+use agent_engine::status::{Status, Verdict};
+use anyhow::{Context, Result, ensure};
+use bench::workload::{Process, wait_for};
+use tempfile::TempDir;
+
+use crate::node::Node;
+use crate::peers::descriptors;
+use crate::report::real;
+
+pub struct Agent {
+    pub process: Process,
+    state: TempDir,
+    address: SocketAddr,
+}
+
+impl Agent {
+    /// Returns once every promise is `held`.
+    pub fn start(node: &Node) -> Result<Self> {
+        let state = tempfile::tempdir()?;
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let log = state.path().join("log");
+        let mut command = Command::new(&node.agent);
+        command.arg("run").args(&node.flags).arg("--state-dir").arg(state.path().join("state"));
+        command.arg(format!("--listen={address}")).env_clear().stderr(File::create(&log)?);
+        let agent = Self { process: Process::start(&mut command)?, state, address };
+        let held = wait_for("every promise to be held", || {
+            let Ok(status) = agent.status() else { return Ok(None) };
+            let held = status.containers.iter().filter(|container| container.verdict == Verdict::Held);
+            Ok((held.count() == node.owners).then_some(()))
+        });
+        held.with_context(|| format!("the agent's log:\n{}", fs::read_to_string(&log).unwrap_or_default()))?;
+        Ok(agent)
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        Ok(pinwarden::server::client::status(&self.state.path().join("state"))?)
+    }
+
+    pub fn scrape(&self) -> Result<()> {
+        let mut stream = TcpStream::connect(self.address)?;
+        stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer)?;
+        ensure!(answer.contains("pinwarden_source_up"), "the scrape has no metrics");
+        Ok(())
+    }
+
+    /// Of all its threads, those that have ended too.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes one value, to a place of that type.
+        let read = unsafe {
+            libc::clock_getcpuclockid(self.process.pid().0.cast_signed(), &raw mut clock) == 0
+                && libc::clock_gettime(clock, &raw mut time) == 0
+        };
+        ensure!(read, "cannot read the agent's CPU clock");
+        Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        Ok(self.counter("status", "VmRSS")? / 1024.0)
+    }
+
+    /// The highest since it started, which is while it reads the kernel's BTF.
+    pub fn peak_mib(&self) -> Result<f64> {
+        Ok(self.counter("status", "VmHWM")? / 1024.0)
+    }
+
+    pub fn read_calls(&self) -> Result<f64> {
+        self.counter("io", "syscr")
+    }
+
+    /// The kernel's memory for every map that its programs use.
+    pub fn maps_mib(&self) -> Result<f64> {
+        let programs = descriptors(self.process.pid(), "prog_id")?;
+        let mut maps = std::collections::BTreeSet::new();
+        for program in aya::programs::loaded_programs().flatten() {
+            if programs.contains_key(&program.id().into()) {
+                maps.extend(program.map_ids()?.unwrap_or_default());
+            }
+        }
+        // The size shows only on a descriptor, and the agent keeps none for the maps that it has mapped.
+        let _open = maps.iter().map(|&id| aya::maps::MapData::from_id(id)).collect::<Result<Vec<_>, _>>()?;
+        let sizes = descriptors(agent_engine::ids::Pid(std::process::id()), "map_id")?;
+        Ok(real(sizes.values().filter_map(|info| field(info, "memlock")).sum()) / f64::from(1 << 20))
+    }
+
+    fn counter(&self, file: &str, name: &str) -> Result<f64> {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.process.pid()))?;
+        field(&text, name).map(real).with_context(|| format!("no {name}"))
+    }
+}
+
+/// The number on the line `name: number`.
+pub fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+}

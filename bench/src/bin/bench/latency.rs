@@ -1,0 +1,43 @@
+//! The time from a write to a cpuset until a client of the agent can read the finding.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use agent_engine::status::FindingKind;
+use agent_engine::view::{Source, SourceState};
+use anyhow::{Result, ensure};
+
+use crate::agent::Agent;
+use crate::node::RealNode;
+use crate::report::{Report, percentile};
+
+const WRITES: u64 = 200;
+
+pub fn write_to_finding(node: &RealNode, report: &mut Report) -> Result<()> {
+    let agent = Agent::start(&node.node)?;
+    let mut millis = Vec::new();
+    for write in 0..WRITES {
+        // Uneven, so that the writes fall in every phase of the agent's timers.
+        thread::sleep(Duration::from_millis(20 + write * 37 % 80));
+        let start = Instant::now();
+        node.owner().write("cpuset.cpus", &node.online)?;
+        wait_for_drifts(&agent, 1)?;
+        millis.push(start.elapsed().as_secs_f64() * 1e3);
+        node.owner().write("cpuset.cpus", node.promised)?;
+        wait_for_drifts(&agent, 0)?;
+    }
+    report.add("write_to_finding_p99_ms", &[percentile(&millis, 99)]);
+    report.add("write_to_finding_ms", &millis);
+    let has_fexit = agent.status()?.sources.get(&Source::WriteProbes) == Some(&SourceState::Up);
+    report.note("write_seen_by", if has_fexit { "fexit on cgroup_file_write" } else { "inotify on cpuset.cpus" });
+    Ok(())
+}
+
+fn wait_for_drifts(agent: &Agent, wanted: usize) -> Result<()> {
+    let start = Instant::now();
+    while agent.status()?.findings.iter().filter(|finding| finding.kind == FindingKind::CpusetDrift).count() != wanted {
+        ensure!(start.elapsed() < Duration::from_mins(1), "the agent did not notice a write");
+        thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! Measures the agent on this machine's own kernel, with cgroups, processes and kubelet files of its own making.
+
+mod agent;
+mod latency;
+mod node;
+mod peers;
+mod report;
+mod scale;
+mod switching;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use bench::workload::Work;
+use clap::{Parser, Subcommand, ValueEnum};
+
+use self::node::RealNode;
+use self::report::Report;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask bench")]
+struct Arguments {
+    /// Measures only these parts
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    #[arg(long, default_value = "text")]
+    output: Output,
+    /// The agent to measure [default: the one beside this program]
+    #[arg(long, value_name = "FILE")]
+    agent: Option<PathBuf>,
+    #[command(subcommand)]
+    child: Option<Child>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    /// The cost of a context switch, by the kernel's BPF statistics
+    Switch,
+    /// A pipe ping-pong with and without the agent
+    Pipe,
+    /// From a cpuset write to its finding
+    Latency,
+    /// CPU and memory with 250 pods
+    Idle,
+    /// A simulated node, and one ten times its size
+    Scale,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
+
+/// The roles in which this program starts copies of itself.
+#[derive(Subcommand)]
+enum Child {
+    #[command(hide = true)]
+    Work { work: Work },
+    #[command(hide = true)]
+    Ping { round_trips: u32 },
+    #[command(hide = true)]
+    Pong,
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    match arguments.child {
+        Some(Child::Work { work }) => return work.run(),
+        Some(Child::Ping { round_trips }) => return switching::ping(round_trips),
+        Some(Child::Pong) => return switching::pong(),
+        None => {}
+    }
+    ensure!(rustix::process::geteuid().is_root(), "the benchmark loads probes and makes cgroups: run it as root");
+    let binary =
+        arguments.agent.map_or_else(|| std::env::current_exe().map(|me| me.with_file_name("pinwarden")), Ok)?;
+    let parts = if arguments.only.is_empty() { Part::value_variants() } else { &arguments.only };
+
+    let mut report = Report::new();
+    for part in parts {
+        eprintln!("measuring: {part:?}");
+        match part {
+            Part::Switch => switching::per_switch(&RealNode::new(&binary)?, &mut report),
+            Part::Pipe => switching::pipe(&RealNode::new(&binary)?, &mut report),
+            Part::Latency => latency::write_to_finding(&RealNode::new(&binary)?, &mut report),
+            Part::Idle => scale::idle(&RealNode::new(&binary)?, &mut report),
+            Part::Scale => scale::ten_times(&binary, &mut report),
+        }?;
+    }
+    match arguments.output {
+        Output::Text => print!("{report}"),
+        Output::Json => println!("{:#}", report.json()),
+    }
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! 250 pods in real cgroups, each with two sleeping processes. One of them is promised this machine's last CPU.
+
+use std::path::Path;
+
+use agent_engine::cpuset::{Cpu, CpuSet};
+use anyhow::{Context, Result};
+use bench::cgroup::Cgroup;
+use bench::workload::{Process, Work, pin};
+
+use super::{Node, Pod};
+
+const PODS: u32 = 250;
+
+pub struct RealNode {
+    pub node: Node,
+    pub online: CpuSet,
+    pub promised: Cpu,
+    // The rest is dropped in this order: tasks, then cgroups from the leaves up.
+    tasks: Vec<Process>,
+    apps: Vec<Cgroup>,
+    sandboxes: Vec<Cgroup>,
+    pods: Vec<Cgroup>,
+    /// A cgroup of the host's, free to run anywhere.
+    pub stranger: Cgroup,
+    above: [Cgroup; 2],
+}
+
+impl RealNode {
+    pub fn new(agent: &Path) -> Result<Self> {
+        let online = pinwarden::sources::topology::online(Path::new("/sys"))?;
+        let (first, promised) = online.first().zip(online.iter().skip(1).last()).context("it takes two CPUs")?;
+        pin(None, first)?;
+        let shared = &online - &promised.into();
+        let promise = |number| if number == 0 { promised.into() } else { CpuSet::new() };
+        let pods: Vec<_> = (0..PODS).map(|number| Pod { number, promise: promise(number) }).collect();
+
+        let top = Cgroup::at_root(&format!("pinwarden-bench-{}", std::process::id()))?;
+        let mut real = Self {
+            node: Node::new(agent, &pods, &shared)?,
+            online,
+            promised,
+            tasks: Vec::new(),
+            apps: Vec::new(),
+            sandboxes: Vec::new(),
+            pods: Vec::new(),
+            stranger: top.child("stranger")?,
+            above: [top.child("kubepods")?, top],
+        };
+        for pod in &pods {
+            real.start(pod, if pod.promise.is_empty() { &shared } else { &pod.promise }, first)?;
+        }
+        Ok(real)
+    }
+
+    pub fn owner(&self) -> &Cgroup {
+        &self.apps[0]
+    }
+
+    fn start(&mut self, pod: &Pod, cpus: &CpuSet, shared_cpu: Cpu) -> Result<()> {
+        let parent = self.above[0].child(&format!("pod{}", pod.uid()))?;
+        let (sandbox, app) = (parent.child(&pod.sandbox_id())?, parent.child(&pod.app_id())?);
+        app.write("cpuset.cpus", cpus)?;
+        self.tasks.extend([
+            Work::Sleep.start(&sandbox, shared_cpu)?,
+            Work::Sleep.start(&app, cpus.first().unwrap_or(shared_cpu))?,
+        ]);
+        self.apps.push(app);
+        self.sandboxes.push(sandbox);
+        self.pods.push(parent);
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! A node larger than this machine: its sysfs, procfs and cgroups are plain files. The probes are real, and sized
+//! for its CPUs. Each pod has four cgroups and twenty threads, and three quarters of the CPUs are promised in pairs.
+
+use std::fmt::Write;
+use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use agent_engine::cpuset::{Cpu, CpuSet};
+use anyhow::Result;
+
+use super::{Node, Pod};
+
+const THREADS_PER_POD: u32 = 20;
+/// Above the kernel's highest, so that no simulated thread is a real one.
+const FIRST_THREAD: u32 = 5_000_000;
+const NUMA_NODES: u32 = 4;
+const DEVICE_INTERRUPTS: u32 = 200;
+
+pub struct SimulatedNode {
+    pub node: Node,
+    pods: Vec<Pod>,
+}
+
+fn cpu_range(numbers: Range<u32>) -> CpuSet {
+    numbers.filter_map(|number| Cpu::try_from(number).ok()).collect()
+}
+
+impl SimulatedNode {
+    pub fn new(agent: &Path, pod_count: u32, cpus: u32) -> Result<Self> {
+        let pool = cpus / 4;
+        let pair = |number: u32| cpu_range(pool + 2 * number..cpus.min(pool + 2 * number + 2));
+        let pods: Vec<_> = (0..pod_count).map(|number| Pod { number, promise: pair(number) }).collect();
+        let mut node = Node::new(agent, &pods, &cpu_range(0..pool))?;
+        for (flag, dir) in [("sys-root", "sys"), ("proc-root", "proc"), ("cgroup-root", "cgroup")] {
+            node.point(flag, dir);
+        }
+        let simulated = Self { node, pods };
+        simulated.write_sysfs(cpus)?;
+        simulated.write_procfs(cpus)?;
+        simulated.write_cgroups(&cpu_range(0..cpus), &cpu_range(0..pool))?;
+        Ok(simulated)
+    }
+
+    /// Tells the agent that one owner has a new label, and writes its cpuset again.
+    pub fn change_one_pod(&self, change: u32) -> Result<()> {
+        let pod = &self.pods[0];
+        let mut object = pod.object();
+        object["metadata"]["labels"]["change"] = change.to_string().into();
+        self.node.api.announce(&object);
+        let cpuset = self.node.path(&format!("cgroup/kubepods/pod{}/{}/cpuset.cpus", pod.uid(), pod.app_id()));
+        // In place, since the kernel's file is never seen empty.
+        let mut file = fs::File::options().write(true).open(cpuset)?;
+        Ok(std::io::Write::write_all(&mut file, pod.promise.to_string().as_bytes())?)
+    }
+
+    fn write_sysfs(&self, cpus: u32) -> Result<()> {
+        let per_node = cpus / NUMA_NODES;
+        for file in ["online", "possible"] {
+            self.node.write(&format!("sys/devices/system/cpu/{file}"), cpu_range(0..cpus))?;
+        }
+        for numa in 0..NUMA_NODES {
+            let list = cpu_range(numa * per_node..(numa + 1) * per_node);
+            self.node.write(&format!("sys/devices/system/node/node{numa}/cpulist"), list)?;
+        }
+        for cpu in 0..cpus {
+            let dir = format!("sys/devices/system/cpu/cpu{cpu}/topology");
+            self.node.write(&format!("{dir}/physical_package_id"), cpu / per_node)?;
+            self.node.write(&format!("{dir}/core_id"), cpu / 2)?;
+        }
+        Ok(symlink("/sys/kernel", self.node.path("sys/kernel"))?)
+    }
+
+    fn write_procfs(&self, cpus: u32) -> Result<()> {
+        let (mut stat, mut interrupts) = (String::new(), String::new());
+        for cpu in 0..cpus {
+            writeln!(stat, "cpu{cpu} 100 0 100 100000 0 0 10 0 0 0")?;
+            write!(interrupts, " {:>10}", format!("CPU{cpu}"))?;
+        }
+        for irq in 0..DEVICE_INTERRUPTS {
+            write!(interrupts, "\n{irq:4}:")?;
+            for cpu in 0..cpus {
+                write!(interrupts, " {:10}", u32::from(cpu == irq % cpus))?;
+            }
+            write!(interrupts, " PCI-MSI {irq}-edge queue{irq}")?;
+        }
+        self.node.write("proc/stat", stat)?;
+        self.node.write("proc/interrupts", interrupts)?;
+
+        // Every thread is a link to this one.
+        self.node.write("proc/thread/schedstat", "1000 1000 1")?;
+        self.node.write("proc/thread/stat", format!("1 (app) S{}", " 0".repeat(49)))?;
+        self.node.write("proc/thread/status", format!("Cpus_allowed_list:\t{}", cpu_range(0..cpus)))?;
+        self.node.write("proc/thread/ns/mnt", "")?;
+        fs::create_dir(self.node.path("proc/thread/task"))?;
+        for thread in self.pods.iter().flat_map(threads) {
+            symlink("thread", self.node.path(&format!("proc/{thread}")))?;
+            symlink("..", self.node.path(&format!("proc/thread/task/{thread}")))?;
+        }
+        Ok(())
+    }
+
+    fn write_cgroups(&self, all: &CpuSet, shared: &CpuSet) -> Result<()> {
+        self.node.write("cgroup/cgroup.controllers", "cpuset cpu")?;
+        self.write_cgroup("", all, 0..0)?;
+        self.write_cgroup("kubepods", all, 0..0)?;
+        for pod in &self.pods {
+            let (dir, Range { start, end }) = (format!("kubepods/pod{}", pod.uid()), threads(pod));
+            let cpus = if pod.promise.is_empty() { shared } else { &pod.promise };
+            self.write_cgroup(&dir, all, 0..0)?;
+            self.write_cgroup(&format!("{dir}/{}", pod.sandbox_id()), all, start..start + 1)?;
+            self.write_cgroup(&format!("{dir}/{}", pod.app_id()), cpus, start + 1..start + 2)?;
+            self.write_cgroup(&format!("{dir}/{}/workers", pod.app_id()), cpus, start + 2..end)?;
+        }
+        Ok(())
+    }
+
+    fn write_cgroup(&self, dir: &str, cpus: &CpuSet, threads: Range<u32>) -> Result<()> {
+        let threads = threads.map(|thread| thread.to_string()).collect::<Vec<_>>().join("\n");
+        let cpus = cpus.to_string();
+        for (file, content) in [
+            ("cpuset.cpus", cpus.as_str()),
+            ("cpuset.cpus.effective", &cpus),
+            ("cgroup.events", "populated 1"),
+            ("cgroup.procs", threads.lines().next().unwrap_or_default()),
+            ("cgroup.threads", &threads),
+            ("cpu.max", "max 100000"),
+        ] {
+            self.node.write(&format!("cgroup/{dir}/{file}"), content)?;
+        }
+        Ok(())
+    }
+}
+
+fn threads(pod: &Pod) -> Range<u32> {
+    let first = FIRST_THREAD + pod.number * THREADS_PER_POD;
+    first..first + THREADS_PER_POD
+}

@@ -1,0 +1,90 @@
+//! The programs that the agent's probes are compared with, and the kernel's statistics on all of them.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::process::{Command, Stdio};
+use std::{fs, io, mem};
+
+use agent_engine::ids::Pid;
+use anyhow::{Context, Result, ensure};
+use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
+use bench::workload::{Process, wait_for};
+
+use crate::agent::field;
+
+/// What someone would type to learn what the agent knows: time by cgroup and CPU.
+const TIME_BY_CGROUP: &str = "tracepoint:sched:sched_switch {
+    $now = nsecs; $since = @since[cpu];
+    if ($since) { @time[cgroup, cpu] = sum($now - $since); }
+    @since[cpu] = $now;
+}";
+
+pub fn bpftrace() -> Result<Process> {
+    tracer("bpftrace", &["-e", TIME_BY_CGROUP], 1)
+}
+
+pub fn runqlat() -> Result<Process> {
+    tracer("runqlat", &[], 3)
+}
+
+/// Starts a tracer in a mount namespace of its own, so that tracefs can be mounted for it alone.
+fn tracer(program: &str, arguments: &[&str], probes: usize) -> Result<Process> {
+    let script = r#"[ -d /sys/kernel/debug/tracing ] || mount -t debugfs debugfs /sys/kernel/debug; exec "$@""#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script, "sh", program]).args(arguments);
+    let mut process = Process::start(command.stdout(Stdio::null()).stderr(Stdio::null()))?;
+    wait_for(program, || {
+        ensure!(process.0.try_wait()?.is_none(), "{program} does not run: install bpftrace and libbpf-tools");
+        let programs = descriptors(process.pid(), "prog_id")?;
+        let running = programs.values().filter(|info| field(info, "run_cnt") > Some(0)).count();
+        // A new process makes runqlat's last probe fire.
+        Command::new("true").status()?;
+        Ok((running >= probes).then_some(()))
+    })?;
+    Ok(process)
+}
+
+/// Attaches `return 0` to `sched_switch` for as long as the descriptors are open.
+pub fn empty_program() -> Result<[OwnedFd; 2]> {
+    const RETURN_ZERO: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
+    let instructions = RETURN_ZERO;
+    let program = bpf(bpf_cmd::BPF_PROG_LOAD, |load| {
+        load.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT as u32;
+        load.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
+        load.__bindgen_anon_3.insn_cnt = 2;
+        load.__bindgen_anon_3.license = c"GPL".as_ptr() as u64;
+    })?;
+    let link = bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |open| {
+        open.raw_tracepoint.name = c"sched_switch".as_ptr() as u64;
+        open.raw_tracepoint.prog_fd = program.as_raw_fd().cast_unsigned();
+    })?;
+    Ok([program, link])
+}
+
+/// A command that only reads its attributes, and returns a descriptor.
+fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> Result<OwnedFd> {
+    // SAFETY: the attributes are all integers, the kernel checks each address in them, and the descriptor is new.
+    unsafe {
+        let mut attributes: bpf_attr = mem::zeroed();
+        fill(&mut attributes);
+        match libc::syscall(libc::SYS_bpf, command as u32, &raw const attributes, size_of::<bpf_attr>()) {
+            ..0 => Err(io::Error::last_os_error()).context("cannot attach an empty program"),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor.try_into()?)),
+        }
+    }
+}
+
+/// The `fdinfo` of a process's programs or maps, by the ID that the field `id` has.
+pub fn descriptors(pid: Pid, id: &str) -> Result<BTreeMap<u64, String>> {
+    let infos =
+        fs::read_dir(format!("/proc/{pid}/fdinfo"))?.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok());
+    // A link names its program too.
+    Ok(infos.filter(|info| !info.contains("link_id")).filter_map(|info| Some((field(&info, id)?, info))).collect())
+}
+
+/// The nanoseconds that all of a process's programs have taken, and the runs of the busiest.
+pub fn program_time(pid: Pid) -> Result<(u64, u64)> {
+    let programs = descriptors(pid, "prog_id")?;
+    let each = |name| programs.values().filter_map(move |info| field(info, name));
+    Ok((each("run_time_ns").sum(), each("run_cnt").max().context("it has no programs")?))
+}

@@ -1,0 +1,116 @@
+//! The figures, with their spread and their targets.
+
+use std::fmt;
+
+use serde_json::{Map, Value, json};
+
+/// The most that each of these figures may be.
+const TARGETS: [(&str, f64); 12] = [
+    ("switch_vs_empty", 1.4),
+    ("offence_vs_empty", 2.2),
+    ("switch_vs_bpftrace", 0.25),
+    ("pipe_vs_no_agent", 1.03),
+    ("write_to_finding_p99_ms", 50.0),
+    ("idle_cpu_percent", 0.5),
+    ("resident_mib", 32.0),
+    ("maps_mib", 16.0),
+    ("ten_times_start", 10.0),
+    ("ten_times_idle_cpu", 10.0),
+    ("ten_times_resident", 10.0),
+    ("ten_times_reads_per_change", 2.0),
+];
+
+pub struct Report {
+    figures: Vec<Figure>,
+    notes: Vec<(&'static str, String)>,
+}
+
+struct Figure {
+    key: String,
+    median: f64,
+    quartiles: [f64; 2],
+    samples: usize,
+}
+
+/// By nearest rank.
+pub fn percentile(samples: &[f64], percent: usize) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
+}
+
+/// Sample by sample, since each pair was taken together.
+pub fn ratios(above: &[f64], below: &[f64]) -> Vec<f64> {
+    above.iter().zip(below).map(|(above, below)| above / below).collect()
+}
+
+#[expect(clippy::cast_precision_loss, reason = "no count here comes near 2^53")]
+pub fn real(count: u64) -> f64 {
+    count as f64
+}
+
+impl Report {
+    pub fn new() -> Self {
+        let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+        Self { figures: Vec::new(), notes: vec![("kernel", kernel)] }
+    }
+
+    pub fn add(&mut self, key: &str, samples: &[f64]) {
+        let [low, median, high] = [25, 50, 75].map(|percent| percentile(samples, percent));
+        self.figures.push(Figure { key: key.into(), median, quartiles: [low, high], samples: samples.len() });
+    }
+
+    pub fn note(&mut self, key: &'static str, text: &str) {
+        self.notes.push((key, text.into()));
+    }
+
+    pub fn json(&self) -> Value {
+        let mut object: Map<_, _> = self.notes.iter().map(|(key, text)| ((*key).to_owned(), json!(text))).collect();
+        let mut spread = Map::new();
+        for Figure { key, median, quartiles, samples } in &self.figures {
+            object.insert(key.clone(), json!(median));
+            spread.insert(key.clone(), json!({"quartiles": quartiles, "samples": samples}));
+        }
+        object.insert("spread".into(), spread.into());
+        object.into()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{:32} {:>9} {:>21} {:>7}  at most", "", "median", "quartiles", "samples")?;
+        for Figure { key, median, quartiles: [low, high], samples } in &self.figures {
+            let spread = if *samples > 1 { format!("{low:.3} to {high:.3}") } else { String::new() };
+            write!(out, "{key:32} {median:9.3} {spread:>21} {samples:7}")?;
+            match TARGETS.iter().find(|(name, _)| name == key) {
+                Some((_, target)) if median <= target => writeln!(out, "  {target}"),
+                Some((_, target)) => writeln!(out, "  {target}  MISSED"),
+                None => writeln!(out),
+            }?;
+        }
+        self.notes.iter().try_for_each(|(key, text)| writeln!(out, "{key}: {text}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_percentile_is_the_sample_at_the_nearest_rank() {
+        let samples: Vec<f64> = (1..=200).rev().map(f64::from).collect();
+        assert_eq!(
+            [0, 50, 99, 100].map(|percent| percentile(&samples, percent).to_string()),
+            ["1", "100", "198", "200"]
+        );
+    }
+
+    #[test]
+    fn only_a_figure_past_its_target_is_marked() {
+        for (mib, missed) in [(16.0, false), (16.1, true)] {
+            let mut report = Report::new();
+            report.add("maps_mib", &[mib]);
+            assert_eq!(report.to_string().contains("MISSED"), missed);
+        }
+    }
+}
