@@ -11,7 +11,7 @@ use crate::timeline::Timelines;
 pub(super) fn check(scene: &Scene, timelines: &Timelines, dossier: &mut Dossier) {
     for owner in scene.judged() {
         if owner.promise.is_empty() {
-            dossier.add(unpinned(scene, owner));
+            dossier.evidence.extend((!scene.has_notice(&owner.key, Unpinned)).then(|| unpinned(scene, owner)));
         } else if !scene.is_in_pod_pool(&owner.key) {
             dossier.evidence.extend(size_mismatch(scene, owner, timelines.shrink_delay(&owner.key)));
             let rules = [baseline_lost, moved, misaligned];
@@ -28,8 +28,7 @@ fn unpinned(scene: &Scene, owner: &Owner) -> Evidence {
 
 fn size_mismatch(scene: &Scene, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
     let granted = scene.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
-    let mut notices = scene.view.notices.iter();
-    if notices.any(|notice| notice.kind == ResizeRefused && notice.container.as_ref() == Some(&owner.key)) {
+    if scene.has_notice(&owner.key, ResizeRefused) {
         return None;
     }
     let message =

@@ -90,11 +90,11 @@ impl Sorter<'_, '_> {
     fn sort(&mut self, run: &Run) -> bool {
         match &run.occupant {
             Occupant::KernelThread => {
-                self.noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm))
+                self.noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm));
             }
             Occupant::Host(cgroup) => self.noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm)),
             Occupant::Helper(_) => {
-                self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into())
+                self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
             }
             Occupant::Container(id) => return self.sort_container(run, id),
             Occupant::Stray { home, now_in, mover } => match self.scene.members.get(home) {

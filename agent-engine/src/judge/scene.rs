@@ -12,7 +12,7 @@ use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::pod::{ContainerSpec, Pod};
-use crate::status::Subject;
+use crate::status::{FindingKind, Subject};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
 use crate::view::{Assignments, Container, Lifecycle, Mode, NodeView, Source};
@@ -174,6 +174,11 @@ impl<'a> Scene<'a> {
         member.owner.map(|index| &self.owners[index])
     }
 
+    /// Whether enforcement has reported this itself.
+    pub fn has_notice(&self, key: &ContainerKey, kind: FindingKind) -> bool {
+        self.view.notices.iter().any(|notice| notice.kind == kind && notice.container.as_ref() == Some(key))
+    }
+
     pub fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
         self.view.pods.get(&key.pod).map(AsRef::as_ref)
     }
@@ -196,7 +201,10 @@ impl<'a> Scene<'a> {
     /// Whether a container with no entry should have one.
     fn qualifies(&self, member: &Member) -> bool {
         let granted = self.view.granted(&member.key);
-        if granted.is_some_and(|cpus| cpus.whole().is_none()) {
+        // A shared container that `manage` refused to make exclusive was never promised anything.
+        if granted.is_some_and(|cpus| cpus.whole().is_none())
+            || self.has_notice(&member.key, FindingKind::ResizeRefused)
+        {
             return false;
         }
         let pod = if self.view.is_up(Source::Pods) {

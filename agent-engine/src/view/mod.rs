@@ -96,6 +96,8 @@ pub struct NodeView {
     pub quietness: BTreeMap<Cpu, Quietness>,
     /// What `repair` and `manage` have to report.
     pub notices: Vec<Notice>,
+    /// Whether `manage` breaks ties toward quiet CPUs.
+    pub prefers_quiet: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

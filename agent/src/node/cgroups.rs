@@ -51,7 +51,7 @@ impl Cgroups {
 
     /// The probes give a path from the hierarchy's true root. On a node that is itself a container, as in kind, only a
     /// part of the hierarchy is mounted.
-    fn as_mounted(&mut self, id: CgroupId, path: CgroupPath) -> CgroupPath {
+    fn as_mounted(&mut self, id: CgroupId, path: &CgroupPath) -> CgroupPath {
         let whole = path.raw();
         if self.mounted_at.is_none() {
             let mut splits = whole.match_indices('/').map(|(start, _)| whole.split_at(start));
@@ -74,7 +74,7 @@ impl Cgroups {
         for Event { at, kind } in events {
             match kind {
                 EventKind::Created { cgroup, path } => {
-                    let path = self.as_mounted(cgroup, path);
+                    let path = self.as_mounted(cgroup, &path);
                     self.created(cgroup, path, Some(at), now);
                 }
                 EventKind::Removed { cgroup } => self.removed(cgroup, now),

@@ -76,7 +76,13 @@ impl Kernel {
         });
         let strays = Strays::new(flags.proc_root.clone());
         let mut kernel = Self {
-            cgroups: Cgroups { cgroupfs, tree: Tree::default(), containers: Containers::default(), strays, mounted_at: None },
+            cgroups: Cgroups {
+                cgroupfs,
+                tree: Tree::default(),
+                containers: Containers::default(),
+                strays,
+                mounted_at: None,
+            },
             probes,
             events_ready,
             cpuset_watch: if view.is_up(Source::WriteProbes) { None } else { CpusetWatch::new().ok() },
@@ -157,7 +163,9 @@ impl Kernel {
         if self.tick.is_due(TICK, now) {
             tree.sweep(now);
             containers.touch_some(REREAD_TICKS);
-            owners.keys().for_each(|id| containers.touch(id));
+            for id in owners.keys() {
+                containers.touch(id);
+            }
         }
         for id in containers.read(cgroupfs, tree, |id| strays.has(id), now)? {
             strays.keep_anchored(&id, containers, cgroupfs);

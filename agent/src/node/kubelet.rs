@@ -85,21 +85,22 @@ impl KubeletState {
         }
     }
 
+    pub fn ask_witness(&self) {
+        self.ask_again.notify_one();
+    }
+
     pub fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
         if let Some(answer) = self.answer.take() {
             view.witness = health::record(view, Source::PodResources, answer);
         }
         let reread = self.reread.is_due(REREAD_PERIOD, now);
         if reread {
-            match allocated::read(&self.flags.kubelet_dir).transpose() {
-                Some(result) => {
-                    view.allocated = Arc::new(health::record(view, Source::AllocatedState, result).unwrap_or_default())
-                }
-                None => {
-                    view.sources.remove(&Source::AllocatedState);
-                    view.allocated = Arc::default();
-                }
+            let allocated = allocated::read(&self.flags.kubelet_dir).transpose();
+            if allocated.is_none() {
+                view.sources.remove(&Source::AllocatedState);
             }
+            let allocated = allocated.and_then(|result| health::record(view, Source::AllocatedState, result));
+            view.allocated = Arc::new(allocated.unwrap_or_default());
         }
         // Not left to inotify: a cpuset just read can be newer than the last event handled.
         let stamp = stamp(&self.flags.kubelet_dir.join(checkpoint::FILE_NAME));
@@ -129,7 +130,7 @@ impl KubeletState {
         {
             new.modified = old.modified;
         } else {
-            self.ask_again.notify_one();
+            self.ask_witness();
         }
         self.assignments = assignments;
     }

@@ -69,6 +69,9 @@ pub trait Enforcement {
     fn assignments(&self) -> Option<Assignments>;
     fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig>;
     fn notices(&self) -> Vec<Notice>;
+    fn prefers_quiet(&self) -> bool {
+        false
+    }
 }
 
 impl Node {
@@ -111,6 +114,11 @@ impl Node {
             () = self.names.changed() => {}
             Some(()) = in_kernel => {}
         }
+    }
+
+    /// Asks kubelet's pod-resources API now. Its answer counts as a change.
+    pub fn ask_witness(&self) {
+        self.kubelet.ask_witness();
     }
 
     pub fn set_source(&mut self, source: Source, state: SourceState) {
@@ -173,7 +181,7 @@ impl Node {
         if let Some(enforcement) = enforcement {
             (view.mode, view.notices) = (enforcement.mode(), enforcement.notices());
             if view.mode == Mode::Manage {
-                view.assignments = enforcement.assignments();
+                (view.assignments, view.prefers_quiet) = (enforcement.assignments(), enforcement.prefers_quiet());
                 view.kubelet = enforcement.config(view.kubelet.take());
             }
         }

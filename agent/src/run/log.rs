@@ -9,16 +9,14 @@ pub fn changes(changes: &[Change]) {
     for change in changes {
         match change {
             Change::IncidentOpened(incident) => {
-                incident
-                    .findings
-                    .iter()
-                    .for_each(|finding| tracing::warn!("incident {} opened: {}", incident.id.0, told(finding)));
+                for finding in &incident.findings {
+                    tracing::warn!("incident {} opened: {}", incident.id.0, told(finding));
+                }
             }
             Change::IncidentGrew(incident) => {
-                let newest = incident.findings.iter().max_by_key(|finding| finding.since);
-                newest
-                    .into_iter()
-                    .for_each(|finding| tracing::warn!("incident {} grew: {}", incident.id.0, told(finding)));
+                if let Some(newest) = incident.findings.iter().max_by_key(|finding| finding.since) {
+                    tracing::warn!("incident {} grew: {}", incident.id.0, told(newest));
+                }
             }
             Change::IncidentClosed(incident) => tracing::info!("incident {} closed", incident.id.0),
             Change::FindingOpened(finding)

@@ -99,7 +99,7 @@ fn a_pods_budget_comes_before_the_nodes() {
             Node::with(Settings { noise_budget: of_node.map(|text| text.parse().unwrap()), ..Settings::default() });
         if let Some(budget) = of_pod {
             node.pod_with("du", "2", |pod| {
-                pod["metadata"]["annotations"] = json!({"pinwarden.io/noise-budget": budget})
+                pod["metadata"]["annotations"] = json!({"pinwarden.io/noise-budget": budget});
             });
         }
         node.occupy(daemon(), 2).wait(3);

@@ -17,7 +17,7 @@ pub enum Command {
     /// Watch this node once, with nothing installed, and print the status
     ///
     /// Exits 1 for any violation, else 3 if anything is unknown or still settling, else 0.
-    Check(check::Args),
+    Check(Box<check::Args>),
 }
 
 impl Command {
