@@ -177,7 +177,8 @@ impl Cgroups {
     fn occupant(&self, run: &RawRun) -> Occupant {
         let home = match run.who {
             Who::KernelThread => return Occupant::KernelThread,
-            Who::Stray { home } => self.tree.container(home),
+            // Not from the tree: systemd removes a scope whose last task was moved out, and the container lives on.
+            Who::Stray { home } => self.containers.iter().find(|(_, tracked)| tracked.cgroup == home).map(|(id, _)| id),
             Who::User => None,
         };
         if let Some(home) = home.filter(|&home| self.tree.container(run.cgroup) != Some(home)) {
