@@ -7,6 +7,8 @@ pub mod enforce;
 pub mod events;
 pub mod input;
 pub mod journal;
+#[cfg(test)]
+mod manual;
 pub mod metrics;
 pub mod node;
 pub mod probes;

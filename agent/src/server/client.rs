@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use agent_engine::judge::Snapshot;
 use agent_engine::status::Status;
 use agent_engine::text::Text;
 use agent_engine::view::NodeView;
@@ -59,6 +60,10 @@ pub fn status(state_dir: &Path) -> Result<Status, ClientError> {
 
 pub fn view(state_dir: &Path) -> Result<NodeView, ClientError> {
     get(state_dir, routes::VIEW)
+}
+
+pub fn snapshot(state_dir: &Path) -> Result<Snapshot, ClientError> {
+    get(state_dir, routes::SNAPSHOT)
 }
 
 fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientError> {

@@ -12,6 +12,7 @@ use crate::published::{Latest, Published};
 
 pub(super) const STATUS: &str = "/v1/status";
 pub(super) const VIEW: &str = "/v1/view";
+pub(super) const SNAPSHOT: &str = "/v1/snapshot";
 
 const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "the agent has not judged the node yet\n");
 
@@ -37,6 +38,7 @@ pub(super) fn private(latest: &Latest) -> Router {
     Router::new()
         .route(STATUS, json(latest, |published| published.status))
         .route(VIEW, json(latest, |published| published.view))
+        .route(SNAPSHOT, json(latest, |published| published.snapshot()))
 }
 
 fn json<T: Serialize + 'static>(latest: &Latest, pick: fn(Published) -> T) -> MethodRouter {

@@ -91,8 +91,8 @@ fn details_go_only_over_the_private_socket() {
     assert!(matches!(problem(), Problem::Starting));
     agent.judge(clock::now());
     assert_eq!(client::status(&state_dir).unwrap().node.raw(), "node1");
-    assert!(client::view(&state_dir).is_ok());
-    assert_eq!([routes::STATUS, routes::VIEW].map(|path| agent.code(path)), [404, 404]);
+    assert!(client::view(&state_dir).is_ok() && client::snapshot(&state_dir).is_ok());
+    assert_eq!([routes::STATUS, routes::VIEW, routes::SNAPSHOT].map(|path| agent.code(path)), [404; 3]);
     assert_eq!(state_dir.join("agent.sock").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
     drop(agent);

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::checks::check;
 use crate::lab::host::process::{output, run};
+use crate::lab::host::setup::{Purpose, set_up};
 use crate::lab::host::{cache, target_dir, workspace};
 
 pub const CHART: &str = "deploy/helm/pinwarden";
@@ -56,6 +57,7 @@ pub fn debug_binary() -> PathBuf {
 /// The flag goes to the final crate alone: procedural macros cannot be built with it, and the dependencies stay
 /// those of a plain release build.
 pub fn build_static() -> Result<PathBuf> {
+    set_up(Purpose::Build)?;
     let arguments = "rustc --locked --release --package pinwarden --bin pinwarden -- -C target-feature=+crt-static";
     run(Command::new("cargo").args(arguments.split(' ')).current_dir(workspace()))?;
     let binary = target_dir().join("release/pinwarden");
