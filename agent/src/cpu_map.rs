@@ -24,7 +24,7 @@ const UNUSED: char = '_';
 const LABEL_LIMIT: usize = 56;
 
 /// Who has which CPUs at one moment.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuMap {
     shared: CpuSet,
     reserved: CpuSet,

@@ -18,21 +18,27 @@ mod mask;
 mod misalignment;
 mod node;
 mod packed;
+pub mod plan;
 mod policy;
 mod preempt;
 mod refusal;
 mod request;
 mod resize;
+pub mod scenario;
+mod step;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use self::allocator::{Grant, Holding, reserved_cpus};
 pub use self::audit::{Agreement, Audit};
 pub use self::misalignment::{Misalignment, misalignment};
 pub use self::node::{Decision, Node, NodeError, Outcome, resize_order, with_cpus};
-pub use self::policy::{ConfigError, Rules};
+pub use self::policy::{ConfigError, Rules, parse_version};
 pub use self::preempt::Victims;
 pub use self::refusal::{Caveat, Caveats, Reason, Refusal};
+pub use self::step::{Action, Requests, Retried, Step};
 
 /// The steps that a decision is made of, for checking one at a time against test vectors.
 pub mod parts {

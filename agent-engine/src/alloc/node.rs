@@ -48,7 +48,7 @@ pub struct Decision {
 }
 
 impl Decision {
-    fn refused(outcome: Outcome, refusal: Refusal) -> Self {
+    pub(super) fn refused(outcome: Outcome, refusal: Refusal) -> Self {
         Self { outcome, refusal: Some(refusal), ..Self::default() }
     }
 }

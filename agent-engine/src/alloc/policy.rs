@@ -35,6 +35,12 @@ impl Rules {
     }
 }
 
+/// Reads a Kubernetes version such as `1.36` or `v1.36.3`.
+pub fn parse_version(text: &str) -> Option<KubeletVersion> {
+    let minor = text.trim_start_matches('v').strip_prefix("1.")?.split('.').next()?.parse().ok()?;
+    Some(KubeletVersion { major: 1, minor })
+}
+
 /// An option of the static policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString, EnumIter)]
 #[strum(serialize_all = "kebab-case")]

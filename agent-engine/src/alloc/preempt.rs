@@ -6,8 +6,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use serde::Serialize;
-
 use super::admit::{lasting_count, members};
 use super::allocator::Draft;
 use super::eligibility::{PodRule, Resource};
@@ -21,7 +19,7 @@ use crate::pod::Pod;
 /// Trial resizes before settling for a set from which no pod can be spared.
 const TRIAL_LIMIT: usize = 1_500;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Victims {
     pub pods: Vec<PodUid>,
     /// False if the search was cut short. Each pod is then needed, but a smaller set may exist.

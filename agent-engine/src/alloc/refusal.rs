@@ -34,6 +34,8 @@ pub enum Reason {
     /// Kubelet's own distribution across NUMA nodes fails, by a defect fixed in 1.38.
     AccountingError,
     ResizeGates,
+    /// The pod was rejected or removed earlier.
+    NotOnNode,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]

@@ -1,6 +1,7 @@
 //! A pod's requests apart from any CPU's identity: what the API server accepts, what the node has room for, and
 //! which containers a change restarts.
 
+use super::allocator::Holding;
 use super::eligibility::{Resource, class_of_spec, qos_class};
 use super::refusal::{Reason, Refusal};
 use crate::ids::ContainerName;
@@ -77,6 +78,29 @@ impl Resource {
 
     fn of(self, resources: &Resources) -> (Quantity, Quantity) {
         (self.request(resources), self.limit(resources))
+    }
+}
+
+/// A container that is Guaranteed by itself. With no `memory` given it asks for a byte, which is all that takes.
+pub(super) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: Option<Quantity>) -> ContainerSpec {
+    ContainerSpec {
+        name,
+        resources: guaranteed_resources(cpu, memory.unwrap_or(Quantity::from_whole(1))),
+        ..ContainerSpec::default()
+    }
+}
+
+pub(super) fn guaranteed_resources(cpu: Quantity, memory: Quantity) -> Resources {
+    let amounts = ResourceList([(Resource::Cpu.name().into(), cpu), (Resource::Memory.name().into(), memory)].into());
+    Resources { requests: amounts.clone(), limits: amounts }
+}
+
+/// Sets each container's CPU request to the number of exclusive CPUs that it holds.
+pub(super) fn match_holding(pod: &mut Pod, holding: &Holding) {
+    for (name, grant) in &holding.containers {
+        if let Some(resources) = resources_mut(pod, name) {
+            Resource::Cpu.set(resources, Quantity::from_whole(grant.cpus.len()));
+        }
     }
 }
 

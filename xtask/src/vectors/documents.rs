@@ -98,13 +98,13 @@ pub fn checksum(mut case: Summed) -> Result<()> {
         case.document.insert(field.to_owned(), sum.into());
         checkpoint::decode(&Value::from(case.document.clone()).to_string())
     };
-    let (right, wrong) = (decode_with(case.checksum)?, decode_with(case.checksum ^ 1)?);
+    let (right, wrong) = (decode_with(case.checksum)?, decode_with(case.checksum ^ 1));
     ensure!(
         right.checksum == Checksum::Valid && right.format == format,
         "read as {:?}, {:?}",
         right.format,
         right.checksum
     );
-    ensure!(wrong.checksum != Checksum::Valid, "a wrong checksum passes too");
+    ensure!(!wrong.is_ok_and(|wrong| wrong.checksum == Checksum::Valid), "a wrong checksum passes too");
     Ok(())
 }

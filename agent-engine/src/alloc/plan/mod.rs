@@ -1,0 +1,223 @@
+//! A what-if resize on a live node: the engine's answer, and what this node would really do.
+
+mod forecast;
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+pub use self::forecast::{Decider, Forecast};
+use super::eligibility::{Placement, Resource, placement};
+use super::request::{guaranteed_container, match_holding, resources_mut};
+use super::step::Reporter;
+use super::{Action, ConfigError, Grant, Holding, Node, NodeError, Step, with_cpus};
+use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodUid};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig, KubeletVersion};
+use crate::pod::{ContainerSpec, Phase, Pod, ResourceList};
+use crate::quantity::Quantity;
+use crate::status::Status;
+use crate::text::Text;
+use crate::view::{Assignments, Mode, NodeView, Source};
+
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub namespace: Namespace,
+    pub pod: PodName,
+    /// May be left out for a pod with one container.
+    pub container: Option<ContainerName>,
+    pub cpus: Quantity,
+    pub prefer_quiet: bool,
+    /// Kubelet's, where the view lacks it.
+    pub version: Option<KubeletVersion>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    /// The answer under KEP-5554.
+    #[serde(flatten)]
+    pub step: Step,
+    pub container: ContainerName,
+    pub this_node: Forecast,
+    #[serde(skip)]
+    pub before: Node,
+    #[serde(skip)]
+    pub after: Node,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PlanError {
+    #[error("the agent does not know {0}; `pinwarden status` says why")]
+    Blind(&'static str),
+    #[error("no pod {0}/{1} is running on this node")]
+    UnknownPod(Namespace, PodName),
+    #[error("name one of the pod's containers with --container: {0}")]
+    WhichContainer(String),
+    #[error("kubelet's configuration: {0}")]
+    Config(#[from] ConfigError),
+    #[error("the node's assignments are not consistent: {0}")]
+    State(#[from] NodeError),
+}
+
+pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Plan, PlanError> {
+    let live = Live::new(view, status, question.version)?;
+    let uid =
+        live.find(question).ok_or_else(|| PlanError::UnknownPod(question.namespace.clone(), question.pod.clone()))?;
+    let granted = live.granted(&uid);
+    let names =
+        || granted.spec.containers.iter().chain(&granted.spec.init_containers).map(|spec| spec.name.to_string());
+    let which = || PlanError::WhichContainer(names().collect::<Vec<_>>().join(", "));
+    let container = match (&question.container, granted.spec.containers.as_slice()) {
+        (Some(name), _) | (None, [ContainerSpec { name, .. }]) => name.clone(),
+        (None, _) => return Err(which()),
+    };
+    let spec = view.pods.get(&uid).map_or(&granted, AsRef::as_ref);
+    let desired = with_cpus(spec, &container, question.cpus).ok_or_else(which)?;
+
+    let as_kubelet_has_it = live.node()?;
+    // Kubelet may have granted a size that the CPUs never followed, and the engine starts from the CPUs.
+    let mut before = as_kubelet_has_it.clone();
+    let (mut allocated, holding) = (granted.clone(), live.holding(&uid));
+    match_holding(&mut allocated, &holding);
+    before.remove(&uid);
+    before.restore(&uid, allocated, holding)?;
+    if question.prefer_quiet || view.prefers_quiet {
+        before.prefer_quiet(&view.quietness);
+    }
+    let mut after = before.clone();
+    let decision = after.resize(&uid, desired.clone())?;
+    let reporter = Reporter { node: &after, quietness: &view.quietness, name_of: &|uid| name_of(view, uid) };
+    let step = reporter.step(Action::Resize, &uid, decision, Vec::new());
+    let this_node = Forecast::new(view.mode, &as_kubelet_has_it, as_kubelet_has_it.tenant(&uid)?, &desired, &step);
+    Ok(Plan { step, container, this_node, before, after })
+}
+
+/// `NAMESPACE/NAME`, or the UID of a pod that no source has named.
+pub fn name_of(view: &NodeView, uid: &PodUid) -> Text {
+    let from_api = view.pods.get(uid).map(|pod| (&pod.metadata.namespace, &pod.metadata.name));
+    let from_logs = || {
+        let subject = view
+            .containers
+            .values()
+            .filter(|container| container.pod == *uid)
+            .find_map(|container| container.subject())?;
+        Some((&subject.namespace, &subject.pod))
+    };
+    from_api
+        .or_else(from_logs)
+        .map_or_else(|| uid.raw().into(), |(namespace, name)| format!("{}/{}", namespace.raw(), name.raw()).into())
+}
+
+/// The agent's view, read as the engine's state.
+struct Live<'a> {
+    view: &'a NodeView,
+    status: &'a Status,
+    assignments: &'a Assignments,
+    config: KubeletConfig,
+}
+
+impl<'a> Live<'a> {
+    fn new(view: &'a NodeView, status: &'a Status, version: Option<KubeletVersion>) -> Result<Self, PlanError> {
+        let mut config = view.kubelet.clone().ok_or(PlanError::Blind("kubelet's configuration"))?;
+        config.version = version.or(config.version);
+        config.cpu_policy =
+            if view.mode == Mode::Manage { CpuPolicy::Static } else { view.policy.unwrap_or(config.cpu_policy) };
+        let assignments = view.assignments.as_ref().ok_or(PlanError::Blind("which CPUs are assigned"))?;
+        Ok(Self { view, status, assignments, config })
+    }
+
+    /// The pods that count against the node.
+    fn active(&self) -> BTreeSet<&'a PodUid> {
+        let admitted =
+            self.view.pods.iter().filter(|(_, pod)| !matches!(pod.status.phase, Phase::Succeeded | Phase::Failed));
+        let running =
+            self.view.containers.values().filter(|_| !self.view.is_up(Source::Pods)).map(|container| &container.pod);
+        admitted.map(|(uid, _)| uid).chain(running).chain(self.assignments.containers.keys()).collect()
+    }
+
+    fn find(&self, question: &Question) -> Option<PodUid> {
+        let wanted = format!("{}/{}", question.namespace.raw(), question.pod.raw());
+        let named = self.active().into_iter().filter(|uid| name_of(self.view, uid).raw() == wanted);
+        // One that was deleted can linger beside its successor of the same name.
+        named.max_by_key(|uid| self.view.pods.contains_key(*uid)).cloned()
+    }
+
+    fn node(&self) -> Result<Node, PlanError> {
+        let mut node = Node::new(&self.view.topology, &self.config)?;
+        let KubeletConfig { reserved_cpus, reserved_amount, .. } = &self.config;
+        let reserved =
+            if reserved_cpus.is_empty() { *reserved_amount } else { Quantity::from_whole(reserved_cpus.len()) };
+        // Under `manage` the reservation may be pinwarden's own, which kubelet does not subtract.
+        let capacity = Quantity::from_whole(self.view.topology.cpus.len());
+        node.set_allocatable(ResourceList([(Resource::Cpu.name().into(), capacity.saturating_sub(reserved))].into()));
+        for uid in self.active() {
+            let mut holding = self.holding(uid);
+            // A neighbour's offline CPUs need not stop the answer.
+            let online = &node.allocator.chooser.machine.online;
+            holding.containers.values_mut().chain(&mut holding.pod_set).for_each(|grant| grant.cpus &= online);
+            node.restore(uid, self.granted(uid), holding)?;
+        }
+        Ok(node)
+    }
+
+    /// The pod with the resources that kubelet admitted, as far as they are known.
+    fn granted(&self, uid: &PodUid) -> Pod {
+        let admitted = self.view.allocated.get(uid);
+        let Some(known) = self.view.pods.get(uid) else { return self.sketch(uid) };
+        let mut pod = Pod::clone(known);
+        for (_, spec) in known.containers() {
+            let Some(resources) = resources_mut(&mut pod, &spec.name) else { continue };
+            if let Some(admitted) = admitted.and_then(|admitted| admitted.containers.get(&spec.name)) {
+                resources.clone_from(admitted);
+            } else if let Some(cpus) =
+                self.view.granted(&ContainerKey { pod: uid.clone(), container: spec.name.clone() })
+            {
+                Resource::Cpu.set(resources, cpus);
+            }
+        }
+        pod.spec.resources = admitted.and_then(|admitted| admitted.budget.clone()).or(pod.spec.resources);
+        pod
+    }
+
+    /// A pod that the API server has not told of, from kubelet's files. Its priority is unknown, so it is never
+    /// named for removal.
+    fn sketch(&self, uid: &PodUid) -> Pod {
+        let mut pod = Pod::default();
+        pod.spec.priority = Some(i32::MAX).filter(|_| self.view.is_up(Source::Pods));
+        if let Some(admitted) = self.view.allocated.get(uid) {
+            let spec = |(name, resources): (&ContainerName, &_)| ContainerSpec {
+                name: name.clone(),
+                resources: Clone::clone(resources),
+                ..ContainerSpec::default()
+            };
+            pod.spec.containers = admitted.containers.iter().map(spec).collect();
+            pod.spec.resources.clone_from(&admitted.budget);
+        } else {
+            let entries = self.assignments.containers.get(uid).into_iter().flatten();
+            pod.spec.containers = entries
+                .map(|(name, entry)| guaranteed_container(name.clone(), Quantity::from_whole(entry.cpus.len()), None))
+                .collect();
+        }
+        pod
+    }
+
+    fn holding(&self, uid: &PodUid) -> Holding {
+        let mut holding =
+            Holding { pod_set: self.assignments.pod_sets.get(uid).cloned().map(Grant::new), ..Holding::default() };
+        let pod = holding.pod_set.as_ref().map(|_| self.granted(uid));
+        for (name, entry) in self.assignments.containers.get(uid).into_iter().flatten() {
+            if pod.as_ref().is_some_and(|pod| placement(pod, name, None, &self.config) == Placement::PodPool) {
+                holding.pooled.insert(name.clone(), entry.cpus.clone());
+                continue;
+            }
+            let judged = self
+                .status
+                .containers
+                .iter()
+                .find(|judged| judged.subject.pod_uid == *uid && judged.subject.container == *name);
+            let remembered = judged.map(|judged| &judged.baseline).filter(|baseline| !baseline.is_empty());
+            let baseline = entry.baseline.as_ref().or(remembered).unwrap_or(&entry.cpus).clone();
+            holding.containers.insert(name.clone(), Grant { cpus: entry.cpus.clone(), baseline });
+        }
+        holding
+    }
+}

@@ -1,0 +1,184 @@
+//! Everything in a scenario but its steps: the machine, kubelet's settings and the starting state.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
+
+use super::{Name, ScenarioError, typed};
+use crate::alloc::eligibility::Resource;
+use crate::alloc::parse_version;
+use crate::cpuset::{Cpu, CpuSet};
+use crate::kubelet::config::{KubeletConfig, KubeletVersion};
+use crate::kubelet::settings::Settings;
+use crate::pod::{ContainerRole, ResourceList};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, Topology, UncoreId};
+use crate::view::Quietness;
+
+/// The 1.x releases whose choices the engine reproduces.
+const MINOR_VERSIONS: std::ops::RangeInclusive<u16> = 33..=38;
+/// Kubelet would ignore a misspelling of these, and the answer would be wrong with no sign of it.
+const KUBELET_FIELDS: [&str; 10] = [
+    "cpuManagerPolicy",
+    "cpuManagerPolicyOptions",
+    "featureGates",
+    "kubeReserved",
+    "memoryManagerPolicy",
+    "reservedSystemCPUs",
+    "systemReserved",
+    "topologyManagerPolicy",
+    "topologyManagerPolicyOptions",
+    "topologyManagerScope",
+];
+
+#[derive(Clone, Debug)]
+pub(super) struct Setup {
+    pub topology: Option<Topology>,
+    pub config: KubeletConfig,
+    pub allocatable: ResourceList,
+    pub assigned: Vec<Assigned>,
+    pub quietness: Vec<(CpuSet, Quietness)>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    topology: Option<Vec<Row>>,
+    distances: Option<Vec<Vec<u32>>>,
+    rules: Option<Name>,
+    kubelet: Option<Map<String, Value>>,
+    allocatable: Option<Allocatable>,
+    assigned: Option<Vec<Assigned>>,
+    quietness: Option<Vec<Noisy>>,
+    /// Read elsewhere; here so that an error about an unknown key lists it.
+    #[serde(rename = "steps")]
+    _steps: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Row {
+    cpu: Cpu,
+    core: CoreId,
+    socket: SocketId,
+    numa: NumaId,
+    uncore: Option<UncoreId>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Allocatable {
+    cpu: Option<Quantity>,
+    memory: Option<Quantity>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Assigned {
+    pub pod: Name,
+    pub container: Name,
+    pub cpus: CpuSet,
+    pub baseline: Option<CpuSet>,
+    pub role: Option<ContainerRole>,
+    pub priority: Option<i32>,
+    pub gates: Option<Vec<Name>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Noisy {
+    cpus: CpuSet,
+    #[serde(default)]
+    noise: f64,
+    #[serde(default)]
+    interrupts_per_second: f64,
+}
+
+impl Setup {
+    pub fn read(settings: &Value) -> Result<Self, ScenarioError> {
+        let written: Written = typed("", settings)?;
+        let mut config = kubelet_config(written.kubelet.unwrap_or_default())?;
+        config.version = written.rules.as_ref().map(version).transpose()?;
+        let Allocatable { cpu, memory } = written.allocatable.unwrap_or_default();
+        let amounts = Resource::BOTH.into_iter().zip([cpu, memory]);
+        let quietness = written.quietness.into_iter().flatten().enumerate().map(|(index, row)| row.checked(index));
+        Ok(Self {
+            topology: match (written.topology, written.distances) {
+                (Some(rows), distances) => Some(topology(&rows, distances)?),
+                (None, None) => None,
+                (None, Some(_)) => return Err(ScenarioError::at("distances", "these need a `topology`")),
+            },
+            config,
+            allocatable: ResourceList(
+                amounts.filter_map(|(resource, amount)| Some((resource.name().into(), amount?))).collect(),
+            ),
+            assigned: written.assigned.unwrap_or_default(),
+            quietness: quietness.collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl Noisy {
+    fn checked(self, index: usize) -> Result<(CpuSet, Quietness), ScenarioError> {
+        let Self { cpus, noise, interrupts_per_second } = self;
+        if !(0.0..=1.0).contains(&noise) || interrupts_per_second < 0.0 {
+            let problem = "noise is a share from 0 to 1, and interrupts_per_second cannot be negative";
+            return Err(ScenarioError::at(format_args!("quietness[{index}]"), problem));
+        }
+        Ok((cpus, Quietness { noise, interrupts_per_second }))
+    }
+}
+
+fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
+    parse_version(rules.raw()).filter(|version| MINOR_VERSIONS.contains(&version.minor)).ok_or_else(|| {
+        let (first, last) = MINOR_VERSIONS.into_inner();
+        let problem =
+            format!("\"{}\" is not a kubelet version from \"1.{first}\" to \"1.{last}\"", Text::excerpt(rules.raw()));
+        ScenarioError::at("rules", problem)
+    })
+}
+
+fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
+    let loosely = |name: &str| name.to_ascii_lowercase().replace(['_', '-'], "").trim_end_matches('s').to_owned();
+    for key in fields.keys() {
+        if let Some(meant) = KUBELET_FIELDS.iter().find(|field| *field != key && loosely(field) == loosely(key)) {
+            return Err(ScenarioError::at(format_args!("kubelet.{key}"), format_args!("kubelet spells this {meant}")));
+        }
+    }
+    let mut document = json!({"kind": "KubeletConfiguration", "cpuManagerPolicy": "static"});
+    fields.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(key, value)| document[key] = value);
+    let mut settings = Settings::default();
+    settings.add_file(document).and_then(|()| settings.config()).map_err(|error| ScenarioError::at("kubelet", error))
+}
+
+fn topology(rows: &[Row], distances: Option<Vec<Vec<u32>>>) -> Result<Topology, ScenarioError> {
+    let (mut places, mut homes) = (BTreeMap::new(), BTreeMap::new());
+    for (index, &Row { cpu, core, socket, numa, uncore }) in rows.iter().enumerate() {
+        let wrong = |problem: String| Err(ScenarioError::at(format_args!("topology[{index}]"), problem));
+        let uncore = uncore.unwrap_or(UncoreId(socket.0));
+        if places.insert(cpu, CpuPlace { cpu, core, socket, numa, uncore }).is_some() {
+            return wrong(format!("CPU {cpu} is listed twice"));
+        }
+        if *homes.entry(core).or_insert((socket, numa)) != (socket, numa) {
+            return wrong(format!("core {} is on another socket or NUMA node too; give each core its own ID", core.0));
+        }
+    }
+    if places.is_empty() {
+        return Err(ScenarioError::at("topology", "there are no CPUs; leave it out for this machine's"));
+    }
+    let mut topology = Topology { cpus: places.into_values().collect(), ..Topology::default() };
+    if let Some(rows) = distances {
+        let nodes = topology.grouped(|place| place.numa);
+        if rows.len() != nodes.len() || rows.iter().any(|row| row.len() != nodes.len()) {
+            return Err(ScenarioError::at(
+                "distances",
+                format_args!("expected {0} rows of {0}, one for each NUMA node", nodes.len()),
+            ));
+        }
+        topology.distances = nodes.into_keys().zip(rows).collect();
+    }
+    Ok(topology)
+}

@@ -1,0 +1,184 @@
+//! What `simulate` and `plan` report about one request.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::allocator::Holding;
+use super::eligibility::Resource;
+use super::node::{Decision, Node, Outcome, Tenant};
+use super::refusal::{Caveat, Reason};
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerName, PodUid};
+use crate::pod::{ContainerRole, Pod};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::view::Quietness;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Action {
+    Admit,
+    Resize,
+    Remove,
+    Ungate,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Step {
+    pub action: Action,
+    pub pod: Text,
+    pub outcome: Outcome,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The pod's promises afterwards.
+    pub cpus: BTreeMap<ContainerName, CpuSet>,
+    pub baselines: BTreeMap<ContainerName, CpuSet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_set: Option<CpuSet>,
+    /// What the pod's exclusive containers leave of its set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_shared: Option<CpuSet>,
+    pub shared: CpuSet,
+    pub requests: BTreeMap<ContainerName, Requests>,
+    pub restarts: Vec<ContainerName>,
+    pub exact: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inexact_reason: Option<String>,
+    /// The waiting resizes that this step let through, in order.
+    pub retried: Vec<Retried>,
+    /// The waiting resizes that were tried, and are now deferred or infeasible instead.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub refused: Vec<Retried>,
+    /// Pods of lower priority whose removal would let a refused resize through.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub would_fit_without: Vec<Text>,
+    /// Whether no fewer pods would do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fewest: Option<bool>,
+    /// What was observed on the pod's CPUs.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub quietness: BTreeMap<Cpu, Quietness>,
+}
+
+/// One container's CPU request at each stage of a resize.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Requests {
+    pub desired: Quantity,
+    pub allocated: Quantity,
+    /// The number of its exclusive CPUs, if it has any.
+    pub actual: Quantity,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Retried {
+    pub pod: Text,
+    pub outcome: Outcome,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    pub cpus: BTreeMap<ContainerName, CpuSet>,
+    pub restarts: Vec<ContainerName>,
+}
+
+/// Turns decisions into steps.
+pub(super) struct Reporter<'a> {
+    /// As the decisions left it.
+    pub node: &'a Node,
+    pub quietness: &'a BTreeMap<Cpu, Quietness>,
+    pub name_of: &'a dyn Fn(&PodUid) -> Text,
+}
+
+impl Reporter<'_> {
+    pub fn step(&self, action: Action, uid: &PodUid, decision: Decision, retries: Vec<(PodUid, Decision)>) -> Step {
+        let tenant = self.node.tenants.get(uid);
+        let holding = tenant.map(|tenant| tenant.holding.clone()).unwrap_or_default();
+        let mut caveats = decision.caveats.clone();
+        caveats.extend(retries.iter().flat_map(|(_, retry)| &retry.caveats));
+        let inexact_reason =
+            (!caveats.is_empty()).then(|| caveats.iter().map(Caveat::to_string).collect::<Vec<_>>().join("; "));
+        let Retried { pod, outcome, reason, message, cpus, restarts } = self.summary(uid, decision);
+        let lacks_room = matches!(
+            reason,
+            Some(Reason::NodeFull | Reason::NotEnoughCpus | Reason::TopologyAffinity | Reason::SmtAlignment)
+        );
+        let victims = lacks_room.then(|| self.node.victims(uid)).flatten();
+        let summaries = retries.into_iter().map(|(uid, decision)| self.summary(&uid, decision));
+        let (retried, refused) = summaries.partition(|retry| retry.outcome == Outcome::Applied);
+        Step {
+            action,
+            pod,
+            outcome,
+            reason,
+            message,
+            cpus,
+            baselines: holding.containers.iter().map(|(name, grant)| (name.clone(), grant.baseline.clone())).collect(),
+            pod_set: holding.pod_set.as_ref().map(|grant| grant.cpus.clone()),
+            pod_shared: tenant.and_then(Tenant::pod_shared),
+            shared: self.node.shared().clone(),
+            requests: tenant.map(Tenant::requests).unwrap_or_default(),
+            restarts,
+            exact: inexact_reason.is_none(),
+            inexact_reason,
+            retried,
+            refused,
+            would_fit_without: victims.iter().flat_map(|victims| &victims.pods).map(self.name_of).collect(),
+            fewest: victims.map(|victims| victims.smallest),
+            quietness: holding.cpus().iter().filter_map(|cpu| Some((cpu, *self.quietness.get(&cpu)?))).collect(),
+        }
+    }
+
+    fn summary(&self, uid: &PodUid, decision: Decision) -> Retried {
+        let (reason, message) = decision.refusal.map(|refusal| (refusal.reason, refusal.message)).unzip();
+        let cpus = self.node.holding(uid).map(Holding::promises).unwrap_or_default();
+        Retried {
+            pod: (self.name_of)(uid),
+            outcome: decision.outcome,
+            reason,
+            message,
+            cpus,
+            restarts: decision.restarts,
+        }
+    }
+}
+
+impl Holding {
+    pub(super) fn promises(&self) -> BTreeMap<ContainerName, CpuSet> {
+        self.containers.iter().map(|(name, grant)| (name.clone(), grant.cpus.clone())).collect()
+    }
+}
+
+impl Node {
+    /// Who runs on a pod's CPUs once its init containers have finished; `None` is the pod's shared pool.
+    pub fn owners(&self, pod: &PodUid) -> Vec<(Option<&ContainerName>, CpuSet)> {
+        let Some(tenant) = self.tenants.get(pod) else { return Vec::new() };
+        let exclusive = tenant.lasting_promises().map(|(name, cpus)| (Some(name), cpus.clone()));
+        exclusive.chain(tenant.pod_shared().map(|pool| (None, pool))).collect()
+    }
+}
+
+impl Tenant {
+    fn lasting_promises(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
+        let lasting = self.allocated.containers().filter(|(role, _)| *role != ContainerRole::Init);
+        lasting.filter_map(|(_, spec)| Some((&spec.name, &self.holding.containers.get(&spec.name)?.cpus)))
+    }
+
+    fn pod_shared(&self) -> Option<CpuSet> {
+        Some(&self.holding.pod_set.as_ref()?.cpus - &self.lasting_promises().map(|(_, cpus)| cpus).collect())
+    }
+
+    fn requests(&self) -> BTreeMap<ContainerName, Requests> {
+        let desired: &Pod = self.pending.as_ref().map_or(&self.allocated, |pending| &pending.desired);
+        let both = self.allocated.containers().zip(desired.containers());
+        both.map(|((_, old), (_, new))| {
+            let [allocated, desired] = [old, new].map(|spec| Resource::Cpu.request(&spec.resources));
+            let held = self.holding.containers.get(&old.name).map(|grant| Quantity::from_whole(grant.cpus.len()));
+            (old.name.clone(), Requests { desired, allocated, actual: held.unwrap_or(allocated) })
+        })
+        .collect()
+    }
+}

@@ -1,0 +1,64 @@
+//! `pinwarden plan`.
+
+use agent_engine::alloc::parse_version;
+use agent_engine::alloc::plan::{self, Question, name_of};
+use agent_engine::kubelet::config::KubeletVersion;
+use agent_engine::quantity::Quantity;
+use clap::builder::BoolishValueParser;
+
+use super::text;
+use crate::cli::flags::StateDir;
+use crate::cli::output::Output;
+use crate::server::client;
+
+#[derive(clap::Args)]
+pub struct Plan {
+    /// The pod; with no namespace, in `default`
+    #[arg(value_name = "NS/POD")]
+    pod: String,
+    /// The container to resize [default: the pod's only one]
+    #[arg(long, short, value_name = "NAME")]
+    container: Option<String>,
+    /// Its new CPU request, such as 4 or 1500m
+    #[arg(long, value_name = "N")]
+    cpus: Quantity,
+    /// Break ties toward quiet CPUs, which kubelet does not do [default: as the agent does]
+    #[arg(long, env = "PINWARDEN_PREFER_QUIET", value_parser = BoolishValueParser::new())]
+    prefer_quiet: bool,
+    /// Kubelet's version, such as 1.33 [default: one from 1.34 to 1.37, which resize alike]
+    #[arg(long, env = "PINWARDEN_KUBELET_VERSION", value_name = "VERSION", value_parser = version)]
+    kubelet_version: Option<KubeletVersion>,
+    #[command(flatten)]
+    state_dir: StateDir,
+    #[command(flatten)]
+    output: Output,
+}
+
+fn version(text: &str) -> Result<KubeletVersion, &'static str> {
+    parse_version(text).ok_or("write a version such as 1.33")
+}
+
+impl Plan {
+    pub fn run(self) -> anyhow::Result<()> {
+        let (namespace, pod) = self.pod.split_once('/').unwrap_or(("default", &self.pod));
+        let question = Question {
+            namespace: namespace.into(),
+            pod: pod.into(),
+            container: self.container.map(Into::into),
+            cpus: self.cpus,
+            prefer_quiet: self.prefer_quiet,
+            version: self.kubelet_version,
+        };
+        let (view, status) = (client::view(&self.state_dir.path)?, client::status(&self.state_dir.path)?);
+        self.output.show(&plan::plan(&view, &status, &question)?, |plan| {
+            let [before, after] = [&plan.before, &plan.after].map(|node| text::map(node, |uid| name_of(&view, uid)));
+            let paragraphs = [
+                format!("Resize {}/{} to {} CPUs\n", plan.step.pod, plan.container, question.cpus),
+                format!("On this node: {}\n{}", plan.this_node.outcome, text::wrapped(&plan.this_node.message)),
+                format!("Under KEP-5554, as `manage` applies it: {}", text::step(&plan.step)),
+                text::change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)),
+            ];
+            paragraphs.join("\n")
+        })
+    }
+}
