@@ -48,7 +48,7 @@ fn drift(scene: &Scene, member: &Member, owner: &Owner, dossier: &mut Dossier) {
         } else if container.configured == *promise {
             message.push_str("; its cpuset.cpus is right, so a cgroup above it is narrower");
         }
-        dossier.add(evidence(wrong, message).caused_by(track.causes(None)));
+        dossier.add(evidence(wrong, message).caused_by(track.causes(None)).after(track.patience()));
         return;
     }
     if !wrong.is_empty() {
@@ -102,7 +102,7 @@ fn overlap(scene: &Scene, neighbour: &Member, dossier: &mut Dossier) {
         } else {
             let message =
                 format!("{} has cpuset {}, which covers {}", neighbour.subject, container.effective, named(&wrong));
-            dossier.add(evidence(victim, wrong, message).caused_by(track.blame()));
+            dossier.add(evidence(victim, wrong, message).caused_by(track.blame()).after(track.patience()));
         }
     }
     for lapse in track.lapses.iter().filter(|lapse| !lapse.judged) {

@@ -19,7 +19,7 @@ const JOIN_LAG: Duration = Duration::from_secs(2);
 #[serde(default)]
 pub(super) struct RunLog {
     joins: Vec<(Timestamp, Join)>,
-    /// Runs that their container's cpuset did not allow. A join may yet explain them.
+    /// Runs that a join or a write, not yet reported, may explain.
     unexplained: Vec<(Timestamp, Run)>,
 }
 
@@ -72,7 +72,8 @@ impl RunLog {
                 return true;
             } else if let Some(member) = scene.members.get(id) {
                 // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
-                let changing = member.track.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
+                let changed = member.track.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
+                let changing = changed || member.track.reach.contains(run.cpu);
                 sorter.offence(
                     run,
                     member,
@@ -125,7 +126,7 @@ impl Sorter<'_, '_> {
             Reason::Cpuset(track.causes(lapse.cause.as_ref()))
         } else if member.settling(self.scene, from).contains(run.cpu) {
             Reason::Settling
-        } else if track.reach.contains(run.cpu) {
+        } else if track.reach.contains(run.cpu) && !track.awaits_writer {
             Reason::Cpuset(track.blame())
         } else {
             return false;

@@ -9,9 +9,9 @@ use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey};
 use crate::status::Cause;
 use crate::time::{Duration, Timestamp, after};
-use crate::view::{Container, CpusetWrite, Lifecycle, NodeView};
+use crate::view::{Container, CpusetWrite, Lifecycle, NodeView, Source};
 
-/// A scan can see a change just before the probe's report of the write arrives.
+/// A write takes effect before it returns, so a scan can see the change before the probe reports the writer.
 const REPORT_LAG: Duration = Duration::from_secs(2);
 const WRITERS_KEPT: usize = 4;
 
@@ -32,6 +32,8 @@ pub(super) struct Track {
     /// Everyone who has written since the first wrong value, which takes in a second controller that writes the right one.
     writers: Vec<Cause>,
     last_wrong: Option<Timestamp>,
+    /// Whether the probe may yet name the writer of a wrong cpuset.
+    pub awaits_writer: bool,
     /// Every CPU that its cpuset held at some time during this view.
     pub reach: CpuSet,
     /// The CPUs of wrong cpusets that it had during this view and has no longer.
@@ -68,13 +70,16 @@ impl Tracks {
             let key =
                 container.key().filter(|_| container.lifecycle == Lifecycle::Running && view.assignments.is_some());
             track.follow(container, own, now);
-            if track.cause.is_none() && track.changed.is_some_and(|at| after(at, REPORT_LAG) > now) {
+            let just_changed = track.changed.is_some_and(|at| after(at, REPORT_LAG) > now);
+            if track.cause.is_none() && just_changed {
                 track.cause =
                     above().filter(|_| container.lifecycle == Lifecycle::Running).map(|write| write.writer.clone());
             }
             if let Some(key) = key {
                 track.vet(&key, container, own, history, now);
             }
+            track.awaits_writer =
+                just_changed && track.tainted.is_some() && track.cause.is_none() && view.is_up(Source::WriteProbes);
             if track.last_wrong.is_some_and(|at| after(at, memory) < now) {
                 (track.last_wrong, track.writers) = (None, Vec::new());
             }
@@ -106,6 +111,11 @@ impl Track {
         if self.tainted.is_some() { self.causes(None) } else { Vec::new() }
     }
 
+    /// How long to hold back a finding about its cpuset, so that the one Event and the one page name the writer.
+    pub fn patience(&self) -> Duration {
+        if self.awaits_writer { REPORT_LAG } else { Duration::ZERO }
+    }
+
     fn follow(&mut self, container: &Container, writes: &[&CpusetWrite], now: Timestamp) {
         let applied = || writes.iter().filter_map(|write| write.applied.as_ref());
         self.reach = applied().chain([&self.effective, &container.effective]).collect();
@@ -113,7 +123,9 @@ impl Track {
         let changed = self.effective != container.effective || applied().any(|cpus| *cpus != container.effective);
         if changed {
             if self.tainted.take().is_some() {
-                self.lapses.push(Lapse { cpus: self.effective.clone(), cause: self.cause.clone(), judged: true });
+                let reported = writes.iter().find(|write| write.applied.as_ref() == Some(&self.effective));
+                let cause = self.cause.clone().or_else(|| Some(reported?.writer.clone()));
+                self.lapses.push(Lapse { cpus: self.effective.clone(), cause, judged: !self.awaits_writer });
             }
             (self.changed, self.vetted, self.cause) = (Some(now), false, None);
             self.effective.clone_from(&container.effective);

@@ -2,7 +2,7 @@
 
 use super::node::*;
 use crate::judge::Settings;
-use crate::view::{CpusetWrite, Lifecycle};
+use crate::view::{CpusetWrite, Lifecycle, Source, SourceState};
 
 #[test]
 fn a_write_breaks_the_promise_and_restoring_it_mends_it() {
@@ -35,6 +35,25 @@ fn a_drift_undone_before_it_is_read_back_still_counts() {
         assert_eq!(node.writer(kind), Some("tuned"));
         node.wait(1);
         assert_eq!((node.verdict("du"), node.violations()), (Some(Held), vec![kind]));
+    }
+}
+
+#[test]
+fn a_change_seen_before_its_write_returns_waits_for_the_writer() {
+    let mut node = Node::new();
+    node.container("du").effective = cpus("0-7");
+    assert_eq!(node.run("du", 5).wait(1).active(), []);
+    assert_eq!(node.write("du", "0-7", "tuned").wait(1).writer(CpusetDrift), Some("tuned"));
+    assert_eq!(node.wait(1).writer(Escape), Some("tuned"));
+}
+
+#[test]
+fn a_change_with_no_write_is_held_back_only_if_writes_can_be_seen() {
+    for (probes, seconds) in [(SourceState::Up, 3), (SourceState::Down("no fexit".into()), 1)] {
+        let mut node = Node::new();
+        node.view.sources.insert(Source::WriteProbes, probes);
+        node.container("du").effective = cpus("0-7");
+        assert_eq!(node.wait(seconds).active(), [CpusetDrift]);
     }
 }
 
