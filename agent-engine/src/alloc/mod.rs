@@ -27,7 +27,7 @@ mod resize;
 pub mod scenario;
 mod step;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 

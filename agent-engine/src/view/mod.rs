@@ -134,6 +134,9 @@ pub struct Notice {
     pub cpus: CpuSet,
     pub message: Text,
     pub cause: Option<crate::status::Cause>,
+    /// For `resize_refused`: gated, deferred or infeasible.
+    #[serde(default)]
+    pub stage: Option<crate::status::ResizeStage>,
 }
 
 impl NodeView {

@@ -39,6 +39,7 @@ fn a_refusal_by_manage_stands_in_for_the_mismatch() {
         cpus: cpus("2-3"),
         message: "no".into(),
         cause: None,
+        stage: None,
     });
     node.pod("du", "1").assert_quiet();
     assert_eq!(node.active(), [ResizeRefused]);

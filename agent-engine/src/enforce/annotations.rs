@@ -1,0 +1,69 @@
+//! The pod annotations in which `manage` publishes its assignments, and from which it rebuilds a lost store.
+
+use std::collections::BTreeMap;
+
+use super::store::{Seat, Store};
+use crate::alloc::eligibility::placement;
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, ContainerName, PodUid};
+use crate::kubelet::config::KubeletConfig;
+use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, Pod};
+use crate::view::{Container, Lifecycle, NodeView};
+
+/// The values that a pod should have. `None` removes one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Annotations {
+    pub cpus: Option<String>,
+    pub baseline: Option<String>,
+}
+
+impl Annotations {
+    pub fn of(pod: &Pod) -> Self {
+        let value = |name| pod.annotation(name).map(|value| value.raw().to_owned());
+        Self { cpus: value(CPUS_ANNOTATION), baseline: value(BASELINE_ANNOTATION) }
+    }
+}
+
+/// The pods whose annotations do not say what the store does.
+pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
+    let seats = store.by_pod();
+    let due = |uid| {
+        let value = |part: fn(&Seat) -> &CpuSet| {
+            let lists: BTreeMap<_, _> = seats.get(uid)?.iter().map(|(name, seat)| (name, part(seat))).collect();
+            serde_json::to_string(&lists).ok()
+        };
+        Annotations { cpus: value(|seat| &seat.cpus), baseline: value(|seat| &seat.baseline) }
+    };
+    let differing = |(uid, pod): (_, &std::sync::Arc<Pod>)| {
+        Some(due(uid)).filter(|due| *due != Annotations::of(pod)).map(|due| (PodUid::clone(uid), due))
+    };
+    view.pods.iter().filter_map(differing).collect()
+}
+
+/// The seats that the annotations claim and the node bears out. Anyone who can edit a pod can write an annotation, so
+/// it counts only if it matches the container's cgroup and its granted size, and overlaps nothing.
+pub(super) fn believed(view: &NodeView, config: &KubeletConfig, free: &CpuSet) -> BTreeMap<ContainerKey, Seat> {
+    let claim = |container: &Container| {
+        let key = container.key().filter(|_| container.lifecycle != Lifecycle::Exited)?;
+        let pod = view.pods.get(&key.pod)?;
+        let cpus = listed(pod, CPUS_ANNOTATION, &key.container)?;
+        let size = placement(pod, &key.container, view.granted(&key), config).count();
+        let baseline = listed(pod, BASELINE_ANNOTATION, &key.container).filter(|baseline| baseline.is_subset(&cpus));
+        let seat = Seat { baseline: baseline.unwrap_or_else(|| cpus.clone()), cpus };
+        (seat.cpus == container.configured && seat.cpus.len() == size && seat.cpus.is_subset(free))
+            .then_some((key, seat))
+    };
+    let claims: BTreeMap<_, _> = view.containers.values().filter_map(|container| claim(container)).collect();
+    let is_alone = |key: &ContainerKey, seat: &Seat| {
+        claims.iter().all(|(other, theirs)| other == key || !theirs.cpus.intersects(&seat.cpus))
+    };
+    let mut believed = claims.clone();
+    believed.retain(|key, seat| is_alone(key, seat));
+    believed
+}
+
+/// Never empty.
+fn listed(pod: &Pod, annotation: &str, container: &ContainerName) -> Option<CpuSet> {
+    let mut lists: BTreeMap<ContainerName, CpuSet> = serde_json::from_str(pod.annotation(annotation)?.raw()).ok()?;
+    lists.remove(container).filter(|cpus| !cpus.is_empty())
+}

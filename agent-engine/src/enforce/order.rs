@@ -1,0 +1,60 @@
+//! One cpuset to write, and what came of it.
+
+use crate::cpuset::CpuSet;
+use crate::ids::{CgroupPath, ContainerId};
+use crate::ledger::{Purpose, Write, WriteResult};
+use crate::status::Subject;
+use crate::text::Text;
+use crate::time::Timestamp;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    pub container: ContainerId,
+    pub subject: Subject,
+    pub cgroup: CgroupPath,
+    pub purpose: Purpose,
+    /// The CPUs that it may be on now.
+    pub was: CpuSet,
+    /// Never empty.
+    pub cpus: CpuSet,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Written,
+    DryRun,
+    /// The cgroup had that value already, or is gone.
+    Unneeded,
+    /// The cgroup has the value, and systemd could not be told.
+    Unsaved(Text),
+    Failed(Text),
+    /// Not tried, because a container that should have left those CPUs first could not be moved.
+    Blocked,
+}
+
+impl Order {
+    /// The record for the journal, the Event and the metric, if there is anything to tell.
+    pub fn record(&self, outcome: &Outcome, at: Timestamp) -> Option<Write> {
+        let (result, error) = match outcome {
+            Outcome::Written => (WriteResult::Ok, None),
+            Outcome::DryRun => (WriteResult::DryRun, None),
+            Outcome::Failed(error) | Outcome::Unsaved(error) => (WriteResult::Failed, Some(error.clone())),
+            Outcome::Unneeded | Outcome::Blocked => return None,
+        };
+        let Self { subject, cgroup, purpose, was, cpus, .. } = self.clone();
+        Some(Write { at, subject, cgroup, purpose, was, cpus, result, error })
+    }
+}
+
+/// Has `write` carry out the orders in turn. No container is sent onto CPUs that an earlier one failed to leave.
+pub fn carry_out(orders: Vec<Order>, mut write: impl FnMut(&Order) -> Outcome) -> Vec<(Order, Outcome)> {
+    let mut occupied = CpuSet::new();
+    let attempt = |order: Order| {
+        let outcome = if (&order.cpus - &order.was).intersects(&occupied) { Outcome::Blocked } else { write(&order) };
+        if matches!(outcome, Outcome::Failed(_) | Outcome::Blocked) {
+            occupied |= &(&order.was - &order.cpus);
+        }
+        (order, outcome)
+    };
+    orders.into_iter().map(attempt).collect()
+}

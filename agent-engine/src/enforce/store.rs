@@ -1,0 +1,87 @@
+//! What `manage` has assigned, and the file that keeps it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, ContainerName, PodUid};
+use crate::ledger::{SealError, sealed};
+use crate::text::Text;
+use crate::time::Timestamp;
+use crate::view::{Assignment, Assignments};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Store {
+    pub(super) shared: CpuSet,
+    pub(super) exclusive: BTreeMap<ContainerKey, Seat>,
+    /// Containers of Guaranteed pods that started with a fractional request, which no resize makes exclusive.
+    pub(super) fractional: BTreeSet<ContainerKey>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Seat {
+    pub cpus: CpuSet,
+    pub baseline: CpuSet,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StoreError {
+    #[error("version {0} is from a newer pinwarden; run that one, or run its `pinwarden release`")]
+    Newer(u32),
+    #[error("{0}")]
+    Damaged(Text),
+}
+
+impl Store {
+    pub fn encode(&self) -> String {
+        sealed::seal(VERSION, self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, StoreError> {
+        let store: Self = sealed::unseal(VERSION, bytes).map_err(|error| match error {
+            SealError::Newer(version) => StoreError::Newer(version),
+            _ => StoreError::Damaged(error.to_string().into()),
+        })?;
+        store.fault().map_or(Ok(store), |fault| Err(StoreError::Damaged(fault.into())))
+    }
+
+    /// The first rule that it breaks. Within a pod, an init container's CPUs are reused by those that follow it.
+    pub(super) fn fault(&self) -> Option<String> {
+        let mut taken = self.shared.clone();
+        for (pod, seats) in self.by_pod() {
+            if seats.values().any(|seat| seat.baseline.is_empty() || !seat.baseline.is_subset(&seat.cpus)) {
+                return Some(format!("a baseline in pod {pod} is empty or outside its CPUs"));
+            }
+            let cpus: CpuSet = seats.values().map(|seat| &seat.cpus).collect();
+            if cpus.intersects(&taken) {
+                return Some(format!("CPUs {} are assigned twice", &cpus & &taken));
+            }
+            taken |= &cpus;
+        }
+        self.shared.is_empty().then(|| "the shared pool is empty".to_owned())
+    }
+
+    pub(super) fn by_pod(&self) -> BTreeMap<&PodUid, BTreeMap<&ContainerName, &Seat>> {
+        let mut pods = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (key, seat) in &self.exclusive {
+            pods.entry(&key.pod).or_default().insert(&key.container, seat);
+        }
+        pods
+    }
+
+    pub(super) fn assigned(&self) -> CpuSet {
+        self.exclusive.values().map(|seat| &seat.cpus).collect()
+    }
+
+    pub(super) fn assignments(&self, modified: Timestamp) -> Assignments {
+        let mut assignments = Assignments { shared: self.shared.clone(), modified, ..Assignments::default() };
+        for (key, Seat { cpus, baseline }) in self.exclusive.clone() {
+            let entry = Assignment { cpus, baseline: Some(baseline) };
+            assignments.containers.entry(key.pod).or_default().insert(key.container, entry);
+        }
+        assignments
+    }
+}

@@ -1,0 +1,337 @@
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::cpuset::CpuSet;
+use crate::enforce::{Job, Manage, Order, Outcome, Store, StoreError, Stored, carry_out};
+use crate::judge::Exemptions;
+use crate::ledger::sealed;
+use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, RESIZE_GATES_ANNOTATION};
+use crate::time::{Duration, Timestamp, after};
+
+/// `manage` with a simulated disk, systemd and cgroups, each write to which can be the agent's last.
+struct Bench {
+    view: NodeView,
+    manage: Manage,
+    disk: Option<String>,
+    systemd: BTreeMap<ContainerId, CpuSet>,
+    now: Timestamp,
+    writes_left: usize,
+    unwritable: Option<&'static str>,
+    /// Every write so far.
+    log: Vec<String>,
+}
+
+fn agent(stored: Stored) -> Manage {
+    Manage::new(stored, Exemptions::default(), Timestamp::default())
+}
+
+impl Bench {
+    /// With `du` on 2 CPUs of its own and `web` on the shared pool.
+    fn new() -> Self {
+        let (disk, systemd, now, unwritable, log) = Default::default();
+        let (view, manage) = (node(CpuPolicy::None), agent(Stored::Absent));
+        let mut bench = Self { view, manage, disk, systemd, now, writes_left: usize::MAX, unwritable, log };
+        bench.view.start("du", "2", "");
+        bench.view.start("web", "100m", "");
+        bench.settle();
+        bench
+    }
+
+    fn restart(&mut self) {
+        self.writes_left = usize::MAX;
+        self.manage = agent(match self.disk.as_ref().map(|text| Store::decode(text.as_bytes())) {
+            None => Stored::Absent,
+            Some(Ok(store)) => Stored::Sound(store),
+            Some(Err(error)) => Stored::Damaged(error.to_string().into()),
+        });
+    }
+
+    fn reload_systemd(&mut self) {
+        for (id, cpus) in
+            self.systemd.iter().filter(|(id, _)| self.view.containers.contains_key(*id)).collect::<Vec<_>>()
+        {
+            self.view.set_cpuset(id.raw(), &cpus.to_string());
+        }
+    }
+
+    fn lives_through(&mut self, write: String) -> bool {
+        let lives = self.writes_left > 0;
+        self.writes_left = self.writes_left.saturating_sub(1);
+        self.log.extend(lives.then_some(write));
+        lives
+    }
+
+    fn write(&mut self, order: &Order) -> Outcome {
+        let pod = order.container.raw();
+        assert!(!order.cpus.is_empty());
+        if self.unwritable == Some(pod) || !self.lives_through(format!("systemd {pod}")) {
+            return Outcome::Failed("no".into());
+        }
+        self.systemd.insert(pod.into(), order.cpus.clone());
+        let gained = &order.cpus - &self.view.containers[pod].effective;
+        let is_owner = |pod: &str| self.manage.assignments().unwrap().get(&key(pod)).is_some();
+        for (other, theirs) in self.view.containers.iter().filter(|(other, _)| is_owner(pod) || is_owner(other.raw())) {
+            // An owner that must both leave and enter CPUs goes first, so that the others can follow.
+            let is_moving = is_owner(pod) && !order.was.is_subset(&order.cpus);
+            assert!(is_moving || !theirs.effective.intersects(&gained), "{pod} enters {gained} while {other} is there");
+        }
+        if self.lives_through(format!("{pod} {}", order.cpus)) {
+            self.view.set_cpuset(pod, &order.cpus.to_string());
+        }
+        Outcome::Written
+    }
+
+    /// Returns the cpusets written.
+    fn settle(&mut self) -> Vec<String> {
+        self.log.clear();
+        for _ in 0..20 {
+            self.now = after(self.now, Duration::from_secs(1));
+            match self.manage.decide(&self.view, self.now) {
+                Some(Job::Save(store)) if self.unwritable == Some("disk") => {
+                    self.manage.saved(store, Err("full".into()), self.now);
+                }
+                Some(Job::Save(store)) if self.lives_through("store".into()) => {
+                    assert_eq!(store.fault(), None);
+                    self.disk = Some(store.encode());
+                    self.manage.saved(store, Ok(()), self.now);
+                }
+                Some(Job::Write(orders)) => {
+                    for (order, outcome) in carry_out(orders, |order| self.write(order)) {
+                        self.manage.done(&order, &outcome);
+                    }
+                }
+                _ => {}
+            }
+            if self.writes_left == 0 {
+                break;
+            }
+            for (uid, values) in self.manage.annotations(&self.view) {
+                let annotations = &mut self.view.pod(uid.raw()).metadata.annotations;
+                for (name, value) in [(CPUS_ANNOTATION, values.cpus), (BASELINE_ANNOTATION, values.baseline)] {
+                    annotations.remove(name);
+                    annotations.extend(value.map(|value| (name.into(), value.into())));
+                }
+            }
+        }
+        self.log.iter().filter(|write| !write.starts_with("systemd")).cloned().collect()
+    }
+
+    fn resize(&mut self, pod: &str, cpu: &str) -> Vec<String> {
+        self.view.grant(pod, cpu);
+        self.settle()
+    }
+
+    fn notices(&self) -> String {
+        self.manage
+            .notices()
+            .map(|notice| format!("{}: {}", notice.kind, notice.message))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    fn assert_converged(&self, context: &str) {
+        let assignments = self.manage.assignments().unwrap();
+        for (id, container) in &self.view.containers {
+            let due = assignments.due(&container.key().unwrap());
+            assert_eq!((&container.effective, &self.systemd[id]), (due, due), "{id}, {context}");
+        }
+    }
+}
+
+#[test]
+fn the_store_comes_first_then_whoever_leaves() {
+    let mut bench = Bench::new();
+    assert_eq!(bench.view.cpuset("du"), "2-3");
+    assert_eq!(bench.resize("du", "4"), ["store", "web 0-1,6-11", "du 2-5"]);
+    assert_eq!(bench.view.pods["du"].annotation(BASELINE_ANNOTATION).unwrap().raw(), r#"{"app":"2-3"}"#);
+    assert_eq!(bench.resize("du", "2"), ["store", "du 2-3", "web 0-1,4-11"]);
+    assert_eq!(bench.settle(), [""; 0]);
+}
+
+#[test]
+fn a_refused_resize_changes_nothing_and_says_why() {
+    for (pod, cpu, back, reason) in [
+        ("du", "1", "2", "below_baseline"),
+        ("du", "2500m", "2", "exclusive_to_shared"),
+        ("du", "12", "2", "not_enough_cpus"),
+        ("web", "1", "200m", "shared_to_exclusive"),
+    ] {
+        let mut bench = Bench::new();
+        assert_eq!(bench.resize(pod, cpu), [""; 0]);
+        assert!(
+            bench.notices().starts_with("resize_refused") && bench.notices().contains(reason),
+            "{}",
+            bench.notices()
+        );
+        assert_eq!((bench.resize(pod, back), bench.notices()), (vec![], String::new()));
+    }
+}
+
+#[test]
+fn a_resize_waits_for_its_gates_and_for_the_disk() {
+    let mut bench = Bench::new();
+    bench.view.annotate("du", RESIZE_GATES_ANNOTATION, "quota");
+    assert!(bench.resize("du", "4").is_empty() && bench.notices().contains("gates: quota"));
+    bench.view.annotate("du", RESIZE_GATES_ANNOTATION, "");
+    bench.unwritable = Some("disk");
+    assert!(bench.settle().is_empty() && bench.notices().contains("until it can be stored"));
+    bench.unwritable = None;
+    bench.settle();
+    assert_eq!((bench.view.cpuset("du"), bench.notices()), ("2-5".into(), String::new()));
+}
+
+#[test]
+fn freed_cpus_go_to_the_waiting_resize_with_the_higher_priority() {
+    let mut bench = Bench::new();
+    bench.view.start("big", "5", "");
+    bench.view.start("vip", "2", "");
+    bench.view.pod("vip").spec.priority = Some(10);
+    bench.settle();
+    assert!(bench.resize("du", "7").is_empty() && bench.resize("vip", "7").is_empty());
+    bench.view.end("big");
+    bench.settle();
+    assert_eq!(["du", "vip"].map(|pod| bench.view.containers[pod].effective.len()), [2, 7]);
+}
+
+#[test]
+fn a_container_that_does_not_fit_shares_until_it_does() {
+    let mut bench = Bench::new();
+    bench.view.start("big", "10", "");
+    assert_eq!(bench.settle(), ["big 0-1,4-11"]);
+    assert!(bench.notices().starts_with("unpinned"), "{}", bench.notices());
+    bench.view.end("du");
+    bench.settle();
+    assert_eq!((bench.view.containers["big"].effective.len(), bench.notices()), (10, String::new()));
+}
+
+#[test]
+fn the_last_shared_cpu_is_never_given_away() {
+    let mut bench = Bench::new();
+    bench.view.kubelet.as_mut().unwrap().reserved_cpus = CpuSet::new();
+    assert!(bench.resize("du", "12").is_empty() && bench.notices().contains("no CPU would be left"));
+}
+
+#[test]
+fn a_finished_init_container_gives_its_cpus_back() {
+    let mut bench = Bench::new();
+    bench.view.start("job", "1", "");
+    bench.view.containers.remove("job");
+    let init = json!([{"name": "init", "resources": resources("4")}]);
+    bench.view.pod("job").spec.init_containers = serde_json::from_value(init).unwrap();
+    bench.settle();
+    assert!(bench.view.containers["web"].effective.len() <= 6);
+    let finished = json!([{"name": "init", "state": {"terminated": {"exitCode": 0}}}]);
+    bench.view.pod("job").status.init_container_statuses = serde_json::from_value(finished).unwrap();
+    bench.settle();
+    assert_eq!(bench.view.containers["web"].effective.len(), 9);
+}
+
+#[test]
+fn an_owner_waits_for_a_neighbour_that_cannot_be_moved() {
+    let mut bench = Bench { unwritable: Some("web"), ..Bench::new() };
+    assert_eq!(bench.resize("du", "4"), ["store"]);
+    bench.unwritable = None;
+    assert_eq!(bench.settle(), ["web 0-1,6-11", "du 2-5"]);
+}
+
+#[test]
+fn without_the_api_server_the_store_is_enforced_and_under_static_nothing_is() {
+    for (policy, written) in [(CpuPolicy::None, vec!["du 2-3"]), (CpuPolicy::Static, vec![])] {
+        let mut bench = Bench::new();
+        bench.view.sources.remove(&Source::Pods);
+        bench.view.policy = Some(policy);
+        bench.view.set_cpuset("du", "0-11");
+        assert_eq!(bench.resize("du", "4"), written);
+    }
+}
+
+#[test]
+fn a_rebuild_believes_only_what_the_node_bears_out() {
+    for (annotation, cpuset, granted, rival, believed) in [
+        (r#"{"app":"8-9"}"#, "8-9", "2", "6-7", true),
+        (r#"{"app":"8-9"}"#, "10-11", "2", "6-7", false),
+        (r#"{"app":"8-9"}"#, "8-9", "3", "6-7", false),
+        (r#"{"app":"8-9"}"#, "8-9", "2", "7-8", false),
+        (r#"{"app":"0-1"}"#, "0-1", "2", "6-7", false),
+        (r#"{"app":"8-"#, "8-9", "2", "6-7", false),
+    ] {
+        let mut bench = Bench { disk: Some("torn".into()), ..Bench::new() };
+        bench.view.start("du", granted, cpuset);
+        bench.view.annotate("du", CPUS_ANNOTATION, annotation);
+        bench.view.annotate("du", BASELINE_ANNOTATION, r#"{"app":"8"}"#);
+        bench.view.start("rival", "2", rival);
+        bench.view.annotate("rival", CPUS_ANNOTATION, &json!({"app": rival}).to_string());
+        bench.view.set_cpuset("web", "");
+        bench.restart();
+        bench.settle();
+        let entry = bench.manage.assignments().unwrap().get(&key("du")).unwrap();
+        assert_eq!(
+            entry.baseline == Some(cpus("8")) && entry.cpus == cpus("8-9"),
+            believed,
+            "{annotation} {cpuset} {rival}"
+        );
+        assert!(bench.notices().starts_with("store_rebuilt"));
+        bench.assert_converged(annotation);
+    }
+}
+
+#[test]
+fn a_store_that_breaks_a_rule_is_damaged_whatever_its_checksum() {
+    let seat = |cpus, baseline| json!({"cpus": cpus, "baseline": baseline});
+    for (shared, first, second, is_sound) in [
+        ("0", seat("1-2", "1"), seat("3", "3"), true),
+        ("0", seat("1-2", "1"), seat("2", "2"), false),
+        ("0-1", seat("1-2", "1"), seat("3", "3"), false),
+        ("", seat("1-2", "1"), seat("3", "3"), false),
+        ("0", seat("", ""), seat("3", "3"), false),
+        ("0", seat("1", "1-2"), seat("3", "3"), false),
+    ] {
+        let store = json!({"shared": shared, "exclusive": {"a/app": first, "b/app": second}, "fractional": []});
+        assert_eq!(Store::decode(sealed::seal(1, &store).as_bytes()).is_ok(), is_sound, "{store}");
+        assert_eq!(Store::decode(sealed::seal(2, &store).as_bytes()), Err(StoreError::Newer(2)));
+    }
+}
+
+#[test]
+fn a_resize_that_is_stopped_at_any_write_converges() {
+    for (from, to, cpuset) in [("2", "4", "2-5"), ("4", "2", "2-3")] {
+        // The store, and then systemd and the cgroup for each of two containers.
+        for writes in 0..=5 {
+            let mut bench = Bench::new();
+            bench.resize("du", from);
+            bench.writes_left = writes;
+            bench.resize("du", to);
+            assert_eq!(bench.log.len(), writes);
+            bench.reload_systemd();
+            bench.restart();
+            bench.settle();
+            assert_eq!(bench.view.cpuset("du"), cpuset);
+            bench.assert_converged(&format!("{from} to {to}, stopped after {writes} writes"));
+        }
+    }
+}
+
+/// The bench itself checks each store and the order of each write.
+#[test]
+fn whatever_happens_no_cpu_has_two_owners_and_baselines_are_kept() {
+    for seed in 0..30 {
+        let (mut random, mut bench) = (fastrand::Rng::with_seed(seed), Bench::new());
+        for _ in 0..20 {
+            let before = bench.manage.assignments().unwrap().clone();
+            let (pod, cpu) = (["a", "b", "c"][random.usize(..3)], ["500m", "1", "2", "3", "4", "8"][random.usize(..6)]);
+            match (bench.view.pods.contains_key(pod), random.u8(..4)) {
+                (false, _) => bench.view.start(pod, cpu, ""),
+                (true, 0) => bench.view.end(pod),
+                (true, _) => bench.view.grant(pod, cpu),
+            }
+            bench.writes_left = random.usize(..12);
+            bench.settle();
+            bench.restart();
+            bench.settle();
+            bench.assert_converged(&format!("seed {seed}"));
+            for (key, now) in bench.manage.assignments().unwrap().iter() {
+                assert!(before.get(&key).is_none_or(|then| then.baseline == now.baseline), "seed {seed}");
+            }
+        }
+    }
+}

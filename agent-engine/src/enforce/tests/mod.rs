@@ -1,0 +1,99 @@
+//! A simulated node for both modes: 12 CPUs on two NUMA nodes, with CPU 0 reserved.
+
+mod manage;
+mod repair;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use strum::IntoEnumIterator;
+
+use crate::alloc::testing::{config, cpus, machine};
+use crate::ids::{ContainerId, ContainerKey};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig, TopologyPolicy};
+use crate::pod::Pod;
+use crate::status::Subject;
+use crate::view::{Container, Identity, NodeView, Source, SourceState};
+
+fn node(policy: CpuPolicy) -> NodeView {
+    NodeView {
+        topology: machine(2, 1, 3, 2),
+        kubelet: Some(KubeletConfig { cpu_policy: policy, ..config("0", &[], TopologyPolicy::None) }),
+        policy: Some(policy),
+        sources: Source::iter().map(|source| (source, SourceState::Up)).collect(),
+        ..NodeView::default()
+    }
+}
+
+fn subject(pod: &str) -> Subject {
+    Subject { namespace: "ns".into(), pod: pod.into(), container: "app".into(), pod_uid: pod.into() }
+}
+
+fn key(pod: &str) -> ContainerKey {
+    subject(pod).key()
+}
+
+fn resources(cpu: &str) -> Value {
+    json!({"requests": {"cpu": cpu, "memory": "1Gi"}, "limits": {"cpu": cpu, "memory": "1Gi"}})
+}
+
+/// Each pod has one container, whose ID is the pod's name.
+trait Simulated {
+    fn start(&mut self, pod: &str, cpu: &str, cpuset: &str);
+    fn grant(&mut self, pod: &str, cpu: &str);
+    fn end(&mut self, pod: &str);
+    fn pod(&mut self, pod: &str) -> &mut Pod;
+    fn annotate(&mut self, pod: &str, name: &str, value: &str);
+    fn container(&mut self, pod: &str) -> &mut Container;
+    fn set_cpuset(&mut self, pod: &str, cpuset: &str);
+    fn cpuset(&self, pod: &str) -> String;
+}
+
+impl Simulated for NodeView {
+    fn start(&mut self, pod: &str, cpu: &str, cpuset: &str) {
+        let manifest = json!({
+            "metadata": {"name": pod, "namespace": "ns", "uid": pod},
+            "spec": {"containers": [{"name": "app"}]},
+            "status": {"phase": "Running", "qosClass": "Guaranteed", "containerStatuses": [{"name": "app"}]},
+        });
+        self.pods.insert(pod.into(), Arc::new(serde_json::from_value(manifest).unwrap()));
+        let (identity, cgroup) = (Identity::Named(subject(pod)), format!("/{pod}").into());
+        self.containers
+            .insert(pod.into(), Container { pod: pod.into(), identity, cgroup, ..Container::default() }.into());
+        self.grant(pod, cpu);
+        self.set_cpuset(pod, cpuset);
+    }
+
+    fn grant(&mut self, pod: &str, cpu: &str) {
+        let pod = self.pod(pod);
+        pod.spec.containers[0].resources = serde_json::from_value(resources(cpu)).unwrap();
+        pod.status.container_statuses[0].allocated_resources = pod.spec.containers[0].resources.requests.clone();
+    }
+
+    fn end(&mut self, pod: &str) {
+        self.pods.remove(pod);
+        self.containers.remove(&ContainerId::from(pod));
+    }
+
+    fn pod(&mut self, pod: &str) -> &mut Pod {
+        Arc::make_mut(self.pods.get_mut(pod).unwrap())
+    }
+
+    fn annotate(&mut self, pod: &str, name: &str, value: &str) {
+        self.pod(pod).metadata.annotations.insert(name.into(), value.into());
+    }
+
+    fn container(&mut self, pod: &str) -> &mut Container {
+        Arc::make_mut(self.containers.get_mut(pod).unwrap())
+    }
+
+    fn set_cpuset(&mut self, pod: &str, cpuset: &str) {
+        let container = self.container(pod);
+        container.configured = cpus(cpuset);
+        container.effective = cpus(if cpuset.is_empty() { "0-11" } else { cpuset });
+    }
+
+    fn cpuset(&self, pod: &str) -> String {
+        self.containers[pod].effective.to_string()
+    }
+}

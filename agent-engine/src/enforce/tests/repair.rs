@@ -1,0 +1,228 @@
+use super::*;
+use crate::cpuset::CpuSet;
+use crate::enforce::{Outcome, Repair};
+use crate::ids::Pid;
+use crate::judge::{Exemptions, Judge, Settings};
+use crate::pod::REPAIR_ANNOTATION;
+use crate::status::{Cause, FindingKind};
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Assignment, Assignments, CpusetWrite, Lifecycle, Witness};
+
+const AGENT: Pid = Pid(1000);
+const POOL: &str = "0-1,4-11";
+
+/// The real judge and `repair`, with `owner` on CPUs 2-3 and `web` on the shared pool.
+struct Bench {
+    view: NodeView,
+    judge: Judge,
+    repair: Repair,
+    now: Timestamp,
+    outcome: Outcome,
+    /// What kubelet holds in memory, if that is not its checkpoint.
+    memory: Option<Assignments>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self::with(&Settings::default())
+    }
+
+    fn with(settings: &Settings) -> Self {
+        let mut bench = Self {
+            view: node(CpuPolicy::Static),
+            judge: Judge::new(settings.clone()),
+            repair: Repair::new(settings.clone(), AGENT),
+            now: Timestamp::from_second(1_000_000).unwrap(),
+            outcome: Outcome::Written,
+            memory: None,
+        };
+        bench.view.start("owner", "2", "2-3");
+        bench.view.start("web", "100m", POOL);
+        bench.promise(&[("owner", "2-3")]);
+        assert_eq!(bench.run(30), [""; 0]);
+        bench
+    }
+
+    fn promise(&mut self, promises: &[(&str, &str)]) {
+        self.view.assignments = Some(checkpoint(promises));
+    }
+
+    fn write(&mut self, pod: &str, cpuset: &str, pid: Pid) {
+        self.view.set_cpuset(pod, cpuset);
+        let (cgroup, writer) = (format!("/{pod}").into(), Cause { pid, comm: "tuned".into(), ..Cause::default() });
+        self.view.activity.writes.push(CpusetWrite { at: self.now, cgroup, applied: Some(cpus(cpuset)), writer });
+    }
+
+    fn stray(&mut self, pod: &str, cpuset: &str) {
+        self.write(pod, cpuset, Pid(7));
+    }
+
+    fn admit(&mut self) {
+        self.view.start("new", "2", "4-5");
+        self.promise(&[("owner", "2-3"), ("new", "4-5")]);
+    }
+
+    fn remove(&mut self) {
+        self.view.end("new");
+        self.promise(&[("owner", "2-3")]);
+    }
+
+    /// Judges once a second, and returns what was ordered.
+    fn run(&mut self, seconds: u64) -> Vec<String> {
+        let mut ordered = Vec::new();
+        for _ in 0..seconds {
+            self.view.activity.from = self.now;
+            self.now = after(self.now, Duration::from_secs(1));
+            let memory = self.memory.as_ref().or(self.view.assignments.as_ref()).unwrap();
+            let listed =
+                |pod: &str| (subject(pod), memory.get(&key(pod)).map(|entry| entry.cpus.clone()).unwrap_or_default());
+            let containers = self.view.pods.keys().map(|pod| listed(pod.raw())).collect();
+            self.view.witness = Some(Witness { asked: self.now, containers, allocatable: cpus("1-11") });
+            let status = self.judge.judge(&self.view, self.now).status;
+            self.repair.observe(&self.view, self.now);
+            self.view.activity.writes.clear();
+            for order in self.repair.decide(&self.view, &status, self.now).unwrap_or_default() {
+                if self.outcome == Outcome::Written {
+                    self.write(order.container.raw(), &order.cpus.to_string(), AGENT);
+                }
+                self.repair.done(&order, &self.outcome, self.now);
+                ordered.push(format!("{} {} {}", order.purpose, order.container, order.cpus));
+            }
+        }
+        ordered
+    }
+}
+
+fn checkpoint(promises: &[(&str, &str)]) -> Assignments {
+    let entry = |list| [("app".into(), Assignment { cpus: cpus(list), baseline: None })].into();
+    let containers = promises.iter().map(|&(pod, list)| (pod.into(), entry(list))).collect();
+    let assignments = Assignments { containers, ..Assignments::default() };
+    Assignments { shared: &cpus("0-11") - &assignments.assigned(), ..assignments }
+}
+
+#[test]
+fn a_drift_gets_kubelets_value_back_once() {
+    for (pod, cpuset, due) in
+        [("owner", "0-11", "2-3"), ("owner", "2", "2-3"), ("web", "0-11", POOL), ("web", "8", POOL)]
+    {
+        let mut bench = Bench::new();
+        bench.stray(pod, cpuset);
+        assert_eq!(bench.run(1), [format!("mend {pod} {due}")]);
+        assert_eq!(bench.run(60), [""; 0]);
+    }
+}
+
+#[test]
+fn nothing_is_written_without_consent_or_knowledge() {
+    type Obstacle = fn(&mut Bench, &str);
+    let obstacles: [(&str, Obstacle); 9] = [
+        ("its opt-out", |bench, pod| bench.view.annotate(pod, REPAIR_ANNOTATION, "off")),
+        ("the owner's opt-out", |bench, _| bench.view.annotate("owner", REPAIR_ANNOTATION, "off")),
+        ("an exemption", |bench, _| {
+            *bench =
+                Bench::with(&Settings { exemptions: Exemptions(vec!["ns".parse().unwrap()]), ..Settings::default() });
+        }),
+        ("no API server", |bench, _| drop(bench.view.sources.remove(&Source::Pods))),
+        ("no witness", |bench, _| drop(bench.view.sources.remove(&Source::PodResources))),
+        ("policy none", |bench, _| bench.view.policy = Some(CpuPolicy::None)),
+        ("a checkpoint that lacks a change", |bench, _| bench.memory = Some(checkpoint(&[("owner", "6-7")]))),
+        ("a checkpoint that lacks a removal", |bench, _| bench.memory = Some(checkpoint(&[]))),
+        ("a container that is starting", |bench, pod| bench.view.container(pod).lifecycle = Lifecycle::Starting),
+    ];
+    for (name, obstacle) in obstacles {
+        for pod in ["owner", "web"] {
+            let mut bench = Bench::new();
+            obstacle(&mut bench, pod);
+            bench.stray(pod, "0-11");
+            assert_eq!(bench.run(60), [""; 0], "{pod}, with {name}");
+        }
+    }
+}
+
+#[test]
+fn an_eviction_is_the_only_write_when_a_pod_comes_and_goes() {
+    let mut bench = Bench::new();
+    bench.admit();
+    assert_eq!(bench.run(5), ["evict web 0-1,6-11"]);
+    bench.stray("web", "0-1,6-11");
+    bench.run(5);
+    bench.remove();
+    assert_eq!(bench.run(10), [""; 0]);
+    bench.stray("web", POOL);
+    assert_eq!(bench.run(60), [""; 0]);
+}
+
+#[test]
+fn cpus_go_back_when_kubelet_never_knew_that_they_were_taken() {
+    let mut bench = Bench::new();
+    bench.admit();
+    bench.run(1);
+    bench.remove();
+    assert_eq!(bench.run(1), [format!("give_back web {POOL}")]);
+}
+
+#[test]
+fn a_debug_container_is_left_alone_until_it_is_on_promised_cpus() {
+    let mut bench = Bench::new();
+    let spec = &mut bench.view.pod("web").spec;
+    spec.ephemeral_containers = std::mem::take(&mut spec.containers);
+    bench.view.end("owner");
+    bench.promise(&[]);
+    assert_eq!(bench.run(60), [""; 0]);
+    bench.view.start("new", "2", "4-5");
+    bench.promise(&[("new", "4-5")]);
+    assert_eq!(bench.run(60), ["evict web 0-3,6-11"]);
+    bench.view.end("new");
+    bench.promise(&[]);
+    assert_eq!(bench.run(1), ["give_back web 0-11"]);
+}
+
+#[test]
+fn a_persistent_writer_wins_and_is_named_until_it_stops() {
+    for pod in ["owner", "web"] {
+        let mut bench = Bench::new();
+        let mut round = || {
+            bench.stray(pod, "0-11");
+            bench.run(10).len()
+        };
+        assert_eq!((0..100).map(|_| round()).sum::<usize>(), 5);
+        let [notice] = bench.repair.notices() else { panic!("{:?}", bench.repair.notices()) };
+        assert_eq!((notice.kind, notice.container.clone()), (FindingKind::RepairContested, Some(key("owner"))));
+        assert_eq!(notice.cause.as_ref().unwrap().pid, Pid(7));
+        assert_eq!(bench.run(400).len(), 1);
+        assert_eq!(bench.repair.notices(), []);
+    }
+}
+
+#[test]
+fn a_dry_run_speaks_once_and_a_failure_is_retried_ever_less_often() {
+    for (outcome, attempts) in [(Outcome::DryRun, 1), (Outcome::Failed("busy".into()), 8)] {
+        let mut bench = Bench { outcome, ..Bench::new() };
+        bench.stray("owner", "0-11");
+        assert_eq!(bench.run(64).len(), attempts);
+        assert_eq!(bench.repair.notices(), []);
+    }
+}
+
+#[test]
+fn whatever_happens_only_kubelets_value_is_written_and_the_node_ends_up_right() {
+    for seed in 0..10 {
+        let (mut random, mut bench) = (fastrand::Rng::with_seed(seed), Bench::new());
+        for _ in 0..30 {
+            let some: CpuSet = cpus("0-11").iter().filter(|_| random.bool()).collect();
+            match random.u8(..3) {
+                0 if bench.view.pods.contains_key("new") => bench.remove(),
+                0 => bench.admit(),
+                _ if some.is_empty() => {}
+                turn => bench.stray(if turn == 1 { "owner" } else { "web" }, &some.to_string()),
+            }
+            for order in bench.run(random.u64(1..4)) {
+                let [_, pod, written] = order.split(' ').collect::<Vec<_>>()[..] else { panic!("{order}") };
+                assert_eq!(*bench.view.assignments.as_ref().unwrap().due(&key(pod)), cpus(written), "seed {seed}");
+            }
+        }
+        bench.run(330);
+        let pool = bench.view.assignments.as_ref().unwrap().shared.to_string();
+        assert_eq!([bench.view.cpuset("owner"), bench.view.cpuset("web")], ["2-3", &pool], "seed {seed}");
+    }
+}
