@@ -1,1 +1,275 @@
 //! Carries out what `repair` and `manage` decide.
+
+mod flags;
+mod publish;
+mod release;
+mod store_file;
+mod worker;
+mod writer;
+
+use std::path::Path;
+
+use agent_engine::alloc::{ConfigError, Node};
+use agent_engine::enforce::{Job, Manage, Pause, Repair, Stored};
+use agent_engine::ids::Pid;
+use agent_engine::judge::Settings;
+use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
+use agent_engine::ledger::{Write, WriteResult};
+use agent_engine::status::Status;
+use agent_engine::time::{Duration, Timestamp, between};
+use agent_engine::view::{Assignments, Mode, NodeView, Notice};
+use tokio::sync::watch;
+
+pub use self::flags::{EnforceFlags, SystemdSocket};
+pub use self::release::{Released, release};
+use self::store_file::StoreFile;
+use self::worker::{Finished, Target, Worker};
+use crate::cli::flags::NodeFlags;
+use crate::clock;
+use crate::input::InputError;
+use crate::metrics::{Metrics, RepairResult};
+use crate::node::Enforcement;
+use crate::sources::cgroups::{Cgroupfs, Version};
+use crate::sources::checkpoint::{self, CheckpointError};
+use crate::sources::{kubelet, topology};
+
+/// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
+const PAUSE_WORTH_LOGGING: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum EnforceError {
+    #[error(
+        "kubelet's CPU policy is static, so it assigns CPUs itself; manage needs policy none, or use --mode repair"
+    )]
+    PolicyStatic,
+    #[error("manage needs cgroup v2, and this node has v1")]
+    CgroupV1,
+    #[error("--mode {0} needs the API server, to see the pods and their annotations; give --kubeconfig")]
+    NoApi(Mode),
+    #[error("manage cannot use this configuration: {0}")]
+    Config(ConfigError),
+    #[error(transparent)]
+    Input(#[from] InputError),
+    #[error("cannot start the thread that writes cpusets: {0}")]
+    Thread(std::io::Error),
+}
+
+pub struct Enforcer {
+    flags: EnforceFlags,
+    /// `None` in `observe`.
+    active: Option<(Decider, Worker)>,
+    publisher: Option<watch::Sender<publish::Outdated>>,
+    /// Finished, and not yet handed to the caller.
+    writes: Vec<Write>,
+    paused: Paused,
+    /// The last that was known.
+    kubelet_policy: Option<CpuPolicy>,
+    metrics: Metrics,
+}
+
+enum Decider {
+    Repair(Box<Repair>),
+    Manage(Box<Manage>),
+}
+
+impl Enforcer {
+    /// Must be called on the runtime, and after the state directory has been made.
+    pub fn new(
+        flags: &EnforceFlags,
+        node: &NodeFlags,
+        state_dir: &Path,
+        client: Option<kube::Client>,
+        settings: &Settings,
+        metrics: Metrics,
+    ) -> Result<Self, EnforceError> {
+        let (active, publisher, writes, paused, kubelet_policy) = Default::default();
+        let mut enforcer = Self { flags: flags.clone(), active, publisher, writes, paused, kubelet_policy, metrics };
+        if flags.mode == Mode::Observe {
+            return Ok(enforcer);
+        }
+        let cgroups = Cgroupfs::open(&node.cgroup_root)?;
+        if flags.mode == Mode::Manage {
+            check_manageable(flags, node, &cgroups)?;
+        }
+        let client = client.ok_or(EnforceError::NoApi(flags.mode))?;
+
+        let manage = |stored| Decider::Manage(Manage::new(stored, settings.exemptions.clone(), clock::now()).into());
+        let (decider, target) = match (flags.mode, flags.dry_run) {
+            (Mode::Manage, true) => (manage(Stored::Absent), Target::DryRun),
+            (Mode::Manage, false) => {
+                tracing::warn!("manage is experimental; `pinwarden release` undoes it");
+                let store = StoreFile::lock(state_dir)?;
+                enforcer.publisher = Some(publish::start(client));
+                (
+                    manage(store.load()?),
+                    Target::Manage { cgroups, store, systemd: flags.systemd.systemd_socket.clone() },
+                )
+            }
+            (_, dry_run) => {
+                let repair = Repair::new(settings.clone(), Pid(std::process::id()));
+                (Decider::Repair(repair.into()), if dry_run { Target::DryRun } else { Target::Repair(cgroups) })
+            }
+        };
+        enforcer.active = Some((decider, Worker::start(target).map_err(EnforceError::Thread)?));
+        Ok(enforcer)
+    }
+
+    /// Whether a repair waits only for a newer answer from the pod-resources API.
+    pub fn wants_witness(&self) -> bool {
+        matches!(&self.active, Some((Decider::Repair(repair), _)) if repair.wants_witness())
+    }
+
+    /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
+    pub fn step(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Vec<Write> {
+        self.kubelet_policy = view.policy.or(self.kubelet_policy);
+        match &mut self.active {
+            Some((Decider::Repair(repair), worker)) => {
+                repair.observe(view, now);
+                if !worker.is_busy() {
+                    let contests = repair.notices().len();
+                    let orders = repair.decide(view, status, now);
+                    self.paused.note(orders.as_ref().err(), now);
+                    if repair.notices().len() > contests {
+                        self.metrics.count_repair(RepairResult::Contested);
+                    }
+                    if let Some(orders) = orders.ok().filter(|orders| !orders.is_empty()) {
+                        worker.give(Job::Write(orders));
+                    }
+                }
+            }
+            Some((Decider::Manage(manage), worker)) if !worker.is_busy() => {
+                // A dry run is judged as `observe`, so its view has kubelet's own configuration.
+                let configured = || NodeView {
+                    kubelet: self.flags.override_config(view.kubelet.clone()),
+                    prefers_quiet: self.flags.prefer_quiet,
+                    ..view.clone()
+                };
+                if let Some(job) = manage.decide(self.flags.dry_run.then(configured).as_ref().unwrap_or(view), now) {
+                    worker.give(job);
+                }
+                self.paused.note(manage.pause(), now);
+                // Published last, so that whoever reads an annotation finds the cpusets in place.
+                if let Some(publisher) = self.publisher.as_ref().filter(|_| !worker.is_busy()) {
+                    let with_pod = |(uid, annotations)| Some((view.pods.get(&uid)?.clone(), annotations));
+                    publisher.send_replace(manage.annotations(view).into_iter().filter_map(with_pod).collect());
+                }
+            }
+            _ => {}
+        }
+        std::mem::take(&mut self.writes)
+    }
+
+    /// Resolves when a job has finished, after which the view must be refreshed and judged again. Cancel-safe.
+    pub async fn woken(&mut self) {
+        let Some((decider, worker)) = &mut self.active else { return std::future::pending().await };
+        let finished = worker.finished().await;
+        let now = clock::now();
+        match (finished, decider) {
+            (Finished::Saved(store, result), Decider::Manage(manage)) => {
+                if let Err(error) = &result {
+                    tracing::warn!("the assignments stay as they were until they can be stored: {error}");
+                }
+                manage.saved(store, result, now);
+            }
+            (Finished::Saved(..), Decider::Repair(_)) => {}
+            (Finished::Wrote(results), decider) => {
+                for (order, outcome) in &results {
+                    match decider {
+                        Decider::Repair(repair) => repair.done(order, outcome, now),
+                        Decider::Manage(manage) => manage.done(order, outcome),
+                    }
+                    self.writes.extend(order.record(outcome, now).inspect(|write| announce(write, &self.metrics)));
+                }
+            }
+        }
+    }
+}
+
+impl Enforcement for Enforcer {
+    /// `manage` promises nothing in a dry run, or once kubelet has taken over.
+    fn mode(&self) -> Mode {
+        let stands_back = self.flags.dry_run || self.kubelet_policy == Some(CpuPolicy::Static);
+        if self.flags.mode == Mode::Manage && stands_back { Mode::Observe } else { self.flags.mode }
+    }
+
+    fn assignments(&self) -> Option<Assignments> {
+        match &self.active {
+            Some((Decider::Manage(manage), _)) => manage.assignments().cloned(),
+            _ => None,
+        }
+    }
+
+    fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig> {
+        self.flags.override_config(kubelets)
+    }
+
+    fn prefers_quiet(&self) -> bool {
+        self.flags.prefer_quiet
+    }
+
+    fn notices(&self) -> Vec<Notice> {
+        match &self.active {
+            Some((Decider::Repair(repair), _)) => repair.notices().to_vec(),
+            Some((Decider::Manage(manage), _)) if !self.flags.dry_run => manage.notices().cloned().collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn announce(write: &Write, metrics: &Metrics) {
+    metrics.count_repair(match write.result {
+        WriteResult::Ok => RepairResult::Applied,
+        WriteResult::Failed => RepairResult::Failed,
+        WriteResult::DryRun => RepairResult::DryRun,
+    });
+    if write.result == WriteResult::Failed { tracing::warn!("{write}") } else { tracing::info!("{write}") }
+}
+
+/// Logs a pause that lasts, once.
+#[derive(Default)]
+struct Paused {
+    since: Option<Timestamp>,
+    logged: Option<Pause>,
+}
+
+impl Paused {
+    fn note(&mut self, pause: Option<&Pause>, now: Timestamp) {
+        let Some(pause) = pause else {
+            if std::mem::take(self).logged.is_some() {
+                tracing::info!("enforcement has resumed");
+            }
+            return;
+        };
+        if between(*self.since.get_or_insert(now), now) >= PAUSE_WORTH_LOGGING && self.logged.as_ref() != Some(pause) {
+            tracing::warn!("enforcement is paused: {pause}");
+            self.logged = Some(pause.clone());
+        }
+    }
+}
+
+/// Kubelet's policy, which is `static` if either its checkpoint or its configuration says so, and that configuration.
+fn kubelet_settings(node: &NodeFlags) -> (Result<CpuPolicy, InputError>, Option<KubeletConfig>) {
+    let config = kubelet::read_config(kubelet::find(&node.proc_root).as_ref(), node.kubelet_config.as_deref()).ok();
+    let policy = match (checkpoint::read(&node.kubelet_dir), config.as_ref().map(|config| config.cpu_policy)) {
+        (_, Some(CpuPolicy::Static)) => Ok(CpuPolicy::Static),
+        (Ok(checkpoint), _) => Ok(checkpoint.policy),
+        (Err(CheckpointError::Refused(error) | CheckpointError::Unreadable(error)), configured) => {
+            configured.ok_or(error)
+        }
+    };
+    (policy, config)
+}
+
+/// What is not known yet is no reason to refuse: nothing is written until it is.
+fn check_manageable(flags: &EnforceFlags, node: &NodeFlags, cgroups: &Cgroupfs) -> Result<(), EnforceError> {
+    let (policy, config) = kubelet_settings(node);
+    if matches!(policy, Ok(CpuPolicy::Static)) {
+        return Err(EnforceError::PolicyStatic);
+    }
+    if cgroups.version() == Version::V1 {
+        return Err(EnforceError::CgroupV1);
+    }
+    let config = flags.override_config(Some(config.unwrap_or_default())).unwrap_or_default();
+    let config = KubeletConfig { cpu_policy: CpuPolicy::Static, ..config };
+    Node::new(&topology::read(&node.sys_root)?, &config).map(drop).map_err(EnforceError::Config)
+}

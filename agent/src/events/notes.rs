@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use agent_engine::enforce::Allowance;
 use agent_engine::ids::PodUid;
 use agent_engine::ledger::{Write, WriteResult};
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
-use agent_engine::time::{Duration, Timestamp, after, between, spoken};
+use agent_engine::time::{Duration, Timestamp, between, spoken};
 
 use crate::metrics::{EventResult, Metrics};
 
-/// Each pod may have this many Events of one sort at once, and then one for each [`REFILL`].
-const BURST: u32 = 10;
-const REFILL: Duration = Duration::from_mins(1);
+/// For each pod and sort of Event.
+const ALLOWANCE: Allowance = Allowance::new(10, Duration::from_mins(1));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub(super) enum Tone {
@@ -41,8 +41,7 @@ pub(super) struct Note {
 pub(super) struct Notes {
     /// The pods that were told of each open incident.
     told: BTreeMap<IncidentId, BTreeSet<PodUid>>,
-    /// When each allowance will be full again.
-    full_at: BTreeMap<(PodUid, Sort), Timestamp>,
+    allowances: BTreeMap<(PodUid, Sort), Allowance>,
     metrics: Metrics,
 }
 
@@ -52,7 +51,7 @@ impl Notes {
         let pods = |incident| by_pod(incident).into_keys().cloned().collect();
         Self {
             told: open.iter().map(|incident| (incident.id, pods(incident))).collect(),
-            full_at: BTreeMap::new(),
+            allowances: BTreeMap::new(),
             metrics,
         }
     }
@@ -103,12 +102,9 @@ impl Notes {
     }
 
     fn allow(&mut self, pod: &PodUid, sort: Sort, now: Timestamp) -> bool {
-        self.full_at.retain(|_, full_at| *full_at > now);
-        let full_at = self.full_at.entry((pod.clone(), sort)).or_insert(now);
-        let allowed = between(now, *full_at) <= REFILL * (BURST - 1);
-        if allowed {
-            *full_at = after(*full_at, REFILL);
-        } else {
+        self.allowances.retain(|_, allowance| !allowance.is_full(now));
+        let allowed = self.allowances.entry((pod.clone(), sort)).or_insert(ALLOWANCE).take(now);
+        if !allowed {
             self.metrics.count_event(EventResult::Dropped);
         }
         allowed

@@ -69,9 +69,7 @@ pub trait Enforcement {
     fn assignments(&self) -> Option<Assignments>;
     fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig>;
     fn notices(&self) -> Vec<Notice>;
-    fn prefers_quiet(&self) -> bool {
-        false
-    }
+    fn prefers_quiet(&self) -> bool;
 }
 
 impl Node {

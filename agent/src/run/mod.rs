@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::cli::flags::NodeFlags;
 use crate::clock;
+use crate::enforce::{EnforceFlags, Enforcer};
 use crate::events::Events;
 use crate::journal::Journal;
 use crate::metrics::Metrics;
@@ -69,7 +70,13 @@ pub async fn once(
 }
 
 /// Runs the agent until SIGTERM or SIGINT.
-pub async fn agent(flags: &NodeFlags, settings: Settings, state_dir: &Path, listen: SocketAddr) -> anyhow::Result<()> {
+pub async fn agent(
+    flags: &NodeFlags,
+    enforce: &EnforceFlags,
+    settings: Settings,
+    state_dir: &Path,
+    listen: SocketAddr,
+) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async {
         tokio::select! {
@@ -85,6 +92,7 @@ pub async fn agent(flags: &NodeFlags, settings: Settings, state_dir: &Path, list
     let (publish, latest) = watch::channel(None);
     let _serving = server.serve(latest, metrics.clone())?;
     let client = api::client(flags).await?;
+    let mut enforcer = Enforcer::new(enforce, flags, state_dir, client.clone(), &settings, metrics.clone())?;
     let node = tokio::select! {
         node = Node::open(flags, client.clone(), metrics.clone()) => node,
         () = &mut stop => return Ok(()),
@@ -99,8 +107,15 @@ pub async fn agent(flags: &NodeFlags, settings: Settings, state_dir: &Path, list
 
     loop {
         watcher.node.set_source(Source::Journal, journal.state());
-        let (published, changes) = watcher.step(None);
+        let (published, changes) = watcher.step(Some(&enforcer));
         let (view, status) = (&published.view, &published.status);
+        for write in enforcer.step(view, status, status.at) {
+            journal.record_write(&write);
+            events.record_write(view, &write);
+        }
+        if enforcer.wants_witness() {
+            watcher.node.ask_witness();
+        }
         log::changes(&changes);
         metrics.record(&changes);
         journal.record(status, &changes);
@@ -111,7 +126,7 @@ pub async fn agent(flags: &NodeFlags, settings: Settings, state_dir: &Path, list
         publish.send_replace(Some(published));
         tokio::select! {
             biased;
-            () = &mut stop => break,
+            () = &mut stop => break, () = enforcer.woken() => {}
             () = watcher.node.changed() => {}
         }
     }

@@ -8,6 +8,7 @@ use agent_engine::time::{Duration, Timestamp, between, spoken};
 
 use crate::cli::flags::{StateDir, parse_span};
 use crate::cli::output::Output;
+use crate::cli::table::table;
 use crate::journal;
 
 /// The text shows only the latest; JSON has them all.
@@ -79,20 +80,9 @@ fn promises(rows: &[PromiseReport]) -> Vec<String> {
         ]
     };
     let header = ["CONTAINER", "CPUS", "FROM", "TO", "HELD", "SETTLING", "BROKEN", "UNKNOWN"].map(String::from);
-    let table: Vec<_> = [header].into_iter().chain(rows.iter().map(cells)).collect();
-    let widths: [usize; 8] =
-        std::array::from_fn(|column| table.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let aligned = table.iter().map(|row| {
-        let padded: Vec<_> = row.iter().zip(widths).map(|(cell, width)| pad(cell, width)).collect();
-        padded.join("  ").trim_end().to_owned()
-    });
+    let aligned = table([header].into_iter().chain(rows.iter().map(cells))).into_iter();
     let reasons: std::collections::BTreeSet<_> = rows.iter().flat_map(|row| &row.unknown_because).collect();
     aligned.chain(reasons.iter().map(|reason| format!("unknown: {reason}"))).collect()
-}
-
-/// `format!` would panic on a width above 65535, which a name in a journal can have.
-fn pad(cell: &str, width: usize) -> String {
-    format!("{cell}{}", " ".repeat(width - cell.chars().count()))
 }
 
 fn incident(incident: &Incident) -> Vec<String> {

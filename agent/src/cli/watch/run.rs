@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use tracing::level_filters::LevelFilter;
 
 use crate::cli::flags::{JudgeFlags, NodeFlags, StateDir};
+use crate::enforce::EnforceFlags;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,11 +22,14 @@ pub struct Args {
     /// How much to log: error, warn, info or debug
     #[arg(long, env = "PINWARDEN_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
+    #[command(flatten)]
+    enforce: EnforceFlags,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let agent = crate::run::agent(&self.node, self.judge.settings(), &self.state_dir.path, self.listen);
+        let agent =
+            crate::run::agent(&self.node, &self.enforce, self.judge.settings(), &self.state_dir.path, self.listen);
         super::block_on(self.log_level, agent)?;
         Ok(ExitCode::SUCCESS)
     }

@@ -1,0 +1,96 @@
+//! The flags that choose a mode, and those that stand in for kubelet's settings in `manage`.
+
+use std::path::PathBuf;
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::kubelet::config::{KubeletConfig, Options, TopologyPolicy, TopologyScope};
+use agent_engine::view::Mode;
+use clap::Args;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use strum::IntoEnumIterator;
+
+/// Kubelet's gate for sets of CPUs that belong to a whole pod, which `manage` does not make.
+const POD_SETS_GATE: &str = "PodLevelResourceManagers";
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Enforcement")]
+pub struct EnforceFlags {
+    /// observe changes nothing; repair writes kubelet's values back; manage (experimental) assigns CPUs itself
+    #[arg(long, env = "PINWARDEN_MODE", default_value = "observe", value_parser = one_of::<Mode>())]
+    pub mode: Mode,
+    /// Say what would be written, and write nothing
+    #[arg(long, env = "PINWARDEN_DRY_RUN", value_parser = BoolishValueParser::new())]
+    pub dry_run: bool,
+    /// For manage: CPUs that are never exclusive [default: kubelet's]
+    #[arg(long, env = "PINWARDEN_RESERVED_CPUS", value_name = "LIST")]
+    pub reserved_cpus: Option<CpuSet>,
+    /// For manage: CPU policy options, such as full-pcpus-only=true [default: kubelet's]
+    #[arg(long, env = "PINWARDEN_POLICY_OPTIONS", value_name = "NAME=VALUE,...", value_parser = parse_options)]
+    pub policy_options: Option<Options>,
+    /// For manage: the topology policy [default: kubelet's]
+    #[arg(long, env = "PINWARDEN_TOPOLOGY_POLICY", value_name = "POLICY", value_parser = one_of::<TopologyPolicy>())]
+    pub topology_policy: Option<TopologyPolicy>,
+    /// For manage: what the topology policy aligns [default: kubelet's]
+    #[arg(long, env = "PINWARDEN_TOPOLOGY_SCOPE", value_name = "SCOPE", value_parser = one_of::<TopologyScope>())]
+    pub topology_scope: Option<TopologyScope>,
+    /// For manage: among CPUs that rank alike, take those with the least noise
+    #[arg(long, env = "PINWARDEN_PREFER_QUIET", value_parser = BoolishValueParser::new())]
+    pub prefer_quiet: bool,
+    #[command(flatten)]
+    pub systemd: SystemdSocket,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct SystemdSocket {
+    /// For manage: systemd's private socket, used where containers are systemd scopes
+    #[arg(long, env = "PINWARDEN_SYSTEMD_SOCKET", value_name = "FILE", default_value = "/run/systemd/private")]
+    pub systemd_socket: PathBuf,
+}
+
+impl EnforceFlags {
+    /// Kubelet's configuration with these flags on top. Without kubelet's, the flags must at least reserve CPUs.
+    pub(super) fn override_config(&self, kubelet: Option<KubeletConfig>) -> Option<KubeletConfig> {
+        let mut config = kubelet.or_else(|| self.reserved_cpus.as_ref().map(|_| KubeletConfig::default()))?;
+        config.reserved_cpus = self.reserved_cpus.clone().unwrap_or(config.reserved_cpus);
+        config.cpu_policy_options = self.policy_options.clone().unwrap_or(config.cpu_policy_options);
+        config.topology_policy = self.topology_policy.unwrap_or(config.topology_policy);
+        config.topology_scope = self.topology_scope.unwrap_or(config.topology_scope);
+        config.feature_gates.remove(POD_SETS_GATE);
+        Some(config)
+    }
+}
+
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: IntoEnumIterator + ToString + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    // clap wants names that live for ever, and the command line is parsed once.
+    let names = T::iter().map(|value| &*value.to_string().leak());
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
+}
+
+/// Kubelet's own form. A name alone means `name=true`.
+fn parse_options(text: &str) -> Result<Options, String> {
+    let option = |item: &str| {
+        let (name, value) = item.split_once('=').unwrap_or((item, "true"));
+        let named = Some(name.trim()).filter(|name| !name.is_empty());
+        named.map(|name| (name.into(), value.trim().into())).ok_or("write NAME=VALUE, such as full-pcpus-only=true")
+    };
+    Ok(Options(text.split(',').filter(|item| !item.trim().is_empty()).map(option).collect::<Result<_, _>>()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_replace_only_what_they_name() {
+        let flags =
+            EnforceFlags { policy_options: parse_options(" full-pcpus-only, a = b ,").ok(), ..Default::default() };
+        let kubelet = KubeletConfig { reserved_cpus: "0".parse().unwrap(), ..KubeletConfig::default() };
+        let config = flags.override_config(Some(kubelet.clone())).unwrap();
+        assert!(config.cpu_policy_options.is_on("full-pcpus-only") && !config.cpu_policy_options.is_on("a"));
+        assert_eq!(config.reserved_cpus, kubelet.reserved_cpus);
+        assert_eq!(flags.override_config(None), None);
+    }
+}

@@ -1,0 +1,114 @@
+//! The file in which `manage` keeps its assignments.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use agent_engine::enforce::{Store, StoreError, Stored};
+
+use crate::input::{InputError, Problem, SizeLimit, read_bytes};
+
+const STORE: &str = "assignments.json";
+const DRAFT: &str = "assignments.json.new";
+const DAMAGED: &str = "assignments.json.damaged";
+const LOCK: &str = "assignments.lock";
+const LIMIT: SizeLimit = SizeLimit::mib(16);
+
+/// Held by one process at a time: an agent in `manage`, or `release`.
+#[derive(Debug)]
+pub(super) struct StoreFile {
+    dir: PathBuf,
+    _lock: File,
+}
+
+impl StoreFile {
+    pub fn lock(dir: &Path) -> Result<Self, InputError> {
+        let path = dir.join(LOCK);
+        let lock = create(&path).map_err(|error| InputError::io(&path, error))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::Error(error) => InputError::io(&path, error),
+            TryLockError::WouldBlock => InputError::invalid(
+                &path,
+                "held by `pinwarden release` or by an agent in manage; stop that agent, or restart it in observe",
+            ),
+        })?;
+        Ok(Self { dir: dir.to_owned(), _lock: lock })
+    }
+
+    /// A damaged file is copied aside. It stays in place until the rebuilt one replaces it, so that an agent which is
+    /// stopped in between still reports it.
+    pub fn load(&self) -> Result<Stored, InputError> {
+        let (path, aside) = (self.dir.join(STORE), self.dir.join(DAMAGED));
+        let damage = match read_bytes(&path, LIMIT).map(|bytes| Store::decode(&bytes)) {
+            Ok(Ok(store)) => return Ok(Stored::Sound(store)),
+            Ok(Err(newer @ StoreError::Newer(_))) => return Err(InputError::invalid(&path, newer)),
+            Ok(Err(damage)) => InputError::invalid(&path, damage),
+            Err(error) if error.is_gone() => return Ok(Stored::Absent),
+            Err(error @ InputError { problem: Problem::TooLarge(_), .. }) => error,
+            Err(error) => return Err(error),
+        };
+        // A link needs no free space.
+        remove(&aside)?;
+        fs::hard_link(&path, &aside).map_err(|error| InputError::io(&aside, error))?;
+        Ok(Stored::Damaged(format!("{damage}; it is kept as {DAMAGED}").into()))
+    }
+
+    /// After a crash or a power cut the file holds either the old assignments or the new.
+    pub fn save(&self, store: &Store) -> Result<(), InputError> {
+        let (draft, path) = (self.dir.join(DRAFT), self.dir.join(STORE));
+        let replace = || {
+            let mut file = create(&draft)?;
+            file.write_all(store.encode().as_bytes())?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            File::open(&self.dir)?.sync_all()
+        };
+        replace().map_err(|error| InputError::io(&path, error))
+    }
+
+    pub fn remove(self) -> Result<(), InputError> {
+        [STORE, DRAFT, DAMAGED, LOCK].iter().try_for_each(|name| remove(&self.dir.join(name)))
+    }
+}
+
+fn create(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+fn remove(path: &Path) -> Result<(), InputError> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(InputError::io(path, error)),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_store_is_kept_aside_through_the_next_save() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = StoreFile::lock(dir.path()).unwrap();
+        assert!(matches!(file.load(), Ok(Stored::Absent)));
+        fs::write(dir.path().join(STORE), "{torn").unwrap();
+        assert!(
+            matches!(file.load(), Ok(Stored::Damaged(why)) if why.raw().contains("assignments.json: the checksum"))
+        );
+
+        let store = serde_json::from_str(r#"{"shared": "0-3", "exclusive": {}, "fractional": []}"#).unwrap();
+        file.save(&store).unwrap();
+        assert!(matches!(file.load(), Ok(Stored::Sound(loaded)) if loaded == store));
+        assert_eq!(fs::read_to_string(dir.path().join(DAMAGED)).unwrap(), "{torn");
+        file.remove().unwrap();
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn only_one_holder_has_the_store() {
+        let dir = tempfile::tempdir().unwrap();
+        let _held = StoreFile::lock(dir.path()).unwrap();
+        assert!(StoreFile::lock(dir.path()).unwrap_err().to_string().contains("an agent in manage"));
+    }
+}
