@@ -12,7 +12,7 @@ use crate::alloc::eligibility::looks_pinned;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey, PodUid};
 use crate::kubelet::refusal;
-use crate::pod::{NOISE_BUDGET_ANNOTATION, Pod, REPAIR_ANNOTATION};
+use crate::pod::{NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION};
 use crate::status::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
 use crate::status::{Change, Subject};
 use crate::text::Text;
@@ -170,8 +170,9 @@ fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
     };
     for (key, entry) in assignments.iter() {
         let cpus = &entry.cpus & &unused;
-        if !cpus.is_empty() {
-            unused -= &cpus;
+        unused -= &cpus;
+        // A pod that is still pulling its images has yet to use what it was given.
+        if !cpus.is_empty() && scene.pod(&key).is_none_or(|pod| pod.status.phase != Phase::Pending) {
             add(&subject_of(scene, &key), cpus, "kept for this container, which is not running");
         }
     }

@@ -52,6 +52,15 @@ fn a_finished_init_container_strands_only_the_cpus_that_nobody_reused() {
 }
 
 #[test]
+fn a_pod_that_has_yet_to_start_strands_nothing() {
+    for (phase, expected) in [("Pending", vec![]), ("Running", vec![Stranded])] {
+        let mut node = Node::new();
+        node.pod_with("cu", "2", |pod| pod["status"]["phase"] = json!(phase)).promise("cu", "4-5");
+        assert_eq!(node.wait(2 * WINDOW).active(), expected);
+    }
+}
+
+#[test]
 fn a_half_written_checkpoint_is_quiet() {
     let mut node = Node::new();
     node.assignments().shared = cpus("0-1,6-7");

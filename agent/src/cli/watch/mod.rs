@@ -2,6 +2,7 @@
 
 mod check;
 mod run;
+mod snapshot;
 
 use std::io;
 use std::process::ExitCode;
@@ -18,6 +19,10 @@ pub enum Command {
     ///
     /// Exits 1 for any violation, else 3 if anything is unknown or still settling, else 0.
     Check(Box<check::Args>),
+    /// Save the node view, with no secrets or environment values from pods
+    Snapshot(Box<snapshot::Save>),
+    /// Judge a saved node view; needs no privileges, and exits as `check` does
+    Replay(snapshot::Replay),
 }
 
 impl Command {
@@ -25,6 +30,8 @@ impl Command {
         match self {
             Self::Run(args) => args.run(),
             Self::Check(args) => args.run(),
+            Self::Snapshot(args) => args.run(),
+            Self::Replay(args) => args.run(),
         }
     }
 }

@@ -1,0 +1,66 @@
+//! `pinwarden snapshot` and `pinwarden replay`.
+
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use agent_engine::judge::Snapshot;
+use anyhow::Context;
+
+use super::check::{Watch, conclude};
+use crate::cli::flags::StateDir;
+use crate::cli::output::{self, Output};
+use crate::input::{self, InputError, SizeLimit};
+use crate::server::client::{self, Problem};
+
+const SNAPSHOT_LIMIT: SizeLimit = SizeLimit::mib(256);
+
+#[derive(clap::Args)]
+pub struct Save {
+    /// Where to save it [default: standard output]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    state_dir: StateDir,
+    /// A snapshot is JSON in either format.
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten, next_help_heading = "With no agent running, the node is watched as by `check`")]
+    watch: Watch,
+}
+
+impl Save {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let snapshot = match client::snapshot(&self.state_dir.path) {
+            Err(error) if matches!(error.problem, Problem::NoAgent) => self.watch.run()?.0.snapshot(),
+            answer => answer?,
+        };
+        let json = serde_json::to_string_pretty(&snapshot)? + "\n";
+        match self.file.as_deref().filter(|&path| path != Path::new("-")) {
+            Some(path) => save(path, &json).with_context(|| path.display().to_string())?,
+            None => output::print(&json)?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Readable by its owner only, since it names processes.
+fn save(path: &Path, json: &str) -> std::io::Result<()> {
+    std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(json.as_bytes())
+}
+
+#[derive(clap::Args)]
+pub struct Replay {
+    /// A file that `snapshot` saved, or - for standard input
+    file: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Replay {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let json = input::read_argument(&self.file, SNAPSHOT_LIMIT)?;
+        let snapshot = Snapshot::parse(&json).map_err(|error| InputError::invalid(&self.file, error))?;
+        conclude(&snapshot.replay(), self.output)
+    }
+}
