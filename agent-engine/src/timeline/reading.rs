@@ -98,7 +98,7 @@ impl Reading<'_, '_> {
             return Some(Hold { stage: ResizeStage::Gated, reason: Some(reason.into()), generation: None });
         }
         notice.map(|notice| Hold {
-            stage: ResizeStage::Deferred,
+            stage: notice.stage.unwrap_or(ResizeStage::Deferred),
             reason: Some(notice.message.clone()),
             generation: None,
         })

@@ -214,12 +214,13 @@ fn gates_and_refusals_hold_a_resize_under_manage_only() {
         assert!(node.step(&[(REQUEST, "4"), (GRANT, "4")]).story()[0].contains(expected), "{:?}", node.story());
     }
     let mut node = Node::new();
-    let notice = json!({"kind": FindingKind::ResizeRefused, "container": key(), "cpus": "", "message": "no room"});
+    let notice = json!({"kind": FindingKind::ResizeRefused, "container": key(), "cpus": "", "message": "no room",
+                        "stage": "infeasible"});
     node.notices.push(serde_json::from_value(notice).unwrap());
     node.set("/mode", json!(Mode::Manage)).step(&[(REQUEST, "4"), (GRANT, "4")]);
     assert_eq!(
         (node.story(), node.reason()),
-        (vec!["2>4 waiting: requested@1 allocated@1 deferred@1".into()], "no room".into())
+        (vec!["2>4 infeasible: requested@1 allocated@1 infeasible@1".into()], "no room".into())
     );
 }
 
