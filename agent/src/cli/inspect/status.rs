@@ -12,6 +12,7 @@ use super::story::{blindness, cpus, stories};
 use crate::cli::flags::StateDir;
 use crate::cli::output::{Format, Output};
 use crate::cli::table::table;
+use crate::clock;
 use crate::cpu_map::CpuMap;
 use crate::server::client;
 
@@ -47,17 +48,12 @@ impl Args {
         let start = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
         let mut answer = Ok(first);
         loop {
-            let status = answer.unwrap_or_else(|error: client::ClientError| Status {
-                at: crate::clock::now(),
-                blind: vec![error.to_string().into()],
-                ..Status::default()
-            });
-            let frame = match self.output.format {
-                Format::Json => serde_json::to_string(&status)?,
-                Format::Text if status.node.raw().is_empty() => {
-                    blindness(&status.blind).fold(start.into(), |a: String, b| a + &b)
+            let frame = match (self.output.format, answer) {
+                (Format::Json, answer) => serde_json::to_string(&answer.unwrap_or_else(|error| unanswered(&error)))?,
+                (Format::Text, Ok(status)) => format!("{start}{}\n", status_text(&status)),
+                (Format::Text, Err(error)) => {
+                    blindness(&unanswered(&error).blind).fold(start.to_owned(), |all, line| all + &line)
                 }
-                Format::Text => format!("{start}{}\n", status_text(&status)),
             };
             match writeln!(io::stdout(), "{frame}") {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
@@ -67,6 +63,11 @@ impl Args {
             answer = client::status(&self.state_dir.path);
         }
     }
+}
+
+/// What is known when the agent does not answer.
+pub fn unanswered(error: &client::ClientError) -> Status {
+    Status { at: clock::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }
 
 pub fn status_text(status: &Status) -> String {
@@ -87,7 +88,7 @@ pub fn status_text(status: &Status) -> String {
         lines.push(String::new());
         lines.extend(table([header].into_iter().chain(rows)));
     }
-    lines.extend(stories(&status.findings, status));
+    lines.extend(stories(&status.findings, status.at));
 
     let down = status.sources.iter().filter_map(|(source, state)| match state {
         SourceState::Down(reason) if !status.blind.iter().any(|shown| shown.raw().contains(reason.raw())) => {

@@ -1,7 +1,7 @@
 //! The pieces of text that `status` and `explain` share.
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::status::{Cause, Finding, Status};
+use agent_engine::status::{Cause, Finding};
 use agent_engine::text::Text;
 use agent_engine::time::{Timestamp, between, spoken};
 
@@ -19,15 +19,15 @@ pub fn blindness(reasons: &[Text]) -> impl Iterator<Item = String> {
 }
 
 /// One story for each incident and then one for the advisories outside any, each after a blank line.
-pub fn stories<'a>(findings: impl IntoIterator<Item = &'a Finding>, status: &Status) -> Vec<String> {
+pub fn stories<'a>(findings: impl IntoIterator<Item = &'a Finding>, now: Timestamp) -> Vec<String> {
     let mut findings: Vec<&Finding> = findings.into_iter().collect();
     findings.sort_by_key(|finding| (finding.incident.is_none(), finding.incident, finding.kind));
     let mut lines = Vec::new();
     for group in findings.chunk_by(|a, b| a.incident == b.incident) {
         lines.push(String::new());
         if group[0].incident.is_some() {
-            let opened = group.iter().map(|finding| finding.since).min().unwrap_or(status.at);
-            lines.push(format!("Incident {}", period(opened, None, status.at)));
+            let opened = group.iter().map(|finding| finding.since).min().unwrap_or(now);
+            lines.push(format!("Incident {}", period(opened, None, now)));
             lines.extend(story(group));
         } else {
             lines.push("Advisories".into());

@@ -8,17 +8,25 @@ use std::process::ExitCode;
 
 use agent_engine::ids::{Namespace, PodName};
 use agent_engine::ledger::{History, PromiseReport};
-use agent_engine::status::{ContainerStatus, Finding, FindingKind, Incident, Status, Subject, Verdict};
+use agent_engine::status::{
+    ContainerStatus, Finding, FindingKind, ForeignClass, Incident, Status, Subject, Tally, Verdict,
+};
 use agent_engine::text::Text;
-use agent_engine::time::Duration;
+use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::NodeView;
 use anyhow::bail;
 use serde::Serialize;
 
+use super::status::unanswered;
 use crate::cli::flags::{StateDir, parse_span};
 use crate::cli::output::Output;
+use crate::journal;
 use crate::server::client;
-use crate::{clock, journal};
+
+/// Every untuned node has some noise. Past a stall this long, or one part in this many of the promised CPUs' time,
+/// it could be the trouble, and the CPUs are not cleared.
+const NOISY_STALL: Duration = Duration::from_millis(10);
+const NOISY_PART: u128 = 100;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,6 +53,8 @@ enum Conclusion {
     Healed,
     /// Held, but throttled or with CPUs that its threads do not reach.
     Hindered,
+    /// Held, with enough noise to matter.
+    Noisy,
     Held,
     /// On the node, with no running container that has a promise.
     NoPromise,
@@ -56,9 +66,11 @@ struct Explanation {
     namespace: Namespace,
     pod: PodName,
     conclusion: Conclusion,
-    /// The node's status, cut down to this pod.
-    #[serde(flatten)]
-    status: Status,
+    at: Timestamp,
+    /// These three are as in the node's status, cut down to this pod.
+    blind: Vec<Text>,
+    containers: Vec<ContainerStatus>,
+    findings: Vec<Finding>,
     /// From the journal, within the period, oldest first; cut down to this pod's findings.
     past_incidents: Vec<Incident>,
     promises: Vec<PromiseReport>,
@@ -81,10 +93,7 @@ impl Args {
             Ok(answer) => answer,
             Err(error) if history.is_err() => return Err(error.into()),
             // The journal outlives the agent.
-            Err(error) => {
-                let blind = vec![error.to_string().into()];
-                (Status { at: clock::now(), blind, ..Status::default() }, NodeView::default())
-            }
+            Err(error) => (unanswered(&error), NodeView::default()),
         };
         self.output.show(&explain(self.pod, status, &view, history, self.since)?, text::as_text)?;
         Ok(ExitCode::SUCCESS)
@@ -115,6 +124,9 @@ fn explain(
         || !status.findings.is_empty();
     let conclusion = match conclude(&status.containers, &status.findings) {
         Some(Conclusion::Held) if !report.incidents.is_empty() => Conclusion::Healed,
+        Some(Conclusion::Held) if status.containers.iter().any(|one| is_noisy(one, &report.promises)) => {
+            Conclusion::Noisy
+        }
         Some(conclusion) => conclusion,
         None if !is_here && report.promises.is_empty() && report.incidents.is_empty() => {
             let because = status.blind.first().map(|reason| format!(" ({reason})")).unwrap_or_default();
@@ -127,7 +139,28 @@ fn explain(
         None => Conclusion::Gone,
     };
     let (past_incidents, promises) = (report.incidents, report.promises);
-    Ok(Explanation { namespace, pod, conclusion, status, past_incidents, promises, journal_error })
+    let Status { at, blind, containers, findings, .. } = status;
+    Ok(Explanation {
+        namespace,
+        pod,
+        conclusion,
+        at,
+        blind,
+        containers,
+        findings,
+        past_incidents,
+        promises,
+        journal_error,
+    })
+}
+
+fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
+    let mut noise = Tally::default();
+    let classes = container.effect.foreign.iter().filter(|(class, _)| **class != ForeignClass::Container);
+    classes.for_each(|(_, &tally)| noise.add(tally));
+    let own = promises.iter().filter(|promise| promise.subject == container.subject);
+    let held: u128 = own.map(|promise| promise.seconds.held.as_micros() * promise.cpus.len() as u128).sum();
+    noise.longest >= NOISY_STALL || (held > 0 && noise.time.as_micros() * NOISY_PART >= held)
 }
 
 /// The worst that can be said of the pod's running containers; `None` if none has a verdict.

@@ -28,7 +28,17 @@ fn the_cpus_are_cleared_only_on_evidence() {
 
     let mut unknown = held();
     unknown.containers[0].verdict = Verdict::Unknown;
+    let with_noise = |seconds: f64, longest: f64| {
+        let mut status = held();
+        let tally = json!({"seconds": seconds, "count": 9, "longest_seconds": longest});
+        status.containers[0].effect = serde_json::from_value(json!({"foreign": {"host": tally}})).unwrap();
+        status
+    };
+    let (_, text) = told(with_noise(0.01, 0.002), Ok(journal(&[])));
+    assert!(text.contains("not the CPUs") && text.contains("more than 2.0 ms"), "{text}");
     for (status, history, expected) in [
+        (with_noise(0.5, 0.002), Ok(journal(&[])), Conclusion::Noisy),
+        (with_noise(0.02, 0.02), Ok(journal(&[])), Conclusion::Noisy),
         (held(), Err("disk full".into()), Conclusion::Held),
         (unknown, Ok(journal(&[])), Conclusion::Unknown),
         (
@@ -44,7 +54,11 @@ fn the_cpus_are_cleared_only_on_evidence() {
 
 #[test]
 fn a_broken_pod_gets_cause_effect_resizes_and_next_step() {
-    let findings = vec![finding("cpuset_drift", "du-7", Some(1)), finding("escape", "other", Some(1))];
+    let findings = vec![
+        finding("cpuset_drift", "du-7", Some(1)),
+        finding("escape", "other", Some(1)),
+        finding("noise", "du-7", None),
+    ];
     let mut status = Status { findings, ..held() };
     let tally = json!({"seconds": 1.5, "count": 9, "longest_seconds": 0.25});
     let noise = json!({"kind": "interrupt", "name": "24 nvme0q1", "seconds": 0, "count": 70, "longest_seconds": 0});
@@ -66,7 +80,7 @@ fn a_broken_pod_gets_cause_effect_resizes_and_next_step() {
     ] {
         assert!(text.contains(expected), "{expected} in\n{text}");
     }
-    assert!(!text.contains("ran/other"));
+    assert!(!text.contains("ran/other") && !text.contains("mend noise"));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! One pod's story on one screen, with the answer first.
 
 use agent_engine::ledger::PromiseReport;
-use agent_engine::status::{ContainerStatus, Effect, Finding, MigrationScope, NoiseShare, Resize, Tally};
+use agent_engine::status::{ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseShare, Resize, Tally};
 use agent_engine::time::{Duration, between, spoken};
 
 use super::super::story::{blindness, cpus, field, first_few, period, stories, story};
@@ -12,15 +12,18 @@ const RESIZES_SHOWN: usize = 3;
 const INCIDENTS_SHOWN: usize = 3;
 
 pub fn as_text(explanation: &Explanation) -> String {
-    let status = &explanation.status;
-    let mut lines: Vec<String> = blindness(&status.blind).collect();
+    let mut lines: Vec<String> = blindness(&explanation.blind).collect();
     lines.push(format!("{}/{}: {}", explanation.namespace, explanation.pod, headline(explanation)));
     lines.extend(explanation.journal_error.iter().map(|error| format!("Earlier incidents are not known: {error}")));
-    lines.extend(status.containers.iter().flat_map(container));
-    lines.extend(stories(&status.findings, status));
+    lines.extend(explanation.containers.iter().flat_map(container));
+    // Noise is broken down above. Its advice would be a second next step, so it is given only where it is the point.
+    let is_aside = |finding: &Finding| {
+        finding.kind == FindingKind::Noise && finding.incident.is_none() && explanation.conclusion != Conclusion::Noisy
+    };
+    lines.extend(stories(explanation.findings.iter().filter(|finding| !is_aside(finding)), explanation.at));
 
     for incident in explanation.past_incidents.iter().rev().take(INCIDENTS_SHOWN) {
-        lines.push(format!("\nEarlier incident {}", period(incident.opened, incident.closed, status.at)));
+        lines.push(format!("\nEarlier incident {}", period(incident.opened, incident.closed, explanation.at)));
         let mut findings: Vec<&Finding> = incident.findings.iter().collect();
         findings.sort_by_key(|finding| finding.kind);
         lines.extend(story(&findings));
@@ -43,6 +46,7 @@ fn headline(explanation: &Explanation) -> String {
         Conclusion::Exempt => "the operator has exempted it, so its CPUs are not judged.",
         Conclusion::Healed => "its CPU promise holds now, but was broken earlier.",
         Conclusion::Hindered => "its CPU promise holds, but it does not get all that it asked for; see the advisories.",
+        Conclusion::Noisy => "its CPU promise holds, but the host uses its CPUs enough to matter; see the noise.",
         Conclusion::NoPromise => "no running container of it has exclusive CPUs, so there is no promise to break.",
         Conclusion::Gone => "it is no longer on this node.",
         Conclusion::Held => return all_clear(explanation),
@@ -50,7 +54,7 @@ fn headline(explanation: &Explanation) -> String {
     .into()
 }
 
-/// Clears the CPUs for as much time, and for stalls as long, as the evidence covers.
+/// Clears the CPUs only for the time that the journal covers.
 fn all_clear(explanation: &Explanation) -> String {
     let total = |part: fn(&PromiseReport) -> Duration| {
         explanation.promises.iter().map(part).fold(Duration::ZERO, Duration::saturating_add)
@@ -64,9 +68,9 @@ fn all_clear(explanation: &Explanation) -> String {
     } else {
         format!("it was not the CPUs while they were watched, but {} went unwatched.", spoken(unknown))
     }];
-    let stalls = explanation.status.containers.iter().map(|container| others(&container.effect).longest);
+    let stalls = explanation.containers.iter().map(|container| others(&container.effect).longest);
     if let Some(longest) = stalls.max().filter(|longest| !longest.is_zero()) {
-        sentences.push(format!("Other tasks can account for stalls of up to {}, and no longer.", spoken(longest)));
+        sentences.push(format!("No other task kept one of its CPUs for more than {}.", spoken(longest)));
     }
     sentences.push("If it is slow, look at memory, I/O, the network or the workload itself.".into());
     sentences.join("\n")
