@@ -137,7 +137,7 @@ fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
         let outcome = if let SourceState::Down(reason) = state { Err(reason) } else { Ok("can attach") };
         let check = Check::new(source.into(), outcome, UNKNOWN);
         // The others' reasons say what is lost.
-        let is_essential = source == Source::SchedulerProbes;
+        let is_essential = matches!(source, Source::SchedulerProbes | Source::LifecycleProbes);
         if is_essential { check } else { Check { result: check.result.min(Warning), consequence: None, ..check } }
     };
     sources.into_iter().map(check).collect()
