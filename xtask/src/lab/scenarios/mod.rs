@@ -5,6 +5,8 @@ mod chart;
 mod enforce;
 mod node;
 mod probes;
+mod sources;
+mod timeline;
 mod watch;
 
 use super::Scenario;
@@ -20,6 +22,8 @@ pub const LISTS: &[&[Scenario]] = &[
     watch::quiet::SCENARIOS,
     watch::outages::SCENARIOS,
     watch::agent::SCENARIOS,
+    sources::SCENARIOS,
+    timeline::SCENARIOS,
     admission::SCENARIOS,
     enforce::SCENARIOS,
     chart::SCENARIOS,

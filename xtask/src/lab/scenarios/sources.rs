@@ -1,0 +1,68 @@
+//! The readers of a real node, and the commands that show what they read.
+
+use agent_engine::status::{FindingKind, Verdict};
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::lab::{CHECKPOINT, Guest, Lab, Pod, Scenario, wait_until};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("sources-doctor", doctor),
+    Scenario::new("sources-explain", explain),
+    Scenario::new("sources-v1-doctor", doctor).on(Guest::CgroupV1),
+];
+
+fn doctor(lab: &Lab) -> Result<()> {
+    lab.run_all([Pod::exclusive("owner", 2, ""), Pod::shared("decoy", "--name kubelet")])?;
+    // Now the decoy is the oldest process with that name.
+    lab.restart_kubelet()?;
+    lab.start_agent("")?;
+    let text = tell(lab, "doctor", "doctor")?;
+    ensure!(text.contains("reserved CPUs 0;") && text.contains("cores: 6; NUMA nodes: 2"), "{text}");
+    let diagnosis: Value = lab.pinwarden_json("doctor")?;
+    ensure!(diagnosis["result"] == "ok", "{text}");
+
+    let decoded: Value = lab.pinwarden_json(&format!("checkpoint {CHECKPOINT}"))?;
+    ensure!(decoded["checksum"] == "valid" && decoded["assignments"][0]["container"] == "app", "{decoded}");
+    let astray = lab.pinwarden("doctor --kubelet-dir /etc --mode repair")?;
+    ensure!(astray.code == 1 && astray.stdout.contains("chart value kubeletDir"), "{}", astray.stdout);
+    Ok(())
+}
+
+fn explain(lab: &Lab) -> Result<()> {
+    let [owner, _] = lab.run_all([Pod::exclusive("owner", 2, "--threads 4 --duty 30"), Pod::shared("web", "")])?;
+    lab.start_agent("")?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    ensure!(conclusion(lab, "web")? == "no_promise" && lab.pinwarden("explain default/nobody")?.code == 2);
+    tell(lab, "explain default/owner", "held")?;
+
+    lab.write(&owner.file("cpuset.cpus"), "0-11")?;
+    lab.wait_for_finding("owner", FindingKind::Escape)?;
+    for (command, file) in [("explain default/owner", "broken"), ("status", "status")] {
+        let text = tell(lab, command, file)?;
+        ensure!(text.matches("Incident since").count() == 1 && text.contains("wrote \"0-11\""), "{text}");
+    }
+
+    lab.write(&owner.file("cpuset.cpus"), owner.cpus.to_string())?;
+    wait_until("the pod has healed", || Ok(conclusion(lab, "owner")? == "healed"))?;
+    lab.delete("owner")?;
+    wait_until("the pod is gone", || Ok(conclusion(lab, "owner")? == "gone"))?;
+    lab.stop_agent()?;
+    let text = tell(lab, "explain default/owner", "gone")?;
+    ensure!(
+        text.starts_with("CANNOT VERIFY") && text.contains("Earlier incident") && text.contains("lab-guest"),
+        "{text}"
+    );
+    Ok(())
+}
+
+fn conclusion(lab: &Lab, pod: &str) -> Result<Value> {
+    Ok(lab.pinwarden_json::<Value>(&format!("explain default/{pod}"))?["conclusion"].take())
+}
+
+/// A command's text, which is also kept with the logs.
+fn tell(lab: &Lab, command: &str, name: &str) -> Result<String> {
+    let text = lab.pinwarden(command)?.stdout;
+    std::fs::write(lab.logs().join(format!("{name}.txt")), &text)?;
+    Ok(text)
+}
