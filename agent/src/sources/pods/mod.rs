@@ -80,6 +80,8 @@ pub enum PodsError {
     Silent,
     #[error("the API server's answer cannot be read: {0}")]
     Garbled(Text),
+    #[error("the API server's answer is larger than the limit of {} MiB", .0 >> 20)]
+    TooLarge(u64),
     #[error("the API server no longer has the version being watched")]
     Expired,
 }
@@ -169,7 +171,7 @@ impl NodePods {
             let mut body = Vec::new();
             let answer = self.client.request_stream(request.map_err(kube::Error::BuildRequest)?).await?;
             pin!(answer.take(LIST_LIMIT)).read_to_end(&mut body).await?;
-            Ok::<_, PodsError>(body)
+            ensure_below(LIST_LIMIT, &body).map(|()| body)
         };
         let body = timeout(self.pace.patience, fetch).await.map_err(|_| PodsError::Silent)??;
         let list: List = serde_json::from_slice(&body).map_err(PodsError::garbled)?;
@@ -190,6 +192,7 @@ impl NodePods {
             if answer.as_mut().take(EVENT_LIMIT).read_until(b'\n', &mut line).await? == 0 {
                 return Ok(());
             }
+            ensure_below(EVENT_LIMIT, &line)?;
             let event: Event = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
             let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::garbled)?;
             let update = match event.kind {
@@ -204,6 +207,11 @@ impl NodePods {
             }
         }
     }
+}
+
+/// Reading stops at the limit, so an answer that reaches it was cut short.
+fn ensure_below(limit: u64, answer: &[u8]) -> Result<(), PodsError> {
+    if (answer.len() as u64) < limit { Ok(()) } else { Err(PodsError::TooLarge(limit)) }
 }
 
 async fn send(updates: &mpsc::Sender<PodUpdate>, update: PodUpdate) {

@@ -11,10 +11,9 @@ struct Server {
 }
 
 impl Server {
-    async fn start() -> Self {
+    async fn start(pace: Pace) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-        let pace = Pace { watch_seconds: 1, patience: Duration::from_secs(3), first_retry: Duration::ZERO, ..PACE };
         Self { listener, updates: watch_at(pace, config.try_into().unwrap(), &"node1".into()) }
     }
 
@@ -54,7 +53,7 @@ fn pod(uid: &str, cpu: &str) -> Value {
 
 #[tokio::test]
 async fn a_watch_that_ends_resumes_from_its_last_version_and_is_no_outage() {
-    let mut server = Server::start().await;
+    let mut server = Server::start(PACE).await;
     assert_eq!(server.sync(&[pod("a", "2"), pod("undecodable", "many")]).await, 1);
     let bookmark = json!({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "12"}}});
     server.answer("resourceVersion=10", 200, &[json!({"type": "MODIFIED", "object": pod("a", "4")}), bookmark]).await;
@@ -68,7 +67,7 @@ async fn a_watch_that_ends_resumes_from_its_last_version_and_is_no_outage() {
 
 #[tokio::test]
 async fn a_watch_that_hangs_is_down_until_the_next_list() {
-    let mut server = Server::start().await;
+    let mut server = Server::start(Pace { watch_seconds: 1, patience: Duration::from_secs(3), ..PACE }).await;
     server.sync(&[]).await;
     let _hanging = server.answer("watch=true", 200, &[]).await;
     assert_eq!(server.next().await, PodUpdate::Down(PodsError::Silent.to_string().into()));
@@ -77,7 +76,16 @@ async fn a_watch_that_hangs_is_down_until_the_next_list() {
 
 #[tokio::test]
 async fn a_refusal_says_what_to_allow() {
-    let mut server = Server::start().await;
+    let mut server = Server::start(PACE).await;
     server.answer("", 403, &[json!({"status": "Failure", "code": 403, "message": "pods is forbidden"})]).await;
     assert!(matches!(server.next().await, PodUpdate::Down(reason) if reason.raw().contains("list and watch pods")));
+}
+
+#[tokio::test]
+async fn an_endless_event_is_refused_at_the_limit() {
+    let mut server = Server::start(PACE).await;
+    server.sync(&[]).await;
+    let mut connection = server.answer("watch=true", 200, &[]).await;
+    while connection.write_all(&[b' '; 8192]).await.is_ok() {}
+    assert!(matches!(server.next().await, PodUpdate::Down(reason) if reason.raw().contains("limit of 16 MiB")));
 }
