@@ -1,7 +1,7 @@
 //! One log line for each incident and advisory. A fault that comes and goes is one incident, so it cannot flood the log.
 
 use agent_engine::alloc::Agreement;
-use agent_engine::status::{Change, Finding, FindingKind, Severity};
+use agent_engine::status::{Change, Finding, FindingKind, Severity, Status};
 
 use crate::metrics::PredictionResult;
 
@@ -29,6 +29,15 @@ pub fn changes(changes: &[Change]) {
             Change::BadAnnotation { pod, problem } => tracing::warn!("pod {}/{}: {problem}", pod.namespace, pod.pod),
             Change::ResizeReached { subject, stage, .. } => tracing::info!("resize of {subject}: {stage}"),
         }
+    }
+}
+
+pub fn blindness(before: Option<&Status>, status: &Status) {
+    let was_blind = before.is_some_and(|before| !before.blind.is_empty());
+    match status.blind.first() {
+        Some(reason) if !was_blind => tracing::warn!("no promise can be verified: {reason}"),
+        None if was_blind => tracing::info!("promises can be verified again"),
+        _ => {}
     }
 }
 

@@ -117,6 +117,7 @@ pub async fn agent(
             watcher.node.ask_witness();
         }
         log::changes(&changes);
+        log::blindness(publish.borrow().as_ref().map(|last: &Published| last.status.as_ref()), status);
         metrics.record(&changes);
         journal.record(status, &changes);
         events.record(view, &changes);
@@ -126,7 +127,8 @@ pub async fn agent(
         publish.send_replace(Some(published));
         tokio::select! {
             biased;
-            () = &mut stop => break, () = enforcer.woken() => {}
+            () = &mut stop => break,
+            () = enforcer.woken() => {}
             () = watcher.node.changed() => {}
         }
     }
