@@ -147,7 +147,7 @@ fn idle_cpus(scene: &Scene, owner: &Owner) -> Option<Evidence> {
     if idle.is_empty() || threads.queued < threads.interval.mul_f64(QUEUE_LENGTH) {
         return None;
     }
-    let why = if !idle.intersects(&threads.queued_masks) {
+    let why = if !threads.queued_masks.is_empty() && !idle.intersects(&threads.queued_masks) {
         format!("; the waiting threads' own masks allow only {}", threads.queued_masks)
     } else if idle.intersects(&scene.view.isolated) {
         "; the kernel does not balance load on isolated CPUs".to_owned()

@@ -81,7 +81,7 @@ impl Book {
                 }
                 continue;
             };
-            self.enter(slot, &evidence, since, scene.now, &mut changes);
+            self.enter(slot, &evidence, since, scene, &mut changes);
         }
         self.incidents.conclude(scene, |slot| self.entries.get(slot).map(|entry| &entry.finding), &mut changes);
         changes
@@ -100,15 +100,15 @@ impl Book {
         Some(if dates_back { scene.now } else { began })
     }
 
-    fn enter(&mut self, slot: Slot, evidence: &Evidence, since: Timestamp, now: Timestamp, changes: &mut Vec<Change>) {
+    fn enter(&mut self, slot: Slot, evidence: &Evidence, since: Timestamp, scene: &Scene, changes: &mut Vec<Change>) {
         let earlier = self.entries.remove(&slot).map(|entry| entry.finding);
         let mut finding = describe(evidence, earlier.as_ref(), since);
-        self.incidents.file(&mut finding, &evidence.roots, now);
+        self.incidents.file(&mut finding, &evidence.roots, scene);
         finding.next_step = next_step(finding.kind, finding.cause.as_ref()).into();
         if earlier.is_none() {
             changes.push(Change::FindingOpened(finding.clone()));
         }
-        self.entries.insert(slot, Entry { finding, last_seen: now });
+        self.entries.insert(slot, Entry { finding, last_seen: scene.now });
     }
 }
 

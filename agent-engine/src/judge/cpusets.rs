@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use super::evidence::{Dossier, Evidence, Root, named};
 use super::scene::{Member, Owner, Scene};
 use crate::cpuset::CpuSet;
+use crate::ids::ContainerKey;
+use crate::pod::ContainerRole;
 use crate::status::FindingKind::{CpuOffline, CpusetDrift, Overlap};
 
 pub(super) fn check(scene: &Scene, dossier: &mut Dossier) {
@@ -48,7 +50,7 @@ fn drift(scene: &Scene, member: &Member, owner: &Owner, dossier: &mut Dossier) {
         } else if container.configured == *promise {
             message.push_str("; its cpuset.cpus is right, so a cgroup above it is narrower");
         }
-        dossier.add(evidence(wrong, message).caused_by(track.causes(None)).after(track.patience()));
+        dossier.add(evidence(wrong, message).caused_by(track.blame()).after(track.patience()));
         return;
     }
     if !wrong.is_empty() {
@@ -119,14 +121,21 @@ fn victims<'s, 'a>(scene: &'s Scene<'a>, neighbour: &Member, claimed: &CpuSet) -
     let mut victims = BTreeMap::new();
     for cpu in claimed.iter() {
         for owner in scene.owners_of(cpu).filter(|owner| owner.is_judged() && owner.key != neighbour.key) {
-            // Kubelet deals one CPU to two containers of a pod on purpose: for the pod's pool, or to reuse an init
-            // container's, which can still be exiting.
-            let dealt_to_both =
-                owner.key.pod == neighbour.key.pod && neighbour.promise.is_some_and(|promise| promise.contains(cpu));
-            if !dealt_to_both {
+            if !(neighbour.promise.is_some_and(|promise| promise.contains(cpu)) && may_share(scene, owner, neighbour)) {
                 victims.entry(owner.id).or_insert_with(|| (owner, CpuSet::new())).1.insert(cpu);
             }
         }
     }
     victims.into_values().collect()
+}
+
+/// Kubelet deals one CPU to two containers of a pod on purpose: for the pod's pool, or to reuse an init container's,
+/// which can still be exiting.
+fn may_share(scene: &Scene, owner: &Owner, neighbour: &Member) -> bool {
+    let keys = [&owner.key, &neighbour.key];
+    let may_be_init = |key: &ContainerKey| {
+        scene.pod(key).is_none_or(|pod| matches!(pod.container(&key.container), Some((ContainerRole::Init, _))))
+    };
+    owner.key.pod == neighbour.key.pod
+        && (keys.into_iter().any(may_be_init) || keys.into_iter().all(|key| scene.is_in_pod_pool(key)))
 }

@@ -55,7 +55,8 @@ impl Effects {
             if let Some(record) =
                 scene.members.get(&migrations.container).and_then(|member| self.0.get_mut(&member.key))
             {
-                *record.effect.migrations.entry(migrations.scope).or_default() += migrations.count;
+                let count = record.effect.migrations.entry(migrations.scope).or_default();
+                *count = count.saturating_add(migrations.count);
             }
         }
         for owner in &scene.owners {
@@ -120,7 +121,8 @@ impl Record {
     }
 
     fn disturb(&mut self, cpu: Cpu, tally: Tally) {
-        *self.period_noise.entry(cpu).or_default() += tally.time;
+        let noise = self.period_noise.entry(cpu).or_default();
+        *noise = noise.saturating_add(tally.time);
         self.latest.0.insert(cpu);
         self.latest.1.add(tally);
     }

@@ -29,8 +29,10 @@ pub(super) enum Root {
     Writer(CgroupPath),
     /// The source of a noise that is over budget.
     Noise(Text),
-    /// Kubelet's own bookkeeping.
+    /// Kubelet's own bookkeeping. That can go wrong twice, so it joins only findings that come at about the same time.
     Checkpoint,
+    /// Kubelet's policy, which running pods do not follow when it changes.
+    Policy,
 }
 
 pub(super) struct Evidence {

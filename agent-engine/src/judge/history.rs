@@ -210,6 +210,11 @@ impl History {
             }
             promise.cpus = entry.cpus.clone();
         }
+        // A restarted workload has no threads on the CPUs that it lost.
+        let restarted = holder.is_some() && promise.holder.is_some() && promise.holder.as_ref() != holder;
+        if restarted && !promise.baseline.is_subset(&entry.cpus) {
+            promise.baseline = entry.cpus.clone();
+        }
         if let Some(stored) = &entry.baseline {
             promise.baseline.clone_from(stored);
         }

@@ -71,13 +71,16 @@ impl Incidents {
     }
 
     /// Puts a finding in the incident that it belongs to. A violation that belongs to none opens one.
-    pub fn file(&mut self, finding: &mut Finding, roots: &[Root], now: Timestamp) {
-        let slot = slot_of(finding);
+    pub fn file(&mut self, finding: &mut Finding, roots: &[Root], scene: &Scene) {
+        let (slot, now) = (slot_of(finding), scene.now);
+        let is_young = |open: &Open| after(open.incident.opened, scene.settle.saturating_mul(2)) >= finding.since;
+        let shares =
+            |open: &Open, root: &Root| open.roots.contains(root) && (*root != Root::Checkpoint || is_young(open));
         let has_slot = |open: &Open| open.incident.findings.iter().any(|member| slot_of(member) == slot);
         let own = self.open.iter().position(|open| Some(open.incident.id) == finding.incident);
-        let related = || self.open.iter().position(|open| roots.iter().any(|root| open.roots.contains(root)));
-        let resumed = || self.open.iter().position(|open| open.origin == Origin::EarlierRun && has_slot(open));
-        let index = match own.or_else(resumed).or_else(related) {
+        let related = || self.open.iter().position(|open| roots.iter().any(|root| shares(open, root)));
+        let again = || self.open.iter().position(has_slot);
+        let index = match own.or_else(related).or_else(again) {
             Some(index) => index,
             None if finding.severity == Severity::Violation => self.start(finding.since, now),
             None => {
@@ -156,7 +159,7 @@ impl Open {
         match findings.binary_search_by_key(&story_order(finding), story_order) {
             Ok(index) => {
                 let known = &findings[index];
-                // A writer that an earlier run saw is still the cause.
+                // A writer that was seen before a restart or a blind spell is still the cause.
                 if finding.cause.is_none() {
                     finding.cause.clone_from(&known.cause);
                     finding.other_causes.clone_from(&known.other_causes);

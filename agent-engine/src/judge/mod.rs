@@ -98,6 +98,8 @@ impl Judge {
             self.advisor.check_containers(&scene, &mut dossier);
             let charges = self.runs.check(&scene, &mut dossier);
             self.effects.charge(&scene, charges, &mut dossier);
+        } else {
+            self.runs.skip();
         }
         let changes = self.book.update(&scene, &mut dossier);
         let blind = self.sight.blind_spots(&scene);

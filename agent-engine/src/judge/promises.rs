@@ -28,7 +28,7 @@ fn unpinned(scene: &Scene, owner: &Owner) -> Evidence {
 
 fn size_mismatch(scene: &Scene, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
     let granted = scene.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
-    if scene.has_notice(&owner.key, ResizeRefused) {
+    if scene.has_notice(&owner.key, ResizeRefused) || scene.manage_is_paused() {
         return None;
     }
     let message =
@@ -66,5 +66,5 @@ fn misaligned(scene: &Scene, owner: &Owner) -> Option<Evidence> {
         scene.view.kubelet.as_ref()?,
     )?;
     let message = format!("its promise is {}, and {fault}", owner.promise);
-    Some(Evidence::new(Misaligned, &owner.subject, owner.promise.clone(), message))
+    Some(Evidence::new(Misaligned, &owner.subject, owner.promise.clone(), message).rooted(Root::Policy))
 }

@@ -54,6 +54,11 @@ struct Sorter<'s, 'a> {
 }
 
 impl RunLog {
+    /// For a view that is not judged: the joins in it are lost.
+    pub fn skip(&mut self) {
+        self.unexplained.clear();
+    }
+
     pub fn check(&mut self, scene: &Scene, dossier: &mut Dossier) -> Vec<Charge> {
         let (activity, now) = (&scene.view.activity, scene.now);
         self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
@@ -64,11 +69,16 @@ impl RunLog {
                 self.unexplained.push((now, run.clone()));
             }
         }
+        if activity.gap.is_some() {
+            // The join that explains them may be among what was lost, and the verdict is unknown already.
+            self.unexplained.clear();
+        }
         self.unexplained.retain(|(seen, run)| {
             let Occupant::Container(id) = &run.occupant else { return false };
             if self.joins.iter().any(|(_, join)| join.pid == run.pid && join.container == *id) {
                 sorter.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"processes joining containers".into());
             } else if after(*seen, JOIN_LAG) > now {
+                sorter.hold_open(run, id);
                 return true;
             } else if let Some(member) = scene.members.get(id) {
                 // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
@@ -122,9 +132,12 @@ impl Sorter<'_, '_> {
         };
         let track = member.track;
         let lapse = track.lapses.iter().find(|lapse| lapse.cpus.contains(run.cpu));
+        // A task that is exiting keeps its old CPUs for a while after its cpuset has changed.
+        let could_lag =
+            track.reach.contains(run.cpu) || track.changed.is_some_and(|at| after(at, self.scene.settle) > from);
         let reason = if let Some(lapse) = lapse.filter(|_| !member.container.effective.contains(run.cpu)) {
             Reason::Cpuset(track.causes(lapse.cause.as_ref()))
-        } else if member.settling(self.scene, from).contains(run.cpu) {
+        } else if could_lag && member.settling(self.scene, from).contains(run.cpu) {
             Reason::Settling
         } else if track.reach.contains(run.cpu) && !track.awaits_writer {
             Reason::Cpuset(track.blame())
@@ -133,6 +146,16 @@ impl Sorter<'_, '_> {
         };
         self.offence(run, member, &reason);
         true
+    }
+
+    /// A run that is not explained yet is no violation, and the promises that it touches are not held either.
+    fn hold_open(&mut self, run: &Run, id: &ContainerId) {
+        let scene = self.scene;
+        let own = scene.members.get(id).and_then(|member| scene.as_owner(member));
+        for owner in own.into_iter().chain(scene.owners_of(run.cpu)) {
+            self.dossier
+                .settle(owner, || format!("task {} ran on CPU {}, and why is not known yet", run.comm, run.cpu));
+        }
     }
 
     fn noise(&mut self, run: &Run, class: ForeignClass, kind: NoiseKind, name: &Text) {
@@ -164,7 +187,9 @@ impl Sorter<'_, '_> {
         let task = &run.comm;
         let (how, causes) = match reason {
             _ if !owner.is_judged() => return,
-            Reason::Settling => return,
+            Reason::Settling => {
+                return self.dossier.settle(owner, || format!("{} has just run on CPU {}", offender.subject, run.cpu));
+            }
             Reason::Cpuset(causes) => (String::new(), causes.clone()),
             Reason::DespiteCpuset => (format!(", though its cpuset is {}", offender.container.effective), Vec::new()),
             Reason::MovedTo(cgroup, mover) => {

@@ -174,6 +174,11 @@ impl<'a> Scene<'a> {
         member.owner.map(|index| &self.owners[index])
     }
 
+    /// Without the pods, `manage` can neither carry out a resize nor say that it refuses one.
+    pub fn manage_is_paused(&self) -> bool {
+        self.view.mode == Mode::Manage && !self.view.is_up(Source::Pods)
+    }
+
     /// Whether enforcement has reported this itself.
     pub fn has_notice(&self, key: &ContainerKey, kind: FindingKind) -> bool {
         self.view.notices.iter().any(|notice| notice.kind == kind && notice.container.as_ref() == Some(key))

@@ -74,9 +74,12 @@ pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
     if let Some(cpus) = dispute(scene, scene.members.get(owner.id)?) {
         return Some(disagreement(cpus));
     }
+    let granted = scene.view.granted(&owner.key);
+    if scene.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {
+        return Some("manage cannot decide its resize while the API server is away".into());
+    }
     let expected = scene.view.sources.contains_key(&Source::Pods) && !scene.view.is_up(Source::Pods);
-    (expected && scene.view.granted(&owner.key).is_none())
-        .then(|| "what kubelet granted is not known while the API server is away".into())
+    (expected && granted.is_none()).then(|| "what kubelet granted is not known while the API server is away".into())
 }
 
 pub(super) fn standing(scene: &Scene, member: &Member) -> Standing {

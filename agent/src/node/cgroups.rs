@@ -138,7 +138,7 @@ impl Cgroups {
         let target = self.tree.get(cgroup)?;
         let is_container = matches!(&target.place, Place::Container { root, .. } if *root == target.path);
         let applied = match file.raw() {
-            "cpuset.cpus" if is_container => self.applied(&target.path, writer.value.as_ref(), parents),
+            "cpuset.cpus" if is_container => self.applied(cgroup, writer.value.as_ref(), parents),
             "cpuset.cpus" => None,
             "cgroup.subtree_control" if !is_container && writer.value.as_ref()?.raw().contains("-cpuset") => None,
             _ => return None,
@@ -147,12 +147,15 @@ impl Cgroups {
     }
 
     /// What the kernel makes of a value. On cgroup v2, one that shares nothing with the parent's gives all of those.
-    fn applied(&self, path: &CgroupPath, value: Option<&Text>, parents: &mut Parents) -> Option<CpuSet> {
+    fn applied(&self, cgroup: CgroupId, value: Option<&Text>, parents: &mut Parents) -> Option<CpuSet> {
         let value: CpuSet = value?.raw().parse().ok()?;
+        let known = &self.containers.get(self.tree.container(cgroup)?)?.container;
+        // If it is a partition, the CPUs that it has are missing from its parent's set.
+        let (kept, path) = (&value & &known.effective, &known.cgroup);
         let parent =
             parents.entry(cgroup_path::parent(path)?).or_insert_with_key(|parent| self.cgroupfs.effective(parent).ok());
         let parent = parent.as_ref()?;
-        let common = Some(&value & parent).filter(|common| !common.is_empty());
+        let common = Some(&(&value & parent) | &kept).filter(|common| !common.is_empty());
         common.or_else(|| (self.cgroupfs.version() == Version::V2).then(|| parent.clone()))
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use agent_engine::cgroup_path::Place;
+use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp, after};
@@ -78,6 +79,15 @@ impl Containers {
 
     pub fn touch_all(&mut self) {
         self.stale.extend(self.all.keys().cloned());
+    }
+
+    pub fn touch_those_on(&mut self, cpus: &CpuSet) {
+        let is_on = |container: &Container| {
+            container.subject().is_some()
+                && container.lifecycle == Lifecycle::Running
+                && container.effective.intersects(cpus)
+        };
+        self.stale.extend(self.all.iter().filter(|(_, tracked)| is_on(&tracked.container)).map(|(id, _)| id.clone()));
     }
 
     /// Touches the next few containers, so that all are read again once in `rounds` calls.
@@ -185,6 +195,7 @@ impl Tracked {
         };
         let children: Vec<_> =
             tree.below(path).take(CHILDREN_LISTED).filter_map(|(_, below)| child(&below.path)).collect();
+        let effective = with_partitions(&configured, effective, &children);
         // Last, so that a cpuset read after the container has gone is never judged.
         let populated = cgroupfs.populated(path)?;
         let known = &self.container;
@@ -210,6 +221,44 @@ impl Tracked {
         } else {
             self.exited = Some(now);
             container.lifecycle = Lifecycle::Exited;
+        }
+    }
+}
+
+/// A child that is a partition, as CRI-O makes to turn load balancing off, takes its CPUs out of the container's own
+/// effective set. If that leaves none, the kernel shows the parent's there, where no task can be.
+fn with_partitions(configured: &CpuSet, effective: CpuSet, children: &[ChildCgroup]) -> CpuSet {
+    let taken: CpuSet =
+        children.iter().map(|child| &child.effective).filter(|cpus| !cpus.intersects(&effective)).collect();
+    if taken.is_empty() {
+        effective
+    } else if configured.is_subset(&taken) && !configured.is_empty() {
+        taken
+    } else {
+        &effective | &taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_childs_partition_is_still_the_containers() {
+        let cpus = |list: &str| list.parse::<CpuSet>().unwrap();
+        for (configured, shown, child, expected) in [
+            ("2-3", "2-3", "2", "2-3"),
+            ("2-3", "3", "2", "2-3"),
+            ("2-3", "0-1,4-7", "2-3", "2-3"),
+            ("0-7", "0-1,4-7", "2-3", "0-7"),
+            ("", "0-1,4-7", "2-3", "0-7"),
+        ] {
+            let children = [ChildCgroup { cgroup: "/child".into(), effective: cpus(child) }];
+            assert_eq!(
+                with_partitions(&cpus(configured), cpus(shown), &children),
+                cpus(expected),
+                "{configured} {shown}"
+            );
         }
     }
 }

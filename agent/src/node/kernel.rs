@@ -75,6 +75,11 @@ impl Kernel {
             unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }.ok()
         });
         let strays = Strays::new(flags.proc_root.clone());
+        if view.is_up(Source::LifecycleProbes) && !strays.can_see() {
+            let reason = "other processes' namespaces cannot be read, so a task moved out of its container would go \
+                unseen; run in the host's PID namespace, with CAP_SYS_PTRACE";
+            health::set(view, Source::LifecycleProbes, SourceState::Down(reason.into()));
+        }
         let mut kernel = Self {
             cgroups: Cgroups {
                 cgroupfs,
@@ -163,6 +168,8 @@ impl Kernel {
         if self.tick.is_due(TICK, now) {
             tree.sweep(now);
             containers.touch_some(REREAD_TICKS);
+            // No event tells that a container has exited while its cgroup stays, so a suspect is always read afresh.
+            containers.touch_those_on(&owners.values().map(|owner| &owner.cpus).collect());
             for id in owners.keys() {
                 containers.touch(id);
             }

@@ -88,10 +88,9 @@ impl Node {
             owners: BTreeMap::new(),
             refreshed: None,
         };
-        // Leave the promised CPUs before the heavy work of starting.
         node.refresh_topology();
         node.kubelet.refresh(&mut node.view, clock::now());
-        node.view.assignments.clone_from(&node.kubelet.assignments);
+        node.take_promises(None);
         node.keep_off_promises();
         node.names.sync(SYNC_PATIENCE).await;
         node
@@ -129,6 +128,11 @@ impl Node {
         settings: &Settings,
         enforcement: Option<&dyn Enforcement>,
     ) -> (Arc<NodeView>, Timestamp) {
+        if self.refreshed.is_none() {
+            // Attaching the probes is the heaviest thing that the agent does.
+            self.take_promises(enforcement);
+            self.keep_off_promises();
+        }
         self.open_kernel();
         let began = clock::now();
         let previous = self.refreshed.replace((began, Instant::now())).map(|(at, _)| at);

@@ -34,6 +34,11 @@ impl Strays {
         Self { proc_root, host, anchors: BTreeMap::new(), tasks: BTreeMap::new() }
     }
 
+    /// Whether tasks' namespaces can be read at all.
+    pub fn can_see(&self) -> bool {
+        self.host.is_some()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.tasks.is_empty()
     }

@@ -1,8 +1,11 @@
 //! Drift, overlap, hotplug and the settle window.
 
+use serde_json::json;
+
 use super::node::*;
 use crate::judge::Settings;
-use crate::view::{CpusetWrite, Lifecycle, Source, SourceState};
+use crate::status::Subject;
+use crate::view::{Assignment, CpusetWrite, Identity, Lifecycle, Source, SourceState};
 
 #[test]
 fn a_write_breaks_the_promise_and_restoring_it_mends_it() {
@@ -72,7 +75,7 @@ fn a_new_promise_settles_until_the_neighbours_leave() {
     let mut node = Node::new();
     node.pod("cu", "2").promise("cu", "4-5").wait(1).start("cu", "4-5").run("web", 4).wait(10);
     assert_eq!((node.verdict("cu"), node.verdict("du")), (Some(Settling), Some(Held)));
-    node.run("web", 4).write("web", "0-1,6-7", "runc").wait(1);
+    node.run("web", 4).write("web", "0-1,6-7", "runc").wait(2);
     assert_eq!(node.verdict("cu"), Some(Held));
     node.assert_quiet();
 }
@@ -160,6 +163,32 @@ fn two_promises_of_one_cpu_overlap() {
     let mut node = Node::new();
     node.pod("cu", "1").promise("cu", "3").start("cu", "3").wait(WINDOW + 1);
     assert_eq!((node.verdict("du"), node.verdict("cu")), (Some(Broken), Some(Broken)));
+}
+
+#[test]
+fn containers_of_one_pod_may_share_a_cpu_only_if_one_is_an_init_container() {
+    for (restart_policy, expected) in [(json!(null), Held), (json!("Always"), Broken)] {
+        let mut node = Node::new();
+        node.pod_with("du", "2", |pod| {
+            pod["spec"]["initContainers"] = json!([{"name": "first", "restartPolicy": restart_policy}])
+        });
+        node.assignments()
+            .containers
+            .get_mut("du")
+            .unwrap()
+            .insert("first".into(), Assignment { cpus: cpus("2"), baseline: None });
+        let first = node.start("first", "2").container("first");
+        (first.pod, first.identity) =
+            ("du".into(), Identity::Named(Subject { container: "first".into(), ..subject("du") }));
+        assert_eq!(node.wait(WINDOW + 1).verdict("du"), Some(expected));
+    }
+}
+
+#[test]
+fn an_owners_stale_cpuset_is_not_its_last_writers_fault() {
+    let mut node = Node::new();
+    node.write("du", "2-3", "runc").wait(1).pod("du", "4").promise("du", "2-5").wait(WINDOW + 1);
+    assert_eq!(node.writer(CpusetDrift), None);
 }
 
 #[test]

@@ -54,6 +54,21 @@ fn two_controllers_taking_turns_are_one_incident_that_names_both() {
 }
 
 #[test]
+fn a_standing_fault_does_not_swallow_a_later_one() {
+    let mut node = Node::new();
+    node.pod("cu", "2").start("cu", "0-1,4-7").wait(10 * WINDOW).view.topology.cpus.remove(3);
+    assert_eq!((node.wait(1).violations(), opened(&node)), (vec![Unpinned, CpuOffline], 2));
+}
+
+#[test]
+fn a_fault_that_blindness_hid_for_a_moment_is_the_same_incident() {
+    let mut node = Node::new();
+    let assignments = node.pod("du", "4").wait(WINDOW + 1).view.assignments.take();
+    node.wait(1).view.assignments = assignments;
+    assert_eq!((node.wait(WINDOW + 1).active(), opened(&node)), (vec![SizeMismatch], 1));
+}
+
+#[test]
 fn an_incident_goes_on_after_a_restart_with_its_writer() {
     let mut node = Node::new();
     node.write("du", "0-7", "tuned").wait(1);

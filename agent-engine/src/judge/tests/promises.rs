@@ -59,6 +59,9 @@ fn a_shrink_that_gives_up_the_baseline_is_caught() {
     resize(&mut node, "4", "2-5");
     resize(&mut node, "2", "4-5");
     assert_eq!((node.violations(), &node.finding(BaselineLost).cpus), (vec![BaselineLost], &cpus("2-3")));
+    let restarted = node.view.containers.remove("du").unwrap();
+    node.view.containers.insert("du-again".into(), restarted);
+    assert_eq!(node.wait(1).verdict("du"), Some(Held));
 }
 
 #[test]

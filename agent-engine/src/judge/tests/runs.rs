@@ -56,10 +56,24 @@ fn what_runs_while_a_container_starts_is_noise() {
 fn a_run_that_the_cpuset_forbids_is_an_escape_unless_the_task_was_joining() {
     for (joiner, expected) in [(TASK.0, vec![]), (TASK.0 + 1, vec![Escape])] {
         let mut node = Node::new();
-        node.run("du", 5).wait(1);
+        assert_eq!(node.run("du", 5).wait(1).verdict("du"), Some(Settling));
         node.view.activity.joins.push(Join { container: "du".into(), pid: crate::ids::Pid(joiner) });
         assert_eq!(node.wait(3).violations(), expected);
     }
+}
+
+#[test]
+fn a_window_excuses_only_what_a_cpuset_allowed() {
+    let mut node = Node::unseen(Settings::default());
+    node.assignments().modified = node.now;
+    assert_eq!(node.run("du", 5).wait(4).violations(), [Escape]);
+}
+
+#[test]
+fn a_run_is_not_held_against_anyone_if_its_join_may_have_been_lost() {
+    let mut node = Node::new();
+    node.run("du", 5).wait(1).view.activity.gap = Some("events were lost".into());
+    node.assert_quiet();
 }
 
 #[test]
