@@ -46,6 +46,16 @@ macro_rules! shared_words {
                 unsafe { self.0.get().write_volatile(value) }
             }
 
+            /// Reads and clears it, in two steps. A word that is zero is not written, which spares its cache line.
+            #[inline]
+            pub fn take(&self) -> $word {
+                let value = self.get();
+                if value != 0 {
+                    self.set(0);
+                }
+                value
+            }
+
             #[inline]
             pub fn as_ptr(&self) -> *mut $word {
                 self.0.get()

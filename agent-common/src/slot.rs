@@ -5,9 +5,10 @@
 //! progress: from then on it does that turn's accounting, and the probe only says when the turn ended. Each turn
 //! is charged by exactly one side.
 
-use crate::{Comm, RunKey, Shared};
+use crate::{Comm, RunKey, RunTotal, Shared};
 
 const MEMO_BITS: u32 = 3;
+const TALLY_BITS: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -30,11 +31,12 @@ pub trait Kernel {
     /// Whether the owner of `cgroup` has `cpu`, if there is an owner.
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
     fn incoming_comm(&self) -> Comm;
-    /// Adds a stretch of the outgoing task to one half of the double buffer.
-    fn charge(&self, half: u32, key: &RunKey, tgid: u32, nanos: u64);
+    fn outgoing_comm(&self) -> Comm;
+    /// Adds a stretch for which the slot has no room to the hash map of that half of the double buffer.
+    fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal);
 }
 
-/// Four cache lines: the turn in progress, what user space writes, and two of remembered verdicts.
+/// In whole cache lines: the turn in progress, what user space writes, remembered verdicts, and closed stretches.
 #[derive(Default)]
 #[repr(C)]
 pub struct Slot {
@@ -65,12 +67,45 @@ pub struct Slot {
     /// The half of the double buffer that takes closed stretches.
     pub half: Shared<u32>,
     pub numa_node: Shared<u32>,
-    padding: [u32; 5],
+    /// By half: non-zero if the hash map has stretches from this CPU.
+    spilled: [Shared<u32>; 2],
+    padding: [u32; 3],
 
     memos: [Memo; 1 << MEMO_BITS],
+    /// By half.
+    tallies: [[Tally; 1 << TALLY_BITS]; 2],
 }
 
-const _: () = assert!(size_of::<Slot>() == 256);
+const _: () = assert!(size_of::<Slot>() == 12 * 64);
+
+/// The closed stretches of one key on this CPU. It is free while `count` is zero.
+#[derive(Default)]
+#[repr(C)]
+struct Tally {
+    cgroup: Shared<u64>,
+    home: Shared<u64>,
+    kernel_thread: Shared<u32>,
+    tgid: Shared<u32>,
+    count: Shared<u64>,
+    nanos: Shared<u64>,
+    longest: Shared<u64>,
+    comm: [Shared<u64>; 2],
+}
+
+impl Tally {
+    #[inline]
+    fn key(&self, cpu: u32) -> RunKey {
+        RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
+    }
+}
+
+/// Fibonacci hashing: cgroup IDs advance in even strides, so their low bits would collide.
+#[inline]
+fn spread(value: u64, bits: u32) -> usize {
+    #[expect(clippy::cast_possible_truncation, reason = "only a few bits are left")]
+    let index = (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - bits)) as usize;
+    index
+}
 
 /// A recent verdict on this CPU, which saves the look-up in a hash map.
 #[derive(Default)]
@@ -130,9 +165,45 @@ impl Slot {
             self.ended_at.set(now);
             self.ended_claim.set(switching);
         } else {
-            kernel.charge(self.half.get(), &self.key(cpu), self.tgid.get(), now.saturating_sub(since));
+            self.charge(&self.key(cpu), now.saturating_sub(since), kernel);
         }
         Some(now)
+    }
+
+    #[inline]
+    fn charge(&self, key: &RunKey, nanos: u64, kernel: &impl Kernel) {
+        let (half, comm) = (self.half.get() as usize & 1, kernel.outgoing_comm());
+        let tally = &self.tallies[half][spread(key.cgroup ^ u64::from(key.kernel_thread), TALLY_BITS)];
+        let count = tally.count.get();
+        if count == 0 {
+            tally.cgroup.set(key.cgroup);
+            tally.home.set(key.home);
+            tally.kernel_thread.set(key.kernel_thread);
+        } else if tally.key(key.cpu) != *key {
+            self.spilled[half].set(1);
+            kernel.spill(half, key, &RunTotal { nanos, count: 1, longest: nanos, comm, tgid: self.tgid.get().into() });
+            return;
+        }
+        tally.count.set(count.wrapping_add(1));
+        tally.nanos.set(tally.nanos.get().wrapping_add(nanos));
+        tally.longest.set(tally.longest.get().max(nanos));
+        tally.tgid.set(self.tgid.get());
+        tally.comm[0].set(comm[0]);
+        tally.comm[1].set(comm[1]);
+    }
+
+    /// Empties the half that the probe is not filling.
+    pub fn take_closed(&self, half: usize, cpu: u32) -> impl Iterator<Item = (RunKey, RunTotal)> {
+        self.tallies[half].iter().filter(|tally| tally.count.get() != 0).map(move |tally| {
+            let [count, nanos, longest] = [&tally.count, &tally.nanos, &tally.longest].map(Shared::<u64>::take);
+            let comm = [tally.comm[0].get(), tally.comm[1].get()];
+            (tally.key(cpu), RunTotal { nanos, count, longest, comm, tgid: tally.tgid.get().into() })
+        })
+    }
+
+    /// Whether that half's hash map needs emptying too.
+    pub fn take_spilled(&self, half: usize) -> bool {
+        self.spilled[half].take() != 0
     }
 
     #[inline]
@@ -140,8 +211,7 @@ impl Slot {
         // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
         let generation = self.generation.get();
         self.judged.set(generation);
-        // Fibonacci hashing: cgroup IDs advance in even strides, so their low bits would collide.
-        let memo = &self.memos[(cgroup.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - MEMO_BITS)) as usize];
+        let memo = &self.memos[spread(cgroup, MEMO_BITS)];
         if memo.cgroup.get() == cgroup && memo.generation.get() == generation {
             return memo.offends.get() != 0;
         }

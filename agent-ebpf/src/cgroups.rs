@@ -4,7 +4,7 @@ use agent_common::{EventTag, Field, Ownership};
 use aya_ebpf::bindings::BPF_ANY;
 use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::{btf_tracepoint, fexit, map};
-use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::maps::Array;
 use aya_ebpf::programs::{BtfTracePointContext, FExitContext};
 use aya_log_ebpf::warn;
 
@@ -15,9 +15,9 @@ use crate::maps::{self, OWNERS, STARTING};
 /// The size of the buffer in which the kernel gives tracepoints a cgroup's path.
 const PATH_BYTES: u32 = 1024;
 
-/// Only its length is used: the one way to measure a kernel string is to copy it.
+/// Never read, so all CPUs can share it: the one way to measure a kernel string is to copy it.
 #[map]
-static PATH: PerCpuArray<[u8; PATH_BYTES as usize]> = PerCpuArray::with_max_entries(1, 0);
+static PATH: Array<[u8; PATH_BYTES as usize]> = Array::with_max_entries(1, 0);
 
 /// Copies a string and returns its length.
 fn copy_string<const SIZE: usize>(from: Untyped, to: *mut [u8; SIZE]) -> u64 {

@@ -25,7 +25,7 @@ pub static FOLLOWED: HashMap<u32, u64> = HashMap::with_max_entries(MAP_ENTRIES, 
 /// Cgroups made since the probes were attached, in which no workload has started.
 #[map]
 pub static STARTING: HashMap<u64, u8> = HashMap::with_max_entries(MAP_ENTRIES, 0);
-/// A double buffer: the probe fills one half while user space empties the other.
+/// What the slots have no room for. The probe fills one half while user space empties the other.
 #[map]
 pub static RUNS_0: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENTRIES, 0);
 #[map]

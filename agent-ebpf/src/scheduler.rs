@@ -37,12 +37,15 @@ impl Kernel for Switch {
         self.incoming.comm()
     }
 
-    fn charge(&self, half: u32, key: &RunKey, tgid: u32, nanos: u64) {
-        let stretch = RunTotal { nanos, count: 1, longest: nanos, comm: self.outgoing.comm(), tgid: tgid.into() };
+    fn outgoing_comm(&self) -> Comm {
+        self.outgoing.comm()
+    }
+
+    fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal) {
         let runs = if half == 0 { &RUNS_0 } else { &RUNS_1 };
         if let Some(total) = runs.get_ptr_mut(key) {
             // SAFETY: the key holds this CPU's number, and user space keeps to the other half.
-            unsafe { &mut *total }.add(&stretch);
+            unsafe { &mut *total }.add(stretch);
         } else if runs.insert(key, stretch, BPF_NOEXIST.into()).is_err() {
             maps::count_loss(|signals| &signals.runs_full);
         }

@@ -93,7 +93,7 @@ pub struct Probes {
     programs: Programs,
     slots: Mapped<Slot>,
     runs: [Table<RunKey, RunTotal>; 2],
-    /// The half of `runs` that the probe is filling.
+    /// The half of the double buffer, in `slots` and `runs`, that the probe is filling.
     half: u32,
     owners: Owners,
     turns: Turns,
@@ -154,13 +154,8 @@ impl Probes {
         }
         // This also waits out any switch that is still charging the filled half.
         self.settle(&turns::Sightings::new());
-        let open = self.turns.take_charges();
-        let closed = self.runs[filled as usize].drain().unwrap_or_else(|error| {
-            self.losses.note_failure("read the probes' counters", &error);
-            Vec::new()
-        });
-        let mut totals: BTreeMap<_, _> = closed.into_iter().collect();
-        for (key, total) in open {
+        let mut totals = self.take_closed(filled as usize);
+        for (key, total) in self.turns.take_charges() {
             totals.entry(key).or_default().add(&total);
         }
         Collected {
@@ -193,6 +188,18 @@ impl Probes {
     /// Totals since the probes were attached.
     pub fn drops(&self) -> BTreeMap<DropReason, u64> {
         self.losses.totals()
+    }
+
+    fn take_closed(&mut self, half: usize) -> BTreeMap<RunKey, RunTotal> {
+        let mut totals: BTreeMap<_, _> =
+            (0..).zip(self.slots.iter()).flat_map(|(cpu, slot)| slot.take_closed(half, cpu)).collect();
+        if self.slots.iter().filter(|slot| slot.take_spilled(half)).count() > 0 {
+            match self.runs[half].drain() {
+                Ok(spilled) => spilled.iter().for_each(|(key, total)| totals.entry(*key).or_default().add(total)),
+                Err(error) => self.losses.note_failure("read the probes' counters", &error),
+            }
+        }
+        totals
     }
 
     /// Asks the kernel what each CPU is running, for the tasks that no switch has told us about.

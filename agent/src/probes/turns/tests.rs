@@ -8,7 +8,8 @@ use proptest::prelude::*;
 
 use super::*;
 
-const CGROUPS: u64 = 3;
+/// More than a slot has tallies for.
+const CGROUPS: u64 = 5;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -30,7 +31,7 @@ struct Machine {
     clock_reads: Cell<u32>,
     owner: Cell<Option<u64>>,
     running: Cell<Task>,
-    closed: RefCell<Charges>,
+    spilled: RefCell<Charges>,
     /// Happens when user space next reads the clock.
     pending_switch: Cell<Option<Task>>,
 }
@@ -66,8 +67,12 @@ impl Kernel for Machine {
         Comm::default()
     }
 
-    fn charge(&self, _: u32, key: &RunKey, _: u32, nanos: u64) {
-        self.closed.borrow_mut().entry(*key).or_default().add(&RunTotal { nanos, count: 1, ..RunTotal::default() });
+    fn outgoing_comm(&self) -> Comm {
+        Comm::default()
+    }
+
+    fn spill(&self, _: usize, key: &RunKey, stretch: &RunTotal) {
+        self.spilled.borrow_mut().entry(*key).or_default().add(stretch);
     }
 }
 
@@ -133,7 +138,9 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
     }
     settle(false);
     let mut charged = BTreeMap::new();
-    for (key, total) in turns.take_charges().into_iter().chain(machine.closed.take()) {
+    for (key, total) in
+        turns.take_charges().into_iter().chain(machine.slot.take_closed(0, 0)).chain(machine.spilled.take())
+    {
         *charged.entry(key.cgroup).or_default() += total.nanos;
     }
     charged.retain(|_, nanos| *nanos > 0);

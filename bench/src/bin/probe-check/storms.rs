@@ -50,7 +50,7 @@ fn a_full_ring_counts_every_loss_and_spares_the_totals(rig: &mut Rig) -> Result<
 
 fn a_full_map_of_runs_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     let (own, cpu) = (rig.top.child("own")?, rig.near[0]);
-    let crowd = (0..=SMALL).map(|number| rig.top.child(&number.to_string())).collect::<Result<Vec<_>>>()?;
+    let crowd = (0..2 * SMALL).map(|number| rig.top.child(&number.to_string())).collect::<Result<Vec<_>>>()?;
     let mut probes = Probes::attach_with_capacity(&probe_setup(), SMALL)?;
     promise(&mut probes, &own, &[cpu]);
     for cgroup in &crowd {
