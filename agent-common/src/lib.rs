@@ -10,7 +10,7 @@ mod slot;
 use core::cell::UnsafeCell;
 
 pub use self::event::{EventHeader, EventTag, LONG_TEXT};
-pub use self::offsets::{Field, Offsets};
+pub use self::offsets::{CGROUP_V1, Constants, Field, PLACEHOLDER};
 pub use self::slot::{Kernel, Slot, Task};
 
 /// The most owners at a time.

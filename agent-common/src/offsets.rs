@@ -20,30 +20,42 @@ macro_rules! fields {
     };
 }
 
-fields! {
-    TaskPid: "task_struct" "pid";
-    TaskTgid: "task_struct" "tgid";
-    TaskFlags: "task_struct" "flags";
-    TaskComm: "task_struct" "comm";
-    TaskCgroups: "task_struct" "cgroups";
-    TaskOnCpu: "task_struct" "on_cpu";
-    TaskCpu: "task_struct" "thread_info.cpu" | "cpu";
-    TaskParent: "task_struct" "real_parent";
-    TaskFs: "task_struct" "fs";
-    FsRoot: "fs_struct" "root.dentry";
-    SetDefault: "css_set" "dfl_cgrp";
-    SetControllers: "css_set" "subsys";
-    StateCgroup: "cgroup_subsys_state" "cgroup";
-    CgroupNode: "cgroup" "kn";
-    CgroupRoot: "cgroup" "root";
-    RootId: "cgroup_root" "hierarchy_id";
-    RootControllers: "cgroup_root" "subsys_mask";
-    NodeId: "kernfs_node" "id";
-    NodeParent: "kernfs_node" "__parent" | "parent";
-    NodeName: "kernfs_node" "name";
-    NodePrivate: "kernfs_node" "priv";
-    FileNode: "kernfs_open_file" "kn";
+/// Calls a macro with the list of fields.
+#[macro_export]
+macro_rules! with_fields {
+    ($then:ident) => {
+        $then! {
+            TaskPid: "task_struct" "pid";
+            TaskTgid: "task_struct" "tgid";
+            TaskFlags: "task_struct" "flags";
+            TaskComm: "task_struct" "comm";
+            TaskCgroups: "task_struct" "cgroups";
+            TaskOnCpu: "task_struct" "on_cpu";
+            TaskCpu: "task_struct" "thread_info.cpu" | "cpu";
+            TaskParent: "task_struct" "real_parent";
+            TaskFs: "task_struct" "fs";
+            FsRoot: "fs_struct" "root.dentry";
+            SetDefault: "css_set" "dfl_cgrp";
+            SetControllers: "css_set" "subsys";
+            StateCgroup: "cgroup_subsys_state" "cgroup";
+            CgroupNode: "cgroup" "kn";
+            CgroupRoot: "cgroup" "root";
+            RootId: "cgroup_root" "hierarchy_id";
+            RootControllers: "cgroup_root" "subsys_mask";
+            NodeId: "kernfs_node" "id";
+            NodeParent: "kernfs_node" "__parent" | "parent";
+            NodeName: "kernfs_node" "name";
+            NodePrivate: "kernfs_node" "priv";
+            FileNode: "kernfs_open_file" "kn";
+        }
+    };
 }
+with_fields!(fields);
 
-/// Offsets in bytes, indexed by [`Field`].
-pub type Offsets = [u32; Field::ALL.len()];
+/// The constants of the probes that the loader fills in: each field's offset in bytes, and then [`CGROUP_V1`].
+pub type Constants = [u32; CGROUP_V1 + 1];
+/// The index of the constant that is 1 on cgroup v1, and 0 on v2.
+pub const CGROUP_V1: usize = Field::ALL.len();
+/// A probe loads constant `n` with the instruction `r = PLACEHOLDER + n`, whose operand the loader replaces. Loading
+/// them from read-only data instead costs about 10 ns on each context switch.
+pub const PLACEHOLDER: usize = 0x7077_a500;

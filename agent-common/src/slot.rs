@@ -5,6 +5,8 @@
 //! progress: from then on it does that turn's accounting, and the probe only says when the turn ended. Each turn
 //! is charged by exactly one side.
 
+use core::hint::cold_path;
+
 use crate::{Comm, RunKey, RunTotal, Shared};
 
 const MEMO_BITS: u32 = 3;
@@ -116,32 +118,58 @@ struct Memo {
     offends: Shared<u32>,
 }
 
+impl Memo {
+    #[inline]
+    fn recall(&self, cgroup: u64, generation: u32) -> Option<bool> {
+        (self.cgroup.get() == cgroup && self.generation.get() == generation).then(|| self.offends.get() != 0)
+    }
+}
+
 impl Slot {
     /// Ends the turn in progress and begins that of `next`. Only the slot's own CPU may call this.
     #[inline]
     pub fn switch(&self, next: &Task, kernel: &impl Kernel) {
         let switching = self.sequence.get().wrapping_add(1);
         self.sequence.set(switching);
-        let now = self.end_turn(switching, next.cpu, kernel);
-
-        let mut since = 0;
-        self.tid.set(next.tid);
-        if next.tid != 0 {
-            let home = if self.following.get() == 0 { None } else { kernel.home(next.tid) };
-            let home = home.filter(|&home| home != next.cgroup);
-            if self.offends(home.unwrap_or(next.cgroup), next.cpu, kernel) {
-                since = now.unwrap_or_else(|| kernel.now());
-                let comm = kernel.incoming_comm();
-                self.comm[0].set(comm[0]);
-                self.comm[1].set(comm[1]);
-                self.home.set(home.unwrap_or(0));
-            }
-            self.cgroup.set(next.cgroup);
-            self.tgid.set(next.tgid);
-            self.kernel_thread.set(next.kernel_thread);
+        // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
+        let generation = self.generation.get();
+        if !self.is_routine(switching, generation, next) {
+            cold_path();
+            let now = self.end_turn(switching, next.cpu, kernel);
+            self.begin_turn(now, generation, next, kernel);
         }
-        self.since.set(since);
+        self.cgroup.set(next.cgroup);
+        self.tid.set(next.tid);
+        self.tgid.set(next.tgid);
+        self.kernel_thread.set(next.kernel_thread);
+        self.judged.set(generation);
         self.sequence.set(switching.wrapping_add(1));
+    }
+
+    /// Whether neither turn needs timing, as far as the slot alone can tell. Nearly every switch ends here.
+    #[inline]
+    fn is_routine(&self, switching: u64, generation: u32, next: &Task) -> bool {
+        self.since.get() == 0
+            && self.claim.get() != switching
+            && self.following.get() == 0
+            && (self.memo(next.cgroup).recall(next.cgroup, generation) == Some(false) || next.tid == 0)
+    }
+
+    #[inline]
+    fn begin_turn(&self, now: Option<u64>, generation: u32, next: &Task, kernel: &impl Kernel) {
+        self.since.set(0);
+        if next.tid == 0 {
+            return;
+        }
+        let home = if self.following.get() == 0 { None } else { kernel.home(next.tid) };
+        let home = home.filter(|&home| home != next.cgroup);
+        if self.offends(home.unwrap_or(next.cgroup), generation, next.cpu, kernel) {
+            self.since.set(now.unwrap_or_else(|| kernel.now()));
+            self.home.set(home.unwrap_or(0));
+            let comm = kernel.incoming_comm();
+            self.comm[0].set(comm[0]);
+            self.comm[1].set(comm[1]);
+        }
     }
 
     /// The key under which the open stretch is charged.
@@ -180,6 +208,7 @@ impl Slot {
             tally.home.set(key.home);
             tally.kernel_thread.set(key.kernel_thread);
         } else if tally.key(key.cpu) != *key {
+            cold_path();
             self.spilled[half].set(1);
             kernel.spill(half, key, &RunTotal { nanos, count: 1, longest: nanos, comm, tgid: self.tgid.get().into() });
             return;
@@ -207,18 +236,20 @@ impl Slot {
     }
 
     #[inline]
-    fn offends(&self, cgroup: u64, cpu: u32, kernel: &impl Kernel) -> bool {
-        // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
-        let generation = self.generation.get();
-        self.judged.set(generation);
-        let memo = &self.memos[spread(cgroup, MEMO_BITS)];
-        if memo.cgroup.get() == cgroup && memo.generation.get() == generation {
-            return memo.offends.get() != 0;
-        }
-        let offends = crate::offends(kernel.owns(cgroup, cpu), self.promised.get() != 0);
-        memo.cgroup.set(cgroup);
-        memo.generation.set(generation);
-        memo.offends.set(offends.into());
-        offends
+    fn offends(&self, cgroup: u64, generation: u32, cpu: u32, kernel: &impl Kernel) -> bool {
+        let memo = self.memo(cgroup);
+        memo.recall(cgroup, generation).unwrap_or_else(|| {
+            cold_path();
+            let offends = crate::offends(kernel.owns(cgroup, cpu), self.promised.get() != 0);
+            memo.cgroup.set(cgroup);
+            memo.generation.set(generation);
+            memo.offends.set(offends.into());
+            offends
+        })
+    }
+
+    #[inline]
+    fn memo(&self, cgroup: u64) -> &Memo {
+        &self.memos[spread(cgroup, MEMO_BITS)]
     }
 }

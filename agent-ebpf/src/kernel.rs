@@ -1,23 +1,38 @@
 //! Reads kernel structures at offsets that user space took from the kernel's BTF.
 
-use agent_common::{Comm, Field, Offsets, Task};
-use aya_ebpf::Global;
+use agent_common::{CGROUP_V1, Comm, Field, PLACEHOLDER, Task};
 use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_probe_read_kernel};
 
 const PF_KTHREAD: u32 = 0x0020_0000;
 /// Cpuset is the first controller in every kernel that has it.
 const CPUSET_BIT: u8 = 1;
 
-/// Read-only, so the verifier takes each offset as a constant and checks the load against the kernel's types.
-#[unsafe(no_mangle)]
-static OFFSETS: Offsets = [0; _];
-#[unsafe(no_mangle)]
-static CGROUP_V1: Global<u32> = Global::new(0);
-
-fn offset(field: Field) -> usize {
-    // SAFETY: a plain read of a static; volatile because the loader replaces its value.
-    unsafe { (&raw const OFFSETS[field as usize]).read_volatile() as usize }
+/// A value that the loader writes into the instruction, so the verifier checks each load against the kernel's types.
+fn constant<const INDEX: usize>() -> usize {
+    #[cfg(not(target_arch = "bpf"))]
+    let value = PLACEHOLDER + INDEX;
+    #[cfg(target_arch = "bpf")]
+    let value;
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: it only sets a register. The compiler cannot see through it, which is the point.
+    unsafe {
+        core::arch::asm!("{} = {}", out(reg) value, const PLACEHOLDER + INDEX, options(pure, nomem, nostack));
+    }
+    value
 }
+
+macro_rules! offsets {
+    ($($field:ident: $($_location:literal)+ $(| $_older:literal)*;)*) => {
+        #[expect(clippy::inline_always, reason = "the match must fold to one instruction")]
+        #[inline(always)]
+        fn offset(field: Field) -> usize {
+            match field {
+                $(Field::$field => constant::<{ Field::$field as usize }>()),*
+            }
+        }
+    };
+}
+agent_common::with_fields!(offsets);
 
 pub fn this_cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
@@ -51,7 +66,7 @@ impl Typed {
     /// Of a task: the ID of its cgroup in the hierarchy that has the cpusets.
     pub fn task_cgroup(self) -> u64 {
         let set = self.follow(Field::TaskCgroups);
-        if CGROUP_V1.load() == 0 {
+        if constant::<CGROUP_V1>() == 0 {
             set.follow(Field::SetDefault).cgroup_id()
         } else {
             set.follow(Field::SetControllers).follow(Field::StateCgroup).cgroup_id()
@@ -96,7 +111,7 @@ impl Untyped {
     /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.
     pub fn is_watched(self) -> bool {
         let root = self.follow(Field::CgroupRoot);
-        if CGROUP_V1.load() == 0 {
+        if constant::<CGROUP_V1>() == 0 {
             root != Self(0) && root.get::<u32>(Field::RootId) == 0
         } else {
             root.get::<u8>(Field::RootControllers) & CPUSET_BIT != 0

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use agent_common::{Field, MAX_OWNERS, Offsets, Task};
+use agent_common::{CGROUP_V1, Constants, Field, MAX_OWNERS, PLACEHOLDER, Task};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 use agent_engine::view::{Source, SourceState};
@@ -20,7 +20,7 @@ use super::sys::{self, Mapped, Plain, Table};
 use super::{Hierarchy, ProbeSetup};
 use crate::input::{self, InputError, SizeLimit};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
@@ -92,24 +92,22 @@ impl Programs {
         let path = setup.sys_root.join("kernel/btf/vmlinux");
         let unreadable = |cause: &dyn Error| ProbeError::NoBtf(InputError::invalid(&path, cause));
         let bytes = input::read_bytes(&path, BTF_LIMIT).map_err(ProbeError::NoBtf)?;
-        let (offsets, failures) = offsets(&Btf::parse(&bytes).map_err(|error| unreadable(&error))?);
+        let (mut constants, failures) = offsets(&Btf::parse(&bytes).map_err(|error| unreadable(&error))?);
         let btf = aya::Btf::parse(&bytes, Endianness::default()).map_err(|error| unreadable(&error))?;
         drop(bytes);
 
         let possible = read_cpus(&setup.sys_root.join("devices/system/cpu/possible")).map_err(ProbeError::NoCpus)?;
         let cpus = possible.iter().last().map_or(1, |cpu| cpu.number() + 1);
         let row_words = cpus.div_ceil(u64::BITS);
-        let cgroup_v1 = u32::from(setup.hierarchy == Hierarchy::V1);
+        constants[CGROUP_V1] = (setup.hierarchy == Hierarchy::V1).into();
         for map in HASH_MAPS {
             loader.map_max_entries(map, entries);
         }
         let ebpf = loader
-            .override_global("OFFSETS", &offsets, true)
-            .override_global("CGROUP_V1", &cgroup_v1, true)
             .override_global("ROW_WORDS", &row_words, true)
             .map_max_entries("SLOTS", cpus)
             .map_max_entries("OWNED_CPUS", MAX_OWNERS * row_words)
-            .load(OBJECT)
+            .load(&with_constants(OBJECT, &constants))
             .map_err(|error| ProbeError::load(&error))?;
 
         let mut programs = Self { ebpf, failures, row_words };
@@ -202,8 +200,23 @@ fn attach_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), P
     }
 }
 
+/// Fills in the probes' placeholders. Instructions are eight bytes, and so aligned in the object.
+fn with_constants(object: &[u8], constants: &Constants) -> Vec<u8> {
+    const MOVE_IMMEDIATE: u8 = 0xb7;
+    let mut object = object.to_vec();
+    for instruction in object.as_chunks_mut::<8>().0 {
+        if let [MOVE_IMMEDIATE, _, 0, 0, operand @ ..] = instruction
+            && let Some(index) = (u32::from_le_bytes(*operand) as usize).checked_sub(PLACEHOLDER)
+            && let Some(constant) = constants.get(index)
+        {
+            *operand = constant.to_le_bytes();
+        }
+    }
+    object
+}
+
 /// The offsets, and the sources that must do without one.
-fn offsets(btf: &Btf) -> (Offsets, BTreeMap<Source, Text>) {
+fn offsets(btf: &Btf) -> (Constants, BTreeMap<Source, Text>) {
     let (mut offsets, mut failures) = ([0; _], BTreeMap::new());
     for &field in Field::ALL {
         let (structure, paths) = field.location();
@@ -256,5 +269,29 @@ fn brief(error: &(dyn Error + 'static)) -> Text {
     match log.lines().rev().find(|line| !line.is_empty() && !is_statistics(line)) {
         Some(objection) => format!("{cause}: {objection}").into(),
         None => cause.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_constant_has_a_placeholder_and_none_is_left() {
+        let filled = with_constants(OBJECT, &[0; _]);
+        for index in 0..=CGROUP_V1 {
+            let operand = u32::try_from(PLACEHOLDER + index).unwrap().to_le_bytes();
+            let occurs =
+                |object: &[u8]| object.as_chunks::<8>().0.iter().any(|instruction| instruction[4..] == operand);
+            assert!(occurs(OBJECT) && !occurs(&filled), "constant {index}");
+        }
+    }
+
+    #[test]
+    fn the_object_has_every_program_and_map() {
+        let object = aya_obj::Object::parse(&with_constants(OBJECT, &[0; _])).unwrap();
+        assert_eq!(object.programs.len(), PROGRAMS.len());
+        assert!(PROGRAMS.iter().all(|(name, ..)| object.programs.contains_key(*name)));
+        assert!(HASH_MAPS.iter().all(|name| object.maps.contains_key(*name)));
     }
 }
