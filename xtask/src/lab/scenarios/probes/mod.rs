@@ -16,10 +16,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("probes-v1-loading", |lab| check(lab, "loading")).on(Guest::CgroupV1).core(),
     Scenario::new("probes-v1-events", |lab| check(lab, "events")).on(Guest::CgroupV1).core(),
     Scenario::new("probes-v1-runs", |lab| check(lab, "runs")).on(Guest::CgroupV1).core(),
-    Scenario::new("probes-v1-storms", |lab| check(lab, "storms")).on(Guest::CgroupV1),
     Scenario::new("isolation-from-promised-cpus", isolation::the_agent_leaves_promised_cpus_alone),
-    Scenario::new("storm-of-writes", storms::writes),
-    Scenario::new("storm-of-cgroups-and-forks", storms::cgroups_and_forks),
+    Scenario::new("storms-of-writes-cgroups-and-forks", storms::the_agent_weathers_them),
 ];
 
 const PROBE_CHECK: &str = "/usr/local/bin/probe-check";

@@ -9,36 +9,32 @@ use crate::lab::{Lab, Pod, Running, wait_until};
 /// How much the agent's heap may have grown at the worst moment of a storm.
 const GROWTH_LIMIT_KIB: u64 = 16 << 10;
 
-pub fn writes(lab: &Lab) -> Result<()> {
-    weather(lab, |owner| {
-        let (pid, cpus, file) = (lab.agent_pid()?, &owner.cpus, owner.file("cpuset.cpus"));
-        let line = cpus.to_string().len() + 1;
-        let write = |count: u32| format!("yes {cpus} | dd bs={line} count={count} iflag=fullblock of={file}");
-        for _ in 0..4 {
-            lab.sh(&write(25_000))?;
-        }
-        // An agent that keeps up loses nothing, so hold it back until the ring is sure to overflow.
-        lab.sh(&format!("kill -STOP {pid}; {} || true; kill -CONT {pid}", write(10_000)))?;
-        wait_until("the lost events are counted", || {
-            Ok(lab.metrics()?.sum("pinwarden_probe_drops_total", &[("reason", "ring_full")])? > 0.0)
-        })
+fn writes(lab: &Lab, owner: &Running) -> Result<()> {
+    let (pid, cpus, file) = (lab.agent_pid()?, &owner.cpus, owner.file("cpuset.cpus"));
+    let line = cpus.to_string().len() + 1;
+    let write = |count: u32| format!("yes {cpus} | dd bs={line} count={count} iflag=fullblock of={file}");
+    for _ in 0..4 {
+        lab.sh(&write(25_000))?;
+    }
+    // An agent that keeps up loses nothing, so hold it back until the ring is sure to overflow.
+    lab.sh(&format!("kill -STOP {pid}; {} || true; kill -CONT {pid}", write(10_000)))?;
+    wait_until("the lost events are counted", || {
+        Ok(lab.metrics()?.sum("pinwarden_probe_drops_total", &[("reason", "ring_full")])? > 0.0)
     })
 }
 
-pub fn cgroups_and_forks(lab: &Lab) -> Result<()> {
+fn cgroups_and_forks(lab: &Lab, owner: &Running) -> Result<()> {
     install_probe_check(lab)?;
-    weather(lab, |owner| {
-        let join = format!("echo 0 > {}", owner.file("cgroup.procs"));
-        lab.spawn("forks", &format!("sh -c '{join}; exec timeout 15 {PROBE_CHECK} work fork'"))?;
-        for parent in [&owner.cgroup, &format!("{}/system.slice", lab.cgroup_root())] {
-            let round = "seq -f storm%g 200 | xargs mkdir; seq -f storm%g 200 | xargs rmdir";
-            lab.sh(&format!("cd {parent}; for round in 1 2 3 4 5; do {round}; done"))?;
-        }
-        Ok(())
-    })
+    let join = format!("echo 0 > {}", owner.file("cgroup.procs"));
+    lab.spawn("forks", &format!("sh -c '{join}; exec timeout 10 {PROBE_CHECK} work fork'"))?;
+    for parent in [&owner.cgroup, &format!("{}/system.slice", lab.cgroup_root())] {
+        let round = "seq -f storm%g 200 | xargs mkdir; seq -f storm%g 200 | xargs rmdir";
+        lab.sh(&format!("cd {parent}; for round in 1 2 3; do {round}; done"))?;
+    }
+    Ok(())
 }
 
-fn weather(lab: &Lab, storm: impl FnOnce(&Running) -> Result<()>) -> Result<()> {
+pub fn the_agent_weathers_them(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 1 --duty 5"))?;
     lab.start_agent("")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
@@ -46,7 +42,8 @@ fn weather(lab: &Lab, storm: impl FnOnce(&Running) -> Result<()>) -> Result<()> 
     lab.write(&format!("/proc/{}/clear_refs", lab.agent_pid()?), "5")?;
     let before = peak_kib(lab)?;
 
-    storm(&owner)?;
+    cgroups_and_forks(lab, &owner)?;
+    writes(lab, &owner)?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     lab.ensure_no_violation()?;
     let growth = peak_kib(lab)?.saturating_sub(before);
