@@ -11,11 +11,11 @@ use crate::lab::{Guest, Lab, Scenario};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("probes-loading", |lab| check(lab, "loading")).core(),
     Scenario::new("probes-events", |lab| check(lab, "events")).core(),
-    Scenario::new("probes-runs", |lab| check(lab, "runs")).core(),
+    Scenario::new("probes-runs", |lab| check(lab, "runs")),
     Scenario::new("probes-storms", |lab| check(lab, "storms")),
-    Scenario::new("probes-v1-loading", |lab| check(lab, "loading")).on(Guest::CgroupV1).core(),
+    Scenario::new("probes-v1-loading", |lab| check(lab, "loading")).on(Guest::CgroupV1),
     Scenario::new("probes-v1-events", |lab| check(lab, "events")).on(Guest::CgroupV1).core(),
-    Scenario::new("probes-v1-runs", |lab| check(lab, "runs")).on(Guest::CgroupV1).core(),
+    Scenario::new("probes-v1-runs", |lab| check(lab, "runs")).on(Guest::CgroupV1),
     Scenario::new("isolation-from-promised-cpus", isolation::the_agent_leaves_promised_cpus_alone),
     Scenario::new("storms-of-writes-cgroups-and-forks", storms::the_agent_weathers_them),
 ];
