@@ -9,8 +9,8 @@ use super::policy::{PolicyOption, Rules};
 use super::refusal::{Caveat, Caveats, Reason, Refusal};
 use crate::cpuset::CpuSet;
 
-/// Splits tried before settling for the best so far. Twelve nodes never need as many.
-const SEARCH_LIMIT: usize = 1_000_000;
+/// Splits tried, times the nodes weighed in each, before settling for the best so far. Twelve nodes need fewer.
+const SEARCH_LIMIT: usize = 2_000_000;
 
 #[derive(Clone, Copy)]
 struct Supply {
@@ -40,7 +40,7 @@ struct Search<'a> {
     /// Whether to reproduce the defects that 1.38 fixed.
     before_fixes: bool,
     by_socket: bool,
-    tries: usize,
+    effort: usize,
     caveats: &'a mut Caveats,
 }
 
@@ -72,7 +72,7 @@ pub(super) fn distribute(
     let floor = if before_fixes || floor > most { 0 } else { floor };
     let fewest = (count / group).div_ceil(groups_per_node).max(holding.len()).max(floor);
     let by_socket = !before_fixes && chooser.has(PolicyOption::AlignBySocket);
-    let mut search = Search { chooser, nodes, count, group, before_fixes, by_socket, tries: 0, caveats };
+    let mut search = Search { chooser, nodes, count, group, before_fixes, by_socket, effort: 0, caveats };
     let mut split = (fewest..=most).find_map(|size| search.best_of(size))?;
     if before_fixes {
         search.overwrite(&mut split);
@@ -85,12 +85,12 @@ impl Search<'_> {
         count / self.group * self.group
     }
 
-    fn out_of_tries(&mut self) -> bool {
-        self.tries += 1;
-        if self.tries > SEARCH_LIMIT {
+    fn out_of_effort(&mut self) -> bool {
+        self.effort += self.nodes.len();
+        if self.effort > SEARCH_LIMIT {
             self.caveats.insert(Caveat::SearchCut);
         }
-        self.tries > SEARCH_LIMIT
+        self.effort > SEARCH_LIMIT
     }
 
     fn best_of(&mut self, size: usize) -> Option<Split> {
@@ -118,7 +118,7 @@ impl Search<'_> {
             if to_beat == Some((false, 0)) {
                 break;
             }
-            if self.out_of_tries() {
+            if self.out_of_effort() {
                 return self.split(emptiest, to_beat).or(best);
             }
             best = self.split(with_required(&mut combination.pick(&optional)), to_beat).or(best);
@@ -177,7 +177,7 @@ impl Search<'_> {
                 // Kubelet tries every subset, so one that cannot win can still hang it.
                 let may_hang = self.before_fixes && self.group > 1 && !self.caveats.contains(&Caveat::KubeletHangs);
                 let settled = !beats(bound) || best.as_ref().is_some_and(|(score, _)| *score <= bound);
-                if (settled && !may_hang) || (self.out_of_tries() && best.is_some()) {
+                if (settled && !may_hang) || (self.out_of_effort() && best.is_some()) {
                     return best;
                 }
                 left.copy_from_slice(after);
