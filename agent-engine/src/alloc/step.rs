@@ -94,11 +94,11 @@ pub(super) struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
-    pub fn step(&self, action: Action, uid: &PodUid, decision: Decision, retries: Vec<(PodUid, Decision)>) -> Step {
+    pub fn step(&self, action: Action, uid: &PodUid, decision: Decision, attempts: Vec<(PodUid, Decision)>) -> Step {
         let tenant = self.node.tenants.get(uid);
         let holding = tenant.map(|tenant| tenant.holding.clone()).unwrap_or_default();
         let mut caveats = decision.caveats.clone();
-        caveats.extend(retries.iter().flat_map(|(_, retry)| &retry.caveats));
+        caveats.extend(attempts.iter().flat_map(|(_, retry)| &retry.caveats));
         let inexact_reason =
             (!caveats.is_empty()).then(|| caveats.iter().map(Caveat::to_string).collect::<Vec<_>>().join("; "));
         let Retried { pod, outcome, reason, message, cpus, restarts } = self.summary(uid, decision);
@@ -107,7 +107,7 @@ impl Reporter<'_> {
             Some(Reason::NodeFull | Reason::NotEnoughCpus | Reason::TopologyAffinity | Reason::SmtAlignment)
         );
         let victims = lacks_room.then(|| self.node.victims(uid)).flatten();
-        let summaries = retries.into_iter().map(|(uid, decision)| self.summary(&uid, decision));
+        let summaries = attempts.into_iter().map(|(uid, decision)| self.summary(&uid, decision));
         let (retried, refused) = summaries.partition(|retry| retry.outcome == Outcome::Applied);
         Step {
             action,

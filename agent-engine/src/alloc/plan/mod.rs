@@ -146,7 +146,7 @@ impl<'a> Live<'a> {
         let KubeletConfig { reserved_cpus, reserved_amount, .. } = &self.config;
         let reserved =
             if reserved_cpus.is_empty() { *reserved_amount } else { Quantity::from_whole(reserved_cpus.len()) };
-        // Under `manage` the reservation may be pinwarden's own, which kubelet does not subtract.
+        // The agent does not read the Node object, so allocatable is worked out as kubelet does it.
         let capacity = Quantity::from_whole(self.view.topology.cpus.len());
         node.set_allocatable(ResourceList([(Resource::Cpu.name().into(), capacity.saturating_sub(reserved))].into()));
         for uid in self.active() {

@@ -1,5 +1,6 @@
 //! Reads a scenario's text, within limits, and gathers its documents into one set of settings and one list of steps.
 
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::{SIZE_LIMIT, STEP_LIMIT, ScenarioError};
@@ -52,17 +53,38 @@ fn parse(text: &str) -> Result<Vec<Value>, ScenarioError> {
         strict_booleans: true,
         with_snippet: false,
     };
-    serde_saphyr::from_str_multiple_with_options(text, options).or_else(|error| {
-        // JSON documents follow each other with no `---` between them.
-        let stream: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
-        stream.ok().filter(|documents| documents.len() > 1).ok_or_else(|| explained(&error))
-    })
+    let as_yaml = json_as_yaml(text);
+    serde_saphyr::from_str_multiple_with_options(as_yaml.as_deref().unwrap_or(text), options)
+        .map_err(|error| explained(&error))
+}
+
+/// JSON is YAML already, but for `//` comments and for documents with no `---` between them. `None` if the text is
+/// not JSON.
+fn json_as_yaml(text: &str) -> Option<String> {
+    let plain = text.lines().map(without_comment).collect::<Vec<_>>().join("\n");
+    let mut stream = serde_json::Deserializer::from_str(&plain).into_iter::<IgnoredAny>();
+    let (mut documents, mut start) = (Vec::new(), 0);
+    while stream.next().transpose().ok()?.is_some() {
+        documents.push(&plain[start..stream.byte_offset()]);
+        start = stream.byte_offset();
+    }
+    Some(documents.join("\n--- "))
+}
+
+fn without_comment(line: &str) -> &str {
+    let (mut quoted, mut escaped) = (false, false);
+    let comment = line.bytes().enumerate().position(|(index, byte)| {
+        quoted ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+        !quoted && line.as_bytes()[index..].starts_with(b"//")
+    });
+    &line[..comment.unwrap_or(line.len())]
 }
 
 /// The parser tells of its limits in its own terms.
 fn explained(error: &serde_saphyr::Error) -> ScenarioError {
-    let message = error.to_string();
-    if !["budget", "limit exceeded"].iter().any(|sign| message.contains(sign)) {
+    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    if !["too complex", "budget", "limit exceeded"].iter().any(|sign| message.contains(sign)) {
         return ScenarioError::new(message);
     }
     ScenarioError::new(format_args!(

@@ -210,7 +210,9 @@ impl Short {
     pub fn applied_to(&self, pod: &Pod) -> Result<Pod, ContainerName> {
         let set = |resources: &mut Resources, amounts: [Option<Quantity>; 2]| {
             for (resource, amount) in Resource::BOTH.into_iter().zip(amounts) {
-                amount.into_iter().for_each(|amount| resource.set(resources, amount));
+                if let Some(amount) = amount {
+                    resource.set(resources, amount);
+                }
             }
         };
         let mut pod = pod.clone();

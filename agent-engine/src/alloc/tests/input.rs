@@ -35,6 +35,7 @@ fn every_spelling_reads_the_same() {
         format!("rules: 1.36\n---\n\u{feff}{}", short("2")),
         json.replace(' ', "\n\t"),
         format!("{{\"rules\": \"1.36\"}}\n{json}"),
+        format!("// a \"comment\n{json} // and another"),
         POD.to_owned(),
         format!("apiVersion: v1\nkind: Service\n---\n{POD}"),
         format!("steps:\n- admit:\n    {}", POD.replace('\n', "\n    ")),
@@ -52,6 +53,7 @@ fn an_error_names_its_place() {
         ("# nothing".to_owned(), "no scenario"),
         ("stpes: []".to_owned(), "unknown field `stpes`"),
         ("steps: [".to_owned(), "line 1"),
+        (r#"{"steps": [], "steps": []}"#.to_owned(), "duplicate"),
         ("rules: '1.99'".to_owned(), "rules: \"1.99\""),
         ("rules: '1.36'\n---\nrules: '1.38'".to_owned(), "document 2: rules"),
         (

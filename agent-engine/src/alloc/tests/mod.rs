@@ -44,7 +44,7 @@ fn expand(step: &str) -> String {
             Some(("init", name)) => init.push(container(name, "")),
             Some((_, name)) => init.push(container(name, ", restartPolicy: Always")),
             None if ["priority", "gates", "gate", "cpu", "memory"].contains(&key) => {
-                fields.push(format!("{key}: {value}"))
+                fields.push(format!("{key}: {value}"));
             }
             None => apps.push(container(key, "")),
         }

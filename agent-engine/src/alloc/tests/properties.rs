@@ -183,7 +183,7 @@ fn advice_is_as_small_as_a_search_of_every_set_finds() {
             let (node, tenant) = (&world.node, &world.node.tenants[&uid]);
             let fits_without = |pods: &[&PodUid]| {
                 let mut node = node.clone();
-                pods.iter().for_each(|pod| assert!(node.remove(pod)));
+                assert!(pods.iter().all(|pod| node.remove(pod)));
                 node.resize(&uid, tenant.pending.clone().unwrap().desired).unwrap().outcome == Outcome::Applied
             };
             let lower: Vec<&PodUid> =

@@ -1,7 +1,7 @@
 //! `pinwarden plan`.
 
-use agent_engine::alloc::parse_version;
-use agent_engine::alloc::plan::{self, Question, name_of};
+use agent_engine::alloc::plan::{self, Forecast, Question, name_of};
+use agent_engine::alloc::{Outcome, parse_version};
 use agent_engine::kubelet::config::KubeletVersion;
 use agent_engine::quantity::Quantity;
 use clap::builder::BoolishValueParser;
@@ -52,9 +52,11 @@ impl Plan {
         let (view, status) = (client::view(&self.state_dir.path)?, client::status(&self.state_dir.path)?);
         self.output.show(&plan::plan(&view, &status, &question)?, |plan| {
             let [before, after] = [&plan.before, &plan.after].map(|node| text::map(node, |uid| name_of(&view, uid)));
+            let Forecast { outcome, cpus, message, .. } = &plan.this_node;
+            let hollow = if *outcome == Outcome::Applied && *cpus != plan.step.cpus { ", in name only" } else { "" };
             let paragraphs = [
                 format!("Resize {}/{} to {} CPUs\n", plan.step.pod, plan.container, question.cpus),
-                format!("On this node: {}\n{}", plan.this_node.outcome, text::wrapped(&plan.this_node.message)),
+                format!("On this node: {outcome}{hollow}\n{}", text::wrapped(message)),
                 format!("Under KEP-5554, as `manage` applies it: {}", text::step(&plan.step)),
                 text::change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)),
             ];

@@ -78,7 +78,7 @@ pub fn wrapped(text: &str) -> String {
     for word in text.split(' ') {
         match lines.last_mut() {
             Some(line) if line.len() < 4 || line.chars().count() + word.chars().count() < WIDTH => {
-                line.extend([" ", word])
+                line.extend([" ", word]);
             }
             _ => lines.push(format!("    {word}")),
         }
