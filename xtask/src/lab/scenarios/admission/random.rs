@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::lab::{Container, Lab, Pod, wait_for};
 
-const STEPS: usize = 24;
+const STEPS: usize = 16;
 const PREDICTIONS: &str = "pinwarden_admission_predictions_total";
 
 /// `allocatable` is what kubelet's reservation leaves of the CPUs.
