@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::status::{
-    ContainerStatus, Finding, ForeignClass, MigrationScope, Resize, ResizeState, Status, Subject, Verdict,
+    ContainerStatus, ForeignClass, MigrationScope, Resize, ResizeState, Severity, Status, Subject, Verdict,
 };
 use agent_engine::time::{Timestamp, between};
 use agent_engine::view::{Mode, SourceState};
@@ -87,19 +87,20 @@ fn export_node(status: &Status, scrape: &mut Scrape) {
     }
 }
 
+/// An incident is exported through its quiet spells too, so that a fault that comes and goes can outlast an alert's
+/// delay. One whose lead has stopped running, or was never seen, goes by its first active violation.
 fn export_incidents(status: &Status, leads: &Leads, scrape: &mut Scrape) {
-    let mut first_active = BTreeMap::<_, &Finding>::new();
-    for finding in &status.findings {
-        let Some(incident) = finding.incident else { continue };
-        let first = first_active.entry(incident).or_insert(finding);
-        if finding.kind < first.kind {
-            *first = finding;
+    let running: BTreeSet<_> = status.containers.iter().map(|container| &container.subject).collect();
+    let leads = leads.iter().map(|(incident, (subject, kind))| (*incident, (subject, *kind)));
+    let mut incidents: BTreeMap<_, _> = leads.filter(|(_, (subject, _))| running.contains(subject)).collect();
+    let mut violations: Vec<_> = status.findings.iter().filter(|it| it.severity == Severity::Violation).collect();
+    violations.sort_by_key(|finding| finding.kind);
+    for finding in violations {
+        if let Some(incident) = finding.incident {
+            incidents.entry(incident).or_insert((&finding.subject, finding.kind));
         }
     }
-    let running: BTreeSet<_> = status.containers.iter().map(|container| &container.subject).collect();
-    for (incident, finding) in first_active {
-        let lead = leads.get(&incident).filter(|(subject, _)| running.contains(subject));
-        let (subject, kind) = lead.map_or((&finding.subject, finding.kind), |(subject, kind)| (subject, *kind));
+    for (subject, kind) in incidents.into_values() {
         About(subject, scrape).set(catalog::INCIDENT_ACTIVE, &[kind.into()], true);
     }
 }

@@ -168,6 +168,18 @@ fn an_incident_keeps_the_labels_of_its_cause_while_that_pod_runs() {
 }
 
 #[test]
+fn an_incident_is_active_between_its_faults_and_not_after_it_closes() {
+    let metrics = Metrics::default();
+    let findings = vec![finding("du", FindingKind::CpusetDrift, 1)];
+    let incident = Incident { id: IncidentId(1), opened: NOW, closed: None, findings };
+    let quiet = status(vec![container("du", Verdict::Held)], vec![finding("du", FindingKind::Noise, 1)]);
+    for (change, count) in [(Change::IncidentOpened(incident.clone()), 1), (Change::IncidentClosed(incident), 0)] {
+        metrics.record(&[change]);
+        assert_eq!(series(&page(&metrics, &quiet), "incident_active").len(), count);
+    }
+}
+
+#[test]
 fn a_name_cannot_forge_a_series() {
     let node = status(vec![container("a\"} 1\nforged{b=\"\\", Verdict::Held)], vec![]);
     for format in [Format::Classic, Format::OpenMetrics] {
