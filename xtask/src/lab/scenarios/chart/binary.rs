@@ -25,9 +25,10 @@ pub fn static_image_from_plain_manifests(lab: &Lab) -> Result<()> {
 pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
     let root = target_dir().join("installed");
     let mut cargo = Command::new("cargo");
-    cargo.current_dir("/").args(["install", "--locked", "--debug", "pinwarden", "--git"]);
+    cargo.current_dir("/").args(["install", "--locked", "pinwarden", "--git"]);
     cargo.arg(format!("file://{}", workspace().display()));
-    run(cargo.arg("--root").arg(&root).arg("--target-dir").arg(root.join("target")))?;
+    // This shares the dependencies of `cargo xtask dist`, which take most of the time.
+    run(cargo.arg("--root").arg(&root).arg("--target-dir").arg(target_dir()))?;
 
     // The lab has a unit and a binary of the usual names.
     lab.put(&root.join("bin/pinwarden"), "/usr/local/bin/installed")?;

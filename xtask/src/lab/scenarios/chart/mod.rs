@@ -14,7 +14,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .kubelet(Kubelet::CLAIMS_RESIZES)
         .core(),
     Scenario::new("chart-wrong-kubelet-dir", alerts::wrong_kubelet_dir),
-    Scenario::new("chart-least-privilege", variants::repairs).core(),
+    Scenario::new("chart-least-privilege", variants::repairs),
     Scenario::new("chart-manage", variants::manages_and_releases).kubelet(Kubelet::NONE),
     Scenario::new("chart-v1-least-privilege", variants::repairs).on(Guest::CgroupV1),
     Scenario::new("chart-resize-gates", gates::hold_a_resize).core(),
