@@ -44,8 +44,10 @@ struct Track {
     /// Its cpuset changed to one that was not recently the shared pool.
     strayed: bool,
     loan: Option<Loan>,
-    /// The last value written, and when.
-    written: Option<(CpuSet, Timestamp)>,
+    /// The last value written.
+    written: CpuSet,
+    /// When it was written, if it has been due ever since. To write it again is then to fight someone.
+    asserted: Option<Timestamp>,
     /// A dry run has told of the present difference.
     told: bool,
     failures: Backoff,
@@ -114,6 +116,9 @@ impl Repair {
                 track.strayed = !self.pools.iter().any(|(pool, _)| *pool == container.effective);
                 track.contest.stirred(now);
             }
+            if track.due != due {
+                track.asserted = None;
+            }
             if (&track.effective, &track.due) != (&container.effective, &due) {
                 (track.effective, track.due, track.since, track.told) = (container.effective.clone(), due, now, false);
             }
@@ -161,7 +166,7 @@ impl Repair {
                 continue;
             }
             let cpus = assignments.due(&key).clone();
-            if track.may_write(&cpus, purpose, now) && self.allowance.take(now) {
+            if track.may_write(purpose, now) && self.allowance.take(now) {
                 let (subject, cgroup, was) = (subject.clone(), container.cgroup.clone(), container.effective.clone());
                 orders.push(Order { container: id.clone(), subject, cgroup, purpose, was, cpus });
             }
@@ -176,14 +181,15 @@ impl Repair {
         let Some(track) = self.tracks.get_mut(&order.container) else { return };
         match outcome {
             Outcome::Written | Outcome::Unsaved(_) => {
-                if order.purpose == Purpose::Mend || track.wrote(&order.cpus).is_some() {
+                if order.purpose == Purpose::Mend || track.asserted.is_some() {
                     track.contest.repaired(now);
                 }
                 if order.purpose == Purpose::Evict {
                     track.loan.get_or_insert_with(|| Loan { kubelets: order.was.clone() });
                 }
                 // The other writer may be back before the next view, which must then count as a new difference.
-                (track.written, track.since) = (Some((order.cpus.clone(), now)), now);
+                (track.written, track.since) = (order.cpus.clone(), now);
+                track.asserted = track.due.is_subset(&order.cpus).then_some(now);
             }
             Outcome::DryRun => track.told = true,
             Outcome::Unneeded => track.since = now,
@@ -223,17 +229,11 @@ impl Track {
         self.effective != self.due && due.intersects(&scene.online) && container.configured != *due && !self.told
     }
 
-    /// When this was written, if it is the last value that was.
-    fn wrote(&self, cpus: &CpuSet) -> Option<Timestamp> {
-        self.written.as_ref().filter(|(last, _)| last == cpus).map(|&(_, at)| at)
-    }
-
-    fn may_write(&mut self, cpus: &CpuSet, purpose: Purpose, now: Timestamp) -> bool {
-        let again = self.wrote(cpus);
-        if !self.failures.is_over(now) || again.is_some_and(|at| between(at, now) < SPACING) {
+    fn may_write(&mut self, purpose: Purpose, now: Timestamp) -> bool {
+        if !self.failures.is_over(now) || self.asserted.is_some_and(|at| between(at, now) < SPACING) {
             return false;
         }
-        if purpose == Purpose::Mend || again.is_some() {
+        if purpose == Purpose::Mend || self.asserted.is_some() {
             self.contest.allows_another(now)
         } else {
             !self.contest.is_conceded()
@@ -258,7 +258,7 @@ impl Scene<'_> {
         }
         // Kubelet never updates an ephemeral container, so one that lags behind the pool has not drifted.
         let is_ephemeral = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)));
-        let evicted = track.wrote(&track.effective).is_some();
+        let evicted = (&track.written & &self.online) == track.effective;
         let stranded = track.loan.as_ref().is_some_and(|loan| (&loan.kubelets & &self.online) == track.due);
         let overdue = between(track.since, self.now) >= self.settle;
         if evicted && (stranded || is_ephemeral || overdue) {

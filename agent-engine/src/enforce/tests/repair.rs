@@ -153,6 +153,21 @@ fn an_eviction_is_the_only_write_when_a_pod_comes_and_goes() {
 }
 
 #[test]
+fn pods_that_take_the_same_cpus_in_turn_are_no_second_writer() {
+    let mut bench = Bench::new();
+    for _ in 0..10 {
+        bench.admit();
+        assert_eq!(bench.run(2), ["evict web 0-1,6-11"]);
+        bench.stray("web", "0-1,6-11");
+        bench.remove();
+        bench.run(1);
+        bench.stray("web", POOL);
+        bench.run(1);
+    }
+    assert_eq!(bench.repair.notices(), []);
+}
+
+#[test]
 fn cpus_go_back_when_kubelet_never_knew_that_they_were_taken() {
     let mut bench = Bench::new();
     bench.admit();
