@@ -52,6 +52,7 @@ impl Events {
     pub fn record(&mut self, view: &NodeView, changes: &[Change]) {
         let now = clock::now();
         self.unaddressed.extend(changes.iter().flat_map(|change| self.notes.of_change(change, now)));
+        self.unaddressed.extend(self.notes.of_refusals(&view.notices, now));
         self.address(view);
     }
 

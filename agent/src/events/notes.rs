@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use agent_engine::enforce::Allowance;
-use agent_engine::ids::PodUid;
+use agent_engine::ids::{ContainerKey, PodUid};
 use agent_engine::ledger::{Write, WriteResult};
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
+use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
+use agent_engine::view::Notice;
 
 use crate::metrics::{EventResult, Metrics};
 
@@ -41,6 +43,7 @@ pub(super) struct Note {
 pub(super) struct Notes {
     /// The pods that were told of each open incident.
     told: BTreeMap<IncidentId, BTreeSet<PodUid>>,
+    refusals: BTreeSet<(ContainerKey, Text)>,
     allowances: BTreeMap<(PodUid, Sort), Allowance>,
     metrics: Metrics,
 }
@@ -49,11 +52,7 @@ impl Notes {
     /// The pods of incidents from an earlier run have had their first Event.
     pub fn resume(open: &[Incident], metrics: Metrics) -> Self {
         let pods = |incident| by_pod(incident).into_keys().cloned().collect();
-        Self {
-            told: open.iter().map(|incident| (incident.id, pods(incident))).collect(),
-            allowances: BTreeMap::new(),
-            metrics,
-        }
+        Self { told: open.iter().map(|incident| (incident.id, pods(incident))).collect(), metrics, ..Self::default() }
     }
 
     pub fn of_change(&mut self, change: &Change, now: Timestamp) -> Vec<Note> {
@@ -63,11 +62,9 @@ impl Notes {
         };
         match change {
             Change::BadAnnotation { pod, problem } => advice(&pod.pod_uid, "BadAnnotation", problem.to_string()),
-            Change::FindingOpened(finding) => match finding.kind {
-                FindingKind::ResizeRefused => advice(&finding.subject.pod_uid, "ResizeRefused", story(&[finding])),
-                FindingKind::RepairContested => advice(&finding.subject.pod_uid, "RepairContested", story(&[finding])),
-                _ => Vec::new(),
-            },
+            Change::FindingOpened(finding) if finding.kind == FindingKind::RepairContested => {
+                advice(&finding.subject.pod_uid, "RepairContested", story(&[finding]))
+            }
             Change::IncidentOpened(incident) | Change::IncidentGrew(incident) => {
                 let mut told = self.told.remove(&incident.id).unwrap_or_default();
                 let mut notes = Vec::new();
@@ -89,6 +86,20 @@ impl Notes {
             }
             _ => Vec::new(),
         }
+    }
+
+    /// One for each new reason. The finding would not do: it stays open when one refused resize follows another.
+    pub fn of_refusals(&mut self, notices: &[Notice], now: Timestamp) -> Vec<Note> {
+        let refusals = notices.iter().filter(|notice| notice.kind == FindingKind::ResizeRefused);
+        let refusals: BTreeSet<_> =
+            refusals.filter_map(|notice| Some((notice.container.clone()?, notice.message.clone()))).collect();
+        let earlier = std::mem::replace(&mut self.refusals, refusals.clone());
+        let note = |(key, why): &(ContainerKey, Text)| {
+            let message = format!("resize_refused in container {}: {why}.", key.container);
+            let note = Note { pod: key.pod.clone(), tone: Tone::Warning, reason: "ResizeRefused", message, at: now };
+            self.allow(&key.pod, Sort::Advice, now).then_some(note)
+        };
+        refusals.difference(&earlier).filter_map(note).collect()
     }
 
     pub fn of_write(&mut self, write: &Write) -> Option<Note> {
@@ -177,6 +188,17 @@ pub(super) mod tests {
         };
         assert_eq!((0..100).map(|id| flap(id, "a", 0)).sum::<usize>(), 20);
         assert_eq!([flap(100, "b", 0), flap(101, "a", 60), flap(102, "a", 61)], [2, 2, 0]);
+    }
+
+    #[test]
+    fn each_new_reason_for_a_refusal_is_told_once() {
+        let mut notes = Notes::default();
+        let told = ["too small", "too small", "gated"].map(|why| {
+            let notice =
+                serde_json::json!({"kind": "resize_refused", "container": "a/app", "cpus": "2", "message": why});
+            notes.of_refusals(&[serde_json::from_value(notice).unwrap()], Timestamp::UNIX_EPOCH).len()
+        });
+        assert_eq!(told, [1, 0, 1]);
     }
 
     #[test]
