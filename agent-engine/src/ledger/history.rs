@@ -19,6 +19,7 @@ pub struct History {
     pub(super) incidents: BTreeMap<IncidentId, Incident>,
     /// Keyed, because an append that failed halfway is repeated whole.
     pub(super) writes: BTreeMap<(Timestamp, CgroupPath), Write>,
+    /// By its place in the files, since the clock can be set back between two runs.
     pub(super) latest: Option<Alive>,
     pub(super) damaged: usize,
     pub(super) newer: usize,
@@ -80,9 +81,7 @@ impl History {
                 for id in &alive.spans {
                     self.spans.entry(*id).and_modify(|span| span.until = span.until.max(alive.at));
                 }
-                if self.latest.as_ref().is_none_or(|latest| latest.at <= alive.at) {
-                    self.latest = Some(alive);
-                }
+                self.latest = Some(alive);
             }
         }
     }

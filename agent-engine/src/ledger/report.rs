@@ -77,7 +77,7 @@ impl History {
     pub fn report(&self, since: Timestamp, now: Timestamp) -> Report {
         let alive = self.latest.as_ref().map(|alive| alive.at);
         let last_record = self.spans.values().map(|span| span.until).chain(alive).max();
-        let to = last_record.filter(|&last| between(last, now) <= FRESH).unwrap_or(now);
+        let to = last_record.filter(|&last| between(last, now) <= FRESH).map_or(now, |last| last.min(now));
         let period = Period { from: since, to };
         let incidents =
             self.incidents.values().map(|incident| Incident { closed: self.closed(incident), ..incident.clone() });

@@ -1,6 +1,5 @@
 //! Undoes `manage` on this node.
 
-use std::fs;
 use std::path::Path;
 
 use agent_engine::cgroup_path::{self, Place};
@@ -38,8 +37,7 @@ pub fn release(node: &NodeFlags, state_dir: &Path, systemd: &SystemdSocket) -> R
     let (cgroups, online) = (Cgroupfs::open(&node.cgroup_root)?, topology::online(&node.sys_root)?);
     // Under an unknown policy, widening every cpuset could break kubelet's own promises.
     let policy = kubelet_settings(node).0?;
-    fs::create_dir_all(state_dir).map_err(io)?;
-    let store = StoreFile::lock(state_dir)?;
+    let store = state_dir.exists().then(|| StoreFile::lock(state_dir)).transpose()?;
 
     let mut released = Released::default();
     if policy == CpuPolicy::None {
@@ -57,7 +55,7 @@ pub fn release(node: &NodeFlags, state_dir: &Path, systemd: &SystemdSocket) -> R
     if let Err(error) = runtime.block_on(remove_annotations(client, node, &mut released)) {
         released.failures.push(format!("the annotations are still there: {error}").into());
     }
-    store.remove()?;
+    store.map_or(Ok(()), StoreFile::remove)?;
     Ok(released)
 }
 

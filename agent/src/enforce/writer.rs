@@ -117,7 +117,31 @@ async fn in_time<T>(call: impl Future<Output = zbus::Result<T>>) -> zbus::Result
 mod tests {
     use std::fs;
 
+    use futures_util::StreamExt;
+
     use super::*;
+
+    #[test]
+    fn systemd_is_sent_the_lowest_cpus_first() {
+        let dir = tempfile::tempdir().unwrap();
+        let socket = dir.path().join("private");
+        let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+        let serve = async move {
+            let builder = zbus::connection::Builder::unix_stream(listener.accept().unwrap().0);
+            let mut calls = builder.server(zbus::Guid::generate()).p2p().build_message_stream().await.unwrap();
+            let call = calls.next().await.unwrap().unwrap();
+            zbus::Connection::from(&calls).reply(&call.header(), &()).await.unwrap();
+            call.body().deserialize::<(String, bool, Vec<(String, zbus::OwnedVariant)>)>().unwrap()
+        };
+        let runtime = runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let systemd = std::thread::spawn(move || runtime.block_on(serve));
+
+        Systemd::connect(socket).unwrap().allow("c.scope", &"6-11".parse().unwrap()).unwrap();
+        let (unit, until_reboot, mut properties) = systemd.join().unwrap();
+        let (name, mask) = properties.remove(0);
+        assert_eq!((unit.as_str(), until_reboot, name.as_str()), ("c.scope", true, "AllowedCPUs"));
+        assert_eq!(Vec::<u8>::try_from(mask).unwrap(), [0xc0, 0x0f, 0, 0, 0, 0, 0, 0]);
+    }
 
     #[test]
     fn each_write_has_the_outcome_that_the_cgroup_gives() {
