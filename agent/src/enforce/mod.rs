@@ -4,6 +4,7 @@ mod flags;
 mod publish;
 mod release;
 mod store_file;
+mod systemd;
 mod worker;
 mod writer;
 
