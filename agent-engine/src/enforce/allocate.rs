@@ -74,11 +74,7 @@ impl<'a> Round<'a> {
     }
 
     fn has_finished(&self, pod: &Pod, key: &ContainerKey) -> bool {
-        let ran_once = matches!(pod.container(&key.container), Some((ContainerRole::Init, _)))
-            && pod
-                .report(&key.container)
-                .and_then(|report| report.state.terminated.as_ref())
-                .is_some_and(|end| end.exit_code == 0);
+        let ran_once = has_run_once(pod, &key.container);
         (ran_once || matches!(pod.status.phase, Phase::Succeeded | Phase::Failed)) && !self.alive.contains(key)
     }
 
@@ -223,4 +219,10 @@ impl<'a> Round<'a> {
 
 fn key(pod: &PodUid, container: &ContainerName) -> ContainerKey {
     ContainerKey { pod: pod.clone(), container: container.clone() }
+}
+
+/// Whether it is an init container that has done its work.
+pub(super) fn has_run_once(pod: &Pod, name: &ContainerName) -> bool {
+    let ended = pod.report(name).and_then(|report| report.state.terminated.as_ref());
+    matches!(pod.container(name), Some((ContainerRole::Init, _))) && ended.is_some_and(|end| end.exit_code == 0)
 }

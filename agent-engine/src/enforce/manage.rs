@@ -5,16 +5,17 @@
 
 use std::collections::BTreeMap;
 
-use super::allocate::Round;
+use super::allocate::{Round, has_run_once};
 use super::allowance::Backoff;
 use super::annotations::{self, Annotations};
 use super::{Order, Outcome, Pause, Store, is_exempt, need, subject_of};
 use crate::alloc::Node;
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerId, PodUid};
+use crate::ids::{ContainerId, ContainerName, PodUid};
 use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::ledger::Purpose;
+use crate::pod::Pod;
 use crate::status::{FindingKind, ResizeStage, Subject};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
@@ -263,6 +264,22 @@ fn managed(
         Identity::Named(subject) => (!exemptions.covers(subject, pod)).then(|| subject.clone()),
         // It may be an owner that is on its CPUs already.
         Identity::Unnamed if has_owners && container.created.is_none() => None,
-        Identity::Unnamed | Identity::Sandbox => pod.filter(|pod| !is_exempt(pod, exemptions)).map(subject_of),
+        Identity::Unnamed | Identity::Sandbox => {
+            let pod = pod.filter(|pod| !is_exempt(pod, exemptions))?;
+            Some(Subject { container: likely_name(view, container, pod).unwrap_or_default(), ..subject_of(pod) })
+        }
     }
+}
+
+/// A container's name arrives only after it has started. But one that appears beside an older one is no sandbox, so if
+/// its pod lacks exactly one container, it can be placed as that one without waiting.
+fn likely_name(view: &NodeView, container: &Container, pod: &Pod) -> Option<ContainerName> {
+    let siblings =
+        || view.containers.values().filter(|other| other.pod == container.pod && other.lifecycle != Lifecycle::Exited);
+    siblings().find(|other| other.created < container.created)?;
+    let is_running =
+        |name: &ContainerName| siblings().any(|other| other.subject().is_some_and(|named| named.container == *name));
+    let mut lacking =
+        pod.containers().map(|(_, spec)| &spec.name).filter(|name| !is_running(name) && !has_run_once(pod, name));
+    lacking.next().filter(|_| lacking.next().is_none()).cloned()
 }

@@ -227,6 +227,27 @@ fn a_finished_init_container_gives_its_cpus_back() {
 }
 
 #[test]
+fn a_container_is_placed_before_it_is_named_if_it_can_be_only_one() {
+    for (containers, cpuset) in
+        [(json!([{"name": "app"}]), "2-3"), (json!([{"name": "app"}, {"name": "other"}]), "0-1,4-11")]
+    {
+        let mut bench = Bench::new();
+        bench.view.pod("du").spec.containers = serde_json::from_value(containers).unwrap();
+        bench.view.containers.remove("du");
+        for (id, second) in [("sandbox", 1), ("next", 2)] {
+            let created = Timestamp::from_second(second).ok();
+            bench
+                .view
+                .containers
+                .insert(id.into(), Container { pod: "du".into(), created, ..Container::default() }.into());
+        }
+        let Some(Job::Write(orders)) = bench.manage.decide(&bench.view, bench.now) else { panic!("nothing is placed") };
+        let placed = |id: &str| orders.iter().find(|order| order.container.raw() == id).unwrap().cpus.to_string();
+        assert_eq!([placed("sandbox"), placed("next")], ["0-1,4-11", cpuset]);
+    }
+}
+
+#[test]
 fn an_owner_waits_for_a_neighbour_that_cannot_be_moved() {
     let mut bench = Bench { unwritable: Some("web"), ..Bench::new() };
     assert_eq!(bench.resize("du", "4"), ["store"]);
