@@ -1,0 +1,73 @@
+//! Kills the agent at each write of a resize in turn.
+//!
+//! strace sends the SIGKILL as the agent's writing thread enters its Nth system call of one kind, so the binary that is
+//! tested is the one that ships.
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::status::Verdict;
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::manage::{MANAGE, STORE, start};
+use super::{allowed_cpus, wait_for_split};
+use crate::lab::{Lab, Running, wait_for, wait_until};
+
+/// The store's draft and each cgroup are written, the draft is renamed, and systemd is sent a message.
+const CALLS: [&str; 3] = ["rename", "write", "sendto"];
+
+pub fn at_each_write(lab: &Lab) -> Result<()> {
+    let (owner, web) = start(lab, "")?;
+    for call in CALLS {
+        let mut stops = 0;
+        for nth in 1.. {
+            let stopped = [resize(lab, &owner, &web, 4, call, nth)?, resize(lab, &owner, &web, 2, call, nth)?];
+            if stopped == [false; 2] {
+                break;
+            }
+            stops += stopped.iter().filter(|&&stopped| stopped).count();
+        }
+        ensure!(stops > 0, "no resize made the call {call}");
+        println!("stopped at {call} {stops} times");
+    }
+    lab.wait_for_verdict("du", Verdict::Held).map(drop)
+}
+
+/// Whether the agent was stopped before the resize was complete.
+fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth: usize) -> Result<bool> {
+    let agent = format!("/proc/{}", lab.agent_pid()?);
+    let thread = lab.sh(&format!("grep -lx enforce {agent}/task/*/comm"))?;
+    let thread = thread.split('/').nth(4).context("the agent has no writing thread")?;
+    // Its other writes only wake the agent's main thread.
+    let files = format!("-P {STORE}.new -P {} -P {}", owner.file("cpuset.cpus"), web.file("cpuset.cpus"));
+    let files = if call == "write" { &files } else { "" };
+    let trace = format!("strace -p {thread} {files} -e trace={call} -e inject={call}:signal=KILL:when={nth}");
+    let tracer = lab.sh(&format!("{trace} > /dev/null 2> /tmp/strace.log & echo $!"))?;
+    wait_until("strace has attached", || {
+        Ok(lab.read(&format!("{agent}/task/{thread}/status"))?.contains(&format!("TracerPid:\t{tracer}\n")))
+    })?;
+
+    lab.resize("du", count)?;
+    let is_dead = || lab.read(&format!("{agent}/comm")).is_err();
+    // The annotation follows the last write.
+    let is_published = || {
+        let pod = lab.pod("du")?;
+        let lists: Value =
+            serde_json::from_str(pod["metadata"]["annotations"]["pinwarden.io/cpus"].as_str().unwrap_or_default())?;
+        anyhow::Ok(lists["app"].as_str().unwrap_or_default().parse::<CpuSet>()?.len() == count as usize)
+    };
+    let stopped = wait_for("the agent has died or finished", || {
+        Ok(if is_dead() { Some(true) } else { is_published()?.then_some(false) })
+    })?;
+    let (theirs, ours) = (lab.effective(&web.cgroup)?, lab.effective(&owner.cgroup)?);
+    ensure!(!theirs.intersects(&ours), "stopped at {call} {nth}, du has {ours} and web has {theirs}");
+    if stopped {
+        lab.start_agent(MANAGE)?;
+    } else {
+        lab.sh(&format!("kill {tracer}"))?;
+    }
+    let cpus = wait_for_split(lab, owner, count as usize, web)?;
+    ensure!(owner.cpus.is_subset(&cpus), "stopped at {call} {nth}, du has {cpus}, without its baseline");
+    wait_until("the resize is published", is_published)?;
+    ensure!(allowed_cpus(lab, owner)? == cpus, "stopped at {call} {nth}, systemd has other CPUs than {cpus}");
+    Ok(stopped)
+}
