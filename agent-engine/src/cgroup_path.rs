@@ -42,6 +42,19 @@ pub fn classify(path: &CgroupPath) -> Place {
     Place::Host
 }
 
+/// Where crun, under systemd, puts the processes and the cpuset of the container whose cgroup is `root`.
+pub fn runtime_subgroup(root: &CgroupPath) -> CgroupPath {
+    format!("{}/container", root.raw()).into()
+}
+
+/// The container's top cgroup, if `path` is one that the runtime gives a cpuset.
+pub fn container_root(path: &CgroupPath) -> Option<CgroupPath> {
+    match classify(path) {
+        Place::Container { root, .. } if root == *path || runtime_subgroup(&root) == *path => Some(root),
+        _ => None,
+    }
+}
+
 /// The cgroup above `path`; `None` for the root.
 pub fn parent(path: &CgroupPath) -> Option<CgroupPath> {
     let (above, _) = path.raw().trim_end_matches('/').rsplit_once('/')?;

@@ -12,6 +12,7 @@ use crate::time::{Duration, Timestamp, seconds};
 pub struct Container {
     pub pod: PodUid,
     pub identity: Identity,
+    /// The cgroup that the runtime gave its cpuset.
     pub cgroup: CgroupPath,
     pub lifecycle: Lifecycle,
     /// When its cgroup appeared; `None` if that was before the agent started.

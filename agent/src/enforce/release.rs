@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use agent_engine::cgroup_path::{self, Place};
+use agent_engine::cgroup_path;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{Annotations, Outcome};
 use agent_engine::kubelet::config::CpuPolicy;
@@ -43,7 +43,9 @@ pub fn release(node: &NodeFlags, state_dir: &Path, systemd: &SystemdSocket) -> R
     if policy == CpuPolicy::None {
         let mut writer = Writer::new(&cgroups, Some(&systemd.systemd_socket));
         for (_, cgroup) in cgroups.walk(&"/".into())? {
-            if matches!(cgroup_path::classify(&cgroup), Place::Container { root, .. } if root == cgroup) {
+            if cgroup_path::container_root(&cgroup)
+                .is_some_and(|root| root == cgroup || cgroups.configured(&cgroup).is_ok_and(|cpus| !cpus.is_empty()))
+            {
                 match writer.set(&cgroup, &online) {
                     Outcome::Failed(error) | Outcome::Unsaved(error) => released.failures.push(error),
                     _ => released.containers += 1,

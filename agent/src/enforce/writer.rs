@@ -4,7 +4,7 @@ use std::fs::OpenOptions;
 use std::io::Write;
 use std::path::Path;
 
-use agent_engine::cgroup_path::{self, Place};
+use agent_engine::cgroup_path;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::Outcome;
 use agent_engine::ids::CgroupPath;
@@ -29,8 +29,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
-        let is_container = matches!(cgroup_path::classify(cgroup), Place::Container { root, .. } if root == *cgroup);
-        if cpus.is_empty() || !is_container {
+        if cpus.is_empty() || cgroup_path::container_root(cgroup).is_none() {
             return Outcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
         }
         let had_it = match self.cgroups.configured(cgroup) {

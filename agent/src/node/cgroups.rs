@@ -136,7 +136,8 @@ impl Cgroups {
         parents: &mut Parents,
     ) -> Option<CpusetWrite> {
         let target = self.tree.get(cgroup)?;
-        let is_container = matches!(&target.place, Place::Container { root, .. } if *root == target.path);
+        let tracked = self.tree.container(cgroup).and_then(|id| self.containers.get(id));
+        let is_container = tracked.is_some_and(|tracked| tracked.container.cgroup == target.path);
         let applied = match file.raw() {
             "cpuset.cpus" if is_container => self.applied(cgroup, writer.value.as_ref(), parents),
             "cpuset.cpus" => None,
@@ -205,7 +206,7 @@ impl Cgroups {
             let container = &tracked.container;
             let cpus = assignments.containers.get(&container.pod)?.get(&container.subject()?.container)?.cpus.clone();
             let cgroups =
-                std::iter::once(tracked.cgroup).chain(self.tree.below(&container.cgroup).map(|(id, _)| id)).collect();
+                std::iter::once(tracked.cgroup).chain(self.tree.below(&tracked.root).map(|(id, _)| id)).collect();
             Some((id.clone(), Owner { cgroups, cpus }))
         });
         owners.collect()

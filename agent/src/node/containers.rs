@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use agent_engine::cgroup_path::Place;
+use agent_engine::cgroup_path::{Place, runtime_subgroup};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Subject;
@@ -20,7 +20,9 @@ const EXITED_KEPT: Duration = Duration::from_secs(10);
 const CHILDREN_LISTED: usize = 64;
 
 pub struct Tracked {
+    /// The top of the container's cgroups. The view names the one that has its cpuset, which can be a child.
     pub cgroup: CgroupId,
+    pub root: CgroupPath,
     pub container: Arc<Container>,
     /// When the workload's first exec was seen.
     executed: Option<Timestamp>,
@@ -65,8 +67,10 @@ impl Containers {
             let lifecycle = if created.is_some() { Lifecycle::Starting } else { Lifecycle::Running };
             let container =
                 Container { pod: pod.clone(), cgroup: path.clone(), lifecycle, created, ..Container::default() };
-            self.all
-                .insert(id.clone(), Tracked { cgroup, container: Arc::new(container), executed: None, exited: None });
+            self.all.insert(
+                id.clone(),
+                Tracked { cgroup, root: path.clone(), container: Arc::new(container), executed: None, exited: None },
+            );
         }
         self.touch(id);
     }
@@ -188,6 +192,7 @@ impl Containers {
 impl Tracked {
     /// Returns whether it has tasks.
     fn read(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) -> Result<bool, InputError> {
+        self.find_subgroup(cgroupfs, tree);
         let path = &self.container.cgroup;
         let (configured, effective) = (cgroupfs.configured(path)?, cgroupfs.effective(path)?);
         let child = |cgroup: &CgroupPath| {
@@ -197,13 +202,29 @@ impl Tracked {
             tree.below(path).take(CHILDREN_LISTED).filter_map(|(_, below)| child(&below.path)).collect();
         let effective = with_partitions(&configured, effective, &children);
         // Last, so that a cpuset read after the container has gone is never judged.
-        let populated = cgroupfs.populated(path)?;
+        let populated = cgroupfs.populated(&self.root)?;
         let known = &self.container;
         if (&configured, &effective, &children) != (&known.configured, &known.effective, &known.children) {
             let container = Arc::make_mut(&mut self.container);
             (container.configured, container.effective, container.children) = (configured, effective, children);
         }
         Ok(populated)
+    }
+
+    /// crun makes a child of the scope for the container, and sets the cpuset there and not always on the scope. A child
+    /// that the workload makes later is only a child, whatever its name.
+    fn find_subgroup(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) {
+        let is_settled = self.container.lifecycle == Lifecycle::Running && !self.container.effective.is_empty();
+        if is_settled || self.container.cgroup != self.root {
+            return;
+        }
+        let subgroup = runtime_subgroup(&self.root);
+        if tree.below(&self.root).any(|(_, below)| below.path == subgroup)
+            && cgroupfs.configured(&subgroup).is_ok_and(|cpus| !cpus.is_empty())
+            && cgroupfs.own_threads(&self.root).is_ok_and(|threads| threads.is_empty())
+        {
+            Arc::make_mut(&mut self.container).cgroup = subgroup;
+        }
     }
 
     fn set_alive(&mut self, alive: bool, now: Timestamp) {

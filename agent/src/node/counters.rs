@@ -148,7 +148,8 @@ impl Counters {
         load: &BTreeMap<Cpu, CpuLoad>,
         (interval, now): (Duration, Timestamp),
     ) {
-        let Some(container) = cgroups.containers.get(id).map(|tracked| tracked.container.clone()) else { return };
+        let Some(tracked) = cgroups.containers.get(id) else { return };
+        let (container, root) = (tracked.container.clone(), tracked.root.clone());
         let sampled =
             self.owners.entry(id.clone()).or_insert_with(|| Sampled { promise: promise.clone(), ..Sampled::default() });
         if sampled.promise != *promise {
@@ -162,7 +163,7 @@ impl Counters {
         let before = std::mem::take(&mut sampled.queued);
         let mut threads = None;
         if lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now) {
-            let all = cgroups.cgroupfs.threads(&container.cgroup).unwrap_or_default();
+            let all = cgroups.cgroupfs.threads(&root).unwrap_or_default();
             let (queued_masks, used) = (CpuSet::new(), CpuSet::new());
             let sum = threads.insert(Threads {
                 sampled: now,
@@ -184,7 +185,9 @@ impl Counters {
                 }
             }
         }
-        let quota = cgroups.cgroupfs.quota(&container.cgroup).unwrap_or_default();
+        let subgroup = Some(&container.cgroup).filter(|&cgroup| *cgroup != root);
+        let quotas = subgroup.into_iter().chain([&root]).filter_map(|cgroup| cgroups.cgroupfs.quota(cgroup).ok()?);
+        let quota = quotas.min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled)));
         if (&quota, &threads) != (&container.quota, &container.threads) {
             cgroups.containers.update(id, |container| (container.quota, container.threads) = (quota, threads));
         }

@@ -68,7 +68,7 @@ impl Strays {
     pub fn keep_anchored(&mut self, id: &ContainerId, containers: &Containers, cgroupfs: &Cgroupfs) {
         let running = containers.get(id).filter(|tracked| tracked.container.lifecycle == Lifecycle::Running);
         if let Some(tracked) = running.filter(|_| !self.is_anchored(id))
-            && let Some(oldest) = cgroupfs.threads(&tracked.container.cgroup).ok().and_then(|all| all.into_iter().min())
+            && let Some(oldest) = cgroupfs.threads(&tracked.root).ok().and_then(|all| all.into_iter().min())
         {
             self.anchor(id, oldest);
         }
@@ -109,7 +109,7 @@ impl Strays {
         }
         for (namespace, processes) in by_namespace {
             let Some(home) = self.home(namespace).cloned() else { continue };
-            let members = containers.get(&home).and_then(|tracked| cgroupfs.threads(&tracked.container.cgroup).ok());
+            let members = containers.get(&home).and_then(|tracked| cgroupfs.threads(&tracked.root).ok());
             let mut family: BTreeSet<Pid> = members.into_iter().flatten().collect();
             family.extend(processes.iter().filter(|pid| self.tasks.contains_key(pid)));
             if processes.iter().all(|pid| family.contains(pid)) {
