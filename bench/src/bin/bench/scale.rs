@@ -11,33 +11,21 @@ use crate::node::{RealNode, SimulatedNode};
 use crate::report::{Report, percentile, ratios};
 
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
+/// Long enough for the work that the agent does only once, after its first judgement.
+const WARM_UP: Duration = Duration::from_secs(5);
 
-/// What the agent used over one scrape interval.
-struct Usage {
-    cpu_seconds: f64,
-    reads: f64,
-}
-
-impl Usage {
-    fn over_an_interval(agent: &Agent, meanwhile: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (start, cpu_time, reads) = (Instant::now(), agent.cpu_time()?, agent.read_calls()?);
-        agent.scrape()?;
-        meanwhile()?;
-        thread::sleep(SCRAPE_INTERVAL.saturating_sub(start.elapsed()));
-        Ok(Self {
-            cpu_seconds: agent.cpu_time()?.saturating_sub(cpu_time).as_secs_f64(),
-            reads: agent.read_calls()? - reads,
-        })
-    }
-
-    fn cpu_percent(&self) -> f64 {
-        100.0 * self.cpu_seconds / SCRAPE_INTERVAL.as_secs_f64()
-    }
+/// The percentage of one CPU that the agent uses over one scrape interval.
+fn cpu_percent(agent: &Agent) -> Result<f64> {
+    let (start, before) = (Instant::now(), agent.cpu_time()?);
+    agent.scrape()?;
+    thread::sleep(SCRAPE_INTERVAL.saturating_sub(start.elapsed()));
+    Ok(100.0 * agent.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed()))
 }
 
 pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
-    let percents = (0..3).map(|_| Ok(Usage::over_an_interval(&agent, || Ok(()))?.cpu_percent()));
+    thread::sleep(WARM_UP);
+    let percents = (0..3).map(|_| cpu_percent(&agent));
     report.add("idle_cpu_percent", &percents.collect::<Result<Vec<_>>>()?);
     report.add("resident_mib", &[agent.resident_mib()?]);
     report.add("peak_resident_mib", &[agent.peak_mib()?]);
@@ -57,25 +45,28 @@ pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
 }
 
 fn measure(node: &SimulatedNode) -> Result<[(&'static str, &'static str, f64); 6]> {
-    const CHANGES: u32 = 100;
+    const CHANGES: u32 = 50;
     let starts = (0..3).map(|_| Ok(Agent::start(&node.node)?.cpu_time()?.as_secs_f64())).collect::<Result<Vec<_>>>()?;
     let agent = Agent::start(&node.node)?;
-    let idle = Usage::over_an_interval(&agent, || Ok(()))?;
+    thread::sleep(WARM_UP);
+    let idle = cpu_percent(&agent)?;
     let resident = agent.resident_mib()?;
-    let busy = Usage::over_an_interval(&agent, || {
-        for change in 0..CHANGES {
-            node.change_one_pod(change)?;
-            thread::sleep(SCRAPE_INTERVAL / (CHANGES + 10));
-        }
-        Ok(())
-    })?;
+    // The agent's periodic work falls in only a few of these windows, so the medians leave it out.
+    let (mut millis, mut reads) = (Vec::new(), Vec::new());
+    for change in 0..CHANGES {
+        let (cpu_time, read_calls) = (agent.cpu_time()?, agent.read_calls()?);
+        node.change_one_pod(change)?;
+        thread::sleep(Duration::from_millis(150));
+        millis.push(1e3 * agent.cpu_time()?.saturating_sub(cpu_time).as_secs_f64());
+        reads.push(agent.read_calls()? - read_calls);
+    }
     ensure!(agent.status()?.blind.is_empty(), "the agent went blind");
     Ok([
         ("start", "_cpu_seconds", percentile(&starts, 50)),
-        ("idle_cpu", "_percent", idle.cpu_percent()),
+        ("idle_cpu", "_percent", idle),
         ("resident", "_mib", resident),
         ("maps", "_mib", agent.maps_mib()?),
-        ("cpu_per_change", "_ms", 1e3 * (busy.cpu_seconds - idle.cpu_seconds) / f64::from(CHANGES)),
-        ("reads_per_change", "", (busy.reads - idle.reads) / f64::from(CHANGES)),
+        ("cpu_per_change", "_ms", percentile(&millis, 50)),
+        ("reads_per_change", "", percentile(&reads, 50)),
     ])
 }
