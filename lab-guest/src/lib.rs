@@ -20,6 +20,8 @@ pub enum Operation {
     Read,
     /// Writes the body to the file that the argument names.
     Write,
+    /// Sends the body to the Unix socket that the argument names, and returns the answer.
+    Ask,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -45,7 +47,7 @@ impl Request {
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
         let token = text(&mut input)?;
         let code = byte(&mut input)?;
-        let operation = [Operation::Shell, Operation::Read, Operation::Write]
+        let operation = [Operation::Shell, Operation::Read, Operation::Write, Operation::Ask]
             .into_iter()
             .find(|operation| *operation as u8 == code)
             .ok_or(io::ErrorKind::InvalidData)?;

@@ -1,7 +1,8 @@
 //! Answers the host's requests. Files are read and written here, because starting a process is slow under emulation.
 
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::{fs, thread};
 
@@ -34,6 +35,12 @@ fn perform(request: &Request) -> io::Result<Reply> {
     match request.operation {
         Operation::Read => Ok(Reply { stdout: fs::read(&request.argument)?, ..Reply::default() }),
         Operation::Write => fs::write(&request.argument, &request.body).map(|()| Reply::default()),
+        Operation::Ask => {
+            let (mut socket, mut reply) = (UnixStream::connect(&request.argument)?, Reply::default());
+            socket.write_all(&request.body)?;
+            socket.read_to_end(&mut reply.stdout)?;
+            Ok(reply)
+        }
         Operation::Shell => {
             let output = Command::new("/bin/sh").args(["-ec", &request.argument]).stdin(Stdio::null()).output()?;
             let code = output.status.code().and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX);

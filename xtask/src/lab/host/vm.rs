@@ -23,7 +23,7 @@ pub const NODE_IP: &str = "10.0.2.15";
 pub const AGENT_PORT: u16 = 9757;
 
 const BOOT_LIMIT: Duration = Duration::from_mins(4);
-const REPLY_LIMIT: Duration = Duration::from_mins(3);
+const REPLY_LIMIT: Duration = Duration::from_secs(90);
 const KVM_TRIAL_LIMIT: Duration = Duration::from_secs(8);
 
 /// With fixed addresses the emulator can reuse the code that it has translated for an earlier process.

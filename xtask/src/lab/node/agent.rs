@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use agent_engine::status::{ContainerStatus, Finding, FindingKind, Status, Verdict};
 use anyhow::{Context, Result, ensure};
+use lab_guest::Operation;
 use serde::de::DeserializeOwned;
 
 use super::metrics::Metrics;
@@ -14,6 +15,7 @@ use crate::lab::host::vm::{AGENT_PORT, NODE_IP};
 use crate::lab::wait::{wait_for, wait_until};
 
 const LOG: &str = "/var/log/pinwarden.log";
+const SOCKET: &str = "/var/lib/pinwarden/agent.sock";
 const CREDENTIALS: &str = "PINWARDEN_KUBECONFIG=/etc/kubernetes/admin.kubeconfig";
 
 impl Lab {
@@ -59,8 +61,12 @@ impl Lab {
         serde_json::from_str(&json).with_context(|| format!("`pinwarden {arguments}` printed {json}"))
     }
 
+    /// Asks the agent's socket, as `pinwarden status` does: polling with that command would slow the guest.
     pub fn status(&self) -> Result<Status> {
-        self.pinwarden_json("status")
+        let answer = self.file_request(Operation::Ask, SOCKET, b"GET /v1/status HTTP/1.0\r\n\r\n");
+        let answer = String::from_utf8(answer.context("cannot ask the agent")?)?;
+        let body = answer.split_once("\r\n\r\n").unwrap_or_default().1;
+        serde_json::from_str(body).with_context(|| format!("the agent answered {answer}"))
     }
 
     /// The port on the host's loopback address that leads to port 9757 of the node.
@@ -116,7 +122,7 @@ impl Lab {
     }
 
     pub(in crate::lab) fn save_agent_log(&self) -> Result<()> {
-        Ok(self.agent_log().map_or(Ok(()), |log| fs::write(self.logs.join("agent.log"), log))?)
+        Ok(self.agent_log().map_or(Ok(()), |log| fs::write(self.logs.join("agent.log"), log + "\n"))?)
     }
 
     /// Saves what explains a failure, and returns the part to print.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::Lab;
 use crate::lab::host::process::last_lines;
+use crate::lab::host::vm::Guest;
 use crate::lab::wait::wait_until;
 
 pub const CHECKPOINT: &str = "/var/lib/kubelet/cpu_manager_state";
@@ -138,7 +139,8 @@ impl Lab {
     /// No pod has a process or a promise.
     pub(super) fn is_empty(&self) -> Result<bool> {
         let unassigned = self.checkpoint()?["entries"].as_object().is_none_or(serde_json::Map::is_empty);
-        Ok(unassigned && self.sh(&format!("find {} -name 'cri-containerd-*'", self.cgroup_root()))?.is_empty())
+        let unified = if self.guest == Guest::CgroupV1 { "/sys/fs/cgroup/unified" } else { "/sys/fs/cgroup" };
+        Ok(unassigned && self.read(&format!("{unified}/kubepods.slice/cgroup.events"))?.contains("populated 0"))
     }
 
     /// The next kubelet clears up what remains.

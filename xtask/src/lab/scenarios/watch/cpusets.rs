@@ -6,7 +6,7 @@ use agent_engine::status::{Status, Verdict};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::{ALL_CPUS, blames, crowded_owner, ensure_mentions, owner, run_as, watch, write_cpuset_as};
+use super::{ALL_CPUS, blames, crowded_owner, ensure_mentions, owner, run_as, wait_for_blame, watch, write_cpuset_as};
 use crate::lab::{Container, Guest, Lab, Pod, Scenario, wait_for, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -24,8 +24,8 @@ pub const SCENARIOS: &[Scenario] = &[
 fn by_script(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     write_cpuset_as(lab, "tuner", &owner, ALL_CPUS)?;
-    let drift = lab.wait_for_finding("owner", CpusetDrift)?;
-    ensure!(blames(&drift, "tuner") && drift.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "sh"), "{drift:?}");
+    let drift = wait_for_blame(lab, CpusetDrift, |drift| blames(drift, "tuner"))?;
+    ensure!(drift.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "sh"), "{drift:?}");
     ensure!(drift.cpus == &ALL_CPUS.parse::<CpuSet>()? - &owner.cpus, "the drift is on {}", drift.cpus);
     let escape = lab.wait_for_finding("owner", Escape)?;
     ensure!(escape.incident.is_some() && escape.incident == drift.incident, "one cause gave two incidents");
@@ -56,8 +56,9 @@ fn by_old_runc(lab: &Lab) -> Result<()> {
 }
 
 fn ensure_systemd_is_blamed(lab: &Lab) -> Result<()> {
-    let drift = lab.wait_for_finding("owner", CpusetDrift)?;
-    ensure!(drift.cause.as_ref().is_some_and(|cause| cause.pid.0 == 1 && cause.comm.raw() == "systemd"), "{drift:?}");
+    wait_for_blame(lab, CpusetDrift, |drift| {
+        drift.cause.as_ref().is_some_and(|cause| cause.pid.0 == 1 && cause.comm.raw() == "systemd")
+    })?;
     lab.wait_for_finding("owner", Escape)?;
     lab.ensure_no_violation_but(&[CpusetDrift, Escape])
 }
@@ -71,8 +72,7 @@ fn by_two_writers(lab: &Lab) -> Result<()> {
     }
     incidents.dedup();
     ensure!(matches!(incidents[..], [Some(_)]), "the writes gave the incidents {incidents:?}");
-    let drift = lab.wait_for_finding("owner", CpusetDrift)?;
-    ensure!(blames(&drift, "first") && blames(&drift, "second"), "a writer is missing: {drift:?}");
+    wait_for_blame(lab, CpusetDrift, |drift| blames(drift, "first") && blames(drift, "second"))?;
     let drifts = lab.metrics()?.sum("pinwarden_findings_total", &[("kind", "cpuset_drift")])?;
     ensure!(drifts < 2.0, "{drifts} findings were counted");
     Ok(())
@@ -108,8 +108,8 @@ fn with_no_write(lab: &Lab) -> Result<()> {
 fn widened_neighbour(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
     write_cpuset_as(lab, "tuner", &neighbour, ALL_CPUS)?;
-    let overlap = lab.wait_for_finding("owner", Overlap)?;
-    ensure!(overlap.cpus == owner.cpus && blames(&overlap, "tuner"), "{overlap:?}");
+    let overlap = wait_for_blame(lab, Overlap, |overlap| blames(overlap, "tuner"))?;
+    ensure!(overlap.cpus == owner.cpus, "{overlap:?}");
     ensure_mentions(&overlap, &["neighbour"])?;
 
     super::intrude(lab, &neighbour, owner.cpu()?, "--duty 30")?;

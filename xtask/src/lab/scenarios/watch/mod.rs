@@ -58,6 +58,14 @@ fn blames(finding: &Finding, unit: &str) -> bool {
     finding.cause.iter().chain(&finding.other_causes).any(|cause| cause.cgroup.raw() == cgroup)
 }
 
+/// The kernel applies a write a moment before the probe reports it, so a finding can be there before its cause.
+fn wait_for_blame(lab: &Lab, kind: FindingKind, is_culprit: impl Fn(&Finding) -> bool) -> Result<Finding> {
+    lab.wait_for_status(&format!("the owner has the finding {kind}, with the right cause"), |status| {
+        let of_owner = |finding: &Finding| finding.subject.pod.raw() == "owner" && finding.kind == kind;
+        status.findings.into_iter().find(|finding| of_owner(finding) && is_culprit(finding))
+    })
+}
+
 fn ensure_mentions(finding: &Finding, words: &[&str]) -> Result<()> {
     let message = finding.message.raw();
     ensure!(words.iter().all(|word| message.contains(word)), "{} leaves out one of {words:?}: {message}", finding.kind);

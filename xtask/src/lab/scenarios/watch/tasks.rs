@@ -1,11 +1,13 @@
 //! Faults that only the scheduler's own record shows, and the accuracy of that record.
 
+use std::time::Duration;
+
 use agent_engine::status::FindingKind::{Escape, Intrusion, Overlap};
 use agent_engine::status::Verdict;
 use anyhow::{Context, Result, ensure};
 
-use super::{ALL_CPUS, blames, crowded_owner, intrude, owner, run_as, watch};
-use crate::lab::{Lab, Pod, Running, Scenario, wait_until};
+use super::{ALL_CPUS, blames, crowded_owner, intrude, owner, run_as, wait_for_blame, watch};
+use crate::lab::{Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("escape-by-moved-process", moved_process),
@@ -23,11 +25,19 @@ fn moved_process(lab: &Lab) -> Result<()> {
     wait_until("a second process has joined", || Ok(lab.read(&owner.file("cgroup.procs"))? != pid))?;
 
     run_as(lab, "mover", &format!("echo {pid} > /sys/fs/cgroup/cgroup.procs"))?;
-    let escape = lab.wait_for_finding("owner", Escape)?;
-    ensure!(blames(&escape, "mover"), "the mover is not named: {escape:?}");
+    wait_for_blame(lab, Escape, |escape| blames(escape, "mover"))?;
 
     lab.write(&owner.file("cgroup.procs"), &pid)?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
+
+    // Now it is the only process, so the container's cgroup goes away while it runs on.
+    lab.sh("systemctl stop lab-stayer")?;
+    lab.write("/sys/fs/cgroup/cgroup.procs", &pid)?;
+    wait_until("systemd has removed the scope", || Ok(lab.effective(&owner.cgroup).is_err()))?;
+    lab.wait_for_finding("owner", Escape)?;
+    stays_true(Duration::from_secs(4), "the escape is active", || {
+        Ok(lab.status()?.findings.iter().any(|finding| finding.kind == Escape))
+    })?;
     lab.ensure_no_violation_but(&[Escape])
 }
 
