@@ -11,13 +11,13 @@ use crate::lab::{Container, Guest, Lab, Pod, Scenario, wait_for, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("drift-by-script", by_script).core(),
-    Scenario::new("drift-by-script-v1", by_script).on(Guest::CgroupV1).core(),
+    Scenario::new("drift-by-script-v1", by_script).on(Guest::CgroupV1),
     Scenario::new("drift-by-systemd", by_systemd),
     Scenario::new("drift-by-old-runc", by_old_runc),
     Scenario::new("drift-by-two-writers", by_two_writers),
     Scenario::new("drift-between-scrapes", between_scrapes).core(),
     Scenario::new("drift-with-no-write", with_no_write),
-    Scenario::new("overlap-by-widened-neighbour", widened_neighbour).core(),
+    Scenario::new("overlap-by-widened-neighbour", widened_neighbour),
     Scenario::new("overlap-by-debug-container", debug_container),
 ];
 

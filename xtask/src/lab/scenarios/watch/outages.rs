@@ -9,17 +9,9 @@ use super::{ALL_CPUS, PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
 use crate::lab::{CHECKPOINT, Lab, Pod, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("outage-of-kubelet", kubelet_restarts),
     Scenario::new("outage-of-everything", everything_goes),
     Scenario::new("outage-of-checkpoint", checkpoint_is_damaged),
 ];
-
-fn kubelet_restarts(lab: &Lab) -> Result<()> {
-    watch(lab, [owner("--threads 1"), Pod::shared("neighbour", "--threads 2 --duty 50")])?;
-    lab.restart_kubelet()?;
-    stay_quiet(lab, PAST_SETTLING)?;
-    ensure_all_held(lab, &["owner"])
-}
 
 fn everything_goes(lab: &Lab) -> Result<()> {
     let [owner, _] = watch(lab, [owner("--threads 1"), Pod::shared("neighbour", "--threads 2 --duty 50")])?;

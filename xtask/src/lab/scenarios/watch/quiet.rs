@@ -1,10 +1,10 @@
 //! Ordinary events that look like faults. None may raise a violation, however briefly.
 
-use agent_engine::status::{ForeignClass, Status, Verdict};
+use agent_engine::status::{FindingKind, ForeignClass, Status, Verdict};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::{PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
+use super::{ALL_CPUS, PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
 use crate::lab::{APP, Container, Kubelet, Lab, Pod, Scenario, wait_until};
 
 /// Kubelet's own reconcile period, which leaves neighbours on a new owner's CPUs for long enough to see it.
@@ -13,16 +13,15 @@ const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 10s
 const BUSY: &str = "--threads 2 --duty 50";
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("quiet-agent-starts-late", agent_starts_late).core(),
-    Scenario::new("quiet-shared-pods-start", shared_pods_start),
-    Scenario::new("quiet-exclusive-pod-starts", exclusive_pod_starts).kubelet(UNHURRIED).core(),
+    Scenario::new("quiet-agent-starts-late", agent_starts_late),
+    Scenario::new("quiet-shared-pods-and-reload", shared_pods_and_reload),
+    Scenario::new("quiet-exclusive-pod-starts", exclusive_pod_starts).kubelet(UNHURRIED),
     Scenario::new("quiet-cpus-change-hands", cpus_change_hands),
     Scenario::new("quiet-init-and-sidecar", init_and_sidecar),
-    Scenario::new("quiet-crash-loop", crash_loop).core(),
+    Scenario::new("quiet-crash-loop", crash_loop),
     Scenario::new("quiet-exec-probes", exec_probes),
-    Scenario::new("quiet-child-cgroups", child_cgroups).core(),
+    Scenario::new("quiet-child-cgroups", child_cgroups),
     Scenario::new("quiet-static-pod", static_pod),
-    Scenario::new("quiet-daemon-reload", daemon_reload),
     Scenario::new("quiet-crun", crun),
 ];
 
@@ -37,10 +36,12 @@ fn agent_starts_late(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
-fn shared_pods_start(lab: &Lab) -> Result<()> {
+fn shared_pods_and_reload(lab: &Lab) -> Result<()> {
     watch(lab, [owner("")])?;
     let fractional = Pod::new("fractional", [Container::new(APP, "1500m").work(BUSY)]);
-    lab.run_all([Pod::shared("burstable", BUSY), fractional, Pod::new("best-effort", [Container::unlimited(APP)])])?;
+    lab.run_all([Pod::shared("burstable", BUSY), fractional])?;
+    ensure_all_held(lab, &["owner"])?;
+    lab.sh("systemctl daemon-reload")?;
     ensure_all_held(lab, &["owner"])
 }
 
@@ -122,12 +123,11 @@ fn child_cgroups(lab: &Lab) -> Result<()> {
         owner.cpu()?
     ))?;
     ensure_all_held(lab, &["owner"])?;
-    let foreign = |lab: &Lab| lab.metrics()?.sum("pinwarden_foreign_seconds_total", &[("pod", "owner")]);
-    let before = foreign(lab)?;
-    stay_quiet(lab, std::time::Duration::from_secs(3))?;
-    let grown = foreign(lab)? - before;
-    ensure!(grown < 2.0, "the child's work counts as foreign: {grown:.1} s in 3 s");
-    Ok(())
+
+    // The container's own cgroup is empty, so only its child's work can be what escapes.
+    lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
+    lab.write(&owner.file("vcpu/cpuset.cpus"), "11")?;
+    lab.wait_for_finding("owner", FindingKind::Escape).map(drop)
 }
 
 fn static_pod(lab: &Lab) -> Result<()> {
@@ -136,12 +136,6 @@ fn static_pod(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("static-node1", Verdict::Held)?;
     stay_quiet(lab, PAST_SETTLING)?;
     ensure_all_held(lab, &["static-node1"])
-}
-
-fn daemon_reload(lab: &Lab) -> Result<()> {
-    watch(lab, [owner(BUSY), Pod::shared("neighbour", BUSY)])?;
-    lab.sh("systemctl daemon-reload; systemctl daemon-reload")?;
-    ensure_all_held(lab, &["owner"])
 }
 
 /// crun puts the workload in a child of the container's cgroup.

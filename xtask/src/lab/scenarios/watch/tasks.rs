@@ -11,8 +11,7 @@ use crate::lab::{Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("escape-by-moved-process", moved_process),
-    Scenario::new("escape-from-child-cgroup", from_child_cgroup),
-    Scenario::new("intrusion-that-never-yields", never_yields).core(),
+    Scenario::new("intrusion-that-never-yields", never_yields),
     Scenario::new("intrusion-time-is-accurate", time_is_accurate),
 ];
 
@@ -41,15 +40,6 @@ fn moved_process(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Escape])
 }
 
-/// The container's own cgroup is empty, so only its child's work can be what escapes.
-fn from_child_cgroup(lab: &Lab) -> Result<()> {
-    let [owner] = watch(lab, [crowded_owner()])?;
-    lab.sh(&format!("cd {}; mkdir child; cat cgroup.procs > child/cgroup.procs", owner.cgroup))?;
-    super::ensure_all_held(lab, &["owner"])?;
-    lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
-    lab.wait_for_finding("owner", Escape).map(drop)
-}
-
 fn never_yields(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
     let cpu = owner.cpu()?;
@@ -62,7 +52,7 @@ fn never_yields(lab: &Lab) -> Result<()> {
     }
     lab.undo_later(&format!("echo 1 > {} || true", neighbour.file("cgroup.kill")));
     lab.write(&neighbour.file("cpuset.cpus"), ALL_CPUS)?;
-    intrude(lab, &neighbour, cpu, "--fifo 50")?;
+    intrude(lab, &neighbour, cpu, "--fifo 50 --seconds 80")?;
     ensure_intrusion_grows(lab).context("an intruder that came after the agent")?;
 
     lab.stop_agent()?;
