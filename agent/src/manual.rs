@@ -70,14 +70,17 @@ fn the_command_reference_is_current() {
     let mut page = String::new();
     for command in &commands {
         let about = command.get_long_about().or(command.get_about()).unwrap().to_string();
-        write!(page, "\n## `{}`\n\n{}.\n", command.get_name(), about.trim_end_matches('.')).unwrap();
+        writeln!(page, "\n## `{}`", command.get_name()).unwrap();
+        for paragraph in about.split("\n\n") {
+            writeln!(page, "\n{}.", paragraph.trim_end_matches('.')).unwrap();
+        }
         let (shared, own): (Vec<_>, Vec<_>) = flags(command).partition(is_shared);
         if !own.is_empty() {
             page.extend([HEADER.to_owned()].into_iter().chain(own.into_iter().map(flag_row)));
         }
         if !shared.is_empty() {
-            let names = shared.iter().filter_map(|flag| flag.get_long()).map(|long| format!("--{long}"));
-            writeln!(page, "\n[Shared flags](#shared-flags): {}.", code_list(names)).unwrap();
+            let longs = shared.iter().filter_map(|flag| flag.get_long()).map(|long| format!("--{long}"));
+            writeln!(page, "\n[Shared flags](#shared-flags): {}.", code_list(longs)).unwrap();
         }
     }
     write!(page, "\n## Shared flags\n{HEADER}").unwrap();
