@@ -6,6 +6,7 @@ use super::allowance::{Allowance, Backoff};
 use super::contest::{Contest, ROUNDS};
 use super::witness::Testimony;
 use super::{Order, Outcome, Pause, need};
+use crate::cgroup_path::container_root;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, ContainerKey, Pid};
 use crate::judge::{Exemptions, Settings};
@@ -117,7 +118,7 @@ impl Repair {
                 track.contest.stirred(now);
             }
             if track.due != due {
-                track.asserted = None;
+                (track.asserted, track.failures) = (None, Backoff::default());
             }
             if (&track.effective, &track.due) != (&container.effective, &due) {
                 (track.effective, track.due, track.since, track.told) = (container.effective.clone(), due, now, false);
@@ -192,8 +193,7 @@ impl Repair {
                 track.asserted = track.due.is_subset(&order.cpus).then_some(now);
             }
             Outcome::DryRun => track.told = true,
-            Outcome::Unneeded => track.since = now,
-            Outcome::Failed(_) | Outcome::Blocked => track.failures.attempt(now),
+            Outcome::Unneeded | Outcome::Failed(_) | Outcome::Blocked => track.failures.attempt(now),
         }
     }
 
@@ -223,14 +223,20 @@ impl Repair {
 }
 
 impl Track {
-    /// Where `cpuset.cpus` is right already, the fault is in a cgroup above, which is not repair's to write.
+    /// Where `cpuset.cpus` is right already, the fault is in a cgroup above. That is repair's to write only if it is the
+    /// container's own scope.
     fn needs_writing(&self, container: &Container, scene: &Scene, key: &ContainerKey) -> bool {
         let due = scene.assignments.due(key);
-        self.effective != self.due && due.intersects(&scene.online) && container.configured != *due && !self.told
+        let is_subgroup = || container_root(&container.cgroup).is_some_and(|root| root != container.cgroup);
+        self.effective != self.due
+            && due.intersects(&scene.online)
+            && (container.configured != *due || is_subgroup())
+            && !self.told
+            && self.failures.is_over(scene.now)
     }
 
     fn may_write(&mut self, purpose: Purpose, now: Timestamp) -> bool {
-        if !self.failures.is_over(now) || self.asserted.is_some_and(|at| between(at, now) < SPACING) {
+        if self.asserted.is_some_and(|at| between(at, now) < SPACING) {
             return false;
         }
         if purpose == Purpose::Mend || self.asserted.is_some() {

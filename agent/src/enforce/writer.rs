@@ -29,9 +29,22 @@ impl<'a> Writer<'a> {
     }
 
     pub fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
-        if cpus.is_empty() || cgroup_path::container_root(cgroup).is_none() {
+        let Some(root) = cgroup_path::container_root(cgroup).filter(|_| !cpus.is_empty()) else {
             return Outcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
+        };
+        // crun keeps the cpuset in a child of the scope, and a child gets no CPU that its parent lacks.
+        let is_narrower = |above: CpuSet| !above.is_empty() && !cpus.is_subset(&above);
+        if root == *cgroup || !self.cgroups.configured(&root).is_ok_and(is_narrower) {
+            return self.set_one(cgroup, cpus);
         }
+        match (self.set_one(&root, cpus), self.set_one(cgroup, cpus)) {
+            (failure @ (Outcome::Failed(_) | Outcome::Unsaved(_)), _) => failure,
+            (above, Outcome::Unneeded) => above,
+            (_, own) => own,
+        }
+    }
+
+    fn set_one(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
         let had_it = match self.cgroups.configured(cgroup) {
             Err(error) if error.is_gone() => return Outcome::Unneeded,
             configured => configured.is_ok_and(|configured| configured == *cpus),
@@ -88,17 +101,19 @@ mod tests {
         let cgroups = Cgroupfs::open(root.path()).unwrap();
         let path = |digit: &str, suffix| CgroupPath::from(format!("/kubepods/podu/{}{suffix}", digit.repeat(64)));
         let [plain, scope, no_controller, gone] = [path("a", ""), path("b", ".scope"), path("c", ""), path("d", "")];
-        for cgroup in [&plain, &scope, &no_controller] {
+        let subgroup = cgroup_path::runtime_subgroup(&plain);
+        for cgroup in [&plain, &subgroup, &scope, &no_controller] {
             fs::create_dir_all(cgroups.dir(cgroup)).unwrap();
             fs::write(cgroups.dir(cgroup).join("cgroup.procs"), "").unwrap();
         }
-        for cgroup in [&plain, &scope] {
+        for cgroup in [&plain, &subgroup, &scope] {
             fs::write(cgroups.dir(cgroup).join("cpuset.cpus"), "0-11").unwrap();
         }
         let socket = root.path().join("no-systemd");
         let mut writer = Writer::new(&cgroups, Some(&socket));
         for (cgroup, cpus, outcome) in [
-            (&plain, "2-3", "Written"),
+            (&plain, "8-9", "Written"),
+            (&subgroup, "2-3", "Written"),
             (&plain, "2-3", "Unneeded"),
             (&plain, "", "Failed"),
             (&scope, "2-3", "Unsaved"),
@@ -109,7 +124,7 @@ mod tests {
             let found = format!("{:?}", writer.set(cgroup, &cpus.parse().unwrap()));
             assert!(found.starts_with(outcome), "{cgroup} to {cpus:?}: {found}");
         }
-        for cgroup in [&plain, &scope] {
+        for cgroup in [&plain, &subgroup, &scope] {
             assert_eq!(cgroups.configured(cgroup).unwrap().to_string(), "2-3");
         }
     }

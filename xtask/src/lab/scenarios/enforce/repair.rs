@@ -16,16 +16,16 @@ const LONG_ENOUGH: Duration = Duration::from_secs(4);
 pub fn mends(lab: &Lab) -> Result<()> {
     let (owner, web) = start(lab, REPAIR)?;
     mends_both(lab, &owner, &web)?;
-    lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs=8-9", owner.scope()))?;
-    wait_until("the override is mended", || Ok(writes(lab)?.iter().any(|write| write["was"] == "8-9")))?;
-    wait_for_cpus(lab, &owner, &owner.cpus)?;
+    override_is_mended(lab, &owner, "8-9")?;
 
     let debug = json!({"spec": {"ephemeralContainers": [Container::unlimited("debug").json()]}});
     lab.patch("web", "ephemeralcontainers", &debug)?;
     let debug = lab.container("web", "debug")?;
-    let late = lab.run(&Pod::exclusive("late", 2, ""))?;
+    let late = lab.run(&Pod::exclusive("late", 2, "").runtime("crun"))?;
+    let late = Running { cgroup: late.file("container"), cpus: lab.effective(&late.file("container"))?, ..late };
     wait_for_cpus(lab, &debug, &(&debug.cpus - &late.cpus))?;
     lab.wait_for_verdict("late", Verdict::Held)?;
+    override_is_mended(lab, &late, "10-11")?;
     lab.delete("late")?;
     wait_for_cpus(lab, &debug, &debug.cpus)?;
 
@@ -111,6 +111,12 @@ fn mends_both(lab: &Lab, owner: &Running, web: &Running) -> Result<()> {
         ensure!(wait_for_split(lab, owner, 2, web)? == owner.cpus);
     }
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
+}
+
+fn override_is_mended(lab: &Lab, owner: &Running, cpus: &str) -> Result<()> {
+    lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs={cpus}", owner.scope()))?;
+    wait_until("the override is mended", || Ok(writes(lab)?.iter().any(|write| write["was"] == cpus)))?;
+    wait_for_cpus(lab, owner, &owner.cpus)
 }
 
 fn ensure_manage_refuses(lab: &Lab, why: &str) -> Result<()> {
