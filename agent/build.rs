@@ -45,7 +45,7 @@ fn check_toolchain() -> Result<(), String> {
 /// One directory for every profile, and for clippy, so that `core` is built once. It cannot be the outer build's
 /// own, which cargo has locked.
 fn target_dir(out_dir: &Path) -> PathBuf {
-    let outer = out_dir.ancestors().take(6).filter(|dir| dir.join("CACHEDIR.TAG").exists()).last();
+    let outer = out_dir.ancestors().take(5).find(|dir| dir.join("CACHEDIR.TAG").exists());
     outer.unwrap_or(out_dir).join("probes")
 }
 
