@@ -74,12 +74,12 @@ fn the_command_reference_is_current() {
         for paragraph in about.split("\n\n") {
             writeln!(page, "\n{}.", paragraph.trim_end_matches('.')).unwrap();
         }
-        let (shared, own): (Vec<_>, Vec<_>) = flags(command).partition(is_shared);
+        let (common, own): (Vec<_>, Vec<_>) = flags(command).partition(is_shared);
         if !own.is_empty() {
             page.extend([HEADER.to_owned()].into_iter().chain(own.into_iter().map(flag_row)));
         }
-        if !shared.is_empty() {
-            let longs = shared.iter().filter_map(|flag| flag.get_long()).map(|long| format!("--{long}"));
+        if !common.is_empty() {
+            let longs = common.iter().filter_map(|flag| flag.get_long()).map(|long| format!("--{long}"));
             writeln!(page, "\n[Shared flags](#shared-flags): {}.", code_list(longs)).unwrap();
         }
     }

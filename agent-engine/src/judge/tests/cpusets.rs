@@ -170,7 +170,7 @@ fn containers_of_one_pod_may_share_a_cpu_only_if_one_is_an_init_container() {
     for (restart_policy, expected) in [(json!(null), Held), (json!("Always"), Broken)] {
         let mut node = Node::new();
         node.pod_with("du", "2", |pod| {
-            pod["spec"]["initContainers"] = json!([{"name": "first", "restartPolicy": restart_policy}])
+            pod["spec"]["initContainers"] = json!([{"name": "first", "restartPolicy": restart_policy}]);
         });
         node.assignments()
             .containers
