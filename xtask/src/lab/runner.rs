@@ -10,23 +10,36 @@ use anyhow::{Context, Result, anyhow};
 use super::host::target_dir;
 use super::{Guest, Kubelet, Lab, Scenario};
 
+const BOOT_FAILURE_LIMIT: u32 = 3;
+
 /// Returns whether all passed.
 pub fn run(scenarios: &[Scenario]) -> Result<bool> {
     let logs = new_log_dir()?;
     println!("Logs are in {}", logs.display());
     let mut node: Option<Lab> = None;
     let mut failed = Vec::new();
+    let mut failed_boots = 0;
     for (index, scenario) in scenarios.iter().enumerate() {
-        let mut lab = match node.take().filter(|lab| lab.guest() == scenario.guest) {
-            Some(lab) => lab,
-            None => boot(scenario.guest, scenario.kubelet, &logs.join(format!("boot-{}", index + 1)))?,
+        let place = format!("[{}/{}] {}", index + 1, scenarios.len(), scenario.name);
+        let booted = match node.take().filter(|lab| lab.guest() == scenario.guest) {
+            Some(lab) => Ok(lab),
+            None if failed_boots >= BOOT_FAILURE_LIMIT => Err(anyhow!("not run: too many boots have failed")),
+            None => boot(scenario.guest, scenario.kubelet, &logs.join(format!("boot-{}", index + 1))),
+        };
+        let mut lab = match booted {
+            Ok(lab) => lab,
+            Err(error) => {
+                println!("{place} FAILED\n{error:#}");
+                failed.push(scenario.name);
+                failed_boots += 1;
+                continue;
+            }
         };
         let start = Instant::now();
         let scenario_logs = logs.join(scenario.name);
         let outcome = attempt(&mut lab, scenario, &scenario_logs);
         let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
-        let seconds = start.elapsed().as_secs();
-        println!("[{}/{}] {} {verdict} ({seconds} s)", index + 1, scenarios.len(), scenario.name);
+        println!("{place} {verdict} ({} s)", start.elapsed().as_secs());
         if let Err(error) = outcome {
             failed.push(scenario.name);
             let evidence = lab.save_evidence().unwrap_or_default();

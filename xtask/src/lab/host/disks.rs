@@ -20,8 +20,9 @@ const PACKAGES: &str = "base-files bash bpftool busybox-static containerd contai
                         dash dbus findutils grep iproute2 kmod libc-bin mawk mount procps runc sed strace systemd \
                         util-linux";
 const KERNELS: [&str; 2] = ["6.12", "6.1"];
-const INIT: &str = "#!/bin/sh -e\nmount -t devtmpfs dev /dev || true\n\
-                    until [ -b /dev/nvme0n2 ]; do sleep 0.1; done\ntar -xmf /dev/nvme0n2 -C /\nexec /etc/lab/boot\n";
+/// The root disk is NVMe, whose driver is built in. The payload is not: two would be named in any order.
+const INIT: &str = "#!/bin/sh -e\nmount -t devtmpfs dev /dev || true\nmodprobe -a virtio_pci virtio_blk\n\
+                    until [ -b /dev/vda ]; do sleep 0.1; done\ntar -xmf /dev/vda -C /\nexec /etc/lab/boot\n";
 /// What `lab-guest` is linked against, for its container image.
 const LIBRARIES: [&str; 3] = ["ld-linux-x86-64.so.2", "libc.so.6", "libgcc_s.so.1"];
 const APPLETS: &str = "cat echo grep ls mkdir sh sleep taskset true wget";

@@ -95,7 +95,7 @@ impl Vm {
              -object memory-backend-ram,id=ram1,size=2G -numa node,nodeid=1,cpus=6-11,memdev=ram1 \
              -drive if=none,id=root,format=raw,file=root.img,snapshot=on \
              -drive if=none,id=payload,format=raw,file=payload.tar \
-             -device nvme,serial=lab -device nvme-ns,drive=root,nsid=1 -device nvme-ns,drive=payload,nsid=2 \
+             -device nvme,serial=lab,drive=root -device virtio-blk-pci,drive=payload \
              -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci";
         let (series, arguments) = guest.kernel_and_arguments();
         // With a thread for each CPU, the emulated kernel panics when probes are attached and detached repeatedly.
