@@ -1,6 +1,7 @@
 //! Pods: through the API server, and as cgroups in the guest.
 
 use std::io::{Seek, Write};
+use std::time::Duration;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
 use anyhow::{Context, Result, ensure};
@@ -10,7 +11,10 @@ use super::Lab;
 use super::manifest::{APP, Pod};
 use crate::lab::host::process::output;
 use crate::lab::host::vm::Guest;
-use crate::lab::wait::{wait_for, wait_until};
+use crate::lab::wait::{wait_until, wait_within};
+
+/// Generous, since a pod with several containers starts slowly on a busy host.
+const START_LIMIT: Duration = Duration::from_mins(3);
 
 /// One run of a container.
 #[derive(Clone, Debug)]
@@ -84,7 +88,7 @@ impl Lab {
 
     /// Waits until a container of any type runs, and finds its cgroup.
     pub fn container(&self, pod: &str, container: &str) -> Result<Running> {
-        wait_for(&format!("{pod}/{container} runs"), || {
+        wait_within(START_LIMIT, &format!("{pod}/{container} runs"), || {
             let object = self.pod(pod)?;
             let status = &object["status"];
             ensure!(status["phase"] != "Failed", "pod {pod} failed: {} {}", status["reason"], status["message"]);

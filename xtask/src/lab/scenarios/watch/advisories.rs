@@ -59,6 +59,6 @@ fn looks_pinned(lab: &Lab) -> Result<()> {
 fn idle_under_isolcpus(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [Pod::exclusive("owner", 6, "--threads 4")])?;
     ensure!(owner.cpus.to_string() == "6-11", "kubelet gave {}, not the isolated CPUs", owner.cpus);
-    ensure_mentions(&lab.wait_for_finding("owner", IdleCpus)?, &["isolcpus"])?;
+    ensure_mentions(&lab.wait_for_finding("owner", IdleCpus)?, &["isolated"])?;
     ensure_all_held(lab, &["owner"])
 }

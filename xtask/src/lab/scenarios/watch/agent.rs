@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{ALL_CPUS, blames, ensure_all_held, owner, reported_findings, watch, write_cpuset_as};
-use crate::lab::{Kubelet, Lab, Scenario, wait_until};
+use crate::lab::{Kubelet, Lab, Pod, Scenario, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("agent-survives-sigkill", survives_sigkill),
@@ -105,14 +105,17 @@ fn under_policy_none(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.run(&owner("--threads 1"))?;
     lab.wait_for_status("the policy is none", |status| (status.policy == Some(CpuPolicy::None)).then_some(()))?;
-    ensure!(lab.metrics()?.0.contains(r#"policy="none""#), "the policy is not exported");
+    ensure!(
+        lab.metrics()?.sum("pinwarden_kubelet_cpu_policy", &[("policy", "none")])? > 0.0,
+        "the policy is not exported"
+    );
     let check = lab.pinwarden("check --duration 1s")?;
     ensure!(check.code == 0, "{check:?}");
     ensure_all_held(lab, &[])?;
 
     lab.delete("owner")?;
     lab.configure_kubelet(Kubelet::STATIC)?;
-    lab.run(&crate::lab::Pod::exclusive("pinned", 2, ""))?;
+    lab.run(&Pod::exclusive("pinned", 2, ""))?;
     ensure_all_held(lab, &["pinned"])?;
 
     ensure!(tracers()? != tracers_before, "the agent has loaded no probes");

@@ -1,11 +1,13 @@
 //! Ordinary events that look like faults. None may raise a violation, however briefly.
 
+use std::time::Duration;
+
 use agent_engine::status::{FindingKind, ForeignClass, Status, Verdict};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use super::{ALL_CPUS, PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
-use crate::lab::{APP, Container, Kubelet, Lab, Pod, Scenario, wait_until};
+use crate::lab::{APP, Container, Kubelet, Lab, Pod, Scenario, wait_until, wait_until_within};
 
 /// Kubelet's own reconcile period, which leaves neighbours on a new owner's CPUs for long enough to see it.
 const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 10s");
@@ -95,7 +97,7 @@ fn crash_loop(lab: &Lab) -> Result<()> {
     watch(lab, [owner("")])?;
     lab.create(&Pod::exclusive("crasher", 2, "--threads 2 --seconds 1 --exit 1"))?;
     lab.create(&Pod::shared("shared-crasher", "--threads 2 --seconds 1 --exit 1"))?;
-    wait_until("the container has crashed three times", || {
+    wait_until_within(Duration::from_mins(3), "the container has crashed three times", || {
         let status = &lab.pod("crasher")?["status"]["containerStatuses"][0];
         Ok(status["restartCount"].as_u64() >= Some(2) && status["state"]["running"].is_null())
     })?;
