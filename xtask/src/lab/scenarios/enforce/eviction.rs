@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use agent_engine::cpuset::CpuSet;
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::{Lab, Pod, Running};
+use crate::lab::{Container, Lab, Pod, Running};
 
 /// When each pod is created after the previous eviction. These spread evenly over kubelet's 10 s between passes.
 const OFFSETS: [u64; 5] = [1, 3, 5, 7, 9];
@@ -16,7 +16,8 @@ const POLL: Duration = Duration::from_millis(20);
 const LIMIT: Duration = Duration::from_mins(1);
 
 pub fn benchmark(lab: &Lab) -> Result<()> {
-    let web = lab.run(&Pod::shared("web", ""))?;
+    // It requests nothing, since the others will take every allocatable CPU.
+    let web = lab.run(&Pod::new("web", [Container::unlimited("app")]))?;
     // This one only finds the moment of a pass.
     time_eviction(lab, &web, "first")?;
     let mut kubelet = Vec::new();

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::{ALL_CPUS, annotate, crash, list, wait_for_cpus, wait_for_event, wait_for_split};
 use crate::lab::{Container, Lab, Pod, Running, stays_true, wait_until};
 
-const REPAIR: &str = "--mode repair";
+/// With the settle window of a default kubelet: under emulation a container can take longer to start than the lab's.
+const REPAIR: &str = "--mode repair --settle 25s";
 /// Several times what a repair takes.
 const LONG_ENOUGH: Duration = Duration::from_secs(4);
 
@@ -51,7 +52,7 @@ pub fn holds_back(lab: &Lab) -> Result<()> {
     lab.stop_agent()?;
 
     annotate(lab, "owner", "pinwarden.io/repair=off")?;
-    lab.start_agent(&format!("{REPAIR} --settle 2s"))?;
+    lab.start_agent("--mode repair --settle 2s")?;
     lab.wait_for_finding("owner", FindingKind::CpusetDrift)?;
     stays_wide("the opt-out is obeyed")?;
     annotate(lab, "owner", "pinwarden.io/repair-")?;
