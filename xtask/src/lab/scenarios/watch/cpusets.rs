@@ -23,9 +23,15 @@ pub const SCENARIOS: &[Scenario] = &[
 
 fn by_script(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
-    write_cpuset_as(lab, "tuner", &owner, ALL_CPUS)?;
-    let drift = wait_for_blame(lab, CpusetDrift, |drift| blames(drift, "tuner"))?;
-    ensure!(drift.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "sh"), "{drift:?}");
+    let file = owner.file("cpuset.cpus");
+    lab.write("/tmp/tuner.sh", format!("echo $$ > /tmp/tuner; echo {ALL_CPUS} > {file}"))?;
+    run_as(lab, "tuner", ". /tmp/tuner.sh")?;
+    let pid: u32 = lab.read("/tmp/tuner")?.parse()?;
+    let drift = wait_for_blame(lab, CpusetDrift, |drift| {
+        drift.cause.as_ref().is_some_and(|cause| cause.pid.0 == pid && cause.comm.raw() == "sh")
+    })?;
+    // On cgroup v1 the probes know a task by its cpuset, and systemd gives its units none.
+    ensure!(lab.guest() == Guest::CgroupV1 || blames(&drift, "tuner"), "the unit is not named: {drift:?}");
     ensure!(drift.cpus == &ALL_CPUS.parse::<CpuSet>()? - &owner.cpus, "the drift is on {}", drift.cpus);
     let escape = lab.wait_for_finding("owner", Escape)?;
     ensure!(escape.incident.is_some() && escape.incident == drift.incident, "one cause gave two incidents");
