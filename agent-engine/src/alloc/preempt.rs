@@ -8,16 +8,24 @@ use std::collections::BTreeSet;
 
 use super::admit::{lasting_count, members};
 use super::allocator::Draft;
+use super::combination::Combination;
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
+use super::misalignment::fewest_nodes;
 use super::node::{Node, Outcome, Tenant};
+use super::policy::PolicyOption;
 use super::request::Load;
 use crate::cpuset::CpuSet;
 use crate::ids::PodUid;
+use crate::kubelet::config::TopologyPolicy;
 use crate::pod::Pod;
 
-/// Trial resizes before settling for a set from which no pod can be spared.
-const TRIAL_LIMIT: usize = 1_500;
+/// Work done before settling for a set from which no pod can be spared. Counting a branch's CPUs costs one.
+const EFFORT_LIMIT: usize = 16_000;
+/// The cost of a trial resize.
+const TRIAL_EFFORT: usize = 8;
+/// With more NUMA nodes than this, there are too many sets of them to search one by one.
+const ZONED_NODES: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Victims {
@@ -39,6 +47,12 @@ impl Freed {
     }
 }
 
+/// CPUs within which the resize must be met, and how many more of them must be free.
+struct Zone {
+    cpus: CpuSet,
+    shortfall: usize,
+}
+
 struct Candidate<'a> {
     uid: &'a PodUid,
     frees: Freed,
@@ -54,9 +68,7 @@ struct Search<'a> {
     candidates: Vec<Candidate<'a>>,
     /// For each NUMA node, the candidates with CPUs there, largest first.
     largest: Vec<Vec<usize>>,
-    /// How many more CPUs must be free, wherever they are.
-    shortfall: usize,
-    trials: usize,
+    effort: usize,
 }
 
 impl Node {
@@ -69,7 +81,9 @@ impl Node {
         if !search.fits(&search.freed_by(&everyone)) || search.fits(&Freed::default()) {
             return None;
         }
-        let found = (1..=everyone.len()).find_map(|size| search.extend(&Freed::default(), 0, size));
+        let zones = zones(self, tenant, desired);
+        let found = (1..=everyone.len())
+            .find_map(|size| zones.iter().find_map(|zone| search.extend(zone, &Freed::default(), 0, size)));
         let smallest = found.is_some();
         let mut chosen = found.unwrap_or_else(|| search.pared_down(everyone));
         chosen.sort_unstable();
@@ -103,14 +117,8 @@ impl<'a> Search<'a> {
             there.sort_by_key(|&index| Reverse(candidates[index].by_node[unit]));
             there
         };
-        let wanted = match node.allocator.rule(desired) {
-            PodRule::PodSet(size) => size,
-            rule => lasting_count(&members(desired, rule)),
-        };
-        let shortfall =
-            wanted.saturating_sub(tenant.holding.cpus().len() + (&node.shared - &node.allocator.reserved).len());
         let largest = (0..nodes.len()).map(largest_on).collect();
-        Self { node, tenant, desired, candidates, largest, shortfall, trials: 0 }
+        Self { node, tenant, desired, candidates, largest, effort: 0 }
     }
 
     fn freed_by(&self, chosen: &[usize]) -> Freed {
@@ -123,9 +131,17 @@ impl<'a> Search<'a> {
     }
 
     /// Adds `more` of the candidates from index `from` on, so that the resize fits.
-    fn extend(&mut self, freed: &Freed, from: usize, more: usize) -> Option<Vec<usize>> {
-        self.trials += 1;
-        if self.trials > TRIAL_LIMIT || !self.could_fit(freed, from, more) {
+    fn extend(&mut self, zone: &Zone, freed: &Freed, from: usize, more: usize) -> Option<Vec<usize>> {
+        self.effort += 1;
+        if self.effort > EFFORT_LIMIT {
+            return None;
+        }
+        let gains = self.candidates[from..].iter().map(|candidate| candidate.frees.cpus.count_common(&zone.cpus));
+        if freed.cpus.count_common(&zone.cpus) + sum_of_largest(gains, more) < zone.shortfall {
+            return None;
+        }
+        self.effort += TRIAL_EFFORT;
+        if !self.could_fit(freed, from, more) {
             return None;
         }
         if more == 0 {
@@ -135,10 +151,10 @@ impl<'a> Search<'a> {
         (from..self.candidates.len()).find_map(|index| {
             let Candidate { frees, by_node, .. } = &self.candidates[index];
             // A pod just like one already tried in this place would fare the same.
-            if self.trials > TRIAL_LIMIT || !tried.insert((by_node.clone(), frees.load)) {
+            if self.effort > EFFORT_LIMIT || !tried.insert((by_node.clone(), frees.load)) {
                 return None;
             }
-            let mut chosen = self.extend(&freed.and(frees), index + 1, more - 1)?;
+            let mut chosen = self.extend(zone, &freed.and(frees), index + 1, more - 1)?;
             chosen.push(index);
             Some(chosen)
         })
@@ -146,9 +162,6 @@ impl<'a> Search<'a> {
 
     fn could_fit(&self, freed: &Freed, from: usize, more: usize) -> bool {
         let remaining = || self.candidates[from..].iter().map(|candidate| &candidate.frees);
-        if freed.cpus.len() + sum_of_largest(remaining().map(|frees| frees.cpus.len()), more) < self.shortfall {
-            return false;
-        }
         let load = Load::from_fn(|resource| sum_of_largest(remaining().map(|frees| frees.load.get(resource)), more));
         let mut cpus = CpuSet::new();
         for (unit, largest) in self.node.allocator.chooser.machine.units(Level::Numa).iter().zip(&self.largest) {
@@ -172,6 +185,33 @@ impl<'a> Search<'a> {
         }
         chosen
     }
+}
+
+/// The whole machine, unless `restricted` confines one growing set of CPUs to a known number of NUMA nodes. Counting
+/// within each choice of those nodes then rules out nearly every branch.
+fn zones(node: &Node, tenant: &Tenant, desired: &Pod) -> Vec<Zone> {
+    let (allocator, holding) = (&node.allocator, &tenant.holding);
+    let wanted = match allocator.rule(desired) {
+        PodRule::PodSet(size) => size,
+        rule => lasting_count(&members(desired, rule)),
+    };
+    let (held, unassigned) = (holding.cpus(), &node.shared - &allocator.reserved);
+    let zone =
+        |cpus: CpuSet| Zone { shortfall: wanted.saturating_sub(held.len() + unassigned.count_common(&cpus)), cpus };
+    let units = allocator.chooser.machine.units(Level::Numa);
+    let confined = allocator.config.topology_policy == TopologyPolicy::Restricted
+        && !allocator.chooser.has(PolicyOption::AlignBySocket)
+        && (holding.pod_set.is_some() || holding.containers.len() == 1)
+        && wanted > held.len();
+    if !confined || units.len() > ZONED_NODES {
+        return vec![zone(allocator.chooser.machine.online.clone())];
+    }
+    let width = fewest_nodes(units.iter().map(CpuSet::len), wanted);
+    std::iter::successors(Combination::first(width, units.len()), |last| last.clone().next())
+        .map(|choice| choice.pick(units).collect::<CpuSet>())
+        .filter(|cpus| held.is_subset(cpus))
+        .map(zone)
+        .collect()
 }
 
 fn sum_of_largest<T: Ord + std::iter::Sum>(amounts: impl Iterator<Item = T>, count: usize) -> T {
