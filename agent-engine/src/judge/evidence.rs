@@ -27,12 +27,20 @@ pub(super) enum Root {
     Container(ContainerKey),
     /// The cgroup of a process that wrote, which stays the same when a script forks for each write.
     Writer(CgroupPath),
+    /// A writer in the root cgroup, where every host process is on cgroup v1.
+    Command(Text),
     /// The source of a noise that is over budget.
     Noise(Text),
     /// Kubelet's own bookkeeping. That can go wrong twice, so it joins only findings that come at about the same time.
     Checkpoint,
     /// Kubelet's policy, which running pods do not follow when it changes.
     Policy,
+}
+
+impl Root {
+    pub fn writer(cause: &Cause) -> Self {
+        if cause.cgroup.raw() == "/" { Self::Command(cause.comm.clone()) } else { Self::Writer(cause.cgroup.clone()) }
+    }
 }
 
 pub(super) struct Evidence {
@@ -84,7 +92,7 @@ impl Evidence {
     }
 
     pub fn caused_by(mut self, causes: Vec<Cause>) -> Self {
-        self.roots.extend(causes.first().map(|cause| Root::Writer(cause.cgroup.clone())));
+        self.roots.extend(causes.first().map(Root::writer));
         Self { causes, ..self }
     }
 

@@ -51,11 +51,7 @@ impl Incidents {
         for incident in incidents {
             let roots = (incident.findings.iter())
                 .flat_map(|finding| {
-                    finding
-                        .cause
-                        .iter()
-                        .map(|cause| Root::Writer(cause.cgroup.clone()))
-                        .chain([Root::Container(finding.subject.key())])
+                    finding.cause.iter().map(Root::writer).chain([Root::Container(finding.subject.key())])
                 })
                 .collect();
             self.last_id = self.last_id.max(incident.id);

@@ -39,6 +39,16 @@ fn pods_share_an_incident_only_if_they_share_a_writer() {
 }
 
 #[test]
+fn writers_in_the_root_cgroup_are_told_apart_by_name() {
+    let mut node = two_owners();
+    node.write("du", "2", "tuned").write("cu", "4", "other");
+    for write in &mut node.view.activity.writes {
+        write.writer.cgroup = "/".into();
+    }
+    assert_eq!(opened(node.wait(1)), 2);
+}
+
+#[test]
 fn two_controllers_taking_turns_are_one_incident_that_names_both() {
     for second_value in ["2-3", "0-3"] {
         let mut node = Node::new();
