@@ -8,6 +8,7 @@ use super::evidence::named;
 use super::scene::{Member, Owner, Scene, Standing};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, ContainerKey, PodUid};
+use crate::pod::Phase;
 use crate::status::Subject;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, after};
@@ -45,7 +46,9 @@ impl Sight {
             spots.push("the promises are not known yet".into());
         }
         let has_promises = scene.assignments.is_some_and(|assignments| !assignments.containers.is_empty());
-        if has_promises && view.containers.is_empty() && after(scene.history.changed(), scene.settle) < scene.now {
+        let may_run = |pod: &PodUid| view.pods.get(pod).is_none_or(|pod| pod.status.phase != Phase::Pending);
+        let should_run = scene.assignments.is_some_and(|assignments| assignments.containers.keys().any(may_run));
+        if should_run && view.containers.is_empty() && after(scene.history.changed(), scene.settle) < scene.now {
             spots.push(
                 "CPUs are promised, but no container's cgroup can be found; check that --cgroup-root is the host's"
                     .into(),

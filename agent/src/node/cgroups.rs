@@ -121,8 +121,7 @@ impl Cgroups {
     }
 
     fn cause(&self, actor: Actor, value: Option<Text>) -> Cause {
-        let value =
-            value.map(|value| if value.raw().parse::<CpuSet>().is_ok() { value } else { Text::excerpt(value.raw()) });
+        let value = value.map(|value| if written_cpus(&value).is_some() { value } else { Text::excerpt(value.raw()) });
         Cause { pid: actor.pid, comm: actor.comm, cgroup: self.tree.path(actor.cgroup), value }
     }
 
@@ -149,7 +148,7 @@ impl Cgroups {
 
     /// What the kernel makes of a value. On cgroup v2, one that shares nothing with the parent's gives all of those.
     fn applied(&self, cgroup: CgroupId, value: Option<&Text>, parents: &mut Parents) -> Option<CpuSet> {
-        let value: CpuSet = value?.raw().parse().ok()?;
+        let value = written_cpus(value?)?;
         let known = &self.containers.get(self.tree.container(cgroup)?)?.container;
         // If it is a partition, the CPUs that it has are missing from its parent's set.
         let (kept, path) = (&value & &known.effective, &known.cgroup);
@@ -210,5 +209,23 @@ impl Cgroups {
             Some((id.clone(), Owner { cgroups, cpus }))
         });
         owners.collect()
+    }
+}
+
+/// The kernel takes spaces between ranges as well as commas, and systemd writes them.
+fn written_cpus(value: &Text) -> Option<CpuSet> {
+    let ranges = value.raw().split(|character: char| character == ',' || character.is_whitespace());
+    ranges.filter(|range| !range.is_empty()).collect::<Vec<_>>().join(",").parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_written_list_reads_as_the_kernel_reads_it() {
+        for (value, cpus) in [("0-1 4-11", Some("0-1,4-11")), ("2, 3,", Some("2-3")), ("", Some("")), ("all", None)] {
+            assert_eq!(written_cpus(&value.into()).map(|cpus| cpus.to_string()).as_deref(), cpus);
+        }
     }
 }
