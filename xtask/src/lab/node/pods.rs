@@ -157,6 +157,21 @@ impl Lab {
     }
 
     pub fn first_container(&self, pod: &Pod) -> Result<Running> {
-        self.container(pod.name(), pod.json()["spec"]["containers"][0]["name"].as_str().unwrap_or_default())
+        let name = pod.json()["spec"]["containers"][0]["name"].as_str().unwrap_or_default();
+        let running = self.container(pod.name(), name)?;
+        let checkpoint = self.checkpoint()?;
+        if checkpoint["policyName"] == "static" && checkpoint["entries"][&running.pod_uid][name].is_null() {
+            self.wait_for_first_update(&running)?;
+        }
+        Ok(running)
+    }
+
+    /// Kubelet's first pass sends a new shared container its cpuset again, which would undo a scenario's write.
+    fn wait_for_first_update(&self, container: &Running) -> Result<()> {
+        let Running { id, cgroup, pod, .. } = container;
+        let updated = format!("grep -q 'UpdateContainerResources.*{id}.*successfully' /var/log/containerd.log");
+        wait_until(&format!("kubelet has updated {pod}"), || {
+            Ok(self.try_sh(&format!("[ ! -d {cgroup} ] || {updated}"))?.code == 0)
+        })
     }
 }

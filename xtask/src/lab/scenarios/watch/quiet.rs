@@ -9,8 +9,8 @@ use serde_json::json;
 use super::{ALL_CPUS, PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
 use crate::lab::{APP, Container, Kubelet, Lab, Pod, Scenario, wait_until, wait_until_within};
 
-/// Kubelet's own reconcile period, which leaves neighbours on a new owner's CPUs for long enough to see it.
-const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 10s");
+/// Longer than a pod takes to start under emulation, so that neighbours are still on a new owner's CPUs.
+const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 30s");
 
 const BUSY: &str = "--threads 2 --duty 50";
 
@@ -49,9 +49,9 @@ fn shared_pods_and_reload(lab: &Lab) -> Result<()> {
 
 fn exclusive_pod_starts(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
-    lab.run(&Pod::shared("neighbour", "--threads 12 --spread --duty 10"))?;
+    lab.run(&Pod::shared("neighbour", "--threads 6 --spread --duty 10"))?;
     // If kubelet's pass comes while a pod is starting, there is nothing to see; the next pod has a whole period.
-    let names = ["first", "second", "third", "fourth"];
+    let names = ["first", "second"];
     for (index, name) in names.into_iter().enumerate() {
         lab.create(&Pod::exclusive(name, 2, ""))?;
         let mut settled = false;
