@@ -22,6 +22,8 @@ use crate::time::{Duration, Timestamp, between};
 use crate::view::{Assignments, Container, Identity, Lifecycle, NodeView, Notice, Source};
 
 const REBUILT_SHOWS: Duration = Duration::from_hours(1);
+/// How a sandbox, or a container that is not named yet, shows in records. No container can have this name.
+const NAMELESS: &str = "(unnamed)";
 
 /// What was on disk at the start.
 #[derive(Clone, Debug)]
@@ -250,7 +252,7 @@ fn may_write(view: &NodeView) -> Result<(), Pause> {
     need(view, &[Source::Cgroups, Source::Topology])
 }
 
-/// The container's name, if `manage` sets its cpuset. A sandbox has its pod's.
+/// The container's name, if `manage` sets its cpuset.
 fn managed(
     view: &NodeView,
     container: &Container,
@@ -266,7 +268,10 @@ fn managed(
         Identity::Unnamed if has_owners && container.created.is_none() => None,
         Identity::Unnamed | Identity::Sandbox => {
             let pod = pod.filter(|pod| !is_exempt(pod, exemptions))?;
-            Some(Subject { container: likely_name(view, container, pod).unwrap_or_default(), ..subject_of(pod) })
+            Some(Subject {
+                container: likely_name(view, container, pod).unwrap_or_else(|| NAMELESS.into()),
+                ..subject_of(pod)
+            })
         }
     }
 }
