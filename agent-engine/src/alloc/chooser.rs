@@ -118,6 +118,10 @@ impl Chooser {
         if self.has(PolicyOption::AlignBySocket) { self.machine.widened(Level::Socket, &cpus) } else { cpus }
     }
 
+    pub(super) fn turn_off(&mut self, option: PolicyOption) {
+        self.options.remove(&option);
+    }
+
     pub(super) fn has(&self, option: PolicyOption) -> bool {
         self.options.contains(&option)
     }

@@ -7,10 +7,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::admit::{lasting_count, members};
-use super::allocator::Draft;
+use super::allocator::{Allocator, Draft};
 use super::combination::Combination;
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
+use super::mask::is_strict;
 use super::misalignment::fewest_nodes;
 use super::node::{Node, Outcome, Tenant};
 use super::policy::PolicyOption;
@@ -64,6 +65,8 @@ struct Search<'a> {
     node: &'a Node,
     tenant: &'a Tenant,
     desired: &'a Pod,
+    /// What trials run on.
+    allocator: Allocator,
     /// Lowest priority first.
     candidates: Vec<Candidate<'a>>,
     /// For each NUMA node, the candidates with CPUs there, largest first.
@@ -118,7 +121,13 @@ impl<'a> Search<'a> {
             there
         };
         let largest = (0..nodes.len()).map(largest_on).collect();
-        Self { node, tenant, desired, candidates, largest, effort: 0 }
+        // Distribution is slow, and which CPUs a container gets can only decide whether a later one is aligned.
+        let mut allocator = node.allocator.clone();
+        let aligns = is_strict(allocator.config.topology_policy) || allocator.chooser.has(PolicyOption::FullPcpusOnly);
+        if tenant.holding.containers.len() <= 1 || !aligns {
+            allocator.chooser.turn_off(PolicyOption::DistributeCpusAcrossNuma);
+        }
+        Self { node, tenant, desired, allocator, candidates, largest, effort: 0 }
     }
 
     fn freed_by(&self, chosen: &[usize]) -> Freed {
@@ -126,7 +135,7 @@ impl<'a> Search<'a> {
     }
 
     fn fits(&self, freed: &Freed) -> bool {
-        let mut draft = Draft::new(&self.node.allocator, &self.node.shared | &freed.cpus);
+        let mut draft = Draft::new(&self.allocator, &self.node.shared | &freed.cpus);
         self.node.fit(self.tenant, self.desired, &mut draft, self.node.load.minus(freed.load)).is_ok()
     }
 
