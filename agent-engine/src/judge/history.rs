@@ -48,6 +48,8 @@ struct Handover {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Party {
     Container(ContainerKey),
+    /// The first start of a container with a promise. It renews the window and changes nobody's due.
+    Starter(ContainerKey),
     SharedPool,
     /// CPUs that came online, or any CPU when there is no history.
     Everyone,
@@ -221,7 +223,7 @@ impl History {
         if let Some(id) = holder.filter(|&id| promise.holder.as_ref() != Some(id)) {
             // Whatever held up a promise's first start, such as the runtime being away, held up kubelet's pass too.
             if promise.holder.is_none() && view.containers[id].created.is_some() {
-                self.hand_over(Party::Container(key.clone()), entry.cpus.clone(), now);
+                self.hand_over(Party::Starter(key.clone()), entry.cpus.clone(), now);
             }
             promise.holder = Some(id.clone());
         }
@@ -235,7 +237,7 @@ impl History {
     pub fn settling(&self, owner: Option<&ContainerKey>, tainted: Option<Timestamp>, at: Timestamp) -> CpuSet {
         let concerns = |party: &Party| match (party, owner) {
             (Party::Everyone, _) | (_, None) => true,
-            (Party::Container(key), Some(owner)) => key == owner,
+            (Party::Container(key) | Party::Starter(key), Some(owner)) => key == owner,
             (Party::SharedPool, Some(_)) => false,
         };
         (self.handovers.iter())
@@ -253,7 +255,8 @@ impl History {
         let is_recent = |at: Timestamp| after(at, self.settle) > now;
         let applies = |party: &Party| match party {
             Party::Container(party) => party == key,
-            Party::SharedPool | Party::Everyone => !is_owner,
+            Party::SharedPool => !is_owner,
+            Party::Starter(_) | Party::Everyone => false,
         };
         let past = self.past.iter().filter(|due| is_recent(due.until) && applies(&due.party)).map(|due| &due.cpus);
         std::iter::once(known.due(key)).chain(past).any(|due| {

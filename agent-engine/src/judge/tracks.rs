@@ -27,6 +27,8 @@ pub(super) struct Track {
     vetted: bool,
     /// When it got its present cpuset, if that was never its due.
     pub tainted: Option<Timestamp>,
+    /// Whether the present cpuset was already out of date when it was written.
+    late: bool,
     /// Who wrote the present cpuset.
     cause: Option<Cause>,
     /// Everyone who has written since the first wrong value, which takes in a second controller that writes the right one.
@@ -108,7 +110,7 @@ impl Track {
 
     /// A cpuset that was right when it was written and has since gone stale is not its writer's fault.
     pub fn blame(&self) -> Vec<Cause> {
-        if self.tainted.is_some() { self.causes(None) } else { Vec::new() }
+        if self.tainted.is_some() || self.late { self.causes(None) } else { Vec::new() }
     }
 
     /// How long to hold back a finding about its cpuset, so that the one Event and the one page name the writer.
@@ -146,8 +148,9 @@ impl Track {
         history: &History,
         now: Timestamp,
     ) {
-        if !std::mem::replace(&mut self.vetted, true) && !history.was_due(key, &container.effective, now) {
-            self.tainted = Some(now);
+        if !std::mem::replace(&mut self.vetted, true) {
+            self.tainted = (!history.was_due(key, &container.effective, now)).then_some(now);
+            self.late = history.known().is_some_and(|known| *known.due(key) != container.effective);
         }
         for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
             if let Some(cpus) = write.applied.as_ref().filter(|cpus| !history.was_due(key, cpus, now)) {

@@ -97,6 +97,26 @@ fn a_promise_whose_start_was_held_up_still_gets_its_window() {
 }
 
 #[test]
+fn a_late_start_does_not_make_an_old_pool_due_again() {
+    let mut node = Node::new();
+    node.pod("cu", "2")
+        .promise("cu", "4-5")
+        .write("web", "0-1,6-7", "runc")
+        .wait(2 * WINDOW)
+        .start("cu", "4-5")
+        .wait(1);
+    assert_eq!(node.write("web", "0-1,4-7", "tuned").wait(1).writer(Overlap), Some("tuned"));
+}
+
+#[test]
+fn whoever_wrote_an_outdated_pool_is_named_when_the_window_ends() {
+    let mut node = Node::new();
+    node.pod("cu", "2").promise("cu", "4-5").start("cu", "4-5").write("web", "0-1,6-7", "runc").wait(1);
+    assert_eq!(node.write("web", "0-1,4-7", "tuned").wait(1).verdict("cu"), Some(Settling));
+    assert_eq!(node.wait(WINDOW).writer(Overlap), Some("tuned"));
+}
+
+#[test]
 fn only_a_value_that_was_due_gets_the_window() {
     for (pod, value, expected) in [
         ("web", "0-1,4-7", Settling),
