@@ -40,8 +40,9 @@ fn moved_process(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Escape])
 }
 
+/// The agent is never stopped beside the intruder: its exit would wait in the kernel until the intruder yields.
 fn never_yields(lab: &Lab) -> Result<()> {
-    let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
+    let [owner, neighbour] = lab.run_all([owner(""), Pod::shared("neighbour", "")])?;
     let cpu = owner.cpu()?;
     // Both of the kernel's ways to take a CPU from a real-time task.
     lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
@@ -53,11 +54,17 @@ fn never_yields(lab: &Lab) -> Result<()> {
     lab.undo_later(&format!("echo 1 > {} || true", neighbour.file("cgroup.kill")));
     lab.write(&neighbour.file("cpuset.cpus"), ALL_CPUS)?;
     intrude(lab, &neighbour, cpu, "--fifo 50 --seconds 80")?;
-    ensure_intrusion_grows(lab).context("an intruder that came after the agent")?;
-
-    lab.stop_agent()?;
+    wait_until("the intruder is there", || Ok(lab.read(&neighbour.file("cgroup.threads"))?.lines().count() == 3))?;
     lab.start_agent("")?;
     ensure_intrusion_grows(lab).context("an intruder that was there before the agent")?;
+
+    lab.sh("systemctl stop lab-intruder")?;
+    lab.wait_for_status("the intrusion has cleared", |status| {
+        status.findings.iter().all(|finding| finding.kind != Intrusion).then_some(())
+    })?;
+    intrude(lab, &neighbour, cpu, "--fifo 50 --seconds 80")?;
+    ensure_intrusion_grows(lab).context("an intruder that came after the agent")?;
+    lab.sh("systemctl stop lab-intruder")?;
     lab.ensure_no_violation_but(&[Overlap, Intrusion])
 }
 
