@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use agent_engine::ids::CgroupId;
 use anyhow::{Context, Result};
-use pinwarden::probes::{Hierarchy, ProbeSetup};
+use pinwarden::probes::{Hierarchy, ProbeSetup, WriteProbe};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
 
@@ -15,7 +15,12 @@ pub fn hierarchy() -> Hierarchy {
 }
 
 pub fn probe_setup() -> ProbeSetup {
-    ProbeSetup { sys_root: "/sys".into(), proc_root: "/proc".into(), hierarchy: hierarchy() }
+    ProbeSetup {
+        sys_root: "/sys".into(),
+        proc_root: "/proc".into(),
+        hierarchy: hierarchy(),
+        write_probe: WriteProbe::On,
+    }
 }
 
 /// A cgroup that this process made. Dropping it removes it, so drop its tasks and its children first.

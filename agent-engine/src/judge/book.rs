@@ -154,7 +154,8 @@ fn describe(evidence: &Evidence, earlier: Option<&Finding>, since: Timestamp) ->
             evidence.message,
             spoken(tally.time),
             named(&cpus),
-            spoken(tally.longest)
+            // The longest stretch can have begun while settling.
+            spoken(tally.longest.min(tally.time))
         ),
         None => evidence.message.clone(),
     };

@@ -7,6 +7,8 @@ use agent_engine::judge::{Exemptions, Selector, Settings, Share};
 use agent_engine::time::Duration;
 use clap::Args;
 
+use crate::probes::WriteProbe;
+
 /// Where the node's files and its API server are.
 #[derive(Args, Clone, Debug)]
 pub struct NodeFlags {
@@ -34,6 +36,9 @@ pub struct NodeFlags {
     /// Where sysfs is mounted
     #[arg(long, env = "PINWARDEN_SYS_ROOT", value_name = "DIR", default_value = "/sys")]
     pub sys_root: PathBuf,
+    /// Whether to trace who writes cgroups; turn it off where a real-time task never gives up its CPU
+    #[arg(long, env = "PINWARDEN_WRITE_PROBE", value_name = "STATE", default_value = "on")]
+    pub write_probe: WriteProbe,
 }
 
 impl NodeFlags {

@@ -60,6 +60,7 @@ impl Kernel {
             sys_root: flags.sys_root.clone(),
             proc_root: flags.proc_root.clone(),
             hierarchy,
+            write_probe: flags.write_probe,
         });
         match &probes {
             Ok(probes) => probes.sources().into_iter().for_each(|(source, state)| health::set(view, source, state)),

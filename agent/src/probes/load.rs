@@ -17,7 +17,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
 use super::sys::{self, Mapped, Plain, Table};
-use super::{Hierarchy, ProbeSetup};
+use super::{Hierarchy, ProbeSetup, WriteProbe};
 use crate::input::{self, InputError, SizeLimit};
 
 static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -111,6 +111,9 @@ impl Programs {
             .map_err(|error| ProbeError::load(&error))?;
 
         let mut programs = Self { ebpf, failures, row_words };
+        if setup.write_probe == WriteProbe::Off {
+            programs.failures.insert(Source::WriteProbes, "turned off with --write-probe".into());
+        }
         for (name, hook, source) in PROGRAMS {
             if programs.failures.contains_key(&source) {
                 continue;

@@ -37,6 +37,14 @@ pub struct ProbeSetup {
     pub sys_root: PathBuf,
     pub proc_root: PathBuf,
     pub hierarchy: Hierarchy,
+    pub write_probe: WriteProbe,
+}
+
+/// The write probe is the only one that patches kernel code, and taking it out waits for a turn on every CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum WriteProbe {
+    On,
+    Off,
 }
 
 /// Which version of cgroups has the cpusets.

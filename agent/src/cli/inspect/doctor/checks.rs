@@ -128,7 +128,12 @@ fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
 /// Attaches the probes with no promises in force, and detaches them again.
 fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
     let hierarchy = if cgroupfs.map(Cgroupfs::version) == Some(Version::V1) { Hierarchy::V1 } else { Hierarchy::V2 };
-    let setup = ProbeSetup { sys_root: flags.sys_root.clone(), proc_root: flags.proc_root.clone(), hierarchy };
+    let setup = ProbeSetup {
+        sys_root: flags.sys_root.clone(),
+        proc_root: flags.proc_root.clone(),
+        hierarchy,
+        write_probe: flags.write_probe,
+    };
     let sources = match Probes::attach(&setup) {
         Ok(probes) => probes.sources(),
         Err(error) => [(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(),
