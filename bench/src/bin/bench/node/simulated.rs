@@ -88,6 +88,8 @@ impl SimulatedNode {
         self.node.write("proc/stat", stat)?;
         self.node.write("proc/interrupts", interrupts)?;
 
+        self.node.write("proc/1/ns/mnt", "")?;
+
         // Every thread is a link to this one.
         self.node.write("proc/thread/schedstat", "1000 1000 1")?;
         self.node.write("proc/thread/stat", format!("1 (app) S{}", " 0".repeat(49)))?;
