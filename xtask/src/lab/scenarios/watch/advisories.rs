@@ -42,10 +42,11 @@ fn throttled(lab: &Lab) -> Result<()> {
 }
 
 fn stranded(lab: &Lab) -> Result<()> {
-    let [owner] = watch(lab, [Pod::exclusive("owner", 1, "").init([Container::new("prepare", 4).script("true")])])?;
+    // A whole core, so that kubelet reuses two of the init container's CPUs and not the reserved CPU's sibling.
+    let [owner] = watch(lab, [owner("").init([Container::new("prepare", 4).script("true")])])?;
     let stranded = wait_for_kind(lab, Stranded)?;
     let unused = &(&ALL_CPUS.parse::<CpuSet>()? - &lab.status()?.shared) - &owner.cpus;
-    ensure!(unused.len() == 3 && stranded.cpus == unused, "{unused} are unused: {stranded:?}");
+    ensure!(unused.len() == 2 && stranded.cpus == unused, "{unused} are unused: {stranded:?}");
     ensure_all_held(lab, &["owner"])
 }
 
