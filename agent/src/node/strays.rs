@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use agent_engine::ids::{CgroupId, ContainerId, Pid};
 use agent_engine::status::Cause;
 use agent_engine::view::Lifecycle;
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::containers::Containers;
 use crate::probes::Moved;
@@ -15,7 +16,8 @@ use crate::sources::procfs::{self, MountNamespace};
 
 pub struct Strays {
     proc_root: PathBuf,
-    host: Option<MountNamespace>,
+    /// The namespaces of the host's own processes.
+    hosts: Vec<MountNamespace>,
     /// One task of each container, and its namespace.
     anchors: BTreeMap<ContainerId, (Pid, MountNamespace)>,
     tasks: BTreeMap<Pid, Stray>,
@@ -30,13 +32,16 @@ struct Stray {
 
 impl Strays {
     pub fn new(proc_root: PathBuf) -> Self {
-        let host = procfs::mount_namespace(&proc_root, Pid(1)).ok();
-        Self { proc_root, host, anchors: BTreeMap::new(), tasks: BTreeMap::new() }
+        // Some hosts hide init's even from root. The kernel's threads have the same, or else the agent itself may.
+        let known = [Pid(1), Pid(2), Pid(std::process::id())];
+        let hosts = known.into_iter().filter_map(|pid| procfs::mount_namespace(&proc_root, pid).ok()).collect();
+        Self { proc_root, hosts, anchors: BTreeMap::new(), tasks: BTreeMap::new() }
     }
 
     /// Whether tasks' namespaces can be read at all.
     pub fn can_see(&self) -> bool {
-        self.host.is_some()
+        let may_trace = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
+        may_trace && !self.hosts.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,9 +58,7 @@ impl Strays {
 
     fn namespace(&self, pid: Pid) -> Option<MountNamespace> {
         // A privileged container can enter the host's namespace, which must not make every daemon its stray.
-        procfs::mount_namespace(&self.proc_root, pid)
-            .ok()
-            .filter(|&namespace| self.host.is_some_and(|host| host != namespace))
+        procfs::mount_namespace(&self.proc_root, pid).ok().filter(|namespace| !self.hosts.contains(namespace))
     }
 
     pub fn anchor(&mut self, id: &ContainerId, pid: Pid) {
