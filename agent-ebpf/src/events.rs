@@ -44,6 +44,7 @@ pub fn send(header: &EventHeader) {
 }
 
 /// Sends `header.text_len` bytes from `text` too. A record's size must be a constant, so there are three.
+#[expect(clippy::cast_possible_truncation, reason = "a small constant")]
 pub fn send_with_text(header: &EventHeader, text: Untyped) {
     match header.text_len {
         0..=32 => send_record::<32>(header, text),

@@ -23,7 +23,7 @@ fn constant<const INDEX: usize>() -> usize {
 
 macro_rules! offsets {
     ($($field:ident: $($_location:literal)+ $(| $_older:literal)*;)*) => {
-        #[expect(clippy::inline_always, reason = "the match must fold to one instruction")]
+        // The match must fold to one instruction.
         #[inline(always)]
         fn offset(field: Field) -> usize {
             match field {

@@ -1,6 +1,7 @@
 //! The kernel probes. `agent/build.rs` builds them for the BPF target; on any other they can only be linted.
 #![cfg_attr(target_arch = "bpf", no_std, feature(asm_experimental_arch))]
 #![no_main]
+#![expect(clippy::needless_pass_by_value, reason = "aya's macros fix each probe's signature")]
 
 mod cgroups;
 mod events;

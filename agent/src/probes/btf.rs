@@ -159,5 +159,7 @@ impl<'a> Type<'a> {
     }
 }
 
+// The fuzz target includes this file by its path, where the usual lookup would miss.
 #[cfg(test)]
+#[path = "btf/tests.rs"]
 mod tests;

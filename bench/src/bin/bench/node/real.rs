@@ -1,7 +1,5 @@
 //! 250 pods in real cgroups, each with two sleeping processes. One of them is promised this machine's last CPU.
 
-use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
@@ -51,23 +49,7 @@ impl RealNode {
         for pod in &pods {
             real.start(pod, if pod.promise.is_empty() { &shared } else { &pod.promise }, first)?;
         }
-        if fs::metadata("/proc/1/ns/mnt").is_err() {
-            real.stand_in_for_init()?;
-        }
         Ok(real)
-    }
-
-    /// The agent takes init's mount namespace for the host's, and some sandboxes hide that even from root. There it
-    /// gets a procfs made of links, in which this process is number 1.
-    fn stand_in_for_init(&mut self) -> Result<()> {
-        let links = self.node.path("proc");
-        fs::create_dir(&links)?;
-        symlink(format!("/proc/{}", std::process::id()), links.join("1"))?;
-        for entry in fs::read_dir("/proc")?.flatten().filter(|entry| entry.file_name() != "1") {
-            symlink(entry.path(), links.join(entry.file_name()))?;
-        }
-        self.node.point("proc-root", "proc");
-        Ok(())
     }
 
     pub fn owner(&self) -> &Cgroup {
