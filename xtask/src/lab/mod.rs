@@ -1,7 +1,5 @@
 //! A real Kubernetes node in QEMU, and the scenarios that test the agent on it.
 
-#![allow(dead_code, unused_imports, reason = "scenarios that use the rest of the harness are being written")]
-
 mod demo;
 pub mod host;
 mod node;

@@ -32,10 +32,6 @@ impl Container {
         self.set("command", json!(["sh", "-ec", script]))
     }
 
-    pub fn privileged(self) -> Self {
-        self.set("securityContext", json!({"privileged": true}))
-    }
-
     pub fn set(mut self, field: &str, value: Value) -> Self {
         self.0[field] = value;
         self
@@ -84,11 +80,6 @@ impl Pod {
 
     pub fn annotation(mut self, name: &str, value: &str) -> Self {
         self.0["metadata"]["annotations"][name] = value.into();
-        self
-    }
-
-    pub fn label(mut self, name: &str, value: &str) -> Self {
-        self.0["metadata"]["labels"][name] = value.into();
         self
     }
 

@@ -13,7 +13,7 @@ use super::{ALL_CPUS, blames, ensure_all_held, owner, reported_findings, watch, 
 use crate::lab::{Kubelet, Lab, Pod, Scenario, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("agent-survives-sigkill", survives_sigkill),
+    Scenario::new("agent-survives-sigkill", survives_sigkill).core(),
     Scenario::new("agent-tells-one-story", tells_one_story),
     Scenario::new("agent-with-full-disk", with_full_disk),
     Scenario::new("agent-without-privileges", without_privileges),

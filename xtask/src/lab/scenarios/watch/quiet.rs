@@ -15,14 +15,14 @@ const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 30s
 const BUSY: &str = "--threads 2 --duty 50";
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("quiet-agent-starts-late", agent_starts_late),
+    Scenario::new("quiet-agent-starts-late", agent_starts_late).core(),
     Scenario::new("quiet-shared-pods-and-reload", shared_pods_and_reload),
     Scenario::new("quiet-exclusive-pod-starts", exclusive_pod_starts).kubelet(UNHURRIED),
     Scenario::new("quiet-cpus-change-hands", cpus_change_hands),
     Scenario::new("quiet-init-and-sidecar", init_and_sidecar),
     Scenario::new("quiet-crash-loop", crash_loop),
     Scenario::new("quiet-exec-probes", exec_probes),
-    Scenario::new("quiet-child-cgroups", child_cgroups),
+    Scenario::new("quiet-child-cgroups", child_cgroups).core(),
     Scenario::new("quiet-static-pod", static_pod),
     Scenario::new("quiet-crun", crun),
 ];

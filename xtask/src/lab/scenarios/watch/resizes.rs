@@ -12,7 +12,7 @@ use crate::lab::{Kubelet, Lab, Pod, Running, Scenario};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("resize-infeasible", infeasible),
     Scenario::new("resize-deferred", deferred).kubelet(Kubelet::CLAIMS_RESIZES),
-    Scenario::new("resize-only-claimed", only_claimed).kubelet(Kubelet::CLAIMS_RESIZES),
+    Scenario::new("resize-only-claimed", only_claimed).kubelet(Kubelet::CLAIMS_RESIZES).core(),
     Scenario::new("resize-followed", followed).kubelet(Kubelet::CLAIMS_RESIZES),
     Scenario::new("resize-leaves-masks-behind", leaves_masks_behind).kubelet(Kubelet::CLAIMS_RESIZES),
     Scenario::new("resize-loses-baseline", loses_baseline).kubelet(Kubelet::CLAIMS_RESIZES),
