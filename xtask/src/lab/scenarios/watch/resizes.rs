@@ -57,10 +57,11 @@ fn followed(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     let grown = grow(lab, &owner)?;
     let resize = wait_for_stage(lab, ResizeStage::ThreadsMoved)?;
-    let stages: Vec<_> = resize.stages.iter().map(|reached| reached.stage).collect();
     let expected =
         [ResizeStage::Requested, ResizeStage::Allocated, ResizeStage::PromiseChanged, ResizeStage::CpusetWritten];
-    ensure!(resize.state == ResizeState::Done && stages.starts_with(&expected), "{resize:?}");
+    // With no neighbours and no quota, the other stages hold as soon as the promise has changed.
+    let stages = resize.stages.iter().map(|reached| reached.stage).filter(|stage| expected.contains(stage));
+    ensure!(resize.state == ResizeState::Done && stages.eq(expected), "{resize:?}");
     let held = lab.wait_for_verdict("owner", Verdict::Held)?;
     ensure!(held.promise == grown && held.baseline == owner.cpus, "{held:?}");
     let timed = lab.metrics()?.sum("pinwarden_resize_stage_seconds_count", &[("stage", "cpuset_written")])?;
