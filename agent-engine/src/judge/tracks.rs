@@ -31,8 +31,10 @@ pub(super) struct Track {
     late: bool,
     /// Who wrote the present cpuset.
     cause: Option<Cause>,
-    /// Everyone who has written since the first wrong value, which takes in a second controller that writes the right one.
+    /// Everyone who has taken a turn since the first wrong value.
     writers: Vec<Cause>,
+    /// Who last put a wrong value right. Only if that is undone too are they one of two controllers, and a cause.
+    mender: Option<Cause>,
     last_wrong: Option<Timestamp>,
     /// Whether the probe may yet name the writer of a wrong cpuset.
     pub awaits_writer: bool,
@@ -83,7 +85,7 @@ impl Tracks {
             track.awaits_writer =
                 just_changed && track.tainted.is_some() && track.cause.is_none() && view.is_up(Source::WriteProbes);
             if track.last_wrong.is_some_and(|at| after(at, memory) < now) {
-                (track.last_wrong, track.writers) = (None, Vec::new());
+                (track.last_wrong, track.mender, track.writers) = (None, None, Vec::new());
             }
         }
     }
@@ -153,18 +155,19 @@ impl Track {
             self.late = history.known().is_some_and(|known| *known.due(key) != container.effective);
         }
         for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
-            if let Some(cpus) = write.applied.as_ref().filter(|cpus| !history.was_due(key, cpus, now)) {
-                self.last_wrong = Some(now);
-                if *cpus != container.effective && !self.lapses.iter().any(|lapse| !lapse.judged && lapse.cpus == *cpus)
-                {
-                    self.lapses.push(Lapse { cpus: cpus.clone(), cause: Some(write.writer.clone()), judged: false });
-                }
+            let Some(cpus) = write.applied.as_ref().filter(|cpus| !history.was_due(key, cpus, now)) else {
+                self.mender = self.last_wrong.map(|_| write.writer.clone());
+                continue;
+            };
+            self.last_wrong = Some(now);
+            if *cpus != container.effective && !self.lapses.iter().any(|lapse| !lapse.judged && lapse.cpus == *cpus) {
+                self.lapses.push(Lapse { cpus: cpus.clone(), cause: Some(write.writer.clone()), judged: false });
             }
-            if self.last_wrong.is_some() {
-                self.writers.retain(|writer| !writer.is_same_writer(&write.writer));
-                self.writers.push(write.writer.clone());
-                self.writers.drain(..self.writers.len().saturating_sub(WRITERS_KEPT));
+            for writer in self.mender.take().into_iter().chain([write.writer.clone()]) {
+                self.writers.retain(|known| !known.is_same_writer(&writer));
+                self.writers.push(writer);
             }
+            self.writers.drain(..self.writers.len().saturating_sub(WRITERS_KEPT));
         }
         if self.tainted.is_some() {
             self.last_wrong = Some(now);

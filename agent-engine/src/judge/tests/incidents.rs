@@ -49,6 +49,13 @@ fn writers_in_the_root_cgroup_are_told_apart_by_name() {
 }
 
 #[test]
+fn whoever_mends_a_drift_is_not_among_its_causes() {
+    let mut node = Node::new();
+    node.write("du", "0-7", "tuned").wait(1).run("du", 5).write("du", "2-3", "sh").wait(1);
+    assert_eq!((node.writer(Escape), node.finding(Escape).other_causes.len()), (Some("tuned"), 0));
+}
+
+#[test]
 fn two_controllers_taking_turns_are_one_incident_that_names_both() {
     for second_value in ["2-3", "0-3"] {
         let mut node = Node::new();

@@ -19,7 +19,7 @@ const SPREAD: Kubelet = Kubelet::STATIC
     .extra("kubeReserved: {cpu: 1500m}");
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("admission-packed", |lab| compare(lab, 1, "11")).core(),
+    Scenario::new("admission-packed", |lab| compare(lab, 1, "11")),
     Scenario::new("admission-single-numa-node", |lab| compare(lab, 2, "11")).kubelet(SINGLE_NODE),
     Scenario::new("admission-distributed", |lab| compare(lab, 3, "11")).kubelet(DISTRIBUTED),
     Scenario::new("admission-pod-scope", |lab| compare(lab, 4, "11")).kubelet(POD_SCOPE),
