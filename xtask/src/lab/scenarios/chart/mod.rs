@@ -11,8 +11,7 @@ use crate::lab::{Guest, Kubelet, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("chart-from-install-to-uninstall", alerts::from_install_to_uninstall)
-        .kubelet(Kubelet::CLAIMS_RESIZES)
-        .core(),
+        .kubelet(Kubelet::CLAIMS_RESIZES),
     Scenario::new("chart-wrong-kubelet-dir", alerts::wrong_kubelet_dir),
     Scenario::new("chart-least-privilege", variants::repairs),
     Scenario::new("chart-manage", variants::manages_and_releases).kubelet(Kubelet::NONE),
