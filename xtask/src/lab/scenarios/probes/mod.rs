@@ -9,7 +9,7 @@ use crate::lab::host::target_dir;
 use crate::lab::{Guest, Lab, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[
-    Scenario::new("probes-loading", |lab| check(lab, "loading")).core(),
+    Scenario::new("probes-loading", |lab| check(lab, "loading")),
     Scenario::new("probes-events", |lab| check(lab, "events")).core(),
     Scenario::new("probes-runs", |lab| check(lab, "runs")),
     Scenario::new("probes-storms", |lab| check(lab, "storms")),
