@@ -5,6 +5,7 @@ use std::ops::{BitAnd, BitAndAssign, BitOr, BitOrAssign, BitXor, Sub, SubAssign}
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use smallvec::SmallVec;
 
 use crate::text::Text;
 
@@ -69,13 +70,13 @@ pub enum CpuListError {
 /// A set of CPUs. Use `&a | &b`, `&a & &b`, `&a - &b` and `&a ^ &b` for set algebra.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CpuSet {
-    /// Never ends in a zero word, so that equal sets compare equal.
-    words: Vec<u64>,
+    /// Never ends in a zero word, so that equal sets compare equal. The first 128 CPUs need no allocation.
+    words: SmallVec<[u64; 2]>,
 }
 
 impl CpuSet {
     pub const fn new() -> Self {
-        Self { words: Vec::new() }
+        Self { words: SmallVec::new_const() }
     }
 
     pub fn insert(&mut self, cpu: Cpu) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::checksum;
 use super::go_json::{Fields, StateError};
@@ -26,6 +26,14 @@ pub fn decode(text: &str) -> Result<AllocatedPods, StateError> {
     }
     let pods = take_older_entries::<Resources>(fields)?;
     Ok(pods.into_iter().map(|(uid, containers)| (uid, AllocatedPod { containers, budget: None })).collect())
+}
+
+/// The format of kubelet 1.33 and later.
+pub fn encode(pods: &AllocatedPods) -> String {
+    let entry = |pod: &AllocatedPod| json!({"ContainerResources": pod.containers, "PodLevelResources": pod.budget});
+    let entries: BTreeMap<_, _> = pods.iter().map(|(uid, pod)| (uid, entry(pod))).collect();
+    let data = json!({"entries": entries}).to_string();
+    json!({"checksum": checksum::of_string(&data), "data": data}).to_string()
 }
 
 fn decode_pod(entry: Value) -> Result<AllocatedPod, StateError> {
@@ -54,8 +62,6 @@ fn take_older_entries<T: serde::de::DeserializeOwned>(mut fields: Fields) -> Res
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
     use crate::quantity::Quantity;
 
@@ -71,7 +77,9 @@ mod tests {
             summed(&json!({"allocationEntries": {"p": app}})),
             json!({"allocationEntries": {"p": {"app": {"cpu": "3"}}}, "checksum": 1}).to_string(),
         ] {
-            assert_eq!(decode(&text).unwrap()["p"].containers["app"].requests.cpu(), Some(Quantity::from_whole(3)));
+            let pods = decode(&text).unwrap();
+            assert_eq!(pods["p"].containers["app"].requests.cpu(), Some(Quantity::from_whole(3)));
+            assert_eq!(decode(&encode(&pods)), Ok(pods));
         }
     }
 

@@ -4,11 +4,16 @@ use std::process::{self, Command};
 
 use anyhow::{Context, Result};
 
-use crate::lab::host::{process::run, target_dir, workspace};
+use crate::lab::host::process::cargo;
+use crate::lab::host::setup::{Purpose, programs, set_up};
+use crate::lab::host::target_dir;
+
+/// Each tracer that the agent is compared with, and the Debian package that has it.
+const PEERS: &[(&str, &str)] = &[("bpftrace", "bpftrace"), ("runqlat", "libbpf-tools")];
 
 #[derive(clap::Subcommand)]
 pub enum Task {
-    /// Measures the release build on this machine's kernel; needs root, bpftrace and libbpf-tools
+    /// Measures the release build on this machine's kernel, as root; installs bpftrace and libbpf-tools
     #[command(disable_help_flag = true)]
     Bench {
         /// See `cargo xtask bench --help`
@@ -20,8 +25,9 @@ pub enum Task {
 impl Task {
     pub fn run(self) -> Result<()> {
         let Self::Bench { arguments } = self;
-        let build = ["build", "--release", "--bin", "pinwarden", "--bin", "bench"];
-        run(Command::new("cargo").args(build).current_dir(workspace()))?;
+        set_up(Purpose::Build)?;
+        programs(PEERS)?;
+        cargo(&["build", "--release", "--bin", "pinwarden", "--bin", "bench"])?;
         let bench = target_dir().join("release/bench");
         let mut command = Command::new(&bench);
         if !rustix::process::geteuid().is_root() {

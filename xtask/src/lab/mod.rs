@@ -9,12 +9,11 @@ mod scenarios;
 mod soak;
 mod wait;
 
-use std::env;
-use std::process::{self, Command};
+use std::process;
 
 use anyhow::Result;
 
-use self::host::process::Daemon;
+use self::host::process::{Daemon, cargo};
 use self::host::setup::{Purpose, set_up};
 use self::host::vm::Guest;
 use self::node::Lab;
@@ -99,7 +98,7 @@ impl Build {
 
 fn test() -> Result<()> {
     build(Purpose::Test)?;
-    cargo("test")?;
+    cargo(&["test"])?;
     crate::dist::check()?;
     let core: Vec<_> = scenario::all().into_iter().filter(|scenario| scenario.core).collect();
     run_and_exit_on_failure(&core)
@@ -107,17 +106,7 @@ fn test() -> Result<()> {
 
 fn build(purpose: Purpose) -> Result<()> {
     set_up(purpose)?;
-    cargo("build")
-}
-
-fn cargo(subcommand: &str) -> Result<()> {
-    let mut cargo = Command::new("cargo");
-    // What `cargo run` says about xtask would make build scripts that watch these variables run again.
-    let about_xtask = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(about_xtask)) {
-        cargo.env_remove(name);
-    }
-    host::process::run(cargo.arg(subcommand).current_dir(host::workspace()))
+    cargo(&["build"])
 }
 
 /// Exits with no message, so that the count stays the last line.

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use agent_engine::status::{Status, Verdict};
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Context, Result, ensure};
 use bench::workload::{Process, wait_for};
 use tempfile::TempDir;
@@ -42,6 +43,14 @@ impl Agent {
 
     pub fn status(&self) -> Result<Status> {
         Ok(pinwarden::server::client::status(&self.state.path().join("state"))?)
+    }
+
+    /// An agent that cannot read a source has less to do. Only the write probe is excused, which some kernels refuse.
+    pub fn ensure_sources_up(&self) -> Result<()> {
+        let Status { mut sources, blind, .. } = self.status()?;
+        sources.retain(|&source, state| source != Source::WriteProbes && *state != SourceState::Up);
+        ensure!(sources.is_empty() && blind.is_empty(), "the agent does not see everything: {sources:?} {blind:?}");
+        Ok(())
     }
 
     pub fn scrape(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::agent::Agent;
 use crate::node::{RealNode, SimulatedNode};
@@ -14,19 +14,25 @@ const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 /// Long enough for the work that the agent does only once, after its first judgement.
 const WARM_UP: Duration = Duration::from_secs(5);
 
-/// The percentage of one CPU that the agent uses over one scrape interval.
-fn cpu_percent(agent: &Agent) -> Result<f64> {
-    let (start, before) = (Instant::now(), agent.cpu_time()?);
-    agent.scrape()?;
-    thread::sleep(SCRAPE_INTERVAL.saturating_sub(start.elapsed()));
-    Ok(100.0 * agent.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed()))
+/// The percentage of one CPU that the agent uses, in each of a few windows. A window has two scrapes, and one turn of
+/// the work that the agent does every 30 s.
+fn cpu_percents(agent: &Agent) -> Result<Vec<f64>> {
+    let window = |_| {
+        let (start, before) = (Instant::now(), agent.cpu_time()?);
+        for scrapes in 1..=2 {
+            agent.scrape()?;
+            thread::sleep((scrapes * SCRAPE_INTERVAL).saturating_sub(start.elapsed()));
+        }
+        Ok(100.0 * agent.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed()))
+    };
+    (0..3).map(window).collect()
 }
 
 pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
     thread::sleep(WARM_UP);
-    let percents = (0..3).map(|_| cpu_percent(&agent));
-    report.add("idle_cpu_percent", &percents.collect::<Result<Vec<_>>>()?);
+    report.add("idle_cpu_percent", &cpu_percents(&agent)?);
+    agent.ensure_sources_up()?;
     report.add("resident_mib", &[agent.resident_mib()?]);
     report.add("peak_resident_mib", &[agent.peak_mib()?]);
     report.add("maps_mib", &[agent.maps_mib()?]);
@@ -49,7 +55,7 @@ fn measure(node: &SimulatedNode) -> Result<[(&'static str, &'static str, f64); 6
     let starts = (0..3).map(|_| Ok(Agent::start(&node.node)?.cpu_time()?.as_secs_f64())).collect::<Result<Vec<_>>>()?;
     let agent = Agent::start(&node.node)?;
     thread::sleep(WARM_UP);
-    let idle = cpu_percent(&agent)?;
+    let idle = percentile(&cpu_percents(&agent)?, 50);
     let resident = agent.resident_mib()?;
     // The agent's periodic work falls in only a few of these windows, so the medians leave it out.
     let (mut millis, mut reads) = (Vec::new(), Vec::new());
@@ -60,7 +66,7 @@ fn measure(node: &SimulatedNode) -> Result<[(&'static str, &'static str, f64); 6
         millis.push(1e3 * agent.cpu_time()?.saturating_sub(cpu_time).as_secs_f64());
         reads.push(agent.read_calls()? - read_calls);
     }
-    ensure!(agent.status()?.blind.is_empty(), "the agent went blind");
+    agent.ensure_sources_up()?;
     Ok([
         ("start", "_cpu_seconds", percentile(&starts, 50)),
         ("idle_cpu", "_percent", idle),

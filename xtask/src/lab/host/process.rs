@@ -24,6 +24,17 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Runs Cargo in the workspace.
+pub fn cargo(arguments: &[&str]) -> Result<()> {
+    let mut cargo = Command::new("cargo");
+    // What `cargo run` says about xtask would make build scripts that watch these variables run again.
+    let about_xtask = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(about_xtask)) {
+        cargo.env_remove(name);
+    }
+    run(cargo.args(arguments).current_dir(super::workspace()))
+}
+
 /// Looks on `PATH`, in the `sbin` directories that Debian leaves off a user's, and among what set-up has unpacked.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();

@@ -45,7 +45,8 @@ pub fn set_up(purpose: Purpose) -> Result<()> {
     Ok(())
 }
 
-fn programs(programs: &[(&str, &str)]) -> Result<()> {
+/// Installs the package of each program that is missing.
+pub fn programs(programs: &[(&str, &str)]) -> Result<()> {
     let missing: Vec<_> = programs.iter().filter(|(name, _)| find(name).is_none()).map(|entry| entry.1).collect();
     if missing.is_empty() { Ok(()) } else { apt::install(&missing) }
 }

@@ -1,6 +1,7 @@
-//! Nodes for the agent to watch: kubelet's files and an API server, over real cgroups or simulated ones.
+//! Nodes for the agent to watch: kubelet's files and socket and an API server, over real cgroups or simulated ones.
 
 mod api;
+mod pod_resources;
 mod real;
 mod simulated;
 
@@ -11,9 +12,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use agent_engine::cpuset::CpuSet;
+use agent_engine::kubelet::allocated;
 use agent_engine::kubelet::checkpoint::encode_v2;
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::view::{Assignment, Assignments};
+use agent_engine::view::{AllocatedPod, Assignment, Assignments};
 use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -21,7 +23,10 @@ use tempfile::TempDir;
 pub use self::real::RealNode;
 pub use self::simulated::SimulatedNode;
 
-/// A pod with a sandbox and one container, `app`.
+const NAMESPACE: &str = "bench";
+const APP: &str = "app";
+
+/// A pod with a sandbox and one container.
 struct Pod {
     number: u32,
     /// Empty on the shared pool.
@@ -29,6 +34,10 @@ struct Pod {
 }
 
 impl Pod {
+    fn name(&self) -> String {
+        format!("pod-{}", self.number)
+    }
+
     fn uid(&self) -> String {
         format!("00000000-0000-4000-8000-{:012}", self.number)
     }
@@ -41,14 +50,20 @@ impl Pod {
         format!("b{:063x}", self.number)
     }
 
+    fn resources(&self) -> Value {
+        let amounts = |cpu: String| json!({"cpu": cpu, "memory": "64Mi"});
+        match self.promise.len() {
+            0 => json!({"requests": amounts("100m".into())}),
+            whole => json!({"requests": amounts(whole.to_string()), "limits": amounts(whole.to_string())}),
+        }
+    }
+
+    fn allocated(&self) -> Result<AllocatedPod> {
+        Ok(AllocatedPod { containers: [(APP.into(), serde_json::from_value(self.resources())?)].into(), budget: None })
+    }
+
     fn object(&self) -> Value {
-        let (cpu, class) = match self.promise.len() {
-            0 => ("100m".to_owned(), "Burstable"),
-            whole => (whole.to_string(), "Guaranteed"),
-        };
-        let requests = json!({"cpu": cpu, "memory": "64Mi"});
-        let resources =
-            json!({"requests": requests, "limits": if self.promise.is_empty() { json!({}) } else { requests.clone() }});
+        let (resources, class) = (self.resources(), if self.promise.is_empty() { "Burstable" } else { "Guaranteed" });
         let started = "2026-01-05T01:00:00Z";
         let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"]
             .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": started}));
@@ -56,16 +71,17 @@ impl Pod {
             (0..40).map(|index| json!({"name": format!("SETTING_{index}"), "value": "x".repeat(60)})).collect();
         json!({
             "metadata": {
-                "name": format!("pod-{}", self.number), "namespace": "bench", "uid": self.uid(), "resourceVersion": "1",
+                "name": self.name(), "namespace": NAMESPACE, "uid": self.uid(), "resourceVersion": "1",
                 "generation": 1, "creationTimestamp": started,
                 "labels": {"app.kubernetes.io/name": "bench", "app.kubernetes.io/instance": self.uid(), "pod-template-hash": "5d8f"},
             },
-            "spec": {"containers": [{"name": "app", "image": "bench.invalid/app:1", "env": env, "resources": resources}]},
+            "spec": {"containers": [{"name": APP, "image": "bench.invalid/app:1", "env": env, "resources": resources}]},
             "status": {
                 "phase": "Running", "qosClass": class, "conditions": conditions,
                 "containerStatuses": [{
-                    "name": "app", "containerID": format!("containerd://{}", self.app_id()), "restartCount": 0,
-                    "state": {"running": {"startedAt": started}}, "allocatedResources": requests, "resources": resources,
+                    "name": APP, "containerID": format!("containerd://{}", self.app_id()), "restartCount": 0,
+                    "state": {"running": {"startedAt": started}}, "allocatedResources": resources["requests"],
+                    "resources": resources,
                 }],
             },
         })
@@ -94,14 +110,19 @@ impl Node {
         };
 
         let entry =
-            |pod: &Pod| BTreeMap::from([("app".into(), Assignment { cpus: pod.promise.clone(), baseline: None })]);
+            |pod: &Pod| BTreeMap::from([(APP.into(), Assignment { cpus: pod.promise.clone(), baseline: None })]);
         let containers = owners.map(|pod| (pod.uid().into(), entry(pod))).collect();
         let assignments = Assignments { shared: shared.clone(), containers, ..Assignments::default() };
         let checkpoint = node.write("kubelet/cpu_manager_state", encode_v2(CpuPolicy::Static, &assignments))?;
         // Long settled.
         fs::File::open(checkpoint)?
             .set_modified(SystemTime::UNIX_EPOCH + std::time::Duration::from_hours(24 * 365 * 50))?;
-        let reserved = shared.first().map(|cpu| cpu.to_string());
+        let granted = pods.iter().map(|pod| Ok((pod.uid().into(), pod.allocated()?))).collect::<Result<_>>()?;
+        node.write("kubelet/allocated_pods_state", allocated::encode(&granted))?;
+        let reserved: CpuSet = shared.first().into_iter().collect();
+        fs::create_dir(node.path("kubelet/pod-resources"))?;
+        let allocatable = &(shared | &assignments.assigned()) - &reserved;
+        pod_resources::serve(&node.path("kubelet/pod-resources/kubelet.sock"), pods, &allocatable)?;
         let config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
             "cpuManagerPolicy": "static", "reservedSystemCPUs": reserved,
@@ -110,8 +131,8 @@ impl Node {
         node.write("kubeconfig", node.api.kubeconfig())?;
         fs::create_dir_all(node.path("log/containers"))?;
         for pod in pods {
-            let link = format!("log/containers/pod-{}_bench_app-{}.log", pod.number, pod.app_id());
-            symlink(format!("../pods/bench_pod-{}_{}/app/0.log", pod.number, pod.uid()), node.path(&link))?;
+            let link = format!("log/containers/{}_{NAMESPACE}_{APP}-{}.log", pod.name(), pod.app_id());
+            symlink(format!("../pods/{NAMESPACE}_{}_{}/{APP}/0.log", pod.name(), pod.uid()), node.path(&link))?;
         }
         for (flag, path) in [
             ("kubelet-dir", "kubelet"),

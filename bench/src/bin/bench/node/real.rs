@@ -1,11 +1,13 @@
 //! 250 pods in real cgroups, each with two sleeping processes. One of them is promised this machine's last CPU.
 
+use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::process::Command;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
 use anyhow::{Context, Result};
 use bench::cgroup::Cgroup;
-use bench::workload::{Process, Work, pin};
+use bench::workload::{Process, Work, pin, placed};
 
 use super::{Node, Pod};
 
@@ -49,6 +51,10 @@ impl RealNode {
         for pod in &pods {
             real.start(pod, if pod.promise.is_empty() { &shared } else { &pod.promise }, first)?;
         }
+        // The agent looks through every process until it finds one of this name.
+        let kubelet = real.node.path("kubelet/kubelet");
+        symlink(std::env::current_exe()?, &kubelet)?;
+        real.tasks.push(Process::start(placed(Command::new(kubelet).args(["work", "sleep"]), &real.stranger, first)?)?);
         Ok(real)
     }
 

@@ -88,11 +88,21 @@ impl SimulatedNode {
         self.node.write("proc/stat", stat)?;
         self.node.write("proc/interrupts", interrupts)?;
 
+        let stat = |name: &str| format!("1 ({name}) S{}", " 0".repeat(49));
         self.node.write("proc/1/ns/mnt", "")?;
+        for (file, content) in [
+            ("comm", "kubelet"),
+            ("cmdline", "kubelet"),
+            ("cgroup", "0::/system.slice/kubelet.service"),
+            ("status", "Uid:\t0"),
+            ("stat", &stat("kubelet")),
+        ] {
+            self.node.write(&format!("proc/3/{file}"), content)?;
+        }
 
         // Every thread is a link to this one.
         self.node.write("proc/thread/schedstat", "1000 1000 1")?;
-        self.node.write("proc/thread/stat", format!("1 (app) S{}", " 0".repeat(49)))?;
+        self.node.write("proc/thread/stat", stat("app"))?;
         self.node.write("proc/thread/status", format!("Cpus_allowed_list:\t{}", cpu_range(0..cpus)))?;
         self.node.write("proc/thread/ns/mnt", "")?;
         fs::create_dir(self.node.path("proc/thread/task"))?;
