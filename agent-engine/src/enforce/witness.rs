@@ -1,7 +1,7 @@
 //! Checks kubelet's checkpoint against its memory. A failed checkpoint write leaves a file that is valid and stale, and
 //! repairing by it would undo kubelet's own work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, Namespace, PodName};
@@ -24,11 +24,10 @@ impl<'a> Testimony<'a> {
     /// `None` if kubelet has promised CPUs in a way that its checkpoint does not show.
     pub fn hear(view: &NodeView, assignments: &'a Assignments, witness: &'a Witness) -> Option<Self> {
         let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
+        let entries: BTreeSet<_> =
+            assignments.containers.values().flatten().map(|(name, entry)| (&entry.cpus, name)).collect();
         for (subject, cpus) in &witness.containers {
-            let has_entry = |pod: &BTreeMap<ContainerName, crate::view::Assignment>| {
-                pod.get(&subject.container).is_some_and(|entry| entry.cpus == *cpus)
-            };
-            if !cpus.is_empty() && !assignments.containers.values().any(has_entry) {
+            if !cpus.is_empty() && !entries.contains(&(cpus, &subject.container)) {
                 return None;
             }
             listed.entry((&subject.namespace, &subject.pod)).or_default().insert(&subject.container, cpus);

@@ -1,6 +1,7 @@
 //! One view, sorted for the rules: who owns which CPUs, and who the neighbours are.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use super::history::History;
@@ -34,6 +35,7 @@ pub(super) struct Scene<'a> {
     pub members: BTreeMap<&'a ContainerId, Member<'a>>,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
+    witnessed: OnceCell<BTreeMap<[&'a str; 3], &'a CpuSet>>,
 }
 
 pub(super) struct Member<'a> {
@@ -101,6 +103,7 @@ impl<'a> Scene<'a> {
             members: BTreeMap::new(),
             owners: Vec::new(),
             owners_by_cpu: BTreeMap::new(),
+            witnessed: OnceCell::new(),
         };
         if scene.pins_cpus() {
             scene.assignments = view.assignments.as_ref();
@@ -174,6 +177,17 @@ impl<'a> Scene<'a> {
         member.owner.map(|index| &self.owners[index])
     }
 
+    /// The CPUs that kubelet's pod-resources API gives the container, if it lists it.
+    pub fn witnessed(&self, subject: &Subject) -> Option<&'a CpuSet> {
+        fn names(subject: &Subject) -> [&str; 3] {
+            [subject.pod.raw(), subject.container.raw(), subject.namespace.raw()]
+        }
+        let listed = &self.view.witness.as_ref()?.containers;
+        // Reversed, so that the first of two with one name is kept.
+        let index = || listed.iter().rev().map(|(subject, cpus)| (names(subject), cpus)).collect();
+        self.witnessed.get_or_init(index).get(&names(subject)).copied()
+    }
+
     /// Without the pods, `manage` can neither carry out a resize nor say that it refuses one.
     pub fn manage_is_paused(&self) -> bool {
         self.view.mode == Mode::Manage && !self.view.is_up(Source::Pods)
@@ -231,7 +245,7 @@ impl<'a> Scene<'a> {
         if path.contains("burstable") || path.contains("besteffort") {
             return None;
         }
-        sight::witnessed(self, member.subject)?;
+        self.witnessed(member.subject)?;
         let mut pod = Pod::default();
         pod.spec.resources.clone_from(&allocated.budget);
         pod.spec.containers = (allocated.containers.iter())

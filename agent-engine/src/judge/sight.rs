@@ -109,14 +109,7 @@ fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
     {
         return None;
     }
-    witnessed(scene, member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
-}
-
-pub(super) fn witnessed<'a>(scene: &Scene<'a>, subject: &Subject) -> Option<&'a CpuSet> {
-    let same = |listed: &Subject| {
-        listed.container == subject.container && listed.pod == subject.pod && listed.namespace == subject.namespace
-    };
-    scene.view.witness.as_ref()?.containers.iter().find(|(listed, _)| same(listed)).map(|(_, cpus)| cpus)
+    scene.witnessed(member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
 }
 
 /// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
