@@ -62,10 +62,11 @@ fn a_broken_pod_gets_cause_effect_resizes_and_next_step() {
     let mut status = Status { findings, ..held() };
     let tally = json!({"seconds": 1.5, "count": 9, "longest_seconds": 0.25});
     let noise = json!({"kind": "interrupt", "name": "24 nvme0q1", "seconds": 0, "count": 70, "longest_seconds": 0});
+    let total = json!({"kind": "interrupt", "name": "all interrupts", "seconds": 2, "count": 0, "longest_seconds": 0});
     let stages = json!([{"stage": "requested", "at": "2026-01-05T03:00:00Z"}, {"stage": "deferred", "at": "2026-01-05T03:00:02Z"}]);
     let container = &mut status.containers[0];
     container.verdict = Verdict::Broken;
-    container.effect = serde_json::from_value(json!({"foreign": {"host": tally}, "noise": [noise]})).unwrap();
+    container.effect = serde_json::from_value(json!({"foreign": {"host": tally}, "noise": [noise, total]})).unwrap();
     container.resizes =
         serde_json::from_value(json!([{"from": 2, "to": 4, "state": "waiting", "stages": stages}])).unwrap();
     let (_, text) = told(status, Ok(History::default()));
@@ -73,6 +74,7 @@ fn a_broken_pod_gets_cause_effect_resizes_and_next_step() {
         "is broken",
         "others took 1.5 s (host 1.5 s); longest stall 250.0 ms",
         "interrupt 24 nvme0q1: 70 times",
+        "  all interrupts: 2.0 s\n",
         "2 → 4 CPUs, waiting",
         "deferred +2.0 s",
         "pid 812",

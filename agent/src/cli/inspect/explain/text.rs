@@ -1,7 +1,9 @@
 //! One pod's story on one screen, with the answer first.
 
 use agent_engine::ledger::PromiseReport;
-use agent_engine::status::{ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseShare, Resize, Tally};
+use agent_engine::status::{
+    ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseKind, NoiseShare, Resize, Tally,
+};
 use agent_engine::time::{Duration, between, spoken};
 
 use super::super::story::{blindness, cpus, field, first_few, period, stories, story};
@@ -132,6 +134,9 @@ fn noise(share: &NoiseShare) -> String {
     let source = format!("{} {}", share.kind.to_string().replace('_', " "), share.name);
     if time.is_zero() {
         format!("{source}: {count} times")
+    } else if share.kind == NoiseKind::Interrupt {
+        // The kernel times interrupts only in total.
+        format!("{}: {}", share.name, spoken(time))
     } else {
         format!("{source}: {}, longest {}", spoken(time), spoken(longest))
     }
