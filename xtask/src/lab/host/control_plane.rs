@@ -1,11 +1,13 @@
 //! A fresh Kubernetes control plane on the host's loopback address, where it runs at full speed.
 
 use std::fs;
-use std::io::Read;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use tempfile::TempDir;
@@ -19,8 +21,11 @@ pub const API_IN_GUEST: &str = "10.0.2.97";
 const SERVICE_RANGE: &str = "10.0.2.96/27";
 const CONTROLLERS: &str = "daemonset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount";
 
+/// A socket in the private directory that leads to the API server, as its administrator.
+const PROXY: &str = "api.sock";
+
 pub struct ControlPlane {
-    /// etcd, then the scheduler and the controller manager.
+    /// etcd, then the scheduler, the controller manager and the proxy.
     others: Vec<Daemon>,
     api_server: Option<Daemon>,
     /// Keys and data, readable only by this user.
@@ -68,7 +73,19 @@ impl ControlPlane {
         let controllers = format!("{common} --controllers={CONTROLLERS} --root-ca-file=ca.crt");
         self.others.push(self.daemon("kube-scheduler", common)?);
         self.others.push(self.daemon("kube-controller-manager", &controllers)?);
-        Ok(())
+        self.others.push(self.daemon("kubectl", &format!("proxy --kubeconfig=kubeconfig --unix-socket={PROXY}"))?);
+        wait_until("the API's proxy answers", || Ok(self.read("/readyz").is_ok()))
+    }
+
+    /// As `kubectl get --raw`. Starting kubectl for each poll would take a third of a core.
+    pub fn read(&self, path: &str) -> Result<String> {
+        let mut stream = UnixStream::connect(self.private.path().join(PROXY))?;
+        stream.set_read_timeout(Some(Duration::from_mins(1)))?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
+        let answer = io::read_to_string(stream)?;
+        let (head, body) = answer.split_once("\r\n\r\n").unwrap_or_default();
+        ensure!(head.split(' ').nth(1) == Some("200"), "GET {path}: {answer}");
+        Ok(body.to_owned())
     }
 
     pub fn start_api_server(&mut self) -> Result<()> {

@@ -82,7 +82,7 @@ impl Lab {
     }
 
     pub fn pod(&self, name: &str) -> Result<Value> {
-        let pod = self.kubectl(&["get", "--raw", &format!("/api/v1/namespaces/default/pods/{name}")])?;
+        let pod = self.plane.borrow().read(&format!("/api/v1/namespaces/default/pods/{name}"))?;
         Ok(serde_json::from_str(&pod)?)
     }
 
@@ -105,7 +105,8 @@ impl Lab {
                 return Ok(None);
             }
             let pod_uid = object["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
-            let cpus = self.effective(&cgroup)?;
+            // The API still calls a container running for a while after its cgroup has gone.
+            let Ok(cpus) = self.effective(&cgroup) else { return Ok(None) };
             Ok(Some(Running { pod: pod.to_owned(), pod_uid, id: id.to_owned(), cgroup, cpus }))
         })
     }
