@@ -9,9 +9,17 @@ use serde::{Deserialize, Serialize};
 const EXCERPT_CHARS: usize = 64;
 
 /// Untrusted text. It serialises as it is; `Display` escapes whatever could steer a terminal or forge a log line.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[expect(clippy::derived_hash_with_manual_eq, reason = "the shortcut changes no answer")]
 #[serde(transparent)]
 pub struct Text(Arc<str>);
+
+impl PartialEq for Text {
+    /// Most names that are compared are clones of each other, and then their bytes need not be fetched.
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
 
 impl Text {
     /// Bytes from the kernel, up to the first NUL.

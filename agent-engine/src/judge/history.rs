@@ -119,6 +119,7 @@ impl History {
         let running: BTreeMap<ContainerKey, &ContainerId> = (view.containers.iter())
             .filter(|(_, container)| container.lifecycle == Lifecycle::Running)
             .filter_map(|(id, container)| Some((container.key()?, id)))
+            .filter(|(key, _)| current.containers.contains_key(&key.pod) || self.promises.contains_key(key))
             .collect();
         let known = match self.known.take() {
             Some(known) if known == *current => known,

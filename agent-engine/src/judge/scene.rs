@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use super::history::History;
 use super::tracks::{Track, Tracks};
 use super::{Settings, sight};
-use crate::alloc::eligibility::{Placement, placement};
+use crate::alloc::eligibility::{Placement, placement, qos_class};
 use crate::alloc::reserved_cpus;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-use crate::pod::{ContainerSpec, Pod};
+use crate::pod::{ContainerSpec, Pod, QosClass};
 use crate::status::{FindingKind, Subject};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
@@ -107,20 +107,20 @@ impl<'a> Scene<'a> {
         };
         if scene.pins_cpus() {
             scene.assignments = view.assignments.as_ref();
-            for (id, container) in &view.containers {
-                if let (Some(subject), Some(key), Some(track)) = (container.subject(), container.key(), tracks.get(id))
-                {
-                    let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
-                    scene.add(Member { id, key, subject, container, track, promise, owner: None });
-                }
-            }
+            let members = view.containers.iter().zip(tracks.iter()).filter_map(|((id, container), track)| {
+                let (subject, key) = (container.subject()?, container.key()?);
+                let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
+                Some((id, scene.seat(Member { id, key, subject, container, track, promise, owner: None })))
+            });
+            scene.members = members.collect();
             let nameless = sight::nameless_owners(&scene);
             scene.owners.extend(nameless);
         }
         scene
     }
 
-    fn add(&mut self, mut member: Member<'a>) {
+    /// Lists the member among the owners, if it is one.
+    fn seat(&mut self, mut member: Member<'a>) -> Member<'a> {
         if member.is_running() && (member.promise.is_some() || self.qualifies(&member)) {
             member.owner = Some(self.owners.len());
             let promise = member.promise.unwrap_or(&NO_CPUS);
@@ -136,7 +136,7 @@ impl<'a> Scene<'a> {
                 standing: sight::standing(self, &member),
             });
         }
-        self.members.insert(member.id, member);
+        member
     }
 
     pub fn policy(&self) -> Option<CpuPolicy> {
@@ -219,6 +219,10 @@ impl<'a> Scene<'a> {
 
     /// Whether a container with no entry should have one.
     fn qualifies(&self, member: &Member) -> bool {
+        // Most containers end here, before the dearer look-ups.
+        if self.pod(&member.key).is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
+            return false;
+        }
         let granted = self.view.granted(&member.key);
         // A shared container that `manage` refused to make exclusive was never promised anything.
         if granted.is_some_and(|cpus| cpus.whole().is_none())

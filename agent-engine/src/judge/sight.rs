@@ -115,7 +115,11 @@ fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
 /// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
 pub(super) fn nameless_owners<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
     let Some(known) = scene.history.known() else { return Vec::new() };
-    let named: BTreeSet<&PodUid> = scene.members.values().map(|member| &member.container.pod).collect();
+    let pods = scene.members.values().map(|member| &member.container.pod);
+    let named: BTreeSet<&PodUid> = pods.filter(|&pod| known.containers.contains_key(pod)).collect();
+    if named.len() == known.containers.len() {
+        return Vec::new();
+    }
     let mut nameless = BTreeMap::<&PodUid, Vec<(&ContainerId, &Container)>>::new();
     for (id, container) in &scene.view.containers {
         let overdue = container.created.is_none_or(|created| after(created, scene.settle) < scene.now);

@@ -1,6 +1,7 @@
 //! Follows each container's effective cpuset: whether its last change was legitimate, and who made it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,8 +16,9 @@ use crate::view::{Container, CpusetWrite, Lifecycle, NodeView, Source};
 const REPORT_LAG: Duration = Duration::from_secs(2);
 const WRITERS_KEPT: usize = 4;
 
+/// Shared, because the judge is copied for snapshots at each judgement and few tracks change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tracks(BTreeMap<ContainerId, Track>);
+pub(super) struct Tracks(BTreeMap<ContainerId, Arc<Track>>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -54,32 +56,42 @@ pub(super) struct Lapse {
 }
 
 impl Tracks {
-    pub fn get(&self, id: &ContainerId) -> Option<&Track> {
-        self.0.get(id)
+    /// One for each container of the view that they last advanced to, in its order.
+    pub fn iter(&self) -> impl Iterator<Item = &Track> {
+        self.0.values().map(Arc::as_ref)
     }
 
     pub fn advance(&mut self, view: &NodeView, history: &History, memory: Duration, now: Timestamp) {
-        self.0.retain(|id, _| view.containers.contains_key(id));
+        if !self.0.keys().eq(view.containers.keys()) {
+            self.0.retain(|id, _| view.containers.contains_key(id));
+            for (id, container) in &view.containers {
+                self.0.entry(id.clone()).or_insert_with(|| Track::first_sight(container).into());
+            }
+        }
         let mut writes = BTreeMap::<&str, Vec<&CpusetWrite>>::new();
         for write in &view.activity.writes {
             writes.entry(write.cgroup.raw()).or_default().push(write);
         }
-        for (id, container) in &view.containers {
-            let track = self.0.entry(id.clone()).or_insert_with(|| Track::first_sight(container));
+        for (track, container) in self.0.values_mut().zip(view.containers.values()) {
             let own = writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
+            if own.is_empty() && track.is_at_rest(container, now) {
+                continue;
+            }
+            let track = Arc::make_mut(track);
             let above = || {
                 let latest = |path| writes.get(path)?.last().copied();
                 ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)
             };
-            let key =
-                container.key().filter(|_| container.lifecycle == Lifecycle::Running && view.assignments.is_some());
             track.follow(container, own, now);
-            let just_changed = track.changed.is_some_and(|at| after(at, REPORT_LAG) > now);
+            let just_changed = track.has_just_changed(now);
             if track.cause.is_none() && just_changed {
                 track.cause =
                     above().filter(|_| container.lifecycle == Lifecycle::Running).map(|write| write.writer.clone());
             }
-            if let Some(key) = key {
+            if container.lifecycle == Lifecycle::Running
+                && view.assignments.is_some()
+                && let Some(key) = container.key()
+            {
                 track.vet(&key, container, own, history, now);
             }
             track.awaits_writer =
@@ -100,6 +112,18 @@ impl Track {
     fn first_sight(container: &Container) -> Self {
         // Nothing is known of how a container from before the agent came by its cpuset.
         Self { effective: container.effective.clone(), vetted: container.created.is_none(), ..Self::default() }
+    }
+
+    /// Whether a view with no write to its cpuset would leave it as it is.
+    fn is_at_rest(&self, container: &Container, now: Timestamp) -> bool {
+        let is_steady = self.effective == container.effective && self.reach == self.effective;
+        let is_clean = self.tainted.is_none() && self.last_wrong.is_none() && self.lapses.is_empty();
+        let awaits_vetting = !self.vetted && container.subject().is_some();
+        is_steady && is_clean && !awaits_vetting && !self.has_just_changed(now)
+    }
+
+    fn has_just_changed(&self, now: Timestamp) -> bool {
+        self.changed.is_some_and(|at| after(at, REPORT_LAG) > now)
     }
 
     /// Whoever wrote the present cpuset, then the other recent writers.

@@ -35,6 +35,7 @@ pub struct Containers {
     stale: BTreeSet<ContainerId>,
     /// The last container that the rolling scan reached.
     cursor: ContainerId,
+    has_newcomers: bool,
 }
 
 /// What decides when a container has started.
@@ -71,6 +72,7 @@ impl Containers {
                 id.clone(),
                 Tracked { cgroup, root: path.clone(), container: Arc::new(container), executed: None, exited: None },
             );
+            self.has_newcomers = true;
         }
         self.touch(id);
     }
@@ -85,22 +87,64 @@ impl Containers {
         self.stale.extend(self.all.keys().cloned());
     }
 
-    pub fn touch_those_on(&mut self, cpus: &CpuSet) {
+    /// The named containers that run with any of these CPUs in their cpusets.
+    pub fn those_on(&self, cpus: &CpuSet) -> impl Iterator<Item = &ContainerId> {
         let is_on = |container: &Container| {
-            container.subject().is_some()
+            container.effective.intersects(cpus)
+                && container.subject().is_some()
                 && container.lifecycle == Lifecycle::Running
-                && container.effective.intersects(cpus)
         };
-        self.stale.extend(self.all.iter().filter(|(_, tracked)| is_on(&tracked.container)).map(|(id, _)| id.clone()));
+        self.all.iter().filter(move |(_, tracked)| is_on(&tracked.container)).map(|(id, _)| id)
     }
 
-    /// Touches the next few containers, so that all are read again once in `rounds` calls.
+    /// Touches the container unless it still has tasks and the same CPUs. That takes two files, however many children
+    /// it has.
+    pub fn touch_if_changed(&mut self, id: &ContainerId, cgroupfs: &Cgroupfs) {
+        let Some(Tracked { container, root, .. }) = self.all.get(id) else { return };
+        let has_same_cpus = cgroupfs.effective(&container.cgroup).is_ok_and(|cpus| cpus == container.effective);
+        if !(has_same_cpus && cgroupfs.populated(root).is_ok_and(|populated| populated)) {
+            self.touch(id);
+        }
+    }
+
+    /// Touches the next few containers, so that all are read again once in `rounds` calls. Sandboxes are passed over,
+    /// since their cpusets are not judged.
     pub fn touch_some(&mut self, rounds: usize) {
         let after_cursor = self.all.range(self.cursor.clone()..).filter(|(id, _)| **id != self.cursor);
-        let next: Vec<_> =
-            after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).map(|(id, _)| id.clone()).collect();
-        self.cursor = next.last().cloned().unwrap_or_default();
-        self.stale.extend(next);
+        let next: Vec<_> = after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).collect();
+        self.cursor = next.last().map(|&(id, _)| id.clone()).unwrap_or_default();
+        let judged = next.into_iter().filter(|(_, tracked)| tracked.container.identity != Identity::Sandbox);
+        self.stale.extend(judged.map(|(id, _)| id.clone()));
+    }
+
+    /// Whether a container has appeared since the last call.
+    pub fn take_newcomers(&mut self) -> bool {
+        std::mem::take(&mut self.has_newcomers)
+    }
+
+    /// Brings the view's containers up to date, and returns those that came, went or changed.
+    pub fn copy_to(&self, shown: &mut BTreeMap<ContainerId, Arc<Container>>) -> Vec<ContainerId> {
+        let mut changed = Vec::new();
+        let mut before = shown.iter().peekable();
+        for (id, tracked) in &self.all {
+            // A container that the view shares cannot be changed in place.
+            let is_same = |&(_, old): &(&ContainerId, &Arc<Container>)| Arc::ptr_eq(old, &tracked.container);
+            while let Some((old, _)) = before.next_if(|entry| !is_same(entry) && entry.0 < id) {
+                changed.push(old.clone());
+            }
+            if before.next_if(is_same).is_none() {
+                before.next_if(|(old, _)| *old == id);
+                changed.push(id.clone());
+            }
+        }
+        changed.extend(before.map(|(id, _)| id.clone()));
+        for id in &changed {
+            match self.all.get(id) {
+                Some(tracked) => shown.insert(id.clone(), Arc::clone(&tracked.container)),
+                None => shown.remove(id),
+            };
+        }
+        changed
     }
 
     pub fn executed(&mut self, id: &ContainerId, at: Timestamp) {
@@ -261,25 +305,4 @@ fn with_partitions(configured: &CpuSet, effective: CpuSet, children: &[ChildCgro
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_childs_partition_is_still_the_containers() {
-        let cpus = |list: &str| list.parse::<CpuSet>().unwrap();
-        for (configured, shown, child, expected) in [
-            ("2-3", "2-3", "2", "2-3"),
-            ("2-3", "3", "2", "2-3"),
-            ("2-3", "0-1,4-7", "2-3", "2-3"),
-            ("0-7", "0-1,4-7", "2-3", "0-7"),
-            ("", "0-1,4-7", "2-3", "0-7"),
-        ] {
-            let children = [ChildCgroup { cgroup: "/child".into(), effective: cpus(child) }];
-            assert_eq!(
-                with_partitions(&cpus(configured), cpus(shown), &children),
-                cpus(expected),
-                "{configured} {shown}"
-            );
-        }
-    }
-}
+mod tests;

@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::path::PathBuf;
 
 use agent_engine::ids::ContainerId;
-use agent_engine::view::Lifecycle;
 use futures_util::{FutureExt, StreamExt};
 use inotify::{EventOwned, EventStream, Inotify, WatchDescriptor, WatchMask};
 
-use super::cgroups::Cgroups;
+use super::containers::Containers;
 
 pub struct CpusetWatch {
     events: EventStream<Vec<u8>>,
-    /// `None` where the watch could not be added, which leaves that container to the scan.
-    watches: BTreeMap<ContainerId, Option<WatchDescriptor>>,
+    /// Each with its cgroup's directory.
+    watches: BTreeMap<ContainerId, (PathBuf, WatchDescriptor)>,
     containers: HashMap<WatchDescriptor, ContainerId>,
     written: Vec<ContainerId>,
 }
@@ -26,6 +26,9 @@ impl CpusetWatch {
 
     /// Returns after a write. Safe to cancel.
     pub async fn changed(&mut self) {
+        if !self.written.is_empty() {
+            return;
+        }
         match self.events.next().await {
             Some(Ok(event)) => self.note(&event),
             _ => std::future::pending().await,
@@ -36,36 +39,54 @@ impl CpusetWatch {
         self.written.extend(self.containers.get(&event.wd).cloned());
     }
 
-    /// Touches the containers that were written, and watches those that are new.
-    pub fn apply(&mut self, cgroups: &mut Cgroups) {
+    pub fn touch_written(&mut self, containers: &mut Containers) {
         while let Some(Some(Ok(event))) = self.events.next().now_or_never() {
             self.note(&event);
         }
-        let mut inotify = self.events.watches();
-        self.watches.retain(|id, watch| {
-            let stays =
-                cgroups.containers.get(id).is_some_and(|tracked| tracked.container.lifecycle != Lifecycle::Exited);
-            if let Some(watch) = watch.take_if(|_| !stays) {
-                self.containers.remove(&watch);
-                // It fails only if the watch has gone with its file.
-                let _ = inotify.remove(watch);
-            }
-            stays
-        });
-        for (id, tracked) in
-            cgroups.containers.iter().filter(|(_, tracked)| tracked.container.lifecycle != Lifecycle::Exited)
-        {
-            if !self.watches.contains_key(id) {
-                let watch = inotify
-                    .add(cgroups.cgroupfs.dir(&tracked.container.cgroup).join("cpuset.cpus"), WatchMask::MODIFY)
-                    .ok();
-                self.containers.extend(watch.clone().map(|watch| (watch, id.clone())));
-                self.watches.insert(id.clone(), watch);
-                self.written.push(id.clone());
-            }
-        }
         for id in self.written.drain(..) {
-            cgroups.containers.touch(&id);
+            containers.touch(&id);
         }
+    }
+
+    /// Watches the container's cpuset in this cgroup, or no longer. One that cannot be watched is left to the scan.
+    pub fn follow(&mut self, id: ContainerId, cgroup: Option<PathBuf>) {
+        if self.watches.get(&id).map(|(watched, _)| watched) == cgroup.as_ref() {
+            return;
+        }
+        let mut inotify = self.events.watches();
+        if let Some((_, watch)) = self.watches.remove(&id) {
+            self.containers.remove(&watch);
+            // It fails only if the watch has gone with its file.
+            let _ = inotify.remove(watch);
+        }
+        let Some(cgroup) = cgroup else { return };
+        let Ok(watch) = inotify.add(cgroup.join("cpuset.cpus"), WatchMask::MODIFY) else { return };
+        self.containers.insert(watch.clone(), id.clone());
+        // It may have been written since it was read.
+        self.written.push(id.clone());
+        self.watches.insert(id, (cgroup, watch));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    #[tokio::test]
+    async fn the_watch_moves_with_the_cgroup_that_has_the_cpuset() {
+        let tree = Tree::with(&[("scope/cpuset.cpus", ""), ("scope/container/cpuset.cpus", "2")]);
+        let (mut watch, id) = (CpusetWatch::new().unwrap(), ContainerId::from("c"));
+        for cgroup in ["scope", "scope/container"] {
+            watch.follow(id.clone(), Some(tree.root().join(cgroup)));
+            watch.changed().await;
+            assert_eq!(std::mem::take(&mut watch.written), std::slice::from_ref(&id));
+        }
+        tree.write("scope/container/cpuset.cpus", "3");
+        while watch.written.is_empty() {
+            tokio::time::timeout(std::time::Duration::from_mins(1), watch.changed()).await.unwrap();
+        }
+        watch.follow(id, None);
+        assert!(watch.watches.is_empty() && watch.containers.is_empty());
     }
 }

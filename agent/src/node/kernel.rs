@@ -1,12 +1,12 @@
 //! The kernel's side of the view: the probes and the cgroups, kept in step with each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::ContainerId;
 use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::{NodeView, Source, SourceState};
+use agent_engine::view::{Lifecycle, NodeView, Source, SourceState};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -142,7 +142,7 @@ impl Kernel {
             }
         }
         if let Some(watch) = &mut self.cpuset_watch {
-            watch.apply(&mut self.cgroups);
+            watch.touch_written(&mut self.cgroups.containers);
         }
         Ok(())
     }
@@ -166,23 +166,40 @@ impl Kernel {
     /// Reads the containers that were touched, and on each tick the owners and a share of the others.
     pub fn read(&mut self, owners: &BTreeMap<ContainerId, Owner>, now: Timestamp) -> Result<(), InputError> {
         let Cgroups { cgroupfs, tree, containers, strays, .. } = &mut self.cgroups;
+        let mut suspects = BTreeSet::new();
         if self.tick.is_due(TICK, now) {
             tree.sweep(now);
             containers.touch_some(REREAD_TICKS);
-            // No event tells that a container has exited while its cgroup stays, so a suspect is always read afresh.
-            containers.touch_those_on(&owners.values().map(|owner| &owner.cpus).collect());
-            for id in owners.keys() {
-                containers.touch(id);
+            // No event tells that a container has exited while its cgroup stays, so these are looked at afresh.
+            let promised = owners.values().map(|owner| &owner.cpus).collect();
+            suspects.extend(containers.those_on(&promised).chain(owners.keys()).cloned());
+            for id in &suspects {
+                containers.touch_if_changed(id, cgroupfs);
             }
         }
-        for id in containers.read(cgroupfs, tree, |id| strays.has(id), now)? {
-            strays.keep_anchored(&id, containers, cgroupfs);
+        for id in containers.read(cgroupfs, tree, |id| strays.has(id), now)?.union(&suspects) {
+            strays.keep_anchored(id, containers, cgroupfs);
         }
         if (self.strays_unknown || !strays.is_empty()) && self.stray_search.is_due(STRAY_SEARCH_PERIOD, now) {
             self.strays_unknown = false;
             strays.search(containers, cgroupfs);
         }
         Ok(())
+    }
+
+    /// Gives the view the containers as they are now, and follows up on those that differ.
+    pub fn show_containers(&mut self, view: &mut NodeView) {
+        let Cgroups { cgroupfs, containers, strays, .. } = &mut self.cgroups;
+        for id in containers.copy_to(&mut view.containers) {
+            let container = view.containers.get(&id);
+            if container.is_none() {
+                strays.forget(&id);
+            }
+            if let Some(watch) = &mut self.cpuset_watch {
+                let alive = container.filter(|container| container.lifecycle != Lifecycle::Exited);
+                watch.follow(id, alive.map(|container| cgroupfs.dir(&container.cgroup)));
+            }
+        }
     }
 
     /// Tells the probes whose each CPU and each moved thread is.

@@ -207,7 +207,6 @@ impl Node {
         }
         kernel.publish(&self.owners);
         self.counters.sample(view, &mut kernel.cgroups, &self.owners, now);
-        let all = kernel.cgroups.containers.iter();
-        view.containers = all.map(|(id, tracked)| (id.clone(), tracked.container.clone())).collect();
+        kernel.show_containers(view);
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps up with the node's pods, and names containers from them or from kubelet's log links.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -25,8 +25,8 @@ pub struct Names {
     log_dir: PathBuf,
     links: DirWatch,
     reread: Pace,
-    /// The containers that have been looked for since the links last changed.
-    sought: BTreeSet<ContainerId>,
+    /// Whether a pod has changed since containers were last named.
+    has_news: bool,
     updates: Option<mpsc::Receiver<PodUpdate>>,
     received: Vec<PodUpdate>,
 }
@@ -37,7 +37,7 @@ impl Names {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
             reread: Pace::default(),
-            sought: BTreeSet::new(),
+            has_news: false,
             updates: client.map(|client| pods::watch(client, node)),
             received: Vec::new(),
         }
@@ -63,6 +63,7 @@ impl Names {
     pub fn refresh_pods(&mut self, view: &mut NodeView) {
         let queued = std::iter::from_fn(|| self.updates.as_mut()?.try_recv().ok());
         for update in self.received.drain(..).chain(queued) {
+            self.has_news = true;
             let keyed = |pod: Arc<Pod>| (pod.kubelet_uid(), pod);
             match update {
                 PodUpdate::Synced(all) => {
@@ -84,13 +85,14 @@ impl Names {
         seen_late: Option<Timestamp>,
         now: Timestamp,
     ) {
-        let unnamed =
-            || containers.iter().filter(|(_, tracked)| tracked.container.subject().is_none()).map(|(id, _)| id);
+        let (has_news, has_newcomers) = (std::mem::take(&mut self.has_news), containers.take_newcomers());
         let mut links = BTreeMap::new();
-        if self.reread.is_due(REREAD_PERIOD, now) || unnamed().any(|id| !self.sought.contains(id)) {
-            self.sought = unnamed().cloned().collect();
-            let result = log_links::read_wanted(&self.log_dir, |id| self.sought.contains(id));
+        if self.reread.is_due(REREAD_PERIOD, now) || has_newcomers {
+            let is_unnamed = |id: &_| containers.get(id).is_some_and(|tracked| tracked.container.subject().is_none());
+            let result = log_links::read_wanted(&self.log_dir, is_unnamed);
             links = health::record(view, Source::LogLinks, result).unwrap_or_default();
+        } else if !has_news {
+            return;
         }
         containers.name(|id, pod| links.remove(id).or_else(|| named_by(view.pods.get(pod)?, id)), seen_late);
     }

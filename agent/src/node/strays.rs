@@ -77,6 +77,10 @@ impl Strays {
         }
     }
 
+    pub fn forget(&mut self, id: &ContainerId) {
+        self.anchors.remove(id);
+    }
+
     /// The kernel reuses a namespace's number as soon as its last task exits.
     fn is_anchored(&self, id: &ContainerId) -> bool {
         self.anchors.get(id).is_some_and(|&(pid, namespace)| self.namespace(pid) == Some(namespace))
@@ -133,7 +137,6 @@ impl Strays {
 
     /// Forgets what has exited, and gives each thread to follow with its home's cgroup.
     pub fn threads(&mut self, containers: &mut Containers) -> BTreeMap<Pid, CgroupId> {
-        self.anchors.retain(|id, _| containers.get(id).is_some());
         let mut threads = BTreeMap::new();
         let proc_root = &self.proc_root;
         self.tasks.retain(|&pid, stray| {

@@ -12,7 +12,7 @@ pub mod pod_resources;
 pub mod pods;
 pub mod procfs;
 #[cfg(test)]
-mod test_tree;
+pub(crate) mod test_tree;
 pub mod topology;
 pub mod watch;
 

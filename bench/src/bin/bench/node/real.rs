@@ -1,13 +1,15 @@
 //! 250 pods in real cgroups, each with two sleeping processes. One of them is promised this machine's last CPU.
 
 use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
 use anyhow::{Context, Result};
 use bench::cgroup::Cgroup;
-use bench::workload::{Process, Work, pin, placed};
+use bench::workload::{Process, pin, placed, this_program};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use super::{Node, Pod};
 
@@ -67,12 +69,20 @@ impl RealNode {
         let (sandbox, app) = (parent.child(&pod.sandbox_id())?, parent.child(&pod.app_id())?);
         app.write("cpuset.cpus", cpus)?;
         self.tasks.extend([
-            Work::Sleep.start(&sandbox, shared_cpu)?,
-            Work::Sleep.start(&app, cpus.first().unwrap_or(shared_cpu))?,
+            contained_sleeper(&sandbox, shared_cpu)?,
+            contained_sleeper(&app, cpus.first().unwrap_or(shared_cpu))?,
         ]);
         self.apps.push(app);
         self.sandboxes.push(sandbox);
         self.pods.push(parent);
         Ok(())
     }
+}
+
+/// In a mount namespace of its own, by which the agent tells a container's tasks.
+fn contained_sleeper(cgroup: &Cgroup, cpu: Cpu) -> Result<Process> {
+    let mut command = this_program()?;
+    // SAFETY: the closure makes one system call, which leaves the table of descriptors alone.
+    unsafe { command.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWNS)?)) };
+    Process::start(placed(command.args(["work", "sleep"]), cgroup, cpu)?)
 }

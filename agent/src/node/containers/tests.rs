@@ -1,0 +1,85 @@
+use agent_engine::cgroup_path::classify;
+
+use super::*;
+use crate::sources::test_tree;
+
+const POD: &str = "kubepods/pod00000000-0000-4000-8000-000000000001";
+const START: Timestamp = Timestamp::UNIX_EPOCH;
+
+fn id(number: u64) -> ContainerId {
+    format!("{number:064x}").into()
+}
+
+fn add(containers: &mut Containers, number: u64) {
+    let path = format!("/{POD}/{}", id(number)).into();
+    containers.add(CgroupId(number), &path, &classify(&path), None);
+}
+
+#[test]
+fn only_what_came_went_or_changed_is_copied_to_the_view() {
+    let (mut containers, mut shown) = (Containers::default(), BTreeMap::new());
+    for number in [2, 3, 4, 5, 7] {
+        add(&mut containers, number);
+    }
+    assert_eq!(containers.copy_to(&mut shown), [2, 3, 4, 5, 7].map(id));
+    assert_eq!(containers.copy_to(&mut shown), []);
+
+    add(&mut containers, 1);
+    add(&mut containers, 6);
+    containers.all.retain(|known, _| ![id(3), id(7)].contains(known));
+    containers.update(&id(4), |container| container.lifecycle = Lifecycle::Exited);
+    assert_eq!(containers.copy_to(&mut shown), [1, 3, 4, 6, 7].map(id));
+    assert_eq!(shown, containers.iter().map(|(id, tracked)| (id.clone(), tracked.container.clone())).collect());
+}
+
+#[test]
+fn a_glance_notices_other_cpus_and_an_exit() {
+    for (file, content, touched) in [
+        ("cgroup.events", "populated 1", false),
+        ("cgroup.events", "populated 0", true),
+        ("cpuset.cpus.effective", "2", true),
+        ("cpuset.cpus.effective", "unreadable", true),
+    ] {
+        let files = test_tree::Tree::with(&[("cgroup.controllers", "cpuset")]);
+        let write = |file: &str, content: &str| files.write(&format!("{POD}/{}/{file}", id(1)), content);
+        write("cpuset.cpus", "2-3");
+        write("cpuset.cpus.effective", "2-3");
+        write("cgroup.events", "populated 1");
+        let (cgroupfs, mut containers) = (Cgroupfs::open(files.root()).unwrap(), Containers::default());
+        add(&mut containers, 1);
+        containers.read(&cgroupfs, &Tree::default(), |_| false, START).unwrap();
+
+        write(file, content);
+        containers.touch_if_changed(&id(1), &cgroupfs);
+        assert_eq!(containers.stale.contains(&id(1)), touched, "{file}: {content}");
+    }
+}
+
+#[test]
+fn the_rolling_scan_reaches_all_but_the_sandboxes() {
+    let mut containers = Containers::default();
+    for number in 1..=7 {
+        add(&mut containers, number);
+    }
+    containers.update(&id(3), |container| container.identity = Identity::Sandbox);
+    containers.stale.clear();
+    for _ in 0..3 {
+        containers.touch_some(3);
+    }
+    assert_eq!(containers.stale, [1, 2, 4, 5, 6, 7].map(id).into());
+}
+
+#[test]
+fn a_childs_partition_is_still_the_containers() {
+    let cpus = |list: &str| list.parse::<CpuSet>().unwrap();
+    for (configured, shown, child, expected) in [
+        ("2-3", "2-3", "2", "2-3"),
+        ("2-3", "3", "2", "2-3"),
+        ("2-3", "0-1,4-7", "2-3", "2-3"),
+        ("0-7", "0-1,4-7", "2-3", "0-7"),
+        ("", "0-1,4-7", "2-3", "0-7"),
+    ] {
+        let children = [ChildCgroup { cgroup: "/child".into(), effective: cpus(child) }];
+        assert_eq!(with_partitions(&cpus(configured), cpus(shown), &children), cpus(expected), "{configured} {shown}");
+    }
+}
