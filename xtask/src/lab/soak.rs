@@ -3,6 +3,8 @@
 
 use std::time::{Duration, Instant};
 
+use agent_engine::cpuset::CpuSet;
+use agent_engine::status::FindingKind::{CpusetDrift, Escape, Intrusion, Overlap};
 use agent_engine::status::{FindingKind, Severity, Verdict};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
@@ -12,7 +14,12 @@ use super::{APP, Container, Guest, Kubelet, Lab, Pod, Running, runner, wait_unti
 /// With at most two CPUs each, these always fit on the node.
 const OWNERS: usize = 4;
 const NEIGHBOURS: usize = 3;
-const STEPS_PER_FAULT: u32 = 12;
+const STEPS_PER_FAULT: u32 = 8;
+/// Light, since under emulation all the guest's CPUs share one thread of the host.
+const WORK: &str = "--threads 1 --duty 2";
+/// The window that the agent takes beside a kubelet with the default reconcile period. The lab's is shorter than an
+/// emulated kubelet needs for a pass over this many containers.
+const SETTLE: &str = "--settle 25s";
 /// How much the agent's own memory may grow between the second and the last quarter of the run.
 const GROWTH_LIMIT_KIB: u64 = 1024;
 
@@ -77,7 +84,7 @@ struct Member {
 
 impl Soak<'_> {
     fn run(&mut self, span: Duration) -> Result<()> {
-        self.lab.start_agent("")?;
+        self.lab.start_agent(SETTLE)?;
         self.replace_owner()?;
         self.replace_neighbour()?;
         let ordinary: Vec<_> = ORDINARY.into_iter().flat_map(|(step, weight)| vec![step; weight]).collect();
@@ -123,18 +130,18 @@ impl Soak<'_> {
             }
             Step::ReloadSystemd => lab.sh("systemctl daemon-reload").map(drop),
             Step::RestartKubelet => lab.restart_kubelet(),
-            Step::Drift => self.widen(&owner, &owner, [FindingKind::CpusetDrift, FindingKind::Escape]),
-            Step::Overlap => self.widen(&neighbour, &owner, [FindingKind::Overlap, FindingKind::Intrusion]),
+            Step::Drift => self.widen(&owner, &self.due(None)?, &owner, [CpusetDrift, Escape]),
+            Step::Overlap => self.widen(&neighbour, &self.due(Some(&owner))?, &owner, [Overlap, Intrusion]),
         }
     }
 
     fn replace_owner(&mut self) -> Result<()> {
-        let pod = Pod::exclusive(&self.next_name("owner"), self.rng.u32(1..=2), "--threads 2 --duty 10");
+        let pod = Pod::exclusive(&self.next_name("owner"), self.rng.u32(1..=2), WORK);
         replace(self.lab, &mut self.rng, &mut self.owners, OWNERS, pod)
     }
 
     fn replace_neighbour(&mut self) -> Result<()> {
-        let pod = Pod::new(&self.next_name("neighbour"), [Container::new(APP, "500m").work("--threads 2 --duty 10")]);
+        let pod = Pod::new(&self.next_name("neighbour"), [Container::new(APP, "500m").work(WORK)]);
         replace(self.lab, &mut self.rng, &mut self.neighbours, NEIGHBOURS, pod)
     }
 
@@ -157,24 +164,39 @@ impl Soak<'_> {
         })
     }
 
-    /// Gives `target` every CPU, which must raise the first of `kinds` for `victim`, and then mends it.
-    fn widen(&self, target: &Running, victim: &Running, kinds: [FindingKind; 2]) -> Result<()> {
+    /// Adds `extra` to the cpuset of `target`, which must raise the first of `kinds` for `victim`, and then mends it.
+    fn widen(&self, target: &Running, extra: &CpuSet, victim: &Running, kinds: [FindingKind; 2]) -> Result<()> {
+        let lab = self.lab;
         let others = || -> Result<f64> {
             let own: Result<f64> = kinds.into_iter().map(|kind| self.raised(&[("kind", kind.into())])).sum();
             Ok(self.raised(&[])? - own?)
         };
-        let (file, others_before) = (target.file("cpuset.cpus"), others()?);
+        let others_before = others()?;
+        // crun keeps the container in a child of its scope.
+        let mut cgroups = vec![target.cgroup.clone(), target.file("container")];
+        cgroups.retain(|cgroup| lab.effective(cgroup).is_ok());
+        let innermost = cgroups.last().context("the container has no cgroup")?;
         // Kubelet may still owe a neighbour a write, which would mend the fault before it is seen.
-        let checkpoint = self.lab.checkpoint()?;
-        let due = checkpoint["entries"][&target.pod_uid][APP].as_str().or(checkpoint["defaultCpuSet"].as_str());
-        let due = due.context("the checkpoint has no shared pool")?;
-        wait_until("kubelet has caught up", || Ok(self.lab.read(&file)? == due))?;
-        self.lab.write(&file, "0-11")?;
-        self.lab.wait_for_finding(&victim.pod, kinds[0])?;
-        self.lab.write(&file, due)?;
+        let due = self.due(Some(target))?;
+        wait_until("kubelet has caught up", || Ok(lab.effective(innermost)? == due))?;
+
+        let files = cgroups.iter().map(|cgroup| format!("{cgroup}/cpuset.cpus"));
+        let mut saved = files.map(|file| Ok((lab.read(&file)?, file))).collect::<Result<Vec<_>>>()?;
+        // An empty one limits nothing, and the kernel would not let it be emptied again.
+        saved.retain(|(cpus, _)| !cpus.is_empty());
+        saved.iter().try_for_each(|(_, file)| lab.write(file, (&due | extra).to_string()))?;
+        lab.wait_for_finding(&victim.pod, kinds[0])?;
+        saved.iter().rev().try_for_each(|(cpus, file)| lab.write(file, cpus))?;
         self.wait_until_all_held()?;
         ensure!(others()? <= others_before, "the fault raised more than {kinds:?}");
         Ok(())
+    }
+
+    /// The container's promise if it has one, and otherwise the shared pool.
+    fn due(&self, container: Option<&Running>) -> Result<CpuSet> {
+        let checkpoint = self.lab.checkpoint()?;
+        let promise = container.and_then(|container| checkpoint["entries"][&container.pod_uid][APP].as_str());
+        Ok(promise.or(checkpoint["defaultCpuSet"].as_str()).context("the checkpoint has no shared pool")?.parse()?)
     }
 
     fn wait_until_all_held(&self) -> Result<()> {
