@@ -5,7 +5,7 @@ use std::fmt;
 use serde_json::{Map, Value, json};
 
 /// The most that each of these figures may be.
-const TARGETS: [(&str, f64); 12] = [
+const TARGETS: [(&str, f64); 13] = [
     ("switch_vs_empty", 1.4),
     ("offence_vs_empty", 2.2),
     ("switch_vs_bpftrace", 0.25),
@@ -17,6 +17,7 @@ const TARGETS: [(&str, f64); 12] = [
     ("ten_times_start", 10.0),
     ("ten_times_idle_cpu", 10.0),
     ("ten_times_resident", 10.0),
+    ("ten_times_cpu_per_change", 10.0),
     ("ten_times_reads_per_change", 2.0),
 ];
 

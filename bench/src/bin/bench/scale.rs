@@ -1,78 +1,84 @@
 //! What the agent costs while nothing happens, and how that grows with the node.
 
 use std::path::Path;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use anyhow::Result;
 
 use crate::agent::Agent;
 use crate::node::{RealNode, SimulatedNode};
-use crate::report::{Report, percentile, ratios};
+use crate::report::{Report, ratios};
 
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 /// Long enough for the work that the agent does only once, after its first judgement.
 const WARM_UP: Duration = Duration::from_secs(5);
+const CHANGES: u32 = 50;
 
-/// The percentage of one CPU that the agent uses, in each of a few windows. A window has two scrapes, and one turn of
-/// the work that the agent does every 30 s.
-fn cpu_percents(agent: &Agent) -> Result<Vec<f64>> {
-    let window = |_| {
-        let (start, before) = (Instant::now(), agent.cpu_time()?);
+/// For each agent, the percentage of one CPU that it uses in each of a few windows. A window has two scrapes, and one
+/// turn of the work that an agent does every 30 s.
+fn cpu_percents(agents: &[Agent]) -> Result<Vec<Vec<f64>>> {
+    thread::sleep(WARM_UP);
+    let mut percents = vec![Vec::new(); agents.len()];
+    for _ in 0..3 {
+        let (start, before) = (Instant::now(), agents.iter().map(Agent::cpu_time).collect::<Result<Vec<_>>>()?);
         for scrapes in 1..=2 {
-            agent.scrape()?;
+            agents.iter().try_for_each(Agent::scrape)?;
             thread::sleep((scrapes * SCRAPE_INTERVAL).saturating_sub(start.elapsed()));
         }
-        Ok(100.0 * agent.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed()))
-    };
-    (0..3).map(window).collect()
+        for ((agent, before), percents) in agents.iter().zip(before).zip(&mut percents) {
+            percents.push(100.0 * agent.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed()));
+        }
+    }
+    Ok(percents)
 }
 
 pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
-    thread::sleep(WARM_UP);
-    report.add("idle_cpu_percent", &cpu_percents(&agent)?);
-    agent.ensure_sources_up()?;
+    report.add("idle_cpu_percent", &cpu_percents(slice::from_ref(&agent))?.concat());
     report.add("resident_mib", &[agent.resident_mib()?]);
     report.add("peak_resident_mib", &[agent.peak_mib()?]);
     report.add("maps_mib", &[agent.maps_mib()?]);
-    Ok(())
+    agent.ensure_sources_up()
 }
 
+/// The two nodes take turns or run side by side, so that they meet the same noise.
 pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
-    let usual = measure(&SimulatedNode::new(binary, 250, 104)?)?;
-    let large = measure(&SimulatedNode::new(binary, 2500, 1024)?)?;
-    for ((name, unit, usual), (.., large)) in usual.into_iter().zip(large) {
-        report.add(&format!("usual_{name}{unit}"), &[usual]);
-        report.add(&format!("large_{name}{unit}"), &[large]);
-        report.add(&format!("ten_times_{name}"), &ratios(&[large], &[usual]));
-    }
-    Ok(())
+    let nodes = [SimulatedNode::new(binary, 250, 104)?, SimulatedNode::new(binary, 2500, 1024)?];
+    let mut compare = |name: &str, unit: &str, samples: &[Vec<f64>]| {
+        report.add(&format!("usual_{name}{unit}"), &samples[0]);
+        report.add(&format!("large_{name}{unit}"), &samples[1]);
+        report.add(&format!("ten_times_{name}"), &ratios(&samples[1], &samples[0]));
+    };
+    let starts = by_turns(3, |which, _| Ok(Agent::start(&nodes[which].node)?.cpu_time()?.as_secs_f64()))?;
+    compare("start", "_cpu_seconds", &starts);
+
+    let agents = [Agent::start(&nodes[0].node)?, Agent::start(&nodes[1].node)?];
+    compare("idle_cpu", "_percent", &cpu_percents(&agents)?);
+    compare("resident", "_mib", &by_turns(1, |which, _| agents[which].resident_mib())?);
+    compare("maps", "_mib", &by_turns(1, |which, _| agents[which].maps_mib())?);
+
+    // The agent's periodic work falls in only a few of these windows, so the medians leave it out.
+    let per_change = |counter: fn(&Agent) -> Result<f64>| {
+        by_turns(CHANGES, |which, change| {
+            let before = counter(&agents[which])?;
+            nodes[which].change_one_pod(change)?;
+            thread::sleep(Duration::from_millis(150));
+            Ok(counter(&agents[which])? - before)
+        })
+    };
+    compare("cpu_per_change", "_ms", &per_change(|agent| Ok(1e3 * agent.cpu_time()?.as_secs_f64()))?);
+    compare("reads_per_change", "", &per_change(Agent::read_calls)?);
+    agents.iter().try_for_each(Agent::ensure_sources_up)
 }
 
-fn measure(node: &SimulatedNode) -> Result<[(&'static str, &'static str, f64); 6]> {
-    const CHANGES: u32 = 50;
-    let starts = (0..3).map(|_| Ok(Agent::start(&node.node)?.cpu_time()?.as_secs_f64())).collect::<Result<Vec<_>>>()?;
-    let agent = Agent::start(&node.node)?;
-    thread::sleep(WARM_UP);
-    let idle = percentile(&cpu_percents(&agent)?, 50);
-    let resident = agent.resident_mib()?;
-    // The agent's periodic work falls in only a few of these windows, so the medians leave it out.
-    let (mut millis, mut reads) = (Vec::new(), Vec::new());
-    for change in 0..CHANGES {
-        let (cpu_time, read_calls) = (agent.cpu_time()?, agent.read_calls()?);
-        node.change_one_pod(change)?;
-        thread::sleep(Duration::from_millis(150));
-        millis.push(1e3 * agent.cpu_time()?.saturating_sub(cpu_time).as_secs_f64());
-        reads.push(agent.read_calls()? - read_calls);
+/// The samples of the usual node and of the large one. `sample` is given the node's index and the round.
+fn by_turns(rounds: u32, sample: impl Fn(usize, u32) -> Result<f64>) -> Result<[Vec<f64>; 2]> {
+    let mut samples = [Vec::new(), Vec::new()];
+    for round in 0..rounds {
+        for (which, samples) in samples.iter_mut().enumerate() {
+            samples.push(sample(which, round)?);
+        }
     }
-    agent.ensure_sources_up()?;
-    Ok([
-        ("start", "_cpu_seconds", percentile(&starts, 50)),
-        ("idle_cpu", "_percent", idle),
-        ("resident", "_mib", resident),
-        ("maps", "_mib", agent.maps_mib()?),
-        ("cpu_per_change", "_ms", percentile(&millis, 50)),
-        ("reads_per_change", "", percentile(&reads, 50)),
-    ])
+    Ok(samples)
 }

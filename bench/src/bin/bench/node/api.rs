@@ -1,9 +1,10 @@
-//! Just enough of an API server, on the loopback address: it lists pods, holds watches open, and accepts Events.
+//! Just enough of an API server, on the loopback address: it lists pods, holds watches open for a while, and accepts Events.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -53,9 +54,21 @@ fn answer(mut stream: TcpStream, list: &str) -> io::Result<Option<TcpStream>> {
     let body = io::read_to_string(reader.take(length.unwrap_or(0)))?;
     stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n")?;
     match head.first() {
-        Some(request) if request.contains("watch=") => return Ok(Some(stream)),
+        Some(request) if request.contains("watch=") => {
+            end_in_time(stream.try_clone()?, request);
+            return Ok(Some(stream));
+        }
         Some(request) if request.starts_with("GET") => stream.write_all(list.as_bytes())?,
         _ => stream.write_all(body.as_bytes())?,
     }
     Ok(None)
+}
+
+/// The agent takes a watch that outlasts its timeout for a dead connection.
+fn end_in_time(watch: TcpStream, request: &str) {
+    let seconds = request.split(['?', '&', ' ']).find_map(|part| part.strip_prefix("timeoutSeconds=")?.parse().ok());
+    thread::spawn(move || {
+        thread::sleep(seconds.map_or(Duration::MAX, Duration::from_secs));
+        watch.shutdown(Shutdown::Both)
+    });
 }

@@ -38,16 +38,21 @@ impl Pod {
         format!("pod-{}", self.number)
     }
 
+    /// Eight hexadecimal digits, so that IDs come in no order, as a real node's do.
+    fn scrambled(&self) -> String {
+        format!("{:08x}", (self.number + 1).wrapping_mul(0x9e37_79b9))
+    }
+
     fn uid(&self) -> String {
-        format!("00000000-0000-4000-8000-{:012}", self.number)
+        format!("{}-0000-4000-8000-{:012}", self.scrambled(), self.number)
     }
 
     fn app_id(&self) -> String {
-        format!("a{:063x}", self.number)
+        format!("{}{:a<56}", self.scrambled(), "")
     }
 
     fn sandbox_id(&self) -> String {
-        format!("b{:063x}", self.number)
+        format!("{}{:b<56}", self.scrambled().chars().rev().collect::<String>(), "")
     }
 
     fn resources(&self) -> Value {
