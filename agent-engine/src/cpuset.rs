@@ -156,9 +156,10 @@ impl CpuSet {
     }
 
     fn combined(&self, other: &Self, operation: impl Fn(u64, u64) -> u64) -> Self {
-        let mut result = self.clone();
-        result.combine(other, operation);
-        result
+        let word = |index| operation(self.word(index), other.word(index));
+        // The length first, since most results are empty and then allocate nothing however high the CPUs are.
+        let last = (0..self.words.len().max(other.words.len())).rfind(|&index| word(index) != 0);
+        Self { words: (0..last.map_or(0, |last| last + 1)).map(word).collect() }
     }
 
     /// Fills whole words at a time, so that a list of many wide ranges is still quick to read.

@@ -1,31 +1,34 @@
 //! Text that a pod or a process chose, and that must stay text wherever it is shown.
 
 use std::borrow::Borrow;
+use std::cmp::Ordering;
 use std::fmt::{self, Write};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 const EXCERPT_CHARS: usize = 64;
 
 /// Untrusted text. It serialises as it is; `Display` escapes whatever could steer a terminal or forge a log line.
-#[derive(Clone, Debug, Default, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[expect(clippy::derived_hash_with_manual_eq, reason = "the shortcut changes no answer")]
-#[serde(transparent)]
-pub struct Text(Arc<str>);
-
-impl PartialEq for Text {
-    /// Most names that are compared are clones of each other, and then their bytes need not be fetched.
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
-    }
+#[derive(Clone, Default, Eq)]
+pub struct Text {
+    /// The first bytes, padded with zeros. IDs differ within them, so a search of a map rarely fetches any text.
+    head: u64,
+    whole: Arc<str>,
 }
 
 impl Text {
+    fn new(whole: Arc<str>) -> Self {
+        let mut head = [0; 8];
+        head.iter_mut().zip(whole.bytes()).for_each(|(place, byte)| *place = byte);
+        Self { head: u64::from_be_bytes(head), whole }
+    }
+
     /// Bytes from the kernel, up to the first NUL.
     pub fn from_c_bytes(bytes: &[u8]) -> Self {
         let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
-        Self(String::from_utf8_lossy(&bytes[..end]).into())
+        String::from_utf8_lossy(&bytes[..end]).as_ref().into()
     }
 
     /// The start of `text`, short enough to quote in a message.
@@ -38,11 +41,11 @@ impl Text {
 
     /// The text unescaped: for comparing and encoding, not for printing.
     pub fn raw(&self) -> &str {
-        &self.0
+        &self.whole
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.whole.is_empty()
     }
 }
 
@@ -54,11 +57,11 @@ fn steers_display(character: char) -> bool {
 
 impl fmt::Display for Text {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.0.contains(steers_display) {
-            return out.pad(&self.0);
+        if !self.whole.contains(steers_display) {
+            return out.pad(&self.whole);
         }
         let mut escaped = String::new();
-        for character in self.0.chars() {
+        for character in self.whole.chars() {
             if steers_display(character) {
                 write!(escaped, "{}", character.escape_default())?;
             } else {
@@ -71,19 +74,64 @@ impl fmt::Display for Text {
 
 impl From<&str> for Text {
     fn from(text: &str) -> Self {
-        Self(text.into())
+        Self::new(text.into())
     }
 }
 
 impl From<String> for Text {
     fn from(text: String) -> Self {
-        Self(text.into())
+        Self::new(text.into())
     }
 }
 
 impl Borrow<str> for Text {
     fn borrow(&self) -> &str {
-        &self.0
+        &self.whole
+    }
+}
+
+impl Ord for Text {
+    fn cmp(&self, other: &Self) -> Ordering {
+        // Equal names are mostly clones of each other.
+        let rest =
+            || if Arc::ptr_eq(&self.whole, &other.whole) { Ordering::Equal } else { self.whole.cmp(&other.whole) };
+        self.head.cmp(&other.head).then_with(rest)
+    }
+}
+
+impl PartialOrd for Text {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Text {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Hash for Text {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.raw().hash(state);
+    }
+}
+
+impl fmt::Debug for Text {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_tuple("Text").field(&self.whole).finish()
+    }
+}
+
+impl Serialize for Text {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.raw())
+    }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Arc::deserialize(deserializer).map(Self::new)
     }
 }
 
@@ -100,6 +148,17 @@ mod tests {
             ("a\u{202e}b\u{9b}", "a\\u{202e}b\\u{9b}"),
         ] {
             assert_eq!(Text::from(raw).to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn texts_are_ordered_as_strings_are() {
+        let samples =
+            ["", "\0", "a", "a\0", "a\0b", "abcdefgh", "abcdefgh\0", "abcdefghi", "abcdefgi", "b", "é", "abcdefgé"];
+        for left in samples {
+            for right in samples {
+                assert_eq!(Text::from(left).cmp(&right.into()), left.cmp(right), "{left:?} and {right:?}");
+            }
         }
     }
 

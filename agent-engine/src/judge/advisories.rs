@@ -70,7 +70,7 @@ impl Advisor {
             stranded(scene, assignments, dossier);
         }
         for member in scene.members.values().filter(|member| member.is_running() && member.promise.is_none()) {
-            let pod = scene.pod(&member.key).filter(|pod| scene.view.kubelet.is_some() || !pod.has_pod_budget());
+            let pod = member.pod.filter(|pod| scene.view.kubelet.is_some() || !pod.has_pod_budget());
             let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &scene.config)) else {
                 continue;
             };

@@ -10,7 +10,7 @@ use super::{Settings, sight};
 use crate::alloc::eligibility::{Placement, placement, qos_class};
 use crate::alloc::reserved_cpus;
 use crate::cpuset::{Cpu, CpuSet};
-use crate::ids::{ContainerId, ContainerKey};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, PodName};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::pod::{ContainerSpec, Pod, QosClass};
 use crate::status::{FindingKind, Subject};
@@ -19,6 +19,9 @@ use crate::time::{Duration, Timestamp};
 use crate::view::{Assignments, Container, Lifecycle, Mode, NodeView, Source};
 
 static NO_CPUS: CpuSet = CpuSet::new();
+
+/// The pod-resources API knows no UIDs.
+type WitnessedName<'a> = (&'a PodName, &'a ContainerName, &'a Namespace);
 
 pub(super) struct Scene<'a> {
     pub view: &'a NodeView,
@@ -35,7 +38,7 @@ pub(super) struct Scene<'a> {
     pub members: BTreeMap<&'a ContainerId, Member<'a>>,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
-    witnessed: OnceCell<BTreeMap<[&'a str; 3], &'a CpuSet>>,
+    witnessed_pinned: OnceCell<BTreeMap<WitnessedName<'a>, &'a CpuSet>>,
 }
 
 pub(super) struct Member<'a> {
@@ -43,6 +46,7 @@ pub(super) struct Member<'a> {
     pub key: ContainerKey,
     pub subject: &'a Subject,
     pub container: &'a Container,
+    pub pod: Option<&'a Pod>,
     pub track: &'a Track,
     pub promise: Option<&'a CpuSet>,
     owner: Option<usize>,
@@ -103,14 +107,15 @@ impl<'a> Scene<'a> {
             members: BTreeMap::new(),
             owners: Vec::new(),
             owners_by_cpu: BTreeMap::new(),
-            witnessed: OnceCell::new(),
+            witnessed_pinned: OnceCell::new(),
         };
         if scene.pins_cpus() {
             scene.assignments = view.assignments.as_ref();
             let members = view.containers.iter().zip(tracks.iter()).filter_map(|((id, container), track)| {
                 let (subject, key) = (container.subject()?, container.key()?);
                 let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
-                Some((id, scene.seat(Member { id, key, subject, container, track, promise, owner: None })))
+                let pod = scene.pod(&key);
+                Some((id, scene.seat(Member { id, key, subject, container, pod, track, promise, owner: None })))
             });
             scene.members = members.collect();
             let nameless = sight::nameless_owners(&scene);
@@ -179,13 +184,15 @@ impl<'a> Scene<'a> {
 
     /// The CPUs that kubelet's pod-resources API gives the container, if it lists it.
     pub fn witnessed(&self, subject: &Subject) -> Option<&'a CpuSet> {
-        fn names(subject: &Subject) -> [&str; 3] {
-            [subject.pod.raw(), subject.container.raw(), subject.namespace.raw()]
+        fn names(subject: &Subject) -> WitnessedName<'_> {
+            (&subject.pod, &subject.container, &subject.namespace)
         }
         let listed = &self.view.witness.as_ref()?.containers;
-        // Reversed, so that the first of two with one name is kept.
-        let index = || listed.iter().rev().map(|(subject, cpus)| (names(subject), cpus)).collect();
-        self.witnessed.get_or_init(index).get(&names(subject)).copied()
+        let all = || listed.iter().map(|(subject, cpus)| (names(subject), cpus));
+        // Nearly every question is about one of the few containers with CPUs of their own.
+        let pinned = self.witnessed_pinned.get_or_init(|| all().filter(|(_, cpus)| !cpus.is_empty()).collect());
+        let wanted = names(subject);
+        pinned.get(&wanted).copied().or_else(|| Some(all().find(|(name, _)| *name == wanted)?.1))
     }
 
     /// Without the pods, `manage` can neither carry out a resize nor say that it refuses one.
@@ -220,7 +227,7 @@ impl<'a> Scene<'a> {
     /// Whether a container with no entry should have one.
     fn qualifies(&self, member: &Member) -> bool {
         // Most containers end here, before the dearer look-ups.
-        if self.pod(&member.key).is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
+        if member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
             return false;
         }
         let granted = self.view.granted(&member.key);
@@ -231,7 +238,7 @@ impl<'a> Scene<'a> {
             return false;
         }
         let pod = if self.view.is_up(Source::Pods) {
-            self.pod(&member.key).filter(|pod| !pod.is_ending()).map(Cow::Borrowed)
+            member.pod.filter(|pod| !pod.is_ending()).map(Cow::Borrowed)
         } else {
             self.pod_from_kubelet(member).map(Cow::Owned)
         };

@@ -86,7 +86,7 @@ pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
 }
 
 pub(super) fn standing(scene: &Scene, member: &Member) -> Standing {
-    match scene.settings.exemptions.matches(member.subject, scene.pod(&member.key)) {
+    match scene.settings.exemptions.matches(member.subject, member.pod) {
         Some(true) => return Standing::Exempt,
         None => return Standing::InDoubt("an --exempt selector may cover it, and its labels are not known".into()),
         Some(false) => {}

@@ -61,19 +61,23 @@ impl Ledger {
                 span.until = now.max(span.until);
             }
         }
-        let kept: Vec<_> = earlier.values().filter_map(|span| out_of_sight(span, status)).collect();
-        let seen = status.containers.iter().filter(|seen| !seen.promise.is_empty() || seen.verdict != Verdict::Unknown);
-        for container in seen.chain(&kept) {
+        let mut carry_on = |container: &ContainerStatus, earlier: &mut BTreeMap<ContainerKey, Span>| {
             let key = container.subject.key();
             // For a moment, two runs of one container can both be listed.
             if self.open.contains_key(&key) {
-                continue;
+                return;
             }
             let span = match earlier.remove(&key) {
                 Some(span) if watched && continues(&span, container) => span,
                 previous => self.begin(previous, container, now, &mut records),
             };
             self.open.insert(key, span);
+        };
+        let seen = status.containers.iter().filter(|seen| !seen.promise.is_empty() || seen.verdict != Verdict::Unknown);
+        seen.for_each(|container| carry_on(container, &mut earlier));
+        let kept: Vec<_> = earlier.values().filter_map(|span| out_of_sight(span, status)).collect();
+        for container in &kept {
+            carry_on(container, &mut earlier);
         }
         records.extend(earlier.into_values().map(|span| end_promise(span, now)));
         records.extend(changes.iter().filter_map(|change| self.follow(change)));

@@ -17,6 +17,8 @@ use crate::sources::procfs;
 const LOAD_PERIOD: Duration = Duration::from_secs(2);
 /// `/proc/interrupts` has a column for each CPU, and takes milliseconds to read on a large machine.
 const INTERRUPT_PERIOD: Duration = Duration::from_secs(4);
+/// How often an owner with no CFS quota is checked for one. A quota that it has is read with each sample.
+const QUOTA_SEARCH_PERIOD: Duration = Duration::from_secs(10);
 /// Quietness forgets over about this long.
 const QUIETNESS_MEMORY: Duration = Duration::from_mins(1);
 /// After a resize, the threads are watched this long for whether they use the new CPUs.
@@ -44,6 +46,7 @@ struct Sampled {
     promise: CpuSet,
     resized: Option<Timestamp>,
     queued: BTreeMap<Pid, Duration>,
+    quota_search: Pace,
 }
 
 impl Counters {
@@ -185,9 +188,13 @@ impl Counters {
                 }
             }
         }
-        let subgroup = Some(&container.cgroup).filter(|&cgroup| *cgroup != root);
-        let quotas = subgroup.into_iter().chain([&root]).filter_map(|cgroup| cgroups.cgroupfs.quota(cgroup).ok()?);
-        let quota = quotas.min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled)));
+        let mut quota = None;
+        if container.quota.is_some() || sampled.quota_search.is_due(QUOTA_SEARCH_PERIOD, now) {
+            let subgroup = Some(&container.cgroup).filter(|&cgroup| *cgroup != root);
+            let quotas =
+                subgroup.into_iter().chain([&root]).filter_map(|cgroup| cgroups.cgroupfs.quota(cgroup).ok()?);
+            quota = quotas.min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled)));
+        }
         if (&quota, &threads) != (&container.quota, &container.threads) {
             cgroups.containers.update(id, |container| (container.quota, container.threads) = (quota, threads));
         }

@@ -179,7 +179,9 @@ impl Node {
     fn take_promises(&mut self, enforcement: Option<&dyn Enforcement>) {
         let view = &mut self.view;
         view.kubelet.clone_from(&self.kubelet.config);
-        view.assignments.clone_from(&self.kubelet.assignments);
+        if view.assignments != self.kubelet.assignments {
+            view.assignments.clone_from(&self.kubelet.assignments);
+        }
         if let Some(enforcement) = enforcement {
             (view.mode, view.notices) = (enforcement.mode(), enforcement.notices());
             if view.mode == Mode::Manage {

@@ -170,7 +170,8 @@ impl NodePods {
         let fetch = async {
             let mut body = Vec::new();
             let answer = self.client.request_stream(request.map_err(kube::Error::BuildRequest)?).await?;
-            pin!(answer.take(LIST_LIMIT)).read_to_end(&mut body).await?;
+            // Not `read_to_end`, which zeroes all the spare room again after each wait.
+            futures_util::io::copy_buf(answer.take(LIST_LIMIT), &mut body).await?;
             ensure_below(LIST_LIMIT, &body).map(|()| body)
         };
         let body = timeout(self.pace.patience, fetch).await.map_err(|_| PodsError::Silent)??;
