@@ -17,12 +17,14 @@ use clap::{Parser, Subcommand, ValueEnum};
 use self::node::RealNode;
 use self::report::Report;
 
+/// Measures the release build beside its peers, on this machine's kernel
 #[derive(Parser)]
-#[command(name = "cargo xtask bench")]
+#[command(bin_name = "cargo xtask bench")]
 struct Arguments {
     /// Measures only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// A table, or one JSON object
     #[arg(long, default_value = "text")]
     output: Output,
     /// The agent to measure [default: the one beside this program]
@@ -52,7 +54,7 @@ enum Output {
     Json,
 }
 
-/// The roles in which this program starts copies of itself.
+// The roles in which this program starts copies of itself.
 #[derive(Subcommand)]
 enum Child {
     #[command(hide = true)]
