@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use agent_engine::cpuset::Cpu;
 use agent_engine::status::FindingKind::{Escape, Intrusion, Overlap};
 use agent_engine::status::Verdict;
 use anyhow::{Context, Result, ensure};
@@ -12,6 +13,7 @@ use crate::lab::{Lab, Pod, Running, Scenario, stays_true, wait_until};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("escape-by-moved-process", moved_process),
     Scenario::new("intrusion-that-never-yields", never_yields),
+    Scenario::new("agent-stops-beside-a-poller", stops_beside_a_poller),
     Scenario::new("intrusion-time-is-accurate", time_is_accurate),
 ];
 
@@ -44,13 +46,7 @@ fn moved_process(lab: &Lab) -> Result<()> {
 fn never_yields(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = lab.run_all([owner(""), Pod::shared("neighbour", "")])?;
     let cpu = owner.cpu()?;
-    // Both of the kernel's ways to take a CPU from a real-time task.
-    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
-    let fair_server = format!("/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime");
-    for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us", "-1"), (&fair_server, "0")] {
-        lab.undo_later(&format!("echo {} > {file}", lab.read(file)?));
-        lab.write(file, off)?;
-    }
+    never_throttle(lab, cpu)?;
     lab.undo_later(&format!("echo 1 > {} || true", neighbour.file("cgroup.kill")));
     lab.write(&neighbour.file("cpuset.cpus"), ALL_CPUS)?;
     intrude(lab, &neighbour, cpu, "--fifo 50 --seconds 80")?;
@@ -66,6 +62,38 @@ fn never_yields(lab: &Lab) -> Result<()> {
     ensure_intrusion_grows(lab).context("an intruder that came after the agent")?;
     lab.sh("systemctl stop lab-intruder")?;
     lab.ensure_no_violation_but(&[Overlap, Intrusion])
+}
+
+/// Taking out the write probe waits for a kernel worker on every CPU, and the other probes do not.
+fn stops_beside_a_poller(lab: &Lab) -> Result<()> {
+    let owner = lab.run(&owner(""))?;
+    never_throttle(lab, owner.cpu()?)?;
+    lab.undo_later(&format!("echo 1 > {} || true", owner.file("cgroup.kill")));
+    intrude(lab, &owner, owner.cpu()?, "--fifo 50 --seconds 600")?;
+    wait_until("the poller is there", || Ok(lab.read(&owner.file("cgroup.threads"))?.lines().count() == 3))?;
+    lab.start_agent("--write-probe off")?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.stop_agent()?;
+
+    // With the write probe it may have to wait for the poller, and must then end cleanly.
+    lab.start_agent("")?;
+    let pid = lab.agent_pid()?;
+    lab.sh(&format!("kill {pid}; sleep 8"))?;
+    let stacks = lab.try_sh(&format!("cat /proc/{pid}/task/*/stack"))?.stdout;
+    std::fs::write(lab.logs().join("exit-stacks.txt"), stacks)?;
+    lab.sh("systemctl stop lab-intruder")?;
+    lab.stop_agent()
+}
+
+/// Turns off both of the kernel's ways to take a CPU from a real-time task.
+fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
+    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
+    let fair_server = format!("/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime");
+    for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us", "-1"), (&fair_server, "0")] {
+        lab.undo_later(&format!("echo {} > {file}", lab.read(file)?));
+        lab.write(file, off)?;
+    }
+    Ok(())
 }
 
 fn ensure_intrusion_grows(lab: &Lab) -> Result<()> {
