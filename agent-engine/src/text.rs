@@ -92,9 +92,10 @@ impl Borrow<str> for Text {
 
 impl Ord for Text {
     fn cmp(&self, other: &Self) -> Ordering {
-        // Equal names are mostly clones of each other.
-        let rest =
-            || if Arc::ptr_eq(&self.whole, &other.whole) { Ordering::Equal } else { self.whole.cmp(&other.whole) };
+        let lengths = (self.whole.len(), other.whole.len());
+        // A short name is all in its head, and equal long ones are mostly clones of each other.
+        let is_decided = lengths.0.max(lengths.1) <= size_of::<u64>() || Arc::ptr_eq(&self.whole, &other.whole);
+        let rest = || if is_decided { lengths.0.cmp(&lengths.1) } else { self.whole.cmp(&other.whole) };
         self.head.cmp(&other.head).then_with(rest)
     }
 }

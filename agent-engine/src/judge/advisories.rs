@@ -69,7 +69,7 @@ impl Advisor {
         if let Some(assignments) = scene.assignments {
             stranded(scene, assignments, dossier);
         }
-        for member in scene.members.values().filter(|member| member.is_running() && member.promise.is_none()) {
+        for member in scene.members.iter().filter(|member| member.is_running() && member.promise.is_none()) {
             let pod = member.pod.filter(|pod| scene.view.kubelet.is_some() || !pod.has_pod_budget());
             let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &scene.config)) else {
                 continue;
@@ -160,7 +160,7 @@ fn idle_cpus(scene: &Scene, owner: &Owner) -> Option<Evidence> {
 }
 
 fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
-    let alive = scene.members.values().filter(|member| member.container.lifecycle != Lifecycle::Exited);
+    let alive = scene.members.iter().filter(|member| member.container.lifecycle != Lifecycle::Exited);
     let in_use: CpuSet =
         alive.filter_map(|member| member.promise).chain(scene.owners.iter().map(|owner| owner.promise)).collect();
     let mut unused = &(&scene.online - &assignments.shared) - &in_use;
@@ -190,7 +190,7 @@ fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
 fn subject_of(scene: &Scene, key: &ContainerKey) -> Subject {
     let from_pod = scene.pod(key).map(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
     let from_sibling = || {
-        let sibling = scene.members.values().find(|member| member.key.pod == key.pod)?.subject;
+        let sibling = scene.members.iter().find(|member| member.key.pod == key.pod)?.subject;
         Some((sibling.namespace.clone(), sibling.pod.clone()))
     };
     let (namespace, pod) = from_pod.or_else(from_sibling).unwrap_or_else(|| ("".into(), key.pod.raw().into()));

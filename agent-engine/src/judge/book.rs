@@ -58,7 +58,11 @@ impl Book {
     }
 
     pub fn has_violation(&self, key: &ContainerKey) -> bool {
-        FindingKind::iter().any(|kind| self.entries.contains_key(&(Severity::Violation, kind, key.clone())))
+        let mut slot = (Severity::Violation, FindingKind::Noise, key.clone());
+        FindingKind::iter().any(|kind| {
+            slot.1 = kind;
+            self.entries.contains_key(&slot)
+        })
     }
 
     pub fn update(&mut self, scene: &Scene, dossier: &mut Dossier) -> Vec<Change> {

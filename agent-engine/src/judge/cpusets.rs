@@ -11,7 +11,7 @@ use crate::status::FindingKind::{CpuOffline, CpusetDrift, Overlap};
 
 pub(super) fn check(scene: &Scene, dossier: &mut Dossier) {
     let promised: CpuSet = scene.judged().map(|owner| owner.promise).collect();
-    for member in scene.members.values().filter(|member| member.is_running()) {
+    for member in scene.members.iter().filter(|member| member.is_running()) {
         if let Some(owner) = scene.as_owner(member).filter(|owner| owner.is_judged() && !owner.promise.is_empty()) {
             offline(scene, owner, dossier);
             drift(scene, member, owner, dossier);

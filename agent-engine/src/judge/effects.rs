@@ -52,9 +52,7 @@ impl Effects {
         }
         self.count_interrupts(scene);
         for migrations in &scene.view.activity.migrations {
-            if let Some(record) =
-                scene.members.get(&migrations.container).and_then(|member| self.0.get_mut(&member.key))
-            {
+            if let Some(record) = scene.member(&migrations.container).and_then(|member| self.0.get_mut(&member.key)) {
                 let count = record.effect.migrations.entry(migrations.scope).or_default();
                 *count = count.saturating_add(migrations.count);
             }

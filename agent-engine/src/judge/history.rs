@@ -3,7 +3,8 @@
 //! Kubelet changes its checkpoint first and the cgroups up to a reconcile period later, so a difference between the two
 //! means nothing without this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,7 @@ use crate::view::{Assignment, Assignments, Lifecycle, NodeView};
 pub(super) struct History {
     settle: Duration,
     /// The last assignments that could be trusted.
-    known: Option<Assignments>,
+    known: Option<Arc<Assignments>>,
     changed: Timestamp,
     /// Whether `known` was first read in this judgement, so that nothing is known of what came before.
     fresh: bool,
@@ -84,7 +85,7 @@ impl History {
     }
 
     pub fn known(&self) -> Option<&Assignments> {
-        self.known.as_ref()
+        self.known.as_deref()
     }
 
     /// When the assignments last changed, or else were last written.
@@ -116,25 +117,26 @@ impl History {
 
         self.fresh = self.known.is_none() && view.assignments.is_some();
         let Some(current) = &view.assignments else { return };
+        let pods: BTreeSet<_> = current.containers.keys().chain(self.promises.keys().map(|key| &key.pod)).collect();
         let running: BTreeMap<ContainerKey, &ContainerId> = (view.containers.iter())
-            .filter(|(_, container)| container.lifecycle == Lifecycle::Running)
+            .filter(|(_, container)| container.lifecycle == Lifecycle::Running && container.subject().is_some())
+            .filter(|(_, container)| pods.contains(&container.pod))
             .filter_map(|(id, container)| Some((container.key()?, id)))
-            .filter(|(key, _)| current.containers.contains_key(&key.pod) || self.promises.contains_key(key))
             .collect();
         let known = match self.known.take() {
-            Some(known) if known == *current => known,
+            Some(known) if *known == *current => known,
             Some(previous) => {
                 let ran_before = |key: &ContainerKey| {
                     let started = running.get(key).map(|&id| view.containers[id].started);
                     started.is_some_and(|started| started.is_none_or(|at| at < view.activity.from))
                 };
                 self.compare(&previous, current, ran_before, now);
-                current.clone()
+                Arc::new(current.clone())
             }
             None => {
                 self.changed = current.modified.min(now);
                 self.hand_over(Party::Everyone, self.online.clone(), self.changed);
-                current.clone()
+                Arc::new(current.clone())
             }
         };
         self.known = Some(known);

@@ -80,7 +80,7 @@ impl RunLog {
             } else if after(*seen, JOIN_LAG) > now {
                 sorter.hold_open(run, id);
                 return true;
-            } else if let Some(member) = scene.members.get(id) {
+            } else if let Some(member) = scene.member(id) {
                 // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
                 let changed = member.track.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
                 let changing = changed || member.track.reach.contains(run.cpu);
@@ -108,7 +108,7 @@ impl Sorter<'_, '_> {
                 self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
             }
             Occupant::Container(id) => return self.sort_container(run, id),
-            Occupant::Stray { home, now_in, mover } => match self.scene.members.get(home) {
+            Occupant::Stray { home, now_in, mover } => match self.scene.member(home) {
                 Some(member) => self.offence(run, member, &Reason::MovedTo(now_in, mover.as_ref())),
                 None => self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into()),
             },
@@ -118,7 +118,7 @@ impl Sorter<'_, '_> {
 
     fn sort_container(&mut self, run: &Run, id: &ContainerId) -> bool {
         let from = self.scene.view.activity.from;
-        let member = self.scene.members.get(id);
+        let member = self.scene.member(id);
         if member.and_then(|member| member.promise).is_some_and(|promise| promise.contains(run.cpu)) {
             return true;
         }
@@ -151,7 +151,7 @@ impl Sorter<'_, '_> {
     /// A run that is not explained yet is no violation, and the promises that it touches are not held either.
     fn hold_open(&mut self, run: &Run, id: &ContainerId) {
         let scene = self.scene;
-        let own = scene.members.get(id).and_then(|member| scene.as_owner(member));
+        let own = scene.member(id).and_then(|member| scene.as_owner(member));
         for owner in own.into_iter().chain(scene.owners_of(run.cpu)) {
             self.dossier
                 .settle(owner, || format!("task {} ran on CPU {}, and why is not known yet", run.comm, run.cpu));

@@ -34,8 +34,8 @@ pub(super) struct Scene<'a> {
     pub assignments: Option<&'a Assignments>,
     /// Kubelet's configuration, or its defaults if that could not be read.
     pub config: Cow<'a, KubeletConfig>,
-    /// Every container that has a name, whether or not it runs.
-    pub members: BTreeMap<&'a ContainerId, Member<'a>>,
+    /// Every container that has a name, whether or not it runs, in the order of their IDs.
+    pub members: Vec<Member<'a>>,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
     witnessed_pinned: OnceCell<BTreeMap<WitnessedName<'a>, &'a CpuSet>>,
@@ -104,7 +104,7 @@ impl<'a> Scene<'a> {
             online: view.topology.online(),
             assignments: None,
             config: view.kubelet.as_ref().map_or_else(Cow::default, Cow::Borrowed),
-            members: BTreeMap::new(),
+            members: Vec::new(),
             owners: Vec::new(),
             owners_by_cpu: BTreeMap::new(),
             witnessed_pinned: OnceCell::new(),
@@ -115,7 +115,7 @@ impl<'a> Scene<'a> {
                 let (subject, key) = (container.subject()?, container.key()?);
                 let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
                 let pod = scene.pod(&key);
-                Some((id, scene.seat(Member { id, key, subject, container, pod, track, promise, owner: None })))
+                Some(scene.seat(Member { id, key, subject, container, pod, track, promise, owner: None }))
             });
             scene.members = members.collect();
             let nameless = sight::nameless_owners(&scene);
@@ -176,6 +176,10 @@ impl<'a> Scene<'a> {
 
     pub fn owners_of(&self, cpu: Cpu) -> impl Iterator<Item = &Owner<'a>> {
         self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
+    }
+
+    pub fn member(&self, id: &ContainerId) -> Option<&Member<'a>> {
+        self.members.binary_search_by_key(&id, |member| member.id).ok().map(|index| &self.members[index])
     }
 
     pub fn as_owner(&self, member: &Member) -> Option<&Owner<'a>> {

@@ -74,7 +74,7 @@ fn down(scene: &Scene, source: Source) -> Option<Text> {
 
 /// Why this one promise cannot be called held, on a node where others can.
 pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
-    if let Some(cpus) = dispute(scene, scene.members.get(owner.id)?) {
+    if let Some(cpus) = dispute(scene, scene.member(owner.id)?) {
         return Some(disagreement(cpus));
     }
     let granted = scene.view.granted(&owner.key);
@@ -115,11 +115,12 @@ fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
 /// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
 pub(super) fn nameless_owners<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
     let Some(known) = scene.history.known() else { return Vec::new() };
-    let pods = scene.members.values().map(|member| &member.container.pod);
-    let named: BTreeSet<&PodUid> = pods.filter(|&pod| known.containers.contains_key(pod)).collect();
-    if named.len() == known.containers.len() {
+    let promised = scene.members.iter().filter(|member| member.promise.is_some());
+    if promised.map(|member| &member.container.pod).collect::<BTreeSet<_>>().len() == known.containers.len() {
         return Vec::new();
     }
+    let pods = scene.members.iter().map(|member| &member.container.pod);
+    let named: BTreeSet<&PodUid> = pods.collect();
     let mut nameless = BTreeMap::<&PodUid, Vec<(&ContainerId, &Container)>>::new();
     for (id, container) in &scene.view.containers {
         let overdue = container.created.is_none_or(|created| after(created, scene.settle) < scene.now);

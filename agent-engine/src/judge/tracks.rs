@@ -18,7 +18,7 @@ const WRITERS_KEPT: usize = 4;
 
 /// Shared, because the judge is copied for snapshots at each judgement and few tracks change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Tracks(BTreeMap<ContainerId, Arc<Track>>);
+pub(super) struct Tracks(Arc<BTreeMap<ContainerId, Arc<Track>>>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -63,21 +63,22 @@ impl Tracks {
 
     pub fn advance(&mut self, view: &NodeView, history: &History, memory: Duration, now: Timestamp) {
         if !self.0.keys().eq(view.containers.keys()) {
-            self.0.retain(|id, _| view.containers.contains_key(id));
+            let tracks = Arc::make_mut(&mut self.0);
+            tracks.retain(|id, _| view.containers.contains_key(id));
             for (id, container) in &view.containers {
-                self.0.entry(id.clone()).or_insert_with(|| Track::first_sight(container).into());
+                tracks.entry(id.clone()).or_insert_with(|| Track::first_sight(container).into());
             }
         }
         let mut writes = BTreeMap::<&str, Vec<&CpusetWrite>>::new();
         for write in &view.activity.writes {
             writes.entry(write.cgroup.raw()).or_default().push(write);
         }
-        for (track, container) in self.0.values_mut().zip(view.containers.values()) {
-            let own = writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
-            if own.is_empty() && track.is_at_rest(container, now) {
-                continue;
-            }
-            let track = Arc::make_mut(track);
+        let own_writes = |container: &Container| writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
+        let stirring = (self.iter().zip(&view.containers))
+            .filter(|(track, (_, container))| !own_writes(container).is_empty() || !track.is_at_rest(container, now));
+        for (id, container) in stirring.map(|(_, entry)| entry).collect::<Vec<_>>() {
+            let Some(track) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
+            let own = own_writes(container);
             let above = || {
                 let latest = |path| writes.get(path)?.last().copied();
                 ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)

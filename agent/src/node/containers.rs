@@ -10,6 +10,7 @@ use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
 
+use super::copies::catch_up;
 use super::tree::Tree;
 use crate::input::InputError;
 use crate::sources::cgroups::Cgroupfs;
@@ -124,27 +125,7 @@ impl Containers {
 
     /// Brings the view's containers up to date, and returns those that came, went or changed.
     pub fn copy_to(&self, shown: &mut BTreeMap<ContainerId, Arc<Container>>) -> Vec<ContainerId> {
-        let mut changed = Vec::new();
-        let mut before = shown.iter().peekable();
-        for (id, tracked) in &self.all {
-            // A container that the view shares cannot be changed in place.
-            let is_same = |&(_, old): &(&ContainerId, &Arc<Container>)| Arc::ptr_eq(old, &tracked.container);
-            while let Some((old, _)) = before.next_if(|entry| !is_same(entry) && entry.0 < id) {
-                changed.push(old.clone());
-            }
-            if before.next_if(is_same).is_none() {
-                before.next_if(|(old, _)| *old == id);
-                changed.push(id.clone());
-            }
-        }
-        changed.extend(before.map(|(id, _)| id.clone()));
-        for id in &changed {
-            match self.all.get(id) {
-                Some(tracked) => shown.insert(id.clone(), Arc::clone(&tracked.container)),
-                None => shown.remove(id),
-            };
-        }
-        changed
+        catch_up(shown, self.all.iter().map(|(id, tracked)| (id, &tracked.container)))
     }
 
     pub fn executed(&mut self, id: &ContainerId, at: Timestamp) {

@@ -3,6 +3,7 @@
 mod affinity;
 mod cgroups;
 mod containers;
+mod copies;
 mod counters;
 mod cpuset_watch;
 mod health;
@@ -25,6 +26,7 @@ use tokio::time::{Instant, sleep_until};
 
 use self::affinity::Affinity;
 use self::containers::StartsWith;
+use self::copies::Copies;
 use self::counters::Counters;
 use self::kernel::Kernel;
 use self::kubelet::KubeletState;
@@ -49,6 +51,7 @@ pub struct Node {
     flags: NodeFlags,
     metrics: Metrics,
     view: NodeView,
+    copies: Copies,
     kubelet: KubeletState,
     names: Names,
     /// `None` while the cgroups cannot be opened.
@@ -81,6 +84,7 @@ impl Node {
             kubelet: KubeletState::new(flags),
             names: Names::new(flags.log_dir.clone(), client, &view.node),
             view,
+            copies: Copies::default(),
             kernel: None,
             reopen: Pace::default(),
             counters: Counters::new(flags.proc_root.clone(), clock::now()),
@@ -152,7 +156,7 @@ impl Node {
         self.keep_off_promises();
         let now = clock::now();
         self.follow_promises(settings.settle_window(&self.view), now);
-        (Arc::new(self.view.clone()), now)
+        (self.copies.of(&self.view), now)
     }
 
     fn open_kernel(&mut self) {

@@ -16,23 +16,6 @@ fn add(containers: &mut Containers, number: u64) {
 }
 
 #[test]
-fn only_what_came_went_or_changed_is_copied_to_the_view() {
-    let (mut containers, mut shown) = (Containers::default(), BTreeMap::new());
-    for number in [2, 3, 4, 5, 7] {
-        add(&mut containers, number);
-    }
-    assert_eq!(containers.copy_to(&mut shown), [2, 3, 4, 5, 7].map(id));
-    assert_eq!(containers.copy_to(&mut shown), []);
-
-    add(&mut containers, 1);
-    add(&mut containers, 6);
-    containers.all.retain(|known, _| ![id(3), id(7)].contains(known));
-    containers.update(&id(4), |container| container.lifecycle = Lifecycle::Exited);
-    assert_eq!(containers.copy_to(&mut shown), [1, 3, 4, 6, 7].map(id));
-    assert_eq!(shown, containers.iter().map(|(id, tracked)| (id.clone(), tracked.container.clone())).collect());
-}
-
-#[test]
 fn a_glance_notices_other_cpus_and_an_exit() {
     for (file, content, touched) in [
         ("cgroup.events", "populated 1", false),

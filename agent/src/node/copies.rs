@@ -1,0 +1,113 @@
+//! Copies the view for its readers, touching only what has changed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use agent_engine::view::NodeView;
+
+/// The last two copies that were handed out. Readers have let go of the older one by the time that it is needed, unless
+/// one of them is slow.
+#[derive(Default)]
+pub struct Copies {
+    older: Arc<NodeView>,
+    newer: Arc<NodeView>,
+}
+
+impl Copies {
+    pub fn of(&mut self, view: &NodeView) -> Arc<NodeView> {
+        std::mem::swap(&mut self.older, &mut self.newer);
+        let copy = Arc::make_mut(&mut self.newer);
+        let (mut pods, mut containers) = (std::mem::take(&mut copy.pods), std::mem::take(&mut copy.containers));
+        catch_up(&mut pods, view.pods.iter());
+        catch_up(&mut containers, view.containers.iter());
+        // Each answer has its own time.
+        let asked = view.witness.as_ref().map(|witness| witness.asked);
+        let witness = copy.witness.take().filter(|old| Some(old.asked) == asked);
+        let assignments = copy.assignments.take().filter(|old| Some(old) == view.assignments.as_ref());
+        *copy = NodeView {
+            pods,
+            containers,
+            witness: witness.or_else(|| view.witness.clone()),
+            assignments: assignments.or_else(|| view.assignments.clone()),
+            node: view.node.clone(),
+            topology: view.topology.clone(),
+            isolated: view.isolated.clone(),
+            kubelet: view.kubelet.clone(),
+            checkpoint_fault: view.checkpoint_fault.clone(),
+            allocated: Arc::clone(&view.allocated),
+            sources: view.sources.clone(),
+            activity: view.activity.clone(),
+            quietness: view.quietness.clone(),
+            notices: view.notices.clone(),
+            ..*view
+        };
+        Arc::clone(&self.newer)
+    }
+}
+
+/// Makes `copy` the same as `original`, which must come in order. Returns the keys that came, went or changed.
+pub fn catch_up<'a, K: Ord + Clone + 'a, V: 'a>(
+    copy: &mut BTreeMap<K, Arc<V>>,
+    original: impl Iterator<Item = (&'a K, &'a Arc<V>)>,
+) -> Vec<K> {
+    let mut changes = Vec::new();
+    let mut before = copy.iter().peekable();
+    for (key, value) in original {
+        while let Some((gone, _)) = before.next_if(|(old, _)| *old < key) {
+            changes.push((gone.clone(), None));
+        }
+        // A value that the copy shares cannot have been changed in place.
+        if !before.next_if(|(old, _)| *old == key).is_some_and(|(_, old)| Arc::ptr_eq(old, value)) {
+            changes.push((key.clone(), Some(value)));
+        }
+    }
+    changes.extend(before.map(|(gone, _)| (gone.clone(), None)));
+    for (key, value) in &changes {
+        match value {
+            Some(value) => copy.insert(key.clone(), Arc::clone(value)),
+            None => copy.remove(key),
+        };
+    }
+    changes.into_iter().map(|(key, _)| key).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_engine::time::Timestamp;
+    use agent_engine::view::{Assignments, Witness};
+
+    use super::*;
+
+    #[test]
+    fn only_what_came_went_or_changed_is_reported() {
+        let (mut original, mut copy) = (BTreeMap::from([2, 3, 4, 5, 7].map(|key| (key, Arc::new(0)))), BTreeMap::new());
+        assert_eq!(catch_up(&mut copy, original.iter()), [2, 3, 4, 5, 7]);
+        assert!(catch_up(&mut copy, original.iter()).is_empty());
+
+        original.retain(|key, _| ![3, 7].contains(key));
+        original.extend([1, 4, 6].map(|key| (key, Arc::new(1))));
+        assert_eq!(catch_up(&mut copy, original.iter()), [1, 3, 4, 6, 7]);
+        assert_eq!(copy, original);
+    }
+
+    #[test]
+    fn each_copy_is_the_view_as_it_was_even_for_a_slow_reader() {
+        let (mut copies, mut view, mut kept) = (Copies::default(), NodeView::default(), Vec::new());
+        for step in 0..40_i64 {
+            let name = || format!("{}", step % 7);
+            if view.pods.remove(name().as_str()).is_none() {
+                view.pods.insert(name().into(), Arc::default());
+            }
+            Arc::make_mut(view.containers.entry(name().into()).or_default()).cgroup = format!("/{step}").into();
+            let cpus = || (step / 3).to_string().parse().unwrap();
+            let asked = Timestamp::from_second(step / 3).unwrap();
+            view.witness = (step % 11 != 0).then(|| Witness { asked, containers: Vec::new(), allocatable: cpus() });
+            view.assignments = (step % 13 != 0).then(|| Assignments { shared: cpus(), ..Assignments::default() });
+
+            let copy = copies.of(&view);
+            assert_eq!(*copy, view);
+            kept.extend((step % 5 == 0).then(|| (copy, view.clone())));
+        }
+        assert!(kept.iter().all(|(copy, then)| **copy == *then));
+    }
+}
