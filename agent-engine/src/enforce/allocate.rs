@@ -79,11 +79,11 @@ impl<'a> Round<'a> {
     }
 
     /// What kubelet granted. Its file can be ahead of the API, and then of a gate that was set before the resize, so
-    /// the file counts only once the pod's spec agrees.
+    /// the file counts only once the pod's spec or status agrees. The status alone can be several resizes old.
     fn granted(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
         let asked = pod.container(&key.container).and_then(|(_, spec)| spec.resources.requests.cpu());
         let reported = pod.report(&key.container).and_then(|report| report.allocated_resources.cpu());
-        self.view.granted(key).filter(|&granted| Some(granted) == asked).or(reported)
+        self.view.granted(key).filter(|&granted| [asked, reported].contains(&Some(granted)))
     }
 
     /// The pod with only the containers for which `size` gives a CPU request, and with those requests.
@@ -155,7 +155,7 @@ impl<'a> Round<'a> {
             if self.seated(pod, &key).is_some() || self.has_finished(pod, &key) {
                 continue;
             }
-            match placement(pod, &spec.name, self.granted(pod, &key), self.config).count() {
+            match placement(pod, &spec.name, self.view.granted(&key), self.config).count() {
                 0 if pod.has_pod_budget() => {}
                 0 => drop(self.store.fractional.insert(key)),
                 count => drop(wanting.insert(key, Quantity::from_whole(count))),

@@ -7,6 +7,7 @@ use crate::judge::Exemptions;
 use crate::ledger::sealed;
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, RESIZE_GATES_ANNOTATION};
 use crate::time::{Duration, Timestamp, after};
+use crate::view::AllocatedPod;
 
 /// `manage` with a simulated disk, systemd and cgroups, each write to which can be the agent's last.
 struct Bench {
@@ -164,6 +165,22 @@ fn a_refused_resize_changes_nothing_and_says_why() {
             bench.notices()
         );
         assert_eq!((bench.resize(pod, back), bench.notices()), (vec![], String::new()));
+    }
+}
+
+#[test]
+fn a_grant_counts_once_the_spec_or_the_status_agrees_with_kubelets_file() {
+    // It has 4 CPUs.
+    for (file, spec, status, size) in [("4", "2", "6", 4), ("2", "4", "6", 4), ("2", "2", "6", 2), ("6", "8", "6", 6)] {
+        let mut bench = Bench::new();
+        bench.resize("du", "4");
+        let parsed = |cpu| serde_json::from_value(resources(cpu)).unwrap();
+        let granted = AllocatedPod { containers: [("app".into(), parsed(file))].into(), budget: None };
+        bench.view.allocated = Arc::new([("du".into(), granted)].into());
+        bench.view.grant("du", status);
+        bench.view.pod("du").spec.containers[0].resources = parsed(spec);
+        bench.settle();
+        assert_eq!(bench.view.containers["du"].effective.len(), size, "file {file}, spec {spec}, status {status}");
     }
 }
 
