@@ -3,6 +3,8 @@
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
 use agent_engine::cgroup_path;
 use agent_engine::cpuset::CpuSet;
@@ -11,8 +13,18 @@ use agent_engine::ids::CgroupPath;
 use agent_engine::text::Text;
 
 use super::systemd::{Answer, Systemd};
-use crate::input::InputError;
+use crate::input::{InputError, Problem};
 use crate::sources::cgroups::Cgroupfs;
+
+/// systemd answers first and writes the cgroup afterwards. It gets two seconds.
+const SYSTEMD_POLLS: u32 = 200;
+const SYSTEMD_POLL_PERIOD: Duration = Duration::from_millis(10);
+
+#[derive(PartialEq)]
+enum Told {
+    Yes,
+    Needless,
+}
 
 /// Writes one batch of cpusets.
 pub(super) struct Writer<'a> {
@@ -51,15 +63,19 @@ impl<'a> Writer<'a> {
         };
         // systemd goes first, or a reload in between would undo the write. It also turns the controller on.
         let told = self.tell_systemd(cgroup, cpus);
-        let written = if had_it { Ok(()) } else { self.write_file(cgroup, cpus) };
+        let mut written = if had_it { Ok(()) } else { self.write_file(cgroup, cpus) };
+        // From a cgroup namespace of its own, a container may not write its own cpuset. systemd does it for it.
+        if written.as_ref().is_err_and(is_forbidden) && told == Ok(Told::Yes) && self.comes_to_have(cgroup, cpus) {
+            written = Ok(());
+        }
         match (written, told) {
             (Err(_), _) | (_, Err(_)) if !self.cgroups.dir(cgroup).join("cgroup.procs").exists() => Outcome::Unneeded,
             (Err(error), _) => Outcome::Failed(error.to_string().into()),
             (Ok(()), Err(error)) => {
                 Outcome::Unsaved(format!("the cgroup has it, but systemd was not told: {error}").into())
             }
-            (Ok(()), Ok(())) if had_it => Outcome::Unneeded,
-            (Ok(()), Ok(())) => Outcome::Written,
+            (Ok(()), Ok(_)) if had_it => Outcome::Unneeded,
+            (Ok(()), Ok(_)) => Outcome::Written,
         }
     }
 
@@ -70,15 +86,23 @@ impl<'a> Writer<'a> {
             .map_err(|error| InputError::io(&path, error))
     }
 
-    fn tell_systemd(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<(), Text> {
+    fn comes_to_have(&self, cgroup: &CgroupPath, cpus: &CpuSet) -> bool {
+        (0..SYSTEMD_POLLS).any(|_| {
+            thread::sleep(SYSTEMD_POLL_PERIOD);
+            self.cgroups.configured(cgroup).is_ok_and(|configured| configured == *cpus)
+        })
+    }
+
+    fn tell_systemd(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<Told, Text> {
         let unit = cgroup.raw().rsplit('/').next().filter(|name| name.strip_suffix(".scope").is_some());
-        let (Some(socket), Some(unit)) = (self.socket, unit) else { return Ok(()) };
+        let (Some(socket), Some(unit)) = (self.socket, unit) else { return Ok(Told::Needless) };
         let described = |error: &dyn std::fmt::Display| Text::from(format!("{}: {error}", socket.display()));
         let systemd = self.systemd.get_or_insert_with(|| Systemd::connect(socket).map_err(|error| described(&error)));
         let answer = systemd.as_mut().map_err(|error| error.clone())?.allow(unit, cpus);
         match answer {
+            Ok(Answer::Done) => Ok(Told::Yes),
             // With no such unit the cgroup only looks like a scope, or has just ended: no reload will touch it.
-            Ok(Answer::Done | Answer::NoSuchUnit) => Ok(()),
+            Ok(Answer::NoSuchUnit) => Ok(Told::Needless),
             Ok(Answer::Refused(why)) => Err(described(&why)),
             Err(error) => {
                 *systemd = Err(described(&error));
@@ -86,6 +110,10 @@ impl<'a> Writer<'a> {
             }
         }
     }
+}
+
+fn is_forbidden(error: &InputError) -> bool {
+    matches!(&error.problem, Problem::Io(error) if error.raw_os_error() == Some(libc::EPERM))
 }
 
 #[cfg(test)]
