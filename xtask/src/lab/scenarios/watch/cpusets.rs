@@ -56,7 +56,11 @@ fn by_systemd(lab: &Lab) -> Result<()> {
 /// runc 1.1 swaps the bytes of the mask that it gives systemd, which applies its own copy when it reloads.
 fn by_old_runc(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
-    lab.run(&Pod::exclusive("owner", 6, "--threads 1").runtime("old-runc"))?;
+    // These leave the owner 8-9, which becomes 0-1. The kernel would refuse a mask with CPUs that do not exist.
+    lab.run(&Pod::exclusive("first", 4, ""))?;
+    lab.run(&Pod::exclusive("second", 2, ""))?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 1").runtime("old-runc"))?;
+    ensure!(owner.cpus.to_string() == "8-9", "the owner has {}", owner.cpus);
     lab.sh("systemctl daemon-reload")?;
     ensure_systemd_is_blamed(lab)
 }
