@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::dist;
 use crate::lab::host::process::output;
 use crate::lab::host::workspace;
-use crate::lab::{Lab, Running, wait_until};
+use crate::lab::{Guest, Lab, Running, wait_until};
 
 pub const NAMESPACE: &str = "--namespace=pinwarden";
 pub const EVERY_CPU: &str = "0-11";
@@ -121,6 +121,9 @@ pub fn catches_a_drift(lab: &Lab, owner: &Running) -> Result<()> {
     lab.wait_for_verdict(&owner.pod, Verdict::Held)?;
     lab.write(&owner.file("cpuset.cpus"), EVERY_CPU)?;
     let cause = lab.wait_for_finding(&owner.pod, FindingKind::CpusetDrift)?.cause;
-    ensure!(cause.as_ref().is_some_and(|cause| cause.cgroup.raw().ends_with("lab.service")), "the cause is {cause:?}");
+    // In cgroup v1's cpuset hierarchy, systemd leaves its services at the root.
+    let cgroup = if lab.guest() == Guest::CgroupV1 { "/" } else { "/system.slice/lab.service" };
+    let writer = cause.as_ref().map(|cause| (cause.comm.raw(), cause.cgroup.raw()));
+    ensure!(writer == Some(("lab-guest", cgroup)), "the cause is {cause:?}");
     Ok(())
 }
