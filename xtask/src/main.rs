@@ -1,4 +1,4 @@
-//! `cargo xtask`: set-up, the lab, tests, benchmarks and packaging.
+//! `cargo xtask`: set-up, the lab, tests, benchmarks and packaging. The `setup` crate builds and starts this.
 
 mod bench;
 mod dist;

@@ -2,13 +2,16 @@
 
 use agent_engine::status::{FindingKind, Verdict};
 use anyhow::{Result, ensure};
+use setup::steps::{Plan, Step};
 
 use super::{Kubelet, Lab, Pod, Scenario, runner};
 
 pub const SCENARIO: Scenario = Scenario::new("demo", tell).kubelet(Kubelet::CLAIMS_RESIZES);
 
 pub fn run() -> Result<()> {
+    Plan::Demo.announce(Step::Boot);
     let lab = runner::boot(SCENARIO.guest, SCENARIO.kubelet, &runner::new_log_dir()?)?;
+    Plan::Demo.announce(Step::Demo);
     tell(&lab)?;
     lab.ensure_healthy()
 }

@@ -12,9 +12,11 @@ mod wait;
 use std::process;
 
 use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use setup::steps::{Plan, Step};
 
 use self::host::process::{Daemon, cargo};
-use self::host::setup::{Purpose, set_up};
+use self::host::setup::{Purpose, set_up, set_up_beside};
 use self::host::vm::Guest;
 use self::node::Lab;
 use self::node::kubelet::{CHECKPOINT, Kubelet};
@@ -27,8 +29,8 @@ use self::wait::{stays_true, wait_for, wait_until, wait_until_within};
 pub enum Task {
     /// Installs what this machine lacks; the other commands do so too
     Setup {
-        /// What to set up for
-        #[arg(value_enum, default_value = "test")]
+        /// What to set up for: `cargo build`, `cargo xtask demo`, or every test and scenario
+        #[arg(default_value = "test", value_parser = purpose_parser())]
         purpose: Purpose,
     },
     /// Runs the unit tests, checks the chart and the dashboards, and runs the core scenarios
@@ -66,10 +68,17 @@ pub struct Build {
 impl Task {
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Setup { purpose } => set_up(purpose).inspect(|()| println!("Everything is in place.")),
+            Self::Setup { purpose } => {
+                Plan::Setup(purpose).announce(if purpose == Purpose::Build { Step::Toolchain } else { Step::Guest });
+                set_up(purpose).inspect(|()| println!("Everything is in place."))
+            }
             Self::Test => test(),
-            Self::Demo(build) => build.run(Purpose::Demo).and_then(|()| demo::run()),
-            Self::Soak(options) => options.build.run(Purpose::Demo).and_then(|()| soak::run(&options)),
+            Self::Demo(build) => build.run(Plan::Demo).and_then(|()| demo::run()),
+            Self::Soak(options) => {
+                options.build.run(Plan::Soak)?;
+                Plan::Soak.announce(Step::Soak);
+                soak::run(&options)
+            }
             Self::Lab(selection) => selection.run(),
         }
     }
@@ -85,28 +94,39 @@ impl Selection {
             }
             return Ok(());
         }
-        self.build.run(Purpose::Test)?;
+        self.build.run(Plan::Lab)?;
+        Plan::Lab.announce(Step::Scenarios);
         run_and_exit_on_failure(&scenarios)
     }
 }
 
 impl Build {
-    fn run(&self, purpose: Purpose) -> Result<()> {
-        if self.no_build { Ok(()) } else { build(purpose) }
+    fn run(&self, plan: Plan) -> Result<()> {
+        if self.no_build { Ok(()) } else { build(plan) }
     }
 }
 
+fn purpose_parser() -> impl TypedValueParser<Value = Purpose> {
+    PossibleValuesParser::new(Purpose::NAMES.map(|entry| entry.0))
+        .try_map(|name| Purpose::named(&name).ok_or("unknown"))
+}
+
 fn test() -> Result<()> {
-    build(Purpose::Test)?;
+    build(Plan::Test)?;
+    Plan::Test.announce(Step::UnitTests);
     cargo(&["test"])?;
+    Plan::Test.announce(Step::Chart);
     crate::dist::check()?;
+    Plan::Test.announce(Step::Scenarios);
     let core: Vec<_> = scenario::all().into_iter().filter(|scenario| scenario.core).collect();
     run_and_exit_on_failure(&core)
 }
 
-fn build(purpose: Purpose) -> Result<()> {
-    set_up(purpose)?;
-    cargo(&["build"])
+fn build(plan: Plan) -> Result<()> {
+    plan.announce(Step::AgentAndGuest);
+    // Scenarios also run the other programs, such as `probe-check`.
+    let programs: &[&str] = if plan.purpose() == Purpose::Demo { &["pinwarden", "lab-guest"] } else { &[] };
+    set_up_beside(plan.purpose(), |progress| setup::cargo::build("the agent", programs, progress))
 }
 
 /// Exits with no message, so that the count stays the last line.

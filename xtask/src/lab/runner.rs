@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
+use setup::progress;
 
 use super::host::target_dir;
 use super::{Guest, Kubelet, Lab, Scenario};
@@ -68,8 +69,12 @@ pub fn new_log_dir() -> Result<PathBuf> {
 pub fn boot(guest: Guest, kubelet: Kubelet, logs: &Path) -> Result<Lab> {
     println!("Booting a node: {}", guest.description());
     let start = Instant::now();
-    let mut lab = Lab::boot(guest, logs).context("the node did not boot")?;
-    lab.prepare(kubelet, logs).context("the node did not start")?;
+    let lab = progress::show(|progress| {
+        let job = progress.start("the node", "starting the control plane, Linux and containerd");
+        let mut lab = Lab::boot(guest, logs).context("the node did not boot")?;
+        job.set("starting kubelet");
+        lab.prepare(kubelet, logs).context("the node did not start").map(|()| lab)
+    })?;
     println!("The node is up ({} s)", start.elapsed().as_secs());
     Ok(lab)
 }

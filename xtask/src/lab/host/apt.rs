@@ -1,30 +1,14 @@
-//! Debian's packages: installed on the host, or only unpacked.
+//! Debian's packages, unpacked and not installed.
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use setup::apt::update;
 
 use super::cache;
-use super::process::{as_root, find, output, run, tool};
-
-pub fn is_installed(package: &str) -> bool {
-    let state = output(Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]));
-    state.is_ok_and(|state| state == "installed")
-}
-
-pub fn install(packages: &[&str]) -> Result<()> {
-    let list = packages.join(" ");
-    ensure!(find("apt-get").is_some(), "this is not Debian; install its equivalent of: {list}");
-    eprintln!("Installing with apt-get: {list}");
-    let install = || {
-        update()?;
-        let command = "DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends";
-        run(as_root("env")?.args(command.split(' ')).args(packages).stdout(Stdio::null()))
-    };
-    install().with_context(|| format!("cannot install {list}"))
-}
+use super::process::{find, output, tool};
 
 /// Tries `task`, and once more with fresh package lists if it fails. Only that needs root.
 pub fn with_current_lists<T>(mut task: impl FnMut() -> Result<T>) -> Result<T> {
@@ -34,10 +18,6 @@ pub fn with_current_lists<T>(mut task: impl FnMut() -> Result<T>) -> Result<T> {
         update()?;
         task()
     })
-}
-
-fn update() -> Result<()> {
-    run(as_root("apt-get")?.args(["-qq", "update"]))
 }
 
 /// These packages and everything that they depend on.

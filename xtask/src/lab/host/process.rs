@@ -5,56 +5,13 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::{env, fs, io};
+use std::{fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, set_parent_process_death_signal};
-
-/// Runs a command with its output on the terminal.
-pub fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot run {}", name(command)))?;
-    ensure!(status.success(), "`{}` failed ({status})", line(command));
-    Ok(())
-}
-
-/// Runs a command and returns its standard output. A failure quotes its standard error.
-pub fn output(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot run {}", name(command)))?;
-    ensure!(output.status.success(), "`{}` failed: {}", line(command), String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-}
-
-/// Runs Cargo in the workspace.
-pub fn cargo(arguments: &[&str]) -> Result<()> {
-    let mut cargo = Command::new("cargo");
-    // What `cargo run` says about xtask would make build scripts that watch these variables run again.
-    let about_xtask = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
-    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(about_xtask)) {
-        cargo.env_remove(name);
-    }
-    run(cargo.args(arguments).current_dir(super::workspace()))
-}
-
-/// Looks on `PATH`, in the `sbin` directories that Debian leaves off a user's, and among what set-up has unpacked.
-pub fn find(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]).chain(super::cache::tools());
-    dirs.map(|dir| dir.join(program)).find(|file| file.is_file())
-}
-
-pub fn tool(program: &str) -> Result<Command> {
-    find(program).map(Command::new).with_context(|| format!("{program} is not installed; run `cargo xtask setup`"))
-}
-
-/// Through `sudo`, unless this is root.
-pub fn as_root(program: &str) -> Result<Command> {
-    if rustix::process::geteuid().is_root() {
-        return Ok(Command::new(program));
-    }
-    let mut sudo = Command::new(find("sudo").context("that needs root, and there is no sudo")?);
-    sudo.arg(program);
-    Ok(sudo)
-}
+pub use setup::cargo::run as cargo;
+use setup::process::name;
+pub use setup::process::{find, output, run, tool};
 
 /// A port on the loopback address that is free now.
 pub fn free_port() -> io::Result<u16> {
@@ -64,14 +21,6 @@ pub fn free_port() -> io::Result<u16> {
 pub fn last_lines(text: &str, count: usize) -> String {
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(count)..].join("\n")
-}
-
-fn name(command: &Command) -> String {
-    Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string()
-}
-
-fn line(command: &Command) -> String {
-    command.get_args().fold(name(command), |line, argument| format!("{line} {}", argument.display()))
 }
 
 /// A server that is killed when this is dropped, or when the thread that started it dies in any way.

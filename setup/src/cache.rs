@@ -1,13 +1,13 @@
 //! Downloads, and what is built from them, kept outside the checkout so that all checkouts share them.
 
-use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::process::{find, run};
+pub use crate::dirs::{cache as dir, tools};
+use crate::process::{find, run};
 
 const KUBERNETES: &[&str] = &[
     "kubernetes-node=1.34.3",
@@ -17,20 +17,6 @@ const KUBERNETES: &[&str] = &[
     "etcd",
     "runc=1.4.1",
 ];
-
-pub fn dir() -> Result<PathBuf> {
-    let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache = || var("XDG_CACHE_HOME").or_else(|| Some(var("HOME")?.join(".cache")));
-    let dir = var("PINWARDEN_LAB_CACHE").or_else(|| Some(user_cache()?.join("pinwarden-lab")));
-    let dir = std::path::absolute(dir.context("set PINWARDEN_LAB_CACHE to a directory for the lab's downloads")?)?;
-    fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
-    Ok(dir)
-}
-
-/// Programs that set-up has unpacked.
-pub fn tools() -> Result<PathBuf> {
-    Ok(dir()?.join("tools"))
-}
 
 /// The directory that `fill` makes from `recipe`. It is made again if the recipe changes or `fill` was interrupted.
 pub fn entry(name: &str, recipe: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
