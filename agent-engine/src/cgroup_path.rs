@@ -7,6 +7,8 @@ use crate::ids::{CgroupPath, ContainerId, PodUid};
 
 const CONTAINER_ID_DIGITS: usize = 64;
 const QOS_LEVELS: [&str; 2] = ["burstable", "besteffort"];
+/// Kata puts this before the name that a sandbox's cgroup would have.
+const KATA_PREFIX: &str = "kata_";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -25,6 +27,7 @@ pub fn classify(path: &CgroupPath) -> Place {
     let mut components = components(path);
     let mut parent = "";
     while let Some((name, through)) = components.next() {
+        let name = name.strip_prefix(KATA_PREFIX).unwrap_or(name);
         // A runtime on the cgroupfs driver takes systemd's `slice:prefix:name` for one directory name.
         if let Some((slice, rest)) = name.split_once(':')
             && let Some(pod) = systemd_pod(slice)
@@ -95,6 +98,7 @@ fn uid_in(name: &str) -> Option<&str> {
 }
 
 fn within(pod: PodUid, name: &str, root: &str) -> Place {
+    let name = name.strip_prefix(KATA_PREFIX).unwrap_or(name);
     let name = name.strip_suffix(".scope").unwrap_or(name);
     let (runtime, id) = name.rsplit_once('-').unwrap_or(("", name));
     if is_container_id(id) && !runtime.ends_with("conmon") {
@@ -127,6 +131,8 @@ mod tests {
             "/system.slice/docker-CID.scope/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-podU_ID.slice/CID",
             "/system.slice/containerd.service/kubepods-burstable-podU_ID.slice:cri-containerd:CID",
             "/../../podUID/CID",
+            "/kubepods/burstable/podUID/kata_CID",
+            "/kata_kubepods-burstable-podU_ID.slice:cri-containerd:CID",
         ] {
             let expected = Place::Container { pod: UID.into(), id: "a1".repeat(32).into(), root: path(root) };
             for below in ["", "/container", "/kubepods/podnested/CID"] {

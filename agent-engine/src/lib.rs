@@ -11,6 +11,7 @@ pub mod kubelet;
 pub mod ledger;
 pub mod pod;
 pub mod quantity;
+mod runtimes;
 pub mod status;
 pub mod text;
 pub mod time;

@@ -17,6 +17,11 @@ pub const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+/// OpenShift's, followed by the name of a workload such as `management`.
+const WORKLOAD_TARGET_PREFIX: &str = "target.workload.openshift.io/";
+/// CRI-O's, followed by the name of a container.
+const SHARED_CPUS_PREFIX: &str = "cpu-shared.crio.io/";
+const SHARED_CPUS_ON: &str = "enable";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -39,7 +44,7 @@ pub struct Metadata {
     pub deletion_timestamp: Option<Timestamp>,
     #[serde(deserialize_with = "or_default")]
     pub labels: BTreeMap<Text, Text>,
-    /// Only pinwarden's own and the mirror pod's: others can hold a whole manifest, secrets included.
+    /// Only pinwarden's own and the few that bear on cpusets: others can hold a whole manifest, secrets included.
     #[serde(deserialize_with = "known_annotations")]
     pub annotations: BTreeMap<Text, Text>,
 }
@@ -58,6 +63,8 @@ pub struct PodSpec {
     pub overhead: ResourceList,
     pub priority: Option<i32>,
     pub scale_down_grace_period_seconds: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime_class_name: Option<Text>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -226,6 +233,18 @@ impl Pod {
         self.metadata.annotations.get(name)
     }
 
+    /// Whether it asks for OpenShift's workload partitioning, which only a partitioned node grants.
+    pub fn has_workload_target(&self) -> bool {
+        self.metadata.annotations.keys().any(|name| name.raw().starts_with(WORKLOAD_TARGET_PREFIX))
+    }
+
+    /// Whether it asks CRI-O to add the node's shared CPUs to the container's exclusive ones.
+    pub(crate) fn asks_for_shared_cpus(&self, container: &ContainerName) -> bool {
+        self.metadata.annotations.iter().any(|(name, value)| {
+            name.raw().strip_prefix(SHARED_CPUS_PREFIX) == Some(container.raw()) && value.raw() == SHARED_CPUS_ON
+        })
+    }
+
     pub fn resize_gates(&self) -> impl Iterator<Item = Text> {
         let names = self.annotation(RESIZE_GATES_ANNOTATION).map_or("", Text::raw);
         names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Text::from)
@@ -277,7 +296,15 @@ fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserial
 
 fn known_annotations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Text, Text>, D::Error> {
     let mut annotations: BTreeMap<Text, Text> = or_default(deserializer)?;
-    annotations.retain(|name, _| name.raw().starts_with("pinwarden.io/") || name.raw() == MIRROR_ANNOTATION);
+    annotations.retain(|name, value| match name.raw() {
+        name if name.starts_with(WORKLOAD_TARGET_PREFIX) => {
+            // Only its presence counts.
+            *value = Text::default();
+            true
+        }
+        name if name.starts_with(SHARED_CPUS_PREFIX) => value.raw() == SHARED_CPUS_ON,
+        name => name.starts_with("pinwarden.io/") || name == MIRROR_ANNOTATION,
+    });
     Ok(annotations)
 }
 
@@ -290,7 +317,11 @@ mod tests {
     #[test]
     fn a_pod_keeps_no_secrets() {
         let pod: Pod = serde_json::from_value(json!({
-            "metadata": {"annotations": {"kubectl.kubernetes.io/last-applied-configuration": "hunter2"}},
+            "metadata": {"annotations": {
+                "kubectl.kubernetes.io/last-applied-configuration": "hunter2",
+                "target.workload.openshift.io/management": "hunter2",
+                "cpu-shared.crio.io/c": "hunter2",
+            }},
             "spec": {"containers": [{"name": "c", "args": ["hunter2"], "env": [{"name": "KEY", "value": "hunter2"}]}]},
             "status": {"containerStatuses": [{"name": "c", "state": {"terminated": {"message": "hunter2"}}}]},
         }))

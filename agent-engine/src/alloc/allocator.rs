@@ -7,7 +7,7 @@ use super::eligibility::{PodRule, qos_class};
 use super::hints::{Demand, align};
 use super::machine::Machine;
 use super::mask::{NumaMask, is_strict};
-use super::policy::{ConfigError, PolicyOption, Rules, check_topology_manager, checked_options};
+use super::policy::{ConfigError, Rules, check_topology_manager, checked_options};
 use super::refusal::{Caveat, Caveats, Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerName;
@@ -99,7 +99,7 @@ impl Allocator {
     /// The shared pool when nothing is assigned.
     pub fn whole_pool(&self) -> CpuSet {
         let online = &self.chooser.machine.online;
-        if self.chooser.has(PolicyOption::StrictCpuReservation) { online - &self.reserved } else { online.clone() }
+        if self.config.keeps_reserved_cpus_apart() { online - &self.reserved } else { online.clone() }
     }
 
     pub fn rule(&self, pod: &Pod) -> PodRule {

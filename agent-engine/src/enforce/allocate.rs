@@ -5,6 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::due::has_run_once;
 use super::is_exempt;
 use super::store::{Seat, Store};
 use crate::alloc::eligibility::{placement, qos_class};
@@ -15,6 +16,7 @@ use crate::judge::Exemptions;
 use crate::kubelet::config::KubeletConfig;
 use crate::pod::{ContainerRole, Phase, Pod, QosClass};
 use crate::quantity::Quantity;
+use crate::runtimes::is_pinned_by_runtime;
 use crate::status::FindingKind::{self, ResizeRefused, Unpinned};
 use crate::status::ResizeStage;
 use crate::time::Timestamp;
@@ -40,11 +42,13 @@ impl<'a> Round<'a> {
 
     /// `waiting` holds since when each resize has waited, and is kept up to date.
     pub fn play(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>, now: Timestamp) {
-        self.free(exemptions);
-        let is_managed =
-            |pod: &Pod| qos_class(pod) == QosClass::Guaranteed && !pod.is_ending() && !is_exempt(pod, exemptions);
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
-        pods.retain(|(_, pod)| is_managed(pod));
+        let is_foreign = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
+        self.store.left_alone = pods.iter().filter(|(_, pod)| is_foreign(pod)).map(|&(uid, _)| uid.clone()).collect();
+        self.free();
+        pods.retain(|(uid, pod)| {
+            qos_class(pod) == QosClass::Guaranteed && !pod.is_ending() && !self.store.left_alone.contains(*uid)
+        });
 
         let mut resizes: Vec<_> =
             pods.iter().filter_map(|&(uid, pod)| Some((uid, self.resize_of(uid, pod)?))).collect();
@@ -62,10 +66,10 @@ impl<'a> Round<'a> {
     }
 
     /// A container keeps its CPUs for as long as it runs, even if its pod has left the API.
-    fn free(&mut self, exemptions: &Exemptions) {
+    fn free(&mut self) {
         let mut store = std::mem::take(&mut self.store);
         let stays = |key: &ContainerKey| match self.view.pods.get(&key.pod) {
-            Some(pod) => !is_exempt(pod, exemptions) && !self.has_finished(pod, key),
+            Some(pod) => !store.left_alone.contains(&key.pod) && !self.has_finished(pod, key),
             None => self.alive.contains(key),
         };
         store.exclusive.retain(|key, _| stays(key));
@@ -219,10 +223,4 @@ impl<'a> Round<'a> {
 
 fn key(pod: &PodUid, container: &ContainerName) -> ContainerKey {
     ContainerKey { pod: pod.clone(), container: container.clone() }
-}
-
-/// Whether it is an init container that has done its work.
-pub(super) fn has_run_once(pod: &Pod, name: &ContainerName) -> bool {
-    let ended = pod.report(name).and_then(|report| report.state.terminated.as_ref());
-    matches!(pod.container(name), Some((ContainerRole::Init, _))) && ended.is_some_and(|end| end.exit_code == 0)
 }

@@ -5,17 +5,19 @@
 
 use std::collections::BTreeMap;
 
-use super::allocate::{Round, has_run_once};
+use super::allocate::Round;
 use super::allowance::Backoff;
 use super::annotations::{self, Annotations};
+use super::due::{due_cpuset, has_run_once, is_pod_cgroup};
 use super::{Order, Outcome, Pause, Store, is_exempt, need, subject_of};
 use crate::alloc::Node;
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerId, ContainerName, PodUid};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, PodUid};
 use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::ledger::Purpose;
 use crate::pod::Pod;
+use crate::runtimes::is_pinned_by_runtime;
 use crate::status::{FindingKind, ResizeStage, Subject};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
@@ -110,14 +112,15 @@ impl Manage {
         let plan = self.plan(view, now).inspect_err(|pause| self.pause = Some(pause.clone())).ok();
         let change = plan.filter(|plan| !matches!(&self.stored, Stored::Sound(store) if store == plan));
         if let Some(change) = &change {
-            self.hold_unsaved(change);
+            self.hold_unsaved(view, change);
         }
         // What is stored is finished first, so that no container ever has to gain and lose CPUs in one write.
         let orders = self.orders(view, now);
         if !orders.is_empty() {
             return Some(Job::Write(orders));
         }
-        change.filter(|_| self.saving.is_over(now)).map(Job::Save)
+        let change = change.filter(|_| self.saving.is_over(now))?;
+        Some(Job::Save(if let Stored::Sound(store) = &self.stored { change.replacing(store) } else { change }))
     }
 
     pub fn saved(&mut self, store: Store, result: Result<(), Text>, now: Timestamp) {
@@ -186,19 +189,31 @@ impl Manage {
         store
     }
 
-    /// Says why the resizes in `change` wait, if it is because the store cannot be written.
-    fn hold_unsaved(&mut self, change: &Store) {
-        let (Some(error), Stored::Sound(store)) = (&self.save_error, &self.stored) else { return };
-        let resized =
-            store.exclusive.iter().filter(|(key, seat)| change.exclusive.get(key).is_some_and(|new| new != *seat));
-        self.notices.extend(resized.map(|(key, seat)| Notice {
-            kind: FindingKind::ResizeRefused,
-            container: Some(key.clone()),
-            cpus: seat.cpus.clone(),
-            message: format!("the resize waits until it can be stored: {error}").into(),
-            cause: None,
-            stage: Some(ResizeStage::Deferred),
-        }));
+    /// Says why the resizes and the new owners in `change` wait, if it is because the store cannot be written.
+    fn hold_unsaved(&mut self, view: &NodeView, change: &Store) {
+        let Some(error) = self.save_error.as_ref().map(Text::raw) else { return };
+        let stored = if let Stored::Sound(store) = &self.stored { Some(&store.exclusive) } else { None };
+        // The owners in a rebuilt store are on their CPUs already.
+        let runs_elsewhere = |key: &ContainerKey, cpus: &CpuSet| {
+            let mut alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
+            alive.any(|container| container.configured != *cpus && container.key().as_ref() == Some(key))
+        };
+        for (key, new) in &change.exclusive {
+            let (kind, stage, cpus, what) = match stored.and_then(|stored| stored.get(key)) {
+                Some(seat) if seat != new => (
+                    FindingKind::ResizeRefused,
+                    Some(ResizeStage::Deferred),
+                    seat.cpus.clone(),
+                    "the resize waits until it",
+                ),
+                None if runs_elsewhere(key, &new.cpus) => {
+                    (FindingKind::Unpinned, None, CpuSet::new(), "it has no CPUs of its own until their assignment")
+                }
+                _ => continue,
+            };
+            let message = format!("{what} can be stored in the state directory: {error}").into();
+            self.notices.push(Notice { kind, container: Some(key.clone()), cpus, message, cause: None, stage });
+        }
     }
 
     /// First the owners that give up CPUs, then the shared containers, then the owners that only gain.
@@ -209,7 +224,12 @@ impl Manage {
         let (mut orders, mut any_is_due) = (Vec::new(), false);
         for (id, container) in &view.containers {
             let Some(subject) = managed(view, container, assignments, &self.exemptions) else { continue };
-            let cpus = assignments.due(&subject.key());
+            let cpus = &*due_cpuset(view, assignments, (&subject.key(), container), &CpuSet::new());
+            if *cpus == container.effective
+                && is_pinned_by_runtime(view, view.pods.get(&container.pod).map(AsRef::as_ref))
+            {
+                continue;
+            }
             let placement = self.placements.entry(id.clone()).or_default();
             let is_placed = placement.confirmed == *cpus && (placement.pretended || container.configured == *cpus);
             if is_placed || !cpus.intersects(&online) {
@@ -262,7 +282,7 @@ fn managed(
     let pod = view.pods.get(&container.pod).map(AsRef::as_ref);
     let has_owners = assignments.containers.contains_key(&container.pod);
     match &container.identity {
-        _ if container.lifecycle == Lifecycle::Exited => None,
+        _ if container.lifecycle == Lifecycle::Exited || is_pod_cgroup(container) => None,
         Identity::Named(subject) => (!exemptions.covers(subject, pod)).then(|| subject.clone()),
         // It may be an owner that is on its CPUs already.
         Identity::Unnamed if has_owners && container.created.is_none() => None,

@@ -7,6 +7,7 @@ mod allocate;
 mod allowance;
 mod annotations;
 mod contest;
+mod due;
 mod manage;
 mod order;
 mod repair;

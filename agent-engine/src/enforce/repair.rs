@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::allowance::{Allowance, Backoff};
 use super::contest::{Contest, ROUNDS};
+use super::due::{due_cpuset, is_pod_cgroup};
 use super::witness::Testimony;
 use super::{Order, Outcome, Pause, need};
 use crate::cgroup_path::container_root;
@@ -13,6 +14,7 @@ use crate::judge::{Exemptions, Settings};
 use crate::kubelet::config::CpuPolicy;
 use crate::ledger::Purpose;
 use crate::pod::{ContainerRole, Pod, REPAIR_ANNOTATION};
+use crate::runtimes::shared_cpus;
 use crate::status::{FindingKind, Status, Subject};
 use crate::time::{Duration, Timestamp, after, between};
 use crate::view::{Assignments, Container, Lifecycle, NodeView, Notice, Source};
@@ -42,6 +44,11 @@ struct Track {
     due: CpuSet,
     /// When either of those last changed.
     since: Timestamp,
+    configured: CpuSet,
+    /// Someone has changed its cpuset since it was first seen.
+    rewritten: bool,
+    /// What CRI-O added to its promise.
+    shared_cpus: CpuSet,
     /// Its cpuset changed to one that was not recently the shared pool.
     strayed: bool,
     loan: Option<Loan>,
@@ -104,9 +111,10 @@ impl Repair {
         self.pools.push((pool, now));
 
         for (id, container, subject) in running(view) {
-            let due = assignments.due(&subject.key()) & &online;
-            let first = || Track { effective: container.effective.clone(), since: now, ..Track::default() };
-            let track = self.tracks.entry(id.clone()).or_insert_with(first);
+            let track = self.tracks.entry(id.clone()).or_insert_with(|| Track::first_sight(container, now));
+            track.shared_cpus = shared_cpus(view, container, &track.shared_cpus);
+            let due = &*due_cpuset(view, assignments, (&subject.key(), container), &track.shared_cpus) & &online;
+            track.note_rewrite(container, &online);
             let writes = view.activity.writes.iter();
             if let Some(write) = writes.rev().find(|w| w.cgroup == container.cgroup && w.writer.pid != self.own_pid) {
                 track.contest.rival = Some(write.writer.clone());
@@ -153,12 +161,10 @@ impl Repair {
         let mut orders = Vec::new();
         for (id, container, subject) in running(view) {
             let key = subject.key();
-            let Some(track) = self.tracks.get_mut(id).filter(|track| track.needs_writing(container, &scene, &key))
-            else {
-                continue;
-            };
-            let Some(purpose) = consenting(view, &key, exemptions).and_then(|pod| scene.purpose(track, subject, pod))
-            else {
+            let Some(track) = self.tracks.get_mut(id).filter(|track| track.effective != track.due) else { continue };
+            let cpus = due_cpuset(view, assignments, (&key, container), &track.shared_cpus).into_owned();
+            let pod = consenting(view, &key, exemptions).filter(|_| track.needs_writing(container, &cpus, &scene));
+            let Some(purpose) = pod.and_then(|pod| scene.purpose(track, container, subject, pod)) else {
                 continue;
             };
             if !scene.is_witnessed(track, subject, purpose) {
@@ -166,7 +172,6 @@ impl Repair {
                 self.wants_witness |= scene.testimony.asked < after(track.since, SPACING);
                 continue;
             }
-            let cpus = assignments.due(&key).clone();
             if track.may_write(purpose, now) && self.allowance.take(now) {
                 let (subject, cgroup, was) = (subject.clone(), container.cgroup.clone(), container.effective.clone());
                 orders.push(Order { container: id.clone(), subject, cgroup, purpose, was, cpus });
@@ -223,12 +228,26 @@ impl Repair {
 }
 
 impl Track {
+    fn first_sight(container: &Container, now: Timestamp) -> Self {
+        let (effective, configured) = (container.effective.clone(), container.configured.clone());
+        Self { effective, configured, since: now, ..Self::default() }
+    }
+
+    /// A CPU that comes or goes changes the effective set too, and is nobody's write.
+    fn note_rewrite(&mut self, container: &Container, online: &CpuSet) {
+        let is_overridden =
+            || !container.configured.is_empty() && container.effective != &container.configured & online;
+        if self.configured != container.configured || (self.effective != container.effective && is_overridden()) {
+            self.rewritten = true;
+            self.configured.clone_from(&container.configured);
+        }
+    }
+
     /// Where `cpuset.cpus` is right already, the fault is in a cgroup above. That is repair's to write only if it is the
     /// container's own scope.
-    fn needs_writing(&self, container: &Container, scene: &Scene, key: &ContainerKey) -> bool {
-        let due = scene.assignments.due(key);
+    fn needs_writing(&self, container: &Container, due: &CpuSet, scene: &Scene) -> bool {
         let is_subgroup = || container_root(&container.cgroup).is_some_and(|root| root != container.cgroup);
-        self.effective != self.due
+        !is_pod_cgroup(container)
             && due.intersects(&scene.online)
             && (container.configured != *due || is_subgroup())
             && !self.told
@@ -249,7 +268,7 @@ impl Track {
 
 impl Scene<'_> {
     /// Why the container's cpuset, which is not its due, should be written; `None` leaves it to kubelet.
-    fn purpose(&self, track: &Track, subject: &Subject, pod: &Pod) -> Option<Purpose> {
+    fn purpose(&self, track: &Track, container: &Container, subject: &Subject, pod: &Pod) -> Option<Purpose> {
         if self.assignments.get(&subject.key()).is_some() {
             let mut findings = self.status.findings.iter();
             let drifted = findings.any(|found| found.kind == FindingKind::CpusetDrift && found.subject == *subject);
@@ -262,15 +281,19 @@ impl Scene<'_> {
         if pod.is_ending() || surplus.intersects(&self.assignments.assigned()) {
             return None;
         }
-        // Kubelet never updates an ephemeral container, so one that lags behind the pool has not drifted.
-        let is_ephemeral = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)));
+        // Kubelet never updates an ephemeral container or a sandbox, so one that lags behind the pool has not drifted.
+        let is_passed_over = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)))
+            || !container.stands_for.is_empty();
         let evicted = (&track.written & &self.online) == track.effective;
         let stranded = track.loan.as_ref().is_some_and(|loan| (&loan.kubelets & &self.online) == track.due);
         let overdue = between(track.since, self.now) >= self.settle;
-        if evicted && (stranded || is_ephemeral || overdue) {
+        if evicted && (stranded || is_passed_over || overdue) {
             Some(Purpose::GiveBack)
+        } else if !track.rewritten {
+            // It harms no promise and has always been so: whoever pinned it there meant to.
+            None
         } else {
-            ((track.strayed && self.pool_is_steady) || (overdue && (track.strayed || !is_ephemeral)))
+            ((track.strayed && self.pool_is_steady) || (overdue && (track.strayed || !is_passed_over)))
                 .then_some(Purpose::Mend)
         }
     }

@@ -19,6 +19,24 @@ pub struct Store {
     pub(super) exclusive: BTreeMap<ContainerKey, Seat>,
     /// Containers of Guaranteed pods that started with a fractional request, which no resize makes exclusive.
     pub(super) fractional: BTreeSet<ContainerKey>,
+    /// The pods that are exempt or that the runtime pins. This and `previous` are kept for `release`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) left_alone: BTreeSet<PodUid>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) previous: Option<Cpusets>,
+}
+
+/// What containers had before the last change, and still have if `manage` was stopped in the middle of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Cpusets {
+    shared: CpuSet,
+    exclusive: BTreeMap<ContainerKey, CpuSet>,
+}
+
+impl Cpusets {
+    fn gives(&self, pod: &PodUid, cpus: &CpuSet) -> bool {
+        self.shared == *cpus || self.exclusive.iter().any(|(key, own)| key.pod == *pod && own == cpus)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +64,26 @@ impl Store {
             _ => StoreError::Damaged(error.to_string().into()),
         })?;
         store.fault().map_or(Ok(store), |fault| Err(StoreError::Damaged(fault.into())))
+    }
+
+    /// Whether a container of this pod that has the cpuset `cpus` has it from `manage`.
+    pub fn gave(&self, pod: &PodUid, cpus: &CpuSet) -> bool {
+        self.manages(pod) && self.previous.iter().chain([&self.cpusets()]).any(|cpusets| cpusets.gives(pod, cpus))
+    }
+
+    /// Whether `manage` sets the pod's cpusets.
+    pub fn manages(&self, pod: &PodUid) -> bool {
+        !self.left_alone.contains(pod)
+    }
+
+    pub(super) fn replacing(self, old: &Self) -> Self {
+        let before = Some(old.cpusets()).filter(|before| *before != self.cpusets());
+        Self { previous: before.or(self.previous), ..self }
+    }
+
+    fn cpusets(&self) -> Cpusets {
+        let exclusive = self.exclusive.iter().map(|(key, seat)| (key.clone(), seat.cpus.clone())).collect();
+        Cpusets { shared: self.shared.clone(), exclusive }
     }
 
     /// The first rule that it breaks. Within a pod, an init container's CPUs are reused by those that follow it.

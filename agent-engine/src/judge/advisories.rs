@@ -13,6 +13,7 @@ use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey, PodUid};
 use crate::kubelet::refusal;
 use crate::pod::{NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION};
+use crate::runtimes::is_pinned_by_runtime;
 use crate::status::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
 use crate::status::{Change, Subject};
 use crate::text::Text;
@@ -74,7 +75,7 @@ impl Advisor {
             let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &scene.config)) else {
                 continue;
             };
-            if !scene.settings.exemptions.covers(member.subject, pod) {
+            if !scene.settings.exemptions.covers(member.subject, pod) && !is_pinned_by_runtime(scene.view, pod) {
                 let message = format!("it asks for whole CPUs and has no exclusive ones, because {obstacle}");
                 dossier.add(Evidence::new(LooksPinned, member.subject, CpuSet::new(), message));
             }
@@ -176,9 +177,8 @@ fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
             add(&subject_of(scene, &key), cpus, "kept for this container, which is not running");
         }
     }
-    // Strict reservation keeps the reserved CPUs out of the pool on purpose.
     let reserved = match &scene.view.kubelet {
-        Some(kubelet) if !kubelet.cpu_policy_options.is_on("strict-cpu-reservation") => Some(CpuSet::new()),
+        Some(kubelet) if !kubelet.keeps_reserved_cpus_apart() => Some(CpuSet::new()),
         _ => scene.reserved(),
     };
     if let Some(cpus) = reserved.map(|reserved| &unused - &reserved).filter(|cpus| !cpus.is_empty()) {

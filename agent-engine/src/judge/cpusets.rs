@@ -8,6 +8,7 @@ use crate::cpuset::CpuSet;
 use crate::ids::ContainerKey;
 use crate::pod::ContainerRole;
 use crate::status::FindingKind::{CpuOffline, CpusetDrift, Overlap};
+use crate::view::Container;
 
 pub(super) fn check(scene: &Scene, dossier: &mut Dossier) {
     let promised: CpuSet = scene.judged().map(|owner| owner.promise).collect();
@@ -35,8 +36,9 @@ fn offline(scene: &Scene, owner: &Owner, dossier: &mut Dossier) {
 
 fn drift(scene: &Scene, member: &Member, owner: &Owner, dossier: &mut Dossier) {
     let (promise, container, track) = (owner.promise, owner.container, member.track);
+    let extra = member.extra_cpus(scene);
     // An offline CPU leaves every cpuset, and has its own finding.
-    let difference = |effective: &CpuSet| &(effective ^ promise) & &scene.online;
+    let difference = |effective: &CpuSet| &(&(effective - &extra) ^ promise) & &scene.online;
     let evidence = |wrong: CpuSet, message: String| {
         Evidence::new(CpusetDrift, &owner.subject, wrong, message).traced_to(&owner.key)
     };
@@ -45,6 +47,10 @@ fn drift(scene: &Scene, member: &Member, owner: &Owner, dossier: &mut Dossier) {
     let settling = member.settling(scene, scene.now);
     if !wrong.is_subset(&settling) {
         let mut message = format!("its cpuset is {} and its promise is {promise}", container.effective);
+        if !track.shared_cpus.is_empty() {
+            message = format!("{message}, to which CRI-O added {}", track.shared_cpus);
+        }
+        message.push_str(sandbox_note(container));
         if container.configured.is_empty() {
             message.push_str("; its cpuset.cpus is empty, so it has its parent's CPUs");
         } else if container.configured == *promise {
@@ -102,8 +108,8 @@ fn overlap(scene: &Scene, neighbour: &Member, dossier: &mut Dossier) {
             let message = format!("{} is promised {} too", neighbour.subject, named(&wrong));
             dossier.add(evidence(victim, wrong, message));
         } else {
-            let message =
-                format!("{} has cpuset {}, which covers {}", neighbour.subject, container.effective, named(&wrong));
+            let (name, note) = (neighbour.subject, sandbox_note(container));
+            let message = format!("{name} has cpuset {}, which covers {}{note}", container.effective, named(&wrong));
             dossier.add(evidence(victim, wrong, message).caused_by(track.blame()).after(track.patience()));
         }
     }
@@ -114,6 +120,10 @@ fn overlap(scene: &Scene, neighbour: &Member, dossier: &mut Dossier) {
             dossier.add(evidence(victim, cpus, message).caused_by(track.causes(lapse.cause.as_ref())));
         }
     }
+}
+
+fn sandbox_note(container: &Container) -> &'static str {
+    if container.stands_for.is_empty() { "" } else { "; that is the cpuset of its pod's sandbox, in which it runs" }
 }
 
 /// The owners whose promises `claimed` covers, each with the CPUs covered.

@@ -74,7 +74,7 @@ impl RunLog {
             self.unexplained.clear();
         }
         self.unexplained.retain(|(seen, run)| {
-            let Occupant::Container(id) = &run.occupant else { return false };
+            let Some(id) = container_of(scene, &run.occupant) else { return false };
             if self.joins.iter().any(|(_, join)| join.pid == run.pid && join.container == *id) {
                 sorter.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"processes joining containers".into());
             } else if after(*seen, JOIN_LAG) > now {
@@ -105,6 +105,9 @@ impl Sorter<'_, '_> {
             }
             Occupant::Host(cgroup) => self.noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm)),
             Occupant::Helper(_) => {
+                if let Some(id) = container_of(self.scene, &run.occupant) {
+                    return self.sort_container(run, id);
+                }
                 self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
             }
             Occupant::Container(id) => return self.sort_container(run, id),
@@ -119,7 +122,11 @@ impl Sorter<'_, '_> {
     fn sort_container(&mut self, run: &Run, id: &ContainerId) -> bool {
         let from = self.scene.view.activity.from;
         let member = self.scene.member(id);
-        if member.and_then(|member| member.promise).is_some_and(|promise| promise.contains(run.cpu)) {
+        let may_use = |member: &Member| {
+            member.promise.is_some_and(|promise| promise.contains(run.cpu))
+                || member.extra_cpus(self.scene).contains(run.cpu)
+        };
+        if member.is_some_and(may_use) {
             return true;
         }
         if self.scene.view.containers.get(id).is_some_and(|container| was_starting(container, from)) {
@@ -207,6 +214,18 @@ impl Sorter<'_, '_> {
             evidence = evidence.rooted(Root::Checkpoint);
         }
         self.dossier.add(evidence);
+    }
+}
+
+fn container_of<'a>(scene: &'a Scene, occupant: &'a Occupant) -> Option<&'a ContainerId> {
+    match occupant {
+        Occupant::Container(id) => Some(id),
+        // gVisor can run its sandbox in the pod's own cgroup.
+        Occupant::Helper(cgroup) => {
+            let mut sandboxes = scene.members.iter().filter(|member| !member.container.stands_for.is_empty());
+            sandboxes.find(|member| member.container.cgroup == *cgroup).map(|member| member.id)
+        }
+        _ => None,
     }
 }
 

@@ -13,6 +13,7 @@ use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, PodName};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::pod::{ContainerSpec, Pod, QosClass};
+use crate::runtimes::{extra_cpus, is_pinned_by_runtime};
 use crate::status::{FindingKind, Subject};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
@@ -83,7 +84,14 @@ impl Member<'_> {
 
     /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
     pub fn settling(&self, scene: &Scene, at: Timestamp) -> CpuSet {
-        scene.history.settling(self.promise.map(|_| &self.key), self.track.tainted, at)
+        // A sandbox with several containers follows the shared pool too.
+        let owner = self.promise.filter(|_| !self.container.stands_for_several()).map(|_| &self.key);
+        scene.history.settling(owner, self.track.tainted, at)
+    }
+
+    /// The CPUs that its runtime may give it beyond its due.
+    pub fn extra_cpus(&self, scene: &Scene) -> CpuSet {
+        scene.assignments.map_or_else(CpuSet::new, |all| extra_cpus(all, self.container, &self.track.shared_cpus))
     }
 }
 
@@ -119,7 +127,8 @@ impl<'a> Scene<'a> {
             });
             scene.members = members.collect();
             let nameless = sight::nameless_owners(&scene);
-            scene.owners.extend(nameless);
+            let in_sandboxes = sight::owners_in_sandboxes(&scene);
+            scene.owners.extend(nameless.into_iter().chain(in_sandboxes));
         }
         scene
     }
@@ -232,6 +241,9 @@ impl<'a> Scene<'a> {
     fn qualifies(&self, member: &Member) -> bool {
         // Most containers end here, before the dearer look-ups.
         if member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
+            return false;
+        }
+        if member.pod.is_some() && is_pinned_by_runtime(self.view, member.pod) {
             return false;
         }
         let granted = self.view.granted(&member.key);

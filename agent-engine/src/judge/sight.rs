@@ -8,7 +8,7 @@ use super::evidence::named;
 use super::scene::{Member, Owner, Scene, Standing};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, ContainerKey, PodUid};
-use crate::pod::Phase;
+use crate::pod::{ContainerRole, Phase};
 use crate::status::Subject;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, after};
@@ -19,6 +19,8 @@ const ESSENTIAL: [Source; 5] =
     [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::SchedulerProbes, Source::LifecycleProbes];
 /// How long a gap shows, so that it is not over before anyone can read it.
 const GAP_SHOWS: Duration = Duration::from_secs(2);
+const SHARES_SANDBOX: &str =
+    "its pod's containers all run in one sandbox, as under gVisor or Kata, where the host cannot tell them apart";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Sight {
@@ -77,6 +79,9 @@ pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
     if let Some(cpus) = dispute(scene, scene.member(owner.id)?) {
         return Some(disagreement(cpus));
     }
+    if owner.container.stands_for_several() {
+        return Some(SHARES_SANDBOX.into());
+    }
     let granted = scene.view.granted(&owner.key);
     if scene.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {
         return Some("manage cannot decide its resize while the API server is away".into());
@@ -90,6 +95,9 @@ pub(super) fn standing(scene: &Scene, member: &Member) -> Standing {
         Some(true) => return Standing::Exempt,
         None => return Standing::InDoubt("an --exempt selector may cover it, and its labels are not known".into()),
         Some(false) => {}
+    }
+    if let Some(error) = &member.container.unreadable {
+        return Standing::InDoubt(format!("a cgroup below its own cannot be read: {}", error.raw()).into());
     }
     // If the cgroup follows kubelet's memory, the file is merely stale and would make every finding false.
     match dispute(scene, member) {
@@ -110,6 +118,27 @@ fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
         return None;
     }
     scene.witnessed(member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
+}
+
+/// The promises in a sandbox besides the one whose name it has.
+pub(super) fn owners_in_sandboxes<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
+    let mut owners = Vec::new();
+    for sandbox in scene.members.iter().filter(|member| member.container.stands_for_several() && member.is_running()) {
+        let entries = scene.history.known().and_then(|known| known.containers.get(&sandbox.key.pod));
+        for (name, entry) in entries.into_iter().flatten().filter(|(name, _)| **name != sandbox.key.container) {
+            if matches!(sandbox.pod.and_then(|pod| pod.container(name)), Some((ContainerRole::Init, _))) {
+                continue;
+            }
+            let subject = Subject { container: name.clone(), ..sandbox.subject.clone() };
+            let standing = match scene.settings.exemptions.matches(&subject, sandbox.pod) {
+                Some(true) => Standing::Exempt,
+                _ => Standing::InDoubt(SHARES_SANDBOX.into()),
+            };
+            let (id, container) = (sandbox.id, sandbox.container);
+            owners.push(Owner { id, key: subject.key(), subject, container, promise: &entry.cpus, standing });
+        }
+    }
+    owners
 }
 
 /// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::history::History;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey};
+use crate::runtimes::{extra_cpus, shared_cpus};
 use crate::status::Cause;
 use crate::time::{Duration, Timestamp, after};
 use crate::view::{Container, CpusetWrite, Lifecycle, NodeView, Source};
@@ -44,6 +45,9 @@ pub(super) struct Track {
     pub reach: CpuSet,
     /// The CPUs of wrong cpusets that it had during this view and has no longer.
     pub lapses: Vec<Lapse>,
+    /// What CRI-O added to its promise.
+    #[serde(skip_serializing_if = "CpuSet::is_empty")]
+    pub shared_cpus: CpuSet,
 }
 
 /// A wrong cpuset that was undone before it could be read back.
@@ -74,8 +78,11 @@ impl Tracks {
             writes.entry(write.cgroup.raw()).or_default().push(write);
         }
         let own_writes = |container: &Container| writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
-        let stirring = (self.iter().zip(&view.containers))
-            .filter(|(track, (_, container))| !own_writes(container).is_empty() || !track.is_at_rest(container, now));
+        let stirring = (self.iter().zip(&view.containers)).filter(|(track, (_, container))| {
+            !own_writes(container).is_empty()
+                || !track.is_at_rest(container, now)
+                || shared_cpus(view, container, &track.shared_cpus) != track.shared_cpus
+        });
         for (id, container) in stirring.map(|(_, entry)| entry).collect::<Vec<_>>() {
             let Some(track) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
             let own = own_writes(container);
@@ -84,6 +91,10 @@ impl Tracks {
                 ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)
             };
             track.follow(container, own, now);
+            let shared = shared_cpus(view, container, &track.shared_cpus);
+            if shared != track.shared_cpus {
+                (track.shared_cpus, track.vetted) = (shared, false);
+            }
             let just_changed = track.has_just_changed(now);
             if track.cause.is_none() && just_changed {
                 track.cause =
@@ -175,12 +186,15 @@ impl Track {
         history: &History,
         now: Timestamp,
     ) {
+        let extra = history.known().map_or_else(CpuSet::new, |known| extra_cpus(known, container, &self.shared_cpus));
+        // A sandbox with several containers has the sum of their cpusets, which no one container's history shows.
+        let was_due = |cpus: &CpuSet| container.stands_for_several() || history.was_due(key, &(cpus - &extra), now);
         if !std::mem::replace(&mut self.vetted, true) {
-            self.tainted = (!history.was_due(key, &container.effective, now)).then_some(now);
-            self.late = history.known().is_some_and(|known| *known.due(key) != container.effective);
+            self.tainted = (!was_due(&container.effective)).then_some(now);
+            self.late = history.known().is_some_and(|known| *known.due(key) != &container.effective - &extra);
         }
         for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
-            let Some(cpus) = write.applied.as_ref().filter(|cpus| !history.was_due(key, cpus, now)) else {
+            let Some(cpus) = write.applied.as_ref().filter(|cpus| !was_due(cpus)) else {
                 self.mender = self.last_wrong.map(|_| write.writer.clone());
                 continue;
             };

@@ -93,6 +93,9 @@ pub struct KubeletConfig {
     pub cfs_quota: bool,
     /// Only the gates that were set.
     pub feature_gates: BTreeMap<Text, bool>,
+    /// OpenShift's, which a file on the node turns on and no setting shows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub workload_partitioning: bool,
 }
 
 impl Default for KubeletConfig {
@@ -110,11 +113,17 @@ impl Default for KubeletConfig {
             reserved_amount: Quantity::ZERO,
             cfs_quota: true,
             feature_gates: BTreeMap::new(),
+            workload_partitioning: false,
         }
     }
 }
 
 impl KubeletConfig {
+    /// Whether the reserved CPUs are no part of the shared pool.
+    pub fn keeps_reserved_cpus_apart(&self) -> bool {
+        self.workload_partitioning || self.cpu_policy_options.is_on("strict-cpu-reservation")
+    }
+
     pub fn gate_is_on(&self, gate: &str) -> bool {
         self.feature_gates.get(gate) == Some(&true)
     }

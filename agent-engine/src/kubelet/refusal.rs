@@ -33,7 +33,7 @@ pub fn refusal(
             // Without the configuration, a CPU that is left out may be strictly reserved.
             let config = config?;
             let (reserved, unlisted) = (&config.reserved_cpus, online - &listed);
-            if !config.cpu_policy_options.is_on("strict-cpu-reservation") {
+            if !config.keeps_reserved_cpus_apart() {
                 return reason(reserved - shared, "reserved CPUs are missing from the shared pool")
                     .or_else(|| reason(unlisted, "it leaves out online CPUs"));
             }
@@ -71,7 +71,11 @@ mod tests {
             reserved_amount: Quantity::from_milli(500),
             ..strict.clone()
         };
+        let partitioned = KubeletConfig { workload_partitioning: true, ..plain.clone() };
         for (shared, entry, config, expected) in [
+            ("1-5", "6-7", Some(&partitioned), None),
+            ("0-5", "6-7", Some(&partitioned), Some("strictly reserved")),
+            ("2-5", "6-7", Some(&partitioned), Some("leaves out online CPUs: 1")),
             ("0-5", "6-7", Some(&plain), None),
             ("0-5", "6-7", Some(&KubeletConfig::default()), Some("configured with none")),
             ("", "", Some(&plain), None),

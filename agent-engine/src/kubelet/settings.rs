@@ -124,6 +124,7 @@ impl Settings {
             reserved_amount: reserved("kubeReserved")? + reserved("systemReserved")?,
             cfs_quota: self.field("cpuCFSQuota")?.map_or(defaults.cfs_quota, |Switch(is_on)| is_on),
             feature_gates: gates.collect::<Result<_, SettingsError>>()?,
+            workload_partitioning: false,
         })
     }
 

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::cpuset::CpuSet;
-use crate::ids::{CgroupPath, ContainerKey, PodUid};
+use crate::ids::{CgroupPath, ContainerKey, ContainerName, PodUid};
 use crate::status::Subject;
+use crate::text::Text;
 use crate::time::{Duration, Timestamp, seconds};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,6 +29,13 @@ pub struct Container {
     pub quota: Option<Quota>,
     /// Sampled for owners only.
     pub threads: Option<Threads>,
+    /// For a sandbox that holds its pod's workload, as gVisor's and Kata's do: the pod's containers. It goes by the name
+    /// of one of them, which has a promise if any has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stands_for: Vec<ContainerName>,
+    /// Why a child cgroup could not be read. That may be the one with its CPUs, so `effective` is in doubt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unreadable: Option<Text>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -92,6 +100,11 @@ impl Container {
             Identity::Named(subject) => Some(subject),
             Identity::Unnamed | Identity::Sandbox => None,
         }
+    }
+
+    /// Whether it is a sandbox in which the host cannot tell one container's tasks from another's.
+    pub(crate) fn stands_for_several(&self) -> bool {
+        self.stands_for.len() > 1
     }
 
     pub fn key(&self) -> Option<ContainerKey> {

@@ -5,6 +5,8 @@ mod publish;
 mod release;
 mod store_file;
 mod systemd;
+#[cfg(test)]
+mod test_node;
 mod worker;
 mod writer;
 
@@ -22,7 +24,7 @@ use agent_engine::view::{Assignments, Mode, NodeView, Notice};
 use tokio::sync::watch;
 
 pub use self::flags::{EnforceFlags, SystemdSocket};
-pub use self::release::{Released, release};
+pub use self::release::{ReleaseFlags, Released, StoreAfterRelease, release, release_with};
 use self::store_file::StoreFile;
 use self::worker::{Finished, Target, Worker};
 use crate::cli::flags::NodeFlags;
@@ -273,4 +275,24 @@ fn check_manageable(flags: &EnforceFlags, node: &NodeFlags, cgroups: &Cgroupfs) 
     let config = flags.override_config(Some(config.unwrap_or_default())).unwrap_or_default();
     let config = KubeletConfig { cpu_policy: CpuPolicy::Static, ..config };
     Node::new(&topology::read(&node.sys_root)?, &config).map(drop).map_err(EnforceError::Config)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::test_node::TestNode;
+    use super::*;
+
+    #[test]
+    fn the_policy_is_static_if_either_file_says_so_and_unknown_if_neither_can() {
+        let node = TestNode::with(&[]);
+        let configured = NodeFlags { kubelet_config: Some(node.path("config")), ..node.flags() };
+        node.0.write("config", "cpuManagerPolicy: static");
+        assert_eq!(kubelet_settings(&node.flags()).0.unwrap(), CpuPolicy::None);
+        assert_eq!(kubelet_settings(&configured).0.unwrap(), CpuPolicy::Static);
+        let refusal = check_manageable(&EnforceFlags::default(), &configured, &node.cgroups());
+        assert!(matches!(refusal, Err(EnforceError::PolicyStatic)));
+
+        node.0.write("kubelet/cpu_manager_state", "{torn");
+        assert!(kubelet_settings(&node.flags()).0.unwrap_err().to_string().contains("cpu_manager_state"));
+    }
 }

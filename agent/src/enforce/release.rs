@@ -1,11 +1,16 @@
-//! Undoes `manage` on this node.
+//! Undoes `manage` on this node, and nothing that anyone else did.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use agent_engine::cgroup_path;
+use agent_engine::cgroup_path::{self, Place};
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::{Annotations, Outcome};
+use agent_engine::enforce::{Annotations, Outcome, Store, Stored};
+use agent_engine::ids::PodUid;
+use agent_engine::judge::{Exemptions, Selector};
 use agent_engine::kubelet::config::CpuPolicy;
+use agent_engine::pod::Pod;
+use agent_engine::status::Subject;
 use agent_engine::text::Text;
 use serde::Serialize;
 
@@ -17,67 +22,215 @@ use crate::cli::flags::NodeFlags;
 use crate::input::InputError;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::pods::{self, PodUpdate};
-use crate::sources::{api, topology};
+use crate::sources::{api, kubelet, topology};
+
+const NO_CREDENTIALS: &str = "there are no credentials for the API server; give --kubeconfig";
+const USE_ALL: &str = "give --all to widen every container, with --exempt for the pods that others pin";
+
+#[derive(clap::Args, Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReleaseFlags {
+    /// For a lost store: widen every container that has a cpuset, whoever set it
+    #[arg(long)]
+    pub all: bool,
+    /// Pods to leave alone, as NAMESPACE or NAMESPACE/label=value,...; the store knows those that manage left alone
+    #[arg(long, env = "PINWARDEN_EXEMPT", value_name = "SELECTOR", value_delimiter = ';')]
+    pub exempt: Vec<Selector>,
+}
 
 #[derive(Debug, Default, Serialize)]
 pub struct Released {
     /// What each container was given; `None` under policy `static`, where the cpusets are kubelet's.
     pub cpus: Option<CpuSet>,
     pub containers: usize,
+    /// The containers that keep a cpuset which is not from `manage`.
+    pub left_alone: usize,
     /// The pods that lost their annotations.
     pub pods: usize,
+    pub store: StoreAfterRelease,
     /// What is left to undo. Running the command again is safe.
     pub failures: Vec<Text>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StoreAfterRelease {
+    /// There was none.
+    #[default]
+    Absent,
+    Removed,
+    /// The next attempt needs it.
+    Kept,
+}
+
+/// The node's pods, or why they are not known.
+type Pods = Result<Vec<Arc<Pod>>, Text>;
+
 pub fn release(node: &NodeFlags, state_dir: &Path, systemd: &SystemdSocket) -> Result<Released, InputError> {
+    release_with(node, state_dir, systemd, &ReleaseFlags::default())
+}
+
+pub fn release_with(
+    node: &NodeFlags,
+    state_dir: &Path,
+    systemd: &SystemdSocket,
+    flags: &ReleaseFlags,
+) -> Result<Released, InputError> {
     let io = |error| InputError::io(state_dir, error);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(io)?;
     let client = runtime.block_on(api::client(node))?;
+    let list = || runtime.block_on(list_pods(client.as_ref(), node));
+    let clear = |pod: &Pod| match &client {
+        Some(client) => runtime.block_on(publish::patch(client, pod, &Annotations::default())),
+        None => Err(NO_CREDENTIALS.to_owned()),
+    };
+    undo(node, state_dir, systemd, flags, list, clear)
+}
+
+/// `list` gives the node's pods, and `clear` removes one's annotations.
+fn undo(
+    node: &NodeFlags,
+    state_dir: &Path,
+    systemd: &SystemdSocket,
+    flags: &ReleaseFlags,
+    list: impl FnOnce() -> Pods,
+    clear: impl Fn(&Pod) -> Result<(), String>,
+) -> Result<Released, InputError> {
     let (cgroups, online) = (Cgroupfs::open(&node.cgroup_root)?, topology::online(&node.sys_root)?);
-    // Under an unknown policy, widening every cpuset could break kubelet's own promises.
+    // Under an unknown policy, widening a cpuset could break kubelet's own promises.
     let policy = kubelet_settings(node).0?;
-    let store = state_dir.exists().then(|| StoreFile::lock(state_dir)).transpose()?;
+    let has_state = state_dir.try_exists().map_err(|error| InputError::io(state_dir, error))?;
+    let file = has_state.then(|| StoreFile::lock(state_dir)).transpose()?;
+    let stored = file.as_ref().map_or(Ok(Stored::Absent), StoreFile::load)?;
+    let pods = list();
 
     let mut released = Released::default();
     if policy == CpuPolicy::None {
-        let mut writer = Writer::new(&cgroups, Some(&systemd.systemd_socket));
-        for (_, cgroup) in cgroups.walk(&"/".into())? {
-            if cgroup_path::container_root(&cgroup)
-                .is_some_and(|root| root == cgroup || cgroups.configured(&cgroup).is_ok_and(|cpus| !cpus.is_empty()))
-            {
-                match writer.set(&cgroup, &online) {
-                    Outcome::Failed(error) | Outcome::Unsaved(error) => released.failures.push(error),
-                    _ => released.containers += 1,
+        let is_partitioned = kubelet::find(&node.proc_root).and_then(|found| found.partitions_workloads().ok());
+        let choice = Choice { stored: &stored, flags, pods: &pods, is_partitioned };
+        choice.widen(&cgroups, &mut Writer::new(&cgroups, Some(&systemd.systemd_socket)), &online, &mut released)?;
+        released.cpus = Some(online);
+    }
+    // The store and the annotations are all that says what is left to undo.
+    let is_undone = released.failures.is_empty();
+    match &pods {
+        _ if !is_undone => {}
+        Err(why) => released.failures.push(format!("any annotations are still there: {}", why.raw()).into()),
+        Ok(pods) => {
+            for pod in pods.iter().filter(|pod| is_annotated(pod)) {
+                match clear(pod) {
+                    Ok(()) => released.pods += 1,
+                    Err(error) => released.failures.push(error.into()),
                 }
             }
         }
-        released.cpus = Some(online);
     }
-    if let Err(error) = runtime.block_on(remove_annotations(client, node, &mut released)) {
-        released.failures.push(format!("the annotations are still there: {error}").into());
-    }
-    store.map_or(Ok(()), StoreFile::remove)?;
+    released.store = match (stored, is_undone) {
+        (Stored::Absent, _) => StoreAfterRelease::Absent,
+        (_, true) => StoreAfterRelease::Removed,
+        (_, false) => StoreAfterRelease::Kept,
+    };
+    file.filter(|_| is_undone).map_or(Ok(()), StoreFile::remove)?;
     Ok(released)
 }
 
-async fn remove_annotations(
-    client: Option<kube::Client>,
-    node: &NodeFlags,
-    released: &mut Released,
-) -> Result<(), Text> {
-    let client = client.ok_or("there are no credentials for the API server; give --kubeconfig")?;
-    let mut updates = pods::watch(client.clone(), &node.node_name());
-    let pods = match tokio::time::timeout(REQUEST_LIMIT, updates.recv()).await {
-        Ok(Some(PodUpdate::Synced(pods))) => pods,
-        Ok(Some(PodUpdate::Down(reason))) => return Err(reason),
-        _ => return Err("the API server did not list the node's pods".into()),
-    };
-    for pod in pods.iter().filter(|pod| Annotations::of(pod) != Annotations::default()) {
-        match publish::patch(&client, pod, &Annotations::default()).await {
-            Ok(()) => released.pods += 1,
-            Err(error) => released.failures.push(error.into()),
+/// Decides which cpusets to undo.
+struct Choice<'a> {
+    stored: &'a Stored,
+    flags: &'a ReleaseFlags,
+    pods: &'a Pods,
+    /// OpenShift's workload partitioning; `None` if kubelet's root is out of reach.
+    is_partitioned: Option<bool>,
+}
+
+impl Choice<'_> {
+    fn widen(
+        &self,
+        cgroups: &Cgroupfs,
+        writer: &mut Writer,
+        online: &CpuSet,
+        released: &mut Released,
+    ) -> Result<(), InputError> {
+        if let Some(why) = self.why_unknown() {
+            released.failures.push(why.into());
+            return Ok(());
+        }
+        // All are read first, since widening a child widens its scope too.
+        let mut chosen = Vec::new();
+        for (_, cgroup) in cgroups.walk(&"/".into())? {
+            let Place::Container { pod, .. } = cgroup_path::classify(&cgroup) else { continue };
+            match cgroup_path::container_root(&cgroup).map(|_| cgroups.configured(&cgroup)) {
+                Some(Ok(cpus)) if cpus.is_empty() => {}
+                Some(Ok(cpus)) if self.undoes(&pod, &cpus, online) => chosen.push(cgroup),
+                Some(Ok(_)) => released.left_alone += 1,
+                Some(Err(error)) if !error.is_gone() => released.failures.push(error.to_string().into()),
+                _ => {}
+            }
+        }
+        for cgroup in chosen {
+            match writer.set(&cgroup, online) {
+                Outcome::Failed(error) | Outcome::Unsaved(error) => released.failures.push(error),
+                _ => released.containers += 1,
+            }
+        }
+        Ok(())
+    }
+
+    /// Why there may be cpusets to undo, and no telling which.
+    fn why_unknown(&self) -> Option<String> {
+        let needs_pods = !self.flags.exempt.is_empty() || (self.flags.all && self.is_partitioned == Some(true));
+        match (self.stored, self.pods) {
+            (_, Err(why)) if needs_pods && (self.flags.all || self.store().is_some()) => {
+                Some(format!("no cpuset was changed, since the pods to leave alone are not known: {why}"))
+            }
+            _ if self.flags.all => None,
+            (Stored::Damaged(why), _) => Some(format!("no cpuset was changed: {why}; {USE_ALL}")),
+            (Stored::Absent, Ok(pods)) if pods.iter().any(|pod| is_annotated(pod)) => {
+                Some(format!("pods have manage's annotations, and its store is not in --state-dir; {USE_ALL}"))
+            }
+            _ => None,
         }
     }
-    Ok(())
+
+    fn store(&self) -> Option<&Store> {
+        if let Stored::Sound(store) = self.stored { Some(store) } else { None }
+    }
+
+    fn undoes(&self, uid: &PodUid, cpus: &CpuSet, online: &CpuSet) -> bool {
+        let pod = self.pods.iter().flatten().find(|pod| pod.kubelet_uid() == *uid);
+        let is_exempt = |pod: &Arc<Pod>| {
+            let subject = Subject { namespace: pod.metadata.namespace.clone(), ..Subject::default() };
+            Exemptions(self.flags.exempt.clone()).covers(&subject, Some(pod))
+        };
+        if pod.is_some_and(is_exempt) || self.store().is_some_and(|store| !store.manages(uid)) {
+            false
+        } else if self.flags.all {
+            match pod {
+                Some(pod) => !pod.has_workload_target() || self.is_partitioned == Some(false),
+                // The control plane's static pods can be missing from the API.
+                None => self.is_partitioned != Some(true),
+            }
+        } else {
+            // An earlier attempt may have widened the cgroup and failed to tell systemd.
+            self.store().is_some_and(|store| cpus == online || store.gave(uid, cpus))
+        }
+    }
 }
+
+fn is_annotated(pod: &Pod) -> bool {
+    Annotations::of(pod) != Annotations::default()
+}
+
+async fn list_pods(client: Option<&kube::Client>, node: &NodeFlags) -> Pods {
+    let client = client.ok_or(NO_CREDENTIALS)?;
+    let mut updates = pods::watch(client.clone(), &node.node_name());
+    match tokio::time::timeout(REQUEST_LIMIT, updates.recv()).await {
+        Ok(Some(PodUpdate::Synced(pods))) => Ok(pods),
+        Ok(Some(PodUpdate::Down(reason))) => Err(reason),
+        _ => Err("the API server did not list the node's pods".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -35,7 +35,7 @@ impl Worker {
     pub fn start(target: Target) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let (report, finished) = unbounded_channel();
-        let work = move || queue.iter().try_for_each(|job| report.send(target.run(job))).is_ok();
+        let work = move || queue.iter().all(|job| report.send(target.run(job)).is_ok());
         thread::Builder::new().name("enforce".into()).spawn(work)?;
         Ok(Self { jobs, finished, busy: false })
     }
@@ -72,5 +72,59 @@ impl Target {
                 writer.as_mut().map_or(Outcome::DryRun, |writer| writer.set(&order.cgroup, &order.cpus))
             })),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_engine::enforce::Stored;
+    use agent_engine::ledger::Purpose;
+    use agent_engine::status::Subject;
+
+    use super::*;
+    use crate::enforce::test_node::{TestNode, store};
+
+    fn order(pod: &str, was: &str, cpus: &str) -> Order {
+        let (was, cpus, cgroup) = (was.parse().unwrap(), cpus.parse().unwrap(), TestNode::cgroup(pod));
+        Order { container: pod.into(), subject: Subject::default(), cgroup, purpose: Purpose::Place, was, cpus }
+    }
+
+    async fn outcomes(target: Target) -> Vec<Outcome> {
+        let mut worker = Worker::start(target).unwrap();
+        worker.give(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")]));
+        assert!(worker.is_busy());
+        let Finished::Wrote(results) = worker.finished().await else { panic!("nothing was to be saved") };
+        assert!(!worker.is_busy());
+        results.into_iter().map(|(_, outcome)| outcome).collect()
+    }
+
+    #[tokio::test]
+    async fn a_dry_run_writes_nothing_and_a_real_one_writes_each_order() {
+        let node = TestNode::with(&[("web", "0-1,4-7"), ("du", "2-3")]);
+        assert_eq!(outcomes(Target::DryRun).await, [Outcome::DryRun, Outcome::DryRun]);
+        assert_eq!(node.cpuset("du"), "2-3");
+        assert_eq!(outcomes(Target::Repair(node.cgroups())).await, [Outcome::Written, Outcome::Written]);
+        assert_eq!([node.cpuset("web"), node.cpuset("du")], ["0-1,6-7", "2-5"]);
+    }
+
+    #[tokio::test]
+    async fn an_owner_stays_put_when_its_neighbour_cannot_be_moved() {
+        let node = TestNode::with(&[("du", "2-3")]);
+        node.write("web", "cgroup.procs", "7");
+        let outcomes = outcomes(Target::Repair(node.cgroups())).await;
+        assert!(matches!(outcomes[..], [Outcome::Failed(_), Outcome::Blocked]), "{outcomes:?}");
+        assert_eq!(node.cpuset("du"), "2-3");
+    }
+
+    #[test]
+    fn a_save_that_fails_names_the_store_and_leaves_none() {
+        let node = TestNode::with(&[]);
+        node.0.write("state/assignments.json.new/in-the-way", "");
+        let file = StoreFile::lock(&node.path("state")).unwrap();
+        let target = Target::Manage { cgroups: node.cgroups(), store: file, systemd: node.path("systemd") };
+        let Finished::Saved(_, Err(error)) = target.run(Job::Save(store())) else { panic!("it was saved") };
+        assert!(error.raw().contains("assignments.json: "), "{error}");
+        drop(target);
+        assert!(matches!(StoreFile::lock(&node.path("state")).unwrap().load(), Ok(Stored::Absent)));
     }
 }

@@ -46,8 +46,10 @@ impl<'a> Writer<'a> {
         };
         // crun keeps the cpuset in a child of the scope, and a child gets no CPU that its parent lacks.
         let is_narrower = |above: CpuSet| !above.is_empty() && !cpus.is_subset(&above);
-        if root == *cgroup || !self.cgroups.configured(&root).is_ok_and(is_narrower) {
-            return self.set_one(cgroup, cpus);
+        match (root != *cgroup).then(|| self.cgroups.configured(&root).map(is_narrower)) {
+            Some(Ok(true)) => {}
+            Some(Err(error)) if !error.is_gone() => return Outcome::Failed(error.to_string().into()),
+            _ => return self.set_one(cgroup, cpus),
         }
         match (self.set_one(&root, cpus), self.set_one(cgroup, cpus)) {
             (failure @ (Outcome::Failed(_) | Outcome::Unsaved(_)), _) => failure,
@@ -68,8 +70,9 @@ impl<'a> Writer<'a> {
         if written.as_ref().is_err_and(is_forbidden) && told == Ok(Told::Yes) && self.comes_to_have(cgroup, cpus) {
             written = Ok(());
         }
+        let is_gone = || self.cgroups.dir(cgroup).join("cgroup.procs").try_exists().is_ok_and(|exists| !exists);
         match (written, told) {
-            (Err(_), _) | (_, Err(_)) if !self.cgroups.dir(cgroup).join("cgroup.procs").exists() => Outcome::Unneeded,
+            (Err(_), _) | (_, Err(_)) if is_gone() => Outcome::Unneeded,
             (Err(error), _) => Outcome::Failed(error.to_string().into()),
             (Ok(()), Err(error)) => {
                 Outcome::Unsaved(format!("the cgroup has it, but systemd was not told: {error}").into())
@@ -155,5 +158,8 @@ mod tests {
         for cgroup in [&plain, &subgroup, &scope] {
             assert_eq!(cgroups.configured(cgroup).unwrap().to_string(), "2-3");
         }
+        // With its scope's cpuset unknown, a write to the child may have no effect.
+        fs::write(cgroups.dir(&plain).join("cpuset.cpus"), "torn").unwrap();
+        assert!(matches!(writer.set(&subgroup, &"4-5".parse().unwrap()), Outcome::Failed(_)));
     }
 }

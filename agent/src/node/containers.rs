@@ -1,16 +1,21 @@
 //! Each container's cgroup, cpuset and lifecycle. Only the containers that something touched are read again.
 
+mod sandboxes;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use agent_engine::cgroup_path::{Place, runtime_subgroup};
+use agent_engine::cgroup_path::{Place, parent, runtime_subgroup};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Subject;
+use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
 
+pub use self::sandboxes::SandboxSearch;
 use super::copies::catch_up;
+use super::pace::Pace;
 use super::tree::Tree;
 use crate::input::InputError;
 use crate::sources::cgroups::Cgroupfs;
@@ -28,6 +33,21 @@ pub struct Tracked {
     /// When the workload's first exec was seen.
     executed: Option<Timestamp>,
     exited: Option<Timestamp>,
+    /// Whether it had tasks when it was last read.
+    has_tasks: bool,
+    /// It had no task by the end of the settle window, as with the cgroups that gVisor makes only for show.
+    stayed_empty: bool,
+    /// For a sandbox: what its pod's containers have shown of where they run.
+    workload: Workload,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Workload {
+    #[default]
+    Unseen,
+    /// They are said to run, and have had no task in a cgroup of their own since then.
+    MissingSince(Timestamp),
+    InOwnCgroups,
 }
 
 #[derive(Default)]
@@ -37,6 +57,7 @@ pub struct Containers {
     /// The last container that the rolling scan reached.
     cursor: ContainerId,
     has_newcomers: bool,
+    sandbox_search: Pace,
 }
 
 /// What decides when a container has started.
@@ -69,9 +90,11 @@ impl Containers {
             let lifecycle = if created.is_some() { Lifecycle::Starting } else { Lifecycle::Running };
             let container =
                 Container { pod: pod.clone(), cgroup: path.clone(), lifecycle, created, ..Container::default() };
+            let (root, container) = (path.clone(), Arc::new(container));
+            let (executed, exited, has_tasks, stayed_empty, workload) = Default::default();
             self.all.insert(
                 id.clone(),
-                Tracked { cgroup, root: path.clone(), container: Arc::new(container), executed: None, exited: None },
+                Tracked { cgroup, root, container, executed, exited, has_tasks, stayed_empty, workload },
             );
             self.has_newcomers = true;
         }
@@ -144,11 +167,12 @@ impl Containers {
         mut lookup: impl FnMut(&ContainerId, &PodUid) -> Option<Subject>,
         seen_late: Option<Timestamp>,
     ) {
-        for (id, tracked) in self.all.iter_mut().filter(|(_, tracked)| tracked.container.subject().is_none()) {
+        for (id, tracked) in self.all.iter_mut().filter(|(_, tracked)| !tracked.has_own_name()) {
             let Some(subject) = lookup(id, &tracked.container.pod) else { continue };
             let container = Arc::make_mut(&mut tracked.container);
             // The cgroup has kubelet's UID for certain, and a static pod has another in the API.
             container.identity = Identity::Named(Subject { pod_uid: container.pod.clone(), ..subject });
+            container.stands_for.clear();
             if container.created.is_none() {
                 // It may have been in the middle of starting when the agent did.
                 container.started = seen_late;
@@ -172,9 +196,13 @@ impl Containers {
             let alive = match tracked.read(cgroupfs, tree) {
                 // A new cgroup is empty until the runtime joins it.
                 Ok(populated) => {
-                    populated || (tracked.container.lifecycle == Lifecycle::Starting && tracked.executed.is_none())
+                    tracked.has_tasks = populated;
+                    populated || (tracked.awaits_first_task() && !tracked.stayed_empty)
                 }
-                Err(error) if error.is_gone() => false,
+                Err(error) if error.is_gone() => {
+                    tracked.has_tasks = false;
+                    false
+                }
                 Err(error) => {
                     self.stale.insert(id.clone());
                     failure = Some(error);
@@ -194,7 +222,11 @@ impl Containers {
         for (id, tracked) in &mut self.all {
             let container = &tracked.container;
             let overdue = container.created.is_none_or(|created| after(created, settle) <= now);
-            if container.lifecycle == Lifecycle::Starting {
+            if overdue && tracked.awaits_first_task() && !tracked.has_tasks {
+                // The next read tells whether it has started unseen or never will.
+                tracked.stayed_empty = true;
+                self.stale.insert(id.clone());
+            } else if container.lifecycle == Lifecycle::Starting {
                 let started = match starts_with {
                     StartsWith::Exec => tracked.executed,
                     StartsWith::Placement(assignments) => {
@@ -215,41 +247,61 @@ impl Containers {
 }
 
 impl Tracked {
+    /// A sandbox that stands for its pod only borrows one.
+    fn has_own_name(&self) -> bool {
+        self.container.subject().is_some() && self.container.stands_for.is_empty()
+    }
+
+    fn awaits_first_task(&self) -> bool {
+        self.container.lifecycle == Lifecycle::Starting && self.executed.is_none()
+    }
+
     /// Returns whether it has tasks.
     fn read(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) -> Result<bool, InputError> {
-        self.find_subgroup(cgroupfs, tree);
+        // A workload can lock its own child cgroups, which must not blind the agent to the other containers.
+        let mut failure = self.find_subgroup(cgroupfs, tree).err().filter(|error| !error.is_gone());
         let path = &self.container.cgroup;
         let (configured, effective) = (cgroupfs.configured(path)?, cgroupfs.effective(path)?);
-        let child = |cgroup: &CgroupPath| {
-            Some(ChildCgroup { effective: cgroupfs.effective(cgroup).ok()?, cgroup: cgroup.clone() })
-        };
-        let children: Vec<_> =
-            tree.below(path).take(CHILDREN_LISTED).filter_map(|(_, below)| child(&below.path)).collect();
+        let mut children = Vec::new();
+        for (_, below) in tree.below(path).take(CHILDREN_LISTED) {
+            match cgroupfs.effective(&below.path) {
+                Ok(effective) => children.push(ChildCgroup { effective, cgroup: below.path.clone() }),
+                // One further down can be too deep to name, and no runtime makes a partition there.
+                Err(error) if error.is_gone() || parent(&below.path).as_ref() != Some(path) => {}
+                Err(error) => failure = Some(error),
+            }
+        }
+        let unreadable = failure.map(|error| Text::from(error.to_string()));
         let effective = with_partitions(&configured, effective, &children);
         // Last, so that a cpuset read after the container has gone is never judged.
         let populated = cgroupfs.populated(&self.root)?;
         let known = &self.container;
-        if (&configured, &effective, &children) != (&known.configured, &known.effective, &known.children) {
+        if (&configured, &effective, &children, &unreadable)
+            != (&known.configured, &known.effective, &known.children, &known.unreadable)
+        {
             let container = Arc::make_mut(&mut self.container);
             (container.configured, container.effective, container.children) = (configured, effective, children);
+            container.unreadable = unreadable;
         }
         Ok(populated)
     }
 
     /// crun makes a child of the scope for the container, and sets the cpuset there and not always on the scope. A child
     /// that the workload makes later is only a child, whatever its name.
-    fn find_subgroup(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) {
-        let is_settled = self.container.lifecycle == Lifecycle::Running && !self.container.effective.is_empty();
+    fn find_subgroup(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) -> Result<(), InputError> {
+        let Container { lifecycle, effective, unreadable, .. } = &*self.container;
+        let is_settled = *lifecycle == Lifecycle::Running && !effective.is_empty() && unreadable.is_none();
         if is_settled || self.container.cgroup != self.root {
-            return;
+            return Ok(());
         }
         let subgroup = runtime_subgroup(&self.root);
         if tree.below(&self.root).any(|(_, below)| below.path == subgroup)
-            && cgroupfs.configured(&subgroup).is_ok_and(|cpus| !cpus.is_empty())
-            && cgroupfs.own_threads(&self.root).is_ok_and(|threads| threads.is_empty())
+            && !cgroupfs.configured(&subgroup)?.is_empty()
+            && cgroupfs.own_threads(&self.root)?.is_empty()
         {
             Arc::make_mut(&mut self.container).cgroup = subgroup;
         }
+        Ok(())
     }
 
     fn set_alive(&mut self, alive: bool, now: Timestamp) {

@@ -4,9 +4,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use agent_engine::alloc::reserved_cpus;
 use agent_engine::kubelet::config::KubeletConfig;
 use agent_engine::time::{Duration, Timestamp, after};
-use agent_engine::view::{Assignments, NodeView, Source, Witness};
+use agent_engine::topology::Topology;
+use agent_engine::view::{Assignments, NodeView, Source, SourceState, Witness};
 use tokio::sync::{Notify, mpsc};
 
 use super::health;
@@ -36,6 +38,8 @@ pub struct KubeletState {
     stamp: Option<Stamp>,
     pub assignments: Option<Assignments>,
     pub config: Option<KubeletConfig>,
+    /// Kubelet's root is out of reach, so only its checkpoint can show whether it partitions workloads.
+    infers_partitioning: bool,
     process: Option<Kubelet>,
     exited: Option<Timestamp>,
     search: Pace,
@@ -68,6 +72,7 @@ impl KubeletState {
             stamp: None,
             assignments: None,
             config: None,
+            infers_partitioning: false,
             process: None,
             exited: None,
             search: Pace::default(),
@@ -109,6 +114,10 @@ impl KubeletState {
             self.read_checkpoint(view);
         }
         self.follow_process(view, now);
+        if let (Some(config), Some(assignments), true) = (&mut self.config, &self.assignments, self.infers_partitioning)
+        {
+            config.workload_partitioning = shows_partitioning(assignments, config, &view.topology);
+        }
     }
 
     fn read_checkpoint(&mut self, view: &mut NodeView) {
@@ -146,13 +155,34 @@ impl KubeletState {
         if (self.process.is_some() && self.config.is_some()) || !self.search.is_due(period, now) {
             return;
         }
-        self.process = self.process.take().or_else(|| kubelet::find(&self.flags.proc_root));
+        if self.process.is_none() {
+            match kubelet::search(&self.flags.proc_root) {
+                Ok(found) => self.process = found,
+                // A given file is meant for where kubelet cannot be seen.
+                Err(_) if self.flags.kubelet_config.is_some() => {}
+                Err(error) => {
+                    return health::set(view, Source::KubeletConfig, SourceState::Down(error.to_string().into()));
+                }
+            }
+        }
         // While kubelet is away, its last configuration is still the one that made the promises.
         if self.process.is_some() || self.exited.is_none() {
             let result = kubelet::read_config(self.process.as_ref(), self.flags.kubelet_config.as_deref());
             self.config = health::record(view, Source::KubeletConfig, result);
+            self.infers_partitioning = self.process.as_ref().is_none_or(|found| found.partitions_workloads().is_err());
         }
     }
+}
+
+/// Whether every reserved CPU is missing from the checkpoint, though no option says so. Only OpenShift's kubelet writes
+/// such a file.
+fn shows_partitioning(assignments: &Assignments, config: &KubeletConfig, topology: &Topology) -> bool {
+    let plain = KubeletConfig { workload_partitioning: false, ..config.clone() };
+    let reserved = reserved_cpus(topology, &plain);
+    !plain.keeps_reserved_cpus_apart()
+        && !reserved.is_empty()
+        && !assignments.shared.is_empty()
+        && !reserved.intersects(&(&assignments.shared | &assignments.assigned()))
 }
 
 async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Result<Witness, InputError>>) {
@@ -160,5 +190,33 @@ async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<
         tokio::time::sleep(WITNESS_SPACING).await;
         // Either way it is time to ask again.
         let _ = tokio::time::timeout(WITNESS_PERIOD, again.notified()).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_engine::kubelet::config::Options;
+
+    use super::*;
+
+    #[test]
+    fn only_a_checkpoint_without_any_reserved_cpu_shows_partitioning() {
+        for (shared, is_strict, expected) in [
+            ("2-7", false, true),
+            ("1-7", false, false),
+            ("0-7", false, false),
+            ("2-7", true, false),
+            ("", false, false),
+        ] {
+            let cpu_policy_options = Options([("strict-cpu-reservation".into(), is_strict.to_string().into())].into());
+            let config =
+                KubeletConfig { reserved_cpus: "0-1".parse().unwrap(), cpu_policy_options, ..KubeletConfig::default() };
+            let assignments = Assignments { shared: shared.parse().unwrap(), ..Assignments::default() };
+            assert_eq!(
+                shows_partitioning(&assignments, &config, &Topology::default()),
+                expected,
+                "{shared} {is_strict}"
+            );
+        }
     }
 }

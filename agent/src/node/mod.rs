@@ -25,7 +25,7 @@ use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, 
 use tokio::time::{Instant, sleep_until};
 
 use self::affinity::Affinity;
-use self::containers::StartsWith;
+use self::containers::{SandboxSearch, StartsWith};
 use self::copies::Copies;
 use self::counters::Counters;
 use self::kernel::Kernel;
@@ -147,7 +147,19 @@ impl Node {
             let observed = kernel.observe(view, began);
             self.names.name(view, &mut kernel.cgroups.containers, previous.map(|_| began), began);
             let read = kernel.read(&self.owners, began);
-            health::record(view, Source::Cgroups, observed.and(read));
+            let self::cgroups::Cgroups { containers, cgroupfs, tree, .. } = &mut kernel.cgroups;
+            let (log_dir, settle, seen_late) =
+                (&self.flags.log_dir, settings.settle_window(view), previous.map(|_| began));
+            let named = containers.name_sandboxes(&SandboxSearch {
+                view,
+                cgroupfs,
+                tree,
+                log_dir,
+                settle,
+                seen_late,
+                now: began,
+            });
+            health::record(view, Source::Cgroups, observed.and(read).and(named));
         }
         // After the cgroups, since both of these change first and the cpusets follow.
         self.refresh_topology();

@@ -75,3 +75,12 @@ fn no_answer_is_made_up() {
     assert!(matches!(ask(&known, "other", "4", ""), Err(PlanError::UnknownPod(..))));
     assert!(matches!(ask(&NodeView { assignments: None, ..known }, "pod", "4", ""), Err(PlanError::Blind(_))));
 }
+
+#[test]
+fn a_partitioned_nodes_reserved_cpus_stay_out_of_the_predicted_pool() {
+    for (is_partitioned, pool) in [(true, "1,6-11"), (false, "0-1,6-11")] {
+        let mut view = view(2, TopologyPolicy::None, false);
+        view.kubelet.as_mut().unwrap().workload_partitioning = is_partitioned;
+        assert_eq!(ask(&view, "pod", "4", "").unwrap().step.shared, cpus(pool));
+    }
+}

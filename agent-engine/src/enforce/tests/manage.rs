@@ -373,3 +373,62 @@ fn whatever_happens_no_cpu_has_two_owners_and_baselines_are_kept() {
         }
     }
 }
+
+#[test]
+fn a_new_owner_is_told_that_the_disk_is_why_it_has_no_cpus() {
+    for has_store in [true, false] {
+        let mut bench = Bench::new();
+        if !has_store {
+            bench.disk = None;
+            bench.restart();
+        }
+        bench.unwritable = Some("disk");
+        bench.view.start("new", "2", "");
+        bench.settle();
+        let unpinned: Vec<_> = bench.manage.notices().filter_map(|notice| notice.container.clone()).collect();
+        assert_eq!(unpinned, [key("new")]);
+        assert!(bench.notices().contains("unpinned: ") && bench.notices().contains("state directory: full"));
+        bench.unwritable = None;
+        bench.settle();
+        assert!(bench.view.cpuset("new") == "4-5" && !bench.notices().contains("unpinned"));
+    }
+}
+
+#[test]
+fn management_pods_stay_on_the_reserved_cpus_of_a_partitioned_node() {
+    for (is_partitioned, etcd, web) in [(true, "0", "1,4-11"), (false, "0-1,4-11", "0-1,4-11")] {
+        let mut bench = Bench::new();
+        bench.view.kubelet.as_mut().unwrap().workload_partitioning = is_partitioned;
+        bench.view.start("etcd", "100m", "0");
+        bench.view.annotate("etcd", WORKLOAD, "");
+        bench.view.start("liar", "100m", "");
+        bench.view.annotate("liar", WORKLOAD, "");
+        bench.settle();
+        assert_eq!(["etcd", "web", "liar"].map(|pod| bench.view.cpuset(pod)), [etcd, web, "0-1,4-11"]);
+        let store = Store::decode(bench.disk.unwrap().as_bytes()).unwrap();
+        assert_eq!(store.manages(&"etcd".into()), !is_partitioned);
+    }
+}
+
+#[test]
+fn a_sandbox_with_the_workload_is_placed_as_its_container() {
+    let mut bench = Bench::new();
+    bench.view.start("guest", "2", "");
+    bench.view.run_in_sandbox("guest");
+    bench.settle();
+    assert_eq!(bench.view.cpuset("guest"), "4-5");
+}
+
+#[test]
+fn the_store_knows_every_cpuset_that_manage_left_wherever_it_was_stopped() {
+    for writes in 0..6 {
+        let mut bench = Bench::new();
+        bench.writes_left = writes;
+        bench.resize("du", "4");
+        let store = Store::decode(bench.disk.unwrap().as_bytes()).unwrap();
+        for container in bench.view.containers.values() {
+            assert!(store.gave(&container.pod, &container.configured), "{} after {writes} writes", container.pod);
+        }
+        assert!(!store.gave(&"web".into(), &cpus("2-3")) && !store.gave(&"du".into(), &cpus("8-9")));
+    }
+}

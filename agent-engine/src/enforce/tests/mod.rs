@@ -15,6 +15,8 @@ use crate::pod::Pod;
 use crate::status::Subject;
 use crate::view::{Container, Identity, NodeView, Source, SourceState};
 
+const WORKLOAD: &str = "target.workload.openshift.io/management";
+
 fn node(policy: CpuPolicy) -> NodeView {
     NodeView {
         topology: machine(2, 1, 3, 2),
@@ -47,6 +49,7 @@ trait Simulated {
     fn container(&mut self, pod: &str) -> &mut Container;
     fn set_cpuset(&mut self, pod: &str, cpuset: &str);
     fn cpuset(&self, pod: &str) -> String;
+    fn run_in_sandbox(&mut self, pod: &str);
 }
 
 impl Simulated for NodeView {
@@ -91,6 +94,12 @@ impl Simulated for NodeView {
         let container = self.container(pod);
         container.configured = cpus(cpuset);
         container.effective = cpus(if cpuset.is_empty() { "0-11" } else { cpuset });
+    }
+
+    fn run_in_sandbox(&mut self, pod: &str) {
+        let container = self.container(pod);
+        container.stands_for = vec!["app".into()];
+        container.cgroup = format!("/kubepods/pod{pod}/{}", "a".repeat(64)).into();
     }
 
     fn cpuset(&self, pod: &str) -> String {

@@ -241,3 +241,67 @@ fn whatever_happens_only_kubelets_value_is_written_and_the_node_ends_up_right() 
         assert_eq!([bench.view.cpuset("owner"), bench.view.cpuset("web")], ["2-3", &pool], "seed {seed}");
     }
 }
+
+#[test]
+fn a_shared_container_that_was_always_pinned_stays_so_until_it_is_in_the_way() {
+    let mut bench = Bench::new();
+    bench.view.start("pinned", "100m", "0,4");
+    assert_eq!(bench.run(120), [""; 0]);
+    // One of its CPUs goes offline and comes back.
+    let topology = bench.view.topology.clone();
+    bench.view.topology.cpus.retain(|place| place.cpu.number() != 4);
+    bench.view.container("pinned").effective = cpus("0");
+    bench.view.container("web").effective = cpus("0-1,5-11");
+    assert_eq!(bench.run(60), [""; 0]);
+    bench.view.topology = topology;
+    bench.view.set_cpuset("pinned", "0,4");
+    bench.view.set_cpuset("web", POOL);
+    assert_eq!(bench.run(60), [""; 0]);
+    bench.admit();
+    assert!(bench.run(5).contains(&"mend pinned 0-1,6-11".to_owned()));
+}
+
+#[test]
+fn a_management_pod_loses_only_promised_cpus_and_only_where_the_node_is_partitioned() {
+    for (is_partitioned, moved, widened) in
+        [(true, vec![], "mend etcd 0-1"), (false, vec!["mend etcd 0-1,4-11"], "mend etcd 0-1,4-11")]
+    {
+        let mut bench = Bench::new();
+        bench.view.kubelet.as_mut().unwrap().workload_partitioning = is_partitioned;
+        bench.view.start("etcd", "100m", "0");
+        bench.view.annotate("etcd", WORKLOAD, "");
+        assert_eq!(bench.run(60), [""; 0]);
+        bench.stray("etcd", "0-1");
+        assert_eq!(bench.run(60), moved);
+        bench.stray("etcd", "0-3");
+        assert_eq!(bench.run(60), [widened]);
+    }
+}
+
+#[test]
+fn crios_shared_cpus_are_kept_through_a_repair() {
+    let mut bench = Bench::new();
+    bench.view.annotate("owner", "cpu-shared.crio.io/app", "enable");
+    bench.stray("owner", "0,2-3");
+    assert_eq!(bench.run(60), [""; 0]);
+    for cpuset in ["0,2", "0-11", "8-9"] {
+        bench.stray("owner", cpuset);
+        assert_eq!(bench.run(10), ["mend owner 0,2-3"], "{cpuset}");
+    }
+}
+
+#[test]
+fn a_sandbox_with_the_workload_is_moved_off_promises_unless_it_is_the_pods_cgroup() {
+    let mut bench = Bench::new();
+    bench.view.start("guest", "100m", "");
+    bench.view.run_in_sandbox("guest");
+    assert_eq!(bench.run(60), [format!("evict guest {POOL}")]);
+    bench.admit();
+    bench.run(1);
+    bench.remove();
+    assert!(bench.run(1).contains(&format!("give_back guest {POOL}")));
+
+    bench.view.container("guest").cgroup = "/kubepods/podguest".into();
+    bench.view.set_cpuset("guest", "");
+    assert_eq!(bench.run(60), [""; 0]);
+}

@@ -6,4 +6,5 @@ mod incidents;
 mod node;
 mod promises;
 mod runs;
+mod runtimes;
 mod sight;

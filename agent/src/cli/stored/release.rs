@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use crate::cli::flags::{NodeFlags, StateDir};
 use crate::cli::output::Output;
-use crate::enforce::{self, Released, SystemdSocket};
+use crate::enforce::{self, ReleaseFlags, Released, StoreAfterRelease, SystemdSocket};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,12 +15,14 @@ pub struct Args {
     #[command(flatten)]
     systemd: SystemdSocket,
     #[command(flatten)]
+    flags: ReleaseFlags,
+    #[command(flatten)]
     output: Output,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let released = enforce::release(&self.node, &self.state_dir.path, &self.systemd)?;
+        let released = enforce::release_with(&self.node, &self.state_dir.path, &self.systemd, &self.flags)?;
         self.output.show(&released, as_text)?;
         Ok(if released.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
@@ -29,11 +31,21 @@ impl Args {
 fn as_text(released: &Released) -> String {
     let mut lines = vec![
         match &released.cpus {
-            Some(cpus) => format!("Containers given CPUs {cpus}: {}", released.containers),
+            Some(cpus) => format!(
+                "Containers given CPUs {cpus}: {}\nContainers whose cpusets are not from manage, and stay: {}",
+                released.containers, released.left_alone
+            ),
             None => "No cpuset was changed: kubelet's policy is static, so they are kubelet's.".to_owned(),
         },
         format!("Pods whose annotations were removed: {}", released.pods),
-        "The store is removed.".to_owned(),
+        match released.store {
+            StoreAfterRelease::Absent => {
+                "There is no store: manage has not run with this state directory, or was undone."
+            }
+            StoreAfterRelease::Removed => "The store is removed.",
+            StoreAfterRelease::Kept => "The store and the annotations are kept for the next attempt.",
+        }
+        .to_owned(),
     ];
     lines.extend(released.failures.iter().map(|failure| format!("Not done: {failure}")));
     lines.join("\n")

@@ -66,3 +66,23 @@ fn a_childs_partition_is_still_the_containers() {
         assert_eq!(with_partitions(&cpus(configured), cpus(shown), &children), cpus(expected), "{configured} {shown}");
     }
 }
+
+#[test]
+fn a_child_that_cannot_be_read_puts_only_its_container_in_doubt() {
+    for (child, content, in_doubt) in [("child", "2", false), ("child", "torn", true), ("child/deeper", "torn", false)]
+    {
+        let files = test_tree::Tree::with(&[("cgroup.controllers", "cpuset")]);
+        let (root, mut tree) = (format!("{POD}/{}", id(1)), Tree::default());
+        for (file, content) in
+            [("cpuset.cpus", "2-3"), ("cpuset.cpus.effective", "2-3"), ("cgroup.events", "populated 1")]
+        {
+            files.write(&format!("{root}/{file}"), content);
+        }
+        files.write(&format!("{root}/{child}/cpuset.cpus.effective"), content);
+        tree.insert(CgroupId(9), format!("/{root}/{child}").into(), START);
+        let mut containers = Containers::default();
+        add(&mut containers, 1);
+        containers.read(&Cgroupfs::open(files.root()).unwrap(), &tree, |_| false, START).unwrap();
+        assert_eq!(containers.all[&id(1)].container.unreadable.is_some(), in_doubt, "{child}: {content}");
+    }
+}

@@ -49,12 +49,21 @@ fn merge(kubelet: &Kubelet, given: Option<Settings>) -> Result<KubeletConfig, In
         Some(Err(error)) if given.is_some() && is_out_of_reach(&error) => Vec::new(),
         found => found.transpose()?.unwrap_or_default(),
     };
-    let mut settings = given.unwrap_or_default();
+    let (is_given, mut settings) = (given.is_some(), given.unwrap_or_default());
     for path in own_file.map(Into::into).into_iter().chain(drop_ins) {
-        add_file(&mut settings, &files.read(&path)?, &path)?;
+        match files.read(&path) {
+            Err(error) if is_given && is_out_of_reach(&error) => {}
+            text => drop(add_file(&mut settings, &text?, &path)?),
+        }
     }
     settings.add_flags(&flags);
-    settings.config().map_err(|cause| InputError::invalid(&kubelet.dir.join("cmdline"), cause))
+    let config = settings.config().map_err(|cause| InputError::invalid(&kubelet.dir.join("cmdline"), cause))?;
+    let workload_partitioning = match kubelet.partitions_workloads() {
+        // The caller has the checkpoint to go by.
+        Err(error) if is_out_of_reach(&error) => false,
+        answer => answer?,
+    };
+    Ok(KubeletConfig { workload_partitioning, ..config })
 }
 
 /// Gives the configuration so far, so that a bad value is blamed on the file that brought it.
@@ -63,6 +72,8 @@ fn add_file(settings: &mut Settings, text: &str, path: &Path) -> Result<KubeletC
     added.and_then(|()| settings.config()).map_err(|cause| InputError::invalid(path, cause))
 }
 
+/// Missing, forbidden, or behind a system call that a filter hides. Any other failure is not what `--kubelet-config` is for.
 fn is_out_of_reach(error: &InputError) -> bool {
-    matches!(error.problem, Problem::Io(_))
+    let is_refused = |code| matches!(code, libc::EACCES | libc::EPERM | libc::ENOSYS);
+    error.is_gone() || matches!(&error.problem, Problem::Io(error) if error.raw_os_error().is_some_and(is_refused))
 }

@@ -7,7 +7,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use serde_json::Value;
 
 use crate::input::{self, InputError, SizeLimit};
-use crate::sources::list;
+use crate::sources::{list, optional};
 
 pub const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
 
@@ -25,6 +25,12 @@ impl<'a> Files<'a> {
         self.open(path, |reachable| input::read_text(reachable, CONFIG_LIMIT))
     }
 
+    pub fn exists(self, path: &Path) -> Result<bool, InputError> {
+        // A process that has gone, or whose root is hidden, must not pass for one that lacks the file.
+        self.open(Path::new("/"), |_| Ok(()))?;
+        Ok(optional(self.open(path, |_| Ok(())))?.is_some())
+    }
+
     /// The files in `dir` and below it that have this extension, in the order of Go's `WalkDir`.
     pub fn walk(self, dir: &Path, extension: &str) -> Result<Vec<PathBuf>, InputError> {
         let mut entries = self.open(dir, list)?;
@@ -32,7 +38,7 @@ impl<'a> Files<'a> {
         let mut files = Vec::new();
         for entry in entries {
             let path = dir.join(entry.file_name());
-            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            if entry.file_type().map_err(|error| InputError::io(&path, error))?.is_dir() {
                 files.extend(self.walk(&path, extension)?);
             } else if path.extension().is_some_and(|found| found == extension) {
                 files.push(path);

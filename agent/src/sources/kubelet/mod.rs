@@ -17,6 +17,9 @@ use self::files::Files;
 use super::procfs::{START_TIME_FIELD, processes, read_task_file, stat_field, status_field, task_dir};
 use crate::input::InputError;
 
+/// OpenShift's kubelet looks for this file when it starts, and never reads it.
+const WORKLOAD_PINNING_FILE: &str = "/etc/kubernetes/openshift-workload-pinning";
+
 /// The process that kubelet runs in. A restart gives an unequal value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kubelet {
@@ -38,9 +41,14 @@ enum Program {
 
 /// Reads the name of every process, so call it again only once [`Kubelet::is_running`] says no.
 pub fn find(proc_root: &Path) -> Option<Kubelet> {
-    let candidates = processes(proc_root).ok()?.into_iter().filter_map(|pid| examine(proc_root, pid));
+    search(proc_root).ok().flatten()
+}
+
+/// Like [`find`], and tells a node with no kubelet from one whose processes cannot be listed.
+pub(crate) fn search(proc_root: &Path) -> Result<Option<Kubelet>, InputError> {
+    let candidates = processes(proc_root)?.into_iter().filter_map(|pid| examine(proc_root, pid));
     // The oldest, since someone may be running `kubelet --version`.
-    candidates.min_by_key(|kubelet| kubelet.started)
+    Ok(candidates.min_by_key(|kubelet| kubelet.started))
 }
 
 fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
@@ -73,6 +81,11 @@ impl Kubelet {
     /// Its `--root-dir`, as a path on the host, if it was given one.
     pub fn root_dir(&self) -> Option<PathBuf> {
         self.flags().ok()?.value("root-dir").map(PathBuf::from)
+    }
+
+    /// Whether OpenShift's workload partitioning is on.
+    pub(crate) fn partitions_workloads(&self) -> Result<bool, InputError> {
+        self.files().exists(Path::new(WORKLOAD_PINNING_FILE))
     }
 
     fn files(&self) -> Files<'_> {

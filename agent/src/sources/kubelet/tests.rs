@@ -96,3 +96,33 @@ fn embedded_kubelets_are_read_from_their_distributions_files() {
     }
     assert!(matches!(config(&node("k3s-agent agent", &[]), None), Err(ConfigError::HiddenFlags)));
 }
+
+#[test]
+fn openshifts_file_is_looked_for_in_kubelets_root() {
+    let tree = node("kubelet --config=/k.yaml", &[("50/root/k.yaml", STATIC)]);
+    assert!(!config(&tree, None).unwrap().workload_partitioning);
+    tree.write("50/root/etc/kubernetes/openshift-workload-pinning", "");
+    assert!(config(&tree, None).unwrap().workload_partitioning);
+
+    let hidden = node("kubelet", &[("given", STATIC)]);
+    assert!(config(&hidden, Some("given")).is_ok());
+    assert!(find(hidden.root()).unwrap().partitions_workloads().is_err());
+}
+
+#[test]
+fn a_given_file_excuses_only_what_is_out_of_reach() {
+    let command = "kubelet --config-dir=/k.d --reserved-cpus=4";
+    let dangling = node(command, &[("given", STATIC)]);
+    dangling.link("50/root/k.d/a.conf", "/gone");
+    assert_eq!(config(&dangling, Some("given")).unwrap().reserved_cpus.to_string(), "4");
+
+    let looping = node(command, &[("given", STATIC)]);
+    looping.link("50/root/k.d/a.conf", "a.conf");
+    assert!(config(&looping, Some("given")).unwrap_err().to_string().starts_with("/k.d/a.conf: "));
+}
+
+#[test]
+fn processes_that_cannot_be_listed_are_not_a_missing_kubelet() {
+    let tree = Tree::with(&[]);
+    assert!(matches!(search(tree.root()), Ok(None)) && search(&tree.root().join("missing")).is_err());
+}

@@ -3,6 +3,7 @@
 mod admission;
 mod chart;
 mod enforce;
+mod foreign;
 mod node;
 mod probes;
 mod sources;
@@ -26,6 +27,7 @@ pub const LISTS: &[&[Scenario]] = &[
     timeline::SCENARIOS,
     admission::SCENARIOS,
     enforce::SCENARIOS,
+    foreign::SCENARIOS,
     chart::SCENARIOS,
     &[super::demo::SCENARIO],
 ];

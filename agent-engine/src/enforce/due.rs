@@ -1,0 +1,39 @@
+//! The cpuset that `repair` and `manage` would give a container.
+
+use std::borrow::Cow;
+
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, ContainerName};
+use crate::pod::{ContainerRole, Pod};
+use crate::runtimes::{extra_cpus_of, is_pinned_by_runtime};
+use crate::view::{Assignments, Container, NodeView};
+
+/// Its own CPUs or the shared pool, with what its runtime adds. `shared_cpus` are CRI-O's.
+///
+/// A container that the runtime pins keeps what it has, less the CPUs that are promised to others.
+pub(super) fn due_cpuset<'a>(
+    view: &NodeView,
+    assignments: &'a Assignments,
+    (key, container): (&ContainerKey, &Container),
+    shared_cpus: &CpuSet,
+) -> Cow<'a, CpuSet> {
+    let (due, pod) = (assignments.due(key), view.pods.get(&key.pod).map(AsRef::as_ref));
+    if is_pinned_by_runtime(view, pod) {
+        let kept = &container.effective - &(&assignments.assigned() - due);
+        return if kept.is_empty() { Cow::Borrowed(due) } else { Cow::Owned(kept) };
+    }
+    let may_run = |name: &ContainerName| pod.is_none_or(|pod| !has_run_once(pod, name));
+    let extra = extra_cpus_of(assignments, container, shared_cpus, may_run);
+    if extra.is_empty() { Cow::Borrowed(due) } else { Cow::Owned(due | &extra) }
+}
+
+/// Whether it is a sandbox in its pod's own cgroup, which is kubelet's and never written.
+pub(super) fn is_pod_cgroup(container: &Container) -> bool {
+    !container.stands_for.is_empty() && crate::cgroup_path::container_root(&container.cgroup).is_none()
+}
+
+/// Whether it is an init container that has done its work.
+pub(super) fn has_run_once(pod: &Pod, name: &ContainerName) -> bool {
+    let ended = pod.report(name).and_then(|report| report.state.terminated.as_ref());
+    matches!(pod.container(name), Some((ContainerRole::Init, _))) && ended.is_some_and(|end| end.exit_code == 0)
+}

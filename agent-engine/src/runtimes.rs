@@ -1,0 +1,70 @@
+//! Cpusets that a container runtime makes differ from kubelet's on purpose: OpenShift's workload partitioning, CRI-O's
+//! shared CPUs, and sandboxes that hold their pod's workload.
+//!
+//! A pod's author sets its annotations, so nothing here ever allows a CPU that is promised to another pod.
+
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, ContainerName};
+use crate::pod::Pod;
+use crate::view::{Assignments, Container, Lifecycle, NodeView};
+
+/// The child that CRI-O makes on cgroup v2 for the exclusive part of a container with shared CPUs.
+const CRIO_EXCLUSIVE_CHILD: &str = "/cgroup-child";
+
+/// Whether kubelet leaves the pod's cpusets to the runtime. On a partitioned node, a pod that is not known may be such
+/// a one: the control plane's static pods run before the API server does.
+pub(crate) fn is_pinned_by_runtime(view: &NodeView, pod: Option<&Pod>) -> bool {
+    // Without kubelet's configuration, CPUs that are left out of its checkpoint are the only sign.
+    let leaves_cpus_out = |all: &Assignments| !view.topology.online().is_subset(&(&all.shared | &all.assigned()));
+    pod.is_none_or(Pod::has_workload_target)
+        && (view.kubelet.as_ref()).map_or_else(
+            || view.assignments.as_ref().is_some_and(leaves_cpus_out),
+            |config| config.workload_partitioning,
+        )
+}
+
+/// The shared CPUs that CRI-O added to an owner, given those that were `known` before.
+///
+/// Only CRI-O's configuration lists them. They are fixed when the container is made, so the first that it is seen with
+/// are taken for them, and any that it gains later are a drift.
+pub(crate) fn shared_cpus(view: &NodeView, container: &Container, known: &CpuSet) -> CpuSet {
+    let Some(assignments) = &view.assignments else { return known.clone() };
+    let entries = assignments.containers.get(&container.pod);
+    let Some((name, entry)) = entries.and_then(|entries| entries.get_key_value(&container.subject()?.container)) else {
+        return CpuSet::new();
+    };
+    let has_child = container.children.iter().any(|child| child.cgroup.raw().ends_with(CRIO_EXCLUSIVE_CHILD));
+    let has_asked = view.pods.get(&container.pod).map(|pod| pod.asks_for_shared_cpus(name));
+    if !has_asked.unwrap_or(has_child || !known.is_empty()) {
+        return CpuSet::new();
+    }
+    let is_unpinned = !has_child && view.topology.online().is_subset(&container.configured);
+    let is_as_made = container.lifecycle == Lifecycle::Running && container.configured.intersects(&entry.cpus);
+    if known.is_empty() && is_as_made && !is_unpinned {
+        &container.configured - &assignments.assigned()
+    } else {
+        known.clone()
+    }
+}
+
+/// The CPUs that a container may have beyond its due: CRI-O's `shared` ones, or those of the others in its sandbox.
+pub(crate) fn extra_cpus(assignments: &Assignments, container: &Container, shared: &CpuSet) -> CpuSet {
+    extra_cpus_of(assignments, container, shared, |_| true)
+}
+
+/// The same, for only those containers of the sandbox that `counts` picks.
+pub(crate) fn extra_cpus_of(
+    assignments: &Assignments,
+    container: &Container,
+    shared: &CpuSet,
+    counts: impl Fn(&ContainerName) -> bool,
+) -> CpuSet {
+    if shared.is_empty() && !container.stands_for_several() {
+        return CpuSet::new();
+    }
+    let due =
+        |name: &ContainerName| assignments.due(&ContainerKey { pod: container.pod.clone(), container: name.clone() });
+    let siblings: CpuSet = container.stands_for.iter().filter(|name| counts(name)).map(due).collect();
+    let extra = &siblings | &(shared - &assignments.assigned());
+    container.subject().map_or_else(CpuSet::new, |own| &extra - due(&own.container))
+}

@@ -1,0 +1,76 @@
+//! A node of eight CPUs under policy `none`, in a temporary directory.
+
+use std::fs;
+use std::path::PathBuf;
+
+use agent_engine::enforce::Store;
+use agent_engine::ids::CgroupPath;
+use agent_engine::kubelet::checkpoint::encode_v2;
+use agent_engine::kubelet::config::CpuPolicy;
+use agent_engine::view::Assignments;
+use clap::Parser;
+
+use crate::cli::flags::NodeFlags;
+use crate::sources::cgroups::Cgroupfs;
+use crate::sources::test_tree::Tree;
+
+pub struct TestNode(pub Tree);
+
+impl TestNode {
+    /// Each pod has one container, with this cpuset.
+    pub fn with(pods: &[(&str, &str)]) -> Self {
+        let node = Self(Tree::with(&[
+            ("cgroup/cgroup.controllers", "cpuset"),
+            ("sys/devices/system/cpu/online", "0-7"),
+            ("state/journal", ""),
+        ]));
+        node.set_policy(CpuPolicy::None);
+        for (pod, cpus) in pods {
+            node.write(pod, "cgroup.procs", "7");
+            node.write(pod, "cpuset.cpus", cpus);
+        }
+        node
+    }
+
+    pub fn cgroup(pod: &str) -> CgroupPath {
+        format!("/kubepods/pod{pod}/{}", "a".repeat(64)).into()
+    }
+
+    pub fn write(&self, pod: &str, file: &str, content: &str) {
+        self.0.write(&format!("cgroup{}/{file}", Self::cgroup(pod)), content);
+    }
+
+    pub fn cpuset(&self, pod: &str) -> String {
+        fs::read_to_string(self.cgroups().dir(&Self::cgroup(pod)).join("cpuset.cpus")).unwrap()
+    }
+
+    pub fn set_policy(&self, policy: CpuPolicy) {
+        self.0.write("kubelet/cpu_manager_state", &encode_v2(policy, &Assignments::default()));
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.root().join(name)
+    }
+
+    pub fn cgroups(&self) -> Cgroupfs {
+        Cgroupfs::open(&self.path("cgroup")).unwrap()
+    }
+
+    pub fn flags(&self) -> NodeFlags {
+        #[derive(Parser)]
+        struct Line {
+            #[command(flatten)]
+            node: NodeFlags,
+        }
+        let roots = [("kubelet-dir", "kubelet"), ("cgroup-root", "cgroup"), ("proc-root", "proc"), ("sys-root", "sys")];
+        let flags = roots.map(|(flag, dir)| format!("--{flag}={}", self.path(dir).display()));
+        Line::parse_from(["test".to_owned()].into_iter().chain(flags)).node
+    }
+}
+
+/// `du` has CPUs 2-3, and `exempt` is left alone.
+pub fn store() -> Store {
+    let json = r#"{"shared": "0-1,4-7", "exclusive": {"du/app": {"cpus": "2-3", "baseline": "2-3"}}, "fractional": [],
+        "left_alone": ["exempt"]}"#;
+    serde_json::from_str(json).unwrap()
+}

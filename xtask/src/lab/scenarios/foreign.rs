@@ -1,0 +1,176 @@
+//! Cpusets that are neither kubelet's nor pinwarden's. The lab has no OpenShift, CRI-O, gVisor or Kata, so each
+//! scenario makes by hand the files and cgroups that they would.
+
+use std::time::Duration;
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::status::{FindingKind, Verdict};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::lab::{Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
+
+const ALL_CPUS: &str = "0-11";
+const REPAIR: &str = "--mode repair --settle 3s";
+/// Well past that settle window.
+const LONG_ENOUGH: Duration = Duration::from_secs(8);
+const PINNING_FILE: &str = "/etc/kubernetes/openshift-workload-pinning";
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("foreign-release", release).kubelet(Kubelet::NONE),
+    Scenario::new("foreign-openshift", openshift).kubelet(Kubelet::STATIC.options(&["strict-cpu-reservation"])),
+    Scenario::new("foreign-crio", crio),
+    Scenario::new("foreign-sandbox", sandbox),
+];
+
+fn release(lab: &Lab) -> Result<()> {
+    const EXEMPT: &str = "--exempt default/pinned=yes";
+    let [owner, pinned] = lab.run_all([Pod::exclusive("owner", 2, ""), Pod::shared("pinned", "")])?;
+    lab.kubectl(&["label", "pod", "pinned", "pinned=yes"])?;
+    pin(lab, &pinned, "10-11")?;
+    let released = |flags: &str| {
+        lab.pinwarden_json::<Value>(&format!("release {flags}"))?;
+        ensure!(has(lab, &owner, ALL_CPUS)? && has(lab, &pinned, "10-11")?, "wrong cpusets after `release {flags}`");
+        Ok(())
+    };
+    let manage_for_a_while = || {
+        lab.start_agent(&format!("--mode manage --settle 25s {EXEMPT}"))?;
+        wait_until("owner is placed", || Ok(!lab.pod("owner")?["metadata"]["annotations"].is_null()))?;
+        lab.stop_agent()
+    };
+    released("").context("where manage never ran")?;
+    manage_for_a_while()?;
+    released("")?;
+
+    manage_for_a_while()?;
+    lab.sh("rm /var/lib/pinwarden/assignments.json")?;
+    let refusal = lab.pinwarden("release")?;
+    ensure!(refusal.code == 1 && refusal.stdout.contains("--all") && !has(lab, &owner, ALL_CPUS)?, "{refusal:?}");
+    released(&format!("--all {EXEMPT}"))
+}
+
+/// The option makes kubelet write the checkpoint that OpenShift's would, and the agent is not shown the option.
+fn openshift(lab: &Lab) -> Result<()> {
+    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
+    let management =
+        Pod::shared("etcd", "--threads 1 --duty 5").annotation("target.workload.openshift.io/management", "{}");
+    let etcd = lab.run(&management)?;
+    pin(lab, &etcd, "0")?;
+    lab.undo_later(&format!("rm -f {PINNING_FILE}"));
+    lab.write(PINNING_FILE, "{}")?;
+    lab.write("/tmp/kubelet.yaml", "{cpuManagerPolicy: static, reservedSystemCPUs: '0'}")?;
+    let flags = format!("{REPAIR} --kubelet-config /tmp/kubelet.yaml");
+    lab.start_agent(&flags)?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    stays_true(LONG_ENOUGH, "etcd stays on CPU 0", || {
+        let findings = lab.status()?.findings;
+        ensure!(findings.iter().all(|finding| finding.kind == FindingKind::Noise), "{findings:#?}");
+        has(lab, &etcd, "0")
+    })?;
+
+    lab.write(&etcd.file("cpuset.cpus"), format!("0,{}", owner.cpus))?;
+    wait_until("etcd has lost the promised CPUs, and gained none", || has(lab, &etcd, "0"))?;
+
+    lab.stop_agent()?;
+    lab.sh(&format!("rm {PINNING_FILE}"))?;
+    lab.start_agent(&flags)?;
+    lab.wait_for_finding("", FindingKind::CheckpointInvalid).map(drop)
+}
+
+/// `mixed` has shared CPUs and a partition below it; `isolated` runs under crun and is a partition itself.
+fn crio(lab: &Lab) -> Result<()> {
+    let unbalanced =
+        |name| Pod::exclusive(name, 2, "--threads 1 --duty 5").annotation("cpu-load-balancing.crio.io", "disable");
+    let pods =
+        [unbalanced("mixed").annotation("cpu-shared.crio.io/app", "enable"), unbalanced("isolated").runtime("crun")];
+    let [mixed, isolated] = lab.run_all(pods)?;
+    let (child, with_shared) = (mixed.file("cgroup-child"), &mixed.cpus | &"0".parse::<CpuSet>()?);
+    pin(lab, &mixed, &with_shared.to_string())?;
+    lab.sh(&format!("echo +cpuset > {}; mkdir {child}", mixed.file("cgroup.subtree_control")))?;
+    lab.write(&format!("{child}/cpuset.cpus"), mixed.cpus.to_string())?;
+    lab.undo_later("echo > /sys/fs/cgroup/kubepods.slice/cpuset.cpus.exclusive");
+    make_partition(lab, &child, &mixed.cpus)?;
+    let subgroup = isolated.file("container");
+    make_partition(lab, &subgroup, &lab.effective(&subgroup)?)?;
+    ensure!(has(lab, &mixed, "0")?, "mixed's own thread is not on the shared CPU");
+
+    lab.start_agent(REPAIR)?;
+    lab.wait_for_verdict("mixed", Verdict::Held)?;
+    lab.wait_for_verdict("isolated", Verdict::Held)?;
+    let is_as_made = || Ok(lab.read(&mixed.file("cpuset.cpus"))?.parse::<CpuSet>()? == with_shared);
+    stays_true(LONG_ENOUGH, "mixed keeps its shared CPU", is_as_made)?;
+    lab.ensure_no_violation()?;
+    ensure!(lab.metrics()?.sum("pinwarden_repairs_total", &[])? == 0.0, "something was repaired");
+
+    lab.write(&mixed.file("cpuset.cpus"), format!("{with_shared},11"))?;
+    wait_until("the drift is mended, and the shared CPU kept", is_as_made)
+}
+
+/// A remote partition, as CRI-O makes: each cgroup on the way down lists the CPUs as exclusive.
+fn make_partition(lab: &Lab, cgroup: &str, cpus: &CpuSet) -> Result<()> {
+    let ends = cgroup.match_indices('/').map(|(end, _)| end).chain([cgroup.len()]);
+    for dir in ends.map(|end| &cgroup[..end]).filter(|dir| dir.contains("kubepods")) {
+        let file = format!("{dir}/cpuset.cpus.exclusive");
+        lab.write(&file, (&lab.read(&file)?.parse::<CpuSet>()? | cpus).to_string())?;
+    }
+    let file = format!("{cgroup}/cpuset.cpus.partition");
+    lab.undo_later(&format!("[ ! -e {file} ] || echo member > {file}"));
+    lab.write(&file, "isolated")?;
+    let state = lab.read(&file)?;
+    ensure!(state == "isolated", "{cgroup} is {state}");
+    Ok(())
+}
+
+fn sandbox(lab: &Lab) -> Result<()> {
+    let [owner, boxed] = lab.run_all([Pod::exclusive("owner", 2, ""), Pod::exclusive("boxed", 2, "")])?;
+    let [guest, plain] = lab.run_all([Pod::shared("guest", ""), Pod::shared("plain", "")])?;
+    let busy_in = |name: &str, sandbox: &Running| {
+        let (cgroup, cpu) = (&sandbox.cgroup, owner.cpu()?);
+        lab.spawn(name, &format!("lab-guest work --cgroup {cgroup} --threads 1 --duty 20 --pin {cpu}"))
+    };
+    busy_in("beside-pause", &sandbox_of(lab, &plain)?)?;
+    lab.start_agent("--settle 3s")?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.wait_for_finding("owner", FindingKind::Noise)?;
+    lab.ensure_no_violation()?;
+    lab.stop_agent()?;
+
+    let [boxed_sandbox, guest_sandbox] = [move_to_sandbox(lab, &boxed)?, move_to_sandbox(lab, &guest)?];
+    busy_in("guest", &guest_sandbox)?;
+    lab.start_agent("--settle 3s")?;
+    let intrusion = lab.wait_for_finding("owner", FindingKind::Intrusion)?;
+    ensure!(intrusion.message.raw().contains("default/guest/app"), "{intrusion:?}");
+    lab.wait_for_finding("boxed", FindingKind::CpusetDrift)?;
+    lab.stop_agent()?;
+
+    lab.start_agent(REPAIR)?;
+    wait_until("the sandboxes are where their containers should be", || {
+        Ok(lab.effective(&boxed_sandbox.cgroup)? == boxed.cpus && lab.effective(&guest_sandbox.cgroup)? == plain.cpus)
+    })?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.wait_for_verdict("boxed", Verdict::Held)?;
+    ensure!(has(lab, &sandbox_of(lab, &plain)?, ALL_CPUS)?, "an ordinary pause container was moved");
+    Ok(())
+}
+
+fn sandbox_of(lab: &Lab, container: &Running) -> Result<Running> {
+    let Running { cgroup, id, .. } = container;
+    Ok(Running { cgroup: lab.sh(&format!("ls -d $(dirname {cgroup})/*.scope | grep -v {id}"))?, ..container.clone() })
+}
+
+/// Leaves the container with no task of its own, as gVisor and Kata do.
+fn move_to_sandbox(lab: &Lab, container: &Running) -> Result<Running> {
+    let sandbox = sandbox_of(lab, container)?;
+    lab.write(&sandbox.file("cgroup.procs"), lab.read(&container.file("cgroup.procs"))?)?;
+    Ok(sandbox)
+}
+
+/// Through systemd, as a runtime does.
+fn pin(lab: &Lab, container: &Running, cpus: &str) -> Result<()> {
+    lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs={cpus}", container.scope()))?;
+    wait_until(&format!("{} has CPUs {cpus}", container.pod), || has(lab, container, cpus))
+}
+
+fn has(lab: &Lab, container: &Running, cpus: &str) -> Result<bool> {
+    Ok(lab.effective(&container.cgroup)? == cpus.parse()?)
+}
