@@ -1,5 +1,6 @@
 # Prometheus rules for pinwarden. They expect job="pinwarden", a `node` label and honor_labels, as the chart's
 # PodMonitor gives. `cluster` is kept where there is one. After a change, run `cargo xtask generate`.
+# The runbooks are in docs/alerts.md; the chart links to them once it is told where they are published.
 groups:
   - name: pinwarden
     rules:
@@ -15,7 +16,6 @@ groups:
           description: >-
             {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} has {{ $labels.kind }}.
             On {{ $labels.node }}, run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
-          runbook_url: docs/alerts.md#pinwardenpromisebroken
 
       - alert: PinwardenRepairContested
         expr: |
@@ -27,7 +27,6 @@ groups:
           description: >-
             Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}.
             To name the writer, on {{ $labels.node }} run: pinwarden status
-          runbook_url: docs/alerts.md#pinwardenrepaircontested
 
       - alert: PinwardenResizeOnlyClaimed
         expr: |
@@ -39,7 +38,6 @@ groups:
           description: >-
             {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} on {{ $labels.node }}
             has a different number of CPUs than its status says.
-          runbook_url: docs/alerts.md#pinwardenresizeonlyclaimed
 
       # A gated resize waits on purpose, and one that a violation holds up has that violation's alert.
       - alert: PinwardenResizeStuck
@@ -54,15 +52,23 @@ groups:
           summary: A resize of exclusive CPUs has not taken effect.
           description: >-
             For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
-          runbook_url: docs/alerts.md#pinwardenresizestuck
 
       # One alert with one set of labels, so an agent that flaps between these states still fires. In order: it
       # says that it cannot see; it does not answer; its pod has no target (by kube-state-metrics, if installed);
-      # there are no agents at all.
+      # there are no agents at all. A bad checkpoint has its own alert, which stands in for this one only if nothing
+      # else blinds the agent. The sources tell that for an agent that lacks pinwarden_blind_beyond_checkpoint.
       - alert: PinwardenBlind
         expr: |
           group by (cluster, node) (
-            (pinwarden_blind == 1 unless on (cluster, node) pinwarden_finding_active{kind="checkpoint_invalid"})
+            (
+              pinwarden_blind == 1 unless on (cluster, node) (
+                pinwarden_finding_active{kind="checkpoint_invalid"} unless on (cluster, node) (
+                  pinwarden_blind_beyond_checkpoint == 1
+                  or pinwarden_source_up{source="checkpoint"} == 1
+                  or pinwarden_source_up{source=~"cgroups|topology|scheduler_probes|lifecycle_probes"} == 0
+                )
+              )
+            )
             or up{job="pinwarden"} == 0
             or (
               kube_pod_info{created_by_kind="DaemonSet", created_by_name=~".*pinwarden.*"}
@@ -75,7 +81,6 @@ groups:
         annotations:
           summary: Exclusive CPUs are not being verified.
           description: The agent on {{ or $labels.node "every node" }} is absent or cannot see.
-          runbook_url: docs/alerts.md#pinwardenblind
 
       - alert: PinwardenCheckpointInvalid
         expr: |
@@ -85,4 +90,3 @@ groups:
         annotations:
           summary: Kubelet would refuse its CPU manager checkpoint at its next start.
           description: Do not restart kubelet on {{ $labels.node }} before you have read the runbook.
-          runbook_url: docs/alerts.md#pinwardencheckpointinvalid

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::text::Text;
 
 macro_rules! names {
-    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+    ($show:path: $($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(transparent)]
@@ -35,13 +35,14 @@ macro_rules! names {
 
         impl fmt::Display for $name {
             fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(out)
+                $show(&self.0, out)
             }
         }
     )*};
 }
 
 names! {
+    Text::show_name:
     NodeName;
     Namespace;
     PodName;
@@ -50,6 +51,10 @@ names! {
     ContainerName;
     /// The runtime's ID for one run of a container, without the `containerd://` prefix.
     ContainerId;
+}
+
+names! {
+    fmt::Display::fmt:
     /// A cgroup's path from the root of its hierarchy, starting with `/`.
     CgroupPath;
 }

@@ -9,6 +9,7 @@ pub mod ids;
 pub mod judge;
 pub mod kubelet;
 pub mod ledger;
+mod newer;
 pub mod pod;
 pub mod quantity;
 mod runtimes;

@@ -1,6 +1,6 @@
 //! Text that a pod or a process chose, and that must stay text wherever it is shown.
 
-use std::borrow::Borrow;
+use std::borrow::{Borrow, Cow};
 use std::cmp::Ordering;
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
@@ -9,8 +9,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 const EXCERPT_CHARS: usize = 64;
+/// No message of the agent's own is this long.
+const SHOWN_CHARS: usize = 2048;
+/// Kubernetes allows no longer name.
+const NAME_CHARS: usize = 253;
+const MESSAGE_CHARS: usize = 640;
 
-/// Untrusted text. It serialises as it is; `Display` escapes whatever could steer a terminal or forge a log line.
+/// Untrusted text. It serialises as it is; `Display` escapes whatever could steer a terminal or forge a log line,
+/// and cuts the middle out of what would flood one.
 #[derive(Clone, Default, Eq)]
 pub struct Text {
     /// The first bytes, padded with zeros. IDs differ within them, so a search of a map rarely fetches any text.
@@ -39,6 +45,32 @@ impl Text {
         }
     }
 
+    /// A library's error message, which can quote a whole input. Its start and its end say what is wrong and where.
+    pub fn message(message: impl fmt::Display) -> Self {
+        let words: Vec<String> = message.to_string().split(' ').map(|word| cut(word, NAME_CHARS).into()).collect();
+        cut(&words.join(" "), MESSAGE_CHARS).as_ref().into()
+    }
+
+    /// As `Display`, for the name of an object.
+    pub(crate) fn show_name(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.show(NAME_CHARS, out)
+    }
+
+    fn show(&self, limit: usize, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.whole.contains(steers_display) {
+            return out.pad(&cut(&self.whole, limit));
+        }
+        let mut escaped = String::new();
+        for character in cut(&self.whole, limit).chars() {
+            if steers_display(character) {
+                write!(escaped, "{}", character.escape_default())?;
+            } else {
+                escaped.push(character);
+            }
+        }
+        out.pad(&cut(&escaped, limit))
+    }
+
     /// The text unescaped: for comparing and encoding, not for printing.
     pub fn raw(&self) -> &str {
         &self.whole
@@ -49,26 +81,52 @@ impl Text {
     }
 }
 
-/// Control characters, line separators and the marks that reorder or hide text.
+/// At most `limit` characters: the start and the end of `text`, with `…` for the rest.
+pub fn cut(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit || text.chars().nth(limit).is_none() {
+        return text.into();
+    }
+    let kept = limit.saturating_sub(1);
+    let offsets = || text.char_indices().map(|(offset, _)| offset);
+    let head = offsets().nth(kept - kept / 3).unwrap_or_default();
+    let tail = offsets().rev().take(kept / 3).last().unwrap_or(text.len());
+    format!("{}…{}", &text[..head], &text[tail..]).into()
+}
+
+/// The same JSON, with `\u` escapes for all that could steer a terminal or hide in it.
+///
+/// JSON has such characters only inside its strings, and an encoder has already escaped those below the space.
+pub fn escape_json(json: String) -> String {
+    let is_raw = |character: char| character >= ' ' && steers_display(character);
+    if !json.contains(is_raw) {
+        return json;
+    }
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        if is_raw(character) {
+            escaped.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+/// Control characters, line separators, and Unicode's format characters and default-ignorable code points.
 fn steers_display(character: char) -> bool {
     character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+        || matches!(
+            u32::from(character),
+            0xad | 0x34f | 0x600..=0x605 | 0x61c | 0x6dd | 0x70f | 0x890..=0x891 | 0x8e2 | 0x115f..=0x1160
+                | 0x17b4..=0x17b5 | 0x180b..=0x180f | 0x200b..=0x200f | 0x2028..=0x202e | 0x2060..=0x206f | 0x3164
+                | 0xfe00..=0xfe0f | 0xfeff | 0xffa0 | 0xfff0..=0xfffb | 0x110bd | 0x110cd | 0x13430..=0x1343f
+                | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff
+        )
 }
 
 impl fmt::Display for Text {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.whole.contains(steers_display) {
-            return out.pad(&self.whole);
-        }
-        let mut escaped = String::new();
-        for character in self.whole.chars() {
-            if steers_display(character) {
-                write!(escaped, "{}", character.escape_default())?;
-            } else {
-                escaped.push(character);
-            }
-        }
-        out.pad(&escaped)
+        self.show(SHOWN_CHARS, out)
     }
 }
 
@@ -149,6 +207,43 @@ mod tests {
             ("a\u{202e}b\u{9b}", "a\\u{202e}b\\u{9b}"),
         ] {
             assert_eq!(Text::from(raw).to_string(), shown);
+        }
+    }
+
+    #[test]
+    fn json_escapes_what_hides_or_steers_and_nothing_else() {
+        let json = |text: &str| escape_json(serde_json::to_string_pretty(&[text]).unwrap());
+        assert_eq!(json("\x7f\u{9b}\u{202e}\u{e0041}"), "[\n  \"\\u007f\\u009b\\u202e\\udb40\\udc41\"\n]");
+        assert_eq!(json("naïve →"), "[\n  \"naïve →\"\n]");
+    }
+
+    #[test]
+    fn a_long_message_keeps_what_is_wrong_and_where() {
+        for value in ["x".repeat(100_000), "x ".repeat(100_000)] {
+            let shown = Text::message(format!("invalid value \"{value}\" at line 3")).to_string();
+            assert!(shown.starts_with("invalid value \"x") && shown.ends_with("\" at line 3"), "{shown}");
+            assert!(shown.chars().count() <= MESSAGE_CHARS);
+        }
+        assert_eq!(Text::message("no  such file").raw(), "no  such file");
+    }
+
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..Default::default()
+        })]
+
+        #[test]
+        fn escaped_json_means_the_same(characters: Vec<char>) {
+            let text = String::from_iter(characters);
+            let json = escape_json(serde_json::to_string(&text).unwrap());
+            assert!(!json.contains(steers_display));
+            assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
+        }
+
+        #[test]
+        fn a_cut_keeps_as_much_as_the_limit_allows(characters: Vec<char>, limit in 1..40_usize) {
+            assert_eq!(cut(&String::from_iter(&characters), limit).chars().count(), characters.len().min(limit));
         }
     }
 

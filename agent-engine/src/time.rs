@@ -2,7 +2,65 @@
 
 pub use std::time::Duration;
 
+use jiff::SignedDuration;
 pub use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// How far one clock is ahead of another; negative if it is behind. In JSON, a number of seconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "f64", try_from = "f64")]
+pub struct Shift(SignedDuration);
+
+impl Shift {
+    /// Less than this is the error of reading two clocks, and not a step of one.
+    const SMALLEST_STEP: Duration = Duration::from_millis(100);
+
+    /// The shift that takes `from` to `to`.
+    pub fn between(from: Timestamp, to: Timestamp) -> Self {
+        Self(to.duration_since(from))
+    }
+
+    /// Stops at either end of time.
+    pub fn apply(self, time: Timestamp) -> Timestamp {
+        time.checked_add(self.0).unwrap_or(if self.is_back() { Timestamp::MIN } else { Timestamp::MAX })
+    }
+
+    pub fn reversed(self) -> Self {
+        Self(self.0.saturating_mul(-1))
+    }
+
+    pub fn is_back(self) -> bool {
+        self.0.is_negative()
+    }
+
+    pub fn is_step(self) -> bool {
+        self.0.unsigned_abs() >= Self::SMALLEST_STEP
+    }
+}
+
+impl From<Shift> for f64 {
+    fn from(shift: Shift) -> Self {
+        shift.0.as_secs_f64()
+    }
+}
+
+impl TryFrom<f64> for Shift {
+    type Error = jiff::Error;
+
+    fn try_from(seconds: f64) -> Result<Self, Self::Error> {
+        SignedDuration::try_from_secs_f64(seconds).map(Self)
+    }
+}
+
+/// Such as `back by 1 h 0 min`.
+impl std::fmt::Display for Shift {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // Rounded, or a step of an hour that was measured a microsecond short would read as 59 min 59 s.
+        let millis = self.0.unsigned_abs().saturating_add(Duration::from_micros(500)).as_millis();
+        let size = Duration::from_millis(millis.try_into().unwrap_or(u64::MAX));
+        write!(out, "{} by {}", if self.is_back() { "back" } else { "forward" }, spoken(size))
+    }
+}
 
 /// The time from `earlier` to `later`, or zero if they are the other way round.
 pub fn between(earlier: Timestamp, later: Timestamp) -> Duration {

@@ -1,13 +1,30 @@
-//! The agent's one clock.
+//! The agent's steady clock, and how it stands to the wall clock.
+//!
+//! Everything is judged on the steady clock, so a step of the wall clock neither ends a settle window nor holds one
+//! open. Times are put on the wall clock only as they leave the agent.
 
-use std::sync::LazyLock;
+use std::path::Path;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use agent_engine::time::{Duration, Timestamp, after};
+use agent_engine::ledger::{ClockReading, ClockStep};
+use agent_engine::text::Text;
+use agent_engine::time::{Duration, Shift, Timestamp, after};
 use rustix::time::{ClockId, clock_gettime};
 
-/// The wall time at which the monotonic clock read zero, fixed at first use so that a step of the wall clock
-/// neither ends a settle window early nor holds it open.
-static ORIGIN: LazyLock<Timestamp> = LazyLock::new(|| Timestamp::now().checked_sub(monotonic()).unwrap_or_default());
+use crate::input::{self, SizeLimit};
+
+/// How the wall clock was set at first use. The steady clock is the monotonic one from there.
+static FIRST: LazyLock<Origins> = LazyLock::new(Origins::measure);
+static WALL: LazyLock<Mutex<WallClock>> = LazyLock::new(|| Mutex::new(WallClock { origins: *FIRST, step: None }));
+
+static BOOT: LazyLock<Text> =
+    LazyLock::new(|| match input::read_text(Path::new("/proc/sys/kernel/random/boot_id"), SizeLimit::kib(1)) {
+        Ok(id) => id.trim().into(),
+        Err(error) => {
+            tracing::warn!("a step of the clock between two runs cannot be measured: {error}");
+            format!("unknown at {}", now()).into()
+        }
+    });
 
 pub fn now() -> Timestamp {
     from_monotonic(monotonic())
@@ -15,9 +32,142 @@ pub fn now() -> Timestamp {
 
 /// The clock that the probes read.
 pub fn monotonic() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+    read(ClockId::Monotonic)
 }
 
 pub fn from_monotonic(reading: Duration) -> Timestamp {
-    after(*ORIGIN, reading)
+    after(FIRST.monotonic, reading)
+}
+
+/// From the steady clock to the wall clock: zero until that is stepped.
+pub(crate) fn to_wall() -> Shift {
+    wall_clock().to_wall()
+}
+
+pub(crate) fn reading() -> ClockReading {
+    let boot = BOOT.clone();
+    let wall = wall_clock();
+    let to_wall = wall.to_wall();
+    ClockReading { boot, booted: wall.origins.boot, now: to_wall.apply(now()), to_wall }
+}
+
+/// Tells of a step that came after the previous run's `last_record`, and before this run.
+pub(crate) fn remember(step: ClockStep, last_record: Timestamp) {
+    wall_clock().step.get_or_insert(Step { by: step.by, earliest: last_record, latest: step.at });
+}
+
+/// When a file with this modification time was written, on the steady clock.
+pub(crate) fn from_file_time(stamp: Timestamp) -> Timestamp {
+    let wall = wall_clock();
+    let written = wall.step.map_or(stamp, |step| step.correct(stamp, wall.to_wall().apply(now())));
+    wall.to_wall().reversed().apply(written).min(now())
+}
+
+fn read(clock: ClockId) -> Duration {
+    clock_gettime(clock).try_into().unwrap_or_default()
+}
+
+fn wall_clock() -> MutexGuard<'static, WallClock> {
+    let mut wall = WALL.lock().unwrap_or_else(PoisonError::into_inner);
+    wall.follow(Origins::measure(), monotonic());
+    wall
+}
+
+/// The wall times at which two other clocks read zero. NTP and PTP slew all three alike, so these move only by a
+/// step; the monotonic clock's also moves by the time that the machine is suspended.
+#[derive(Clone, Copy)]
+struct Origins {
+    monotonic: Timestamp,
+    boot: Timestamp,
+}
+
+impl Origins {
+    /// The quickest of three readings, since a thread that is preempted in one would see a step.
+    fn measure() -> Self {
+        let once = || {
+            let (start, boot, wall) = (monotonic(), read(ClockId::Boottime), Timestamp::now());
+            let origin = |reading: Duration| wall.checked_sub(reading).unwrap_or_default();
+            (monotonic().saturating_sub(start), Self { monotonic: origin(start), boot: origin(boot) })
+        };
+        let quicker = |left, right| std::cmp::min_by_key(left, right, |(took, _): &(Duration, Self)| *took);
+        quicker(quicker(once(), once()), once()).1
+    }
+}
+
+struct WallClock {
+    /// As of the latest step, so that times do not jitter with each reading.
+    origins: Origins,
+    step: Option<Step>,
+}
+
+impl WallClock {
+    fn to_wall(&self) -> Shift {
+        Shift::between(FIRST.monotonic, self.origins.monotonic)
+    }
+
+    fn follow(&mut self, measured: Origins, monotonic: Duration) {
+        let by = Shift::between(self.origins.boot, measured.boot);
+        if by.is_step() {
+            let latest = after(measured.monotonic, monotonic);
+            let earliest = latest.checked_sub(NOTICED_WITHIN).unwrap_or(latest);
+            (self.origins, self.step) = (measured, Some(Step { by, earliest, latest }));
+        } else if Shift::between(self.origins.monotonic, measured.monotonic).is_step() {
+            self.origins.monotonic = measured.monotonic;
+        }
+    }
+}
+
+/// The clock is read with each judgement, and the first can wait 10 s for the API server.
+const NOTICED_WITHIN: Duration = Duration::from_secs(15);
+
+/// The latest step, and between which times of the corrected clock it came.
+#[derive(Clone, Copy)]
+struct Step {
+    by: Shift,
+    earliest: Timestamp,
+    latest: Timestamp,
+}
+
+impl Step {
+    /// A file does not say which clock dated it. If either could have, the later time is taken: a settle window may
+    /// then last longer, but never ends early.
+    fn correct(self, stamp: Timestamp, now: Timestamp) -> Timestamp {
+        let before = Some(self.by.apply(stamp)).filter(|&time| time <= self.latest);
+        let since = Some(stamp).filter(|time| (self.earliest..=now).contains(time));
+        before.max(since).unwrap_or(now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(1_800_000_000 + second).unwrap()
+    }
+
+    #[test]
+    fn a_file_is_dated_by_the_clock_that_can_have_stamped_it() {
+        for (by, stamp, written) in
+            [(-3600, 3500, -100), (3600, -3605, -5), (3600, 15, 15), (-3600, 15, 15), (-3600, 9000, 20), (2, 5, 7)]
+        {
+            let step = Step { by: Shift::between(at(0), at(by)), earliest: at(0), latest: at(10) };
+            assert_eq!(step.correct(at(stamp), at(20)), at(written), "{stamp} after a step of {by}");
+        }
+    }
+
+    #[test]
+    fn jitter_and_a_suspension_are_no_steps() {
+        let origins = |monotonic, boot| Origins { monotonic, boot };
+        let jittered = at(0) + Duration::from_millis(3);
+        for (measured, followed, is_step) in [
+            (origins(jittered, jittered), at(0), false),
+            (origins(at(60), jittered), at(60), false),
+            (origins(at(60), at(60)), at(60), true),
+        ] {
+            let mut wall = WallClock { origins: origins(at(0), at(0)), step: None };
+            wall.follow(measured, Duration::ZERO);
+            assert_eq!((wall.origins.monotonic, wall.step.is_some()), (followed, is_step));
+        }
+    }
 }

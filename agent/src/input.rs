@@ -44,7 +44,7 @@ impl InputError {
 
     /// The file was read, and what it holds is wrong.
     pub fn invalid(path: &Path, cause: impl std::fmt::Display) -> Self {
-        Self { path: path.to_owned(), problem: Problem::Invalid(cause.to_string().into()) }
+        Self { path: path.to_owned(), problem: Problem::Invalid(Text::message(cause)) }
     }
 
     /// Whether the file is not there, or went with its cgroup or process while it was being read.

@@ -16,7 +16,7 @@ pub struct Published {
 
 impl Published {
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.judge.clone(), self.view.clone(), self.status.at)
+        Snapshot::new(self.judge.clone(), self.view.clone(), self.status.at).shifted(crate::clock::to_wall())
     }
 }
 

@@ -50,6 +50,7 @@ pub(super) fn next_step(kind: FindingKind, cause: Option<&Cause>) -> String {
         FindingKind::StoreRebuilt => {
             "Check the promises with `pinwarden status`, and the disk that holds the state directory."
         }
+        FindingKind::Other => "Read it with the newer pinwarden that raised it.",
     };
     match cause {
         Some(cause) if cause.pid.0 == 1 && kind != FindingKind::RepairContested => {

@@ -13,7 +13,8 @@ use crate::ids::ContainerKey;
 use crate::status::{Cause, Change, Finding, FindingKind, Incident, Severity};
 use crate::time::{Timestamp, after, spoken};
 
-const OTHER_CAUSES_KEPT: usize = 3;
+/// Bounds a finding whose writers keep changing their names.
+const OTHER_CAUSES_KEPT: usize = 15;
 
 /// A container has at most one finding of each kind and severity.
 pub(super) type Slot = (Severity, FindingKind, ContainerKey);
@@ -106,7 +107,9 @@ impl Book {
 
     fn enter(&mut self, slot: Slot, evidence: &Evidence, since: Timestamp, scene: &Scene, changes: &mut Vec<Change>) {
         let earlier = self.entries.remove(&slot).map(|entry| entry.finding);
-        let mut finding = describe(evidence, earlier.as_ref(), since);
+        // It may have cleared, or the agent restarted, while its incident stayed open.
+        let told = earlier.as_ref().or_else(|| self.incidents.member(&slot, since, &evidence.roots, scene));
+        let mut finding = describe(evidence, told, since);
         self.incidents.file(&mut finding, &evidence.roots, scene);
         finding.next_step = next_step(finding.kind, finding.cause.as_ref()).into();
         if earlier.is_none() {

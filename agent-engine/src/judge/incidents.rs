@@ -51,7 +51,8 @@ impl Incidents {
         for incident in incidents {
             let roots = (incident.findings.iter())
                 .flat_map(|finding| {
-                    finding.cause.iter().map(Root::writer).chain([Root::Container(finding.subject.key())])
+                    let causes = finding.cause.iter().chain(&finding.other_causes);
+                    causes.map(Root::writer).chain([Root::Container(finding.subject.key())])
                 })
                 .collect();
             self.last_id = self.last_id.max(incident.id);
@@ -66,17 +67,24 @@ impl Incidents {
         }
     }
 
+    /// What the incident that a new finding belongs to already holds in that finding's slot.
+    pub fn member(&self, slot: &Slot, since: Timestamp, roots: &[Root], scene: &Scene) -> Option<&Finding> {
+        self.open[self.related(slot, since, roots, scene)?].member(slot)
+    }
+
+    fn related(&self, slot: &Slot, since: Timestamp, roots: &[Root], scene: &Scene) -> Option<usize> {
+        let is_young = |open: &Open| after(open.incident.opened, scene.settle.saturating_mul(2)) >= since;
+        let shares =
+            |open: &Open, root: &Root| open.roots.contains(root) && (*root != Root::Checkpoint || is_young(open));
+        let by_root = self.open.iter().position(|open| roots.iter().any(|root| shares(open, root)));
+        by_root.or_else(|| self.open.iter().position(|open| open.member(slot).is_some()))
+    }
+
     /// Puts a finding in the incident that it belongs to. A violation that belongs to none opens one.
     pub fn file(&mut self, finding: &mut Finding, roots: &[Root], scene: &Scene) {
         let (slot, now) = (slot_of(finding), scene.now);
-        let is_young = |open: &Open| after(open.incident.opened, scene.settle.saturating_mul(2)) >= finding.since;
-        let shares =
-            |open: &Open, root: &Root| open.roots.contains(root) && (*root != Root::Checkpoint || is_young(open));
-        let has_slot = |open: &Open| open.incident.findings.iter().any(|member| slot_of(member) == slot);
         let own = self.open.iter().position(|open| Some(open.incident.id) == finding.incident);
-        let related = || self.open.iter().position(|open| roots.iter().any(|root| shares(open, root)));
-        let again = || self.open.iter().position(has_slot);
-        let index = match own.or_else(related).or_else(again) {
+        let index = match own.or_else(|| self.related(&slot, finding.since, roots, scene)) {
             Some(index) => index,
             None if finding.severity == Severity::Violation => self.start(finding.since, now),
             None => {
@@ -116,7 +124,7 @@ impl Incidents {
                     active(&slot_of(member)).filter(|latest| latest.incident == Some(open.incident.id))
                 {
                     violated |= latest.severity == Severity::Violation;
-                    member.clone_from(latest);
+                    *member = Finding { since: member.since.min(latest.since), ..latest.clone() };
                 }
             }
             changes.extend(open.news.take().map(|news| match news {
@@ -145,6 +153,10 @@ impl Incidents {
 }
 
 impl Open {
+    fn member(&self, slot: &Slot) -> Option<&Finding> {
+        self.incident.findings.iter().find(|member| slot_of(member) == *slot)
+    }
+
     fn take_in(&mut self, finding: &mut Finding, roots: &[Root], now: Timestamp) {
         finding.incident = Some(self.incident.id);
         if finding.severity == Severity::Violation {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Judge;
 use crate::status::Status;
 use crate::text::Text;
-use crate::time::Timestamp;
+use crate::time::{Shift, Timestamp};
 use crate::view::NodeView;
 
 const VERSION: u32 = 1;
@@ -20,6 +20,9 @@ pub struct Snapshot {
     /// The judge as it was before it saw this view. Without one, the view is judged with no history.
     #[serde(default)]
     judge: Arc<Judge>,
+    /// From the judge's clock, which every time here is on, to the wall clock.
+    #[serde(default)]
+    to_wall_clock: Shift,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +35,12 @@ pub enum SnapshotError {
 
 impl Snapshot {
     pub fn new(judge: Arc<Judge>, view: Arc<NodeView>, at: Timestamp) -> Self {
-        Self { version: VERSION, at, view, judge }
+        Self { version: VERSION, at, view, judge, to_wall_clock: Shift::default() }
+    }
+
+    /// For a wall clock that was stepped after the judge's began.
+    pub fn shifted(self, to_wall_clock: Shift) -> Self {
+        Self { to_wall_clock, ..self }
     }
 
     pub fn parse(json: &str) -> Result<Self, SnapshotError> {
@@ -40,7 +48,7 @@ impl Snapshot {
         struct Header {
             version: u32,
         }
-        let malformed = |error: serde_json::Error| SnapshotError::Malformed(error.to_string().into());
+        let malformed = |error: serde_json::Error| SnapshotError::Malformed(Text::message(error));
         match serde_json::from_str::<Header>(json).map_err(malformed)?.version {
             VERSION => serde_json::from_str(json).map_err(malformed),
             other => Err(SnapshotError::UnknownVersion(other)),
@@ -48,6 +56,6 @@ impl Snapshot {
     }
 
     pub fn replay(&self) -> Status {
-        Judge::clone(&self.judge).judge(&self.view, self.at).status
+        Judge::clone(&self.judge).judge(&self.view, self.at).status.shifted(self.to_wall_clock)
     }
 }

@@ -1,9 +1,12 @@
 //! Reads the journal's bytes back. A line that cannot be read is counted and skipped.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 
-use super::SealError;
-use super::record::{Alive, Record, Span, SpanId, Write};
+use super::clock::{ClockReading, ClockSetting, ClockStep};
+use super::line::Line;
+use super::record::{Alive, Record, Span, SpanId, Write, retime_incident, update_figures};
+use super::sealed::SealError;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey};
 use crate::status::{Incident, IncidentId};
@@ -19,10 +22,19 @@ pub struct History {
     pub(super) incidents: BTreeMap<IncidentId, Incident>,
     /// Keyed, because an append that failed halfway is repeated whole.
     pub(super) writes: BTreeMap<(Timestamp, CgroupPath), Write>,
-    /// By its place in the files, since the clock can be set back between two runs.
+    /// By its place in the files.
     pub(super) latest: Option<Alive>,
     pub(super) damaged: usize,
     pub(super) newer: usize,
+    steps: BTreeMap<Timestamp, ClockStep>,
+    lost: BTreeMap<Timestamp, usize>,
+    /// The clock that every time here is on. `None` if no line has named one.
+    pub(super) clock: Option<ClockSetting>,
+    /// The reading that was last followed, and the step that it showed.
+    pub(super) followed: Option<(ClockReading, Option<ClockStep>)>,
+    /// What is open, as it was written.
+    pub(super) span_lines: BTreeMap<ContainerKey, (SpanId, Box<[u8]>)>,
+    pub(super) incident_lines: BTreeMap<IncidentId, Box<[u8]>>,
 }
 
 /// What the judge takes over from the agent's previous run.
@@ -30,36 +42,130 @@ pub struct History {
 pub struct Memory {
     /// Each with the run of the container that last had it.
     pub baselines: BTreeMap<ContainerKey, (ContainerId, CpuSet)>,
+    /// On the judge's clock.
     pub open_incidents: Vec<Incident>,
 }
 
 impl History {
     /// Adds the records of one file. Files go in oldest first.
     pub fn read(&mut self, bytes: &[u8]) {
-        for line in bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
-            match Record::parse(line) {
-                Ok(record) => self.add(record),
+        // Each line is put on the clock that the history is on, so that a step costs nothing until the end.
+        let mut newest = self.clock.clone();
+        for bytes in bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
+            match Line::parse(bytes) {
+                Ok(line) => self.take(line, bytes, &mut newest),
                 Err(SealError::Newer(_)) => self.newer += 1,
                 Err(_) => {
                     self.damaged += 1;
-                    self.salvage(line);
+                    self.salvage(bytes, &mut newest);
                 }
+            }
+        }
+        self.set_clock(newest);
+    }
+
+    /// Adds the pulse, last. It can be older than the files' last lines, so it never sets the clock.
+    pub fn read_pulse(&mut self, bytes: &[u8]) {
+        match (Line::parse(bytes), self.clock.as_ref()) {
+            (Ok(Line { record, clock: None }), _) | (Ok(Line { record, .. }), None) => self.add(record),
+            (Ok(Line { mut record, clock: Some(clock) }), Some(own)) => {
+                if clock.is_same_boot(own) {
+                    record.retime(&clock.translation(own));
+                    self.add(record);
+                }
+            }
+            (Err(SealError::Newer(_)), _) => self.newer += 1,
+            (Err(_), _) => self.damaged += 1,
+        }
+    }
+
+    /// Puts every time on the clock as it is now, which may have been stepped since the last record.
+    pub fn follow(&mut self, reading: &ClockReading) -> Option<ClockStep> {
+        let (clock, step) = ClockSetting::after(self.clock.as_ref(), self.end(), reading);
+        self.set_clock(Some(clock));
+        self.steps.extend(step.map(|step| (step.at, step)));
+        self.followed = Some((reading.clone(), step));
+        step
+    }
+
+    /// The steps of the clock that were noticed from `since` on, oldest first.
+    pub fn clock_steps(&self, since: Timestamp) -> Vec<ClockStep> {
+        self.steps.range(since..).map(|(_, step)| *step).collect()
+    }
+
+    /// How many records the agent is known to have dropped from `since` on, for lack of a disk that took them.
+    pub fn lost_records(&self, since: Timestamp) -> usize {
+        self.lost.range(since..).fold(0, |sum, (_, count)| sum.saturating_add(*count))
+    }
+
+    /// When the agent last recorded a judgement.
+    pub fn last_record(&self) -> Option<Timestamp> {
+        self.spans.values().map(|span| span.until).chain(self.latest.as_ref().map(|alive| alive.at)).max()
+    }
+
+    fn end(&self) -> Option<Timestamp> {
+        let promises = self.spans.values().filter_map(|span| span.promise.to);
+        let incidents = self.incidents.values().map(|incident| incident.closed.unwrap_or(incident.opened));
+        promises.chain(incidents).chain(self.writes.keys().map(|(at, _)| *at)).chain(self.last_record()).max()
+    }
+
+    /// Damage that took a newline has joined a sound record to the damaged one.
+    fn salvage(&mut self, line: &[u8], newest: &mut Option<ClockSetting>) {
+        let starts = (0..line.len()).filter(|&index| line[index..].starts_with(RECORD_START));
+        let starts: Vec<_> = starts.rev().take(MOST_RECORDS_IN_A_LINE).collect();
+        for (index, &start) in starts.iter().enumerate().rev() {
+            let piece = &line[start..index.checked_sub(1).map_or(line.len(), |later| starts[later])];
+            let close = piece.iter().rposition(|&byte| byte == b'}').map_or(0, |index| index + 1);
+            if let Ok(line) = Line::parse(&piece[..close]) {
+                self.take(line, &piece[..close], newest);
             }
         }
     }
 
-    /// Damage that took a newline has joined a sound record to the damaged one.
-    fn salvage(&mut self, line: &[u8]) {
-        let starts = (0..line.len()).filter(|&index| line[index..].starts_with(RECORD_START));
-        let mut end = line.len();
-        for start in starts.rev().take(MOST_RECORDS_IN_A_LINE) {
-            let piece = &line[start..end];
-            let close = piece.iter().rposition(|&byte| byte == b'}').map_or(0, |index| index + 1);
-            if let Ok(record) = Record::parse(&piece[..close]) {
-                self.add(record);
+    fn take(&mut self, Line { mut record, clock }: Line, bytes: &[u8], newest: &mut Option<ClockSetting>) {
+        if let Some(clock) = clock {
+            if !newest.as_ref().is_some_and(|newest| newest.is_same_boot(&clock)) {
+                self.set_clock(newest.take());
+                self.set_clock(Some(clock.clone()));
             }
-            end = start;
+            *newest = Some(clock);
         }
+        if let (Some(written), Some(own)) = (newest, &self.clock) {
+            record.retime(&written.translation(own));
+        }
+        match &record {
+            Record::Span(span) if span.promise.to.is_none() => {
+                self.span_lines.insert(span.promise.subject.key(), (span.id, bytes.into()));
+            }
+            Record::Incident(incident) if incident.closed.is_none() => {
+                self.incident_lines.insert(incident.id, bytes.into());
+            }
+            Record::Span(span) => drop(self.span_lines.remove(&span.promise.subject.key())),
+            Record::Incident(incident) => drop(self.incident_lines.remove(&incident.id)),
+            Record::Write(_) | Record::Alive(_) => {}
+        }
+        self.add(record);
+    }
+
+    fn set_clock(&mut self, clock: Option<ClockSetting>) {
+        let Some(clock) = clock.filter(|clock| Some(clock) != self.clock.as_ref()) else { return };
+        match self.clock.take().filter(|own| own.is_same_boot(&clock)) {
+            Some(own) => self.retime(&own.translation(&clock)),
+            None if clock.earlier_shift().is_back() => self.retime(&|time| clock.earlier_shift().apply(time)),
+            None => {}
+        }
+        self.clock = Some(clock);
+    }
+
+    fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
+        self.spans.values_mut().for_each(|span| span.retime(to));
+        self.incidents.values_mut().for_each(|incident| retime_incident(incident, to));
+        self.latest.iter_mut().for_each(|alive| alive.retime(to));
+        let writes = take(&mut self.writes).into_values().map(|write| Write { at: to(write.at), ..write });
+        self.writes = writes.map(|write| ((write.at, write.cgroup.clone()), write)).collect();
+        self.steps =
+            take(&mut self.steps).into_iter().map(|(at, step)| (to(at), ClockStep { at: to(at), ..step })).collect();
+        self.lost = take(&mut self.lost).into_iter().map(|(at, count)| (to(at), count)).collect();
     }
 
     fn add(&mut self, record: Record) {
@@ -81,6 +187,13 @@ impl History {
                 for id in &alive.spans {
                     self.spans.entry(*id).and_modify(|span| span.until = span.until.max(alive.at));
                 }
+                for finding in &alive.findings {
+                    if let Some(incident) = finding.incident.and_then(|id| self.incidents.get_mut(&id)) {
+                        update_figures(incident, finding);
+                    }
+                }
+                self.steps.extend(alive.clock_steps.iter().map(|step| (step.at, *step)));
+                self.lost.extend(alive.lost.map(|count| (alive.at, count)));
                 self.latest = Some(alive);
             }
         }
@@ -89,9 +202,14 @@ impl History {
     pub fn memory(&self) -> Memory {
         let baseline =
             |span: &Span| (span.promise.subject.key(), (span.container_id.clone(), span.promise.baseline.clone()));
+        let to_steady = self.followed.as_ref().map(|(reading, _)| reading.to_wall.reversed()).unwrap_or_default();
+        let mut open_incidents: Vec<_> = self.open_incidents().cloned().collect();
+        for incident in &mut open_incidents {
+            retime_incident(incident, &|time| to_steady.apply(time));
+        }
         Memory {
             baselines: self.open_spans().filter(|span| !span.promise.baseline.is_empty()).map(baseline).collect(),
-            open_incidents: self.open_incidents().cloned().collect(),
+            open_incidents,
         }
     }
 

@@ -3,17 +3,19 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, IntoEnumIterator, IntoStaticStr};
 
+use super::clock::ClockStep;
 use super::sealed::{self, SealError};
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId};
-use crate::status::{Incident, IncidentId, Subject, Verdict};
+use crate::status::{Finding, Incident, IncidentId, Subject, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between, seconds};
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::VariantNames)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Record {
     Span(Span),
     Incident(Incident),
@@ -28,6 +30,35 @@ impl Record {
 
     pub fn parse(line: &[u8]) -> Result<Self, SealError> {
         sealed::unseal(VERSION, line)
+    }
+
+    pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
+        match self {
+            Self::Span(span) => span.retime(to),
+            Self::Incident(incident) => retime_incident(incident, to),
+            Self::Write(write) => write.at = to(write.at),
+            Self::Alive(alive) => alive.retime(to),
+        }
+    }
+}
+
+pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -> Timestamp) {
+    (incident.opened, incident.closed) = (to(incident.opened), incident.closed.map(to));
+    for finding in &mut incident.findings {
+        finding.since = to(finding.since);
+    }
+}
+
+pub(super) fn is_same_finding(left: &Finding, right: &Finding) -> bool {
+    (left.kind, left.severity, left.subject.key()) == (right.kind, right.severity, right.subject.key())
+}
+
+/// Takes the figures of `latest`, unless the incident has later ones. They only grow.
+pub(super) fn update_figures(incident: &mut Incident, latest: &Finding) {
+    let figures = |finding: &Finding| finding.time.map(|tally| (tally.time, tally.count));
+    let member = incident.findings.iter_mut().find(|member| is_same_finding(member, latest));
+    if let Some(member) = member.filter(|member| figures(member) < figures(latest)) {
+        (member.time, member.cpus, member.message) = (latest.time, latest.cpus.clone(), latest.message.clone());
     }
 }
 
@@ -51,6 +82,11 @@ pub struct Span {
 }
 
 impl Span {
+    pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
+        (self.from, self.until) = (to(self.from), to(self.until));
+        (self.promise.from, self.promise.to) = (to(self.promise.from), self.promise.to.map(to));
+    }
+
     /// The promise's totals up to `until`.
     pub(super) fn totals(&self) -> Seconds {
         let mut totals = self.before;
@@ -75,6 +111,23 @@ pub struct Alive {
     pub at: Timestamp,
     pub spans: Vec<SpanId>,
     pub incidents: Vec<IncidentId>,
+    /// Those findings of the open incidents that count time, which grows between the incidents' own records.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub findings: Vec<Finding>,
+    /// Those noticed since the previous judgement.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clock_steps: Vec<ClockStep>,
+    /// How many records the disk failed to take before this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost: Option<usize>,
+}
+
+impl Alive {
+    pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
+        let (findings, steps) = (self.findings.iter_mut(), self.clock_steps.iter_mut());
+        let times = findings.map(|finding| &mut finding.since).chain(steps.map(|step| &mut step.at));
+        times.chain([&mut self.at]).for_each(|time| *time = to(*time));
+    }
 }
 
 /// A cpuset that `repair` or `manage` wrote, or would have.

@@ -75,8 +75,7 @@ impl Period {
 
 impl History {
     pub fn report(&self, since: Timestamp, now: Timestamp) -> Report {
-        let alive = self.latest.as_ref().map(|alive| alive.at);
-        let last_record = self.spans.values().map(|span| span.until).chain(alive).max();
+        let last_record = self.last_record();
         let to = last_record.filter(|&last| between(last, now) <= FRESH).map_or(now, |last| last.min(now));
         let period = Period { from: since, to };
         let incidents =

@@ -5,7 +5,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::text::Text;
+use crate::text::{Text, escape_json};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SealError {
@@ -38,7 +38,8 @@ fn trailer(content: &[u8]) -> String {
 
 /// `body`, which must serialise as an object, with its newline.
 pub(crate) fn seal<T: Serialize>(version: u32, body: &T) -> String {
-    let mut line = serde_json::to_string(&Versioned { v: version, body }).expect("plain data with text keys");
+    let mut line =
+        escape_json(serde_json::to_string(&Versioned { v: version, body }).expect("plain data with text keys"));
     line.pop();
     format!("{line}{}\n", trailer(line.as_bytes()))
 }

@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::status::Subject;
@@ -146,8 +147,62 @@ fn an_incident_whose_end_was_lost_does_not_stay_open() {
 #[test]
 fn records_of_a_newer_version_are_counted_apart() {
     let mut history = History::default();
-    history.read(sealed::seal(2, &serde_json::json!({"novel": 1})).as_bytes());
+    history.read(sealed::seal(2, &json!({"novel": 1})).as_bytes());
     assert_eq!((history.newer, history.damaged), (1, 0));
+}
+
+#[test]
+fn a_sound_record_of_an_unknown_kind_is_not_damaged() {
+    for (record, expected) in [(json!({"stall": {"cpu": 2}}), (1, 0)), (json!({"span": {"id": "x"}}), (0, 1))] {
+        let mut history = History::default();
+        history.read(sealed::seal(1, &record).as_bytes());
+        assert_eq!((history.newer, history.damaged), expected);
+    }
+}
+
+fn escape(seconds: u64) -> Value {
+    json!({"kind": "escape", "severity": "violation", "namespace": "", "pod": "", "container": "", "pod_uid": "",
+        "cpus": "5", "since": at(0), "message": format!("{seconds} s"), "next_step": "", "incident": 0,
+        "time": {"seconds": seconds, "count": seconds, "longest_seconds": 1}})
+}
+
+#[test]
+fn figures_that_grow_between_an_incidents_records_outlive_the_agent() {
+    let findings = |seconds| vec![serde_json::from_value(escape(seconds)).unwrap()];
+    let mut agent = Agent::default();
+    agent.judge(
+        &status(0, "2", Broken),
+        &[Change::IncidentOpened(Incident { findings: findings(1), ..incident(0, None) })],
+    );
+    agent.judge(&Status { findings: findings(9), ..status(1, "2", Broken) }, &[]);
+    for _ in 0..2 {
+        assert_eq!(agent.history().memory().open_incidents[0].findings, findings(9));
+        agent.kill_for(1).run(1, "2", Broken);
+    }
+}
+
+#[test]
+fn what_a_newer_version_wrote_is_written_again_whole() {
+    let (mut known, mut novel) = (escape(1), escape(2));
+    (known["stack"], novel["kind"]) = (json!(["schedule"]), json!("stall"));
+    let mut newer =
+        json!({"incident": {"id": 0, "opened": at(0), "closed": null, "findings": [known, novel], "rank": 3}});
+    let mut span = json!(Ledger::default().advance(&status(0, "2", Held), &[])[0]);
+    (span["span"]["verdict"], span["span"]["promise"]["authority"]) = (json!("excused"), json!("dra"));
+    let mut history = History::default();
+    history.read((sealed::seal(1, &span) + &sealed::seal(1, &newer)).as_bytes());
+    assert_eq!((history.newer, history.damaged), (0, 0));
+
+    let mut ledger = Ledger::resume(&history);
+    let body = |line: String, kind: &str| serde_json::from_str::<Value>(&line).unwrap()[kind].take();
+    let restated = ledger.restate();
+    assert_eq!(body(ledger.line(&restated[0]), "span"), span["span"]);
+    assert_eq!(body(ledger.line(&restated[1]), "incident"), newer["incident"]);
+
+    let closed = Incident { closed: Some(at(9)), ..history.memory().open_incidents.remove(0) };
+    let records = ledger.advance(&status(9, "2", Held), &[Change::IncidentClosed(closed)]);
+    newer["incident"]["closed"] = json!(at(9));
+    assert_eq!(body(ledger.line(&records[2]), "incident"), newer["incident"]);
 }
 
 proptest! {

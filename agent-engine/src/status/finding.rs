@@ -8,6 +8,7 @@ use strum::{Display, EnumIter, IntoStaticStr};
 use super::{ResizeStage, Subject, Tally};
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, Pid};
+use crate::newer::named_with_other;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
 
@@ -23,7 +24,7 @@ pub enum Severity {
 
 /// In the order that a story is told: causes before their effects.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumIter, strum::VariantNames,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -47,7 +48,13 @@ pub enum FindingKind {
     Stranded,
     LooksPinned,
     Noise,
+    /// One that only a newer pinwarden knows.
+    #[serde(other)]
+    #[strum(disabled)]
+    Other,
 }
+
+named_with_other!(FindingKind);
 
 impl FindingKind {
     /// The severity that the kind has, except that a budget can raise `noise` to a violation.

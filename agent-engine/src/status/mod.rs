@@ -2,11 +2,13 @@
 
 mod finding;
 mod resize;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use strum::{Display, EnumIter, IntoStaticStr};
 
 pub use self::finding::{Cause, Change, Finding, FindingKind, Incident, IncidentId, Severity};
@@ -14,9 +16,10 @@ pub use self::resize::{Resize, ResizeStage, ResizeState, StageReached};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, NodeName, PodName, PodUid};
 use crate::kubelet::config::CpuPolicy;
+use crate::newer;
 use crate::quantity::Quantity;
 use crate::text::Text;
-use crate::time::{Duration, Timestamp, seconds};
+use crate::time::{Duration, Shift, Timestamp, seconds};
 use crate::topology::Topology;
 use crate::view::{Mode, Source, SourceState};
 
@@ -27,6 +30,7 @@ pub struct Status {
     pub mode: Mode,
     pub at: Timestamp,
     /// Kubelet's CPU policy, if it is known.
+    #[serde(deserialize_with = "newer::or_none")]
     pub policy: Option<CpuPolicy>,
     pub shared: CpuSet,
     pub reserved: CpuSet,
@@ -34,10 +38,23 @@ pub struct Status {
     pub containers: Vec<ContainerStatus>,
     /// The active findings, violations first.
     pub findings: Vec<Finding>,
+    #[serde(deserialize_with = "crate::view::sources")]
     pub sources: BTreeMap<Source, SourceState>,
     /// Why promises cannot be verified at present; empty when they can.
     pub blind: Vec<Text>,
     pub topology: Topology,
+}
+
+impl Status {
+    /// The same status with each time moved by `shift`, as from the judge's steady clock to the wall clock.
+    pub fn shifted(mut self, shift: Shift) -> Self {
+        let stages = self.containers.iter_mut().flat_map(|one| &mut one.resizes).flat_map(|resize| &mut resize.stages);
+        let findings = self.findings.iter_mut().map(|finding| &mut finding.since);
+        for time in stages.map(|reached| &mut reached.at).chain(findings).chain([&mut self.at]) {
+            *time = shift.apply(*time);
+        }
+        self
+    }
 }
 
 /// The container that something is about. All fields are empty when it is about the node.
@@ -71,20 +88,7 @@ impl fmt::Display for Subject {
 }
 
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    Display,
-    EnumIter,
-    IntoStaticStr,
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display, EnumIter, IntoStaticStr,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -96,6 +100,15 @@ pub enum Verdict {
     Unknown,
     /// The operator asked for this container not to be judged.
     Exempt,
+}
+
+/// A verdict that only a newer pinwarden knows is `Unknown` to this one.
+impl<'de> Deserialize<'de> for Verdict {
+    fn deserialize<D: Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
+        let name = Text::deserialize(reader)?;
+        let mut known = <Self as strum::IntoEnumIterator>::iter();
+        Ok(known.find(|&verdict| name.raw() == <&str>::from(verdict)).unwrap_or(Self::Unknown))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -181,6 +194,9 @@ pub enum NoiseKind {
     Sandbox,
     KernelThread,
     Interrupt,
+    /// One that only a newer pinwarden knows.
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 mod activity;
 mod assignments;
 mod container;
+mod source;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
 pub use self::assignments::{Assignment, Assignments};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
+pub(crate) use self::source::sources;
+pub use self::source::{Source, SourceState};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, ContainerName, NodeName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
@@ -33,37 +36,6 @@ pub enum Mode {
     Observe,
     Repair,
     Manage,
-}
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Source {
-    Checkpoint,
-    /// The API server.
-    Pods,
-    Cgroups,
-    Topology,
-    KubeletConfig,
-    AllocatedState,
-    PodResources,
-    LogLinks,
-    SchedulerProbes,
-    MigrationProbes,
-    WriteProbes,
-    /// Cgroup creation, removal and membership, and exec.
-    LifecycleProbes,
-    Journal,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", tag = "state", content = "reason")]
-pub enum SourceState {
-    Up,
-    /// With the cause, and what to do about it.
-    Down(Text),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,6 +61,7 @@ pub struct NodeView {
     /// Every container cgroup, sandboxes included, and for a short while those that have exited.
     pub containers: BTreeMap<ContainerId, Arc<Container>>,
     /// A source that is left out does not apply to this run.
+    #[serde(deserialize_with = "sources")]
     pub sources: BTreeMap<Source, SourceState>,
     /// What happened since the previous view.
     pub activity: Activity,

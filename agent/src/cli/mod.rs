@@ -11,9 +11,11 @@ mod watch;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use agent_engine::text::{Text, cut};
 use clap::{CommandFactory, Parser, Subcommand};
 
 const BAD_INPUT: u8 = 2;
+const ERROR_CHARS: usize = 1500;
 
 /// Proves that Kubernetes containers run on the exclusive CPUs they were promised.
 #[derive(Parser)]
@@ -55,9 +57,21 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    Cli::parse().command.run().unwrap_or_else(|error| {
-        // Nowhere is left to report a failure to write this.
-        let _ = writeln!(io::stderr(), "pinwarden: {error:#}");
-        ExitCode::from(BAD_INPUT)
-    })
+    match Cli::try_parse() {
+        Ok(cli) => cli.command.run().unwrap_or_else(|error| refuse(&format!("pinwarden: {error:#}"))),
+        Err(error) if error.use_stderr() && !is_fit_to_show(&error.to_string()) => refuse(&error.to_string()),
+        Err(error) => error.exit(),
+    }
+}
+
+fn is_fit_to_show(message: &str) -> bool {
+    message.lines().all(|line| Text::from(line).to_string() == line)
+}
+
+/// An error can quote an argument or a path, so it is escaped and cut as any other outside text is.
+fn refuse(message: &str) -> ExitCode {
+    let lines: Vec<_> = cut(message, ERROR_CHARS).lines().map(|line| Text::from(line).to_string()).collect();
+    // Nowhere is left to report a failure to write this.
+    let _ = writeln!(io::stderr(), "{}", lines.join("\n"));
+    ExitCode::from(BAD_INPUT)
 }

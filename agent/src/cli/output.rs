@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use agent_engine::text::escape_json;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -22,7 +23,7 @@ impl Output {
     pub fn show<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
         let text = match self.format {
             Format::Text => as_text(result),
-            Format::Json => serde_json::to_string_pretty(result)?,
+            Format::Json => escape_json(serde_json::to_string_pretty(result)?),
         };
         Ok(print(&format!("{}\n", text.trim_end()))?)
     }

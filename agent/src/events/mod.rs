@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use agent_engine::ledger::Write;
 use agent_engine::pod::Pod;
 use agent_engine::status::{Change, Incident};
-use agent_engine::time::Duration;
+use agent_engine::text::Text;
+use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{NodeView, Source};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
@@ -33,7 +34,8 @@ pub struct Events {
     notes: Notes,
     /// Waiting for the first list of pods, or for the next one.
     unaddressed: VecDeque<Note>,
-    queue: Option<mpsc::Sender<Event>>,
+    /// Each with its time on the steady clock, since the wall clock may be corrected while it waits.
+    queue: Option<mpsc::Sender<(Event, Timestamp)>>,
     serial: i128,
     metrics: Metrics,
 }
@@ -67,7 +69,8 @@ impl Events {
         for note in notes {
             if let Some(pod) = view.pods.get(&note.pod) {
                 self.serial = note.at.as_nanosecond().max(self.serial + 1);
-                if queue.try_send(event(note, pod, view, self.serial)).is_err() {
+                let at = note.at;
+                if queue.try_send((event(note, pod, view, self.serial), at)).is_err() {
                     self.metrics.count_event(EventResult::Dropped);
                 }
             } else if !view.is_up(Source::Pods) && self.unaddressed.len() < QUEUE {
@@ -82,7 +85,6 @@ impl Events {
 fn event(note: Note, pod: &Pod, view: &NodeView, serial: i128) -> Event {
     let (name, namespace) = (pod.metadata.name.raw(), Some(pod.metadata.namespace.raw().to_owned()));
     let prefix = name[..name.floor_char_boundary(NAME_BYTES)].trim_end_matches(['.', '-']);
-    let time = k8s_openapi::jiff::Timestamp::from_second(note.at.as_second()).ok().map(Time);
     let mut message = note.message;
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
     Event {
@@ -107,19 +109,20 @@ fn event(note: Note, pod: &Pod, view: &NodeView, serial: i128) -> Event {
         source: Some(EventSource { component: Some(COMPONENT.into()), host: Some(view.node.raw().to_owned()) }),
         reporting_component: Some(COMPONENT.into()),
         reporting_instance: Some(view.node.raw().to_owned()),
-        first_timestamp: time.clone(),
-        last_timestamp: time,
         count: Some(1),
         ..Event::default()
     }
 }
 
 /// Sends in order. An Event waits while the server is away, and is dropped if the server refuses it.
-async fn send_all(client: kube::Client, mut events: mpsc::Receiver<Event>, metrics: Metrics) {
+async fn send_all(client: kube::Client, mut events: mpsc::Receiver<(Event, Timestamp)>, metrics: Metrics) {
     let (mut refused, parameters) = (None, PostParams::default());
-    while let Some(event) = events.recv().await {
+    while let Some((mut event, at)) = events.recv().await {
         let api = Api::<Event>::namespaced(client.clone(), event.metadata.namespace.as_deref().unwrap_or_default());
+        let mut is_waiting = false;
         let result = loop {
+            let time = k8s_openapi::jiff::Timestamp::from_second(clock::to_wall().apply(at).as_second()).ok().map(Time);
+            (event.first_timestamp, event.last_timestamp) = (time.clone(), time);
             match tokio::time::timeout(REQUEST_LIMIT, api.create(&parameters, &event)).await {
                 Ok(Ok(_)) => break EventResult::Sent,
                 Ok(Err(kube::Error::Api(answer))) if answer.code == 409 => break EventResult::Sent,
@@ -129,7 +132,11 @@ async fn send_all(client: kube::Client, mut events: mpsc::Receiver<Event>, metri
                     }
                     break EventResult::Failed;
                 }
-                _ => {
+                failure => {
+                    if !std::mem::replace(&mut is_waiting, true) {
+                        let cause = failure.ok().and_then(Result::err).map_or("no answer".into(), Text::message);
+                        tracing::warn!("Events wait for the API server: {cause}");
+                    }
                     metrics.count_event(EventResult::Failed);
                     tokio::time::sleep(RETRY).await;
                 }
@@ -160,6 +167,6 @@ mod tests {
         let metadata = json!({"name": "p", "uid": "api", "annotations": {"kubernetes.io/config.mirror": "hash"}});
         view.pods.insert("hash".into(), Arc::new(serde_json::from_value(json!({"metadata": metadata})).unwrap()));
         events.record(&view, &[]);
-        assert_eq!(sent.try_recv().unwrap().involved_object.uid.as_deref(), Some("api"));
+        assert_eq!(sent.try_recv().unwrap().0.involved_object.uid.as_deref(), Some("api"));
     }
 }

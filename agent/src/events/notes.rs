@@ -10,6 +10,7 @@ use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
 use agent_engine::view::Notice;
 
+use crate::clock;
 use crate::metrics::{EventResult, Metrics};
 
 /// For each pod and sort of Event.
@@ -80,7 +81,8 @@ impl Notes {
             // A pod that heard of the start always hears of the end.
             Change::IncidentClosed(incident) => {
                 let lasted = spoken(between(incident.opened, incident.closed.unwrap_or(now)));
-                let message = format!("The incident that opened at {:.0} ended after {lasted}.", incident.opened);
+                let opened = clock::to_wall().apply(incident.opened);
+                let message = format!("The incident that opened at {opened:.0} ended after {lasted}.");
                 let told = self.told.remove(&incident.id).unwrap_or_default();
                 told.iter().map(|pod| note(pod, Tone::Normal, "CPUIncidentEnded", message.clone())).collect()
             }

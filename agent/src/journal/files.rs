@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use agent_engine::ledger::{History, Record};
@@ -13,6 +13,15 @@ const ROTATE_AT: SizeLimit = SizeLimit::mib(4);
 const OLD_FILES: usize = 3;
 /// A file can pass [`ROTATE_AT`] by one batch of records.
 const READ_LIMIT: SizeLimit = SizeLimit::mib(32);
+
+const REREADS: usize = 2;
+
+struct Contents {
+    pulse: Option<Vec<u8>>,
+    /// Oldest first.
+    journals: Vec<Vec<u8>>,
+    errors: Vec<InputError>,
+}
 
 #[derive(Debug)]
 pub(super) struct Files {
@@ -36,24 +45,43 @@ impl Files {
 
     /// What could be read, and why the rest could not. It is an error if there is no journal at all.
     pub fn read(&self) -> (History, Vec<InputError>) {
+        let Contents { pulse, journals, errors } = self.contents();
         let mut history = History::default();
-        // The pulse is rewritten in place, so a read can catch it halfway. It is read before the journal, which
-        // therefore has every span that it names.
-        let read_pulse = |_| read_bytes(&self.pulse(), READ_LIMIT).ok().filter(|line| Record::parse(line).is_ok());
-        let pulse = (0..3).find_map(read_pulse);
-        let mut errors = Vec::new();
-        for age in (0..=OLD_FILES).rev() {
-            match read_bytes(&self.journal(age), READ_LIMIT) {
-                Ok(bytes) => history.read(&bytes),
-                Err(error) => errors.push(error),
+        journals.into_iter().for_each(|bytes| history.read(&bytes));
+        pulse.into_iter().for_each(|line| history.read_pulse(&line));
+        (history, errors)
+    }
+
+    /// Why a file that is there cannot be read.
+    pub fn unreadable(&self) -> Option<InputError> {
+        self.contents().errors.into_iter().find(|error| !error.is_gone())
+    }
+
+    /// A reader can catch the pulse halfway through being rewritten, or the files halfway through a rotation.
+    fn contents(&self) -> Contents {
+        let inodes =
+            || (0..=OLD_FILES).map(|age| Some(fs::metadata(self.journal(age)).ok()?.ino())).collect::<Vec<_>>();
+        for _ in 0..REREADS {
+            let (before, contents) = (inodes(), self.read_once());
+            if before == inodes() && contents.pulse.as_ref().is_none_or(|line| Record::parse(line).is_ok()) {
+                return contents;
             }
         }
-        history.read(&pulse.unwrap_or_default());
-        if errors.len() > OLD_FILES {
-            return (history, errors.split_off(OLD_FILES));
+        self.read_once()
+    }
+
+    fn read_once(&self) -> Contents {
+        let mut errors = Vec::new();
+        let mut read = |path: PathBuf| read_bytes(&path, READ_LIMIT).map_err(|error| errors.push(error)).ok();
+        // Before the journal, which therefore has every span that it names. The end of a longer one can follow it.
+        let pulse = read(self.pulse()).and_then(|bytes| Some(bytes.split(|&byte| byte == b'\n').next()?.to_vec()));
+        let journals: Vec<_> = (0..=OLD_FILES).rev().filter_map(|age| read(self.journal(age))).collect();
+        if journals.is_empty() && errors.iter().all(InputError::is_gone) {
+            errors.drain(..errors.len() - 1);
+        } else {
+            errors.retain(|error| !error.is_gone());
         }
-        errors.retain(|error| !error.is_gone());
-        (history, errors)
+        Contents { pulse: pulse.filter(|line| !line.is_empty()), journals, errors }
     }
 
     /// Whether the journal has to be started, as it has when someone deleted it to make room.
@@ -61,8 +89,8 @@ impl Files {
         fs::metadata(self.journal(0)).map_or(true, |file| file.len() == 0)
     }
 
-    /// Appends `records`. A new file also gets `open()`, so that it needs no older one.
-    pub fn append(&self, records: &[Record], open: impl FnOnce() -> Vec<Record>) -> Result<(), InputError> {
+    /// Appends `lines`. A new file also gets `open()`, so that it needs no older one.
+    pub fn append(&self, lines: &[String], open: impl FnOnce() -> Vec<String>) -> Result<(), InputError> {
         let path = self.journal(0);
         let append = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
@@ -71,9 +99,14 @@ impl Files {
             }
             let mut file = options().read(true).append(true).open(&path)?;
             let length = file.metadata()?.len();
-            let restated = if length == 0 { open() } else { Vec::new() };
+            let mut restated = Vec::new();
+            if length == 0 {
+                // Or a power cut could take the new file's name, and the synced records with it.
+                File::open(&self.dir)?.sync_all()?;
+                restated = open();
+            }
             let mut text = String::from(if ends_torn(&file, length)? { "\n" } else { "" });
-            text.extend(records.iter().chain(&restated).map(Record::line));
+            text.extend(lines.iter().chain(&restated).map(String::as_str));
             file.write_all(text.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| {
                 // If this fails too, the next append starts a new line.
                 let _ = file.set_len(length);
@@ -83,8 +116,8 @@ impl Files {
     }
 
     /// Overwrites the pulse. It is never synced: the kernel's writeback turns many of these into one disk write.
-    pub fn beat(&self, alive: &Record) -> Result<(), InputError> {
-        let (path, line) = (self.pulse(), alive.line());
+    pub fn beat(&self, line: &str) -> Result<(), InputError> {
+        let path = self.pulse();
         let overwrite = || {
             let file = options().write(true).open(&path)?;
             file.write_all_at(line.as_bytes(), 0)?;
@@ -123,8 +156,9 @@ mod tests {
 
     use super::*;
 
-    fn incident(id: u64) -> Record {
+    fn incident(id: u64) -> String {
         Record::Incident(Incident { id: IncidentId(id), opened: Timestamp::UNIX_EPOCH, closed: None, findings: vec![] })
+            .line()
     }
 
     fn incidents(files: &Files) -> Vec<u64> {
@@ -135,10 +169,34 @@ mod tests {
     fn an_append_does_not_join_a_torn_line() {
         let dir = tempfile::tempdir().unwrap();
         let files = Files::new(dir.path());
-        fs::write(files.journal(0), incident(1).line() + &incident(2).line()[..20]).unwrap();
+        fs::write(files.journal(0), incident(1) + &incident(2)[..20]).unwrap();
         files.append(&[incident(3)], Vec::new).unwrap();
         assert_eq!(incidents(&files), [1, 3]);
         assert_eq!(fs::read_to_string(files.journal(0)).unwrap().lines().count(), 3);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_is_named_even_if_it_is_the_only_one() {
+        for name in ["journal.1.jsonl", "journal.pulse"] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::create_dir(dir.path().join(name)).unwrap();
+            let errors = Files::new(dir.path()).read().1;
+            assert_eq!(errors.iter().map(|error| &error.path).collect::<Vec<_>>(), [&dir.path().join(name)]);
+        }
+    }
+
+    #[test]
+    fn a_damaged_pulse_is_counted_and_one_with_a_stale_tail_is_read() {
+        let dir = tempfile::tempdir().unwrap();
+        let files = Files::new(dir.path());
+        files.append(&[incident(1)], Vec::new).unwrap();
+        for (pulse, expected) in
+            [("{\"v\":1,\"ali".into(), (1, 1)), (incident(2) + "ail\n", (0, 2)), (String::new(), (0, 1))]
+        {
+            fs::write(files.pulse(), pulse).unwrap();
+            let report = files.read().0.report(Timestamp::MIN, Timestamp::UNIX_EPOCH);
+            assert_eq!((report.damaged_records, report.incidents.len()), expected);
+        }
     }
 
     #[test]

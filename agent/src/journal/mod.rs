@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 use std::{io, thread};
 
 use agent_engine::ledger::{History, Ledger, Memory, Record, Write};
@@ -17,6 +18,7 @@ use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;
 
 use self::files::Files;
+use crate::clock;
 use crate::input::InputError;
 use crate::metrics::Metrics;
 
@@ -25,10 +27,15 @@ const BACKLOG: usize = 2048;
 const PULSE: Duration = Duration::from_millis(900);
 /// How long shutdown waits for a disk that hangs.
 const FLUSH_LIMIT: Duration = Duration::from_secs(3);
+/// A write that takes longer has hung.
+const WRITE_LIMIT: Duration = Duration::from_secs(10);
+/// How often a file that could not be read is tried again.
+const RECHECK: Duration = Duration::from_secs(30);
 
-/// Reads the journal in `state_dir`, whether or not an agent is writing it.
+/// Reads the journal in `state_dir`, whether or not an agent is writing it. Its times are on the clock as it is now.
 pub fn read(state_dir: &Path) -> Result<History, InputError> {
-    let (history, errors) = Files::new(state_dir).read();
+    let (mut history, errors) = Files::new(state_dir).read();
+    history.follow(&clock::reading());
     errors.into_iter().next().map_or(Ok(history), Err)
 }
 
@@ -45,10 +52,15 @@ struct Shared(Mutex<Books>);
 
 struct Books {
     ledger: Ledger,
-    queue: VecDeque<Record>,
-    /// Records were dropped, so what is open must be written again.
-    overflowed: bool,
+    /// Lines, since each names the clock as it was when its record was made.
+    queue: VecDeque<String>,
+    /// Records dropped since the last append. After any, what is open must be written again.
+    lost: usize,
+    /// How the last write went.
     state: SourceState,
+    writing_since: Option<Instant>,
+    /// A file that cannot be read, and when that was last tried.
+    unread: Option<(InputError, Instant)>,
     metrics: Metrics,
 }
 
@@ -60,14 +72,44 @@ impl Shared {
 
 impl Books {
     fn new(ledger: Ledger, metrics: Metrics) -> Self {
-        Self { ledger, queue: VecDeque::new(), overflowed: false, state: SourceState::Up, metrics }
+        Self {
+            ledger,
+            queue: VecDeque::new(),
+            lost: 0,
+            state: SourceState::Up,
+            writing_since: None,
+            unread: None,
+            metrics,
+        }
     }
 
     fn enqueue(&mut self, records: impl IntoIterator<Item = Record>) {
-        self.queue.extend(records);
+        let lines: Vec<_> = records.into_iter().map(|record| self.ledger.line(&record)).collect();
+        self.enqueue_lines(lines);
+    }
+
+    fn enqueue_lines(&mut self, lines: impl IntoIterator<Item = String>) {
+        self.queue.extend(lines);
         let excess = self.queue.len().saturating_sub(BACKLOG);
-        self.overflowed |= excess > 0;
+        self.lost += excess;
         self.queue.drain(..excess).for_each(|_| self.metrics.count_journal_failure());
+    }
+
+    fn restate(&self) -> Vec<String> {
+        self.ledger.restate().iter().map(|record| self.ledger.line(record)).collect()
+    }
+
+    fn state(&self) -> SourceState {
+        if self.writing_since.is_some_and(|since| since.elapsed() > WRITE_LIMIT) {
+            let why = format!("the disk has not taken a write for over {} s", WRITE_LIMIT.as_secs());
+            return SourceState::Down(why.into());
+        }
+        match (&self.state, &self.unread) {
+            (SourceState::Up, Some((error, _))) => {
+                SourceState::Down(format!("{error}; its records are left out until it is mended or deleted").into())
+            }
+            (state, _) => state.clone(),
+        }
     }
 }
 
@@ -76,12 +118,17 @@ impl Journal {
     /// fails only if no thread can be made.
     pub fn open(state_dir: &Path, metrics: Metrics) -> io::Result<(Self, Memory)> {
         let files = Files::new(state_dir);
-        let (history, errors) = files.read();
-        for error in errors.iter().filter(|error| !error.is_gone()) {
+        let (mut history, mut errors) = files.read();
+        errors.retain(|error| !error.is_gone());
+        for error in &errors {
             tracing::warn!("part of the journal is left out: {error}");
         }
-        let ledger = Ledger::resume(&history);
-        let books = Books::new(ledger, metrics);
+        if let Some(step) = history.follow(&clock::reading()) {
+            tracing::warn!("since the last run, the clock was {step}");
+            clock::remember(step, history.last_record().unwrap_or(step.at));
+        }
+        let unread = errors.pop().map(|error| (error, Instant::now()));
+        let books = Books { unread, ..Books::new(Ledger::resume(&history), metrics) };
         let shared = Arc::new(Shared(Mutex::new(books)));
         let (wake, woken) = mpsc::sync_channel(1);
         let (running, finished) = mpsc::channel();
@@ -96,6 +143,7 @@ impl Journal {
     }
 
     pub fn record(&mut self, status: &Status, changes: &[Change]) {
+        self.follow_clock();
         let mut books = self.shared.lock();
         let records = books.ledger.advance(status, changes);
         if !records.is_empty() || between(self.pulsed, status.at) >= PULSE {
@@ -106,13 +154,23 @@ impl Journal {
     }
 
     pub fn record_write(&self, write: &Write) {
-        self.shared.lock().enqueue([Record::Write(write.clone())]);
+        self.follow_clock();
+        let mut books = self.shared.lock();
+        let record = books.ledger.write(write);
+        books.enqueue([record]);
         self.wake();
+    }
+
+    fn follow_clock(&self) {
+        let step = self.shared.lock().ledger.set_clock(clock::reading());
+        if let Some(step) = step {
+            tracing::warn!("the clock was {step}");
+        }
     }
 
     /// For `Source::Journal`.
     pub fn state(&self) -> SourceState {
-        self.shared.lock().state.clone()
+        self.shared.lock().state()
     }
 
     /// Writes what is left. Blocks, for a few seconds at most.
@@ -123,6 +181,14 @@ impl Journal {
         drop(self.wake);
         if self.finished.recv_timeout(FLUSH_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) {
             tracing::warn!("the disk did not take the journal's last records in time");
+            return;
+        }
+        let (unwritten, state) = {
+            let books = self.shared.lock();
+            (books.queue.len() + books.lost, books.state.clone())
+        };
+        if let (1.., SourceState::Down(why)) = (unwritten, state) {
+            tracing::warn!("the journal's last {unwritten} records are lost: {why}");
         }
     }
 
@@ -133,28 +199,40 @@ impl Journal {
 }
 
 fn write_out(files: &Files, shared: &Shared) {
-    let (records, alive) = {
+    let (mut lines, queued, lost, alive, recheck) = {
         let mut books = shared.lock();
-        let mut records = Vec::from(std::mem::take(&mut books.queue));
-        if std::mem::take(&mut books.overflowed) {
-            records.extend(books.ledger.restate());
+        books.writing_since = Some(Instant::now());
+        let mut lines = Vec::from(std::mem::take(&mut books.queue));
+        let queued = lines.len();
+        if books.lost > 0 {
+            lines.extend(books.restate());
+            lines.extend(books.ledger.alive_after_losing(books.lost).map(|alive| books.ledger.line(&alive)));
         }
-        (records, books.ledger.alive())
+        let alive = books.ledger.alive().map(|alive| books.ledger.line(&alive));
+        (lines, queued, books.lost, alive, books.unread.as_ref().is_some_and(|(_, at)| at.elapsed() >= RECHECK))
     };
-    let mut result = Ok(());
-    if !records.is_empty() || files.is_missing() {
-        result = files.append(&records, || shared.lock().ledger.restate());
+    let mut appended = Ok(());
+    if !lines.is_empty() || files.is_missing() {
+        appended = files.append(&lines, || shared.lock().restate());
     }
-    if result.is_err() {
+    if appended.is_ok() {
+        shared.lock().lost -= lost;
+    } else {
         let mut books = shared.lock();
+        lines.truncate(queued);
         let later = std::mem::take(&mut books.queue);
-        books.enqueue(records.into_iter().chain(later));
+        books.enqueue_lines(lines.into_iter().chain(later));
     }
-    let state = match result.and_then(|()| alive.map_or(Ok(()), |alive| files.beat(&alive))) {
+    let state = match appended.and_then(|()| alive.map_or(Ok(()), |alive| files.beat(&alive))) {
         Ok(()) => SourceState::Up,
         Err(error) => SourceState::Down(format!("{error}; the journal resumes when it can be written again").into()),
     };
-    shared.lock().state = state;
+    let unread = recheck.then(|| files.unreadable());
+    let mut books = shared.lock();
+    (books.state, books.writing_since) = (state, None);
+    if let Some(unread) = unread {
+        books.unread = unread.map(|error| (error, Instant::now()));
+    }
 }
 
 #[cfg(test)]
@@ -185,7 +263,7 @@ mod tests {
         let (files, path) = (Files::new(dir.path()), dir.path().join("journal.jsonl"));
         std::os::unix::fs::symlink("/dev/full", &path).unwrap();
         let (incident, _) = opened();
-        let queue = [Record::Incident(incident.clone())].into();
+        let queue = [Record::Incident(incident.clone()).line()].into();
         let shared = Shared(Mutex::new(Books { queue, ..Books::new(Ledger::default(), Metrics::default()) }));
 
         write_out(&files, &shared);
@@ -197,6 +275,44 @@ mod tests {
         write_out(&files, &shared);
         assert_eq!(shared.lock().state, SourceState::Up);
         assert_eq!(read(dir.path()).unwrap().memory().open_incidents, [incident]);
+    }
+
+    #[test]
+    fn records_that_were_dropped_are_counted_in_the_journal() {
+        for dropped in [3, 0] {
+            let dir = tempfile::tempdir().unwrap();
+            let (incident, status) = opened();
+            let mut books = Books::new(Ledger::default(), Metrics::default());
+            books.ledger.advance(&status, &[]);
+            books.enqueue(vec![Record::Incident(incident); BACKLOG + dropped]);
+            let shared = Shared(Mutex::new(books));
+            (0..2).for_each(|_| write_out(&Files::new(dir.path()), &shared));
+            assert_eq!(read(dir.path()).unwrap().lost_records(Timestamp::MIN), dropped);
+        }
+    }
+
+    #[test]
+    fn a_disk_that_hangs_takes_the_source_down() {
+        let mut books = Books::new(Ledger::default(), Metrics::default());
+        books.writing_since = Some(Instant::now());
+        assert_eq!(books.state(), SourceState::Up);
+        books.writing_since = Instant::now().checked_sub(WRITE_LIMIT * 2);
+        assert_ne!(books.state(), SourceState::Up);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_takes_the_source_down_until_it_goes() {
+        let dir = tempfile::tempdir().unwrap();
+        let old = dir.path().join("journal.1.jsonl");
+        std::fs::create_dir(&old).unwrap();
+        let (journal, _) = Journal::open(dir.path(), Metrics::default()).unwrap();
+        write_out(&Files::new(dir.path()), &journal.shared);
+        assert!(matches!(journal.state(), SourceState::Down(why) if why.raw().contains("journal.1.jsonl")));
+
+        std::fs::remove_dir(&old).unwrap();
+        journal.shared.lock().unread.as_mut().unwrap().1 -= RECHECK;
+        write_out(&Files::new(dir.path()), &journal.shared);
+        assert_eq!(journal.state(), SourceState::Up);
     }
 
     #[test]

@@ -68,6 +68,8 @@ catalog! {
 
     BLIND: Gauge blind {}
         "1 while promises cannot be verified: a needed source is down, or the agent is not judging.";
+    BLIND_BEYOND_CHECKPOINT: Gauge blind_beyond_checkpoint {}
+        "1 while the agent is blind for a reason other than kubelet's checkpoint.";
     LAST_JUDGEMENT: Gauge last_judgement_timestamp_seconds {}
         "When the agent last judged the node. 0 before the first time.";
     SOURCE_UP: Gauge source_up {source}

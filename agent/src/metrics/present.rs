@@ -8,18 +8,22 @@ use agent_engine::status::{
     ContainerStatus, ForeignClass, MigrationScope, Resize, ResizeState, Severity, Status, Subject, Verdict,
 };
 use agent_engine::time::{Timestamp, between};
-use agent_engine::view::{Mode, SourceState};
+use agent_engine::view::{Mode, Source, SourceState};
 use strum::IntoEnumIterator;
 
 use super::catalog::{self, Metric};
 use super::counts::Leads;
 use super::is_stale;
 use super::scrape::{Scrape, Value};
+use crate::clock;
 
 pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scrape: &mut Scrape) {
     scrape.set(catalog::BUILD, &[env!("CARGO_PKG_VERSION")], true);
     scrape.set(catalog::BLIND, &[], status.is_none_or(|status| is_stale(status, now) || !status.blind.is_empty()));
-    scrape.set(catalog::LAST_JUDGEMENT, &[], status.map_or(0.0, |status| status.at.as_duration().as_secs_f64()));
+    let is_blind_anyway = status.is_none_or(|status| is_stale(status, now) || is_blind_beyond_checkpoint(status));
+    scrape.set(catalog::BLIND_BEYOND_CHECKPOINT, &[], is_blind_anyway);
+    let judged = status.map(|status| clock::to_wall().apply(status.at));
+    scrape.set(catalog::LAST_JUDGEMENT, &[], judged.map_or(0.0, |at| at.as_duration().as_secs_f64()));
     let Some(status) = status else { return };
 
     export_node(status, scrape);
@@ -39,6 +43,16 @@ pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scr
         if let Some(resize) = container.resizes.last() {
             export_resize(resize, now, &mut series);
         }
+    }
+}
+
+fn is_blind_beyond_checkpoint(status: &Status) -> bool {
+    match status.sources.get(&Source::Checkpoint) {
+        Some(SourceState::Down(why)) => {
+            let own = format!("{}: {why}", Source::Checkpoint);
+            status.blind.iter().any(|reason| reason.raw() != own)
+        }
+        _ => !status.blind.is_empty(),
     }
 }
 

@@ -202,3 +202,16 @@ fn open_metrics_is_served_only_to_those_who_prefer_it() {
         assert_eq!(Format::accepted(header), expected, "{header}");
     }
 }
+
+#[test]
+fn blindness_that_the_checkpoint_does_not_explain_is_told_apart() {
+    let torn = [(Source::Checkpoint, SourceState::Down("torn".into()))];
+    for (blind, expected) in [(&["checkpoint: torn"][..], 0), (&["checkpoint: torn", "events were lost"], 1), (&[], 0)]
+    {
+        let blind = blind.iter().map(|&reason| reason.into()).collect();
+        let node = Status { blind, sources: torn.clone().into(), ..status(vec![], vec![]) };
+        let page = page(&Metrics::default(), &node);
+        let line = series(&page, "blind_beyond_checkpoint")[0];
+        assert!(line.ends_with(&format!(" {expected}")), "{line} for {:?}", node.blind);
+    }
+}

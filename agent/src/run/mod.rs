@@ -93,11 +93,12 @@ pub async fn agent(
     let _serving = server.serve(latest, metrics.clone())?;
     let client = api::client(flags).await?;
     let mut enforcer = Enforcer::new(enforce, flags, state_dir, client.clone(), &settings, metrics.clone())?;
+    // Before the node, whose files may be dated by a clock that the journal knows to have been stepped since.
+    let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
     let node = tokio::select! {
         node = Node::open(flags, client.clone(), metrics.clone()) => node,
         () = &mut stop => return Ok(()),
     };
-    let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
     let mut events = Events::start(client, &memory.open_incidents, metrics.clone());
     let mut watcher = Watcher { node, judge: Judge::new(settings) };
     let baselines =

@@ -66,6 +66,11 @@ pub fn snapshot(state_dir: &Path) -> Result<Snapshot, ClientError> {
     get(state_dir, routes::SNAPSHOT)
 }
 
+/// Undecoded, so that a newer agent's snapshot is saved whole.
+pub(crate) fn snapshot_json(state_dir: &Path) -> Result<serde_json::Value, ClientError> {
+    get(state_dir, routes::SNAPSHOT)
+}
+
 fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientError> {
     let answer = ask(state_dir, route).and_then(|answer| decode(&answer));
     answer.map_err(|problem| ClientError { state_dir: state_dir.to_owned(), problem })
@@ -85,7 +90,7 @@ fn ask(state_dir: &Path, route: &str) -> Result<String, Problem> {
 fn decode<T: DeserializeOwned>(answer: &str) -> Result<T, Problem> {
     let (head, body) = answer.split_once("\r\n\r\n").ok_or_else(|| Problem::Io(ErrorKind::UnexpectedEof.into()))?;
     match head.split(' ').nth(1) {
-        Some("200") => serde_json::from_str(body).map_err(|error| Problem::Unreadable(error.to_string().into())),
+        Some("200") => serde_json::from_str(body).map_err(|error| Problem::Unreadable(Text::message(error))),
         Some("503") => Err(Problem::Starting),
         _ => Err(Problem::Unreadable(Text::excerpt(head.lines().next().unwrap_or_default()))),
     }

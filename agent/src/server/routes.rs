@@ -1,9 +1,11 @@
 //! What each listener serves.
 
+use agent_engine::status::Status;
+use agent_engine::text::escape_json;
+use axum::Router;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
-use axum::{Json, Router};
 use serde::Serialize;
 
 use crate::clock;
@@ -36,13 +38,17 @@ pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
 
 pub(super) fn private(latest: &Latest) -> Router {
     Router::new()
-        .route(STATUS, json(latest, |published| published.status))
+        .route(STATUS, json(latest, |published| Status::clone(&published.status).shifted(clock::to_wall())))
         .route(VIEW, json(latest, |published| published.view))
         .route(SNAPSHOT, json(latest, |published| published.snapshot()))
 }
 
 fn json<T: Serialize + 'static>(latest: &Latest, pick: fn(Published) -> T) -> MethodRouter {
-    route(latest, move |published, _| published.map(pick).map(Json).ok_or(NOT_READY).into_response())
+    route(latest, move |published, _| match published.map(|published| serde_json::to_string(&pick(published))) {
+        Some(Ok(json)) => ([(header::CONTENT_TYPE, "application/json")], escape_json(json)).into_response(),
+        Some(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+        None => NOT_READY.into_response(),
+    })
 }
 
 fn route(

@@ -7,7 +7,7 @@ use std::path::Path;
 use agent_engine::kubelet::StateError;
 use agent_engine::kubelet::checkpoint::{self, Checksum, Format};
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::time::{Timestamp, between};
+use agent_engine::time::Timestamp;
 use agent_engine::view::Assignments;
 
 use super::{SET_KUBELET_DIR, STATE_FILE_LIMIT, advise};
@@ -63,8 +63,7 @@ pub fn read(kubelet_dir: &Path) -> Result<Checkpoint, CheckpointError> {
 /// The modification time on the agent's clock, which ignores steps of the wall clock.
 fn modified(path: &Path) -> Result<Timestamp, InputError> {
     let written = fs::metadata(path).and_then(|file| file.modified()).map_err(|error| InputError::io(path, error))?;
-    let age = between(Timestamp::try_from(written).unwrap_or_default(), Timestamp::now());
-    Ok(clock::now().checked_sub(age).unwrap_or_default())
+    Ok(clock::from_file_time(Timestamp::try_from(written).unwrap_or_default()))
 }
 
 fn with_advice(error: InputError) -> CheckpointError {

@@ -5,6 +5,8 @@ image:
   tag: ""
   digest: ""
   pullPolicy: IfNotPresent
+  # What your image was built for. Nodes of other architectures get no pod; [] means every node.
+  architectures: [amd64]
 imagePullSecrets: []
 
 # observe changes nothing. repair needs kubelet's CPU policy `static`, and manage needs `none`.
@@ -14,6 +16,14 @@ dryRun: false
 
 # false keeps only the capabilities that the agent uses.
 privileged: true
+# With `privileged: false`, also grants CAP_SYS_ADMIN, so that a cpuset's writer is named on real-time nodes too.
+sysAdmin: false
+# How the writer of a cpuset is named.
+#   auto      fexit where it cannot wait on a promised CPU; else fanotify; else the writer is not named
+#   on        fexit always, which can hang beside a real-time task that never gives up its CPU
+#   fanotify  fanotify always; implies sysAdmin
+#   off       the writer is not named
+writeProbe: auto
 
 # Kubelet's root directory on the nodes.
 #   k3s       /var/lib/kubelet
@@ -60,8 +70,8 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # Where you publish docs/alerts.md. Each alert links to its own section.
-  runbookUrl: docs/alerts.md
+  # The URL at which you publish docs/alerts.md. Each alert then links to its own section; with none, it has no link.
+  runbookUrl: ""
   # Changes by alert name, such as PinwardenBlind: {for: 10m, labels: {severity: critical}} or {enabled: false}.
   alerts: {}
 
@@ -85,6 +95,10 @@ resources:
     memory: 256Mi
 
 priorityClassName: system-node-critical
+# GKE admits a system-* priority class outside kube-system only with a ResourceQuota for it. It limits nothing else.
+priorityQuota: true
+# SecurityContextConstraints that admit the agent's pod on OpenShift: true, false, or auto where the cluster has them.
+securityContextConstraints: auto
 tolerations:
   - operator: Exists
 nodeSelector:

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{CHART, VERSION, dashboards, generated, helm, read_source, render};
+use super::{CHART, VERSION, dashboards, generated, helm, platforms, read_source, render};
 use crate::lab::host::process::{output, run, tool};
 use crate::lab::host::workspace;
 
@@ -16,7 +16,7 @@ const EVERYTHING: &str = "--set mode=manage,dryRun=true,privileged=false,kubelet
     --set exempt={kubevirt,ran/app=du},noiseBudget=0.5%,settle=30s,clearAfter=1m30s,listen.address=:: \
     --set manage.reservedCpus=0,manage.policyOptions.full-pcpus-only=true,manage.topologyPolicy=restricted \
     --set manage.topologyScope=pod,manage.preferQuiet=true,podMonitor.enabled=true,prometheusRule.enabled=true \
-    --set dashboards.enabled=true,resizeGates.enabled=true";
+    --set dashboards.enabled=true,resizeGates.enabled=true,writeProbe=fanotify,securityContextConstraints=true";
 
 pub fn check() -> Result<()> {
     generated::each(|path, due| {
@@ -26,6 +26,7 @@ pub fn check() -> Result<()> {
     })?;
     bad_values_are_refused_by_name()?;
     write_access_follows_the_mode()?;
+    platforms::check()?;
     alerts_pass_their_tests()?;
     queries_name_real_metrics()?;
     chart_is_sound()?;
@@ -53,6 +54,9 @@ fn bad_values_are_refused_by_name() -> Result<()> {
         "kubeletdir=/var/lib/kubelet",
         "stateDir=/",
         "privileged=no",
+        "writeProbe=inotify",
+        "securityContextConstraints=yes",
+        "image.architectures=amd64",
         "exempt={ran;kube-system}",
         "noiseBudget=5",
         "settle=soon",
@@ -112,6 +116,7 @@ fn alerts_pass_their_tests() -> Result<()> {
     promtool("check rules --lint-fatal dashboards/alerts.yaml")?;
     promtool("test rules dashboards/alerts.test.yaml")?;
     let rules = read_source("dashboards/alerts.yaml")?;
+    ensure!(!rules.contains("runbook_url"), "dashboards/alerts.yaml cannot know where the runbooks are published");
     for alert in rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         for (file, mention) in [
             ("docs/alerts.md".to_owned(), format!("\n## {alert}\n")),

@@ -4,6 +4,7 @@ mod checks;
 pub mod dashboards;
 mod generated;
 pub mod image;
+mod platforms;
 
 use std::fs;
 use std::path::{Path, PathBuf};

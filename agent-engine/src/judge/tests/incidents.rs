@@ -104,3 +104,45 @@ fn an_incident_does_not_end_because_the_agent_went_blind() {
     node.wait(2 * CLEAR_AFTER);
     assert_eq!((node.verdict("du"), closed(&node).len()), (Some(Unknown), 0));
 }
+
+/// Starts a new judge with the incident as it was last told.
+fn restart(node: &mut Node) -> Incident {
+    let told = node.changes.iter().rev().find_map(|change| match change {
+        Change::IncidentOpened(incident) | Change::IncidentGrew(incident) => Some(incident.clone()),
+        _ => None,
+    });
+    node.judge = Judge::new(Settings::default());
+    node.judge.resume([], told.clone().into_iter().collect(), node.now);
+    told.unwrap()
+}
+
+fn writers(incident: &Incident) -> Vec<&str> {
+    let drift = &incident.findings[0];
+    drift.cause.iter().chain(&drift.other_causes).map(|cause| cause.comm.raw()).collect()
+}
+
+#[test]
+fn a_resumed_incident_keeps_its_writers_and_its_figures() {
+    let mut node = Node::new();
+    node.write("du", "0-7", "a").wait(1).run("du", 5).wait(3).write("du", "2-3", "mender").wait(1);
+    let before = restart(&mut node);
+    node.wait(2).write("du", "0-7", "b").wait(1).run("du", 6).wait(3);
+    node.write("du", "2-3", "mender").wait(CLEAR_AFTER + 1);
+
+    let incident = closed(&node)[0];
+    assert_eq!((opened(&node), writers(incident)), (1, vec!["b", "a"]));
+    let escape = incident.findings.iter().find(|finding| finding.kind == Escape).unwrap();
+    assert_eq!((escape.time.unwrap().count, &escape.cpus), (2, &cpus("5-6")));
+    assert_eq!(incident.findings[0].since, before.findings[0].since);
+}
+
+#[test]
+fn writers_that_come_one_after_another_are_all_kept_until_the_incident_is_over() {
+    for (pause, expected) in [(2, vec!["f", "e", "d", "c", "b", "a"]), (CLEAR_AFTER + 2, vec!["f"])] {
+        let mut node = Node::new();
+        for writer in ["a", "b", "c", "d", "e", "f"] {
+            node.write("du", "0-7", writer).wait(1).write("du", "2-3", writer).wait(pause);
+        }
+        assert_eq!(writers(closed(node.wait(CLEAR_AFTER + 1)).last().unwrap()), expected);
+    }
+}

@@ -82,7 +82,7 @@ fn as_text(decoded: &Decoded) -> String {
     let mut lines = vec![
         format!("format    {}", decoded.format),
         format!("checksum  {}{remark}", decoded.checksum),
-        format!("policy    {}", decoded.policy),
+        format!("policy    {}", Text::excerpt(decoded.policy.raw())),
         format!("shared    {}\n", cpus(&decoded.shared)),
     ];
     let pods = decoded.pod_sets.iter().map(|(pod, set)| [pod.to_string(), "(the pod)".into(), cpus(set), "-".into()]);

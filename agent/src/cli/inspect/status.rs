@@ -5,14 +5,14 @@ use std::process::ExitCode;
 
 use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::status::{ContainerStatus, ResizeState, Status, Verdict};
-use agent_engine::time::Duration;
+use agent_engine::text::escape_json;
+use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Mode, SourceState};
 
 use super::story::{blindness, cpus, stories};
 use crate::cli::flags::StateDir;
 use crate::cli::output::{Format, Output};
 use crate::cli::table::table;
-use crate::clock;
 use crate::cpu_map::CpuMap;
 use crate::server::client;
 
@@ -49,7 +49,9 @@ impl Args {
         let mut answer = Ok(first);
         loop {
             let frame = match (self.output.format, answer) {
-                (Format::Json, answer) => serde_json::to_string(&answer.unwrap_or_else(|error| unanswered(&error)))?,
+                (Format::Json, answer) => {
+                    escape_json(serde_json::to_string(&answer.unwrap_or_else(|error| unanswered(&error)))?)
+                }
                 (Format::Text, Ok(status)) => format!("{start}{}\n", status_text(&status)),
                 (Format::Text, Err(error)) => {
                     blindness(&unanswered(&error).blind).fold(start.to_owned(), |all, line| all + &line)
@@ -67,7 +69,7 @@ impl Args {
 
 /// What is known when the agent does not answer.
 pub fn unanswered(error: &client::ClientError) -> Status {
-    Status { at: clock::now(), blind: vec![error.to_string().into()], ..Status::default() }
+    Status { at: Timestamp::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }
 
 pub fn status_text(status: &Status) -> String {

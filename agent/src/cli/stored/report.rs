@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use agent_engine::ledger::{PromiseReport, Report};
+use agent_engine::ledger::{ClockStep, History, PromiseReport, Report};
 use agent_engine::status::Incident;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
 
@@ -13,6 +13,7 @@ use crate::journal;
 
 /// The text shows only the latest; JSON has them all.
 const WRITES_SHOWN: usize = 20;
+const STEPS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,17 +26,32 @@ pub struct Args {
     output: Output,
 }
 
+#[derive(serde::Serialize)]
+struct Answer {
+    #[serde(flatten)]
+    report: Report,
+    clock_steps: Vec<ClockStep>,
+    lost_records: usize,
+}
+
+impl Answer {
+    fn new(history: &History, since: Timestamp, now: Timestamp) -> Self {
+        let (clock_steps, lost_records) = (history.clock_steps(since), history.lost_records(since));
+        Self { report: history.report(since, now), clock_steps, lost_records }
+    }
+}
+
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let history = journal::read(&self.state_dir.path)?;
         let now = Timestamp::now();
         let since = now.checked_sub(self.since).unwrap_or_default().max(Timestamp::UNIX_EPOCH);
-        self.output.show(&history.report(since, now), as_text)?;
+        self.output.show(&Answer::new(&history, since, now), as_text)?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn as_text(report: &Report) -> String {
+fn as_text(Answer { report, clock_steps, lost_records }: &Answer) -> String {
     let mut lines = vec![format!("From {:.0} to {:.0}", report.from, report.to)];
     if let Some(last) = report.last_record.filter(|&last| last < report.to) {
         lines.push(format!("The agent has recorded nothing since {last:.0}; the time since then is unknown."));
@@ -43,6 +59,12 @@ fn as_text(report: &Report) -> String {
     for (count, which) in [(report.damaged_records, "damaged"), (report.newer_records, "from a newer pinwarden")] {
         lines.extend((count > 0).then(|| format!("Records skipped as {which}: {count}")));
     }
+    lines.extend((*lost_records > 0).then(|| format!("Records lost while the disk took none: {lost_records}")));
+    let (earlier, latest) = clock_steps.split_at(clock_steps.len().saturating_sub(STEPS_SHOWN));
+    lines.extend(
+        (!earlier.is_empty()).then(|| format!("{} earlier steps of the clock are in --output json", earlier.len())),
+    );
+    lines.extend(latest.iter().map(|step| format!("The clock was {step}. Times follow the corrected clock.")));
     let mut section = |title: &str, body: Vec<String>| {
         lines.push(format!("\n{title}{}", if body.is_empty() { ": none" } else { "" }));
         lines.extend(body.iter().map(|line| format!("  {line}")));
@@ -104,7 +126,7 @@ fn incident(incident: &Incident) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use agent_engine::ledger::{History, Ledger, Record};
+    use agent_engine::ledger::{Ledger, Record};
     use agent_engine::status::{ContainerStatus, Status, Subject, Verdict};
 
     use super::*;
@@ -119,9 +141,9 @@ mod tests {
         let mut history = History::default();
         history.read(records.iter().map(Record::line).collect::<String>().as_bytes());
 
-        let text = as_text(&history.report(at(0), at(90)));
+        let text = as_text(&Answer::new(&history, at(0), at(90)));
         assert!(text.contains("recorded nothing since 1970-01-01T00:00:00Z"), "{text}");
         assert!(text.contains("ran/\\u{1b}[2J/  2-3") && text.contains("1 min 30 s"), "{text}");
-        assert!(!as_text(&history.report(at(0), at(1))).contains("recorded nothing"));
+        assert!(!as_text(&Answer::new(&history, at(0), at(1))).contains("recorded nothing"));
     }
 }

@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 use crate::cli::flags::{JudgeFlags, NodeFlags, parse_span};
 use crate::cli::inspect::status_text;
 use crate::cli::output::Output;
+use crate::clock;
 use crate::published::Published;
 
 const VIOLATED: u8 = 1;
@@ -45,7 +46,7 @@ impl Args {
         let (published, cleared) = self.watch.run()?;
         let mut status = Status::clone(&published.status);
         add_cleared(&mut status, cleared);
-        conclude(&status, self.output)
+        conclude(&status.shifted(clock::to_wall()), self.output)
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use agent_engine::judge::Snapshot;
+use agent_engine::text::escape_json;
 use anyhow::Context;
 
 use super::check::{Watch, conclude};
@@ -31,11 +32,13 @@ pub struct Save {
 
 impl Save {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let snapshot = match client::snapshot(&self.state_dir.path) {
-            Err(error) if matches!(error.problem, Problem::NoAgent) => self.watch.run()?.0.snapshot(),
+        let snapshot = match client::snapshot_json(&self.state_dir.path) {
+            Err(error) if matches!(error.problem, Problem::NoAgent) => {
+                serde_json::to_value(self.watch.run()?.0.snapshot())?
+            }
             answer => answer?,
         };
-        let json = serde_json::to_string_pretty(&snapshot)? + "\n";
+        let json = escape_json(serde_json::to_string_pretty(&snapshot)?) + "\n";
         match self.file.as_deref().filter(|&path| path != Path::new("-")) {
             Some(path) => save(path, &json).with_context(|| path.display().to_string())?,
             None => output::print(&json)?,

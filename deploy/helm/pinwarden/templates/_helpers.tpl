@@ -24,6 +24,34 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- if .Values.manage.keepAccess }}manage{{ else if .Values.dryRun }}observe{{ else }}{{ .Values.mode }}{{ end -}}
 {{- end }}
 
+{{/* Those of the least-privilege variant. */}}
+{{- define "pinwarden.capabilities" -}}
+[BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH{{ if or .Values.sysAdmin (eq (toString .Values.writeProbe) "fanotify") }}, SYS_ADMIN{{ end }}]
+{{- end }}
+
+{{/* Not empty if the release has SecurityContextConstraints. */}}
+{{- define "pinwarden.constrained" -}}
+{{- $wanted := .Values.securityContextConstraints -}}
+{{- if kindIs "bool" $wanted | ternary $wanted (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}true{{ end -}}
+{{- end }}
+
+{{/* The given affinity, narrowed to the image's architectures unless nodeSelector has chosen one. Node selector terms
+are alternatives, so each of them gets the requirement. */}}
+{{- define "pinwarden.affinity" -}}
+{{- $affinity := deepCopy (.Values.affinity | default dict) -}}
+{{- if and .Values.image.architectures (not (hasKey (.Values.nodeSelector | default dict) "kubernetes.io/arch")) -}}
+  {{- $architecture := dict "key" "kubernetes.io/arch" "operator" "In" "values" .Values.image.architectures -}}
+  {{- $nodes := $affinity.nodeAffinity | default dict -}}
+  {{- $terms := ($nodes.requiredDuringSchedulingIgnoredDuringExecution).nodeSelectorTerms | default (list dict) -}}
+  {{- range $term := $terms -}}
+    {{- $_ := set $term "matchExpressions" (append ($term.matchExpressions | default list) $architecture) -}}
+  {{- end -}}
+  {{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+  {{- $_ := set $affinity "nodeAffinity" $nodes -}}
+{{- end -}}
+{{- with $affinity }}{{ toYaml . }}{{ end -}}
+{{- end }}
+
 {{/* Variables rather than arguments, so that `kubectl exec … pinwarden doctor` has the agent's settings. */}}
 {{- define "pinwarden.settings" -}}
 {{- with .Values -}}
@@ -39,6 +67,12 @@ NOISE_BUDGET: {{ .noiseBudget | quote }}
 SETTLE: {{ .settle | quote }}
 CLEAR_AFTER: {{ .clearAfter | quote }}
 LOG_LEVEL: {{ .logLevel }}
+{{- /* Nothing for the default, which leaves the setting to extraArgs and extraEnv. */}}
+{{- if kindIs "bool" .writeProbe }}
+WRITE_PROBE: {{ ternary "on" "off" .writeProbe | quote }}
+{{- else if ne (.writeProbe | default "auto") "auto" }}
+WRITE_PROBE: {{ .writeProbe | quote }}
+{{- end }}
 {{- if eq .mode "manage" }}
 {{- $options := list }}
 {{- range $name, $value := .manage.policyOptions }}

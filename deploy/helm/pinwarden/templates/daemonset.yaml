@@ -30,10 +30,14 @@ spec:
       hostNetwork: true
       {{- end }}
       enableServiceLinks: false
-      {{- range $field := list "priorityClassName" "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
+      {{- range $field := list "priorityClassName" "imagePullSecrets" "nodeSelector" "tolerations" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- with include "pinwarden.affinity" . }}
+      affinity:
+        {{- . | nindent 8 }}
       {{- end }}
       containers:
         - name: agent
@@ -78,7 +82,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH]
+              add: {{ include "pinwarden.capabilities" . }}
             seccompProfile: {type: RuntimeDefault}
             # The default AppArmor and SELinux profiles hide the host's processes and files.
             appArmorProfile: {type: Unconfined}

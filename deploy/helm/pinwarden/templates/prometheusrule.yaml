@@ -4,7 +4,10 @@
 {{- range $rule := $group.rules -}}
   {{- $changes := get $.Values.prometheusRule.alerts $rule.alert | default dict -}}
   {{- if dig "enabled" true $changes -}}
-    {{- $_ := set $rule.annotations "runbook_url" (printf "%s#%s" $.Values.prometheusRule.runbookUrl (lower $rule.alert)) -}}
+    {{- /* A path, such as an older release's value, would be a link to nowhere. */ -}}
+    {{- if contains "://" $.Values.prometheusRule.runbookUrl -}}
+      {{- $_ := set $rule.annotations "runbook_url" (printf "%s#%s" $.Values.prometheusRule.runbookUrl (lower $rule.alert)) -}}
+    {{- end -}}
     {{- $rules = append $rules (mergeOverwrite $rule (omit $changes "enabled")) -}}
   {{- end -}}
 {{- end -}}

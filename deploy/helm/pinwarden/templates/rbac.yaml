@@ -20,6 +20,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if include "pinwarden.constrained" . }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [{{ $name }}]
+    verbs: [use]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

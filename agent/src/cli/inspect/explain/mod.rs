@@ -74,6 +74,8 @@ struct Explanation {
     /// From the journal, within the period, oldest first; cut down to this pod's findings.
     past_incidents: Vec<Incident>,
     promises: Vec<PromiseReport>,
+    /// Records that are damaged, lost or from a newer pinwarden. Any of them could have been an incident.
+    missing_records: usize,
     /// Why the journal could not be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     journal_error: Option<Text>,
@@ -89,7 +91,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let dir = &self.state_dir.path;
         let history = journal::read(dir).map_err(|error| Text::from(error.to_string()));
-        let (status, view) = match client::status(dir).and_then(|status| Ok((status, client::view(dir)?))) {
+        let (status, view) = match client::status(dir).and_then(|status| Ok((status, view(dir)?))) {
             Ok(answer) => answer,
             Err(error) if history.is_err() => return Err(error.into()),
             // The journal outlives the agent.
@@ -97,6 +99,14 @@ impl Args {
         };
         self.output.show(&explain(self.pod, status, &view, history, self.since)?, text::as_text)?;
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// The view only tells a pod with no promise from one that is gone, so a newer agent's is no reason to give up.
+fn view(state_dir: &std::path::Path) -> Result<NodeView, client::ClientError> {
+    match client::view(state_dir) {
+        Err(error) if matches!(error.problem, client::Problem::Unreadable(_)) => Ok(NodeView::default()),
+        answer => answer,
     }
 }
 
@@ -112,7 +122,9 @@ fn explain(
     status.findings.retain(|finding| is_ours(&finding.subject));
 
     let journal_error = history.as_ref().err().cloned();
-    let mut report = history.unwrap_or_default().report(status.at.checked_sub(period).unwrap_or_default(), status.at);
+    let (history, since) = (history.unwrap_or_default(), status.at.checked_sub(period).unwrap_or_default());
+    let mut report = history.report(since, status.at);
+    let missing_records = history.lost_records(since).saturating_add(report.damaged_records + report.newer_records);
     report.promises.retain(|promise| is_ours(&promise.subject));
     report.incidents.retain_mut(|incident| {
         incident.findings.retain(|finding| is_ours(&finding.subject));
@@ -122,8 +134,11 @@ fn explain(
     let is_here = view.pods.values().any(|here| here.metadata.namespace == namespace && here.metadata.name == pod)
         || view.containers.values().filter_map(|container| container.subject()).any(is_ours)
         || !status.findings.is_empty();
+    // An incident's own records can be gone while the time that it broke is still on record.
+    let was_broken =
+        !report.incidents.is_empty() || report.promises.iter().any(|promise| !promise.seconds.broken.is_zero());
     let conclusion = match conclude(&status.containers, &status.findings) {
-        Some(Conclusion::Held) if !report.incidents.is_empty() => Conclusion::Healed,
+        Some(Conclusion::Held) if was_broken => Conclusion::Healed,
         Some(Conclusion::Held) if status.containers.iter().any(|one| is_noisy(one, &report.promises)) => {
             Conclusion::Noisy
         }
@@ -150,6 +165,7 @@ fn explain(
         findings,
         past_incidents,
         promises,
+        missing_records,
         journal_error,
     })
 }

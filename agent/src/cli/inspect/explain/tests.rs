@@ -103,3 +103,18 @@ fn a_pod_that_nobody_knows_is_an_error() {
     assert!(explain(stranger, held(), &NodeView::default(), Ok(journal(&[])), Duration::MAX).is_err());
     assert!(["du-7", "/du-7", "ran/du-7/l1"].map(parse_pod).iter().all(Result::is_err));
 }
+
+#[test]
+fn a_journal_that_lacks_records_does_not_pass_for_a_clean_one() {
+    let mut damaged = journal(&[]);
+    damaged.read(b"torn");
+    assert!(told(held(), Ok(damaged)).1.contains("could be an incident: 1"));
+    assert!(!told(held(), Ok(journal(&[]))).1.contains("could be an incident"));
+
+    let (mut ledger, mut broken) = (Ledger::default(), Status { at: held().at - Duration::from_secs(5), ..held() });
+    broken.containers[0].verdict = Verdict::Broken;
+    let records = [ledger.advance(&broken, &[]), ledger.advance(&held(), &[])].concat();
+    let mut without_its_incident = History::default();
+    without_its_incident.read(records.iter().map(Record::line).collect::<String>().as_bytes());
+    assert_eq!(told(held(), Ok(without_its_incident)).0, Conclusion::Healed);
+}

@@ -17,6 +17,10 @@ pub fn as_text(explanation: &Explanation) -> String {
     let mut lines: Vec<String> = blindness(&explanation.blind).collect();
     lines.push(format!("{}/{}: {}", explanation.namespace, explanation.pod, headline(explanation)));
     lines.extend(explanation.journal_error.iter().map(|error| format!("Earlier incidents are not known: {error}")));
+    if explanation.missing_records > 0 {
+        let count = explanation.missing_records;
+        lines.push(format!("Records missing from the journal, any of which could be an incident: {count}"));
+    }
     lines.extend(explanation.containers.iter().flat_map(container));
     // Noise is broken down above. Its advice would be a second next step, so it is given only where it is the point.
     let is_aside = |finding: &Finding| {

@@ -1,4 +1,4 @@
-//! The ways to install without Helm. Each builds the agent again, so neither is part of `cargo xtask test`.
+//! The ways to install without Helm. Those that build the agent again are not part of `cargo xtask test`.
 
 use std::process::Command;
 
@@ -30,14 +30,22 @@ pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
     // This shares the dependencies of `cargo xtask dist`, which take most of the time.
     run(cargo.arg("--root").arg(&root).arg("--target-dir").arg(target_dir()))?;
 
-    // The lab has a unit and a binary of the usual names.
     lab.put(&root.join("bin/pinwarden"), "/usr/local/bin/installed")?;
+    catches_a_drift_under_the_unit(lab, "")
+}
+
+pub fn unit_allows_fanotify(lab: &Lab) -> Result<()> {
+    lab.sh("ln -sf pinwarden /usr/local/bin/installed")?;
+    catches_a_drift_under_the_unit(lab, "PINWARDEN_WRITE_PROBE=on")
+}
+
+/// The lab has a unit and a binary of the usual names, so these are called `installed`.
+fn catches_a_drift_under_the_unit(lab: &Lab, setting: &str) -> Result<()> {
     let unit = std::fs::read_to_string(workspace().join(dist::UNIT))?;
     lab.undo_later("rm /etc/systemd/system/lab-installed.service /etc/default/pinwarden; systemctl daemon-reload");
     lab.write("/etc/systemd/system/lab-installed.service", unit.replace("bin/pinwarden", "bin/installed"))?;
-    lab.sh(
-        "mkdir -p /etc/default; echo PINWARDEN_KUBECONFIG=/etc/kubernetes/admin.kubeconfig > /etc/default/pinwarden
-            systemctl daemon-reload; systemctl start lab-installed",
-    )?;
+    lab.sh("mkdir -p /etc/default")?;
+    lab.write("/etc/default/pinwarden", format!("PINWARDEN_KUBECONFIG=/etc/kubernetes/admin.kubeconfig\n{setting}\n"))?;
+    lab.sh("systemctl daemon-reload; systemctl start lab-installed")?;
     catches_a_drift(lab, &lab.run(&Pod::exclusive("owner", 2, ""))?)
 }

@@ -14,9 +14,11 @@ pub const SCENARIOS: &[Scenario] = &[
         .kubelet(Kubelet::CLAIMS_RESIZES),
     Scenario::new("chart-wrong-kubelet-dir", alerts::wrong_kubelet_dir),
     Scenario::new("chart-least-privilege", variants::repairs),
+    Scenario::new("chart-other-platforms", variants::other_platforms),
     Scenario::new("chart-manage", variants::manages_and_releases).kubelet(Kubelet::NONE),
     Scenario::new("chart-v1-least-privilege", variants::repairs).on(Guest::CgroupV1),
     Scenario::new("chart-resize-gates", gates::hold_a_resize).core(),
     Scenario::new("dist-static-image", binary::static_image_from_plain_manifests),
+    Scenario::new("dist-systemd-unit", binary::unit_allows_fanotify),
     Scenario::new("dist-installed-from-git", binary::installed_from_git_under_systemd),
 ];

@@ -3,7 +3,7 @@
 use agent_engine::status::Verdict;
 use anyhow::{Result, ensure};
 
-use super::release::{EVERY_CPU, Release, catches_a_drift, wait_for_every_source};
+use super::release::{EVERY_CPU, NAMESPACE, Release, catches_a_drift, wait_for_every_source};
 use crate::lab::{Lab, Pod, wait_until};
 
 pub fn repairs(lab: &Lab) -> Result<()> {
@@ -20,6 +20,23 @@ pub fn repairs(lab: &Lab) -> Result<()> {
     release.upgrade("mode=repair")?;
     wait_until("the drift is repaired", || Ok(lab.effective(&owner.cgroup)? == owner.cpus))?;
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
+}
+
+/// The quota that GKE needs, the capability that fanotify needs, and a node that the image is not for.
+pub fn other_platforms(lab: &Lab) -> Result<()> {
+    const CAP_SYS_ADMIN: u64 = 1 << 21;
+    let release = Release::install(lab, "privileged=false,sysAdmin=true")?;
+    let quota = release.object("resourcequota")?;
+    let class = &lab.get(&["pods", NAMESPACE])?["items"][0]["spec"]["priorityClassName"];
+    ensure!(quota["spec"]["scopeSelector"]["matchExpressions"][0]["values"][0] == *class, "{quota:#}");
+    let held = lab.sh("for p in /proc/[0-9]*; do grep -qsx pinwarden $p/comm && grep CapEff $p/status; done; true")?;
+    let capabilities = u64::from_str_radix(held.split_whitespace().last().unwrap_or_default(), 16)?;
+    ensure!(capabilities & CAP_SYS_ADMIN != 0 && capabilities.count_ones() == 5, "the agent has {held}");
+
+    release.upgrade("image.architectures={s390x}")?;
+    wait_until("the node has no agent", || {
+        Ok(lab.get(&["pods", NAMESPACE])?["items"].as_array().is_some_and(Vec::is_empty))
+    })
 }
 
 pub fn manages_and_releases(lab: &Lab) -> Result<()> {

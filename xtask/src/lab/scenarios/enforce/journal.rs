@@ -7,8 +7,8 @@ use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::{ALL_CPUS, events, list, wait_for_event};
-use crate::lab::{Lab, Pod, Running, stays_true, wait_for};
+use super::{ALL_CPUS, events, list, wait_for_cpus, wait_for_event};
+use crate::lab::{Lab, Pod, Running, stays_true, wait_for, wait_until};
 
 const STATE_DIR: &str = "/var/lib/pinwarden";
 const GAP: Duration = Duration::from_secs(4);
@@ -45,6 +45,30 @@ pub fn outlives_the_agent(lab: &Lab) -> Result<()> {
     full_disk(lab, &owner)
 }
 
+/// `manage` undoes each write at once, so the second writer's finding is a new one in a resumed incident.
+pub fn keeps_every_writer(lab: &Lab) -> Result<()> {
+    const FLAGS: &str = "--mode manage --reserved-cpus 0-1 --clear-after 2m";
+    let writers = || {
+        let incidents = report(lab)?["incidents"].take();
+        ensure!(list(&incidents).len() <= 1, "{incidents:#}");
+        let drift = &incidents[0]["findings"][0];
+        let causes = list(&drift["other_causes"]).iter().chain([&drift["cause"]]);
+        Ok(causes.filter_map(|cause| Some(cause["comm"].as_str()?.to_owned())).collect::<Vec<_>>())
+    };
+    lab.start_agent(FLAGS)?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
+    let promise = lab.wait_for_verdict("owner", Verdict::Held)?.promise;
+    lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
+    wait_until("the first writer is on record", || Ok(writers()? == ["lab-guest"]))?;
+    wait_for_cpus(lab, &owner, &promise)?;
+
+    lab.stop_agent()?;
+    lab.start_agent(FLAGS)?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    lab.sh(&format!("echo {ALL_CPUS} | tee {}", owner.file("cpuset.cpus")))?;
+    wait_until("both writers are on record", || Ok(writers()? == ["lab-guest", "tee"]))
+}
+
 fn full_disk(lab: &Lab, owner: &Running) -> Result<()> {
     // Blank lines up to the end of the page, so that the next record needs a new one.
     lab.try_sh(&format!("cd {STATE_DIR}; cat /dev/zero > filler || yes '' | dd bs=1 >> journal.jsonl"))?;
@@ -64,17 +88,17 @@ fn full_disk(lab: &Lab, owner: &Running) -> Result<()> {
     Ok(())
 }
 
-fn drift(lab: &Lab, owner: &Running) -> Result<()> {
+pub(super) fn drift(lab: &Lab, owner: &Running) -> Result<()> {
     lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
     lab.wait_for_verdict("owner", Verdict::Broken).map(drop)
 }
 
-fn mend(lab: &Lab, owner: &Running) -> Result<()> {
+pub(super) fn mend(lab: &Lab, owner: &Running) -> Result<()> {
     lab.write(&owner.file("cpuset.cpus"), owner.cpus.to_string())?;
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
-fn report(lab: &Lab) -> Result<Value> {
+pub(super) fn report(lab: &Lab) -> Result<Value> {
     lab.pinwarden_json("report")
 }
 

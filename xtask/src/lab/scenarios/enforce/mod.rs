@@ -1,5 +1,6 @@
 //! The modes that change cpusets, and the journal.
 
+mod clock;
 mod eviction;
 mod journal;
 mod manage;
@@ -18,6 +19,9 @@ const ALL_CPUS: &str = "0-11";
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("journal-outlives-the-agent", journal::outlives_the_agent),
+    Scenario::new("journal-keeps-every-writer", journal::keeps_every_writer).kubelet(Kubelet::NONE),
+    Scenario::new("clock-stepped-between-runs", clock::between_runs),
+    Scenario::new("clock-stepped-under-the-agent", clock::under_the_agent),
     Scenario::new("repair-mends", repair::mends),
     Scenario::new("repair-holds-back", repair::holds_back),
     Scenario::new("repair-ordinary-events", repair::ordinary_events),

@@ -1,0 +1,94 @@
+//! Keeps the journal's times on one clock, however the wall clock is stepped.
+//!
+//! Within a boot, the wall time at which the machine booted changes only when the clock is stepped, and by just that
+//! much. Each line carries that time, so any two lines of a boot can be put on the same clock. Nothing measures the
+//! time between two boots: an earlier boot keeps its own times, and moves back only as far as it must to stay earlier.
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::Text;
+use crate::time::{Duration, Shift, Timestamp, after};
+
+/// One reading of the node's clocks.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ClockReading {
+    /// The kernel's ID for this boot.
+    pub boot: Text,
+    /// The wall time less the time since boot.
+    pub booted: Timestamp,
+    /// The wall time.
+    pub now: Timestamp,
+    /// From the judge's steady clock to the wall clock.
+    pub to_wall: Shift,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClockStep {
+    /// When it was noticed.
+    pub at: Timestamp,
+    #[serde(rename = "seconds")]
+    pub by: Shift,
+    /// False across a reboot, where it is only known that the clock went back at least this far.
+    pub exact: bool,
+}
+
+impl std::fmt::Display for ClockStep {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let more = if self.exact { "" } else { " or more" };
+        write!(out, "stepped {}{more}, as noticed at {:.0}", self.by, self.at)
+    }
+}
+
+/// How the wall clock was set when a line was written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct ClockSetting {
+    boot: Text,
+    booted: Timestamp,
+    /// When this boot's records begin. Any earlier time is an earlier boot's.
+    began: Timestamp,
+    /// The last record before that, by its own boot's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    earlier_end: Option<Timestamp>,
+}
+
+impl ClockSetting {
+    /// The setting that `reading` shows, and the step since `last`, by which the records end at `end`.
+    pub fn after(last: Option<&Self>, end: Option<Timestamp>, reading: &ClockReading) -> (Self, Option<ClockStep>) {
+        let step = |by: Shift, exact| by.is_step().then_some(ClockStep { at: reading.now, by, exact });
+        if let Some(last) = last.filter(|last| last.boot == reading.boot) {
+            let step = step(Shift::between(last.booted, reading.booted), true);
+            let by = step.map(|step| step.by).unwrap_or_default();
+            // A machine that was restored from an image has its boot's ID, and is younger than its records.
+            let lead = Shift::between(reading.now, end.map_or(reading.now, |end| by.apply(end)));
+            if lead.is_back() || !lead.is_step() {
+                return (last.stepped(by), step);
+            }
+        }
+        let first = Self { boot: reading.boot.clone(), booted: reading.booted, began: reading.now, earlier_end: end };
+        let step = step(first.earlier_shift(), false);
+        (first, step)
+    }
+
+    pub fn stepped(&self, by: Shift) -> Self {
+        Self { booted: by.apply(self.booted), began: by.apply(self.began), ..self.clone() }
+    }
+
+    pub fn is_same_boot(&self, other: &Self) -> bool {
+        let uptime = |setting: &Self| Shift::between(setting.booted, setting.began);
+        self.boot == other.boot && uptime(self) == uptime(other)
+    }
+
+    /// How far earlier boots' times are moved, so that they end before this one's begin.
+    pub fn earlier_shift(&self) -> Shift {
+        let end = self.earlier_end.map(|end| after(end, Duration::from_micros(1)));
+        end.map(|end| Shift::between(end, self.began)).filter(|shift| shift.is_back()).unwrap_or_default()
+    }
+
+    /// Takes a time by this setting to the same moment by another setting of the same boot.
+    pub fn translation(&self, to: &Self) -> impl Fn(Timestamp) -> Timestamp + use<> {
+        let (began, own) = (self.began, Shift::between(self.began, to.began));
+        let (undo, redo) = (self.earlier_shift().reversed(), to.earlier_shift());
+        move |time| if time >= began { own.apply(time) } else { redo.apply(undo.apply(time)) }
+    }
+}
