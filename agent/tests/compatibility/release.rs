@@ -1,0 +1,41 @@
+//! The releases' folders.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+const RELEASES: [&str; 1] = ["0.1.0"];
+
+pub fn in_checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+pub fn folders() -> impl Iterator<Item = PathBuf> {
+    RELEASES.into_iter().map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/compatibility").join(name))
+}
+
+/// The files with this ending in each release's `dir`. A release must have some, so that no test passes idly.
+pub fn files(dir: &str, ending: &str) -> Vec<PathBuf> {
+    let of_release = |folder: PathBuf| {
+        let entries = fs::read_dir(folder.join(dir)).unwrap().map(|entry| entry.unwrap().path());
+        let mut files: Vec<_> = entries.filter(|path| path.to_string_lossy().ends_with(ending)).collect();
+        assert!(!files.is_empty(), "{} has no {dir}/*{ending}", folder.display());
+        files.sort();
+        files
+    };
+    folders().flat_map(of_release).collect()
+}
+
+pub fn text(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+pub fn json(path: &Path) -> Value {
+    serde_json::from_str(&text(path)).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+/// A file with one JSON value on each line.
+pub fn json_lines(path: &Path) -> Vec<Value> {
+    text(path).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}

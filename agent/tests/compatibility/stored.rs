@@ -1,0 +1,57 @@
+//! Journals, stores and snapshots open whole. Opening alone proves little, because `#[serde(default)]` hides a renamed
+//! field by dropping its state. So each is written again, and must still have every key and value.
+
+use agent_engine::enforce::Store;
+use agent_engine::judge::Snapshot;
+use agent_engine::ledger::Record;
+use serde_json::Value;
+
+use crate::compare::{Keep, assert_kept};
+use crate::release;
+
+/// A new key would change the checksum, so that is left out.
+fn unsealed(line: &str) -> Value {
+    let mut record: Value = serde_json::from_str(line).unwrap();
+    record.as_object_mut().unwrap().remove("sum").unwrap();
+    record
+}
+
+#[test]
+fn a_snapshot_keeps_every_key_and_value() {
+    let older = ["held", "widened-neighbour"].map(|name| format!("agent/tests/snapshots/{name}.json"));
+    for file in release::files("snapshots", ".json").into_iter().chain(older.map(|file| release::in_checkout(&file))) {
+        let rewritten = serde_json::to_value(Snapshot::parse(&release::text(&file)).unwrap()).unwrap();
+        assert_kept(Keep::Everything, &release::json(&file), &rewritten, &file);
+    }
+}
+
+#[test]
+fn a_journal_keeps_every_key_and_value() {
+    let in_state_dirs = |name| ["repair", "manage"].map(|dir| release::files(dir, name)).concat();
+    for file in ["journal.jsonl", "journal.pulse"].into_iter().flat_map(in_state_dirs) {
+        for (index, line) in release::text(&file).lines().enumerate() {
+            let rewritten = Record::parse(line.as_bytes()).unwrap().line();
+            assert_kept(Keep::Everything, &unsealed(line), &unsealed(&rewritten), (&file, index + 1));
+        }
+    }
+}
+
+#[test]
+fn a_store_keeps_every_key_and_value() {
+    for file in release::files("manage", "assignments.json") {
+        let line = release::text(&file);
+        let rewritten = Store::decode(line.as_bytes()).unwrap().encode();
+        assert_kept(Keep::Everything, &unsealed(&line), &unsealed(&rewritten), &file);
+    }
+}
+
+/// The command takes its period from the clock; this gives the release's own.
+#[test]
+fn a_journal_gives_the_same_report() {
+    for file in ["repair", "manage"].into_iter().flat_map(|dir| release::files(dir, "report.json")) {
+        let released = release::json(&file);
+        let [from, to] = ["from", "to"].map(|key| released[key].as_str().unwrap().parse().unwrap());
+        let report = pinwarden::journal::read(file.parent().unwrap()).unwrap().report(from, to);
+        assert_kept(Keep::Results, &released, &serde_json::to_value(report).unwrap(), &file);
+    }
+}
