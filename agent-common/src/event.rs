@@ -38,12 +38,17 @@ pub struct EventHeader {
     pub text_len: u64,
     pub actor_cgroup: u64,
     pub actor_comm: Comm,
+    /// In the agent's PID namespace, and zero for a process outside it.
     pub actor_tgid: u32,
-    /// The task that was attached.
+    /// The task that was attached, as the scheduler numbers it.
     pub tid: u32,
     /// An [`EventTag`].
     pub tag: u32,
     pub padding: u32,
     /// The name of the file that was written, padded with NULs.
     pub file: [u8; 32],
+    /// The parent of a new cgroup, by which to find it where its path cannot be sent.
+    pub parent: u64,
+    /// The task that was attached, in the agent's PID namespace.
+    pub local_tid: u64,
 }

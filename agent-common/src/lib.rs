@@ -6,18 +6,22 @@
 mod event;
 mod offsets;
 mod slot;
+mod tasks;
 
 use core::cell::UnsafeCell;
 
 pub use self::event::{EventHeader, EventTag, LONG_TEXT};
-pub use self::offsets::{CGROUP_V1, Constants, Field, PLACEHOLDER};
+pub use self::offsets::{CGROUP_V1, Constants, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, USES_RING};
 pub use self::slot::{Kernel, Slot, Task};
+pub use self::tasks::{EXIT_PLACES, Exit, TaskDetails};
 
 /// The most owners at a time.
 pub const MAX_OWNERS: u32 = 4096;
 /// The entries in each hash map.
 pub const MAP_ENTRIES: u32 = 16_384;
 pub const RING_BYTES: u32 = 1 << 20;
+/// The events that the queue holds, where it takes the place of the ring.
+pub const QUEUE_EVENTS: u32 = 8192;
 
 /// A task's command name, padded with NULs; in words, so that a probe copies it with two loads.
 pub type Comm = [u64; 2];

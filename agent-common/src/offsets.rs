@@ -47,15 +47,28 @@ macro_rules! with_fields {
             NodeName: "kernfs_node" "name";
             NodePrivate: "kernfs_node" "priv";
             FileNode: "kernfs_open_file" "kn";
+            TaskPolicy: "task_struct" "policy";
+            TaskLeader: "task_struct" "group_leader";
+            TaskIds: "task_struct" "thread_pid";
+            IdsLevel: "pid" "level";
+            IdsNumbers: "pid" "numbers";
+            NamespaceInode: "pid_namespace" "ns.inum";
         }
     };
 }
 with_fields!(fields);
 
-/// The constants of the probes that the loader fills in: each field's offset in bytes, and then [`CGROUP_V1`].
-pub type Constants = [u32; CGROUP_V1 + 1];
+/// The constants of the probes that the loader fills in: each field's offset in bytes, and then those below. The
+/// verifier knows them, so it neither checks nor keeps a branch that they rule out.
+pub type Constants = [u32; PID_NAMESPACE + 1];
 /// The index of the constant that is 1 on cgroup v1, and 0 on v2.
 pub const CGROUP_V1: usize = Field::ALL.len();
+/// 0 where the ring buffer's lock can sleep, so that events go through the queue.
+pub const USES_RING: usize = CGROUP_V1 + 1;
+/// 0 where the kernel refuses `bpf_probe_read_kernel`.
+pub const MAY_READ_KERNEL: usize = USES_RING + 1;
+/// The inode of the agent's PID namespace, or 0 if IDs need no translation.
+pub const PID_NAMESPACE: usize = MAY_READ_KERNEL + 1;
 /// A probe loads constant `n` with the instruction `r = PLACEHOLDER + n`, whose operand the loader replaces. Loading
 /// them from read-only data instead costs about 10 ns on each context switch.
 pub const PLACEHOLDER: usize = 0x7077_a500;

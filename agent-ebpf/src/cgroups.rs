@@ -9,7 +9,7 @@ use aya_ebpf::programs::{BtfTracePointContext, FExitContext};
 use aya_log_ebpf::warn;
 
 use crate::events;
-use crate::kernel::{Typed, Untyped};
+use crate::kernel::{Typed, Untyped, may_read_kernel, uses_ring};
 use crate::maps::{self, OWNERS, STARTING};
 
 /// The size of the buffer in which the kernel gives tracepoints a cgroup's path.
@@ -61,27 +61,33 @@ fn pw_write(context: FExitContext) {
 /// The ID of the tracepoint's cgroup, unless that is in another hierarchy.
 fn watched_cgroup(context: &BtfTracePointContext) -> Option<u64> {
     let cgroup = Typed(context.arg(0));
-    Untyped::from(cgroup).is_watched().then(|| cgroup.cgroup_id())
+    cgroup.is_watched().then(|| cgroup.cgroup_id())
 }
 
 #[btf_tracepoint(function = "cgroup_mkdir")]
 fn pw_mkdir(context: BtfTracePointContext) {
     let Some(cgroup) = watched_cgroup(&context) else { return };
-    let parent = Untyped(context.arg(0)).follow(Field::CgroupNode).follow(Field::NodeParent).get(Field::NodeId);
+    let parent = Typed(context.arg(0)).follow(Field::CgroupNode).follow(Field::NodeParent).get(Field::NodeId);
     // No task can join before this returns, so an owner's child is never taken for a stranger.
     let inherited = maps::ownership(parent)
         .map_or(Ok(()), |owner| OWNERS.insert(cgroup, Ownership { inherited: 1, ..owner }, BPF_ANY.into()));
     if inherited.and(STARTING.insert(cgroup, 0, BPF_ANY.into())).is_err()
         && maps::count_loss(|signals| &signals.cgroups_full) == 0
         && events::on_shared_cpu()
+        && uses_ring()
     {
         warn!(&context, "the probes' maps have no room for cgroup {}", cgroup);
     }
 
-    let path = Untyped(context.arg(1));
     let mut header = events::header(EventTag::Created, cgroup);
-    header.text_len = PATH.get_ptr_mut(0).map_or(0, |scratch| copy_string(path, scratch));
-    events::send_with_text(&header, path);
+    header.parent = parent;
+    if uses_ring() && may_read_kernel() {
+        let path = Untyped(context.arg(1));
+        header.text_len = PATH.get_ptr_mut(0).map_or(0, |scratch| copy_string(path, scratch));
+        events::send_with_text(&header, path);
+    } else {
+        events::send(&header);
+    }
 }
 
 #[btf_tracepoint(function = "cgroup_rmdir")]
@@ -100,7 +106,9 @@ fn pw_attach(context: BtfTracePointContext) {
     let whole_process = context.arg::<u8>(3) != 0;
     let tag = if whole_process { EventTag::ProcessAttached } else { EventTag::ThreadAttached };
     let mut header = events::header(tag, cgroup);
-    header.tid = Typed(context.arg(2)).get(Field::TaskPid);
+    let task = Typed(context.arg(2));
+    header.tid = task.get(Field::TaskPid);
+    header.local_tid = task.local_tid().into();
     events::send(&header);
 }
 
@@ -116,7 +124,7 @@ fn pw_exec(context: BtfTracePointContext) {
         return;
     }
     let parent = task.follow(Field::TaskParent);
-    let root = |task: Typed| Untyped::from(task).follow(Field::TaskFs).follow(Field::FsRoot);
+    let root = |task: Typed| task.follow(Field::TaskFs).follow(Field::FsRoot).0;
     if parent.task_cgroup() != cgroup && root(parent) != root(task) && STARTING.remove(cgroup).is_ok() {
         events::send(&events::header(EventTag::Exec, cgroup));
     }

@@ -2,13 +2,16 @@
 //!
 //! Waking the reader raises an interrupt on the CPU that does it. So an event on a promised CPU only leaves a mark,
 //! and the next context switch on a shared CPU does the waking.
+//!
+//! Tracepoints must not sleep, and on older real-time kernels the ring's lock can. There the events go through a queue,
+//! with no text, and wake nobody.
 
-use agent_common::{EventHeader, EventTag, Field, LONG_TEXT};
+use agent_common::{EventHeader, EventTag, LONG_TEXT};
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::{bpf_ktime_get_ns, generated};
 
-use crate::kernel::{Typed, Untyped, this_cpu};
-use crate::maps::{self, EVENTS, SIGNALS, SLOTS};
+use crate::kernel::{Typed, Untyped, this_cpu, uses_ring};
+use crate::maps::{self, EVENTS, QUEUE, SIGNALS, SLOTS};
 
 #[repr(C)]
 struct Record<const TEXT: usize> {
@@ -27,11 +30,13 @@ pub fn header(tag: EventTag, cgroup: u64) -> EventHeader {
         text_len: 0,
         actor_cgroup: actor.task_cgroup(),
         actor_comm: actor.comm(),
-        actor_tgid: actor.get(Field::TaskTgid),
+        actor_tgid: actor.local_tgid(),
         tid: 0,
         tag: tag as u32,
         padding: 0,
         file: [0; _],
+        parent: 0,
+        local_tid: 0,
     }
 }
 
@@ -40,10 +45,14 @@ pub fn on_shared_cpu() -> bool {
 }
 
 pub fn send(header: &EventHeader) {
-    send_record::<0>(header, Untyped(0));
+    if uses_ring() {
+        send_record::<0>(header, Untyped(0));
+    } else if QUEUE.push(header, 0).is_err() {
+        maps::count_loss(|signals| &signals.ring_full);
+    }
 }
 
-/// Sends `header.text_len` bytes from `text` too. A record's size must be a constant, so there are three.
+/// Sends `header.text_len` bytes from `text` too, through the ring. A record's size must be a constant, so there are three.
 #[expect(clippy::cast_possible_truncation, reason = "a small constant")]
 pub fn send_with_text(header: &EventHeader, text: Untyped) {
     match header.text_len {
@@ -86,6 +95,7 @@ fn send_record<const TEXT: usize>(header: &EventHeader, text: Untyped) {
 pub fn announce() {
     if let Some(signals) = SIGNALS.get(0)
         && signals.unannounced.get() != 0
+        && uses_ring()
     {
         signals.unannounced.set(0);
         if let Some(entry) = EVENTS.reserve::<u64>(0) {

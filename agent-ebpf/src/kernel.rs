@@ -1,11 +1,13 @@
 //! Reads kernel structures at offsets that user space took from the kernel's BTF.
 
-use agent_common::{CGROUP_V1, Comm, Field, PLACEHOLDER, Task};
+use agent_common::{CGROUP_V1, Comm, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, Task, USES_RING};
 use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_probe_read_kernel};
 
 const PF_KTHREAD: u32 = 0x0020_0000;
 /// Cpuset is the first controller in every kernel that has it.
 const CPUSET_BIT: u8 = 1;
+/// How deep the agent's PID namespace may be nested.
+const NAMESPACE_LEVELS: usize = 4;
 
 /// A value that the loader writes into the instruction, so the verifier checks each load against the kernel's types.
 fn constant<const INDEX: usize>() -> usize {
@@ -33,6 +35,15 @@ macro_rules! offsets {
     };
 }
 agent_common::with_fields!(offsets);
+
+pub fn uses_ring() -> bool {
+    constant::<USES_RING>() != 0
+}
+
+/// Whether [`Untyped`] can be read.
+pub fn may_read_kernel() -> bool {
+    constant::<MAY_READ_KERNEL>() != 0
+}
 
 pub fn this_cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
@@ -91,16 +102,57 @@ impl Typed {
         let start = offset(Field::TaskComm);
         [self.at(start), self.at(start + 8)]
     }
+
+    /// Of a task: its ID in the agent's PID namespace, or zero if it is outside that.
+    pub fn local_tid(self) -> u32 {
+        #[expect(clippy::cast_possible_truncation, reason = "the instruction extends the sign of 32 bits")]
+        let namespace = constant::<PID_NAMESPACE>() as u32;
+        if namespace == 0 {
+            return self.get(Field::TaskPid);
+        }
+        let ids = Untyped::from(self).follow(Field::TaskIds);
+        let deepest = ids.get::<u32>(Field::IdsLevel) as usize;
+        for level in (1..NAMESPACE_LEVELS + 1).take_while(|&level| level <= deepest) {
+            let id: LevelId = Untyped(ids.0 + level * size_of::<LevelId>()).get(Field::IdsNumbers);
+            if id.namespace.get::<u32>(Field::NamespaceInode) == namespace {
+                return id.number;
+            }
+        }
+        0
+    }
+
+    pub fn local_tgid(self) -> u32 {
+        self.follow(Field::TaskLeader).local_tid()
+    }
+
+    /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.
+    pub fn is_watched(self) -> bool {
+        let root = self.follow(Field::CgroupRoot);
+        is_watched_hierarchy(root.get(Field::RootId), root.get(Field::RootControllers))
+    }
 }
 
-/// Any kernel address. Each field costs a call to a helper, which is fine for rare events.
+fn is_watched_hierarchy(id: u32, controllers: u8) -> bool {
+    if constant::<CGROUP_V1>() == 0 { id == 0 } else { controllers & CPUSET_BIT != 0 }
+}
+
+/// The kernel's `upid`: a task's ID at one level of PID namespaces.
+#[derive(Default)]
+#[repr(C)]
+struct LevelId {
+    number: u32,
+    namespace: Untyped,
+}
+
+/// Any kernel address. Each field costs a call to a helper, which is fine for rare events, and which a kernel in
+/// lockdown refuses.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Untyped(pub usize);
 
 impl Untyped {
     pub fn get<T: Default>(self, field: Field) -> T {
-        // SAFETY: the helper checks the address, and `T` is always an integer.
+        // SAFETY: the helper checks the address, and `T` holds only integers.
         unsafe { bpf_probe_read_kernel((self.0 + offset(field)) as *const T) }.unwrap_or_default()
     }
 
@@ -108,14 +160,10 @@ impl Untyped {
         self.get(field)
     }
 
-    /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.
+    /// As [`Typed::is_watched`].
     pub fn is_watched(self) -> bool {
         let root = self.follow(Field::CgroupRoot);
-        if constant::<CGROUP_V1>() == 0 {
-            root != Self(0) && root.get::<u32>(Field::RootId) == 0
-        } else {
-            root.get::<u8>(Field::RootControllers) & CPUSET_BIT != 0
-        }
+        root != Self(0) && is_watched_hierarchy(root.get(Field::RootId), root.get(Field::RootControllers))
     }
 }
 

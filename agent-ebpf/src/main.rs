@@ -8,6 +8,7 @@ mod events;
 mod kernel;
 mod maps;
 mod scheduler;
+mod tasks;
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "license")]

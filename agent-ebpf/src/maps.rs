@@ -1,12 +1,13 @@
 //! The maps. User space sizes those that depend on the number of CPUs.
 
 use agent_common::{
-    MAP_ENTRIES, MAX_OWNERS, Migrations, Ownership, RING_BYTES, RunKey, RunTotal, Shared, Signals, Slot,
+    EXIT_PLACES, EventHeader, Exit, MAP_ENTRIES, MAX_OWNERS, Migrations, Ownership, RING_BYTES, RunKey, RunTotal,
+    Shared, Signals, Slot,
 };
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, Queue, RingBuf};
 
 #[map]
 pub static SLOTS: Array<Slot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
@@ -32,6 +33,11 @@ pub static RUNS_0: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENT
 pub static RUNS_1: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENTRIES, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+/// Takes the ring's place where that has a lock which can sleep. This one's never does.
+#[map]
+pub static QUEUE: Queue<EventHeader> = Queue::with_max_entries(1, 0);
+#[map]
+pub static EXITS: Array<Exit> = Array::with_max_entries(EXIT_PLACES, BPF_F_MMAPABLE);
 
 #[unsafe(no_mangle)]
 static ROW_WORDS: Global<u32> = Global::new(0);

@@ -1,8 +1,8 @@
 //! The probes on the scheduler's paths. They count, and send nothing.
 
-use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared, Task};
-use aya_ebpf::bindings::{BPF_NOEXIST, seq_file};
-use aya_ebpf::helpers::{bpf_ktime_get_ns, generated};
+use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared};
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
@@ -86,28 +86,4 @@ fn count_migration(task: Typed, to: u32) -> Option<()> {
     };
     maps::add(counter, 1);
     Some(())
-}
-
-/// The kernel's `bpf_iter__task`, whose `meta` begins with the output file.
-#[repr(C)]
-struct TaskVisit {
-    meta: *const *mut seq_file,
-    task: Typed,
-}
-
-/// Lists the tasks that are on a CPU now, without interrupting them.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "iter/task")]
-extern "C" fn pw_running(visit: &TaskVisit) -> i32 {
-    let task = visit.task;
-    // `on_cpu` is an `int` in some kernels and a byte in others.
-    if !task.0.is_null() && task.get::<u8>(Field::TaskOnCpu) != 0 {
-        let running = task.task(task.get(Field::TaskCpu));
-        #[expect(clippy::cast_possible_truncation, reason = "a few words")]
-        // SAFETY: the kernel passes a valid `meta`, and the length is that of the value.
-        unsafe {
-            generated::bpf_seq_write(*visit.meta, (&raw const running).cast(), size_of::<Task>() as u32);
-        }
-    }
-    0
 }

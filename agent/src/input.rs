@@ -51,6 +51,10 @@ impl InputError {
     pub fn is_gone(&self) -> bool {
         matches!(&self.problem, Problem::Io(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH)))
     }
+
+    pub(crate) fn is_refused(&self) -> bool {
+        matches!(&self.problem, Problem::Io(error) if error.kind() == io::ErrorKind::PermissionDenied)
+    }
 }
 
 pub fn read_bytes(path: &Path, limit: SizeLimit) -> Result<Vec<u8>, InputError> {

@@ -41,7 +41,6 @@ spec:
             description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
               has {{ $labels.kind }}. On {{ $labels.node }}, run: pinwarden explain {{ $labels.namespace
               }}/{{ $labels.pod }}'
-            runbook_url: docs/alerts.md#pinwardenpromisebroken
             summary: A container does not have the exclusive CPUs that it was promised.
           expr: |
             max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!="size_mismatch"})
@@ -54,7 +53,6 @@ spec:
             description: 'Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{
               $labels.container }}. To name the writer, on {{ $labels.node }} run: pinwarden
               status'
-            runbook_url: docs/alerts.md#pinwardenrepaircontested
             summary: Another writer keeps undoing pinwarden's repair of a cpuset.
           expr: |
             max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="repair_contested"})
@@ -65,7 +63,6 @@ spec:
           annotations:
             description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
               on {{ $labels.node }} has a different number of CPUs than its status says.'
-            runbook_url: docs/alerts.md#pinwardenresizeonlyclaimed
             summary: Kubelet granted a resize, and the container's exclusive CPUs did not
               change.
           expr: |
@@ -77,7 +74,6 @@ spec:
           annotations:
             description: 'For the reason, on {{ $labels.node }} run: pinwarden explain {{
               $labels.namespace }}/{{ $labels.pod }}'
-            runbook_url: docs/alerts.md#pinwardenresizestuck
             summary: A resize of exclusive CPUs has not taken effect.
           expr: |
             max by (cluster, node, namespace, pod, container) (
@@ -91,11 +87,18 @@ spec:
           annotations:
             description: The agent on {{ or $labels.node "every node" }} is absent or cannot
               see.
-            runbook_url: docs/alerts.md#pinwardenblind
             summary: Exclusive CPUs are not being verified.
           expr: |
             group by (cluster, node) (
-              (pinwarden_blind == 1 unless on (cluster, node) pinwarden_finding_active{kind="checkpoint_invalid"})
+              (
+                pinwarden_blind == 1 unless on (cluster, node) (
+                  pinwarden_finding_active{kind="checkpoint_invalid"} unless on (cluster, node) (
+                    pinwarden_blind_beyond_checkpoint == 1
+                    or pinwarden_source_up{source="checkpoint"} == 1
+                    or pinwarden_source_up{source=~"cgroups|topology|scheduler_probes|lifecycle_probes"} == 0
+                  )
+                )
+              )
               or up{job="pinwarden"} == 0
               or (
                 kube_pod_info{created_by_kind="DaemonSet", created_by_name=~".*pinwarden.*"}
@@ -110,7 +113,6 @@ spec:
           annotations:
             description: Do not restart kubelet on {{ $labels.node }} before you have read
               the runbook.
-            runbook_url: docs/alerts.md#pinwardencheckpointinvalid
             summary: Kubelet would refuse its CPU manager checkpoint at its next start.
           expr: |
             max by (cluster, node) (pinwarden_finding_active{kind="checkpoint_invalid"})

@@ -8,6 +8,23 @@ metadata:
     pod-security.kubernetes.io/enforce: privileged
 ---
 apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: pinwarden
+  namespace: "pinwarden"
+  labels:
+    app.kubernetes.io/instance: pinwarden
+    app.kubernetes.io/name: pinwarden
+    app.kubernetes.io/version: 0.1.0
+spec:
+  # It is there to permit the class, so the number is more than any cluster has nodes.
+  hard:
+    pods: 1M
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: ["system-node-critical"]}
+---
+apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: pinwarden
@@ -84,6 +101,15 @@ spec:
         kubernetes.io/os: linux
       tolerations:
       - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kubernetes.io/arch
+                operator: In
+                values:
+                - amd64
       containers:
         - name: agent
           image: "localhost/pinwarden:0.1.0"

@@ -10,7 +10,6 @@ use super::runs::{Account, Charge};
 use super::scene::{Owner, Scene};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::ContainerKey;
-use crate::pod::NOISE_BUDGET_ANNOTATION;
 use crate::status::{Effect, FindingKind, ForeignClass, NoiseKind, NoiseShare, Severity, Tally};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, after, spoken};
@@ -145,7 +144,7 @@ impl Record {
             let spent = |cpu: &Cpu| self.period_noise.get(cpu).is_some_and(|&noise| noise > budget.of(BUDGET_PERIOD));
             Some((budget, cpus.iter().filter(spent).collect::<CpuSet>())).filter(|(_, over)| !over.is_empty())
         };
-        let Some((budget, over)) = budget(scene, owner).and_then(over) else {
+        let Some((budget, over)) = scene.noise_budget(&owner.key).and_then(over) else {
             return Some(evidence(cpus.clone(), format!("its CPUs were also used, lately by {}", sources.join(", "))));
         };
         let message = format!("noise is over its budget of {budget}, lately from {}", sources.join(", "));
@@ -153,11 +152,6 @@ impl Record {
         let evidence = evidence(over, message).rooted(Root::Noise(loudest)).traced_to(&owner.key);
         Some(Evidence { severity: Severity::Violation, ..evidence })
     }
-}
-
-fn budget(scene: &Scene, owner: &Owner) -> Option<Share> {
-    let own = scene.pod(&owner.key).and_then(|pod| pod.annotation(NOISE_BUDGET_ANNOTATION)?.raw().parse().ok());
-    own.or(scene.settings.noise_budget)
 }
 
 /// Largest first. Interrupts have counts and no times, so they get their own share of the places.

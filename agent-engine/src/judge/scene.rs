@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 
 use super::history::History;
 use super::tracks::{Track, Tracks};
-use super::{Settings, sight};
+use super::{Settings, Share, sight};
 use crate::alloc::eligibility::{Placement, placement, qos_class};
 use crate::alloc::reserved_cpus;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, PodName};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-use crate::pod::{ContainerSpec, Pod, QosClass};
+use crate::pod::{ContainerSpec, NOISE_BUDGET_ANNOTATION, Pod, QosClass};
 use crate::runtimes::{extra_cpus, is_pinned_by_runtime};
 use crate::status::{FindingKind, Subject};
 use crate::text::Text;
@@ -220,6 +220,11 @@ impl<'a> Scene<'a> {
 
     pub fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
         self.view.pods.get(&key.pod).map(AsRef::as_ref)
+    }
+
+    pub fn noise_budget(&self, key: &ContainerKey) -> Option<Share> {
+        let own = self.pod(key).and_then(|pod| pod.annotation(NOISE_BUDGET_ANNOTATION)?.raw().parse().ok());
+        own.or(self.settings.noise_budget)
     }
 
     /// Whether its entry is the pool that it shares with others in its pod, and so has no size of its own.

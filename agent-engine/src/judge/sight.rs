@@ -82,6 +82,14 @@ pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
     if owner.container.stands_for_several() {
         return Some(SHARES_SANDBOX.into());
     }
+    if let Some(why) = scene.view.unverifiable.get(&owner.key.pod) {
+        return Some(why.clone());
+    }
+    if let Some(SourceState::Down(why)) = scene.view.sources.get(&Source::CpuTimes)
+        && scene.noise_budget(&owner.key).is_some()
+    {
+        return Some(format!("its noise budget cannot be checked without the time in interrupts: {why}").into());
+    }
     let granted = scene.view.granted(&owner.key);
     if scene.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {
         return Some("manage cannot decide its resize while the API server is away".into());

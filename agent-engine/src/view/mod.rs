@@ -15,7 +15,7 @@ pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migra
 pub use self::assignments::{Assignment, Assignments};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
 pub(crate) use self::source::sources;
-pub use self::source::{Source, SourceState};
+pub use self::source::{Source, SourceIter, SourceState};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, ContainerName, NodeName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
@@ -56,6 +56,9 @@ pub struct NodeView {
     pub witness: Option<Witness>,
     /// By kubelet's UID. Kept, though stale, while the API server is away.
     pub pods: BTreeMap<PodUid, Arc<Pod>>,
+    /// Pods about which something cannot be read, with what and why. Their promises can be broken, and are never held.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unverifiable: BTreeMap<PodUid, Text>,
     /// What kubelet admitted, from `allocated_pods_state`. It can list pods that are gone.
     pub allocated: Arc<BTreeMap<PodUid, AllocatedPod>>,
     /// Every container cgroup, sandboxes included, and for a short while those that have exited.

@@ -29,6 +29,12 @@ pub enum Source {
     /// Cgroup creation, removal and membership, and exec.
     LifecycleProbes,
     Journal,
+    /// `/proc/stat`.
+    CpuTimes,
+    /// `/proc/interrupts`.
+    Interrupts,
+    /// The owners' CFS quotas, and their threads' time in the run queue.
+    OwnerCounters,
     /// One that only a newer pinwarden knows.
     #[serde(other)]
     #[strum(disabled)]

@@ -7,7 +7,7 @@ use agent_engine::judge::{Exemptions, Selector, Settings, Share};
 use agent_engine::time::Duration;
 use clap::Args;
 
-use crate::probes::WriteProbe;
+use crate::probes::{Hierarchy, ProbeSetup, WriteProbe};
 
 /// Where the node's files and its API server are.
 #[derive(Args, Clone, Debug)]
@@ -36,8 +36,8 @@ pub struct NodeFlags {
     /// Where sysfs is mounted
     #[arg(long, env = "PINWARDEN_SYS_ROOT", value_name = "DIR", default_value = "/sys")]
     pub sys_root: PathBuf,
-    /// Whether to trace who writes cgroups; turn it off where a real-time task never gives up its CPU
-    #[arg(long, env = "PINWARDEN_WRITE_PROBE", value_name = "STATE", default_value = "on")]
+    /// How to name who writes cgroups: auto is fexit where it cannot wait on a promised CPU, else fanotify; on is fexit
+    #[arg(long, env = "PINWARDEN_WRITE_PROBE", value_name = "STATE", default_value = "auto")]
     pub write_probe: WriteProbe,
 }
 
@@ -46,6 +46,11 @@ impl NodeFlags {
     pub fn node_name(&self) -> NodeName {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
         self.node_name.clone().unwrap_or_else(host_name).into()
+    }
+
+    pub(crate) fn probe_setup(&self, hierarchy: Hierarchy) -> ProbeSetup {
+        let (sys_root, proc_root) = (self.sys_root.clone(), self.proc_root.clone());
+        ProbeSetup { sys_root, proc_root, hierarchy, write_probe: self.write_probe }
     }
 }
 

@@ -4,6 +4,7 @@ pub mod flags;
 mod inspect;
 pub mod output;
 mod predict;
+mod process;
 mod stored;
 mod table;
 mod watch;

@@ -1,10 +1,11 @@
 //! Follows the node's cgroups from the probes' events, with scans to catch what no event tells.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use agent_engine::cgroup_path::{self, Place};
 use agent_engine::cpuset::CpuSet;
-use agent_engine::ids::{CgroupId, CgroupPath, ContainerId};
+use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Cause;
 use agent_engine::text::Text;
 use agent_engine::time::Timestamp;
@@ -14,8 +15,9 @@ use super::containers::Containers;
 use super::strays::Strays;
 use super::tree::Tree;
 use crate::input::InputError;
-use crate::probes::{Actor, Collected, Event, EventKind, Owner, RawRun, Who};
-use crate::sources::cgroups::{Cgroupfs, Version};
+use crate::probes::{Actor, Collected, DetailedEvent, Event, EventKind, NoticedWrite, Owner, RawRun, Who};
+use crate::sources::cgroups::{Cgroupfs, Version, Walk};
+use crate::sources::optional;
 
 pub struct Cgroups {
     pub cgroupfs: Cgroupfs,
@@ -23,24 +25,77 @@ pub struct Cgroups {
     pub containers: Containers,
     pub strays: Strays,
     /// Where the mounted root lies in the whole hierarchy, once a new cgroup has shown it.
-    pub mounted_at: Option<String>,
+    mounted_at: Option<String>,
+    /// Containers with a cgroup that the last walk could not list.
+    unlisted: BTreeMap<ContainerId, Text>,
 }
 
 /// Each parent's effective cpuset, read once for a batch of events.
 type Parents = BTreeMap<CgroupPath, Option<CpuSet>>;
+/// Each parent's children, listed once for a batch of events.
+type Families = HashMap<CgroupId, HashMap<CgroupId, CgroupPath>>;
+
+/// A successful write, by either way of seeing one.
+struct SeenWrite {
+    at: Timestamp,
+    cgroup: CgroupId,
+    file: Text,
+    writer: Cause,
+    /// What the file held afterwards, where the value written is not known.
+    read_back: Option<Text>,
+}
 
 impl Cgroups {
+    pub fn new(cgroupfs: Cgroupfs, strays: Strays) -> Self {
+        let (tree, containers, mounted_at, unlisted) = Default::default();
+        Self { cgroupfs, tree, containers, strays, mounted_at, unlisted }
+    }
+
     /// Walks the whole hierarchy. What is new was `created` then, or else before the agent started.
     pub fn scan(&mut self, created: Option<Timestamp>, now: Timestamp) -> Result<(), InputError> {
-        let found = self.cgroupfs.walk(&"/".into())?;
-        let present: HashSet<CgroupId> = found.iter().map(|(id, _)| *id).collect();
+        let Walk { found, unlisted } = self.cgroupfs.walk_all(&"/".into())?;
+        let mut present: HashSet<CgroupId> = found.iter().map(|(id, _)| *id).collect();
+        // What could not be looked for has not gone.
+        present.extend(unlisted.iter().flat_map(|(path, _)| self.tree.below(path)).map(|(id, _)| id));
         for id in self.tree.live().filter(|id| !present.contains(id)).collect::<Vec<_>>() {
             self.removed(id, now);
         }
         for (id, path) in found {
             self.created(id, path, created, now);
         }
-        Ok(())
+        self.unlisted.clear();
+        let mut result = Ok(());
+        for (path, error) in unlisted {
+            // A workload that nests its cgroups too deep must not blind the agent to the others.
+            if let Place::Container { id, .. } = cgroup_path::classify(&path) {
+                self.unlisted.insert(id, Text::message(format!("a cgroup below its own cannot be listed: {error}")));
+            } else {
+                result = Err(error);
+            }
+        }
+        result
+    }
+
+    /// The pods in which a task could go unseen, and why.
+    pub fn unverifiable(&self) -> impl Iterator<Item = (PodUid, Text)> {
+        let reasons = self.unlisted.iter().chain(self.strays.unreadable());
+        reasons.filter_map(|(id, why)| Some((self.containers.get(id)?.container.pod.clone(), why.clone())))
+    }
+
+    /// Finds a new cgroup that the probes could not name. One that has gone already is still its parent's.
+    fn find_child(
+        &self,
+        parent: CgroupId,
+        id: CgroupId,
+        families: &mut Families,
+    ) -> Result<Option<CgroupPath>, InputError> {
+        let Some(above) = self.tree.get(parent).map(|cgroup| &cgroup.path) else { return Ok(None) };
+        let children = match families.entry(parent) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(optional(self.cgroupfs.children(above))?.unwrap_or_default()),
+        };
+        let gone = || format!("{}/(gone {})", above.raw().trim_end_matches('/'), id.0).into();
+        Ok(Some(children.remove(&id).unwrap_or_else(gone)))
     }
 
     fn created(&mut self, id: CgroupId, path: CgroupPath, created: Option<Timestamp>, now: Timestamp) {
@@ -68,11 +123,24 @@ impl Cgroups {
         }
     }
 
-    pub fn apply(&mut self, events: Vec<Event>, activity: &mut Activity, now: Timestamp) {
-        let mut parents = Parents::new();
-        let mut written = HashSet::new();
-        for Event { at, kind } in events {
+    /// After an error, a new cgroup is missing until the next walk.
+    pub fn apply(
+        &mut self,
+        events: Vec<DetailedEvent>,
+        noticed: Vec<NoticedWrite>,
+        activity: &mut Activity,
+        now: Timestamp,
+    ) -> Result<(), InputError> {
+        let (mut families, mut writes, mut result) = (Families::new(), Vec::new(), Ok(()));
+        for DetailedEvent { event: Event { at, kind }, parent, scheduler_pid } in events {
             match kind {
+                EventKind::Created { cgroup, path } if path.raw().is_empty() => {
+                    match self.find_child(parent, cgroup, &mut families) {
+                        Ok(Some(path)) => self.created(cgroup, path, Some(at), now),
+                        Ok(None) => {}
+                        Err(error) => result = Err(error),
+                    }
+                }
                 EventKind::Created { cgroup, path } => {
                     let path = self.as_mounted(cgroup, &path);
                     self.created(cgroup, path, Some(at), now);
@@ -94,21 +162,37 @@ impl Cgroups {
                     let target = self.tree.container(cgroup);
                     let home = self.strays.attached(pid, moved, target, self.cause(by, None));
                     target.into_iter().chain(&home).for_each(|id| self.containers.touch(id));
-                    activity.joins.extend(target.map(|id| Join { container: id.clone(), pid }));
+                    activity.joins.extend(target.map(|id| Join { container: id.clone(), pid: scheduler_pid }));
                 }
                 EventKind::Write { cgroup, file, value, result: Ok(()), writer } => {
-                    if let Some(write) =
-                        self.cpuset_write(at, cgroup, &file, self.cause(writer, Some(value)), &mut parents)
-                    {
-                        written.insert(cgroup);
-                        activity.writes.push(write);
-                    }
-                    // A partition takes its CPUs from every cgroup outside it.
-                    if matches!(file.raw(), "cpuset.cpus.partition" | "cpuset.cpus.exclusive") {
-                        self.containers.touch_all();
-                    }
+                    let writer = self.cause(writer, Some(value));
+                    writes.push(SeenWrite { at, cgroup, file, writer, read_back: None });
                 }
                 EventKind::Write { .. } | EventKind::Lost => {}
+            }
+        }
+        writes.extend(noticed.into_iter().map(|NoticedWrite { at, cgroup, file, writer, read_back }| SeenWrite {
+            at,
+            cgroup,
+            file,
+            writer: self.cause(writer, None),
+            read_back,
+        }));
+        self.apply_writes(writes, activity);
+        result
+    }
+
+    fn apply_writes(&mut self, writes: Vec<SeenWrite>, activity: &mut Activity) {
+        let (mut parents, mut written) = (Parents::new(), HashSet::new());
+        for write in writes {
+            // A partition takes its CPUs from every cgroup outside it.
+            if matches!(write.file.raw(), "cpuset.cpus.partition" | "cpuset.cpus.exclusive") {
+                self.containers.touch_all();
+            }
+            let cgroup = write.cgroup;
+            if let Some(write) = self.cpuset_write(write, &mut parents) {
+                written.insert(cgroup);
+                activity.writes.push(write);
             }
         }
         for cgroup in written {
@@ -126,21 +210,21 @@ impl Cgroups {
     }
 
     /// The write, if it can change which CPUs a container has.
-    fn cpuset_write(
-        &self,
-        at: Timestamp,
-        cgroup: CgroupId,
-        file: &Text,
-        writer: Cause,
-        parents: &mut Parents,
-    ) -> Option<CpusetWrite> {
+    fn cpuset_write(&self, write: SeenWrite, parents: &mut Parents) -> Option<CpusetWrite> {
+        let SeenWrite { at, cgroup, file, writer, read_back } = write;
+        let turns_cpusets_off = match (&writer.value, &read_back) {
+            (Some(value), _) => value.raw().contains("-cpuset"),
+            (None, controllers) => controllers.as_ref().is_some_and(|enabled| !enabled.raw().contains("cpuset")),
+        };
         let target = self.tree.get(cgroup)?;
         let tracked = self.tree.container(cgroup).and_then(|id| self.containers.get(id));
         let is_container = tracked.is_some_and(|tracked| tracked.container.cgroup == target.path);
         let applied = match file.raw() {
-            "cpuset.cpus" if is_container => self.applied(cgroup, writer.value.as_ref(), parents),
+            "cpuset.cpus" if is_container => {
+                self.applied(cgroup, writer.value.as_ref().or(read_back.as_ref()), parents)
+            }
             "cpuset.cpus" => None,
-            "cgroup.subtree_control" if !is_container && writer.value.as_ref()?.raw().contains("-cpuset") => None,
+            "cgroup.subtree_control" if !is_container && turns_cpusets_off => None,
             _ => return None,
         };
         Some(CpusetWrite { at, cgroup: target.path.clone(), applied, writer })
@@ -219,13 +303,4 @@ fn written_cpus(value: &Text) -> Option<CpuSet> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_written_list_reads_as_the_kernel_reads_it() {
-        for (value, cpus) in [("0-1 4-11", Some("0-1,4-11")), ("2, 3,", Some("2-3")), ("", Some("")), ("all", None)] {
-            assert_eq!(written_cpus(&value.into()).map(|cpus| cpus.to_string()).as_deref(), cpus);
-        }
-    }
-}
+mod tests;

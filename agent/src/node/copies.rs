@@ -36,6 +36,7 @@ impl Copies {
             checkpoint_fault: view.checkpoint_fault.clone(),
             allocated: Arc::clone(&view.allocated),
             sources: view.sources.clone(),
+            unverifiable: view.unverifiable.clone(),
             activity: view.activity.clone(),
             quietness: view.quietness.clone(),
             notices: view.notices.clone(),

@@ -1,18 +1,21 @@
 //! Samples the kernel's own counters, which cost the scheduler nothing: CPU time, interrupts, quotas and run queues.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use agent_engine::cpuset::{Cpu, CpuSet};
-use agent_engine::ids::{ContainerId, Pid};
+use agent_engine::ids::{CgroupPath, ContainerId, Pid};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
-use agent_engine::view::{CpuLoad, Interrupts, NodeView, Quietness, Threads};
+use agent_engine::view::{CpuLoad, Interrupts, NodeView, Quietness, Quota, Source, Threads};
 
 use super::cgroups::Cgroups;
+use super::health;
 use super::pace::Pace;
+use crate::input::InputError;
 use crate::probes::Owner;
-use crate::sources::procfs;
+use crate::sources::cgroups::Cgroupfs;
+use crate::sources::{optional, procfs};
 
 const LOAD_PERIOD: Duration = Duration::from_secs(2);
 /// `/proc/interrupts` has a column for each CPU, and takes milliseconds to read on a large machine.
@@ -74,7 +77,8 @@ impl Counters {
             *self.foreign.entry(run.cpu).or_default() += run.tally.time;
         }
         if let Some(interval) = self.load_pace.lap(LOAD_PERIOD, now) {
-            view.activity.load = self.load();
+            let load = self.load();
+            view.activity.load = health::record(view, Source::CpuTimes, load).unwrap_or_default();
             let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
             let weight = self.weight(interval, now);
             for (&cpu, load) in &view.activity.load {
@@ -85,9 +89,12 @@ impl Counters {
             }
             self.foreign.clear();
             self.owners.retain(|id, _| owners.contains_key(id));
+            let mut sampled = Ok(());
             for (id, owner) in owners {
-                self.sample_owner(id, &owner.cpus, cgroups, &view.activity.load, (interval, now));
+                sampled =
+                    sampled.and(self.sample_owner(id, &owner.cpus, cgroups, &view.activity.load, (interval, now)));
             }
+            health::record(view, Source::OwnerCounters, sampled);
         }
         if let Some(interval) = self.interrupt_pace.lap(INTERRUPT_PERIOD, now) {
             self.sample_interrupts(view, owners, interval, now);
@@ -101,14 +108,15 @@ impl Counters {
     }
 
     /// Each CPU's time since the last call.
-    fn load(&mut self) -> BTreeMap<Cpu, CpuLoad> {
-        let before = std::mem::replace(&mut self.times, procfs::cpu_times(&self.proc_root).unwrap_or_default());
+    fn load(&mut self) -> Result<BTreeMap<Cpu, CpuLoad>, InputError> {
+        let before = std::mem::take(&mut self.times);
+        self.times = procfs::cpu_times(&self.proc_root)?;
         let since = |(&cpu, total): (&Cpu, &CpuLoad)| {
             let before = before.get(&cpu)?;
             let (busy, idle) = (total.busy.saturating_sub(before.busy), total.idle.saturating_sub(before.idle));
             Some((cpu, CpuLoad { busy, idle, interrupted: total.interrupted.saturating_sub(before.interrupted) }))
         };
-        self.times.iter().filter_map(since).collect()
+        Ok(self.times.iter().filter_map(since).collect())
     }
 
     fn sample_interrupts(
@@ -118,9 +126,10 @@ impl Counters {
         interval: Duration,
         now: Timestamp,
     ) {
-        let Ok(totals) = procfs::interrupts(&self.proc_root, &view.topology.online()) else { return };
+        let (totals, before) =
+            (procfs::interrupts(&self.proc_root, &view.topology.online()), std::mem::take(&mut self.interrupts));
+        let Some(totals) = health::record(view, Source::Interrupts, totals) else { return };
         let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
-        let before = std::mem::take(&mut self.interrupts);
         let counted: CpuSet = before.keys().map(|(cpu, _)| *cpu).collect();
         let mut by_cpu = BTreeMap::<Cpu, u32>::new();
         for Interrupts { cpu, name, count: total } in totals {
@@ -150,8 +159,8 @@ impl Counters {
         cgroups: &mut Cgroups,
         load: &BTreeMap<Cpu, CpuLoad>,
         (interval, now): (Duration, Timestamp),
-    ) {
-        let Some(tracked) = cgroups.containers.get(id) else { return };
+    ) -> Result<(), InputError> {
+        let Some(tracked) = cgroups.containers.get(id) else { return Ok(()) };
         let (container, root) = (tracked.container.clone(), tracked.root.clone());
         let sampled =
             self.owners.entry(id.clone()).or_insert_with(|| Sampled { promise: promise.clone(), ..Sampled::default() });
@@ -163,40 +172,55 @@ impl Counters {
         let idle: CpuSet =
             promise.iter().filter(|&cpu| busy_share(cpu).is_some_and(|share| share < IDLE_SHARE)).collect();
         let lopsided = !idle.is_empty() && promise.iter().filter_map(busy_share).any(|share| share > BUSY_SHARE);
-        let before = std::mem::take(&mut sampled.queued);
-        let mut threads = None;
-        if lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now) {
-            let all = cgroups.cgroupfs.threads(&root).unwrap_or_default();
-            let (queued_masks, used) = (CpuSet::new(), CpuSet::new());
-            let sum = threads.insert(Threads {
-                sampled: now,
-                interval,
-                count: all.len(),
-                queued: Duration::ZERO,
-                queued_masks,
-                used,
-                idle,
-            });
-            for &pid in all.iter().take(THREADS_SAMPLED) {
-                let Ok(thread) = procfs::thread(&self.proc_root, pid) else { continue };
-                let waited = before.get(&pid).map_or(Duration::ZERO, |&before| thread.queued.saturating_sub(before));
-                sampled.queued.insert(pid, thread.queued);
-                sum.used.insert(thread.last_cpu);
-                sum.queued += waited;
-                if waited > interval.mul_f64(IDLE_SHARE) {
-                    sum.queued_masks |= &procfs::mask(&self.proc_root, pid).unwrap_or_default();
-                }
+        let threads = if lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now) {
+            let all = optional(cgroups.cgroupfs.threads(&root)).map(Option::unwrap_or_default);
+            all.and_then(|all| sampled.sum_threads(&self.proc_root, &all, idle, (interval, now))).map(Some)
+        } else {
+            sampled.queued.clear();
+            Ok(None)
+        };
+        let mut quota = Ok(None);
+        if container.quota.is_some() || sampled.quota_search.is_due(QUOTA_SEARCH_PERIOD, now) {
+            quota = tightest_quota(&cgroups.cgroupfs, &container.cgroup, &root);
+            if quota.is_err() {
+                sampled.quota_search.make_due();
             }
         }
-        let mut quota = None;
-        if container.quota.is_some() || sampled.quota_search.is_due(QUOTA_SEARCH_PERIOD, now) {
-            let subgroup = Some(&container.cgroup).filter(|&cgroup| *cgroup != root);
-            let quotas =
-                subgroup.into_iter().chain([&root]).filter_map(|cgroup| cgroups.cgroupfs.quota(cgroup).ok()?);
-            quota = quotas.min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled)));
+        let known = (quota.as_ref().ok().cloned().flatten(), threads.as_ref().ok().cloned().flatten());
+        if (&known.0, &known.1) != (&container.quota, &container.threads) {
+            cgroups.containers.update(id, |container| (container.quota, container.threads) = known);
         }
-        if (&quota, &threads) != (&container.quota, &container.threads) {
-            cgroups.containers.update(id, |container| (container.quota, container.threads) = (quota, threads));
-        }
+        quota.and(threads).map(drop)
     }
+}
+
+impl Sampled {
+    fn sum_threads(
+        &mut self,
+        proc_root: &Path,
+        all: &[Pid],
+        idle: CpuSet,
+        (interval, now): (Duration, Timestamp),
+    ) -> Result<Threads, InputError> {
+        let before = std::mem::take(&mut self.queued);
+        let (queued, queued_masks, used) = Default::default();
+        let mut sum = Threads { sampled: now, interval, count: all.len(), queued, queued_masks, used, idle };
+        for &pid in all.iter().take(THREADS_SAMPLED) {
+            let Some(thread) = optional(procfs::thread(proc_root, pid))? else { continue };
+            let waited = before.get(&pid).map_or(Duration::ZERO, |&before| thread.queued.saturating_sub(before));
+            self.queued.insert(pid, thread.queued);
+            sum.used.insert(thread.last_cpu);
+            sum.queued += waited;
+            if waited > interval.mul_f64(IDLE_SHARE) {
+                sum.queued_masks |= &optional(procfs::mask(proc_root, pid))?.unwrap_or_default();
+            }
+        }
+        Ok(sum)
+    }
+}
+
+fn tightest_quota(cgroupfs: &Cgroupfs, cgroup: &CgroupPath, root: &CgroupPath) -> Result<Option<Quota>, InputError> {
+    let in_subgroup = if cgroup == root { None } else { cgroupfs.quota(cgroup)? };
+    let quotas = in_subgroup.into_iter().chain(cgroupfs.quota(root)?);
+    Ok(quotas.min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled))))
 }

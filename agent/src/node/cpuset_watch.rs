@@ -1,12 +1,12 @@
 //! Notices writes to containers' cpusets where the write probe cannot attach. It cannot name the writer.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::path::PathBuf;
 
 use agent_engine::ids::ContainerId;
 use futures_util::{FutureExt, StreamExt};
-use inotify::{EventOwned, EventStream, Inotify, WatchDescriptor, WatchMask};
+use inotify::{EventMask, EventOwned, EventStream, Inotify, WatchDescriptor, WatchMask};
 
 use super::containers::Containers;
 
@@ -16,12 +16,21 @@ pub struct CpusetWatch {
     watches: BTreeMap<ContainerId, (PathBuf, WatchDescriptor)>,
     containers: HashMap<WatchDescriptor, ContainerId>,
     written: Vec<ContainerId>,
+    /// Events were lost, so any container may have been written.
+    overflowed: bool,
+    unwatched: BTreeSet<ContainerId>,
 }
 
 impl CpusetWatch {
     pub fn new() -> io::Result<Self> {
         let events = Inotify::init()?.into_event_stream(vec![0; 4096])?;
-        Ok(Self { events, watches: BTreeMap::new(), containers: HashMap::new(), written: Vec::new() })
+        let (watches, containers, written, overflowed, unwatched) = Default::default();
+        Ok(Self { events, watches, containers, written, overflowed, unwatched })
+    }
+
+    /// False while a container has no watch, as when the node has run out of them.
+    pub fn is_complete(&self) -> bool {
+        self.unwatched.is_empty()
     }
 
     /// Returns after a write. Safe to cancel.
@@ -30,26 +39,37 @@ impl CpusetWatch {
             return;
         }
         match self.events.next().await {
-            Some(Ok(event)) => self.note(&event),
-            _ => std::future::pending().await,
+            Some(event) => self.note(event),
+            None => std::future::pending().await,
         }
     }
 
-    fn note(&mut self, event: &EventOwned) {
-        self.written.extend(self.containers.get(&event.wd).cloned());
+    fn note(&mut self, event: io::Result<EventOwned>) {
+        match event {
+            Ok(event) if !event.mask.contains(EventMask::Q_OVERFLOW) => {
+                self.written.extend(self.containers.get(&event.wd).cloned());
+            }
+            _ => self.overflowed = true,
+        }
     }
 
     pub fn touch_written(&mut self, containers: &mut Containers) {
-        while let Some(Some(Ok(event))) = self.events.next().now_or_never() {
-            self.note(&event);
+        while !self.overflowed
+            && let Some(Some(event)) = self.events.next().now_or_never()
+        {
+            self.note(event);
+        }
+        if std::mem::take(&mut self.overflowed) {
+            containers.touch_all();
         }
         for id in self.written.drain(..) {
             containers.touch(&id);
         }
     }
 
-    /// Watches the container's cpuset in this cgroup, or no longer. One that cannot be watched is left to the scan.
+    /// Watches the container's cpuset in this cgroup, or no longer.
     pub fn follow(&mut self, id: ContainerId, cgroup: Option<PathBuf>) {
+        self.unwatched.remove(&id);
         if self.watches.get(&id).map(|(watched, _)| watched) == cgroup.as_ref() {
             return;
         }
@@ -60,7 +80,10 @@ impl CpusetWatch {
             let _ = inotify.remove(watch);
         }
         let Some(cgroup) = cgroup else { return };
-        let Ok(watch) = inotify.add(cgroup.join("cpuset.cpus"), WatchMask::MODIFY) else { return };
+        let Ok(watch) = inotify.add(cgroup.join("cpuset.cpus"), WatchMask::MODIFY) else {
+            self.unwatched.insert(id);
+            return;
+        };
         self.containers.insert(watch.clone(), id.clone());
         // It may have been written since it was read.
         self.written.push(id.clone());
@@ -86,7 +109,9 @@ mod tests {
         while watch.written.is_empty() {
             tokio::time::timeout(std::time::Duration::from_mins(1), watch.changed()).await.unwrap();
         }
+        watch.follow(id.clone(), Some(tree.root().join("missing")));
+        assert!(!watch.is_complete());
         watch.follow(id, None);
-        assert!(watch.watches.is_empty() && watch.containers.is_empty());
+        assert!(watch.watches.is_empty() && watch.containers.is_empty() && watch.is_complete());
     }
 }

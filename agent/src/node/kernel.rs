@@ -1,30 +1,25 @@
 //! The kernel's side of the view: the probes and the cgroups, kept in step with each other.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, OwnedFd};
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::ContainerId;
+use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::{Lifecycle, NodeView, Source, SourceState};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use agent_engine::view::{Container, Lifecycle, NodeView, Source, SourceState};
 
+use super::attachment::Attachment;
 use super::cgroups::Cgroups;
-use super::containers::Containers;
 use super::cpuset_watch::CpusetWatch;
 use super::health;
 use super::pace::Pace;
 use super::strays::Strays;
-use super::tree::Tree;
 use crate::cli::flags::NodeFlags;
 use crate::input::InputError;
 use crate::metrics::{Metrics, WriteResult, WrittenFile};
-use crate::probes::{Event, EventKind, Hierarchy, Owner, ProbeSetup, Probes};
-use crate::sources::cgroups::{Cgroupfs, Version};
+use crate::probes::{DetailedEvent, EventKind, NoticedWrite, Owner};
+use crate::sources::cgroups::Cgroupfs;
 
-const PROBE_SOURCES: [Source; 4] =
-    [Source::SchedulerProbes, Source::MigrationProbes, Source::WriteProbes, Source::LifecycleProbes];
 const TICK: Duration = Duration::from_secs(1);
 /// Every container is read again within this many ticks, for changes that come with no write.
 const REREAD_TICKS: usize = 30;
@@ -32,144 +27,142 @@ const SCAN_PERIOD: Duration = Duration::from_mins(5);
 /// The walk's period while events are being lost, or there are none.
 const BLIND_SCAN_PERIOD: Duration = Duration::from_secs(2);
 const STRAY_SEARCH_PERIOD: Duration = Duration::from_secs(5);
+const CANNOT_SEE_TASKS: &str = "other processes' namespaces cannot be read, so a task moved out of its container \
+    would go unseen; run in the host's PID namespace, with CAP_SYS_PTRACE";
 
 pub struct Kernel {
     pub cgroups: Cgroups,
-    probes: Option<Probes>,
-    events_ready: Option<AsyncFd<OwnedFd>>,
+    attachment: Attachment,
+    /// Only while no writer is named, and then only if inotify can be had.
     cpuset_watch: Option<CpusetWatch>,
     metrics: Metrics,
     tick: Pace,
     scan: Pace,
     stray_search: Pace,
-    /// Whether events were lost and no scan has made up for them yet.
-    behind: bool,
+    /// Why events were lost, while no scan has made up for them.
+    behind: Option<Text>,
     strays_unknown: bool,
 }
 
 impl Kernel {
     pub fn open(flags: &NodeFlags, view: &mut NodeView, metrics: Metrics, now: Timestamp) -> Result<Self, InputError> {
-        let cgroupfs = Cgroupfs::open(&flags.cgroup_root)?;
-        cgroupfs.effective(&"/".into())?;
-        let hierarchy = match cgroupfs.version() {
-            Version::V1 => Hierarchy::V1,
-            Version::V2 => Hierarchy::V2,
-        };
+        let (cgroupfs, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
+        cgroupfs.effective(&root)?;
         // Before the first scan, so that no cgroup is made unseen between the two.
-        let probes = Probes::attach(&ProbeSetup {
-            sys_root: flags.sys_root.clone(),
-            proc_root: flags.proc_root.clone(),
-            hierarchy,
-            write_probe: flags.write_probe,
-        });
-        match &probes {
-            Ok(probes) => probes.sources().into_iter().for_each(|(source, state)| health::set(view, source, state)),
-            Err(error) => {
-                tracing::warn!("{error}");
-                view.sources.extend(PROBE_SOURCES.map(|source| (source, SourceState::Down(error.to_string().into()))));
-            }
+        let attachment = Attachment::new(flags.probe_setup(cgroupfs.version().into()), cgroupfs.dir(&root), now);
+        let cgroups = Cgroups::new(cgroupfs, Strays::new(flags.proc_root.clone()));
+        let (cpuset_watch, tick, scan, stray_search, behind) = Default::default();
+        let mut kernel =
+            Self { cgroups, attachment, cpuset_watch, metrics, tick, scan, stray_search, behind, strays_unknown: true };
+        kernel.show_sources(view);
+        // One that fails stays due, and `observe` gives its error.
+        if kernel.cgroups.scan(None, now).is_ok() {
+            kernel.scan.is_due(SCAN_PERIOD, now);
         }
-        let probes = probes.ok();
-        let events_ready = probes.as_ref().and_then(|probes| {
-            let descriptor = probes.as_fd().try_clone_to_owned().ok()?;
-            // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.
-            unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }.ok()
-        });
-        let strays = Strays::new(flags.proc_root.clone());
-        if view.is_up(Source::LifecycleProbes) && !strays.can_see() {
-            let reason = "other processes' namespaces cannot be read, so a task moved out of its container would go \
-                unseen; run in the host's PID namespace, with CAP_SYS_PTRACE";
-            health::set(view, Source::LifecycleProbes, SourceState::Down(reason.into()));
-        }
-        let mut kernel = Self {
-            cgroups: Cgroups {
-                cgroupfs,
-                tree: Tree::default(),
-                containers: Containers::default(),
-                strays,
-                mounted_at: None,
-            },
-            probes,
-            events_ready,
-            cpuset_watch: if view.is_up(Source::WriteProbes) { None } else { CpusetWatch::new().ok() },
-            metrics,
-            tick: Pace::default(),
-            scan: Pace::default(),
-            stray_search: Pace::default(),
-            behind: false,
-            strays_unknown: true,
-        };
-        kernel.scan.is_due(SCAN_PERIOD, now);
-        kernel.cgroups.scan(None, now)?;
         Ok(kernel)
+    }
+
+    fn show_sources(&mut self, view: &mut NodeView) {
+        for (source, mut state) in self.attachment.sources() {
+            if source == Source::LifecycleProbes && state == SourceState::Up && !self.cgroups.strays.can_see() {
+                state = SourceState::Down(CANNOT_SEE_TASKS.into());
+            }
+            health::set(view, source, state);
+        }
+        if view.is_up(Source::WriteProbes) {
+            self.cpuset_watch = None;
+        } else if self.cpuset_watch.is_none() {
+            let failed = |error: &_| tracing::warn!("every cpuset is read each second, for lack of inotify: {error}");
+            self.cpuset_watch = CpusetWatch::new().inspect_err(failed).ok();
+            view.containers.iter().for_each(|(id, container)| self.watch_cpuset(id.clone(), Some(container)));
+        }
+    }
+
+    fn watch_cpuset(&mut self, id: ContainerId, container: Option<&Container>) {
+        if let Some(watch) = &mut self.cpuset_watch {
+            let alive = container.filter(|container| container.lifecycle != Lifecycle::Exited);
+            watch.follow(id, alive.map(|container| self.cgroups.cgroupfs.dir(&container.cgroup)));
+        }
     }
 
     /// Returns when a cgroup was made, removed, joined or written. Safe to cancel.
     pub async fn changed(&mut self) {
-        let event = async {
-            self.events_ready.as_ref()?.readable().await.ok()?.clear_ready();
-            Some(())
-        };
         let write = async {
             self.cpuset_watch.as_mut()?.changed().await;
             Some(())
         };
         tokio::select! {
-            Some(()) = event => {}
+            () = self.attachment.changed() => {}
             Some(()) = write => {}
-            else => std::future::pending().await,
         }
     }
 
     /// Takes what the probes have seen.
     pub fn observe(&mut self, view: &mut NodeView, now: Timestamp) -> Result<(), InputError> {
-        // Counters first: then the events that follow name every cgroup in them.
-        let collected = self.probes.as_mut().map(Probes::collect).unwrap_or_default();
-        let events = self.probes.as_mut().map(Probes::events).unwrap_or_default();
-        self.count(&events);
-        self.cgroups.apply(events, &mut view.activity, now);
-        if self.behind {
-            view.activity.gap = Some("the probes' ring buffer overflowed, so some cgroup events were lost".into());
+        // Events last: then they name every cgroup in the counters and the writes.
+        let taken = self.attachment.probes().map(|probes| {
+            let taken = (probes.collect(), probes.noticed_writes(), probes.detailed_events());
+            self.metrics.set_probe_drops(probes.drops());
+            taken
+        });
+        let (collected, noticed, events) = taken.unwrap_or_default();
+        self.count(&events, &noticed.writes);
+        if noticed.some_lost {
+            self.behind = Some("fanotify lost some writes to cgroups".into());
         }
+        if let Err(error) = self.cgroups.apply(events, noticed.writes, &mut view.activity, now) {
+            self.behind = Some(format!("a new cgroup could not be found: {error}").into());
+        }
+        view.activity.gap.clone_from(&self.behind);
         self.cgroups.attribute(collected, &mut view.activity);
+        if let Some(watch) = &mut self.cpuset_watch {
+            watch.touch_written(&mut self.cgroups.containers);
+        }
 
-        let period = if self.behind || !view.is_up(Source::LifecycleProbes) { BLIND_SCAN_PERIOD } else { SCAN_PERIOD };
-        if self.scan.is_due(period, now) {
-            self.cgroups.scan(Some(now), now)?;
-            if std::mem::take(&mut self.behind) {
+        let is_blind = self.behind.is_some() || !view.is_up(Source::LifecycleProbes);
+        if self.scan.is_due(if is_blind { BLIND_SCAN_PERIOD } else { SCAN_PERIOD }, now) {
+            self.cgroups.scan(Some(now), now).inspect_err(|_| self.scan.make_due())?;
+            if self.behind.take().is_some() {
                 self.cgroups.containers.touch_all();
                 self.strays_unknown = true;
             }
         }
-        if let Some(watch) = &mut self.cpuset_watch {
-            watch.touch_written(&mut self.cgroups.containers);
-        }
         Ok(())
     }
 
-    fn count(&mut self, events: &[Event]) {
-        for event in events {
-            match &event.kind {
+    fn count(&mut self, events: &[DetailedEvent], noticed: &[NoticedWrite]) {
+        for detailed in events {
+            match &detailed.event.kind {
                 EventKind::Write { file, result, .. } => {
                     let result = if result.is_ok() { WriteResult::Ok } else { WriteResult::Error };
                     self.metrics.count_write(WrittenFile::named(file.raw()), result);
                 }
-                EventKind::Lost => self.behind = true,
+                EventKind::Lost => {
+                    self.behind = Some("the probes' ring buffer overflowed, so some cgroup events were lost".into());
+                }
                 _ => {}
             }
         }
-        if let Some(probes) = &self.probes {
-            self.metrics.set_probe_drops(probes.drops());
+        for write in noticed {
+            self.metrics.count_write(WrittenFile::named(write.file.raw()), WriteResult::Ok);
         }
     }
 
     /// Reads the containers that were touched, and on each tick the owners and a share of the others.
-    pub fn read(&mut self, owners: &BTreeMap<ContainerId, Owner>, now: Timestamp) -> Result<(), InputError> {
-        let Cgroups { cgroupfs, tree, containers, strays, .. } = &mut self.cgroups;
+    pub fn read(
+        &mut self,
+        view: &mut NodeView,
+        owners: &BTreeMap<ContainerId, Owner>,
+        now: Timestamp,
+    ) -> Result<(), InputError> {
         let mut suspects = BTreeSet::new();
         if self.tick.is_due(TICK, now) {
+            self.maintain_probes(view, now);
+            let sees_writes =
+                view.is_up(Source::WriteProbes) || self.cpuset_watch.as_ref().is_some_and(CpusetWatch::is_complete);
+            let Cgroups { cgroupfs, tree, containers, .. } = &mut self.cgroups;
             tree.sweep(now);
-            containers.touch_some(REREAD_TICKS);
+            containers.touch_some(if sees_writes { REREAD_TICKS } else { 1 });
             // No event tells that a container has exited while its cgroup stays, so these are looked at afresh.
             let promised = owners.values().map(|owner| &owner.cpus).collect();
             suspects.extend(containers.those_on(&promised).chain(owners.keys()).cloned());
@@ -177,35 +170,52 @@ impl Kernel {
                 containers.touch_if_changed(id, cgroupfs);
             }
         }
+        let Cgroups { cgroupfs, tree, containers, strays, .. } = &mut self.cgroups;
         for id in containers.read(cgroupfs, tree, |id| strays.has(id), now)?.union(&suspects) {
             strays.keep_anchored(id, containers, cgroupfs);
         }
+        if view.is_up(Source::LifecycleProbes) && !strays.can_see() {
+            health::set(view, Source::LifecycleProbes, SourceState::Down(CANNOT_SEE_TASKS.into()));
+        }
         if (self.strays_unknown || !strays.is_empty()) && self.stray_search.is_due(STRAY_SEARCH_PERIOD, now) {
+            strays.search(containers, cgroupfs).inspect_err(|_| self.stray_search.make_due())?;
             self.strays_unknown = false;
-            strays.search(containers, cgroupfs);
         }
         Ok(())
     }
 
-    /// Gives the view the containers as they are now, and follows up on those that differ.
-    pub fn show_containers(&mut self, view: &mut NodeView) {
-        let Cgroups { cgroupfs, containers, strays, .. } = &mut self.cgroups;
-        for id in containers.copy_to(&mut view.containers) {
-            let container = view.containers.get(&id);
-            if container.is_none() {
-                strays.forget(&id);
-            }
-            if let Some(watch) = &mut self.cpuset_watch {
-                let alive = container.filter(|container| container.lifecycle != Lifecycle::Exited);
-                watch.follow(id, alive.map(|container| cgroupfs.dir(&container.cgroup)));
-            }
+    fn maintain_probes(&mut self, view: &mut NodeView, now: Timestamp) {
+        if !self.attachment.maintain(now) {
+            return;
+        }
+        let saw_cgroups = view.is_up(Source::LifecycleProbes);
+        self.show_sources(view);
+        self.cgroups.containers.touch_all();
+        if !saw_cgroups && view.is_up(Source::LifecycleProbes) {
+            self.behind = Some("the probes have only just attached".into());
+            view.activity.gap.clone_from(&self.behind);
         }
     }
 
+    /// Gives the view the containers as they are now, and follows up on those that differ.
+    pub fn show_containers(&mut self, view: &mut NodeView) {
+        for id in self.cgroups.containers.copy_to(&mut view.containers) {
+            let container = view.containers.get(&id);
+            if container.is_none() {
+                self.cgroups.strays.forget(&id);
+            }
+            self.watch_cpuset(id, container.map(AsRef::as_ref));
+        }
+        view.unverifiable.extend(self.cgroups.unverifiable());
+    }
+
     /// Tells the probes whose each CPU and each moved thread is.
-    pub fn publish(&mut self, owners: &BTreeMap<ContainerId, Owner>) {
-        let threads = self.cgroups.strays.threads(&mut self.cgroups.containers);
-        if let Some(probes) = &mut self.probes {
+    pub fn publish(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, Owner>) {
+        let (threads, listed) = self.cgroups.strays.threads(&mut self.cgroups.containers);
+        if let Err(error) = listed {
+            view.activity.gap = Some(format!("a moved task cannot be followed: {error}").into());
+        }
+        if let Some(probes) = self.attachment.probes() {
             let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
             probes.publish(&owners.values().cloned().collect::<Vec<_>>(), &promised);
             probes.follow(&threads);

@@ -1,6 +1,7 @@
 //! Keeps the node view up to date.
 
 mod affinity;
+mod attachment;
 mod cgroups;
 mod containers;
 mod copies;
@@ -24,7 +25,7 @@ use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
 use tokio::time::{Instant, sleep_until};
 
-use self::affinity::Affinity;
+pub(crate) use self::affinity::Affinity;
 use self::containers::{SandboxSearch, StartsWith};
 use self::copies::Copies;
 use self::counters::Counters;
@@ -146,7 +147,7 @@ impl Node {
         if let Some(kernel) = &mut self.kernel {
             let observed = kernel.observe(view, began);
             self.names.name(view, &mut kernel.cgroups.containers, previous.map(|_| began), began);
-            let read = kernel.read(&self.owners, began);
+            let read = kernel.read(view, &self.owners, began);
             let self::cgroups::Cgroups { containers, cgroupfs, tree, .. } = &mut kernel.cgroups;
             let (log_dir, settle, seen_late) =
                 (&self.flags.log_dir, settings.settle_window(view), previous.map(|_| began));
@@ -223,7 +224,7 @@ impl Node {
         if let Some(assignments) = &view.assignments {
             self.owners = kernel.cgroups.owners(assignments);
         }
-        kernel.publish(&self.owners);
+        kernel.publish(view, &self.owners);
         self.counters.sample(view, &mut kernel.cgroups, &self.owners, now);
         kernel.show_containers(view);
     }

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use agent_engine::ids::{ContainerId, NodeName};
 use agent_engine::pod::Pod;
 use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{NodeView, Source, SourceState};
-use tokio::sync::mpsc;
+use tokio::sync::watch;
 
 use super::containers::Containers;
+use super::copies::catch_up;
 use super::health;
 use super::pace::Pace;
 use crate::sources::log_links;
-use crate::sources::pods::{self, PodUpdate};
+use crate::sources::pods::{self, KnownPods};
 use crate::sources::watch::DirWatch;
 
 /// In case inotify missed a change.
@@ -27,8 +27,7 @@ pub struct Names {
     reread: Pace,
     /// Whether a pod has changed since containers were last named.
     has_news: bool,
-    updates: Option<mpsc::Receiver<PodUpdate>>,
-    received: Vec<PodUpdate>,
+    known: Option<watch::Receiver<KnownPods>>,
 }
 
 impl Names {
@@ -37,44 +36,39 @@ impl Names {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
             reread: Pace::default(),
-            has_news: false,
-            updates: client.map(|client| pods::watch(client, node)),
-            received: Vec::new(),
+            has_news: true,
+            known: client.map(|client| pods::follow(client, node)),
         }
     }
 
     /// Waits a while for the API server's first answer, so that the first judgement is not made without it.
     pub async fn sync(&mut self, patience: Duration) {
-        if let Some(updates) = &mut self.updates {
-            let first = tokio::time::timeout(patience, updates.recv()).await.ok().flatten();
-            self.received.push(first.unwrap_or_else(|| PodUpdate::Down("the API server has not answered yet".into())));
+        if let Some(known) = &mut self.known {
+            // With no answer, the source is down.
+            let _ = tokio::time::timeout(patience, known.changed()).await;
         }
     }
 
     /// Returns when there is something new to read. Safe to cancel.
     pub async fn changed(&mut self) {
-        let update = async { self.updates.as_mut()?.recv().await };
+        let update = async { self.known.as_mut()?.changed().await.ok() };
         tokio::select! {
             () = self.links.changed() => self.reread.make_due(),
-            Some(update) = update => self.received.push(update),
+            Some(()) = update => self.has_news = true,
         }
     }
 
+    /// Also starts the view's list of unverifiable pods afresh.
     pub fn refresh_pods(&mut self, view: &mut NodeView) {
-        let queued = std::iter::from_fn(|| self.updates.as_mut()?.try_recv().ok());
-        for update in self.received.drain(..).chain(queued) {
-            self.has_news = true;
-            let keyed = |pod: Arc<Pod>| (pod.kubelet_uid(), pod);
-            match update {
-                PodUpdate::Synced(all) => {
-                    view.pods = all.into_iter().map(keyed).collect();
-                    health::set(view, Source::Pods, SourceState::Up);
-                }
-                PodUpdate::Changed(pod) => view.pods.extend([keyed(pod)]),
-                PodUpdate::Deleted(uid) => drop(view.pods.remove(&uid)),
-                PodUpdate::Down(reason) => health::set(view, Source::Pods, SourceState::Down(reason)),
-            }
+        view.unverifiable.clear();
+        let Some(known) = self.known.as_mut().map(watch::Receiver::borrow_and_update) else { return };
+        self.has_news |= known.has_changed();
+        if self.has_news {
+            catch_up(&mut view.pods, known.pods.iter());
         }
+        view.unverifiable.clone_from(&known.undecodable);
+        let unanswered = || SourceState::Down("the API server has not answered yet".into());
+        health::set(view, Source::Pods, known.state.clone().unwrap_or_else(unanswered));
     }
 
     /// `seen_late` is `None` on the first look at the node.

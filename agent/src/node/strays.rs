@@ -2,16 +2,19 @@
 //! namespace shows.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use agent_engine::ids::{CgroupId, ContainerId, Pid};
+use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, Pid};
 use agent_engine::status::Cause;
-use agent_engine::view::Lifecycle;
+use agent_engine::text::Text;
+use agent_engine::view::{Container, Lifecycle};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::containers::Containers;
+use crate::input::InputError;
 use crate::probes::Moved;
 use crate::sources::cgroups::Cgroupfs;
+use crate::sources::optional;
 use crate::sources::procfs::{self, MountNamespace};
 
 pub struct Strays {
@@ -21,6 +24,10 @@ pub struct Strays {
     /// One task of each container, and its namespace.
     anchors: BTreeMap<ContainerId, (Pid, MountNamespace)>,
     tasks: BTreeMap<Pid, Stray>,
+    /// Containers that have no anchor because of an error.
+    unreadable: BTreeMap<ContainerId, Text>,
+    /// A container's tasks have no IDs in the agent's PID namespace.
+    is_shut_out: bool,
 }
 
 struct Stray {
@@ -35,13 +42,18 @@ impl Strays {
         // Some hosts hide init's even from root. The kernel's threads have the same, or else the agent itself may.
         let known = [Pid(1), Pid(2), Pid(std::process::id())];
         let hosts = known.into_iter().filter_map(|pid| procfs::mount_namespace(&proc_root, pid).ok()).collect();
-        Self { proc_root, hosts, anchors: BTreeMap::new(), tasks: BTreeMap::new() }
+        let (anchors, tasks, unreadable, is_shut_out) = Default::default();
+        Self { proc_root, hosts, anchors, tasks, unreadable, is_shut_out }
     }
 
     /// Whether tasks' namespaces can be read at all.
     pub fn can_see(&self) -> bool {
         let may_trace = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
-        may_trace && !self.hosts.is_empty()
+        may_trace && !self.hosts.is_empty() && !self.is_shut_out
+    }
+
+    pub fn unreadable(&self) -> impl Iterator<Item = (&ContainerId, &Text)> {
+        self.unreadable.iter()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -70,15 +82,34 @@ impl Strays {
     /// Gives a running container an anchor, if it has none or its anchor has exited.
     pub fn keep_anchored(&mut self, id: &ContainerId, containers: &Containers, cgroupfs: &Cgroupfs) {
         let running = containers.get(id).filter(|tracked| tracked.container.lifecycle == Lifecycle::Running);
-        if let Some(tracked) = running.filter(|_| !self.is_anchored(id))
-            && let Some(oldest) = cgroupfs.threads(&tracked.root).ok().and_then(|all| all.into_iter().min())
-        {
-            self.anchor(id, oldest);
-        }
+        let Some(tracked) = running.filter(|_| !self.is_anchored(id)) else {
+            self.unreadable.remove(id);
+            return;
+        };
+        match optional(self.find_anchor(id, (&tracked.root, &tracked.container), cgroupfs)) {
+            Ok(_) => self.unreadable.remove(id),
+            Err(error) => self.unreadable.insert(id.clone(), format!("a moved task would go unseen: {error}").into()),
+        };
+    }
+
+    fn find_anchor(
+        &mut self,
+        id: &ContainerId,
+        (root, container): (&CgroupPath, &Container),
+        cgroupfs: &Cgroupfs,
+    ) -> Result<(), InputError> {
+        let Some(oldest) = cgroupfs.threads(root)?.into_iter().min() else {
+            self.is_shut_out |= cgroupfs.hides_tasks(&container.cgroup)?;
+            return Ok(());
+        };
+        procfs::mount_namespace(&self.proc_root, oldest)?;
+        self.anchor(id, oldest);
+        Ok(())
     }
 
     pub fn forget(&mut self, id: &ContainerId) {
         self.anchors.remove(id);
+        self.unreadable.remove(id);
     }
 
     /// The kernel reuses a namespace's number as soon as its last task exits.
@@ -107,23 +138,25 @@ impl Strays {
     ///
     /// A namespace is not proof enough here, because tools such as `nsenter` enter one from outside. The process must
     /// also be the parent or a child of one that is the container's.
-    pub fn search(&mut self, containers: &Containers, cgroupfs: &Cgroupfs) {
+    pub fn search(&mut self, containers: &Containers, cgroupfs: &Cgroupfs) -> Result<(), InputError> {
         let mut by_namespace = BTreeMap::<MountNamespace, Vec<Pid>>::new();
-        for pid in procfs::processes(&self.proc_root).unwrap_or_default() {
+        for pid in procfs::processes(&self.proc_root)? {
             if let Some(namespace) = self.namespace(pid) {
                 by_namespace.entry(namespace).or_default().push(pid);
             }
         }
         for (namespace, processes) in by_namespace {
             let Some(home) = self.home(namespace).cloned() else { continue };
-            let members = containers.get(&home).and_then(|tracked| cgroupfs.threads(&tracked.root).ok());
-            let mut family: BTreeSet<Pid> = members.into_iter().flatten().collect();
+            let members = containers.get(&home).map(|tracked| optional(cgroupfs.threads(&tracked.root)));
+            let mut family: BTreeSet<Pid> = members.transpose()?.flatten().into_iter().flatten().collect();
             family.extend(processes.iter().filter(|pid| self.tasks.contains_key(pid)));
             if processes.iter().all(|pid| family.contains(pid)) {
                 continue;
             }
-            let parents: BTreeMap<Pid, Pid> =
-                processes.iter().filter_map(|&pid| Some((pid, procfs::parent(&self.proc_root, pid).ok()?))).collect();
+            let mut parents = BTreeMap::new();
+            for &pid in &processes {
+                parents.extend(optional(procfs::parent(&self.proc_root, pid))?.map(|parent| (pid, parent)));
+            }
             for (&child, &parent) in parents.iter().filter(|(_, parent)| parents.contains_key(parent)) {
                 if family.contains(&child) != family.contains(&parent) {
                     let pid = if family.contains(&child) { parent } else { child };
@@ -133,25 +166,84 @@ impl Strays {
                 }
             }
         }
+        Ok(())
     }
 
-    /// Forgets what has exited, and gives each thread to follow with its home's cgroup.
-    pub fn threads(&mut self, containers: &mut Containers) -> BTreeMap<Pid, CgroupId> {
-        let mut threads = BTreeMap::new();
+    /// Forgets what has exited, and gives each thread to follow with its home's cgroup. After an error, some may be
+    /// missing.
+    pub fn threads(&mut self, containers: &mut Containers) -> (BTreeMap<Pid, CgroupId>, Result<(), InputError>) {
+        let (mut threads, mut result) = (BTreeMap::new(), Ok(()));
         let proc_root = &self.proc_root;
         self.tasks.retain(|&pid, stray| {
-            let alive = procfs::mount_namespace(proc_root, pid).is_ok_and(|namespace| namespace == stray.namespace);
-            let Some(home) = containers.get(&stray.home).map(|tracked| tracked.cgroup).filter(|_| alive) else {
+            let living = optional(stray.threads(proc_root, pid)).unwrap_or_else(|error| {
+                result = Err(error);
+                Some(vec![pid])
+            });
+            let home = containers.get(&stray.home).map(|tracked| tracked.cgroup);
+            let Some((home, living)) = home.zip(living.filter(|living| !living.is_empty())) else {
                 containers.touch(&stray.home);
                 return false;
             };
-            let all = match stray.moved {
-                Moved::Process => procfs::threads_of(proc_root, pid).unwrap_or_default(),
-                Moved::Thread => vec![pid],
-            };
-            threads.extend(all.into_iter().map(|thread| (thread, home)));
+            threads.extend(living.into_iter().map(|thread| (thread, home)));
             true
         });
-        threads
+        (threads, result)
+    }
+}
+
+impl Stray {
+    /// None if its ID is now another task's.
+    fn threads(&self, proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
+        match self.moved {
+            _ if procfs::mount_namespace(proc_root, pid)? != self.namespace => Ok(Vec::new()),
+            Moved::Process => procfs::threads_of(proc_root, pid),
+            Moved::Thread => Ok(vec![pid]),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_engine::cgroup_path::classify;
+
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    /// A container whose cgroup lists `threads`, on a node where task 7 has a namespace and task 8's cannot be read.
+    fn anchored(threads: &str) -> (Tree, Strays, Containers) {
+        let (id, mut containers) = ("a".repeat(64), Containers::default());
+        let files = Tree::with(&[("cgroup.controllers", ""), ("proc/1/ns/mnt", ""), ("proc/7/ns/mnt", "")]);
+        files.link("proc/8/ns/mnt", "mnt");
+        files.write(&format!("kubepods/podu/{id}/cgroup.threads"), threads);
+        let path = CgroupPath::from(format!("/kubepods/podu/{id}"));
+        containers.add(CgroupId(1), &path, &classify(&path), None);
+        let mut strays = Strays::new(files.root().join("proc"));
+        strays.keep_anchored(&id.into(), &containers, &Cgroupfs::open(files.root()).unwrap());
+        (files, strays, containers)
+    }
+
+    #[test]
+    fn a_container_that_cannot_be_anchored_says_why_unless_its_task_has_gone() {
+        for (threads, expected) in
+            [("7", (1, 0, false)), ("8", (0, 1, false)), ("9", (0, 0, false)), ("0", (0, 0, true))]
+        {
+            let (_files, strays, _) = anchored(threads);
+            assert_eq!((strays.anchors.len(), strays.unreadable().count(), strays.is_shut_out), expected, "{threads}");
+        }
+    }
+
+    #[test]
+    fn a_moved_task_that_cannot_be_read_is_still_followed() {
+        let (files, mut strays, mut containers) = anchored("7");
+        strays.attached(Pid(7), Moved::Thread, None, Cause::default()).unwrap();
+        let namespace = files.root().join("proc/7/ns/mnt");
+        std::fs::remove_file(&namespace).unwrap();
+        files.link("proc/7/ns/mnt", "mnt");
+        let (threads, result) = strays.threads(&mut containers);
+        assert!(threads.contains_key(&Pid(7)) && result.is_err());
+
+        std::fs::remove_file(&namespace).unwrap();
+        let (threads, result) = strays.threads(&mut containers);
+        assert!(threads.is_empty() && result.is_ok());
     }
 }

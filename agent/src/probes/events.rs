@@ -1,16 +1,17 @@
-//! The rare events that the probes send through the ring buffer.
+//! The rare events that the probes send through the ring buffer, or through the queue that stands in for it.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use agent_common::{EventHeader, EventTag, Signals};
+use agent_common::{Comm, EventHeader, EventTag, Signals};
 use agent_engine::ids::{CgroupId, CgroupPath, Pid};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp};
 use aya::maps::{MapData, RingBuf};
 use rustix::io::Errno;
 
-use super::load::{ProbeError, Programs};
-use super::{comm_text, sys};
+use super::load::{Logger, ProbeError, Programs};
+use super::sys;
 use crate::clock;
 
 /// The most events in one read, so that a storm cannot hold the agent's thread or fill its heap.
@@ -33,7 +34,8 @@ pub enum EventKind {
         result: Result<(), Errno>,
         writer: Actor,
     },
-    /// The path is from the root of the hierarchy, whatever the cgroup namespace.
+    /// The path is from the root of the hierarchy, whatever the cgroup namespace. It is empty on a kernel that does not
+    /// let the probes send it.
     Created {
         cgroup: CgroupId,
         path: CgroupPath,
@@ -70,28 +72,51 @@ pub struct Actor {
     pub cgroup: CgroupId,
 }
 
-pub type Logger = aya_log::EbpfLogger<&'static dyn tracing::log::Log>;
+#[derive(Clone, Debug)]
+pub(crate) struct DetailedEvent {
+    pub event: Event,
+    /// Of a cgroup that was created.
+    pub parent: CgroupId,
+    /// Of a task that was attached: its ID as runs give it, which on a nested node is not the one in `/proc`.
+    pub scheduler_pid: Pid,
+}
+
+impl From<Event> for DetailedEvent {
+    fn from(event: Event) -> Self {
+        let scheduler_pid = if let EventKind::Attached { pid, .. } = event.kind { pid } else { Pid(0) };
+        Self { event, parent: CgroupId(0), scheduler_pid }
+    }
+}
 
 pub struct Ring {
     records: RingBuf<MapData>,
+    queue: MapData,
+    uses_ring: bool,
     logger: Logger,
 }
 
 impl Ring {
     pub fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
-        Ok(Self { records: programs.ring("EVENTS")?, logger: programs.logger()? })
+        let (records, queue) = (programs.ring("EVENTS")?, programs.take_map("QUEUE")?);
+        Ok(Self { records, queue, uses_ring: programs.support.uses_ring, logger: programs.logger()? })
     }
 
-    pub fn read(&mut self, signals: &Signals) -> Vec<Event> {
+    /// Adds the events so far. After an error, one is missing.
+    pub(super) fn read(&mut self, signals: &Signals, events: &mut Vec<DetailedEvent>) -> io::Result<()> {
         self.logger.flush();
-        let mut events = Vec::new();
         for _ in 0..EVENTS_PER_READ {
-            let Some(record) = self.records.next() else { return events };
-            events.extend(decode(&record));
+            let decoded = if self.uses_ring {
+                let Some(record) = self.records.next() else { return Ok(()) };
+                sys::from_bytes(&record).and_then(|header| decode(&header, &record[size_of::<EventHeader>()..]))
+            } else {
+                let Some(header) = sys::pop_event(self.queue.fd().as_fd())? else { return Ok(()) };
+                decode(&header, &[])
+            };
+            events.push(decoded.ok_or(io::ErrorKind::InvalidData)?);
         }
         // The kernel only wakes a reader that has caught up, so ask for the wake-up.
-        signals.unannounced.set(1);
-        events
+        signals.unannounced.set(self.uses_ring.into());
+        Ok(())
     }
 }
 
@@ -101,16 +126,20 @@ impl AsFd for Ring {
     }
 }
 
-fn decode(record: &[u8]) -> Option<Event> {
-    let header: EventHeader = sys::from_bytes(record)?;
-    let text = || text(&record[size_of::<EventHeader>()..], header.text_len);
+pub(super) fn comm_text(comm: Comm) -> Text {
+    Text::from_c_bytes(comm.map(u64::to_ne_bytes).as_flattened())
+}
+
+fn decode(header: &EventHeader, room: &[u8]) -> Option<DetailedEvent> {
+    let text = || text(room, header.text_len);
+    let local_tid = Pid(header.local_tid.try_into().ok()?);
     let cgroup = CgroupId(header.cgroup);
     let actor = || Actor {
         pid: Pid(header.actor_tgid),
         comm: comm_text(header.actor_comm),
         cgroup: CgroupId(header.actor_cgroup),
     };
-    let attached = |moved| EventKind::Attached { cgroup, pid: Pid(header.tid), moved, by: actor() };
+    let attached = |moved| EventKind::Attached { cgroup, pid: local_tid, moved, by: actor() };
     let kind = match EventTag::from_raw(header.tag)? {
         EventTag::Write => EventKind::Write {
             cgroup,
@@ -129,7 +158,8 @@ fn decode(record: &[u8]) -> Option<Event> {
         EventTag::ThreadAttached => attached(Moved::Thread),
         EventTag::Exec => EventKind::Exec { cgroup, pid: Pid(header.actor_tgid) },
     };
-    Some(Event { at: clock::from_monotonic(Duration::from_nanos(header.at)), kind })
+    let event = Event { at: clock::from_monotonic(Duration::from_nanos(header.at)), kind };
+    Some(DetailedEvent { event, parent: CgroupId(header.parent), scheduler_pid: Pid(header.tid) })
 }
 
 fn text(room: &[u8], whole_length: u64) -> String {

@@ -2,22 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
-use std::path::Path;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use agent_common::{CGROUP_V1, Constants, Field, MAX_OWNERS, PLACEHOLDER, Task};
+use agent_common::{
+    CGROUP_V1, Constants, Field, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, QUEUE_EVENTS, USES_RING,
+};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 use agent_engine::view::{Source, SourceState};
-use aya::maps::{Map, MapData};
+use aya::maps::{Map, MapData, RingBuf};
 use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader, Endianness};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
+use super::programs::{ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS, readers_of, unseen_without};
+use super::setup::{Hierarchy, ProbeSetup};
+use super::support::KernelSupport;
 use super::sys::{self, Mapped, Plain, Table};
-use super::{Hierarchy, ProbeSetup, WriteProbe};
+use super::tasks::TaskQueries;
 use crate::input::{self, InputError, SizeLimit};
 
 static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -25,19 +31,8 @@ static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
 const HASH_MAPS: [&str; 5] = ["OWNERS", "FOLLOWED", "STARTING", "RUNS_0", "RUNS_1"];
-const TASK_ITERATOR: &str = "pw_running";
 
-/// Each program, its hook in the kernel, and the source that it feeds.
-const PROGRAMS: [(&str, &str, Source); 8] = [
-    ("pw_switch", "sched_switch", Source::SchedulerProbes),
-    (TASK_ITERATOR, "task", Source::SchedulerProbes),
-    ("pw_migrate", "sched_migrate_task", Source::MigrationProbes),
-    ("pw_write", "cgroup_file_write", Source::WriteProbes),
-    ("pw_rmdir", "cgroup_rmdir", Source::LifecycleProbes),
-    ("pw_mkdir", "cgroup_mkdir", Source::LifecycleProbes),
-    ("pw_attach", "cgroup_attach_task", Source::LifecycleProbes),
-    ("pw_exec", "sched_process_exec", Source::LifecycleProbes),
-];
+pub type Logger = aya_log::EbpfLogger<&'static dyn tracing::log::Log>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
@@ -67,21 +62,25 @@ impl ProbeError {
 }
 
 pub struct Programs {
+    /// Each attached program's link, by its name. An iterator has none.
+    working: BTreeMap<&'static str, Option<OwnedFd>>,
     ebpf: Ebpf,
-    /// Why each source that is down is so.
+    btf_path: PathBuf,
+    /// Parsed while programs are being loaded, since it takes megabytes.
+    btf: Option<aya::Btf>,
+    /// The sources that can never work on this node, and why.
+    unsupported: BTreeMap<Source, Text>,
+    /// Those that failed when they were last tried.
     failures: BTreeMap<Source, Text>,
+    tasks: Option<Arc<TaskQueries>>,
+    pub(super) support: KernelSupport,
     /// The words in a bitmap of all possible CPUs.
     pub row_words: u32,
 }
 
 impl Programs {
-    pub fn attach(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
-        let programs = Self::load_and_attach(setup, entries);
-        sys::release_free_heap();
-        programs
-    }
-
-    fn load_and_attach(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
+    /// Makes the maps, and fits the programs to this kernel.
+    pub fn prepare(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
         if !privileged() {
             return Err(ProbeError::NotPermitted);
         }
@@ -89,17 +88,22 @@ impl Programs {
         let mut loader = EbpfLoader::new();
         loader.btf(None);
 
-        let path = setup.sys_root.join("kernel/btf/vmlinux");
-        let unreadable = |cause: &dyn Error| ProbeError::NoBtf(InputError::invalid(&path, cause));
-        let bytes = input::read_bytes(&path, BTF_LIMIT).map_err(ProbeError::NoBtf)?;
-        let (mut constants, failures) = offsets(&Btf::parse(&bytes).map_err(|error| unreadable(&error))?);
-        let btf = aya::Btf::parse(&bytes, Endianness::default()).map_err(|error| unreadable(&error))?;
+        let btf_path = setup.sys_root.join("kernel/btf/vmlinux");
+        let bytes = input::read_bytes(&btf_path, BTF_LIMIT).map_err(ProbeError::NoBtf)?;
+        let btf = Btf::parse(&bytes).map_err(|error| ProbeError::NoBtf(InputError::invalid(&btf_path, error)))?;
+        let support = KernelSupport::find(&btf).map_err(|error| ProbeError::Load(error.to_string().into()))?;
+        let (mut constants, mut unsupported) = offsets(&btf);
+        drop(btf);
         drop(bytes);
+        constants[CGROUP_V1] = (setup.hierarchy == Hierarchy::V1).into();
+        constants[USES_RING] = support.uses_ring.into();
+        constants[MAY_READ_KERNEL] = support.may_read_kernel.into();
+        constants[PID_NAMESPACE] = support.nested_in.filter(|_| support.may_read_kernel).unwrap_or(0);
+        unsupported.extend(support.pid_mismatch(&setup.proc_root).map(|why| (Source::LifecycleProbes, why.into())));
 
         let possible = read_cpus(&setup.sys_root.join("devices/system/cpu/possible")).map_err(ProbeError::NoCpus)?;
         let cpus = possible.iter().last().map_or(1, |cpu| cpu.number() + 1);
         let row_words = cpus.div_ceil(u64::BITS);
-        constants[CGROUP_V1] = (setup.hierarchy == Hierarchy::V1).into();
         for map in HASH_MAPS {
             loader.map_max_entries(map, entries);
         }
@@ -107,80 +111,126 @@ impl Programs {
             .override_global("ROW_WORDS", &row_words, true)
             .map_max_entries("SLOTS", cpus)
             .map_max_entries("OWNED_CPUS", MAX_OWNERS * row_words)
+            .map_max_entries("QUEUE", if support.uses_ring { 1 } else { QUEUE_EVENTS })
             .load(&with_constants(OBJECT, &constants))
             .map_err(|error| ProbeError::load(&error))?;
-
-        let mut programs = Self { ebpf, failures, row_words };
-        if setup.write_probe == WriteProbe::Off {
-            programs.failures.insert(Source::WriteProbes, "turned off with --write-probe".into());
-        }
-        for (name, hook, source) in PROGRAMS {
-            if programs.failures.contains_key(&source) {
-                continue;
-            }
-            let program = programs.ebpf.program_mut(name).ok_or(ProgramError::NotLoaded);
-            if let Err(error) = program.and_then(|program| attach_one(program, hook, &btf)) {
-                tracing::debug!("{name}: {error}");
-                programs.failures.insert(source, format!("cannot attach to {hook}: {}", brief(&error)).into());
-            }
-        }
-        Ok(programs)
+        let (working, failures) = Default::default();
+        Ok(Self { working, ebpf, btf_path, btf: None, unsupported, failures, tasks: None, support, row_words })
     }
 
-    pub fn sources(&self) -> BTreeMap<Source, SourceState> {
-        let state = |source| match self.failures.get(&source) {
+    /// Attaches the programs that are not attached yet, but for those that name writers.
+    pub fn attach_missing(&mut self) {
+        self.failures.clear();
+        for program in PROGRAMS.into_iter().filter(|program| program.source != Source::WriteProbes) {
+            if !self.failures.contains_key(&program.source)
+                && let Err(why) = self.attach(program)
+            {
+                self.failures.insert(program.source, why);
+            }
+        }
+        let descriptor = |program: ProgramInfo| self.ebpf.program(program.name)?.fd().ok()?.try_clone().ok();
+        let queries =
+            || Some(Arc::new(TaskQueries { running: descriptor(RUNNING_TASKS)?, one: descriptor(ONE_TASK)? }));
+        self.tasks = self.tasks.take().or_else(queries);
+    }
+
+    /// Whether a source is down that another try might bring up.
+    pub fn has_failures(&self) -> bool {
+        self.failures.keys().any(|source| !self.unsupported.contains_key(source))
+    }
+
+    /// Gives back the memory that loading took.
+    pub fn finish_loading(&mut self) {
+        self.btf = None;
+        sys::release_free_heap();
+    }
+
+    pub(super) fn attach(&mut self, program: ProgramInfo) -> Result<(), Text> {
+        if !self.working.contains_key(program.name) {
+            let loaded = self.loaded(program)?;
+            let link = (![RUNNING_TASKS, ONE_TASK].contains(&program)).then(|| sys::attach_tracing(loaded));
+            self.working.insert(program.name, link.transpose().map_err(|error| refusal(program, &error))?);
+        }
+        Ok(())
+    }
+
+    /// Loads the program unless it is loaded. That changes nothing in the kernel's code.
+    pub(super) fn loaded(&mut self, info: ProgramInfo) -> Result<BorrowedFd<'_>, Text> {
+        if let Some(why) = self.unsupported.get(&info.source) {
+            return Err(why.clone());
+        }
+        let program = self.ebpf.program_mut(info.name).ok_or_else(|| refusal(info, &ProgramError::NotLoaded))?;
+        if program.fd().is_err() {
+            let btf = match &mut self.btf {
+                Some(btf) => btf,
+                none => none.insert(parse_btf(&self.btf_path).map_err(|error| refusal(info, &error))?),
+            };
+            load_one(program, info.hook, btf).map_err(|error| refusal(info, &error))?;
+        }
+        program.fd().map(AsFd::as_fd).map_err(|error| refusal(info, &error))
+    }
+
+    pub fn state(&self, source: Source) -> SourceState {
+        match self.failures.get(&source) {
             Some(cause) => SourceState::Down(format!("{cause}; {}", unseen_without(source)).into()),
             None => SourceState::Up,
-        };
-        PROGRAMS.iter().map(|&(.., source)| (source, state(source))).collect()
+        }
     }
 
     /// The runs that the kernel has skipped so far, by source.
-    pub fn recursion_misses(&self) -> BTreeMap<Source, u64> {
+    pub fn recursion_misses(&self) -> io::Result<BTreeMap<Source, u64>> {
         let mut misses = BTreeMap::new();
-        for (name, _, source) in PROGRAMS {
+        for ProgramInfo { name, source, .. } in PROGRAMS {
             if let Some(Ok(fd)) = self.ebpf.program(name).map(Program::fd) {
-                *misses.entry(source).or_default() += sys::recursion_misses(fd.as_fd()).unwrap_or(0);
+                *misses.entry(source).or_default() += sys::recursion_misses(fd.as_fd())?;
             }
         }
-        misses
+        Ok(misses)
     }
 
-    /// The tasks that are on a CPU. It visits every thread, so it is for rare occasions.
-    pub fn running_tasks(&mut self) -> io::Result<Vec<Task>> {
-        let mut bytes = Vec::new();
-        if let Some(Program::Iter(iterator)) = self.ebpf.program_mut(TASK_ITERATOR)
-            && !self.failures.contains_key(&Source::SchedulerProbes)
-        {
-            let link = iterator.attach().and_then(|link| iterator.take_link(link)).map_err(io::Error::other)?;
-            link.into_file().map_err(io::Error::other)?.read_to_end(&mut bytes)?;
-        }
-        Ok(bytes.chunks(size_of::<Task>()).filter_map(sys::from_bytes).collect())
+    /// `None` while the iterators are not loaded.
+    pub(super) fn tasks(&self) -> Option<Arc<TaskQueries>> {
+        self.tasks.clone()
     }
 
-    pub fn logger(&mut self) -> Result<super::events::Logger, ProbeError> {
+    pub fn logger(&mut self) -> Result<Logger, ProbeError> {
         aya_log::EbpfLogger::init(&mut self.ebpf).map_err(|error| ProbeError::load(&error))
     }
 
-    pub fn ring(&mut self, name: &str) -> Result<aya::maps::RingBuf<MapData>, ProbeError> {
-        Map::RingBuf(self.map(name)?).try_into().map_err(|error| ProbeError::load(&error))
+    pub fn ring(&mut self, name: &str) -> Result<RingBuf<MapData>, ProbeError> {
+        Map::RingBuf(self.take_map(name)?).try_into().map_err(|error| ProbeError::load(&error))
     }
 
-    pub fn mapped<T: Plain>(&mut self, name: &str) -> Result<Mapped<T>, ProbeError> {
-        // Programs that are loaded keep their maps, and so does a mapping.
-        Mapped::new(&self.map(name)?).map_err(|error| ProbeError::load(&error))
+    pub fn mapped<T: Plain>(&self, name: &str) -> Result<Mapped<T>, ProbeError> {
+        let Some(Map::Array(map)) = self.ebpf.map(name) else { return Err(no_map(name)) };
+        Mapped::new(map).map_err(|error| ProbeError::load(&error))
     }
 
     pub fn table<K: Plain + Copy, V: Plain + Copy>(&mut self, name: &str) -> Result<Table<K, V>, ProbeError> {
-        Table::new(self.map(name)?).map_err(|error| ProbeError::load(&error))
+        Table::new(self.take_map(name)?).map_err(|error| ProbeError::load(&error))
     }
 
-    fn map(&mut self, name: &str) -> Result<MapData, ProbeError> {
+    /// The taker must keep it open: a program that is loaded later refers to it by its descriptor.
+    pub fn take_map(&mut self, name: &str) -> Result<MapData, ProbeError> {
         match self.ebpf.take_map(name) {
-            Some(Map::Array(map) | Map::HashMap(map) | Map::RingBuf(map)) => Ok(map),
-            _ => Err(ProbeError::Load(format!("no map {name}").into())),
+            Some(Map::HashMap(map) | Map::RingBuf(map) | Map::Queue(map)) => Ok(map),
+            _ => Err(no_map(name)),
         }
     }
+}
+
+fn no_map(name: &str) -> ProbeError {
+    ProbeError::Load(format!("no map {name}").into())
+}
+
+fn refusal(program: ProgramInfo, error: &(dyn Error + 'static)) -> Text {
+    tracing::debug!("{}: {error}", program.name);
+    format!("cannot attach to {}: {}", program.hook, brief(error)).into()
+}
+
+fn parse_btf(path: &Path) -> Result<aya::Btf, InputError> {
+    let bytes = input::read_bytes(path, BTF_LIMIT)?;
+    aya::Btf::parse(&bytes, Endianness::default()).map_err(|error| InputError::invalid(path, error))
 }
 
 pub fn read_cpus(path: &Path) -> Result<CpuSet, InputError> {
@@ -194,10 +244,10 @@ fn privileged() -> bool {
     })
 }
 
-fn attach_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), ProgramError> {
+fn load_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), ProgramError> {
     match program {
-        Program::BtfTracePoint(program) => program.load(hook, btf).and_then(|()| program.attach().map(drop)),
-        Program::FExit(program) => program.load(hook, btf).and_then(|()| program.attach().map(drop)),
+        Program::BtfTracePoint(program) => program.load(hook, btf),
+        Program::FExit(program) => program.load(hook, btf),
         Program::Iter(program) => program.load(hook, btf),
         _ => Err(ProgramError::UnexpectedProgramType),
     }
@@ -235,29 +285,6 @@ fn offsets(btf: &Btf) -> (Constants, BTreeMap<Source, Text>) {
     (offsets, failures)
 }
 
-fn readers_of(field: Field) -> &'static [Source] {
-    use Source::{LifecycleProbes, MigrationProbes, SchedulerProbes, WriteProbes};
-    match field {
-        Field::TaskOnCpu | Field::TaskFlags => &[SchedulerProbes],
-        Field::TaskCpu => &[SchedulerProbes, MigrationProbes],
-        Field::TaskParent | Field::TaskFs | Field::FsRoot => &[LifecycleProbes],
-        Field::NodeName | Field::NodePrivate | Field::FileNode => &[WriteProbes],
-        Field::CgroupRoot | Field::RootId | Field::RootControllers | Field::NodeParent => {
-            &[WriteProbes, LifecycleProbes]
-        }
-        _ => &[SchedulerProbes, MigrationProbes, WriteProbes, LifecycleProbes],
-    }
-}
-
-fn unseen_without(source: Source) -> &'static str {
-    match source {
-        Source::SchedulerProbes => "who runs on which CPU is not seen",
-        Source::MigrationProbes => "migrations are not counted",
-        Source::WriteProbes => "a changed cpuset is still found, but not who wrote it",
-        _ => "new cgroups are found late, and tasks moved between cgroups not at all",
-    }
-}
-
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
 }
@@ -282,7 +309,7 @@ mod tests {
     #[test]
     fn each_constant_has_a_placeholder_and_none_is_left() {
         let filled = with_constants(OBJECT, &[0; _]);
-        for index in 0..=CGROUP_V1 {
+        for index in 0..=PID_NAMESPACE {
             let operand = u32::try_from(PLACEHOLDER + index).unwrap().to_le_bytes();
             let occurs =
                 |object: &[u8]| object.as_chunks::<8>().0.iter().any(|instruction| instruction[4..] == operand);
@@ -294,7 +321,7 @@ mod tests {
     fn the_object_has_every_program_and_map() {
         let object = aya_obj::Object::parse(&with_constants(OBJECT, &[0; _])).unwrap();
         assert_eq!(object.programs.len(), PROGRAMS.len());
-        assert!(PROGRAMS.iter().all(|(name, ..)| object.programs.contains_key(*name)));
+        assert!(PROGRAMS.iter().all(|program| object.programs.contains_key(program.name)));
         assert!(HASH_MAPS.iter().all(|name| object.maps.contains_key(*name)));
     }
 }

@@ -44,10 +44,17 @@ impl Losses {
         self.failure = Some(format!("cannot {action}: {error}").into());
     }
 
+    pub fn note_unread_cpu(&mut self, cpu: u32) {
+        self.failure = Some(format!("CPU {cpu} stayed in the middle of a context switch, and was not read").into());
+    }
+
     /// Why runs went unrecorded since the last call, if any did.
     pub fn take_gap(&mut self, programs: &Programs) -> Option<Text> {
         let earlier_misses = self.missed(Source::SchedulerProbes);
-        self.misses = programs.recursion_misses();
+        match programs.recursion_misses() {
+            Ok(misses) => self.misses = misses,
+            Err(error) => self.note_failure("ask how often the kernel skipped the probes", &error),
+        }
         let missed = self.missed(Source::SchedulerProbes).saturating_sub(earlier_misses);
         let runs_full = self.signals().runs_full.get();
         let unrecorded = runs_full - mem::replace(&mut self.reported_runs_full, runs_full);

@@ -5,13 +5,18 @@ mod events;
 mod load;
 mod losses;
 mod owners;
+mod programs;
+mod setup;
+mod support;
 mod sys;
+mod tasks;
 mod turns;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::path::Path;
 
 use agent_common::{Comm, MAP_ENTRIES, RunKey, RunTotal, Slot};
 use agent_engine::cpuset::{Cpu, CpuSet};
@@ -21,46 +26,23 @@ use agent_engine::text::Text;
 use agent_engine::time::Duration;
 use agent_engine::view::{Source, SourceState};
 
+pub(crate) use self::events::DetailedEvent;
+use self::events::comm_text;
 pub use self::events::{Actor, Event, EventKind, Moved};
 pub use self::load::ProbeError;
 use self::load::Programs;
 pub use self::losses::DropReason;
 use self::losses::Losses;
+pub use self::owners::Owner;
 use self::owners::Owners;
+pub(crate) use self::programs::SOURCES;
+pub use self::setup::{Hierarchy, ProbeSetup, WriteProbe};
 use self::sys::{Mapped, Table};
 use self::turns::Turns;
+use self::writes::Writes;
+pub(crate) use self::writes::{NoticedWrite, NoticedWrites};
 use crate::clock;
 use crate::input::{self, SizeLimit};
-
-#[derive(Clone, Debug)]
-pub struct ProbeSetup {
-    pub sys_root: PathBuf,
-    pub proc_root: PathBuf,
-    pub hierarchy: Hierarchy,
-    pub write_probe: WriteProbe,
-}
-
-/// The write probe is the only one that patches kernel code, and taking it out waits for a turn on every CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum WriteProbe {
-    On,
-    Off,
-}
-
-/// Which version of cgroups has the cpusets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hierarchy {
-    V1,
-    V2,
-}
-
-/// A container with a promise.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Owner {
-    /// Its own cgroup, which identifies it, and then those below.
-    pub cgroups: Vec<CgroupId>,
-    pub cpus: CpuSet,
-}
 
 /// What the probes counted since they were last asked.
 #[derive(Clone, Debug, Default)]
@@ -98,6 +80,7 @@ pub enum Who {
 /// The attached probes. Dropping this detaches them. Its descriptor is readable when there are events.
 pub struct Probes {
     setup: ProbeSetup,
+    writes: Writes,
     programs: Programs,
     slots: Mapped<Slot>,
     runs: [Table<RunKey, RunTotal>; 2],
@@ -118,7 +101,8 @@ impl Probes {
     /// With that many entries in each hash map, so that a test can fill them.
     #[doc(hidden)]
     pub fn attach_with_capacity(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
-        let mut programs = Programs::attach(setup, entries)?;
+        let mut programs = Programs::prepare(setup, entries)?;
+        programs.attach_missing();
         let mut probes = Self {
             setup: setup.clone(),
             slots: programs.mapped("SLOTS")?,
@@ -128,20 +112,77 @@ impl Probes {
             turns: Turns::default(),
             ring: events::Ring::new(&mut programs)?,
             losses: Losses::new(programs.mapped("SIGNALS")?),
+            writes: Writes::attach(setup, &mut programs),
             programs,
         };
+        probes.programs.finish_loading();
         probes.reseed();
         Ok(probes)
     }
 
     pub fn sources(&self) -> BTreeMap<Source, SourceState> {
-        self.programs.sources()
+        let state =
+            |source| if source == Source::WriteProbes { self.writes.state() } else { self.programs.state(source) };
+        SOURCES.into_iter().map(|source| (source, state(source))).collect()
+    }
+
+    /// Has fanotify name the writers of the cgroups mounted here, whenever fexit does not.
+    pub(crate) fn watch_writes(&mut self, hierarchy: &Path) {
+        self.writes.fall_back_on(hierarchy, &mut self.programs);
+        self.programs.finish_loading();
+    }
+
+    /// How writers are named, and what that way misses.
+    pub(crate) fn describe_writes(&self) -> Option<String> {
+        self.writes.description()
+    }
+
+    /// Changes that way if the node has been tuned for pollers since. Returns whether it did.
+    pub(crate) fn follow_tuning(&mut self) -> bool {
+        let changed = self.writes.follow_tuning(&mut self.programs);
+        if changed {
+            self.programs.finish_loading();
+        }
+        changed
+    }
+
+    /// Returns when [`Self::noticed_writes`] has some. Safe to cancel.
+    pub(crate) async fn write_noticed(&self) {
+        self.writes.changed().await;
+    }
+
+    /// What fanotify has seen. Take these before the events, which then name every cgroup in them.
+    pub(crate) fn noticed_writes(&self) -> NoticedWrites {
+        self.writes.take()
+    }
+
+    /// Whether the agent's process IDs are not the kernel's own.
+    fn is_nested(&self) -> bool {
+        self.programs.support.nested_in.is_some()
+    }
+
+    pub(crate) fn has_failures(&self) -> bool {
+        self.programs.has_failures() || self.writes.is_missing()
+    }
+
+    /// Tries again those that failed, and leaves the others as they are.
+    pub(crate) fn attach_missing(&mut self) {
+        let was_blind = self.programs.state(Source::SchedulerProbes) != SourceState::Up;
+        self.programs.attach_missing();
+        if self.writes.is_missing() {
+            self.writes.choose_again(&mut self.programs);
+        }
+        self.programs.finish_loading();
+        if was_blind {
+            self.reseed();
+        }
     }
 
     /// Puts these promises in force, also for the tasks that are running now. `promised` may have CPUs that no
     /// owner has yet. It costs little when nothing has changed.
     pub fn publish(&mut self, owners: &[Owner], promised: &CpuSet) {
-        if self.owners.publish(owners, promised, &self.slots) {
+        let published = self.owners.publish(owners, promised, &self.slots);
+        if published.inspect_err(|error| self.losses.note_failure("update the probes' maps", error)).unwrap_or(true) {
             self.note_numa_nodes();
             self.rejudge();
         }
@@ -149,9 +190,22 @@ impl Probes {
 
     /// Counts these threads as their home cgroups', wherever they are. It replaces the earlier list.
     pub fn follow(&mut self, threads: &BTreeMap<Pid, CgroupId>) {
-        if self.owners.follow(threads, &self.slots) {
+        let mut followed = BTreeMap::new();
+        for (&tid, &home) in threads {
+            match self.scheduler_pid(tid) {
+                Ok(found) => followed.extend(found.map(|tid| (tid, home))),
+                Err(error) => self.losses.note_failure("look up a moved thread", &error),
+            }
+        }
+        if self.owners.follow(&followed, &self.slots) {
             self.rejudge();
         }
+    }
+
+    /// The ID by which the probes know a thread, unless it is gone.
+    fn scheduler_pid(&self, tid: Pid) -> io::Result<Option<Pid>> {
+        let Some(tasks) = self.programs.tasks().filter(|_| self.is_nested()) else { return Ok(Some(tid)) };
+        Ok(tasks.find(tid)?.map(|found| Pid(found.task.tid)))
     }
 
     pub fn collect(&mut self) -> Collected {
@@ -166,6 +220,9 @@ impl Probes {
         for (key, total) in self.turns.take_charges() {
             totals.entry(key).or_default().add(&total);
         }
+        if let Some(cpu) = self.turns.take_unread() {
+            self.losses.note_unread_cpu(cpu);
+        }
         Collected {
             runs: totals.iter().filter_map(|(key, total)| raw_run(key, total)).collect(),
             migrations: self.owners.take_migrations(),
@@ -175,15 +232,23 @@ impl Probes {
 
     /// The events so far, oldest first. After a storm it returns some, and the descriptor is soon readable again.
     pub fn events(&mut self) -> Vec<Event> {
-        let mut events = self.ring.read(self.losses.signals());
-        let lost = self.losses.take_lost_events();
+        self.detailed_events().into_iter().map(|detailed| detailed.event).collect()
+    }
+
+    pub(crate) fn detailed_events(&mut self) -> Vec<DetailedEvent> {
+        let mut events = Vec::new();
+        let read = self.ring.read(self.losses.signals(), &mut events);
+        let lost = self.losses.take_lost_events() || read.is_err();
+        if let Err(error) = read {
+            self.losses.note_failure("read the probes' events", &error);
+        }
         if lost {
-            events.push(Event { at: clock::now(), kind: EventKind::Lost });
+            events.push(Event { at: clock::now(), kind: EventKind::Lost }.into());
         }
         let moves: BTreeMap<u32, u64> = events
             .iter()
-            .filter_map(|event| match event.kind {
-                EventKind::Attached { cgroup, pid, .. } => Some((pid.0, cgroup.0)),
+            .filter_map(|detailed| match detailed.event.kind {
+                EventKind::Attached { cgroup, .. } => Some((detailed.scheduler_pid.0, cgroup.0)),
                 _ => None,
             })
             .collect();
@@ -213,10 +278,11 @@ impl Probes {
     /// Asks the kernel what each CPU is running, for the tasks that no switch has told us about.
     fn reseed(&mut self) {
         let sequences: Vec<u64> = self.slots.iter().map(|slot| slot.sequence.get()).collect();
-        match self.programs.running_tasks() {
-            Ok(tasks) => {
+        let Some(tasks) = self.programs.tasks() else { return };
+        match tasks.running() {
+            Ok(running) => {
                 let sighted = |task: agent_common::Task| Some((task.cpu, (*sequences.get(task.cpu as usize)?, task)));
-                self.settle(&tasks.into_iter().filter_map(sighted).collect());
+                self.settle(&running.into_iter().filter_map(|one| sighted(one.task)).collect());
             }
             Err(error) => self.losses.note_failure("list the running tasks", &error),
         }
@@ -230,7 +296,8 @@ impl Probes {
     }
 
     fn settle(&mut self, sightings: &turns::Sightings) {
-        self.turns.settle(&self.slots, sightings, &Surroundings { setup: &self.setup, owners: &self.owners });
+        let surroundings = Surroundings { setup: &self.setup, owners: &self.owners, programs: &self.programs };
+        self.turns.settle(&self.slots, sightings, &surroundings);
     }
 
     /// Read again with each change, because a node lists only the CPUs that are online.
@@ -256,6 +323,7 @@ impl AsFd for Probes {
 struct Surroundings<'a> {
     setup: &'a ProbeSetup,
     owners: &'a Owners,
+    programs: &'a Programs,
 }
 
 impl turns::Node for Surroundings<'_> {
@@ -272,15 +340,16 @@ impl turns::Node for Surroundings<'_> {
     }
 
     fn comm(&self, tid: u32) -> Option<Comm> {
+        if self.programs.support.nested_in.is_some() {
+            // There, `/proc` has another task under this ID.
+            let running = self.programs.tasks()?.running().ok()?;
+            return running.into_iter().find(|one| one.task.tid == tid).map(|one| one.comm);
+        }
         let name = input::read_bytes(&self.setup.proc_root.join(format!("{tid}/comm")), SizeLimit::kib(1)).ok()?;
         let mut padded = [0; 16];
         io::Read::read(&mut name.strip_suffix(b"\n")?, &mut padded[..15]).ok()?;
         sys::from_bytes(&padded)
     }
-}
-
-fn comm_text(comm: Comm) -> Text {
-    Text::from_c_bytes(comm.map(u64::to_ne_bytes).as_flattened())
 }
 
 fn raw_run(key: &RunKey, total: &RunTotal) -> Option<RawRun> {

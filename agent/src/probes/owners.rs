@@ -1,7 +1,7 @@
 //! Keeps the kernel's copy of the promises, and of the followed threads, in step with the agent's.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::mem;
+use std::{io, mem};
 
 use agent_common::{MAX_OWNERS, Migrations, Ownership, Shared, Slot};
 use agent_engine::cpuset::CpuSet;
@@ -9,9 +9,16 @@ use agent_engine::ids::{CgroupId, Pid};
 use agent_engine::status::MigrationScope;
 use agent_engine::text::Text;
 
-use super::Owner;
 use super::load::{ProbeError, Programs};
 use super::sys::{Mapped, Plain, Table};
+
+/// A container with a promise.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Owner {
+    /// Its own cgroup, which identifies it, and then those below.
+    pub cgroups: Vec<CgroupId>,
+    pub cpus: CpuSet,
+}
 
 pub struct Owners {
     cgroups: Mirror<u64, Ownership>,
@@ -49,10 +56,10 @@ impl Owners {
         })
     }
 
-    /// Returns whether anything may have changed.
-    pub fn publish(&mut self, owners: &[Owner], promised: &CpuSet, slots: &[Slot]) -> bool {
+    /// Returns whether anything may have changed, as it may have after an error.
+    pub fn publish(&mut self, owners: &[Owner], promised: &CpuSet, slots: &[Slot]) -> io::Result<bool> {
         if self.published.0 == owners && self.published.1 == *promised && self.cgroups.complete {
-            return false;
+            return Ok(false);
         }
         // A CPU is never promised while its owner is missing from the maps, or the owner would seem to intrude.
         mark_promised(slots, &(&self.published.1 - promised), 0);
@@ -72,11 +79,11 @@ impl Owners {
             cgroups.extend(owner.cgroups.iter().map(|cgroup| (cgroup.0, Ownership { row, inherited: 0 })));
         }
         self.cgroups.sync(cgroups);
-        self.remove_heirs(&retired);
-        self.free_rows.extend(retired);
+        // A row that a cgroup may still point to is never used again.
+        let removed = self.remove_heirs(&retired).inspect(|()| self.free_rows.extend(retired));
         mark_promised(slots, &(promised - &self.published.1), 1);
         self.published = (owners.to_vec(), promised.clone());
-        true
+        removed.map(|()| true)
     }
 
     /// Returns whether anything changed.
@@ -96,7 +103,9 @@ impl Owners {
 
     /// Asks the kernel, which also knows the children that are too new to have been published.
     pub fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool> {
-        let word = self.cpus_of(self.cgroups.table.get(cgroup)?.row).get((cpu / u64::BITS) as usize);
+        let published = |_| self.cgroups.entries.get(&cgroup).copied();
+        let word =
+            self.cpus_of(self.cgroups.table.get(cgroup).unwrap_or_else(published)?.row).get((cpu / u64::BITS) as usize);
         Some(word.is_some_and(|word| word.get() >> (cpu % u64::BITS) & 1 != 0))
     }
 
@@ -145,15 +154,13 @@ impl Owners {
     }
 
     /// Removes the entries that the probe made for the children of owners that are gone.
-    fn remove_heirs(&self, retired: &BTreeSet<u32>) {
+    fn remove_heirs(&self, retired: &BTreeSet<u32>) -> io::Result<()> {
         if retired.is_empty() {
-            return;
+            return Ok(());
         }
-        for (cgroup, ownership) in self.cgroups.table.entries().unwrap_or_default() {
-            if retired.contains(&ownership.row) {
-                self.cgroups.table.remove(cgroup);
-            }
-        }
+        let mut entries = self.cgroups.table.entries()?;
+        entries.retain(|(_, ownership)| retired.contains(&ownership.row));
+        entries.into_iter().try_for_each(|(cgroup, _)| self.cgroups.table.remove(cgroup))
     }
 }
 
@@ -182,12 +189,10 @@ impl<K: Plain + Copy + Ord, V: Plain + Copy + Eq> Mirror<K, V> {
 
     /// Writes only the differences, and returns whether there were any.
     fn sync(&mut self, wanted: BTreeMap<K, V>) -> bool {
-        let mut changed = false;
-        for (key, _) in self.entries.extract_if(.., |key, _| !wanted.contains_key(key)) {
-            self.table.remove(key);
-            changed = true;
-        }
-        self.complete = true;
+        let before = self.entries.len();
+        self.entries.retain(|&key, _| wanted.contains_key(&key) || self.table.remove(key).is_err());
+        let mut changed = self.entries.len() != before;
+        self.complete = self.entries.keys().all(|key| wanted.contains_key(key));
         for (key, value) in wanted {
             if self.entries.get(&key) == Some(&value) {
                 continue;

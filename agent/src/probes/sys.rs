@@ -1,13 +1,21 @@
-//! The few things that aya does not wrap: mapped arrays, batched reads and a program's missed runs.
+//! The few things that aya does not wrap: mapped arrays, batched reads, a program's missed runs, an iterator over one
+//! task, and a link that can be pinned without being given up.
 
+use std::ffi::CString;
+use std::fs::File;
+use std::io::Read;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::{io, mem, slice};
 
-use agent_common::{Comm, EventHeader, Migrations, Ownership, RunKey, RunTotal, Shared, Signals, Slot, Task};
+use agent_common::{
+    Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal, Shared, Signals, Slot, TaskDetails,
+};
+use agent_engine::ids::Pid;
 use aya::maps::MapData;
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// A type that the kernel may fill.
@@ -23,7 +31,8 @@ macro_rules! plain {
         unsafe impl Plain for $type {}
     )*};
 }
-plain!(u32, u64, Comm, EventHeader, Migrations, Ownership, RunKey, RunTotal, Shared<u64>, Signals, Slot, Task);
+plain!(u32, u64, Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal);
+plain!(Shared<u64>, Signals, Slot, TaskDetails);
 
 /// The value at the start of `bytes`.
 pub fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
@@ -81,17 +90,17 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
         Ok(Self { map, types: std::marker::PhantomData })
     }
 
-    pub fn get(&self, key: K) -> Option<V> {
+    pub fn get(&self, key: K) -> io::Result<Option<V>> {
         let mut value = V::default();
-        self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, &raw mut value).ok().map(|()| value)
+        Ok(is_found(self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, &raw mut value))?.then_some(value))
     }
 
     pub fn insert(&self, key: K, mut value: V) -> io::Result<()> {
         self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &raw mut value)
     }
 
-    pub fn remove(&self, key: K) {
-        _ = self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut());
+    pub fn remove(&self, key: K) -> io::Result<()> {
+        is_found(self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut())).map(drop)
     }
 
     pub fn entries(&self) -> io::Result<Vec<(K, V)>> {
@@ -108,7 +117,7 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
         attributes.__bindgen_anon_2.key = &raw const key as u64;
         attributes.__bindgen_anon_2.__bindgen_anon_1.value = value as u64;
         // SAFETY: `new` checked the sizes of the key and the value.
-        unsafe { bpf(command, &mut attributes) }
+        unsafe { bpf(command, &mut attributes) }.map(drop)
     }
 
     fn in_batches(&self, command: bpf_cmd) -> io::Result<Vec<(K, V)>> {
@@ -125,16 +134,65 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
             attributes.batch.count = BATCH;
             // SAFETY: both buffers have room for the batch, and the kernel leaves its size in `count`.
             let (result, count) = unsafe { (bpf(command, &mut attributes), attributes.batch.count) };
-            let finished = match result {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                result => result.is_err(),
-            };
+            let finished = !is_found(result)?;
             entries.extend(keys.iter().copied().zip(values.iter().copied()).take(count as usize));
             if finished {
                 return Ok(entries);
             }
         }
     }
+}
+
+fn is_found<T>(result: io::Result<T>) -> io::Result<bool> {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        result => Ok(result.is_ok()),
+    }
+}
+
+/// The oldest event in a queue of them.
+pub fn pop_event(queue: BorrowedFd) -> io::Result<Option<EventHeader>> {
+    let (mut header, mut attributes) = (EventHeader::default(), no_attributes());
+    attributes.__bindgen_anon_2.map_fd = descriptor(queue);
+    attributes.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut header as u64;
+    // SAFETY: the queue was made for this type, from the same source.
+    Ok(is_found(unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, &mut attributes) })?.then_some(header))
+}
+
+/// Runs an iterator over every task, or only one.
+pub fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<TaskDetails>> {
+    // The kernel's `bpf_iter_link_info`, in which zero stands for all.
+    let target = [only.map_or(0, |tid| tid.0), 0, 0, 0];
+    let mut attributes = no_attributes();
+    attributes.link_create.__bindgen_anon_1.prog_fd = descriptor(program);
+    attributes.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+    attributes.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info = &raw const target as u64;
+    attributes.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info_len = 16;
+    // SAFETY: the length is that of `target`.
+    let link = unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }?;
+    let mut attributes = no_attributes();
+    attributes.iter_create.link_fd = descriptor(link.as_fd());
+    // SAFETY: it has no addresses.
+    let mut output = File::from(unsafe { open(bpf_cmd::BPF_ITER_CREATE, &mut attributes) }?);
+    let mut bytes = Vec::new();
+    output.read_to_end(&mut bytes)?;
+    Ok(bytes.chunks(size_of::<TaskDetails>()).filter_map(from_bytes).collect())
+}
+
+/// Attaches a program to the hook that it was loaded for, until the link is closed.
+pub fn attach_tracing(program: BorrowedFd) -> io::Result<OwnedFd> {
+    let mut attributes = no_attributes();
+    attributes.raw_tracepoint.prog_fd = descriptor(program);
+    // SAFETY: it has no addresses.
+    unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
+}
+
+pub fn pin(link: BorrowedFd, path: &Path) -> io::Result<()> {
+    let (path, mut attributes) = (CString::new(path.as_os_str().as_encoded_bytes())?, no_attributes());
+    attributes.__bindgen_anon_4.bpf_fd = descriptor(link);
+    attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    // SAFETY: the path ends in NUL.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }.map(drop)
 }
 
 /// How often the kernel skipped a program because it was already running on that CPU.
@@ -171,9 +229,17 @@ fn no_attributes() -> bpf_attr {
 /// # Safety
 ///
 /// Each address in `attributes` must be valid for what the command does with it.
-unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<()> {
+unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<libc::c_long> {
     // SAFETY: the caller's promise.
     let result =
         unsafe { libc::syscall(libc::SYS_bpf, command as u32, ptr::from_mut(attributes), size_of::<bpf_attr>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// # Safety
+///
+/// As for [`bpf`], and the command must return a new descriptor.
+unsafe fn open(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attributes)?.try_into().map_err(io::Error::other)?)) }
 }

@@ -5,12 +5,16 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::atomic::{Ordering, fence};
-use std::{hint, mem};
+use std::time::Duration;
+use std::{hint, mem, thread};
 
 use agent_common::{Comm, RunKey, RunTotal, Slot, Task};
 
 /// A switch lasts well under a microsecond, unless a hypervisor has taken that CPU away.
 const READ_ATTEMPTS: u32 = 1000;
+/// For that case: how often, and how long, to sleep between rounds of attempts.
+const NAPS: u32 = 10;
+const NAP: Duration = Duration::from_millis(1);
 
 pub trait Node {
     fn now(&self) -> u64;
@@ -27,6 +31,8 @@ type Charges = BTreeMap<RunKey, RunTotal>;
 pub struct Turns {
     claims: BTreeMap<u32, Claim>,
     charges: Charges,
+    /// A CPU whose slot could not be read.
+    unread: Option<u32>,
 }
 
 /// A turn as its slot showed it at one instant.
@@ -63,6 +69,11 @@ impl Turns {
         mem::take(&mut self.charges)
     }
 
+    /// A CPU that was given up on since the last call, so that some of its time may be missing.
+    pub fn take_unread(&mut self) -> Option<u32> {
+        self.unread.take()
+    }
+
     /// Whether a running task is recorded in another cgroup than `moves` gives for its thread or process.
     pub fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
         let misplaced =
@@ -70,7 +81,7 @@ impl Turns {
         !moves.is_empty()
             && (0..).zip(slots).any(|(cpu, slot)| match (Turn::read(cpu, slot), self.claims.get(&cpu)) {
                 (Some(turn), Some(Claim(claimed))) if claimed.sequence == turn.sequence => misplaced(&claimed.task),
-                (turn, _) => turn.is_some_and(|turn| turn.task.tid != 0 && misplaced(&turn.task)),
+                (turn, _) => turn.is_none_or(|turn| turn.task.tid != 0 && misplaced(&turn.task)),
             })
     }
 
@@ -109,7 +120,14 @@ impl Turns {
 
     /// Reads the slot, and closes the claim on it if that turn is over.
     fn current_turn(&mut self, cpu: u32, slot: &Slot) -> Option<Turn> {
-        let turn = Turn::read(cpu, slot)?;
+        let after_a_nap = |_| {
+            thread::sleep(NAP);
+            Turn::read(cpu, slot)
+        };
+        let Some(turn) = Turn::read(cpu, slot).or_else(|| (0..NAPS).find_map(after_a_nap)) else {
+            self.unread = Some(cpu);
+            return None;
+        };
         if self.claims.get(&cpu).is_some_and(|claim| claim.0.sequence != turn.sequence)
             && let Some(mut claim) = self.claims.remove(&cpu)
             // Otherwise the claim came too late, and the probe has charged the whole turn.

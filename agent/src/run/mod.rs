@@ -1,6 +1,7 @@
 //! The task that owns the agent's state: it refreshes the view, judges it, and hands out the result.
 
 mod log;
+mod state_thread;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -26,6 +27,9 @@ use crate::node::{Enforcement, Node};
 use crate::published::Published;
 use crate::server::Server;
 use crate::sources::api;
+
+/// Well within the grace that kubelet and systemd give by default.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 struct Watcher {
     node: Node,
@@ -78,26 +82,39 @@ pub async fn agent(
     listen: SocketAddr,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let stop = async {
+    let signalled = async {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     };
-    tokio::pin!(stop);
-
     let metrics = Metrics::default();
     let server = Server::bind(listen, state_dir)?;
     tracing::info!("pinwarden {} serves http://{}/metrics", env!("CARGO_PKG_VERSION"), server.address());
     let (publish, latest) = watch::channel(None);
     let _serving = server.serve(latest, metrics.clone())?;
     let client = api::client(flags).await?;
-    let mut enforcer = Enforcer::new(enforce, flags, state_dir, client.clone(), &settings, metrics.clone())?;
+    let (flags, enforce, state_dir) = (flags.clone(), enforce.clone(), state_dir.to_owned());
+    let keep_judging = async move |stop| {
+        let enforcer = Enforcer::new(&enforce, &flags, &state_dir, client.clone(), &settings, metrics.clone())?;
+        judge_until(stop, (&flags, &state_dir), settings, client, enforcer, (&publish, &metrics)).await
+    };
+    state_thread::run_until(signalled, STOP_LIMIT, keep_judging).await
+}
+
+async fn judge_until(
+    mut stop: state_thread::Stop,
+    (flags, state_dir): (&NodeFlags, &Path),
+    settings: Settings,
+    client: Option<kube::Client>,
+    mut enforcer: Enforcer,
+    (publish, metrics): (&watch::Sender<Option<Published>>, &Metrics),
+) -> anyhow::Result<()> {
     // Before the node, whose files may be dated by a clock that the journal knows to have been stepped since.
     let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
     let node = tokio::select! {
         node = Node::open(flags, client.clone(), metrics.clone()) => node,
-        () = &mut stop => return Ok(()),
+        _ = &mut stop => return Ok(()),
     };
     let mut events = Events::start(client, &memory.open_incidents, metrics.clone());
     let mut watcher = Watcher { node, judge: Judge::new(settings) };
@@ -128,13 +145,14 @@ pub async fn agent(
         publish.send_replace(Some(published));
         tokio::select! {
             biased;
-            () = &mut stop => break,
+            _ = &mut stop => break,
             () = enforcer.woken() => {}
             () = watcher.node.changed() => {}
         }
     }
-    drop(watcher);
+    // First, since it is the detaching that can be slow.
     journal.close();
-    tracing::info!("stopped; the probes are detached");
+    drop(watcher);
+    tracing::info!("stopped");
     Ok(())
 }

@@ -20,7 +20,12 @@ pub async fn client(flags: &NodeFlags) -> Result<Option<Client>, InputError> {
         Some(path) => (path.as_path(), from_file(path).await?),
         None => match Config::incluster() {
             Ok(config) => (Path::new(SERVICE_ACCOUNT), config),
-            Err(_) => return Ok(None),
+            // Kubelet sets the server's address in every pod, also in those that are given no credentials.
+            Err(_) if !Path::new(SERVICE_ACCOUNT).exists() => return Ok(None),
+            Err(error) => {
+                tracing::warn!("the pod's credentials for the API server cannot be used: {}", describe(&error));
+                return Ok(None);
+            }
         },
     };
     // Callers have their own deadlines and back-off, which hidden retries would stretch.

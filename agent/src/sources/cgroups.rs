@@ -2,6 +2,7 @@
 //!
 //! A cgroup can go at any moment; errors for one that went answer to [`InputError::is_gone`].
 
+use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -33,6 +34,12 @@ pub struct Cgroupfs {
     cpu_root: PathBuf,
 }
 
+pub(crate) struct Walk {
+    pub found: Vec<(CgroupId, CgroupPath)>,
+    /// Cgroups that are there, and whose children are not known.
+    pub unlisted: Vec<(CgroupPath, InputError)>,
+}
+
 impl Cgroupfs {
     pub fn open(root: &Path) -> Result<Self, InputError> {
         if root.join("cgroup.controllers").exists() {
@@ -60,25 +67,40 @@ impl Cgroupfs {
         fs::metadata(&dir).map(|found| CgroupId(found.ino())).map_err(|error| InputError::io(&dir, error))
     }
 
-    /// `from` and every cgroup below it, parents first.
+    /// `from` and every cgroup below it, parents first. What a workload has put out of reach is left out.
     pub fn walk(&self, from: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath)>, InputError> {
-        let mut found = vec![(self.id(from)?, from.clone())];
+        let Walk { found, unlisted } = self.walk_all(from)?;
+        let is_fatal = |path: &CgroupPath| path == from || cgroup_path::container_root(path).is_none();
+        unlisted.into_iter().find(|(path, _)| is_fatal(path)).map_or(Ok(found), |(_, error)| Err(error))
+    }
+
+    /// The same, and goes on past any cgroup that cannot be listed.
+    pub(crate) fn walk_all(&self, from: &CgroupPath) -> Result<Walk, InputError> {
+        let mut walk = Walk { found: vec![(self.id(from)?, from.clone())], unlisted: Vec::new() };
         let mut pending = vec![(self.dir(from), from.clone())];
         while let Some((dir, path)) = pending.pop() {
-            let entries = match list(&dir) {
-                Ok(entries) => entries,
-                // Neither a cgroup that went, nor one that a workload locked or nested too deep, may hide the others.
-                Err(_) if path != *from => continue,
-                Err(error) => return Err(error),
-            };
-            for entry in entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-                let child = format!("{}/{}", path.raw().trim_end_matches('/'), entry.file_name().to_string_lossy());
-                let child = CgroupPath::from(child);
-                found.push((CgroupId(entry.ino()), child.clone()));
-                pending.push((entry.path(), child));
+            match children_in(&dir, &path) {
+                Ok(children) => {
+                    for (id, child, dir) in children {
+                        walk.found.push((id, child.clone()));
+                        pending.push((dir, child));
+                    }
+                }
+                Err(error) if error.is_gone() && path != *from => {}
+                Err(error) => walk.unlisted.push((path, error)),
             }
         }
-        Ok(found)
+        Ok(walk)
+    }
+
+    pub(crate) fn children(&self, parent: &CgroupPath) -> Result<HashMap<CgroupId, CgroupPath>, InputError> {
+        Ok(children_in(&self.dir(parent), parent)?.into_iter().map(|(id, path, _)| (id, path)).collect())
+    }
+
+    /// Whether it has tasks that are outside the reader's PID namespace.
+    pub(crate) fn hides_tasks(&self, path: &CgroupPath) -> Result<bool, InputError> {
+        let text = input::read_text(&self.dir(path).join(self.by_version("tasks", "cgroup.threads")), THREADS_LIMIT)?;
+        Ok(text.lines().any(|line| line == "0"))
     }
 
     /// What `cpuset.cpus` says; empty where the controller is off.
@@ -166,6 +188,18 @@ impl Cgroupfs {
     fn by_version(&self, v1: &'static str, v2: &'static str) -> &'static str {
         if self.version == Version::V1 { v1 } else { v2 }
     }
+}
+
+/// Each with its directory, since a name need not be UTF-8.
+fn children_in(dir: &Path, parent: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath, PathBuf)>, InputError> {
+    let mut children = Vec::new();
+    for entry in list(dir)? {
+        if entry.file_type().map_err(|error| InputError::io(dir, error))?.is_dir() {
+            let path = format!("{}/{}", parent.raw().trim_end_matches('/'), entry.file_name().to_string_lossy());
+            children.push((CgroupId(entry.ino()), path.into(), entry.path()));
+        }
+    }
+    Ok(children)
 }
 
 /// A value from lines of `name value`.

@@ -31,7 +31,7 @@ pub const STATE_FILE_LIMIT: SizeLimit = SizeLimit::mib(16);
 const SET_KUBELET_DIR: &str = "set --kubelet-dir (chart value kubeletDir) to kubelet's root directory";
 
 /// Reads a kernel file that holds one value.
-fn read_value<T: FromStr<Err: Display>>(path: &Path) -> Result<T, InputError> {
+pub(crate) fn read_value<T: FromStr<Err: Display>>(path: &Path) -> Result<T, InputError> {
     input::read_text(path, VALUE_LIMIT)?.trim().parse().map_err(|cause| InputError::invalid(path, cause))
 }
 
@@ -40,7 +40,7 @@ fn list(dir: &Path) -> Result<Vec<DirEntry>, InputError> {
 }
 
 /// The numbers in the names of entries such as `node0` and `node1`, ascending.
-fn numbered(dir: &Path, prefix: &str) -> Result<Vec<u32>, InputError> {
+pub(crate) fn numbered(dir: &Path, prefix: &str) -> Result<Vec<u32>, InputError> {
     let number = |entry: &DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
     let mut numbers: Vec<u32> = list(dir)?.iter().filter_map(number).collect();
     numbers.sort_unstable();
@@ -48,7 +48,7 @@ fn numbered(dir: &Path, prefix: &str) -> Result<Vec<u32>, InputError> {
 }
 
 /// `None` for a file that is not there.
-fn optional<T>(result: Result<T, InputError>) -> Result<Option<T>, InputError> {
+pub(crate) fn optional<T>(result: Result<T, InputError>) -> Result<Option<T>, InputError> {
     match result {
         Err(error) if error.is_gone() => Ok(None),
         other => other.map(Some),

@@ -10,7 +10,7 @@ use agent_engine::ids::Pid;
 use agent_engine::time::Duration;
 use agent_engine::view::{CpuLoad, Interrupts};
 
-use super::numbered;
+use super::{numbered, optional};
 use crate::input::{self, InputError, SizeLimit};
 
 const STAT_LIMIT: SizeLimit = SizeLimit::mib(4);
@@ -34,7 +34,8 @@ pub struct MountNamespace(u64);
 
 /// Each online CPU's time since boot.
 pub fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, InputError> {
-    let text = input::read_text(&proc_root.join("stat"), STAT_LIMIT)?;
+    let (path, bytes) = read_table(proc_root, "stat", STAT_LIMIT)?;
+    let text = String::from_utf8_lossy(&bytes);
     let tick = Duration::from_secs(1).as_micros() / u128::from(rustix::param::clock_ticks_per_second().max(1));
     let span = |ticks: u128| Duration::from_micros((ticks * tick).try_into().unwrap_or(u64::MAX));
     let rows = text.lines().filter_map(|line| {
@@ -45,17 +46,33 @@ pub fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, InputError>
         let busy = span(user + nice + system + hard + soft);
         Some((cpu.parse().ok()?, CpuLoad { busy, idle: span(idle + iowait), interrupted: span(hard + soft) }))
     });
-    Ok(rows.collect())
+    let times: BTreeMap<_, _> = rows.collect();
+    if times.is_empty() { Err(InputError::invalid(&path, "it lists no CPU")) } else { Ok(times) }
+}
+
+/// A runtime masks some of these for an unprivileged container, which then reads the node's own.
+fn read_table(proc_root: &Path, name: &str, limit: SizeLimit) -> Result<(PathBuf, Vec<u8>), InputError> {
+    let path = proc_root.join(name);
+    let mut bytes = input::read_bytes(&path, limit)?;
+    if bytes.is_empty() {
+        let masked =
+            |error| InputError::invalid(&path, format!("it is empty, as when a runtime masks it, and {error}"));
+        bytes = input::read_bytes(&proc_root.join("1/root/proc").join(name), limit).map_err(masked)?;
+    }
+    Ok((path, bytes))
 }
 
 /// The interrupts that each of `cpus` has taken since boot, by source, leaving out counts of zero.
 pub fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, InputError> {
-    let bytes = input::read_bytes(&proc_root.join("interrupts"), INTERRUPTS_LIMIT)?;
+    let (path, bytes) = read_table(proc_root, "interrupts", INTERRUPTS_LIMIT)?;
     let text = String::from_utf8_lossy(&bytes);
     let mut lines = text.lines();
     // Offline CPUs have no column.
     let headings = lines.next().unwrap_or_default().split_ascii_whitespace();
     let columns: Vec<Cpu> = headings.filter_map(|heading| heading.strip_prefix("CPU")?.parse().ok()).collect();
+    if columns.is_empty() {
+        return Err(InputError::invalid(&path, "it lists no CPU"));
+    }
     let mut all = Vec::new();
     for (label, rest) in lines.filter_map(|line| line.split_once(':')) {
         let label = label.trim();
@@ -80,9 +97,11 @@ pub fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, In
 pub fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
     let dir = thread_dir(proc_root, thread);
     let schedstat = dir.join("schedstat");
-    let queued = read_task_file(&schedstat)?.split(' ').nth(1).and_then(|nanos| nanos.parse().ok());
-    let queued = queued.ok_or_else(|| InputError::invalid(&schedstat, "it has no waiting time"))?;
-    Ok(Thread { queued: Duration::from_nanos(queued), last_cpu: stat_field(&dir, LAST_CPU_FIELD)? })
+    let queued = optional(read_task_file(&schedstat))?.and_then(|text| text.split(' ').nth(1)?.parse().ok());
+    // Second, so that a thread that has gone is not taken for a kernel that lacks the file.
+    let last_cpu = stat_field(&dir, LAST_CPU_FIELD)?;
+    let queued = queued.ok_or_else(|| InputError::invalid(&schedstat, "this kernel gives no waiting time"))?;
+    Ok(Thread { queued: Duration::from_nanos(queued), last_cpu })
 }
 
 /// A thread's own affinity. It is dearer than [`thread`], so ask only about threads that waited.
@@ -157,6 +176,21 @@ mod tests {
         let found = interrupts(Tree::with(&[("interrupts", table)]).root(), &"1-2".parse().unwrap()).unwrap();
         let found: Vec<_> = found.iter().map(|row| (row.cpu.number(), row.name.raw(), row.count)).collect();
         assert_eq!(found, [(2, "24 nvme0q1", 7), (2, "LOC", 9)]);
+    }
+
+    #[test]
+    fn an_empty_table_is_an_error_unless_the_nodes_own_can_be_read() {
+        let (tree, cpu) = (Tree::with(&[("stat", "intr 5\n"), ("interrupts", "")]), "0".parse().unwrap());
+        assert!(cpu_times(tree.root()).unwrap_err().to_string().contains("no CPU"));
+        assert!(interrupts(tree.root(), &cpu).unwrap_err().to_string().contains("masks it"));
+        tree.write("1/root/proc/interrupts", "CPU0\nLOC: 3 Local timer interrupts\n");
+        assert_eq!(interrupts(tree.root(), &cpu).unwrap().len(), 1);
+    }
+
+    #[test]
+    fn a_kernel_with_no_waiting_times_is_not_a_thread_that_has_gone() {
+        let tree = Tree::with(&[("7/task/7/stat", &format!("7 (a) {}", "0 ".repeat(50)))]);
+        assert_eq!([7, 8].map(|id| thread(tree.root(), Pid(id)).unwrap_err().is_gone()), [false, true]);
     }
 
     #[test]

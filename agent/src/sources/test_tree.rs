@@ -26,6 +26,17 @@ impl Tree {
         std::os::unix::fs::symlink(target, self.prepare(name)).unwrap();
     }
 
+    /// Nests directories below `name` until one's path is too long to list, which fails even for root.
+    pub fn nest_too_deep(&self, name: &str) {
+        use rustix::fs::{Mode, OFlags, mkdirat, openat};
+        let part = "d".repeat(255);
+        let mut dir = fs::File::open(self.prepare(&format!("{name}/x")).parent().unwrap()).unwrap();
+        for _ in 0..17 {
+            mkdirat(&dir, &part, Mode::RWXU).unwrap();
+            dir = openat(&dir, &part, OFlags::RDONLY, Mode::empty()).unwrap().into();
+        }
+    }
+
     fn prepare(&self, name: &str) -> PathBuf {
         let path = self.root().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

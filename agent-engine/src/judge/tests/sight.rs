@@ -86,3 +86,22 @@ fn an_exempt_pod_is_never_held_and_never_broken() {
     node.write("du", "0-7", "nri").run("du", 5).wait(1);
     assert_eq!((node.verdict("du"), node.active()), (Some(Exempt), vec![]));
 }
+
+#[test]
+fn a_pod_that_cannot_be_read_is_unknown_and_can_still_be_broken() {
+    for (unreadable, verdict) in [("du", Unknown), ("web", Held)] {
+        let mut node = Node::new();
+        node.view.unverifiable.insert(unreadable.into(), "torn".into());
+        assert_eq!(node.wait(1).verdict("du"), Some(verdict));
+        assert_eq!(node.write("du", "0-7", "tuned").wait(1).verdict("du"), Some(Broken));
+    }
+}
+
+#[test]
+fn a_noise_budget_is_not_met_while_the_time_in_interrupts_is_not_known() {
+    for (budget, verdict) in [("1%".parse().ok(), Unknown), (None, Held)] {
+        let mut node = Node::unseen(crate::judge::Settings { noise_budget: budget, ..Default::default() });
+        node.view.sources.insert(Source::CpuTimes, crate::view::SourceState::Down("empty".into()));
+        assert_eq!(node.wait(2 * WINDOW).verdict("du"), Some(verdict));
+    }
+}

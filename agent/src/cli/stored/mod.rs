@@ -7,7 +7,7 @@ mod report;
 pub enum Command {
     /// Show how long each promise was held, settling, broken and unknown, with the incidents
     Report(report::Args),
-    /// Undo manage on this node: give every container all CPUs, and remove the annotations and the store
+    /// Undo manage on this node: give back the CPUs that it took, and remove the annotations and the store
     Release(Box<release::Args>),
 }
 

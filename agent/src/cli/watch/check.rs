@@ -37,7 +37,10 @@ pub struct Watch {
 
 impl Watch {
     pub fn run(&self) -> anyhow::Result<(Published, Vec<Finding>)> {
-        super::block_on(LevelFilter::WARN, crate::run::once(&self.node, self.judge.settings(), self.duration))
+        crate::cli::process::block_on(
+            LevelFilter::WARN,
+            crate::run::once(&self.node, self.judge.settings(), self.duration),
+        )
     }
 }
 

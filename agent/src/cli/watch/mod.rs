@@ -4,12 +4,7 @@ mod check;
 mod run;
 mod snapshot;
 
-use std::io;
 use std::process::ExitCode;
-
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -34,17 +29,4 @@ impl Command {
             Self::Replay(args) => args.run(),
         }
     }
-}
-
-/// Runs `work` on one thread, with logs on standard error.
-fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    // Libraries log each failed request; the agent says once that a source is down.
-    let targets = Targets::new().with_target("pinwarden", level).with_target("agent_ebpf", level);
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(targets).try_init()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    // A name look-up that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
 }

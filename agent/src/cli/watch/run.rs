@@ -30,7 +30,7 @@ impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let agent =
             crate::run::agent(&self.node, &self.enforce, self.judge.settings(), &self.state_dir.path, self.listen);
-        super::block_on(self.log_level, agent)?;
+        crate::cli::process::block_on(self.log_level, agent)?;
         Ok(ExitCode::SUCCESS)
     }
 }

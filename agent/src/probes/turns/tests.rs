@@ -207,3 +207,13 @@ fn only_a_move_of_the_running_task_calls_for_a_reseed() {
         assert_eq!(Turns::default().any_moved(slice::from_ref(&machine.slot), &BTreeMap::from([(pid, to)])), expected);
     }
 }
+
+#[test]
+fn a_slot_that_stays_in_the_middle_of_a_switch_is_reported() {
+    for (sequence, unread) in [(1, Some(0)), (2, None)] {
+        let (machine, mut turns) = (Machine::default(), Turns::default());
+        machine.slot.sequence.set(sequence);
+        turns.settle(slice::from_ref(&machine.slot), &Sightings::new(), &machine);
+        assert_eq!((turns.take_unread(), turns.take_unread()), (unread, None));
+    }
+}

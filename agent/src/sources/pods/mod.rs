@@ -3,6 +3,7 @@
 //! Objects go from JSON straight into the slim [`Pod`], one at a time, so a pod that cannot be decoded costs only
 //! itself. The server is asked to end each watch after a while: one that stays open longer has hung.
 
+mod news;
 #[cfg(test)]
 mod tests;
 
@@ -20,9 +21,12 @@ use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+pub(crate) use self::news::KnownPods;
+pub use self::news::PodUpdate;
+use self::news::{Decoded, Listener, News, Undecodable};
 use super::api::describe;
 use crate::clock;
 
@@ -32,17 +36,6 @@ const LIST_LIMIT: u64 = 256 << 20;
 const EVENT_LIMIT: u64 = 16 << 20;
 const QUEUE: usize = 256;
 const GONE: u16 = 410;
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum PodUpdate {
-    /// Every pod on the node. The source is up from here on.
-    Synced(Vec<Arc<Pod>>),
-    Changed(Arc<Pod>),
-    /// Kubelet's UID.
-    Deleted(PodUid),
-    /// What is known is stale until the next `Synced`.
-    Down(Text),
-}
 
 #[derive(Clone, Copy)]
 struct Pace {
@@ -62,12 +55,21 @@ const PACE: Pace = Pace {
 
 /// Watches in a task of its own, until the receiver is dropped.
 pub fn watch(client: Client, node: &NodeName) -> mpsc::Receiver<PodUpdate> {
-    watch_at(PACE, client, node)
+    let (updates, receiver) = mpsc::channel(QUEUE);
+    spawn(PACE, client, node, Listener::Queue(updates));
+    receiver
+}
+
+/// The same for a reader that wants only the latest, and that the watch therefore never waits for.
+pub(crate) fn follow(client: Client, node: &NodeName) -> watch::Receiver<KnownPods> {
+    let (known, receiver) = watch::channel(KnownPods::default());
+    spawn(PACE, client, node, Listener::Latest(known));
+    receiver
 }
 
 /// The node's pods, once.
 pub async fn list(client: &Client, node: &NodeName) -> Result<Vec<Arc<Pod>>, PodsError> {
-    Ok(NodePods::new(PACE, client.clone(), node).list().await?.0)
+    Ok(NodePods::new(PACE, client.clone(), node).list().await?.0.into_iter().flatten().collect())
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -113,16 +115,14 @@ impl From<std::io::Error> for PodsError {
     }
 }
 
-fn watch_at(pace: Pace, client: Client, node: &NodeName) -> mpsc::Receiver<PodUpdate> {
-    let (updates, receiver) = mpsc::channel(QUEUE);
+fn spawn(pace: Pace, client: Client, node: &NodeName, listener: Listener) {
     let pods = NodePods::new(pace, client, node);
     tokio::spawn(async move {
         tokio::select! {
-            () = updates.closed() => {}
-            never = pods.follow(&updates) => match never {},
+            () = listener.closed() => {}
+            never = pods.follow(&listener) => match never {},
         }
     });
-    receiver
 }
 
 struct NodePods {
@@ -136,13 +136,13 @@ impl NodePods {
         Self { pace, client, selector: format!("spec.nodeName={}", node.raw()) }
     }
 
-    async fn follow(&self, updates: &mpsc::Sender<PodUpdate>) -> Infallible {
+    async fn follow(&self, listener: &Listener) -> Infallible {
         let mut delay = self.pace.first_retry;
         loop {
             let began = Instant::now();
-            let Err(error) = self.sync_and_watch(updates).await;
+            let Err(error) = self.sync_and_watch(listener).await;
             if !matches!(error, PodsError::Expired) {
-                send(updates, PodUpdate::Down(error.to_string().into())).await;
+                listener.tell(News::Down(error.to_string().into())).await;
             }
             if began.elapsed() > self.pace.patience * 2 {
                 delay = self.pace.first_retry;
@@ -153,18 +153,18 @@ impl NodePods {
         }
     }
 
-    async fn sync_and_watch(&self, updates: &mpsc::Sender<PodUpdate>) -> Result<Infallible, PodsError> {
+    async fn sync_and_watch(&self, listener: &Listener) -> Result<Infallible, PodsError> {
         let (pods, mut version) = self.list().await?;
-        send(updates, PodUpdate::Synced(pods)).await;
+        listener.tell(News::Listed(pods)).await;
         let deadline = Duration::from_secs(self.pace.watch_seconds.into()) + self.pace.patience;
         loop {
             let earliest_next = Instant::now() + self.pace.first_retry;
-            timeout(deadline, self.watch_once(&mut version, updates)).await.map_err(|_| PodsError::Silent)??;
+            timeout(deadline, self.watch_once(&mut version, listener)).await.map_err(|_| PodsError::Silent)??;
             sleep_until(earliest_next).await;
         }
     }
 
-    async fn list(&self) -> Result<(Vec<Arc<Pod>>, String), PodsError> {
+    async fn list(&self) -> Result<(Vec<Decoded>, String), PodsError> {
         // From the server's cache, as kubelet lists: otherwise each node makes etcd scan the cluster's pods.
         let request = Request::new(PODS).list(&ListParams::default().fields(&self.selector).match_any());
         let fetch = async {
@@ -178,13 +178,13 @@ impl NodePods {
         let list: List = serde_json::from_slice(&body).map_err(PodsError::garbled)?;
         let mut pods = Vec::new();
         for item in list.items.unwrap_or_default() {
-            pods.extend(decode(item));
+            pods.push(decode(item)?);
             tokio::task::coop::consume_budget().await;
         }
         Ok((pods, list.metadata.resource_version))
     }
 
-    async fn watch_once(&self, version: &mut String, updates: &mpsc::Sender<PodUpdate>) -> Result<(), PodsError> {
+    async fn watch_once(&self, version: &mut String, listener: &Listener) -> Result<(), PodsError> {
         let parameters = WatchParams::default().fields(&self.selector).timeout(self.pace.watch_seconds);
         let request = Request::new(PODS).watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
         let mut answer = pin!(self.client.request_stream(request).await?);
@@ -196,15 +196,15 @@ impl NodePods {
             ensure_below(EVENT_LIMIT, &line)?;
             let event: Event = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
             let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::garbled)?;
-            let update = match event.kind {
-                EventKind::Added | EventKind::Modified => decode(event.object).map(PodUpdate::Changed),
-                EventKind::Deleted => decode(event.object).map(|pod| PodUpdate::Deleted(pod.kubelet_uid())),
+            let news = match event.kind {
+                EventKind::Added | EventKind::Modified => Some(News::Changed(decode(event.object)?)),
+                EventKind::Deleted => Some(News::Deleted(header.metadata.kubelet_uid())),
                 EventKind::Bookmark => None,
                 EventKind::Error => return Err(PodsError::from_code(header.code, header.message)),
             };
             *version = header.metadata.resource_version;
-            if let Some(update) = update {
-                send(updates, update).await;
+            if let Some(news) = news {
+                listener.tell(news).await;
             }
         }
     }
@@ -215,18 +215,15 @@ fn ensure_below(limit: u64, answer: &[u8]) -> Result<(), PodsError> {
     if (answer.len() as u64) < limit { Ok(()) } else { Err(PodsError::TooLarge(limit)) }
 }
 
-async fn send(updates: &mpsc::Sender<PodUpdate>, update: PodUpdate) {
-    // A closed channel ends the task where it was spawned.
-    let _ = updates.send(update).await;
-}
-
-fn decode(object: &RawValue) -> Option<Arc<Pod>> {
-    let skipped = |error: &serde_json::Error| {
-        let Metadata { namespace, name, .. } =
-            serde_json::from_str::<Header>(object.get()).unwrap_or_default().metadata;
-        tracing::warn!("pod {namespace}/{name} is left out: {}", Text::excerpt(&error.to_string()));
+/// Fails only for an object that does not even say which pod it is.
+fn decode(object: &RawValue) -> Result<Decoded, PodsError> {
+    let why = match serde_json::from_str(object.get()) {
+        Ok(pod) => return Ok(Ok(pod)),
+        Err(error) => Text::message(error),
     };
-    serde_json::from_str(object.get()).inspect_err(skipped).ok()
+    let metadata = serde_json::from_str::<Header>(object.get()).map_err(PodsError::garbled)?.metadata;
+    tracing::warn!("pod {}/{} cannot be decoded: {why}", metadata.namespace, metadata.name);
+    Ok(Err(Undecodable { uid: metadata.kubelet_uid(), why }))
 }
 
 #[derive(Deserialize)]
@@ -268,5 +265,20 @@ struct Header {
 struct Metadata {
     namespace: Text,
     name: Text,
+    uid: PodUid,
     resource_version: String,
+    annotations: Option<Mirror>,
+}
+
+#[derive(Deserialize)]
+struct Mirror {
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    uid: Option<PodUid>,
+}
+
+impl Metadata {
+    /// As [`Pod::kubelet_uid`].
+    fn kubelet_uid(&self) -> PodUid {
+        self.annotations.as_ref().and_then(|mirror| mirror.uid.as_ref()).unwrap_or(&self.uid).clone()
+    }
 }

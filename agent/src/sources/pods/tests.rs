@@ -12,9 +12,21 @@ struct Server {
 
 impl Server {
     async fn start(pace: Pace) -> Self {
+        let (sender, updates) = mpsc::channel(QUEUE);
+        Self { listener: Self::listen(pace, Listener::Queue(sender)).await, updates }
+    }
+
+    /// With a reader that wants only the latest.
+    async fn followed() -> (Self, watch::Receiver<KnownPods>) {
+        let (sender, known) = watch::channel(KnownPods::default());
+        (Self { listener: Self::listen(PACE, Listener::Latest(sender)).await, updates: mpsc::channel(1).1 }, known)
+    }
+
+    async fn listen(pace: Pace, reader: Listener) -> TcpListener {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-        Self { listener, updates: watch_at(pace, config.try_into().unwrap(), &"node1".into()) }
+        spawn(pace, config.try_into().unwrap(), &"node1".into(), reader);
+        listener
     }
 
     /// The answer ends when the returned connection is dropped.
@@ -88,4 +100,24 @@ async fn an_endless_event_is_refused_at_the_limit() {
     let mut connection = server.answer("watch=true", 200, &[]).await;
     while connection.write_all(&[b' '; 8192]).await.is_ok() {}
     assert!(matches!(server.next().await, PodUpdate::Down(reason) if reason.raw().contains("limit of 16 MiB")));
+}
+
+#[tokio::test]
+async fn a_pod_that_stops_decoding_is_kept_in_doubt_until_it_is_deleted() {
+    let (server, mut known) = Server::followed().await;
+    server.answer("", 200, &[json!({"metadata": {"resourceVersion": "10"}, "items": [pod("a", "2")]})]).await;
+    server.answer("watch=true", 200, &[json!({"type": "MODIFIED", "object": pod("a", "many")})]).await;
+    assert!(known.wait_for(|known| known.undecodable.contains_key("a")).await.unwrap().pods.contains_key("a"));
+    server.answer("watch=true", 200, &[json!({"type": "DELETED", "object": pod("a", "many")})]).await;
+    assert!(known.wait_for(|known| known.undecodable.is_empty()).await.unwrap().pods.is_empty());
+}
+
+#[tokio::test]
+async fn the_watch_goes_on_while_nobody_reads() {
+    let (server, known) = Server::followed().await;
+    server.answer("", 200, &[json!({"metadata": {"resourceVersion": "10"}, "items": []})]).await;
+    let added = |number: usize| json!({"type": "ADDED", "object": pod(&number.to_string(), "1")});
+    server.answer("watch=true", 200, &(0..2 * QUEUE).map(added).collect::<Vec<_>>()).await;
+    server.answer("resourceVersion=11", 200, &[]).await;
+    assert_eq!(known.borrow().pods.len(), 2 * QUEUE);
 }

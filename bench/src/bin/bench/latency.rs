@@ -4,7 +4,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use agent_engine::status::FindingKind;
-use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 
 use crate::agent::Agent;
@@ -28,9 +27,22 @@ pub fn write_to_finding(node: &RealNode, report: &mut Report) -> Result<()> {
     }
     report.add("write_to_finding_p99_ms", &[percentile(&millis, 99)]);
     report.add("write_to_finding_ms", &millis);
-    let has_fexit = agent.status()?.sources.get(&Source::WriteProbes) == Some(&SourceState::Up);
-    report.note("write_seen_by", if has_fexit { "fexit on cgroup_file_write" } else { "inotify on cpuset.cpus" });
+    report.note("write_seen_by", way_of_seeing(node, &agent)?);
     Ok(())
+}
+
+/// Told by what the agent knows of one more write.
+fn way_of_seeing(node: &RealNode, agent: &Agent) -> Result<&'static str> {
+    node.owner().write("cpuset.cpus", &node.online)?;
+    wait_for_drifts(agent, 1)?;
+    thread::sleep(Duration::from_millis(500));
+    let cause = agent.status()?.findings.into_iter().find_map(|finding| finding.cause);
+    node.owner().write("cpuset.cpus", node.promised)?;
+    Ok(match cause.map(|cause| cause.value) {
+        Some(Some(_)) => "fexit on cgroup_file_write",
+        Some(None) => "fanotify on the cgroup filesystem",
+        None => "inotify on cpuset.cpus",
+    })
 }
 
 fn wait_for_drifts(agent: &Agent, wanted: usize) -> Result<()> {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
 use agent_engine::view::{Mode, Source, SourceState};
@@ -11,11 +12,12 @@ use agent_engine::view::{Mode, Source, SourceState};
 use super::Check;
 use super::Health::{self, Failed, Warning};
 use crate::cli::flags::NodeFlags;
-use crate::probes::{Hierarchy, ProbeSetup, Probes};
+use crate::node::Affinity;
+use crate::probes::Probes;
 use crate::server::client;
 use crate::sources::cgroups::{Cgroupfs, Version};
 use crate::sources::checkpoint::{self, Checkpoint};
-use crate::sources::{allocated, api, kubelet, log_links, pod_resources, pods, topology};
+use crate::sources::{allocated, api, kubelet, log_links, pod_resources, pods, procfs, topology};
 
 const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
 
@@ -27,6 +29,9 @@ pub async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<Check> 
         let hint = elsewhere.map(|dir| format!(" (the running kubelet uses {})", dir.display()));
         format!("{error}{}", hint.unwrap_or_default())
     });
+    if let (Ok(checkpoint), Ok(online)) = (&checkpoint, topology::online(&flags.sys_root)) {
+        Affinity::new().avoid(&checkpoint.assignments.assigned(), &online);
+    }
     let cgroupfs = Cgroupfs::open(&flags.cgroup_root).map_err(|error| error.to_string());
     let containers = cgroupfs.clone().and_then(|cgroupfs| count_containers(&cgroupfs, checkpoint.as_ref().ok()));
 
@@ -54,6 +59,7 @@ pub async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<Check> 
     }
     checks.extend(config.as_ref().ok().and_then(|config| cfs_quota(config, mode)));
     checks.extend(probes(flags, cgroupfs.ok().as_ref()));
+    checks.extend(counters(&flags.proc_root));
     checks.extend(names(flags, mode).await);
     checks.extend(witnesses(&flags.kubelet_dir).await);
     let agent = client::status(state_dir).map(|status| format!("running in mode {}", status.mode));
@@ -127,25 +133,33 @@ fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
 
 /// Attaches the probes with no promises in force, and detaches them again.
 fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
-    let hierarchy = if cgroupfs.map(Cgroupfs::version) == Some(Version::V1) { Hierarchy::V1 } else { Hierarchy::V2 };
-    let setup = ProbeSetup {
-        sys_root: flags.sys_root.clone(),
-        proc_root: flags.proc_root.clone(),
-        hierarchy,
-        write_probe: flags.write_probe,
-    };
-    let sources = match Probes::attach(&setup) {
-        Ok(probes) => probes.sources(),
-        Err(error) => [(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(),
+    let setup = flags.probe_setup(cgroupfs.map_or(Version::V2, Cgroupfs::version).into());
+    let (sources, way) = match Probes::attach(&setup) {
+        Ok(mut probes) => {
+            cgroupfs.into_iter().for_each(|cgroupfs| probes.watch_writes(&cgroupfs.dir(&"/".into())));
+            (probes.sources(), probes.describe_writes())
+        }
+        Err(error) => ([(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(), None),
     };
     let check = |(source, state): (Source, SourceState)| {
-        let outcome = if let SourceState::Down(reason) = state { Err(reason) } else { Ok("can attach") };
+        let found = way.as_deref().filter(|_| source == Source::WriteProbes).unwrap_or("can attach");
+        let outcome = if let SourceState::Down(reason) = state { Err(reason) } else { Ok(found) };
         let check = Check::new(source.into(), outcome, UNKNOWN);
         // The others' reasons say what is lost.
         let is_essential = matches!(source, Source::SchedulerProbes | Source::LifecycleProbes);
         if is_essential { check } else { Check { result: check.result.min(Warning), consequence: None, ..check } }
     };
     sources.into_iter().map(check).collect()
+}
+
+fn counters(proc_root: &Path) -> [Check; 2] {
+    let times = procfs::cpu_times(proc_root).map(|times| format!("CPUs listed: {}", times.len()));
+    let interrupts = procfs::interrupts(proc_root, &CpuSet::new()).map(|_| "can be read");
+    let without_times = "no time in interrupts and no idle_cpus; a promise with a noise budget is unknown";
+    [
+        Check::new(Source::CpuTimes.into(), times, (Warning, without_times)),
+        Check::new(Source::Interrupts.into(), interrupts, (Warning, "interrupts on promised CPUs are not counted")),
+    ]
 }
 
 /// Either source is enough to name containers.

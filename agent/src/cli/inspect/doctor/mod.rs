@@ -9,6 +9,7 @@ use agent_engine::ids::NodeName;
 use agent_engine::text::Text;
 use agent_engine::view::Mode;
 use serde::Serialize;
+use tracing::level_filters::LevelFilter;
 
 use crate::cli::flags::{NodeFlags, StateDir};
 use crate::cli::output::Output;
@@ -71,8 +72,8 @@ impl Check {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let checks = runtime.block_on(checks::all(&self.node, self.mode, &self.state_dir.path));
+        let checks = async { Ok(checks::all(&self.node, self.mode, &self.state_dir.path).await) };
+        let checks = crate::cli::process::block_on(LevelFilter::WARN, checks)?;
         let result = checks.iter().map(|check| check.result).max().unwrap_or(Health::Ok);
         self.output.show(&Diagnosis { node: self.node.node_name(), mode: self.mode, result, checks }, as_text)?;
         Ok(if result == Health::Failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })

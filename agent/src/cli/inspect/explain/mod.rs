@@ -13,7 +13,7 @@ use agent_engine::status::{
 };
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::NodeView;
+use agent_engine::view::{NodeView, Source, SourceState};
 use anyhow::bail;
 use serde::Serialize;
 
@@ -27,6 +27,8 @@ use crate::server::client;
 /// it could be the trouble, and the CPUs are not cleared.
 const NOISY_STALL: Duration = Duration::from_millis(10);
 const NOISY_PART: u128 = 100;
+/// These show interrupts, throttling and idle CPUs, which slow a pod whose promise holds.
+const NEEDED_TO_CLEAR: [Source; 3] = [Source::CpuTimes, Source::Interrupts, Source::OwnerCounters];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,6 +78,8 @@ struct Explanation {
     promises: Vec<PromiseReport>,
     /// Records that are damaged, lost or from a newer pinwarden. Any of them could have been an incident.
     missing_records: usize,
+    /// Sources that are down, and without which the CPUs cannot be cleared though the promise holds.
+    unseen: Vec<Text>,
     /// Why the journal could not be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     journal_error: Option<Text>,
@@ -154,6 +158,11 @@ fn explain(
         None => Conclusion::Gone,
     };
     let (past_incidents, promises) = (report.incidents, report.promises);
+    let down = |source| match status.sources.get(&source)? {
+        SourceState::Down(why) => Some(format!("{source}: {}", why.raw()).into()),
+        SourceState::Up => None,
+    };
+    let unseen = NEEDED_TO_CLEAR.into_iter().filter_map(down).collect();
     let Status { at, blind, containers, findings, .. } = status;
     Ok(Explanation {
         namespace,
@@ -166,6 +175,7 @@ fn explain(
         past_incidents,
         promises,
         missing_records,
+        unseen,
         journal_error,
     })
 }

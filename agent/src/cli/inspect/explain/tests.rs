@@ -118,3 +118,12 @@ fn a_journal_that_lacks_records_does_not_pass_for_a_clean_one() {
     without_its_incident.read(records.iter().map(Record::line).collect::<String>().as_bytes());
     assert_eq!(told(held(), Ok(without_its_incident)).0, Conclusion::Healed);
 }
+
+#[test]
+fn the_cpus_are_not_cleared_while_interrupts_are_unseen() {
+    for (state, is_cleared) in [(SourceState::Up, true), (SourceState::Down("masked".into()), false)] {
+        let status = Status { sources: [(Source::Interrupts, state)].into(), ..held() };
+        let text = told(status, Ok(journal(&[]))).1;
+        assert_eq!((text.contains("not the CPUs"), text.contains("interrupts: masked")), (is_cleared, !is_cleared));
+    }
+}

@@ -69,6 +69,11 @@ fn all_clear(explanation: &Explanation) -> String {
     if held.is_zero() {
         return "its CPU promise holds now. Nothing earlier is on record.".into();
     }
+    if !explanation.unseen.is_empty() || explanation.missing_records > 0 {
+        let unseen = explanation.unseen.iter().map(|source| format!("\nNot seen: {source}"));
+        return unseen
+            .fold("its CPU promise holds, but too much is missing to clear the CPUs.".into(), |all, line| all + &line);
+    }
     let mut sentences = vec![if unknown < Duration::from_secs(1) {
         "it was not the CPUs. Its promise holds, and no incident is on record.".to_owned()
     } else {

@@ -1,0 +1,67 @@
+//! Answers questions about tasks, without interrupting them.
+
+use agent_common::{EXIT_PLACES, Field, TaskDetails};
+use aya_ebpf::bindings::seq_file;
+use aya_ebpf::helpers::generated;
+use aya_ebpf::macros::btf_tracepoint;
+use aya_ebpf::programs::BtfTracePointContext;
+
+use crate::kernel::Typed;
+use crate::maps::EXITS;
+
+/// The kernel's `bpf_iter__task`, whose `meta` begins with the output file.
+#[repr(C)]
+struct TaskVisit {
+    meta: *const *mut seq_file,
+    task: Typed,
+}
+
+/// Lists the tasks that are on a CPU now.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn pw_running(visit: &TaskVisit) -> i32 {
+    let task = visit.task;
+    // `on_cpu` is an `int` in some kernels and a byte in others.
+    if !task.0.is_null() && task.get::<u8>(Field::TaskOnCpu) != 0 {
+        describe(visit, task);
+    }
+    0
+}
+
+/// User space has the kernel visit one task.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn pw_task(visit: &TaskVisit) -> i32 {
+    let task = visit.task;
+    if !task.0.is_null() {
+        describe(visit, task);
+    }
+    0
+}
+
+fn describe(visit: &TaskVisit, task: Typed) {
+    let details = TaskDetails {
+        task: task.task(task.get(Field::TaskCpu)),
+        comm: task.comm(),
+        local_tid: task.local_tid(),
+        policy: task.get(Field::TaskPolicy),
+    };
+    #[expect(clippy::cast_possible_truncation, reason = "a few words")]
+    // SAFETY: the kernel passes a valid `meta`, and the length is that of the value.
+    unsafe {
+        generated::bpf_seq_write(*visit.meta, (&raw const details).cast(), size_of::<TaskDetails>() as u32);
+    }
+}
+
+/// fanotify gives only a writer's ID, and a script can be gone before the agent asks whose that is.
+#[btf_tracepoint(function = "sched_process_exit")]
+fn pw_exit(context: BtfTracePointContext) {
+    let task = Typed(context.arg(0));
+    if task.get::<u32>(Field::TaskPid) != task.get::<u32>(Field::TaskTgid) {
+        return;
+    }
+    let pid = task.local_tid();
+    if let Some(exit) = EXITS.get(pid % EXIT_PLACES) {
+        exit.record(pid, task.task_cgroup(), task.comm());
+    }
+}

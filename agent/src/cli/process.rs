@@ -1,0 +1,121 @@
+//! What a command that watches the node needs of its process: a runtime, a log that never blocks, and an end on any
+//! panic.
+
+use std::io::{self, Write};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
+use std::{panic, process, thread};
+
+use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// The lines that may wait for a log that nobody reads.
+const LOG_BACKLOG: usize = 2048;
+/// How long the end of the process waits for such a log.
+const LOG_PATIENCE_SECONDS: u32 = 2;
+const PANICKED: i32 = 101;
+
+/// Runs `work`, with logs on standard error.
+pub fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    exit_on_panic();
+    let (log, flush) = without_blocking(io::stderr());
+    // Libraries log each failed request; the agent says once that a source is down.
+    let targets = Targets::new().with_target("pinwarden", level).with_target("agent_ebpf", level);
+    let lines = tracing_subscriber::fmt::layer().with_writer(log).with_target(false).log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(targets).try_init()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    finish(flush);
+    result
+}
+
+/// Otherwise a panic ends only its thread or task, and the agent goes on half dead with its health checks green.
+fn exit_on_panic() {
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        // SAFETY: it only sets a timer, whose signal ends the process if printing blocks.
+        unsafe { libc::alarm(LOG_PATIENCE_SECONDS) };
+        print(panic);
+        process::exit(PANICKED);
+    }));
+}
+
+fn without_blocking(out: impl Write + Send + 'static) -> (NonBlocking, WorkerGuard) {
+    let dropped = Arc::new(OnceLock::new());
+    let out = NotingDrops { out, dropped: Arc::clone(&dropped), noted: 0 };
+    let (log, flush) = NonBlockingBuilder::default().buffered_lines_limit(LOG_BACKLOG).thread_name("log").finish(out);
+    dropped.get_or_init(|| log.error_counter());
+    (log, flush)
+}
+
+/// On another thread, because the guard prints when it gives up, which can block too.
+fn finish(flush: WorkerGuard) {
+    let (running, finished) = mpsc::channel::<()>();
+    thread::spawn(move || drop((flush, running)));
+    let _ = finished.recv_timeout(Duration::from_secs(LOG_PATIENCE_SECONDS.into()));
+}
+
+/// Says how many lines were dropped, once the log takes lines again.
+struct NotingDrops<W> {
+    out: W,
+    dropped: Arc<OnceLock<ErrorCounter>>,
+    noted: usize,
+}
+
+impl<W: Write> Write for NotingDrops<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let dropped = self.dropped.get().map_or(0, ErrorCounter::dropped_lines);
+        let new = dropped - std::mem::replace(&mut self.noted, dropped);
+        if new > 0 {
+            writeln!(self.out, "{new} lines were dropped while the log was not being read")?;
+        }
+        self.out.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::BufRead;
+
+    use super::*;
+
+    #[test]
+    fn a_full_pipe_holds_up_no_logger_and_the_loss_is_told() {
+        let (reader, writer) = io::pipe().unwrap();
+        let (mut log, _flush) = without_blocking(writer);
+        for _ in 0..LOG_BACKLOG * 2 {
+            log.write_all(format!("{:1000}\n", "line").as_bytes()).unwrap();
+        }
+        assert!(io::BufReader::new(reader).lines().any(|line| line.unwrap().contains("lines were dropped")));
+    }
+
+    /// It runs itself again, as the process that is to end.
+    #[test]
+    fn a_panic_in_a_task_or_a_thread_ends_the_process() {
+        const WHERE: &str = "PINWARDEN_TEST_PANIC_IN";
+        if let Ok(place) = std::env::var(WHERE) {
+            let work = async {
+                match place.as_str() {
+                    "task" => drop(tokio::spawn(async { panic!("on purpose") }).await),
+                    "thread" => drop(thread::spawn(|| panic!("on purpose")).join()),
+                    _ => {}
+                }
+                Ok(())
+            };
+            return block_on(LevelFilter::OFF, work).unwrap();
+        }
+        for (place, code) in [("task", PANICKED), ("thread", PANICKED), ("nowhere", 0)] {
+            let mut again = process::Command::new(std::env::current_exe().unwrap());
+            again.args(["--exact", thread::current().name().unwrap()]).env(WHERE, place);
+            assert_eq!(again.output().unwrap().status.code(), Some(code), "{place}");
+        }
+    }
+}

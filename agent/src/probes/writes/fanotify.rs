@@ -1,0 +1,217 @@
+//! Names the writers of cgroup files with fanotify, which patches no function and waits for no CPU.
+//!
+//! An event has only a process ID and a descriptor of the file. A thread of its own reads them, so that it can ask
+//! whose the ID is, and what the file holds, before either changes.
+
+use std::fs::{self, File};
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use agent_common::{EXIT_PLACES, Exit, LONG_TEXT};
+use agent_engine::ids::{CgroupId, Pid};
+use agent_engine::text::Text;
+use agent_engine::time::Timestamp;
+use rustix::event::{PollFd, PollFlags, poll};
+use tokio::sync::Notify;
+
+use super::fanotify_sys::{self, Notification};
+use crate::clock;
+use crate::probes::events::{Actor, comm_text};
+use crate::probes::sys::Mapped;
+use crate::probes::tasks::TaskQueries;
+
+/// The writes that may wait for the state task.
+const BACKLOG: usize = 8192;
+const EVENTS_PER_BATCH: usize = 256;
+/// In a storm the thread rests this many times as long as it worked, while the kernel merges like events.
+const REST_FACTOR: u32 = 9;
+const LONGEST_REST: Duration = Duration::from_millis(100);
+/// Besides `cpuset.*`: those that the fexit probe reports too.
+const OTHER_FILES: [&str; 6] =
+    ["cpu.max", "cpu.cfs_quota_us", "cgroup.subtree_control", "cgroup.procs", "cgroup.threads", "tasks"];
+
+/// A write that succeeded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct NoticedWrite {
+    pub at: Timestamp,
+    pub cgroup: CgroupId,
+    pub file: Text,
+    pub writer: Actor,
+    /// What a file that decides cpusets held just afterwards, unless that may be a later writer's doing.
+    pub read_back: Option<Text>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct NoticedWrites {
+    pub writes: Vec<NoticedWrite>,
+    pub some_lost: bool,
+}
+
+pub(super) struct Fanotify {
+    inbox: Arc<Inbox>,
+    /// Closing it ends the thread.
+    _running: PipeWriter,
+}
+
+#[derive(Default)]
+struct Inbox {
+    noticed: Mutex<NoticedWrites>,
+    arrived: Notify,
+}
+
+impl Inbox {
+    fn lock(&self) -> MutexGuard<'_, NoticedWrites> {
+        self.noticed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Fanotify {
+    /// `hierarchy` is where the cgroups that have the cpusets are mounted.
+    pub fn start(hierarchy: &Path, tasks: Arc<TaskQueries>, exits: Mapped<Exit>) -> io::Result<Self> {
+        let mount = File::open(hierarchy)?;
+        let group = fanotify_sys::watch_filesystem(&mount)?;
+        // Fails now, and not at each write, if the agent may not do this.
+        fanotify_sys::reopen_under(&mount, mount.as_fd())?;
+        let (inbox, (stopped, running)) = (Arc::<Inbox>::default(), io::pipe()?);
+        let reader = Reader { group, mount, tasks, exits, inbox: Arc::clone(&inbox) };
+        thread::Builder::new().name("fanotify".into()).spawn(move || reader.run(&stopped))?;
+        Ok(Self { inbox, _running: running })
+    }
+
+    /// Returns when there are writes to take. Safe to cancel.
+    pub async fn changed(&self) {
+        self.inbox.arrived.notified().await;
+    }
+
+    pub fn take(&self) -> NoticedWrites {
+        mem::take(&mut self.inbox.lock())
+    }
+}
+
+struct Reader {
+    group: OwnedFd,
+    mount: File,
+    tasks: Arc<TaskQueries>,
+    exits: Mapped<Exit>,
+    inbox: Arc<Inbox>,
+}
+
+impl Reader {
+    fn run(&self, stopped: &PipeReader) {
+        loop {
+            let mut waits = [PollFd::new(&self.group, PollFlags::IN), PollFd::new(stopped, PollFlags::IN)];
+            if poll(&mut waits, None).is_ok() && !waits[1].revents().is_empty() {
+                return;
+            }
+            let began = Instant::now();
+            self.deliver(self.read_batch());
+            thread::sleep((began.elapsed() * REST_FACTOR).min(LONGEST_REST));
+        }
+    }
+
+    fn read_batch(&self) -> NoticedWrites {
+        let mut batch = NoticedWrites::default();
+        for _ in 0..EVENTS_PER_BATCH {
+            let described = match fanotify_sys::next(self.group.as_fd()) {
+                Ok(Notification::Written { file, by }) => self.describe(&file, by),
+                Ok(Notification::None) => break,
+                Ok(Notification::Overflow) => Err(io::Error::other("its queue overflowed")),
+                Err(error) => Err(error),
+            };
+            match described {
+                Ok(write) => write.into_iter().for_each(|write| add(&mut batch.writes, write)),
+                // The cgroup has gone, or the file is one that nobody can read, such as `cgroup.kill`.
+                Err(error) if is_harmless(&error) => {}
+                Err(error) => {
+                    tracing::debug!("fanotify lost a write: {error}");
+                    batch.some_lost = true;
+                }
+            }
+        }
+        batch
+    }
+
+    fn deliver(&self, batch: NoticedWrites) {
+        if batch.writes.is_empty() && !batch.some_lost {
+            return;
+        }
+        let mut noticed = self.inbox.lock();
+        let room = BACKLOG.saturating_sub(noticed.writes.len());
+        noticed.some_lost |= batch.some_lost || batch.writes.len() > room;
+        noticed.writes.extend(batch.writes.into_iter().take(room));
+        self.inbox.arrived.notify_one();
+    }
+
+    /// `None` for a file that changes nothing about CPUs.
+    fn describe(&self, file: &File, by: Pid) -> io::Result<Option<NoticedWrite>> {
+        let as_opened = path_of(file)?;
+        let name = as_opened.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        if !name.starts_with("cpuset.") && !OTHER_FILES.contains(&name) {
+            return Ok(None);
+        }
+        let decides_cpusets = name.starts_with("cpuset.") || name == "cgroup.subtree_control";
+        let read_back = decides_cpusets.then(|| contents(file)).transpose()?;
+        let writer = self.identify(by)?;
+        // The writer may have gone through a mount of its own.
+        let ours = path_of(&fanotify_sys::reopen_under(&self.mount, file.as_fd())?)?;
+        // On a node that is a container, the other nodes' cgroups have no path.
+        let Some(dir) = ours.parent().filter(|_| ours.ends_with(name)) else { return Ok(None) };
+        let cgroup = CgroupId(fs::metadata(dir)?.ino());
+        Ok(Some(NoticedWrite { at: clock::now(), cgroup, file: name.into(), writer, read_back }))
+    }
+
+    fn identify(&self, pid: Pid) -> io::Result<Actor> {
+        let mut known = None;
+        // Zero is a process outside the agent's PID namespace.
+        if pid != Pid(0) {
+            let alive = self.tasks.find(pid)?.map(|alive| (alive.task.cgroup, alive.comm));
+            known = alive.or_else(|| self.exits.get((pid.0 % EXIT_PLACES) as usize)?.of(pid.0));
+        }
+        let (cgroup, comm) = known.map_or_else(|| (0, "(unknown)".into()), |(cgroup, comm)| (cgroup, comm_text(comm)));
+        Ok(Actor { pid, comm, cgroup: CgroupId(cgroup) })
+    }
+}
+
+/// Two writes in quick succession both read back as the later one, so only that writer is known to have written it.
+fn add(writes: &mut Vec<NoticedWrite>, write: NoticedWrite) {
+    for earlier in writes.iter_mut().filter(|earlier| (earlier.cgroup, &earlier.file) == (write.cgroup, &write.file)) {
+        earlier.read_back.take_if(|value| Some(&*value) == write.read_back.as_ref());
+    }
+    writes.push(write);
+}
+
+fn is_harmless(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESTALE | libc::EACCES | libc::EINTR))
+}
+
+fn path_of(file: &impl AsRawFd) -> io::Result<PathBuf> {
+    fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+fn contents(file: &File) -> io::Result<Text> {
+    let mut bytes = [0; LONG_TEXT];
+    let length = file.read_at(&mut bytes, 0)?;
+    Ok(String::from_utf8_lossy(&bytes[..length]).trim().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_never_laid_on_a_writer_who_came_before_the_one_who_wrote_it() {
+        let mut writes = Vec::new();
+        for (pid, cgroup, value) in [(1, 7, "2-3"), (2, 7, "0-7"), (3, 8, "0-7"), (4, 7, "0-7")] {
+            let writer = Actor { pid: Pid(pid), comm: "sh".into(), cgroup: CgroupId(1) };
+            let (at, cgroup, file) = (Timestamp::UNIX_EPOCH, CgroupId(cgroup), "cpuset.cpus".into());
+            add(&mut writes, NoticedWrite { at, cgroup, file, writer, read_back: Some(value.into()) });
+        }
+        let values: Vec<_> = writes.iter().map(|write| write.read_back.as_ref().map(Text::raw)).collect();
+        assert_eq!(values, [Some("2-3"), None, Some("0-7"), Some("0-7")]);
+    }
+}
