@@ -63,7 +63,7 @@ impl Node {
         let container = ContainerStatus { verdict, promise: "2".parse().unwrap(), ..ContainerStatus::default() };
         let status =
             Status { at: at(self.second + self.steady_error), containers: vec![container], ..Status::default() };
-        self.ledger.set_clock(self.reading());
+        self.ledger.set_clock(&self.reading());
         let records = self.ledger.advance(&status, &std::mem::take(&mut self.changes));
         self.lines.extend(records.iter().map(|record| self.ledger.line(record)));
         self.pulse = self.ledger.line(&self.ledger.alive().unwrap());

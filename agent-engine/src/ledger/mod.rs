@@ -71,10 +71,10 @@ impl Ledger {
     }
 
     /// Follows the wall clock. A step moves all that is open with it, and goes on record with the next judgement.
-    pub fn set_clock(&mut self, reading: ClockReading) -> Option<ClockStep> {
+    pub fn set_clock(&mut self, reading: &ClockReading) -> Option<ClockStep> {
         let (at, booted) = (reading.now, reading.booted);
         let Some((last, clock)) = self.reading.replace(reading.clone()).zip(self.clock.as_ref()) else {
-            self.clock = Some(ClockSetting::after(self.clock.as_ref(), None, &reading).0);
+            self.clock = Some(ClockSetting::after(self.clock.as_ref(), None, reading).0);
             return None;
         };
         if last.booted == booted {

@@ -47,8 +47,12 @@ impl Files {
     pub fn read(&self) -> (History, Vec<InputError>) {
         let Contents { pulse, journals, errors } = self.contents();
         let mut history = History::default();
-        journals.into_iter().for_each(|bytes| history.read(&bytes));
-        pulse.into_iter().for_each(|line| history.read_pulse(&line));
+        for bytes in journals {
+            history.read(&bytes);
+        }
+        if let Some(line) = pulse {
+            history.read_pulse(&line);
+        }
         (history, errors)
     }
 

@@ -162,7 +162,7 @@ impl Journal {
     }
 
     fn follow_clock(&self) {
-        let step = self.shared.lock().ledger.set_clock(clock::reading());
+        let step = self.shared.lock().ledger.set_clock(&clock::reading());
         if let Some(step) = step {
             tracing::warn!("the clock was {step}");
         }

@@ -165,8 +165,13 @@ impl Cgroups {
                     activity.joins.extend(target.map(|id| Join { container: id.clone(), pid: scheduler_pid }));
                 }
                 EventKind::Write { cgroup, file, value, result: Ok(()), writer } => {
-                    let writer = self.cause(writer, Some(value));
-                    writes.push(SeenWrite { at, cgroup, file, writer, read_back: None });
+                    writes.push(SeenWrite {
+                        at,
+                        cgroup,
+                        file,
+                        writer: self.cause(writer, Some(value)),
+                        read_back: None,
+                    });
                 }
                 EventKind::Write { .. } | EventKind::Lost => {}
             }

@@ -46,11 +46,11 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn open(flags: &NodeFlags, view: &mut NodeView, metrics: Metrics, now: Timestamp) -> Result<Self, InputError> {
-        let (cgroupfs, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
-        cgroupfs.effective(&root)?;
+        let (mounted, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
+        mounted.effective(&root)?;
         // Before the first scan, so that no cgroup is made unseen between the two.
-        let attachment = Attachment::new(flags.probe_setup(cgroupfs.version().into()), cgroupfs.dir(&root), now);
-        let cgroups = Cgroups::new(cgroupfs, Strays::new(flags.proc_root.clone()));
+        let attachment = Attachment::new(flags.probe_setup(mounted.version().into()), mounted.dir(&root), now);
+        let cgroups = Cgroups::new(mounted, Strays::new(flags.proc_root.clone()));
         let (cpuset_watch, tick, scan, stray_search, behind) = Default::default();
         let mut kernel =
             Self { cgroups, attachment, cpuset_watch, metrics, tick, scan, stray_search, behind, strays_unknown: true };

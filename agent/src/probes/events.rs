@@ -88,14 +88,14 @@ impl From<Event> for DetailedEvent {
     }
 }
 
-pub struct Ring {
+pub struct EventReader {
     records: RingBuf<MapData>,
     queue: MapData,
     uses_ring: bool,
     logger: Logger,
 }
 
-impl Ring {
+impl EventReader {
     pub fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         let (records, queue) = (programs.ring("EVENTS")?, programs.take_map("QUEUE")?);
         Ok(Self { records, queue, uses_ring: programs.support.uses_ring, logger: programs.logger()? })
@@ -120,7 +120,7 @@ impl Ring {
     }
 }
 
-impl AsFd for Ring {
+impl AsFd for EventReader {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.records.as_fd()
     }

@@ -88,7 +88,7 @@ pub struct Probes {
     half: u32,
     owners: Owners,
     turns: Turns,
-    ring: events::Ring,
+    ring: events::EventReader,
     losses: Losses,
 }
 
@@ -110,7 +110,7 @@ impl Probes {
             half: 0,
             owners: Owners::new(&mut programs)?,
             turns: Turns::default(),
-            ring: events::Ring::new(&mut programs)?,
+            ring: events::EventReader::new(&mut programs)?,
             losses: Losses::new(programs.mapped("SIGNALS")?),
             writes: Writes::attach(setup, &mut programs),
             programs,

@@ -97,7 +97,7 @@ pub async fn agent(
     let (flags, enforce, state_dir) = (flags.clone(), enforce.clone(), state_dir.to_owned());
     let keep_judging = async move |stop| {
         let enforcer = Enforcer::new(&enforce, &flags, &state_dir, client.clone(), &settings, metrics.clone())?;
-        judge_until(stop, (&flags, &state_dir), settings, client, enforcer, (&publish, &metrics)).await
+        Box::pin(judge_until(stop, (&flags, &state_dir), settings, client, enforcer, (&publish, &metrics))).await
     };
     state_thread::run_until(signalled, STOP_LIMIT, keep_judging).await
 }

@@ -38,7 +38,6 @@ impl Agent {
             status: Arc::new(Snapshot::parse(&release::text(snapshot)).unwrap().replay()),
             view: serde_json::from_value(parts["view"].take()).unwrap(),
             judge: serde_json::from_value(parts["judge"].take()).unwrap(),
-            ..Published::default()
         };
         let server = Server::bind((Ipv4Addr::LOCALHOST, 0).into(), state_dir.path()).unwrap();
         let address = server.address();

@@ -207,9 +207,9 @@ mod tests {
     fn a_value_is_never_laid_on_a_writer_who_came_before_the_one_who_wrote_it() {
         let mut writes = Vec::new();
         for (pid, cgroup, value) in [(1, 7, "2-3"), (2, 7, "0-7"), (3, 8, "0-7"), (4, 7, "0-7")] {
-            let writer = Actor { pid: Pid(pid), comm: "sh".into(), cgroup: CgroupId(1) };
+            let actor = Actor { pid: Pid(pid), comm: "sh".into(), cgroup: CgroupId(1) };
             let (at, cgroup, file) = (Timestamp::UNIX_EPOCH, CgroupId(cgroup), "cpuset.cpus".into());
-            add(&mut writes, NoticedWrite { at, cgroup, file, writer, read_back: Some(value.into()) });
+            add(&mut writes, NoticedWrite { at, cgroup, file, writer: actor, read_back: Some(value.into()) });
         }
         let values: Vec<_> = writes.iter().map(|write| write.read_back.as_ref().map(Text::raw)).collect();
         assert_eq!(values, [Some("2-3"), None, Some("0-7"), Some("0-7")]);

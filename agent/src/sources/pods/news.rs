@@ -80,7 +80,9 @@ impl KnownPods {
         match news {
             News::Listed(all) => {
                 let mut before = std::mem::replace(self, Self { state: Some(SourceState::Up), ..Self::default() }).pods;
-                all.into_iter().for_each(|pod| self.take_in(News::Changed(pod)));
+                for pod in all {
+                    self.take_in(News::Changed(pod));
+                }
                 self.pods.extend(self.undecodable.keys().filter_map(|uid| before.remove_entry(uid)));
             }
             News::Changed(Ok(pod)) => {

@@ -136,7 +136,9 @@ fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
     let setup = flags.probe_setup(cgroupfs.map_or(Version::V2, Cgroupfs::version).into());
     let (sources, way) = match Probes::attach(&setup) {
         Ok(mut probes) => {
-            cgroupfs.into_iter().for_each(|cgroupfs| probes.watch_writes(&cgroupfs.dir(&"/".into())));
+            if let Some(cgroupfs) = cgroupfs {
+                probes.watch_writes(&cgroupfs.dir(&"/".into()));
+            }
             (probes.sources(), probes.describe_writes())
         }
         Err(error) => ([(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(), None),
