@@ -15,9 +15,9 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use setup::steps::{Plan, Step};
 
+use self::host::guest::Guest;
 use self::host::process::{Daemon, cargo};
 use self::host::setup::{Purpose, set_up, set_up_beside};
-use self::host::vm::Guest;
 use self::node::Lab;
 use self::node::kubelet::{CHECKPOINT, Kubelet};
 use self::node::manifest::{APP, Container, Pod};

@@ -44,6 +44,24 @@ pub fn attach_confined(confinement: Confinement) -> Result<()> {
     Ok(())
 }
 
+pub fn print_btf_with_sleeping_ring() -> Result<()> {
+    fn find(bytes: &[u8], wanted: &[u8]) -> Vec<usize> {
+        bytes.windows(wanted.len()).enumerate().filter(|(_, found)| *found == wanted).map(|(at, _)| at).collect()
+    }
+    let mut bytes = fs::read("/sys/kernel/btf/vmlinux")?;
+    let btf = aya::Btf::parse(&bytes, aya::Endianness::default())?;
+    let typedef = |name| btf.id_by_type_name_kind(name, aya_obj::btf::BtfKind::Typedef).map(u32::to_le_bytes);
+    let word = |at: usize| bytes[at..].first_chunk().map_or(0, |word| u32::from_le_bytes(*word) as usize);
+    let strings = word(4) + word(16);
+    let name = *find(&bytes[strings..], b"\0spinlock\0").first().context("no such name")? + 1;
+    // A member begins with its name and its type.
+    let member = [u32::try_from(name)?.to_le_bytes(), typedef("raw_spinlock_t")?].concat();
+    for at in find(&bytes[..strings], &member) {
+        bytes[at + 4..at + 8].copy_from_slice(&typedef("spinlock_t")?);
+    }
+    Ok(io::Write::write_all(&mut io::stdout(), &bytes)?)
+}
+
 fn down(probes: &Probes) -> Vec<(Source, SourceState)> {
     probes.sources().into_iter().filter(|(_, state)| *state != SourceState::Up).collect()
 }

@@ -35,6 +35,8 @@ enum Command {
     Loading,
     /// Full maps, a full ring, and recovery
     Storms,
+    /// Prints this kernel's BTF as it would be if the ring buffer's lock were a `spinlock_t`
+    BtfWithSleepingRing,
     #[command(hide = true)]
     Work { work: Work },
     #[command(hide = true)]
@@ -47,6 +49,7 @@ fn main() -> Result<ExitCode> {
         Command::Events => events::CHECKS,
         Command::Loading => loading::CHECKS,
         Command::Storms => storms::CHECKS,
+        Command::BtfWithSleepingRing => return loading::print_btf_with_sleeping_ring().map(|()| ExitCode::SUCCESS),
         Command::Work { work } => return work.run().map(|()| ExitCode::SUCCESS),
         Command::Attach { confinement } => return loading::attach_confined(confinement).map(|()| ExitCode::SUCCESS),
     };

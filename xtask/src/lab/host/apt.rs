@@ -1,6 +1,7 @@
 //! Debian's packages, unpacked and not installed.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -31,16 +32,25 @@ pub fn closure(packages: &str) -> Result<Vec<String>> {
     Ok(plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(str::to_owned).collect())
 }
 
-/// The package of the newest cloud kernel in a series such as `6.1`.
-pub fn newest_kernel(series: &str) -> Result<String> {
-    let prefix = format!("linux-image-{series}.");
+/// The package of the newest kernel in a series such as `6.1`, of a flavour such as `cloud`.
+pub fn newest_kernel(series: &str, flavour: &str) -> Result<String> {
+    let (prefix, suffix) = (format!("linux-image-{series}."), format!("-{flavour}-amd64"));
     let names = output(tool("apt-cache")?.args(["pkgnames", &prefix]))?;
     let numbers = |name: &&str| -> Vec<u32> {
         name.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
     };
-    let newest = names.lines().filter(|name| name.ends_with("-cloud-amd64")).max_by_key(numbers);
-    let missing = || format!("apt has no {prefix}*-cloud-amd64; the lab needs Debian 12 with its security updates");
+    let newest = names.lines().filter(|name| name.ends_with(&suffix)).max_by_key(numbers);
+    let missing = || format!("apt has no {prefix}*{suffix}; the lab needs Debian 12 with its security updates");
     newest.map(str::to_owned).with_context(missing)
+}
+
+/// Makes an empty tree in which `/bin` and the like are links into `/usr`, as Debian's are.
+pub fn new_tree(tree: &Path) -> Result<()> {
+    for dir in ["bin", "sbin", "lib", "lib64"] {
+        fs::create_dir_all(tree.join("usr").join(dir))?;
+        symlink(format!("usr/{dir}"), tree.join(dir))?;
+    }
+    Ok(())
 }
 
 /// Downloads packages and puts their files under `tree`. Their install scripts do not run.

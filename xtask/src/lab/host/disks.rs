@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::json;
 
+use super::image::{Image, append};
 use super::process::{output, tool};
 use super::{apt, cache, target_dir, workspace};
 
@@ -25,7 +25,6 @@ const INIT: &str = "#!/bin/sh -e\nmount -t devtmpfs dev /dev || true\nmodprobe -
                     until [ -b /dev/vda ]; do sleep 0.1; done\ntar -xmf /dev/vda -C /\nexec /etc/lab/boot\n";
 /// What `lab-guest` is linked against, for its container image.
 const LIBRARIES: [&str; 3] = ["ld-linux-x86-64.so.2", "libc.so.6", "libgcc_s.so.1"];
-const APPLETS: &str = "cat echo grep ls mkdir sh sleep taskset true wget";
 
 /// The cached root disk, with the files from it that the host needs.
 pub struct Root(PathBuf);
@@ -67,32 +66,13 @@ impl Root {
         Ok(file.set_len(file.metadata()?.len().next_multiple_of(1 << 20))?)
     }
 
-    /// In the format of `docker save`.
     fn work_image(&self) -> Result<Vec<u8>> {
-        let mut layer = tar::Builder::new(Vec::new());
-        append(&mut layer, "bin/lab-guest", &built("lab-guest")?)?;
-        append(&mut layer, "bin/busybox", &fs::read(self.busybox())?)?;
+        let mut image = Image::with_busybox(&fs::read(self.busybox())?)?;
+        image.add_program("lab-guest", &built("lab-guest")?)?;
         for library in LIBRARIES {
-            let dir = if library.starts_with("ld-") { "lib64" } else { "lib" };
-            append(&mut layer, &format!("{dir}/{library}"), &fs::read(self.0.join(library))?)?;
+            image.add_library(library, &fs::read(self.0.join(library))?)?;
         }
-        for applet in APPLETS.split(' ') {
-            let mut header = header(0);
-            header.set_entry_type(tar::EntryType::Symlink);
-            layer.append_link(&mut header, format!("bin/{applet}"), "busybox")?;
-        }
-        let layer = layer.into_inner()?;
-        let config = json!({
-            "architecture": "amd64", "os": "linux",
-            "config": {"Env": ["PATH=/bin"], "Entrypoint": ["/bin/sleep", "inf"]},
-            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", cache::sha256(&layer))]},
-        });
-        let manifest = json!([{"Config": "config.json", "RepoTags": [WORK_IMAGE], "Layers": ["layer.tar"]}]);
-        let mut image = tar::Builder::new(Vec::new());
-        append(&mut image, "manifest.json", manifest.to_string().as_bytes())?;
-        append(&mut image, "config.json", config.to_string().as_bytes())?;
-        append(&mut image, "layer.tar", &layer)?;
-        Ok(image.into_inner()?)
+        image.save_as(WORK_IMAGE)
     }
 }
 
@@ -101,33 +81,18 @@ fn built(program: &str) -> Result<Vec<u8>> {
     fs::read(&path).with_context(|| format!("cannot read {}; run `cargo build`", path.display()))
 }
 
-fn header(size: usize) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_size(size as u64);
-    header.set_mode(0o755);
-    header.set_uid(0);
-    header.set_gid(0);
-    header
-}
-
-fn append(archive: &mut tar::Builder<impl std::io::Write>, name: &str, bytes: &[u8]) -> Result<()> {
-    Ok(archive.append_data(&mut header(bytes.len()), name, bytes)?)
-}
-
 /// Needs no privileges: packages are unpacked and their install scripts never run.
 fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
     let scratch = tempfile::tempdir_in(entry)?;
     let tree = scratch.path().join("tree");
     let packages = apt::with_current_lists(|| {
-        let kernels = KERNELS.into_iter().map(apt::newest_kernel).collect::<Result<_>>()?;
+        let kernels = KERNELS.into_iter().map(|series| apt::newest_kernel(series, "cloud")).collect::<Result<_>>()?;
         Ok([apt::closure(PACKAGES)?, kernels].concat())
     })?;
     eprintln!("Building the guest's disk from {} Debian packages in {}", packages.len(), entry.display());
-    for dir in "usr/bin usr/sbin usr/lib usr/lib64 usr/local/bin opt/runc/bin".split(' ') {
+    apt::new_tree(&tree)?;
+    for dir in ["usr/local/bin", "opt/runc/bin"] {
         fs::create_dir_all(tree.join(dir))?;
-    }
-    for dir in ["bin", "sbin", "lib", "lib64"] {
-        symlink(format!("usr/{dir}"), tree.join(dir))?;
     }
     apt::unpack(&packages, &tree)?;
     for modules in fs::read_dir(tree.join("usr/lib/modules"))? {

@@ -3,7 +3,10 @@
 pub mod apt;
 pub mod control_plane;
 pub mod disks;
+pub mod guest;
+pub mod image;
 pub mod process;
+pub mod realtime;
 pub mod setup;
 pub mod vm;
 

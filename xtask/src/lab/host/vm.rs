@@ -15,7 +15,9 @@ use tempfile::TempDir;
 use super::cache;
 use super::control_plane::{API_IN_GUEST, ControlPlane, secret};
 use super::disks::Root;
+use super::guest::{Guest, KernelBuild};
 use super::process::{Daemon, free_port, last_lines, tool};
+use super::realtime::RealtimeKernel;
 use crate::lab::wait::{wait_until_within, wait_within};
 
 /// The node's address, which exists only inside QEMU.
@@ -29,35 +31,6 @@ const KVM_TRIAL_LIMIT: Duration = Duration::from_secs(8);
 /// With fixed addresses the emulator can reuse the code that it has translated for an earlier process.
 const KERNEL_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 oops=panic \
                                 mitigations=off norandmaps init_on_alloc=0 tsc=reliable cryptomgr.notests";
-
-/// A way to boot the node. Each has 12 CPUs: siblings 0-1, 2-3 and so on, and NUMA nodes 0-5 and 6-11.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Guest {
-    /// Linux 6.12 with cgroup v2.
-    Default,
-    /// Linux 6.1 with cgroup v1.
-    CgroupV1,
-    /// Linux 6.12 with cgroup v2 and `isolcpus=6-11`.
-    Isolcpus,
-}
-
-impl Guest {
-    pub fn description(self) -> &'static str {
-        match self {
-            Self::Default => "Linux 6.12, cgroup v2",
-            Self::CgroupV1 => "Linux 6.1, cgroup v1",
-            Self::Isolcpus => "Linux 6.12, cgroup v2, isolcpus",
-        }
-    }
-
-    fn kernel_and_arguments(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Default => ("6.12", ""),
-            Self::CgroupV1 => ("6.1", "systemd.unified_cgroup_hierarchy=0"),
-            Self::Isolcpus => ("6.12", "isolcpus=6-11"),
-        }
-    }
-}
 
 pub struct Vm {
     qemu: RefCell<Daemon>,
@@ -97,10 +70,16 @@ impl Vm {
              -drive if=none,id=payload,format=raw,file=payload.tar \
              -device nvme,serial=lab,drive=root -device virtio-blk-pci,drive=payload \
              -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci";
-        let (series, arguments) = guest.kernel_and_arguments();
+        let (kernel, initramfs) = match guest.kernel() {
+            KernelBuild::Cloud(series) => (root.kernel(series), None),
+            KernelBuild::Realtime => {
+                RealtimeKernel::get(&root).map(|built| (built.image(), Some(built.initramfs())))?
+            }
+        };
         // With a thread for each CPU, the emulated kernel panics when probes are attached and detached repeatedly.
         let accelerator = if kvm_works(&root)? { "kvm" } else { "tcg,thread=single" };
-        let mut qemu = qemu(accelerator, &root.kernel(series), &format!("{KERNEL_ARGUMENTS} {arguments}"))?;
+        let mut qemu = qemu(accelerator, &kernel, &format!("{KERNEL_ARGUMENTS} {}", guest.kernel_arguments()))?;
+        qemu.args(initramfs.iter().flat_map(|file| ["-initrd".as_ref(), file.as_os_str()]));
         qemu.current_dir(scratch.path()).env("TMPDIR", scratch.path());
         qemu.args(hardware.split_whitespace()).args(["-netdev", &network]);
         let console = logs.join("console.log");

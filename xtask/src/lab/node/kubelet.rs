@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::Lab;
+use crate::lab::host::guest::Guest;
 use crate::lab::host::process::last_lines;
-use crate::lab::host::vm::Guest;
 use crate::lab::wait::wait_until;
 
 pub const CHECKPOINT: &str = "/var/lib/kubelet/cpu_manager_state";

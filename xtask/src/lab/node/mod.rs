@@ -17,7 +17,8 @@ use lab_guest::{Operation, Reply};
 
 use self::kubelet::Kubelet;
 use super::host::control_plane::ControlPlane;
-use super::host::vm::{Guest, Vm};
+use super::host::guest::Guest;
+use super::host::vm::Vm;
 use super::wait::wait_until;
 
 pub struct Lab {

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::Lab;
 use super::manifest::{APP, Pod};
+use crate::lab::host::guest::Guest;
 use crate::lab::host::process::output;
-use crate::lab::host::vm::Guest;
 use crate::lab::wait::{wait_until, wait_within};
 
 /// Generous, since a pod with several containers starts slowly on a busy host.

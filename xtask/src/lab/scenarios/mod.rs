@@ -17,6 +17,8 @@ pub const LISTS: &[&[Scenario]] = &[
     probes::SCENARIOS,
     watch::cpusets::SCENARIOS,
     watch::tasks::SCENARIOS,
+    watch::pollers::SCENARIOS,
+    watch::kernels::SCENARIOS,
     watch::promises::SCENARIOS,
     watch::resizes::SCENARIOS,
     watch::advisories::SCENARIOS,

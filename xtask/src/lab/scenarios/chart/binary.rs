@@ -36,7 +36,7 @@ pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
 
 pub fn unit_allows_fanotify(lab: &Lab) -> Result<()> {
     lab.sh("ln -sf pinwarden /usr/local/bin/installed")?;
-    catches_a_drift_under_the_unit(lab, "PINWARDEN_WRITE_PROBE=on")
+    catches_a_drift_under_the_unit(lab, "PINWARDEN_WRITE_PROBE=fanotify")
 }
 
 /// The lab has a unit and a binary of the usual names, so these are called `installed`.

@@ -20,9 +20,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("storms-of-writes-cgroups-and-forks", storms::the_agent_weathers_them),
 ];
 
-const PROBE_CHECK: &str = "/usr/local/bin/probe-check";
+pub(super) const PROBE_CHECK: &str = "/usr/local/bin/probe-check";
 
-fn install_probe_check(lab: &Lab) -> Result<()> {
+pub(super) fn install_probe_check(lab: &Lab) -> Result<()> {
     if lab.sh(&format!("[ -x {PROBE_CHECK} ]")).is_err() {
         lab.put(&target_dir().join("debug/probe-check"), PROBE_CHECK)?;
     }

@@ -4,7 +4,9 @@
 pub mod advisories;
 pub mod agent;
 pub mod cpusets;
+pub mod kernels;
 pub mod outages;
+pub mod pollers;
 pub mod promises;
 pub mod quiet;
 pub mod resizes;

@@ -2,22 +2,21 @@
 
 use std::time::Duration;
 
-use agent_engine::cpuset::Cpu;
 use agent_engine::status::FindingKind::{Escape, Intrusion, Overlap};
 use agent_engine::status::Verdict;
 use anyhow::{Context, Result, ensure};
 
+use super::pollers::never_throttle;
 use super::{ALL_CPUS, blames, crowded_owner, intrude, owner, run_as, wait_for_blame, watch};
 use crate::lab::{Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("escape-by-moved-process", moved_process),
     Scenario::new("intrusion-that-never-yields", never_yields),
-    Scenario::new("agent-stops-beside-a-poller", stops_beside_a_poller),
     Scenario::new("intrusion-time-is-accurate", time_is_accurate),
 ];
 
-fn moved_process(lab: &Lab) -> Result<()> {
+pub(super) fn moved_process(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     let pid = lab.read(&owner.file("cgroup.procs"))?;
     lab.undo_later(&format!("kill -9 {pid} || true"));
@@ -42,7 +41,6 @@ fn moved_process(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Escape])
 }
 
-/// The agent is never stopped beside the intruder: its exit would wait in the kernel until the intruder yields.
 fn never_yields(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = lab.run_all([owner(""), Pod::shared("neighbour", "")])?;
     let cpu = owner.cpu()?;
@@ -62,38 +60,6 @@ fn never_yields(lab: &Lab) -> Result<()> {
     ensure_intrusion_grows(lab).context("an intruder that came after the agent")?;
     lab.sh("systemctl stop lab-intruder")?;
     lab.ensure_no_violation_but(&[Overlap, Intrusion])
-}
-
-/// Taking out the write probe waits for a kernel worker on every CPU, and the other probes do not.
-fn stops_beside_a_poller(lab: &Lab) -> Result<()> {
-    let owner = lab.run(&owner(""))?;
-    never_throttle(lab, owner.cpu()?)?;
-    lab.undo_later(&format!("echo 1 > {} || true", owner.file("cgroup.kill")));
-    intrude(lab, &owner, owner.cpu()?, "--fifo 50 --seconds 600")?;
-    wait_until("the poller is there", || Ok(lab.read(&owner.file("cgroup.threads"))?.lines().count() == 3))?;
-    lab.start_agent("--write-probe off")?;
-    lab.wait_for_verdict("owner", Verdict::Held)?;
-    lab.stop_agent()?;
-
-    // With the write probe it may have to wait for the poller, and must then end cleanly.
-    lab.start_agent("")?;
-    let pid = lab.agent_pid()?;
-    lab.sh(&format!("kill {pid}; sleep 8"))?;
-    let stacks = lab.try_sh(&format!("cat /proc/{pid}/task/*/stack"))?.stdout;
-    std::fs::write(lab.logs().join("exit-stacks.txt"), stacks)?;
-    lab.sh("systemctl stop lab-intruder")?;
-    lab.stop_agent()
-}
-
-/// Turns off both of the kernel's ways to take a CPU from a real-time task.
-fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
-    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
-    let fair_server = format!("/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime");
-    for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us", "-1"), (&fair_server, "0")] {
-        lab.undo_later(&format!("echo {} > {file}", lab.read(file)?));
-        lab.write(file, off)?;
-    }
-    Ok(())
 }
 
 fn ensure_intrusion_grows(lab: &Lab) -> Result<()> {

@@ -1,0 +1,155 @@
+//! The agent beside real-time tasks that never give up their CPU. It must start, name writers, and end.
+
+use std::time::Duration;
+
+use agent_engine::cpuset::Cpu;
+use agent_engine::status::FindingKind::{CpusetDrift, Escape};
+use agent_engine::status::Verdict;
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::kernels::{ensure_way_is, names_a_writer};
+use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
+use crate::lab::host::realtime::{POLLERS_IMAGE, pollers_image};
+use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, wait_until};
+
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario::new("pollers-with-throttling-off", with_throttling_off).core(),
+    Scenario::new("pollers-v1-with-throttling-off", with_throttling_off).on(Guest::CgroupV1),
+    Scenario::new("pollers-after-the-agent", after_the_agent),
+    Scenario::new("pollers-on-a-real-time-kernel", on_a_real_time_kernel)
+        .on(Guest::Realtime)
+        .kubelet(Kubelet::STATIC.reserved("0-5")),
+];
+
+const TESTPMD: &str = "chrt --fifo 1 dpdk-testpmd -l $cpus --no-huge -m 64 --no-pci --no-shconf --no-telemetry \
+                       -d librte_net_null.so.23 -d librte_mempool_ring.so.23 --vdev net_null0 \
+                       -- --total-num-mbufs 2048 --forward-mode io --auto-start --stats-period 5";
+const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --rtprio 1 --duration 1h";
+const PINS: &str = "ls /sys/fs/bpf";
+
+fn with_throttling_off(lab: &Lab) -> Result<()> {
+    let owner = lab.run(&owner(""))?;
+    never_throttle(lab, owner.cpu()?)?;
+    start_poller(lab, &owner)?;
+    lab.start_agent("")?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    ensure_way_is(lab, "fanotify")?;
+    names_a_writer(lab, &owner)?;
+    lab.stop_agent()?;
+    ensure_check_passes(lab)?;
+    ensure!(is_polling(lab, &owner)?, "the poller has gone");
+    Ok(())
+}
+
+/// The agent chooses fexit on an ordinary node, which is then tuned under it.
+fn after_the_agent(lab: &Lab) -> Result<()> {
+    let owner = lab.run(&owner(""))?;
+    let logs = |words: &str| wait_until(&format!("the agent logs {words:?}"), || Ok(lab.agent_log()?.contains(words)));
+    lab.start_agent("")?;
+    logs("fexit gives")?;
+    start_poller(lab, &owner)?;
+    never_throttle(lab, owner.cpu()?)?;
+    logs("stays pinned")?;
+    lab.stop_agent()?;
+    ensure!(lab.sh(PINS)?.contains("pinwarden"), "the probe is not pinned");
+
+    lab.sh("systemctl stop lab-intruder; echo 950000 > /proc/sys/kernel/sched_rt_runtime_us")?;
+    lab.sh(&format!("echo 50000000 > {}; : > /var/log/pinwarden.log", fair_server(owner.cpu()?)))?;
+    lab.start_agent("")?;
+    logs("fexit gives")?;
+    ensure!(!lab.sh(PINS)?.contains("pinwarden"), "the pin is still there");
+
+    // With no poller yet, it can still let go.
+    never_throttle(lab, owner.cpu()?)?;
+    logs("fanotify names")?;
+    start_poller(lab, &owner)?;
+    names_a_writer(lab, &owner)?;
+    lab.stop_agent()
+}
+
+fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
+    ensure!(lab.sh("uname -v")?.contains("PREEMPT_RT"), "this is no real-time kernel");
+    ensure!(lab.read("/sys/devices/system/cpu/nohz_full")? == "6-11", "the tick is on");
+    ensure!(lab.read("/proc/sys/kernel/sched_rt_runtime_us")? == "-1", "throttling is on");
+    lab.import_image(&pollers_image()?)?;
+    lab.start_agent("--settle 25s")?;
+    let [testpmd, oslat] = lab.run_all([poller_pod("owner", TESTPMD), poller_pod("oslat", OSLAT)])?;
+    lab.undo_later(&format!("echo 1 | tee {} {} || true", testpmd.file("cgroup.kill"), oslat.file("cgroup.kill")));
+    let are_polling = || Ok(is_polling(lab, &testpmd)? && is_polling(lab, &oslat)?);
+    wait_until("both poll", are_polling)?;
+    let forwarded = "grep -qE 'RX-packets: [1-9]' /var/log/containers/owner_*";
+    wait_until("testpmd has forwarded packets", || Ok(lab.try_sh(forwarded)?.code == 0))?;
+    ensure_all_held(lab, &["owner", "oslat"])?;
+    stay_quiet(lab, PAST_SETTLING)?;
+    names_a_writer(lab, &testpmd)?;
+    lab.stop_agent()?;
+
+    lab.start_agent("--mode repair --clear-after 20s")?;
+    ensure_all_held(lab, &["owner", "oslat"])?;
+    write_cpuset_as(lab, "again", &testpmd, &format!("0,{}", testpmd.cpus))?;
+    wait_until("repair has mended it", || Ok(lab.effective(&testpmd.cgroup)? == testpmd.cpus))?;
+    wait_for_blame(lab, CpusetDrift, |drift| blames(drift, "again"))?;
+    lab.ensure_no_violation_but(&[CpusetDrift, Escape])?;
+    lab.stop_agent()?;
+
+    ensure_check_passes(lab)?;
+    ensure_way_is(lab, "fanotify")?;
+    // This takes the locks that a stuck detach would hold.
+    lab.sh("modprobe dummy")?;
+    ensure!(are_polling()?, "a poller has gone");
+    Ok(())
+}
+
+fn poller_pod(name: &str, command: &str) -> Pod {
+    let amounts = json!({"cpu": "2", "memory": "256Mi"});
+    let container = Container::unlimited(APP)
+        .script(&format!("cpus=$(grep Cpus_allowed_list /proc/self/status | cut -f 2); exec {command}"))
+        .set("image", POLLERS_IMAGE.into())
+        .set("resources", json!({"requests": amounts, "limits": amounts}))
+        .set("securityContext", json!({"capabilities": {"add": ["SYS_NICE", "IPC_LOCK"]}}));
+    Pod::new(name, [container])
+}
+
+fn ensure_check_passes(lab: &Lab) -> Result<()> {
+    let check = lab.pinwarden("check")?;
+    ensure!(check.code == 0 && check.stdout.contains("held"), "{check:?}");
+    Ok(())
+}
+
+fn start_poller(lab: &Lab, owner: &Running) -> Result<()> {
+    if lab.guest() == Guest::CgroupV1 {
+        lab.undo_later("systemctl kill --signal=KILL lab-intruder || true");
+    } else {
+        lab.undo_later(&format!("echo 1 > {} || true", owner.file("cgroup.kill")));
+    }
+    intrude(lab, owner, owner.cpu()?, "--fifo 50 --seconds 600")?;
+    wait_until("the poller is there", || is_polling(lab, owner))
+}
+
+/// Whether a thread of the container is under `SCHED_FIFO`, and is runnable now and a moment later.
+fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
+    let threads = container.file(if lab.guest() == Guest::CgroupV1 { "tasks" } else { "cgroup.threads" });
+    let script =
+        format!("for tid in $(cat {threads}); do awk '$3 == \"R\" && $41 == 1' /proc/$tid/task/$tid/stat; done");
+    let look = || Ok::<_, anyhow::Error>(!lab.try_sh(&script)?.stdout.is_empty());
+    Ok(look()? && {
+        std::thread::sleep(Duration::from_millis(300));
+        look()?
+    })
+}
+
+/// Turns off the kernel's ways to take a CPU from a real-time task. Linux 6.1 has no fair server.
+pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
+    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
+    let fair_server = (lab.guest() != Guest::CgroupV1).then(|| (fair_server(cpu), "0"));
+    for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us".to_owned(), "-1")].into_iter().chain(fair_server) {
+        lab.undo_later(&format!("echo {} > {file}", lab.read(&file)?));
+        lab.write(&file, off)?;
+    }
+    Ok(())
+}
+
+fn fair_server(cpu: Cpu) -> String {
+    format!("/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime")
+}
