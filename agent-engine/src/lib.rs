@@ -6,16 +6,21 @@ pub mod cgroup_path;
 pub mod cpuset;
 pub mod enforce;
 pub mod ids;
+pub mod journal;
 pub mod judge;
 pub mod kubelet;
-pub mod ledger;
+mod model;
 mod newer;
 pub mod pod;
 pub mod quantity;
+pub mod resizes;
 mod runtimes;
 pub mod status;
 pub mod text;
 pub mod time;
-pub mod timeline;
 pub mod topology;
 pub mod view;
+
+// The paths of 0.1.0.
+#[doc(hidden)]
+pub use self::{journal as ledger, resizes as timeline};

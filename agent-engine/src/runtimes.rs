@@ -5,8 +5,9 @@
 
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName};
+use crate::model::Assignments;
 use crate::pod::Pod;
-use crate::view::{Assignments, Container, Lifecycle, NodeView};
+use crate::view::{Container, Lifecycle, NodeView};
 
 /// The child that CRI-O makes on cgroup v2 for the exclusive part of a container with shared CPUs.
 const CRIO_EXCLUSIVE_CHILD: &str = "/cgroup-child";

@@ -6,7 +6,7 @@
 use std::path::Path;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use agent_engine::ledger::{ClockReading, ClockStep};
+use agent_engine::journal::{ClockReading, ClockStep};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Shift, Timestamp, after};
 use rustix::time::{ClockId, clock_gettime};

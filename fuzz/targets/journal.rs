@@ -1,7 +1,7 @@
 //! Any journal can be reported on and resumed from.
 #![no_main]
 
-use agent_engine::ledger::{History, Ledger};
+use agent_engine::journal::{History, Ledger};
 use agent_engine::status::Status;
 use agent_engine::time::Timestamp;
 

@@ -2,8 +2,8 @@
 
 use super::allocator::{Draft, Grant, Holding};
 use super::eligibility::{Placement, PodRule, peak};
-use super::hints::Demand;
-use super::mask::{NumaMask, is_strict};
+use super::numa::hints::Demand;
+use super::numa::mask::{NumaMask, is_strict};
 use super::refusal::{Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerName;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::chooser::Chooser;
+use super::choose::chooser::Chooser;
 use super::eligibility::{PodRule, qos_class};
-use super::hints::{Demand, align};
 use super::machine::Machine;
-use super::mask::{NumaMask, is_strict};
+use super::numa::hints::{Demand, align};
+use super::numa::mask::{NumaMask, is_strict};
 use super::policy::{ConfigError, Rules, check_topology_manager, checked_options};
 use super::refusal::{Caveat, Caveats, Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;

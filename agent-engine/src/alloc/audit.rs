@@ -8,9 +8,10 @@ use super::policy::Rules;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::model::{Assignments, Mode};
 use crate::pod::Pod;
 use crate::time::{Duration, Timestamp, between};
-use crate::view::{Assignments, Mode, NodeView};
+use crate::view::NodeView;
 
 /// How long to wait for a pod to come from the API server, or for the rest of its entries.
 const PATIENCE: Duration = Duration::from_mins(1);
@@ -204,7 +205,7 @@ mod tests {
     use super::*;
     use crate::alloc::testing::{config, cpus, guaranteed, machine};
     use crate::kubelet::config::{MemoryPolicy, TopologyPolicy};
-    use crate::view::Assignment;
+    use crate::model::Assignment;
 
     /// A checkpoint written as `SHARED POD/CONTAINER=CPUS ...`, on a node that knows pods `a`, `b` and `two`.
     fn view(checkpoint: &str) -> NodeView {

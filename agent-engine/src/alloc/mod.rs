@@ -1,23 +1,17 @@
 //! The allocation engine: which exclusive CPUs a container gets. Admission reproduces kubelet's static policy, and
 //! resize follows KEP-5554.
 //!
-//! [`Node`] holds the pods and takes the requests. Each decision is drafted on a copy of the shared pool: `hints`
-//! settles on NUMA nodes, `chooser` picks CPUs there by the `packed` or `distributed` method, and `admit` or `resize`
-//! takes the pod's containers through those in order.
+//! [`Node`] holds the pods and takes the requests. Each decision is drafted on a copy of the shared pool: `numa` picks
+//! the NUMA nodes, `choose` picks CPUs there, and `admit` or `resize` takes the pod's containers through those in order.
 
 mod admit;
 mod allocator;
 mod audit;
-mod chooser;
-mod combination;
-mod distributed;
+mod choose;
 pub mod eligibility;
-mod hints;
 mod machine;
-mod mask;
-mod misalignment;
 mod node;
-mod packed;
+mod numa;
 pub mod plan;
 mod policy;
 mod preempt;
@@ -33,8 +27,8 @@ mod tests;
 
 pub use self::allocator::{Grant, Holding, reserved_cpus};
 pub use self::audit::{Agreement, Audit};
-pub use self::misalignment::{Misalignment, misalignment};
 pub use self::node::{Decision, Node, NodeError, Outcome, resize_order, with_cpus};
+pub use self::numa::misalignment::{Misalignment, misalignment};
 pub use self::policy::{ConfigError, Rules, parse_version};
 pub use self::preempt::Victims;
 pub use self::refusal::{Caveat, Caveats, Reason, Refusal};
@@ -42,7 +36,7 @@ pub use self::step::{Action, Requests, Retried, Step};
 
 /// The steps that a decision is made of, for checking one at a time against test vectors.
 pub mod parts {
-    pub use super::chooser::Chooser;
-    pub use super::mask::{Hint, Merger, NumaMask};
+    pub use super::choose::chooser::Chooser;
+    pub use super::numa::mask::{Hint, Merger, NumaMask};
     pub use super::policy::PolicyOption;
 }

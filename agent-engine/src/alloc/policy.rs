@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use strum::{Display, EnumIter, EnumString, IntoEnumIterator};
 
 use super::machine::{Level, Machine};
-use super::mask::NumaMask;
+use super::numa::mask::NumaMask;
 use crate::cpuset::CpuSet;
 use crate::kubelet::config::{KubeletConfig, KubeletVersion, Options, TopologyPolicy};
 use crate::text::Text;

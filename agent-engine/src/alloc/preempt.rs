@@ -8,12 +8,12 @@ use std::collections::BTreeSet;
 
 use super::admit::{lasting_count, members};
 use super::allocator::{Allocator, Draft};
-use super::combination::Combination;
+use super::choose::combination::Combination;
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
-use super::mask::is_strict;
-use super::misalignment::fewest_nodes;
 use super::node::{Node, Outcome, Tenant};
+use super::numa::mask::is_strict;
+use super::numa::misalignment::fewest_nodes;
 use super::policy::PolicyOption;
 use super::request::Load;
 use crate::cpuset::CpuSet;

@@ -3,9 +3,9 @@
 use super::admit::{Member, lasting_count, members, pod_count};
 use super::allocator::{Draft, Grant, Holding};
 use super::eligibility::{PodRule, Resource};
-use super::hints::Demand;
 use super::machine::Level;
-use super::mask::{NumaMask, is_strict};
+use super::numa::hints::Demand;
+use super::numa::mask::{NumaMask, is_strict};
 use super::refusal::{Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
 use crate::pod::Pod;

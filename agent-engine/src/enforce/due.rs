@@ -4,9 +4,11 @@ use std::borrow::Cow;
 
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName};
+use crate::judge::Exemptions;
+use crate::model::{Assignments, Subject};
 use crate::pod::{ContainerRole, Pod};
 use crate::runtimes::{extra_cpus_of, is_pinned_by_runtime};
-use crate::view::{Assignments, Container, NodeView};
+use crate::view::{Container, NodeView};
 
 /// Its own CPUs or the shared pool, with what its runtime adds. `shared_cpus` are CRI-O's.
 ///
@@ -36,4 +38,14 @@ pub(super) fn is_pod_cgroup(container: &Container) -> bool {
 pub(super) fn has_run_once(pod: &Pod, name: &ContainerName) -> bool {
     let ended = pod.report(name).and_then(|report| report.state.terminated.as_ref());
     matches!(pod.container(name), Some((ContainerRole::Init, _))) && ended.is_some_and(|end| end.exit_code == 0)
+}
+
+/// The pod as a subject, with no container named.
+pub(super) fn subject_of(pod: &Pod) -> Subject {
+    let (namespace, name) = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
+    Subject { namespace, pod: name, pod_uid: pod.kubelet_uid(), ..Subject::default() }
+}
+
+pub(super) fn is_exempt(pod: &Pod, exemptions: &Exemptions) -> bool {
+    exemptions.covers(&subject_of(pod), Some(pod))
 }

@@ -2,8 +2,8 @@
 
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId};
-use crate::ledger::{Purpose, Write, WriteResult};
-use crate::status::Subject;
+use crate::journal::{Purpose, Write, WriteResult};
+use crate::model::Subject;
 use crate::text::Text;
 use crate::time::Timestamp;
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::scene::Owner;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerKey};
-use crate::status::{Cause, Change, FindingKind, Severity, Subject, Tally};
+use crate::model::{Cause, FindingKind, Severity, Subject, Tally};
+use crate::status::Change;
 use crate::text::Text;
 use crate::time::Duration;
 
@@ -62,8 +62,8 @@ impl Dossier {
         self.evidence.push(evidence);
     }
 
-    pub fn settle(&mut self, owner: &Owner, reason: impl FnOnce() -> String) {
-        self.settling.entry(owner.key.clone()).or_insert_with(reason);
+    pub fn settle(&mut self, owner: &ContainerKey, reason: impl FnOnce() -> String) {
+        self.settling.entry(owner.clone()).or_insert_with(reason);
     }
 }
 

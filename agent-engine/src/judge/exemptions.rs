@@ -6,8 +6,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::Namespace;
+use crate::model::Subject;
 use crate::pod::Pod;
-use crate::status::Subject;
 use crate::text::Text;
 
 /// `NAMESPACE` or `NAMESPACE/label=value,…`.

@@ -4,45 +4,38 @@
 //! threads ran. Each rule module checks some of them and gives evidence; the [`Book`] turns evidence into findings and
 //! incidents. A judgement depends only on the node view, the judge's own state and the time.
 
-mod advice;
-mod advisories;
-mod book;
-mod cpusets;
-mod effects;
+mod blind_spots;
+mod context;
 mod evidence;
 mod exemptions;
-mod history;
-mod incidents;
-mod promises;
-mod runs;
-mod scene;
+mod findings;
+mod rules;
 mod settings;
-mod sight;
 mod snapshot;
+mod state;
 #[cfg(test)]
 mod tests;
-mod tracks;
 
 use serde::{Deserialize, Serialize};
 
-use self::advisories::Advisor;
-use self::book::Book;
-use self::effects::Effects;
+use self::blind_spots::Sight;
+use self::context::{Owner, Scene, Standing};
 use self::evidence::Dossier;
 pub use self::exemptions::{Exemptions, Selector, SelectorError};
-use self::history::History;
-pub use self::history::RememberedBaseline;
-use self::runs::RunLog;
-use self::scene::{Owner, Scene, Standing};
+use self::findings::Book;
+use self::rules::advisories::Advisor;
+use self::rules::noise::Effects;
+use self::rules::runs::RunLog;
 pub use self::settings::{Settings, Share, ShareError};
-use self::sight::Sight;
 pub use self::snapshot::{Snapshot, SnapshotError};
-use self::tracks::Tracks;
+use self::state::cpuset_changes::Tracks;
+use self::state::promise_history::History;
+pub use self::state::promise_history::RememberedBaseline;
 use crate::ids::ContainerKey;
+use crate::resizes::Timelines;
 use crate::status::{Change, ContainerStatus, Incident, Status, Verdict};
 use crate::text::Text;
 use crate::time::Timestamp;
-use crate::timeline::Timelines;
 use crate::view::NodeView;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -93,8 +86,8 @@ impl Judge {
         let mut dossier = Dossier { changes: self.timelines.advance(view, now), ..Dossier::default() };
         self.advisor.check_node(&scene, &mut dossier);
         if scene.assignments.is_some() {
-            promises::check(&scene, &self.timelines, &mut dossier);
-            cpusets::check(&scene, &mut dossier);
+            rules::promises::check(&scene, &self.timelines, &mut dossier);
+            rules::cpusets::check(&scene, &mut dossier);
             self.advisor.check_containers(&scene, &mut dossier);
             let charges = self.runs.check(&scene, &mut dossier);
             self.effects.charge(&scene, charges, &mut dossier);
@@ -145,7 +138,7 @@ impl Judge {
         }
         if self.book.has_violation(&owner.key) {
             (Verdict::Broken, None)
-        } else if let Some(reason) = blind.first().cloned().or_else(|| sight::unverified(scene, owner)) {
+        } else if let Some(reason) = blind.first().cloned().or_else(|| blind_spots::unverified(scene, owner)) {
             (Verdict::Unknown, Some(reason))
         } else if let Some(reason) = dossier.settling.get(&owner.key) {
             (Verdict::Settling, Some(reason.as_str().into()))

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::checksum;
 use super::go_json::{Fields, StateError};
 use crate::ids::{ContainerName, PodUid};
+use crate::model::AllocatedPod;
 use crate::pod::{ResourceList, Resources};
-use crate::view::AllocatedPod;
 
 pub type AllocatedPods = BTreeMap<PodUid, AllocatedPod>;
 type ByContainer<T> = BTreeMap<PodUid, BTreeMap<ContainerName, T>>;

@@ -2,7 +2,7 @@
 
 use super::config::{CpuPolicy, KubeletConfig};
 use crate::cpuset::CpuSet;
-use crate::view::Assignments;
+use crate::model::Assignments;
 
 /// Why kubelet would not start with this checkpoint, written under `policy`. Rules that need `config` are skipped
 /// without it.
@@ -48,8 +48,8 @@ pub fn refusal(
 mod tests {
     use super::*;
     use crate::kubelet::config::Options;
+    use crate::model::Assignment;
     use crate::quantity::Quantity;
-    use crate::view::Assignment;
 
     fn assignments(shared: &str, entry: &str) -> Assignments {
         let entry = Assignment { cpus: entry.parse().unwrap(), baseline: None };

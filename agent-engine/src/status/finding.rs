@@ -1,92 +1,11 @@
 //! Findings, and the incidents that group those with one cause.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumIter, IntoStaticStr};
 
-use super::{ResizeStage, Subject, Tally};
 use crate::cpuset::CpuSet;
-use crate::ids::{CgroupPath, Pid};
-use crate::newer::named_with_other;
+use crate::model::{Cause, FindingKind, ResizeStage, Severity, Subject, Tally};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Severity {
-    Violation,
-    Advisory,
-}
-
-/// In the order that a story is told: causes before their effects.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumIter, strum::VariantNames,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum FindingKind {
-    CpuOffline,
-    PromiseMoved,
-    BaselineLost,
-    Unpinned,
-    SizeMismatch,
-    Misaligned,
-    CpusetDrift,
-    Overlap,
-    Escape,
-    Intrusion,
-    CheckpointInvalid,
-    RepairContested,
-    ResizeRefused,
-    StoreRebuilt,
-    Throttled,
-    IdleCpus,
-    Stranded,
-    LooksPinned,
-    Noise,
-    /// One that only a newer pinwarden knows.
-    #[serde(other)]
-    #[strum(disabled)]
-    Other,
-}
-
-named_with_other!(FindingKind);
-
-impl FindingKind {
-    /// The severity that the kind has, except that a budget can raise `noise` to a violation.
-    pub fn severity(self) -> Severity {
-        if self <= Self::Intrusion { Severity::Violation } else { Severity::Advisory }
-    }
-}
-
-/// The process that did something.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Cause {
-    pub pid: Pid,
-    pub comm: Text,
-    pub cgroup: CgroupPath,
-    /// What it wrote, if the cause is a write.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub value: Option<Text>,
-}
-
-impl Cause {
-    /// A script is a new process for each write, so the process ID does not count.
-    pub fn is_same_writer(&self, other: &Self) -> bool {
-        self.comm == other.comm && self.cgroup == other.cgroup
-    }
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} (pid {}, {})", self.comm, self.pid, self.cgroup)
-    }
-}
 
 /// Unique on its node, also across restarts of the agent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

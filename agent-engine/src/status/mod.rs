@@ -6,22 +6,22 @@ mod resize;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use strum::{Display, EnumIter, IntoStaticStr};
 
-pub use self::finding::{Cause, Change, Finding, FindingKind, Incident, IncidentId, Severity};
-pub use self::resize::{Resize, ResizeStage, ResizeState, StageReached};
+pub use self::finding::{Change, Finding, Incident, IncidentId};
+pub use self::resize::{Resize, ResizeState, StageReached};
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, NodeName, PodName, PodUid};
+use crate::ids::{ContainerId, NodeName};
 use crate::kubelet::config::CpuPolicy;
+pub use crate::model::{Cause, FindingKind, MigrationScope, MigrationScopeIter, ResizeStage, Severity, Subject, Tally};
+use crate::model::{Mode, Source, SourceState};
 use crate::newer;
 use crate::quantity::Quantity;
 use crate::text::Text;
-use crate::time::{Duration, Shift, Timestamp, seconds};
+use crate::time::{Shift, Timestamp};
 use crate::topology::Topology;
-use crate::view::{Mode, Source, SourceState};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -38,7 +38,7 @@ pub struct Status {
     pub containers: Vec<ContainerStatus>,
     /// The active findings, violations first.
     pub findings: Vec<Finding>,
-    #[serde(deserialize_with = "crate::view::sources")]
+    #[serde(deserialize_with = "crate::model::sources")]
     pub sources: BTreeMap<Source, SourceState>,
     /// Why promises cannot be verified at present; empty when they can.
     pub blind: Vec<Text>,
@@ -54,36 +54,6 @@ impl Status {
             *time = shift.apply(*time);
         }
         self
-    }
-}
-
-/// The container that something is about. All fields are empty when it is about the node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Subject {
-    pub namespace: Namespace,
-    pub pod: PodName,
-    pub container: ContainerName,
-    /// Kubelet's UID, which tells apart pods that had the same name.
-    pub pod_uid: PodUid,
-}
-
-impl Subject {
-    pub fn is_node(&self) -> bool {
-        *self == Self::default()
-    }
-
-    pub fn key(&self) -> ContainerKey {
-        ContainerKey { pod: self.pod_uid.clone(), container: self.container.clone() }
-    }
-}
-
-impl fmt::Display for Subject {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_node() {
-            return out.pad("the node");
-        }
-        out.pad(&format!("{}/{}/{}", self.namespace, self.pod, self.container))
     }
 }
 
@@ -144,24 +114,6 @@ pub struct Effect {
     pub noise: Vec<NoiseShare>,
 }
 
-/// A sum of stretches of time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
-    #[serde(rename = "seconds", with = "seconds")]
-    pub time: Duration,
-    pub count: u64,
-    #[serde(rename = "longest_seconds", with = "seconds")]
-    pub longest: Duration,
-}
-
-impl Tally {
-    pub fn add(&mut self, other: Self) {
-        self.time = self.time.saturating_add(other.time);
-        self.count = self.count.saturating_add(other.count);
-        self.longest = self.longest.max(other.longest);
-    }
-}
-
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
 )]
@@ -173,17 +125,6 @@ pub enum ForeignClass {
     Sandbox,
     Host,
     Kernel,
-}
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum MigrationScope {
-    Inside,
-    CrossNuma,
-    Outside,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display)]

@@ -3,27 +3,10 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, IntoStaticStr};
 
+use crate::model::ResizeStage;
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::Timestamp;
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum ResizeStage {
-    Requested,
-    Gated,
-    Deferred,
-    Infeasible,
-    Allocated,
-    PromiseChanged,
-    CpusetWritten,
-    NeighboursGone,
-    QuotaRight,
-    ThreadsMoved,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumIter, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]

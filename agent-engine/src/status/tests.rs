@@ -33,7 +33,7 @@ fn a_newer_source_that_is_up_does_not_hide_one_that_is_down() {
 
 #[test]
 fn other_has_a_name_and_is_never_listed() {
-    fn check<T: IntoEnumIterator + fmt::Display + Serialize>(other: &T) {
+    fn check<T: IntoEnumIterator + std::fmt::Display + Serialize>(other: &T) {
         assert_eq!(other.to_string(), "other");
         assert!(T::iter().all(|value| value.to_string() != "other" && json!(value) == value.to_string()));
     }

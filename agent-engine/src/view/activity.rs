@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{CgroupPath, ContainerId, Pid};
-use crate::status::{Cause, MigrationScope, Tally};
+use crate::model::{Cause, MigrationScope, Tally};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, seconds};
 

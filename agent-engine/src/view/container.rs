@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerKey, ContainerName, PodUid};
-use crate::status::Subject;
+use crate::model::Subject;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, seconds};
 

@@ -1,42 +1,25 @@
 //! The node view: everything that the agent knows about its node, as one plain value.
 
 mod activity;
-mod assignments;
 mod container;
-mod source;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
 pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
-pub use self::assignments::{Assignment, Assignments};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
-pub(crate) use self::source::sources;
-pub use self::source::{Source, SourceIter, SourceState};
 use crate::cpuset::{Cpu, CpuSet};
-use crate::ids::{ContainerId, ContainerKey, ContainerName, NodeName, PodUid};
+use crate::ids::{ContainerId, ContainerKey, NodeName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-use crate::pod::{Pod, Resources};
+pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, ModeIter, Source, SourceIter, SourceState};
+use crate::model::{FindingKind, Subject, sources};
+use crate::pod::Pod;
 use crate::quantity::Quantity;
-use crate::status::{FindingKind, Subject};
 use crate::text::Text;
 use crate::time::Timestamp;
 use crate::topology::Topology;
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, EnumIter, IntoStaticStr,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Mode {
-    #[default]
-    Observe,
-    Repair,
-    Manage,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -76,13 +59,6 @@ pub struct NodeView {
     pub prefers_quiet: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct AllocatedPod {
-    pub containers: BTreeMap<ContainerName, Resources>,
-    pub budget: Option<Resources>,
-}
-
 /// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Witness {
@@ -109,10 +85,10 @@ pub struct Notice {
     pub container: Option<ContainerKey>,
     pub cpus: CpuSet,
     pub message: Text,
-    pub cause: Option<crate::status::Cause>,
+    pub cause: Option<crate::model::Cause>,
     /// For `resize_refused`: gated, deferred or infeasible.
     #[serde(default)]
-    pub stage: Option<crate::status::ResizeStage>,
+    pub stage: Option<crate::model::ResizeStage>,
 }
 
 impl NodeView {

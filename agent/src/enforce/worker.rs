@@ -78,7 +78,7 @@ impl Target {
 #[cfg(test)]
 mod tests {
     use agent_engine::enforce::Stored;
-    use agent_engine::ledger::Purpose;
+    use agent_engine::journal::Purpose;
     use agent_engine::status::Subject;
 
     use super::*;

@@ -4,7 +4,7 @@ mod notes;
 
 use std::collections::VecDeque;
 
-use agent_engine::ledger::Write;
+use agent_engine::journal::Write;
 use agent_engine::pod::Pod;
 use agent_engine::status::{Change, Incident};
 use agent_engine::text::Text;

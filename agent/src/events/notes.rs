@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_engine::enforce::Allowance;
 use agent_engine::ids::{ContainerKey, PodUid};
-use agent_engine::ledger::{Write, WriteResult};
+use agent_engine::journal::{Write, WriteResult};
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, between, spoken};

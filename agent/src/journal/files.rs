@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use agent_engine::ledger::{History, Record};
+use agent_engine::journal::{History, Record};
 
 use crate::input::{InputError, SizeLimit, read_bytes};
 

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{io, thread};
 
-use agent_engine::ledger::{History, Ledger, Memory, Record, Write};
+use agent_engine::journal::{History, Ledger, Memory, Record, Write};
 use agent_engine::status::{Change, Status};
 use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;

@@ -2,8 +2,8 @@
 //! field by dropping its state. So each is written again, and must still have every key and value.
 
 use agent_engine::enforce::Store;
+use agent_engine::journal::Record;
 use agent_engine::judge::Snapshot;
-use agent_engine::ledger::Record;
 use serde_json::Value;
 
 use crate::compare::{Keep, assert_kept};

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::alloc::eligibility::{Resource, qos_class};
-use crate::alloc::mask::is_strict;
 use crate::alloc::node::Tenant;
+use crate::alloc::numa::mask::is_strict;
 use crate::alloc::request::{Load, changes, check_change};
 use crate::alloc::{Node, Outcome, Reason, Step};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerName;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::model::Mode;
 use crate::pod::{Pod, QosClass};
-use crate::view::Mode;
 
 const RESIZE_GATE: &str = "InPlacePodVerticalScaling";
 const EXCLUSIVE_GATE: &str = "InPlacePodVerticalScalingExclusiveCPUs";

@@ -13,11 +13,12 @@ use super::step::Reporter;
 use super::{Action, ConfigError, Grant, Holding, Node, NodeError, Step, with_cpus};
 use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig, KubeletVersion};
+use crate::model::{Assignments, Mode, Source};
 use crate::pod::{ContainerSpec, Phase, Pod, ResourceList};
 use crate::quantity::Quantity;
 use crate::status::Status;
 use crate::text::Text;
-use crate::view::{Assignments, Mode, NodeView, Source};
+use crate::view::NodeView;
 
 #[derive(Clone, Debug)]
 pub struct Question {

@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::{SIZE_LIMIT, STEP_LIMIT, ScenarioError};
+use super::input::{SIZE_LIMIT, STEP_LIMIT, ScenarioError};
 use crate::text::Text;
 
 /// Keys and values that aliases may add in all.

@@ -1,51 +1,17 @@
 //! Scenarios for `simulate`: a node, a starting state and a list of steps, read from YAML or JSON.
 
 mod documents;
+mod input;
 mod pods;
 mod run;
 mod setup;
 
-use std::fmt::Display;
-
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
-use serde_json::Value;
-
+use self::input::STEP_LIMIT;
+pub use self::input::{SIZE_LIMIT, ScenarioError};
 use self::pods::Request;
 pub use self::run::Simulation;
 use self::setup::Setup;
-use crate::text::Text;
 use crate::topology::Topology;
-
-/// The most bytes that a scenario may have.
-pub const SIZE_LIMIT: usize = 4 << 20;
-const STEP_LIMIT: usize = 10_000;
-/// Pods on the node at one time; several times what any kubelet is set up to run.
-const POD_LIMIT: usize = 2_048;
-const CONTAINER_LIMIT: usize = 256;
-/// As for a Kubernetes object.
-const NAME_LIMIT: usize = 253;
-const MESSAGE_LIMIT: usize = 400;
-
-/// What is wrong with a scenario, after the place where it is, such as `steps[2].admit.containers[0].cpu`.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ScenarioError(Text);
-
-impl ScenarioError {
-    fn at(place: impl Display, problem: impl Display) -> Self {
-        Self::new(format_args!("{place}: {problem}"))
-    }
-
-    /// Parsers quote what they could not read, however long it is.
-    fn new(problem: impl Display) -> Self {
-        let mut message = problem.to_string();
-        if let Some((end, _)) = message.char_indices().nth(MESSAGE_LIMIT) {
-            message.replace_range(end.., "…");
-        }
-        Self(message.into())
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -71,32 +37,5 @@ impl Scenario {
     /// `None` if the scenario is for the machine that it runs on.
     pub fn topology(&self) -> Option<&Topology> {
         self.setup.topology.as_ref()
-    }
-}
-
-/// Reads `value`, which is at `place`, with an error that names the field at fault.
-fn typed<T: DeserializeOwned>(place: &str, value: &Value) -> Result<T, ScenarioError> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let path = format!("{place}.{}", error.path());
-        ScenarioError::at(path.trim_matches('.'), error.inner())
-    })
-}
-
-/// A name, which YAML may have read as a number.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Name(Text);
-
-impl<'de> Deserialize<'de> for Name {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = match Value::deserialize(deserializer)? {
-            Value::String(text) => text,
-            Value::Number(number) => number.to_string(),
-            _ => String::new(),
-        };
-        if (1..=NAME_LIMIT).contains(&text.len()) {
-            Ok(Self(text.into()))
-        } else {
-            Err(serde::de::Error::custom(format_args!("expected a name of 1 to {NAME_LIMIT} bytes")))
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{CONTAINER_LIMIT, Name, ScenarioError, typed};
+use super::input::{CONTAINER_LIMIT, Name, ScenarioError, typed};
 use crate::alloc::eligibility::Resource;
 use crate::alloc::request::{guaranteed_container, guaranteed_resources, resources_mut};
 use crate::ids::ContainerName;

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Scenario;
+use super::input::{CONTAINER_LIMIT, POD_LIMIT, ScenarioError};
 use super::pods::{Change, Request, Target};
 use super::setup::Assigned;
-use super::{CONTAINER_LIMIT, POD_LIMIT, Scenario, ScenarioError};
 use crate::alloc::request::{guaranteed_container, match_holding};
 use crate::alloc::step::Reporter;
 use crate::alloc::{Action, Decision, Grant, Holding, Node, NodeError, Outcome, Reason, Refusal, Step};

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::{Name, ScenarioError, typed};
+use super::input::{Name, ScenarioError, typed};
 use crate::alloc::eligibility::Resource;
 use crate::alloc::parse_version;
 use crate::cpuset::{Cpu, CpuSet};

@@ -7,8 +7,9 @@ use crate::alloc::plan::{Plan, PlanError, Question, plan};
 use crate::alloc::testing::{config, cpus, guaranteed};
 use crate::alloc::{Outcome, parse_version};
 use crate::kubelet::config::{CpuPolicy, TopologyPolicy};
+use crate::model::{Assignment, Assignments, Mode};
 use crate::status::Status;
-use crate::view::{Assignment, Assignments, Mode, NodeView};
+use crate::view::NodeView;
 
 /// Pod `ran/pod` was granted `granted` CPUs and holds 2-3.
 fn view(granted: u32, policy: TopologyPolicy, gate: bool) -> NodeView {

@@ -3,11 +3,11 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::cpuset::CpuSet;
 use crate::enforce::{Job, Manage, Order, Outcome, Store, StoreError, Stored, carry_out};
+use crate::journal::sealed;
 use crate::judge::Exemptions;
-use crate::ledger::sealed;
+use crate::model::AllocatedPod;
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, RESIZE_GATES_ANNOTATION};
 use crate::time::{Duration, Timestamp, after};
-use crate::view::AllocatedPod;
 
 /// `manage` with a simulated disk, systemd and cgroups, each write to which can be the agent's last.
 struct Bench {

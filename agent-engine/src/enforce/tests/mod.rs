@@ -11,9 +11,9 @@ use strum::IntoEnumIterator;
 use crate::alloc::testing::{config, cpus, machine};
 use crate::ids::{ContainerId, ContainerKey};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig, TopologyPolicy};
+use crate::model::{Source, SourceState, Subject};
 use crate::pod::Pod;
-use crate::status::Subject;
-use crate::view::{Container, Identity, NodeView, Source, SourceState};
+use crate::view::{Container, Identity, NodeView};
 
 const WORKLOAD: &str = "target.workload.openshift.io/management";
 

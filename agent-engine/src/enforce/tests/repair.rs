@@ -3,10 +3,10 @@ use crate::cpuset::CpuSet;
 use crate::enforce::{Outcome, Repair};
 use crate::ids::Pid;
 use crate::judge::{Exemptions, Judge, Settings};
+use crate::model::{Assignment, Assignments, Cause, FindingKind};
 use crate::pod::REPAIR_ANNOTATION;
-use crate::status::{Cause, FindingKind};
 use crate::time::{Duration, Timestamp, after};
-use crate::view::{Assignment, Assignments, CpusetWrite, Lifecycle, Witness};
+use crate::view::{CpusetWrite, Lifecycle, Witness};
 
 const AGENT: Pid = Pid(1000);
 const POOL: &str = "0-1,4-11";

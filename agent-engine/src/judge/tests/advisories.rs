@@ -3,9 +3,10 @@
 use serde_json::json;
 
 use super::node::*;
+use crate::model::Assignment;
 use crate::quantity::Quantity;
 use crate::time::Duration;
-use crate::view::{Assignment, Quota, Threads};
+use crate::view::{Quota, Threads};
 
 #[test]
 fn a_quota_is_reported_only_while_it_throttles() {

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::node::*;
 use crate::judge::Settings;
-use crate::status::Subject;
-use crate::view::{Assignment, CpusetWrite, Identity, Lifecycle, Source, SourceState};
+use crate::model::{Assignment, Source, SourceState, Subject};
+use crate::view::{CpusetWrite, Identity, Lifecycle};
 
 #[test]
 fn a_write_breaks_the_promise_and_restoring_it_mends_it() {

@@ -1,10 +1,10 @@
 //! The judge against a simulated node. Each fault has a twin in which nothing fires.
 
 mod advisories;
+mod blind_spots;
 mod cpusets;
 mod incidents;
 mod node;
 mod promises;
 mod runs;
 mod runtimes;
-mod sight;

@@ -8,15 +8,13 @@ use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, Pid};
 use crate::judge::{Judge, Settings};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-pub use crate::status::FindingKind::*;
+pub use crate::model::FindingKind::*;
+use crate::model::{Assignment, Assignments, Cause, FindingKind, Severity, Source, SourceState, Subject, Tally};
 pub use crate::status::Verdict::*;
-use crate::status::{Cause, Change, Finding, FindingKind, Severity, Status, Subject, Tally, Verdict};
+use crate::status::{Change, Finding, Status, Verdict};
 use crate::time::{Duration, Timestamp, after};
 use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, UncoreId};
-use crate::view::{
-    Activity, Assignment, Assignments, Container, CpusetWrite, Identity, Lifecycle, NodeView, Occupant, Run, Source,
-    SourceState,
-};
+use crate::view::{Activity, Container, CpusetWrite, Identity, Lifecycle, NodeView, Occupant, Run};
 
 /// The settle window with kubelet's defaults, in seconds.
 pub const WINDOW: u64 = 25;

@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::node::*;
 use crate::judge::Settings;
-use crate::status::{Change, ForeignClass, Severity};
+use crate::model::Severity;
+use crate::status::{Change, ForeignClass};
 use crate::time::{Duration, after};
 use crate::view::{Join, Lifecycle, Occupant};
 

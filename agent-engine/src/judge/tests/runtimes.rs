@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::node::*;
 use crate::judge::Settings;
-use crate::view::{Assignment, ChildCgroup, Identity, Occupant, Source};
+use crate::model::{Assignment, Source};
+use crate::view::{ChildCgroup, Identity, Occupant};
 
 const WORKLOAD: &str = "target.workload.openshift.io/management";
 const SHARED: &str = "cpu-shared.crio.io/c";

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Table;
 use crate::kubelet::checksum::{self, TYPE_NAME};
 use crate::kubelet::config::CpuPolicy;
-use crate::view::Assignments;
+use crate::model::Assignments;
 
 /// The format of kubelets 1.18 to 1.36, which has no place for baselines or pod-level sets.
 pub fn encode_v2(policy: CpuPolicy, assignments: &Assignments) -> String {

@@ -18,8 +18,8 @@ use super::checksum::{self, TYPE_NAME};
 use super::go_json::{Fields, StateError};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, PodUid};
+use crate::model::{Assignment, Assignments};
 use crate::text::Text;
-use crate::view::{Assignment, Assignments};
 
 /// Pod, then container, then CPU list exactly as written, which is what the checksum covers.
 type Table = BTreeMap<String, BTreeMap<String, String>>;

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use agent_engine::ledger::{ClockStep, History, PromiseReport, Report};
+use agent_engine::journal::{ClockStep, History, PromiseReport, Report};
 use agent_engine::status::Incident;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
 
@@ -126,7 +126,7 @@ fn incident(incident: &Incident) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use agent_engine::ledger::{Ledger, Record};
+    use agent_engine::journal::{Ledger, Record};
     use agent_engine::status::{ContainerStatus, Status, Subject, Verdict};
 
     use super::*;

@@ -7,7 +7,7 @@ mod text;
 use std::process::ExitCode;
 
 use agent_engine::ids::{Namespace, PodName};
-use agent_engine::ledger::{History, PromiseReport};
+use agent_engine::journal::{History, PromiseReport};
 use agent_engine::status::{
     ContainerStatus, Finding, FindingKind, ForeignClass, Incident, Status, Subject, Tally, Verdict,
 };

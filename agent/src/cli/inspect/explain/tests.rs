@@ -1,4 +1,4 @@
-use agent_engine::ledger::{Ledger, Record};
+use agent_engine::journal::{Ledger, Record};
 use agent_engine::status::{Change, IncidentId};
 use serde_json::json;
 

@@ -1,6 +1,6 @@
 //! One pod's story on one screen, with the answer first.
 
-use agent_engine::ledger::PromiseReport;
+use agent_engine::journal::PromiseReport;
 use agent_engine::status::{
     ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseKind, NoiseShare, Resize, Tally,
 };

@@ -1,0 +1,181 @@
+//! The packed choice: whole nodes and sockets, then caches, then whole cores, then single CPUs, each from the
+//! fullest place that has any, so that large free areas stay whole.
+
+use super::chooser::Chooser;
+use crate::alloc::machine::{Level, Machine};
+use crate::alloc::policy::{PolicyOption, Rules};
+use crate::cpuset::{Cpu, CpuSet};
+
+/// One choice in progress.
+pub(super) struct Packer<'a> {
+    chooser: &'a Chooser,
+    machine: &'a Machine,
+    available: CpuSet,
+    /// What was kept, and what has been taken since.
+    held: CpuSet,
+    need: usize,
+    /// A resize grows around what it holds; an admission ignores that.
+    resizing: bool,
+}
+
+impl<'a> Packer<'a> {
+    /// `kept` is `None` for an admission.
+    pub fn new(chooser: &'a Chooser, pool: &CpuSet, kept: Option<&CpuSet>) -> Self {
+        let held = kept.cloned().unwrap_or_default();
+        Self { chooser, machine: &chooser.machine, available: pool - &held, held, need: 0, resizing: kept.is_some() }
+    }
+
+    /// What is held after taking `need` more, or all that is available if that is less.
+    pub fn pack(mut self, need: usize) -> CpuSet {
+        self.need = need;
+        for level in self.machine.hierarchy() {
+            self.take_whole(level);
+        }
+        if self.chooser.has(PolicyOption::PreferAlignCpusByUncorecache) {
+            self.take_by_cache();
+        }
+        if self.chooser.has(PolicyOption::DistributeCpusAcrossCores) {
+            self.take_singles(Self::spread_order);
+        } else {
+            self.take_whole(Level::Core);
+            self.take_singles(Self::packed_order);
+        }
+        self.held
+    }
+
+    /// The units of a level that have CPUs available: each parent's ranked children, parent by parent.
+    pub fn order(&self, level: Level) -> Vec<usize> {
+        let Some(parent) = self.machine.parent(level) else {
+            return self.ranking(level, &self.available, self.resizing);
+        };
+        let children = |unit| self.ranking(level, &self.available_in(parent, unit), self.resizing);
+        let mut order: Vec<usize> = self.order(parent).into_iter().flat_map(children).collect();
+        // At admission, a cache that spans two nodes gets a turn under each.
+        if self.resizing || level != Level::Cache {
+            let mut listed = vec![false; self.machine.units(level).len()];
+            order.retain(|&unit| !std::mem::replace(&mut listed[unit], true));
+        }
+        order
+    }
+
+    fn ranking(&self, level: Level, among: &CpuSet, held_first: bool) -> Vec<usize> {
+        let mut units = self.machine.touched(level, among);
+        units.sort_by_cached_key(|&unit| {
+            let cpus = &self.machine.units(level)[unit];
+            let apart = held_first && !cpus.intersects(&self.held);
+            (apart, cpus.count_common(&self.available), self.chooser.noise(cpus, &self.available))
+        });
+        units
+    }
+
+    fn available_in(&self, level: Level, unit: usize) -> CpuSet {
+        &self.machine.units(level)[unit] & &self.available
+    }
+
+    fn is_whole(&self, level: Level, unit: usize) -> bool {
+        let cpus = &self.machine.units(level)[unit];
+        let available = cpus.count_common(&self.available);
+        match level {
+            _ if self.resizing => available + cpus.count_common(&self.held) == cpus.len(),
+            Level::Numa | Level::Cache => available == cpus.len(),
+            Level::Socket | Level::Core => available == self.machine.average(level),
+        }
+    }
+
+    fn take(&mut self, cpus: &CpuSet) {
+        self.need -= cpus.len();
+        self.available -= cpus;
+        self.held |= cpus;
+    }
+
+    fn take_whole(&mut self, level: Level) {
+        if self.need > 0 {
+            self.take_whole_of(level, self.order(level));
+        }
+    }
+
+    fn take_whole_of(&mut self, level: Level, units: Vec<usize>) {
+        for unit in units {
+            if self.need > 0 && self.is_whole(level, unit) {
+                let cpus = self.available_in(level, unit);
+                if cpus.len() <= self.need {
+                    self.take(&cpus);
+                }
+            }
+        }
+    }
+
+    fn take_by_cache(&mut self) {
+        if self.resizing {
+            self.take_whole(Level::Cache);
+        }
+        for cache in self.order(Level::Cache) {
+            if self.resizing {
+                self.complete_cores(cache);
+            } else if self.need >= self.machine.average(Level::Cache) {
+                self.take_whole(Level::Cache);
+            }
+            if self.need == 0 {
+                return;
+            }
+            self.finish_within(cache);
+        }
+    }
+
+    fn complete_cores(&mut self, cache: usize) {
+        if self.machine.average(Level::Core) > 1 {
+            let held_here = &self.machine.units(Level::Cache)[cache] & &self.held;
+            self.take_whole_of(Level::Core, self.machine.touched(Level::Core, &held_here));
+        }
+    }
+
+    /// Takes the cache's lowest cores if they meet the need exactly.
+    fn finish_within(&mut self, cache: usize) {
+        let threads = self.machine.average(Level::Core);
+        let cores = self.machine.touched(Level::Core, &self.available_in(Level::Cache, cache));
+        let lowest = cores.into_iter().take(self.need.div_ceil(threads));
+        let mut offer =
+            &lowest.map(|core| &self.machine.units(Level::Core)[core]).collect::<CpuSet>() & &self.available;
+        if self.need % 2 == 1 && threads > 1 && offer.len() > self.need {
+            offer = offer.iter().take(offer.len() - 1).collect();
+        }
+        if offer.len() == self.need {
+            self.take(&offer);
+        }
+    }
+
+    fn take_singles(&mut self, order: fn(&Self) -> Vec<Cpu>) {
+        if self.need > 0 {
+            self.take(&order(self).into_iter().take(self.need).collect());
+        }
+    }
+
+    fn packed_order(&self) -> Vec<Cpu> {
+        self.order(Level::Core)
+            .into_iter()
+            .flat_map(|core| self.listed(&self.available_in(Level::Core, core)))
+            .collect()
+    }
+
+    fn spread_order(&self) -> Vec<Cpu> {
+        let within = |socket| {
+            let available = self.available_in(Level::Socket, socket);
+            if self.chooser.rules == Rules::V1_36 && !self.resizing {
+                return available.iter().collect::<Vec<_>>();
+            }
+            let cores = self.ranking(Level::Core, &available, false).into_iter();
+            let threads = |core: usize| self.listed(&(&self.machine.units(Level::Core)[core] & &available));
+            let mut rounds: Vec<(usize, Cpu)> = cores.flat_map(|core| threads(core).into_iter().enumerate()).collect();
+            rounds.sort_by_key(|(round, _)| *round);
+            rounds.into_iter().map(|(_, cpu)| cpu).collect()
+        };
+        self.order(Level::Socket).into_iter().flat_map(within).collect()
+    }
+
+    /// A core's CPUs, quietest and then lowest first.
+    fn listed(&self, cpus: &CpuSet) -> Vec<Cpu> {
+        let mut cpus: Vec<Cpu> = cpus.iter().collect();
+        cpus.sort_by_key(|&cpu| self.chooser.noise_of(cpu));
+        cpus
+    }
+}

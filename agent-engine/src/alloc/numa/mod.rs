@@ -1,0 +1,5 @@
+//! Which NUMA nodes to take them from.
+
+pub(super) mod hints;
+pub(super) mod mask;
+pub(super) mod misalignment;

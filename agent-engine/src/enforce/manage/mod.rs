@@ -1,0 +1,315 @@
+//! `manage`: pinwarden as the allocator.
+//!
+//! A decision takes effect only once it is stored, and cpusets are only ever written from the store. So whenever the
+//! agent is stopped, the next one finds the same assignments and finishes the writing.
+
+pub(super) mod allocation;
+pub(super) mod annotations;
+pub(super) mod store;
+
+use std::collections::BTreeMap;
+
+use self::allocation::Round;
+use self::annotations::Annotations;
+use super::due::{due_cpuset, has_run_once, is_exempt, is_pod_cgroup, subject_of};
+use super::pause::need;
+use super::rate_limit::Backoff;
+use super::{Order, Outcome, Pause, Store};
+use crate::alloc::Node;
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerId, ContainerKey, ContainerName, PodUid};
+use crate::journal::Purpose;
+use crate::judge::Exemptions;
+use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::model::{Assignments, FindingKind, ResizeStage, Source, Subject};
+use crate::pod::Pod;
+use crate::runtimes::is_pinned_by_runtime;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, between};
+use crate::view::{Container, Identity, Lifecycle, NodeView, Notice};
+
+const REBUILT_SHOWS: Duration = Duration::from_hours(1);
+/// How a sandbox, or a container that is not named yet, shows in records. No container can have this name.
+const NAMELESS: &str = "(unnamed)";
+
+/// What was on disk at the start.
+#[derive(Clone, Debug)]
+pub enum Stored {
+    Sound(Store),
+    Absent,
+    /// With what is wrong, and where the file is kept.
+    Damaged(Text),
+}
+
+/// Work for the writer. Its result must be reported before the next call of [`Manage::decide`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum Job {
+    Save(Store),
+    Write(Vec<Order>),
+}
+
+#[derive(Debug)]
+pub struct Manage {
+    exemptions: Exemptions,
+
+    stored: Stored,
+    /// What is stored, as the judge reads it.
+    assignments: Option<Assignments>,
+    placements: BTreeMap<ContainerId, Placement>,
+    waiting: BTreeMap<PodUid, Timestamp>,
+    saving: Backoff,
+    save_error: Option<Text>,
+    rebuilt: Option<(Timestamp, Notice)>,
+    notices: Vec<Notice>,
+    pause: Option<Pause>,
+}
+
+#[derive(Debug, Default)]
+struct Placement {
+    /// The value last ordered.
+    ordered: CpuSet,
+    /// The value that the cgroup and systemd were both last given in this run.
+    confirmed: CpuSet,
+    /// The order changed nothing, as in a dry run.
+    pretended: bool,
+    /// Spaces out orders for the same value, against a failing write or a second writer.
+    repeats: Backoff,
+}
+
+impl Manage {
+    pub fn new(stored: Stored, exemptions: Exemptions, now: Timestamp) -> Self {
+        let assignments = if let Stored::Sound(store) = &stored { Some(store.assignments(now)) } else { None };
+        let (placements, waiting, saving, save_error, rebuilt, notices, pause) = Default::default();
+        Self { exemptions, stored, assignments, placements, waiting, saving, save_error, rebuilt, notices, pause }
+    }
+
+    /// `None` until there is a store.
+    pub fn assignments(&self) -> Option<&Assignments> {
+        self.assignments.as_ref()
+    }
+
+    pub fn notices(&self) -> impl Iterator<Item = &Notice> {
+        self.notices.iter().chain(self.rebuilt.iter().map(|(_, notice)| notice))
+    }
+
+    /// Why no new assignments are being made.
+    pub fn pause(&self) -> Option<&Pause> {
+        self.pause.as_ref()
+    }
+
+    /// The annotations to change.
+    pub fn annotations(&self, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
+        match &self.stored {
+            Stored::Sound(store) if self.pause.is_none() => annotations::outdated(store, view),
+            _ => BTreeMap::new(),
+        }
+    }
+
+    /// `view.kubelet` must have the operator's overrides.
+    pub fn decide(&mut self, view: &NodeView, now: Timestamp) -> Option<Job> {
+        self.rebuilt.take_if(|(at, _)| between(*at, now) > REBUILT_SHOWS);
+        self.pause = may_write(view).err();
+        if self.pause.is_some() {
+            self.notices.clear();
+            return None;
+        }
+        // Without the API server nothing new is decided, while what is stored is still enforced.
+        let plan = self.plan(view, now).inspect_err(|pause| self.pause = Some(pause.clone())).ok();
+        let change = plan.filter(|plan| !matches!(&self.stored, Stored::Sound(store) if store == plan));
+        if let Some(change) = &change {
+            self.hold_unsaved(view, change);
+        }
+        // What is stored is finished first, so that no container ever has to gain and lose CPUs in one write.
+        let orders = self.orders(view, now);
+        if !orders.is_empty() {
+            return Some(Job::Write(orders));
+        }
+        let change = change.filter(|_| self.saving.is_over(now))?;
+        Some(Job::Save(if let Stored::Sound(store) = &self.stored { change.replacing(store) } else { change }))
+    }
+
+    pub fn saved(&mut self, store: Store, result: Result<(), Text>, now: Timestamp) {
+        self.save_error = result.err();
+        if self.save_error.is_some() {
+            self.saving.attempt(now);
+        } else {
+            self.assignments = Some(store.assignments(now));
+            self.stored = Stored::Sound(store);
+        }
+    }
+
+    pub fn done(&mut self, order: &Order, outcome: &Outcome) {
+        let Some(placement) = self.placements.get_mut(&order.container) else { return };
+        if matches!(outcome, Outcome::Written | Outcome::Unneeded | Outcome::DryRun) {
+            (placement.confirmed, placement.pretended) = (order.cpus.clone(), *outcome == Outcome::DryRun);
+        }
+    }
+
+    fn plan(&mut self, view: &NodeView, now: Timestamp) -> Result<Store, Pause> {
+        need(view, &[Source::Pods])?;
+        let config = KubeletConfig { cpu_policy: CpuPolicy::Static, ..view.kubelet.clone().ok_or(Pause::NoConfig)? };
+        let mut empty = Node::new(&view.topology, &config).map_err(Pause::BadConfig)?;
+        if view.prefers_quiet {
+            empty.prefer_quiet(&view.quietness);
+        }
+        let store = match &self.stored {
+            Stored::Sound(store) => store.clone(),
+            Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
+        };
+        let mut round = Round::new(view, &config, &empty, store);
+        round.play(&self.exemptions, &mut self.waiting, now);
+        self.notices = round.notices;
+        // If every shared CPU has gone offline, the old pool is the only one that is not empty.
+        match &self.stored {
+            Stored::Sound(store) if round.store.fault().is_some() => Ok(store.clone()),
+            _ => Ok(round.store),
+        }
+    }
+
+    fn rebuild(&mut self, view: &NodeView, config: &KubeletConfig, empty: &Node, now: Timestamp) -> Store {
+        let exclusive = annotations::believed(view, config, &(empty.shared() - empty.reserved()));
+        let mut store = Store { exclusive, ..Store::default() };
+        if empty.shared().is_subset(&store.assigned()) {
+            store.exclusive.clear();
+        }
+        let why = match &self.stored {
+            Stored::Damaged(why) => Some(why.clone()),
+            _ => (!store.exclusive.is_empty()).then(|| "the store was missing".into()),
+        };
+        self.rebuilt = why.map(|why| {
+            let kept = store.exclusive.len();
+            let message = format!("{why}; assignments kept from annotations that match their cgroups: {kept}").into();
+            (
+                now,
+                Notice {
+                    kind: FindingKind::StoreRebuilt,
+                    container: None,
+                    cpus: CpuSet::new(),
+                    message,
+                    cause: None,
+                    stage: None,
+                },
+            )
+        });
+        store
+    }
+
+    /// Says why the resizes and the new owners in `change` wait, if it is because the store cannot be written.
+    fn hold_unsaved(&mut self, view: &NodeView, change: &Store) {
+        let Some(error) = self.save_error.as_ref().map(Text::raw) else { return };
+        let stored = if let Stored::Sound(store) = &self.stored { Some(&store.exclusive) } else { None };
+        // The owners in a rebuilt store are on their CPUs already.
+        let runs_elsewhere = |key: &ContainerKey, cpus: &CpuSet| {
+            let mut alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
+            alive.any(|container| container.configured != *cpus && container.key().as_ref() == Some(key))
+        };
+        for (key, new) in &change.exclusive {
+            let (kind, stage, cpus, what) = match stored.and_then(|stored| stored.get(key)) {
+                Some(seat) if seat != new => (
+                    FindingKind::ResizeRefused,
+                    Some(ResizeStage::Deferred),
+                    seat.cpus.clone(),
+                    "the resize waits until it",
+                ),
+                None if runs_elsewhere(key, &new.cpus) => {
+                    (FindingKind::Unpinned, None, CpuSet::new(), "it has no CPUs of its own until their assignment")
+                }
+                _ => continue,
+            };
+            let message = format!("{what} can be stored in the state directory: {error}").into();
+            self.notices.push(Notice { kind, container: Some(key.clone()), cpus, message, cause: None, stage });
+        }
+    }
+
+    /// First the owners that give up CPUs, then the shared containers, then the owners that only gain.
+    fn orders(&mut self, view: &NodeView, now: Timestamp) -> Vec<Order> {
+        self.placements.retain(|id, _| view.containers.contains_key(id));
+        let Some(assignments) = &self.assignments else { return Vec::new() };
+        let online = view.topology.online();
+        let (mut orders, mut any_is_due) = (Vec::new(), false);
+        for (id, container) in &view.containers {
+            let Some(subject) = managed(view, container, assignments, &self.exemptions) else { continue };
+            let cpus = &*due_cpuset(view, assignments, (&subject.key(), container), &CpuSet::new());
+            if *cpus == container.effective
+                && is_pinned_by_runtime(view, view.pods.get(&container.pod).map(AsRef::as_ref))
+            {
+                continue;
+            }
+            let placement = self.placements.entry(id.clone()).or_default();
+            let is_placed = placement.confirmed == *cpus && (placement.pretended || container.configured == *cpus);
+            if is_placed || !cpus.intersects(&online) {
+                continue;
+            }
+            if placement.ordered != *cpus {
+                (placement.ordered, placement.repeats) = (cpus.clone(), Backoff::default());
+            }
+            any_is_due |= placement.repeats.is_over(now);
+            // The view may not show the last write yet.
+            let was = if placement.pretended {
+                placement.confirmed.clone()
+            } else {
+                &container.effective | &(&placement.confirmed & &online)
+            };
+            let is_owner = assignments.get(&subject.key()).is_some();
+            let turn = if is_owner { if was.is_subset(cpus) { 2 } else { 0 } } else { 1 };
+            let (cgroup, cpus) = (container.cgroup.clone(), cpus.clone());
+            orders.push((turn, Order { container: id.clone(), subject, cgroup, purpose: Purpose::Place, was, cpus }));
+        }
+        // All go together, since a container that is still in the way must be seen to fail before another moves in.
+        if !any_is_due {
+            return Vec::new();
+        }
+        orders.sort_by_key(|&(turn, _)| turn);
+        for (_, order) in &orders {
+            self.placements.entry(order.container.clone()).or_default().repeats.attempt(now);
+        }
+        orders.into_iter().map(|(_, order)| order).collect()
+    }
+}
+
+/// Two allocators on one node would fight, so kubelet must be known not to be one.
+fn may_write(view: &NodeView) -> Result<(), Pause> {
+    let policies = [view.policy, view.kubelet.as_ref().map(|kubelet| kubelet.cpu_policy)];
+    let is_known = view.policy.is_some() || view.is_up(Source::KubeletConfig);
+    if !is_known || policies.contains(&Some(CpuPolicy::Static)) {
+        return Err(Pause::Policy(CpuPolicy::None));
+    }
+    need(view, &[Source::Cgroups, Source::Topology])
+}
+
+/// The container's name, if `manage` sets its cpuset.
+fn managed(
+    view: &NodeView,
+    container: &Container,
+    assignments: &Assignments,
+    exemptions: &Exemptions,
+) -> Option<Subject> {
+    let pod = view.pods.get(&container.pod).map(AsRef::as_ref);
+    let has_owners = assignments.containers.contains_key(&container.pod);
+    match &container.identity {
+        _ if container.lifecycle == Lifecycle::Exited || is_pod_cgroup(container) => None,
+        Identity::Named(subject) => (!exemptions.covers(subject, pod)).then(|| subject.clone()),
+        // It may be an owner that is on its CPUs already.
+        Identity::Unnamed if has_owners && container.created.is_none() => None,
+        Identity::Unnamed | Identity::Sandbox => {
+            let pod = pod.filter(|pod| !is_exempt(pod, exemptions))?;
+            Some(Subject {
+                container: likely_name(view, container, pod).unwrap_or_else(|| NAMELESS.into()),
+                ..subject_of(pod)
+            })
+        }
+    }
+}
+
+/// A container's name arrives only after it has started. But one that appears beside an older one is no sandbox, so if
+/// its pod lacks exactly one container, it can be placed as that one without waiting.
+fn likely_name(view: &NodeView, container: &Container, pod: &Pod) -> Option<ContainerName> {
+    let siblings =
+        || view.containers.values().filter(|other| other.pod == container.pod && other.lifecycle != Lifecycle::Exited);
+    siblings().find(|other| other.created < container.created)?;
+    let is_running =
+        |name: &ContainerName| siblings().any(|other| other.subject().is_some_and(|named| named.container == *name));
+    let mut lacking =
+        pod.containers().map(|(_, spec)| &spec.name).filter(|name| !is_running(name) && !has_run_once(pod, name));
+    lacking.next().filter(|_| lacking.next().is_none()).cloned()
+}

@@ -1,0 +1,59 @@
+//! Checks kubelet's checkpoint against its memory. A failed checkpoint write leaves a file that is valid and stale, and
+//! repairing by it would undo kubelet's own work.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, ContainerName, Namespace, PodName};
+use crate::model::{Assignments, Subject};
+use crate::time::Timestamp;
+use crate::view::{NodeView, Witness};
+
+pub(super) struct Testimony<'a> {
+    assignments: &'a Assignments,
+    /// The witness knows no UIDs.
+    listed: BTreeMap<(&'a Namespace, &'a PodName), BTreeMap<&'a ContainerName, &'a CpuSet>>,
+    pub asked: Timestamp,
+    /// The CPUs that kubelet itself says are promised.
+    pub confirmed: CpuSet,
+    /// CPUs that the checkpoint assigns to pods that kubelet does not list, and may have taken back.
+    pub doubtful: CpuSet,
+}
+
+impl<'a> Testimony<'a> {
+    /// `None` if kubelet has promised CPUs in a way that its checkpoint does not show.
+    pub fn hear(view: &NodeView, assignments: &'a Assignments, witness: &'a Witness) -> Option<Self> {
+        let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
+        let entries: BTreeSet<_> =
+            assignments.containers.values().flatten().map(|(name, entry)| (&entry.cpus, name)).collect();
+        for (subject, cpus) in &witness.containers {
+            if !cpus.is_empty() && !entries.contains(&(cpus, &subject.container)) {
+                return None;
+            }
+            listed.entry((&subject.namespace, &subject.pod)).or_default().insert(&subject.container, cpus);
+        }
+        let confirmed: CpuSet = witness.containers.iter().map(|(_, cpus)| cpus).collect();
+        let mut doubtful = &assignments.assigned() - &confirmed;
+        // Init containers and pod sets are never listed, so there the pod has to do.
+        for (uid, entries) in &assignments.containers {
+            let metadata = view.pods.get(uid).map(|pod| &pod.metadata);
+            let Some(names) = metadata.and_then(|pod| listed.get(&(&pod.namespace, &pod.name))) else { continue };
+            let unlisted = entries.iter().filter(|(name, _)| !names.contains_key(name)).map(|(_, entry)| &entry.cpus);
+            doubtful -= &unlisted.chain(assignments.pod_sets.get(uid)).collect();
+        }
+        Some(Self { assignments, listed, asked: witness.asked, confirmed, doubtful })
+    }
+
+    /// Whether kubelet still has the container's pod, and gives the container what the checkpoint does.
+    pub fn bears_out(&self, subject: &Subject, key: &ContainerKey) -> bool {
+        let Some(pod) = self.listed.get(&(&subject.namespace, &subject.pod)) else { return false };
+        match (pod.get(&subject.container), self.assignments.get(key)) {
+            (None, _) => true,
+            (Some(cpus), None) => cpus.is_empty(),
+            // Newer kubelets list no CPUs for a container in its pod's pool.
+            (Some(&cpus), Some(entry)) => {
+                *cpus == entry.cpus || (cpus.is_empty() && self.assignments.pod_sets.contains_key(&key.pod))
+            }
+        }
+    }
+}

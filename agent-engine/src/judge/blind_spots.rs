@@ -1,0 +1,92 @@
+//! What the judge cannot see. Unknown is never held.
+
+use serde::{Deserialize, Serialize};
+
+use super::context::{Owner, SHARES_SANDBOX, Scene, disagreement, dispute};
+use crate::ids::PodUid;
+use crate::model::{Mode, Source, SourceState};
+use crate::pod::Phase;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
+
+/// Without any one of these, a promise can be broken unseen. The others only add a name or a detail.
+const ESSENTIAL: [Source; 5] =
+    [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::SchedulerProbes, Source::LifecycleProbes];
+/// How long a gap shows, so that it is not over before anyone can read it.
+const GAP_SHOWS: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Sight {
+    last_gap: Option<(Timestamp, Text)>,
+}
+
+impl Sight {
+    /// Each reason why no promise on the node can be called held.
+    pub fn blind_spots(&mut self, scene: &Scene) -> Vec<Text> {
+        let view = scene.view;
+        if let Some(gap) = &view.activity.gap {
+            self.last_gap = Some((scene.now, gap.clone()));
+        }
+        self.last_gap.take_if(|(at, _)| after(*at, GAP_SHOWS) < scene.now);
+        if !scene.pins_cpus() {
+            return Vec::new();
+        }
+        let needed = |source: &Source| *source != Source::Checkpoint || view.mode != Mode::Manage;
+        let reasons = ESSENTIAL.into_iter().filter(needed).filter_map(|source| Some((source, down(scene, source)?)));
+        // One cause, such as a lack of privileges, can take down several sources.
+        let mut reasons: Vec<(Source, Text)> = reasons.collect();
+        reasons.dedup_by(|(_, later), (_, earlier)| later == earlier);
+        let mut spots: Vec<Text> = reasons.iter().map(|(source, why)| format!("{source}: {why}").into()).collect();
+        if spots.is_empty() && scene.assignments.is_none() {
+            spots.push("the promises are not known yet".into());
+        }
+        let has_promises = scene.assignments.is_some_and(|assignments| !assignments.containers.is_empty());
+        let may_run = |pod: &PodUid| view.pods.get(pod).is_none_or(|pod| pod.status.phase != Phase::Pending);
+        let should_run = scene.assignments.is_some_and(|assignments| assignments.containers.keys().any(may_run));
+        if should_run && view.containers.is_empty() && after(scene.history.changed(), scene.settle) < scene.now {
+            spots.push(
+                "CPUs are promised, but no container's cgroup can be found; check that --cgroup-root is the host's"
+                    .into(),
+            );
+        }
+        if has_promises && !view.is_up(Source::Pods) && !view.is_up(Source::LogLinks) {
+            spots.push(
+                "containers cannot be named with neither the API server nor the log links; check --log-dir".into(),
+            );
+        }
+        spots.extend(self.last_gap.iter().map(|(_, gap)| gap.clone()));
+        spots
+    }
+}
+
+fn down(scene: &Scene, source: Source) -> Option<Text> {
+    match scene.view.sources.get(&source) {
+        Some(SourceState::Up) => None,
+        Some(SourceState::Down(reason)) => Some(reason.clone()),
+        None => Some("not read yet".into()),
+    }
+}
+
+/// Why this one promise cannot be called held, on a node where others can.
+pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
+    if let Some(cpus) = dispute(scene, scene.member(owner.id)?) {
+        return Some(disagreement(cpus));
+    }
+    if owner.container.stands_for_several() {
+        return Some(SHARES_SANDBOX.into());
+    }
+    if let Some(why) = scene.view.unverifiable.get(&owner.key.pod) {
+        return Some(why.clone());
+    }
+    if let Some(SourceState::Down(why)) = scene.view.sources.get(&Source::CpuTimes)
+        && scene.noise_budget(&owner.key).is_some()
+    {
+        return Some(format!("its noise budget cannot be checked without the time in interrupts: {why}").into());
+    }
+    let granted = scene.view.granted(&owner.key);
+    if scene.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {
+        return Some("manage cannot decide its resize while the API server is away".into());
+    }
+    let expected = scene.view.sources.contains_key(&Source::Pods) && !scene.view.is_up(Source::Pods);
+    (expected && granted.is_none()).then(|| "what kubelet granted is not known while the API server is away".into())
+}

@@ -1,0 +1,380 @@
+//! One view, sorted for the rules: who owns which CPUs, and who the neighbours are.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::evidence::named;
+use super::state::cpuset_changes::{Track, Tracks};
+use super::state::promise_history::History;
+use super::{Settings, Share};
+use crate::alloc::eligibility::{Placement, placement, qos_class};
+use crate::alloc::reserved_cpus;
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, PodName, PodUid};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig};
+use crate::model::{Assignment, Assignments, FindingKind, Mode, Source, Subject};
+use crate::pod::{ContainerRole, ContainerSpec, NOISE_BUDGET_ANNOTATION, Pod, QosClass};
+use crate::runtimes::{extra_cpus, is_pinned_by_runtime};
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Container, Lifecycle, NodeView};
+
+static NO_CPUS: CpuSet = CpuSet::new();
+
+/// The pod-resources API knows no UIDs.
+type WitnessedName<'a> = (&'a PodName, &'a ContainerName, &'a Namespace);
+
+pub(super) struct Scene<'a> {
+    pub view: &'a NodeView,
+    pub settings: &'a Settings,
+    pub history: &'a History,
+    pub now: Timestamp,
+    pub settle: Duration,
+    pub online: CpuSet,
+    /// `None` when there is nothing to judge by: under policy `none`, or while the checkpoint cannot be trusted.
+    pub assignments: Option<&'a Assignments>,
+    /// Kubelet's configuration, or its defaults if that could not be read.
+    pub config: Cow<'a, KubeletConfig>,
+    /// Every container that has a name, whether or not it runs, in the order of their IDs.
+    pub members: Vec<Member<'a>>,
+    pub owners: Vec<Owner<'a>>,
+    owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
+    witnessed_pinned: OnceCell<BTreeMap<WitnessedName<'a>, &'a CpuSet>>,
+}
+
+pub(super) struct Member<'a> {
+    pub id: &'a ContainerId,
+    pub key: ContainerKey,
+    pub subject: &'a Subject,
+    pub container: &'a Container,
+    pub pod: Option<&'a Pod>,
+    pub track: &'a Track,
+    pub promise: Option<&'a CpuSet>,
+    owner: Option<usize>,
+}
+
+/// A running container that has a promise, or qualifies for one.
+pub(super) struct Owner<'a> {
+    pub id: &'a ContainerId,
+    pub key: ContainerKey,
+    pub subject: Subject,
+    pub container: &'a Container,
+    /// Empty if it only qualifies.
+    pub promise: &'a CpuSet,
+    pub standing: Standing,
+}
+
+pub(super) enum Standing {
+    Judged,
+    Exempt,
+    /// What it was promised is not certain, so nothing can be held against it or for it.
+    InDoubt(Text),
+}
+
+impl Owner<'_> {
+    pub fn is_judged(&self) -> bool {
+        matches!(self.standing, Standing::Judged)
+    }
+}
+
+impl Member<'_> {
+    pub fn is_running(&self) -> bool {
+        self.container.lifecycle == Lifecycle::Running
+    }
+
+    /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
+    pub fn settling(&self, scene: &Scene, at: Timestamp) -> CpuSet {
+        // A sandbox with several containers follows the shared pool too.
+        let owner = self.promise.filter(|_| !self.container.stands_for_several()).map(|_| &self.key);
+        scene.history.settling(owner, self.track.tainted, at)
+    }
+
+    /// The CPUs that its runtime may give it beyond its due.
+    pub fn extra_cpus(&self, scene: &Scene) -> CpuSet {
+        scene.assignments.map_or_else(CpuSet::new, |all| extra_cpus(all, self.container, &self.track.shared_cpus))
+    }
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(
+        view: &'a NodeView,
+        settings: &'a Settings,
+        history: &'a History,
+        tracks: &'a Tracks,
+        now: Timestamp,
+    ) -> Self {
+        let mut scene = Self {
+            view,
+            settings,
+            history,
+            now,
+            settle: settings.settle_window(view),
+            online: view.topology.online(),
+            assignments: None,
+            config: view.kubelet.as_ref().map_or_else(Cow::default, Cow::Borrowed),
+            members: Vec::new(),
+            owners: Vec::new(),
+            owners_by_cpu: BTreeMap::new(),
+            witnessed_pinned: OnceCell::new(),
+        };
+        if scene.pins_cpus() {
+            scene.assignments = view.assignments.as_ref();
+            let members = view.containers.iter().zip(tracks.iter()).filter_map(|((id, container), track)| {
+                let (subject, key) = (container.subject()?, container.key()?);
+                let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
+                let pod = scene.pod(&key);
+                Some(scene.seat(Member { id, key, subject, container, pod, track, promise, owner: None }))
+            });
+            scene.members = members.collect();
+            let nameless = nameless_owners(&scene);
+            let in_sandboxes = owners_in_sandboxes(&scene);
+            scene.owners.extend(nameless.into_iter().chain(in_sandboxes));
+        }
+        scene
+    }
+
+    /// Lists the member among the owners, if it is one.
+    fn seat(&mut self, mut member: Member<'a>) -> Member<'a> {
+        if member.is_running() && (member.promise.is_some() || self.qualifies(&member)) {
+            member.owner = Some(self.owners.len());
+            let promise = member.promise.unwrap_or(&NO_CPUS);
+            for cpu in promise.iter() {
+                self.owners_by_cpu.entry(cpu).or_default().push(self.owners.len());
+            }
+            self.owners.push(Owner {
+                id: member.id,
+                key: member.key.clone(),
+                subject: member.subject.clone(),
+                container: member.container,
+                promise,
+                standing: standing(self, &member),
+            });
+        }
+        member
+    }
+
+    pub fn policy(&self) -> Option<CpuPolicy> {
+        self.view.policy.or(self.view.kubelet.as_ref().map(|kubelet| kubelet.cpu_policy))
+    }
+
+    /// Whether there are promises on this node, or may be.
+    pub fn pins_cpus(&self) -> bool {
+        self.view.mode == Mode::Manage || self.policy() != Some(CpuPolicy::None)
+    }
+
+    pub fn shared_pool(&self) -> CpuSet {
+        match self.history.known() {
+            _ if !self.pins_cpus() => self.online.clone(),
+            Some(known) => known.shared.clone(),
+            None => CpuSet::new(),
+        }
+    }
+
+    pub fn reserved(&self) -> Option<CpuSet> {
+        let configured = Some(self.config.reserved_cpus.clone()).filter(|cpus| !cpus.is_empty());
+        let allocatable =
+            self.view.witness.as_ref().map(|witness| &witness.allocatable).filter(|cpus| !cpus.is_empty());
+        let by_amount = || Some(reserved_cpus(&self.view.topology, self.view.kubelet.as_ref()?));
+        configured.or_else(|| Some(&self.online - allocatable?)).or_else(by_amount)
+    }
+
+    /// The owners that the rules apply to.
+    pub fn judged(&self) -> impl Iterator<Item = &Owner<'a>> {
+        self.owners.iter().filter(|owner| owner.is_judged())
+    }
+
+    pub fn owners_of(&self, cpu: Cpu) -> impl Iterator<Item = &Owner<'a>> {
+        self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
+    }
+
+    pub fn member(&self, id: &ContainerId) -> Option<&Member<'a>> {
+        self.members.binary_search_by_key(&id, |member| member.id).ok().map(|index| &self.members[index])
+    }
+
+    pub fn as_owner(&self, member: &Member) -> Option<&Owner<'a>> {
+        member.owner.map(|index| &self.owners[index])
+    }
+
+    /// The CPUs that kubelet's pod-resources API gives the container, if it lists it.
+    pub fn witnessed(&self, subject: &Subject) -> Option<&'a CpuSet> {
+        fn names(subject: &Subject) -> WitnessedName<'_> {
+            (&subject.pod, &subject.container, &subject.namespace)
+        }
+        let listed = &self.view.witness.as_ref()?.containers;
+        let all = || listed.iter().map(|(subject, cpus)| (names(subject), cpus));
+        // Nearly every question is about one of the few containers with CPUs of their own.
+        let pinned = self.witnessed_pinned.get_or_init(|| all().filter(|(_, cpus)| !cpus.is_empty()).collect());
+        let wanted = names(subject);
+        pinned.get(&wanted).copied().or_else(|| Some(all().find(|(name, _)| *name == wanted)?.1))
+    }
+
+    /// Without the pods, `manage` can neither carry out a resize nor say that it refuses one.
+    pub fn manage_is_paused(&self) -> bool {
+        self.view.mode == Mode::Manage && !self.view.is_up(Source::Pods)
+    }
+
+    /// Whether enforcement has reported this itself.
+    pub fn has_notice(&self, key: &ContainerKey, kind: FindingKind) -> bool {
+        self.view.notices.iter().any(|notice| notice.kind == kind && notice.container.as_ref() == Some(key))
+    }
+
+    pub fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
+        self.view.pods.get(&key.pod).map(AsRef::as_ref)
+    }
+
+    pub fn noise_budget(&self, key: &ContainerKey) -> Option<Share> {
+        let own = self.pod(key).and_then(|pod| pod.annotation(NOISE_BUDGET_ANNOTATION)?.raw().parse().ok());
+        own.or(self.settings.noise_budget)
+    }
+
+    /// Whether its entry is the pool that it shares with others in its pod, and so has no size of its own.
+    pub fn is_in_pod_pool(&self, key: &ContainerKey) -> bool {
+        if !self.history.known().is_some_and(|known| known.pod_sets.contains_key(&key.pod)) {
+            return false;
+        }
+        // A pod set is proof of the settings that make one, whatever is known of kubelet's configuration.
+        let own_resources = self.pod(key).and_then(|pod| Some(&pod.container(&key.container)?.1.resources));
+        let allocated = self.view.allocated.get(&key.pod).and_then(|pod| pod.containers.get(&key.container));
+        !allocated.or(own_resources).is_some_and(|resources| {
+            let (requests, limits) = (&resources.requests, &resources.limits);
+            requests.cpu().is_some_and(|cpu| cpu.whole().is_some() && limits.cpu() == Some(cpu))
+                && requests.memory().is_some_and(|memory| limits.memory() == Some(memory))
+        })
+    }
+
+    /// Whether a container with no entry should have one.
+    fn qualifies(&self, member: &Member) -> bool {
+        // Most containers end here, before the dearer look-ups.
+        if member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
+            return false;
+        }
+        if member.pod.is_some() && is_pinned_by_runtime(self.view, member.pod) {
+            return false;
+        }
+        let granted = self.view.granted(&member.key);
+        // A shared container that `manage` refused to make exclusive was never promised anything.
+        if granted.is_some_and(|cpus| cpus.whole().is_none())
+            || self.has_notice(&member.key, FindingKind::ResizeRefused)
+        {
+            return false;
+        }
+        let pod = if self.view.is_up(Source::Pods) {
+            member.pod.filter(|pod| !pod.is_ending()).map(Cow::Borrowed)
+        } else {
+            self.pod_from_kubelet(member).map(Cow::Owned)
+        };
+        // Whether a pod-level budget turns exclusive CPUs off depends on kubelet's gates.
+        pod.filter(|pod| self.view.kubelet.is_some() || !pod.has_pod_budget()).is_some_and(|pod| {
+            matches!(placement(&pod, &member.key.container, granted, &self.config), Placement::Exclusive(_))
+        })
+    }
+
+    /// The pod as kubelet admitted it. That record outlives the pod and leaves out init containers, so the witness must
+    /// still list the pod and its cgroup must be a Guaranteed one.
+    fn pod_from_kubelet(&self, member: &Member) -> Option<Pod> {
+        let allocated = self.view.allocated.get(&member.key.pod)?;
+        let path = member.container.cgroup.raw();
+        if path.contains("burstable") || path.contains("besteffort") {
+            return None;
+        }
+        self.witnessed(member.subject)?;
+        let mut pod = Pod::default();
+        pod.spec.resources.clone_from(&allocated.budget);
+        pod.spec.containers = (allocated.containers.iter())
+            .map(|(name, resources)| ContainerSpec {
+                name: name.clone(),
+                resources: resources.clone(),
+                ..ContainerSpec::default()
+            })
+            .collect();
+        Some(pod)
+    }
+}
+
+pub(super) const SHARES_SANDBOX: &str =
+    "its pod's containers all run in one sandbox, as under gVisor or Kata, where the host cannot tell them apart";
+
+fn standing(scene: &Scene, member: &Member) -> Standing {
+    match scene.settings.exemptions.matches(member.subject, member.pod) {
+        Some(true) => return Standing::Exempt,
+        None => return Standing::InDoubt("an --exempt selector may cover it, and its labels are not known".into()),
+        Some(false) => {}
+    }
+    if let Some(error) = &member.container.unreadable {
+        return Standing::InDoubt(format!("a cgroup below its own cannot be read: {}", error.raw()).into());
+    }
+    // If the cgroup follows kubelet's memory, the file is merely stale and would make every finding false.
+    match dispute(scene, member) {
+        Some(cpus) if *cpus == member.container.effective => Standing::InDoubt(disagreement(cpus)),
+        _ => Standing::Judged,
+    }
+}
+
+pub(super) fn disagreement(witnessed: &CpuSet) -> Text {
+    format!("kubelet's pod-resources API gives it {}, and its checkpoint says otherwise", named(witnessed)).into()
+}
+
+/// What kubelet holds in memory for the container, if that is newer than the checkpoint and differs from it.
+pub(super) fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
+    let is_newer = scene.view.witness.as_ref()?.asked > scene.history.changed();
+    if !is_newer || scene.view.mode == Mode::Manage || scene.assignments.is_none() || scene.is_in_pod_pool(&member.key)
+    {
+        return None;
+    }
+    scene.witnessed(member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
+}
+
+/// The promises in a sandbox besides the one whose name it has.
+fn owners_in_sandboxes<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
+    let mut owners = Vec::new();
+    for sandbox in scene.members.iter().filter(|member| member.container.stands_for_several() && member.is_running()) {
+        let entries = scene.history.known().and_then(|known| known.containers.get(&sandbox.key.pod));
+        for (name, entry) in entries.into_iter().flatten().filter(|(name, _)| **name != sandbox.key.container) {
+            if matches!(sandbox.pod.and_then(|pod| pod.container(name)), Some((ContainerRole::Init, _))) {
+                continue;
+            }
+            let subject = Subject { container: name.clone(), ..sandbox.subject.clone() };
+            let standing = match scene.settings.exemptions.matches(&subject, sandbox.pod) {
+                Some(true) => Standing::Exempt,
+                _ => Standing::InDoubt(SHARES_SANDBOX.into()),
+            };
+            let (id, container) = (sandbox.id, sandbox.container);
+            owners.push(Owner { id, key: subject.key(), subject, container, promise: &entry.cpus, standing });
+        }
+    }
+    owners
+}
+
+/// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
+fn nameless_owners<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
+    let Some(known) = scene.history.known() else { return Vec::new() };
+    let promised = scene.members.iter().filter(|member| member.promise.is_some());
+    if promised.map(|member| &member.container.pod).collect::<BTreeSet<_>>().len() == known.containers.len() {
+        return Vec::new();
+    }
+    let pods = scene.members.iter().map(|member| &member.container.pod);
+    let named: BTreeSet<&PodUid> = pods.collect();
+    let mut nameless = BTreeMap::<&PodUid, Vec<(&ContainerId, &Container)>>::new();
+    for (id, container) in &scene.view.containers {
+        let overdue = container.created.is_none_or(|created| after(created, scene.settle) < scene.now);
+        let promised = known.containers.contains_key(&container.pod);
+        if promised && overdue && container.lifecycle == Lifecycle::Running && !named.contains(&container.pod) {
+            nameless.entry(&container.pod).or_default().push((id, container));
+        }
+    }
+    let owner = |(key, entry): (ContainerKey, &'a Assignment)| {
+        let running = nameless.get(&key.pod)?;
+        let pinned = running.iter().find(|(_, container)| container.effective == entry.cpus);
+        let &(id, container) = pinned.or(running.get(1))?;
+        let subject = Subject {
+            pod: key.pod.raw().into(),
+            container: key.container.clone(),
+            pod_uid: key.pod.clone(),
+            ..Subject::default()
+        };
+        let standing = Standing::InDoubt("neither the API server nor the log links name this pod's containers".into());
+        Some(Owner { id, key, subject, container, promise: &entry.cpus, standing })
+    };
+    known.iter().filter_map(owner).collect()
+}

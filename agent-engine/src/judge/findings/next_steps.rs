@@ -1,0 +1,66 @@
+//! What the person on call should do next, for each kind of finding.
+
+use crate::model::{Cause, FindingKind};
+
+pub(super) fn next_step(kind: FindingKind, cause: Option<&Cause>) -> String {
+    let step = match kind {
+        FindingKind::CpusetDrift => {
+            "Write the promise back to the container's cpuset.cpus, or restart kubelet, which rewrites every cpuset; kubelet will not mend it unasked."
+        }
+        FindingKind::Overlap | FindingKind::Intrusion => {
+            "Put the other container back on its own CPUs, or restart it. Kubelet never updates an ephemeral container: delete its pod."
+        }
+        FindingKind::Escape => {
+            "Mend the cpuset if it has drifted. Otherwise move the task back into its container's cgroup, or restart the container."
+        }
+        FindingKind::SizeMismatch => {
+            "Recreate the pod, or resize it back: this kubelet reports a resize of exclusive CPUs without changing them."
+        }
+        FindingKind::Unpinned => {
+            "Recreate the pod so that it is admitted again, and check that the node has enough free CPUs."
+        }
+        FindingKind::BaselineLost => {
+            "Restart the workload if it pinned threads to the CPUs that it lost, and report the resize as a fault."
+        }
+        FindingKind::PromiseMoved => {
+            "Restart the workload if it pins its own threads, and find out why kubelet lost its checkpoint."
+        }
+        FindingKind::Misaligned => "Recreate the pod so that it is admitted under the node's present policy.",
+        FindingKind::CpuOffline => {
+            "Bring the CPU back online before kubelet restarts, or drain the node and delete cpu_manager_state."
+        }
+        FindingKind::Noise => {
+            "Keep the source on the reserved CPUs: AllowedCPUs for a unit, smp_affinity for an interrupt, the workqueue cpumask for kworkers."
+        }
+        FindingKind::IdleCpus => "Have the workload set its threads' masks to use every promised CPU, or restart it.",
+        FindingKind::Throttled => {
+            "Lift the quota: kubelet does so for exclusive CPUs from 1.33, and for every pod with cpuCFSQuota: false."
+        }
+        FindingKind::Stranded => {
+            "If it is an init container, give it no more CPUs than the pod's app containers. Otherwise find out why it is not running."
+        }
+        FindingKind::LooksPinned => "Change that field and recreate the pod.",
+        FindingKind::CheckpointInvalid => {
+            "Mend the cause before kubelet restarts, or drain the node, delete cpu_manager_state and restart kubelet."
+        }
+        FindingKind::ResizeRefused => {
+            "Remove the obstacle or resize the pod back; `pinwarden plan` shows what would fit."
+        }
+        FindingKind::RepairContested => "Stop the other writer, or exempt the pod if the other writer is right.",
+        FindingKind::StoreRebuilt => {
+            "Check the promises with `pinwarden status`, and the disk that holds the state directory."
+        }
+        FindingKind::Other => "Read it with the newer pinwarden that raised it.",
+    };
+    match cause {
+        Some(cause) if cause.pid.0 == 1 && kind != FindingKind::RepairContested => {
+            format!(
+                "systemd wrote this: correct AllowedCPUs on the container's scope with `systemctl set-property --runtime`. {step}"
+            )
+        }
+        Some(cause) if kind != FindingKind::RepairContested => {
+            format!("Stop {} in {} from doing it again. {step}", cause.comm, cause.cgroup)
+        }
+        _ => step.to_owned(),
+    }
+}

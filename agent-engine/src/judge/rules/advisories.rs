@@ -1,0 +1,199 @@
+//! What breaks no promise and is still worth knowing: `idle_cpus`, `throttled`, `stranded`, `looks_pinned`,
+//! `checkpoint_invalid`, malformed annotations, and what enforcement reports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::alloc::eligibility::looks_pinned;
+use crate::cpuset::CpuSet;
+use crate::ids::{CgroupPath, ContainerId, ContainerKey, PodUid};
+use crate::judge::Share;
+use crate::judge::context::{Owner, Scene};
+use crate::judge::evidence::{Dossier, Evidence, Root, named};
+use crate::kubelet::refusal;
+use crate::model::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
+use crate::model::{Assignments, Mode, Subject};
+use crate::pod::{NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION};
+use crate::runtimes::is_pinned_by_runtime;
+use crate::status::Change;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after, spoken};
+use crate::view::Lifecycle;
+
+/// Kubelet writes its checkpoint after each step of an operation, so a valid file can be briefly inconsistent.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(3);
+/// Threads count as queueing when on average this many wait for a CPU.
+const QUEUE_LENGTH: f64 = 0.25;
+/// Longer than one sample of the threads, so that a burst is not enough.
+const IDLE_PATIENCE: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(in crate::judge) struct Advisor {
+    throttling: BTreeMap<ContainerId, Throttling>,
+    /// The problems with annotations that have been reported.
+    reported: BTreeSet<(PodUid, Text)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Throttling {
+    cgroup: CgroupPath,
+    first_reading: Duration,
+    last_reading: Duration,
+    grew: Option<Timestamp>,
+}
+
+impl Advisor {
+    /// The checks that need no promises.
+    pub fn check_node(&mut self, scene: &Scene, dossier: &mut Dossier) {
+        if !scene.pins_cpus() {
+            return;
+        }
+        dossier.evidence.extend(checkpoint_invalid(scene));
+        for notice in &scene.view.notices {
+            let subject = notice.container.as_ref().map_or_else(Subject::default, |key| subject_of(scene, key));
+            let mut evidence = Evidence::new(notice.kind, &subject, notice.cpus.clone(), notice.message.to_string());
+            evidence.roots.extend(notice.container.clone().map(Root::Container));
+            dossier.add(evidence.caused_by(notice.cause.iter().cloned().collect()));
+        }
+        self.check_annotations(scene, dossier);
+    }
+
+    pub fn check_containers(&mut self, scene: &Scene, dossier: &mut Dossier) {
+        let has_quota =
+            |id: &ContainerId| scene.view.containers.get(id).is_some_and(|container| container.quota.is_some());
+        self.throttling.retain(|id, _| has_quota(id));
+        for owner in scene.judged().filter(|owner| !owner.promise.is_empty() && !scene.is_in_pod_pool(&owner.key)) {
+            dossier.evidence.extend(self.throttled(scene, owner));
+            dossier.evidence.extend(idle_cpus(scene, owner));
+        }
+        if let Some(assignments) = scene.assignments {
+            stranded(scene, assignments, dossier);
+        }
+        for member in scene.members.iter().filter(|member| member.is_running() && member.promise.is_none()) {
+            let pod = member.pod.filter(|pod| scene.view.kubelet.is_some() || !pod.has_pod_budget());
+            let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &scene.config)) else {
+                continue;
+            };
+            if !scene.settings.exemptions.covers(member.subject, pod) && !is_pinned_by_runtime(scene.view, pod) {
+                let message = format!("it asks for whole CPUs and has no exclusive ones, because {obstacle}");
+                dossier.add(Evidence::new(LooksPinned, member.subject, CpuSet::new(), message));
+            }
+        }
+    }
+
+    fn throttled(&mut self, scene: &Scene, owner: &Owner) -> Option<Evidence> {
+        let quota = owner.container.quota.as_ref()?;
+        let reading = quota.throttled;
+        let first =
+            || Throttling { cgroup: quota.cgroup.clone(), first_reading: reading, last_reading: reading, grew: None };
+        let seen = self.throttling.entry(owner.id.clone()).or_insert_with(first);
+        if seen.cgroup != quota.cgroup {
+            *seen = first();
+        }
+        if std::mem::replace(&mut seen.last_reading, reading) < reading {
+            seen.grew = Some(scene.now);
+        }
+        seen.grew.filter(|&at| after(at, scene.settings.clear_after) >= scene.now)?;
+        let total = spoken(reading.saturating_sub(seen.first_reading));
+        let message = format!("a CFS quota of {} CPUs on {} has throttled it for {total}", quota.cpus, quota.cgroup);
+        Some(Evidence::new(Throttled, &owner.subject, owner.promise.clone(), message))
+    }
+
+    fn check_annotations(&mut self, scene: &Scene, dossier: &mut Dossier) {
+        let mut present = BTreeSet::new();
+        for (uid, pod) in scene.view.pods.iter().filter(|(_, pod)| !pod.metadata.annotations.is_empty()) {
+            for problem in annotation_problems(pod) {
+                let entry = (uid.clone(), Text::from(problem));
+                if !self.reported.contains(&entry) {
+                    let (namespace, name) = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
+                    let pod = Subject { namespace, pod: name, pod_uid: uid.clone(), ..Subject::default() };
+                    dossier.changes.push(Change::BadAnnotation { pod, problem: entry.1.clone() });
+                }
+                present.insert(entry);
+            }
+        }
+        self.reported = present;
+    }
+}
+
+fn annotation_problems(pod: &Pod) -> impl Iterator<Item = String> {
+    let budget = pod.annotation(NOISE_BUDGET_ANNOTATION).and_then(|value| value.raw().parse::<Share>().err());
+    let repair = pod.annotation(REPAIR_ANNOTATION).filter(|value| value.raw().trim() != "off");
+    let budget = budget.map(|error| format!("{NOISE_BUDGET_ANNOTATION}: {error}; the node's budget applies"));
+    let repair = repair.map(|value| {
+        format!(
+            "{REPAIR_ANNOTATION}: \"{}\" is not \"off\", the only value; repair stays on",
+            Text::excerpt(value.raw())
+        )
+    });
+    budget.into_iter().chain(repair)
+}
+
+fn checkpoint_invalid(scene: &Scene) -> Option<Evidence> {
+    let view = scene.view;
+    let inconsistent = || {
+        let assignments = scene.assignments.filter(|_| view.mode != Mode::Manage && !scene.online.is_empty())?;
+        refusal(assignments, view.policy?, view.kubelet.as_ref(), &scene.online)
+    };
+    let reason = view.checkpoint_fault.as_ref().map(Text::to_string).or_else(inconsistent)?;
+    let message = format!("kubelet would refuse its checkpoint at its next start: {reason}");
+    let evidence = Evidence::new(CheckpointInvalid, &Subject::default(), CpuSet::new(), message);
+    Some(evidence.rooted(Root::Checkpoint).after(CHECKPOINT_PATIENCE.min(scene.settle)))
+}
+
+fn idle_cpus(scene: &Scene, owner: &Owner) -> Option<Evidence> {
+    let threads = owner.container.threads.as_ref()?;
+    let idle = &(&threads.idle & owner.promise) & &owner.container.effective;
+    if idle.is_empty() || threads.queued < threads.interval.mul_f64(QUEUE_LENGTH) {
+        return None;
+    }
+    let why = if !threads.queued_masks.is_empty() && !idle.intersects(&threads.queued_masks) {
+        format!("; the waiting threads' own masks allow only {}", threads.queued_masks)
+    } else if idle.intersects(&scene.view.isolated) {
+        "; the kernel does not balance load on isolated CPUs".to_owned()
+    } else {
+        String::new()
+    };
+    let (queued, interval) = (spoken(threads.queued), spoken(threads.interval));
+    let message = format!("{} went unused while its threads queued for {queued} in {interval}{why}", named(&idle));
+    Some(Evidence::new(IdleCpus, &owner.subject, idle, message).after(IDLE_PATIENCE))
+}
+
+fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
+    let alive = scene.members.iter().filter(|member| member.container.lifecycle != Lifecycle::Exited);
+    let in_use: CpuSet =
+        alive.filter_map(|member| member.promise).chain(scene.owners.iter().map(|owner| owner.promise)).collect();
+    let mut unused = &(&scene.online - &assignments.shared) - &in_use;
+    let mut add = |subject: &Subject, cpus: CpuSet, holder: &str| {
+        let message = format!("{} out of the shared pool and unused, {holder}", named(&cpus));
+        dossier.add(Evidence::new(Stranded, subject, cpus, message).after(scene.settle));
+    };
+    for (key, entry) in assignments.iter() {
+        let cpus = &entry.cpus & &unused;
+        unused -= &cpus;
+        // A pod that is still pulling its images has yet to use what it was given.
+        if !cpus.is_empty() && scene.pod(&key).is_none_or(|pod| pod.status.phase != Phase::Pending) {
+            add(&subject_of(scene, &key), cpus, "kept for this container, which is not running");
+        }
+    }
+    let reserved = match &scene.view.kubelet {
+        Some(kubelet) if !kubelet.keeps_reserved_cpus_apart() => Some(CpuSet::new()),
+        _ => scene.reserved(),
+    };
+    if let Some(cpus) = reserved.map(|reserved| &unused - &reserved).filter(|cpus| !cpus.is_empty()) {
+        add(&Subject::default(), cpus, "and assigned to no container");
+    }
+}
+
+/// Names a container that need not be running, from its pod or from its pod's other containers.
+fn subject_of(scene: &Scene, key: &ContainerKey) -> Subject {
+    let from_pod = scene.pod(key).map(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
+    let from_sibling = || {
+        let sibling = scene.members.iter().find(|member| member.key.pod == key.pod)?.subject;
+        Some((sibling.namespace.clone(), sibling.pod.clone()))
+    };
+    let (namespace, pod) = from_pod.or_else(from_sibling).unwrap_or_else(|| ("".into(), key.pod.raw().into()));
+    Subject { namespace, pod, container: key.container.clone(), pod_uid: key.pod.clone() }
+}

@@ -1,0 +1,7 @@
+//! Each rule checks one link between grant, promise, cpuset and where threads ran, and gives evidence.
+
+pub(super) mod advisories;
+pub(super) mod cpusets;
+pub(super) mod noise;
+pub(super) mod promises;
+pub(super) mod runs;

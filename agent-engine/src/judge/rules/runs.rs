@@ -1,0 +1,259 @@
+//! The link from cpuset to where threads ran: sorts each run into `escape`, `intrusion`, settling time or noise.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{CgroupPath, ContainerId, ContainerKey};
+use crate::judge::context::{Member, Owner, Scene};
+use crate::judge::evidence::{Dossier, Evidence, Root};
+use crate::model::FindingKind::{Escape, Intrusion};
+use crate::model::{Cause, Tally};
+use crate::status::{ForeignClass, NoiseKind};
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Container, Join, Lifecycle, Occupant, Run};
+
+/// The kernel reports that a process joined a cgroup only after it has moved the process to the cgroup's CPUs.
+const JOIN_LAG: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(in crate::judge) struct RunLog {
+    joins: Vec<(Timestamp, Join)>,
+    /// Runs that a join or a write, not yet reported, may explain.
+    unexplained: Vec<(Timestamp, Run)>,
+}
+
+/// Time to add to an owner's account.
+pub(in crate::judge) struct Charge {
+    pub owner: ContainerKey,
+    pub cpu: Cpu,
+    pub tally: Tally,
+    pub account: Account,
+}
+
+pub(in crate::judge) enum Account {
+    Escaped,
+    Intruded,
+    Noise { class: ForeignClass, kind: NoiseKind, name: Text },
+}
+
+/// How a container came to run where it should not.
+enum Reason<'a> {
+    /// Its cpuset is catching up with a change of promise.
+    Settling,
+    Cpuset(Vec<Cause>),
+    /// Its cpuset did not allow it, as with workers that the kernel makes.
+    DespiteCpuset,
+    MovedTo(&'a CgroupPath, Option<&'a Cause>),
+}
+
+struct Sorter<'s, 'a> {
+    scene: &'s Scene<'a>,
+    dossier: &'s mut Dossier,
+    charges: Vec<Charge>,
+}
+
+impl RunLog {
+    /// For a view that is not judged: the joins in it are lost.
+    pub fn skip(&mut self) {
+        self.unexplained.clear();
+    }
+
+    pub fn check(&mut self, scene: &Scene, dossier: &mut Dossier) -> Vec<Charge> {
+        let (activity, now) = (&scene.view.activity, scene.now);
+        self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
+        self.joins.extend(activity.joins.iter().map(|join| (now, join.clone())));
+        let mut sorter = Sorter { scene, dossier, charges: Vec::new() };
+        for run in &activity.runs {
+            if !sorter.sort(run) {
+                self.unexplained.push((now, run.clone()));
+            }
+        }
+        if activity.gap.is_some() {
+            // The join that explains them may be among what was lost, and the verdict is unknown already.
+            self.unexplained.clear();
+        }
+        self.unexplained.retain(|(seen, run)| {
+            let Some(id) = container_of(scene, &run.occupant) else { return false };
+            if self.joins.iter().any(|(_, join)| join.pid == run.pid && join.container == *id) {
+                sorter.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"processes joining containers".into());
+            } else if after(*seen, JOIN_LAG) > now {
+                sorter.hold_open(run, id);
+                return true;
+            } else if let Some(member) = scene.member(id) {
+                // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
+                let changed = member.track.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
+                let changing = changed || member.track.reach.contains(run.cpu);
+                sorter.offence(
+                    run,
+                    member,
+                    &if changing { Reason::Cpuset(member.track.blame()) } else { Reason::DespiteCpuset },
+                );
+            }
+            false
+        });
+        sorter.charges
+    }
+}
+
+impl Sorter<'_, '_> {
+    /// Returns false for a run that cannot be sorted yet.
+    fn sort(&mut self, run: &Run) -> bool {
+        match &run.occupant {
+            Occupant::KernelThread => {
+                self.noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm));
+            }
+            Occupant::Host(cgroup) => self.noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm)),
+            Occupant::Helper(_) => {
+                if let Some(id) = container_of(self.scene, &run.occupant) {
+                    return self.sort_container(run, id);
+                }
+                self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
+            }
+            Occupant::Container(id) => return self.sort_container(run, id),
+            Occupant::Stray { home, now_in, mover } => match self.scene.member(home) {
+                Some(member) => self.offence(run, member, &Reason::MovedTo(now_in, mover.as_ref())),
+                None => self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into()),
+            },
+        }
+        true
+    }
+
+    fn sort_container(&mut self, run: &Run, id: &ContainerId) -> bool {
+        let from = self.scene.view.activity.from;
+        let member = self.scene.member(id);
+        let may_use = |member: &Member| {
+            member.promise.is_some_and(|promise| promise.contains(run.cpu))
+                || member.extra_cpus(self.scene).contains(run.cpu)
+        };
+        if member.is_some_and(may_use) {
+            return true;
+        }
+        if self.scene.view.containers.get(id).is_some_and(|container| was_starting(container, from)) {
+            self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"starting containers".into());
+            return true;
+        }
+        let Some(member) = member else {
+            self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into());
+            return true;
+        };
+        let track = member.track;
+        let lapse = track.lapses.iter().find(|lapse| lapse.cpus.contains(run.cpu));
+        // A task that is exiting keeps its old CPUs for a while after its cpuset has changed.
+        let could_lag =
+            track.reach.contains(run.cpu) || track.changed.is_some_and(|at| after(at, self.scene.settle) > from);
+        let reason = if let Some(lapse) = lapse.filter(|_| !member.container.effective.contains(run.cpu)) {
+            Reason::Cpuset(track.causes(lapse.cause.as_ref()))
+        } else if could_lag && member.settling(self.scene, from).contains(run.cpu) {
+            Reason::Settling
+        } else if track.reach.contains(run.cpu) && !track.awaits_writer {
+            Reason::Cpuset(track.blame())
+        } else {
+            return false;
+        };
+        self.offence(run, member, &reason);
+        true
+    }
+
+    /// A run that is not explained yet is no violation, and the promises that it touches are not held either.
+    fn hold_open(&mut self, run: &Run, id: &ContainerId) {
+        let scene = self.scene;
+        let own = scene.member(id).and_then(|member| scene.as_owner(member));
+        for owner in own.into_iter().chain(scene.owners_of(run.cpu)) {
+            self.dossier
+                .settle(&owner.key, || format!("task {} ran on CPU {}, and why is not known yet", run.comm, run.cpu));
+        }
+    }
+
+    fn noise(&mut self, run: &Run, class: ForeignClass, kind: NoiseKind, name: &Text) {
+        for owner in self.scene.owners_of(run.cpu) {
+            self.charge(owner, run, Account::Noise { class, kind, name: name.clone() });
+        }
+    }
+
+    fn charge(&mut self, owner: &Owner, run: &Run, account: Account) {
+        self.charges.push(Charge { owner: owner.key.clone(), cpu: run.cpu, tally: run.tally, account });
+    }
+
+    fn offence(&mut self, run: &Run, member: &Member, reason: &Reason) {
+        let scene = self.scene;
+        if member.promise.is_some_and(|promise| promise.contains(run.cpu)) {
+            return;
+        }
+        if let Some(owner) = scene.as_owner(member).filter(|owner| !owner.promise.is_empty()) {
+            self.charge(owner, run, Account::Escaped);
+            self.report(owner, run, member, reason);
+        }
+        for victim in scene.owners_of(run.cpu).filter(|owner| owner.key != member.key) {
+            self.charge(victim, run, Account::Intruded);
+            self.report(victim, run, member, reason);
+        }
+    }
+
+    fn report(&mut self, owner: &Owner, run: &Run, offender: &Member, reason: &Reason) {
+        let task = &run.comm;
+        let (how, causes) = match reason {
+            _ if !owner.is_judged() => return,
+            Reason::Settling => {
+                return self
+                    .dossier
+                    .settle(&owner.key, || format!("{} has just run on CPU {}", offender.subject, run.cpu));
+            }
+            Reason::Cpuset(causes) => (String::new(), causes.clone()),
+            Reason::DespiteCpuset => (format!(", though its cpuset is {}", offender.container.effective), Vec::new()),
+            Reason::MovedTo(cgroup, mover) => {
+                (format!(", after being moved to cgroup {cgroup}"), mover.iter().copied().cloned().collect())
+            }
+        };
+        let (kind, message) = if owner.key == offender.key {
+            (Escape, format!("its task {task} ran outside its promise {}{how}", owner.promise))
+        } else {
+            (Intrusion, format!("task {task} of {} ran on its promise{how}", offender.subject))
+        };
+        let evidence = Evidence::new(kind, &owner.subject, CpuSet::from(run.cpu), message);
+        let mut evidence = evidence.timed(run.tally).caused_by(causes).traced_to(&offender.key);
+        if self.scene.assignments.is_some_and(|assignments| assignments.due(&offender.key).contains(run.cpu)) {
+            evidence = evidence.rooted(Root::Checkpoint);
+        }
+        self.dossier.add(evidence);
+    }
+}
+
+fn container_of<'a>(scene: &'a Scene, occupant: &'a Occupant) -> Option<&'a ContainerId> {
+    match occupant {
+        Occupant::Container(id) => Some(id),
+        // gVisor can run its sandbox in the pod's own cgroup.
+        Occupant::Helper(cgroup) => {
+            let mut sandboxes = scene.members.iter().filter(|member| !member.container.stands_for.is_empty());
+            sandboxes.find(|member| member.container.cgroup == *cgroup).map(|member| member.id)
+        }
+        _ => None,
+    }
+}
+
+/// Whether the runtime was still setting the container up at `at`. One that exited before it started always was.
+fn was_starting(container: &Container, at: Timestamp) -> bool {
+    match container.started {
+        Some(started) => started > at,
+        None => container.lifecycle == Lifecycle::Starting || container.created.is_some(),
+    }
+}
+
+/// The systemd unit that a cgroup belongs to; outside any, the command.
+fn unit(cgroup: &CgroupPath, comm: &Text) -> Text {
+    let is_unit = |name: &&str| name.rsplit_once('.').is_some_and(|(_, suffix)| matches!(suffix, "service" | "scope"));
+    match cgroup.raw().rsplit('/').find(is_unit) {
+        Some(name) => name.into(),
+        None if cgroup.raw() == "/" => comm.clone(),
+        None => cgroup.raw().into(),
+    }
+}
+
+/// `kworker` for `kworker/3:1`. Threaded interrupt handlers keep their whole name, which says whose they are.
+fn thread_family(comm: &Text) -> Text {
+    match comm.raw().split_once('/') {
+        Some((family, _)) if family != "irq" => family.into(),
+        _ => comm.clone(),
+    }
+}

@@ -1,0 +1,215 @@
+//! Follows each container's effective cpuset: whether its last change was legitimate, and who made it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::promise_history::History;
+use crate::cpuset::CpuSet;
+use crate::ids::{CgroupPath, ContainerId, ContainerKey};
+use crate::model::{Cause, Source};
+use crate::runtimes::{extra_cpus, shared_cpus};
+use crate::time::{Duration, Timestamp, after};
+use crate::view::{Container, CpusetWrite, Lifecycle, NodeView};
+
+/// A write takes effect before it returns, so a scan can see the change before the probe reports the writer.
+const REPORT_LAG: Duration = Duration::from_secs(2);
+const WRITERS_KEPT: usize = 4;
+
+/// Shared, because the judge is copied for snapshots at each judgement and few tracks change.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(in crate::judge) struct Tracks(Arc<BTreeMap<ContainerId, Arc<Track>>>);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(in crate::judge) struct Track {
+    effective: CpuSet,
+    pub changed: Option<Timestamp>,
+    /// Whether the present value has been compared with what was due. That waits for a name and a checkpoint.
+    vetted: bool,
+    /// When it got its present cpuset, if that was never its due.
+    pub tainted: Option<Timestamp>,
+    /// Whether the present cpuset was already out of date when it was written.
+    late: bool,
+    /// Who wrote the present cpuset.
+    cause: Option<Cause>,
+    /// Everyone who has taken a turn since the first wrong value.
+    writers: Vec<Cause>,
+    /// Who last put a wrong value right. Only if that is undone too are they one of two controllers, and a cause.
+    mender: Option<Cause>,
+    last_wrong: Option<Timestamp>,
+    /// Whether the probe may yet name the writer of a wrong cpuset.
+    pub awaits_writer: bool,
+    /// Every CPU that its cpuset held at some time during this view.
+    pub reach: CpuSet,
+    /// The CPUs of wrong cpusets that it had during this view and has no longer.
+    pub lapses: Vec<Lapse>,
+    /// What CRI-O added to its promise.
+    #[serde(skip_serializing_if = "CpuSet::is_empty")]
+    pub shared_cpus: CpuSet,
+}
+
+/// A wrong cpuset that was undone before it could be read back.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(in crate::judge) struct Lapse {
+    pub cpus: CpuSet,
+    pub cause: Option<Cause>,
+    /// Whether an earlier judgement saw it, so that only the runs under it are news.
+    pub judged: bool,
+}
+
+impl Tracks {
+    /// One for each container of the view that they last advanced to, in its order.
+    pub fn iter(&self) -> impl Iterator<Item = &Track> {
+        self.0.values().map(Arc::as_ref)
+    }
+
+    pub fn advance(&mut self, view: &NodeView, history: &History, memory: Duration, now: Timestamp) {
+        if !self.0.keys().eq(view.containers.keys()) {
+            let tracks = Arc::make_mut(&mut self.0);
+            tracks.retain(|id, _| view.containers.contains_key(id));
+            for (id, container) in &view.containers {
+                tracks.entry(id.clone()).or_insert_with(|| Track::first_sight(container).into());
+            }
+        }
+        let mut writes = BTreeMap::<&str, Vec<&CpusetWrite>>::new();
+        for write in &view.activity.writes {
+            writes.entry(write.cgroup.raw()).or_default().push(write);
+        }
+        let own_writes = |container: &Container| writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
+        let stirring = (self.iter().zip(&view.containers)).filter(|(track, (_, container))| {
+            !own_writes(container).is_empty()
+                || !track.is_at_rest(container, now)
+                || shared_cpus(view, container, &track.shared_cpus) != track.shared_cpus
+        });
+        for (id, container) in stirring.map(|(_, entry)| entry).collect::<Vec<_>>() {
+            let Some(track) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
+            let own = own_writes(container);
+            let above = || {
+                let latest = |path| writes.get(path)?.last().copied();
+                ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)
+            };
+            track.follow(container, own, now);
+            let shared = shared_cpus(view, container, &track.shared_cpus);
+            if shared != track.shared_cpus {
+                (track.shared_cpus, track.vetted) = (shared, false);
+            }
+            let just_changed = track.has_just_changed(now);
+            if track.cause.is_none() && just_changed {
+                track.cause =
+                    above().filter(|_| container.lifecycle == Lifecycle::Running).map(|write| write.writer.clone());
+            }
+            if container.lifecycle == Lifecycle::Running
+                && view.assignments.is_some()
+                && let Some(key) = container.key()
+            {
+                track.vet(&key, container, own, history, now);
+            }
+            track.awaits_writer =
+                just_changed && track.tainted.is_some() && track.cause.is_none() && view.is_up(Source::WriteProbes);
+            if track.last_wrong.is_some_and(|at| after(at, memory) < now) {
+                (track.last_wrong, track.mender, track.writers) = (None, None, Vec::new());
+            }
+        }
+    }
+}
+
+fn ancestors(path: &CgroupPath) -> impl Iterator<Item = &str> {
+    let path = path.raw();
+    path.match_indices('/').map(|(end, _)| &path[..end.max(1)])
+}
+
+impl Track {
+    fn first_sight(container: &Container) -> Self {
+        // Nothing is known of how a container from before the agent came by its cpuset.
+        Self { effective: container.effective.clone(), vetted: container.created.is_none(), ..Self::default() }
+    }
+
+    /// Whether a view with no write to its cpuset would leave it as it is.
+    fn is_at_rest(&self, container: &Container, now: Timestamp) -> bool {
+        let is_steady = self.effective == container.effective && self.reach == self.effective;
+        let is_clean = self.tainted.is_none() && self.last_wrong.is_none() && self.lapses.is_empty();
+        let awaits_vetting = !self.vetted && container.subject().is_some();
+        is_steady && is_clean && !awaits_vetting && !self.has_just_changed(now)
+    }
+
+    fn has_just_changed(&self, now: Timestamp) -> bool {
+        self.changed.is_some_and(|at| after(at, REPORT_LAG) > now)
+    }
+
+    /// Whoever wrote the present cpuset, then the other recent writers.
+    pub fn causes(&self, first: Option<&Cause>) -> Vec<Cause> {
+        let first = first.or(self.cause.as_ref());
+        let others =
+            self.writers.iter().rev().filter(|writer| first.is_some_and(|first| !first.is_same_writer(writer)));
+        first.into_iter().chain(others).cloned().collect()
+    }
+
+    /// A cpuset that was right when it was written and has since gone stale is not its writer's fault.
+    pub fn blame(&self) -> Vec<Cause> {
+        if self.tainted.is_some() || self.late { self.causes(None) } else { Vec::new() }
+    }
+
+    /// How long to hold back a finding about its cpuset, so that the one Event and the one page name the writer.
+    pub fn patience(&self) -> Duration {
+        if self.awaits_writer { REPORT_LAG } else { Duration::ZERO }
+    }
+
+    fn follow(&mut self, container: &Container, writes: &[&CpusetWrite], now: Timestamp) {
+        let applied = || writes.iter().filter_map(|write| write.applied.as_ref());
+        self.reach = applied().chain([&self.effective, &container.effective]).collect();
+        self.lapses.clear();
+        let changed = self.effective != container.effective || applied().any(|cpus| *cpus != container.effective);
+        if changed {
+            if self.tainted.take().is_some() {
+                let reported = writes.iter().find(|write| write.applied.as_ref() == Some(&self.effective));
+                let cause = self.cause.clone().or_else(|| Some(reported?.writer.clone()));
+                self.lapses.push(Lapse { cpus: self.effective.clone(), cause, judged: !self.awaits_writer });
+            }
+            (self.changed, self.vetted, self.cause) = (Some(now), false, None);
+            self.effective.clone_from(&container.effective);
+        }
+        // Of several writes of the same value, such as systemd's at each reload, the first is the cause.
+        let gave_present =
+            |write: &&&CpusetWrite| write.applied.as_ref().is_none_or(|cpus| *cpus == container.effective);
+        if self.cause.is_none() {
+            self.cause = writes.iter().rev().take_while(gave_present).last().map(|write| write.writer.clone());
+        }
+    }
+
+    fn vet(
+        &mut self,
+        key: &ContainerKey,
+        container: &Container,
+        writes: &[&CpusetWrite],
+        history: &History,
+        now: Timestamp,
+    ) {
+        let extra = history.known().map_or_else(CpuSet::new, |known| extra_cpus(known, container, &self.shared_cpus));
+        // A sandbox with several containers has the sum of their cpusets, which no one container's history shows.
+        let was_due = |cpus: &CpuSet| container.stands_for_several() || history.was_due(key, &(cpus - &extra), now);
+        if !std::mem::replace(&mut self.vetted, true) {
+            self.tainted = (!was_due(&container.effective)).then_some(now);
+            self.late = history.known().is_some_and(|known| *known.due(key) != &container.effective - &extra);
+        }
+        for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
+            let Some(cpus) = write.applied.as_ref().filter(|cpus| !was_due(cpus)) else {
+                self.mender = self.last_wrong.map(|_| write.writer.clone());
+                continue;
+            };
+            self.last_wrong = Some(now);
+            if *cpus != container.effective && !self.lapses.iter().any(|lapse| !lapse.judged && lapse.cpus == *cpus) {
+                self.lapses.push(Lapse { cpus: cpus.clone(), cause: Some(write.writer.clone()), judged: false });
+            }
+            for writer in self.mender.take().into_iter().chain([write.writer.clone()]) {
+                self.writers.retain(|known| !known.is_same_writer(&writer));
+                self.writers.push(writer);
+            }
+            self.writers.drain(..self.writers.len().saturating_sub(WRITERS_KEPT));
+        }
+        if self.tainted.is_some() {
+            self.last_wrong = Some(now);
+        }
+    }
+}

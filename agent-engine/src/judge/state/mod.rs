@@ -1,0 +1,4 @@
+//! What the judge remembers from one view to the next.
+
+pub(super) mod cpuset_changes;
+pub(super) mod promise_history;

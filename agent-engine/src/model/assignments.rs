@@ -1,0 +1,59 @@
+//! Who is promised which CPUs.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, ContainerName, PodUid};
+use crate::pod::Resources;
+use crate::time::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Assignments {
+    pub shared: CpuSet,
+    pub containers: BTreeMap<PodUid, BTreeMap<ContainerName, Assignment>>,
+    /// Pod-level sets. In such a pod every container has an assignment, also those that share what is left over.
+    pub pod_sets: BTreeMap<PodUid, CpuSet>,
+    /// When the file was last written.
+    pub modified: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub cpus: CpuSet,
+    /// `None` where the format does not store it.
+    pub baseline: Option<CpuSet>,
+}
+
+impl Assignments {
+    pub fn get(&self, key: &ContainerKey) -> Option<&Assignment> {
+        self.containers.get(&key.pod)?.get(&key.container)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ContainerKey, &Assignment)> {
+        self.containers.iter().flat_map(|(pod, containers)| {
+            containers.iter().map(|(name, entry)| (ContainerKey { pod: pod.clone(), container: name.clone() }, entry))
+        })
+    }
+
+    /// The cpuset that the container should have: its own CPUs, or else the shared pool.
+    pub fn due(&self, key: &ContainerKey) -> &CpuSet {
+        self.get(key).map_or(&self.shared, |entry| &entry.cpus)
+    }
+
+    /// Every CPU assigned to a container or a pod.
+    pub fn assigned(&self) -> CpuSet {
+        let entries = self.containers.values().flat_map(BTreeMap::values).map(|entry| &entry.cpus);
+        entries.chain(self.pod_sets.values()).collect()
+    }
+}
+
+/// What kubelet granted one pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AllocatedPod {
+    pub containers: BTreeMap<ContainerName, Resources>,
+    pub budget: Option<Resources>,
+}

@@ -1,0 +1,33 @@
+//! Who wrote a cgroup or moved a task.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{CgroupPath, Pid};
+use crate::text::Text;
+
+/// The process that did something.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cause {
+    pub pid: Pid,
+    pub comm: Text,
+    pub cgroup: CgroupPath,
+    /// What it wrote, if the cause is a write.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<Text>,
+}
+
+impl Cause {
+    /// A script is a new process for each write, so the process ID does not count.
+    pub fn is_same_writer(&self, other: &Self) -> bool {
+        self.comm == other.comm && self.cgroup == other.cgroup
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} (pid {}, {})", self.comm, self.pid, self.cgroup)
+    }
+}

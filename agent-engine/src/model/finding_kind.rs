@@ -1,0 +1,57 @@
+//! Every kind of finding, and its severity.
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, IntoStaticStr};
+
+use crate::newer::named_with_other;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumIter, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Severity {
+    Violation,
+    Advisory,
+}
+
+/// In the order that a story is told: causes before their effects.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumIter, strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum FindingKind {
+    CpuOffline,
+    PromiseMoved,
+    BaselineLost,
+    Unpinned,
+    SizeMismatch,
+    Misaligned,
+    CpusetDrift,
+    Overlap,
+    Escape,
+    Intrusion,
+    CheckpointInvalid,
+    RepairContested,
+    ResizeRefused,
+    StoreRebuilt,
+    Throttled,
+    IdleCpus,
+    Stranded,
+    LooksPinned,
+    Noise,
+    /// One that only a newer pinwarden knows.
+    #[serde(other)]
+    #[strum(disabled)]
+    Other,
+}
+
+named_with_other!(FindingKind);
+
+impl FindingKind {
+    /// The severity that the kind has, except that a budget can raise `noise` to a violation.
+    pub fn severity(self) -> Severity {
+        if self <= Self::Intrusion { Severity::Violation } else { Severity::Advisory }
+    }
+}

@@ -1,0 +1,20 @@
+//! The words that the view, the status and the parsers share. Outside this crate they are `status::` and `view::`.
+
+mod assignments;
+mod cause;
+mod finding_kind;
+mod mode;
+mod resize_stage;
+mod source;
+mod subject;
+mod tally;
+
+pub use self::assignments::{AllocatedPod, Assignment, Assignments};
+pub use self::cause::Cause;
+pub use self::finding_kind::{FindingKind, Severity};
+pub use self::mode::{Mode, ModeIter};
+pub use self::resize_stage::ResizeStage;
+pub(crate) use self::source::sources;
+pub use self::source::{Source, SourceIter, SourceState};
+pub use self::subject::Subject;
+pub use self::tally::{MigrationScope, MigrationScopeIter, Tally};

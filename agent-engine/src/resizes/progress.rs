@@ -1,0 +1,205 @@
+//! One resize, and the rules by which it reaches each stage.
+
+use serde::{Deserialize, Serialize};
+
+use super::reading::{Hold, Reading};
+use crate::cpuset::CpuSet;
+use crate::model::ResizeStage;
+use crate::quantity::Quantity;
+use crate::status::{Change, Resize, ResizeState, StageReached};
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, between, seconds, spoken};
+
+/// A kubelet that does not say which request it means gets this long to replace its answer to the one before.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+/// A workload that takes up its new CPUs later than this does so for reasons of its own.
+const THREADS_TIME: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Witnessed,
+    /// It was under way when first seen, so its real start is not known.
+    Found,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Phase {
+    AwaitingGrant {
+        generation: Option<i64>,
+        /// Kubelet's answer to an earlier request was still showing when this one came.
+        has_stale_answer: bool,
+    },
+    AwaitingPromise {
+        #[serde(with = "seconds")]
+        shrink_delay: Duration,
+    },
+    /// `gained` is `None` if the promise had the right size all along.
+    AwaitingCgroups {
+        gained: Option<CpuSet>,
+    },
+    AwaitingThreads {
+        gained: CpuSet,
+    },
+    Over,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub resize: Resize,
+    origin: Origin,
+    phase: Phase,
+}
+
+impl Progress {
+    pub fn open(from: Quantity, to: Quantity, origin: Origin, reading: &Reading) -> Self {
+        let has_stale_answer = origin == Origin::Witnessed && reading.kubelets_hold().is_some();
+        Self {
+            resize: Resize { from, to, state: ResizeState::Waiting, stages: Vec::new(), reason: None },
+            origin,
+            phase: Phase::AwaitingGrant { generation: reading.generation(), has_stale_answer },
+        }
+    }
+
+    pub fn awaits_grant(&self) -> bool {
+        matches!(self.phase, Phase::AwaitingGrant { .. })
+    }
+
+    pub fn shrink_delay(&self) -> Duration {
+        if let Phase::AwaitingPromise { shrink_delay } = self.phase { shrink_delay } else { Duration::ZERO }
+    }
+
+    pub fn grant(&mut self) {
+        self.phase = Phase::AwaitingPromise { shrink_delay: Duration::ZERO };
+    }
+
+    /// An outcome that was already final is kept.
+    pub fn supersede(&mut self) {
+        self.phase = Phase::Over;
+        if matches!(self.resize.state, ResizeState::Waiting | ResizeState::Applying) {
+            self.resize.state = ResizeState::Replaced;
+        }
+    }
+
+    pub fn advance(&mut self, reading: &Reading, former_promise: &mut Option<CpuSet>, changes: &mut Vec<Change>) {
+        let known = self.resize.stages.len();
+        self.reach(ResizeStage::Requested, reading);
+        // One view can carry a resize through several phases.
+        self.await_grant(reading);
+        self.await_promise(reading, former_promise);
+        self.await_cgroups(reading);
+        self.await_threads(reading);
+
+        if self.origin == Origin::Witnessed {
+            let since_request = self.time_since(ResizeStage::Requested, reading.now);
+            changes.extend(self.resize.stages[known..].iter().map(|reached| Change::ResizeReached {
+                subject: reading.subject(),
+                stage: reached.stage,
+                since_request,
+            }));
+        }
+    }
+
+    fn await_grant(&mut self, reading: &Reading) {
+        let Phase::AwaitingGrant { generation, has_stale_answer } = self.phase else { return };
+        // No answer changes nothing: after a restart, kubelet drops the condition for a while.
+        let Some(hold) = reading.kubelets_hold() else { return };
+        let is_for_this_request = match (hold.generation, generation) {
+            (Some(answered), Some(asked)) => answered >= asked || self.origin == Origin::Found,
+            _ => !has_stale_answer || self.time_since(ResizeStage::Requested, reading.now) >= ANSWER_TIME,
+        };
+        if is_for_this_request {
+            self.hold(hold, reading);
+        }
+    }
+
+    fn await_promise(&mut self, reading: &Reading, former_promise: &mut Option<CpuSet>) {
+        let Phase::AwaitingPromise { .. } = self.phase else { return };
+        self.reach(ResizeStage::Allocated, reading);
+        if reading.promised() == self.resize.to {
+            let gained = former_promise.take().map(|former| reading.promise - &former);
+            if gained.is_some() {
+                self.reach(ResizeStage::PromiseChanged, reading);
+            }
+            self.phase = Phase::AwaitingCgroups { gained };
+            return;
+        }
+        let shrink_delay = if self.resize.to < reading.promised() { reading.shrink_delay() } else { Duration::ZERO };
+        self.phase = Phase::AwaitingPromise { shrink_delay };
+        if let Some(hold) = reading.managers_hold() {
+            return self.hold(hold, reading);
+        }
+        let reason = if self.time_since(ResizeStage::Allocated, reading.now) < shrink_delay {
+            Some(format!("it waits out the scale-down delay of {}", spoken(shrink_delay)).into())
+        } else if reading.is_reported_complete(self.resize.to) {
+            Some(format!("kubelet reports it complete, but the promise is still {}", reading.promise).into())
+        } else {
+            reading.failure()
+        };
+        self.set(ResizeState::Applying, reason);
+    }
+
+    fn await_cgroups(&mut self, reading: &Reading) {
+        let Phase::AwaitingCgroups { gained } = self.phase.clone() else { return };
+        let restart = || reading.resizes_by_restart().then(|| "it is applied by restarting the container".into());
+        self.set(ResizeState::Applying, reading.failure().or_else(restart));
+        let Some(container) = reading.container() else { return };
+
+        let needed = self.resize.to.min(Quantity::from_whole(reading.promise.len()));
+        let new_cpus = gained.as_ref().filter(|cpus| !cpus.is_empty());
+        let steps = [
+            gained.as_ref().map(|_| (ResizeStage::CpusetWritten, container.effective == *reading.promise)),
+            new_cpus.map(|cpus| (ResizeStage::NeighboursGone, !reading.has_neighbours_on(cpus))),
+            Some((ResizeStage::QuotaRight, container.quota.as_ref().is_none_or(|quota| quota.cpus >= needed))),
+        ];
+        let mut is_done = true;
+        for (stage, holds) in steps.into_iter().flatten() {
+            if holds {
+                self.reach(stage, reading);
+            }
+            is_done &= self.reached(stage).is_some();
+        }
+        // An idle workload may never use its new CPUs, so the resize is done without that.
+        if is_done {
+            self.set(ResizeState::Done, None);
+            self.phase = new_cpus.map_or(Phase::Over, |cpus| Phase::AwaitingThreads { gained: cpus.clone() });
+        }
+    }
+
+    fn await_threads(&mut self, reading: &Reading) {
+        let Phase::AwaitingThreads { gained } = &self.phase else { return };
+        let written = self.reached(ResizeStage::CpusetWritten);
+        let sample = reading.container().and_then(|container| container.threads.as_ref());
+        if sample.is_some_and(|threads| Some(threads.sampled) >= written && threads.used.intersects(gained)) {
+            self.reach(ResizeStage::ThreadsMoved, reading);
+            self.phase = Phase::Over;
+        } else if self.time_since(ResizeStage::CpusetWritten, reading.now) > THREADS_TIME {
+            self.phase = Phase::Over;
+        }
+    }
+
+    fn hold(&mut self, hold: Hold, reading: &Reading) {
+        self.reach(hold.stage, reading);
+        let state = if hold.stage == ResizeStage::Infeasible { ResizeState::Infeasible } else { ResizeState::Waiting };
+        self.set(state, hold.reason);
+    }
+
+    fn set(&mut self, state: ResizeState, reason: Option<Text>) {
+        (self.resize.state, self.resize.reason) = (state, reason);
+    }
+
+    fn reach(&mut self, stage: ResizeStage, reading: &Reading) {
+        if self.reached(stage).is_none() {
+            self.resize.stages.push(StageReached { stage, at: reading.now });
+        }
+    }
+
+    fn reached(&self, stage: ResizeStage) -> Option<Timestamp> {
+        self.resize.stages.iter().find(|reached| reached.stage == stage).map(|reached| reached.at)
+    }
+
+    fn time_since(&self, stage: ResizeStage, now: Timestamp) -> Duration {
+        self.reached(stage).map(|at| between(at, now)).unwrap_or_default()
+    }
+}

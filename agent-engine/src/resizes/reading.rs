@@ -1,0 +1,173 @@
+//! What one view says about one container's size, in whichever form its kubelet reports it.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+
+use crate::cpuset::CpuSet;
+use crate::ids::ContainerKey;
+use crate::model::{FindingKind, Mode, ResizeStage, Source, SourceState, Subject};
+use crate::pod::{Condition, ContainerSpec, Pod, ResizeRestart};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp};
+use crate::view::{Container, Lifecycle, NodeView};
+
+/// Kubernetes allows no more, and a pod must not be able to excuse a mismatch for longer.
+const LONGEST_SHRINK_DELAY: Duration = Duration::from_secs(10);
+
+/// The running containers, indexed only once a resize needs them.
+pub struct Running<'a> {
+    view: &'a NodeView,
+    by_key: OnceCell<BTreeMap<ContainerKey, &'a Container>>,
+}
+
+impl<'a> Running<'a> {
+    pub fn in_view(view: &'a NodeView) -> Self {
+        Self { view, by_key: OnceCell::new() }
+    }
+
+    fn by_key(&self) -> &BTreeMap<ContainerKey, &'a Container> {
+        self.by_key.get_or_init(|| {
+            let running = self.view.containers.values().filter(|container| container.lifecycle == Lifecycle::Running);
+            running.filter_map(|container| Some((container.key()?, &**container))).collect()
+        })
+    }
+}
+
+/// A resize that is being held back.
+pub struct Hold {
+    /// `Gated`, `Deferred` or `Infeasible`.
+    pub stage: ResizeStage,
+    pub reason: Option<Text>,
+    /// The pod's generation that kubelet meant, where it says.
+    pub generation: Option<i64>,
+}
+
+pub struct Reading<'a, 'view> {
+    pub view: &'a NodeView,
+    pub running: &'a Running<'view>,
+    pub key: &'a ContainerKey,
+    pub promise: &'a CpuSet,
+    pub now: Timestamp,
+}
+
+impl Reading<'_, '_> {
+    pub fn requested(&self) -> Option<Quantity> {
+        let pod = self.pod().filter(|_| self.view.is_up(Source::Pods))?;
+        let resources = if self.pod_set().is_some() { pod.spec.resources.as_ref()? } else { &self.spec()?.resources };
+        resources.requests.cpu()
+    }
+
+    pub fn granted(&self) -> Option<Quantity> {
+        if self.pod_set().is_none() {
+            return self.view.granted(self.key);
+        }
+        let from_file = || self.view.allocated.get(&self.key.pod)?.budget.as_ref()?.requests.cpu();
+        from_file().or_else(|| self.pod().filter(|_| self.view.is_up(Source::Pods))?.status.allocated_resources.cpu())
+    }
+
+    /// The size that should come to equal the grant.
+    pub fn promised(&self) -> Quantity {
+        Quantity::from_whole(self.pod_set().unwrap_or(self.promise).len())
+    }
+
+    pub fn generation(&self) -> Option<i64> {
+        self.pod()?.metadata.generation
+    }
+
+    pub fn kubelets_hold(&self) -> Option<Hold> {
+        let condition = self.condition("PodResizePending");
+        let verdict = condition.map(|pending| &pending.reason).or(self.pod()?.status.resize.as_ref())?;
+        let stage = match verdict.raw() {
+            "Deferred" => ResizeStage::Deferred,
+            "Infeasible" => ResizeStage::Infeasible,
+            _ => return None,
+        };
+        let reason = condition.map(|pending| pending.message.clone()).filter(|message| !message.is_empty());
+        Some(Hold { stage, reason, generation: condition.and_then(|pending| pending.observed_generation) })
+    }
+
+    /// Kubelet knows nothing of gates, so under `manage` it grants first and pinwarden holds back afterwards.
+    pub fn managers_hold(&self) -> Option<Hold> {
+        let mut refusals = self.view.notices.iter().filter(|notice| notice.kind == FindingKind::ResizeRefused);
+        let notice = refusals.find(|notice| notice.container.as_ref() == Some(self.key));
+        let gates: Vec<Text> = self.pod().into_iter().flat_map(Pod::resize_gates).collect();
+        if self.view.mode == Mode::Manage && !gates.is_empty() {
+            let names: Vec<&str> = gates.iter().map(Text::raw).collect();
+            let reason = format!("it waits for the gates {}", Text::excerpt(&names.join(", ")));
+            return Some(Hold { stage: ResizeStage::Gated, reason: Some(reason.into()), generation: None });
+        }
+        notice.map(|notice| Hold {
+            stage: notice.stage.unwrap_or(ResizeStage::Deferred),
+            reason: Some(notice.message.clone()),
+            generation: None,
+        })
+    }
+
+    /// Kubelet's words for why it could not apply a resize.
+    pub fn failure(&self) -> Option<Text> {
+        let failed = self.condition("PodResizeInProgress").filter(|progress| progress.reason.raw() == "Error");
+        failed.map(|progress| progress.message.clone())
+    }
+
+    pub fn is_reported_complete(&self, size: Quantity) -> bool {
+        let Some(pod) = self.pod() else { return false };
+        let applied = pod.report(&self.key.container).and_then(|report| report.resources.as_ref()?.requests.cpu());
+        applied == Some(size) && pod.status.resize.is_none() && self.condition("PodResizeInProgress").is_none()
+    }
+
+    pub fn resizes_by_restart(&self) -> bool {
+        let mut rules = self.spec().into_iter().flat_map(|spec| &spec.resize_policy);
+        rules.any(|rule| rule.resource_name.raw() == "cpu" && rule.restart_policy == ResizeRestart::RestartContainer)
+    }
+
+    /// The pod's own setting, or else the policy option of the feature's earlier design.
+    pub fn shrink_delay(&self) -> Duration {
+        let own = self.pod().and_then(|pod| pod.spec.scale_down_grace_period_seconds);
+        let nodes = || self.view.kubelet.as_ref()?.cpu_policy_options.span("scale-delay-time");
+        let delay = own.map(|seconds| Duration::from_secs(seconds.into())).or_else(nodes);
+        delay.unwrap_or_default().min(LONGEST_SHRINK_DELAY)
+    }
+
+    /// `None` also while cgroups cannot be read, when the view's are stale.
+    pub fn container(&self) -> Option<&Container> {
+        let is_stale = matches!(self.view.sources.get(&Source::Cgroups), Some(SourceState::Down(_)));
+        self.running.by_key().get(self.key).copied().filter(|_| !is_stale)
+    }
+
+    /// Whether another container may still run on `cpus`. Those that share a pod's leftover set belong there.
+    pub fn has_neighbours_on(&self, cpus: &CpuSet) -> bool {
+        let belongs = |key: &ContainerKey| key == self.key || (key.pod == self.key.pod && self.pod_set().is_some());
+        self.running.by_key().iter().any(|(key, other)| other.effective.intersects(cpus) && !belongs(key))
+    }
+
+    pub fn subject(&self) -> Subject {
+        let named = self.container().and_then(Container::subject).cloned();
+        named.unwrap_or_else(|| Subject {
+            namespace: self.pod().map(|pod| pod.metadata.namespace.clone()).unwrap_or_default(),
+            pod: self.pod().map(|pod| pod.metadata.name.clone()).unwrap_or_default(),
+            container: self.key.container.clone(),
+            pod_uid: self.key.pod.clone(),
+        })
+    }
+
+    /// The pod's set, if this container lives on what is left of it, and so is resized by resizing the pod.
+    fn pod_set(&self) -> Option<&CpuSet> {
+        let set = self.view.assignments.as_ref()?.pod_sets.get(&self.key.pod)?;
+        let own = self.view.granted(self.key).or_else(|| self.spec()?.resources.requests.cpu());
+        own.and_then(Quantity::whole).is_none_or(|count| count == 0).then_some(set)
+    }
+
+    fn pod(&self) -> Option<&Pod> {
+        self.view.pods.get(&self.key.pod).map(|pod| &**pod)
+    }
+
+    fn spec(&self) -> Option<&ContainerSpec> {
+        self.pod()?.container(&self.key.container).map(|(_, spec)| spec)
+    }
+
+    fn condition(&self, kind: &str) -> Option<&Condition> {
+        let mut conditions = self.pod()?.status.conditions.iter();
+        conditions.find(|condition| condition.kind.raw() == kind && condition.status.raw() == "True")
+    }
+}
