@@ -2,11 +2,12 @@
 
 pub mod cli;
 pub mod clock;
+pub mod config;
 pub mod cpu_map;
 pub mod enforce;
-pub mod events;
 pub mod input;
 pub mod journal;
+pub mod kube_events;
 #[cfg(test)]
 mod manual;
 pub mod metrics;
@@ -16,3 +17,7 @@ pub mod published;
 pub mod run;
 pub mod server;
 pub mod sources;
+
+// Its path in 0.1.0.
+#[doc(hidden)]
+pub use self::kube_events as events;

@@ -1,5 +1,6 @@
 //! What the task that owns the state shows to readers, who can therefore never block it.
 
+use agent_engine::time::{Duration, Timestamp, between};
 use std::sync::Arc;
 
 use agent_engine::judge::{Judge, Snapshot};
@@ -22,3 +23,10 @@ impl Published {
 
 /// Holds `None` until the first judgement.
 pub type Latest = tokio::sync::watch::Receiver<Option<Published>>;
+
+/// The agent judges about once a second. After this long without a judgement, the last one proves nothing.
+pub(crate) const STALE_AFTER: Duration = Duration::from_secs(30);
+
+pub(crate) fn is_stale(status: &Status, now: Timestamp) -> bool {
+    between(status.at, now) > STALE_AFTER
+}

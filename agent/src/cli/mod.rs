@@ -1,19 +1,20 @@
-//! The command line: one module for each command.
+//! The command line. Nothing else in this crate imports it.
 
-pub mod flags;
-mod inspect;
+mod commands;
 pub mod output;
-mod predict;
 mod process;
-mod stored;
 mod table;
-mod watch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use agent_engine::text::{Text, cut};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser};
+
+use self::commands::Command;
+// Its path in 0.1.0.
+#[doc(hidden)]
+pub use crate::config as flags;
 
 const BAD_INPUT: u8 = 2;
 const ERROR_CHARS: usize = 1500;
@@ -26,40 +27,9 @@ pub struct Cli {
     command: Command,
 }
 
-#[derive(Subcommand)]
-enum Command {
-    #[command(flatten)]
-    Watch(watch::Command),
-    #[command(flatten)]
-    Inspect(inspect::Command),
-    #[command(flatten)]
-    Predict(predict::Command),
-    #[command(flatten)]
-    Stored(stored::Command),
-    /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
-}
-
-impl Command {
-    fn run(self) -> anyhow::Result<ExitCode> {
-        match self {
-            Self::Watch(command) => command.run(),
-            Self::Inspect(command) => command.run(),
-            Self::Predict(command) => command.run(),
-            Self::Stored(command) => command.run(),
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "pinwarden", &mut script);
-                output::print(&String::from_utf8_lossy(&script))?;
-                Ok(ExitCode::SUCCESS)
-            }
-        }
-    }
-}
-
 pub fn main() -> ExitCode {
     match Cli::try_parse() {
-        Ok(cli) => cli.command.run().unwrap_or_else(|error| refuse(&format!("pinwarden: {error:#}"))),
+        Ok(cli) => cli.command.run(Cli::command).unwrap_or_else(|error| refuse(&format!("pinwarden: {error:#}"))),
         Err(error) if error.use_stderr() && !is_fit_to_show(&error.to_string()) => refuse(&error.to_string()),
         Err(error) => error.exit(),
     }

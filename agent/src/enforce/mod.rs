@@ -1,6 +1,7 @@
 //! Carries out what `repair` and `manage` decide.
 
 mod flags;
+mod kubelet_settings;
 mod publish;
 mod release;
 mod store_file;
@@ -24,17 +25,17 @@ use agent_engine::view::{Assignments, Mode, NodeView, Notice};
 use tokio::sync::watch;
 
 pub use self::flags::{EnforceFlags, SystemdSocket};
+use self::kubelet_settings::kubelet_settings;
 pub use self::release::{ReleaseFlags, Released, StoreAfterRelease, release, release_with};
 use self::store_file::StoreFile;
 use self::worker::{Finished, Target, Worker};
-use crate::cli::flags::NodeFlags;
 use crate::clock;
+use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::metrics::{Metrics, RepairResult};
 use crate::node::Enforcement;
 use crate::sources::cgroups::{Cgroupfs, Version};
-use crate::sources::checkpoint::{self, CheckpointError};
-use crate::sources::{kubelet, topology};
+use crate::sources::topology;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
 const PAUSE_WORTH_LOGGING: Duration = Duration::from_secs(5);
@@ -248,19 +249,6 @@ impl Paused {
             self.logged = Some(pause.clone());
         }
     }
-}
-
-/// Kubelet's policy, which is `static` if either its checkpoint or its configuration says so, and that configuration.
-fn kubelet_settings(node: &NodeFlags) -> (Result<CpuPolicy, InputError>, Option<KubeletConfig>) {
-    let config = kubelet::read_config(kubelet::find(&node.proc_root).as_ref(), node.kubelet_config.as_deref()).ok();
-    let policy = match (checkpoint::read(&node.kubelet_dir), config.as_ref().map(|config| config.cpu_policy)) {
-        (_, Some(CpuPolicy::Static)) => Ok(CpuPolicy::Static),
-        (Ok(checkpoint), _) => Ok(checkpoint.policy),
-        (Err(CheckpointError::Refused(error) | CheckpointError::Unreadable(error)), configured) => {
-            configured.ok_or(error)
-        }
-    };
-    (policy, config)
 }
 
 /// What is not known yet is no reason to refuse: nothing is written until it is.

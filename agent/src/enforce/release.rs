@@ -14,11 +14,12 @@ use agent_engine::status::Subject;
 use agent_engine::text::Text;
 use serde::Serialize;
 
+use super::SystemdSocket;
+use super::kubelet_settings::kubelet_settings;
 use super::publish::{self, REQUEST_LIMIT};
 use super::store_file::StoreFile;
 use super::writer::Writer;
-use super::{SystemdSocket, kubelet_settings};
-use crate::cli::flags::NodeFlags;
+use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::pods::{self, PodUpdate};

@@ -10,7 +10,7 @@ use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::view::Assignments;
 use clap::Parser;
 
-use crate::cli::flags::NodeFlags;
+use crate::config::NodeFlags;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::test_tree::Tree;
 

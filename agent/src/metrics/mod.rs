@@ -12,19 +12,12 @@ pub(crate) mod tests;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use agent_engine::status::{Change, Status};
-use agent_engine::time::{Duration, Timestamp, between};
+use agent_engine::time::Timestamp;
 
 use self::counts::Counts;
 pub use self::labels::{EventResult, PredictionResult, RepairResult, WriteResult, WrittenFile};
 pub(crate) use self::scrape::Format;
 use self::scrape::Scrape;
-
-/// The agent judges about once a second. After this long without a judgement, the last one proves nothing.
-pub(crate) const STALE_AFTER: Duration = Duration::from_secs(30);
-
-pub(crate) fn is_stale(status: &Status, now: Timestamp) -> bool {
-    between(status.at, now) > STALE_AFTER
-}
 
 /// A handle to the agent's counters. Clones share them, and no call waits for more than a copy of them.
 #[derive(Clone, Debug, Default)]

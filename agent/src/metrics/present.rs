@@ -13,9 +13,9 @@ use strum::IntoEnumIterator;
 
 use super::catalog::{self, Metric};
 use super::counts::Leads;
-use super::is_stale;
 use super::scrape::{Scrape, Value};
 use crate::clock;
+use crate::published::is_stale;
 
 pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scrape: &mut Scrape) {
     scrape.set(catalog::BUILD, &[env!("CARGO_PKG_VERSION")], true);

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use agent_engine::status::{ContainerStatus, Finding, FindingKind, Incident, IncidentId, Subject, Verdict};
-use agent_engine::time::after;
+use agent_engine::time::{Duration, after};
 use agent_engine::view::{Source, SourceState};
 use serde_json::json;
 use strum::IntoEnumIterator;
@@ -128,7 +128,7 @@ fn counters_start_at_zero_and_count() {
 fn an_agent_that_cannot_see_or_has_stopped_judging_is_not_green() {
     let held = status(vec![container("du", Verdict::Held)], vec![]);
     let blind = Status { blind: vec!["no checkpoint".into()], ..held.clone() };
-    let later = after(NOW, STALE_AFTER * 2);
+    let later = after(NOW, crate::published::STALE_AFTER * 2);
     let render = |status, now| Metrics::default().render(status, now, Format::Classic);
     for (status, now, expected) in
         [(Some(&held), NOW, 0), (Some(&blind), NOW, 1), (None, NOW, 1), (Some(&held), later, 1)]

@@ -10,14 +10,14 @@ use agent_engine::view::{Container, Lifecycle, NodeView, Source, SourceState};
 
 use super::attachment::Attachment;
 use super::cgroups::Cgroups;
-use super::cpuset_watch::CpusetWatch;
+use super::cgroups::cpuset_watch::CpusetWatch;
+use super::cgroups::moved_tasks::Strays;
 use super::health;
-use super::pace::Pace;
-use super::strays::Strays;
-use crate::cli::flags::NodeFlags;
+use super::periodic::Pace;
+use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::metrics::{Metrics, WriteResult, WrittenFile};
-use crate::probes::{DetailedEvent, EventKind, NoticedWrite, Owner};
+use crate::probes::{DetailedEvent, EventKind, NoticedWrite, Owner, ProbeSetup};
 use crate::sources::cgroups::Cgroupfs;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -49,7 +49,8 @@ impl Kernel {
         let (mounted, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
         mounted.effective(&root)?;
         // Before the first scan, so that no cgroup is made unseen between the two.
-        let attachment = Attachment::new(flags.probe_setup(mounted.version().into()), mounted.dir(&root), now);
+        let attachment =
+            Attachment::new(ProbeSetup::for_node(flags, mounted.version().into()), mounted.dir(&root), now);
         let cgroups = Cgroups::new(mounted, Strays::new(flags.proc_root.clone()));
         let (cpuset_watch, tick, scan, stray_search, behind) = Default::default();
         let mut kernel =

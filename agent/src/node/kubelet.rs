@@ -12,8 +12,8 @@ use agent_engine::view::{Assignments, NodeView, Source, SourceState, Witness};
 use tokio::sync::{Notify, mpsc};
 
 use super::health;
-use super::pace::Pace;
-use crate::cli::flags::NodeFlags;
+use super::periodic::Pace;
+use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::sources::checkpoint::{self, CheckpointError};
 use crate::sources::kubelet::{self, Kubelet};

@@ -3,17 +3,13 @@
 mod affinity;
 mod attachment;
 mod cgroups;
-mod containers;
-mod copies;
-mod counters;
-mod cpuset_watch;
 mod health;
 mod kernel;
 mod kubelet;
-mod names;
-mod pace;
-mod strays;
-mod tree;
+mod periodic;
+mod pods;
+mod samples;
+mod view_buffer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,15 +22,15 @@ use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, 
 use tokio::time::{Instant, sleep_until};
 
 pub(crate) use self::affinity::Affinity;
-use self::containers::{SandboxSearch, StartsWith};
-use self::copies::Copies;
-use self::counters::Counters;
+use self::cgroups::containers::{SandboxSearch, StartsWith};
 use self::kernel::Kernel;
 use self::kubelet::KubeletState;
-use self::names::Names;
-use self::pace::Pace;
-use crate::cli::flags::NodeFlags;
+use self::periodic::Pace;
+use self::pods::Names;
+use self::samples::Counters;
+use self::view_buffer::Copies;
 use crate::clock;
+use crate::config::NodeFlags;
 use crate::metrics::Metrics;
 use crate::probes::Owner;
 use crate::sources::topology;

@@ -4,13 +4,13 @@ pub mod btf;
 mod events;
 mod load;
 mod losses;
+mod open_runs;
 mod owners;
 mod programs;
 mod setup;
 mod support;
 mod sys;
 mod tasks;
-mod turns;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -33,15 +33,16 @@ pub use self::load::ProbeError;
 use self::load::Programs;
 pub use self::losses::DropReason;
 use self::losses::Losses;
+use self::open_runs::Turns;
 pub use self::owners::Owner;
 use self::owners::Owners;
 pub(crate) use self::programs::SOURCES;
-pub use self::setup::{Hierarchy, ProbeSetup, WriteProbe};
+pub use self::setup::{Hierarchy, ProbeSetup};
 use self::sys::{Mapped, Table};
-use self::turns::Turns;
 use self::writes::Writes;
 pub(crate) use self::writes::{NoticedWrite, NoticedWrites};
 use crate::clock;
+pub use crate::config::WriteProbe;
 use crate::input::{self, SizeLimit};
 
 /// What the probes counted since they were last asked.
@@ -215,7 +216,7 @@ impl Probes {
             slot.half.set(self.half);
         }
         // This also waits out any switch that is still charging the filled half.
-        self.settle(&turns::Sightings::new());
+        self.settle(&open_runs::Sightings::new());
         let mut totals = self.take_closed(filled as usize);
         for (key, total) in self.turns.take_charges() {
             totals.entry(key).or_default().add(&total);
@@ -292,10 +293,10 @@ impl Probes {
         for slot in self.slots.iter() {
             slot.generation.set(slot.generation.get().wrapping_add(1));
         }
-        self.settle(&turns::Sightings::new());
+        self.settle(&open_runs::Sightings::new());
     }
 
-    fn settle(&mut self, sightings: &turns::Sightings) {
+    fn settle(&mut self, sightings: &open_runs::Sightings) {
         let surroundings = Surroundings { setup: &self.setup, owners: &self.owners, programs: &self.programs };
         self.turns.settle(&self.slots, sightings, &surroundings);
     }
@@ -326,7 +327,7 @@ struct Surroundings<'a> {
     programs: &'a Programs,
 }
 
-impl turns::Node for Surroundings<'_> {
+impl open_runs::Node for Surroundings<'_> {
     fn now(&self) -> u64 {
         clock::monotonic().as_nanos().try_into().unwrap_or(u64::MAX)
     }

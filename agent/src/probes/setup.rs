@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::config::{NodeFlags, WriteProbe};
 use crate::sources::cgroups::Version;
 
 #[derive(Clone, Debug)]
@@ -12,15 +13,11 @@ pub struct ProbeSetup {
     pub write_probe: WriteProbe,
 }
 
-/// How to learn who writes cgroups.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum WriteProbe {
-    // By fexit, even where attaching or detaching it can wait for a promised CPU.
-    On,
-    Off,
-    // By fexit where it cannot, and otherwise by fanotify.
-    Auto,
-    Fanotify,
+impl ProbeSetup {
+    pub(crate) fn for_node(flags: &NodeFlags, hierarchy: Hierarchy) -> Self {
+        let (sys_root, proc_root) = (flags.sys_root.clone(), flags.proc_root.clone());
+        Self { sys_root, proc_root, hierarchy, write_probe: flags.write_probe }
+    }
 }
 
 /// Which version of cgroups has the cpusets.

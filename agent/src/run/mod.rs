@@ -17,11 +17,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use crate::cli::flags::NodeFlags;
 use crate::clock;
+use crate::config::NodeFlags;
 use crate::enforce::{EnforceFlags, Enforcer};
-use crate::events::Events;
 use crate::journal::Journal;
+use crate::kube_events::Events;
 use crate::metrics::Metrics;
 use crate::node::{Enforcement, Node};
 use crate::published::Published;

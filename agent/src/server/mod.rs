@@ -3,6 +3,7 @@
 
 pub mod client;
 mod connections;
+mod error;
 mod routes;
 mod socket;
 #[cfg(test)]
@@ -11,13 +12,14 @@ mod tests;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 
 use self::connections::Limits;
+pub use self::error::ServerError;
 use self::socket::SocketDir;
 use crate::metrics::Metrics;
 use crate::published::Latest;
@@ -25,23 +27,6 @@ use crate::published::Latest;
 const PUBLIC: Limits = Limits { connections: 64, lifetime: Duration::from_secs(10) };
 /// Fewer and longer, because the view of a large node is megabytes.
 const PRIVATE: Limits = Limits { connections: 16, lifetime: Duration::from_secs(30) };
-
-#[derive(Debug, thiserror::Error)]
-pub enum ServerError {
-    #[error("{0} is in use: stop the program that listens there, or choose another address with --listen")]
-    AddressInUse(SocketAddr),
-    #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
-    Listen { address: SocketAddr, cause: io::Error },
-    #[error("another agent is running with the state directory {}: stop it, or choose another with --state-dir", .0.display())]
-    StateDirInUse(PathBuf),
-    #[error(
-        "cannot use the state directory {}: {cause}; run as root, or choose a writable directory with --state-dir",
-        path.display()
-    )]
-    StateDir { path: PathBuf, cause: io::Error },
-    #[error("cannot start the server's thread: {0}")]
-    Start(io::Error),
-}
 
 /// Listeners that are bound, and not yet answered.
 #[derive(Debug)]

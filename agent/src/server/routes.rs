@@ -9,8 +9,8 @@ use axum::routing::{MethodRouter, get};
 use serde::Serialize;
 
 use crate::clock;
-use crate::metrics::{Format, Metrics, STALE_AFTER, is_stale};
-use crate::published::{Latest, Published};
+use crate::metrics::{Format, Metrics};
+use crate::published::{Latest, Published, STALE_AFTER, is_stale};
 
 pub(super) const STATUS: &str = "/v1/status";
 pub(super) const VIEW: &str = "/v1/view";

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
 
-use super::ServerError;
+use super::error::ServerError;
 
 const NAME: &str = "agent.sock";
 

@@ -11,8 +11,7 @@ use tokio::sync::watch;
 use super::client::Problem;
 use super::*;
 use crate::clock;
-use crate::metrics::STALE_AFTER;
-use crate::published::Published;
+use crate::published::{Published, STALE_AFTER};
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
 const PATIENT: Limits = Limits { lifetime: Duration::from_hours(1), ..PUBLIC };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-use crate::cli::flags::NodeFlags;
+use crate::config::NodeFlags;
 use crate::input::{self, InputError, SizeLimit};
 
 const KUBECONFIG_LIMIT: SizeLimit = SizeLimit::mib(4);

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use strum::IntoEnumIterator;
 
-use crate::alloc::misalignment;
 use crate::alloc::parts::PolicyOption;
 use crate::alloc::request::guaranteed_resources;
 use crate::alloc::testing::{config, guaranteed, machine};
-use crate::alloc::{Grant, Holding, Node, Outcome, Rules, with_cpus};
+use crate::alloc::{Grant, Holding, Node, Outcome, Rules, misalignment, with_cpus};
 use crate::cpuset::CpuSet;
 use crate::ids::PodUid;
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy, TopologyScope};

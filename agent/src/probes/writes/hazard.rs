@@ -82,7 +82,8 @@ mod tests {
     use agent_common::Task;
 
     use super::*;
-    use crate::probes::setup::{Hierarchy, WriteProbe};
+    use crate::config::WriteProbe;
+    use crate::probes::setup::Hierarchy;
     use crate::sources::test_tree::Tree;
 
     const RUNTIME: &str = "proc/sys/kernel/sched_rt_runtime_us";

@@ -16,7 +16,8 @@ pub(crate) use self::fanotify::{NoticedWrite, NoticedWrites};
 use self::fexit::FexitLink;
 use super::load::Programs;
 use super::programs::{EXIT, WRITE, unseen_without};
-use super::setup::{ProbeSetup, WriteProbe};
+use super::setup::ProbeSetup;
+use crate::config::WriteProbe;
 
 pub(super) struct Writes {
     setup: ProbeSetup,

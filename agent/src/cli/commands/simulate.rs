@@ -1,4 +1,4 @@
-//! `pinwarden simulate`.
+//! `simulate`: runs a scenario through the allocator.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -11,8 +11,8 @@ use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
 use super::text;
-use crate::cli::flags::StateDir;
 use crate::cli::output::Output;
+use crate::config::StateDir;
 use crate::cpu_map::CpuMap;
 use crate::input::{self, InputError, SizeLimit};
 use crate::server::client;
@@ -22,7 +22,7 @@ use crate::sources::topology;
 const MAPPED_STEPS: usize = 20;
 
 #[derive(clap::Args)]
-pub struct Simulate {
+pub struct Args {
     /// The scenario, as YAML or JSON; - reads standard input
     file: PathBuf,
     /// Break ties toward quiet CPUs, which kubelet does not do
@@ -42,7 +42,7 @@ struct Results {
     steps: Vec<Step>,
 }
 
-impl Simulate {
+impl Args {
     pub fn run(self) -> anyhow::Result<()> {
         let name = if self.file == Path::new("-") { Path::new("standard input") } else { &self.file };
         let invalid = |error| InputError::invalid(name, error);

@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use crate::cli::flags::{NodeFlags, StateDir};
 use crate::cli::output::Output;
+use crate::config::{NodeFlags, StateDir};
 use crate::enforce::{self, ReleaseFlags, Released, StoreAfterRelease, SystemdSocket};
 
 #[derive(clap::Args)]

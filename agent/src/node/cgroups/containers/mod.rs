@@ -14,10 +14,10 @@ use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
 
 pub use self::sandboxes::SandboxSearch;
-use super::copies::catch_up;
-use super::pace::Pace;
-use super::tree::Tree;
+use super::index::Tree;
 use crate::input::InputError;
+use crate::node::periodic::Pace;
+use crate::node::view_buffer::catch_up;
 use crate::sources::cgroups::Cgroupfs;
 
 /// Long enough for the runs of a container's last moments to be sorted.

@@ -16,7 +16,7 @@ use agent_engine::view::{Identity, Lifecycle, NodeView, Source};
 
 use super::{Containers, Tracked, Workload};
 use crate::input::{InputError, SizeLimit, read_text};
-use crate::node::tree::Tree;
+use crate::node::cgroups::index::Tree;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::log_links;
 

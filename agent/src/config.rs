@@ -1,4 +1,4 @@
-//! Flags that several commands share.
+//! The settings that several commands share, as their flags.
 
 use std::path::PathBuf;
 
@@ -6,8 +6,6 @@ use agent_engine::ids::NodeName;
 use agent_engine::judge::{Exemptions, Selector, Settings, Share};
 use agent_engine::time::Duration;
 use clap::Args;
-
-use crate::probes::{Hierarchy, ProbeSetup, WriteProbe};
 
 /// Where the node's files and its API server are.
 #[derive(Args, Clone, Debug)]
@@ -47,11 +45,6 @@ impl NodeFlags {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
         self.node_name.clone().unwrap_or_else(host_name).into()
     }
-
-    pub(crate) fn probe_setup(&self, hierarchy: Hierarchy) -> ProbeSetup {
-        let (sys_root, proc_root) = (self.sys_root.clone(), self.proc_root.clone());
-        ProbeSetup { sys_root, proc_root, hierarchy, write_probe: self.write_probe }
-    }
 }
 
 #[derive(Args, Clone, Debug)]
@@ -89,4 +82,15 @@ pub fn parse_span(text: &str) -> Result<Duration, String> {
     let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
     let span = text.parse::<jiff::Span>().and_then(|span| span.to_duration(days_are_24_hours));
     span.ok().and_then(|span| span.try_into().ok()).ok_or_else(|| "write a span such as 500ms, 5s, 1h30m or 7d".into())
+}
+
+/// How to learn who writes cgroups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum WriteProbe {
+    // By fexit, even where attaching or detaching it can wait for a promised CPU.
+    On,
+    Off,
+    // By fexit where it cannot, and otherwise by fanotify.
+    Auto,
+    Fanotify,
 }

@@ -3,7 +3,7 @@ use agent_engine::view::{Assignment, Assignments, Container, SourceState};
 use serde_json::json;
 
 use super::*;
-use crate::node::containers::StartsWith;
+use crate::node::cgroups::containers::StartsWith;
 use crate::sources::test_tree;
 
 const POD: &str = "/kubepods/podu";

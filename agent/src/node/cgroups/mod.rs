@@ -11,9 +11,9 @@ use agent_engine::text::Text;
 use agent_engine::time::Timestamp;
 use agent_engine::view::{Activity, Assignments, CpusetWrite, Join, Lifecycle, Migrations, Occupant, Run};
 
-use super::containers::Containers;
-use super::strays::Strays;
-use super::tree::Tree;
+use self::containers::Containers;
+use self::index::Tree;
+use self::moved_tasks::Strays;
 use crate::input::InputError;
 use crate::probes::{Actor, Collected, DetailedEvent, Event, EventKind, NoticedWrite, Owner, RawRun, Who};
 use crate::sources::cgroups::{Cgroupfs, Version, Walk};
@@ -307,5 +307,9 @@ fn written_cpus(value: &Text) -> Option<CpuSet> {
     ranges.filter(|range| !range.is_empty()).collect::<Vec<_>>().join(",").parse().ok()
 }
 
+pub(super) mod containers;
+pub(super) mod cpuset_watch;
+pub(super) mod index;
+pub(super) mod moved_tasks;
 #[cfg(test)]
 mod tests;

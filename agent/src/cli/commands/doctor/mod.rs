@@ -1,19 +1,19 @@
 //! `doctor`: tries each source once, and says what is lost without it and how to mend it.
 
+mod check;
 mod checks;
 
-use std::fmt::Display;
 use std::process::ExitCode;
 
 use agent_engine::ids::NodeName;
-use agent_engine::text::Text;
 use agent_engine::view::Mode;
 use serde::Serialize;
 use tracing::level_filters::LevelFilter;
 
-use crate::cli::flags::{NodeFlags, StateDir};
+use self::check::{Check, Health};
 use crate::cli::output::Output;
 use crate::cli::table::table;
+use crate::config::{NodeFlags, StateDir};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,46 +28,12 @@ pub struct Args {
     output: Output,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-enum Health {
-    Ok,
-    /// Promises can be verified, with less detail or fewer findings.
-    Warning,
-    /// Promises cannot be verified, or the mode cannot work.
-    Failed,
-}
-
-#[derive(Debug, Serialize)]
-struct Check {
-    name: &'static str,
-    result: Health,
-    /// What was found, or what is wrong and how to mend it.
-    detail: Text,
-    /// What that costs.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    consequence: Option<&'static str>,
-}
-
 #[derive(Serialize)]
 struct Diagnosis {
     node: NodeName,
     mode: Mode,
     result: Health,
     checks: Vec<Check>,
-}
-
-impl Check {
-    /// `otherwise` is what an error means.
-    fn new(name: &'static str, outcome: Result<impl Display, impl Display>, otherwise: (Health, &'static str)) -> Self {
-        match outcome {
-            Ok(found) => Self { name, result: Health::Ok, detail: found.to_string().into(), consequence: None },
-            Err(error) => {
-                Self { name, result: otherwise.0, detail: error.to_string().into(), consequence: Some(otherwise.1) }
-            }
-        }
-    }
 }
 
 impl Args {

@@ -1,11 +1,11 @@
-//! `pinwarden run`.
+//! `run`: the agent.
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use tracing::level_filters::LevelFilter;
 
-use crate::cli::flags::{JudgeFlags, NodeFlags, StateDir};
+use crate::config::{JudgeFlags, NodeFlags, StateDir};
 use crate::enforce::EnforceFlags;
 
 #[derive(clap::Args)]

@@ -11,7 +11,7 @@ use agent_engine::view::{CpuLoad, Interrupts, NodeView, Quietness, Quota, Source
 
 use super::cgroups::Cgroups;
 use super::health;
-use super::pace::Pace;
+use super::periodic::Pace;
 use crate::input::InputError;
 use crate::probes::Owner;
 use crate::sources::cgroups::Cgroupfs;

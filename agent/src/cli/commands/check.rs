@@ -1,4 +1,4 @@
-//! `pinwarden check`.
+//! `check`: watches the node once, with no agent.
 
 use std::process::ExitCode;
 
@@ -6,10 +6,10 @@ use agent_engine::status::{Finding, Severity, Status, Verdict};
 use agent_engine::time::Duration;
 use tracing::level_filters::LevelFilter;
 
-use crate::cli::flags::{JudgeFlags, NodeFlags, parse_span};
-use crate::cli::inspect::status_text;
+use super::status::status_text;
 use crate::cli::output::Output;
 use crate::clock;
+use crate::config::{JudgeFlags, NodeFlags, parse_span};
 use crate::published::Published;
 
 const VIOLATED: u8 = 1;

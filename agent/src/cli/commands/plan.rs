@@ -1,4 +1,4 @@
-//! `pinwarden plan`.
+//! `plan`: a what-if resize on this node.
 
 use agent_engine::alloc::plan::{self, Forecast, Question, name_of};
 use agent_engine::alloc::{Outcome, parse_version};
@@ -7,12 +7,12 @@ use agent_engine::quantity::Quantity;
 use clap::builder::BoolishValueParser;
 
 use super::text;
-use crate::cli::flags::StateDir;
 use crate::cli::output::Output;
+use crate::config::StateDir;
 use crate::server::client;
 
 #[derive(clap::Args)]
-pub struct Plan {
+pub struct Args {
     /// The pod; with no namespace, in `default`
     #[arg(value_name = "NS/POD")]
     pod: String,
@@ -38,7 +38,7 @@ fn version(text: &str) -> Result<KubeletVersion, &'static str> {
     parse_version(text).ok_or("write a version such as 1.33")
 }
 
-impl Plan {
+impl Args {
     pub fn run(self) -> anyhow::Result<()> {
         let (namespace, pod) = self.pod.split_once('/').unwrap_or(("default", &self.pod));
         let question = Question {

@@ -6,9 +6,9 @@ use agent_engine::journal::{ClockStep, History, PromiseReport, Report};
 use agent_engine::status::Incident;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
 
-use crate::cli::flags::{StateDir, parse_span};
 use crate::cli::output::Output;
 use crate::cli::table::table;
+use crate::config::{StateDir, parse_span};
 use crate::journal;
 
 /// The text shows only the latest; JSON has them all.

@@ -9,11 +9,11 @@ use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
 use agent_engine::view::{Mode, Source, SourceState};
 
-use super::Check;
-use super::Health::{self, Failed, Warning};
-use crate::cli::flags::NodeFlags;
+use super::check::Check;
+use super::check::Health::{self, Failed, Warning};
+use crate::config::NodeFlags;
 use crate::node::Affinity;
-use crate::probes::Probes;
+use crate::probes::{ProbeSetup, Probes};
 use crate::server::client;
 use crate::sources::cgroups::{Cgroupfs, Version};
 use crate::sources::checkpoint::{self, Checkpoint};
@@ -133,7 +133,7 @@ fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
 
 /// Attaches the probes with no promises in force, and detaches them again.
 fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
-    let setup = flags.probe_setup(cgroupfs.map_or(Version::V2, Cgroupfs::version).into());
+    let setup = ProbeSetup::for_node(flags, cgroupfs.map_or(Version::V2, Cgroupfs::version).into());
     let (sources, way) = match Probes::attach(&setup) {
         Ok(mut probes) => {
             if let Some(cgroupfs) = cgroupfs {

@@ -18,8 +18,8 @@ use anyhow::bail;
 use serde::Serialize;
 
 use super::status::unanswered;
-use crate::cli::flags::{StateDir, parse_span};
 use crate::cli::output::Output;
+use crate::config::{StateDir, parse_span};
 use crate::journal;
 use crate::server::client;
 

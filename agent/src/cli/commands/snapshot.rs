@@ -1,24 +1,20 @@
-//! `pinwarden snapshot` and `pinwarden replay`.
+//! `snapshot`: saves the view and the judge.
 
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use agent_engine::judge::Snapshot;
 use agent_engine::text::escape_json;
 use anyhow::Context;
 
-use super::check::{Watch, conclude};
-use crate::cli::flags::StateDir;
+use super::check::Watch;
 use crate::cli::output::{self, Output};
-use crate::input::{self, InputError, SizeLimit};
+use crate::config::StateDir;
 use crate::server::client::{self, Problem};
 
-const SNAPSHOT_LIMIT: SizeLimit = SizeLimit::mib(256);
-
 #[derive(clap::Args)]
-pub struct Save {
+pub struct Args {
     /// Where to save it [default: standard output]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -30,7 +26,7 @@ pub struct Save {
     watch: Watch,
 }
 
-impl Save {
+impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let snapshot = match client::snapshot_json(&self.state_dir.path) {
             Err(error) if matches!(error.problem, Problem::NoAgent) => {
@@ -50,20 +46,4 @@ impl Save {
 /// Readable by its owner only, since it names processes.
 fn save(path: &Path, json: &str) -> std::io::Result<()> {
     std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(json.as_bytes())
-}
-
-#[derive(clap::Args)]
-pub struct Replay {
-    /// A file that `snapshot` saved, or - for standard input
-    file: PathBuf,
-    #[command(flatten)]
-    output: Output,
-}
-
-impl Replay {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        let json = input::read_argument(&self.file, SNAPSHOT_LIMIT)?;
-        let snapshot = Snapshot::parse(&json).map_err(|error| InputError::invalid(&self.file, error))?;
-        conclude(&snapshot.replay(), self.output)
-    }
 }

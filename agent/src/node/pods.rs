@@ -10,10 +10,10 @@ use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{NodeView, Source, SourceState};
 use tokio::sync::watch;
 
-use super::containers::Containers;
-use super::copies::catch_up;
+use super::cgroups::containers::Containers;
 use super::health;
-use super::pace::Pace;
+use super::periodic::Pace;
+use super::view_buffer::catch_up;
 use crate::sources::log_links;
 use crate::sources::pods::{self, KnownPods};
 use crate::sources::watch::DirWatch;

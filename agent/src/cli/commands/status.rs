@@ -10,9 +10,9 @@ use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Mode, SourceState};
 
 use super::story::{blindness, cpus, stories};
-use crate::cli::flags::StateDir;
 use crate::cli::output::{Format, Output};
 use crate::cli::table::table;
+use crate::config::StateDir;
 use crate::cpu_map::CpuMap;
 use crate::server::client;
 

@@ -1,0 +1,44 @@
+//! What one of `doctor`'s checks found.
+
+use std::fmt::Display;
+
+use agent_engine::text::Text;
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Health {
+    Ok,
+    /// Promises can be verified, with less detail or fewer findings.
+    Warning,
+    /// Promises cannot be verified, or the mode cannot work.
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Check {
+    pub name: &'static str,
+    pub result: Health,
+    /// What was found, or what is wrong and how to mend it.
+    pub detail: Text,
+    /// What that costs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub consequence: Option<&'static str>,
+}
+
+impl Check {
+    /// `otherwise` is what an error means.
+    pub fn new(
+        name: &'static str,
+        outcome: Result<impl Display, impl Display>,
+        otherwise: (Health, &'static str),
+    ) -> Self {
+        match outcome {
+            Ok(found) => Self { name, result: Health::Ok, detail: found.to_string().into(), consequence: None },
+            Err(error) => {
+                Self { name, result: otherwise.0, detail: error.to_string().into(), consequence: Some(otherwise.1) }
+            }
+        }
+    }
+}
