@@ -69,6 +69,9 @@ fn build_kernel(entry: &Path, root: &Root) -> Result<()> {
     for file in needed.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next()).map(Path::new) {
         fs::copy(file, modules.join(file.file_name().context("a module has no name")?))?;
     }
+    for list in ["modules.builtin", "modules.builtin.modinfo", "modules.order"] {
+        fs::copy(tree.join("lib/modules").join(release).join(list), modules.join(list))?;
+    }
     output(kmod("depmod").arg("-b").arg(&initramfs).arg(release))?;
 
     fs::copy(root.busybox(), initramfs.join("busybox"))?;
