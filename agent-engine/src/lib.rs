@@ -5,6 +5,7 @@ pub mod alloc;
 pub mod cgroup_path;
 pub mod cpuset;
 pub mod enforce;
+pub mod explain;
 pub mod ids;
 pub mod journal;
 pub mod judge;

@@ -3,7 +3,6 @@
 pub mod cli;
 pub mod clock;
 pub mod config;
-pub mod cpu_map;
 pub mod enforce;
 pub mod input;
 pub mod journal;
@@ -18,6 +17,9 @@ pub mod run;
 pub mod server;
 pub mod sources;
 
-// Its path in 0.1.0.
+// The paths of 0.1.0.
+#[doc(hidden)]
+pub use agent_text::cpu_map;
+
 #[doc(hidden)]
 pub use self::kube_events as events;

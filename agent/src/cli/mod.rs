@@ -3,7 +3,6 @@
 mod commands;
 pub mod output;
 mod process;
-mod table;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

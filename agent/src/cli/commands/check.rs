@@ -4,9 +4,9 @@ use std::process::ExitCode;
 
 use agent_engine::status::{Finding, Severity, Status, Verdict};
 use agent_engine::time::Duration;
+use agent_text::status_text;
 use tracing::level_filters::LevelFilter;
 
-use super::status::status_text;
 use crate::cli::output::Output;
 use crate::clock;
 use crate::config::{JudgeFlags, NodeFlags, parse_span};

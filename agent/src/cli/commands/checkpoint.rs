@@ -8,11 +8,10 @@ use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{ContainerName, PodUid};
 use agent_engine::kubelet::checkpoint::{self, Checkpoint, Checksum, Format};
 use agent_engine::text::Text;
+use agent_text::{cpus, table};
 use serde::Serialize;
 
-use super::story::cpus;
 use crate::cli::output::Output;
-use crate::cli::table::table;
 use crate::input::{self, InputError};
 use crate::sources::STATE_FILE_LIMIT;
 

@@ -3,8 +3,6 @@
 mod check;
 mod checkpoint;
 mod doctor;
-#[cfg(test)]
-mod examples;
 mod explain;
 mod plan;
 mod release;
@@ -14,8 +12,6 @@ mod run;
 mod simulate;
 mod snapshot;
 mod status;
-mod story;
-mod text;
 
 use std::process::ExitCode;
 

@@ -4,9 +4,9 @@ use agent_engine::alloc::plan::{self, Forecast, Question, name_of};
 use agent_engine::alloc::{Outcome, parse_version};
 use agent_engine::kubelet::config::KubeletVersion;
 use agent_engine::quantity::Quantity;
+use agent_text::allocation;
 use clap::builder::BoolishValueParser;
 
-use super::text;
 use crate::cli::output::Output;
 use crate::config::StateDir;
 use crate::server::client;
@@ -51,14 +51,15 @@ impl Args {
         };
         let (view, status) = (client::view(&self.state_dir.path)?, client::status(&self.state_dir.path)?);
         self.output.show(&plan::plan(&view, &status, &question)?, |plan| {
-            let [before, after] = [&plan.before, &plan.after].map(|node| text::map(node, |uid| name_of(&view, uid)));
+            let [before, after] =
+                [&plan.before, &plan.after].map(|node| allocation::map(node, |uid| name_of(&view, uid)));
             let Forecast { outcome, cpus, message, .. } = &plan.this_node;
             let hollow = if *outcome == Outcome::Applied && *cpus != plan.step.cpus { ", in name only" } else { "" };
             let paragraphs = [
                 format!("Resize {}/{} to {} CPUs\n", plan.step.pod, plan.container, question.cpus),
-                format!("On this node: {outcome}{hollow}\n{}", text::wrapped(message)),
-                format!("Under KEP-5554, as `manage` applies it: {}", text::step(&plan.step)),
-                text::change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)),
+                format!("On this node: {outcome}{hollow}\n{}", allocation::wrapped(message)),
+                format!("Under KEP-5554, as `manage` applies it: {}", allocation::step(&plan.step)),
+                allocation::change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)),
             ];
             paragraphs.join("\n")
         })

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 use agent_engine::journal::{ClockStep, History, PromiseReport, Report};
 use agent_engine::status::Incident;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
+use agent_text::table;
 
 use crate::cli::output::Output;
-use crate::cli::table::table;
 use crate::config::{StateDir, parse_span};
 use crate::journal;
 

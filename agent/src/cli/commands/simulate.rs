@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use agent_engine::alloc::Step;
 use agent_engine::alloc::scenario::{SIZE_LIMIT, Scenario, Simulation};
 use agent_engine::topology::Topology;
+use agent_text::allocation;
+use agent_text::cpu_map::CpuMap;
 use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
-use super::text;
 use crate::cli::output::Output;
 use crate::config::StateDir;
-use crate::cpu_map::CpuMap;
 use crate::input::{self, InputError, SizeLimit};
 use crate::server::client;
 use crate::sources::topology;
@@ -63,7 +63,7 @@ impl Args {
             )?;
         }
 
-        let map = |simulation: &Simulation| text::map(simulation.node(), |uid| uid.raw().into());
+        let map = |simulation: &Simulation| allocation::map(simulation.node(), |uid| uid.raw().into());
         let (count, mut steps, mut maps) = (simulation.len(), Vec::new(), vec![map(&simulation)]);
         while let Some(step) = simulation.next() {
             steps.push(step.map_err(invalid)?);
@@ -79,9 +79,9 @@ impl Args {
 fn story(steps: &[Step], maps: &[CpuMap], topology: &Topology) -> String {
     let mut paragraphs = Vec::new();
     for (index, step) in steps.iter().enumerate() {
-        paragraphs.push(format!("Step {}: {} {}: {}", index + 1, step.action, step.pod, text::step(step)));
+        paragraphs.push(format!("Step {}: {} {}: {}", index + 1, step.action, step.pod, allocation::step(step)));
         if steps.len() <= MAPPED_STEPS {
-            paragraphs.extend(text::change(&maps[index], &maps[index + 1], topology));
+            paragraphs.extend(allocation::change(&maps[index], &maps[index + 1], topology));
         }
     }
     match maps {

@@ -7,12 +7,12 @@ use std::process::ExitCode;
 
 use agent_engine::ids::NodeName;
 use agent_engine::view::Mode;
+use agent_text::table;
 use serde::Serialize;
 use tracing::level_filters::LevelFilter;
 
 use self::check::{Check, Health};
 use crate::cli::output::Output;
-use crate::cli::table::table;
 use crate::config::{NodeFlags, StateDir};
 
 #[derive(clap::Args)]

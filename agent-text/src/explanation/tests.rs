@@ -1,9 +1,12 @@
-use agent_engine::journal::{Ledger, Record};
-use agent_engine::status::{Change, IncidentId};
+use agent_engine::explain::explain;
+use agent_engine::journal::{History, Ledger, Record};
+use agent_engine::status::{Change, Incident, IncidentId, Status, Verdict};
+use agent_engine::text::Text;
+use agent_engine::view::{NodeView, Source, SourceState};
 use serde_json::json;
 
-use super::super::examples::{finding, held};
 use super::*;
+use crate::samples::{finding, held};
 
 /// A journal in which the pod was held for the last five seconds, after `changes`.
 fn journal(changes: &[Change]) -> History {
@@ -17,8 +20,8 @@ fn journal(changes: &[Change]) -> History {
 
 fn told(status: Status, history: Result<History, Text>) -> (Conclusion, String) {
     let day = Duration::from_hours(24);
-    let explanation = explain(parse_pod("ran/du-7").unwrap(), status, &NodeView::default(), history, day).unwrap();
-    (explanation.conclusion, text::as_text(&explanation))
+    let explanation = explain(("ran".into(), "du-7".into()), status, &NodeView::default(), history, day).unwrap();
+    (explanation.conclusion, explanation_text(&explanation))
 }
 
 #[test]
@@ -99,9 +102,8 @@ fn a_pod_that_healed_or_went_keeps_its_incidents() {
 
 #[test]
 fn a_pod_that_nobody_knows_is_an_error() {
-    let stranger = parse_pod("ran/du-8").unwrap();
+    let stranger = ("ran".into(), "du-8".into());
     assert!(explain(stranger, held(), &NodeView::default(), Ok(journal(&[])), Duration::MAX).is_err());
-    assert!(["du-7", "/du-7", "ran/du-7/l1"].map(parse_pod).iter().all(Result::is_err));
 }
 
 #[test]

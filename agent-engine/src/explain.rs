@@ -1,27 +1,14 @@
-//! `explain`: gathers what the agent and the journal know about one pod, and concludes whether it was the CPUs.
+//! Gathers what the status and the journal know about one pod, and concludes whether it was the CPUs.
 
-#[cfg(test)]
-mod tests;
-mod text;
-
-use std::process::ExitCode;
-
-use agent_engine::ids::{Namespace, PodName};
-use agent_engine::journal::{History, PromiseReport};
-use agent_engine::status::{
-    ContainerStatus, Finding, FindingKind, ForeignClass, Incident, Status, Subject, Tally, Verdict,
-};
-use agent_engine::text::Text;
-use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::{NodeView, Source, SourceState};
-use anyhow::bail;
 use serde::Serialize;
 
-use super::status::unanswered;
-use crate::cli::output::Output;
-use crate::config::{StateDir, parse_span};
-use crate::journal;
-use crate::server::client;
+use crate::ids::{Namespace, PodName};
+use crate::journal::{History, PromiseReport};
+use crate::model::{FindingKind, Source, SourceState, Subject, Tally};
+use crate::status::{ContainerStatus, Finding, ForeignClass, Incident, Status, Verdict};
+use crate::text::Text;
+use crate::time::{Duration, Timestamp};
+use crate::view::NodeView;
 
 /// Every untuned node has some noise. Past a stall this long, or one part in this many of the promised CPUs' time,
 /// it could be the trouble, and the CPUs are not cleared.
@@ -30,23 +17,10 @@ const NOISY_PART: u128 = 100;
 /// These show interrupts, throttling and idle CPUs, which slow a pod whose promise holds.
 const NEEDED_TO_CLEAR: [Source; 3] = [Source::CpuTimes, Source::Interrupts, Source::OwnerCounters];
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// The pod
-    #[arg(value_name = "NS/POD", value_parser = parse_pod)]
-    pod: (Namespace, PodName),
-    /// How far back to look for incidents that are over
-    #[arg(long, env = "PINWARDEN_SINCE", value_name = "SPAN", default_value = "24h", value_parser = parse_span)]
-    since: Duration,
-    #[command(flatten)]
-    state_dir: StateDir,
-    #[command(flatten)]
-    output: Output,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Conclusion {
+#[non_exhaustive]
+pub enum Conclusion {
     Broken,
     Unknown,
     Settling,
@@ -63,64 +37,46 @@ enum Conclusion {
     Gone,
 }
 
-#[derive(Serialize)]
-struct Explanation {
-    namespace: Namespace,
-    pod: PodName,
-    conclusion: Conclusion,
-    at: Timestamp,
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    pub namespace: Namespace,
+    pub pod: PodName,
+    pub conclusion: Conclusion,
+    pub at: Timestamp,
     /// These three are as in the node's status, cut down to this pod.
-    blind: Vec<Text>,
-    containers: Vec<ContainerStatus>,
-    findings: Vec<Finding>,
+    pub blind: Vec<Text>,
+    pub containers: Vec<ContainerStatus>,
+    pub findings: Vec<Finding>,
     /// From the journal, within the period, oldest first; cut down to this pod's findings.
-    past_incidents: Vec<Incident>,
-    promises: Vec<PromiseReport>,
+    pub past_incidents: Vec<Incident>,
+    pub promises: Vec<PromiseReport>,
     /// Records that are damaged, lost or from a newer pinwarden. Any of them could have been an incident.
-    missing_records: usize,
+    pub missing_records: usize,
     /// Sources that are down, and without which the CPUs cannot be cleared though the promise holds.
-    unseen: Vec<Text>,
+    pub unseen: Vec<Text>,
     /// Why the journal could not be read.
     #[serde(skip_serializing_if = "Option::is_none")]
-    journal_error: Option<Text>,
+    pub journal_error: Option<Text>,
 }
 
-fn parse_pod(text: &str) -> Result<(Namespace, PodName), &'static str> {
-    let parts =
-        text.split_once('/').filter(|(space, name)| !space.is_empty() && !name.is_empty() && !name.contains('/'));
-    parts.map(|(space, name)| (space.into(), name.into())).ok_or("write the namespace, a slash and the pod's name")
+/// Neither the status, the view nor the journal has the pod.
+#[derive(Debug, thiserror::Error)]
+#[error("no pod {namespace}/{pod} is known on this node or in its journal{because}; ask on the pod's own node")]
+pub struct UnknownPod {
+    namespace: Namespace,
+    pod: PodName,
+    because: String,
 }
 
-impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        let dir = &self.state_dir.path;
-        let history = journal::read(dir).map_err(|error| Text::from(error.to_string()));
-        let (status, view) = match client::status(dir).and_then(|status| Ok((status, view(dir)?))) {
-            Ok(answer) => answer,
-            Err(error) if history.is_err() => return Err(error.into()),
-            // The journal outlives the agent.
-            Err(error) => (unanswered(&error), NodeView::default()),
-        };
-        self.output.show(&explain(self.pod, status, &view, history, self.since)?, text::as_text)?;
-        Ok(ExitCode::SUCCESS)
-    }
-}
-
-/// The view only tells a pod with no promise from one that is gone, so a newer agent's is no reason to give up.
-fn view(state_dir: &std::path::Path) -> Result<NodeView, client::ClientError> {
-    match client::view(state_dir) {
-        Err(error) if matches!(error.problem, client::Problem::Unreadable(_)) => Ok(NodeView::default()),
-        answer => answer,
-    }
-}
-
-fn explain(
+/// `history` is the journal, or why it cannot be read. `period` is how far back to look in it.
+pub fn explain(
     (namespace, pod): (Namespace, PodName),
     mut status: Status,
     view: &NodeView,
     history: Result<History, Text>,
     period: Duration,
-) -> anyhow::Result<Explanation> {
+) -> Result<Explanation, UnknownPod> {
     let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
     status.containers.retain(|container| is_ours(&container.subject));
     status.findings.retain(|finding| is_ours(&finding.subject));
@@ -149,9 +105,7 @@ fn explain(
         Some(conclusion) => conclusion,
         None if !is_here && report.promises.is_empty() && report.incidents.is_empty() => {
             let because = status.blind.first().map(|reason| format!(" ({reason})")).unwrap_or_default();
-            bail!(
-                "no pod {namespace}/{pod} is known on this node or in its journal{because}; ask on the pod's own node"
-            )
+            return Err(UnknownPod { namespace, pod, because });
         }
         None if !status.blind.is_empty() => Conclusion::Unknown,
         None if is_here => Conclusion::NoPromise,

@@ -1,19 +1,22 @@
 //! One pod's story on one screen, with the answer first.
 
+#[cfg(test)]
+mod tests;
+
+use agent_engine::explain::{Conclusion, Explanation};
 use agent_engine::journal::PromiseReport;
 use agent_engine::status::{
     ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseKind, NoiseShare, Resize, Tally,
 };
 use agent_engine::time::{Duration, between, spoken};
 
-use super::super::story::{blindness, cpus, field, first_few, period, stories, story};
-use super::{Conclusion, Explanation};
+use crate::findings::{blindness, cpus, field, first_few, period, stories, story};
 
 const NOISE_SHOWN: usize = 4;
 const RESIZES_SHOWN: usize = 3;
 const INCIDENTS_SHOWN: usize = 3;
 
-pub fn as_text(explanation: &Explanation) -> String {
+pub fn explanation_text(explanation: &Explanation) -> String {
     let mut lines: Vec<String> = blindness(&explanation.blind).collect();
     lines.push(format!("{}/{}: {}", explanation.namespace, explanation.pod, headline(explanation)));
     lines.extend(explanation.journal_error.iter().map(|error| format!("Earlier incidents are not known: {error}")));
@@ -56,6 +59,7 @@ fn headline(explanation: &Explanation) -> String {
         Conclusion::NoPromise => "no running container of it has exclusive CPUs, so there is no promise to break.",
         Conclusion::Gone => "it is no longer on this node.",
         Conclusion::Held => return all_clear(explanation),
+        _ => "see --output json.",
     }
     .into()
 }
