@@ -75,7 +75,7 @@ pub struct Slot {
 
     memos: [Memo; 1 << MEMO_BITS],
     /// By half.
-    tallies: [[Tally; 1 << TALLY_BITS]; 2],
+    tallies: [[ClosedRuns; 1 << TALLY_BITS]; 2],
 }
 
 const _: () = assert!(size_of::<Slot>() == 12 * 64);
@@ -83,7 +83,7 @@ const _: () = assert!(size_of::<Slot>() == 12 * 64);
 /// The closed stretches of one key on this CPU. It is free while `count` is zero.
 #[derive(Default)]
 #[repr(C)]
-struct Tally {
+struct ClosedRuns {
     cgroup: Shared<u64>,
     home: Shared<u64>,
     kernel_thread: Shared<u32>,
@@ -94,7 +94,7 @@ struct Tally {
     comm: [Shared<u64>; 2],
 }
 
-impl Tally {
+impl ClosedRuns {
     #[inline]
     fn key(&self, cpu: u32) -> RunKey {
         RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }

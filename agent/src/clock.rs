@@ -53,7 +53,7 @@ pub(crate) fn reading() -> ClockReading {
 
 /// Tells of a step that came after the previous run's `last_record`, and before this run.
 pub(crate) fn remember(step: ClockStep, last_record: Timestamp) {
-    wall_clock().step.get_or_insert(Step { by: step.by, earliest: last_record, latest: step.at });
+    wall_clock().step.get_or_insert(LatestStep { by: step.by, earliest: last_record, latest: step.at });
 }
 
 /// When a file with this modification time was written, on the steady clock.
@@ -97,7 +97,7 @@ impl Origins {
 struct WallClock {
     /// As of the latest step, so that times do not jitter with each reading.
     origins: Origins,
-    step: Option<Step>,
+    step: Option<LatestStep>,
 }
 
 impl WallClock {
@@ -110,7 +110,7 @@ impl WallClock {
         if by.is_step() {
             let latest = after(measured.monotonic, monotonic);
             let earliest = latest.checked_sub(NOTICED_WITHIN).unwrap_or(latest);
-            (self.origins, self.step) = (measured, Some(Step { by, earliest, latest }));
+            (self.origins, self.step) = (measured, Some(LatestStep { by, earliest, latest }));
         } else if Shift::between(self.origins.monotonic, measured.monotonic).is_step() {
             self.origins.monotonic = measured.monotonic;
         }
@@ -122,13 +122,13 @@ const NOTICED_WITHIN: Duration = Duration::from_secs(15);
 
 /// The latest step, and between which times of the corrected clock it came.
 #[derive(Clone, Copy)]
-struct Step {
+struct LatestStep {
     by: Shift,
     earliest: Timestamp,
     latest: Timestamp,
 }
 
-impl Step {
+impl LatestStep {
     /// A file does not say which clock dated it. If either could have, the later time is taken: a settle window may
     /// then last longer, but never ends early.
     fn correct(self, stamp: Timestamp, now: Timestamp) -> Timestamp {
@@ -151,7 +151,7 @@ mod tests {
         for (by, stamp, written) in
             [(-3600, 3500, -100), (3600, -3605, -5), (3600, 15, 15), (-3600, 15, 15), (-3600, 9000, 20), (2, 5, 7)]
         {
-            let step = Step { by: Shift::between(at(0), at(by)), earliest: at(0), latest: at(10) };
+            let step = LatestStep { by: Shift::between(at(0), at(by)), earliest: at(0), latest: at(10) };
             assert_eq!(step.correct(at(stamp), at(20)), at(written), "{stamp} after a step of {by}");
         }
     }

@@ -1,7 +1,7 @@
 //! Any journal can be reported on and resumed from.
 #![no_main]
 
-use agent_engine::journal::{History, Ledger};
+use agent_engine::journal::{History, Recorder};
 use agent_engine::status::Status;
 use agent_engine::time::Timestamp;
 
@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let now = Timestamp::constant(1_800_000_000, 0);
     serde_json::to_string(&history.report(Timestamp::UNIX_EPOCH, now)).unwrap();
     let _ = history.memory();
-    let mut ledger = Ledger::resume(&history);
+    let mut ledger = Recorder::resume(&history);
     let records = ledger.advance(&Status { at: now, ..Status::default() }, &[]);
     records.iter().chain(&ledger.restate()).for_each(|record| drop(record.line()));
 });

@@ -12,13 +12,13 @@ use crate::quantity::Quantity;
 
 /// A container and where it belongs.
 #[derive(Clone, Copy)]
-pub(super) struct Member<'a> {
+pub(super) struct PodMember<'a> {
     pub name: &'a ContainerName,
     pub role: ContainerRole,
     pub placement: Placement,
 }
 
-impl Member<'_> {
+impl PodMember<'_> {
     /// Whether it runs for the pod's life.
     pub fn lasts(&self) -> bool {
         self.role != ContainerRole::Init
@@ -30,10 +30,10 @@ impl Member<'_> {
 }
 
 /// The pod's containers in the order that kubelet takes them.
-pub(super) fn members(pod: &Pod, rule: PodRule) -> Vec<Member<'_>> {
+pub(super) fn members(pod: &Pod, rule: PodRule) -> Vec<PodMember<'_>> {
     let admitted = pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral);
     admitted
-        .map(|(role, spec)| Member { name: &spec.name, role, placement: rule.placement(Some((role, spec)), None) })
+        .map(|(role, spec)| PodMember { name: &spec.name, role, placement: rule.placement(Some((role, spec)), None) })
         .collect()
 }
 
@@ -43,7 +43,7 @@ pub(super) fn pod_count(pod: &Pod, rule: PodRule) -> usize {
 }
 
 /// The sum of the exclusive CPUs of those members that run for the pod's life.
-pub(super) fn lasting_count(members: &[Member<'_>]) -> usize {
+pub(super) fn lasting_count(members: &[PodMember<'_>]) -> usize {
     members.iter().filter(|member| member.lasts()).fold(0, |sum, member| sum.saturating_add(member.placement.count()))
 }
 
@@ -84,7 +84,7 @@ impl Draft<'_> {
         Ok(cpus)
     }
 
-    fn admit_pod_set(&mut self, members: &[Member<'_>], size: usize) -> Result<Holding, Refusal> {
+    fn admit_pod_set(&mut self, members: &[PodMember<'_>], size: usize) -> Result<Holding, Refusal> {
         let blame = |refusal: Refusal| refusal.of("the pod");
         self.check_pod_pool(members, size)?;
         let mask = self.align(&Demand::new(self.free(), CpuSet::new(), size)).map_err(blame)?;
@@ -106,7 +106,7 @@ impl Draft<'_> {
     }
 
     /// Every container without CPUs of its own must have some of the pod set left to run on.
-    fn check_pod_pool(&self, members: &[Member<'_>], size: usize) -> Result<(), Refusal> {
+    fn check_pod_pool(&self, members: &[PodMember<'_>], size: usize) -> Result<(), Refusal> {
         let starved = members.iter().enumerate().find(|(index, member)| {
             let rivals = if member.lasts() { members } else { &members[..*index] };
             member.placement == Placement::PodPool && lasting_count(rivals) >= size
@@ -121,9 +121,9 @@ impl Draft<'_> {
 
 impl Holding {
     /// Gives each container in the pod's pool what the exclusive containers running beside it leave of the pod set.
-    pub(super) fn share_pod_set(&mut self, members: &[Member<'_>]) {
+    pub(super) fn share_pod_set(&mut self, members: &[PodMember<'_>]) {
         let Some(set) = &self.pod_set else { return };
-        let left_by = |rivals: &[Member<'_>]| {
+        let left_by = |rivals: &[PodMember<'_>]| {
             let grants =
                 rivals.iter().filter(|rival| rival.lasts()).filter_map(|rival| self.containers.get(rival.name));
             &set.cpus - &grants.map(|grant| &grant.cpus).collect()

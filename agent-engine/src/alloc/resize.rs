@@ -1,6 +1,6 @@
 //! In-place resize of exclusive CPUs, after KEP-5554: growth keeps the current CPUs, and a shrink keeps the baseline.
 
-use super::admit::{Member, lasting_count, members, pod_count};
+use super::admit::{PodMember, lasting_count, members, pod_count};
 use super::allocator::{Draft, Grant, Holding};
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
@@ -16,7 +16,7 @@ impl Draft<'_> {
     pub fn resize(&mut self, allocated: &Pod, desired: &Pod, before: &Holding) -> Result<Holding, Refusal> {
         let rule = self.allocator.rule(desired);
         let members = members(desired, rule);
-        let request = |pod: &Pod, member: &Member<'_>| {
+        let request = |pod: &Pod, member: &PodMember<'_>| {
             pod.container(member.name).map(|(_, spec)| Resource::Cpu.request(&spec.resources)).unwrap_or_default()
         };
         let mut holding = before.clone();
@@ -88,7 +88,7 @@ impl Draft<'_> {
         }
     }
 
-    fn pod_demand(&self, members: &[Member<'_>], holding: &Holding, peak: usize) -> Demand {
+    fn pod_demand(&self, members: &[PodMember<'_>], holding: &Holding, peak: usize) -> Demand {
         let mut demand = Demand { peak, ..Demand::new(self.free(), CpuSet::new(), lasting_count(members)) };
         for member in members.iter().filter(|member| member.lasts()) {
             let Some(Grant { cpus, baseline }) = holding.containers.get(member.name) else { continue };
@@ -131,7 +131,7 @@ impl Draft<'_> {
 }
 
 /// In a pod with pod-level resources, no container's count of exclusive CPUs may change.
-fn check_unchanged(member: &Member<'_>, holding: &Holding) -> Result<(), Refusal> {
+fn check_unchanged(member: &PodMember<'_>, holding: &Holding) -> Result<(), Refusal> {
     match (holding.containers.get(member.name).map_or(0, |grant| grant.cpus.len()), member.placement.count()) {
         (held, count) if held == count => Ok(()),
         (0, count) => Err(shared_to_exclusive(count)),

@@ -12,10 +12,13 @@ mod repair;
 #[cfg(test)]
 mod tests;
 
+// Its name in 0.1.0.
+#[doc(hidden)]
+pub use self::TokenBucket as Allowance;
 pub use self::manage::annotations::Annotations;
 pub use self::manage::store::{Store, StoreError};
 pub use self::manage::{Job, Manage, Stored};
 pub use self::order::{Order, Outcome, carry_out};
 pub use self::pause::Pause;
-pub use self::rate_limit::Allowance;
+pub use self::rate_limit::TokenBucket;
 pub use self::repair::Repair;

@@ -4,13 +4,13 @@ use crate::time::{Duration, Timestamp, after, between};
 
 /// A token bucket, kept as the time at which it will be full again.
 #[derive(Clone, Copy, Debug)]
-pub struct Allowance {
+pub struct TokenBucket {
     burst: u32,
     refill: Duration,
     full_at: Timestamp,
 }
 
-impl Allowance {
+impl TokenBucket {
     /// Allows `burst` at once, and then one for each `refill`.
     pub const fn new(burst: u32, refill: Duration) -> Self {
         Self { burst, refill, full_at: Timestamp::MIN }

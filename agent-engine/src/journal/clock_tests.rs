@@ -21,7 +21,7 @@ struct Node {
     error: i64,
     steady_error: i64,
     booted: i64,
-    ledger: Ledger,
+    recorder: Recorder,
     lines: Vec<String>,
     pulse: String,
     changes: Vec<Change>,
@@ -55,7 +55,7 @@ impl Node {
 
     fn start(&mut self) -> &mut Self {
         self.steady_error = self.error;
-        self.ledger = Ledger::resume(&self.history());
+        self.recorder = Recorder::resume(&self.history());
         self.judge(Held)
     }
 
@@ -63,10 +63,10 @@ impl Node {
         let container = ContainerStatus { verdict, promise: "2".parse().unwrap(), ..ContainerStatus::default() };
         let status =
             Status { at: at(self.second + self.steady_error), containers: vec![container], ..Status::default() };
-        self.ledger.set_clock(&self.reading());
-        let records = self.ledger.advance(&status, &std::mem::take(&mut self.changes));
-        self.lines.extend(records.iter().map(|record| self.ledger.line(record)));
-        self.pulse = self.ledger.line(&self.ledger.alive().unwrap());
+        self.recorder.set_clock(&self.reading());
+        let records = self.recorder.advance(&status, &std::mem::take(&mut self.changes));
+        self.lines.extend(records.iter().map(|record| self.recorder.line(record)));
+        self.pulse = self.recorder.line(&self.recorder.alive().unwrap());
         self
     }
 

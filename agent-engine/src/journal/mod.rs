@@ -1,6 +1,6 @@
 //! Accounts for each promise's time by verdict.
 //!
-//! [`Ledger`] turns judgements into records, [`History`] reads records back, and [`Report`] sums them. Time that no
+//! [`Recorder`] turns judgements into records, [`History`] reads records back, and [`Report`] sums them. Time that no
 //! record vouches for is `unknown`.
 
 mod clock;
@@ -16,6 +16,9 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+// Its name in 0.1.0.
+#[doc(hidden)]
+pub use self::Recorder as Ledger;
 use self::clock::ClockSetting;
 pub use self::clock::{ClockReading, ClockStep};
 pub use self::history::{History, Memory};
@@ -37,7 +40,7 @@ const STALL: Duration = Duration::from_secs(10);
 
 /// The open promises and incidents. It is given times on the judge's steady clock, and keeps them on the wall clock.
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct Recorder {
     open: BTreeMap<ContainerKey, Span>,
     incidents: BTreeMap<IncidentId, Incident>,
     last_id: SpanId,
@@ -52,7 +55,7 @@ pub struct Ledger {
     original_incidents: BTreeMap<IncidentId, Original>,
 }
 
-impl Ledger {
+impl Recorder {
     /// Carries on from where the journal ends.
     pub fn resume(history: &History) -> Self {
         let (reading, step) = history.followed.clone().unzip();

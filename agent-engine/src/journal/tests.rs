@@ -24,14 +24,14 @@ fn incident(opened: u64, closed: Option<u64>) -> Incident {
 /// An agent that judges once a second, and the lines that it has written.
 #[derive(Default)]
 struct Agent {
-    ledger: Ledger,
+    recorder: Recorder,
     lines: Vec<String>,
     second: u64,
 }
 
 impl Agent {
     fn judge(&mut self, status: &Status, changes: &[Change]) {
-        self.lines.extend(self.ledger.advance(status, changes).iter().map(Record::line));
+        self.lines.extend(self.recorder.advance(status, changes).iter().map(Record::line));
         self.second += 1;
     }
 
@@ -43,12 +43,12 @@ impl Agent {
     fn history(&self) -> History {
         let mut history = History::default();
         history.read(self.lines.concat().as_bytes());
-        history.read(self.ledger.alive().as_ref().map(Record::line).unwrap_or_default().as_bytes());
+        history.read(self.recorder.alive().as_ref().map(Record::line).unwrap_or_default().as_bytes());
         history
     }
 
     fn kill_for(&mut self, seconds: u64) -> &mut Self {
-        self.ledger = Ledger::resume(&self.history());
+        self.recorder = Recorder::resume(&self.history());
         self.second += seconds;
         self
     }
@@ -120,7 +120,7 @@ fn exempt_time_is_never_held() {
 #[test]
 fn an_open_promise_stays_whole_when_older_files_go() {
     let mut agent = eventful();
-    agent.lines = agent.ledger.restate().iter().map(Record::line).collect();
+    agent.lines = agent.recorder.restate().iter().map(Record::line).collect();
     assert_eq!(agent.seconds(0, 174), [[150, 4, 20, 0]]);
     // It can no longer be told which verdicts the first 10 s had.
     assert_eq!(agent.seconds(10, 174), [[140, 0, 10, 14]]);
@@ -187,22 +187,22 @@ fn what_a_newer_version_wrote_is_written_again_whole() {
     (known["stack"], novel["kind"]) = (json!(["schedule"]), json!("stall"));
     let mut newer =
         json!({"incident": {"id": 0, "opened": at(0), "closed": null, "findings": [known, novel], "rank": 3}});
-    let mut span = json!(Ledger::default().advance(&status(0, "2", Held), &[])[0]);
+    let mut span = json!(Recorder::default().advance(&status(0, "2", Held), &[])[0]);
     (span["span"]["verdict"], span["span"]["promise"]["authority"]) = (json!("excused"), json!("dra"));
     let mut history = History::default();
     history.read((sealed::seal(1, &span) + &sealed::seal(1, &newer)).as_bytes());
     assert_eq!((history.newer, history.damaged), (0, 0));
 
-    let mut ledger = Ledger::resume(&history);
+    let mut recorder = Recorder::resume(&history);
     let body = |line: String, kind: &str| serde_json::from_str::<Value>(&line).unwrap()[kind].take();
-    let restated = ledger.restate();
-    assert_eq!(body(ledger.line(&restated[0]), "span"), span["span"]);
-    assert_eq!(body(ledger.line(&restated[1]), "incident"), newer["incident"]);
+    let restated = recorder.restate();
+    assert_eq!(body(recorder.line(&restated[0]), "span"), span["span"]);
+    assert_eq!(body(recorder.line(&restated[1]), "incident"), newer["incident"]);
 
     let closed = Incident { closed: Some(at(9)), ..history.memory().open_incidents.remove(0) };
-    let records = ledger.advance(&status(9, "2", Held), &[Change::IncidentClosed(closed)]);
+    let records = recorder.advance(&status(9, "2", Held), &[Change::IncidentClosed(closed)]);
     newer["incident"]["closed"] = json!(at(9));
-    assert_eq!(body(ledger.line(&records[2]), "incident"), newer["incident"]);
+    assert_eq!(body(recorder.line(&records[2]), "incident"), newer["incident"]);
 }
 
 proptest! {

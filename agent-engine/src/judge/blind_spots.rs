@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::context::{Owner, SHARES_SANDBOX, Scene, disagreement, dispute};
+use super::context::{Owner, RuleContext, SHARES_SANDBOX, disagreement, dispute};
 use crate::ids::PodUid;
 use crate::model::{Mode, Source, SourceState};
 use crate::pod::Phase;
@@ -16,34 +16,34 @@ const ESSENTIAL: [Source; 5] =
 const GAP_SHOWS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Sight {
+pub(super) struct BlindSpots {
     last_gap: Option<(Timestamp, Text)>,
 }
 
-impl Sight {
+impl BlindSpots {
     /// Each reason why no promise on the node can be called held.
-    pub fn blind_spots(&mut self, scene: &Scene) -> Vec<Text> {
-        let view = scene.view;
+    pub fn find(&mut self, context: &RuleContext) -> Vec<Text> {
+        let view = context.view;
         if let Some(gap) = &view.activity.gap {
-            self.last_gap = Some((scene.now, gap.clone()));
+            self.last_gap = Some((context.now, gap.clone()));
         }
-        self.last_gap.take_if(|(at, _)| after(*at, GAP_SHOWS) < scene.now);
-        if !scene.pins_cpus() {
+        self.last_gap.take_if(|(at, _)| after(*at, GAP_SHOWS) < context.now);
+        if !context.pins_cpus() {
             return Vec::new();
         }
         let needed = |source: &Source| *source != Source::Checkpoint || view.mode != Mode::Manage;
-        let reasons = ESSENTIAL.into_iter().filter(needed).filter_map(|source| Some((source, down(scene, source)?)));
+        let reasons = ESSENTIAL.into_iter().filter(needed).filter_map(|source| Some((source, down(context, source)?)));
         // One cause, such as a lack of privileges, can take down several sources.
         let mut reasons: Vec<(Source, Text)> = reasons.collect();
         reasons.dedup_by(|(_, later), (_, earlier)| later == earlier);
         let mut spots: Vec<Text> = reasons.iter().map(|(source, why)| format!("{source}: {why}").into()).collect();
-        if spots.is_empty() && scene.assignments.is_none() {
+        if spots.is_empty() && context.assignments.is_none() {
             spots.push("the promises are not known yet".into());
         }
-        let has_promises = scene.assignments.is_some_and(|assignments| !assignments.containers.is_empty());
+        let has_promises = context.assignments.is_some_and(|assignments| !assignments.containers.is_empty());
         let may_run = |pod: &PodUid| view.pods.get(pod).is_none_or(|pod| pod.status.phase != Phase::Pending);
-        let should_run = scene.assignments.is_some_and(|assignments| assignments.containers.keys().any(may_run));
-        if should_run && view.containers.is_empty() && after(scene.history.changed(), scene.settle) < scene.now {
+        let should_run = context.assignments.is_some_and(|assignments| assignments.containers.keys().any(may_run));
+        if should_run && view.containers.is_empty() && after(context.history.changed(), context.settle) < context.now {
             spots.push(
                 "CPUs are promised, but no container's cgroup can be found; check that --cgroup-root is the host's"
                     .into(),
@@ -59,8 +59,8 @@ impl Sight {
     }
 }
 
-fn down(scene: &Scene, source: Source) -> Option<Text> {
-    match scene.view.sources.get(&source) {
+fn down(context: &RuleContext, source: Source) -> Option<Text> {
+    match context.view.sources.get(&source) {
         Some(SourceState::Up) => None,
         Some(SourceState::Down(reason)) => Some(reason.clone()),
         None => Some("not read yet".into()),
@@ -68,25 +68,25 @@ fn down(scene: &Scene, source: Source) -> Option<Text> {
 }
 
 /// Why this one promise cannot be called held, on a node where others can.
-pub(super) fn unverified(scene: &Scene, owner: &Owner) -> Option<Text> {
-    if let Some(cpus) = dispute(scene, scene.member(owner.id)?) {
+pub(super) fn unverified(context: &RuleContext, owner: &Owner) -> Option<Text> {
+    if let Some(cpus) = dispute(context, context.member(owner.id)?) {
         return Some(disagreement(cpus));
     }
     if owner.container.stands_for_several() {
         return Some(SHARES_SANDBOX.into());
     }
-    if let Some(why) = scene.view.unverifiable.get(&owner.key.pod) {
+    if let Some(why) = context.view.unverifiable.get(&owner.key.pod) {
         return Some(why.clone());
     }
-    if let Some(SourceState::Down(why)) = scene.view.sources.get(&Source::CpuTimes)
-        && scene.noise_budget(&owner.key).is_some()
+    if let Some(SourceState::Down(why)) = context.view.sources.get(&Source::CpuTimes)
+        && context.noise_budget(&owner.key).is_some()
     {
         return Some(format!("its noise budget cannot be checked without the time in interrupts: {why}").into());
     }
-    let granted = scene.view.granted(&owner.key);
-    if scene.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {
+    let granted = context.view.granted(&owner.key);
+    if context.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {
         return Some("manage cannot decide its resize while the API server is away".into());
     }
-    let expected = scene.view.sources.contains_key(&Source::Pods) && !scene.view.is_up(Source::Pods);
+    let expected = context.view.sources.contains_key(&Source::Pods) && !context.view.is_up(Source::Pods);
     (expected && granted.is_none()).then(|| "what kubelet granted is not known while the API server is away".into())
 }

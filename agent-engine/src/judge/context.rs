@@ -5,8 +5,8 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::evidence::named;
-use super::state::cpuset_changes::{Track, Tracks};
-use super::state::promise_history::History;
+use super::state::cpuset_changes::{CpusetChange, CpusetChanges};
+use super::state::promise_history::PromiseHistory;
 use super::{Settings, Share};
 use crate::alloc::eligibility::{Placement, placement, qos_class};
 use crate::alloc::reserved_cpus;
@@ -25,10 +25,10 @@ static NO_CPUS: CpuSet = CpuSet::new();
 /// The pod-resources API knows no UIDs.
 type WitnessedName<'a> = (&'a PodName, &'a ContainerName, &'a Namespace);
 
-pub(super) struct Scene<'a> {
+pub(super) struct RuleContext<'a> {
     pub view: &'a NodeView,
     pub settings: &'a Settings,
-    pub history: &'a History,
+    pub history: &'a PromiseHistory,
     pub now: Timestamp,
     pub settle: Duration,
     pub online: CpuSet,
@@ -37,19 +37,19 @@ pub(super) struct Scene<'a> {
     /// Kubelet's configuration, or its defaults if that could not be read.
     pub config: Cow<'a, KubeletConfig>,
     /// Every container that has a name, whether or not it runs, in the order of their IDs.
-    pub members: Vec<Member<'a>>,
+    pub members: Vec<NamedContainer<'a>>,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
     witnessed_pinned: OnceCell<BTreeMap<WitnessedName<'a>, &'a CpuSet>>,
 }
 
-pub(super) struct Member<'a> {
+pub(super) struct NamedContainer<'a> {
     pub id: &'a ContainerId,
     pub key: ContainerKey,
     pub subject: &'a Subject,
     pub container: &'a Container,
     pub pod: Option<&'a Pod>,
-    pub track: &'a Track,
+    pub change: &'a CpusetChange,
     pub promise: Option<&'a CpuSet>,
     owner: Option<usize>,
 }
@@ -78,33 +78,33 @@ impl Owner<'_> {
     }
 }
 
-impl Member<'_> {
+impl NamedContainer<'_> {
     pub fn is_running(&self) -> bool {
         self.container.lifecycle == Lifecycle::Running
     }
 
     /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
-    pub fn settling(&self, scene: &Scene, at: Timestamp) -> CpuSet {
+    pub fn settling(&self, context: &RuleContext, at: Timestamp) -> CpuSet {
         // A sandbox with several containers follows the shared pool too.
         let owner = self.promise.filter(|_| !self.container.stands_for_several()).map(|_| &self.key);
-        scene.history.settling(owner, self.track.tainted, at)
+        context.history.settling(owner, self.change.wrong_since, at)
     }
 
     /// The CPUs that its runtime may give it beyond its due.
-    pub fn extra_cpus(&self, scene: &Scene) -> CpuSet {
-        scene.assignments.map_or_else(CpuSet::new, |all| extra_cpus(all, self.container, &self.track.shared_cpus))
+    pub fn extra_cpus(&self, context: &RuleContext) -> CpuSet {
+        context.assignments.map_or_else(CpuSet::new, |all| extra_cpus(all, self.container, &self.change.shared_cpus))
     }
 }
 
-impl<'a> Scene<'a> {
+impl<'a> RuleContext<'a> {
     pub fn new(
         view: &'a NodeView,
         settings: &'a Settings,
-        history: &'a History,
-        tracks: &'a Tracks,
+        history: &'a PromiseHistory,
+        cpuset_changes: &'a CpusetChanges,
         now: Timestamp,
     ) -> Self {
-        let mut scene = Self {
+        let mut context = Self {
             view,
             settings,
             history,
@@ -118,24 +118,33 @@ impl<'a> Scene<'a> {
             owners_by_cpu: BTreeMap::new(),
             witnessed_pinned: OnceCell::new(),
         };
-        if scene.pins_cpus() {
-            scene.assignments = view.assignments.as_ref();
-            let members = view.containers.iter().zip(tracks.iter()).filter_map(|((id, container), track)| {
+        if context.pins_cpus() {
+            context.assignments = view.assignments.as_ref();
+            let members = view.containers.iter().zip(cpuset_changes.iter()).filter_map(|((id, container), change)| {
                 let (subject, key) = (container.subject()?, container.key()?);
                 let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
-                let pod = scene.pod(&key);
-                Some(scene.seat(Member { id, key, subject, container, pod, track, promise, owner: None }))
+                let pod = context.pod(&key);
+                Some(context.add_owner(NamedContainer {
+                    id,
+                    key,
+                    subject,
+                    container,
+                    pod,
+                    change,
+                    promise,
+                    owner: None,
+                }))
             });
-            scene.members = members.collect();
-            let nameless = nameless_owners(&scene);
-            let in_sandboxes = owners_in_sandboxes(&scene);
-            scene.owners.extend(nameless.into_iter().chain(in_sandboxes));
+            context.members = members.collect();
+            let nameless = nameless_owners(&context);
+            let in_sandboxes = owners_in_sandboxes(&context);
+            context.owners.extend(nameless.into_iter().chain(in_sandboxes));
         }
-        scene
+        context
     }
 
     /// Lists the member among the owners, if it is one.
-    fn seat(&mut self, mut member: Member<'a>) -> Member<'a> {
+    fn add_owner(&mut self, mut member: NamedContainer<'a>) -> NamedContainer<'a> {
         if member.is_running() && (member.promise.is_some() || self.qualifies(&member)) {
             member.owner = Some(self.owners.len());
             let promise = member.promise.unwrap_or(&NO_CPUS);
@@ -188,11 +197,11 @@ impl<'a> Scene<'a> {
         self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
     }
 
-    pub fn member(&self, id: &ContainerId) -> Option<&Member<'a>> {
+    pub fn member(&self, id: &ContainerId) -> Option<&NamedContainer<'a>> {
         self.members.binary_search_by_key(&id, |member| member.id).ok().map(|index| &self.members[index])
     }
 
-    pub fn as_owner(&self, member: &Member) -> Option<&Owner<'a>> {
+    pub fn as_owner(&self, member: &NamedContainer) -> Option<&Owner<'a>> {
         member.owner.map(|index| &self.owners[index])
     }
 
@@ -244,7 +253,7 @@ impl<'a> Scene<'a> {
     }
 
     /// Whether a container with no entry should have one.
-    fn qualifies(&self, member: &Member) -> bool {
+    fn qualifies(&self, member: &NamedContainer) -> bool {
         // Most containers end here, before the dearer look-ups.
         if member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
             return false;
@@ -272,7 +281,7 @@ impl<'a> Scene<'a> {
 
     /// The pod as kubelet admitted it. That record outlives the pod and leaves out init containers, so the witness must
     /// still list the pod and its cgroup must be a Guaranteed one.
-    fn pod_from_kubelet(&self, member: &Member) -> Option<Pod> {
+    fn pod_from_kubelet(&self, member: &NamedContainer) -> Option<Pod> {
         let allocated = self.view.allocated.get(&member.key.pod)?;
         let path = member.container.cgroup.raw();
         if path.contains("burstable") || path.contains("besteffort") {
@@ -295,8 +304,8 @@ impl<'a> Scene<'a> {
 pub(super) const SHARES_SANDBOX: &str =
     "its pod's containers all run in one sandbox, as under gVisor or Kata, where the host cannot tell them apart";
 
-fn standing(scene: &Scene, member: &Member) -> Standing {
-    match scene.settings.exemptions.matches(member.subject, member.pod) {
+fn standing(context: &RuleContext, member: &NamedContainer) -> Standing {
+    match context.settings.exemptions.matches(member.subject, member.pod) {
         Some(true) => return Standing::Exempt,
         None => return Standing::InDoubt("an --exempt selector may cover it, and its labels are not known".into()),
         Some(false) => {}
@@ -305,7 +314,7 @@ fn standing(scene: &Scene, member: &Member) -> Standing {
         return Standing::InDoubt(format!("a cgroup below its own cannot be read: {}", error.raw()).into());
     }
     // If the cgroup follows kubelet's memory, the file is merely stale and would make every finding false.
-    match dispute(scene, member) {
+    match dispute(context, member) {
         Some(cpus) if *cpus == member.container.effective => Standing::InDoubt(disagreement(cpus)),
         _ => Standing::Judged,
     }
@@ -316,26 +325,30 @@ pub(super) fn disagreement(witnessed: &CpuSet) -> Text {
 }
 
 /// What kubelet holds in memory for the container, if that is newer than the checkpoint and differs from it.
-pub(super) fn dispute<'a>(scene: &Scene<'a>, member: &Member) -> Option<&'a CpuSet> {
-    let is_newer = scene.view.witness.as_ref()?.asked > scene.history.changed();
-    if !is_newer || scene.view.mode == Mode::Manage || scene.assignments.is_none() || scene.is_in_pod_pool(&member.key)
+pub(super) fn dispute<'a>(context: &RuleContext<'a>, member: &NamedContainer) -> Option<&'a CpuSet> {
+    let is_newer = context.view.witness.as_ref()?.asked > context.history.changed();
+    if !is_newer
+        || context.view.mode == Mode::Manage
+        || context.assignments.is_none()
+        || context.is_in_pod_pool(&member.key)
     {
         return None;
     }
-    scene.witnessed(member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
+    context.witnessed(member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
 }
 
 /// The promises in a sandbox besides the one whose name it has.
-fn owners_in_sandboxes<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
+fn owners_in_sandboxes<'a>(context: &RuleContext<'a>) -> Vec<Owner<'a>> {
     let mut owners = Vec::new();
-    for sandbox in scene.members.iter().filter(|member| member.container.stands_for_several() && member.is_running()) {
-        let entries = scene.history.known().and_then(|known| known.containers.get(&sandbox.key.pod));
+    for sandbox in context.members.iter().filter(|member| member.container.stands_for_several() && member.is_running())
+    {
+        let entries = context.history.known().and_then(|known| known.containers.get(&sandbox.key.pod));
         for (name, entry) in entries.into_iter().flatten().filter(|(name, _)| **name != sandbox.key.container) {
             if matches!(sandbox.pod.and_then(|pod| pod.container(name)), Some((ContainerRole::Init, _))) {
                 continue;
             }
             let subject = Subject { container: name.clone(), ..sandbox.subject.clone() };
-            let standing = match scene.settings.exemptions.matches(&subject, sandbox.pod) {
+            let standing = match context.settings.exemptions.matches(&subject, sandbox.pod) {
                 Some(true) => Standing::Exempt,
                 _ => Standing::InDoubt(SHARES_SANDBOX.into()),
             };
@@ -347,17 +360,17 @@ fn owners_in_sandboxes<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
 }
 
 /// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
-fn nameless_owners<'a>(scene: &Scene<'a>) -> Vec<Owner<'a>> {
-    let Some(known) = scene.history.known() else { return Vec::new() };
-    let promised = scene.members.iter().filter(|member| member.promise.is_some());
+fn nameless_owners<'a>(context: &RuleContext<'a>) -> Vec<Owner<'a>> {
+    let Some(known) = context.history.known() else { return Vec::new() };
+    let promised = context.members.iter().filter(|member| member.promise.is_some());
     if promised.map(|member| &member.container.pod).collect::<BTreeSet<_>>().len() == known.containers.len() {
         return Vec::new();
     }
-    let pods = scene.members.iter().map(|member| &member.container.pod);
+    let pods = context.members.iter().map(|member| &member.container.pod);
     let named: BTreeSet<&PodUid> = pods.collect();
     let mut nameless = BTreeMap::<&PodUid, Vec<(&ContainerId, &Container)>>::new();
-    for (id, container) in &scene.view.containers {
-        let overdue = container.created.is_none_or(|created| after(created, scene.settle) < scene.now);
+    for (id, container) in &context.view.containers {
+        let overdue = container.created.is_none_or(|created| after(created, context.settle) < context.now);
         let promised = known.containers.contains_key(&container.pod);
         if promised && overdue && container.lifecycle == Lifecycle::Running && !named.contains(&container.pod) {
             nameless.entry(&container.pod).or_default().push((id, container));

@@ -1,4 +1,4 @@
-//! What the rules hand to the book.
+//! What the rules find, before it becomes findings.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::time::Duration;
 
 /// Everything that the rules found in one view.
 #[derive(Default)]
-pub(super) struct Dossier {
+pub(super) struct RuleOutput {
     pub evidence: Vec<Evidence>,
     /// Owners with a difference that is still inside its window, and what it is.
     pub settling: BTreeMap<ContainerKey, String>,
@@ -54,15 +54,15 @@ pub(super) struct Evidence {
     pub time: Option<Tally>,
     pub roots: Vec<Root>,
     /// How long the state must last before it is a finding.
-    pub patience: Duration,
+    pub min_duration: Duration,
 }
 
-impl Dossier {
+impl RuleOutput {
     pub fn add(&mut self, evidence: Evidence) {
         self.evidence.push(evidence);
     }
 
-    pub fn settle(&mut self, owner: &ContainerKey, reason: impl FnOnce() -> String) {
+    pub fn mark_settling(&mut self, owner: &ContainerKey, reason: impl FnOnce() -> String) {
         self.settling.entry(owner.clone()).or_insert_with(reason);
     }
 }
@@ -78,7 +78,7 @@ impl Evidence {
             causes: Vec::new(),
             time: None,
             roots: Vec::new(),
-            patience: Duration::ZERO,
+            min_duration: Duration::ZERO,
         }
     }
 
@@ -100,8 +100,8 @@ impl Evidence {
         Self { time: Some(time), ..self }
     }
 
-    pub fn after(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn after(self, min_duration: Duration) -> Self {
+        Self { min_duration, ..self }
     }
 }
 

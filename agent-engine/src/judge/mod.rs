@@ -1,8 +1,10 @@
 //! Compares each promise with what the node did.
 //!
 //! Five links must agree: what kubelet granted, the promise, the effective cpuset, the thread masks, and where the
-//! threads ran. Each rule module checks some of them and gives evidence; the [`Book`] turns evidence into findings and
-//! incidents. A judgement depends only on the node view, the judge's own state and the time.
+//! threads ran. `state` remembers what came before this view, each of the `rules` checks a link and gives evidence, and
+//! `findings` turns that into findings and incidents. A judgement depends only on the view, that state and the time.
+//!
+//! The fields' serialised names are the snapshot format.
 
 mod blind_spots;
 mod context;
@@ -18,18 +20,18 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
-use self::blind_spots::Sight;
-use self::context::{Owner, Scene, Standing};
-use self::evidence::Dossier;
+use self::blind_spots::BlindSpots;
+use self::context::{Owner, RuleContext, Standing};
+use self::evidence::RuleOutput;
 pub use self::exemptions::{Exemptions, Selector, SelectorError};
-use self::findings::Book;
-use self::rules::advisories::Advisor;
-use self::rules::noise::Effects;
+use self::findings::OpenFindings;
+use self::rules::advisories::Advisories;
+use self::rules::noise::NoiseAccounts;
 use self::rules::runs::RunLog;
 pub use self::settings::{Settings, Share, ShareError};
 pub use self::snapshot::{Snapshot, SnapshotError};
-use self::state::cpuset_changes::Tracks;
-use self::state::promise_history::History;
+use self::state::cpuset_changes::CpusetChanges;
+use self::state::promise_history::PromiseHistory;
 pub use self::state::promise_history::RememberedBaseline;
 use crate::ids::ContainerKey;
 use crate::resizes::Timelines;
@@ -42,13 +44,18 @@ use crate::view::NodeView;
 #[serde(default)]
 pub struct Judge {
     settings: Settings,
-    history: History,
-    tracks: Tracks,
+    history: PromiseHistory,
+    #[serde(rename = "tracks")]
+    cpuset_changes: CpusetChanges,
     runs: RunLog,
-    effects: Effects,
-    advisor: Advisor,
-    sight: Sight,
-    book: Book,
+    #[serde(rename = "effects")]
+    noise: NoiseAccounts,
+    #[serde(rename = "advisor")]
+    advisories: Advisories,
+    #[serde(rename = "sight")]
+    blind_spots: BlindSpots,
+    #[serde(rename = "book")]
+    findings: OpenFindings,
     timelines: Timelines,
 }
 
@@ -75,30 +82,30 @@ impl Judge {
         now: Timestamp,
     ) {
         self.history.remember(baselines);
-        self.book.resume(incidents, now);
+        self.findings.resume(incidents, now);
     }
 
     pub fn judge(&mut self, view: &NodeView, now: Timestamp) -> Judgement {
         self.history.advance(view, self.settings.settle_window(view), now);
-        self.tracks.advance(view, &self.history, self.settings.clear_after, now);
-        let scene = Scene::new(view, &self.settings, &self.history, &self.tracks, now);
+        self.cpuset_changes.advance(view, &self.history, self.settings.clear_after, now);
+        let context = RuleContext::new(view, &self.settings, &self.history, &self.cpuset_changes, now);
 
-        let mut dossier = Dossier { changes: self.timelines.advance(view, now), ..Dossier::default() };
-        self.advisor.check_node(&scene, &mut dossier);
-        if scene.assignments.is_some() {
-            rules::promises::check(&scene, &self.timelines, &mut dossier);
-            rules::cpusets::check(&scene, &mut dossier);
-            self.advisor.check_containers(&scene, &mut dossier);
-            let charges = self.runs.check(&scene, &mut dossier);
-            self.effects.charge(&scene, charges, &mut dossier);
+        let mut output = RuleOutput { changes: self.timelines.advance(view, now), ..RuleOutput::default() };
+        self.advisories.check_node(&context, &mut output);
+        if context.assignments.is_some() {
+            rules::promises::check(&context, &self.timelines, &mut output);
+            rules::cpusets::check(&context, &mut output);
+            self.advisories.check_containers(&context, &mut output);
+            let charges = self.runs.check(&context, &mut output);
+            self.noise.charge(&context, charges, &mut output);
         } else {
             self.runs.skip();
         }
-        let changes = self.book.update(&scene, &mut dossier);
-        let blind = self.sight.blind_spots(&scene);
+        let changes = self.findings.update(&context, &mut output);
+        let blind = self.blind_spots.find(&context);
 
         let status_of = |owner: &Owner| {
-            let (verdict, reason) = self.verdict(&scene, owner, &dossier, &blind);
+            let (verdict, reason) = self.verdict(&context, owner, &output, &blind);
             ContainerStatus {
                 subject: owner.subject.clone(),
                 id: owner.id.clone(),
@@ -108,21 +115,21 @@ impl Judge {
                 baseline: self.history.baseline(&owner.key).cloned().unwrap_or_default(),
                 effective: owner.container.effective.clone(),
                 granted: view.granted(&owner.key),
-                effect: self.effects.of(&owner.key),
+                effect: self.noise.of(&owner.key),
                 resizes: self.timelines.resizes(&owner.key),
             }
         };
-        let mut containers: Vec<_> = scene.owners.iter().map(status_of).collect();
+        let mut containers: Vec<_> = context.owners.iter().map(status_of).collect();
         containers.sort_by(|left, right| left.subject.cmp(&right.subject));
         let status = Status {
             node: view.node.clone(),
             mode: view.mode,
             at: now,
-            policy: scene.policy(),
-            shared: scene.shared_pool(),
-            reserved: scene.reserved().unwrap_or_default(),
+            policy: context.policy(),
+            shared: context.shared_pool(),
+            reserved: context.reserved().unwrap_or_default(),
             containers,
-            findings: self.book.active(),
+            findings: self.findings.active(),
             sources: view.sources.clone(),
             blind,
             topology: view.topology.clone(),
@@ -130,17 +137,23 @@ impl Judge {
         Judgement { status, changes }
     }
 
-    fn verdict(&self, scene: &Scene, owner: &Owner, dossier: &Dossier, blind: &[Text]) -> (Verdict, Option<Text>) {
+    fn verdict(
+        &self,
+        context: &RuleContext,
+        owner: &Owner,
+        output: &RuleOutput,
+        blind: &[Text],
+    ) -> (Verdict, Option<Text>) {
         match &owner.standing {
             Standing::Exempt => return (Verdict::Exempt, Some("an --exempt selector covers it".into())),
             Standing::InDoubt(reason) => return (Verdict::Unknown, Some(reason.clone())),
             Standing::Judged => {}
         }
-        if self.book.has_violation(&owner.key) {
+        if self.findings.has_violation(&owner.key) {
             (Verdict::Broken, None)
-        } else if let Some(reason) = blind.first().cloned().or_else(|| blind_spots::unverified(scene, owner)) {
+        } else if let Some(reason) = blind.first().cloned().or_else(|| blind_spots::unverified(context, owner)) {
             (Verdict::Unknown, Some(reason))
-        } else if let Some(reason) = dossier.settling.get(&owner.key) {
+        } else if let Some(reason) = output.settling.get(&owner.key) {
             (Verdict::Settling, Some(reason.as_str().into()))
         } else {
             (Verdict::Held, None)

@@ -25,7 +25,7 @@ pub enum Origin {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Phase {
+enum ResizePhase {
     AwaitingGrant {
         generation: Option<i64>,
         /// Kubelet's answer to an earlier request was still showing when this one came.
@@ -49,7 +49,7 @@ enum Phase {
 pub struct Progress {
     pub resize: Resize,
     origin: Origin,
-    phase: Phase,
+    phase: ResizePhase,
 }
 
 impl Progress {
@@ -58,25 +58,25 @@ impl Progress {
         Self {
             resize: Resize { from, to, state: ResizeState::Waiting, stages: Vec::new(), reason: None },
             origin,
-            phase: Phase::AwaitingGrant { generation: reading.generation(), has_stale_answer },
+            phase: ResizePhase::AwaitingGrant { generation: reading.generation(), has_stale_answer },
         }
     }
 
     pub fn awaits_grant(&self) -> bool {
-        matches!(self.phase, Phase::AwaitingGrant { .. })
+        matches!(self.phase, ResizePhase::AwaitingGrant { .. })
     }
 
     pub fn shrink_delay(&self) -> Duration {
-        if let Phase::AwaitingPromise { shrink_delay } = self.phase { shrink_delay } else { Duration::ZERO }
+        if let ResizePhase::AwaitingPromise { shrink_delay } = self.phase { shrink_delay } else { Duration::ZERO }
     }
 
     pub fn grant(&mut self) {
-        self.phase = Phase::AwaitingPromise { shrink_delay: Duration::ZERO };
+        self.phase = ResizePhase::AwaitingPromise { shrink_delay: Duration::ZERO };
     }
 
     /// An outcome that was already final is kept.
     pub fn supersede(&mut self) {
-        self.phase = Phase::Over;
+        self.phase = ResizePhase::Over;
         if matches!(self.resize.state, ResizeState::Waiting | ResizeState::Applying) {
             self.resize.state = ResizeState::Replaced;
         }
@@ -102,7 +102,7 @@ impl Progress {
     }
 
     fn await_grant(&mut self, reading: &Reading) {
-        let Phase::AwaitingGrant { generation, has_stale_answer } = self.phase else { return };
+        let ResizePhase::AwaitingGrant { generation, has_stale_answer } = self.phase else { return };
         // No answer changes nothing: after a restart, kubelet drops the condition for a while.
         let Some(hold) = reading.kubelets_hold() else { return };
         let is_for_this_request = match (hold.generation, generation) {
@@ -115,18 +115,18 @@ impl Progress {
     }
 
     fn await_promise(&mut self, reading: &Reading, former_promise: &mut Option<CpuSet>) {
-        let Phase::AwaitingPromise { .. } = self.phase else { return };
+        let ResizePhase::AwaitingPromise { .. } = self.phase else { return };
         self.reach(ResizeStage::Allocated, reading);
         if reading.promised() == self.resize.to {
             let gained = former_promise.take().map(|former| reading.promise - &former);
             if gained.is_some() {
                 self.reach(ResizeStage::PromiseChanged, reading);
             }
-            self.phase = Phase::AwaitingCgroups { gained };
+            self.phase = ResizePhase::AwaitingCgroups { gained };
             return;
         }
         let shrink_delay = if self.resize.to < reading.promised() { reading.shrink_delay() } else { Duration::ZERO };
-        self.phase = Phase::AwaitingPromise { shrink_delay };
+        self.phase = ResizePhase::AwaitingPromise { shrink_delay };
         if let Some(hold) = reading.managers_hold() {
             return self.hold(hold, reading);
         }
@@ -141,7 +141,7 @@ impl Progress {
     }
 
     fn await_cgroups(&mut self, reading: &Reading) {
-        let Phase::AwaitingCgroups { gained } = self.phase.clone() else { return };
+        let ResizePhase::AwaitingCgroups { gained } = self.phase.clone() else { return };
         let restart = || reading.resizes_by_restart().then(|| "it is applied by restarting the container".into());
         self.set(ResizeState::Applying, reading.failure().or_else(restart));
         let Some(container) = reading.container() else { return };
@@ -163,19 +163,20 @@ impl Progress {
         // An idle workload may never use its new CPUs, so the resize is done without that.
         if is_done {
             self.set(ResizeState::Done, None);
-            self.phase = new_cpus.map_or(Phase::Over, |cpus| Phase::AwaitingThreads { gained: cpus.clone() });
+            self.phase =
+                new_cpus.map_or(ResizePhase::Over, |cpus| ResizePhase::AwaitingThreads { gained: cpus.clone() });
         }
     }
 
     fn await_threads(&mut self, reading: &Reading) {
-        let Phase::AwaitingThreads { gained } = &self.phase else { return };
+        let ResizePhase::AwaitingThreads { gained } = &self.phase else { return };
         let written = self.reached(ResizeStage::CpusetWritten);
         let sample = reading.container().and_then(|container| container.threads.as_ref());
         if sample.is_some_and(|threads| Some(threads.sampled) >= written && threads.used.intersects(gained)) {
             self.reach(ResizeStage::ThreadsMoved, reading);
-            self.phase = Phase::Over;
+            self.phase = ResizePhase::Over;
         } else if self.time_since(ResizeStage::CpusetWritten, reading.now) > THREADS_TIME {
-            self.phase = Phase::Over;
+            self.phase = ResizePhase::Over;
         }
     }
 

@@ -8,6 +8,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+// Its name in 0.1.0.
+#[doc(hidden)]
+pub use self::PodResourcesAnswer as Witness;
 pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
 use crate::cpuset::{Cpu, CpuSet};
@@ -36,7 +39,7 @@ pub struct NodeView {
     pub assignments: Option<Assignments>,
     /// Why kubelet would refuse its checkpoint file as it is written, such as a wrong checksum.
     pub checkpoint_fault: Option<Text>,
-    pub witness: Option<Witness>,
+    pub witness: Option<PodResourcesAnswer>,
     /// By kubelet's UID. Kept, though stale, while the API server is away.
     pub pods: BTreeMap<PodUid, Arc<Pod>>,
     /// Pods about which something cannot be read, with what and why. Their promises can be broken, and are never held.
@@ -61,7 +64,7 @@ pub struct NodeView {
 
 /// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Witness {
+pub struct PodResourcesAnswer {
     /// When the question was sent, so the answer is at least this new.
     pub asked: Timestamp,
     /// Each listed container, with no CPUs if it is on the shared pool.

@@ -1,5 +1,5 @@
 use agent_engine::explain::explain;
-use agent_engine::journal::{History, Ledger, Record};
+use agent_engine::journal::{History, Record, Recorder};
 use agent_engine::status::{Change, Incident, IncidentId, Status, Verdict};
 use agent_engine::text::Text;
 use agent_engine::view::{NodeView, Source, SourceState};
@@ -10,9 +10,9 @@ use crate::samples::{finding, held};
 
 /// A journal in which the pod was held for the last five seconds, after `changes`.
 fn journal(changes: &[Change]) -> History {
-    let (mut ledger, now) = (Ledger::default(), held());
-    let mut records = ledger.advance(&Status { at: now.at - Duration::from_secs(5), ..held() }, changes);
-    records.extend(ledger.advance(&Status { containers: Vec::new(), ..now }, &[]));
+    let (mut recorder, now) = (Recorder::default(), held());
+    let mut records = recorder.advance(&Status { at: now.at - Duration::from_secs(5), ..held() }, changes);
+    records.extend(recorder.advance(&Status { containers: Vec::new(), ..now }, &[]));
     let mut history = History::default();
     history.read(records.iter().map(Record::line).collect::<String>().as_bytes());
     history
@@ -113,9 +113,9 @@ fn a_journal_that_lacks_records_does_not_pass_for_a_clean_one() {
     assert!(told(held(), Ok(damaged)).1.contains("could be an incident: 1"));
     assert!(!told(held(), Ok(journal(&[]))).1.contains("could be an incident"));
 
-    let (mut ledger, mut broken) = (Ledger::default(), Status { at: held().at - Duration::from_secs(5), ..held() });
+    let (mut recorder, mut broken) = (Recorder::default(), Status { at: held().at - Duration::from_secs(5), ..held() });
     broken.containers[0].verdict = Verdict::Broken;
-    let records = [ledger.advance(&broken, &[]), ledger.advance(&held(), &[])].concat();
+    let records = [recorder.advance(&broken, &[]), recorder.advance(&held(), &[])].concat();
     let mut without_its_incident = History::default();
     without_its_incident.read(records.iter().map(Record::line).collect::<String>().as_bytes());
     assert_eq!(told(held(), Ok(without_its_incident)).0, Conclusion::Healed);

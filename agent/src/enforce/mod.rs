@@ -61,7 +61,7 @@ pub enum EnforceError {
 pub struct Enforcer {
     flags: EnforceFlags,
     /// `None` in `observe`.
-    active: Option<(Decider, Worker)>,
+    active: Option<(ActiveMode, Worker)>,
     publisher: Option<watch::Sender<publish::Outdated>>,
     /// Finished, and not yet handed to the caller.
     writes: Vec<Write>,
@@ -71,7 +71,7 @@ pub struct Enforcer {
     metrics: Metrics,
 }
 
-enum Decider {
+enum ActiveMode {
     Repair(Box<Repair>),
     Manage(Box<Manage>),
 }
@@ -97,7 +97,7 @@ impl Enforcer {
         }
         let client = client.ok_or(EnforceError::NoApi(flags.mode))?;
 
-        let manage = |stored| Decider::Manage(Manage::new(stored, settings.exemptions.clone(), clock::now()).into());
+        let manage = |stored| ActiveMode::Manage(Manage::new(stored, settings.exemptions.clone(), clock::now()).into());
         let (decider, target) = match (flags.mode, flags.dry_run) {
             (Mode::Manage, true) => (manage(Stored::Absent), Target::DryRun),
             (Mode::Manage, false) => {
@@ -111,7 +111,7 @@ impl Enforcer {
             }
             (_, dry_run) => {
                 let repair = Repair::new(settings.clone(), Pid(std::process::id()));
-                (Decider::Repair(repair.into()), if dry_run { Target::DryRun } else { Target::Repair(cgroups) })
+                (ActiveMode::Repair(repair.into()), if dry_run { Target::DryRun } else { Target::Repair(cgroups) })
             }
         };
         enforcer.active = Some((decider, Worker::start(target).map_err(EnforceError::Thread)?));
@@ -120,14 +120,14 @@ impl Enforcer {
 
     /// Whether a repair waits only for a newer answer from the pod-resources API.
     pub fn wants_witness(&self) -> bool {
-        matches!(&self.active, Some((Decider::Repair(repair), _)) if repair.wants_witness())
+        matches!(&self.active, Some((ActiveMode::Repair(repair), _)) if repair.wants_witness())
     }
 
     /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
     pub fn step(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Vec<Write> {
         self.kubelet_policy = view.policy.or(self.kubelet_policy);
         match &mut self.active {
-            Some((Decider::Repair(repair), worker)) => {
+            Some((ActiveMode::Repair(repair), worker)) => {
                 repair.observe(view, now);
                 if !worker.is_busy() {
                     let contests = repair.notices().len();
@@ -141,7 +141,7 @@ impl Enforcer {
                     }
                 }
             }
-            Some((Decider::Manage(manage), worker)) if !worker.is_busy() => {
+            Some((ActiveMode::Manage(manage), worker)) if !worker.is_busy() => {
                 // A dry run is judged as `observe`, so its view has kubelet's own configuration.
                 let configured = || NodeView {
                     kubelet: self.flags.override_config(view.kubelet.clone()),
@@ -169,18 +169,18 @@ impl Enforcer {
         let finished = worker.finished().await;
         let now = clock::now();
         match (finished, decider) {
-            (Finished::Saved(store, result), Decider::Manage(manage)) => {
+            (Finished::Saved(store, result), ActiveMode::Manage(manage)) => {
                 if let Err(error) = &result {
                     tracing::warn!("the assignments stay as they were until they can be stored: {error}");
                 }
                 manage.saved(store, result, now);
             }
-            (Finished::Saved(..), Decider::Repair(_)) => {}
+            (Finished::Saved(..), ActiveMode::Repair(_)) => {}
             (Finished::Wrote(results), decider) => {
                 for (order, outcome) in &results {
                     match decider {
-                        Decider::Repair(repair) => repair.done(order, outcome, now),
-                        Decider::Manage(manage) => manage.done(order, outcome),
+                        ActiveMode::Repair(repair) => repair.done(order, outcome, now),
+                        ActiveMode::Manage(manage) => manage.done(order, outcome),
                     }
                     self.writes.extend(order.record(outcome, now).inspect(|write| announce(write, &self.metrics)));
                 }
@@ -198,7 +198,7 @@ impl Enforcement for Enforcer {
 
     fn assignments(&self) -> Option<Assignments> {
         match &self.active {
-            Some((Decider::Manage(manage), _)) => manage.assignments().cloned(),
+            Some((ActiveMode::Manage(manage), _)) => manage.assignments().cloned(),
             _ => None,
         }
     }
@@ -213,8 +213,8 @@ impl Enforcement for Enforcer {
 
     fn notices(&self) -> Vec<Notice> {
         match &self.active {
-            Some((Decider::Repair(repair), _)) => repair.notices().to_vec(),
-            Some((Decider::Manage(manage), _)) if !self.flags.dry_run => manage.notices().cloned().collect(),
+            Some((ActiveMode::Repair(repair), _)) => repair.notices().to_vec(),
+            Some((ActiveMode::Manage(manage), _)) if !self.flags.dry_run => manage.notices().cloned().collect(),
             _ => Vec::new(),
         }
     }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{io, thread};
 
-use agent_engine::journal::{History, Ledger, Memory, Record, Write};
+use agent_engine::journal::{History, Memory, Record, Recorder, Write};
 use agent_engine::status::{Change, Status};
 use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;
@@ -40,7 +40,7 @@ pub fn read(state_dir: &Path) -> Result<History, InputError> {
 }
 
 pub struct Journal {
-    shared: Arc<Shared>,
+    shared: Arc<Backlog>,
     wake: SyncSender<()>,
     /// Disconnects when the writer has finished.
     finished: Receiver<()>,
@@ -48,10 +48,10 @@ pub struct Journal {
 }
 
 /// Never locked across I/O.
-struct Shared(Mutex<Books>);
+struct Backlog(Mutex<Books>);
 
 struct Books {
-    ledger: Ledger,
+    recorder: Recorder,
     /// Lines, since each names the clock as it was when its record was made.
     queue: VecDeque<String>,
     /// Records dropped since the last append. After any, what is open must be written again.
@@ -64,16 +64,16 @@ struct Books {
     metrics: Metrics,
 }
 
-impl Shared {
+impl Backlog {
     fn lock(&self) -> MutexGuard<'_, Books> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Books {
-    fn new(ledger: Ledger, metrics: Metrics) -> Self {
+    fn new(recorder: Recorder, metrics: Metrics) -> Self {
         Self {
-            ledger,
+            recorder,
             queue: VecDeque::new(),
             lost: 0,
             state: SourceState::Up,
@@ -84,7 +84,7 @@ impl Books {
     }
 
     fn enqueue(&mut self, records: impl IntoIterator<Item = Record>) {
-        let lines: Vec<_> = records.into_iter().map(|record| self.ledger.line(&record)).collect();
+        let lines: Vec<_> = records.into_iter().map(|record| self.recorder.line(&record)).collect();
         self.enqueue_lines(lines);
     }
 
@@ -96,7 +96,7 @@ impl Books {
     }
 
     fn restate(&self) -> Vec<String> {
-        self.ledger.restate().iter().map(|record| self.ledger.line(record)).collect()
+        self.recorder.restate().iter().map(|record| self.recorder.line(record)).collect()
     }
 
     fn state(&self) -> SourceState {
@@ -128,8 +128,8 @@ impl Journal {
             clock::remember(step, history.last_record().unwrap_or(step.at));
         }
         let unread = errors.pop().map(|error| (error, Instant::now()));
-        let books = Books { unread, ..Books::new(Ledger::resume(&history), metrics) };
-        let shared = Arc::new(Shared(Mutex::new(books)));
+        let books = Books { unread, ..Books::new(Recorder::resume(&history), metrics) };
+        let shared = Arc::new(Backlog(Mutex::new(books)));
         let (wake, woken) = mpsc::sync_channel(1);
         let (running, finished) = mpsc::channel();
         let for_writer = Arc::clone(&shared);
@@ -145,7 +145,7 @@ impl Journal {
     pub fn record(&mut self, status: &Status, changes: &[Change]) {
         self.follow_clock();
         let mut books = self.shared.lock();
-        let records = books.ledger.advance(status, changes);
+        let records = books.recorder.advance(status, changes);
         if !records.is_empty() || between(self.pulsed, status.at) >= PULSE {
             self.pulsed = status.at;
             books.enqueue(records);
@@ -156,13 +156,13 @@ impl Journal {
     pub fn record_write(&self, write: &Write) {
         self.follow_clock();
         let mut books = self.shared.lock();
-        let record = books.ledger.write(write);
+        let record = books.recorder.write(write);
         books.enqueue([record]);
         self.wake();
     }
 
     fn follow_clock(&self) {
-        let step = self.shared.lock().ledger.set_clock(&clock::reading());
+        let step = self.shared.lock().recorder.set_clock(&clock::reading());
         if let Some(step) = step {
             tracing::warn!("the clock was {step}");
         }
@@ -175,7 +175,7 @@ impl Journal {
 
     /// Writes what is left. Blocks, for a few seconds at most.
     pub fn close(self) {
-        let alive = self.shared.lock().ledger.alive();
+        let alive = self.shared.lock().recorder.alive();
         self.shared.lock().enqueue(alive);
         self.wake();
         drop(self.wake);
@@ -198,7 +198,7 @@ impl Journal {
     }
 }
 
-fn write_out(files: &Files, shared: &Shared) {
+fn write_out(files: &Files, shared: &Backlog) {
     let (mut lines, queued, lost, alive, recheck) = {
         let mut books = shared.lock();
         books.writing_since = Some(Instant::now());
@@ -206,9 +206,9 @@ fn write_out(files: &Files, shared: &Shared) {
         let queued = lines.len();
         if books.lost > 0 {
             lines.extend(books.restate());
-            lines.extend(books.ledger.alive_after_losing(books.lost).map(|alive| books.ledger.line(&alive)));
+            lines.extend(books.recorder.alive_after_losing(books.lost).map(|alive| books.recorder.line(&alive)));
         }
-        let alive = books.ledger.alive().map(|alive| books.ledger.line(&alive));
+        let alive = books.recorder.alive().map(|alive| books.recorder.line(&alive));
         (lines, queued, books.lost, alive, books.unread.as_ref().is_some_and(|(_, at)| at.elapsed() >= RECHECK))
     };
     let mut appended = Ok(());
@@ -264,7 +264,7 @@ mod tests {
         std::os::unix::fs::symlink("/dev/full", &path).unwrap();
         let (incident, _) = opened();
         let queue = [Record::Incident(incident.clone()).line()].into();
-        let shared = Shared(Mutex::new(Books { queue, ..Books::new(Ledger::default(), Metrics::default()) }));
+        let shared = Backlog(Mutex::new(Books { queue, ..Books::new(Recorder::default(), Metrics::default()) }));
 
         write_out(&files, &shared);
         assert!(
@@ -282,10 +282,10 @@ mod tests {
         for dropped in [3, 0] {
             let dir = tempfile::tempdir().unwrap();
             let (incident, status) = opened();
-            let mut books = Books::new(Ledger::default(), Metrics::default());
-            books.ledger.advance(&status, &[]);
+            let mut books = Books::new(Recorder::default(), Metrics::default());
+            books.recorder.advance(&status, &[]);
             books.enqueue(vec![Record::Incident(incident); BACKLOG + dropped]);
-            let shared = Shared(Mutex::new(books));
+            let shared = Backlog(Mutex::new(books));
             (0..2).for_each(|_| write_out(&Files::new(dir.path()), &shared));
             assert_eq!(read(dir.path()).unwrap().lost_records(Timestamp::MIN), dropped);
         }
@@ -293,7 +293,7 @@ mod tests {
 
     #[test]
     fn a_disk_that_hangs_takes_the_source_down() {
-        let mut books = Books::new(Ledger::default(), Metrics::default());
+        let mut books = Books::new(Recorder::default(), Metrics::default());
         books.writing_since = Some(Instant::now());
         assert_eq!(books.state(), SourceState::Up);
         books.writing_since = Instant::now().checked_sub(WRITE_LIMIT * 2);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use agent_engine::enforce::Allowance;
+use agent_engine::enforce::TokenBucket;
 use agent_engine::ids::{ContainerKey, PodUid};
 use agent_engine::journal::{Write, WriteResult};
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
@@ -14,7 +14,7 @@ use crate::clock;
 use crate::metrics::{EventResult, Metrics};
 
 /// For each pod and sort of Event.
-const ALLOWANCE: Allowance = Allowance::new(10, Duration::from_mins(1));
+const ALLOWANCE: TokenBucket = TokenBucket::new(10, Duration::from_mins(1));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub(super) enum Tone {
@@ -45,7 +45,7 @@ pub(super) struct Notes {
     /// The pods that were told of each open incident.
     told: BTreeMap<IncidentId, BTreeSet<PodUid>>,
     refusals: BTreeSet<(ContainerKey, Text)>,
-    allowances: BTreeMap<(PodUid, Sort), Allowance>,
+    allowances: BTreeMap<(PodUid, Sort), TokenBucket>,
     metrics: Metrics,
 }
 

@@ -8,7 +8,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use strum::IntoEnumIterator;
 
 use super::catalog::{self, Metric};
-use super::labels::{EventResult, PredictionResult, RepairResult, WriteResult, WrittenFile};
+use super::labels::{CgroupWriteResult, EventResult, PredictionResult, RepairResult, WrittenFile};
 use super::scrape::{Scrape, Value};
 
 /// From a write that follows at once, past kubelet's reconcile period, to a resize that waited for room.
@@ -24,7 +24,7 @@ pub(super) struct Counts {
     incidents: u64,
     stages: BTreeMap<ResizeStage, Histogram>,
     pub leads: Leads,
-    pub writes: BTreeMap<(WrittenFile, WriteResult), u64>,
+    pub writes: BTreeMap<(WrittenFile, CgroupWriteResult), u64>,
     pub repairs: BTreeMap<RepairResult, u64>,
     pub predictions: BTreeMap<PredictionResult, u64>,
     pub events: BTreeMap<EventResult, u64>,
@@ -57,7 +57,7 @@ impl Counts {
         for key in usual.chain([over_budget]).chain(self.findings.keys().copied()) {
             scrape.set(catalog::FINDINGS, &[key.0.into(), key.1.into()], count(&self.findings, &key));
         }
-        for key in WrittenFile::iter().flat_map(|file| WriteResult::iter().map(move |result| (file, result))) {
+        for key in WrittenFile::iter().flat_map(|file| CgroupWriteResult::iter().map(move |result| (file, result))) {
             scrape.set(catalog::WRITES, &[key.0.into(), key.1.into()], count(&self.writes, &key));
         }
         for stage in ResizeStage::iter() {

@@ -35,7 +35,7 @@ impl WrittenFile {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum WriteResult {
+pub enum CgroupWriteResult {
     Ok,
     Error,
 }

@@ -14,8 +14,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use agent_engine::status::{Change, Status};
 use agent_engine::time::Timestamp;
 
+// Its name in 0.1.0.
+#[doc(hidden)]
+pub use self::CgroupWriteResult as WriteResult;
 use self::counts::Counts;
-pub use self::labels::{EventResult, PredictionResult, RepairResult, WriteResult, WrittenFile};
+pub use self::labels::{CgroupWriteResult, EventResult, PredictionResult, RepairResult, WrittenFile};
 pub(crate) use self::scrape::Format;
 use self::scrape::Scrape;
 
@@ -32,7 +35,7 @@ impl Metrics {
         }
     }
 
-    pub fn count_write(&self, file: WrittenFile, result: WriteResult) {
+    pub fn count_write(&self, file: WrittenFile, result: CgroupWriteResult) {
         *self.counts().writes.entry((file, result)).or_default() += 1;
     }
 

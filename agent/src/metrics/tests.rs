@@ -116,7 +116,7 @@ fn counters_start_at_zero_and_count() {
             Change::FindingClosed(finding("du", FindingKind::Escape, 1)),
             Change::ResizeReached { subject: subject("du"), stage, since_request: Duration::from_secs(1) },
         ]);
-        metrics.count_write(WrittenFile::named("cpuset.cpus"), WriteResult::Ok);
+        metrics.count_write(WrittenFile::named("cpuset.cpus"), CgroupWriteResult::Ok);
         metrics.count_repair(RepairResult::DryRun);
         metrics.count_prediction(PredictionResult::Agreed);
         metrics.count_event(EventResult::Failed);

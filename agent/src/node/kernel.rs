@@ -11,13 +11,13 @@ use agent_engine::view::{Container, Lifecycle, NodeView, Source, SourceState};
 use super::attachment::Attachment;
 use super::cgroups::Cgroups;
 use super::cgroups::cpuset_watch::CpusetWatch;
-use super::cgroups::moved_tasks::Strays;
+use super::cgroups::moved_tasks::MovedTasks;
 use super::health;
-use super::periodic::Pace;
+use super::periodic::Periodic;
 use crate::config::NodeFlags;
 use crate::input::InputError;
-use crate::metrics::{Metrics, WriteResult, WrittenFile};
-use crate::probes::{DetailedEvent, EventKind, NoticedWrite, Owner, ProbeSetup};
+use crate::metrics::{CgroupWriteResult, Metrics, WrittenFile};
+use crate::probes::{DetailedEvent, EventKind, NoticedWrite, OwnedCpus, ProbeSetup};
 use crate::sources::cgroups::Cgroupfs;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -30,28 +30,28 @@ const STRAY_SEARCH_PERIOD: Duration = Duration::from_secs(5);
 const CANNOT_SEE_TASKS: &str = "other processes' namespaces cannot be read, so a task moved out of its container \
     would go unseen; run in the host's PID namespace, with CAP_SYS_PTRACE";
 
-pub struct Kernel {
+pub struct KernelState {
     pub cgroups: Cgroups,
     attachment: Attachment,
     /// Only while no writer is named, and then only if inotify can be had.
     cpuset_watch: Option<CpusetWatch>,
     metrics: Metrics,
-    tick: Pace,
-    scan: Pace,
-    stray_search: Pace,
+    tick: Periodic,
+    scan: Periodic,
+    stray_search: Periodic,
     /// Why events were lost, while no scan has made up for them.
     behind: Option<Text>,
     strays_unknown: bool,
 }
 
-impl Kernel {
+impl KernelState {
     pub fn open(flags: &NodeFlags, view: &mut NodeView, metrics: Metrics, now: Timestamp) -> Result<Self, InputError> {
         let (mounted, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
         mounted.effective(&root)?;
         // Before the first scan, so that no cgroup is made unseen between the two.
         let attachment =
             Attachment::new(ProbeSetup::for_node(flags, mounted.version().into()), mounted.dir(&root), now);
-        let cgroups = Cgroups::new(mounted, Strays::new(flags.proc_root.clone()));
+        let cgroups = Cgroups::new(mounted, MovedTasks::new(flags.proc_root.clone()));
         let (cpuset_watch, tick, scan, stray_search, behind) = Default::default();
         let mut kernel =
             Self { cgroups, attachment, cpuset_watch, metrics, tick, scan, stray_search, behind, strays_unknown: true };
@@ -65,7 +65,7 @@ impl Kernel {
 
     fn show_sources(&mut self, view: &mut NodeView) {
         for (source, mut state) in self.attachment.sources() {
-            if source == Source::LifecycleProbes && state == SourceState::Up && !self.cgroups.strays.can_see() {
+            if source == Source::LifecycleProbes && state == SourceState::Up && !self.cgroups.moved_tasks.can_see() {
                 state = SourceState::Down(CANNOT_SEE_TASKS.into());
             }
             health::set(view, source, state);
@@ -135,7 +135,7 @@ impl Kernel {
         for detailed in events {
             match &detailed.event.kind {
                 EventKind::Write { file, result, .. } => {
-                    let result = if result.is_ok() { WriteResult::Ok } else { WriteResult::Error };
+                    let result = if result.is_ok() { CgroupWriteResult::Ok } else { CgroupWriteResult::Error };
                     self.metrics.count_write(WrittenFile::named(file.raw()), result);
                 }
                 EventKind::Lost => {
@@ -145,7 +145,7 @@ impl Kernel {
             }
         }
         for write in noticed {
-            self.metrics.count_write(WrittenFile::named(write.file.raw()), WriteResult::Ok);
+            self.metrics.count_write(WrittenFile::named(write.file.raw()), CgroupWriteResult::Ok);
         }
     }
 
@@ -153,7 +153,7 @@ impl Kernel {
     pub fn read(
         &mut self,
         view: &mut NodeView,
-        owners: &BTreeMap<ContainerId, Owner>,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
         now: Timestamp,
     ) -> Result<(), InputError> {
         let mut suspects = BTreeSet::new();
@@ -171,15 +171,15 @@ impl Kernel {
                 containers.touch_if_changed(id, cgroupfs);
             }
         }
-        let Cgroups { cgroupfs, tree, containers, strays, .. } = &mut self.cgroups;
-        for id in containers.read(cgroupfs, tree, |id| strays.has(id), now)?.union(&suspects) {
-            strays.keep_anchored(id, containers, cgroupfs);
+        let Cgroups { cgroupfs, tree, containers, moved_tasks, .. } = &mut self.cgroups;
+        for id in containers.read(cgroupfs, tree, |id| moved_tasks.has(id), now)?.union(&suspects) {
+            moved_tasks.keep_anchored(id, containers, cgroupfs);
         }
-        if view.is_up(Source::LifecycleProbes) && !strays.can_see() {
+        if view.is_up(Source::LifecycleProbes) && !moved_tasks.can_see() {
             health::set(view, Source::LifecycleProbes, SourceState::Down(CANNOT_SEE_TASKS.into()));
         }
-        if (self.strays_unknown || !strays.is_empty()) && self.stray_search.is_due(STRAY_SEARCH_PERIOD, now) {
-            strays.search(containers, cgroupfs).inspect_err(|_| self.stray_search.make_due())?;
+        if (self.strays_unknown || !moved_tasks.is_empty()) && self.stray_search.is_due(STRAY_SEARCH_PERIOD, now) {
+            moved_tasks.search(containers, cgroupfs).inspect_err(|_| self.stray_search.make_due())?;
             self.strays_unknown = false;
         }
         Ok(())
@@ -203,7 +203,7 @@ impl Kernel {
         for id in self.cgroups.containers.copy_to(&mut view.containers) {
             let container = view.containers.get(&id);
             if container.is_none() {
-                self.cgroups.strays.forget(&id);
+                self.cgroups.moved_tasks.forget(&id);
             }
             self.watch_cpuset(id, container.map(AsRef::as_ref));
         }
@@ -211,8 +211,8 @@ impl Kernel {
     }
 
     /// Tells the probes whose each CPU and each moved thread is.
-    pub fn publish(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, Owner>) {
-        let (threads, listed) = self.cgroups.strays.threads(&mut self.cgroups.containers);
+    pub fn publish(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, OwnedCpus>) {
+        let (threads, listed) = self.cgroups.moved_tasks.threads(&mut self.cgroups.containers);
         if let Err(error) = listed {
             view.activity.gap = Some(format!("a moved task cannot be followed: {error}").into());
         }

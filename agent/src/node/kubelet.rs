@@ -8,11 +8,11 @@ use agent_engine::alloc::reserved_cpus;
 use agent_engine::kubelet::config::KubeletConfig;
 use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::topology::Topology;
-use agent_engine::view::{Assignments, NodeView, Source, SourceState, Witness};
+use agent_engine::view::{Assignments, NodeView, PodResourcesAnswer, Source, SourceState};
 use tokio::sync::{Notify, mpsc};
 
 use super::health;
-use super::periodic::Pace;
+use super::periodic::Periodic;
 use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::sources::checkpoint::{self, CheckpointError};
@@ -33,7 +33,7 @@ const REREAD_PERIOD: Duration = Duration::from_secs(30);
 pub struct KubeletState {
     flags: NodeFlags,
     watch: DirWatch,
-    reread: Pace,
+    reread: Periodic,
     /// The checkpoint file as last read.
     stamp: Option<Stamp>,
     pub assignments: Option<Assignments>,
@@ -42,10 +42,10 @@ pub struct KubeletState {
     infers_partitioning: bool,
     process: Option<Kubelet>,
     exited: Option<Timestamp>,
-    search: Pace,
+    search: Periodic,
     ask_again: Arc<Notify>,
-    answers: mpsc::Receiver<Result<Witness, InputError>>,
-    answer: Option<Result<Witness, InputError>>,
+    answers: mpsc::Receiver<Result<PodResourcesAnswer, InputError>>,
+    answer: Option<Result<PodResourcesAnswer, InputError>>,
 }
 
 #[derive(PartialEq)]
@@ -68,14 +68,14 @@ impl KubeletState {
         Self {
             flags: flags.clone(),
             watch: DirWatch::new(flags.kubelet_dir.clone()),
-            reread: Pace::default(),
+            reread: Periodic::default(),
             stamp: None,
             assignments: None,
             config: None,
             infers_partitioning: false,
             process: None,
             exited: None,
-            search: Pace::default(),
+            search: Periodic::default(),
             ask_again,
             answers,
             answer: None,
@@ -185,7 +185,11 @@ fn shows_partitioning(assignments: &Assignments, config: &KubeletConfig, topolog
         && !reserved.intersects(&(&assignments.shared | &assignments.assigned()))
 }
 
-async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Result<Witness, InputError>>) {
+async fn ask_repeatedly(
+    dir: PathBuf,
+    again: Arc<Notify>,
+    answers: mpsc::Sender<Result<PodResourcesAnswer, InputError>>,
+) {
     while answers.send(pod_resources::ask(&dir).await).await.is_ok() {
         tokio::time::sleep(WITNESS_SPACING).await;
         // Either way it is time to ask again.

@@ -21,18 +21,21 @@ use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
 use tokio::time::{Instant, sleep_until};
 
+// Its name in 0.1.0.
+#[doc(hidden)]
+pub use self::ViewKeeper as Node;
 pub(crate) use self::affinity::Affinity;
 use self::cgroups::containers::{SandboxSearch, StartsWith};
-use self::kernel::Kernel;
+use self::kernel::KernelState;
 use self::kubelet::KubeletState;
-use self::periodic::Pace;
-use self::pods::Names;
-use self::samples::Counters;
-use self::view_buffer::Copies;
+use self::periodic::Periodic;
+use self::pods::PodWatcher;
+use self::samples::Sampler;
+use self::view_buffer::ViewBuffer;
 use crate::clock;
 use crate::config::NodeFlags;
 use crate::metrics::Metrics;
-use crate::probes::Owner;
+use crate::probes::OwnedCpus;
 use crate::sources::topology;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -44,20 +47,20 @@ const REST_FACTOR: u32 = 3;
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_millis(100);
 
-pub struct Node {
+pub struct ViewKeeper {
     flags: NodeFlags,
     metrics: Metrics,
     view: NodeView,
-    copies: Copies,
+    buffer: ViewBuffer,
     kubelet: KubeletState,
-    names: Names,
+    names: PodWatcher,
     /// `None` while the cgroups cannot be opened.
-    kernel: Option<Kernel>,
-    reopen: Pace,
-    counters: Counters,
+    kernel: Option<KernelState>,
+    reopen: Periodic,
+    counters: Sampler,
     affinity: Affinity,
     /// As last told to the probes. They stay in force while the checkpoint cannot be read.
-    owners: BTreeMap<ContainerId, Owner>,
+    owners: BTreeMap<ContainerId, OwnedCpus>,
     /// When the last refresh began.
     refreshed: Option<(Timestamp, Instant)>,
 }
@@ -72,19 +75,19 @@ pub trait Enforcement {
     fn prefers_quiet(&self) -> bool;
 }
 
-impl Node {
+impl ViewKeeper {
     pub async fn open(flags: &NodeFlags, client: Option<kube::Client>, metrics: Metrics) -> Self {
         let view = NodeView { node: flags.node_name(), ..NodeView::default() };
         let mut node = Self {
             flags: flags.clone(),
             metrics,
             kubelet: KubeletState::new(flags),
-            names: Names::new(flags.log_dir.clone(), client, &view.node),
+            names: PodWatcher::new(flags.log_dir.clone(), client, &view.node),
             view,
-            copies: Copies::default(),
+            buffer: ViewBuffer::default(),
             kernel: None,
-            reopen: Pace::default(),
-            counters: Counters::new(flags.proc_root.clone(), clock::now()),
+            reopen: Periodic::default(),
+            counters: Sampler::new(flags.proc_root.clone(), clock::now()),
             affinity: Affinity::new(),
             owners: BTreeMap::new(),
             refreshed: None,
@@ -165,12 +168,12 @@ impl Node {
         self.keep_off_promises();
         let now = clock::now();
         self.follow_promises(settings.settle_window(&self.view), now);
-        (self.copies.of(&self.view), now)
+        (self.buffer.of(&self.view), now)
     }
 
     fn open_kernel(&mut self) {
         if self.kernel.is_none() && self.reopen.is_due(REOPEN_PERIOD, clock::now()) {
-            let kernel = Kernel::open(&self.flags, &mut self.view, self.metrics.clone(), clock::now());
+            let kernel = KernelState::open(&self.flags, &mut self.view, self.metrics.clone(), clock::now());
             self.kernel = health::record(&mut self.view, Source::Cgroups, kernel);
         }
     }

@@ -6,11 +6,11 @@ use agent_engine::time::{Duration, Timestamp, after, between};
 const SLACK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Pace {
+pub struct Periodic {
     last: Option<Timestamp>,
 }
 
-impl Pace {
+impl Periodic {
     /// Whether `period` has passed since it last said so. The first call says so.
     pub fn is_due(&mut self, period: Duration, now: Timestamp) -> bool {
         self.lap(period, now).is_some()

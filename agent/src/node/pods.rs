@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::cgroups::containers::Containers;
 use super::health;
-use super::periodic::Pace;
+use super::periodic::Periodic;
 use super::view_buffer::catch_up;
 use crate::sources::log_links;
 use crate::sources::pods::{self, KnownPods};
@@ -21,21 +21,21 @@ use crate::sources::watch::DirWatch;
 /// In case inotify missed a change.
 const REREAD_PERIOD: Duration = Duration::from_secs(30);
 
-pub struct Names {
+pub struct PodWatcher {
     log_dir: PathBuf,
     links: DirWatch,
-    reread: Pace,
+    reread: Periodic,
     /// Whether a pod has changed since containers were last named.
     has_news: bool,
     known: Option<watch::Receiver<KnownPods>>,
 }
 
-impl Names {
+impl PodWatcher {
     pub fn new(log_dir: PathBuf, client: Option<kube::Client>, node: &NodeName) -> Self {
         Self {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
-            reread: Pace::default(),
+            reread: Periodic::default(),
             has_news: true,
             known: client.map(|client| pods::follow(client, node)),
         }

@@ -11,9 +11,9 @@ use agent_engine::view::{CpuLoad, Interrupts, NodeView, Quietness, Quota, Source
 
 use super::cgroups::Cgroups;
 use super::health;
-use super::periodic::Pace;
+use super::periodic::Periodic;
 use crate::input::InputError;
-use crate::probes::Owner;
+use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::{optional, procfs};
 
@@ -32,10 +32,10 @@ const IDLE_SHARE: f64 = 0.1;
 /// Threads cannot be queueing unless some CPU is busy for this share.
 const BUSY_SHARE: f64 = 0.4;
 
-pub struct Counters {
+pub struct Sampler {
     proc_root: PathBuf,
-    load_pace: Pace,
-    interrupt_pace: Pace,
+    load_pace: Periodic,
+    interrupt_pace: Periodic,
     times: BTreeMap<Cpu, CpuLoad>,
     interrupts: HashMap<(Cpu, Text), u64>,
     /// Foreign time on promised CPUs since the last sample.
@@ -49,15 +49,15 @@ struct Sampled {
     promise: CpuSet,
     resized: Option<Timestamp>,
     queued: BTreeMap<Pid, Duration>,
-    quota_search: Pace,
+    quota_search: Periodic,
 }
 
-impl Counters {
+impl Sampler {
     pub fn new(proc_root: PathBuf, now: Timestamp) -> Self {
         Self {
             proc_root,
-            load_pace: Pace::default(),
-            interrupt_pace: Pace::default(),
+            load_pace: Periodic::default(),
+            interrupt_pace: Periodic::default(),
             times: BTreeMap::new(),
             interrupts: HashMap::new(),
             foreign: BTreeMap::new(),
@@ -70,7 +70,7 @@ impl Counters {
         &mut self,
         view: &mut NodeView,
         cgroups: &mut Cgroups,
-        owners: &BTreeMap<ContainerId, Owner>,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
         now: Timestamp,
     ) {
         for run in &view.activity.runs {
@@ -122,7 +122,7 @@ impl Counters {
     fn sample_interrupts(
         &mut self,
         view: &mut NodeView,
-        owners: &BTreeMap<ContainerId, Owner>,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
         interval: Duration,
         now: Timestamp,
     ) {

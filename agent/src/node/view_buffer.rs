@@ -8,12 +8,12 @@ use agent_engine::view::NodeView;
 /// The last two copies that were handed out. Readers have let go of the older one by the time that it is needed, unless
 /// one of them is slow.
 #[derive(Default)]
-pub struct Copies {
+pub struct ViewBuffer {
     older: Arc<NodeView>,
     newer: Arc<NodeView>,
 }
 
-impl Copies {
+impl ViewBuffer {
     pub fn of(&mut self, view: &NodeView) -> Arc<NodeView> {
         std::mem::swap(&mut self.older, &mut self.newer);
         let copy = Arc::make_mut(&mut self.newer);
@@ -75,7 +75,7 @@ pub fn catch_up<'a, K: Ord + Clone + 'a, V: 'a>(
 #[cfg(test)]
 mod tests {
     use agent_engine::time::Timestamp;
-    use agent_engine::view::{Assignments, Witness};
+    use agent_engine::view::{Assignments, PodResourcesAnswer};
 
     use super::*;
 
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn each_copy_is_the_view_as_it_was_even_for_a_slow_reader() {
-        let (mut copies, mut view, mut kept) = (Copies::default(), NodeView::default(), Vec::new());
+        let (mut buffer, mut view, mut kept) = (ViewBuffer::default(), NodeView::default(), Vec::new());
         for step in 0..40_i64 {
             let name = || format!("{}", step % 7);
             if view.pods.remove(name().as_str()).is_none() {
@@ -102,10 +102,11 @@ mod tests {
             Arc::make_mut(view.containers.entry(name().into()).or_default()).cgroup = format!("/{step}").into();
             let cpus = || (step / 3).to_string().parse().unwrap();
             let asked = Timestamp::from_second(step / 3).unwrap();
-            view.witness = (step % 11 != 0).then(|| Witness { asked, containers: Vec::new(), allocatable: cpus() });
+            view.witness =
+                (step % 11 != 0).then(|| PodResourcesAnswer { asked, containers: Vec::new(), allocatable: cpus() });
             view.assignments = (step % 13 != 0).then(|| Assignments { shared: cpus(), ..Assignments::default() });
 
-            let copy = copies.of(&view);
+            let copy = buffer.of(&view);
             assert_eq!(*copy, view);
             kept.extend((step % 5 == 0).then(|| (copy, view.clone())));
         }

@@ -26,6 +26,9 @@ use agent_engine::text::Text;
 use agent_engine::time::Duration;
 use agent_engine::view::{Source, SourceState};
 
+// Its name in 0.1.0.
+#[doc(hidden)]
+pub use self::OwnedCpus as Owner;
 pub(crate) use self::events::DetailedEvent;
 use self::events::comm_text;
 pub use self::events::{Actor, Event, EventKind, Moved};
@@ -33,8 +36,8 @@ pub use self::load::ProbeError;
 use self::load::Programs;
 pub use self::losses::DropReason;
 use self::losses::Losses;
-use self::open_runs::Turns;
-pub use self::owners::Owner;
+use self::open_runs::OpenRuns;
+pub use self::owners::OwnedCpus;
 use self::owners::Owners;
 pub(crate) use self::programs::SOURCES;
 pub use self::setup::{Hierarchy, ProbeSetup};
@@ -88,7 +91,7 @@ pub struct Probes {
     /// The half of the double buffer, in `slots` and `runs`, that the probe is filling.
     half: u32,
     owners: Owners,
-    turns: Turns,
+    open_runs: OpenRuns,
     ring: events::EventReader,
     losses: Losses,
 }
@@ -110,7 +113,7 @@ impl Probes {
             runs: [programs.table("RUNS_0")?, programs.table("RUNS_1")?],
             half: 0,
             owners: Owners::new(&mut programs)?,
-            turns: Turns::default(),
+            open_runs: OpenRuns::default(),
             ring: events::EventReader::new(&mut programs)?,
             losses: Losses::new(programs.mapped("SIGNALS")?),
             writes: Writes::attach(setup, &mut programs),
@@ -181,7 +184,7 @@ impl Probes {
 
     /// Puts these promises in force, also for the tasks that are running now. `promised` may have CPUs that no
     /// owner has yet. It costs little when nothing has changed.
-    pub fn publish(&mut self, owners: &[Owner], promised: &CpuSet) {
+    pub fn publish(&mut self, owners: &[OwnedCpus], promised: &CpuSet) {
         let published = self.owners.publish(owners, promised, &self.slots);
         if published.inspect_err(|error| self.losses.note_failure("update the probes' maps", error)).unwrap_or(true) {
             self.note_numa_nodes();
@@ -216,12 +219,12 @@ impl Probes {
             slot.half.set(self.half);
         }
         // This also waits out any switch that is still charging the filled half.
-        self.settle(&open_runs::Sightings::new());
+        self.catch_up(&open_runs::RunningTasks::new());
         let mut totals = self.take_closed(filled as usize);
-        for (key, total) in self.turns.take_charges() {
+        for (key, total) in self.open_runs.take_charges() {
             totals.entry(key).or_default().add(&total);
         }
-        if let Some(cpu) = self.turns.take_unread() {
+        if let Some(cpu) = self.open_runs.take_unread() {
             self.losses.note_unread_cpu(cpu);
         }
         Collected {
@@ -253,7 +256,7 @@ impl Probes {
                 _ => None,
             })
             .collect();
-        if lost || self.turns.any_moved(&self.slots, &moves) {
+        if lost || self.open_runs.any_moved(&self.slots, &moves) {
             self.reseed();
         }
         events
@@ -283,7 +286,7 @@ impl Probes {
         match tasks.running() {
             Ok(running) => {
                 let sighted = |task: agent_common::Task| Some((task.cpu, (*sequences.get(task.cpu as usize)?, task)));
-                self.settle(&running.into_iter().filter_map(|one| sighted(one.task)).collect());
+                self.catch_up(&running.into_iter().filter_map(|one| sighted(one.task)).collect());
             }
             Err(error) => self.losses.note_failure("list the running tasks", &error),
         }
@@ -293,12 +296,12 @@ impl Probes {
         for slot in self.slots.iter() {
             slot.generation.set(slot.generation.get().wrapping_add(1));
         }
-        self.settle(&open_runs::Sightings::new());
+        self.catch_up(&open_runs::RunningTasks::new());
     }
 
-    fn settle(&mut self, sightings: &open_runs::Sightings) {
-        let surroundings = Surroundings { setup: &self.setup, owners: &self.owners, programs: &self.programs };
-        self.turns.settle(&self.slots, sightings, &surroundings);
+    fn catch_up(&mut self, running: &open_runs::RunningTasks) {
+        let inputs = ProbeInputs { setup: &self.setup, owners: &self.owners, programs: &self.programs };
+        self.open_runs.catch_up(&self.slots, running, &inputs);
     }
 
     /// Read again with each change, because a node lists only the CPUs that are online.
@@ -321,13 +324,13 @@ impl AsFd for Probes {
     }
 }
 
-struct Surroundings<'a> {
+struct ProbeInputs<'a> {
     setup: &'a ProbeSetup,
     owners: &'a Owners,
     programs: &'a Programs,
 }
 
-impl open_runs::Node for Surroundings<'_> {
+impl open_runs::SlotInputs for ProbeInputs<'_> {
     fn now(&self) -> u64 {
         clock::monotonic().as_nanos().try_into().unwrap_or(u64::MAX)
     }

@@ -14,7 +14,7 @@ use super::sys::{Mapped, Plain, Table};
 
 /// A container with a promise.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Owner {
+pub struct OwnedCpus {
     /// Its own cgroup, which identifies it, and then those below.
     pub cgroups: Vec<CgroupId>,
     pub cpus: CpuSet,
@@ -31,7 +31,7 @@ pub struct Owners {
     /// Oldest first, so that a row rests for as long as it can before it is used again.
     free_rows: VecDeque<u32>,
     /// What was last asked for, and whether every owner in it has a row.
-    published: (Vec<Owner>, CpuSet),
+    published: (Vec<OwnedCpus>, CpuSet),
     all_have_rows: bool,
 }
 
@@ -57,7 +57,7 @@ impl Owners {
     }
 
     /// Returns whether anything may have changed, as it may have after an error.
-    pub fn publish(&mut self, owners: &[Owner], promised: &CpuSet, slots: &[Slot]) -> io::Result<bool> {
+    pub fn publish(&mut self, owners: &[OwnedCpus], promised: &CpuSet, slots: &[Slot]) -> io::Result<bool> {
         if self.published.0 == owners && self.published.1 == *promised && self.cgroups.complete {
             return Ok(false);
         }
@@ -148,7 +148,7 @@ impl Owners {
         self.rows.get(&root).map(|row| row.number)
     }
 
-    fn retire_rows(&mut self, owners: &[Owner]) -> BTreeSet<u32> {
+    fn retire_rows(&mut self, owners: &[OwnedCpus]) -> BTreeSet<u32> {
         let staying: BTreeSet<_> = owners.iter().filter_map(|owner| owner.cgroups.first()).collect();
         self.rows.extract_if(.., |root, _| !staying.contains(root)).map(|(_, row)| row.number).collect()
     }

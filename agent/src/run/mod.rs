@@ -23,7 +23,7 @@ use crate::enforce::{EnforceFlags, Enforcer};
 use crate::journal::Journal;
 use crate::kube_events::Events;
 use crate::metrics::Metrics;
-use crate::node::{Enforcement, Node};
+use crate::node::{Enforcement, ViewKeeper};
 use crate::published::Published;
 use crate::server::Server;
 use crate::sources::api;
@@ -32,7 +32,7 @@ use crate::sources::api;
 const STOP_LIMIT: Duration = Duration::from_secs(10);
 
 struct Watcher {
-    node: Node,
+    node: ViewKeeper,
     judge: Judge,
 }
 
@@ -51,7 +51,7 @@ pub async fn once(
     settings: Settings,
     duration: Duration,
 ) -> anyhow::Result<(Published, Vec<Finding>)> {
-    let node = Node::open(flags, api::client(flags).await?, Metrics::default()).await;
+    let node = ViewKeeper::open(flags, api::client(flags).await?, Metrics::default()).await;
     let mut watcher = Watcher { node, judge: Judge::new(settings) };
     let mut cleared = Vec::new();
     let mut end = None;
@@ -113,7 +113,7 @@ async fn judge_until(
     // Before the node, whose files may be dated by a clock that the journal knows to have been stepped since.
     let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
     let node = tokio::select! {
-        node = Node::open(flags, client.clone(), metrics.clone()) => node,
+        node = ViewKeeper::open(flags, client.clone(), metrics.clone()) => node,
         _ = &mut stop => return Ok(()),
     };
     let mut events = Events::start(client, &memory.open_incidents, metrics.clone());

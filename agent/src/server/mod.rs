@@ -34,7 +34,7 @@ pub struct Server {
     address: SocketAddr,
     public: TcpListener,
     private: UnixListener,
-    claim: socket::Claim,
+    claim: socket::StateDirLock,
 }
 
 impl Server {
@@ -93,7 +93,7 @@ impl Server {
 #[must_use = "the server stops when this is dropped"]
 pub struct Serving {
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-    _claim: socket::Claim,
+    _claim: socket::StateDirLock,
 }
 
 impl Drop for Serving {

@@ -20,7 +20,7 @@ pub(super) struct SocketDir {
 
 /// The kernel holds the lock, so it ends with the process however that ends.
 #[derive(Debug)]
-pub(super) struct Claim(SocketDir);
+pub(super) struct StateDirLock(SocketDir);
 
 impl SocketDir {
     pub fn open(state_dir: &Path) -> io::Result<Self> {
@@ -37,7 +37,7 @@ impl SocketDir {
         &self.socket
     }
 
-    pub fn claim(state_dir: &Path) -> Result<(Claim, UnixListener), ServerError> {
+    pub fn claim(state_dir: &Path) -> Result<(StateDirLock, UnixListener), ServerError> {
         let failed = |cause| ServerError::StateDir { path: state_dir.to_owned(), cause };
         DirBuilder::new().recursive(true).mode(0o700).create(state_dir).map_err(failed)?;
         let dir = Self::open(state_dir).map_err(failed)?;
@@ -45,7 +45,7 @@ impl SocketDir {
             TryLockError::WouldBlock => ServerError::StateDirInUse(state_dir.to_owned()),
             TryLockError::Error(cause) => failed(cause),
         })?;
-        let claim = Claim(dir);
+        let claim = StateDirLock(dir);
         claim.remove_socket();
         let listener = UnixListener::bind(claim.0.socket()).map_err(failed)?;
         fs::set_permissions(claim.0.socket(), Permissions::from_mode(0o600)).map_err(failed)?;
@@ -53,14 +53,14 @@ impl SocketDir {
     }
 }
 
-impl Claim {
+impl StateDirLock {
     /// With the lock held, a socket is ours or a killed agent's. If it cannot be removed, binding says so.
     fn remove_socket(&self) {
         let _ = fs::remove_file(self.0.socket());
     }
 }
 
-impl Drop for Claim {
+impl Drop for StateDirLock {
     fn drop(&mut self) {
         self.remove_socket();
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::status::Subject;
-use agent_engine::view::Witness;
+use agent_engine::view::PodResourcesAnswer;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::client::Grpc;
@@ -25,7 +25,7 @@ const ANSWER_LIMIT: usize = 16 << 20;
 type Failure = Box<dyn Error + Send + Sync>;
 
 /// Makes two calls. Kubelet allows all of its clients together 100 a second.
-pub async fn ask(kubelet_dir: &Path) -> Result<Witness, InputError> {
+pub async fn ask(kubelet_dir: &Path) -> Result<PodResourcesAnswer, InputError> {
     let socket = kubelet_dir.join(SOCKET);
     let cause = match tokio::time::timeout(DEADLINE, converse(socket.clone())).await {
         Ok(Ok(witness)) => return Ok(witness),
@@ -35,7 +35,7 @@ pub async fn ask(kubelet_dir: &Path) -> Result<Witness, InputError> {
     Err(InputError::invalid(&socket, format!("kubelet does not answer: {cause}")))
 }
 
-async fn converse(socket: PathBuf) -> Result<Witness, Failure> {
+async fn converse(socket: PathBuf) -> Result<PodResourcesAnswer, Failure> {
     let asked = clock::now();
     let connector = tower::service_fn(move |_| {
         let socket = socket.clone();
@@ -55,7 +55,7 @@ async fn converse(socket: PathBuf) -> Result<Witness, Failure> {
                 .push((Subject { container: container.name.into(), ..of_pod.clone() }, cpus(&container.cpu_ids)?));
         }
     }
-    Ok(Witness { asked, containers, allocatable: cpus(&allocatable.cpu_ids)? })
+    Ok(PodResourcesAnswer { asked, containers, allocatable: cpus(&allocatable.cpu_ids)? })
 }
 
 async fn call<T: prost::Message + Default + 'static>(

@@ -16,7 +16,7 @@ use crate::text::Text;
 #[derive(Clone, Debug)]
 pub(super) enum Request {
     Admit(Target, Box<Pod>),
-    Resize(Target, Change),
+    Resize(Target, ResourceChange),
     Remove(Target),
     Ungate(Target, Text),
 }
@@ -32,7 +32,7 @@ pub(super) struct Target {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Change {
+pub(super) enum ResourceChange {
     /// Only what it mentions changes.
     Short(Short),
     Whole(Box<Pod>),
@@ -95,11 +95,11 @@ impl Request {
                 let short: Short = typed(place, body)?;
                 Self::Admit(short.target(), short.new_pod(place)?.into())
             }
-            ("resize", Some((target, pod))) => Self::Resize(target, Change::Whole(pod)),
+            ("resize", Some((target, pod))) => Self::Resize(target, ResourceChange::Whole(pod)),
             ("resize", None) => {
                 let short: Short = typed(place, body)?;
                 check_names(place, short.every_container().map(|container| &container.name.0).map(Text::raw))?;
-                Self::Resize(short.target(), Change::Short(short))
+                Self::Resize(short.target(), ResourceChange::Short(short))
             }
             ("remove", Some((target, _))) => Self::Remove(target),
             ("remove", None) => Self::Remove(Target::named(&typed::<Removal>(place, body)?.pod)),

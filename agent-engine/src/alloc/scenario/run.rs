@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scenario;
 use super::input::{CONTAINER_LIMIT, POD_LIMIT, ScenarioError};
-use super::pods::{Change, Request, Target};
+use super::pods::{Request, ResourceChange, Target};
 use super::setup::Assigned;
 use crate::alloc::request::{guaranteed_container, match_holding};
 use crate::alloc::step::Reporter;
@@ -162,18 +162,18 @@ impl Simulation {
             .map_or(Ok(()), |gates| self.node.set_gates(uid, gates))
     }
 
-    fn resize(&mut self, uid: &PodUid, change: Change) -> Result<Decision, Problem> {
+    fn resize(&mut self, uid: &PodUid, change: ResourceChange) -> Result<Decision, Problem> {
         let Ok(tenant) = self.node.tenant_mut(uid) else {
             return Ok(Decision::refused(Outcome::Infeasible, Refusal::new(Reason::NotOnNode, NOT_ON_NODE)));
         };
         let mut desired = match change {
-            Change::Short(short) => {
+            ResourceChange::Short(short) => {
                 tenant.allocated.spec.priority = short.priority.or(tenant.allocated.spec.priority);
                 let waiting = tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible);
                 let base = waiting.map_or(&tenant.allocated, |pending| &pending.desired);
                 short.applied_to(base).map_err(Problem::UnknownContainer)?
             }
-            Change::Whole(pod) => {
+            ResourceChange::Whole(pod) => {
                 if self.sketched.remove(uid) {
                     self.flesh_out(uid, &pod)?;
                 }

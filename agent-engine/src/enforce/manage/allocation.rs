@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::store::{Seat, Store};
+use super::store::{Reservation, Store};
 use crate::alloc::eligibility::{placement, qos_class};
 use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order, with_cpus};
 use crate::cpuset::CpuSet;
@@ -21,7 +21,7 @@ use crate::runtimes::is_pinned_by_runtime;
 use crate::time::Timestamp;
 use crate::view::{Lifecycle, NodeView, Notice};
 
-pub(super) struct Round<'a> {
+pub(super) struct Allocation<'a> {
     view: &'a NodeView,
     config: &'a KubeletConfig,
     /// The engine with no pods.
@@ -32,7 +32,7 @@ pub(super) struct Round<'a> {
     pub notices: Vec<Notice>,
 }
 
-impl<'a> Round<'a> {
+impl<'a> Allocation<'a> {
     pub fn new(view: &'a NodeView, config: &'a KubeletConfig, empty: &'a Node, store: Store) -> Self {
         let alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         let alive = alive.filter_map(|container| container.key()).collect();
@@ -40,7 +40,7 @@ impl<'a> Round<'a> {
     }
 
     /// `waiting` holds since when each resize has waited, and is kept up to date.
-    pub fn play(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>, now: Timestamp) {
+    pub fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>, now: Timestamp) {
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
         let is_foreign = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
         self.store.left_alone = pods.iter().filter(|(_, pod)| is_foreign(pod)).map(|&(uid, _)| uid.clone()).collect();
@@ -104,31 +104,34 @@ impl<'a> Round<'a> {
     }
 
     /// The request that the container's place answers, if it has a place.
-    fn seated(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
+    fn reserved_size(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
         if self.store.fractional.contains(key) {
             // Any fraction stands for another.
             let granted = self.granted(pod, key).filter(|cpus| cpus.whole().is_none());
             return Some(granted.unwrap_or(Quantity::from_milli(1)));
         }
-        self.store.exclusive.get(key).map(|seat| Quantity::from_whole(seat.cpus.len()))
+        self.store.exclusive.get(key).map(|reservation| Quantity::from_whole(reservation.cpus.len()))
     }
 
     fn is_resizing(&self, pod: &Pod, key: &ContainerKey) -> bool {
-        self.seated(pod, key).zip(self.granted(pod, key)).is_some_and(|(seated, granted)| seated != granted)
+        self.reserved_size(pod, key)
+            .zip(self.granted(pod, key))
+            .is_some_and(|(reserved_size, granted)| reserved_size != granted)
     }
 
     /// The pod as it is placed and as it was granted, if the two differ.
     fn resize_of(&self, uid: &PodUid, pod: &Pod) -> Option<(Pod, Pod)> {
         pod.containers().any(|(_, spec)| self.is_resizing(pod, &key(uid, &spec.name))).then(|| {
-            let granted =
-                |key: &ContainerKey| self.seated(pod, key).map(|seated| self.granted(pod, key).unwrap_or(seated));
-            (Self::cut(uid, pod, |key| self.seated(pod, key)), Self::cut(uid, pod, granted))
+            let granted = |key: &ContainerKey| {
+                self.reserved_size(pod, key).map(|reserved_size| self.granted(pod, key).unwrap_or(reserved_size))
+            };
+            (Self::cut(uid, pod, |key| self.reserved_size(pod, key)), Self::cut(uid, pod, granted))
         })
     }
 
     fn resize(&mut self, uid: &PodUid, from: Pod, to: &Pod) {
-        let grant = |(&name, seat): (&&ContainerName, &&Seat)| {
-            (name.clone(), Grant { cpus: seat.cpus.clone(), baseline: seat.baseline.clone() })
+        let grant = |(&name, reservation): (&&ContainerName, &&Reservation)| {
+            (name.clone(), Grant { cpus: reservation.cpus.clone(), baseline: reservation.baseline.clone() })
         };
         let containers = self.store.by_pod().get(uid).into_iter().flatten().map(grant).collect();
         let holding = Holding { containers, ..Holding::default() };
@@ -155,7 +158,7 @@ impl<'a> Round<'a> {
         let mut wanting = BTreeMap::new();
         for (_, spec) in pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral) {
             let key = key(uid, &spec.name);
-            if self.seated(pod, &key).is_some() || self.has_finished(pod, &key) {
+            if self.reserved_size(pod, &key).is_some() || self.has_finished(pod, &key) {
                 continue;
             }
             match placement(pod, &spec.name, self.view.granted(&key), self.config).count() {
@@ -209,13 +212,13 @@ impl<'a> Round<'a> {
             return Err((ResizeStage::Deferred, why));
         }
         for (name, grant) in node.holding(uid).into_iter().flat_map(|holding| holding.containers.clone()) {
-            self.store.exclusive.insert(key(uid, &name), Seat { cpus: grant.cpus, baseline: grant.baseline });
+            self.store.exclusive.insert(key(uid, &name), Reservation { cpus: grant.cpus, baseline: grant.baseline });
         }
         Ok(())
     }
 
     fn notice(&mut self, kind: FindingKind, stage: Option<ResizeStage>, key: ContainerKey, message: &str) {
-        let cpus = self.store.exclusive.get(&key).map(|seat| seat.cpus.clone()).unwrap_or_default();
+        let cpus = self.store.exclusive.get(&key).map(|reservation| reservation.cpus.clone()).unwrap_or_default();
         self.notices.push(Notice { kind, container: Some(key), cpus, message: message.into(), cause: None, stage });
     }
 }

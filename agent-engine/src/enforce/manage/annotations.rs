@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::store::{Seat, Store};
+use super::store::{Reservation, Store};
 use crate::alloc::eligibility::placement;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
@@ -26,13 +26,17 @@ impl Annotations {
 
 /// The pods whose annotations do not say what the store does.
 pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
-    let seats = store.by_pod();
+    let reservations = store.by_pod();
     let due = |uid| {
-        let value = |part: fn(&Seat) -> &CpuSet| {
-            let lists: BTreeMap<_, _> = seats.get(uid)?.iter().map(|(name, seat)| (name, part(seat))).collect();
+        let value = |part: fn(&Reservation) -> &CpuSet| {
+            let lists: BTreeMap<_, _> =
+                reservations.get(uid)?.iter().map(|(name, reservation)| (name, part(reservation))).collect();
             serde_json::to_string(&lists).ok()
         };
-        Annotations { cpus: value(|seat| &seat.cpus), baseline: value(|seat| &seat.baseline) }
+        Annotations {
+            cpus: value(|reservation| &reservation.cpus),
+            baseline: value(|reservation| &reservation.baseline),
+        }
     };
     let differing = |(uid, pod): (_, &std::sync::Arc<Pod>)| {
         Some(due(uid)).filter(|due| *due != Annotations::of(pod)).map(|due| (PodUid::clone(uid), due))
@@ -40,25 +44,25 @@ pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annot
     view.pods.iter().filter_map(differing).collect()
 }
 
-/// The seats that the annotations claim and the node bears out. Anyone who can edit a pod can write an annotation, so
+/// The reservations that the annotations claim and the node bears out. Anyone who can edit a pod can write an annotation, so
 /// it counts only if it matches the container's cgroup and its granted size, and overlaps nothing.
-pub(super) fn believed(view: &NodeView, config: &KubeletConfig, free: &CpuSet) -> BTreeMap<ContainerKey, Seat> {
+pub(super) fn believed(view: &NodeView, config: &KubeletConfig, free: &CpuSet) -> BTreeMap<ContainerKey, Reservation> {
     let claim = |container: &Container| {
         let key = container.key().filter(|_| container.lifecycle != Lifecycle::Exited)?;
         let pod = view.pods.get(&key.pod)?;
         let cpus = listed(pod, CPUS_ANNOTATION, &key.container)?;
         let size = placement(pod, &key.container, view.granted(&key), config).count();
         let baseline = listed(pod, BASELINE_ANNOTATION, &key.container).filter(|baseline| baseline.is_subset(&cpus));
-        let seat = Seat { baseline: baseline.unwrap_or_else(|| cpus.clone()), cpus };
-        (seat.cpus == container.configured && seat.cpus.len() == size && seat.cpus.is_subset(free))
-            .then_some((key, seat))
+        let reservation = Reservation { baseline: baseline.unwrap_or_else(|| cpus.clone()), cpus };
+        (reservation.cpus == container.configured && reservation.cpus.len() == size && reservation.cpus.is_subset(free))
+            .then_some((key, reservation))
     };
     let claims: BTreeMap<_, _> = view.containers.values().filter_map(|container| claim(container)).collect();
-    let is_alone = |key: &ContainerKey, seat: &Seat| {
-        claims.iter().all(|(other, theirs)| other == key || !theirs.cpus.intersects(&seat.cpus))
+    let is_alone = |key: &ContainerKey, reservation: &Reservation| {
+        claims.iter().all(|(other, theirs)| other == key || !theirs.cpus.intersects(&reservation.cpus))
     };
     let mut believed = claims.clone();
-    believed.retain(|key, seat| is_alone(key, seat));
+    believed.retain(|key, reservation| is_alone(key, reservation));
     believed
 }
 

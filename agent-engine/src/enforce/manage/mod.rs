@@ -9,7 +9,7 @@ pub(super) mod store;
 
 use std::collections::BTreeMap;
 
-use self::allocation::Round;
+use self::allocation::Allocation;
 use self::annotations::Annotations;
 use super::due::{due_cpuset, has_run_once, is_exempt, is_pod_cgroup, subject_of};
 use super::pause::need;
@@ -55,7 +55,7 @@ pub struct Manage {
     stored: Stored,
     /// What is stored, as the judge reads it.
     assignments: Option<Assignments>,
-    placements: BTreeMap<ContainerId, Placement>,
+    progress: BTreeMap<ContainerId, WriteProgress>,
     waiting: BTreeMap<PodUid, Timestamp>,
     saving: Backoff,
     save_error: Option<Text>,
@@ -65,7 +65,7 @@ pub struct Manage {
 }
 
 #[derive(Debug, Default)]
-struct Placement {
+struct WriteProgress {
     /// The value last ordered.
     ordered: CpuSet,
     /// The value that the cgroup and systemd were both last given in this run.
@@ -79,8 +79,8 @@ struct Placement {
 impl Manage {
     pub fn new(stored: Stored, exemptions: Exemptions, now: Timestamp) -> Self {
         let assignments = if let Stored::Sound(store) = &stored { Some(store.assignments(now)) } else { None };
-        let (placements, waiting, saving, save_error, rebuilt, notices, pause) = Default::default();
-        Self { exemptions, stored, assignments, placements, waiting, saving, save_error, rebuilt, notices, pause }
+        let (progress, waiting, saving, save_error, rebuilt, notices, pause) = Default::default();
+        Self { exemptions, stored, assignments, progress, waiting, saving, save_error, rebuilt, notices, pause }
     }
 
     /// `None` until there is a store.
@@ -139,9 +139,9 @@ impl Manage {
     }
 
     pub fn done(&mut self, order: &Order, outcome: &Outcome) {
-        let Some(placement) = self.placements.get_mut(&order.container) else { return };
+        let Some(progress) = self.progress.get_mut(&order.container) else { return };
         if matches!(outcome, Outcome::Written | Outcome::Unneeded | Outcome::DryRun) {
-            (placement.confirmed, placement.pretended) = (order.cpus.clone(), *outcome == Outcome::DryRun);
+            (progress.confirmed, progress.pretended) = (order.cpus.clone(), *outcome == Outcome::DryRun);
         }
     }
 
@@ -156,13 +156,13 @@ impl Manage {
             Stored::Sound(store) => store.clone(),
             Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
         };
-        let mut round = Round::new(view, &config, &empty, store);
-        round.play(&self.exemptions, &mut self.waiting, now);
-        self.notices = round.notices;
+        let mut allocation = Allocation::new(view, &config, &empty, store);
+        allocation.run(&self.exemptions, &mut self.waiting, now);
+        self.notices = allocation.notices;
         // If every shared CPU has gone offline, the old pool is the only one that is not empty.
         match &self.stored {
-            Stored::Sound(store) if round.store.fault().is_some() => Ok(store.clone()),
-            _ => Ok(round.store),
+            Stored::Sound(store) if allocation.store.fault().is_some() => Ok(store.clone()),
+            _ => Ok(allocation.store),
         }
     }
 
@@ -205,10 +205,10 @@ impl Manage {
         };
         for (key, new) in &change.exclusive {
             let (kind, stage, cpus, what) = match stored.and_then(|stored| stored.get(key)) {
-                Some(seat) if seat != new => (
+                Some(reservation) if reservation != new => (
                     FindingKind::ResizeRefused,
                     Some(ResizeStage::Deferred),
-                    seat.cpus.clone(),
+                    reservation.cpus.clone(),
                     "the resize waits until it",
                 ),
                 None if runs_elsewhere(key, &new.cpus) => {
@@ -223,7 +223,7 @@ impl Manage {
 
     /// First the owners that give up CPUs, then the shared containers, then the owners that only gain.
     fn orders(&mut self, view: &NodeView, now: Timestamp) -> Vec<Order> {
-        self.placements.retain(|id, _| view.containers.contains_key(id));
+        self.progress.retain(|id, _| view.containers.contains_key(id));
         let Some(assignments) = &self.assignments else { return Vec::new() };
         let online = view.topology.online();
         let (mut orders, mut any_is_due) = (Vec::new(), false);
@@ -235,20 +235,20 @@ impl Manage {
             {
                 continue;
             }
-            let placement = self.placements.entry(id.clone()).or_default();
-            let is_placed = placement.confirmed == *cpus && (placement.pretended || container.configured == *cpus);
+            let progress = self.progress.entry(id.clone()).or_default();
+            let is_placed = progress.confirmed == *cpus && (progress.pretended || container.configured == *cpus);
             if is_placed || !cpus.intersects(&online) {
                 continue;
             }
-            if placement.ordered != *cpus {
-                (placement.ordered, placement.repeats) = (cpus.clone(), Backoff::default());
+            if progress.ordered != *cpus {
+                (progress.ordered, progress.repeats) = (cpus.clone(), Backoff::default());
             }
-            any_is_due |= placement.repeats.is_over(now);
+            any_is_due |= progress.repeats.is_over(now);
             // The view may not show the last write yet.
-            let was = if placement.pretended {
-                placement.confirmed.clone()
+            let was = if progress.pretended {
+                progress.confirmed.clone()
             } else {
-                &container.effective | &(&placement.confirmed & &online)
+                &container.effective | &(&progress.confirmed & &online)
             };
             let is_owner = assignments.get(&subject.key()).is_some();
             let turn = if is_owner { if was.is_subset(cpus) { 2 } else { 0 } } else { 1 };
@@ -261,7 +261,7 @@ impl Manage {
         }
         orders.sort_by_key(|&(turn, _)| turn);
         for (_, order) in &orders {
-            self.placements.entry(order.container.clone()).or_default().repeats.attempt(now);
+            self.progress.entry(order.container.clone()).or_default().repeats.attempt(now);
         }
         orders.into_iter().map(|(_, order)| order).collect()
     }

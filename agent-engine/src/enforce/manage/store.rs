@@ -16,7 +16,7 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Store {
     pub(in crate::enforce) shared: CpuSet,
-    pub(in crate::enforce) exclusive: BTreeMap<ContainerKey, Seat>,
+    pub(in crate::enforce) exclusive: BTreeMap<ContainerKey, Reservation>,
     /// Containers of Guaranteed pods that started with a fractional request, which no resize makes exclusive.
     pub(in crate::enforce) fractional: BTreeSet<ContainerKey>,
     /// The pods that are exempt or that the runtime pins. This and `previous` are kept for `release`.
@@ -40,7 +40,7 @@ impl Cpusets {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(in crate::enforce) struct Seat {
+pub(in crate::enforce) struct Reservation {
     pub cpus: CpuSet,
     pub baseline: CpuSet,
 }
@@ -82,18 +82,21 @@ impl Store {
     }
 
     fn cpusets(&self) -> Cpusets {
-        let exclusive = self.exclusive.iter().map(|(key, seat)| (key.clone(), seat.cpus.clone())).collect();
+        let exclusive =
+            self.exclusive.iter().map(|(key, reservation)| (key.clone(), reservation.cpus.clone())).collect();
         Cpusets { shared: self.shared.clone(), exclusive }
     }
 
     /// The first rule that it breaks. Within a pod, an init container's CPUs are reused by those that follow it.
     pub(in crate::enforce) fn fault(&self) -> Option<String> {
         let mut taken = self.shared.clone();
-        for (pod, seats) in self.by_pod() {
-            if seats.values().any(|seat| seat.baseline.is_empty() || !seat.baseline.is_subset(&seat.cpus)) {
+        for (pod, reservations) in self.by_pod() {
+            if reservations.values().any(|reservation| {
+                reservation.baseline.is_empty() || !reservation.baseline.is_subset(&reservation.cpus)
+            }) {
                 return Some(format!("a baseline in pod {pod} is empty or outside its CPUs"));
             }
-            let cpus: CpuSet = seats.values().map(|seat| &seat.cpus).collect();
+            let cpus: CpuSet = reservations.values().map(|reservation| &reservation.cpus).collect();
             if cpus.intersects(&taken) {
                 return Some(format!("CPUs {} are assigned twice", &cpus & &taken));
             }
@@ -102,21 +105,21 @@ impl Store {
         self.shared.is_empty().then(|| "the shared pool is empty".to_owned())
     }
 
-    pub(in crate::enforce) fn by_pod(&self) -> BTreeMap<&PodUid, BTreeMap<&ContainerName, &Seat>> {
+    pub(in crate::enforce) fn by_pod(&self) -> BTreeMap<&PodUid, BTreeMap<&ContainerName, &Reservation>> {
         let mut pods = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (key, seat) in &self.exclusive {
-            pods.entry(&key.pod).or_default().insert(&key.container, seat);
+        for (key, reservation) in &self.exclusive {
+            pods.entry(&key.pod).or_default().insert(&key.container, reservation);
         }
         pods
     }
 
     pub(in crate::enforce) fn assigned(&self) -> CpuSet {
-        self.exclusive.values().map(|seat| &seat.cpus).collect()
+        self.exclusive.values().map(|reservation| &reservation.cpus).collect()
     }
 
     pub(in crate::enforce) fn assignments(&self, modified: Timestamp) -> Assignments {
         let mut assignments = Assignments { shared: self.shared.clone(), modified, ..Assignments::default() };
-        for (key, Seat { cpus, baseline }) in self.exclusive.clone() {
+        for (key, Reservation { cpus, baseline }) in self.exclusive.clone() {
             let entry = Assignment { cpus, baseline: Some(baseline) };
             assignments.containers.entry(key.pod).or_default().insert(key.container, entry);
         }

@@ -7,9 +7,9 @@ use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, Namespace, PodName};
 use crate::model::{Assignments, Subject};
 use crate::time::Timestamp;
-use crate::view::{NodeView, Witness};
+use crate::view::{NodeView, PodResourcesAnswer};
 
-pub(super) struct Testimony<'a> {
+pub(super) struct CrossCheck<'a> {
     assignments: &'a Assignments,
     /// The witness knows no UIDs.
     listed: BTreeMap<(&'a Namespace, &'a PodName), BTreeMap<&'a ContainerName, &'a CpuSet>>,
@@ -20,9 +20,9 @@ pub(super) struct Testimony<'a> {
     pub doubtful: CpuSet,
 }
 
-impl<'a> Testimony<'a> {
+impl<'a> CrossCheck<'a> {
     /// `None` if kubelet has promised CPUs in a way that its checkpoint does not show.
-    pub fn hear(view: &NodeView, assignments: &'a Assignments, witness: &'a Witness) -> Option<Self> {
+    pub fn new(view: &NodeView, assignments: &'a Assignments, witness: &'a PodResourcesAnswer) -> Option<Self> {
         let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
         let entries: BTreeSet<_> =
             assignments.containers.values().flatten().map(|(name, entry)| (&entry.cpus, name)).collect();
@@ -45,7 +45,7 @@ impl<'a> Testimony<'a> {
     }
 
     /// Whether kubelet still has the container's pod, and gives the container what the checkpoint does.
-    pub fn bears_out(&self, subject: &Subject, key: &ContainerKey) -> bool {
+    pub fn confirms(&self, subject: &Subject, key: &ContainerKey) -> bool {
         let Some(pod) = self.listed.get(&(&subject.namespace, &subject.pod)) else { return false };
         match (pod.get(&subject.container), self.assignments.get(key)) {
             (None, _) => true,

@@ -6,10 +6,10 @@ pub(super) mod cross_check;
 use std::collections::BTreeMap;
 
 use self::contest::{Contest, ROUNDS};
-use self::cross_check::Testimony;
+use self::cross_check::CrossCheck;
 use super::due::{due_cpuset, is_pod_cgroup};
 use super::pause::need;
-use super::rate_limit::{Allowance, Backoff};
+use super::rate_limit::{Backoff, TokenBucket};
 use super::{Order, Outcome, Pause};
 use crate::cgroup_path::container_root;
 use crate::cpuset::CpuSet;
@@ -27,7 +27,7 @@ use crate::view::{Container, Lifecycle, NodeView, Notice};
 /// The pods are needed for their opt-outs.
 const NEEDED: [Source; 5] = [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::Pods, Source::PodResources];
 /// For the whole node. One eviction writes to every shared container.
-const NODE_ALLOWANCE: Allowance = Allowance::new(500, Duration::from_millis(50));
+const NODE_ALLOWANCE: TokenBucket = TokenBucket::new(500, Duration::from_millis(50));
 /// The least time before the same value is written to a container again.
 const SPACING: Duration = Duration::from_secs(1);
 
@@ -35,16 +35,16 @@ const SPACING: Duration = Duration::from_secs(1);
 pub struct Repair {
     settings: Settings,
     own_pid: Pid,
-    tracks: BTreeMap<ContainerId, Track>,
+    states: BTreeMap<ContainerId, RepairState>,
     /// The shared pools of the last settle window, each with when it was last current. The current one is last.
     pools: Vec<(CpuSet, Timestamp)>,
-    allowance: Allowance,
+    allowance: TokenBucket,
     notices: Vec<Notice>,
     wants_witness: bool,
 }
 
 #[derive(Debug, Default)]
-struct Track {
+struct RepairState {
     effective: CpuSet,
     due: CpuSet,
     /// When either of those last changed.
@@ -56,7 +56,7 @@ struct Track {
     shared_cpus: CpuSet,
     /// Its cpuset changed to one that was not recently the shared pool.
     strayed: bool,
-    loan: Option<Loan>,
+    give_back: Option<PendingGiveBack>,
     /// The last value written.
     written: CpuSet,
     /// When it was written, if it has been due ever since. To write it again is then to fight someone.
@@ -70,16 +70,16 @@ struct Track {
 /// An eviction that kubelet knows nothing of. Kubelet sends a set only when it differs from the last that it sent, so
 /// if the pool returns to `kubelets`, nobody else will give the CPUs back.
 #[derive(Debug)]
-struct Loan {
+struct PendingGiveBack {
     kubelets: CpuSet,
 }
 
 /// What is the same for every container in one decision.
-struct Scene<'a> {
+struct RepairContext<'a> {
     view: &'a NodeView,
     status: &'a Status,
     assignments: &'a Assignments,
-    testimony: Testimony<'a>,
+    cross_check: CrossCheck<'a>,
     /// The promised CPUs of the pods that allow repair.
     defended: CpuSet,
     online: CpuSet,
@@ -90,8 +90,8 @@ struct Scene<'a> {
 
 impl Repair {
     pub fn new(settings: Settings, own_pid: Pid) -> Self {
-        let (tracks, pools, notices) = Default::default();
-        Self { settings, own_pid, tracks, pools, allowance: NODE_ALLOWANCE, notices, wants_witness: false }
+        let (states, pools, notices) = Default::default();
+        Self { settings, own_pid, states, pools, allowance: NODE_ALLOWANCE, notices, wants_witness: false }
     }
 
     pub fn notices(&self) -> &[Notice] {
@@ -105,7 +105,7 @@ impl Repair {
 
     /// Takes in a view. Call it for every view, since each has its own writes.
     pub fn observe(&mut self, view: &NodeView, now: Timestamp) {
-        self.tracks.retain(|id, _| view.containers.contains_key(id));
+        self.states.retain(|id, _| view.containers.contains_key(id));
         let Some(assignments) = &view.assignments else { return };
         let (settle, online) = (self.settings.settle_window(view), view.topology.online());
         let pool = &assignments.shared & &online;
@@ -116,27 +116,27 @@ impl Repair {
         self.pools.push((pool, now));
 
         for (id, container, subject) in running(view) {
-            let track = self.tracks.entry(id.clone()).or_insert_with(|| Track::first_sight(container, now));
-            track.shared_cpus = shared_cpus(view, container, &track.shared_cpus);
-            let due = &*due_cpuset(view, assignments, (&subject.key(), container), &track.shared_cpus) & &online;
-            track.note_rewrite(container, &online);
+            let state = self.states.entry(id.clone()).or_insert_with(|| RepairState::first_sight(container, now));
+            state.shared_cpus = shared_cpus(view, container, &state.shared_cpus);
+            let due = &*due_cpuset(view, assignments, (&subject.key(), container), &state.shared_cpus) & &online;
+            state.note_rewrite(container, &online);
             let writes = view.activity.writes.iter();
             if let Some(write) = writes.rev().find(|w| w.cgroup == container.cgroup && w.writer.pid != self.own_pid) {
-                track.contest.rival = Some(write.writer.clone());
-                track.contest.stirred(now);
-                track.loan = None;
+                state.contest.rival = Some(write.writer.clone());
+                state.contest.stirred(now);
+                state.give_back = None;
             }
-            if track.effective != container.effective {
-                track.strayed = !self.pools.iter().any(|(pool, _)| *pool == container.effective);
-                track.contest.stirred(now);
+            if state.effective != container.effective {
+                state.strayed = !self.pools.iter().any(|(pool, _)| *pool == container.effective);
+                state.contest.stirred(now);
             }
-            if track.due != due {
-                (track.asserted, track.failures) = (None, Backoff::default());
+            if state.due != due {
+                (state.asserted, state.failures) = (None, Backoff::default());
             }
-            if (&track.effective, &track.due) != (&container.effective, &due) {
-                (track.effective, track.due, track.since, track.told) = (container.effective.clone(), due, now, false);
+            if (&state.effective, &state.due) != (&container.effective, &due) {
+                (state.effective, state.due, state.since, state.told) = (container.effective.clone(), due, now, false);
             }
-            track.contest.expire(track.effective == track.due, now);
+            state.contest.expire(state.effective == state.due, now);
         }
         self.notices = self.contests(view, assignments);
     }
@@ -152,11 +152,11 @@ impl Repair {
         let witness = view.witness.as_ref().ok_or(Pause::Source(Source::PodResources))?;
         let exemptions = &self.settings.exemptions;
         let defended = assignments.iter().filter(|(key, _)| consenting(view, key, exemptions).is_some());
-        let scene = Scene {
+        let context = RepairContext {
             view,
             status,
             assignments,
-            testimony: Testimony::hear(view, assignments, witness).ok_or(Pause::Disputed)?,
+            cross_check: CrossCheck::new(view, assignments, witness).ok_or(Pause::Disputed)?,
             defended: defended.map(|(_, entry)| &entry.cpus).collect(),
             online: view.topology.online(),
             pool_is_steady: self.pools.len() == 1,
@@ -166,18 +166,18 @@ impl Repair {
         let mut orders = Vec::new();
         for (id, container, subject) in running(view) {
             let key = subject.key();
-            let Some(track) = self.tracks.get_mut(id).filter(|track| track.effective != track.due) else { continue };
-            let cpus = due_cpuset(view, assignments, (&key, container), &track.shared_cpus).into_owned();
-            let pod = consenting(view, &key, exemptions).filter(|_| track.needs_writing(container, &cpus, &scene));
-            let Some(purpose) = pod.and_then(|pod| scene.purpose(track, container, subject, pod)) else {
+            let Some(state) = self.states.get_mut(id).filter(|state| state.effective != state.due) else { continue };
+            let cpus = due_cpuset(view, assignments, (&key, container), &state.shared_cpus).into_owned();
+            let pod = consenting(view, &key, exemptions).filter(|_| state.needs_writing(container, &cpus, &context));
+            let Some(purpose) = pod.and_then(|pod| context.purpose(state, container, subject, pod)) else {
                 continue;
             };
-            if !scene.is_witnessed(track, subject, purpose) {
+            if !context.is_witnessed(state, subject, purpose) {
                 // If a newer answer has not helped within a moment, the regular ones will have to do.
-                self.wants_witness |= scene.testimony.asked < after(track.since, SPACING);
+                self.wants_witness |= context.cross_check.asked < after(state.since, SPACING);
                 continue;
             }
-            if track.may_write(purpose, now) && self.allowance.take(now) {
+            if state.may_write(purpose, now) && self.allowance.take(now) {
                 let (subject, cgroup, was) = (subject.clone(), container.cgroup.clone(), container.effective.clone());
                 orders.push(Order { container: id.clone(), subject, cgroup, purpose, was, cpus });
             }
@@ -189,21 +189,21 @@ impl Repair {
     }
 
     pub fn done(&mut self, order: &Order, outcome: &Outcome, now: Timestamp) {
-        let Some(track) = self.tracks.get_mut(&order.container) else { return };
+        let Some(state) = self.states.get_mut(&order.container) else { return };
         match outcome {
             Outcome::Written | Outcome::Unsaved(_) => {
-                if order.purpose == Purpose::Mend || track.asserted.is_some() {
-                    track.contest.repaired(now);
+                if order.purpose == Purpose::Mend || state.asserted.is_some() {
+                    state.contest.repaired(now);
                 }
                 if order.purpose == Purpose::Evict {
-                    track.loan.get_or_insert_with(|| Loan { kubelets: order.was.clone() });
+                    state.give_back.get_or_insert_with(|| PendingGiveBack { kubelets: order.was.clone() });
                 }
                 // The other writer may be back before the next view, which must then count as a new difference.
-                (track.written, track.since) = (order.cpus.clone(), now);
-                track.asserted = track.due.is_subset(&order.cpus).then_some(now);
+                (state.written, state.since) = (order.cpus.clone(), now);
+                state.asserted = state.due.is_subset(&order.cpus).then_some(now);
             }
-            Outcome::DryRun => track.told = true,
-            Outcome::Unneeded | Outcome::Failed(_) | Outcome::Blocked => track.failures.attempt(now),
+            Outcome::DryRun => state.told = true,
+            Outcome::Unneeded | Outcome::Failed(_) | Outcome::Blocked => state.failures.attempt(now),
         }
     }
 
@@ -211,20 +211,20 @@ impl Repair {
     fn contests(&self, view: &NodeView, assignments: &Assignments) -> Vec<Notice> {
         let mut notices = Vec::new();
         for (id, _, subject) in running(view) {
-            let Some(track) = self.tracks.get(id).filter(|track| track.contest.is_conceded()) else { continue };
-            let covered = assignments.iter().filter(|(_, entry)| entry.cpus.intersects(&track.effective));
+            let Some(state) = self.states.get(id).filter(|state| state.contest.is_conceded()) else { continue };
+            let covered = assignments.iter().filter(|(_, entry)| entry.cpus.intersects(&state.effective));
             let mut affected: Vec<_> = covered.map(|(key, _)| key).collect();
             if affected.is_empty() || assignments.get(&subject.key()).is_some() {
                 affected = vec![subject.key()];
             }
-            let rival = track.contest.rival.as_ref().map_or("another writer".to_owned(), ToString::to_string);
+            let rival = state.contest.rival.as_ref().map_or("another writer".to_owned(), ToString::to_string);
             let message = format!("repair has stopped: {rival} undid the cpuset of {subject} {ROUNDS} times");
             notices.extend(affected.into_iter().map(|key| Notice {
                 kind: FindingKind::RepairContested,
                 container: Some(key),
-                cpus: &track.effective ^ &track.due,
+                cpus: &state.effective ^ &state.due,
                 message: message.as_str().into(),
-                cause: track.contest.rival.clone(),
+                cause: state.contest.rival.clone(),
                 stage: None,
             }));
         }
@@ -232,7 +232,7 @@ impl Repair {
     }
 }
 
-impl Track {
+impl RepairState {
     fn first_sight(container: &Container, now: Timestamp) -> Self {
         let (effective, configured) = (container.effective.clone(), container.configured.clone());
         Self { effective, configured, since: now, ..Self::default() }
@@ -250,13 +250,13 @@ impl Track {
 
     /// Where `cpuset.cpus` is right already, the fault is in a cgroup above. That is repair's to write only if it is the
     /// container's own scope.
-    fn needs_writing(&self, container: &Container, due: &CpuSet, scene: &Scene) -> bool {
+    fn needs_writing(&self, container: &Container, due: &CpuSet, context: &RepairContext) -> bool {
         let is_subgroup = || container_root(&container.cgroup).is_some_and(|root| root != container.cgroup);
         !is_pod_cgroup(container)
-            && due.intersects(&scene.online)
+            && due.intersects(&context.online)
             && (container.configured != *due || is_subgroup())
             && !self.told
-            && self.failures.is_over(scene.now)
+            && self.failures.is_over(context.now)
     }
 
     fn may_write(&mut self, purpose: Purpose, now: Timestamp) -> bool {
@@ -271,17 +271,17 @@ impl Track {
     }
 }
 
-impl Scene<'_> {
+impl RepairContext<'_> {
     /// Why the container's cpuset, which is not its due, should be written; `None` leaves it to kubelet.
-    fn purpose(&self, track: &Track, container: &Container, subject: &Subject, pod: &Pod) -> Option<Purpose> {
+    fn purpose(&self, state: &RepairState, container: &Container, subject: &Subject, pod: &Pod) -> Option<Purpose> {
         if self.assignments.get(&subject.key()).is_some() {
             let mut findings = self.status.findings.iter();
             let drifted = findings.any(|found| found.kind == FindingKind::CpusetDrift && found.subject == *subject);
             return drifted.then_some(Purpose::Mend);
         }
-        let surplus = &track.effective - &track.due;
+        let surplus = &state.effective - &state.due;
         if surplus.intersects(&self.defended) {
-            return Some(if track.strayed { Purpose::Mend } else { Purpose::Evict });
+            return Some(if state.strayed { Purpose::Mend } else { Purpose::Evict });
         }
         if pod.is_ending() || surplus.intersects(&self.assignments.assigned()) {
             return None;
@@ -289,33 +289,34 @@ impl Scene<'_> {
         // Kubelet never updates an ephemeral container or a sandbox, so one that lags behind the pool has not drifted.
         let is_passed_over = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)))
             || !container.stands_for.is_empty();
-        let evicted = (&track.written & &self.online) == track.effective;
-        let stranded = track.loan.as_ref().is_some_and(|loan| (&loan.kubelets & &self.online) == track.due);
-        let overdue = between(track.since, self.now) >= self.settle;
+        let evicted = (&state.written & &self.online) == state.effective;
+        let stranded =
+            state.give_back.as_ref().is_some_and(|give_back| (&give_back.kubelets & &self.online) == state.due);
+        let overdue = between(state.since, self.now) >= self.settle;
         if evicted && (stranded || is_passed_over || overdue) {
             Some(Purpose::GiveBack)
-        } else if !track.rewritten {
+        } else if !state.rewritten {
             // It harms no promise and has always been so: whoever pinned it there meant to.
             None
         } else {
-            ((track.strayed && self.pool_is_steady) || (overdue && (track.strayed || !is_passed_over)))
+            ((state.strayed && self.pool_is_steady) || (overdue && (state.strayed || !is_passed_over)))
                 .then_some(Purpose::Mend)
         }
     }
 
     /// An answer from before the difference arose will do only if it confirms the very promise to be cleared. That is
     /// the answer which follows a change of the checkpoint, so an eviction needs no second question.
-    fn is_witnessed(&self, track: &Track, subject: &Subject, purpose: Purpose) -> bool {
-        let (testimony, key) = (&self.testimony, subject.key());
-        let surplus = &track.effective - &track.due;
-        let is_recent =
-            testimony.asked >= track.since || (purpose == Purpose::Evict && surplus.is_subset(&testimony.confirmed));
+    fn is_witnessed(&self, state: &RepairState, subject: &Subject, purpose: Purpose) -> bool {
+        let (cross_check, key) = (&self.cross_check, subject.key());
+        let surplus = &state.effective - &state.due;
+        let is_recent = cross_check.asked >= state.since
+            || (purpose == Purpose::Evict && surplus.is_subset(&cross_check.confirmed));
         let is_owner = self.assignments.get(&key).is_some();
         // Kubelet stops listing a pod that is ending, while its containers can still be on promised CPUs.
         let is_leaving = !is_owner && self.view.pods.get(&key.pod).is_some_and(|pod| pod.is_ending());
         is_recent
-            && (is_leaving || testimony.bears_out(subject, &key))
-            && (is_owner || !surplus.intersects(&testimony.doubtful))
+            && (is_leaving || cross_check.confirms(subject, &key))
+            && (is_owner || !surplus.intersects(&cross_check.doubtful))
     }
 }
 

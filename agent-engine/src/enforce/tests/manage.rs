@@ -315,14 +315,14 @@ fn a_rebuild_believes_only_what_the_node_bears_out() {
 
 #[test]
 fn a_store_that_breaks_a_rule_is_damaged_whatever_its_checksum() {
-    let seat = |cpus, baseline| json!({"cpus": cpus, "baseline": baseline});
+    let reservation = |cpus, baseline| json!({"cpus": cpus, "baseline": baseline});
     for (shared, first, second, is_sound) in [
-        ("0", seat("1-2", "1"), seat("3", "3"), true),
-        ("0", seat("1-2", "1"), seat("2", "2"), false),
-        ("0-1", seat("1-2", "1"), seat("3", "3"), false),
-        ("", seat("1-2", "1"), seat("3", "3"), false),
-        ("0", seat("", ""), seat("3", "3"), false),
-        ("0", seat("1", "1-2"), seat("3", "3"), false),
+        ("0", reservation("1-2", "1"), reservation("3", "3"), true),
+        ("0", reservation("1-2", "1"), reservation("2", "2"), false),
+        ("0-1", reservation("1-2", "1"), reservation("3", "3"), false),
+        ("", reservation("1-2", "1"), reservation("3", "3"), false),
+        ("0", reservation("", ""), reservation("3", "3"), false),
+        ("0", reservation("1", "1-2"), reservation("3", "3"), false),
     ] {
         let store = json!({"shared": shared, "exclusive": {"a/app": first, "b/app": second}, "fractional": []});
         assert_eq!(Store::decode(sealed::seal(1, &store).as_bytes()).is_ok(), is_sound, "{store}");

@@ -6,7 +6,7 @@ use crate::judge::{Exemptions, Judge, Settings};
 use crate::model::{Assignment, Assignments, Cause, FindingKind};
 use crate::pod::REPAIR_ANNOTATION;
 use crate::time::{Duration, Timestamp, after};
-use crate::view::{CpusetWrite, Lifecycle, Witness};
+use crate::view::{CpusetWrite, Lifecycle, PodResourcesAnswer};
 
 const AGENT: Pid = Pid(1000);
 const POOL: &str = "0-1,4-11";
@@ -77,7 +77,7 @@ impl Bench {
             let listed =
                 |pod: &str| (subject(pod), memory.get(&key(pod)).map(|entry| entry.cpus.clone()).unwrap_or_default());
             let containers = self.view.pods.keys().map(|pod| listed(pod.raw())).collect();
-            self.view.witness = Some(Witness { asked: self.now, containers, allocatable: cpus("1-11") });
+            self.view.witness = Some(PodResourcesAnswer { asked: self.now, containers, allocatable: cpus("1-11") });
             let status = self.judge.judge(&self.view, self.now).status;
             self.repair.observe(&self.view, self.now);
             self.view.activity.writes.clear();
@@ -196,11 +196,11 @@ fn a_debug_container_is_left_alone_until_it_is_on_promised_cpus() {
 fn a_persistent_writer_wins_and_is_named_until_it_stops() {
     for pod in ["owner", "web"] {
         let mut bench = Bench::new();
-        let mut round = || {
+        let mut allocation = || {
             bench.stray(pod, "0-11");
             bench.run(10).len()
         };
-        assert_eq!((0..100).map(|_| round()).sum::<usize>(), 5);
+        assert_eq!((0..100).map(|_| allocation()).sum::<usize>(), 5);
         let [notice] = bench.repair.notices() else { panic!("{:?}", bench.repair.notices()) };
         assert_eq!((notice.kind, notice.container.clone()), (FindingKind::RepairContested, Some(key("owner"))));
         assert_eq!(notice.cause.as_ref().unwrap().pid, Pid(7));

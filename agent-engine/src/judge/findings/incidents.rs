@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::key::{Slot, slot_of};
-use crate::judge::context::Scene;
+use super::key::{FindingKey, key_of};
+use crate::judge::context::RuleContext;
 use crate::judge::evidence::Root;
 use crate::model::{FindingKind, Severity};
 use crate::status::{Change, Finding, Incident, IncidentId};
@@ -30,19 +30,19 @@ struct Open {
     quiet_since: Option<Timestamp>,
     /// When one of its violations was last seen to happen or to hold.
     last_seen: Timestamp,
-    origin: Origin,
-    news: Option<News>,
+    origin: OpenedBy,
+    news: Option<Unreported>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-enum Origin {
+enum OpenedBy {
     ThisRun,
     /// Left open by an earlier run of the agent, and not seen since.
     EarlierRun,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-enum News {
+enum Unreported {
     Opened,
     Grew,
 }
@@ -62,30 +62,42 @@ impl Incidents {
                 roots,
                 quiet_since: Some(now),
                 last_seen: now,
-                origin: Origin::EarlierRun,
+                origin: OpenedBy::EarlierRun,
                 news: None,
             });
         }
     }
 
-    /// What the incident that a new finding belongs to already holds in that finding's slot.
-    pub fn member(&self, slot: &Slot, since: Timestamp, roots: &[Root], scene: &Scene) -> Option<&Finding> {
-        self.open[self.related(slot, since, roots, scene)?].member(slot)
+    /// What the incident that a new finding belongs to already holds under that finding's key.
+    pub fn member(
+        &self,
+        finding_key: &FindingKey,
+        since: Timestamp,
+        roots: &[Root],
+        context: &RuleContext,
+    ) -> Option<&Finding> {
+        self.open[self.related(finding_key, since, roots, context)?].member(finding_key)
     }
 
-    fn related(&self, slot: &Slot, since: Timestamp, roots: &[Root], scene: &Scene) -> Option<usize> {
-        let is_young = |open: &Open| after(open.incident.opened, scene.settle.saturating_mul(2)) >= since;
+    fn related(
+        &self,
+        finding_key: &FindingKey,
+        since: Timestamp,
+        roots: &[Root],
+        context: &RuleContext,
+    ) -> Option<usize> {
+        let is_young = |open: &Open| after(open.incident.opened, context.settle.saturating_mul(2)) >= since;
         let shares =
             |open: &Open, root: &Root| open.roots.contains(root) && (*root != Root::Checkpoint || is_young(open));
         let by_root = self.open.iter().position(|open| roots.iter().any(|root| shares(open, root)));
-        by_root.or_else(|| self.open.iter().position(|open| open.member(slot).is_some()))
+        by_root.or_else(|| self.open.iter().position(|open| open.member(finding_key).is_some()))
     }
 
     /// Puts a finding in the incident that it belongs to. A violation that belongs to none opens one.
-    pub fn file(&mut self, finding: &mut Finding, roots: &[Root], scene: &Scene) {
-        let (slot, now) = (slot_of(finding), scene.now);
+    pub fn file(&mut self, finding: &mut Finding, roots: &[Root], context: &RuleContext) {
+        let (finding_key, now) = (key_of(finding), context.now);
         let own = self.open.iter().position(|open| Some(open.incident.id) == finding.incident);
-        let index = match own.or_else(|| self.related(&slot, finding.since, roots, scene)) {
+        let index = match own.or_else(|| self.related(&finding_key, finding.since, roots, context)) {
             Some(index) => index,
             None if finding.severity == Severity::Violation => self.start(finding.since, now),
             None => {
@@ -104,8 +116,8 @@ impl Incidents {
             roots: BTreeSet::new(),
             quiet_since: None,
             last_seen: now,
-            origin: Origin::ThisRun,
-            news: Some(News::Opened),
+            origin: OpenedBy::ThisRun,
+            news: Some(Unreported::Opened),
         });
         self.open.len() - 1
     }
@@ -113,38 +125,37 @@ impl Incidents {
     /// Reports what opened or grew in this judgement, and closes what is over.
     pub fn conclude<'a>(
         &mut self,
-        scene: &Scene,
-        active: impl Fn(&Slot) -> Option<&'a Finding>,
+        context: &RuleContext,
+        active: impl Fn(&FindingKey) -> Option<&'a Finding>,
         changes: &mut Vec<Change>,
     ) {
-        let blind = scene.pins_cpus() && scene.assignments.is_none();
+        let blind = context.pins_cpus() && context.assignments.is_none();
         self.open.retain_mut(|open| {
             let mut violated = false;
             for member in &mut open.incident.findings {
-                if let Some(latest) =
-                    active(&slot_of(member)).filter(|latest| latest.incident == Some(open.incident.id))
+                if let Some(latest) = active(&key_of(member)).filter(|latest| latest.incident == Some(open.incident.id))
                 {
                     violated |= latest.severity == Severity::Violation;
                     *member = Finding { since: member.since.min(latest.since), ..latest.clone() };
                 }
             }
             changes.extend(open.news.take().map(|news| match news {
-                News::Opened => Change::IncidentOpened(open.incident.clone()),
-                News::Grew => Change::IncidentGrew(open.incident.clone()),
+                Unreported::Opened => Change::IncidentOpened(open.incident.clone()),
+                Unreported::Grew => Change::IncidentGrew(open.incident.clone()),
             }));
             // While the promises are unknown, nobody can say that it is over.
             if violated || blind {
                 open.quiet_since = None;
                 return true;
             }
-            let quiet_since = *open.quiet_since.get_or_insert(scene.now);
+            let quiet_since = *open.quiet_since.get_or_insert(context.now);
             // Staying open a while makes a fault that comes and goes one incident. After a restart, a fault that is
             // still there can take a settle window to show again.
             let wait = match open.origin {
-                Origin::ThisRun => scene.settings.clear_after,
-                Origin::EarlierRun => scene.settings.clear_after.max(scene.settle),
+                OpenedBy::ThisRun => context.settings.clear_after,
+                OpenedBy::EarlierRun => context.settings.clear_after.max(context.settle),
             };
-            let over = after(open.last_seen, wait) <= scene.now;
+            let over = after(open.last_seen, wait) <= context.now;
             if over {
                 changes.push(Change::IncidentClosed(Incident { closed: Some(quiet_since), ..open.incident.clone() }));
             }
@@ -154,14 +165,14 @@ impl Incidents {
 }
 
 impl Open {
-    fn member(&self, slot: &Slot) -> Option<&Finding> {
-        self.incident.findings.iter().find(|member| slot_of(member) == *slot)
+    fn member(&self, finding_key: &FindingKey) -> Option<&Finding> {
+        self.incident.findings.iter().find(|member| key_of(member) == *finding_key)
     }
 
     fn take_in(&mut self, finding: &mut Finding, roots: &[Root], now: Timestamp) {
         finding.incident = Some(self.incident.id);
         if finding.severity == Severity::Violation {
-            (self.last_seen, self.origin) = (now, Origin::ThisRun);
+            (self.last_seen, self.origin) = (now, OpenedBy::ThisRun);
             self.roots.extend(roots.iter().take(ROOTS_KEPT.saturating_sub(self.roots.len())).cloned());
         }
         let findings = &mut self.incident.findings;
@@ -191,10 +202,10 @@ impl Open {
                 return;
             }
         }
-        self.news.get_or_insert(News::Grew);
+        self.news.get_or_insert(Unreported::Grew);
     }
 }
 
-fn story_order(finding: &Finding) -> (FindingKind, Slot) {
-    (finding.kind, slot_of(finding))
+fn story_order(finding: &Finding) -> (FindingKind, FindingKey) {
+    (finding.kind, key_of(finding))
 }

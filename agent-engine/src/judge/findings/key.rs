@@ -5,8 +5,8 @@ use crate::model::{FindingKind, Severity};
 use crate::status::Finding;
 
 /// A container has at most one finding of each kind and severity.
-pub(in crate::judge) type Slot = (Severity, FindingKind, ContainerKey);
+pub(in crate::judge) type FindingKey = (Severity, FindingKind, ContainerKey);
 
-pub(in crate::judge) fn slot_of(finding: &Finding) -> Slot {
+pub(in crate::judge) fn key_of(finding: &Finding) -> FindingKey {
     (finding.severity, finding.kind, finding.subject.key())
 }

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
 use self::incidents::Incidents;
-use self::key::Slot;
+use self::key::FindingKey;
 use self::next_steps::next_step;
-use super::context::Scene;
-use super::evidence::{Dossier, Evidence, named};
+use super::context::RuleContext;
+use super::evidence::{Evidence, RuleOutput, named};
 use crate::ids::ContainerKey;
 use crate::model::{Cause, FindingKind, Severity};
 use crate::status::{Change, Finding, Incident};
@@ -24,12 +24,12 @@ const OTHER_CAUSES_KEPT: usize = 15;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Book {
+pub(super) struct OpenFindings {
     #[serde(with = "pairs")]
-    entries: BTreeMap<Slot, Entry>,
+    entries: BTreeMap<FindingKey, Entry>,
     /// States that have not lasted long enough yet, and since when.
     #[serde(with = "pairs")]
-    waiting: BTreeMap<Slot, Timestamp>,
+    waiting: BTreeMap<FindingKey, Timestamp>,
     incidents: Incidents,
 }
 
@@ -44,87 +44,110 @@ fn is_event(kind: FindingKind) -> bool {
     matches!(kind, FindingKind::Escape | FindingKind::Intrusion | FindingKind::Noise | FindingKind::PromiseMoved)
 }
 
-impl Book {
+impl OpenFindings {
     pub fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
         self.incidents.resume(incidents, now);
     }
 
     /// Violations first. Noise that is over its budget is not also listed as an advisory.
     pub fn active(&self) -> Vec<Finding> {
-        let raised = |(severity, kind, key): &Slot| {
+        let raised = |(severity, kind, key): &FindingKey| {
             *severity == Severity::Advisory && self.entries.contains_key(&(Severity::Violation, *kind, key.clone()))
         };
-        self.entries.iter().filter(|(slot, _)| !raised(slot)).map(|(_, entry)| entry.finding.clone()).collect()
+        self.entries
+            .iter()
+            .filter(|(finding_key, _)| !raised(finding_key))
+            .map(|(_, entry)| entry.finding.clone())
+            .collect()
     }
 
     pub fn has_violation(&self, key: &ContainerKey) -> bool {
-        let mut slot = (Severity::Violation, FindingKind::Noise, key.clone());
+        let mut finding_key = (Severity::Violation, FindingKind::Noise, key.clone());
         FindingKind::iter().any(|kind| {
-            slot.1 = kind;
-            self.entries.contains_key(&slot)
+            finding_key.1 = kind;
+            self.entries.contains_key(&finding_key)
         })
     }
 
-    pub fn update(&mut self, scene: &Scene, dossier: &mut Dossier) -> Vec<Change> {
-        let mut changes = std::mem::take(&mut dossier.changes);
-        let evidence = merge(std::mem::take(&mut dossier.evidence));
-        self.waiting.retain(|slot, _| evidence.contains_key(slot));
-        self.entries.retain(|slot, entry| {
-            let lingers = is_event(slot.1) && after(entry.last_seen, scene.settings.clear_after) > scene.now;
-            let stays = evidence.contains_key(slot) || (lingers && scene.pins_cpus());
+    pub fn update(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Change> {
+        let mut changes = std::mem::take(&mut output.changes);
+        let evidence = merge(std::mem::take(&mut output.evidence));
+        self.waiting.retain(|finding_key, _| evidence.contains_key(finding_key));
+        self.entries.retain(|finding_key, entry| {
+            let lingers = is_event(finding_key.1) && after(entry.last_seen, context.settings.clear_after) > context.now;
+            let stays = evidence.contains_key(finding_key) || (lingers && context.pins_cpus());
             if !stays {
                 changes.push(Change::FindingClosed(entry.finding.clone()));
             }
             stays
         });
-        for (slot, evidence) in evidence {
-            let open_since = self.entries.get(&slot).map(|entry| entry.finding.since);
-            let Some(since) = open_since.or_else(|| self.has_lasted(&slot, &evidence, scene)) else {
+        for (finding_key, evidence) in evidence {
+            let open_since = self.entries.get(&finding_key).map(|entry| entry.finding.since);
+            let Some(since) = open_since.or_else(|| self.has_lasted(&finding_key, &evidence, context)) else {
                 if evidence.severity == Severity::Violation {
-                    dossier.settling.entry(slot.2).or_insert(evidence.message);
+                    output.settling.entry(finding_key.2).or_insert(evidence.message);
                 }
                 continue;
             };
-            self.enter(slot, &evidence, since, scene, &mut changes);
+            self.enter(finding_key, &evidence, since, context, &mut changes);
         }
-        self.incidents.conclude(scene, |slot| self.entries.get(slot).map(|entry| &entry.finding), &mut changes);
+        self.incidents.conclude(
+            context,
+            |finding_key| self.entries.get(finding_key).map(|entry| &entry.finding),
+            &mut changes,
+        );
         changes
     }
 
     /// When the state was first seen, once it has lasted long enough to be a finding.
-    fn has_lasted(&mut self, slot: &Slot, evidence: &Evidence, scene: &Scene) -> Option<Timestamp> {
+    fn has_lasted(
+        &mut self,
+        finding_key: &FindingKey,
+        evidence: &Evidence,
+        context: &RuleContext,
+    ) -> Option<Timestamp> {
         // With no history, a state may be as old as the checkpoint.
-        let dates_back = scene.history.is_fresh();
-        let began =
-            *self.waiting.entry(slot.clone()).or_insert(if dates_back { scene.history.changed() } else { scene.now });
-        if after(began, evidence.patience) > scene.now {
+        let dates_back = context.history.is_fresh();
+        let began = *self.waiting.entry(finding_key.clone()).or_insert(if dates_back {
+            context.history.changed()
+        } else {
+            context.now
+        });
+        if after(began, evidence.min_duration) > context.now {
             return None;
         }
-        self.waiting.remove(slot);
-        Some(if dates_back { scene.now } else { began })
+        self.waiting.remove(finding_key);
+        Some(if dates_back { context.now } else { began })
     }
 
-    fn enter(&mut self, slot: Slot, evidence: &Evidence, since: Timestamp, scene: &Scene, changes: &mut Vec<Change>) {
-        let earlier = self.entries.remove(&slot).map(|entry| entry.finding);
+    fn enter(
+        &mut self,
+        finding_key: FindingKey,
+        evidence: &Evidence,
+        since: Timestamp,
+        context: &RuleContext,
+        changes: &mut Vec<Change>,
+    ) {
+        let earlier = self.entries.remove(&finding_key).map(|entry| entry.finding);
         // It may have cleared, or the agent restarted, while its incident stayed open.
-        let told = earlier.as_ref().or_else(|| self.incidents.member(&slot, since, &evidence.roots, scene));
+        let told = earlier.as_ref().or_else(|| self.incidents.member(&finding_key, since, &evidence.roots, context));
         let mut finding = describe(evidence, told, since);
-        self.incidents.file(&mut finding, &evidence.roots, scene);
+        self.incidents.file(&mut finding, &evidence.roots, context);
         finding.next_step = next_step(finding.kind, finding.cause.as_ref()).into();
         if earlier.is_none() {
             changes.push(Change::FindingOpened(finding.clone()));
         }
-        self.entries.insert(slot, Entry { finding, last_seen: scene.now });
+        self.entries.insert(finding_key, Entry { finding, last_seen: context.now });
     }
 }
 
-/// One piece of evidence for each slot, told by the first that was found.
-fn merge(found: Vec<Evidence>) -> BTreeMap<Slot, Evidence> {
-    let mut groups = BTreeMap::<Slot, Vec<Evidence>>::new();
+/// One piece of evidence for each key, told by the first that was found.
+fn merge(found: Vec<Evidence>) -> BTreeMap<FindingKey, Evidence> {
+    let mut groups = BTreeMap::<FindingKey, Vec<Evidence>>::new();
     for evidence in found {
         groups.entry((evidence.severity, evidence.kind, evidence.subject.key())).or_default().push(evidence);
     }
-    let merged = groups.into_iter().filter_map(|(slot, mut group)| {
+    let merged = groups.into_iter().filter_map(|(finding_key, mut group)| {
         group.sort_by_key(|evidence| {
             std::cmp::Reverse((!evidence.causes.is_empty(), evidence.time.map(|tally| tally.time)))
         });
@@ -141,7 +164,7 @@ fn merge(found: Vec<Evidence>) -> BTreeMap<Slot, Evidence> {
         if others > 0 && !is_event(evidence.kind) {
             evidence.message = format!("{} (and {others} more like it)", evidence.message);
         }
-        Some((slot, evidence))
+        Some((finding_key, evidence))
     });
     merged.collect()
 }
@@ -194,15 +217,18 @@ mod pairs {
 
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-    use super::Slot;
+    use super::FindingKey;
 
-    pub fn serialize<V: Serialize, S: Serializer>(map: &BTreeMap<Slot, V>, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<V: Serialize, S: Serializer>(
+        map: &BTreeMap<FindingKey, V>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(map)
     }
 
     pub fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
         deserializer: D,
-    ) -> Result<BTreeMap<Slot, V>, D::Error> {
-        Ok(Vec::<(Slot, V)>::deserialize(deserializer)?.into_iter().collect())
+    ) -> Result<BTreeMap<FindingKey, V>, D::Error> {
+        Ok(Vec::<(FindingKey, V)>::deserialize(deserializer)?.into_iter().collect())
     }
 }

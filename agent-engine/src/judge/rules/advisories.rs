@@ -9,8 +9,8 @@ use crate::alloc::eligibility::looks_pinned;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey, PodUid};
 use crate::judge::Share;
-use crate::judge::context::{Owner, Scene};
-use crate::judge::evidence::{Dossier, Evidence, Root, named};
+use crate::judge::context::{Owner, RuleContext};
+use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::kubelet::refusal;
 use crate::model::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
 use crate::model::{Assignments, Mode, Subject};
@@ -30,7 +30,7 @@ const IDLE_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(in crate::judge) struct Advisor {
+pub(in crate::judge) struct Advisories {
     throttling: BTreeMap<ContainerId, Throttling>,
     /// The problems with annotations that have been reported.
     reported: BTreeSet<(PodUid, Text)>,
@@ -44,46 +44,46 @@ struct Throttling {
     grew: Option<Timestamp>,
 }
 
-impl Advisor {
+impl Advisories {
     /// The checks that need no promises.
-    pub fn check_node(&mut self, scene: &Scene, dossier: &mut Dossier) {
-        if !scene.pins_cpus() {
+    pub fn check_node(&mut self, context: &RuleContext, output: &mut RuleOutput) {
+        if !context.pins_cpus() {
             return;
         }
-        dossier.evidence.extend(checkpoint_invalid(scene));
-        for notice in &scene.view.notices {
-            let subject = notice.container.as_ref().map_or_else(Subject::default, |key| subject_of(scene, key));
+        output.evidence.extend(checkpoint_invalid(context));
+        for notice in &context.view.notices {
+            let subject = notice.container.as_ref().map_or_else(Subject::default, |key| subject_of(context, key));
             let mut evidence = Evidence::new(notice.kind, &subject, notice.cpus.clone(), notice.message.to_string());
             evidence.roots.extend(notice.container.clone().map(Root::Container));
-            dossier.add(evidence.caused_by(notice.cause.iter().cloned().collect()));
+            output.add(evidence.caused_by(notice.cause.iter().cloned().collect()));
         }
-        self.check_annotations(scene, dossier);
+        self.check_annotations(context, output);
     }
 
-    pub fn check_containers(&mut self, scene: &Scene, dossier: &mut Dossier) {
+    pub fn check_containers(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let has_quota =
-            |id: &ContainerId| scene.view.containers.get(id).is_some_and(|container| container.quota.is_some());
+            |id: &ContainerId| context.view.containers.get(id).is_some_and(|container| container.quota.is_some());
         self.throttling.retain(|id, _| has_quota(id));
-        for owner in scene.judged().filter(|owner| !owner.promise.is_empty() && !scene.is_in_pod_pool(&owner.key)) {
-            dossier.evidence.extend(self.throttled(scene, owner));
-            dossier.evidence.extend(idle_cpus(scene, owner));
+        for owner in context.judged().filter(|owner| !owner.promise.is_empty() && !context.is_in_pod_pool(&owner.key)) {
+            output.evidence.extend(self.throttled(context, owner));
+            output.evidence.extend(idle_cpus(context, owner));
         }
-        if let Some(assignments) = scene.assignments {
-            stranded(scene, assignments, dossier);
+        if let Some(assignments) = context.assignments {
+            stranded(context, assignments, output);
         }
-        for member in scene.members.iter().filter(|member| member.is_running() && member.promise.is_none()) {
-            let pod = member.pod.filter(|pod| scene.view.kubelet.is_some() || !pod.has_pod_budget());
-            let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &scene.config)) else {
+        for member in context.members.iter().filter(|member| member.is_running() && member.promise.is_none()) {
+            let pod = member.pod.filter(|pod| context.view.kubelet.is_some() || !pod.has_pod_budget());
+            let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &context.config)) else {
                 continue;
             };
-            if !scene.settings.exemptions.covers(member.subject, pod) && !is_pinned_by_runtime(scene.view, pod) {
+            if !context.settings.exemptions.covers(member.subject, pod) && !is_pinned_by_runtime(context.view, pod) {
                 let message = format!("it asks for whole CPUs and has no exclusive ones, because {obstacle}");
-                dossier.add(Evidence::new(LooksPinned, member.subject, CpuSet::new(), message));
+                output.add(Evidence::new(LooksPinned, member.subject, CpuSet::new(), message));
             }
         }
     }
 
-    fn throttled(&mut self, scene: &Scene, owner: &Owner) -> Option<Evidence> {
+    fn throttled(&mut self, context: &RuleContext, owner: &Owner) -> Option<Evidence> {
         let quota = owner.container.quota.as_ref()?;
         let reading = quota.throttled;
         let first =
@@ -93,23 +93,23 @@ impl Advisor {
             *seen = first();
         }
         if std::mem::replace(&mut seen.last_reading, reading) < reading {
-            seen.grew = Some(scene.now);
+            seen.grew = Some(context.now);
         }
-        seen.grew.filter(|&at| after(at, scene.settings.clear_after) >= scene.now)?;
+        seen.grew.filter(|&at| after(at, context.settings.clear_after) >= context.now)?;
         let total = spoken(reading.saturating_sub(seen.first_reading));
         let message = format!("a CFS quota of {} CPUs on {} has throttled it for {total}", quota.cpus, quota.cgroup);
         Some(Evidence::new(Throttled, &owner.subject, owner.promise.clone(), message))
     }
 
-    fn check_annotations(&mut self, scene: &Scene, dossier: &mut Dossier) {
+    fn check_annotations(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let mut present = BTreeSet::new();
-        for (uid, pod) in scene.view.pods.iter().filter(|(_, pod)| !pod.metadata.annotations.is_empty()) {
+        for (uid, pod) in context.view.pods.iter().filter(|(_, pod)| !pod.metadata.annotations.is_empty()) {
             for problem in annotation_problems(pod) {
                 let entry = (uid.clone(), Text::from(problem));
                 if !self.reported.contains(&entry) {
                     let (namespace, name) = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
                     let pod = Subject { namespace, pod: name, pod_uid: uid.clone(), ..Subject::default() };
-                    dossier.changes.push(Change::BadAnnotation { pod, problem: entry.1.clone() });
+                    output.changes.push(Change::BadAnnotation { pod, problem: entry.1.clone() });
                 }
                 present.insert(entry);
             }
@@ -131,19 +131,19 @@ fn annotation_problems(pod: &Pod) -> impl Iterator<Item = String> {
     budget.into_iter().chain(repair)
 }
 
-fn checkpoint_invalid(scene: &Scene) -> Option<Evidence> {
-    let view = scene.view;
+fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {
+    let view = context.view;
     let inconsistent = || {
-        let assignments = scene.assignments.filter(|_| view.mode != Mode::Manage && !scene.online.is_empty())?;
-        refusal(assignments, view.policy?, view.kubelet.as_ref(), &scene.online)
+        let assignments = context.assignments.filter(|_| view.mode != Mode::Manage && !context.online.is_empty())?;
+        refusal(assignments, view.policy?, view.kubelet.as_ref(), &context.online)
     };
     let reason = view.checkpoint_fault.as_ref().map(Text::to_string).or_else(inconsistent)?;
     let message = format!("kubelet would refuse its checkpoint at its next start: {reason}");
     let evidence = Evidence::new(CheckpointInvalid, &Subject::default(), CpuSet::new(), message);
-    Some(evidence.rooted(Root::Checkpoint).after(CHECKPOINT_PATIENCE.min(scene.settle)))
+    Some(evidence.rooted(Root::Checkpoint).after(CHECKPOINT_PATIENCE.min(context.settle)))
 }
 
-fn idle_cpus(scene: &Scene, owner: &Owner) -> Option<Evidence> {
+fn idle_cpus(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     let threads = owner.container.threads.as_ref()?;
     let idle = &(&threads.idle & owner.promise) & &owner.container.effective;
     if idle.is_empty() || threads.queued < threads.interval.mul_f64(QUEUE_LENGTH) {
@@ -151,7 +151,7 @@ fn idle_cpus(scene: &Scene, owner: &Owner) -> Option<Evidence> {
     }
     let why = if !threads.queued_masks.is_empty() && !idle.intersects(&threads.queued_masks) {
         format!("; the waiting threads' own masks allow only {}", threads.queued_masks)
-    } else if idle.intersects(&scene.view.isolated) {
+    } else if idle.intersects(&context.view.isolated) {
         "; the kernel does not balance load on isolated CPUs".to_owned()
     } else {
         String::new()
@@ -161,26 +161,26 @@ fn idle_cpus(scene: &Scene, owner: &Owner) -> Option<Evidence> {
     Some(Evidence::new(IdleCpus, &owner.subject, idle, message).after(IDLE_PATIENCE))
 }
 
-fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
-    let alive = scene.members.iter().filter(|member| member.container.lifecycle != Lifecycle::Exited);
+fn stranded(context: &RuleContext, assignments: &Assignments, output: &mut RuleOutput) {
+    let alive = context.members.iter().filter(|member| member.container.lifecycle != Lifecycle::Exited);
     let in_use: CpuSet =
-        alive.filter_map(|member| member.promise).chain(scene.owners.iter().map(|owner| owner.promise)).collect();
-    let mut unused = &(&scene.online - &assignments.shared) - &in_use;
+        alive.filter_map(|member| member.promise).chain(context.owners.iter().map(|owner| owner.promise)).collect();
+    let mut unused = &(&context.online - &assignments.shared) - &in_use;
     let mut add = |subject: &Subject, cpus: CpuSet, holder: &str| {
         let message = format!("{} out of the shared pool and unused, {holder}", named(&cpus));
-        dossier.add(Evidence::new(Stranded, subject, cpus, message).after(scene.settle));
+        output.add(Evidence::new(Stranded, subject, cpus, message).after(context.settle));
     };
     for (key, entry) in assignments.iter() {
         let cpus = &entry.cpus & &unused;
         unused -= &cpus;
         // A pod that is still pulling its images has yet to use what it was given.
-        if !cpus.is_empty() && scene.pod(&key).is_none_or(|pod| pod.status.phase != Phase::Pending) {
-            add(&subject_of(scene, &key), cpus, "kept for this container, which is not running");
+        if !cpus.is_empty() && context.pod(&key).is_none_or(|pod| pod.status.phase != Phase::Pending) {
+            add(&subject_of(context, &key), cpus, "kept for this container, which is not running");
         }
     }
-    let reserved = match &scene.view.kubelet {
+    let reserved = match &context.view.kubelet {
         Some(kubelet) if !kubelet.keeps_reserved_cpus_apart() => Some(CpuSet::new()),
-        _ => scene.reserved(),
+        _ => context.reserved(),
     };
     if let Some(cpus) = reserved.map(|reserved| &unused - &reserved).filter(|cpus| !cpus.is_empty()) {
         add(&Subject::default(), cpus, "and assigned to no container");
@@ -188,10 +188,10 @@ fn stranded(scene: &Scene, assignments: &Assignments, dossier: &mut Dossier) {
 }
 
 /// Names a container that need not be running, from its pod or from its pod's other containers.
-fn subject_of(scene: &Scene, key: &ContainerKey) -> Subject {
-    let from_pod = scene.pod(key).map(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
+fn subject_of(context: &RuleContext, key: &ContainerKey) -> Subject {
+    let from_pod = context.pod(key).map(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
     let from_sibling = || {
-        let sibling = scene.members.iter().find(|member| member.key.pod == key.pod)?.subject;
+        let sibling = context.members.iter().find(|member| member.key.pod == key.pod)?.subject;
         Some((sibling.namespace.clone(), sibling.pod.clone()))
     };
     let (namespace, pod) = from_pod.or_else(from_sibling).unwrap_or_else(|| ("".into(), key.pod.raw().into()));

@@ -4,51 +4,51 @@ use std::collections::BTreeMap;
 
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerKey;
-use crate::judge::context::{Member, Owner, Scene};
-use crate::judge::evidence::{Dossier, Evidence, Root, named};
+use crate::judge::context::{NamedContainer, Owner, RuleContext};
+use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::model::FindingKind::{CpuOffline, CpusetDrift, Overlap};
 use crate::pod::ContainerRole;
 use crate::view::Container;
 
-pub(in crate::judge) fn check(scene: &Scene, dossier: &mut Dossier) {
-    let promised: CpuSet = scene.judged().map(|owner| owner.promise).collect();
-    for member in scene.members.iter().filter(|member| member.is_running()) {
-        if let Some(owner) = scene.as_owner(member).filter(|owner| owner.is_judged() && !owner.promise.is_empty()) {
-            offline(scene, owner, dossier);
-            drift(scene, member, owner, dossier);
-            in_shared_pool(scene, owner, dossier);
+pub(in crate::judge) fn check(context: &RuleContext, output: &mut RuleOutput) {
+    let promised: CpuSet = context.judged().map(|owner| owner.promise).collect();
+    for member in context.members.iter().filter(|member| member.is_running()) {
+        if let Some(owner) = context.as_owner(member).filter(|owner| owner.is_judged() && !owner.promise.is_empty()) {
+            offline(context, owner, output);
+            drift(context, member, owner, output);
+            in_shared_pool(context, owner, output);
         }
-        if member.track.reach.intersects(&promised) || member.promise.is_some() {
-            overlap(scene, member, dossier);
+        if member.change.reach.intersects(&promised) || member.promise.is_some() {
+            overlap(context, member, output);
         }
     }
 }
 
-fn offline(scene: &Scene, owner: &Owner, dossier: &mut Dossier) {
-    let gone = owner.promise - &scene.online;
-    if !gone.is_empty() && !scene.online.is_empty() {
+fn offline(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
+    let gone = owner.promise - &context.online;
+    if !gone.is_empty() && !context.online.is_empty() {
         let message = format!("its promise is {}, with {} offline", owner.promise, named(&gone));
-        dossier.add(
+        output.add(
             Evidence::new(CpuOffline, &owner.subject, gone, message).traced_to(&owner.key).rooted(Root::Checkpoint),
         );
     }
 }
 
-fn drift(scene: &Scene, member: &Member, owner: &Owner, dossier: &mut Dossier) {
-    let (promise, container, track) = (owner.promise, owner.container, member.track);
-    let extra = member.extra_cpus(scene);
+fn drift(context: &RuleContext, member: &NamedContainer, owner: &Owner, output: &mut RuleOutput) {
+    let (promise, container, change) = (owner.promise, owner.container, member.change);
+    let extra = member.extra_cpus(context);
     // An offline CPU leaves every cpuset, and has its own finding.
-    let difference = |effective: &CpuSet| &(&(effective - &extra) ^ promise) & &scene.online;
+    let difference = |effective: &CpuSet| &(&(effective - &extra) ^ promise) & &context.online;
     let evidence = |wrong: CpuSet, message: String| {
         Evidence::new(CpusetDrift, &owner.subject, wrong, message).traced_to(&owner.key)
     };
 
     let wrong = difference(&container.effective);
-    let settling = member.settling(scene, scene.now);
+    let settling = member.settling(context, context.now);
     if !wrong.is_subset(&settling) {
         let mut message = format!("its cpuset is {} and its promise is {promise}", container.effective);
-        if !track.shared_cpus.is_empty() {
-            message = format!("{message}, to which CRI-O added {}", track.shared_cpus);
+        if !change.shared_cpus.is_empty() {
+            message = format!("{message}, to which CRI-O added {}", change.shared_cpus);
         }
         message.push_str(sandbox_note(container));
         if container.configured.is_empty() {
@@ -56,68 +56,68 @@ fn drift(scene: &Scene, member: &Member, owner: &Owner, dossier: &mut Dossier) {
         } else if container.configured == *promise {
             message.push_str("; its cpuset.cpus is right, so a cgroup above it is narrower");
         }
-        dossier.add(evidence(wrong, message).caused_by(track.blame()).after(track.patience()));
+        output.add(evidence(wrong, message).caused_by(change.blame()).after(change.min_duration()));
         return;
     }
     if !wrong.is_empty() {
-        dossier.settle(&owner.key, || format!("its cpuset is still {}", container.effective));
+        output.mark_settling(&owner.key, || format!("its cpuset is still {}", container.effective));
     }
-    for lapse in track.lapses.iter().filter(|lapse| !lapse.judged) {
+    for lapse in change.lapses.iter().filter(|lapse| !lapse.judged) {
         let message = format!("its cpuset was briefly {} and its promise is {promise}", lapse.cpus);
-        dossier.add(evidence(difference(&lapse.cpus), message).caused_by(track.causes(lapse.cause.as_ref())));
+        output.add(evidence(difference(&lapse.cpus), message).caused_by(change.causes(lapse.cause.as_ref())));
     }
 }
 
 /// The checkpoint itself hands the CPUs to every shared container, those still to come included.
-fn in_shared_pool(scene: &Scene, owner: &Owner, dossier: &mut Dossier) {
-    let Some(assignments) = scene.assignments else { return };
+fn in_shared_pool(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
+    let Some(assignments) = context.assignments else { return };
     let both = owner.promise & &assignments.shared;
     if both.is_empty() {
         return;
     }
     let message = format!("the checkpoint also has {} in the shared pool", named(&both));
-    if both.is_subset(&scene.history.settling(None, None, scene.now)) {
-        dossier.settle(&owner.key, || message);
+    if both.is_subset(&context.history.settling(None, None, context.now)) {
+        output.mark_settling(&owner.key, || message);
     } else {
-        dossier.add(Evidence::new(Overlap, &owner.subject, both, message).rooted(Root::Checkpoint));
+        output.add(Evidence::new(Overlap, &owner.subject, both, message).rooted(Root::Checkpoint));
     }
 }
 
-fn overlap(scene: &Scene, neighbour: &Member, dossier: &mut Dossier) {
-    let (container, track) = (neighbour.container, neighbour.track);
+fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleOutput) {
+    let (container, change) = (neighbour.container, neighbour.change);
     let evidence = |victim: &Owner, cpus: CpuSet, message: String| {
         let by_checkpoint =
-            scene.assignments.is_some_and(|assignments| assignments.due(&neighbour.key).intersects(&cpus));
+            context.assignments.is_some_and(|assignments| assignments.due(&neighbour.key).intersects(&cpus));
         let evidence = Evidence::new(Overlap, &victim.subject, cpus, message).traced_to(&neighbour.key);
         if by_checkpoint { evidence.rooted(Root::Checkpoint) } else { evidence }
     };
 
     let claimed =
         neighbour.promise.map_or_else(|| container.effective.clone(), |promise| promise | &container.effective);
-    for (victim, cpus) in victims(scene, neighbour, &claimed) {
+    for (victim, cpus) in victims(context, neighbour, &claimed) {
         let also_promised = neighbour.promise.is_some_and(|promise| promise.intersects(&cpus));
         let settling = if also_promised {
-            scene.history.settling(None, None, scene.now)
+            context.history.settling(None, None, context.now)
         } else {
-            neighbour.settling(scene, scene.now)
+            neighbour.settling(context, context.now)
         };
         let wrong = &cpus - &settling;
         if wrong.is_empty() {
-            dossier.settle(&victim.key, || format!("{} has yet to leave {}", neighbour.subject, named(&cpus)));
+            output.mark_settling(&victim.key, || format!("{} has yet to leave {}", neighbour.subject, named(&cpus)));
         } else if also_promised {
             let message = format!("{} is promised {} too", neighbour.subject, named(&wrong));
-            dossier.add(evidence(victim, wrong, message));
+            output.add(evidence(victim, wrong, message));
         } else {
             let (name, note) = (neighbour.subject, sandbox_note(container));
             let message = format!("{name} has cpuset {}, which covers {}{note}", container.effective, named(&wrong));
-            dossier.add(evidence(victim, wrong, message).caused_by(track.blame()).after(track.patience()));
+            output.add(evidence(victim, wrong, message).caused_by(change.blame()).after(change.min_duration()));
         }
     }
-    for lapse in track.lapses.iter().filter(|lapse| !lapse.judged) {
-        for (victim, cpus) in victims(scene, neighbour, &(&lapse.cpus - &claimed)) {
+    for lapse in change.lapses.iter().filter(|lapse| !lapse.judged) {
+        for (victim, cpus) in victims(context, neighbour, &(&lapse.cpus - &claimed)) {
             let message =
                 format!("{} briefly had cpuset {}, which covers {}", neighbour.subject, lapse.cpus, named(&cpus));
-            dossier.add(evidence(victim, cpus, message).caused_by(track.causes(lapse.cause.as_ref())));
+            output.add(evidence(victim, cpus, message).caused_by(change.causes(lapse.cause.as_ref())));
         }
     }
 }
@@ -127,11 +127,16 @@ fn sandbox_note(container: &Container) -> &'static str {
 }
 
 /// The owners whose promises `claimed` covers, each with the CPUs covered.
-fn victims<'s, 'a>(scene: &'s Scene<'a>, neighbour: &Member, claimed: &CpuSet) -> Vec<(&'s Owner<'a>, CpuSet)> {
+fn victims<'s, 'a>(
+    context: &'s RuleContext<'a>,
+    neighbour: &NamedContainer,
+    claimed: &CpuSet,
+) -> Vec<(&'s Owner<'a>, CpuSet)> {
     let mut victims = BTreeMap::new();
     for cpu in claimed.iter() {
-        for owner in scene.owners_of(cpu).filter(|owner| owner.is_judged() && owner.key != neighbour.key) {
-            if !(neighbour.promise.is_some_and(|promise| promise.contains(cpu)) && may_share(scene, owner, neighbour)) {
+        for owner in context.owners_of(cpu).filter(|owner| owner.is_judged() && owner.key != neighbour.key) {
+            if !(neighbour.promise.is_some_and(|promise| promise.contains(cpu)) && may_share(context, owner, neighbour))
+            {
                 victims.entry(owner.id).or_insert_with(|| (owner, CpuSet::new())).1.insert(cpu);
             }
         }
@@ -141,11 +146,11 @@ fn victims<'s, 'a>(scene: &'s Scene<'a>, neighbour: &Member, claimed: &CpuSet) -
 
 /// Kubelet deals one CPU to two containers of a pod on purpose: for the pod's pool, or to reuse an init container's,
 /// which can still be exiting.
-fn may_share(scene: &Scene, owner: &Owner, neighbour: &Member) -> bool {
+fn may_share(context: &RuleContext, owner: &Owner, neighbour: &NamedContainer) -> bool {
     let keys = [&owner.key, &neighbour.key];
     let may_be_init = |key: &ContainerKey| {
-        scene.pod(key).is_none_or(|pod| matches!(pod.container(&key.container), Some((ContainerRole::Init, _))))
+        context.pod(key).is_none_or(|pod| matches!(pod.container(&key.container), Some((ContainerRole::Init, _))))
     };
     owner.key.pod == neighbour.key.pod
-        && (keys.into_iter().any(may_be_init) || keys.into_iter().all(|key| scene.is_in_pod_pool(key)))
+        && (keys.into_iter().any(may_be_init) || keys.into_iter().all(|key| context.is_in_pod_pool(key)))
 }

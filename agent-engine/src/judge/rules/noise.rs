@@ -8,8 +8,8 @@ use super::runs::{Account, Charge};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::ContainerKey;
 use crate::judge::Share;
-use crate::judge::context::{Owner, Scene};
-use crate::judge::evidence::{Dossier, Evidence, Root};
+use crate::judge::context::{Owner, RuleContext};
+use crate::judge::evidence::{Evidence, Root, RuleOutput};
 use crate::model::{FindingKind, Severity, Tally};
 use crate::status::{Effect, ForeignClass, NoiseKind, NoiseShare};
 use crate::text::Text;
@@ -21,11 +21,11 @@ const SOURCES_KEPT: usize = 32;
 const SOURCES_NAMED: usize = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(in crate::judge) struct Effects(BTreeMap<ContainerKey, Record>);
+pub(in crate::judge) struct NoiseAccounts(BTreeMap<ContainerKey, NoiseAccount>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Record {
+struct NoiseAccount {
     effect: Effect,
     period_start: Timestamp,
     period_noise: BTreeMap<Cpu, Duration>,
@@ -35,40 +35,40 @@ struct Record {
     latest: (CpuSet, Tally),
 }
 
-impl Effects {
+impl NoiseAccounts {
     pub fn of(&self, key: &ContainerKey) -> Effect {
         self.0.get(key).map(|record| record.effect.clone()).unwrap_or_default()
     }
 
-    pub fn charge(&mut self, scene: &Scene, charges: Vec<Charge>, dossier: &mut Dossier) {
-        self.0.retain(|key, _| scene.history.baseline(key).is_some());
-        for owner in scene.owners.iter().filter(|owner| !owner.promise.is_empty()) {
-            self.0.entry(owner.key.clone()).or_default().begin(scene.now);
+    pub fn charge(&mut self, context: &RuleContext, charges: Vec<Charge>, output: &mut RuleOutput) {
+        self.0.retain(|key, _| context.history.baseline(key).is_some());
+        for owner in context.owners.iter().filter(|owner| !owner.promise.is_empty()) {
+            self.0.entry(owner.key.clone()).or_default().begin(context.now);
         }
         for charge in charges {
             if let Some(record) = self.0.get_mut(&charge.owner) {
                 record.charge(charge);
             }
         }
-        self.count_interrupts(scene);
-        for migrations in &scene.view.activity.migrations {
-            if let Some(record) = scene.member(&migrations.container).and_then(|member| self.0.get_mut(&member.key)) {
+        self.count_interrupts(context);
+        for migrations in &context.view.activity.migrations {
+            if let Some(record) = context.member(&migrations.container).and_then(|member| self.0.get_mut(&member.key)) {
                 let count = record.effect.migrations.entry(migrations.scope).or_default();
                 *count = count.saturating_add(migrations.count);
             }
         }
-        for owner in &scene.owners {
+        for owner in &context.owners {
             if let Some(record) = self.0.get_mut(&owner.key) {
                 rank(&mut record.effect.noise);
                 rank(&mut record.period_sources);
-                dossier.evidence.extend(record.noise(scene, owner).filter(|_| owner.is_judged()));
+                output.evidence.extend(record.noise(context, owner).filter(|_| owner.is_judged()));
             }
         }
     }
 
-    fn count_interrupts(&mut self, scene: &Scene) {
-        for interrupts in &scene.view.activity.interrupts {
-            for owner in scene.owners_of(interrupts.cpu) {
+    fn count_interrupts(&mut self, context: &RuleContext) {
+        for interrupts in &context.view.activity.interrupts {
+            for owner in context.owners_of(interrupts.cpu) {
                 let Some(record) = self.0.get_mut(&owner.key) else { continue };
                 record.attribute(
                     NoiseKind::Interrupt,
@@ -81,8 +81,8 @@ impl Effects {
                 }
             }
         }
-        for (&cpu, load) in scene.view.activity.load.iter().filter(|(_, load)| !load.interrupted.is_zero()) {
-            for owner in scene.owners_of(cpu) {
+        for (&cpu, load) in context.view.activity.load.iter().filter(|(_, load)| !load.interrupted.is_zero()) {
+            for owner in context.owners_of(cpu) {
                 if let Some(record) = self.0.get_mut(&owner.key) {
                     record.disturb(cpu, Tally { time: load.interrupted, ..Tally::default() });
                     record.attribute(
@@ -96,7 +96,7 @@ impl Effects {
     }
 }
 
-impl Record {
+impl NoiseAccount {
     fn begin(&mut self, now: Timestamp) {
         self.latest = Default::default();
         if after(self.period_start, BUDGET_PERIOD) <= now {
@@ -134,7 +134,7 @@ impl Record {
         }
     }
 
-    fn noise(&self, scene: &Scene, owner: &Owner) -> Option<Evidence> {
+    fn noise(&self, context: &RuleContext, owner: &Owner) -> Option<Evidence> {
         let (cpus, tally) = self.latest.clone();
         if cpus.is_empty() {
             return None;
@@ -145,7 +145,7 @@ impl Record {
             let spent = |cpu: &Cpu| self.period_noise.get(cpu).is_some_and(|&noise| noise > budget.of(BUDGET_PERIOD));
             Some((budget, cpus.iter().filter(spent).collect::<CpuSet>())).filter(|(_, over)| !over.is_empty())
         };
-        let Some((budget, over)) = scene.noise_budget(&owner.key).and_then(over) else {
+        let Some((budget, over)) = context.noise_budget(&owner.key).and_then(over) else {
             return Some(evidence(cpus.clone(), format!("its CPUs were also used, lately by {}", sources.join(", "))));
         };
         let message = format!("noise is over its budget of {budget}, lately from {}", sources.join(", "));

@@ -2,52 +2,52 @@
 
 use crate::alloc::misalignment;
 use crate::cpuset::CpuSet;
-use crate::judge::context::{Owner, Scene};
-use crate::judge::evidence::{Dossier, Evidence, Root, named};
+use crate::judge::context::{Owner, RuleContext};
+use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::model::FindingKind::{BaselineLost, Misaligned, PromiseMoved, ResizeRefused, SizeMismatch, Unpinned};
 use crate::resizes::Timelines;
 use crate::time::Duration;
 
-pub(in crate::judge) fn check(scene: &Scene, timelines: &Timelines, dossier: &mut Dossier) {
-    for owner in scene.judged() {
+pub(in crate::judge) fn check(context: &RuleContext, timelines: &Timelines, output: &mut RuleOutput) {
+    for owner in context.judged() {
         if owner.promise.is_empty() {
-            dossier.evidence.extend((!scene.has_notice(&owner.key, Unpinned)).then(|| unpinned(scene, owner)));
-        } else if !scene.is_in_pod_pool(&owner.key) {
-            dossier.evidence.extend(size_mismatch(scene, owner, timelines.shrink_delay(&owner.key)));
+            output.evidence.extend((!context.has_notice(&owner.key, Unpinned)).then(|| unpinned(context, owner)));
+        } else if !context.is_in_pod_pool(&owner.key) {
+            output.evidence.extend(size_mismatch(context, owner, timelines.shrink_delay(&owner.key)));
             let rules = [baseline_lost, moved, misaligned];
-            dossier.evidence.extend(rules.into_iter().filter_map(|rule| rule(scene, owner)));
+            output.evidence.extend(rules.into_iter().filter_map(|rule| rule(context, owner)));
         }
     }
 }
 
-fn unpinned(scene: &Scene, owner: &Owner) -> Evidence {
+fn unpinned(context: &RuleContext, owner: &Owner) -> Evidence {
     let message =
         format!("it qualifies for exclusive CPUs and has none; it runs on {}", named(&owner.container.effective));
-    Evidence::new(Unpinned, &owner.subject, CpuSet::new(), message).rooted(Root::Checkpoint).after(scene.settle)
+    Evidence::new(Unpinned, &owner.subject, CpuSet::new(), message).rooted(Root::Checkpoint).after(context.settle)
 }
 
-fn size_mismatch(scene: &Scene, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
-    let granted = scene.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
-    if scene.has_notice(&owner.key, ResizeRefused) || scene.manage_is_paused() {
+fn size_mismatch(context: &RuleContext, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
+    let granted = context.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
+    if context.has_notice(&owner.key, ResizeRefused) || context.manage_is_paused() {
         return None;
     }
     let message =
         format!("kubelet granted {granted} CPUs, and its promise has {} ({})", owner.promise.len(), owner.promise);
     Some(
         Evidence::new(SizeMismatch, &owner.subject, owner.promise.clone(), message)
-            .after(scene.settle.saturating_add(shrink_delay)),
+            .after(context.settle.saturating_add(shrink_delay)),
     )
 }
 
-fn baseline_lost(scene: &Scene, owner: &Owner) -> Option<Evidence> {
-    let baseline = scene.history.baseline(&owner.key).filter(|baseline| !baseline.is_subset(owner.promise))?;
+fn baseline_lost(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
+    let baseline = context.history.baseline(&owner.key).filter(|baseline| !baseline.is_subset(owner.promise))?;
     let lost = baseline - owner.promise;
     let message = format!("its promise is now {}, without {} of its baseline {baseline}", owner.promise, named(&lost));
     Some(Evidence::new(BaselineLost, &owner.subject, lost, message).traced_to(&owner.key))
 }
 
-fn moved(scene: &Scene, owner: &Owner) -> Option<Evidence> {
-    let from = &scene.history.moves.iter().find(|moved| moved.key == owner.key)?.from;
+fn moved(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
+    let from = &context.history.moves.iter().find(|moved| moved.key == owner.key)?.from;
     let message = format!("its promise moved from {from} to {} while it ran, which no resize does", owner.promise);
     Some(
         Evidence::new(PromiseMoved, &owner.subject, from ^ owner.promise, message)
@@ -56,14 +56,14 @@ fn moved(scene: &Scene, owner: &Owner) -> Option<Evidence> {
     )
 }
 
-fn misaligned(scene: &Scene, owner: &Owner) -> Option<Evidence> {
+fn misaligned(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     // With a CPU offline the topology is no longer the one that kubelet allocated from.
-    let assignments = scene.assignments.filter(|all| all.shared.is_subset(&scene.online))?;
+    let assignments = context.assignments.filter(|all| all.shared.is_subset(&context.online))?;
     let set = assignments.pod_sets.get(&owner.key.pod).unwrap_or(owner.promise);
     let fault = misalignment(
-        Some(set).filter(|set| set.is_subset(&scene.online))?,
-        &scene.view.topology,
-        scene.view.kubelet.as_ref()?,
+        Some(set).filter(|set| set.is_subset(&context.online))?,
+        &context.view.topology,
+        context.view.kubelet.as_ref()?,
     )?;
     let message = format!("its promise is {}, and {fault}", owner.promise);
     Some(Evidence::new(Misaligned, &owner.subject, owner.promise.clone(), message).rooted(Root::Policy))

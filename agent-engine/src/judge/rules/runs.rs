@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{CgroupPath, ContainerId, ContainerKey};
-use crate::judge::context::{Member, Owner, Scene};
-use crate::judge::evidence::{Dossier, Evidence, Root};
+use crate::judge::context::{NamedContainer, Owner, RuleContext};
+use crate::judge::evidence::{Evidence, Root, RuleOutput};
 use crate::model::FindingKind::{Escape, Intrusion};
 use crate::model::{Cause, Tally};
 use crate::status::{ForeignClass, NoiseKind};
@@ -39,7 +39,7 @@ pub(in crate::judge) enum Account {
 }
 
 /// How a container came to run where it should not.
-enum Reason<'a> {
+enum OffenceReason<'a> {
     /// Its cpuset is catching up with a change of promise.
     Settling,
     Cpuset(Vec<Cause>),
@@ -49,8 +49,8 @@ enum Reason<'a> {
 }
 
 struct Sorter<'s, 'a> {
-    scene: &'s Scene<'a>,
-    dossier: &'s mut Dossier,
+    context: &'s RuleContext<'a>,
+    output: &'s mut RuleOutput,
     charges: Vec<Charge>,
 }
 
@@ -60,11 +60,11 @@ impl RunLog {
         self.unexplained.clear();
     }
 
-    pub fn check(&mut self, scene: &Scene, dossier: &mut Dossier) -> Vec<Charge> {
-        let (activity, now) = (&scene.view.activity, scene.now);
+    pub fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Charge> {
+        let (activity, now) = (&context.view.activity, context.now);
         self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
         self.joins.extend(activity.joins.iter().map(|join| (now, join.clone())));
-        let mut sorter = Sorter { scene, dossier, charges: Vec::new() };
+        let mut sorter = Sorter { context, output, charges: Vec::new() };
         for run in &activity.runs {
             if !sorter.sort(run) {
                 self.unexplained.push((now, run.clone()));
@@ -75,20 +75,20 @@ impl RunLog {
             self.unexplained.clear();
         }
         self.unexplained.retain(|(seen, run)| {
-            let Some(id) = container_of(scene, &run.occupant) else { return false };
+            let Some(id) = container_of(context, &run.occupant) else { return false };
             if self.joins.iter().any(|(_, join)| join.pid == run.pid && join.container == *id) {
                 sorter.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"processes joining containers".into());
             } else if after(*seen, JOIN_LAG) > now {
                 sorter.hold_open(run, id);
                 return true;
-            } else if let Some(member) = scene.member(id) {
+            } else if let Some(member) = context.member(id) {
                 // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
-                let changed = member.track.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
-                let changing = changed || member.track.reach.contains(run.cpu);
+                let changed = member.change.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
+                let changing = changed || member.change.reach.contains(run.cpu);
                 sorter.offence(
                     run,
                     member,
-                    &if changing { Reason::Cpuset(member.track.blame()) } else { Reason::DespiteCpuset },
+                    &if changing { OffenceReason::Cpuset(member.change.blame()) } else { OffenceReason::DespiteCpuset },
                 );
             }
             false
@@ -106,14 +106,14 @@ impl Sorter<'_, '_> {
             }
             Occupant::Host(cgroup) => self.noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm)),
             Occupant::Helper(_) => {
-                if let Some(id) = container_of(self.scene, &run.occupant) {
+                if let Some(id) = container_of(self.context, &run.occupant) {
                     return self.sort_container(run, id);
                 }
                 self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
             }
             Occupant::Container(id) => return self.sort_container(run, id),
-            Occupant::Stray { home, now_in, mover } => match self.scene.member(home) {
-                Some(member) => self.offence(run, member, &Reason::MovedTo(now_in, mover.as_ref())),
+            Occupant::Stray { home, now_in, mover } => match self.context.member(home) {
+                Some(member) => self.offence(run, member, &OffenceReason::MovedTo(now_in, mover.as_ref())),
                 None => self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into()),
             },
         }
@@ -121,16 +121,16 @@ impl Sorter<'_, '_> {
     }
 
     fn sort_container(&mut self, run: &Run, id: &ContainerId) -> bool {
-        let from = self.scene.view.activity.from;
-        let member = self.scene.member(id);
-        let may_use = |member: &Member| {
+        let from = self.context.view.activity.from;
+        let member = self.context.member(id);
+        let may_use = |member: &NamedContainer| {
             member.promise.is_some_and(|promise| promise.contains(run.cpu))
-                || member.extra_cpus(self.scene).contains(run.cpu)
+                || member.extra_cpus(self.context).contains(run.cpu)
         };
         if member.is_some_and(may_use) {
             return true;
         }
-        if self.scene.view.containers.get(id).is_some_and(|container| was_starting(container, from)) {
+        if self.context.view.containers.get(id).is_some_and(|container| was_starting(container, from)) {
             self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"starting containers".into());
             return true;
         }
@@ -138,17 +138,17 @@ impl Sorter<'_, '_> {
             self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into());
             return true;
         };
-        let track = member.track;
-        let lapse = track.lapses.iter().find(|lapse| lapse.cpus.contains(run.cpu));
+        let change = member.change;
+        let lapse = change.lapses.iter().find(|lapse| lapse.cpus.contains(run.cpu));
         // A task that is exiting keeps its old CPUs for a while after its cpuset has changed.
         let could_lag =
-            track.reach.contains(run.cpu) || track.changed.is_some_and(|at| after(at, self.scene.settle) > from);
+            change.reach.contains(run.cpu) || change.changed.is_some_and(|at| after(at, self.context.settle) > from);
         let reason = if let Some(lapse) = lapse.filter(|_| !member.container.effective.contains(run.cpu)) {
-            Reason::Cpuset(track.causes(lapse.cause.as_ref()))
-        } else if could_lag && member.settling(self.scene, from).contains(run.cpu) {
-            Reason::Settling
-        } else if track.reach.contains(run.cpu) && !track.awaits_writer {
-            Reason::Cpuset(track.blame())
+            OffenceReason::Cpuset(change.causes(lapse.cause.as_ref()))
+        } else if could_lag && member.settling(self.context, from).contains(run.cpu) {
+            OffenceReason::Settling
+        } else if change.reach.contains(run.cpu) && !change.awaits_writer {
+            OffenceReason::Cpuset(change.blame())
         } else {
             return false;
         };
@@ -158,16 +158,17 @@ impl Sorter<'_, '_> {
 
     /// A run that is not explained yet is no violation, and the promises that it touches are not held either.
     fn hold_open(&mut self, run: &Run, id: &ContainerId) {
-        let scene = self.scene;
-        let own = scene.member(id).and_then(|member| scene.as_owner(member));
-        for owner in own.into_iter().chain(scene.owners_of(run.cpu)) {
-            self.dossier
-                .settle(&owner.key, || format!("task {} ran on CPU {}, and why is not known yet", run.comm, run.cpu));
+        let context = self.context;
+        let own = context.member(id).and_then(|member| context.as_owner(member));
+        for owner in own.into_iter().chain(context.owners_of(run.cpu)) {
+            self.output.mark_settling(&owner.key, || {
+                format!("task {} ran on CPU {}, and why is not known yet", run.comm, run.cpu)
+            });
         }
     }
 
     fn noise(&mut self, run: &Run, class: ForeignClass, kind: NoiseKind, name: &Text) {
-        for owner in self.scene.owners_of(run.cpu) {
+        for owner in self.context.owners_of(run.cpu) {
             self.charge(owner, run, Account::Noise { class, kind, name: name.clone() });
         }
     }
@@ -176,33 +177,35 @@ impl Sorter<'_, '_> {
         self.charges.push(Charge { owner: owner.key.clone(), cpu: run.cpu, tally: run.tally, account });
     }
 
-    fn offence(&mut self, run: &Run, member: &Member, reason: &Reason) {
-        let scene = self.scene;
+    fn offence(&mut self, run: &Run, member: &NamedContainer, reason: &OffenceReason) {
+        let context = self.context;
         if member.promise.is_some_and(|promise| promise.contains(run.cpu)) {
             return;
         }
-        if let Some(owner) = scene.as_owner(member).filter(|owner| !owner.promise.is_empty()) {
+        if let Some(owner) = context.as_owner(member).filter(|owner| !owner.promise.is_empty()) {
             self.charge(owner, run, Account::Escaped);
             self.report(owner, run, member, reason);
         }
-        for victim in scene.owners_of(run.cpu).filter(|owner| owner.key != member.key) {
+        for victim in context.owners_of(run.cpu).filter(|owner| owner.key != member.key) {
             self.charge(victim, run, Account::Intruded);
             self.report(victim, run, member, reason);
         }
     }
 
-    fn report(&mut self, owner: &Owner, run: &Run, offender: &Member, reason: &Reason) {
+    fn report(&mut self, owner: &Owner, run: &Run, offender: &NamedContainer, reason: &OffenceReason) {
         let task = &run.comm;
         let (how, causes) = match reason {
             _ if !owner.is_judged() => return,
-            Reason::Settling => {
+            OffenceReason::Settling => {
                 return self
-                    .dossier
-                    .settle(&owner.key, || format!("{} has just run on CPU {}", offender.subject, run.cpu));
+                    .output
+                    .mark_settling(&owner.key, || format!("{} has just run on CPU {}", offender.subject, run.cpu));
             }
-            Reason::Cpuset(causes) => (String::new(), causes.clone()),
-            Reason::DespiteCpuset => (format!(", though its cpuset is {}", offender.container.effective), Vec::new()),
-            Reason::MovedTo(cgroup, mover) => {
+            OffenceReason::Cpuset(causes) => (String::new(), causes.clone()),
+            OffenceReason::DespiteCpuset => {
+                (format!(", though its cpuset is {}", offender.container.effective), Vec::new())
+            }
+            OffenceReason::MovedTo(cgroup, mover) => {
                 (format!(", after being moved to cgroup {cgroup}"), mover.iter().copied().cloned().collect())
             }
         };
@@ -213,19 +216,19 @@ impl Sorter<'_, '_> {
         };
         let evidence = Evidence::new(kind, &owner.subject, CpuSet::from(run.cpu), message);
         let mut evidence = evidence.timed(run.tally).caused_by(causes).traced_to(&offender.key);
-        if self.scene.assignments.is_some_and(|assignments| assignments.due(&offender.key).contains(run.cpu)) {
+        if self.context.assignments.is_some_and(|assignments| assignments.due(&offender.key).contains(run.cpu)) {
             evidence = evidence.rooted(Root::Checkpoint);
         }
-        self.dossier.add(evidence);
+        self.output.add(evidence);
     }
 }
 
-fn container_of<'a>(scene: &'a Scene, occupant: &'a Occupant) -> Option<&'a ContainerId> {
+fn container_of<'a>(context: &'a RuleContext, occupant: &'a Occupant) -> Option<&'a ContainerId> {
     match occupant {
         Occupant::Container(id) => Some(id),
         // gVisor can run its sandbox in the pod's own cgroup.
         Occupant::Helper(cgroup) => {
-            let mut sandboxes = scene.members.iter().filter(|member| !member.container.stands_for.is_empty());
+            let mut sandboxes = context.members.iter().filter(|member| !member.container.stands_for.is_empty());
             sandboxes.find(|member| member.container.cgroup == *cgroup).map(|member| member.id)
         }
         _ => None,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::promise_history::History;
+use super::promise_history::PromiseHistory;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey};
 use crate::model::{Cause, Source};
@@ -17,19 +17,21 @@ use crate::view::{Container, CpusetWrite, Lifecycle, NodeView};
 const REPORT_LAG: Duration = Duration::from_secs(2);
 const WRITERS_KEPT: usize = 4;
 
-/// Shared, because the judge is copied for snapshots at each judgement and few tracks change.
+/// Shared, because the judge is copied for snapshots at each judgement and few cpusets change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(in crate::judge) struct Tracks(Arc<BTreeMap<ContainerId, Arc<Track>>>);
+pub(in crate::judge) struct CpusetChanges(Arc<BTreeMap<ContainerId, Arc<CpusetChange>>>);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(in crate::judge) struct Track {
+pub(in crate::judge) struct CpusetChange {
     effective: CpuSet,
     pub changed: Option<Timestamp>,
     /// Whether the present value has been compared with what was due. That waits for a name and a checkpoint.
-    vetted: bool,
+    #[serde(rename = "vetted")]
+    checked: bool,
     /// When it got its present cpuset, if that was never its due.
-    pub tainted: Option<Timestamp>,
+    #[serde(rename = "tainted")]
+    pub wrong_since: Option<Timestamp>,
     /// Whether the present cpuset was already out of date when it was written.
     late: bool,
     /// Who wrote the present cpuset.
@@ -59,18 +61,18 @@ pub(in crate::judge) struct Lapse {
     pub judged: bool,
 }
 
-impl Tracks {
+impl CpusetChanges {
     /// One for each container of the view that they last advanced to, in its order.
-    pub fn iter(&self) -> impl Iterator<Item = &Track> {
+    pub fn iter(&self) -> impl Iterator<Item = &CpusetChange> {
         self.0.values().map(Arc::as_ref)
     }
 
-    pub fn advance(&mut self, view: &NodeView, history: &History, memory: Duration, now: Timestamp) {
+    pub fn advance(&mut self, view: &NodeView, history: &PromiseHistory, memory: Duration, now: Timestamp) {
         if !self.0.keys().eq(view.containers.keys()) {
-            let tracks = Arc::make_mut(&mut self.0);
-            tracks.retain(|id, _| view.containers.contains_key(id));
+            let cpuset_changes = Arc::make_mut(&mut self.0);
+            cpuset_changes.retain(|id, _| view.containers.contains_key(id));
             for (id, container) in &view.containers {
-                tracks.entry(id.clone()).or_insert_with(|| Track::first_sight(container).into());
+                cpuset_changes.entry(id.clone()).or_insert_with(|| CpusetChange::first_sight(container).into());
             }
         }
         let mut writes = BTreeMap::<&str, Vec<&CpusetWrite>>::new();
@@ -78,38 +80,40 @@ impl Tracks {
             writes.entry(write.cgroup.raw()).or_default().push(write);
         }
         let own_writes = |container: &Container| writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
-        let stirring = (self.iter().zip(&view.containers)).filter(|(track, (_, container))| {
+        let stirring = (self.iter().zip(&view.containers)).filter(|(change, (_, container))| {
             !own_writes(container).is_empty()
-                || !track.is_at_rest(container, now)
-                || shared_cpus(view, container, &track.shared_cpus) != track.shared_cpus
+                || !change.is_at_rest(container, now)
+                || shared_cpus(view, container, &change.shared_cpus) != change.shared_cpus
         });
         for (id, container) in stirring.map(|(_, entry)| entry).collect::<Vec<_>>() {
-            let Some(track) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
+            let Some(change) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
             let own = own_writes(container);
             let above = || {
                 let latest = |path| writes.get(path)?.last().copied();
                 ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)
             };
-            track.follow(container, own, now);
-            let shared = shared_cpus(view, container, &track.shared_cpus);
-            if shared != track.shared_cpus {
-                (track.shared_cpus, track.vetted) = (shared, false);
+            change.follow(container, own, now);
+            let shared = shared_cpus(view, container, &change.shared_cpus);
+            if shared != change.shared_cpus {
+                (change.shared_cpus, change.checked) = (shared, false);
             }
-            let just_changed = track.has_just_changed(now);
-            if track.cause.is_none() && just_changed {
-                track.cause =
+            let just_changed = change.has_just_changed(now);
+            if change.cause.is_none() && just_changed {
+                change.cause =
                     above().filter(|_| container.lifecycle == Lifecycle::Running).map(|write| write.writer.clone());
             }
             if container.lifecycle == Lifecycle::Running
                 && view.assignments.is_some()
                 && let Some(key) = container.key()
             {
-                track.vet(&key, container, own, history, now);
+                change.check_against_due(&key, container, own, history, now);
             }
-            track.awaits_writer =
-                just_changed && track.tainted.is_some() && track.cause.is_none() && view.is_up(Source::WriteProbes);
-            if track.last_wrong.is_some_and(|at| after(at, memory) < now) {
-                (track.last_wrong, track.mender, track.writers) = (None, None, Vec::new());
+            change.awaits_writer = just_changed
+                && change.wrong_since.is_some()
+                && change.cause.is_none()
+                && view.is_up(Source::WriteProbes);
+            if change.last_wrong.is_some_and(|at| after(at, memory) < now) {
+                (change.last_wrong, change.mender, change.writers) = (None, None, Vec::new());
             }
         }
     }
@@ -120,18 +124,18 @@ fn ancestors(path: &CgroupPath) -> impl Iterator<Item = &str> {
     path.match_indices('/').map(|(end, _)| &path[..end.max(1)])
 }
 
-impl Track {
+impl CpusetChange {
     fn first_sight(container: &Container) -> Self {
         // Nothing is known of how a container from before the agent came by its cpuset.
-        Self { effective: container.effective.clone(), vetted: container.created.is_none(), ..Self::default() }
+        Self { effective: container.effective.clone(), checked: container.created.is_none(), ..Self::default() }
     }
 
     /// Whether a view with no write to its cpuset would leave it as it is.
     fn is_at_rest(&self, container: &Container, now: Timestamp) -> bool {
         let is_steady = self.effective == container.effective && self.reach == self.effective;
-        let is_clean = self.tainted.is_none() && self.last_wrong.is_none() && self.lapses.is_empty();
-        let awaits_vetting = !self.vetted && container.subject().is_some();
-        is_steady && is_clean && !awaits_vetting && !self.has_just_changed(now)
+        let is_clean = self.wrong_since.is_none() && self.last_wrong.is_none() && self.lapses.is_empty();
+        let awaits_check = !self.checked && container.subject().is_some();
+        is_steady && is_clean && !awaits_check && !self.has_just_changed(now)
     }
 
     fn has_just_changed(&self, now: Timestamp) -> bool {
@@ -148,11 +152,11 @@ impl Track {
 
     /// A cpuset that was right when it was written and has since gone stale is not its writer's fault.
     pub fn blame(&self) -> Vec<Cause> {
-        if self.tainted.is_some() || self.late { self.causes(None) } else { Vec::new() }
+        if self.wrong_since.is_some() || self.late { self.causes(None) } else { Vec::new() }
     }
 
     /// How long to hold back a finding about its cpuset, so that the one Event and the one page name the writer.
-    pub fn patience(&self) -> Duration {
+    pub fn min_duration(&self) -> Duration {
         if self.awaits_writer { REPORT_LAG } else { Duration::ZERO }
     }
 
@@ -162,12 +166,12 @@ impl Track {
         self.lapses.clear();
         let changed = self.effective != container.effective || applied().any(|cpus| *cpus != container.effective);
         if changed {
-            if self.tainted.take().is_some() {
+            if self.wrong_since.take().is_some() {
                 let reported = writes.iter().find(|write| write.applied.as_ref() == Some(&self.effective));
                 let cause = self.cause.clone().or_else(|| Some(reported?.writer.clone()));
                 self.lapses.push(Lapse { cpus: self.effective.clone(), cause, judged: !self.awaits_writer });
             }
-            (self.changed, self.vetted, self.cause) = (Some(now), false, None);
+            (self.changed, self.checked, self.cause) = (Some(now), false, None);
             self.effective.clone_from(&container.effective);
         }
         // Of several writes of the same value, such as systemd's at each reload, the first is the cause.
@@ -178,19 +182,19 @@ impl Track {
         }
     }
 
-    fn vet(
+    fn check_against_due(
         &mut self,
         key: &ContainerKey,
         container: &Container,
         writes: &[&CpusetWrite],
-        history: &History,
+        history: &PromiseHistory,
         now: Timestamp,
     ) {
         let extra = history.known().map_or_else(CpuSet::new, |known| extra_cpus(known, container, &self.shared_cpus));
         // A sandbox with several containers has the sum of their cpusets, which no one container's history shows.
         let was_due = |cpus: &CpuSet| container.stands_for_several() || history.was_due(key, &(cpus - &extra), now);
-        if !std::mem::replace(&mut self.vetted, true) {
-            self.tainted = (!was_due(&container.effective)).then_some(now);
+        if !std::mem::replace(&mut self.checked, true) {
+            self.wrong_since = (!was_due(&container.effective)).then_some(now);
             self.late = history.known().is_some_and(|known| *known.due(key) != &container.effective - &extra);
         }
         for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
@@ -208,7 +212,7 @@ impl Track {
             }
             self.writers.drain(..self.writers.len().saturating_sub(WRITERS_KEPT));
         }
-        if self.tainted.is_some() {
+        if self.wrong_since.is_some() {
             self.last_wrong = Some(now);
         }
     }

@@ -16,7 +16,7 @@ use crate::view::{Lifecycle, NodeView};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(in crate::judge) struct History {
+pub(in crate::judge) struct PromiseHistory {
     settle: Duration,
     /// The last assignments that could be trusted.
     known: Option<Arc<Assignments>>,
@@ -26,7 +26,7 @@ pub(in crate::judge) struct History {
     online: CpuSet,
     handovers: Vec<Handover>,
     past: Vec<PastDue>,
-    promises: BTreeMap<ContainerKey, Promise>,
+    promises: BTreeMap<ContainerKey, KnownPromise>,
     remembered: BTreeMap<ContainerKey, RememberedBaseline>,
     /// The moves seen in this judgement.
     pub moves: Vec<Move>,
@@ -66,7 +66,7 @@ struct PastDue {
 
 /// Kept while its container runs even if the entry goes, since kubelet drops every entry when it loses its checkpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Promise {
+struct KnownPromise {
     cpus: CpuSet,
     baseline: CpuSet,
     /// The container last seen running with it.
@@ -80,7 +80,7 @@ pub(in crate::judge) struct Move {
     pub from: CpuSet,
 }
 
-impl History {
+impl PromiseHistory {
     pub fn remember(&mut self, baselines: impl IntoIterator<Item = (ContainerKey, RememberedBaseline)>) {
         self.remembered.extend(baselines);
     }
@@ -202,7 +202,7 @@ impl History {
                 |old: &RememberedBaseline| Some(&old.container) == holder || old.cpus.is_subset(&entry.cpus);
             let remembered = self.remembered.remove(&key).filter(still_applies);
             let baseline = remembered.map_or_else(|| entry.cpus.clone(), |old| old.cpus);
-            Promise { cpus: entry.cpus.clone(), baseline, holder: None }
+            KnownPromise { cpus: entry.cpus.clone(), baseline, holder: None }
         });
         if promise.cpus != entry.cpus {
             let same_run = holder.is_some() && promise.holder.as_ref() == holder;
@@ -237,15 +237,17 @@ impl History {
     /// The CPUs on which a container may still lag at the time `at`.
     ///
     /// An owner is excused only by changes to its own promise. A container that was given a cpuset which was never its
-    /// due, at `tainted`, is excused only by later changes.
-    pub fn settling(&self, owner: Option<&ContainerKey>, tainted: Option<Timestamp>, at: Timestamp) -> CpuSet {
+    /// due, at `wrong_since`, is excused only by later changes.
+    pub fn settling(&self, owner: Option<&ContainerKey>, wrong_since: Option<Timestamp>, at: Timestamp) -> CpuSet {
         let concerns = |party: &Party| match (party, owner) {
             (Party::Everyone, _) | (_, None) => true,
             (Party::Container(key) | Party::Starter(key), Some(owner)) => key == owner,
             (Party::SharedPool, Some(_)) => false,
         };
         (self.handovers.iter())
-            .filter(|handover| after(handover.at, self.settle) > at && tainted.is_none_or(|since| handover.at > since))
+            .filter(|handover| {
+                after(handover.at, self.settle) > at && wrong_since.is_none_or(|since| handover.at > since)
+            })
             .filter(|handover| concerns(&handover.party))
             .map(|handover| &handover.cpus)
             .collect()

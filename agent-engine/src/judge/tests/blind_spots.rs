@@ -5,7 +5,7 @@ use crate::judge::{Exemptions, Settings};
 use crate::kubelet::config::CpuPolicy;
 use crate::model::Source;
 use crate::time::{Duration, after};
-use crate::view::{Identity, Witness};
+use crate::view::{Identity, PodResourcesAnswer};
 
 #[test]
 fn only_a_source_that_could_hide_a_violation_makes_the_verdict_unknown() {
@@ -66,8 +66,11 @@ fn a_stale_checkpoint_is_unknown_and_not_a_page() {
     let mut node = Node::new();
     node.pod("cu", "2").start("cu", "4-5");
     let containers = vec![(subject("cu"), cpus("4-5")), (subject("du"), cpus("2-3"))];
-    node.view.witness =
-        Some(Witness { asked: after(node.now, Duration::from_secs(1)), containers, allocatable: cpus("1-7") });
+    node.view.witness = Some(PodResourcesAnswer {
+        asked: after(node.now, Duration::from_secs(1)),
+        containers,
+        allocatable: cpus("1-7"),
+    });
     node.wait(2 * WINDOW);
     assert_eq!((node.verdict("cu"), node.verdict("du"), node.violations()), (Some(Unknown), Some(Held), vec![]));
 }

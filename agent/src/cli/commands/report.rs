@@ -126,7 +126,7 @@ fn incident(incident: &Incident) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use agent_engine::journal::{Ledger, Record};
+    use agent_engine::journal::{Record, Recorder};
     use agent_engine::status::{ContainerStatus, Status, Subject, Verdict};
 
     use super::*;
@@ -137,7 +137,7 @@ mod tests {
         let subject = Subject { namespace: "ran".into(), pod: "\x1b[2J".into(), ..Subject::default() };
         let promise = "2-3".parse().unwrap();
         let container = ContainerStatus { subject, promise, verdict: Verdict::Held, ..ContainerStatus::default() };
-        let records = Ledger::default().advance(&Status { containers: vec![container], ..Status::default() }, &[]);
+        let records = Recorder::default().advance(&Status { containers: vec![container], ..Status::default() }, &[]);
         let mut history = History::default();
         history.read(records.iter().map(Record::line).collect::<String>().as_bytes());
 

@@ -17,14 +17,14 @@ pub struct Cgroup {
 }
 
 #[derive(Default)]
-pub struct Tree {
+pub struct CgroupIndex {
     by_id: HashMap<CgroupId, Cgroup>,
     /// Those that exist. Sorted, so that a cgroup's descendants lie together.
     live: BTreeMap<CgroupPath, CgroupId>,
     tombstones: VecDeque<(Timestamp, CgroupId)>,
 }
 
-impl Tree {
+impl CgroupIndex {
     pub fn get(&self, id: CgroupId) -> Option<&Cgroup> {
         self.by_id.get(&id)
     }
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn below_stops_at_names_that_merely_start_the_same() {
-        let mut tree = Tree::default();
+        let mut tree = CgroupIndex::default();
         for (id, path) in (1..).zip(["/a", "/a.slice", "/a/b", "/a/b/c", "/ab"]) {
             tree.insert(CgroupId(id), path.into(), START);
         }
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_removed_cgroup_keeps_its_name_for_a_while_and_churn_stays_bounded() {
-        let mut tree = Tree::default();
+        let mut tree = CgroupIndex::default();
         for id in (0..20_000).map(CgroupId) {
             tree.insert(id, "/job".into(), START);
             tree.remove(id, START);

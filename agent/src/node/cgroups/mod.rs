@@ -12,18 +12,18 @@ use agent_engine::time::Timestamp;
 use agent_engine::view::{Activity, Assignments, CpusetWrite, Join, Lifecycle, Migrations, Occupant, Run};
 
 use self::containers::Containers;
-use self::index::Tree;
-use self::moved_tasks::Strays;
+use self::index::CgroupIndex;
+use self::moved_tasks::MovedTasks;
 use crate::input::InputError;
-use crate::probes::{Actor, Collected, DetailedEvent, Event, EventKind, NoticedWrite, Owner, RawRun, Who};
+use crate::probes::{Actor, Collected, DetailedEvent, Event, EventKind, NoticedWrite, OwnedCpus, RawRun, Who};
 use crate::sources::cgroups::{Cgroupfs, Version, Walk};
 use crate::sources::optional;
 
 pub struct Cgroups {
     pub cgroupfs: Cgroupfs,
-    pub tree: Tree,
+    pub tree: CgroupIndex,
     pub containers: Containers,
-    pub strays: Strays,
+    pub moved_tasks: MovedTasks,
     /// Where the mounted root lies in the whole hierarchy, once a new cgroup has shown it.
     mounted_at: Option<String>,
     /// Containers with a cgroup that the last walk could not list.
@@ -46,9 +46,9 @@ struct SeenWrite {
 }
 
 impl Cgroups {
-    pub fn new(cgroupfs: Cgroupfs, strays: Strays) -> Self {
+    pub fn new(cgroupfs: Cgroupfs, moved_tasks: MovedTasks) -> Self {
         let (tree, containers, mounted_at, unlisted) = Default::default();
-        Self { cgroupfs, tree, containers, strays, mounted_at, unlisted }
+        Self { cgroupfs, tree, containers, moved_tasks, mounted_at, unlisted }
     }
 
     /// Walks the whole hierarchy. What is new was `created` then, or else before the agent started.
@@ -78,7 +78,7 @@ impl Cgroups {
 
     /// The pods in which a task could go unseen, and why.
     pub fn unverifiable(&self) -> impl Iterator<Item = (PodUid, Text)> {
-        let reasons = self.unlisted.iter().chain(self.strays.unreadable());
+        let reasons = self.unlisted.iter().chain(self.moved_tasks.unreadable());
         reasons.filter_map(|(id, why)| Some((self.containers.get(id)?.container.pod.clone(), why.clone())))
     }
 
@@ -154,13 +154,13 @@ impl Cgroups {
                             .get(id)
                             .is_some_and(|tracked| tracked.container.lifecycle == Lifecycle::Starting)
                         {
-                            self.strays.anchor(id, pid);
+                            self.moved_tasks.anchor(id, pid);
                         }
                     }
                 }
                 EventKind::Attached { cgroup, pid, moved, by } => {
                     let target = self.tree.container(cgroup);
-                    let home = self.strays.attached(pid, moved, target, self.cause(by, None));
+                    let home = self.moved_tasks.attached(pid, moved, target, self.cause(by, None));
                     target.into_iter().chain(&home).for_each(|id| self.containers.touch(id));
                     activity.joins.extend(target.map(|id| Join { container: id.clone(), pid: scheduler_pid }));
                 }
@@ -277,7 +277,7 @@ impl Cgroups {
             return Occupant::Stray {
                 home: home.clone(),
                 now_in: self.tree.path(run.cgroup),
-                mover: self.strays.mover(home),
+                mover: self.moved_tasks.mover(home),
             };
         }
         match self.tree.get(run.cgroup).map(|cgroup| &cgroup.place) {
@@ -288,14 +288,14 @@ impl Cgroups {
     }
 
     /// The containers that have a promise and have not exited, each as the probes need it.
-    pub fn owners(&self, assignments: &Assignments) -> BTreeMap<ContainerId, Owner> {
+    pub fn owners(&self, assignments: &Assignments) -> BTreeMap<ContainerId, OwnedCpus> {
         let alive = self.containers.iter().filter(|(_, tracked)| tracked.container.lifecycle != Lifecycle::Exited);
         let owners = alive.filter_map(|(id, tracked)| {
             let container = &tracked.container;
             let cpus = assignments.containers.get(&container.pod)?.get(&container.subject()?.container)?.cpus.clone();
             let cgroups =
                 std::iter::once(tracked.cgroup).chain(self.tree.below(&tracked.root).map(|(id, _)| id)).collect();
-            Some((id.clone(), Owner { cgroups, cpus }))
+            Some((id.clone(), OwnedCpus { cgroups, cpus }))
         });
         owners.collect()
     }

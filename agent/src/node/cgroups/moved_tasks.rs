@@ -17,7 +17,7 @@ use crate::sources::cgroups::Cgroupfs;
 use crate::sources::optional;
 use crate::sources::procfs::{self, MountNamespace};
 
-pub struct Strays {
+pub struct MovedTasks {
     proc_root: PathBuf,
     /// The namespaces of the host's own processes.
     hosts: Vec<MountNamespace>,
@@ -37,7 +37,7 @@ struct Stray {
     mover: Option<Cause>,
 }
 
-impl Strays {
+impl MovedTasks {
     pub fn new(proc_root: PathBuf) -> Self {
         // Some hosts hide init's even from root. The kernel's threads have the same, or else the agent itself may.
         let known = [Pid(1), Pid(2), Pid(std::process::id())];
@@ -69,7 +69,7 @@ impl Strays {
     }
 
     fn namespace(&self, pid: Pid) -> Option<MountNamespace> {
-        // A privileged container can enter the host's namespace, which must not make every daemon its stray.
+        // A privileged container can enter the host's namespace, which must not make every daemon look like its moved task.
         procfs::mount_namespace(&self.proc_root, pid).ok().filter(|namespace| !self.hosts.contains(namespace))
     }
 
@@ -134,7 +134,7 @@ impl Strays {
         Some(home)
     }
 
-    /// Finds the strays that no event told of: those from before the agent started, and the children of strays.
+    /// Finds the moved tasks that no event told of: those from before the agent started, and their children.
     ///
     /// A namespace is not proof enough here, because tools such as `nsenter` enter one from outside. The process must
     /// also be the parent or a child of one that is the container's.
@@ -210,16 +210,16 @@ mod tests {
     use crate::sources::test_tree::Tree;
 
     /// A container whose cgroup lists `threads`, on a node where task 7 has a namespace and task 8's cannot be read.
-    fn anchored(threads: &str) -> (Tree, Strays, Containers) {
+    fn anchored(threads: &str) -> (Tree, MovedTasks, Containers) {
         let (id, mut containers) = ("a".repeat(64), Containers::default());
         let files = Tree::with(&[("cgroup.controllers", ""), ("proc/1/ns/mnt", ""), ("proc/7/ns/mnt", "")]);
         files.link("proc/8/ns/mnt", "mnt");
         files.write(&format!("kubepods/podu/{id}/cgroup.threads"), threads);
         let path = CgroupPath::from(format!("/kubepods/podu/{id}"));
         containers.add(CgroupId(1), &path, &classify(&path), None);
-        let mut strays = Strays::new(files.root().join("proc"));
-        strays.keep_anchored(&id.into(), &containers, &Cgroupfs::open(files.root()).unwrap());
-        (files, strays, containers)
+        let mut moved_tasks = MovedTasks::new(files.root().join("proc"));
+        moved_tasks.keep_anchored(&id.into(), &containers, &Cgroupfs::open(files.root()).unwrap());
+        (files, moved_tasks, containers)
     }
 
     #[test]
@@ -227,23 +227,27 @@ mod tests {
         for (threads, expected) in
             [("7", (1, 0, false)), ("8", (0, 1, false)), ("9", (0, 0, false)), ("0", (0, 0, true))]
         {
-            let (_files, strays, _) = anchored(threads);
-            assert_eq!((strays.anchors.len(), strays.unreadable().count(), strays.is_shut_out), expected, "{threads}");
+            let (_files, moved_tasks, _) = anchored(threads);
+            assert_eq!(
+                (moved_tasks.anchors.len(), moved_tasks.unreadable().count(), moved_tasks.is_shut_out),
+                expected,
+                "{threads}"
+            );
         }
     }
 
     #[test]
     fn a_moved_task_that_cannot_be_read_is_still_followed() {
-        let (files, mut strays, mut containers) = anchored("7");
-        strays.attached(Pid(7), Moved::Thread, None, Cause::default()).unwrap();
+        let (files, mut moved_tasks, mut containers) = anchored("7");
+        moved_tasks.attached(Pid(7), Moved::Thread, None, Cause::default()).unwrap();
         let namespace = files.root().join("proc/7/ns/mnt");
         std::fs::remove_file(&namespace).unwrap();
         files.link("proc/7/ns/mnt", "mnt");
-        let (threads, result) = strays.threads(&mut containers);
+        let (threads, result) = moved_tasks.threads(&mut containers);
         assert!(threads.contains_key(&Pid(7)) && result.is_err());
 
         std::fs::remove_file(&namespace).unwrap();
-        let (threads, result) = strays.threads(&mut containers);
+        let (threads, result) = moved_tasks.threads(&mut containers);
         assert!(threads.is_empty() && result.is_ok());
     }
 }

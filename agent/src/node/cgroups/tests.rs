@@ -13,7 +13,7 @@ fn node() -> (test_tree::Tree, Cgroups) {
     let files =
         test_tree::Tree::with(&[("cgroup.controllers", "cpuset"), ("kubepods/podu/cpuset.cpus.effective", "0-7")]);
     files.write(&format!("{}/cpuset.cpus", container()), "2-3");
-    let mut cgroups = Cgroups::new(Cgroupfs::open(files.root()).unwrap(), Strays::new(files.root().join("proc")));
+    let mut cgroups = Cgroups::new(Cgroupfs::open(files.root()).unwrap(), MovedTasks::new(files.root().join("proc")));
     cgroups.scan(None, START).unwrap();
     (files, cgroups)
 }

@@ -16,7 +16,7 @@ const READ_ATTEMPTS: u32 = 1000;
 const NAPS: u32 = 10;
 const NAP: Duration = Duration::from_millis(1);
 
-pub trait Node {
+pub trait SlotInputs {
     fn now(&self) -> u64;
     fn home(&self, tid: u32) -> Option<u64>;
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
@@ -24,11 +24,11 @@ pub trait Node {
 }
 
 /// By CPU: the task seen on it, and the slot's sequence from just before.
-pub type Sightings = BTreeMap<u32, (u64, Task)>;
+pub type RunningTasks = BTreeMap<u32, (u64, Task)>;
 type Charges = BTreeMap<RunKey, RunTotal>;
 
 #[derive(Default)]
-pub struct Turns {
+pub struct OpenRuns {
     claims: BTreeMap<u32, Claim>,
     charges: Charges,
     /// A CPU whose slot could not be read.
@@ -55,13 +55,13 @@ struct Stretch {
     charged_until: Option<u64>,
 }
 
-impl Turns {
+impl OpenRuns {
     /// Charges every stretch in progress up to now, and then applies the present promises to every turn.
-    pub fn settle(&mut self, slots: &[Slot], sightings: &Sightings, node: &impl Node) {
+    pub fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
         fence(Ordering::SeqCst);
         for (cpu, slot) in (0..).zip(slots) {
-            self.settle_cpu(cpu, slot, sightings.get(&cpu), node);
+            self.catch_up_cpu(cpu, slot, running.get(&cpu), node);
         }
     }
 
@@ -85,7 +85,13 @@ impl Turns {
             })
     }
 
-    fn settle_cpu(&mut self, cpu: u32, slot: &Slot, sighting: Option<&(u64, Task)>, node: &impl Node) -> Option<()> {
+    fn catch_up_cpu(
+        &mut self,
+        cpu: u32,
+        slot: &Slot,
+        sighting: Option<&(u64, Task)>,
+        node: &impl SlotInputs,
+    ) -> Option<()> {
         let turn = self.current_turn(cpu, slot)?;
         let generation = slot.generation.get();
         // Both tasks of a switch are on the CPU for a moment; the slot knows which is the incoming one.
@@ -183,14 +189,14 @@ impl Claim {
     }
 
     /// A task that stays on its CPU can exec or rename itself there.
-    fn rename(&mut self, node: &impl Node) {
+    fn rename(&mut self, node: &impl SlotInputs) {
         if let Some(stretch) = self.0.stretch.as_mut().filter(|stretch| stretch.charged_until.is_some()) {
             stretch.comm = node.comm(self.0.task.tid).unwrap_or(stretch.comm);
         }
     }
 
     /// Ends, begins or continues the stretch, by the rule that the probe applies at a switch.
-    fn judge(&mut self, promised: bool, now: u64, node: &impl Node) {
+    fn judge(&mut self, promised: bool, now: u64, node: &impl SlotInputs) {
         let Task { cgroup, tid, kernel_thread, cpu, .. } = self.0.task;
         let home = node.home(tid).filter(|&home| home != cgroup);
         let key = RunKey { cgroup, home: home.unwrap_or(0), cpu, kernel_thread };

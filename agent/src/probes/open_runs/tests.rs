@@ -1,4 +1,4 @@
-//! Runs the probe's own switch code against [`Turns`], on one simulated CPU with a simulated clock.
+//! Runs the probe's own switch code against [`OpenRuns`], on one simulated CPU with a simulated clock.
 
 use std::cell::{Cell, RefCell};
 use std::slice;
@@ -76,7 +76,7 @@ impl Kernel for Machine {
     }
 }
 
-impl Node for Machine {
+impl SlotInputs for Machine {
     fn now(&self) -> u64 {
         if let Some(next) = self.pending_switch.take() {
             self.switch(next);
@@ -99,14 +99,14 @@ impl Node for Machine {
 
 /// The time charged to each cgroup, and the time for which it really offended.
 fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2] {
-    let (machine, mut turns) = (Machine::default(), Turns::default());
-    let mut settle = |reseed: bool| {
+    let (machine, mut open_runs) = (Machine::default(), OpenRuns::default());
+    let mut catch_up = |reseed: bool| {
         let seen = Some(machine.running.get()).filter(|task| reseed && task.tid != 0);
-        let sightings = seen.map(|task| (0, (machine.slot.sequence.get(), task))).into_iter().collect();
-        turns.settle(slice::from_ref(&machine.slot), &sightings, &machine);
+        let running = seen.map(|task| (0, (machine.slot.sequence.get(), task))).into_iter().collect();
+        open_runs.catch_up(slice::from_ref(&machine.slot), &running, &machine);
     };
     machine.running.set(task(already_running));
-    settle(true);
+    catch_up(true);
     let mut truth = BTreeMap::new();
     for &step in steps {
         let running = machine.running.get();
@@ -122,24 +122,24 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
                 machine.owner.set(owner);
                 machine.slot.promised.set(owner.is_some().into());
                 machine.slot.generation.set(machine.slot.generation.get() + 1);
-                settle(false);
+                catch_up(false);
             }
             Step::Move(cgroup) => {
                 machine.running.set(Task { cgroup, ..running });
-                settle(true);
+                catch_up(true);
             }
-            Step::Collect => settle(false),
+            Step::Collect => catch_up(false),
             Step::CollectDuringSwitch(cgroup) => {
                 machine.pending_switch.set(Some(task(cgroup)));
-                settle(false);
+                catch_up(false);
                 machine.pending_switch.take().into_iter().for_each(|next| machine.switch(next));
             }
         }
     }
-    settle(false);
+    catch_up(false);
     let mut charged = BTreeMap::new();
     for (key, total) in
-        turns.take_charges().into_iter().chain(machine.slot.take_closed(0, 0)).chain(machine.spilled.take())
+        open_runs.take_charges().into_iter().chain(machine.slot.take_closed(0, 0)).chain(machine.spilled.take())
     {
         *charged.entry(key.cgroup).or_default() += total.nanos;
     }
@@ -174,14 +174,14 @@ proptest! {
 
 #[test]
 fn a_long_stretch_counts_once_and_keeps_growing() {
-    let (machine, mut turns) = (Machine::default(), Turns::default());
+    let (machine, mut open_runs) = (Machine::default(), OpenRuns::default());
     machine.slot.promised.set(1);
     machine.switch(task(Some(1)));
     for expected in [(10, 1, 10), (10, 0, 20), (10, 0, 30)] {
         machine.clock.update(|now| now + 10);
-        turns.settle(slice::from_ref(&machine.slot), &Sightings::new(), &machine);
+        open_runs.catch_up(slice::from_ref(&machine.slot), &RunningTasks::new(), &machine);
         let totals: Vec<_> =
-            turns.take_charges().values().map(|total| (total.nanos, total.count, total.longest)).collect();
+            open_runs.take_charges().values().map(|total| (total.nanos, total.count, total.longest)).collect();
         assert_eq!(totals, [expected]);
     }
 }
@@ -204,16 +204,19 @@ fn only_a_move_of_the_running_task_calls_for_a_reseed() {
     let machine = Machine::default();
     machine.switch(task(Some(1)));
     for (pid, to, expected) in [(7, 2, true), (7, 1, false), (8, 2, false)] {
-        assert_eq!(Turns::default().any_moved(slice::from_ref(&machine.slot), &BTreeMap::from([(pid, to)])), expected);
+        assert_eq!(
+            OpenRuns::default().any_moved(slice::from_ref(&machine.slot), &BTreeMap::from([(pid, to)])),
+            expected
+        );
     }
 }
 
 #[test]
 fn a_slot_that_stays_in_the_middle_of_a_switch_is_reported() {
     for (sequence, unread) in [(1, Some(0)), (2, None)] {
-        let (machine, mut turns) = (Machine::default(), Turns::default());
+        let (machine, mut open_runs) = (Machine::default(), OpenRuns::default());
         machine.slot.sequence.set(sequence);
-        turns.settle(slice::from_ref(&machine.slot), &Sightings::new(), &machine);
-        assert_eq!((turns.take_unread(), turns.take_unread()), (unread, None));
+        open_runs.catch_up(slice::from_ref(&machine.slot), &RunningTasks::new(), &machine);
+        assert_eq!((open_runs.take_unread(), open_runs.take_unread()), (unread, None));
     }
 }

@@ -38,7 +38,7 @@ const QUEUE: usize = 256;
 const GONE: u16 = 410;
 
 #[derive(Clone, Copy)]
-struct Pace {
+struct Timing {
     watch_seconds: u32,
     /// How late an answer may be.
     patience: Duration,
@@ -46,7 +46,7 @@ struct Pace {
     last_retry: Duration,
 }
 
-const PACE: Pace = Pace {
+const PACE: Timing = Timing {
     watch_seconds: 45,
     patience: Duration::from_secs(15),
     first_retry: Duration::from_millis(500),
@@ -115,7 +115,7 @@ impl From<std::io::Error> for PodsError {
     }
 }
 
-fn spawn(pace: Pace, client: Client, node: &NodeName, listener: Listener) {
+fn spawn(pace: Timing, client: Client, node: &NodeName, listener: Listener) {
     let pods = NodePods::new(pace, client, node);
     tokio::spawn(async move {
         tokio::select! {
@@ -126,13 +126,13 @@ fn spawn(pace: Pace, client: Client, node: &NodeName, listener: Listener) {
 }
 
 struct NodePods {
-    pace: Pace,
+    pace: Timing,
     client: Client,
     selector: String,
 }
 
 impl NodePods {
-    fn new(pace: Pace, client: Client, node: &NodeName) -> Self {
+    fn new(pace: Timing, client: Client, node: &NodeName) -> Self {
         Self { pace, client, selector: format!("spec.nodeName={}", node.raw()) }
     }
 
@@ -194,13 +194,13 @@ impl NodePods {
                 return Ok(());
             }
             ensure_below(EVENT_LIMIT, &line)?;
-            let event: Event = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
+            let event: WatchEvent = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
             let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::garbled)?;
             let news = match event.kind {
-                EventKind::Added | EventKind::Modified => Some(News::Changed(decode(event.object)?)),
-                EventKind::Deleted => Some(News::Deleted(header.metadata.kubelet_uid())),
-                EventKind::Bookmark => None,
-                EventKind::Error => return Err(PodsError::from_code(header.code, header.message)),
+                WatchEventKind::Added | WatchEventKind::Modified => Some(News::Changed(decode(event.object)?)),
+                WatchEventKind::Deleted => Some(News::Deleted(header.metadata.kubelet_uid())),
+                WatchEventKind::Bookmark => None,
+                WatchEventKind::Error => return Err(PodsError::from_code(header.code, header.message)),
             };
             *version = header.metadata.resource_version;
             if let Some(news) = news {
@@ -228,22 +228,22 @@ fn decode(object: &RawValue) -> Result<Decoded, PodsError> {
 
 #[derive(Deserialize)]
 struct List<'a> {
-    metadata: Metadata,
+    metadata: WatchMetadata,
     #[serde(borrow)]
     items: Option<Vec<&'a RawValue>>,
 }
 
 #[derive(Deserialize)]
-struct Event<'a> {
+struct WatchEvent<'a> {
     #[serde(rename = "type")]
-    kind: EventKind,
+    kind: WatchEventKind,
     #[serde(borrow)]
     object: &'a RawValue,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
-enum EventKind {
+enum WatchEventKind {
     Added,
     Modified,
     Deleted,
@@ -255,28 +255,28 @@ enum EventKind {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Header {
-    metadata: Metadata,
+    metadata: WatchMetadata,
     code: u16,
     message: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
+struct WatchMetadata {
     namespace: Text,
     name: Text,
     uid: PodUid,
     resource_version: String,
-    annotations: Option<Mirror>,
+    annotations: Option<MirrorAnnotation>,
 }
 
 #[derive(Deserialize)]
-struct Mirror {
+struct MirrorAnnotation {
     #[serde(rename = "kubernetes.io/config.mirror")]
     uid: Option<PodUid>,
 }
 
-impl Metadata {
+impl WatchMetadata {
     /// As [`Pod::kubelet_uid`].
     fn kubelet_uid(&self) -> PodUid {
         self.annotations.as_ref().and_then(|mirror| mirror.uid.as_ref()).unwrap_or(&self.uid).clone()

@@ -11,7 +11,7 @@ struct Server {
 }
 
 impl Server {
-    async fn start(pace: Pace) -> Self {
+    async fn start(pace: Timing) -> Self {
         let (sender, updates) = mpsc::channel(QUEUE);
         Self { listener: Self::listen(pace, Listener::Queue(sender)).await, updates }
     }
@@ -22,7 +22,7 @@ impl Server {
         (Self { listener: Self::listen(PACE, Listener::Latest(sender)).await, updates: mpsc::channel(1).1 }, known)
     }
 
-    async fn listen(pace: Pace, reader: Listener) -> TcpListener {
+    async fn listen(pace: Timing, reader: Listener) -> TcpListener {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
         spawn(pace, config.try_into().unwrap(), &"node1".into(), reader);
@@ -79,7 +79,7 @@ async fn a_watch_that_ends_resumes_from_its_last_version_and_is_no_outage() {
 
 #[tokio::test]
 async fn a_watch_that_hangs_is_down_until_the_next_list() {
-    let mut server = Server::start(Pace { watch_seconds: 1, patience: Duration::from_secs(3), ..PACE }).await;
+    let mut server = Server::start(Timing { watch_seconds: 1, patience: Duration::from_secs(3), ..PACE }).await;
     server.sync(&[]).await;
     let _hanging = server.answer("watch=true", 200, &[]).await;
     assert_eq!(server.next().await, PodUpdate::Down(PodsError::Silent.to_string().into()));

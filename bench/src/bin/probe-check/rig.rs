@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bench::cgroup::{Cgroup, probe_setup};
 use bench::workload::{Process, pin, wait_for};
 use pinwarden::input::{SizeLimit, read_text};
-use pinwarden::probes::{EventKind, Owner, Probes, RawRun};
+use pinwarden::probes::{EventKind, OwnedCpus, Probes, RawRun};
 
 pub struct Rig {
     pub probes: Probes,
@@ -49,7 +49,7 @@ impl Rig {
 
 pub fn promise(probes: &mut Probes, cgroup: &Cgroup, cpus: &[Cpu]) {
     let cpus: CpuSet = cpus.iter().copied().collect();
-    probes.publish(&[Owner { cgroups: vec![cgroup.id], cpus: cpus.clone() }], &cpus);
+    probes.publish(&[OwnedCpus { cgroups: vec![cgroup.id], cpus: cpus.clone() }], &cpus);
 }
 
 /// What the probes charged to one cgroup while a process in it was using its CPU.

@@ -7,7 +7,7 @@ use agent_engine::status::MigrationScope;
 use anyhow::{Result, ensure};
 use bench::cgroup::probe_setup;
 use bench::workload::{Work, pin, wait_for};
-use pinwarden::probes::{Owner, Probes, Who};
+use pinwarden::probes::{OwnedCpus, Probes, Who};
 
 use crate::rig::{Observed, Rig, busy, promise};
 
@@ -103,7 +103,7 @@ fn a_new_child_cgroup_is_the_owners_at_once(rig: &mut Rig) -> Result<()> {
 
 fn owners_may_overlap(rig: &mut Rig) -> Result<()> {
     let (first, second, cpu) = (rig.top.child("first")?, rig.top.child("second")?, rig.near[0]);
-    let owners = [&first, &second].map(|cgroup| Owner { cgroups: vec![cgroup.id], cpus: cpu.into() });
+    let owners = [&first, &second].map(|cgroup| OwnedCpus { cgroups: vec![cgroup.id], cpus: cpu.into() });
     rig.probes.publish(&owners, &cpu.into());
     for cgroup in [&first, &second] {
         let task = busy(Work::Burst.start(cgroup, cpu)?)?;

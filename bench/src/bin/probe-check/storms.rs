@@ -7,7 +7,7 @@ use agent_engine::ids::CgroupId;
 use anyhow::{Result, ensure};
 use bench::cgroup::probe_setup;
 use bench::workload::{Work, wait_for};
-use pinwarden::probes::{DropReason, EventKind, Owner, Probes};
+use pinwarden::probes::{DropReason, EventKind, OwnedCpus, Probes};
 
 use crate::rig::{Observed, Rig, busy, promise};
 
@@ -67,7 +67,7 @@ fn a_full_map_of_owners_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     let cpus = rig.near[0].into();
     for (cgroups, is_gap) in [(SMALL + 1, true), (SMALL + 1, true), (SMALL, false)] {
         let cgroups = (0..cgroups).map(|number| CgroupId(u64::MAX - u64::from(number))).collect();
-        probes.publish(&[Owner { cgroups, cpus: Clone::clone(&cpus) }], &cpus);
+        probes.publish(&[OwnedCpus { cgroups, cpus: Clone::clone(&cpus) }], &cpus);
         let gap = probes.collect().gap;
         ensure!(gap.is_some() == is_gap, "{gap:?}");
     }

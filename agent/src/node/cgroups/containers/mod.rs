@@ -14,9 +14,9 @@ use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
 
 pub use self::sandboxes::SandboxSearch;
-use super::index::Tree;
+use super::index::CgroupIndex;
 use crate::input::InputError;
-use crate::node::periodic::Pace;
+use crate::node::periodic::Periodic;
 use crate::node::view_buffer::catch_up;
 use crate::sources::cgroups::Cgroupfs;
 
@@ -57,7 +57,7 @@ pub struct Containers {
     /// The last container that the rolling scan reached.
     cursor: ContainerId,
     has_newcomers: bool,
-    sandbox_search: Pace,
+    sandbox_search: Periodic,
 }
 
 /// What decides when a container has started.
@@ -185,7 +185,7 @@ impl Containers {
     pub fn read(
         &mut self,
         cgroupfs: &Cgroupfs,
-        tree: &Tree,
+        tree: &CgroupIndex,
         has_strays: impl Fn(&ContainerId) -> bool,
         now: Timestamp,
     ) -> Result<BTreeSet<ContainerId>, InputError> {
@@ -215,7 +215,7 @@ impl Containers {
     }
 
     /// Ends the starting of those that have started or run out of time, and forgets those long gone.
-    pub fn advance(&mut self, tree: &Tree, starts_with: StartsWith, settle: Duration, now: Timestamp) {
+    pub fn advance(&mut self, tree: &CgroupIndex, starts_with: StartsWith, settle: Duration, now: Timestamp) {
         self.all.retain(|_, tracked| {
             tracked.exited.is_none_or(|at| after(at, EXITED_KEPT) > now) || tree.is_live(tracked.cgroup)
         });
@@ -257,7 +257,7 @@ impl Tracked {
     }
 
     /// Returns whether it has tasks.
-    fn read(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) -> Result<bool, InputError> {
+    fn read(&mut self, cgroupfs: &Cgroupfs, tree: &CgroupIndex) -> Result<bool, InputError> {
         // A workload can lock its own child cgroups, which must not blind the agent to the other containers.
         let mut failure = self.find_subgroup(cgroupfs, tree).err().filter(|error| !error.is_gone());
         let path = &self.container.cgroup;
@@ -288,7 +288,7 @@ impl Tracked {
 
     /// crun makes a child of the scope for the container, and sets the cpuset there and not always on the scope. A child
     /// that the workload makes later is only a child, whatever its name.
-    fn find_subgroup(&mut self, cgroupfs: &Cgroupfs, tree: &Tree) -> Result<(), InputError> {
+    fn find_subgroup(&mut self, cgroupfs: &Cgroupfs, tree: &CgroupIndex) -> Result<(), InputError> {
         let Container { lifecycle, effective, unreadable, .. } = &*self.container;
         let is_settled = *lifecycle == Lifecycle::Running && !effective.is_empty() && unreadable.is_none();
         if is_settled || self.container.cgroup != self.root {

@@ -30,7 +30,7 @@ fn a_glance_notices_other_cpus_and_an_exit() {
         write("cgroup.events", "populated 1");
         let (cgroupfs, mut containers) = (Cgroupfs::open(files.root()).unwrap(), Containers::default());
         add(&mut containers, 1);
-        containers.read(&cgroupfs, &Tree::default(), |_| false, START).unwrap();
+        containers.read(&cgroupfs, &CgroupIndex::default(), |_| false, START).unwrap();
 
         write(file, content);
         containers.touch_if_changed(&id(1), &cgroupfs);
@@ -72,7 +72,7 @@ fn a_child_that_cannot_be_read_puts_only_its_container_in_doubt() {
     for (child, content, in_doubt) in [("child", "2", false), ("child", "torn", true), ("child/deeper", "torn", false)]
     {
         let files = test_tree::Tree::with(&[("cgroup.controllers", "cpuset")]);
-        let (root, mut tree) = (format!("{POD}/{}", id(1)), Tree::default());
+        let (root, mut tree) = (format!("{POD}/{}", id(1)), CgroupIndex::default());
         for (file, content) in
             [("cpuset.cpus", "2-3"), ("cpuset.cpus.effective", "2-3"), ("cgroup.events", "populated 1")]
         {

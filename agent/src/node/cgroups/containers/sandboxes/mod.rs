@@ -16,7 +16,7 @@ use agent_engine::view::{Identity, Lifecycle, NodeView, Source};
 
 use super::{Containers, Tracked, Workload};
 use crate::input::{InputError, SizeLimit, read_text};
-use crate::node::cgroups::index::Tree;
+use crate::node::cgroups::index::CgroupIndex;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::log_links;
 
@@ -28,7 +28,7 @@ const PROCESSES_LIMIT: SizeLimit = SizeLimit::mib(32);
 pub struct SandboxSearch<'a> {
     pub view: &'a NodeView,
     pub cgroupfs: &'a Cgroupfs,
-    pub tree: &'a Tree,
+    pub tree: &'a CgroupIndex,
     pub log_dir: &'a Path,
     pub settle: Duration,
     /// The time, unless this is the first look at the node.

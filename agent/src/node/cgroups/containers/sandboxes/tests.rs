@@ -67,7 +67,7 @@ impl Node {
 
     /// Refreshes once a second, as the agent does.
     fn wait(&mut self, seconds: u64) -> &mut Self {
-        let (cgroupfs, tree) = (&Cgroupfs::open(self.files.root()).unwrap(), &Tree::default());
+        let (cgroupfs, tree) = (&Cgroupfs::open(self.files.root()).unwrap(), &CgroupIndex::default());
         for _ in 0..seconds {
             let seen_late = Some(self.now).filter(|&now| now != Timestamp::UNIX_EPOCH);
             let (view, log_dir, now) = (&self.view, self.files.root(), self.now);
