@@ -5,7 +5,8 @@ use std::fs::{self, File};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{CHART, VERSION, dashboards, generated, helm, platforms, read_source, render};
+use super::sources::{CHART, VERSION, helm, read_source, render};
+use super::{dashboards, generated, platforms};
 use crate::lab::host::process::{output, run, tool};
 use crate::lab::host::workspace;
 

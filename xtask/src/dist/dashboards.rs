@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::read_source;
+use super::sources::read_source;
 use crate::lab::host::process::{output, run, tool};
 use crate::lab::host::workspace;
 

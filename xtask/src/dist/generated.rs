@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{dashboards, read_source, render};
+use super::dashboards;
+use super::sources::{read_source, render};
 use crate::lab::host::workspace;
 
 const HEADER: &str = "# Rendered from the Helm chart by `cargo xtask generate`.\n";
@@ -35,7 +36,8 @@ const MANIFESTS: [(&str, &str, &str); 4] = [
 pub(super) fn each(visit: impl Fn(&Path, &str) -> Result<()>) -> Result<()> {
     let file = |path: &str, text: &str| visit(&workspace().join(path), &format!("{}\n", text.trim_end()));
     // Helm reads nothing outside a chart's directory.
-    let chart_copy = |name: &str, json: &Value| file(&format!("{}/files/{name}.json", super::CHART), &json.to_string());
+    let chart_copy =
+        |name: &str, json: &Value| file(&format!("{}/files/{name}.json", super::sources::CHART), &json.to_string());
     for (name, dashboard) in dashboards::build()? {
         file(&format!("dashboards/{name}.json"), &serde_json::to_string_pretty(&dashboard)?)?;
         chart_copy(&name, &dashboard)?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
-use super::{VERSION, read};
+use super::sources::{VERSION, read};
 use crate::lab::host::cache::sha256;
 use crate::lab::host::process::tool;
 use crate::lab::host::workspace;

@@ -5,6 +5,7 @@ pub mod dashboards;
 mod generated;
 pub mod image;
 mod platforms;
+pub mod sources;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,13 +14,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 pub use self::checks::check;
+use self::sources::{UNIT, read};
 use crate::lab::host::process::{output, run};
 use crate::lab::host::setup::{Purpose, set_up};
 use crate::lab::host::{cache, target_dir, workspace};
-
-pub const CHART: &str = "deploy/helm/pinwarden";
-pub const UNIT: &str = "deploy/systemd/pinwarden.service";
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(clap::Subcommand)]
 pub enum Task {
@@ -93,24 +91,4 @@ fn pack(binary: &Path, dir: &Path) -> Result<String> {
     }
     fs::set_permissions(dir.join("pinwarden"), binary.metadata()?.permissions())?;
     Ok(listing.concat())
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn read_source(file: &str) -> Result<String> {
-    Ok(String::from_utf8(read(&workspace().join(file))?)?)
-}
-
-/// `helm`, with no cluster.
-fn helm() -> Result<Command> {
-    let mut helm = Command::new(cache::kubernetes()?.join("bin/helm"));
-    helm.current_dir(workspace()).env("KUBECONFIG", "/dev/null");
-    Ok(helm)
-}
-
-/// The chart as YAML, given `helm template`'s flags.
-fn render(flags: &str) -> Result<String> {
-    output(helm()?.args(["template", "pinwarden", CHART, "--namespace=pinwarden"]).args(flags.split_whitespace()))
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::render;
+use super::sources::render;
 
 const POD: &str = "/spec/template/spec";
 const OPENSHIFT: &str = "--api-versions security.openshift.io/v1";

@@ -1,5 +1,6 @@
 //! A real Kubernetes node in QEMU, and the scenarios that test the agent on it.
 
+mod build;
 mod demo;
 pub mod host;
 mod node;
@@ -15,11 +16,13 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use setup::steps::{Plan, Step};
 
+use self::build::{Build, build};
 use self::host::guest::Guest;
 use self::host::process::{Daemon, cargo};
-use self::host::setup::{Purpose, set_up, set_up_beside};
+use self::host::setup::{Purpose, set_up};
 use self::node::Lab;
-use self::node::kubelet::{CHECKPOINT, Kubelet};
+use self::node::kubelet::CHECKPOINT;
+use self::node::kubelet_config::Kubelet;
 use self::node::manifest::{APP, Container, Pod};
 use self::node::pods::Running;
 use self::scenario::Scenario;
@@ -58,13 +61,6 @@ pub struct Selection {
     build: Build,
 }
 
-#[derive(clap::Args)]
-pub struct Build {
-    /// Uses the programs in target/debug as they are, with no set-up or build
-    #[arg(long)]
-    no_build: bool,
-}
-
 impl Task {
     pub fn run(self) -> Result<()> {
         match self {
@@ -86,7 +82,7 @@ impl Task {
 
 impl Selection {
     fn run(self) -> Result<()> {
-        let scenarios = if self.names.is_empty() { scenario::all() } else { scenario::starting_with(&self.names)? };
+        let scenarios = if self.names.is_empty() { scenarios::all() } else { scenarios::starting_with(&self.names)? };
         if self.list {
             for scenario in scenarios {
                 let core = if scenario.core { "core" } else { "" };
@@ -97,12 +93,6 @@ impl Selection {
         self.build.run(Plan::Lab)?;
         Plan::Lab.announce(Step::Scenarios);
         run_and_exit_on_failure(&scenarios)
-    }
-}
-
-impl Build {
-    fn run(&self, plan: Plan) -> Result<()> {
-        if self.no_build { Ok(()) } else { build(plan) }
     }
 }
 
@@ -118,15 +108,8 @@ fn test() -> Result<()> {
     Plan::Test.announce(Step::Chart);
     crate::dist::check()?;
     Plan::Test.announce(Step::Scenarios);
-    let core: Vec<_> = scenario::all().into_iter().filter(|scenario| scenario.core).collect();
+    let core: Vec<_> = scenarios::all().into_iter().filter(|scenario| scenario.core).collect();
     run_and_exit_on_failure(&core)
-}
-
-fn build(plan: Plan) -> Result<()> {
-    plan.announce(Step::AgentAndGuest);
-    // Scenarios also run the other programs, such as `probe-check`.
-    let programs: &[&str] = if plan.purpose() == Purpose::Demo { &["pinwarden", "lab-guest"] } else { &[] };
-    set_up_beside(plan.purpose(), |progress| setup::cargo::build("the agent", programs, progress))
 }
 
 /// Exits with no message, so that the count stays the last line.

@@ -1,6 +1,6 @@
-//! What a scenario is, and which ones a command line selects.
+//! What a scenario is.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::{Guest, Kubelet, Lab};
 
@@ -30,35 +30,5 @@ impl Scenario {
     /// Makes it part of `cargo xtask test`.
     pub const fn core(self) -> Self {
         Self { core: true, ..self }
-    }
-}
-
-/// Every scenario, in the order that needs the fewest boots and restarts of kubelet.
-pub fn all() -> Vec<Scenario> {
-    let mut all = super::scenarios::LISTS.concat();
-    all.sort_by_key(|scenario| (scenario.guest, scenario.kubelet));
-    all
-}
-
-pub fn starting_with(prefixes: &[String]) -> Result<Vec<Scenario>> {
-    let mut chosen = all();
-    for prefix in prefixes {
-        let known = chosen.iter().any(|scenario| scenario.name.starts_with(prefix));
-        ensure!(known, "no scenario's name starts with {prefix:?}; see `cargo xtask lab --list`");
-    }
-    chosen.retain(|scenario| prefixes.iter().any(|prefix| scenario.name.starts_with(prefix)));
-    Ok(chosen)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    #[test]
-    fn names_are_unique() {
-        let mut names = BTreeSet::new();
-        for scenario in super::all() {
-            assert!(names.insert(scenario.name), "{} is there twice", scenario.name);
-        }
     }
 }

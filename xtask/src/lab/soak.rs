@@ -32,7 +32,7 @@ pub struct Options {
     #[arg(long)]
     seed: Option<u64>,
     #[command(flatten)]
-    pub build: super::Build,
+    pub build: super::build::Build,
 }
 
 #[derive(Clone, Copy, Debug)]

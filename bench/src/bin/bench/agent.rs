@@ -13,7 +13,7 @@ use bench::workload::{Process, wait_for};
 use tempfile::TempDir;
 
 use crate::node::Node;
-use crate::peers::descriptors;
+use crate::peers::{descriptors, field};
 use crate::report::real;
 
 pub struct Agent {
@@ -107,9 +107,4 @@ impl Agent {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.process.pid()))?;
         field(&text, name).map(real).with_context(|| format!("no {name}"))
     }
-}
-
-/// The number on the line `name: number`.
-pub fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
 }

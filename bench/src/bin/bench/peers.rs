@@ -10,8 +10,6 @@ use anyhow::{Context, Result, ensure};
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
 use bench::workload::{Process, wait_for};
 
-use crate::agent::field;
-
 /// What someone would type to learn what the agent knows: time by cgroup and CPU.
 const TIME_BY_CGROUP: &str = "tracepoint:sched:sched_switch {
     $now = nsecs; $since = @since[cpu];
@@ -87,4 +85,9 @@ pub fn program_time(pid: Pid) -> Result<(u64, u64)> {
     let programs = descriptors(pid, "prog_id")?;
     let each = |name| programs.values().filter_map(move |info| field(info, name));
     Ok((each("run_time_ns").sum(), each("run_cnt").max().context("it has no programs")?))
+}
+
+/// The number on the line `name: number`.
+pub fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
 }

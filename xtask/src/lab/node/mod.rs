@@ -3,6 +3,7 @@
 
 pub mod agent;
 pub mod kubelet;
+pub mod kubelet_config;
 pub mod manifest;
 pub mod metrics;
 pub mod pods;
@@ -15,7 +16,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use lab_guest::{Operation, Reply};
 
-use self::kubelet::Kubelet;
+use self::kubelet_config::Kubelet;
 use super::host::control_plane::ControlPlane;
 use super::host::guest::Guest;
 use super::host::vm::Vm;

@@ -1,4 +1,4 @@
-//! Every scenario, by topic.
+//! Every scenario, by topic, and which ones a command line selects.
 
 mod admission;
 mod chart;
@@ -10,9 +10,11 @@ mod sources;
 mod timeline;
 mod watch;
 
+use anyhow::{Result, ensure};
+
 use super::Scenario;
 
-pub const LISTS: &[&[Scenario]] = &[
+const LISTS: &[&[Scenario]] = &[
     node::SCENARIOS,
     probes::SCENARIOS,
     watch::cpusets::SCENARIOS,
@@ -33,3 +35,33 @@ pub const LISTS: &[&[Scenario]] = &[
     chart::SCENARIOS,
     &[super::demo::SCENARIO],
 ];
+
+/// Every scenario, in the order that needs the fewest boots and restarts of kubelet.
+pub fn all() -> Vec<Scenario> {
+    let mut all = LISTS.concat();
+    all.sort_by_key(|scenario| (scenario.guest, scenario.kubelet));
+    all
+}
+
+pub fn starting_with(prefixes: &[String]) -> Result<Vec<Scenario>> {
+    let mut chosen = all();
+    for prefix in prefixes {
+        let known = chosen.iter().any(|scenario| scenario.name.starts_with(prefix));
+        ensure!(known, "no scenario's name starts with {prefix:?}; see `cargo xtask lab --list`");
+    }
+    chosen.retain(|scenario| prefixes.iter().any(|prefix| scenario.name.starts_with(prefix)));
+    Ok(chosen)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn names_are_unique() {
+        let mut names = BTreeSet::new();
+        for scenario in super::all() {
+            assert!(names.insert(scenario.name), "{} is there twice", scenario.name);
+        }
+    }
+}

@@ -1,6 +1,7 @@
 //! Nodes for the agent to watch: kubelet's files and socket and an API server, over real cgroups or simulated ones.
 
 mod api;
+mod pod;
 mod pod_resources;
 mod real;
 mod simulated;
@@ -15,83 +16,14 @@ use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::allocated;
 use agent_engine::kubelet::checkpoint::encode_v2;
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::view::{AllocatedPod, Assignment, Assignments};
+use agent_engine::view::{Assignment, Assignments};
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
+use self::pod::{APP, NAMESPACE, Pod};
 pub use self::real::RealNode;
 pub use self::simulated::SimulatedNode;
-
-const NAMESPACE: &str = "bench";
-const APP: &str = "app";
-
-/// A pod with a sandbox and one container.
-struct Pod {
-    number: u32,
-    /// Empty on the shared pool.
-    promise: CpuSet,
-}
-
-impl Pod {
-    fn name(&self) -> String {
-        format!("pod-{}", self.number)
-    }
-
-    /// Eight hexadecimal digits, so that IDs come in no order, as a real node's do.
-    fn scrambled(&self) -> String {
-        format!("{:08x}", (self.number + 1).wrapping_mul(0x9e37_79b9))
-    }
-
-    fn uid(&self) -> String {
-        format!("{}-0000-4000-8000-{:012}", self.scrambled(), self.number)
-    }
-
-    fn app_id(&self) -> String {
-        format!("{}{:a<56}", self.scrambled(), "")
-    }
-
-    fn sandbox_id(&self) -> String {
-        format!("{}{:b<56}", self.scrambled().chars().rev().collect::<String>(), "")
-    }
-
-    fn resources(&self) -> Value {
-        let amounts = |cpu: String| json!({"cpu": cpu, "memory": "64Mi"});
-        match self.promise.len() {
-            0 => json!({"requests": amounts("100m".into())}),
-            whole => json!({"requests": amounts(whole.to_string()), "limits": amounts(whole.to_string())}),
-        }
-    }
-
-    fn allocated(&self) -> Result<AllocatedPod> {
-        Ok(AllocatedPod { containers: [(APP.into(), serde_json::from_value(self.resources())?)].into(), budget: None })
-    }
-
-    fn object(&self) -> Value {
-        let (resources, class) = (self.resources(), if self.promise.is_empty() { "Burstable" } else { "Guaranteed" });
-        let started = "2026-01-05T01:00:00Z";
-        let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"]
-            .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": started}));
-        let env: Vec<_> =
-            (0..40).map(|index| json!({"name": format!("SETTING_{index}"), "value": "x".repeat(60)})).collect();
-        json!({
-            "metadata": {
-                "name": self.name(), "namespace": NAMESPACE, "uid": self.uid(), "resourceVersion": "1",
-                "generation": 1, "creationTimestamp": started,
-                "labels": {"app.kubernetes.io/name": "bench", "app.kubernetes.io/instance": self.uid(), "pod-template-hash": "5d8f"},
-            },
-            "spec": {"containers": [{"name": APP, "image": "bench.invalid/app:1", "env": env, "resources": resources}]},
-            "status": {
-                "phase": "Running", "qosClass": class, "conditions": conditions,
-                "containerStatuses": [{
-                    "name": APP, "containerID": format!("containerd://{}", self.app_id()), "restartCount": 0,
-                    "state": {"running": {"startedAt": started}}, "allocatedResources": resources["requests"],
-                    "resources": resources,
-                }],
-            },
-        })
-    }
-}
 
 /// What it takes to start an agent on a node.
 pub struct Node {

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderValue, Response};
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::Pod;
+use super::pod::Pod;
 
 #[derive(Message)]
 struct List {
@@ -51,8 +51,8 @@ struct Answers {
 pub fn serve(socket: &Path, pods: &[Pod], allocatable: &CpuSet) -> Result<()> {
     let listed = |pod: &Pod| ListedPod {
         name: pod.name(),
-        namespace: super::NAMESPACE.into(),
-        containers: vec![ListedContainer { name: super::APP.into(), cpus: numbers(&pod.promise) }],
+        namespace: super::pod::NAMESPACE.into(),
+        containers: vec![ListedContainer { name: super::pod::APP.into(), cpus: numbers(&pod.promise) }],
     };
     let answers = Answers {
         list: framed(&List { pods: pods.iter().map(listed).collect() })?,

@@ -11,7 +11,8 @@ use bench::cgroup::Cgroup;
 use bench::workload::{Process, pin, placed, this_program};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use super::{Node, Pod};
+use super::Node;
+use super::pod::Pod;
 
 const PODS: u32 = 250;
 

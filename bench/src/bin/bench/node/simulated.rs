@@ -10,7 +10,8 @@ use std::path::Path;
 use agent_engine::cpuset::{Cpu, CpuSet};
 use anyhow::Result;
 
-use super::{Node, Pod};
+use super::Node;
+use super::pod::Pod;
 
 const THREADS_PER_POD: u32 = 20;
 /// Above the kernel's highest, so that no simulated thread is a real one.

@@ -41,7 +41,7 @@ pub fn unit_allows_fanotify(lab: &Lab) -> Result<()> {
 
 /// The lab has a unit and a binary of the usual names, so these are called `installed`.
 fn catches_a_drift_under_the_unit(lab: &Lab, setting: &str) -> Result<()> {
-    let unit = std::fs::read_to_string(workspace().join(dist::UNIT))?;
+    let unit = std::fs::read_to_string(workspace().join(dist::sources::UNIT))?;
     lab.undo_later("rm /etc/systemd/system/lab-installed.service /etc/default/pinwarden; systemctl daemon-reload");
     lab.write("/etc/systemd/system/lab-installed.service", unit.replace("bin/pinwarden", "bin/installed"))?;
     lab.sh("mkdir -p /etc/default")?;

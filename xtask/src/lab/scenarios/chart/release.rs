@@ -30,12 +30,12 @@ impl<'a> Release<'a> {
     pub fn without_image(lab: &'a Lab, values: &str) -> Result<Self> {
         let release = Self(lab);
         let flags = format!("--create-namespace --set image.pullPolicy=Never,clearAfter=2s,{values}");
-        release.helm(&format!("install pinwarden {} {flags}", dist::CHART))?;
+        release.helm(&format!("install pinwarden {} {flags}", dist::sources::CHART))?;
         Ok(release)
     }
 
     pub fn upgrade(&self, values: &str) -> Result<()> {
-        self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::CHART))?;
+        self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::sources::CHART))?;
         wait_for_agent(self.0)
     }
 

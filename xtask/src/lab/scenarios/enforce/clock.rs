@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::journal::{drift, mend, report};
-use super::{list, wait_for_event};
+use super::steps::{list, wait_for_event};
 use crate::lab::{Lab, Pod, wait_until};
 
 const HOUR: f64 = 3600.0;

@@ -7,7 +7,7 @@ use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::{ALL_CPUS, events, list, wait_for_cpus, wait_for_event};
+use super::steps::{ALL_CPUS, events, list, wait_for_cpus, wait_for_event};
 use crate::lab::{Lab, Pod, Running, stays_true, wait_for, wait_until};
 
 const STATE_DIR: &str = "/var/lib/pinwarden";

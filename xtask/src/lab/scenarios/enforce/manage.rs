@@ -7,7 +7,7 @@ use agent_engine::status::{FindingKind, MigrationScope, ResizeStage, Verdict};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{ALL_CPUS, allowed_cpus, annotate, crash, wait_for_cpus, wait_for_event, wait_for_split};
+use super::steps::{ALL_CPUS, allowed_cpus, annotate, crash, wait_for_cpus, wait_for_event, wait_for_split};
 use crate::lab::{Lab, Pod, Running, stays_true, wait_until};
 
 /// With the settle window of a default kubelet: under emulation a container can take longer to start than the lab's.

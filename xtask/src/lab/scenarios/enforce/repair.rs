@@ -6,7 +6,7 @@ use agent_engine::status::{FindingKind, Verdict};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{ALL_CPUS, annotate, crash, list, wait_for_cpus, wait_for_event, wait_for_split};
+use super::steps::{ALL_CPUS, annotate, crash, list, wait_for_cpus, wait_for_event, wait_for_split};
 use crate::lab::{Container, Lab, Pod, Running, stays_true, wait_until};
 
 /// With the settle window of a default kubelet: under emulation a container can take longer to start than the lab's.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::manage::{MANAGE, STORE, start};
-use super::{allowed_cpus, wait_for_split};
+use super::steps::{allowed_cpus, wait_for_split};
 use crate::lab::{Lab, Running, wait_for, wait_until};
 
 /// The store's draft and each cgroup are written, the draft is renamed, and systemd is sent a message.

@@ -3,7 +3,7 @@
 use agent_engine::status::{FindingKind, Verdict};
 use anyhow::{Context, Result, ensure};
 
-use super::{PROBE_CHECK, install_probe_check};
+use super::probe_check::{PROBE_CHECK, install_probe_check};
 use crate::lab::{Lab, Pod, Running, wait_until};
 
 /// How much the agent's heap may have grown at the worst moment of a storm.

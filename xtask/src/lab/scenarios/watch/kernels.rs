@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{ALL_CPUS, blames, intrude, owner, tasks, wait_for_blame, write_cpuset_as};
-use crate::lab::scenarios::probes::{PROBE_CHECK, install_probe_check};
+use crate::lab::scenarios::probes::probe_check::{PROBE_CHECK, install_probe_check};
 use crate::lab::{Guest, Kubelet, Lab, Pod, Running, Scenario, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[

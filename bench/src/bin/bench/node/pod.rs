@@ -1,0 +1,76 @@
+//! The pods on a benchmark's node.
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::view::AllocatedPod;
+use anyhow::Result;
+use serde_json::{Value, json};
+
+pub(super) const NAMESPACE: &str = "bench";
+pub(super) const APP: &str = "app";
+
+/// A pod with a sandbox and one container.
+pub(super) struct Pod {
+    pub number: u32,
+    /// Empty on the shared pool.
+    pub promise: CpuSet,
+}
+
+impl Pod {
+    pub(super) fn name(&self) -> String {
+        format!("pod-{}", self.number)
+    }
+
+    /// Eight hexadecimal digits, so that IDs come in no order, as a real node's do.
+    fn scrambled(&self) -> String {
+        format!("{:08x}", (self.number + 1).wrapping_mul(0x9e37_79b9))
+    }
+
+    pub(super) fn uid(&self) -> String {
+        format!("{}-0000-4000-8000-{:012}", self.scrambled(), self.number)
+    }
+
+    pub(super) fn app_id(&self) -> String {
+        format!("{}{:a<56}", self.scrambled(), "")
+    }
+
+    pub(super) fn sandbox_id(&self) -> String {
+        format!("{}{:b<56}", self.scrambled().chars().rev().collect::<String>(), "")
+    }
+
+    pub(super) fn resources(&self) -> Value {
+        let amounts = |cpu: String| json!({"cpu": cpu, "memory": "64Mi"});
+        match self.promise.len() {
+            0 => json!({"requests": amounts("100m".into())}),
+            whole => json!({"requests": amounts(whole.to_string()), "limits": amounts(whole.to_string())}),
+        }
+    }
+
+    pub(super) fn allocated(&self) -> Result<AllocatedPod> {
+        Ok(AllocatedPod { containers: [(APP.into(), serde_json::from_value(self.resources())?)].into(), budget: None })
+    }
+
+    pub(super) fn object(&self) -> Value {
+        let (resources, class) = (self.resources(), if self.promise.is_empty() { "Burstable" } else { "Guaranteed" });
+        let started = "2026-01-05T01:00:00Z";
+        let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"]
+            .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": started}));
+        let env: Vec<_> =
+            (0..40).map(|index| json!({"name": format!("SETTING_{index}"), "value": "x".repeat(60)})).collect();
+        json!({
+            "metadata": {
+                "name": self.name(), "namespace": NAMESPACE, "uid": self.uid(), "resourceVersion": "1",
+                "generation": 1, "creationTimestamp": started,
+                "labels": {"app.kubernetes.io/name": "bench", "app.kubernetes.io/instance": self.uid(), "pod-template-hash": "5d8f"},
+            },
+            "spec": {"containers": [{"name": APP, "image": "bench.invalid/app:1", "env": env, "resources": resources}]},
+            "status": {
+                "phase": "Running", "qosClass": class, "conditions": conditions,
+                "containerStatuses": [{
+                    "name": APP, "containerID": format!("containerd://{}", self.app_id()), "restartCount": 0,
+                    "state": {"running": {"startedAt": started}}, "allocatedResources": resources["requests"],
+                    "resources": resources,
+                }],
+            },
+        })
+    }
+}

@@ -1,0 +1,26 @@
+//! Sets up and builds what a command of the lab needs.
+
+use anyhow::Result;
+use setup::steps::{Plan, Step};
+
+use super::host::setup::{Purpose, set_up_beside};
+
+#[derive(clap::Args)]
+pub struct Build {
+    /// Uses the programs in target/debug as they are, with no set-up or build
+    #[arg(long)]
+    no_build: bool,
+}
+
+impl Build {
+    pub(super) fn run(&self, plan: Plan) -> Result<()> {
+        if self.no_build { Ok(()) } else { build(plan) }
+    }
+}
+
+pub(super) fn build(plan: Plan) -> Result<()> {
+    plan.announce(Step::AgentAndGuest);
+    // Scenarios also run the other programs, such as `probe-check`.
+    let programs: &[&str] = if plan.purpose() == Purpose::Demo { &["pinwarden", "lab-guest"] } else { &[] };
+    set_up_beside(plan.purpose(), |progress| setup::cargo::build("the agent", programs, progress))
+}

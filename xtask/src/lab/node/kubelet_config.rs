@@ -1,0 +1,80 @@
+//! The ways to configure kubelet.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Kubelet {
+    policy: &'static str,
+    options: &'static [&'static str],
+    gates: &'static [&'static str],
+    topology_policy: &'static str,
+    topology_scope: &'static str,
+    reserved: &'static str,
+    extra: &'static str,
+}
+
+impl Kubelet {
+    /// Policy `static`, with CPU 0 reserved and a reconcile period of one second.
+    pub const STATIC: Self = Self {
+        policy: "static",
+        options: &[],
+        gates: &[],
+        topology_policy: "none",
+        topology_scope: "container",
+        reserved: "0",
+        extra: "{}",
+    };
+    pub const NONE: Self = Self { policy: "none", ..Self::STATIC };
+    /// Reports the resize of an exclusive container as complete, and leaves its CPUs as they were.
+    pub const CLAIMS_RESIZES: Self = Self::STATIC.gates(&["InPlacePodVerticalScalingExclusiveCPUs"]);
+
+    /// The `cpuManagerPolicyOptions` to turn on.
+    pub const fn options(self, options: &'static [&'static str]) -> Self {
+        Self { options, ..self }
+    }
+
+    /// The feature gates to turn on.
+    pub const fn gates(self, gates: &'static [&'static str]) -> Self {
+        Self { gates, ..self }
+    }
+
+    pub const fn topology(self, topology_policy: &'static str, topology_scope: &'static str) -> Self {
+        Self { topology_policy, topology_scope, ..self }
+    }
+
+    pub const fn reserved(self, reserved: &'static str) -> Self {
+        Self { reserved, ..self }
+    }
+
+    /// More fields of `KubeletConfiguration`, as YAML. They replace the lab's own.
+    pub const fn extra(self, extra: &'static str) -> Self {
+        Self { extra, ..self }
+    }
+
+    pub(super) fn file(self) -> Result<String> {
+        let mut config = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "cgroupDriver": "systemd",
+            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+            "cpuManagerPolicy": self.policy,
+            "cpuManagerPolicyOptions": self.options.iter().map(|name| (name, "true")).collect::<BTreeMap<_, _>>(),
+            "cpuManagerReconcilePeriod": "1s",
+            "enableServer": false,
+            "featureGates": self.gates.iter().map(|name| (name, true)).collect::<BTreeMap<_, _>>(),
+            "localStorageCapacityIsolation": false,
+            "makeIPTablesUtilChains": false,
+            "reservedSystemCPUs": self.reserved,
+            "staticPodPath": "/etc/kubernetes/manifests",
+            "topologyManagerPolicy": self.topology_policy,
+            "topologyManagerScope": self.topology_scope,
+        });
+        for (name, value) in serde_saphyr::from_str::<BTreeMap<String, Value>>(self.extra)? {
+            config[name] = value;
+        }
+        Ok(serde_json::to_string_pretty(&config)?)
+    }
+}
