@@ -2,6 +2,7 @@
 //!
 //! Both sides are built together and nothing is pinned, so these layouts need no version.
 #![no_std]
+#![warn(unreachable_pub)]
 
 mod event;
 mod offsets;

@@ -1,6 +1,8 @@
 //! pinwarden's pure logic. Nothing here does I/O or reads a clock: time and the node's state come in as values,
 //! so any decision can be replayed from a snapshot.
 
+#![warn(unreachable_pub)]
+
 pub mod alloc;
 pub mod cgroup_path;
 pub mod cpuset;

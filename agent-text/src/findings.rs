@@ -19,7 +19,7 @@ pub fn blindness(reasons: &[Text]) -> impl Iterator<Item = String> {
 }
 
 /// One story for each incident and then one for the advisories outside any, each after a blank line.
-pub fn stories<'a>(findings: impl IntoIterator<Item = &'a Finding>, now: Timestamp) -> Vec<String> {
+pub(crate) fn stories<'a>(findings: impl IntoIterator<Item = &'a Finding>, now: Timestamp) -> Vec<String> {
     let mut findings: Vec<&Finding> = findings.into_iter().collect();
     findings.sort_by_key(|finding| (finding.incident.is_none(), finding.incident, finding.kind));
     let mut lines = Vec::new();
@@ -37,7 +37,7 @@ pub fn stories<'a>(findings: impl IntoIterator<Item = &'a Finding>, now: Timesta
     lines
 }
 
-pub fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestamp) -> String {
+pub(crate) fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestamp) -> String {
     match closed {
         Some(closed) => format!("at {opened:.0}, over after {}", spoken(between(opened, closed))),
         None => format!("since {opened:.0} ({})", spoken(between(opened, now))),
@@ -45,7 +45,7 @@ pub fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestamp) -> S
 }
 
 /// Cause, evidence and next step for findings that belong together, given in the order of their kinds.
-pub fn story(findings: &[&Finding]) -> Vec<String> {
+pub(crate) fn story(findings: &[&Finding]) -> Vec<String> {
     let mut causes: Vec<String> = Vec::new();
     for cause in findings.iter().flat_map(|finding| finding.cause.iter().chain(&finding.other_causes)).map(act) {
         if !causes.contains(&cause) {
@@ -62,12 +62,12 @@ pub fn story(findings: &[&Finding]) -> Vec<String> {
     lines
 }
 
-pub fn field(label: &str, value: impl std::fmt::Display) -> String {
+pub(crate) fn field(label: &str, value: impl std::fmt::Display) -> String {
     format!("  {label:<13}  {value}")
 }
 
 /// The label stands on the first line only.
-pub fn first_few(label: &str, values: impl ExactSizeIterator<Item = String>, limit: usize) -> Vec<String> {
+pub(crate) fn first_few(label: &str, values: impl ExactSizeIterator<Item = String>, limit: usize) -> Vec<String> {
     let more = (values.len() > limit).then(|| format!("and {} more, in --output json", values.len() - limit));
     let labels = std::iter::once(label).chain(std::iter::repeat(""));
     labels.zip(values.take(limit).chain(more)).map(|(label, value)| field(label, value)).collect()

@@ -1,5 +1,7 @@
 //! What pinwarden prints, as text. It needs no eBPF toolchain and nothing from Linux.
 
+#![warn(unreachable_pub)]
+
 pub mod allocation;
 pub mod cpu_map;
 mod explanation;

@@ -3,7 +3,7 @@
 use agent_engine::status::{Finding, Status};
 use serde_json::{Value, json};
 
-pub fn held() -> Status {
+pub(crate) fn held() -> Status {
     let cpus: Vec<Value> =
         (0..8).map(|cpu| json!({"cpu": cpu, "core": cpu & !1, "socket": 0, "numa": 0, "uncore": 0})).collect();
     let container = json!({"namespace": "ran", "pod": "du-7", "container": "l1", "verdict": "held",
@@ -13,7 +13,7 @@ pub fn held() -> Status {
     serde_json::from_value(status).unwrap()
 }
 
-pub fn finding(kind: &str, pod: &str, incident: Option<u64>) -> Finding {
+pub(crate) fn finding(kind: &str, pod: &str, incident: Option<u64>) -> Finding {
     let severity = if incident.is_some() { "violation" } else { "advisory" };
     let cause = json!({"pid": 812, "comm": "tuned\x1b[2J", "cgroup": "/system.slice/tuned.service", "value": "0-7"});
     let finding = json!({"kind": kind, "severity": severity, "namespace": "ran", "pod": pod, "container": "l1",

@@ -1,5 +1,7 @@
 //! The pinwarden agent: everything that touches the node. The decisions are in `agent-engine`.
 
+#![warn(unreachable_pub)]
+
 pub mod cli;
 pub mod clock;
 pub mod config;

@@ -20,11 +20,11 @@ pub(super) struct PodMember<'a> {
 
 impl PodMember<'_> {
     /// Whether it runs for the pod's life.
-    pub fn lasts(&self) -> bool {
+    pub(super) fn lasts(&self) -> bool {
         self.role != ContainerRole::Init
     }
 
-    pub fn blame(&self, refusal: Refusal) -> Refusal {
+    pub(super) fn blame(&self, refusal: Refusal) -> Refusal {
         refusal.of(format_args!("container {}", self.name))
     }
 }
@@ -48,7 +48,7 @@ pub(super) fn lasting_count(members: &[PodMember<'_>]) -> usize {
 }
 
 impl Draft<'_> {
-    pub fn admit(&mut self, pod: &Pod) -> Result<Holding, Refusal> {
+    pub(super) fn admit(&mut self, pod: &Pod) -> Result<Holding, Refusal> {
         let rule = self.allocator.rule(pod);
         let members = members(pod, rule);
         if let PodRule::PodSet(size) = rule {

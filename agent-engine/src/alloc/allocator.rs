@@ -74,7 +74,7 @@ pub(super) struct Allocator {
 }
 
 impl Allocator {
-    pub fn new(topology: &Topology, config: &KubeletConfig) -> Result<Self, ConfigError> {
+    pub(super) fn new(topology: &Topology, config: &KubeletConfig) -> Result<Self, ConfigError> {
         let machine = Machine::new(topology);
         if machine.online.is_empty() {
             return Err(ConfigError::NoCpus);
@@ -97,12 +97,12 @@ impl Allocator {
     }
 
     /// The shared pool when nothing is assigned.
-    pub fn whole_pool(&self) -> CpuSet {
+    pub(super) fn whole_pool(&self) -> CpuSet {
         let online = &self.chooser.machine.online;
         if self.config.keeps_reserved_cpus_apart() { online - &self.reserved } else { online.clone() }
     }
 
-    pub fn rule(&self, pod: &Pod) -> PodRule {
+    pub(super) fn rule(&self, pod: &Pod) -> PodRule {
         if self.config.cpu_policy == CpuPolicy::Static {
             PodRule::of(pod, &self.config)
         } else {
@@ -110,12 +110,12 @@ impl Allocator {
         }
     }
 
-    pub fn aligns_whole_pods(&self) -> bool {
+    pub(super) fn aligns_whole_pods(&self) -> bool {
         self.config.topology_scope == TopologyScope::Pod && self.config.topology_policy != TopologyPolicy::None
     }
 
     /// The other resources whose hints kubelet would merge with those for this pod's CPUs.
-    pub fn other_voices(&self, pod: &Pod) -> Caveats {
+    pub(super) fn other_voices(&self, pod: &Pod) -> Caveats {
         let (policy, rule) = (self.config.topology_policy, self.rule(pod));
         let pinned = matches!(rule, PodRule::PodSet(_))
             || pod.containers().any(|container| rule.placement(Some(container), None).count() > 0);
@@ -146,19 +146,19 @@ pub(super) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(allocator: &'a Allocator, shared: CpuSet) -> Self {
+    pub(super) fn new(allocator: &'a Allocator, shared: CpuSet) -> Self {
         Self { allocator, shared, caveats: Caveats::new() }
     }
 
-    pub fn free(&self) -> CpuSet {
+    pub(super) fn free(&self) -> CpuSet {
         &self.shared - &self.allocator.reserved
     }
 
-    pub fn align(&mut self, demand: &Demand) -> Result<Option<NumaMask>, Refusal> {
+    pub(super) fn align(&mut self, demand: &Demand) -> Result<Option<NumaMask>, Refusal> {
         align(&self.allocator.chooser, &self.allocator.config, demand, &mut self.caveats)
     }
 
-    pub fn check_whole_cores(&self, count: usize, held: usize) -> Result<(), Refusal> {
+    pub(super) fn check_whole_cores(&self, count: usize, held: usize) -> Result<(), Refusal> {
         self.allocator.chooser.check_whole_cores(count, held, &self.shared, &self.allocator.reserved)
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub fn new(topology: &Topology) -> Self {
+    pub(super) fn new(topology: &Topology) -> Self {
         let nodes = topology.grouped(|place| place.numa);
         let node_ids = nodes.keys().copied().collect();
         let units: [Vec<CpuSet>; 4] = [
@@ -44,12 +44,12 @@ impl Machine {
         Self { online, node_ids, distances: topology.distances.clone(), units, units_of_cpu }
     }
 
-    pub fn units(&self, level: Level) -> &[CpuSet] {
+    pub(super) fn units(&self, level: Level) -> &[CpuSet] {
         &self.units[level as usize]
     }
 
     /// The units that hold any of `cpus`, in ascending order.
-    pub fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<usize> {
+    pub(super) fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<usize> {
         let unit_of = |cpu: Cpu| self.units_of_cpu[cpu.index()][level as usize];
         let mut units: Vec<usize> = (cpus & &self.online).iter().map(unit_of).collect();
         units.dedup();
@@ -59,17 +59,17 @@ impl Machine {
     }
 
     /// Every CPU of the units that hold any of `cpus`.
-    pub fn widened(&self, level: Level, cpus: &CpuSet) -> CpuSet {
+    pub(super) fn widened(&self, level: Level, cpus: &CpuSet) -> CpuSet {
         self.touched(level, cpus).into_iter().map(|unit| &self.units(level)[unit]).collect()
     }
 
     /// CPUs per unit, rounded down. Kubelet goes by this even where units differ in size.
-    pub fn average(&self, level: Level) -> usize {
+    pub(super) fn average(&self, level: Level) -> usize {
         (self.online.len() / self.units(level).len().max(1)).max(1)
     }
 
     /// The two levels above cores, outermost first.
-    pub fn hierarchy(&self) -> [Level; 2] {
+    pub(super) fn hierarchy(&self) -> [Level; 2] {
         if self.units(Level::Socket).len() >= self.units(Level::Numa).len() {
             [Level::Numa, Level::Socket]
         } else {
@@ -77,7 +77,7 @@ impl Machine {
         }
     }
 
-    pub fn parent(&self, level: Level) -> Option<Level> {
+    pub(super) fn parent(&self, level: Level) -> Option<Level> {
         let [outer, inner] = self.hierarchy();
         match level {
             Level::Core => Some(inner),

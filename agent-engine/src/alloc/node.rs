@@ -296,7 +296,7 @@ impl Node {
 }
 
 impl Tenant {
-    pub fn priority(&self) -> i32 {
+    pub(super) fn priority(&self) -> i32 {
         self.allocated.spec.priority.unwrap_or(0)
     }
 

@@ -13,31 +13,31 @@ use crate::quantity::Quantity;
 pub(super) struct Load([Quantity; 2]);
 
 impl Load {
-    pub fn of(pod: &Pod) -> Self {
+    pub(super) fn of(pod: &Pod) -> Self {
         Self::from_fn(|resource| {
             let overhead = pod.spec.overhead.0.get(resource.name()).copied().unwrap_or_default();
             resource.pod_request(pod).unwrap_or_else(|| resource.containers_request(pod)) + overhead
         })
     }
 
-    pub fn from_fn(amount: impl FnMut(Resource) -> Quantity) -> Self {
+    pub(super) fn from_fn(amount: impl FnMut(Resource) -> Quantity) -> Self {
         Self(Resource::BOTH.map(amount))
     }
 
-    pub fn get(self, resource: Resource) -> Quantity {
+    pub(super) fn get(self, resource: Resource) -> Quantity {
         self.0[resource as usize]
     }
 
-    pub fn plus(self, other: Self) -> Self {
+    pub(super) fn plus(self, other: Self) -> Self {
         Self::from_fn(|resource| self.get(resource) + other.get(resource))
     }
 
-    pub fn minus(self, other: Self) -> Self {
+    pub(super) fn minus(self, other: Self) -> Self {
         Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
     }
 
     /// Whether a pod can go from `current` to this, beside pods that request `others`.
-    pub fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
+    pub(super) fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
         let rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));
         let limited = rising.filter_map(|resource| Some((resource, *allocatable.0.get(resource.name())?)));
         let refuse = |reason, resource, room: String| {

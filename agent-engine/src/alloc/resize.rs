@@ -13,7 +13,7 @@ use crate::quantity::Quantity;
 
 impl Draft<'_> {
     /// What the pod holds after going from `allocated` to `desired`.
-    pub fn resize(&mut self, allocated: &Pod, desired: &Pod, before: &Holding) -> Result<Holding, Refusal> {
+    pub(super) fn resize(&mut self, allocated: &Pod, desired: &Pod, before: &Holding) -> Result<Holding, Refusal> {
         let rule = self.allocator.rule(desired);
         let members = members(desired, rule);
         let request = |pod: &Pod, member: &PodMember<'_>| {

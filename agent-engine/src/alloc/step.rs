@@ -94,7 +94,13 @@ pub(super) struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
-    pub fn step(&self, action: Action, uid: &PodUid, decision: Decision, attempts: Vec<(PodUid, Decision)>) -> Step {
+    pub(super) fn step(
+        &self,
+        action: Action,
+        uid: &PodUid,
+        decision: Decision,
+        attempts: Vec<(PodUid, Decision)>,
+    ) -> Step {
         let tenant = self.node.tenants.get(uid);
         let holding = tenant.map(|tenant| tenant.holding.clone()).unwrap_or_default();
         let mut caveats = decision.caveats.clone();

@@ -7,12 +7,12 @@ use crate::kubelet::config::{CpuPolicy, KubeletConfig, Options, TopologyPolicy};
 use crate::pod::Pod;
 use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, Topology, UncoreId};
 
-pub fn cpus(list: &str) -> CpuSet {
+pub(crate) fn cpus(list: &str) -> CpuSet {
     list.parse().unwrap()
 }
 
 /// Siblings have adjacent numbers, and every two cores share a cache. Each count is per unit of the one before.
-pub fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Topology {
+pub(crate) fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Topology {
     let place = |cpu: u32| CpuPlace {
         cpu: cpu.try_into().unwrap(),
         core: CoreId(cpu / threads * threads),
@@ -23,7 +23,7 @@ pub fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Topology {
     Topology { cpus: (0..sockets * nodes * cores * threads).map(place).collect(), ..Topology::default() }
 }
 
-pub fn config(reserved: &str, options: &[&str], topology_policy: TopologyPolicy) -> KubeletConfig {
+pub(crate) fn config(reserved: &str, options: &[&str], topology_policy: TopologyPolicy) -> KubeletConfig {
     KubeletConfig {
         cpu_policy: CpuPolicy::Static,
         cpu_policy_options: Options(options.iter().map(|&name| (name.into(), "true".into())).collect()),
@@ -34,16 +34,16 @@ pub fn config(reserved: &str, options: &[&str], topology_policy: TopologyPolicy)
 }
 
 /// Resources that are Guaranteed once the requests default to the limits.
-pub fn limits(cpu: &str) -> Value {
+pub(crate) fn limits(cpu: &str) -> Value {
     json!({"limits": {"cpu": cpu, "memory": "1Gi"}})
 }
 
-pub fn manifest(name: &str, spec: &Value) -> Pod {
+pub(crate) fn manifest(name: &str, spec: &Value) -> Pod {
     serde_json::from_value(json!({"metadata": {"name": name, "uid": name}, "spec": spec})).unwrap()
 }
 
 /// A Guaranteed pod from words such as `init:setup=4 sidecar:proxy=1 app=2`.
-pub fn guaranteed(containers: &str) -> Pod {
+pub(crate) fn guaranteed(containers: &str) -> Pod {
     let (mut init, mut apps) = (Vec::new(), Vec::new());
     for (name, cpu) in containers.split(' ').map(|word| word.split_once('=').unwrap()) {
         match name.split_once(':') {

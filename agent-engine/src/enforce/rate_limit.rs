@@ -41,11 +41,11 @@ impl Backoff {
     const FIRST: Duration = Duration::from_secs(1);
     const LONGEST: Duration = Duration::from_secs(16);
 
-    pub fn is_over(&self, now: Timestamp) -> bool {
+    pub(super) fn is_over(&self, now: Timestamp) -> bool {
         self.until <= now
     }
 
-    pub fn attempt(&mut self, now: Timestamp) {
+    pub(super) fn attempt(&mut self, now: Timestamp) {
         let forgiven = between(self.until, now) > Self::LONGEST;
         self.wait = if forgiven { Self::FIRST } else { (self.wait * 2).clamp(Self::FIRST, Self::LONGEST) };
         self.until = after(now, self.wait);

@@ -54,7 +54,11 @@ pub(super) struct ClockSetting {
 
 impl ClockSetting {
     /// The setting that `reading` shows, and the step since `last`, by which the records end at `end`.
-    pub fn after(last: Option<&Self>, end: Option<Timestamp>, reading: &ClockReading) -> (Self, Option<ClockStep>) {
+    pub(super) fn after(
+        last: Option<&Self>,
+        end: Option<Timestamp>,
+        reading: &ClockReading,
+    ) -> (Self, Option<ClockStep>) {
         let step = |by: Shift, exact| by.is_step().then_some(ClockStep { at: reading.now, by, exact });
         if let Some(last) = last.filter(|last| last.boot == reading.boot) {
             let step = step(Shift::between(last.booted, reading.booted), true);
@@ -70,23 +74,23 @@ impl ClockSetting {
         (first, step)
     }
 
-    pub fn stepped(&self, by: Shift) -> Self {
+    pub(super) fn stepped(&self, by: Shift) -> Self {
         Self { booted: by.apply(self.booted), began: by.apply(self.began), ..self.clone() }
     }
 
-    pub fn is_same_boot(&self, other: &Self) -> bool {
+    pub(super) fn is_same_boot(&self, other: &Self) -> bool {
         let uptime = |setting: &Self| Shift::between(setting.booted, setting.began);
         self.boot == other.boot && uptime(self) == uptime(other)
     }
 
     /// How far earlier boots' times are moved, so that they end before this one's begin.
-    pub fn earlier_shift(&self) -> Shift {
+    pub(super) fn earlier_shift(&self) -> Shift {
         let end = self.earlier_end.map(|end| after(end, Duration::from_micros(1)));
         end.map(|end| Shift::between(end, self.began)).filter(|shift| shift.is_back()).unwrap_or_default()
     }
 
     /// Takes a time by this setting to the same moment by another setting of the same boot.
-    pub fn translation(&self, to: &Self) -> impl Fn(Timestamp) -> Timestamp + use<> {
+    pub(super) fn translation(&self, to: &Self) -> impl Fn(Timestamp) -> Timestamp + use<> {
         let (began, own) = (self.began, Shift::between(self.began, to.began));
         let (undo, redo) = (self.earlier_shift().reversed(), to.earlier_shift());
         move |time| if time >= began { own.apply(time) } else { redo.apply(undo.apply(time)) }

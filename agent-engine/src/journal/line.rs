@@ -17,13 +17,13 @@ pub(super) struct Line<R = Record> {
 }
 
 impl<R: Serialize> Line<R> {
-    pub fn sealed(&self) -> String {
+    pub(super) fn sealed(&self) -> String {
         sealed::seal(VERSION, self)
     }
 }
 
 impl Line {
-    pub fn parse(bytes: &[u8]) -> Result<Self, SealError> {
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self, SealError> {
         sealed::unseal(VERSION, bytes).map_err(|error| match &error {
             SealError::Shape(why) if why.raw().starts_with("unknown variant") || is_of_new_kind(bytes) => {
                 SealError::Newer(VERSION)
@@ -47,7 +47,7 @@ pub(super) struct Original {
 
 impl Original {
     /// `None` if the whole record is understood.
-    pub fn of(bytes: &[u8]) -> Option<Self> {
+    pub(super) fn of(bytes: &[u8]) -> Option<Self> {
         let mut understood = json!(Record::parse(bytes).ok()?);
         let (kind, understood) = understood.as_object_mut()?.iter_mut().next()?;
         let written = sealed::unseal::<Value>(VERSION, bytes).ok()?.get_mut(kind)?.take();
@@ -55,7 +55,7 @@ impl Original {
     }
 
     /// A later state of the record, with all that was not understood put back.
-    pub fn restore(&self, record: &Record) -> Value {
+    pub(super) fn restore(&self, record: &Record) -> Value {
         let mut line = json!(record);
         for body in line.as_object_mut().into_iter().flat_map(|line| line.values_mut()) {
             if let Some(promise) = body.get_mut("promise") {

@@ -22,7 +22,7 @@ pub(super) struct BlindSpots {
 
 impl BlindSpots {
     /// Each reason why no promise on the node can be called held.
-    pub fn find(&mut self, context: &RuleContext) -> Vec<Text> {
+    pub(super) fn find(&mut self, context: &RuleContext) -> Vec<Text> {
         let view = context.view;
         if let Some(gap) = &view.activity.gap {
             self.last_gap = Some((context.now, gap.clone()));

@@ -73,31 +73,31 @@ pub(super) enum Standing {
 }
 
 impl Owner<'_> {
-    pub fn is_judged(&self) -> bool {
+    pub(super) fn is_judged(&self) -> bool {
         matches!(self.standing, Standing::Judged)
     }
 }
 
 impl NamedContainer<'_> {
-    pub fn is_running(&self) -> bool {
+    pub(super) fn is_running(&self) -> bool {
         self.container.lifecycle == Lifecycle::Running
     }
 
     /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
-    pub fn settling(&self, context: &RuleContext, at: Timestamp) -> CpuSet {
+    pub(super) fn settling(&self, context: &RuleContext, at: Timestamp) -> CpuSet {
         // A sandbox with several containers follows the shared pool too.
         let owner = self.promise.filter(|_| !self.container.stands_for_several()).map(|_| &self.key);
         context.history.settling(owner, self.change.wrong_since, at)
     }
 
     /// The CPUs that its runtime may give it beyond its due.
-    pub fn extra_cpus(&self, context: &RuleContext) -> CpuSet {
+    pub(super) fn extra_cpus(&self, context: &RuleContext) -> CpuSet {
         context.assignments.map_or_else(CpuSet::new, |all| extra_cpus(all, self.container, &self.change.shared_cpus))
     }
 }
 
 impl<'a> RuleContext<'a> {
-    pub fn new(
+    pub(super) fn new(
         view: &'a NodeView,
         settings: &'a Settings,
         history: &'a PromiseHistory,
@@ -163,16 +163,16 @@ impl<'a> RuleContext<'a> {
         member
     }
 
-    pub fn policy(&self) -> Option<CpuPolicy> {
+    pub(super) fn policy(&self) -> Option<CpuPolicy> {
         self.view.policy.or(self.view.kubelet.as_ref().map(|kubelet| kubelet.cpu_policy))
     }
 
     /// Whether there are promises on this node, or may be.
-    pub fn pins_cpus(&self) -> bool {
+    pub(super) fn pins_cpus(&self) -> bool {
         self.view.mode == Mode::Manage || self.policy() != Some(CpuPolicy::None)
     }
 
-    pub fn shared_pool(&self) -> CpuSet {
+    pub(super) fn shared_pool(&self) -> CpuSet {
         match self.history.known() {
             _ if !self.pins_cpus() => self.online.clone(),
             Some(known) => known.shared.clone(),
@@ -180,7 +180,7 @@ impl<'a> RuleContext<'a> {
         }
     }
 
-    pub fn reserved(&self) -> Option<CpuSet> {
+    pub(super) fn reserved(&self) -> Option<CpuSet> {
         let configured = Some(self.config.reserved_cpus.clone()).filter(|cpus| !cpus.is_empty());
         let allocatable =
             self.view.witness.as_ref().map(|witness| &witness.allocatable).filter(|cpus| !cpus.is_empty());
@@ -189,24 +189,24 @@ impl<'a> RuleContext<'a> {
     }
 
     /// The owners that the rules apply to.
-    pub fn judged(&self) -> impl Iterator<Item = &Owner<'a>> {
+    pub(super) fn judged(&self) -> impl Iterator<Item = &Owner<'a>> {
         self.owners.iter().filter(|owner| owner.is_judged())
     }
 
-    pub fn owners_of(&self, cpu: Cpu) -> impl Iterator<Item = &Owner<'a>> {
+    pub(super) fn owners_of(&self, cpu: Cpu) -> impl Iterator<Item = &Owner<'a>> {
         self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
     }
 
-    pub fn member(&self, id: &ContainerId) -> Option<&NamedContainer<'a>> {
+    pub(super) fn member(&self, id: &ContainerId) -> Option<&NamedContainer<'a>> {
         self.members.binary_search_by_key(&id, |member| member.id).ok().map(|index| &self.members[index])
     }
 
-    pub fn as_owner(&self, member: &NamedContainer) -> Option<&Owner<'a>> {
+    pub(super) fn as_owner(&self, member: &NamedContainer) -> Option<&Owner<'a>> {
         member.owner.map(|index| &self.owners[index])
     }
 
     /// The CPUs that kubelet's pod-resources API gives the container, if it lists it.
-    pub fn witnessed(&self, subject: &Subject) -> Option<&'a CpuSet> {
+    pub(super) fn witnessed(&self, subject: &Subject) -> Option<&'a CpuSet> {
         fn names(subject: &Subject) -> WitnessedName<'_> {
             (&subject.pod, &subject.container, &subject.namespace)
         }
@@ -219,26 +219,26 @@ impl<'a> RuleContext<'a> {
     }
 
     /// Without the pods, `manage` can neither carry out a resize nor say that it refuses one.
-    pub fn manage_is_paused(&self) -> bool {
+    pub(super) fn manage_is_paused(&self) -> bool {
         self.view.mode == Mode::Manage && !self.view.is_up(Source::Pods)
     }
 
     /// Whether enforcement has reported this itself.
-    pub fn has_notice(&self, key: &ContainerKey, kind: FindingKind) -> bool {
+    pub(super) fn has_notice(&self, key: &ContainerKey, kind: FindingKind) -> bool {
         self.view.notices.iter().any(|notice| notice.kind == kind && notice.container.as_ref() == Some(key))
     }
 
-    pub fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
+    pub(super) fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
         self.view.pods.get(&key.pod).map(AsRef::as_ref)
     }
 
-    pub fn noise_budget(&self, key: &ContainerKey) -> Option<Share> {
+    pub(super) fn noise_budget(&self, key: &ContainerKey) -> Option<Share> {
         let own = self.pod(key).and_then(|pod| pod.annotation(NOISE_BUDGET_ANNOTATION)?.raw().parse().ok());
         own.or(self.settings.noise_budget)
     }
 
     /// Whether its entry is the pool that it shares with others in its pod, and so has no size of its own.
-    pub fn is_in_pod_pool(&self, key: &ContainerKey) -> bool {
+    pub(super) fn is_in_pod_pool(&self, key: &ContainerKey) -> bool {
         if !self.history.known().is_some_and(|known| known.pod_sets.contains_key(&key.pod)) {
             return false;
         }

@@ -38,7 +38,7 @@ pub(super) enum Root {
 }
 
 impl Root {
-    pub fn writer(cause: &Cause) -> Self {
+    pub(super) fn writer(cause: &Cause) -> Self {
         if cause.cgroup.raw() == "/" { Self::Command(cause.comm.clone()) } else { Self::Writer(cause.cgroup.clone()) }
     }
 }
@@ -58,17 +58,17 @@ pub(super) struct Evidence {
 }
 
 impl RuleOutput {
-    pub fn add(&mut self, evidence: Evidence) {
+    pub(super) fn add(&mut self, evidence: Evidence) {
         self.evidence.push(evidence);
     }
 
-    pub fn mark_settling(&mut self, owner: &ContainerKey, reason: impl FnOnce() -> String) {
+    pub(super) fn mark_settling(&mut self, owner: &ContainerKey, reason: impl FnOnce() -> String) {
         self.settling.entry(owner.clone()).or_insert_with(reason);
     }
 }
 
 impl Evidence {
-    pub fn new(kind: FindingKind, subject: &Subject, cpus: CpuSet, message: String) -> Self {
+    pub(super) fn new(kind: FindingKind, subject: &Subject, cpus: CpuSet, message: String) -> Self {
         Self {
             kind,
             severity: kind.severity(),
@@ -82,25 +82,25 @@ impl Evidence {
         }
     }
 
-    pub fn rooted(mut self, root: Root) -> Self {
+    pub(super) fn rooted(mut self, root: Root) -> Self {
         self.roots.push(root);
         self
     }
 
-    pub fn traced_to(self, key: &ContainerKey) -> Self {
+    pub(super) fn traced_to(self, key: &ContainerKey) -> Self {
         self.rooted(Root::Container(key.clone()))
     }
 
-    pub fn caused_by(mut self, causes: Vec<Cause>) -> Self {
+    pub(super) fn caused_by(mut self, causes: Vec<Cause>) -> Self {
         self.roots.extend(causes.first().map(Root::writer));
         Self { causes, ..self }
     }
 
-    pub fn timed(self, time: Tally) -> Self {
+    pub(super) fn timed(self, time: Tally) -> Self {
         Self { time: Some(time), ..self }
     }
 
-    pub fn after(self, min_duration: Duration) -> Self {
+    pub(super) fn after(self, min_duration: Duration) -> Self {
         Self { min_duration, ..self }
     }
 }

@@ -31,14 +31,14 @@ impl StateError {
 pub(super) struct Fields(BTreeMap<String, Value>);
 
 impl Fields {
-    pub fn parse(text: &str) -> Result<Self, StateError> {
+    pub(super) fn parse(text: &str) -> Result<Self, StateError> {
         if text.trim().is_empty() {
             return Err(StateError::damaged("it is empty"));
         }
         Self::of(serde_json::from_str(text).map_err(|error| StateError::damaged(format!("bad JSON: {error}")))?)
     }
 
-    pub fn of(value: Value) -> Result<Self, StateError> {
+    pub(super) fn of(value: Value) -> Result<Self, StateError> {
         let Value::Object(object) = value else { return Err(StateError::unknown("expected a JSON object")) };
         let mut fields = BTreeMap::new();
         for (name, value) in object.into_iter().filter(|(_, value)| !value.is_null()) {
@@ -49,16 +49,16 @@ impl Fields {
         Ok(Self(fields))
     }
 
-    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, StateError> {
+    pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, StateError> {
         let value = self.0.remove(&name.to_lowercase()).map(serde_json::from_value).transpose();
         value.map_err(|error| StateError::unknown(format!("{name}: {}", Text::excerpt(&error.to_string()))))
     }
 
-    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, StateError> {
+    pub(super) fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, StateError> {
         self.take(name)?.ok_or_else(|| StateError::unknown(format!("it has no {name}")))
     }
 
-    pub fn remaining(&self) -> impl Iterator<Item = (&str, &Value)> {
+    pub(super) fn remaining(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value))
     }
 }

@@ -17,7 +17,7 @@ const THREADS_TIME: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub(super) enum Origin {
     Witnessed,
     /// It was under way when first seen, so its real start is not known.
     Found,
@@ -46,14 +46,14 @@ enum ResizePhase {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub(super) struct Progress {
     pub resize: Resize,
     origin: Origin,
     phase: ResizePhase,
 }
 
 impl Progress {
-    pub fn open(from: Quantity, to: Quantity, origin: Origin, reading: &Reading) -> Self {
+    pub(super) fn open(from: Quantity, to: Quantity, origin: Origin, reading: &Reading) -> Self {
         let has_stale_answer = origin == Origin::Witnessed && reading.kubelets_hold().is_some();
         Self {
             resize: Resize { from, to, state: ResizeState::Waiting, stages: Vec::new(), reason: None },
@@ -62,27 +62,32 @@ impl Progress {
         }
     }
 
-    pub fn awaits_grant(&self) -> bool {
+    pub(super) fn awaits_grant(&self) -> bool {
         matches!(self.phase, ResizePhase::AwaitingGrant { .. })
     }
 
-    pub fn shrink_delay(&self) -> Duration {
+    pub(super) fn shrink_delay(&self) -> Duration {
         if let ResizePhase::AwaitingPromise { shrink_delay } = self.phase { shrink_delay } else { Duration::ZERO }
     }
 
-    pub fn grant(&mut self) {
+    pub(super) fn grant(&mut self) {
         self.phase = ResizePhase::AwaitingPromise { shrink_delay: Duration::ZERO };
     }
 
     /// An outcome that was already final is kept.
-    pub fn supersede(&mut self) {
+    pub(super) fn supersede(&mut self) {
         self.phase = ResizePhase::Over;
         if matches!(self.resize.state, ResizeState::Waiting | ResizeState::Applying) {
             self.resize.state = ResizeState::Replaced;
         }
     }
 
-    pub fn advance(&mut self, reading: &Reading, former_promise: &mut Option<CpuSet>, changes: &mut Vec<Change>) {
+    pub(super) fn advance(
+        &mut self,
+        reading: &Reading,
+        former_promise: &mut Option<CpuSet>,
+        changes: &mut Vec<Change>,
+    ) {
         let known = self.resize.stages.len();
         self.reach(ResizeStage::Requested, reading);
         // One view can carry a resize through several phases.

@@ -16,13 +16,13 @@ use crate::view::{Container, Lifecycle, NodeView};
 const LONGEST_SHRINK_DELAY: Duration = Duration::from_secs(10);
 
 /// The running containers, indexed only once a resize needs them.
-pub struct Running<'a> {
+pub(super) struct Running<'a> {
     view: &'a NodeView,
     by_key: OnceCell<BTreeMap<ContainerKey, &'a Container>>,
 }
 
 impl<'a> Running<'a> {
-    pub fn in_view(view: &'a NodeView) -> Self {
+    pub(super) fn in_view(view: &'a NodeView) -> Self {
         Self { view, by_key: OnceCell::new() }
     }
 
@@ -35,7 +35,7 @@ impl<'a> Running<'a> {
 }
 
 /// A resize that is being held back.
-pub struct Hold {
+pub(super) struct Hold {
     /// `Gated`, `Deferred` or `Infeasible`.
     pub stage: ResizeStage,
     pub reason: Option<Text>,
@@ -43,7 +43,7 @@ pub struct Hold {
     pub generation: Option<i64>,
 }
 
-pub struct Reading<'a, 'view> {
+pub(super) struct Reading<'a, 'view> {
     pub view: &'a NodeView,
     pub running: &'a Running<'view>,
     pub key: &'a ContainerKey,
@@ -52,13 +52,13 @@ pub struct Reading<'a, 'view> {
 }
 
 impl Reading<'_, '_> {
-    pub fn requested(&self) -> Option<Quantity> {
+    pub(super) fn requested(&self) -> Option<Quantity> {
         let pod = self.pod().filter(|_| self.view.is_up(Source::Pods))?;
         let resources = if self.pod_set().is_some() { pod.spec.resources.as_ref()? } else { &self.spec()?.resources };
         resources.requests.cpu()
     }
 
-    pub fn granted(&self) -> Option<Quantity> {
+    pub(super) fn granted(&self) -> Option<Quantity> {
         if self.pod_set().is_none() {
             return self.view.granted(self.key);
         }
@@ -67,15 +67,15 @@ impl Reading<'_, '_> {
     }
 
     /// The size that should come to equal the grant.
-    pub fn promised(&self) -> Quantity {
+    pub(super) fn promised(&self) -> Quantity {
         Quantity::from_whole(self.pod_set().unwrap_or(self.promise).len())
     }
 
-    pub fn generation(&self) -> Option<i64> {
+    pub(super) fn generation(&self) -> Option<i64> {
         self.pod()?.metadata.generation
     }
 
-    pub fn kubelets_hold(&self) -> Option<Hold> {
+    pub(super) fn kubelets_hold(&self) -> Option<Hold> {
         let condition = self.condition("PodResizePending");
         let verdict = condition.map(|pending| &pending.reason).or(self.pod()?.status.resize.as_ref())?;
         let stage = match verdict.raw() {
@@ -88,7 +88,7 @@ impl Reading<'_, '_> {
     }
 
     /// Kubelet knows nothing of gates, so under `manage` it grants first and pinwarden holds back afterwards.
-    pub fn managers_hold(&self) -> Option<Hold> {
+    pub(super) fn managers_hold(&self) -> Option<Hold> {
         let mut refusals = self.view.notices.iter().filter(|notice| notice.kind == FindingKind::ResizeRefused);
         let notice = refusals.find(|notice| notice.container.as_ref() == Some(self.key));
         let gates: Vec<Text> = self.pod().into_iter().flat_map(Pod::resize_gates).collect();
@@ -105,24 +105,24 @@ impl Reading<'_, '_> {
     }
 
     /// Kubelet's words for why it could not apply a resize.
-    pub fn failure(&self) -> Option<Text> {
+    pub(super) fn failure(&self) -> Option<Text> {
         let failed = self.condition("PodResizeInProgress").filter(|progress| progress.reason.raw() == "Error");
         failed.map(|progress| progress.message.clone())
     }
 
-    pub fn is_reported_complete(&self, size: Quantity) -> bool {
+    pub(super) fn is_reported_complete(&self, size: Quantity) -> bool {
         let Some(pod) = self.pod() else { return false };
         let applied = pod.report(&self.key.container).and_then(|report| report.resources.as_ref()?.requests.cpu());
         applied == Some(size) && pod.status.resize.is_none() && self.condition("PodResizeInProgress").is_none()
     }
 
-    pub fn resizes_by_restart(&self) -> bool {
+    pub(super) fn resizes_by_restart(&self) -> bool {
         let mut rules = self.spec().into_iter().flat_map(|spec| &spec.resize_policy);
         rules.any(|rule| rule.resource_name.raw() == "cpu" && rule.restart_policy == ResizeRestart::RestartContainer)
     }
 
     /// The pod's own setting, or else the policy option of the feature's earlier design.
-    pub fn shrink_delay(&self) -> Duration {
+    pub(super) fn shrink_delay(&self) -> Duration {
         let own = self.pod().and_then(|pod| pod.spec.scale_down_grace_period_seconds);
         let nodes = || self.view.kubelet.as_ref()?.cpu_policy_options.span("scale-delay-time");
         let delay = own.map(|seconds| Duration::from_secs(seconds.into())).or_else(nodes);
@@ -130,18 +130,18 @@ impl Reading<'_, '_> {
     }
 
     /// `None` also while cgroups cannot be read, when the view's are stale.
-    pub fn container(&self) -> Option<&Container> {
+    pub(super) fn container(&self) -> Option<&Container> {
         let is_stale = matches!(self.view.sources.get(&Source::Cgroups), Some(SourceState::Down(_)));
         self.running.by_key().get(self.key).copied().filter(|_| !is_stale)
     }
 
     /// Whether another container may still run on `cpus`. Those that share a pod's leftover set belong there.
-    pub fn has_neighbours_on(&self, cpus: &CpuSet) -> bool {
+    pub(super) fn has_neighbours_on(&self, cpus: &CpuSet) -> bool {
         let belongs = |key: &ContainerKey| key == self.key || (key.pod == self.key.pod && self.pod_set().is_some());
         self.running.by_key().iter().any(|(key, other)| other.effective.intersects(cpus) && !belongs(key))
     }
 
-    pub fn subject(&self) -> Subject {
+    pub(super) fn subject(&self) -> Subject {
         let named = self.container().and_then(Container::subject).cloned();
         named.unwrap_or_else(|| Subject {
             namespace: self.pod().map(|pod| pod.metadata.namespace.clone()).unwrap_or_default(),

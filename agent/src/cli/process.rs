@@ -18,7 +18,7 @@ const LOG_PATIENCE_SECONDS: u32 = 2;
 const PANICKED: i32 = 101;
 
 /// Runs `work`, with logs on standard error.
-pub fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+pub(super) fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     exit_on_panic();
     let (log, flush) = without_blocking(io::stderr());
     // Libraries log each failed request; the agent says once that a source is down.

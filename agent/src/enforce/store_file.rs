@@ -23,7 +23,7 @@ pub(super) struct StoreFile {
 }
 
 impl StoreFile {
-    pub fn lock(dir: &Path) -> Result<Self, InputError> {
+    pub(super) fn lock(dir: &Path) -> Result<Self, InputError> {
         let path = dir.join(LOCK);
         let lock = create(&path).map_err(|error| InputError::io(&path, error))?;
         lock.try_lock().map_err(|error| match error {
@@ -38,7 +38,7 @@ impl StoreFile {
 
     /// A damaged file is copied aside. It stays in place until the rebuilt one replaces it, so that an agent which is
     /// stopped in between still reports it.
-    pub fn load(&self) -> Result<Stored, InputError> {
+    pub(super) fn load(&self) -> Result<Stored, InputError> {
         let (path, aside) = (self.dir.join(STORE), self.dir.join(DAMAGED));
         let damage = match read_bytes(&path, LIMIT).map(|bytes| Store::decode(&bytes)) {
             Ok(Ok(store)) => return Ok(Stored::Sound(store)),
@@ -55,7 +55,7 @@ impl StoreFile {
     }
 
     /// After a crash or a power cut the file holds either the old assignments or the new.
-    pub fn save(&self, store: &Store) -> Result<(), InputError> {
+    pub(super) fn save(&self, store: &Store) -> Result<(), InputError> {
         let (draft, path) = (self.dir.join(DRAFT), self.dir.join(STORE));
         let replace = || {
             let mut file = create(&draft)?;
@@ -67,7 +67,7 @@ impl StoreFile {
         replace().map_err(|error| InputError::io(&path, error))
     }
 
-    pub fn remove(self) -> Result<(), InputError> {
+    pub(super) fn remove(self) -> Result<(), InputError> {
         [STORE, DRAFT, DAMAGED, LOCK].iter().try_for_each(|name| remove(&self.dir.join(name)))
     }
 }

@@ -38,7 +38,7 @@ pub(super) struct Systemd {
 }
 
 impl Systemd {
-    pub fn connect(socket: &Path) -> io::Result<Self> {
+    pub(super) fn connect(socket: &Path) -> io::Result<Self> {
         Self::greet(UnixStream::connect(socket)?)
     }
 
@@ -59,7 +59,7 @@ impl Systemd {
     }
 
     /// Lasts until the unit ends. After an error the connection is of no more use.
-    pub fn allow(&mut self, unit: &str, cpus: &CpuSet) -> io::Result<Answer> {
+    pub(super) fn allow(&mut self, unit: &str, cpus: &CpuSet) -> io::Result<Answer> {
         self.serial += 1;
         self.stream.get_mut().write_all(&set_allowed_cpus(self.serial, unit, cpus))?;
         let start = Instant::now();

@@ -14,11 +14,11 @@ use crate::config::NodeFlags;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::test_tree::Tree;
 
-pub struct TestNode(pub Tree);
+pub(super) struct TestNode(pub Tree);
 
 impl TestNode {
     /// Each pod has one container, with this cpuset.
-    pub fn with(pods: &[(&str, &str)]) -> Self {
+    pub(super) fn with(pods: &[(&str, &str)]) -> Self {
         let node = Self(Tree::with(&[
             ("cgroup/cgroup.controllers", "cpuset"),
             ("sys/devices/system/cpu/online", "0-7"),
@@ -32,31 +32,31 @@ impl TestNode {
         node
     }
 
-    pub fn cgroup(pod: &str) -> CgroupPath {
+    pub(super) fn cgroup(pod: &str) -> CgroupPath {
         format!("/kubepods/pod{pod}/{}", "a".repeat(64)).into()
     }
 
-    pub fn write(&self, pod: &str, file: &str, content: &str) {
+    pub(super) fn write(&self, pod: &str, file: &str, content: &str) {
         self.0.write(&format!("cgroup{}/{file}", Self::cgroup(pod)), content);
     }
 
-    pub fn cpuset(&self, pod: &str) -> String {
+    pub(super) fn cpuset(&self, pod: &str) -> String {
         fs::read_to_string(self.cgroups().dir(&Self::cgroup(pod)).join("cpuset.cpus")).unwrap()
     }
 
-    pub fn set_policy(&self, policy: CpuPolicy) {
+    pub(super) fn set_policy(&self, policy: CpuPolicy) {
         self.0.write("kubelet/cpu_manager_state", &encode_v2(policy, &Assignments::default()));
     }
 
-    pub fn path(&self, name: &str) -> PathBuf {
+    pub(super) fn path(&self, name: &str) -> PathBuf {
         self.0.root().join(name)
     }
 
-    pub fn cgroups(&self) -> Cgroupfs {
+    pub(super) fn cgroups(&self) -> Cgroupfs {
         Cgroupfs::open(&self.path("cgroup")).unwrap()
     }
 
-    pub fn flags(&self) -> NodeFlags {
+    pub(super) fn flags(&self) -> NodeFlags {
         #[derive(Parser)]
         struct Line {
             #[command(flatten)]
@@ -69,7 +69,7 @@ impl TestNode {
 }
 
 /// `du` has CPUs 2-3, and `exempt` is left alone.
-pub fn store() -> Store {
+pub(super) fn store() -> Store {
     let json = r#"{"shared": "0-1,4-7", "exclusive": {"du/app": {"cpus": "2-3", "baseline": "2-3"}}, "fractional": [],
         "left_alone": ["exempt"]}"#;
     serde_json::from_str(json).unwrap()

@@ -32,7 +32,7 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn start(target: Target) -> io::Result<Self> {
+    pub(super) fn start(target: Target) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let (report, finished) = unbounded_channel();
         let work = move || queue.iter().all(|job| report.send(target.run(job)).is_ok());
@@ -40,16 +40,16 @@ impl Worker {
         Ok(Self { jobs, finished, busy: false })
     }
 
-    pub fn is_busy(&self) -> bool {
+    pub(super) fn is_busy(&self) -> bool {
         self.busy
     }
 
-    pub fn give(&mut self, job: Job) {
+    pub(super) fn give(&mut self, job: Job) {
         self.busy = self.jobs.send(job).is_ok();
     }
 
     /// Cancel-safe.
-    pub async fn finished(&mut self) -> Finished {
+    pub(super) async fn finished(&mut self) -> Finished {
         let Some(finished) = self.finished.recv().await else { return std::future::pending().await };
         self.busy = false;
         finished

@@ -36,11 +36,11 @@ pub(super) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     /// With `socket`, systemd is told too, since on a reload it writes its own value back.
-    pub fn new(cgroups: &'a Cgroupfs, socket: Option<&'a Path>) -> Self {
+    pub(super) fn new(cgroups: &'a Cgroupfs, socket: Option<&'a Path>) -> Self {
         Self { cgroups, socket, systemd: None }
     }
 
-    pub fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
+    pub(super) fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
         let Some(root) = cgroup_path::container_root(cgroup).filter(|_| !cpus.is_empty()) else {
             return Outcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
         };

@@ -30,7 +30,7 @@ pub(super) struct Files {
 }
 
 impl Files {
-    pub fn new(dir: &Path) -> Self {
+    pub(super) fn new(dir: &Path) -> Self {
         Self { dir: dir.to_owned(), rotate_at: ROTATE_AT }
     }
 
@@ -44,7 +44,7 @@ impl Files {
     }
 
     /// What could be read, and why the rest could not. It is an error if there is no journal at all.
-    pub fn read(&self) -> (History, Vec<InputError>) {
+    pub(super) fn read(&self) -> (History, Vec<InputError>) {
         let Contents { pulse, journals, errors } = self.contents();
         let mut history = History::default();
         for bytes in journals {
@@ -57,7 +57,7 @@ impl Files {
     }
 
     /// Why a file that is there cannot be read.
-    pub fn unreadable(&self) -> Option<InputError> {
+    pub(super) fn unreadable(&self) -> Option<InputError> {
         self.contents().errors.into_iter().find(|error| !error.is_gone())
     }
 
@@ -89,12 +89,12 @@ impl Files {
     }
 
     /// Whether the journal has to be started, as it has when someone deleted it to make room.
-    pub fn is_missing(&self) -> bool {
+    pub(super) fn is_missing(&self) -> bool {
         fs::metadata(self.journal(0)).map_or(true, |file| file.len() == 0)
     }
 
     /// Appends `lines`. A new file also gets `open()`, so that it needs no older one.
-    pub fn append(&self, lines: &[String], open: impl FnOnce() -> Vec<String>) -> Result<(), InputError> {
+    pub(super) fn append(&self, lines: &[String], open: impl FnOnce() -> Vec<String>) -> Result<(), InputError> {
         let path = self.journal(0);
         let append = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
@@ -120,7 +120,7 @@ impl Files {
     }
 
     /// Overwrites the pulse. It is never synced: the kernel's writeback turns many of these into one disk write.
-    pub fn beat(&self, line: &str) -> Result<(), InputError> {
+    pub(super) fn beat(&self, line: &str) -> Result<(), InputError> {
         let path = self.pulse();
         let overwrite = || {
             let file = options().write(true).open(&path)?;

@@ -51,12 +51,12 @@ pub(super) struct Notes {
 
 impl Notes {
     /// The pods of incidents from an earlier run have had their first Event.
-    pub fn resume(open: &[Incident], metrics: Metrics) -> Self {
+    pub(super) fn resume(open: &[Incident], metrics: Metrics) -> Self {
         let pods = |incident| by_pod(incident).into_keys().cloned().collect();
         Self { told: open.iter().map(|incident| (incident.id, pods(incident))).collect(), metrics, ..Self::default() }
     }
 
-    pub fn of_change(&mut self, change: &Change, now: Timestamp) -> Vec<Note> {
+    pub(super) fn of_change(&mut self, change: &Change, now: Timestamp) -> Vec<Note> {
         let note = |pod: &PodUid, tone, reason, message| Note { pod: pod.clone(), tone, reason, message, at: now };
         let mut advice = |pod: &PodUid, reason, message| {
             Vec::from_iter(self.allow(pod, Sort::Advice, now).then(|| note(pod, Tone::Warning, reason, message)))
@@ -91,7 +91,7 @@ impl Notes {
     }
 
     /// One for each new reason. The finding would not do: it stays open when one refused resize follows another.
-    pub fn of_refusals(&mut self, notices: &[Notice], now: Timestamp) -> Vec<Note> {
+    pub(super) fn of_refusals(&mut self, notices: &[Notice], now: Timestamp) -> Vec<Note> {
         let refusals = notices.iter().filter(|notice| notice.kind == FindingKind::ResizeRefused);
         let refusals: BTreeSet<_> =
             refusals.filter_map(|notice| Some((notice.container.clone()?, notice.message.clone()))).collect();
@@ -104,7 +104,7 @@ impl Notes {
         refusals.difference(&earlier).filter_map(note).collect()
     }
 
-    pub fn of_write(&mut self, write: &Write) -> Option<Note> {
+    pub(super) fn of_write(&mut self, write: &Write) -> Option<Note> {
         let (tone, reason) = match write.result {
             WriteResult::Ok => (Tone::Normal, "CPUSetWritten"),
             WriteResult::DryRun => (Tone::Normal, "CPUSetDryRun"),
@@ -151,7 +151,7 @@ fn story(findings: &[&Finding]) -> String {
 pub(super) mod tests {
     use super::*;
 
-    pub fn incident(id: u64, pods: &[&str]) -> Incident {
+    pub(crate) fn incident(id: u64, pods: &[&str]) -> Incident {
         let finding = |pod| {
             serde_json::json!({"kind": "overlap", "severity": "violation", "pod_uid": pod, "container": "app", "cpus": "2",
                 "since": "2026-01-05T03:02:11Z", "message": "shared\nwith x", "next_step": "look"})

@@ -33,7 +33,7 @@ pub(super) struct Counts {
 }
 
 impl Counts {
-    pub fn record(&mut self, change: &Change) {
+    pub(super) fn record(&mut self, change: &Change) {
         match change {
             Change::FindingOpened(finding) => *self.findings.entry((finding.kind, finding.severity)).or_default() += 1,
             Change::IncidentOpened(incident) | Change::IncidentGrew(incident) => {
@@ -51,7 +51,7 @@ impl Counts {
         }
     }
 
-    pub fn export(&self, scrape: &mut Scrape) {
+    pub(super) fn export(&self, scrape: &mut Scrape) {
         let usual = FindingKind::iter().map(|kind| (kind, kind.severity()));
         let over_budget = (FindingKind::Noise, Severity::Violation);
         for key in usual.chain([over_budget]).chain(self.findings.keys().copied()) {

@@ -21,7 +21,7 @@ pub(crate) enum Format {
 
 impl Format {
     /// OpenMetrics only for an `Accept` header that names it, and ranks it no lower than plain text.
-    pub fn accepted(header: &str) -> Self {
+    pub(crate) fn accepted(header: &str) -> Self {
         let quality = |media_type: &str| {
             let offers = header.split(',').map(|offer| offer.split(';').map(str::trim));
             offers
@@ -33,7 +33,7 @@ impl Format {
         if open_metrics > 0.0 && open_metrics >= quality("text/plain") { Self::OpenMetrics } else { Self::Classic }
     }
 
-    pub fn content_type(self) -> &'static str {
+    pub(crate) fn content_type(self) -> &'static str {
         match self {
             Self::Classic => prometheus_text::CONTENT_TYPE,
             Self::OpenMetrics => "application/openmetrics-text; version=1.0.0; charset=utf-8",
@@ -90,13 +90,13 @@ pub(super) struct Scrape(BTreeMap<&'static str, BTreeMap<Vec<String>, Value>>);
 
 impl Scrape {
     /// `labels` holds a value for each of the metric's labels, in their order.
-    pub fn set(&mut self, metric: &Metric, labels: &[&str], value: impl Into<Value>) {
+    pub(super) fn set(&mut self, metric: &Metric, labels: &[&str], value: impl Into<Value>) {
         debug_assert_eq!(labels.len(), metric.labels.len(), "{}", metric.name);
         let labels = labels.iter().map(|&label| label.to_owned()).collect();
         self.0.entry(metric.name).or_default().insert(labels, value.into());
     }
 
-    pub fn encode(self, format: Format) -> String {
+    pub(super) fn encode(self, format: Format) -> String {
         let mut registry = Registry::with_prefix(catalog::PREFIX);
         registry.register_collector(Box::new(self));
         let mut page = String::new();

@@ -6,7 +6,7 @@ use agent_engine::cpuset::{CPU_LIMIT, Cpu, CpuSet};
 
 const WORDS: usize = (CPU_LIMIT / u64::BITS) as usize;
 
-pub struct Affinity {
+pub(crate) struct Affinity {
     /// What the agent was started with, such as systemd's `CPUAffinity`.
     given: CpuSet,
     avoided: CpuSet,
@@ -15,11 +15,11 @@ pub struct Affinity {
 }
 
 impl Affinity {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { given: own_mask(), avoided: CpuSet::new(), result: own_mask() }
     }
 
-    pub fn avoid(&mut self, promised: &CpuSet, online: &CpuSet) {
+    pub(crate) fn avoid(&mut self, promised: &CpuSet, online: &CpuSet) {
         if *promised == self.avoided && own_mask() == self.result {
             return;
         }

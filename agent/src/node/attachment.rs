@@ -16,7 +16,7 @@ use crate::probes::{ProbeSetup, Probes, SOURCES};
 const FIRST_RETRY: Duration = Duration::from_secs(30);
 const LAST_RETRY: Duration = Duration::from_hours(1);
 
-pub struct Attachment {
+pub(super) struct Attachment {
     setup: ProbeSetup,
     /// Where the cgroups that have the cpusets are mounted.
     hierarchy: PathBuf,
@@ -50,17 +50,17 @@ impl Retry {
 }
 
 impl Attachment {
-    pub fn new(setup: ProbeSetup, hierarchy: PathBuf, now: Timestamp) -> Self {
+    pub(super) fn new(setup: ProbeSetup, hierarchy: PathBuf, now: Timestamp) -> Self {
         let mut attachment = Self { setup, hierarchy, attached: Err(Text::default()), retry: Retry::starting(now) };
         attachment.attach();
         attachment
     }
 
-    pub fn probes(&mut self) -> Option<&mut Probes> {
+    pub(super) fn probes(&mut self) -> Option<&mut Probes> {
         self.attached.as_mut().ok().map(|attached| &mut attached.probes)
     }
 
-    pub fn sources(&self) -> Vec<(Source, SourceState)> {
+    pub(super) fn sources(&self) -> Vec<(Source, SourceState)> {
         match &self.attached {
             Ok(attached) => attached.probes.sources().into_iter().collect(),
             Err(why) => SOURCES.map(|source| (source, SourceState::Down(why.clone()))).into(),
@@ -68,7 +68,7 @@ impl Attachment {
     }
 
     /// Call it about once a second. Returns whether any probe may have come or gone.
-    pub fn maintain(&mut self, now: Timestamp) -> bool {
+    pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
         let is_retuned = self.probes().is_some_and(Probes::follow_tuning);
         if is_retuned {
             self.log_way();
@@ -81,7 +81,7 @@ impl Attachment {
     }
 
     /// Returns when the probes have an event or a write. Safe to cancel.
-    pub async fn changed(&self) {
+    pub(super) async fn changed(&self) {
         let Ok(Attached { events_ready, probes }) = &self.attached else { return std::future::pending().await };
         tokio::select! {
             Ok(mut ready) = events_ready.readable() => ready.clear_ready(),

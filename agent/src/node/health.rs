@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use agent_engine::view::{NodeView, Source, SourceState};
 
-pub fn set(view: &mut NodeView, source: Source, state: SourceState) {
+pub(super) fn set(view: &mut NodeView, source: Source, state: SourceState) {
     match (view.sources.get(&source), &state) {
         (Some(before), _) if *before == state => return,
         (_, SourceState::Down(reason)) => tracing::warn!("{source} is down: {reason}"),
@@ -14,7 +14,7 @@ pub fn set(view: &mut NodeView, source: Source, state: SourceState) {
     view.sources.insert(source, state);
 }
 
-pub fn record<T>(view: &mut NodeView, source: Source, result: Result<T, impl Display>) -> Option<T> {
+pub(super) fn record<T>(view: &mut NodeView, source: Source, result: Result<T, impl Display>) -> Option<T> {
     set(
         view,
         source,

@@ -30,7 +30,7 @@ const STRAY_SEARCH_PERIOD: Duration = Duration::from_secs(5);
 const CANNOT_SEE_TASKS: &str = "other processes' namespaces cannot be read, so a task moved out of its container \
     would go unseen; run in the host's PID namespace, with CAP_SYS_PTRACE";
 
-pub struct KernelState {
+pub(super) struct KernelState {
     pub cgroups: Cgroups,
     attachment: Attachment,
     /// Only while no writer is named, and then only if inotify can be had.
@@ -45,7 +45,12 @@ pub struct KernelState {
 }
 
 impl KernelState {
-    pub fn open(flags: &NodeFlags, view: &mut NodeView, metrics: Metrics, now: Timestamp) -> Result<Self, InputError> {
+    pub(super) fn open(
+        flags: &NodeFlags,
+        view: &mut NodeView,
+        metrics: Metrics,
+        now: Timestamp,
+    ) -> Result<Self, InputError> {
         let (mounted, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
         mounted.effective(&root)?;
         // Before the first scan, so that no cgroup is made unseen between the two.
@@ -87,7 +92,7 @@ impl KernelState {
     }
 
     /// Returns when a cgroup was made, removed, joined or written. Safe to cancel.
-    pub async fn changed(&mut self) {
+    pub(super) async fn changed(&mut self) {
         let write = async {
             self.cpuset_watch.as_mut()?.changed().await;
             Some(())
@@ -99,7 +104,7 @@ impl KernelState {
     }
 
     /// Takes what the probes have seen.
-    pub fn observe(&mut self, view: &mut NodeView, now: Timestamp) -> Result<(), InputError> {
+    pub(super) fn observe(&mut self, view: &mut NodeView, now: Timestamp) -> Result<(), InputError> {
         // Events last: then they name every cgroup in the counters and the writes.
         let taken = self.attachment.probes().map(|probes| {
             let taken = (probes.collect(), probes.noticed_writes(), probes.detailed_events());
@@ -150,7 +155,7 @@ impl KernelState {
     }
 
     /// Reads the containers that were touched, and on each tick the owners and a share of the others.
-    pub fn read(
+    pub(super) fn read(
         &mut self,
         view: &mut NodeView,
         owners: &BTreeMap<ContainerId, OwnedCpus>,
@@ -199,7 +204,7 @@ impl KernelState {
     }
 
     /// Gives the view the containers as they are now, and follows up on those that differ.
-    pub fn show_containers(&mut self, view: &mut NodeView) {
+    pub(super) fn show_containers(&mut self, view: &mut NodeView) {
         for id in self.cgroups.containers.copy_to(&mut view.containers) {
             let container = view.containers.get(&id);
             if container.is_none() {
@@ -211,7 +216,7 @@ impl KernelState {
     }
 
     /// Tells the probes whose each CPU and each moved thread is.
-    pub fn publish(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, OwnedCpus>) {
+    pub(super) fn publish(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, OwnedCpus>) {
         let (threads, listed) = self.cgroups.moved_tasks.threads(&mut self.cgroups.containers);
         if let Err(error) = listed {
             view.activity.gap = Some(format!("a moved task cannot be followed: {error}").into());

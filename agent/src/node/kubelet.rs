@@ -30,7 +30,7 @@ const RESTART_TIME: Duration = Duration::from_mins(1);
 /// In case inotify missed a change.
 const REREAD_PERIOD: Duration = Duration::from_secs(30);
 
-pub struct KubeletState {
+pub(super) struct KubeletState {
     flags: NodeFlags,
     watch: DirWatch,
     reread: Periodic,
@@ -61,7 +61,7 @@ fn stamp(path: &Path) -> Option<Stamp> {
 }
 
 impl KubeletState {
-    pub fn new(flags: &NodeFlags) -> Self {
+    pub(super) fn new(flags: &NodeFlags) -> Self {
         let (sender, answers) = mpsc::channel(1);
         let ask_again = Arc::new(Notify::new());
         tokio::spawn(ask_repeatedly(flags.kubelet_dir.clone(), ask_again.clone(), sender));
@@ -83,18 +83,18 @@ impl KubeletState {
     }
 
     /// Returns when there is something new to read. Safe to cancel.
-    pub async fn changed(&mut self) {
+    pub(super) async fn changed(&mut self) {
         tokio::select! {
             () = self.watch.changed() => self.reread.make_due(),
             Some(answer) = self.answers.recv() => self.answer = Some(answer),
         }
     }
 
-    pub fn ask_witness(&self) {
+    pub(super) fn ask_witness(&self) {
         self.ask_again.notify_one();
     }
 
-    pub fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
+    pub(super) fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
         if let Some(answer) = self.answer.take() {
             view.witness = health::record(view, Source::PodResources, answer);
         }

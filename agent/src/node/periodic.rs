@@ -6,25 +6,25 @@ use agent_engine::time::{Duration, Timestamp, after, between};
 const SLACK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Periodic {
+pub(super) struct Periodic {
     last: Option<Timestamp>,
 }
 
 impl Periodic {
     /// Whether `period` has passed since it last said so. The first call says so.
-    pub fn is_due(&mut self, period: Duration, now: Timestamp) -> bool {
+    pub(super) fn is_due(&mut self, period: Duration, now: Timestamp) -> bool {
         self.lap(period, now).is_some()
     }
 
     /// The same, with the time that has passed, which is zero on the first call.
-    pub fn lap(&mut self, period: Duration, now: Timestamp) -> Option<Duration> {
+    pub(super) fn lap(&mut self, period: Duration, now: Timestamp) -> Option<Duration> {
         if self.last.is_some_and(|last| after(last, period.saturating_sub(SLACK)) > now) {
             return None;
         }
         Some(self.last.replace(now).map_or(Duration::ZERO, |last| between(last, now)))
     }
 
-    pub fn make_due(&mut self) {
+    pub(super) fn make_due(&mut self) {
         self.last = None;
     }
 }

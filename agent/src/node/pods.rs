@@ -21,7 +21,7 @@ use crate::sources::watch::DirWatch;
 /// In case inotify missed a change.
 const REREAD_PERIOD: Duration = Duration::from_secs(30);
 
-pub struct PodWatcher {
+pub(super) struct PodWatcher {
     log_dir: PathBuf,
     links: DirWatch,
     reread: Periodic,
@@ -31,7 +31,7 @@ pub struct PodWatcher {
 }
 
 impl PodWatcher {
-    pub fn new(log_dir: PathBuf, client: Option<kube::Client>, node: &NodeName) -> Self {
+    pub(super) fn new(log_dir: PathBuf, client: Option<kube::Client>, node: &NodeName) -> Self {
         Self {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
@@ -42,7 +42,7 @@ impl PodWatcher {
     }
 
     /// Waits a while for the API server's first answer, so that the first judgement is not made without it.
-    pub async fn sync(&mut self, patience: Duration) {
+    pub(super) async fn sync(&mut self, patience: Duration) {
         if let Some(known) = &mut self.known {
             // With no answer, the source is down.
             let _ = tokio::time::timeout(patience, known.changed()).await;
@@ -50,7 +50,7 @@ impl PodWatcher {
     }
 
     /// Returns when there is something new to read. Safe to cancel.
-    pub async fn changed(&mut self) {
+    pub(super) async fn changed(&mut self) {
         let update = async { self.known.as_mut()?.changed().await.ok() };
         tokio::select! {
             () = self.links.changed() => self.reread.make_due(),
@@ -59,7 +59,7 @@ impl PodWatcher {
     }
 
     /// Also starts the view's list of unverifiable pods afresh.
-    pub fn refresh_pods(&mut self, view: &mut NodeView) {
+    pub(super) fn refresh_pods(&mut self, view: &mut NodeView) {
         view.unverifiable.clear();
         let Some(known) = self.known.as_mut().map(watch::Receiver::borrow_and_update) else { return };
         self.has_news |= known.has_changed();
@@ -72,7 +72,7 @@ impl PodWatcher {
     }
 
     /// `seen_late` is `None` on the first look at the node.
-    pub fn name(
+    pub(super) fn name(
         &mut self,
         view: &mut NodeView,
         containers: &mut Containers,

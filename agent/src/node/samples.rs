@@ -32,7 +32,7 @@ const IDLE_SHARE: f64 = 0.1;
 /// Threads cannot be queueing unless some CPU is busy for this share.
 const BUSY_SHARE: f64 = 0.4;
 
-pub struct Sampler {
+pub(super) struct Sampler {
     proc_root: PathBuf,
     load_pace: Periodic,
     interrupt_pace: Periodic,
@@ -53,7 +53,7 @@ struct Sampled {
 }
 
 impl Sampler {
-    pub fn new(proc_root: PathBuf, now: Timestamp) -> Self {
+    pub(super) fn new(proc_root: PathBuf, now: Timestamp) -> Self {
         Self {
             proc_root,
             load_pace: Periodic::default(),
@@ -66,7 +66,7 @@ impl Sampler {
         }
     }
 
-    pub fn sample(
+    pub(super) fn sample(
         &mut self,
         view: &mut NodeView,
         cgroups: &mut Cgroups,

@@ -8,13 +8,13 @@ use agent_engine::view::NodeView;
 /// The last two copies that were handed out. Readers have let go of the older one by the time that it is needed, unless
 /// one of them is slow.
 #[derive(Default)]
-pub struct ViewBuffer {
+pub(super) struct ViewBuffer {
     older: Arc<NodeView>,
     newer: Arc<NodeView>,
 }
 
 impl ViewBuffer {
-    pub fn of(&mut self, view: &NodeView) -> Arc<NodeView> {
+    pub(super) fn of(&mut self, view: &NodeView) -> Arc<NodeView> {
         std::mem::swap(&mut self.older, &mut self.newer);
         let copy = Arc::make_mut(&mut self.newer);
         let (mut pods, mut containers) = (std::mem::take(&mut copy.pods), std::mem::take(&mut copy.containers));
@@ -47,7 +47,7 @@ impl ViewBuffer {
 }
 
 /// Makes `copy` the same as `original`, which must come in order. Returns the keys that came, went or changed.
-pub fn catch_up<'a, K: Ord + Clone + 'a, V: 'a>(
+pub(super) fn catch_up<'a, K: Ord + Clone + 'a, V: 'a>(
     copy: &mut BTreeMap<K, Arc<V>>,
     original: impl Iterator<Item = (&'a K, &'a Arc<V>)>,
 ) -> Vec<K> {

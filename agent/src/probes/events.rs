@@ -88,7 +88,7 @@ impl From<Event> for DetailedEvent {
     }
 }
 
-pub struct EventReader {
+pub(super) struct EventReader {
     records: RingBuf<MapData>,
     queue: MapData,
     uses_ring: bool,
@@ -96,7 +96,7 @@ pub struct EventReader {
 }
 
 impl EventReader {
-    pub fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
+    pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         let (records, queue) = (programs.ring("EVENTS")?, programs.take_map("QUEUE")?);
         Ok(Self { records, queue, uses_ring: programs.support.uses_ring, logger: programs.logger()? })
     }

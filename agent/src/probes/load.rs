@@ -32,7 +32,7 @@ static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
 const HASH_MAPS: [&str; 5] = ["OWNERS", "FOLLOWED", "STARTING", "RUNS_0", "RUNS_1"];
 
-pub type Logger = aya_log::EbpfLogger<&'static dyn tracing::log::Log>;
+pub(super) type Logger = aya_log::EbpfLogger<&'static dyn tracing::log::Log>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
@@ -61,7 +61,7 @@ impl ProbeError {
     }
 }
 
-pub struct Programs {
+pub(super) struct Programs {
     /// Each attached program's link, by its name. An iterator has none.
     working: BTreeMap<&'static str, Option<OwnedFd>>,
     ebpf: Ebpf,
@@ -80,7 +80,7 @@ pub struct Programs {
 
 impl Programs {
     /// Makes the maps, and fits the programs to this kernel.
-    pub fn prepare(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
+    pub(super) fn prepare(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
         if !privileged() {
             return Err(ProbeError::NotPermitted);
         }
@@ -119,7 +119,7 @@ impl Programs {
     }
 
     /// Attaches the programs that are not attached yet, but for those that name writers.
-    pub fn attach_missing(&mut self) {
+    pub(super) fn attach_missing(&mut self) {
         self.failures.clear();
         for program in PROGRAMS.into_iter().filter(|program| program.source != Source::WriteProbes) {
             if !self.failures.contains_key(&program.source)
@@ -135,12 +135,12 @@ impl Programs {
     }
 
     /// Whether a source is down that another try might bring up.
-    pub fn has_failures(&self) -> bool {
+    pub(super) fn has_failures(&self) -> bool {
         self.failures.keys().any(|source| !self.unsupported.contains_key(source))
     }
 
     /// Gives back the memory that loading took.
-    pub fn finish_loading(&mut self) {
+    pub(super) fn finish_loading(&mut self) {
         self.btf = None;
         sys::release_free_heap();
     }
@@ -170,7 +170,7 @@ impl Programs {
         program.fd().map(AsFd::as_fd).map_err(|error| refusal(info, &error))
     }
 
-    pub fn state(&self, source: Source) -> SourceState {
+    pub(super) fn state(&self, source: Source) -> SourceState {
         match self.failures.get(&source) {
             Some(cause) => SourceState::Down(format!("{cause}; {}", unseen_without(source)).into()),
             None => SourceState::Up,
@@ -178,7 +178,7 @@ impl Programs {
     }
 
     /// The runs that the kernel has skipped so far, by source.
-    pub fn recursion_misses(&self) -> io::Result<BTreeMap<Source, u64>> {
+    pub(super) fn recursion_misses(&self) -> io::Result<BTreeMap<Source, u64>> {
         let mut misses = BTreeMap::new();
         for ProgramInfo { name, source, .. } in PROGRAMS {
             if let Some(Ok(fd)) = self.ebpf.program(name).map(Program::fd) {
@@ -193,25 +193,25 @@ impl Programs {
         self.tasks.clone()
     }
 
-    pub fn logger(&mut self) -> Result<Logger, ProbeError> {
+    pub(super) fn logger(&mut self) -> Result<Logger, ProbeError> {
         aya_log::EbpfLogger::init(&mut self.ebpf).map_err(|error| ProbeError::load(&error))
     }
 
-    pub fn ring(&mut self, name: &str) -> Result<RingBuf<MapData>, ProbeError> {
+    pub(super) fn ring(&mut self, name: &str) -> Result<RingBuf<MapData>, ProbeError> {
         Map::RingBuf(self.take_map(name)?).try_into().map_err(|error| ProbeError::load(&error))
     }
 
-    pub fn mapped<T: Plain>(&self, name: &str) -> Result<Mapped<T>, ProbeError> {
+    pub(super) fn mapped<T: Plain>(&self, name: &str) -> Result<Mapped<T>, ProbeError> {
         let Some(Map::Array(map)) = self.ebpf.map(name) else { return Err(no_map(name)) };
         Mapped::new(map).map_err(|error| ProbeError::load(&error))
     }
 
-    pub fn table<K: Plain + Copy, V: Plain + Copy>(&mut self, name: &str) -> Result<Table<K, V>, ProbeError> {
+    pub(super) fn table<K: Plain + Copy, V: Plain + Copy>(&mut self, name: &str) -> Result<Table<K, V>, ProbeError> {
         Table::new(self.take_map(name)?).map_err(|error| ProbeError::load(&error))
     }
 
     /// The taker must keep it open: a program that is loaded later refers to it by its descriptor.
-    pub fn take_map(&mut self, name: &str) -> Result<MapData, ProbeError> {
+    pub(super) fn take_map(&mut self, name: &str) -> Result<MapData, ProbeError> {
         match self.ebpf.take_map(name) {
             Some(Map::HashMap(map) | Map::RingBuf(map) | Map::Queue(map)) => Ok(map),
             _ => Err(no_map(name)),
@@ -233,7 +233,7 @@ fn parse_btf(path: &Path) -> Result<aya::Btf, InputError> {
     aya::Btf::parse(&bytes, Endianness::default()).map_err(|error| InputError::invalid(path, error))
 }
 
-pub fn read_cpus(path: &Path) -> Result<CpuSet, InputError> {
+pub(super) fn read_cpus(path: &Path) -> Result<CpuSet, InputError> {
     input::read_text(path, SizeLimit::kib(64))?.trim().parse().map_err(|error| InputError::invalid(path, error))
 }
 

@@ -22,7 +22,7 @@ pub enum DropReason {
     Recursion,
 }
 
-pub struct Losses {
+pub(super) struct Losses {
     signals: Mapped<Signals>,
     /// As of the last collection, since asking for them takes a system call for each program.
     misses: BTreeMap<Source, u64>,
@@ -32,24 +32,24 @@ pub struct Losses {
 }
 
 impl Losses {
-    pub fn new(signals: Mapped<Signals>) -> Self {
+    pub(super) fn new(signals: Mapped<Signals>) -> Self {
         Self { signals, misses: BTreeMap::new(), reported_runs_full: 0, reported_events: 0, failure: None }
     }
 
-    pub fn signals(&self) -> &Signals {
+    pub(super) fn signals(&self) -> &Signals {
         &self.signals[0]
     }
 
-    pub fn note_failure(&mut self, action: &str, error: &io::Error) {
+    pub(super) fn note_failure(&mut self, action: &str, error: &io::Error) {
         self.failure = Some(format!("cannot {action}: {error}").into());
     }
 
-    pub fn note_unread_cpu(&mut self, cpu: u32) {
+    pub(super) fn note_unread_cpu(&mut self, cpu: u32) {
         self.failure = Some(format!("CPU {cpu} stayed in the middle of a context switch, and was not read").into());
     }
 
     /// Why runs went unrecorded since the last call, if any did.
-    pub fn take_gap(&mut self, programs: &Programs) -> Option<Text> {
+    pub(super) fn take_gap(&mut self, programs: &Programs) -> Option<Text> {
         let earlier_misses = self.missed(Source::SchedulerProbes);
         match programs.recursion_misses() {
             Ok(misses) => self.misses = misses,
@@ -66,13 +66,13 @@ impl Losses {
     }
 
     /// Whether any event went unsent since the last call.
-    pub fn take_lost_events(&mut self) -> bool {
+    pub(super) fn take_lost_events(&mut self) -> bool {
         let lost =
             self.signals().ring_full.get() + self.missed(Source::WriteProbes) + self.missed(Source::LifecycleProbes);
         mem::replace(&mut self.reported_events, lost) != lost
     }
 
-    pub fn totals(&self) -> BTreeMap<DropReason, u64> {
+    pub(super) fn totals(&self) -> BTreeMap<DropReason, u64> {
         let signals = self.signals();
         BTreeMap::from([
             (DropReason::RingFull, signals.ring_full.get()),

@@ -20,7 +20,7 @@ pub struct OwnedCpus {
     pub cpus: CpuSet,
 }
 
-pub struct Owners {
+pub(super) struct Owners {
     cgroups: Mirror<u64, Ownership>,
     followed: Mirror<u32, u64>,
     owned_cpus: Mapped<Shared<u64>>,
@@ -42,7 +42,7 @@ struct Row {
 }
 
 impl Owners {
-    pub fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
+    pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         Ok(Self {
             cgroups: Mirror::new(programs.table("OWNERS")?),
             followed: Mirror::new(programs.table("FOLLOWED")?),
@@ -57,7 +57,7 @@ impl Owners {
     }
 
     /// Returns whether anything may have changed, as it may have after an error.
-    pub fn publish(&mut self, owners: &[OwnedCpus], promised: &CpuSet, slots: &[Slot]) -> io::Result<bool> {
+    pub(super) fn publish(&mut self, owners: &[OwnedCpus], promised: &CpuSet, slots: &[Slot]) -> io::Result<bool> {
         if self.published.0 == owners && self.published.1 == *promised && self.cgroups.complete {
             return Ok(false);
         }
@@ -87,7 +87,7 @@ impl Owners {
     }
 
     /// Returns whether anything changed.
-    pub fn follow(&mut self, threads: &BTreeMap<Pid, CgroupId>, slots: &[Slot]) -> bool {
+    pub(super) fn follow(&mut self, threads: &BTreeMap<Pid, CgroupId>, slots: &[Slot]) -> bool {
         let changed = self.followed.sync(threads.iter().map(|(tid, home)| (tid.0, home.0)).collect());
         if changed {
             for slot in slots {
@@ -97,19 +97,19 @@ impl Owners {
         changed
     }
 
-    pub fn home(&self, tid: u32) -> Option<u64> {
+    pub(super) fn home(&self, tid: u32) -> Option<u64> {
         self.followed.entries.get(&tid).copied()
     }
 
     /// Asks the kernel, which also knows the children that are too new to have been published.
-    pub fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool> {
+    pub(super) fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool> {
         let published = |_| self.cgroups.entries.get(&cgroup).copied();
         let word =
             self.cpus_of(self.cgroups.table.get(cgroup).unwrap_or_else(published)?.row).get((cpu / u64::BITS) as usize);
         Some(word.is_some_and(|word| word.get() >> (cpu % u64::BITS) & 1 != 0))
     }
 
-    pub fn take_migrations(&mut self) -> Vec<(CgroupId, MigrationScope, u64)> {
+    pub(super) fn take_migrations(&mut self) -> Vec<(CgroupId, MigrationScope, u64)> {
         const SCOPES: [MigrationScope; 3] =
             [MigrationScope::Inside, MigrationScope::CrossNuma, MigrationScope::Outside];
         let mut counts = Vec::new();
@@ -123,7 +123,7 @@ impl Owners {
     }
 
     /// Why the kernel's copy is short of the agent's, for as long as it is.
-    pub fn gap(&self) -> Option<Text> {
+    pub(super) fn gap(&self) -> Option<Text> {
         let missing = if !self.all_have_rows {
             "containers with a promise"
         } else if !self.cgroups.complete {

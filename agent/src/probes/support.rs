@@ -26,7 +26,7 @@ pub(super) struct KernelSupport {
 }
 
 impl KernelSupport {
-    pub fn find(btf: &Btf) -> Result<Self, InputError> {
+    pub(super) fn find(btf: &Btf) -> Result<Self, InputError> {
         let path = Path::new(OWN_PID_NAMESPACE);
         let namespace = fs::metadata(path).map_err(|error| InputError::io(path, error))?.ino();
         // If the kernel will not even say, loading the programs gives the reason.
@@ -41,7 +41,7 @@ impl KernelSupport {
     }
 
     /// Why the tasks that the probes report cannot be found under `proc_root`.
-    pub fn pid_mismatch(self, proc_root: &Path) -> Option<&'static str> {
+    pub(super) fn pid_mismatch(self, proc_root: &Path) -> Option<&'static str> {
         self.nested_in?;
         if !self.may_read_kernel {
             return Some("this node is itself a container, and the kernel's lockdown hides its process IDs");

@@ -23,7 +23,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 /// # Safety
 ///
 /// Every bit pattern must be a value, and there must be no implicit padding.
-pub unsafe trait Plain: Default {}
+pub(super) unsafe trait Plain: Default {}
 
 macro_rules! plain {
     ($($type:ty),*) => {$(
@@ -35,13 +35,13 @@ plain!(u32, u64, Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTota
 plain!(Shared<u64>, Signals, Slot, TaskDetails);
 
 /// The value at the start of `bytes`.
-pub fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
+pub(super) fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
     // SAFETY: there are enough bytes, and any will do.
     (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
 /// An array map, mapped into this process.
-pub struct Mapped<T> {
+pub(super) struct Mapped<T> {
     start: NonNull<T>,
     len: usize,
 }
@@ -50,7 +50,7 @@ pub struct Mapped<T> {
 unsafe impl<T: Send> Send for Mapped<T> {}
 
 impl<T: Plain> Mapped<T> {
-    pub fn new(map: &MapData) -> io::Result<Self> {
+    pub(super) fn new(map: &MapData) -> io::Result<Self> {
         let len = map.info().map_err(io::Error::other)?.max_entries() as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, which the kernel refuses if it is longer than the map.
@@ -76,13 +76,13 @@ impl<T> Drop for Mapped<T> {
 }
 
 /// A hash map whose keys and values have the sizes of `K` and `V`.
-pub struct Table<K, V> {
+pub(super) struct Table<K, V> {
     map: MapData,
     types: std::marker::PhantomData<(K, V)>,
 }
 
 impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
-    pub fn new(map: MapData) -> io::Result<Self> {
+    pub(super) fn new(map: MapData) -> io::Result<Self> {
         let info = map.info().map_err(io::Error::other)?;
         if (info.key_size() as usize, info.value_size() as usize) != (size_of::<K>(), size_of::<V>()) {
             return Err(io::ErrorKind::InvalidData.into());
@@ -90,24 +90,24 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
         Ok(Self { map, types: std::marker::PhantomData })
     }
 
-    pub fn get(&self, key: K) -> io::Result<Option<V>> {
+    pub(super) fn get(&self, key: K) -> io::Result<Option<V>> {
         let mut value = V::default();
         Ok(is_found(self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, &raw mut value))?.then_some(value))
     }
 
-    pub fn insert(&self, key: K, mut value: V) -> io::Result<()> {
+    pub(super) fn insert(&self, key: K, mut value: V) -> io::Result<()> {
         self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &raw mut value)
     }
 
-    pub fn remove(&self, key: K) -> io::Result<()> {
+    pub(super) fn remove(&self, key: K) -> io::Result<()> {
         is_found(self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut())).map(drop)
     }
 
-    pub fn entries(&self) -> io::Result<Vec<(K, V)>> {
+    pub(super) fn entries(&self) -> io::Result<Vec<(K, V)>> {
         self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_BATCH)
     }
 
-    pub fn drain(&self) -> io::Result<Vec<(K, V)>> {
+    pub(super) fn drain(&self) -> io::Result<Vec<(K, V)>> {
         self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH)
     }
 
@@ -151,7 +151,7 @@ fn is_found<T>(result: io::Result<T>) -> io::Result<bool> {
 }
 
 /// The oldest event in a queue of them.
-pub fn pop_event(queue: BorrowedFd) -> io::Result<Option<EventHeader>> {
+pub(super) fn pop_event(queue: BorrowedFd) -> io::Result<Option<EventHeader>> {
     let (mut header, mut attributes) = (EventHeader::default(), no_attributes());
     attributes.__bindgen_anon_2.map_fd = descriptor(queue);
     attributes.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut header as u64;
@@ -160,7 +160,7 @@ pub fn pop_event(queue: BorrowedFd) -> io::Result<Option<EventHeader>> {
 }
 
 /// Runs an iterator over every task, or only one.
-pub fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<TaskDetails>> {
+pub(super) fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<TaskDetails>> {
     // The kernel's `bpf_iter_link_info`, in which zero stands for all.
     let target = [only.map_or(0, |tid| tid.0), 0, 0, 0];
     let mut attributes = no_attributes();
@@ -180,14 +180,14 @@ pub fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<T
 }
 
 /// Attaches a program to the hook that it was loaded for, until the link is closed.
-pub fn attach_tracing(program: BorrowedFd) -> io::Result<OwnedFd> {
+pub(super) fn attach_tracing(program: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attributes = no_attributes();
     attributes.raw_tracepoint.prog_fd = descriptor(program);
     // SAFETY: it has no addresses.
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
-pub fn pin(link: BorrowedFd, path: &Path) -> io::Result<()> {
+pub(super) fn pin(link: BorrowedFd, path: &Path) -> io::Result<()> {
     let (path, mut attributes) = (CString::new(path.as_os_str().as_encoded_bytes())?, no_attributes());
     attributes.__bindgen_anon_4.bpf_fd = descriptor(link);
     attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
@@ -196,7 +196,7 @@ pub fn pin(link: BorrowedFd, path: &Path) -> io::Result<()> {
 }
 
 /// How often the kernel skipped a program because it was already running on that CPU.
-pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
+pub(super) fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
     // SAFETY: it holds only integers.
     let mut info: bpf_prog_info = unsafe { mem::zeroed() };
     let mut attributes = no_attributes();
@@ -209,7 +209,7 @@ pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
 }
 
 /// Gives back the heap that parsing the kernel's BTF took, which glibc would otherwise keep resident.
-pub fn release_free_heap() {
+pub(super) fn release_free_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no preconditions.
     unsafe {

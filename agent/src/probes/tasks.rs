@@ -16,12 +16,12 @@ pub(super) struct TaskQueries {
 
 impl TaskQueries {
     /// The tasks that are on a CPU. It visits every thread, so it is for rare occasions.
-    pub fn running(&self) -> io::Result<Vec<TaskDetails>> {
+    pub(super) fn running(&self) -> io::Result<Vec<TaskDetails>> {
         sys::iterate_tasks(self.running.as_fd(), None)
     }
 
     /// The task that has this ID in the agent's PID namespace, unless it is gone.
-    pub fn find(&self, tid: Pid) -> io::Result<Option<TaskDetails>> {
+    pub(super) fn find(&self, tid: Pid) -> io::Result<Option<TaskDetails>> {
         // A kernel that cannot visit one task visits all.
         Ok(sys::iterate_tasks(self.one.as_fd(), Some(tid))?.into_iter().find(|task| task.local_tid == tid.0))
     }

@@ -5,7 +5,7 @@ use agent_engine::status::{Change, Finding, FindingKind, Severity, Status};
 
 use crate::metrics::PredictionResult;
 
-pub fn changes(changes: &[Change]) {
+pub(super) fn changes(changes: &[Change]) {
     for change in changes {
         match change {
             Change::IncidentOpened(incident) => {
@@ -32,7 +32,7 @@ pub fn changes(changes: &[Change]) {
     }
 }
 
-pub fn blindness(before: Option<&Status>, status: &Status) {
+pub(super) fn blindness(before: Option<&Status>, status: &Status) {
     let was_blind = before.is_some_and(|before| !before.blind.is_empty());
     match status.blind.first() {
         Some(reason) if !was_blind => tracing::warn!("no promise can be verified: {reason}"),
@@ -41,7 +41,7 @@ pub fn blindness(before: Option<&Status>, status: &Status) {
     }
 }
 
-pub fn prediction(agreement: &Agreement) -> PredictionResult {
+pub(super) fn prediction(agreement: &Agreement) -> PredictionResult {
     match agreement {
         Agreement::Agreed => PredictionResult::Agreed,
         Agreement::Disagreed { pod, detail } => {

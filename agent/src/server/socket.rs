@@ -23,7 +23,7 @@ pub(super) struct SocketDir {
 pub(super) struct StateDirLock(SocketDir);
 
 impl SocketDir {
-    pub fn open(state_dir: &Path) -> io::Result<Self> {
+    pub(super) fn open(state_dir: &Path) -> io::Result<Self> {
         let handle = File::open(state_dir)?;
         let mut socket = state_dir.join(NAME);
         // A socket's address holds only 107 bytes.
@@ -33,11 +33,11 @@ impl SocketDir {
         Ok(Self { handle, socket })
     }
 
-    pub fn socket(&self) -> &Path {
+    pub(super) fn socket(&self) -> &Path {
         &self.socket
     }
 
-    pub fn claim(state_dir: &Path) -> Result<(StateDirLock, UnixListener), ServerError> {
+    pub(super) fn claim(state_dir: &Path) -> Result<(StateDirLock, UnixListener), ServerError> {
         let failed = |cause| ServerError::StateDir { path: state_dir.to_owned(), cause };
         DirBuilder::new().recursive(true).mode(0o700).create(state_dir).map_err(failed)?;
         let dir = Self::open(state_dir).map_err(failed)?;

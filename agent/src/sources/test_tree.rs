@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub struct Tree(tempfile::TempDir);
+pub(crate) struct Tree(tempfile::TempDir);
 
 impl Tree {
-    pub fn with(files: &[(&str, &str)]) -> Self {
+    pub(crate) fn with(files: &[(&str, &str)]) -> Self {
         let tree = Self(tempfile::tempdir().unwrap());
         for (name, content) in files {
             tree.write(name, content);
@@ -14,20 +14,20 @@ impl Tree {
         tree
     }
 
-    pub fn root(&self) -> &Path {
+    pub(crate) fn root(&self) -> &Path {
         self.0.path()
     }
 
-    pub fn write(&self, name: &str, content: &str) {
+    pub(crate) fn write(&self, name: &str, content: &str) {
         fs::write(self.prepare(name), content).unwrap();
     }
 
-    pub fn link(&self, name: &str, target: &str) {
+    pub(crate) fn link(&self, name: &str, target: &str) {
         std::os::unix::fs::symlink(target, self.prepare(name)).unwrap();
     }
 
     /// Nests directories below `name` until one's path is too long to list, which fails even for root.
-    pub fn nest_too_deep(&self, name: &str) {
+    pub(crate) fn nest_too_deep(&self, name: &str) {
         use rustix::fs::{Mode, OFlags, mkdirat, openat};
         let part = "d".repeat(255);
         let mut dir = fs::File::open(self.prepare(&format!("{name}/x")).parent().unwrap()).unwrap();

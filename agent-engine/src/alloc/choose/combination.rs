@@ -7,15 +7,15 @@ pub(in crate::alloc) struct Combination {
 }
 
 impl Combination {
-    pub fn first(size: usize, count: usize) -> Option<Self> {
+    pub(crate) fn first(size: usize, count: usize) -> Option<Self> {
         (size <= count).then(|| Self::of((0..size).collect(), count))
     }
 
-    pub fn of(positions: Vec<usize>, count: usize) -> Self {
+    pub(crate) fn of(positions: Vec<usize>, count: usize) -> Self {
         Self { positions, count }
     }
 
-    pub fn next(mut self) -> Option<Self> {
+    pub(crate) fn next(mut self) -> Option<Self> {
         let size = self.positions.len();
         let slot = (0..size).rfind(|&slot| self.positions[slot] < self.count - size + slot)?;
         let start = self.positions[slot] + 1;
@@ -23,7 +23,7 @@ impl Combination {
         Some(self)
     }
 
-    pub fn pick<'a, T>(&'a self, items: &'a [T]) -> impl Iterator<Item = &'a T> {
+    pub(crate) fn pick<'a, T>(&'a self, items: &'a [T]) -> impl Iterator<Item = &'a T> {
         self.positions.iter().map(|&position| &items[position])
     }
 
@@ -34,14 +34,14 @@ impl Combination {
     }
 
     /// What such a record holds once every combination has been visited.
-    pub fn overwritten_by_last(mut self) -> Self {
+    pub(crate) fn overwritten_by_last(mut self) -> Self {
         let (intact, size) = (self.intact(), self.positions.len());
         (intact..size).for_each(|slot| self.positions[slot] = self.count - size + slot);
         self
     }
 
     /// What it holds when the walk stops on reaching the next combination.
-    pub fn overwritten_by_next(self) -> Self {
+    pub(crate) fn overwritten_by_next(self) -> Self {
         let intact = self.intact();
         self.clone().next().filter(|next| next.positions[..intact] == self.positions[..intact]).unwrap_or(self)
     }

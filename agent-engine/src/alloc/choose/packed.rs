@@ -20,13 +20,13 @@ pub(super) struct Packer<'a> {
 
 impl<'a> Packer<'a> {
     /// `kept` is `None` for an admission.
-    pub fn new(chooser: &'a Chooser, pool: &CpuSet, kept: Option<&CpuSet>) -> Self {
+    pub(super) fn new(chooser: &'a Chooser, pool: &CpuSet, kept: Option<&CpuSet>) -> Self {
         let held = kept.cloned().unwrap_or_default();
         Self { chooser, machine: &chooser.machine, available: pool - &held, held, need: 0, resizing: kept.is_some() }
     }
 
     /// What is held after taking `need` more, or all that is available if that is less.
-    pub fn pack(mut self, need: usize) -> CpuSet {
+    pub(super) fn pack(mut self, need: usize) -> CpuSet {
         self.need = need;
         for level in self.machine.hierarchy() {
             self.take_whole(level);
@@ -44,7 +44,7 @@ impl<'a> Packer<'a> {
     }
 
     /// The units of a level that have CPUs available: each parent's ranked children, parent by parent.
-    pub fn order(&self, level: Level) -> Vec<usize> {
+    pub(super) fn order(&self, level: Level) -> Vec<usize> {
         let Some(parent) = self.machine.parent(level) else {
             return self.ranking(level, &self.available, self.resizing);
         };

@@ -27,7 +27,7 @@ pub(in crate::alloc) struct Demand {
 }
 
 impl Demand {
-    pub fn new(available: CpuSet, required: CpuSet, count: usize) -> Self {
+    pub(crate) fn new(available: CpuSet, required: CpuSet, count: usize) -> Self {
         Self { available, required, count, peak: count }
     }
 }

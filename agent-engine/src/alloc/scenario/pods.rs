@@ -80,7 +80,7 @@ struct Ungating {
 }
 
 impl Request {
-    pub fn read(place: &str, step: Value) -> Result<Self, ScenarioError> {
+    pub(super) fn read(place: &str, step: Value) -> Result<Self, ScenarioError> {
         const ACTIONS: &str = "`admit`, `resize`, `remove` or `ungate`";
         let fields: Vec<(String, Value)> =
             if let Value::Object(fields) = step { fields.into_iter().collect() } else { Vec::new() };
@@ -114,7 +114,7 @@ impl Request {
 
 impl Target {
     /// From `NAME` or `NAMESPACE/NAME`.
-    pub fn named(Name(written): &Name) -> Self {
+    pub(super) fn named(Name(written): &Name) -> Self {
         let (namespace, name) = written.raw().split_once('/').unzip();
         Self {
             namespace: namespace.map(Text::from),
@@ -207,7 +207,7 @@ impl Short {
     }
 
     /// The pod with the amounts mentioned here, or else the name of a container that it lacks.
-    pub fn applied_to(&self, pod: &Pod) -> Result<Pod, ContainerName> {
+    pub(super) fn applied_to(&self, pod: &Pod) -> Result<Pod, ContainerName> {
         let set = |resources: &mut Resources, amounts: [Option<Quantity>; 2]| {
             for (resource, amount) in Resource::BOTH.into_iter().zip(amounts) {
                 if let Some(amount) = amount {

@@ -98,7 +98,7 @@ struct Noisy {
 }
 
 impl Setup {
-    pub fn read(settings: &Value) -> Result<Self, ScenarioError> {
+    pub(super) fn read(settings: &Value) -> Result<Self, ScenarioError> {
         let written: Written = typed("", settings)?;
         let mut config = kubelet_config(written.kubelet.unwrap_or_default())?;
         config.version = written.rules.as_ref().map(version).transpose()?;

@@ -33,14 +33,14 @@ pub(super) struct Allocation<'a> {
 }
 
 impl<'a> Allocation<'a> {
-    pub fn new(view: &'a NodeView, config: &'a KubeletConfig, empty: &'a Node, store: Store) -> Self {
+    pub(super) fn new(view: &'a NodeView, config: &'a KubeletConfig, empty: &'a Node, store: Store) -> Self {
         let alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         let alive = alive.filter_map(|container| container.key()).collect();
         Self { view, config, empty, alive, store, notices: Vec::new() }
     }
 
     /// `waiting` holds since when each resize has waited, and is kept up to date.
-    pub fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>, now: Timestamp) {
+    pub(super) fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>, now: Timestamp) {
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
         let is_foreign = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
         self.store.left_alone = pods.iter().filter(|(_, pod)| is_foreign(pod)).map(|&(uid, _)| uid.clone()).collect();

@@ -19,21 +19,21 @@ pub(in crate::enforce) struct Contest {
 }
 
 impl Contest {
-    pub fn is_conceded(&self) -> bool {
+    pub(crate) fn is_conceded(&self) -> bool {
         self.conceded.is_some()
     }
 
     /// The cpuset changed or was written, and not by pinwarden.
-    pub fn stirred(&mut self, now: Timestamp) {
+    pub(crate) fn stirred(&mut self, now: Timestamp) {
         self.conceded = self.conceded.map(|_| now);
     }
 
-    pub fn repaired(&mut self, now: Timestamp) {
+    pub(crate) fn repaired(&mut self, now: Timestamp) {
         self.repairs.push(now);
     }
 
     /// Gives up if one more repair would be too many.
-    pub fn allows_another(&mut self, now: Timestamp) -> bool {
+    pub(crate) fn allows_another(&mut self, now: Timestamp) -> bool {
         self.repairs.retain(|&at| between(at, now) < MEMORY);
         if self.conceded.is_none() && self.repairs.len() >= ROUNDS {
             self.conceded = Some(now);
@@ -41,7 +41,7 @@ impl Contest {
         self.conceded.is_none()
     }
 
-    pub fn expire(&mut self, is_right: bool, now: Timestamp) {
+    pub(crate) fn expire(&mut self, is_right: bool, now: Timestamp) {
         let patience = if is_right { PEACE } else { MEMORY };
         if self.conceded.take_if(|stirred| between(*stirred, now) >= patience).is_some() {
             self.repairs.clear();

@@ -22,7 +22,7 @@ pub(super) struct CrossCheck<'a> {
 
 impl<'a> CrossCheck<'a> {
     /// `None` if kubelet has promised CPUs in a way that its checkpoint does not show.
-    pub fn new(view: &NodeView, assignments: &'a Assignments, witness: &'a PodResourcesAnswer) -> Option<Self> {
+    pub(super) fn new(view: &NodeView, assignments: &'a Assignments, witness: &'a PodResourcesAnswer) -> Option<Self> {
         let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
         let entries: BTreeSet<_> =
             assignments.containers.values().flatten().map(|(name, entry)| (&entry.cpus, name)).collect();
@@ -45,7 +45,7 @@ impl<'a> CrossCheck<'a> {
     }
 
     /// Whether kubelet still has the container's pod, and gives the container what the checkpoint does.
-    pub fn confirms(&self, subject: &Subject, key: &ContainerKey) -> bool {
+    pub(super) fn confirms(&self, subject: &Subject, key: &ContainerKey) -> bool {
         let Some(pod) = self.listed.get(&(&subject.namespace, &subject.pod)) else { return false };
         match (pod.get(&subject.container), self.assignments.get(key)) {
             (None, _) => true,

@@ -48,7 +48,7 @@ enum Unreported {
 }
 
 impl Incidents {
-    pub fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
+    pub(super) fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
         for incident in incidents {
             let roots = (incident.findings.iter())
                 .flat_map(|finding| {
@@ -69,7 +69,7 @@ impl Incidents {
     }
 
     /// What the incident that a new finding belongs to already holds under that finding's key.
-    pub fn member(
+    pub(super) fn member(
         &self,
         finding_key: &FindingKey,
         since: Timestamp,
@@ -94,7 +94,7 @@ impl Incidents {
     }
 
     /// Puts a finding in the incident that it belongs to. A violation that belongs to none opens one.
-    pub fn file(&mut self, finding: &mut Finding, roots: &[Root], context: &RuleContext) {
+    pub(super) fn file(&mut self, finding: &mut Finding, roots: &[Root], context: &RuleContext) {
         let (finding_key, now) = (key_of(finding), context.now);
         let own = self.open.iter().position(|open| Some(open.incident.id) == finding.incident);
         let index = match own.or_else(|| self.related(&finding_key, finding.since, roots, context)) {
@@ -123,7 +123,7 @@ impl Incidents {
     }
 
     /// Reports what opened or grew in this judgement, and closes what is over.
-    pub fn conclude<'a>(
+    pub(super) fn conclude<'a>(
         &mut self,
         context: &RuleContext,
         active: impl Fn(&FindingKey) -> Option<&'a Finding>,

@@ -45,12 +45,12 @@ fn is_event(kind: FindingKind) -> bool {
 }
 
 impl OpenFindings {
-    pub fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
+    pub(super) fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
         self.incidents.resume(incidents, now);
     }
 
     /// Violations first. Noise that is over its budget is not also listed as an advisory.
-    pub fn active(&self) -> Vec<Finding> {
+    pub(super) fn active(&self) -> Vec<Finding> {
         let raised = |(severity, kind, key): &FindingKey| {
             *severity == Severity::Advisory && self.entries.contains_key(&(Severity::Violation, *kind, key.clone()))
         };
@@ -61,7 +61,7 @@ impl OpenFindings {
             .collect()
     }
 
-    pub fn has_violation(&self, key: &ContainerKey) -> bool {
+    pub(super) fn has_violation(&self, key: &ContainerKey) -> bool {
         let mut finding_key = (Severity::Violation, FindingKind::Noise, key.clone());
         FindingKind::iter().any(|kind| {
             finding_key.1 = kind;
@@ -69,7 +69,7 @@ impl OpenFindings {
         })
     }
 
-    pub fn update(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Change> {
+    pub(super) fn update(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Change> {
         let mut changes = std::mem::take(&mut output.changes);
         let evidence = merge(std::mem::take(&mut output.evidence));
         self.waiting.retain(|finding_key, _| evidence.contains_key(finding_key));
@@ -219,14 +219,14 @@ mod pairs {
 
     use super::FindingKey;
 
-    pub fn serialize<V: Serialize, S: Serializer>(
+    pub(super) fn serialize<V: Serialize, S: Serializer>(
         map: &BTreeMap<FindingKey, V>,
         serializer: S,
     ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(map)
     }
 
-    pub fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
+    pub(super) fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
         deserializer: D,
     ) -> Result<BTreeMap<FindingKey, V>, D::Error> {
         Ok(Vec::<(FindingKey, V)>::deserialize(deserializer)?.into_iter().collect())

@@ -46,7 +46,7 @@ struct Throttling {
 
 impl Advisories {
     /// The checks that need no promises.
-    pub fn check_node(&mut self, context: &RuleContext, output: &mut RuleOutput) {
+    pub(crate) fn check_node(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         if !context.pins_cpus() {
             return;
         }
@@ -60,7 +60,7 @@ impl Advisories {
         self.check_annotations(context, output);
     }
 
-    pub fn check_containers(&mut self, context: &RuleContext, output: &mut RuleOutput) {
+    pub(crate) fn check_containers(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let has_quota =
             |id: &ContainerId| context.view.containers.get(id).is_some_and(|container| container.quota.is_some());
         self.throttling.retain(|id, _| has_quota(id));

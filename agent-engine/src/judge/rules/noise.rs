@@ -36,11 +36,11 @@ struct NoiseAccount {
 }
 
 impl NoiseAccounts {
-    pub fn of(&self, key: &ContainerKey) -> Effect {
+    pub(crate) fn of(&self, key: &ContainerKey) -> Effect {
         self.0.get(key).map(|record| record.effect.clone()).unwrap_or_default()
     }
 
-    pub fn charge(&mut self, context: &RuleContext, charges: Vec<Charge>, output: &mut RuleOutput) {
+    pub(crate) fn charge(&mut self, context: &RuleContext, charges: Vec<Charge>, output: &mut RuleOutput) {
         self.0.retain(|key, _| context.history.baseline(key).is_some());
         for owner in context.owners.iter().filter(|owner| !owner.promise.is_empty()) {
             self.0.entry(owner.key.clone()).or_default().begin(context.now);

@@ -56,11 +56,11 @@ struct Sorter<'s, 'a> {
 
 impl RunLog {
     /// For a view that is not judged: the joins in it are lost.
-    pub fn skip(&mut self) {
+    pub(crate) fn skip(&mut self) {
         self.unexplained.clear();
     }
 
-    pub fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Charge> {
+    pub(crate) fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Charge> {
         let (activity, now) = (&context.view.activity, context.now);
         self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
         self.joins.extend(activity.joins.iter().map(|join| (now, join.clone())));

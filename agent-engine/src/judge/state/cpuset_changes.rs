@@ -63,11 +63,11 @@ pub(in crate::judge) struct Lapse {
 
 impl CpusetChanges {
     /// One for each container of the view that they last advanced to, in its order.
-    pub fn iter(&self) -> impl Iterator<Item = &CpusetChange> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &CpusetChange> {
         self.0.values().map(Arc::as_ref)
     }
 
-    pub fn advance(&mut self, view: &NodeView, history: &PromiseHistory, memory: Duration, now: Timestamp) {
+    pub(crate) fn advance(&mut self, view: &NodeView, history: &PromiseHistory, memory: Duration, now: Timestamp) {
         if !self.0.keys().eq(view.containers.keys()) {
             let cpuset_changes = Arc::make_mut(&mut self.0);
             cpuset_changes.retain(|id, _| view.containers.contains_key(id));
@@ -143,7 +143,7 @@ impl CpusetChange {
     }
 
     /// Whoever wrote the present cpuset, then the other recent writers.
-    pub fn causes(&self, first: Option<&Cause>) -> Vec<Cause> {
+    pub(crate) fn causes(&self, first: Option<&Cause>) -> Vec<Cause> {
         let first = first.or(self.cause.as_ref());
         let others =
             self.writers.iter().rev().filter(|writer| first.is_some_and(|first| !first.is_same_writer(writer)));
@@ -151,12 +151,12 @@ impl CpusetChange {
     }
 
     /// A cpuset that was right when it was written and has since gone stale is not its writer's fault.
-    pub fn blame(&self) -> Vec<Cause> {
+    pub(crate) fn blame(&self) -> Vec<Cause> {
         if self.wrong_since.is_some() || self.late { self.causes(None) } else { Vec::new() }
     }
 
     /// How long to hold back a finding about its cpuset, so that the one Event and the one page name the writer.
-    pub fn min_duration(&self) -> Duration {
+    pub(crate) fn min_duration(&self) -> Duration {
         if self.awaits_writer { REPORT_LAG } else { Duration::ZERO }
     }
 

@@ -81,28 +81,28 @@ pub(in crate::judge) struct Move {
 }
 
 impl PromiseHistory {
-    pub fn remember(&mut self, baselines: impl IntoIterator<Item = (ContainerKey, RememberedBaseline)>) {
+    pub(crate) fn remember(&mut self, baselines: impl IntoIterator<Item = (ContainerKey, RememberedBaseline)>) {
         self.remembered.extend(baselines);
     }
 
-    pub fn known(&self) -> Option<&Assignments> {
+    pub(crate) fn known(&self) -> Option<&Assignments> {
         self.known.as_deref()
     }
 
     /// When the assignments last changed, or else were last written.
-    pub fn changed(&self) -> Timestamp {
+    pub(crate) fn changed(&self) -> Timestamp {
         self.changed
     }
 
-    pub fn is_fresh(&self) -> bool {
+    pub(crate) fn is_fresh(&self) -> bool {
         self.fresh
     }
 
-    pub fn baseline(&self, key: &ContainerKey) -> Option<&CpuSet> {
+    pub(crate) fn baseline(&self, key: &ContainerKey) -> Option<&CpuSet> {
         self.promises.get(key).map(|promise| &promise.baseline)
     }
 
-    pub fn advance(&mut self, view: &NodeView, settle: Duration, now: Timestamp) {
+    pub(crate) fn advance(&mut self, view: &NodeView, settle: Duration, now: Timestamp) {
         self.settle = settle;
         self.moves.clear();
         // Runs in this view can date from its start, and are judged by the windows that were open then.
@@ -238,7 +238,12 @@ impl PromiseHistory {
     ///
     /// An owner is excused only by changes to its own promise. A container that was given a cpuset which was never its
     /// due, at `wrong_since`, is excused only by later changes.
-    pub fn settling(&self, owner: Option<&ContainerKey>, wrong_since: Option<Timestamp>, at: Timestamp) -> CpuSet {
+    pub(crate) fn settling(
+        &self,
+        owner: Option<&ContainerKey>,
+        wrong_since: Option<Timestamp>,
+        at: Timestamp,
+    ) -> CpuSet {
         let concerns = |party: &Party| match (party, owner) {
             (Party::Everyone, _) | (_, None) => true,
             (Party::Container(key) | Party::Starter(key), Some(owner)) => key == owner,
@@ -255,7 +260,7 @@ impl PromiseHistory {
 
     /// Whether kubelet could rightly have written `value`: it reads a set and then calls the runtime, so the set can be
     /// any that was due within the window.
-    pub fn was_due(&self, key: &ContainerKey, value: &CpuSet, now: Timestamp) -> bool {
+    pub(crate) fn was_due(&self, key: &ContainerKey, value: &CpuSet, now: Timestamp) -> bool {
         let Some(known) = &self.known else { return true };
         let is_owner = known.get(key).is_some();
         let is_recent = |at: Timestamp| after(at, self.settle) > now;

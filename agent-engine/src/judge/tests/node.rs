@@ -8,33 +8,33 @@ use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, Pid};
 use crate::judge::{Judge, Settings};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-pub use crate::model::FindingKind::*;
+pub(super) use crate::model::FindingKind::*;
 use crate::model::{Assignment, Assignments, Cause, FindingKind, Severity, Source, SourceState, Subject, Tally};
-pub use crate::status::Verdict::*;
+pub(super) use crate::status::Verdict::*;
 use crate::status::{Change, Finding, Status, Verdict};
 use crate::time::{Duration, Timestamp, after};
 use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, UncoreId};
 use crate::view::{Activity, Container, CpusetWrite, Identity, Lifecycle, NodeView, Occupant, Run};
 
 /// The settle window with kubelet's defaults, in seconds.
-pub const WINDOW: u64 = 25;
-pub const CLEAR_AFTER: u64 = 30;
-pub const TASK: Pid = Pid(4242);
+pub(super) const WINDOW: u64 = 25;
+pub(super) const CLEAR_AFTER: u64 = 30;
+pub(super) const TASK: Pid = Pid(4242);
 
-pub fn cpus(list: &str) -> CpuSet {
+pub(super) fn cpus(list: &str) -> CpuSet {
     list.parse().unwrap()
 }
 
-pub fn subject(pod: &str) -> Subject {
+pub(super) fn subject(pod: &str) -> Subject {
     Subject { namespace: "ran".into(), pod: pod.into(), container: "c".into(), pod_uid: pod.into() }
 }
 
-pub fn process(comm: &str) -> Cause {
+pub(super) fn process(comm: &str) -> Cause {
     Cause { pid: Pid(812), comm: comm.into(), cgroup: format!("/system.slice/{comm}.service").into(), value: None }
 }
 
 /// Each pod has one container, `c`, and its name serves as its UID and its container's ID.
-pub struct Node {
+pub(super) struct Node {
     pub view: NodeView,
     pub judge: Judge,
     pub now: Timestamp,
@@ -44,7 +44,7 @@ pub struct Node {
 
 impl Node {
     /// Pod `du` holds CPUs 2-3 and pod `web` is on the shared pool, both since long ago. Nothing is judged yet.
-    pub fn unseen(settings: Settings) -> Self {
+    pub(super) fn unseen(settings: Settings) -> Self {
         let mut view = NodeView::default();
         view.topology.cpus = (cpus("0-7").iter())
             .map(|cpu| (cpu, cpu.number() / 2 * 2, cpu.number() / 4))
@@ -72,18 +72,18 @@ impl Node {
         node
     }
 
-    pub fn with(settings: Settings) -> Self {
+    pub(super) fn with(settings: Settings) -> Self {
         let mut node = Self::unseen(settings);
         node.wait(1);
         node
     }
 
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self::with(Settings::default())
     }
 
     /// Judges once a second, through JSON, as a replayed snapshot would be.
-    pub fn wait(&mut self, seconds: u64) -> &mut Self {
+    pub(super) fn wait(&mut self, seconds: u64) -> &mut Self {
         self.judge = serde_json::from_value(serde_json::to_value(&self.judge).unwrap()).unwrap();
         for _ in 0..seconds {
             self.view.activity.from = self.now;
@@ -96,12 +96,12 @@ impl Node {
         self
     }
 
-    pub fn assignments(&mut self) -> &mut Assignments {
+    pub(super) fn assignments(&mut self) -> &mut Assignments {
         self.view.assignments.as_mut().unwrap()
     }
 
     /// Changes the checkpoint as kubelet would; an empty list removes the entry.
-    pub fn promise(&mut self, pod: &str, list: &str) -> &mut Self {
+    pub(super) fn promise(&mut self, pod: &str, list: &str) -> &mut Self {
         let now = self.now;
         let all = self.assignments();
         all.containers.remove(pod);
@@ -113,11 +113,11 @@ impl Node {
     }
 
     /// A pod whose requests equal its limits, with that request granted.
-    pub fn pod(&mut self, name: &str, cpu: &str) -> &mut Self {
+    pub(super) fn pod(&mut self, name: &str, cpu: &str) -> &mut Self {
         self.pod_with(name, cpu, |_| {})
     }
 
-    pub fn pod_with(&mut self, name: &str, cpu: &str, change: impl FnOnce(&mut Value)) -> &mut Self {
+    pub(super) fn pod_with(&mut self, name: &str, cpu: &str, change: impl FnOnce(&mut Value)) -> &mut Self {
         let amounts = json!({"cpu": cpu, "memory": "64Mi"});
         let mut pod = json!({
             "metadata": {"name": name, "namespace": "ran", "uid": name},
@@ -129,7 +129,7 @@ impl Node {
         self
     }
 
-    pub fn start(&mut self, pod: &str, effective: &str) -> &mut Self {
+    pub(super) fn start(&mut self, pod: &str, effective: &str) -> &mut Self {
         let container = Container {
             pod: pod.into(),
             identity: Identity::Named(subject(pod)),
@@ -145,11 +145,11 @@ impl Node {
         self
     }
 
-    pub fn container(&mut self, pod: &str) -> &mut Container {
+    pub(super) fn container(&mut self, pod: &str) -> &mut Container {
         Arc::make_mut(self.view.containers.get_mut(pod).unwrap())
     }
 
-    pub fn write(&mut self, pod: &str, list: &str, comm: &str) -> &mut Self {
+    pub(super) fn write(&mut self, pod: &str, list: &str, comm: &str) -> &mut Self {
         let container = self.container(pod);
         (container.configured, container.effective) = (cpus(list), cpus(list));
         let (cgroup, at) = (container.cgroup.clone(), after(self.now, Duration::from_millis(500)));
@@ -158,7 +158,7 @@ impl Node {
     }
 
     /// Half a second on one CPU.
-    pub fn occupy(&mut self, occupant: Occupant, cpu: u32) -> &mut Self {
+    pub(super) fn occupy(&mut self, occupant: Occupant, cpu: u32) -> &mut Self {
         let time = Duration::from_millis(500);
         let tally = Tally { time, count: 1, longest: time };
         self.view.activity.runs.push(Run {
@@ -171,34 +171,34 @@ impl Node {
         self
     }
 
-    pub fn run(&mut self, pod: &str, cpu: u32) -> &mut Self {
+    pub(super) fn run(&mut self, pod: &str, cpu: u32) -> &mut Self {
         self.occupy(Occupant::Container(ContainerId::from(pod)), cpu)
     }
 
-    pub fn fail(&mut self, source: Source) -> &mut Self {
+    pub(super) fn fail(&mut self, source: Source) -> &mut Self {
         self.view.sources.insert(source, SourceState::Down("away".into()));
         self
     }
 
-    pub fn verdict(&self, pod: &str) -> Option<Verdict> {
+    pub(super) fn verdict(&self, pod: &str) -> Option<Verdict> {
         self.status.containers.iter().find(|status| status.subject.pod.raw() == pod).map(|status| status.verdict)
     }
 
-    pub fn active(&self) -> Vec<FindingKind> {
+    pub(super) fn active(&self) -> Vec<FindingKind> {
         self.status.findings.iter().map(|finding| finding.kind).collect()
     }
 
-    pub fn finding(&self, kind: FindingKind) -> &Finding {
+    pub(super) fn finding(&self, kind: FindingKind) -> &Finding {
         let found = self.status.findings.iter().find(|finding| finding.kind == kind);
         found.unwrap_or_else(|| panic!("no {kind} among {:?}", self.active()))
     }
 
-    pub fn writer(&self, kind: FindingKind) -> Option<&str> {
+    pub(super) fn writer(&self, kind: FindingKind) -> Option<&str> {
         self.finding(kind).cause.as_ref().map(|cause| cause.comm.raw())
     }
 
     /// Every violation that has ever opened, however briefly.
-    pub fn violations(&self) -> Vec<FindingKind> {
+    pub(super) fn violations(&self) -> Vec<FindingKind> {
         let opened = self.changes.iter().filter_map(|change| match change {
             Change::FindingOpened(finding) if finding.severity == Severity::Violation => Some(finding.kind),
             _ => None,
@@ -208,7 +208,7 @@ impl Node {
 
     /// The end of every ordinary event: long after it, nothing was raised and every promise is held.
     #[track_caller]
-    pub fn assert_quiet(&mut self) {
+    pub(super) fn assert_quiet(&mut self) {
         self.wait(2 * WINDOW);
         assert_eq!(self.violations(), []);
         assert!(!self.status.containers.is_empty());

@@ -16,7 +16,7 @@ const VIOLATED: u8 = 1;
 const UNDECIDED: u8 = 3;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     watch: Watch,
     #[command(flatten)]
@@ -25,7 +25,7 @@ pub struct Args {
 
 /// How to watch a node that has no agent.
 #[derive(clap::Args)]
-pub struct Watch {
+pub(super) struct Watch {
     /// How long to watch
     #[arg(long, env = "PINWARDEN_DURATION", value_name = "SPAN", value_parser = parse_span, default_value = "5s")]
     duration: Duration,
@@ -36,7 +36,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn run(&self) -> anyhow::Result<(Published, Vec<Finding>)> {
+    pub(super) fn run(&self) -> anyhow::Result<(Published, Vec<Finding>)> {
         crate::cli::process::block_on(
             LevelFilter::WARN,
             crate::run::once(&self.node, self.judge.settings(), self.duration),
@@ -45,7 +45,7 @@ impl Watch {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let (published, cleared) = self.watch.run()?;
         let mut status = Status::clone(&published.status);
         add_cleared(&mut status, cleared);
@@ -63,7 +63,7 @@ fn add_cleared(status: &mut Status, cleared: Vec<Finding>) {
     }
 }
 
-pub fn conclude(status: &Status, output: Output) -> anyhow::Result<ExitCode> {
+pub(super) fn conclude(status: &Status, output: Output) -> anyhow::Result<ExitCode> {
     output.show(status, status_text)?;
     let undecided = status.containers.iter().any(|one| matches!(one.verdict, Verdict::Unknown | Verdict::Settling));
     Ok(if status.findings.iter().any(|finding| finding.severity == Severity::Violation) {

@@ -16,7 +16,7 @@ use crate::input::{self, InputError};
 use crate::sources::STATE_FILE_LIMIT;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The checkpoint, or - for standard input
     file: PathBuf,
     #[command(flatten)]
@@ -44,7 +44,7 @@ struct Row {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let text = input::read_argument(&self.file, STATE_FILE_LIMIT)?;
         let checkpoint = checkpoint::decode(&text).map_err(|cause| InputError::invalid(&self.file, cause))?;
         let decoded = Decoded::from(checkpoint);

@@ -15,7 +15,7 @@ use crate::journal;
 use crate::server::client;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The pod
     #[arg(value_name = "NS/POD", value_parser = parse_pod)]
     pod: (Namespace, PodName),
@@ -35,7 +35,7 @@ fn parse_pod(text: &str) -> Result<(Namespace, PodName), &'static str> {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let dir = &self.state_dir.path;
         let history = journal::read(dir).map_err(|error| Text::from(error.to_string()));
         let (status, view) = match client::status(dir).and_then(|status| Ok((status, view(dir)?))) {

@@ -12,7 +12,7 @@ use crate::config::StateDir;
 use crate::server::client;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The pod; with no namespace, in `default`
     #[arg(value_name = "NS/POD")]
     pod: String,
@@ -39,7 +39,7 @@ fn version(text: &str) -> Result<KubeletVersion, &'static str> {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub(crate) fn run(self) -> anyhow::Result<()> {
         let (namespace, pod) = self.pod.split_once('/').unwrap_or(("default", &self.pod));
         let question = Question {
             namespace: namespace.into(),

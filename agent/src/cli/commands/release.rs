@@ -7,7 +7,7 @@ use crate::config::{NodeFlags, StateDir};
 use crate::enforce::{self, ReleaseFlags, Released, StoreAfterRelease, SystemdSocket};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     node: NodeFlags,
     #[command(flatten)]
@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let released = enforce::release_with(&self.node, &self.state_dir.path, &self.systemd, &self.flags)?;
         self.output.show(&released, as_text)?;
         Ok(if released.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

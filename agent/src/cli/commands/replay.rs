@@ -12,7 +12,7 @@ use crate::input::{self, InputError, SizeLimit};
 const SNAPSHOT_LIMIT: SizeLimit = SizeLimit::mib(256);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// A file that `snapshot` saved, or - for standard input
     file: PathBuf,
     #[command(flatten)]
@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let json = input::read_argument(&self.file, SNAPSHOT_LIMIT)?;
         let snapshot = Snapshot::parse(&json).map_err(|error| InputError::invalid(&self.file, error))?;
         conclude(&snapshot.replay(), self.output)

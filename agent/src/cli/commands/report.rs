@@ -16,7 +16,7 @@ const WRITES_SHOWN: usize = 20;
 const STEPS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// How far to look back, such as 90m or 7d
     #[arg(long, env = "PINWARDEN_SINCE", value_name = "SPAN", default_value = "24h", value_parser = parse_span)]
     since: Duration,
@@ -42,7 +42,7 @@ impl Answer {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let history = journal::read(&self.state_dir.path)?;
         let now = Timestamp::now();
         let since = now.checked_sub(self.since).unwrap_or_default().max(Timestamp::UNIX_EPOCH);

@@ -9,7 +9,7 @@ use crate::config::{JudgeFlags, NodeFlags, StateDir};
 use crate::enforce::EnforceFlags;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     #[command(flatten)]
     node: NodeFlags,
     #[command(flatten)]
@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let agent =
             crate::run::agent(&self.node, &self.enforce, self.judge.settings(), &self.state_dir.path, self.listen);
         crate::cli::process::block_on(self.log_level, agent)?;

@@ -22,7 +22,7 @@ use crate::sources::topology;
 const MAPPED_STEPS: usize = 20;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The scenario, as YAML or JSON; - reads standard input
     file: PathBuf,
     /// Break ties toward quiet CPUs, which kubelet does not do
@@ -43,7 +43,7 @@ struct Results {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub(crate) fn run(self) -> anyhow::Result<()> {
         let name = if self.file == Path::new("-") { Path::new("standard input") } else { &self.file };
         let invalid = |error| InputError::invalid(name, error);
         let scenario =

@@ -14,7 +14,7 @@ use crate::config::StateDir;
 use crate::server::client::{self, Problem};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// Where to save it [default: standard output]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let snapshot = match client::snapshot_json(&self.state_dir.path) {
             Err(error) if matches!(error.problem, Problem::NoAgent) => {
                 serde_json::to_value(self.watch.run()?.0.snapshot())?

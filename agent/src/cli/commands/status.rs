@@ -16,7 +16,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// Show it again every second until interrupted; as JSON, one object on each line
     #[arg(long, short)]
     watch: bool,
@@ -27,7 +27,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let status = client::status(&self.state_dir.path)?;
         if self.watch {
             self.keep_showing(status)?;
@@ -62,6 +62,6 @@ impl Args {
 }
 
 /// What is known when the agent does not answer.
-pub fn unanswered(error: &client::ClientError) -> Status {
+pub(super) fn unanswered(error: &client::ClientError) -> Status {
     Status { at: Timestamp::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }

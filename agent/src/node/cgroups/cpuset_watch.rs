@@ -10,7 +10,7 @@ use inotify::{EventMask, EventOwned, EventStream, Inotify, WatchDescriptor, Watc
 
 use super::containers::Containers;
 
-pub struct CpusetWatch {
+pub(crate) struct CpusetWatch {
     events: EventStream<Vec<u8>>,
     /// Each with its cgroup's directory.
     watches: BTreeMap<ContainerId, (PathBuf, WatchDescriptor)>,
@@ -22,19 +22,19 @@ pub struct CpusetWatch {
 }
 
 impl CpusetWatch {
-    pub fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         let events = Inotify::init()?.into_event_stream(vec![0; 4096])?;
         let (watches, containers, written, overflowed, unwatched) = Default::default();
         Ok(Self { events, watches, containers, written, overflowed, unwatched })
     }
 
     /// False while a container has no watch, as when the node has run out of them.
-    pub fn is_complete(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         self.unwatched.is_empty()
     }
 
     /// Returns after a write. Safe to cancel.
-    pub async fn changed(&mut self) {
+    pub(crate) async fn changed(&mut self) {
         if !self.written.is_empty() {
             return;
         }
@@ -53,7 +53,7 @@ impl CpusetWatch {
         }
     }
 
-    pub fn touch_written(&mut self, containers: &mut Containers) {
+    pub(crate) fn touch_written(&mut self, containers: &mut Containers) {
         while !self.overflowed
             && let Some(Some(event)) = self.events.next().now_or_never()
         {
@@ -68,7 +68,7 @@ impl CpusetWatch {
     }
 
     /// Watches the container's cpuset in this cgroup, or no longer.
-    pub fn follow(&mut self, id: ContainerId, cgroup: Option<PathBuf>) {
+    pub(crate) fn follow(&mut self, id: ContainerId, cgroup: Option<PathBuf>) {
         self.unwatched.remove(&id);
         if self.watches.get(&id).map(|(watched, _)| watched) == cgroup.as_ref() {
             return;

@@ -11,13 +11,13 @@ const TOMBSTONE_LIFE: Duration = Duration::from_secs(30);
 const TOMBSTONE_LIMIT: usize = 8192;
 
 #[derive(Debug)]
-pub struct Cgroup {
+pub(crate) struct Cgroup {
     pub path: CgroupPath,
     pub place: Place,
 }
 
 #[derive(Default)]
-pub struct CgroupIndex {
+pub(crate) struct CgroupIndex {
     by_id: HashMap<CgroupId, Cgroup>,
     /// Those that exist. Sorted, so that a cgroup's descendants lie together.
     live: BTreeMap<CgroupPath, CgroupId>,
@@ -25,31 +25,31 @@ pub struct CgroupIndex {
 }
 
 impl CgroupIndex {
-    pub fn get(&self, id: CgroupId) -> Option<&Cgroup> {
+    pub(crate) fn get(&self, id: CgroupId) -> Option<&Cgroup> {
         self.by_id.get(&id)
     }
 
-    pub fn path(&self, id: CgroupId) -> CgroupPath {
+    pub(crate) fn path(&self, id: CgroupId) -> CgroupPath {
         self.get(id).map_or_else(|| "(a cgroup that is gone)".into(), |cgroup| cgroup.path.clone())
     }
 
-    pub fn live(&self) -> impl Iterator<Item = CgroupId> {
+    pub(crate) fn live(&self) -> impl Iterator<Item = CgroupId> {
         self.live.values().copied()
     }
 
-    pub fn is_live(&self, id: CgroupId) -> bool {
+    pub(crate) fn is_live(&self, id: CgroupId) -> bool {
         self.get(id).is_some_and(|cgroup| self.live.get(&cgroup.path) == Some(&id))
     }
 
     /// The container that the cgroup is, or lies in.
-    pub fn container(&self, id: CgroupId) -> Option<&ContainerId> {
+    pub(crate) fn container(&self, id: CgroupId) -> Option<&ContainerId> {
         match &self.get(id)?.place {
             Place::Container { id, .. } => Some(id),
             Place::Host | Place::Pod(_) | Place::Helper(_) => None,
         }
     }
 
-    pub fn below(&self, path: &CgroupPath) -> impl Iterator<Item = (CgroupId, &Cgroup)> {
+    pub(crate) fn below(&self, path: &CgroupPath) -> impl Iterator<Item = (CgroupId, &Cgroup)> {
         let prefix = format!("{}/", path.raw().trim_end_matches('/'));
         let from: CgroupPath = prefix.as_str().into();
         let inside = self.live.range(from..).take_while(move |(path, _)| path.raw().starts_with(&prefix));
@@ -57,7 +57,7 @@ impl CgroupIndex {
     }
 
     /// Returns the cgroup if it is new.
-    pub fn insert(&mut self, id: CgroupId, path: CgroupPath, now: Timestamp) -> Option<&Cgroup> {
+    pub(crate) fn insert(&mut self, id: CgroupId, path: CgroupPath, now: Timestamp) -> Option<&Cgroup> {
         if self.by_id.contains_key(&id) {
             return None;
         }
@@ -68,7 +68,7 @@ impl CgroupIndex {
     }
 
     /// Returns the cgroup if it existed until now.
-    pub fn remove(&mut self, id: CgroupId, now: Timestamp) -> Option<&Cgroup> {
+    pub(crate) fn remove(&mut self, id: CgroupId, now: Timestamp) -> Option<&Cgroup> {
         if !self.is_live(id) {
             return None;
         }
@@ -82,7 +82,7 @@ impl CgroupIndex {
         self.sweep(now);
     }
 
-    pub fn sweep(&mut self, now: Timestamp) {
+    pub(crate) fn sweep(&mut self, now: Timestamp) {
         while let Some(&(removed, id)) = self.tombstones.front()
             && (self.tombstones.len() > TOMBSTONE_LIMIT || after(removed, TOMBSTONE_LIFE) < now)
         {

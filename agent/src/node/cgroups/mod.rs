@@ -19,7 +19,7 @@ use crate::probes::{Actor, Collected, DetailedEvent, Event, EventKind, NoticedWr
 use crate::sources::cgroups::{Cgroupfs, Version, Walk};
 use crate::sources::optional;
 
-pub struct Cgroups {
+pub(super) struct Cgroups {
     pub cgroupfs: Cgroupfs,
     pub tree: CgroupIndex,
     pub containers: Containers,
@@ -46,13 +46,13 @@ struct SeenWrite {
 }
 
 impl Cgroups {
-    pub fn new(cgroupfs: Cgroupfs, moved_tasks: MovedTasks) -> Self {
+    pub(super) fn new(cgroupfs: Cgroupfs, moved_tasks: MovedTasks) -> Self {
         let (tree, containers, mounted_at, unlisted) = Default::default();
         Self { cgroupfs, tree, containers, moved_tasks, mounted_at, unlisted }
     }
 
     /// Walks the whole hierarchy. What is new was `created` then, or else before the agent started.
-    pub fn scan(&mut self, created: Option<Timestamp>, now: Timestamp) -> Result<(), InputError> {
+    pub(super) fn scan(&mut self, created: Option<Timestamp>, now: Timestamp) -> Result<(), InputError> {
         let Walk { found, unlisted } = self.cgroupfs.walk_all(&"/".into())?;
         let mut present: HashSet<CgroupId> = found.iter().map(|(id, _)| *id).collect();
         // What could not be looked for has not gone.
@@ -77,7 +77,7 @@ impl Cgroups {
     }
 
     /// The pods in which a task could go unseen, and why.
-    pub fn unverifiable(&self) -> impl Iterator<Item = (PodUid, Text)> {
+    pub(super) fn unverifiable(&self) -> impl Iterator<Item = (PodUid, Text)> {
         let reasons = self.unlisted.iter().chain(self.moved_tasks.unreadable());
         reasons.filter_map(|(id, why)| Some((self.containers.get(id)?.container.pod.clone(), why.clone())))
     }
@@ -124,7 +124,7 @@ impl Cgroups {
     }
 
     /// After an error, a new cgroup is missing until the next walk.
-    pub fn apply(
+    pub(super) fn apply(
         &mut self,
         events: Vec<DetailedEvent>,
         noticed: Vec<NoticedWrite>,
@@ -249,7 +249,7 @@ impl Cgroups {
     }
 
     /// Says whose each run and migration was.
-    pub fn attribute(&self, collected: Collected, activity: &mut Activity) {
+    pub(super) fn attribute(&self, collected: Collected, activity: &mut Activity) {
         let run = |raw: RawRun| Run {
             occupant: self.occupant(&raw),
             cpu: raw.cpu,
@@ -288,7 +288,7 @@ impl Cgroups {
     }
 
     /// The containers that have a promise and have not exited, each as the probes need it.
-    pub fn owners(&self, assignments: &Assignments) -> BTreeMap<ContainerId, OwnedCpus> {
+    pub(super) fn owners(&self, assignments: &Assignments) -> BTreeMap<ContainerId, OwnedCpus> {
         let alive = self.containers.iter().filter(|(_, tracked)| tracked.container.lifecycle != Lifecycle::Exited);
         let owners = alive.filter_map(|(id, tracked)| {
             let container = &tracked.container;

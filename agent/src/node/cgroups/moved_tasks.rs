@@ -17,7 +17,7 @@ use crate::sources::cgroups::Cgroupfs;
 use crate::sources::optional;
 use crate::sources::procfs::{self, MountNamespace};
 
-pub struct MovedTasks {
+pub(crate) struct MovedTasks {
     proc_root: PathBuf,
     /// The namespaces of the host's own processes.
     hosts: Vec<MountNamespace>,
@@ -38,7 +38,7 @@ struct Stray {
 }
 
 impl MovedTasks {
-    pub fn new(proc_root: PathBuf) -> Self {
+    pub(crate) fn new(proc_root: PathBuf) -> Self {
         // Some hosts hide init's even from root. The kernel's threads have the same, or else the agent itself may.
         let known = [Pid(1), Pid(2), Pid(std::process::id())];
         let hosts = known.into_iter().filter_map(|pid| procfs::mount_namespace(&proc_root, pid).ok()).collect();
@@ -47,24 +47,24 @@ impl MovedTasks {
     }
 
     /// Whether tasks' namespaces can be read at all.
-    pub fn can_see(&self) -> bool {
+    pub(crate) fn can_see(&self) -> bool {
         let may_trace = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
         may_trace && !self.hosts.is_empty() && !self.is_shut_out
     }
 
-    pub fn unreadable(&self) -> impl Iterator<Item = (&ContainerId, &Text)> {
+    pub(crate) fn unreadable(&self) -> impl Iterator<Item = (&ContainerId, &Text)> {
         self.unreadable.iter()
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.tasks.is_empty()
     }
 
-    pub fn has(&self, home: &ContainerId) -> bool {
+    pub(crate) fn has(&self, home: &ContainerId) -> bool {
         self.tasks.values().any(|stray| stray.home == *home)
     }
 
-    pub fn mover(&self, home: &ContainerId) -> Option<Cause> {
+    pub(crate) fn mover(&self, home: &ContainerId) -> Option<Cause> {
         self.tasks.values().filter(|stray| stray.home == *home).find_map(|stray| stray.mover.clone())
     }
 
@@ -73,14 +73,14 @@ impl MovedTasks {
         procfs::mount_namespace(&self.proc_root, pid).ok().filter(|namespace| !self.hosts.contains(namespace))
     }
 
-    pub fn anchor(&mut self, id: &ContainerId, pid: Pid) {
+    pub(crate) fn anchor(&mut self, id: &ContainerId, pid: Pid) {
         if let Some(namespace) = self.namespace(pid) {
             self.anchors.insert(id.clone(), (pid, namespace));
         }
     }
 
     /// Gives a running container an anchor, if it has none or its anchor has exited.
-    pub fn keep_anchored(&mut self, id: &ContainerId, containers: &Containers, cgroupfs: &Cgroupfs) {
+    pub(crate) fn keep_anchored(&mut self, id: &ContainerId, containers: &Containers, cgroupfs: &Cgroupfs) {
         let running = containers.get(id).filter(|tracked| tracked.container.lifecycle == Lifecycle::Running);
         let Some(tracked) = running.filter(|_| !self.is_anchored(id)) else {
             self.unreadable.remove(id);
@@ -107,7 +107,7 @@ impl MovedTasks {
         Ok(())
     }
 
-    pub fn forget(&mut self, id: &ContainerId) {
+    pub(crate) fn forget(&mut self, id: &ContainerId) {
         self.anchors.remove(id);
         self.unreadable.remove(id);
     }
@@ -124,7 +124,13 @@ impl MovedTasks {
     }
 
     /// A task was put in the container `target`, or in none. Returns its home if it has one.
-    pub fn attached(&mut self, pid: Pid, moved: Moved, target: Option<&ContainerId>, by: Cause) -> Option<ContainerId> {
+    pub(crate) fn attached(
+        &mut self,
+        pid: Pid,
+        moved: Moved,
+        target: Option<&ContainerId>,
+        by: Cause,
+    ) -> Option<ContainerId> {
         self.tasks.remove(&pid);
         let namespace = self.namespace(pid)?;
         let home = self.home(namespace)?.clone();
@@ -138,7 +144,7 @@ impl MovedTasks {
     ///
     /// A namespace is not proof enough here, because tools such as `nsenter` enter one from outside. The process must
     /// also be the parent or a child of one that is the container's.
-    pub fn search(&mut self, containers: &Containers, cgroupfs: &Cgroupfs) -> Result<(), InputError> {
+    pub(crate) fn search(&mut self, containers: &Containers, cgroupfs: &Cgroupfs) -> Result<(), InputError> {
         let mut by_namespace = BTreeMap::<MountNamespace, Vec<Pid>>::new();
         for pid in procfs::processes(&self.proc_root)? {
             if let Some(namespace) = self.namespace(pid) {
@@ -171,7 +177,7 @@ impl MovedTasks {
 
     /// Forgets what has exited, and gives each thread to follow with its home's cgroup. After an error, some may be
     /// missing.
-    pub fn threads(&mut self, containers: &mut Containers) -> (BTreeMap<Pid, CgroupId>, Result<(), InputError>) {
+    pub(crate) fn threads(&mut self, containers: &mut Containers) -> (BTreeMap<Pid, CgroupId>, Result<(), InputError>) {
         let (mut threads, mut result) = (BTreeMap::new(), Ok(()));
         let proc_root = &self.proc_root;
         self.tasks.retain(|&pid, stray| {

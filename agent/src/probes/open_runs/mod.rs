@@ -16,7 +16,7 @@ const READ_ATTEMPTS: u32 = 1000;
 const NAPS: u32 = 10;
 const NAP: Duration = Duration::from_millis(1);
 
-pub trait SlotInputs {
+pub(super) trait SlotInputs {
     fn now(&self) -> u64;
     fn home(&self, tid: u32) -> Option<u64>;
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
@@ -24,11 +24,11 @@ pub trait SlotInputs {
 }
 
 /// By CPU: the task seen on it, and the slot's sequence from just before.
-pub type RunningTasks = BTreeMap<u32, (u64, Task)>;
+pub(super) type RunningTasks = BTreeMap<u32, (u64, Task)>;
 type Charges = BTreeMap<RunKey, RunTotal>;
 
 #[derive(Default)]
-pub struct OpenRuns {
+pub(super) struct OpenRuns {
     claims: BTreeMap<u32, Claim>,
     charges: Charges,
     /// A CPU whose slot could not be read.
@@ -57,7 +57,7 @@ struct Stretch {
 
 impl OpenRuns {
     /// Charges every stretch in progress up to now, and then applies the present promises to every turn.
-    pub fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
+    pub(super) fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
         fence(Ordering::SeqCst);
         for (cpu, slot) in (0..).zip(slots) {
@@ -65,17 +65,17 @@ impl OpenRuns {
         }
     }
 
-    pub fn take_charges(&mut self) -> Charges {
+    pub(super) fn take_charges(&mut self) -> Charges {
         mem::take(&mut self.charges)
     }
 
     /// A CPU that was given up on since the last call, so that some of its time may be missing.
-    pub fn take_unread(&mut self) -> Option<u32> {
+    pub(super) fn take_unread(&mut self) -> Option<u32> {
         self.unread.take()
     }
 
     /// Whether a running task is recorded in another cgroup than `moves` gives for its thread or process.
-    pub fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
+    pub(super) fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
         let misplaced =
             |task: &Task| [task.tid, task.tgid].iter().any(|id| moves.get(id).is_some_and(|&to| to != task.cgroup));
         !moves.is_empty()

@@ -72,7 +72,7 @@ impl Inbox {
 
 impl Fanotify {
     /// `hierarchy` is where the cgroups that have the cpusets are mounted.
-    pub fn start(hierarchy: &Path, tasks: Arc<TaskQueries>, exits: Mapped<Exit>) -> io::Result<Self> {
+    pub(super) fn start(hierarchy: &Path, tasks: Arc<TaskQueries>, exits: Mapped<Exit>) -> io::Result<Self> {
         let mount = File::open(hierarchy)?;
         let group = fanotify_sys::watch_filesystem(&mount)?;
         // Fails now, and not at each write, if the agent may not do this.
@@ -84,11 +84,11 @@ impl Fanotify {
     }
 
     /// Returns when there are writes to take. Safe to cancel.
-    pub async fn changed(&self) {
+    pub(super) async fn changed(&self) {
         self.inbox.arrived.notified().await;
     }
 
-    pub fn take(&self) -> NoticedWrites {
+    pub(super) fn take(&self) -> NoticedWrites {
         mem::take(&mut self.inbox.lock())
     }
 }

@@ -21,16 +21,16 @@ pub(super) struct FexitLink {
 }
 
 impl FexitLink {
-    pub fn attach(program: BorrowedFd, setup: &ProbeSetup, tasks: Option<Arc<TaskQueries>>) -> io::Result<Self> {
+    pub(super) fn attach(program: BorrowedFd, setup: &ProbeSetup, tasks: Option<Arc<TaskQueries>>) -> io::Result<Self> {
         Ok(Self { link: sys::attach_tracing(program)?, setup: setup.clone(), tasks })
     }
 
-    pub fn can_detach(&self) -> bool {
+    pub(super) fn can_detach(&self) -> bool {
         can_detach(&self.setup, self.tasks.as_deref())
     }
 
     /// Keeps the probe attached however the agent ends, for a node that was tuned for pollers after it attached.
-    pub fn pin(&self) {
+    pub(super) fn pin(&self) {
         let path = self.setup.proc_root.join(PINS).join(format!("{PIN_PREFIX}{}", std::process::id()));
         match sys::pin(self.link.as_fd(), &path) {
             Ok(()) => tracing::warn!(

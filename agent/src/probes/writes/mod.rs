@@ -33,7 +33,7 @@ enum Way {
 }
 
 impl Writes {
-    pub fn attach(setup: &ProbeSetup, programs: &mut Programs) -> Self {
+    pub(super) fn attach(setup: &ProbeSetup, programs: &mut Programs) -> Self {
         fexit::remove_pins(setup, programs.tasks().as_deref());
         let way = match setup.write_probe {
             WriteProbe::Off => Way::Unnamed { why: "turned off with --write-probe".into() },
@@ -46,7 +46,7 @@ impl Writes {
     }
 
     /// Uses fanotify on these cgroups whenever fexit is not in use.
-    pub fn fall_back_on(&mut self, hierarchy: &Path, programs: &mut Programs) {
+    pub(super) fn fall_back_on(&mut self, hierarchy: &Path, programs: &mut Programs) {
         self.hierarchy = Some(hierarchy.to_owned());
         let Way::Unnamed { why } = &self.way else { return };
         if self.setup.write_probe != WriteProbe::Off {
@@ -57,12 +57,12 @@ impl Writes {
         }
     }
 
-    pub fn is_missing(&self) -> bool {
+    pub(super) fn is_missing(&self) -> bool {
         matches!(self.way, Way::Unnamed { .. }) && self.setup.write_probe != WriteProbe::Off
     }
 
     /// Chooses afresh.
-    pub fn choose_again(&mut self, programs: &mut Programs) {
+    pub(super) fn choose_again(&mut self, programs: &mut Programs) {
         let hierarchy = self.hierarchy.take();
         *self = Self::attach(&self.setup, programs);
         if let Some(hierarchy) = hierarchy {
@@ -71,7 +71,7 @@ impl Writes {
     }
 
     /// Gives fexit up if the node has been tuned for pollers since it attached. Returns whether it did.
-    pub fn follow_tuning(&mut self, programs: &mut Programs) -> bool {
+    pub(super) fn follow_tuning(&mut self, programs: &mut Programs) -> bool {
         let Way::Fexit { link, is_kept: is_kept @ false } = &mut self.way else { return false };
         if self.setup.write_probe != WriteProbe::Auto || hazard::check_throttling(&self.setup.proc_root).is_ok() {
             return false;
@@ -86,7 +86,7 @@ impl Writes {
         true
     }
 
-    pub fn state(&self) -> SourceState {
+    pub(super) fn state(&self) -> SourceState {
         match &self.way {
             Way::Unnamed { why } => SourceState::Down(format!("{why}; {}", unseen_without(Source::WriteProbes)).into()),
             _ => SourceState::Up,
@@ -94,7 +94,7 @@ impl Writes {
     }
 
     /// The way in use, and what it misses.
-    pub fn description(&self) -> Option<String> {
+    pub(super) fn description(&self) -> Option<String> {
         match &self.way {
             Way::Fexit { .. } => Some("fexit gives each write's writer, value and result".into()),
             Way::Fanotify { why_not_fexit, .. } => Some(format!(
@@ -106,12 +106,12 @@ impl Writes {
     }
 
     /// Returns when fanotify has noticed a write. Safe to cancel.
-    pub async fn changed(&self) {
+    pub(super) async fn changed(&self) {
         let Way::Fanotify { watch, .. } = &self.way else { return std::future::pending().await };
         watch.changed().await;
     }
 
-    pub fn take(&self) -> NoticedWrites {
+    pub(super) fn take(&self) -> NoticedWrites {
         if let Way::Fanotify { watch, .. } = &self.way { watch.take() } else { NoticedWrites::default() }
     }
 }

@@ -14,7 +14,7 @@ const K3S_DATA: &str = "/var/lib/rancher/k3s";
 const MICROK8S_ARGUMENTS: &str = "/var/snap/microk8s/current/args/kubelet";
 
 /// The `kubelet-arg` values in k3s's configuration files and on what it leaves of its command line.
-pub fn k3s_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
+pub(super) fn k3s_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
     let main = own.value("config").unwrap_or(K3S_CONFIG);
     let drop_ins = optional(files.walk(Path::new(&format!("{main}.d")), "yaml"))?.unwrap_or_default();
     let mut data_dir = K3S_DATA.to_owned();
@@ -40,7 +40,7 @@ pub fn k3s_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
 }
 
 /// MicroK8s keeps the flags in a file, with shell quotes and snap's variables.
-pub fn kubelite_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
+pub(super) fn kubelite_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
     let path = own.value("kubelet-args-file").unwrap_or(MICROK8S_ARGUMENTS);
     let data = path.strip_suffix("/args/kubelet").unwrap_or(path);
     let common = Path::new(data).with_file_name("common");

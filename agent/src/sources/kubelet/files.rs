@@ -9,30 +9,30 @@ use serde_json::Value;
 use crate::input::{self, InputError, SizeLimit};
 use crate::sources::{list, optional};
 
-pub const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
+pub(super) const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
 
 #[derive(Clone, Copy)]
-pub struct Files<'a> {
+pub(super) struct Files<'a> {
     task_dir: &'a Path,
 }
 
 impl<'a> Files<'a> {
-    pub fn of(task_dir: &'a Path) -> Self {
+    pub(super) fn of(task_dir: &'a Path) -> Self {
         Self { task_dir }
     }
 
-    pub fn read(self, path: &Path) -> Result<String, InputError> {
+    pub(super) fn read(self, path: &Path) -> Result<String, InputError> {
         self.open(path, |reachable| input::read_text(reachable, CONFIG_LIMIT))
     }
 
-    pub fn exists(self, path: &Path) -> Result<bool, InputError> {
+    pub(super) fn exists(self, path: &Path) -> Result<bool, InputError> {
         // A process that has gone, or whose root is hidden, must not pass for one that lacks the file.
         self.open(Path::new("/"), |_| Ok(()))?;
         Ok(optional(self.open(path, |_| Ok(())))?.is_some())
     }
 
     /// The files in `dir` and below it that have this extension, in the order of Go's `WalkDir`.
-    pub fn walk(self, dir: &Path, extension: &str) -> Result<Vec<PathBuf>, InputError> {
+    pub(super) fn walk(self, dir: &Path, extension: &str) -> Result<Vec<PathBuf>, InputError> {
         let mut entries = self.open(dir, list)?;
         entries.sort_by_key(std::fs::DirEntry::file_name);
         let mut files = Vec::new();
@@ -63,7 +63,7 @@ impl<'a> Files<'a> {
 }
 
 /// YAML or JSON. As in kubelet, only the first document counts and the last of two equal keys wins.
-pub fn parse_document(text: &str, path: &Path) -> Result<Value, InputError> {
+pub(super) fn parse_document(text: &str, path: &Path) -> Result<Value, InputError> {
     if let Ok(document) = serde_json::from_str(text) {
         return Ok(document);
     }

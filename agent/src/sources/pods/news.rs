@@ -51,14 +51,14 @@ pub(super) enum Listener {
 }
 
 impl Listener {
-    pub async fn closed(&self) {
+    pub(super) async fn closed(&self) {
         match self {
             Self::Queue(updates) => updates.closed().await,
             Self::Latest(known) => known.closed().await,
         }
     }
 
-    pub async fn tell(&self, news: News) {
+    pub(super) async fn tell(&self, news: News) {
         let updates = match self {
             Self::Latest(known) => return known.send_modify(|known| known.take_in(news)),
             Self::Queue(updates) => updates,

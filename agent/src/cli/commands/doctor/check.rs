@@ -29,7 +29,7 @@ pub(super) struct Check {
 
 impl Check {
     /// `otherwise` is what an error means.
-    pub fn new(
+    pub(super) fn new(
         name: &'static str,
         outcome: Result<impl Display, impl Display>,
         otherwise: (Health, &'static str),

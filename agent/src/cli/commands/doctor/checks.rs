@@ -21,7 +21,7 @@ use crate::sources::{allocated, api, kubelet, log_links, pod_resources, pods, pr
 
 const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
 
-pub async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<Check> {
+pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<Check> {
     let process = kubelet::find(&flags.proc_root);
     let config = kubelet::read_config(process.as_ref(), flags.kubelet_config.as_deref());
     let checkpoint = checkpoint::read(&flags.kubelet_dir).map_err(|error| {

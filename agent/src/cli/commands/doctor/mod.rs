@@ -16,7 +16,7 @@ use crate::cli::output::Output;
 use crate::config::{NodeFlags, StateDir};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The mode to check the node for: observe, repair or manage
     #[arg(long, env = "PINWARDEN_MODE", value_name = "MODE", default_value = "observe")]
     mode: Mode,
@@ -37,7 +37,7 @@ struct Diagnosis {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let checks = async { Ok(checks::all(&self.node, self.mode, &self.state_dir.path).await) };
         let checks = crate::cli::process::block_on(LevelFilter::WARN, checks)?;
         let result = checks.iter().map(|check| check.result).max().unwrap_or(Health::Ok);

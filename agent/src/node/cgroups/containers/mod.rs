@@ -13,7 +13,7 @@ use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
 
-pub use self::sandboxes::SandboxSearch;
+pub(crate) use self::sandboxes::SandboxSearch;
 use super::index::CgroupIndex;
 use crate::input::InputError;
 use crate::node::periodic::Periodic;
@@ -25,7 +25,7 @@ const EXITED_KEPT: Duration = Duration::from_secs(10);
 /// A workload can make any number of child cgroups; the view lists the first few.
 const CHILDREN_LISTED: usize = 64;
 
-pub struct Tracked {
+pub(crate) struct Tracked {
     /// The top of the container's cgroups. The view names the one that has its cpuset, which can be a child.
     pub cgroup: CgroupId,
     pub root: CgroupPath,
@@ -51,7 +51,7 @@ enum Workload {
 }
 
 #[derive(Default)]
-pub struct Containers {
+pub(crate) struct Containers {
     all: BTreeMap<ContainerId, Tracked>,
     stale: BTreeSet<ContainerId>,
     /// The last container that the rolling scan reached.
@@ -62,29 +62,29 @@ pub struct Containers {
 
 /// What decides when a container has started.
 #[derive(Clone, Copy)]
-pub enum StartsWith<'a> {
+pub(crate) enum StartsWith<'a> {
     Exec,
     /// In `manage`, it must also have the cpuset that these assignments give it.
     Placement(Option<&'a Assignments>),
 }
 
 impl Containers {
-    pub fn get(&self, id: &ContainerId) -> Option<&Tracked> {
+    pub(crate) fn get(&self, id: &ContainerId) -> Option<&Tracked> {
         self.all.get(id)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&ContainerId, &Tracked)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&ContainerId, &Tracked)> {
         self.all.iter()
     }
 
-    pub fn update(&mut self, id: &ContainerId, change: impl FnOnce(&mut Container)) {
+    pub(crate) fn update(&mut self, id: &ContainerId, change: impl FnOnce(&mut Container)) {
         if let Some(tracked) = self.all.get_mut(id) {
             change(Arc::make_mut(&mut tracked.container));
         }
     }
 
     /// A cgroup has appeared: at `created`, or else before the agent started.
-    pub fn add(&mut self, cgroup: CgroupId, path: &CgroupPath, place: &Place, created: Option<Timestamp>) {
+    pub(crate) fn add(&mut self, cgroup: CgroupId, path: &CgroupPath, place: &Place, created: Option<Timestamp>) {
         let Place::Container { pod, id, root } = place else { return };
         if root == path {
             let lifecycle = if created.is_some() { Lifecycle::Starting } else { Lifecycle::Running };
@@ -101,18 +101,18 @@ impl Containers {
         self.touch(id);
     }
 
-    pub fn touch(&mut self, id: &ContainerId) {
+    pub(crate) fn touch(&mut self, id: &ContainerId) {
         if !self.stale.contains(id) {
             self.stale.insert(id.clone());
         }
     }
 
-    pub fn touch_all(&mut self) {
+    pub(crate) fn touch_all(&mut self) {
         self.stale.extend(self.all.keys().cloned());
     }
 
     /// The named containers that run with any of these CPUs in their cpusets.
-    pub fn those_on(&self, cpus: &CpuSet) -> impl Iterator<Item = &ContainerId> {
+    pub(crate) fn those_on(&self, cpus: &CpuSet) -> impl Iterator<Item = &ContainerId> {
         let is_on = |container: &Container| {
             container.effective.intersects(cpus)
                 && container.subject().is_some()
@@ -123,7 +123,7 @@ impl Containers {
 
     /// Touches the container unless it still has tasks and the same CPUs. That takes two files, however many children
     /// it has.
-    pub fn touch_if_changed(&mut self, id: &ContainerId, cgroupfs: &Cgroupfs) {
+    pub(crate) fn touch_if_changed(&mut self, id: &ContainerId, cgroupfs: &Cgroupfs) {
         let Some(Tracked { container, root, .. }) = self.all.get(id) else { return };
         let has_same_cpus = cgroupfs.effective(&container.cgroup).is_ok_and(|cpus| cpus == container.effective);
         if !(has_same_cpus && cgroupfs.populated(root).is_ok_and(|populated| populated)) {
@@ -133,7 +133,7 @@ impl Containers {
 
     /// Touches the next few containers, so that all are read again once in `rounds` calls. Sandboxes are passed over,
     /// since their cpusets are not judged.
-    pub fn touch_some(&mut self, rounds: usize) {
+    pub(crate) fn touch_some(&mut self, rounds: usize) {
         let after_cursor = self.all.range(self.cursor.clone()..).filter(|(id, _)| **id != self.cursor);
         let next: Vec<_> = after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).collect();
         self.cursor = next.last().map(|&(id, _)| id.clone()).unwrap_or_default();
@@ -142,16 +142,16 @@ impl Containers {
     }
 
     /// Whether a container has appeared since the last call.
-    pub fn take_newcomers(&mut self) -> bool {
+    pub(crate) fn take_newcomers(&mut self) -> bool {
         std::mem::take(&mut self.has_newcomers)
     }
 
     /// Brings the view's containers up to date, and returns those that came, went or changed.
-    pub fn copy_to(&self, shown: &mut BTreeMap<ContainerId, Arc<Container>>) -> Vec<ContainerId> {
+    pub(crate) fn copy_to(&self, shown: &mut BTreeMap<ContainerId, Arc<Container>>) -> Vec<ContainerId> {
         catch_up(shown, self.all.iter().map(|(id, tracked)| (id, &tracked.container)))
     }
 
-    pub fn executed(&mut self, id: &ContainerId, at: Timestamp) {
+    pub(crate) fn executed(&mut self, id: &ContainerId, at: Timestamp) {
         if let Some(tracked) = self.all.get_mut(id) {
             tracked.executed.get_or_insert(at);
             // The one before it in the pod, such as an init container, has just exited.
@@ -162,7 +162,7 @@ impl Containers {
     }
 
     /// Names what can be named. `seen_late` is the time, unless this is the first look at the node.
-    pub fn name(
+    pub(crate) fn name(
         &mut self,
         mut lookup: impl FnMut(&ContainerId, &PodUid) -> Option<Subject>,
         seen_late: Option<Timestamp>,
@@ -182,7 +182,7 @@ impl Containers {
     }
 
     /// Reads the touched containers, and returns them. `has_strays` says whose tasks are alive in other cgroups.
-    pub fn read(
+    pub(crate) fn read(
         &mut self,
         cgroupfs: &Cgroupfs,
         tree: &CgroupIndex,
@@ -215,7 +215,7 @@ impl Containers {
     }
 
     /// Ends the starting of those that have started or run out of time, and forgets those long gone.
-    pub fn advance(&mut self, tree: &CgroupIndex, starts_with: StartsWith, settle: Duration, now: Timestamp) {
+    pub(crate) fn advance(&mut self, tree: &CgroupIndex, starts_with: StartsWith, settle: Duration, now: Timestamp) {
         self.all.retain(|_, tracked| {
             tracked.exited.is_none_or(|at| after(at, EXITED_KEPT) > now) || tree.is_live(tracked.cgroup)
         });

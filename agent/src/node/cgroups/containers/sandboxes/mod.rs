@@ -25,7 +25,7 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(1);
 const PROCESSES_LIMIT: SizeLimit = SizeLimit::mib(32);
 
 /// What a search for such sandboxes goes by.
-pub struct SandboxSearch<'a> {
+pub(crate) struct SandboxSearch<'a> {
     pub view: &'a NodeView,
     pub cgroupfs: &'a Cgroupfs,
     pub tree: &'a CgroupIndex,
@@ -37,7 +37,7 @@ pub struct SandboxSearch<'a> {
 }
 
 impl Containers {
-    pub fn name_sandboxes(&mut self, search: &SandboxSearch) -> Result<(), InputError> {
+    pub(crate) fn name_sandboxes(&mut self, search: &SandboxSearch) -> Result<(), InputError> {
         if !self.sandbox_search.is_due(SEARCH_PERIOD, search.now) {
             return Ok(());
         }
