@@ -16,6 +16,9 @@ use crate::lab::wait::{wait_for, wait_until};
 
 const LOG: &str = "/var/log/pinwarden.log";
 const SOCKET: &str = "/var/lib/pinwarden/agent.sock";
+/// Each task that is runnable or cannot be woken, with its CPU and where it is in the kernel.
+const WAITING_TASKS: &str = "ps -eLo tid=,psr=,s=,comm= | while read -r tid cpu state name; do case $state in [DR])
+                             echo $tid $name $state on CPU $cpu; cat /proc/$tid/stack || true; esac; done";
 const CREDENTIALS: &str = "PINWARDEN_KUBECONFIG=/etc/kubernetes/admin.kubeconfig";
 
 impl Lab {
@@ -138,6 +141,7 @@ impl Lab {
             ("containerd.log", self.sh("tail -n 300 /var/log/containerd.log")),
             ("journal.log", self.sh("journalctl --lines=300 --output=short-precise")),
             ("containers.log", self.sh("tail -v -n 200 /var/log/containers/*")),
+            ("waiting-tasks.txt", self.sh(WAITING_TASKS)),
             ("pods.json", self.kubectl(&["get", "pods", "--all-namespaces", "--output=json"])),
         ];
         for (name, contents) in files {
