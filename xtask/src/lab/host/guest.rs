@@ -8,6 +8,8 @@ pub enum Guest {
     Isolcpus,
     /// Tuned for pollers on CPUs 6-11. The guest's boot script turns the fair server off.
     Realtime,
+    /// The same tuning on Linux 6.1, where attaching fexit waits for every CPU too.
+    OldTuned,
     /// As Talos is with Secure Boot.
     LockedDown,
     /// As a node of kind is: the boot script starts systemd in PID and cgroup namespaces of its own.
@@ -28,6 +30,7 @@ impl Guest {
             Self::CgroupV1 => "Linux 6.1, cgroup v1",
             Self::Isolcpus => "Linux 6.12, cgroup v2, isolcpus",
             Self::Realtime => "Linux 6.12 rt, cgroup v2, tuned for pollers",
+            Self::OldTuned => "Linux 6.1, cgroup v2, tuned for pollers",
             Self::LockedDown => "Linux 6.12, cgroup v2, lockdown=confidentiality",
             Self::Nested => "Linux 6.12, cgroup v2, nested in namespaces",
         }
@@ -35,7 +38,7 @@ impl Guest {
 
     pub fn kernel(self) -> KernelBuild {
         match self {
-            Self::CgroupV1 => KernelBuild::Cloud("6.1"),
+            Self::CgroupV1 | Self::OldTuned => KernelBuild::Cloud("6.1"),
             Self::Realtime => KernelBuild::Realtime,
             _ => KernelBuild::Cloud("6.12"),
         }
@@ -46,9 +49,9 @@ impl Guest {
             Self::Default => "",
             Self::CgroupV1 => "systemd.unified_cgroup_hierarchy=0",
             Self::Isolcpus => "isolcpus=6-11",
-            Self::Realtime => {
+            Self::Realtime | Self::OldTuned => {
                 "isolcpus=managed_irq,domain,6-11 nohz_full=6-11 rcu_nocbs=6-11 irqaffinity=0-5 nosoftlockup \
-                 sysctl.kernel.sched_rt_runtime_us=-1 lab_guest=realtime"
+                 sysctl.kernel.sched_rt_runtime_us=-1 lab_guest=tuned"
             }
             Self::LockedDown => "lockdown=confidentiality",
             Self::Nested => "lab_guest=nested",

@@ -114,7 +114,7 @@ fn build_pollers(entry: &Path) -> Result<()> {
 }
 
 fn is_runtime_library(package: &str) -> bool {
-    (package.starts_with("lib") || package == "zlib1g") && !package.ends_with("-dev")
+    (package.starts_with("lib") || ["ibverbs-providers", "zlib1g"].contains(&package)) && !package.ends_with("-dev")
 }
 
 /// The names of the libraries that a file needs, with the loader's own.

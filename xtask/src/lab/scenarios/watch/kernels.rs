@@ -11,6 +11,7 @@ use crate::lab::{Guest, Kubelet, Lab, Pod, Running, Scenario, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("kernel-with-fanotify", |lab| catches_faults(lab, "--write-probe fanotify", "fanotify")),
+    Scenario::new("kernel-v1-with-fanotify", on_cgroup_v1).on(Guest::CgroupV1),
     Scenario::new("kernel-whose-ring-sleeps", ring_sleeps).on(Guest::Realtime).kubelet(Kubelet::STATIC.reserved("0-5")),
     Scenario::new("kernel-locked-down", |lab| catches_faults(lab, "", "lockdown")).on(Guest::LockedDown),
     Scenario::new("kernel-locked-down-moved-process", tasks::moved_process).on(Guest::LockedDown),
@@ -21,6 +22,14 @@ pub const SCENARIOS: &[Scenario] = &[
     .on(Guest::Nested),
     Scenario::new("kernel-of-a-nested-node-moved-process", tasks::moved_process).on(Guest::Nested),
 ];
+
+fn on_cgroup_v1(lab: &Lab) -> Result<()> {
+    lab.start_agent("--write-probe fanotify")?;
+    let owner = lab.run(&owner(""))?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    names_a_writer(lab, &owner)?;
+    lab.stop_agent()
+}
 
 /// Debian's kernels have the raw lock, so the agent is shown BTF that says otherwise.
 fn ring_sleeps(lab: &Lab) -> Result<()> {
@@ -54,8 +63,7 @@ fn catches_faults(lab: &Lab, flags: &str, way: &str) -> Result<()> {
         .filter(|line| line.contains("probes") && line.ends_with(" 0"))
         .count();
     ensure!(down == 0, "some probes are down: {:?}", lab.status()?);
-    lab.sh("systemctl stop lab-intruder")?;
-    lab.stop_agent()
+    lab.sh("systemctl stop lab-intruder").map(drop)
 }
 
 /// The writer exits at once, and must still be named, by the ID that it had on the node.

@@ -11,11 +11,13 @@ use serde_json::json;
 use super::kernels::{ensure_way_is, names_a_writer};
 use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
 use crate::lab::host::realtime::{POLLERS_IMAGE, pollers_image};
-use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, wait_until};
+use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("pollers-with-throttling-off", with_throttling_off).core(),
-    Scenario::new("pollers-v1-with-throttling-off", with_throttling_off).on(Guest::CgroupV1),
+    Scenario::new("pollers-on-an-old-kernel", on_an_old_kernel)
+        .on(Guest::OldTuned)
+        .kubelet(Kubelet::STATIC.reserved("0-5")),
     Scenario::new("pollers-after-the-agent", after_the_agent),
     Scenario::new("pollers-on-a-real-time-kernel", on_a_real_time_kernel)
         .on(Guest::Realtime)
@@ -40,6 +42,18 @@ fn with_throttling_off(lab: &Lab) -> Result<()> {
     ensure_check_passes(lab)?;
     ensure!(is_polling(lab, &owner)?, "the poller has gone");
     Ok(())
+}
+
+fn on_an_old_kernel(lab: &Lab) -> Result<()> {
+    with_throttling_off(lab)?;
+    // What `auto` avoids.
+    lab.spawn("forced", "pinwarden doctor --write-probe on")?;
+    let stacks = "cat /proc/$(systemctl show --value -p MainPID lab-forced)/task/*/stack";
+    let is_stuck = || Ok(lab.try_sh(stacks)?.stdout.contains("ftrace"));
+    wait_until("attaching fexit waits for the poller", is_stuck)?;
+    stays_true(Duration::from_secs(5), "it waits", is_stuck)?;
+    lab.sh("kill -KILL $(systemctl show --value -p MainPID lab-intruder)")?;
+    wait_until("it has gone on", || Ok(!is_stuck()?))
 }
 
 /// The agent chooses fexit on an ordinary node, which is then tuned under it.
@@ -118,18 +132,14 @@ fn ensure_check_passes(lab: &Lab) -> Result<()> {
 }
 
 fn start_poller(lab: &Lab, owner: &Running) -> Result<()> {
-    if lab.guest() == Guest::CgroupV1 {
-        lab.undo_later("systemctl kill --signal=KILL lab-intruder || true");
-    } else {
-        lab.undo_later(&format!("echo 1 > {} || true", owner.file("cgroup.kill")));
-    }
+    lab.undo_later(&format!("echo 1 > {} || true", owner.file("cgroup.kill")));
     intrude(lab, owner, owner.cpu()?, "--fifo 50 --seconds 600")?;
     wait_until("the poller is there", || is_polling(lab, owner))
 }
 
 /// Whether a thread of the container is under `SCHED_FIFO`, and is runnable now and a moment later.
 fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
-    let threads = container.file(if lab.guest() == Guest::CgroupV1 { "tasks" } else { "cgroup.threads" });
+    let threads = container.file("cgroup.threads");
     let script =
         format!("for tid in $(cat {threads}); do awk '$3 == \"R\" && $41 == 1' /proc/$tid/task/$tid/stat; done");
     let look = || Ok::<_, anyhow::Error>(!lab.try_sh(&script)?.stdout.is_empty());
@@ -142,7 +152,7 @@ fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
 /// Turns off the kernel's ways to take a CPU from a real-time task. Linux 6.1 has no fair server.
 pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
     lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
-    let fair_server = (lab.guest() != Guest::CgroupV1).then(|| (fair_server(cpu), "0"));
+    let fair_server = (lab.guest() != Guest::OldTuned).then(|| (fair_server(cpu), "0"));
     for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us".to_owned(), "-1")].into_iter().chain(fair_server) {
         lab.undo_later(&format!("echo {} > {file}", lab.read(&file)?));
         lab.write(&file, off)?;
