@@ -1,4 +1,4 @@
-//! What a real node does with a resize, given that no released kubelet moves exclusive CPUs.
+//! What a real node does with a resize, given that no kubelet up to 1.37 moves exclusive CPUs.
 
 use std::collections::BTreeMap;
 
