@@ -1,11 +1,13 @@
 //! Gathers what the status and the journal know about one pod, and concludes whether it was the CPUs.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use crate::ids::{Namespace, PodName};
 use crate::journal::{History, PromiseReport};
 use crate::model::{FindingKind, Source, SourceState, Subject, Tally};
-use crate::status::{ContainerStatus, Finding, ForeignClass, Incident, Status, Verdict};
+use crate::status::{ContainerStatus, Finding, ForeignClass, Incident, IncidentId, Status, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
 use crate::view::NodeView;
@@ -48,6 +50,8 @@ pub struct Explanation {
     pub blind: Vec<Text>,
     pub containers: Vec<ContainerStatus>,
     pub findings: Vec<Finding>,
+    #[serde(skip)]
+    pub incidents_opened: BTreeMap<IncidentId, Timestamp>,
     /// From the journal, within the period, oldest first; cut down to this pod's findings.
     pub past_incidents: Vec<Incident>,
     pub promises: Vec<PromiseReport>,
@@ -117,7 +121,7 @@ pub fn explain(
         SourceState::Up => None,
     };
     let unseen = NEEDED_TO_CLEAR.into_iter().filter_map(down).collect();
-    let Status { at, blind, containers, findings, .. } = status;
+    let Status { at, blind, containers, findings, incidents_opened, .. } = status;
     Ok(Explanation {
         namespace,
         pod,
@@ -126,6 +130,7 @@ pub fn explain(
         blind,
         containers,
         findings,
+        incidents_opened,
         past_incidents,
         promises,
         missing_records,

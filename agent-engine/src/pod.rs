@@ -9,11 +9,13 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::ids::{ContainerId, ContainerName, Namespace, PodName, PodUid};
 use crate::quantity::Quantity;
 use crate::text::Text;
-use crate::time::Timestamp;
+use crate::time::{Duration, Timestamp};
 
 pub const RESIZE_GATES_ANNOTATION: &str = "pinwarden.io/resize-gates";
 pub const NOISE_BUDGET_ANNOTATION: &str = "pinwarden.io/noise-budget";
 pub const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
+pub const SHRINK_NOTICE_ANNOTATION: &str = "pinwarden.io/shrink-notice";
+pub const CPUS_ASSIGNED_CONDITION: &str = "pinwarden.io/CPUsAssigned";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
@@ -243,6 +245,23 @@ impl Pod {
         self.metadata.annotations.iter().any(|(name, value)| {
             name.raw().strip_prefix(SHARED_CPUS_PREFIX) == Some(container.raw()) && value.raw() == SHARED_CPUS_ON
         })
+    }
+
+    pub(crate) fn refuses_repair(&self) -> bool {
+        self.annotation(REPAIR_ANNOTATION).is_some_and(|value| value.raw().trim() == "off")
+    }
+
+    /// How long it wants to be told before a shrink takes CPUs, or the value that is no span.
+    pub(crate) fn shrink_notice(&self) -> Result<Duration, &Text> {
+        let Some(value) = self.annotation(SHRINK_NOTICE_ANNOTATION) else { return Ok(Duration::ZERO) };
+        let span = value.raw().trim().parse::<jiff::SignedDuration>().ok();
+        span.and_then(|span| span.try_into().ok()).ok_or(value)
+    }
+
+    /// Whether it asks for an extended resource, as every device is.
+    pub(crate) fn asks_for_devices(&self) -> bool {
+        let lists = self.containers().flat_map(|(_, spec)| [&spec.resources.requests, &spec.resources.limits]);
+        lists.flat_map(|list| &list.0).any(|(name, amount)| name.raw().contains('/') && amount.milli() > 0)
     }
 
     pub fn resize_gates(&self) -> impl Iterator<Item = Text> {

@@ -1,6 +1,6 @@
 //! Where each online CPU sits in the machine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,10 @@ pub struct Topology {
 impl Topology {
     pub fn online(&self) -> CpuSet {
         self.cpus.iter().map(|place| place.cpu).collect()
+    }
+
+    pub fn nodes_of(&self, cpus: &CpuSet) -> BTreeSet<NumaId> {
+        self.cpus.iter().filter(|place| cpus.contains(place.cpu)).map(|place| place.numa).collect()
     }
 
     pub fn place(&self, cpu: Cpu) -> Option<&CpuPlace> {

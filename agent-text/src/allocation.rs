@@ -3,18 +3,47 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use agent_engine::alloc::plan::{Decider, Forecast, Plan, name_of};
 use agent_engine::alloc::{Node, Outcome, Reason, Step};
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::PodUid;
+use agent_engine::quantity::Quantity;
 use agent_engine::text::Text;
 use agent_engine::topology::Topology;
-use agent_engine::view::Quietness;
+use agent_engine::view::{NodeView, Quietness};
 
 use crate::cpu_map::CpuMap;
 
 const WIDTH: usize = 100;
 /// With more CPUs than this, only the noisiest are listed.
 const NOISY_CPUS: usize = 8;
+
+/// What this node would do with a resize to `cpus`. If the engine would do otherwise, that follows as a what-if.
+pub fn plan(plan: &Plan, cpus: Quantity, view: &NodeView) -> String {
+    let Forecast { outcome, cpus: promises, message, decided_by } = &plan.this_node;
+    let is_the_engines = *outcome == plan.step.outcome && *promises == plan.step.cpus;
+    let answer =
+        if *outcome == Outcome::Applied && !is_the_engines { "only claimed".into() } else { outcome.to_string() };
+    let mut text = format!("Resize {}/{} to {cpus} CPUs\n\nOn this node: ", plan.step.pod, plan.container);
+    if is_the_engines && *decided_by == Decider::Pinwarden {
+        text.extend([step(&plan.step), wrapped(message)]);
+    } else {
+        text.extend([format!(
+            "{answer}\n{}\nWhat-if, under KEP-5554 or `manage`: {}",
+            wrapped(message),
+            step(&plan.step)
+        )]);
+    }
+    let nodes = plan.step.cpus.get(&plan.container).map(|cpus| view.topology.nodes_of(cpus)).unwrap_or_default();
+    if nodes.len() > 1 {
+        let nodes = listed(nodes.iter().map(|node| node.0));
+        text.push_str(&wrapped(&format!(
+            "warning: these CPUs span NUMA nodes {nodes}, so some of its memory accesses are remote"
+        )));
+    }
+    let [before, after] = [&plan.before, &plan.after].map(|node| map(node, |uid| name_of(view, uid)));
+    format!("{text}\n{}", change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)))
+}
 
 /// The outcome, and the details on indented lines.
 pub fn step(step: &Step) -> String {

@@ -1,7 +1,9 @@
 //! The pieces of text that `status` and `explain` share.
 
+use std::collections::BTreeMap;
+
 use agent_engine::cpuset::CpuSet;
-use agent_engine::status::{Cause, Finding};
+use agent_engine::status::{Cause, Finding, IncidentId};
 use agent_engine::text::Text;
 use agent_engine::time::{Timestamp, between, spoken};
 
@@ -19,14 +21,19 @@ pub fn blindness(reasons: &[Text]) -> impl Iterator<Item = String> {
 }
 
 /// One story for each incident and then one for the advisories outside any, each after a blank line.
-pub(crate) fn stories<'a>(findings: impl IntoIterator<Item = &'a Finding>, now: Timestamp) -> Vec<String> {
+pub(crate) fn stories<'a>(
+    findings: impl IntoIterator<Item = &'a Finding>,
+    opened: &BTreeMap<IncidentId, Timestamp>,
+    now: Timestamp,
+) -> Vec<String> {
     let mut findings: Vec<&Finding> = findings.into_iter().collect();
     findings.sort_by_key(|finding| (finding.incident.is_none(), finding.incident, finding.kind));
     let mut lines = Vec::new();
     for group in findings.chunk_by(|a, b| a.incident == b.incident) {
         lines.push(String::new());
-        if group[0].incident.is_some() {
-            let opened = group.iter().map(|finding| finding.since).min().unwrap_or(now);
+        if let Some(id) = group[0].incident {
+            // An older agent does not say.
+            let opened = opened.get(&id).copied().or(group.iter().map(|finding| finding.since).min()).unwrap_or(now);
             lines.push(format!("Incident {}", period(opened, None, now)));
             lines.extend(story(group));
         } else {
@@ -74,8 +81,7 @@ pub(crate) fn first_few(label: &str, values: impl ExactSizeIterator<Item = Strin
 }
 
 fn act(cause: &Cause) -> String {
-    match &cause.value {
-        Some(value) => format!("{cause} wrote \"{}\"", Text::excerpt(value.raw())),
-        None => cause.to_string(),
-    }
+    let value = cause.value.as_ref().map(|value| format!(" wrote \"{}\"", Text::excerpt(value.raw())));
+    let time = cause.at.map(|at| format!(" at {at:.0}"));
+    format!("{cause}{}{}", value.unwrap_or_default(), time.unwrap_or_default())
 }

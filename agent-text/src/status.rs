@@ -29,7 +29,7 @@ pub fn status_text(status: &Status) -> String {
         lines.push(String::new());
         lines.extend(table([header].into_iter().chain(rows)));
     }
-    lines.extend(stories(&status.findings, status.at));
+    lines.extend(stories(&status.findings, &status.incidents_opened, status.at));
 
     let down = status.sources.iter().filter_map(|(source, state)| match state {
         SourceState::Down(reason) if !status.blind.iter().any(|shown| shown.raw().contains(reason.raw())) => {

@@ -13,6 +13,7 @@ pub mod kube_events;
 mod manual;
 pub mod metrics;
 pub mod node;
+pub mod nri;
 pub mod probes;
 pub mod published;
 pub mod run;

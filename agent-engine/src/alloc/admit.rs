@@ -58,7 +58,7 @@ impl Draft<'_> {
         let mut mask = None;
         if by_pod {
             let demand = Demand::new(self.free(), CpuSet::new(), pod_count(pod, rule));
-            mask = self.align(&demand).map_err(|refusal| refusal.of("the pod"))?;
+            mask = self.align(&demand, None).map_err(|refusal| refusal.of("the pod"))?;
         }
         let mut holding = Holding::default();
         // What init containers have finished with by the time that the next container starts.
@@ -67,7 +67,7 @@ impl Draft<'_> {
             let Placement::Exclusive(count) = member.placement else { continue };
             if !by_pod {
                 let demand = Demand::new(self.free(), reusable.clone(), count);
-                mask = self.align(&demand).map_err(|refusal| member.blame(refusal))?;
+                mask = self.align(&demand, Some(member.name)).map_err(|refusal| member.blame(refusal))?;
             }
             let cpus = self.claim(count, &reusable, mask).map_err(|refusal| member.blame(refusal))?;
             reusable = if member.lasts() { &reusable - &cpus } else { &reusable | &cpus };
@@ -87,7 +87,7 @@ impl Draft<'_> {
     fn admit_pod_set(&mut self, members: &[PodMember<'_>], size: usize) -> Result<Holding, Refusal> {
         let blame = |refusal: Refusal| refusal.of("the pod");
         self.check_pod_pool(members, size)?;
-        let mask = self.align(&Demand::new(self.free(), CpuSet::new(), size)).map_err(blame)?;
+        let mask = self.align(&Demand::new(self.free(), CpuSet::new(), size), None).map_err(blame)?;
         let set = self.claim(size, &CpuSet::new(), mask).map_err(blame)?;
         let mut holding = Holding { pod_set: Some(Grant::new(set.clone())), ..Holding::default() };
         let mut left = set;

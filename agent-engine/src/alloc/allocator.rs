@@ -71,6 +71,8 @@ pub(super) struct Allocator {
     pub chooser: Chooser,
     pub config: KubeletConfig,
     pub reserved: CpuSet,
+    /// For the pod being decided: the NUMA nodes of each container's devices.
+    pub devices: BTreeMap<ContainerName, NumaMask>,
 }
 
 impl Allocator {
@@ -93,7 +95,7 @@ impl Allocator {
         } else {
             config.reserved_cpus.clone()
         };
-        Ok(Self { chooser, config: config.clone(), reserved })
+        Ok(Self { chooser, config: config.clone(), reserved, devices: BTreeMap::new() })
     }
 
     /// The shared pool when nothing is assigned.
@@ -122,9 +124,7 @@ impl Allocator {
         if policy == TopologyPolicy::None || !(pinned || is_strict(policy)) {
             return Caveats::new();
         }
-        let lists = pod.containers().flat_map(|(_, spec)| [&spec.resources.requests, &spec.resources.limits]);
-        let devices =
-            lists.flat_map(|list| &list.0).any(|(name, amount)| name.raw().contains('/') && amount.milli() > 0);
+        let devices = pod.asks_for_devices() && self.devices.is_empty();
         let memory = self.config.memory_policy == MemoryPolicy::Static && qos_class(pod) == QosClass::Guaranteed;
         devices.then_some(Caveat::Devices).into_iter().chain(memory.then_some(Caveat::MemoryManager)).collect()
     }
@@ -154,8 +154,30 @@ impl<'a> Draft<'a> {
         &self.shared - &self.allocator.reserved
     }
 
-    pub(super) fn align(&mut self, demand: &Demand) -> Result<Option<NumaMask>, Refusal> {
-        align(&self.allocator.chooser, &self.allocator.config, demand, &mut self.caveats)
+    /// The nodes for a container's demand, or with no container the pod's. New CPUs come from its devices' nodes,
+    /// unless the policy is `best-effort` and they have too few.
+    pub(super) fn align(
+        &mut self,
+        demand: &Demand,
+        container: Option<&ContainerName>,
+    ) -> Result<Option<NumaMask>, Refusal> {
+        let Allocator { chooser, config, devices, .. } = self.allocator;
+        let own = devices.iter().filter(|(name, _)| container.is_none_or(|container| container == *name));
+        let nodes: NumaMask = own.flat_map(|(_, mask)| mask.nodes()).collect();
+        let zone = chooser.zone(nodes);
+        let near = Demand {
+            available: &demand.available - &(&self.free() - &zone),
+            required: demand.required.clone(),
+            ..*demand
+        };
+        let fits = near.available.len() + near.required.len() >= near.count;
+        if zone.is_empty() || !(fits || is_strict(config.topology_policy)) {
+            return align(chooser, config, demand, &mut self.caveats);
+        }
+        align(chooser, config, &near, &mut self.caveats).map_err(|refusal| Refusal {
+            message: format!("{}, counting only CPUs beside its devices ({zone})", refusal.message),
+            ..refusal
+        })
     }
 
     pub(super) fn check_whole_cores(&self, count: usize, held: usize) -> Result<(), Refusal> {

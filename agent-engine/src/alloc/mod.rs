@@ -27,6 +27,7 @@ mod tests;
 
 pub use self::allocator::{Grant, Holding, reserved_cpus};
 pub use self::audit::{Agreement, Audit};
+pub(crate) use self::node::with_pod_cpus;
 pub use self::node::{Decision, Node, NodeError, Outcome, resize_order, with_cpus};
 pub use self::numa::misalignment::{Misalignment, misalignment};
 pub use self::policy::{ConfigError, Rules, parse_version};

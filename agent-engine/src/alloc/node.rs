@@ -17,7 +17,7 @@ use crate::pod::{Pod, QosClass, ResourceList};
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::topology::Topology;
-use crate::view::Quietness;
+use crate::view::{DeviceNodes, Quietness};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
@@ -112,6 +112,13 @@ impl Node {
     /// Breaks ties toward quiet CPUs from now on. The results are then no longer kubelet's.
     pub fn prefer_quiet(&mut self, quietness: &BTreeMap<Cpu, Quietness>) {
         self.allocator.chooser.prefer_quiet(quietness);
+    }
+
+    /// Aligns the next requests, which must be this pod's, with its devices.
+    pub(crate) fn follow_devices(&mut self, pod: &PodUid, devices: &DeviceNodes) {
+        let own = devices.iter().filter(|(key, _)| key.pod == *pod);
+        self.allocator.devices =
+            own.map(|(key, nodes)| (key.container.clone(), nodes.iter().copied().collect())).collect();
     }
 
     pub fn shared(&self) -> &CpuSet {
@@ -320,4 +327,10 @@ pub fn with_cpus(pod: &Pod, container: &ContainerName, cpus: Quantity) -> Option
     let mut pod = pod.clone();
     Resource::Cpu.set(request::resources_mut(&mut pod, container)?, cpus);
     Some(pod)
+}
+
+/// The same for the pod-level request.
+pub(crate) fn with_pod_cpus(mut pod: Pod, cpus: Quantity) -> Pod {
+    Resource::Cpu.set(pod.spec.resources.get_or_insert_default(), cpus);
+    pod
 }

@@ -35,7 +35,7 @@ impl Draft<'_> {
         let mut mask = None;
         if by_pod {
             let demand = self.pod_demand(&members, before, pod_count(desired, rule));
-            mask = self.align(&demand).map_err(|refusal| refusal.of("the pod"))?;
+            mask = self.align(&demand, None).map_err(|refusal| refusal.of("the pod"))?;
         }
         for member in &members {
             let wanted = request(desired, member);
@@ -49,7 +49,7 @@ impl Draft<'_> {
             let grant = before.containers.get(member.name);
             if !by_pod {
                 mask = self
-                    .align(&self.demand(grant, member.placement.count()))
+                    .align(&self.demand(grant, member.placement.count()), Some(member.name))
                     .map_err(|refusal| member.blame(refusal))?;
             }
             if let Some(resized) = self.resize_grant(grant, wanted, mask).map_err(|refusal| member.blame(refusal))? {
@@ -65,7 +65,7 @@ impl Draft<'_> {
         if size == 0 && holding.pod_set.is_none() {
             return Ok(());
         }
-        let mask = self.align(&self.demand(holding.pod_set.as_ref(), size))?;
+        let mask = self.align(&self.demand(holding.pod_set.as_ref(), size), None)?;
         let wanted = Resource::Cpu.pod_request(desired).unwrap_or_default();
         let resized = self.resize_grant(holding.pod_set.as_ref(), wanted, mask)?;
         self.replace(holding, |holding| holding.pod_set = resized);

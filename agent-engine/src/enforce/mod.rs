@@ -16,7 +16,9 @@ mod tests;
 #[doc(hidden)]
 pub use self::TokenBucket as Allowance;
 pub use self::manage::annotations::Annotations;
-pub use self::manage::store::{Store, StoreError};
+pub use self::manage::placements::{ContainerPlacement, Place, Placements};
+pub use self::manage::runtime::{Adjustment, OnNoRoom, RuntimeContainer, RuntimeRecords, RuntimeResources};
+pub use self::manage::store::{MemoryBinding, Store, StoreError};
 pub use self::manage::{Job, Manage, Stored};
 pub use self::order::{Order, Outcome, carry_out};
 pub use self::pause::Pause;

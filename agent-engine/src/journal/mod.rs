@@ -24,7 +24,7 @@ pub use self::clock::{ClockReading, ClockStep};
 pub use self::history::{History, Memory};
 use self::line::{Line, Original};
 use self::record::{Alive, Promise, Span, SpanId, is_same_finding, retime_incident, update_figures};
-pub use self::record::{Purpose, Record, Seconds, Write, WriteResult};
+pub use self::record::{Purpose, Record, Seconds, UNNAMED, Write, WriteResult};
 pub use self::report::{Exemption, PromiseReport, Report};
 pub use self::sealed::SealError;
 use crate::ids::ContainerKey;

@@ -43,10 +43,13 @@ impl Record {
     }
 }
 
+/// How a sandbox, or a container that is not named yet, shows in a [`Write`]. No container can have this name.
+pub const UNNAMED: &str = "(unnamed)";
+
 pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -> Timestamp) {
     (incident.opened, incident.closed) = (to(incident.opened), incident.closed.map(to));
     for finding in &mut incident.findings {
-        finding.since = to(finding.since);
+        finding.retime(to);
     }
 }
 

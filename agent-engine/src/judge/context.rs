@@ -265,6 +265,7 @@ impl<'a> RuleContext<'a> {
         // A shared container that `manage` refused to make exclusive was never promised anything.
         if granted.is_some_and(|cpus| cpus.whole().is_none())
             || self.has_notice(&member.key, FindingKind::ResizeRefused)
+            || self.has_notice(&member.key, FindingKind::LooksPinned)
         {
             return false;
         }

@@ -130,6 +130,7 @@ impl Judge {
             reserved: context.reserved().unwrap_or_default(),
             containers,
             findings: self.findings.active(),
+            incidents_opened: self.findings.incidents_opened(),
             sources: view.sources.clone(),
             blind,
             topology: view.topology.clone(),

@@ -4,6 +4,7 @@ pub mod allocated;
 pub mod checkpoint;
 mod checksum;
 pub mod config;
+pub mod devices;
 mod go_json;
 mod refusal;
 pub mod settings;

@@ -1,6 +1,6 @@
 //! Who is promised which CPUs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,9 @@ pub struct Assignments {
     pub containers: BTreeMap<PodUid, BTreeMap<ContainerName, Assignment>>,
     /// Pod-level sets. In such a pod every container has an assignment, also those that share what is left over.
     pub pod_sets: BTreeMap<PodUid, CpuSet>,
+    /// The pods whose shrink `manage` has announced and not yet carried out.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub shrinking: BTreeSet<PodUid>,
     /// When the file was last written.
     pub modified: Timestamp,
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ids::{CgroupPath, Pid};
 use crate::text::Text;
+use crate::time::Timestamp;
 
 /// The process that did something.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,9 @@ pub struct Cause {
     /// What it wrote, if the cause is a write.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<Text>,
+    /// When it last did so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at: Option<Timestamp>,
 }
 
 impl Cause {

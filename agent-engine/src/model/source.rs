@@ -35,6 +35,12 @@ pub enum Source {
     Interrupts,
     /// The owners' CFS quotas, and their threads' time in the run queue.
     OwnerCounters,
+    /// The container runtime's plugin socket. This and the next two apply only to `manage`.
+    Nri,
+    /// Kubelet's record of the devices that it gave each container.
+    Devices,
+    /// The memory that each NUMA node has left.
+    NumaMemory,
     /// One that only a newer pinwarden knows.
     #[serde(other)]
     #[strum(disabled)]

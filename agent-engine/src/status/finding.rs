@@ -38,6 +38,15 @@ pub struct Finding {
     pub incident: Option<IncidentId>,
 }
 
+impl Finding {
+    pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
+        self.since = to(self.since);
+        for cause in self.cause.iter_mut().chain(&mut self.other_causes) {
+            cause.at = cause.at.map(to);
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     pub id: IncidentId,

@@ -38,6 +38,9 @@ pub struct Status {
     pub containers: Vec<ContainerStatus>,
     /// The active findings, violations first.
     pub findings: Vec<Finding>,
+    /// When each open incident began.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub incidents_opened: BTreeMap<IncidentId, Timestamp>,
     #[serde(deserialize_with = "crate::model::sources")]
     pub sources: BTreeMap<Source, SourceState>,
     /// Why promises cannot be verified at present; empty when they can.
@@ -49,9 +52,13 @@ impl Status {
     /// The same status with each time moved by `shift`, as from the judge's steady clock to the wall clock.
     pub fn shifted(mut self, shift: Shift) -> Self {
         let stages = self.containers.iter_mut().flat_map(|one| &mut one.resizes).flat_map(|resize| &mut resize.stages);
-        let findings = self.findings.iter_mut().map(|finding| &mut finding.since);
-        for time in stages.map(|reached| &mut reached.at).chain(findings).chain([&mut self.at]) {
+        for time in
+            stages.map(|reached| &mut reached.at).chain(self.incidents_opened.values_mut()).chain([&mut self.at])
+        {
             *time = shift.apply(*time);
+        }
+        for finding in &mut self.findings {
+            finding.retime(&|time| shift.apply(time));
         }
         self
     }

@@ -2,6 +2,7 @@
 
 mod activity;
 mod container;
+mod numa;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,8 +14,9 @@ use serde::{Deserialize, Serialize};
 pub use self::PodResourcesAnswer as Witness;
 pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
+pub use self::numa::{DeviceNodes, MemoryAmount};
 use crate::cpuset::{Cpu, CpuSet};
-use crate::ids::{ContainerId, ContainerKey, NodeName, PodUid};
+use crate::ids::{ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, ModeIter, Source, SourceIter, SourceState};
 use crate::model::{FindingKind, Subject, sources};
@@ -22,7 +24,7 @@ use crate::pod::Pod;
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::Timestamp;
-use crate::topology::Topology;
+use crate::topology::{NumaId, Topology};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -60,6 +62,15 @@ pub struct NodeView {
     pub notices: Vec<Notice>,
     /// Whether `manage` breaks ties toward quiet CPUs.
     pub prefers_quiet: bool,
+    /// The agent's own process, if it writes cpusets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub enforcer: Option<Pid>,
+    /// Read only by `manage` under a topology policy, as `free_memory` is.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub devices: DeviceNodes,
+    /// What each node could still give, with the caches that it could drop.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub free_memory: BTreeMap<NumaId, MemoryAmount>,
 }
 
 /// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.

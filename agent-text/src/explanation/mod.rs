@@ -29,7 +29,11 @@ pub fn explanation_text(explanation: &Explanation) -> String {
     let is_aside = |finding: &Finding| {
         finding.kind == FindingKind::Noise && finding.incident.is_none() && explanation.conclusion != Conclusion::Noisy
     };
-    lines.extend(stories(explanation.findings.iter().filter(|finding| !is_aside(finding)), explanation.at));
+    lines.extend(stories(
+        explanation.findings.iter().filter(|finding| !is_aside(finding)),
+        &explanation.incidents_opened,
+        explanation.at,
+    ));
 
     for incident in explanation.past_incidents.iter().rev().take(INCIDENTS_SHOWN) {
         lines.push(format!("\nEarlier incident {}", period(incident.opened, incident.closed, explanation.at)));

@@ -3,19 +3,23 @@
 use std::path::PathBuf;
 
 use agent_engine::cpuset::CpuSet;
+use agent_engine::enforce::OnNoRoom;
 use agent_engine::kubelet::config::{KubeletConfig, Options, TopologyPolicy, TopologyScope};
+use agent_engine::time::Duration;
 use agent_engine::view::Mode;
 use clap::Args;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use strum::IntoEnumIterator;
 
-/// Kubelet's gate for sets of CPUs that belong to a whole pod, which `manage` does not make.
+use crate::config::parse_span;
+
+/// Kubelet's gate for sets of CPUs that belong to a whole pod. `manage` makes those whatever kubelet can.
 const POD_SETS_GATE: &str = "PodLevelResourceManagers";
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Enforcement")]
 pub struct EnforceFlags {
-    /// observe changes nothing; repair writes kubelet's values back; manage (experimental) assigns CPUs itself
+    /// observe changes nothing; repair writes kubelet's values back; manage assigns CPUs itself
     #[arg(long, env = "PINWARDEN_MODE", default_value = "observe", value_parser = one_of::<Mode>())]
     pub mode: Mode,
     /// Say what would be written, and write nothing
@@ -36,13 +40,32 @@ pub struct EnforceFlags {
     /// For manage: among CPUs that rank alike, take those with the least noise
     #[arg(long, env = "PINWARDEN_PREFER_QUIET", value_parser = BoolishValueParser::new())]
     pub prefer_quiet: bool,
+    /// For manage: whether a container that cannot be placed starts on the shared pool, or fails to be created
+    #[arg(long, env = "PINWARDEN_ON_NO_ROOM", value_name = "CHOICE", default_value = "unpinned", value_parser = one_of::<OnNoRoom>())]
+    pub on_no_room: OnNoRoom,
+    /// For manage: the longest that pinwarden.io/shrink-notice may hold back a shrink
+    #[arg(long, env = "PINWARDEN_MAX_SHRINK_NOTICE", value_name = "SPAN", default_value = "1m", value_parser = parse_span)]
+    pub max_shrink_notice: Duration,
+    /// For manage: the state directory's path on the node, if the agent has it mounted elsewhere [default: --state-dir]
+    #[arg(long, env = "PINWARDEN_HOST_STATE_DIR", value_name = "DIR")]
+    pub host_state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub nri: NriSocket,
     #[command(flatten)]
     pub systemd: SystemdSocket,
 }
 
 #[derive(Args, Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct NriSocket {
+    /// For manage: the container runtime's NRI socket
+    #[arg(long, env = "PINWARDEN_NRI_SOCKET", value_name = "FILE", default_value = "/var/run/nri/nri.sock")]
+    pub nri_socket: PathBuf,
+}
+
+#[derive(Args, Clone, Debug, Default)]
 pub struct SystemdSocket {
-    /// For manage: systemd's private socket, used where containers are systemd scopes
+    /// For repair and manage: systemd's private socket, used where containers are systemd scopes
     #[arg(long, env = "PINWARDEN_SYSTEMD_SOCKET", value_name = "FILE", default_value = "/run/systemd/private")]
     pub systemd_socket: PathBuf,
 }
@@ -55,7 +78,7 @@ impl EnforceFlags {
         config.cpu_policy_options = self.policy_options.clone().unwrap_or(config.cpu_policy_options);
         config.topology_policy = self.topology_policy.unwrap_or(config.topology_policy);
         config.topology_scope = self.topology_scope.unwrap_or(config.topology_scope);
-        config.feature_gates.remove(POD_SETS_GATE);
+        config.feature_gates.insert(POD_SETS_GATE.into(), true);
         Some(config)
     }
 }

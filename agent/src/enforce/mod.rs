@@ -1,7 +1,9 @@
 //! Carries out what `repair` and `manage` decide.
 
+mod cpu_files;
 mod flags;
 mod kubelet_settings;
+mod outlets;
 mod publish;
 mod release;
 mod store_file;
@@ -15,20 +17,20 @@ use std::path::Path;
 
 use agent_engine::alloc::{ConfigError, Node};
 use agent_engine::enforce::{Job, Manage, Pause, Repair, Stored};
-use agent_engine::ids::Pid;
+use agent_engine::ids::{ContainerId, Pid};
 use agent_engine::journal::{Write, WriteResult};
 use agent_engine::judge::Settings;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
-use agent_engine::status::Status;
-use agent_engine::time::{Duration, Timestamp, between};
-use agent_engine::view::{Assignments, Mode, NodeView, Notice};
-use tokio::sync::watch;
+use agent_engine::status::{Status, Subject};
+use agent_engine::time::{Duration, Timestamp, after, between};
+use agent_engine::view::{Assignments, Mode, NodeView, Notice, SourceState};
 
-pub use self::flags::{EnforceFlags, SystemdSocket};
+pub use self::flags::{EnforceFlags, NriSocket, SystemdSocket};
 use self::kubelet_settings::kubelet_settings;
+use self::outlets::Outlets;
 pub use self::release::{ReleaseFlags, Released, StoreAfterRelease, release, release_with};
 use self::store_file::StoreFile;
-use self::worker::{Finished, Target, Worker};
+use self::worker::{Finished, Target, Task, Worker};
 use crate::clock;
 use crate::config::NodeFlags;
 use crate::input::InputError;
@@ -39,6 +41,9 @@ use crate::sources::topology;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
 const PAUSE_WORTH_LOGGING: Duration = Duration::from_secs(5);
+/// The least time between two liftings of quotas, and the time after one that failed.
+const QUOTA_SPACING: Duration = Duration::from_millis(200);
+const QUOTA_RETRY: Duration = Duration::from_secs(16);
 
 #[derive(Debug, thiserror::Error)]
 pub enum EnforceError {
@@ -62,7 +67,9 @@ pub struct Enforcer {
     flags: EnforceFlags,
     /// `None` in `observe`.
     active: Option<(ActiveMode, Worker)>,
-    publisher: Option<watch::Sender<publish::Outdated>>,
+    /// Only in `manage`, and not in a dry run.
+    outlets: Option<Outlets>,
+    next_quota_lift: Timestamp,
     /// Finished, and not yet handed to the caller.
     writes: Vec<Write>,
     paused: Paused,
@@ -86,8 +93,9 @@ impl Enforcer {
         settings: &Settings,
         metrics: Metrics,
     ) -> Result<Self, EnforceError> {
-        let (active, publisher, writes, paused, kubelet_policy) = Default::default();
-        let mut enforcer = Self { flags: flags.clone(), active, publisher, writes, paused, kubelet_policy, metrics };
+        let (active, outlets, next_quota_lift, writes, paused, kubelet_policy) = Default::default();
+        let mut enforcer =
+            Self { flags: flags.clone(), active, outlets, next_quota_lift, writes, paused, kubelet_policy, metrics };
         if flags.mode == Mode::Observe {
             return Ok(enforcer);
         }
@@ -97,13 +105,18 @@ impl Enforcer {
         }
         let client = client.ok_or(EnforceError::NoApi(flags.mode))?;
 
-        let manage = |stored| ActiveMode::Manage(Manage::new(stored, settings.exemptions.clone(), clock::now()).into());
+        let manage = |stored| {
+            ActiveMode::Manage(
+                Manage::new(stored, settings.exemptions.clone(), clock::now())
+                    .with_max_shrink_notice(flags.max_shrink_notice)
+                    .into(),
+            )
+        };
         let (decider, target) = match (flags.mode, flags.dry_run) {
             (Mode::Manage, true) => (manage(Stored::Absent), Target::DryRun),
             (Mode::Manage, false) => {
-                tracing::warn!("manage is experimental; `pinwarden release` undoes it");
                 let store = StoreFile::lock(state_dir)?;
-                enforcer.publisher = Some(publish::start(client));
+                enforcer.outlets = Some(Outlets::start(flags, state_dir, client).map_err(EnforceError::Thread)?);
                 (
                     manage(store.load()?),
                     Target::Manage { cgroups, store, systemd: flags.systemd.systemd_socket.clone() },
@@ -111,7 +124,12 @@ impl Enforcer {
             }
             (_, dry_run) => {
                 let repair = Repair::new(settings.clone(), Pid(std::process::id()));
-                (ActiveMode::Repair(repair.into()), if dry_run { Target::DryRun } else { Target::Repair(cgroups) })
+                // On cgroup v1 systemd leaves cpusets alone.
+                let systemd = (cgroups.version() == Version::V2).then(|| flags.systemd.systemd_socket.clone());
+                (
+                    ActiveMode::Repair(repair.into()),
+                    if dry_run { Target::DryRun } else { Target::Repair { cgroups, systemd } },
+                )
             }
         };
         enforcer.active = Some((decider, Worker::start(target).map_err(EnforceError::Thread)?));
@@ -137,7 +155,7 @@ impl Enforcer {
                         self.metrics.count_repair(RepairResult::Contested);
                     }
                     if let Some(orders) = orders.ok().filter(|orders| !orders.is_empty()) {
-                        worker.give(Job::Write(orders));
+                        worker.give(Task::Job(Job::Write(orders)));
                     }
                 }
             }
@@ -149,13 +167,20 @@ impl Enforcer {
                     ..view.clone()
                 };
                 if let Some(job) = manage.decide(self.flags.dry_run.then(configured).as_ref().unwrap_or(view), now) {
-                    worker.give(job);
+                    worker.give(Task::Job(job));
                 }
                 self.paused.note(manage.pause(), now);
-                // Published last, so that whoever reads an annotation finds the cpusets in place.
-                if let Some(publisher) = self.publisher.as_ref().filter(|_| !worker.is_busy()) {
-                    let with_pod = |(uid, annotations)| Some((view.pods.get(&uid)?.clone(), annotations));
-                    publisher.send_replace(manage.annotations(view).into_iter().filter_map(with_pod).collect());
+                if let Some(outlets) = &self.outlets {
+                    outlets.show_placements(manage, view);
+                    // Last, so that whoever reads an annotation finds the cpusets in place.
+                    if !worker.is_busy() {
+                        outlets.show_on_pods(manage, view);
+                        let limited: Vec<_> = manage.limited_owners(view).cloned().collect();
+                        if !limited.is_empty() && self.next_quota_lift <= now {
+                            self.next_quota_lift = after(now, QUOTA_SPACING);
+                            worker.give(Task::LiftQuotas(limited));
+                        }
+                    }
                 }
             }
             _ => {}
@@ -175,7 +200,11 @@ impl Enforcer {
                 }
                 manage.saved(store, result, now);
             }
-            (Finished::Saved(..), ActiveMode::Repair(_)) => {}
+            (Finished::Lifted(Err(error)), _) => {
+                tracing::warn!("an owner's CFS quota cannot be lifted: {error}");
+                self.next_quota_lift = after(now, QUOTA_RETRY);
+            }
+            (Finished::Lifted(Ok(())), _) | (Finished::Saved(..), ActiveMode::Repair(_)) => {}
             (Finished::Wrote(results), decider) => {
                 for (order, outcome) in &results {
                     match decider {
@@ -209,6 +238,18 @@ impl Enforcement for Enforcer {
 
     fn prefers_quiet(&self) -> bool {
         self.flags.prefer_quiet
+    }
+
+    fn writes_cpusets(&self) -> bool {
+        self.mode() != Mode::Observe && !self.flags.dry_run
+    }
+
+    fn nri_state(&self) -> Option<SourceState> {
+        self.outlets.as_ref().map(Outlets::nri_state)
+    }
+
+    fn name_of(&self, id: &ContainerId) -> Option<Subject> {
+        self.outlets.as_ref()?.name_of(id)
     }
 
     fn notices(&self) -> Vec<Notice> {

@@ -1,10 +1,11 @@
-//! Patches the annotations of `manage` onto pods, off the state task.
+//! Patches the annotations and the condition of `manage` onto pods, off the state task.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent_engine::enforce::Annotations;
-use agent_engine::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, Pod};
+use agent_engine::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, CPUS_ASSIGNED_CONDITION, Condition, Pod};
+use agent_engine::time::Timestamp;
 use k8s_openapi::api::core::v1::Pod as ApiPod;
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::json;
@@ -18,7 +19,14 @@ pub(super) const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 const PAUSE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(10);
 
-pub(super) type Outdated = Vec<(Arc<Pod>, Annotations)>;
+pub(super) type Outdated = Vec<(Arc<Pod>, PodPatch)>;
+
+#[derive(Clone)]
+pub(super) enum PodPatch {
+    Annotations(Annotations),
+    /// `None` removes it.
+    Condition(Option<Condition>),
+}
 
 /// Send it the whole list after each judgement; it works from the latest.
 pub(super) fn start(client: kube::Client) -> watch::Sender<Outdated> {
@@ -26,32 +34,56 @@ pub(super) fn start(client: kube::Client) -> watch::Sender<Outdated> {
     tokio::spawn(async move {
         let mut last_error = None;
         while let Ok(outdated) = latest.wait_for(|outdated| !outdated.is_empty()).await.map(|list| list.clone()) {
-            let mut error = None;
-            for (pod, annotations) in &outdated {
-                error = patch(&client, pod, annotations).await.err().or(error);
+            let (mut error, mut any_worked) = (None, false);
+            for (pod, change) in &outdated {
+                let failure = patch(&client, pod, change).await.err();
+                any_worked |= failure.is_none();
+                error = failure.or(error);
             }
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!("{error}; trying again");
             }
-            sleep(if error.is_some() { RETRY } else { PAUSE }).await;
+            sleep(if any_worked { PAUSE } else { RETRY }).await;
             last_error = error;
         }
     });
     sender
 }
 
-/// A pod that is gone needs no annotations.
-pub(super) async fn patch(client: &kube::Client, pod: &Pod, annotations: &Annotations) -> Result<(), String> {
+/// A pod that is gone needs no patch.
+pub(super) async fn patch(client: &kube::Client, pod: &Pod, change: &PodPatch) -> Result<(), String> {
     let (name, namespace) = (&pod.metadata.name, &pod.metadata.namespace);
+    let (api, params) = (Api::<ApiPod>::namespaced(client.clone(), namespace.raw()), PatchParams::default());
     // With the UID, the patch cannot land on a new pod of the same name.
-    let annotations = json!({CPUS_ANNOTATION: annotations.cpus, BASELINE_ANNOTATION: annotations.baseline});
-    let patch = Patch::Merge(json!({"metadata": {"uid": pod.metadata.uid, "annotations": annotations}}));
-    let api = Api::<ApiPod>::namespaced(client.clone(), namespace.raw());
-    let why = match timeout(REQUEST_LIMIT, api.patch_metadata(name.raw(), &PatchParams::default(), &patch)).await {
-        Ok(Ok(_)) => return Ok(()),
+    let uid = &pod.metadata.uid;
+    let send = async {
+        match change {
+            PodPatch::Annotations(Annotations { cpus, baseline }) => {
+                let annotations = json!({CPUS_ANNOTATION: cpus, BASELINE_ANNOTATION: baseline});
+                let patch = Patch::Merge(json!({"metadata": {"uid": uid, "annotations": annotations}}));
+                api.patch_metadata(name.raw(), &params, &patch).await.map(drop)
+            }
+            PodPatch::Condition(condition) => {
+                let entry = condition.clone().map_or_else(
+                    || json!({"type": CPUS_ASSIGNED_CONDITION, "$patch": "delete"}),
+                    |due| {
+                        json!(Condition {
+                            last_transition_time: due.last_transition_time.or(Some(Timestamp::now())),
+                            ..due
+                        })
+                    },
+                );
+                let patch = Patch::Strategic(json!({"metadata": {"uid": uid}, "status": {"conditions": [entry]}}));
+                api.patch_status(name.raw(), &params, &patch).await.map(drop)
+            }
+        }
+    };
+    let why = match timeout(REQUEST_LIMIT, send).await {
+        Ok(Ok(())) => return Ok(()),
         Ok(Err(kube::Error::Api(answer))) if answer.code == 404 => return Ok(()),
         Ok(Err(error)) => describe(&error),
         Err(_) => "the API server did not answer".to_owned(),
     };
-    Err(format!("cannot change the annotations of {namespace}/{name}: {}", agent_engine::text::Text::from(why)))
+    let what = if matches!(change, PodPatch::Annotations(_)) { "annotations" } else { "condition" };
+    Err(format!("cannot change the {what} of {namespace}/{name}: {}", agent_engine::text::Text::from(why)))
 }

@@ -1,5 +1,6 @@
 //! Undoes `manage` on this node, and nothing that anyone else did.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,14 +10,15 @@ use agent_engine::enforce::{Annotations, Outcome, Store, Stored};
 use agent_engine::ids::PodUid;
 use agent_engine::judge::{Exemptions, Selector};
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::pod::Pod;
+use agent_engine::pod::{CPUS_ASSIGNED_CONDITION, Pod};
 use agent_engine::status::Subject;
 use agent_engine::text::Text;
 use serde::Serialize;
 
-use super::SystemdSocket;
+use super::cpu_files;
+use super::flags::SystemdSocket;
 use super::kubelet_settings::kubelet_settings;
-use super::publish::{self, REQUEST_LIMIT};
+use super::publish::{self, PodPatch, REQUEST_LIMIT};
 use super::store_file::StoreFile;
 use super::writer::Writer;
 use crate::config::NodeFlags;
@@ -83,13 +85,20 @@ pub fn release_with(
     let client = runtime.block_on(api::client(node))?;
     let list = || runtime.block_on(list_pods(client.as_ref(), node));
     let clear = |pod: &Pod| match &client {
-        Some(client) => runtime.block_on(publish::patch(client, pod, &Annotations::default())),
+        Some(client) => {
+            runtime.block_on(publish::patch(client, pod, &PodPatch::Annotations(Annotations::default())))?;
+            if has_condition(pod) {
+                runtime.block_on(publish::patch(client, pod, &PodPatch::Condition(None)))
+            } else {
+                Ok(())
+            }
+        }
         None => Err(NO_CREDENTIALS.to_owned()),
     };
     undo(node, state_dir, systemd, flags, list, clear)
 }
 
-/// `list` gives the node's pods, and `clear` removes one's annotations.
+/// `list` gives the node's pods, and `clear` removes one's annotations and condition.
 fn undo(
     node: &NodeFlags,
     state_dir: &Path,
@@ -100,7 +109,8 @@ fn undo(
 ) -> Result<Released, InputError> {
     let (cgroups, online) = (Cgroupfs::open(&node.cgroup_root)?, topology::online(&node.sys_root)?);
     // Under an unknown policy, widening a cpuset could break kubelet's own promises.
-    let policy = kubelet_settings(node).0?;
+    let (policy, config) = kubelet_settings(node);
+    let (policy, has_quotas) = (policy?, config.is_none_or(|config| config.cfs_quota));
     let has_state = state_dir.try_exists().map_err(|error| InputError::io(state_dir, error))?;
     let file = has_state.then(|| StoreFile::lock(state_dir)).transpose()?;
     let stored = file.as_ref().map_or(Ok(Stored::Absent), StoreFile::load)?;
@@ -109,7 +119,7 @@ fn undo(
     let mut released = Released::default();
     if policy == CpuPolicy::None {
         let is_partitioned = kubelet::find(&node.proc_root).and_then(|found| found.partitions_workloads().ok());
-        let choice = Choice { stored: &stored, flags, pods: &pods, is_partitioned };
+        let choice = Choice { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas };
         choice.widen(&cgroups, &mut Writer::new(&cgroups, Some(&systemd.systemd_socket)), &online, &mut released)?;
         released.cpus = Some(online);
     }
@@ -119,7 +129,7 @@ fn undo(
         _ if !is_undone => {}
         Err(why) => released.failures.push(format!("any annotations are still there: {}", why.raw()).into()),
         Ok(pods) => {
-            for pod in pods.iter().filter(|pod| is_annotated(pod)) {
+            for pod in pods.iter().filter(|pod| is_annotated(pod) || has_condition(pod)) {
                 match clear(pod) {
                     Ok(()) => released.pods += 1,
                     Err(error) => released.failures.push(error.into()),
@@ -132,6 +142,10 @@ fn undo(
         (_, true) => StoreAfterRelease::Removed,
         (_, false) => StoreAfterRelease::Kept,
     };
+    if is_undone {
+        let dir = state_dir.join(cpu_files::DIR);
+        cpu_files::remove_all_but(&dir, &BTreeSet::new()).map_err(|error| InputError::io(&dir, error))?;
+    }
     file.filter(|_| is_undone).map_or(Ok(()), StoreFile::remove)?;
     Ok(released)
 }
@@ -143,6 +157,8 @@ struct Choice<'a> {
     pods: &'a Pods,
     /// OpenShift's workload partitioning; `None` if kubelet's root is out of reach.
     is_partitioned: Option<bool>,
+    /// Whether kubelet sets CFS quotas.
+    has_quotas: bool,
 }
 
 impl Choice<'_> {
@@ -163,13 +179,21 @@ impl Choice<'_> {
             let Place::Container { pod, .. } = cgroup_path::classify(&cgroup) else { continue };
             match cgroup_path::container_root(&cgroup).map(|_| cgroups.configured(&cgroup)) {
                 Some(Ok(cpus)) if cpus.is_empty() => {}
-                Some(Ok(cpus)) if self.undoes(&pod, &cpus, online) => chosen.push(cgroup),
+                Some(Ok(cpus)) if self.undoes(&pod, &cpus, online) => {
+                    let had_quota =
+                        self.has_quotas && self.store().is_some_and(|store| store.gave_exclusively(&pod, &cpus));
+                    chosen.push((cgroup, had_quota.then(|| cpus.len())));
+                }
                 Some(Ok(_)) => released.left_alone += 1,
                 Some(Err(error)) if !error.is_gone() => released.failures.push(error.to_string().into()),
                 _ => {}
             }
         }
-        for cgroup in chosen {
+        for (cgroup, quota) in chosen {
+            // Its cpuset was all that kept it to its size.
+            if let Some(Err(error)) = quota.map(|cpus| writer.set_quota(&cgroup, Some(cpus))) {
+                released.failures.push(error);
+            }
             match writer.set(&cgroup, online) {
                 Outcome::Failed(error) | Outcome::Unsaved(error) => released.failures.push(error),
                 _ => released.containers += 1,
@@ -217,6 +241,10 @@ impl Choice<'_> {
             self.store().is_some_and(|store| cpus == online || store.gave(uid, cpus))
         }
     }
+}
+
+fn has_condition(pod: &Pod) -> bool {
+    pod.status.conditions.iter().any(|condition| condition.kind.raw() == CPUS_ASSIGNED_CONDITION)
 }
 
 fn is_annotated(pod: &Pod) -> bool {

@@ -1,4 +1,4 @@
-//! Sets a unit's `AllowedCPUs` through systemd's private socket, which needs no D-Bus daemon. All of it blocks.
+//! Sets a unit's `AllowedCPUs` or CPU quota through systemd's private socket, which needs no D-Bus daemon. All of it blocks.
 //!
 //! The one call is encoded here because zbus cannot read the answer: on this socket systemd signs its messages with
 //! `org.freedesktop.systemd1`, where D-Bus requires a unique name.
@@ -32,6 +32,13 @@ pub(super) enum Answer {
     Refused(Text),
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Property<'a> {
+    AllowedCpus(&'a CpuSet),
+    /// In whole CPUs.
+    Quota(Option<usize>),
+}
+
 pub(super) struct Systemd {
     stream: BufReader<UnixStream>,
     serial: usize,
@@ -59,9 +66,9 @@ impl Systemd {
     }
 
     /// Lasts until the unit ends. After an error the connection is of no more use.
-    pub(super) fn allow(&mut self, unit: &str, cpus: &CpuSet) -> io::Result<Answer> {
+    pub(super) fn set(&mut self, unit: &str, property: Property) -> io::Result<Answer> {
         self.serial += 1;
-        self.stream.get_mut().write_all(&set_allowed_cpus(self.serial, unit, cpus))?;
+        self.stream.get_mut().write_all(&set_property(self.serial, unit, property))?;
         let start = Instant::now();
         // Signals come unasked on this socket. Only one call is ever open, so any answer is its own.
         while start.elapsed() < PATIENCE {
@@ -100,10 +107,18 @@ fn name_silence(error: io::Error) -> io::Error {
     }
 }
 
-/// `SetUnitProperties(unit, runtime: true, [("AllowedCPUs", mask)])`.
-fn set_allowed_cpus(serial: usize, unit: &str, cpus: &CpuSet) -> Vec<u8> {
-    let mask: Vec<u8> = cpus.words().iter().flat_map(|word| word.to_le_bytes()).collect();
-    let property = Wire::default().string("AllowedCPUs").signature("ay").number(mask.len()).bytes(&mask);
+/// `SetUnitProperties(unit, runtime: true, [(name, value)])`.
+fn set_property(serial: usize, unit: &str, property: Property) -> Vec<u8> {
+    let property = match property {
+        Property::AllowedCpus(cpus) => {
+            let mask: Vec<u8> = cpus.words().iter().flat_map(|word| word.to_le_bytes()).collect();
+            Wire::default().string("AllowedCPUs").signature("ay").number(mask.len()).bytes(&mask)
+        }
+        Property::Quota(cpus) => {
+            let micros = cpus.map_or(u64::MAX, |cpus| cpus as u64 * 1_000_000);
+            Wire::default().string("CPUQuotaPerSecUSec").signature("t").align(8).bytes(&micros.to_ne_bytes())
+        }
+    };
     let body = Wire::default().string(unit).number(1).structs(&property);
     let fields = (Wire::default().field(PATH_FIELD, "o").string("/org/freedesktop/systemd1"))
         .field(INTERFACE_FIELD, "s")
@@ -173,12 +188,15 @@ mod tests {
         ] {
             let (ours, mut theirs) = UnixStream::pair().unwrap();
             theirs.write_all(&[b"OK 00\r\n".to_vec(), message(4, "", "a signal"), reply].concat()).unwrap();
-            assert_eq!(Systemd::greet(ours).unwrap().allow("c.scope", &"2".parse().unwrap()).ok(), answer);
+            assert_eq!(Systemd::greet(ours).unwrap().set("c.scope", Property::Quota(None)).ok(), answer);
         }
     }
 
     #[test]
     fn the_mask_has_the_lowest_cpus_first() {
-        assert!(set_allowed_cpus(1, "c.scope", &"6-11".parse().unwrap()).ends_with(&[0xc0, 0x0f, 0, 0, 0, 0, 0, 0]));
+        assert!(
+            set_property(1, "c.scope", Property::AllowedCpus(&"6-11".parse().unwrap()))
+                .ends_with(&[0xc0, 0x0f, 0, 0, 0, 0, 0, 0])
+        );
     }
 }

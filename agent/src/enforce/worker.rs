@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use std::{io, thread};
 
 use agent_engine::enforce::{Job, Order, Outcome, Store, carry_out};
+use agent_engine::ids::CgroupPath;
 use agent_engine::text::Text;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -15,18 +16,34 @@ use crate::sources::cgroups::Cgroupfs;
 /// What the jobs act on.
 pub(super) enum Target {
     DryRun,
-    Repair(Cgroupfs),
-    Manage { cgroups: Cgroupfs, store: StoreFile, systemd: PathBuf },
+    /// `systemd` is told where its socket is there.
+    Repair {
+        cgroups: Cgroupfs,
+        systemd: Option<PathBuf>,
+    },
+    Manage {
+        cgroups: Cgroupfs,
+        store: StoreFile,
+        systemd: PathBuf,
+    },
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
+pub(super) enum Task {
+    Job(Job),
+    LiftQuotas(Vec<CgroupPath>),
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum Finished {
+    Lifted(Result<(), Text>),
     Saved(Store, Result<(), Text>),
     Wrote(Vec<(Order, Outcome)>),
 }
 
 /// Takes one job at a time.
 pub(super) struct Worker {
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<Task>,
     finished: UnboundedReceiver<Finished>,
     busy: bool,
 }
@@ -44,8 +61,8 @@ impl Worker {
         self.busy
     }
 
-    pub(super) fn give(&mut self, job: Job) {
-        self.busy = self.jobs.send(job).is_ok();
+    pub(super) fn give(&mut self, task: Task) {
+        self.busy = self.jobs.send(task).is_ok();
     }
 
     /// Cancel-safe.
@@ -57,18 +74,25 @@ impl Worker {
 }
 
 impl Target {
-    fn run(&self, job: Job) -> Finished {
+    fn run(&self, task: Task) -> Finished {
         let mut writer = match self {
             Self::DryRun => None,
-            Self::Repair(cgroups) => Some(Writer::new(cgroups, None)),
+            Self::Repair { cgroups, systemd } => {
+                Some(Writer::new(cgroups, systemd.as_deref().filter(|socket| socket.exists())))
+            }
             Self::Manage { cgroups, systemd, .. } => Some(Writer::new(cgroups, Some(systemd))),
         };
-        match job {
-            Job::Save(assignments) => {
+        match task {
+            Task::LiftQuotas(owners) => {
+                let results: Vec<_> =
+                    owners.iter().filter_map(|owner| Some(writer.as_mut()?.lift_quota(owner))).collect();
+                Finished::Lifted(results.into_iter().collect())
+            }
+            Task::Job(Job::Save(assignments)) => {
                 let result = if let Self::Manage { store, .. } = self { store.save(&assignments) } else { Ok(()) };
                 Finished::Saved(assignments, result.map_err(|error| error.to_string().into()))
             }
-            Job::Write(orders) => Finished::Wrote(carry_out(orders, |order| {
+            Task::Job(Job::Write(orders)) => Finished::Wrote(carry_out(orders, |order| {
                 writer.as_mut().map_or(Outcome::DryRun, |writer| writer.set(&order.cgroup, &order.cpus))
             })),
         }
@@ -91,7 +115,7 @@ mod tests {
 
     async fn outcomes(target: Target) -> Vec<Outcome> {
         let mut worker = Worker::start(target).unwrap();
-        worker.give(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")]));
+        worker.give(Task::Job(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")])));
         assert!(worker.is_busy());
         let Finished::Wrote(results) = worker.finished().await else { panic!("nothing was to be saved") };
         assert!(!worker.is_busy());
@@ -103,7 +127,10 @@ mod tests {
         let node = TestNode::with(&[("web", "0-1,4-7"), ("du", "2-3")]);
         assert_eq!(outcomes(Target::DryRun).await, [Outcome::DryRun, Outcome::DryRun]);
         assert_eq!(node.cpuset("du"), "2-3");
-        assert_eq!(outcomes(Target::Repair(node.cgroups())).await, [Outcome::Written, Outcome::Written]);
+        assert_eq!(
+            outcomes(Target::Repair { cgroups: node.cgroups(), systemd: None }).await,
+            [Outcome::Written, Outcome::Written]
+        );
         assert_eq!([node.cpuset("web"), node.cpuset("du")], ["0-1,6-7", "2-5"]);
     }
 
@@ -111,7 +138,7 @@ mod tests {
     async fn an_owner_stays_put_when_its_neighbour_cannot_be_moved() {
         let node = TestNode::with(&[("du", "2-3")]);
         node.write("web", "cgroup.procs", "7");
-        let outcomes = outcomes(Target::Repair(node.cgroups())).await;
+        let outcomes = outcomes(Target::Repair { cgroups: node.cgroups(), systemd: None }).await;
         assert!(matches!(outcomes[..], [Outcome::Failed(_), Outcome::Blocked]), "{outcomes:?}");
         assert_eq!(node.cpuset("du"), "2-3");
     }
@@ -122,7 +149,7 @@ mod tests {
         node.0.write("state/assignments.json.new/in-the-way", "");
         let file = StoreFile::lock(&node.path("state")).unwrap();
         let target = Target::Manage { cgroups: node.cgroups(), store: file, systemd: node.path("systemd") };
-        let Finished::Saved(_, Err(error)) = target.run(Job::Save(store())) else { panic!("it was saved") };
+        let Finished::Saved(_, Err(error)) = target.run(Task::Job(Job::Save(store()))) else { panic!("it was saved") };
         assert!(error.raw().contains("assignments.json: "), "{error}");
         drop(target);
         assert!(matches!(StoreFile::lock(&node.path("state")).unwrap().load(), Ok(Stored::Absent)));

@@ -1,4 +1,4 @@
-//! The only code that changes a cpuset, in the cgroup or in systemd. All of it blocks.
+//! The only code that changes a cpuset or a quota, in the cgroup or in systemd. All of it blocks.
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -6,19 +6,21 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use agent_engine::cgroup_path;
+use agent_engine::cgroup_path::{self, Place};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::Outcome;
 use agent_engine::ids::CgroupPath;
 use agent_engine::text::Text;
 
-use super::systemd::{Answer, Systemd};
+use super::systemd::{Answer, Property, Systemd};
 use crate::input::{InputError, Problem};
 use crate::sources::cgroups::Cgroupfs;
 
 /// systemd answers first and writes the cgroup afterwards. It gets two seconds.
 const SYSTEMD_POLLS: u32 = 200;
 const SYSTEMD_POLL_PERIOD: Duration = Duration::from_millis(10);
+/// Kubelet's default, in microseconds.
+const QUOTA_PERIOD: usize = 100_000;
 
 #[derive(PartialEq)]
 enum Told {
@@ -58,14 +60,33 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Lifts the CFS quota of a container and of its pod, as kubelet's static policy does for an owner.
+    pub(super) fn lift_quota(&mut self, cgroup: &CgroupPath) -> Result<(), Text> {
+        let root = cgroup_path::container_root(cgroup).ok_or("only a container's quota is ever lifted")?;
+        let pod = cgroup_path::parent(&root).filter(|above| matches!(cgroup_path::classify(above), Place::Pod(_)));
+        let subgroup = Some(cgroup).filter(|&cgroup| *cgroup != root);
+        subgroup.into_iter().chain([&root]).chain(&pod).try_for_each(|cgroup| self.set_quota(cgroup, None))
+    }
+
+    /// `cpus` is in whole CPUs. cgroup v2 only.
+    pub(super) fn set_quota(&mut self, cgroup: &CgroupPath, cpus: Option<usize>) -> Result<(), Text> {
+        let told = self.tell_systemd(cgroup, Property::Quota(cpus));
+        let value = cpus.map_or_else(|| "max".to_owned(), |cpus| format!("{} {QUOTA_PERIOD}", cpus * QUOTA_PERIOD));
+        match self.write_file(cgroup, "cpu.max", &value) {
+            Err(error) if error.is_gone() => Ok(()),
+            Err(error) => Err(error.to_string().into()),
+            Ok(()) => told.map(drop),
+        }
+    }
+
     fn set_one(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
         let had_it = match self.cgroups.configured(cgroup) {
             Err(error) if error.is_gone() => return Outcome::Unneeded,
             configured => configured.is_ok_and(|configured| configured == *cpus),
         };
         // systemd goes first, or a reload in between would undo the write. It also turns the controller on.
-        let told = self.tell_systemd(cgroup, cpus);
-        let mut written = if had_it { Ok(()) } else { self.write_file(cgroup, cpus) };
+        let told = self.tell_systemd(cgroup, Property::AllowedCpus(cpus));
+        let mut written = if had_it { Ok(()) } else { self.write_file(cgroup, "cpuset.cpus", &cpus.to_string()) };
         // From a cgroup namespace of its own, a container may not write its own cpuset. systemd does it for it.
         if written.as_ref().is_err_and(is_forbidden) && told == Ok(Told::Yes) && self.comes_to_have(cgroup, cpus) {
             written = Ok(());
@@ -82,11 +103,10 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn write_file(&self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<(), InputError> {
-        let path = self.cgroups.dir(cgroup).join("cpuset.cpus");
+    fn write_file(&self, cgroup: &CgroupPath, name: &str, value: &str) -> Result<(), InputError> {
+        let path = self.cgroups.dir(cgroup).join(name);
         let file = OpenOptions::new().write(true).truncate(true).open(&path);
-        file.and_then(|mut file| file.write_all(cpus.to_string().as_bytes()))
-            .map_err(|error| InputError::io(&path, error))
+        file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(|error| InputError::io(&path, error))
     }
 
     fn comes_to_have(&self, cgroup: &CgroupPath, cpus: &CpuSet) -> bool {
@@ -96,12 +116,16 @@ impl<'a> Writer<'a> {
         })
     }
 
-    fn tell_systemd(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<Told, Text> {
-        let unit = cgroup.raw().rsplit('/').next().filter(|name| name.strip_suffix(".scope").is_some());
+    fn tell_systemd(&mut self, cgroup: &CgroupPath, property: Property) -> Result<Told, Text> {
+        let unit = cgroup
+            .raw()
+            .rsplit('/')
+            .next()
+            .filter(|name| name.strip_suffix(".scope").or(name.strip_suffix(".slice")).is_some());
         let (Some(socket), Some(unit)) = (self.socket, unit) else { return Ok(Told::Needless) };
         let described = |error: &dyn std::fmt::Display| Text::from(format!("{}: {error}", socket.display()));
         let systemd = self.systemd.get_or_insert_with(|| Systemd::connect(socket).map_err(|error| described(&error)));
-        let answer = systemd.as_mut().map_err(|error| error.clone())?.allow(unit, cpus);
+        let answer = systemd.as_mut().map_err(|error| error.clone())?.set(unit, property);
         match answer {
             Ok(Answer::Done) => Ok(Told::Yes),
             // With no such unit the cgroup only looks like a scope, or has just ended: no reload will touch it.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_engine::enforce::TokenBucket;
 use agent_engine::ids::{ContainerKey, PodUid};
-use agent_engine::journal::{Write, WriteResult};
+use agent_engine::journal::{UNNAMED, Write, WriteResult};
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
@@ -105,6 +105,10 @@ impl Notes {
     }
 
     pub(super) fn of_write(&mut self, write: &Write) -> Option<Note> {
+        // Nobody asked for a pause container, or wants to hear of it.
+        if write.subject.container.raw() == UNNAMED {
+            return None;
+        }
         let (tone, reason) = match write.result {
             WriteResult::Ok => (Tone::Normal, "CPUSetWritten"),
             WriteResult::DryRun => (Tone::Normal, "CPUSetDryRun"),

@@ -14,9 +14,10 @@ mod view_buffer;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use agent_engine::ids::ContainerId;
+use agent_engine::ids::{ContainerId, Pid};
 use agent_engine::judge::Settings;
-use agent_engine::kubelet::config::KubeletConfig;
+use agent_engine::kubelet::config::{KubeletConfig, TopologyPolicy};
+use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
 use tokio::time::{Instant, sleep_until};
@@ -36,7 +37,7 @@ use crate::clock;
 use crate::config::NodeFlags;
 use crate::metrics::Metrics;
 use crate::probes::OwnedCpus;
-use crate::sources::topology;
+use crate::sources::{numa, topology};
 
 const TICK: Duration = Duration::from_secs(1);
 /// How long the first judgement waits for the API server.
@@ -73,6 +74,20 @@ pub trait Enforcement {
     fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig>;
     fn notices(&self) -> Vec<Notice>;
     fn prefers_quiet(&self) -> bool;
+
+    fn writes_cpusets(&self) -> bool {
+        false
+    }
+
+    /// `None` where NRI is not wanted.
+    fn nri_state(&self) -> Option<SourceState> {
+        None
+    }
+
+    /// A container's name by the runtime.
+    fn name_of(&self, _id: &ContainerId) -> Option<Subject> {
+        None
+    }
 }
 
 impl ViewKeeper {
@@ -145,7 +160,9 @@ impl ViewKeeper {
         self.names.refresh_pods(view);
         if let Some(kernel) = &mut self.kernel {
             let observed = kernel.observe(view, began);
-            self.names.name(view, &mut kernel.cgroups.containers, previous.map(|_| began), began);
+            self.names.name(view, &mut kernel.cgroups.containers, previous.map(|_| began), began, |id| {
+                enforcement?.name_of(id)
+            });
             let read = kernel.read(view, &self.owners, began);
             let self::cgroups::Cgroups { containers, cgroupfs, tree, .. } = &mut kernel.cgroups;
             let (log_dir, settle, seen_late) =
@@ -165,6 +182,7 @@ impl ViewKeeper {
         self.refresh_topology();
         self.kubelet.refresh(&mut self.view, began);
         self.take_promises(enforcement);
+        self.refresh_numa();
         self.keep_off_promises();
         let now = clock::now();
         self.follow_promises(settings.settle_window(&self.view), now);
@@ -200,10 +218,28 @@ impl ViewKeeper {
         }
         if let Some(enforcement) = enforcement {
             (view.mode, view.notices) = (enforcement.mode(), enforcement.notices());
+            view.enforcer = enforcement.writes_cpusets().then(|| Pid(std::process::id()));
+            if let Some(state) = enforcement.nri_state() {
+                health::set(view, Source::Nri, state);
+            }
             if view.mode == Mode::Manage {
                 (view.assignments, view.prefers_quiet) = (enforcement.assignments(), enforcement.prefers_quiet());
                 view.kubelet = enforcement.config(view.kubelet.take());
             }
+        }
+    }
+
+    /// After kubelet's record of its pods, which it writes once it has chosen their devices.
+    fn refresh_numa(&mut self) {
+        let view = &mut self.view;
+        if view.mode == Mode::Manage
+            && view.kubelet.as_ref().is_some_and(|config| config.topology_policy != TopologyPolicy::None)
+        {
+            if let Some(devices) = health::record(view, Source::Devices, numa::devices(&self.flags.kubelet_dir)) {
+                view.devices = devices;
+            }
+            view.free_memory =
+                health::record(view, Source::NumaMemory, numa::free_memory(&self.flags.sys_root)).unwrap_or_default();
         }
     }
 

@@ -78,6 +78,7 @@ impl PodWatcher {
         containers: &mut Containers,
         seen_late: Option<Timestamp>,
         now: Timestamp,
+        by_runtime: impl Fn(&ContainerId) -> Option<Subject>,
     ) {
         let (has_news, has_newcomers) = (std::mem::take(&mut self.has_news), containers.take_newcomers());
         let mut links = BTreeMap::new();
@@ -88,7 +89,10 @@ impl PodWatcher {
         } else if !has_news {
             return;
         }
-        containers.name(|id, pod| links.remove(id).or_else(|| named_by(view.pods.get(pod)?, id)), seen_late);
+        containers.name(
+            |id, pod| links.remove(id).or_else(|| by_runtime(id)).or_else(|| named_by(view.pods.get(pod)?, id)),
+            seen_late,
+        );
     }
 }
 

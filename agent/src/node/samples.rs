@@ -7,7 +7,7 @@ use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::{CgroupPath, ContainerId, Pid};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
-use agent_engine::view::{CpuLoad, Interrupts, NodeView, Quietness, Quota, Source, Threads};
+use agent_engine::view::{CpuLoad, Interrupts, Mode, NodeView, Quietness, Quota, Source, Threads};
 
 use super::cgroups::Cgroups;
 use super::health;
@@ -75,6 +75,16 @@ impl Sampler {
     ) {
         for run in &view.activity.runs {
             *self.foreign.entry(run.cpu).or_default() += run.tally.time;
+        }
+        // `manage` lifts an owner's quota, and must hear of one before it has throttled for long.
+        if std::mem::take(&mut cgroups.quota_was_written) && view.mode == Mode::Manage {
+            for id in owners.keys() {
+                let quota = cgroups.containers.get(id).map(|tracked| cgroups.cgroupfs.quota(&tracked.root));
+                // The next sample reports a failure.
+                if let Some(Ok(quota)) = quota {
+                    cgroups.containers.update(id, |container| container.quota = quota);
+                }
+            }
         }
         if let Some(interval) = self.load_pace.lap(LOAD_PERIOD, now) {
             let load = self.load();

@@ -40,6 +40,8 @@ impl ViewBuffer {
             activity: view.activity.clone(),
             quietness: view.quietness.clone(),
             notices: view.notices.clone(),
+            devices: view.devices.clone(),
+            free_memory: view.free_memory.clone(),
             ..*view
         };
         Arc::clone(&self.newer)

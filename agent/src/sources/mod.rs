@@ -8,6 +8,7 @@ pub mod cgroups;
 pub mod checkpoint;
 pub mod kubelet;
 pub mod log_links;
+pub(crate) mod numa;
 pub mod pod_resources;
 pub mod pods;
 pub mod procfs;

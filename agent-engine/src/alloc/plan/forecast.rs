@@ -87,7 +87,7 @@ impl Forecast {
             let message = if step.outcome == Outcome::Applied {
                 "Kubelet grants it, and pinwarden applies it."
             } else {
-                "Kubelet grants it and changes the CPU quota, but pinwarden keeps the CPUs as they are and reports resize_refused."
+                "Kubelet grants it, but pinwarden keeps the CPUs as they are and reports resize_refused."
             };
             return as_planned(Decider::Pinwarden, message);
         }

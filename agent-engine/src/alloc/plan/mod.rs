@@ -84,6 +84,7 @@ pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Pla
     if question.prefer_quiet || view.prefers_quiet {
         before.prefer_quiet(&view.quietness);
     }
+    before.follow_devices(&uid, &view.devices);
     let mut after = before.clone();
     let decision = after.resize(&uid, desired.clone())?;
     let reporter = Reporter { node: &after, quietness: &view.quietness, name_of: &|uid| name_of(view, uid) };

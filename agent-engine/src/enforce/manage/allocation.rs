@@ -5,42 +5,70 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::store::{Reservation, Store};
-use crate::alloc::eligibility::{placement, qos_class};
-use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order, with_cpus};
+use super::memory;
+use super::sizes::{Resize, Sizes, key};
+use super::store::{AnnouncedShrink, Store};
+use crate::alloc::eligibility::{Placement, placement, pod_set_size, qos_class};
+use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order};
 use crate::cpuset::CpuSet;
 use crate::enforce::due::{has_run_once, is_exempt};
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::judge::Exemptions;
-use crate::kubelet::config::KubeletConfig;
-use crate::model::FindingKind::{self, ResizeRefused, Unpinned};
-use crate::model::ResizeStage;
+use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
+use crate::model::FindingKind::{self, LooksPinned, ResizeRefused, Unpinned};
+use crate::model::{ResizeStage, Source, SourceState};
 use crate::pod::{ContainerRole, Phase, Pod, QosClass};
 use crate::quantity::Quantity;
 use crate::runtimes::is_pinned_by_runtime;
-use crate::time::Timestamp;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
 use crate::view::{Lifecycle, NodeView, Notice};
+
+const FROM_OLDER_VERSION: &str =
+    "it has no exclusive CPUs, because it started under a pinwarden that ignored `spec.resources`; recreate the pod";
 
 pub(super) struct Allocation<'a> {
     view: &'a NodeView,
     config: &'a KubeletConfig,
     /// The engine with no pods.
     empty: &'a Node,
+    max_shrink_notice: Duration,
+    now: Timestamp,
     /// The containers that have a cgroup with tasks in it.
     alive: BTreeSet<ContainerKey>,
     pub store: Store,
     pub notices: Vec<Notice>,
+    /// The containers that qualify and have no place: why not, or `None` while kubelet has yet to choose their devices.
+    pub unplaced: BTreeMap<ContainerKey, Option<Text>>,
 }
 
+/// Why a request was not carried out, and whether it will be tried again.
+type Refused = (ResizeStage, String);
+
 impl<'a> Allocation<'a> {
-    pub(super) fn new(view: &'a NodeView, config: &'a KubeletConfig, empty: &'a Node, store: Store) -> Self {
+    pub(super) fn new(
+        (view, config, empty): (&'a NodeView, &'a KubeletConfig, &'a Node),
+        store: Store,
+        max_shrink_notice: Duration,
+        now: Timestamp,
+    ) -> Self {
         let alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         let alive = alive.filter_map(|container| container.key()).collect();
-        Self { view, config, empty, alive, store, notices: Vec::new() }
+        Self {
+            view,
+            config,
+            empty,
+            max_shrink_notice,
+            now,
+            alive,
+            store,
+            notices: Vec::new(),
+            unplaced: BTreeMap::new(),
+        }
     }
 
     /// `waiting` holds since when each resize has waited, and is kept up to date.
-    pub(super) fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>, now: Timestamp) {
+    pub(super) fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>) {
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
         let is_foreign = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
         self.store.left_alone = pods.iter().filter(|(_, pod)| is_foreign(pod)).map(|&(uid, _)| uid.clone()).collect();
@@ -48,14 +76,24 @@ impl<'a> Allocation<'a> {
         pods.retain(|(uid, pod)| {
             qos_class(pod) == QosClass::Guaranteed && !pod.is_ending() && !self.store.left_alone.contains(*uid)
         });
+        let older = self.store.older_pods.take();
+        let is_older = |uid: &PodUid, pod: &Pod| {
+            older.as_ref().map_or_else(|| pod.has_pod_budget() && self.runs(uid), |older| older.contains(uid))
+        };
+        self.store.older_pods =
+            Some(pods.iter().filter(|(uid, pod)| is_older(uid, pod)).map(|&(uid, _)| uid.clone()).collect());
 
+        let sizes = Sizes { view: self.view, store: &self.store };
         let mut resizes: Vec<_> =
-            pods.iter().filter_map(|&(uid, pod)| Some((uid, self.resize_of(uid, pod)?))).collect();
-        *waiting = resizes.iter().map(|&(uid, _)| (uid.clone(), waiting.get(uid).copied().unwrap_or(now))).collect();
-        resizes.sort_by_key(|(uid, (from, to))| (resize_order(from, to), waiting.get(*uid).copied()));
-        for (uid, (from, to)) in resizes {
-            self.resize(uid, from, &to);
+            pods.iter().filter_map(|&(uid, pod)| Some((uid, sizes.resize_of(uid, pod)?))).collect();
+        *waiting =
+            resizes.iter().map(|&(uid, _)| (uid.clone(), waiting.get(uid).copied().unwrap_or(self.now))).collect();
+        resizes.sort_by_key(|(uid, resize)| (resize_order(&resize.from, &resize.to), waiting.get(*uid).copied()));
+        let mut announced = std::mem::take(&mut self.store.shrinks);
+        for (uid, resize) in resizes {
+            self.resize(uid, resize, announced.remove(uid));
         }
+        memory::follow_limits(&mut self.store, self.view);
 
         pods.sort_by_key(|(_, pod)| (Reverse(pod.spec.priority.unwrap_or(0)), pod.metadata.creation_timestamp));
         for (uid, pod) in pods {
@@ -64,134 +102,139 @@ impl<'a> Allocation<'a> {
         self.store.shared = self.empty.shared() - &self.store.assigned();
     }
 
-    /// A container keeps its CPUs for as long as it runs, even if its pod has left the API.
+    fn runs(&self, pod: &PodUid) -> bool {
+        self.alive.range(key(pod, &ContainerName::default())..).next().is_some_and(|key| key.pod == *pod)
+    }
+
+    /// A container keeps its CPUs for as long as it runs, even if its pod has left the API. A pod set goes whole.
     fn free(&mut self) {
         let mut store = std::mem::take(&mut self.store);
+        store.pod_sets.retain(|uid, _| {
+            let goes_on = self.view.pods.get(uid).is_some_and(|pod| !has_ended(pod));
+            !store.left_alone.contains(uid) && (goes_on || self.runs(uid))
+        });
         let stays = |key: &ContainerKey| match self.view.pods.get(&key.pod) {
+            _ if store.pod_sets.contains_key(&key.pod) => true,
             Some(pod) => !store.left_alone.contains(&key.pod) && !self.has_finished(pod, key),
             None => self.alive.contains(key),
         };
         store.exclusive.retain(|key, _| stays(key));
         store.fractional.retain(stays);
+        store.memory.retain(|key, _| stays(key));
         self.store = store;
     }
 
     fn has_finished(&self, pod: &Pod, key: &ContainerKey) -> bool {
-        let ran_once = has_run_once(pod, &key.container);
-        (ran_once || matches!(pod.status.phase, Phase::Succeeded | Phase::Failed)) && !self.alive.contains(key)
+        (has_run_once(pod, &key.container) || has_ended(pod)) && !self.alive.contains(key)
     }
 
-    /// What kubelet granted. Its file can be ahead of the API, and then of a gate that was set before the resize, so
-    /// the file counts only once the pod's spec or status agrees. The status alone can be several resizes old.
-    fn granted(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
-        let asked = pod.container(&key.container).and_then(|(_, spec)| spec.resources.requests.cpu());
-        let reported = pod.report(&key.container).and_then(|report| report.allocated_resources.cpu());
-        self.view.granted(key).filter(|&granted| [asked, reported].contains(&Some(granted)))
-    }
-
-    /// The pod with only the containers for which `size` gives a CPU request, and with those requests.
-    fn cut(uid: &PodUid, pod: &Pod, size: impl Fn(&ContainerKey) -> Option<Quantity>) -> Pod {
-        let size = |name: &ContainerName| size(&key(uid, name));
-        let mut cut = pod.clone();
-        cut.spec.init_containers.retain(|spec| size(&spec.name).is_some());
-        cut.spec.containers.retain(|spec| size(&spec.name).is_some());
-        if cut.spec.containers.is_empty() {
-            cut.spec.containers = std::mem::take(&mut cut.spec.init_containers);
-        }
-        pod.containers().fold(cut, |cut, (_, spec)| {
-            size(&spec.name).and_then(|cpus| with_cpus(&cut, &spec.name, cpus)).unwrap_or(cut)
-        })
-    }
-
-    /// The request that the container's place answers, if it has a place.
-    fn reserved_size(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
-        if self.store.fractional.contains(key) {
-            // Any fraction stands for another.
-            let granted = self.granted(pod, key).filter(|cpus| cpus.whole().is_none());
-            return Some(granted.unwrap_or(Quantity::from_milli(1)));
-        }
-        self.store.exclusive.get(key).map(|reservation| Quantity::from_whole(reservation.cpus.len()))
-    }
-
-    fn is_resizing(&self, pod: &Pod, key: &ContainerKey) -> bool {
-        self.reserved_size(pod, key)
-            .zip(self.granted(pod, key))
-            .is_some_and(|(reserved_size, granted)| reserved_size != granted)
-    }
-
-    /// The pod as it is placed and as it was granted, if the two differ.
-    fn resize_of(&self, uid: &PodUid, pod: &Pod) -> Option<(Pod, Pod)> {
-        pod.containers().any(|(_, spec)| self.is_resizing(pod, &key(uid, &spec.name))).then(|| {
-            let granted = |key: &ContainerKey| {
-                self.reserved_size(pod, key).map(|reserved_size| self.granted(pod, key).unwrap_or(reserved_size))
-            };
-            (Self::cut(uid, pod, |key| self.reserved_size(pod, key)), Self::cut(uid, pod, granted))
-        })
-    }
-
-    fn resize(&mut self, uid: &PodUid, from: Pod, to: &Pod) {
-        let grant = |(&name, reservation): (&&ContainerName, &&Reservation)| {
-            (name.clone(), Grant { cpus: reservation.cpus.clone(), baseline: reservation.baseline.clone() })
-        };
-        let containers = self.store.by_pod().get(uid).into_iter().flatten().map(grant).collect();
-        let holding = Holding { containers, ..Holding::default() };
-        let others = &self.store.assigned() - &holding.cpus();
-        let asked = self.ask(uid, &others, |node| {
-            node.restore(uid, from, holding)?;
-            node.resize(uid, to.clone())
-        });
-        let (Err((stage, why)), Some(pod)) = (asked, self.view.pods.get(uid)) else { return };
-        for key in to.containers().map(|(_, spec)| key(uid, &spec.name)) {
-            if let Some(granted) = self.granted(pod, &key).filter(|_| self.is_resizing(pod, &key)) {
-                self.notice(
-                    ResizeRefused,
-                    Some(stage),
-                    key,
-                    &format!("kubelet granted {granted} CPUs, and it keeps those it has: {why}"),
-                );
+    fn resize(&mut self, uid: &PodUid, Resize { from, to, granted }: Resize, announced: Option<AnnouncedShrink>) {
+        let before = self.store.holding(uid);
+        let notice = to.shrink_notice().unwrap_or_default().min(self.max_shrink_notice);
+        let asked = self.ask(uid, &(&self.store.assigned() - &before.cpus()), |node| {
+            if !notice.is_zero() {
+                // What was announced must be chosen again, however the noise has changed.
+                node.prefer_quiet(&BTreeMap::new());
             }
+            node.restore(uid, from, before.clone())?;
+            node.resize(uid, to)
+        });
+        let holding = match asked {
+            Ok(holding) => holding,
+            Err((stage, why)) => {
+                for (key, granted) in granted {
+                    let message = format!("kubelet granted {granted} CPUs, and it keeps those it has: {why}");
+                    self.notice(ResizeRefused, Some(stage), key, &message);
+                }
+                return;
+            }
+        };
+        let loses = |name: &ContainerName, cpus: &CpuSet| {
+            let key = key(uid, name);
+            self.alive.contains(&key) && self.store.cpus_of(&key).is_some_and(|now| !now.is_subset(cpus))
+        };
+        let shrunk = holding.entries().filter(|(name, cpus)| loses(name, cpus));
+        let cpus: BTreeMap<_, _> = shrunk.map(|(name, cpus)| (name.clone(), cpus.clone())).collect();
+        // The earlier of the two, so that neither a step of the clock nor a longer annotation draws it out.
+        let latest = after(self.now, notice);
+        let at =
+            announced.filter(|announced| announced.cpus == cpus).map_or(latest, |announced| announced.at.min(latest));
+        if cpus.is_empty() || at <= self.now {
+            self.store.keep(uid, holding);
+        } else {
+            self.store.shrinks.insert(uid.clone(), AnnouncedShrink { at, cpus });
         }
     }
 
     /// Places the pod's containers that have no place yet, all or none.
     fn admit(&mut self, uid: &PodUid, pod: &Pod) {
-        let mut wanting = BTreeMap::new();
-        for (_, spec) in pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral) {
-            let key = key(uid, &spec.name);
-            if self.reserved_size(pod, &key).is_some() || self.has_finished(pod, &key) {
-                continue;
-            }
-            match placement(pod, &spec.name, self.view.granted(&key), self.config).count() {
-                0 if pod.has_pod_budget() => {}
-                0 => drop(self.store.fractional.insert(key)),
-                count => drop(wanting.insert(key, Quantity::from_whole(count))),
-            }
-        }
+        let wanting = self.wanting(uid, pod);
         if wanting.is_empty() {
             return;
         }
-        let newcomers = Self::cut(uid, pod, |key| wanting.get(key).copied());
-        if let Err((_, why)) = self.ask(uid, &self.store.assigned(), |node| node.admit(uid, newcomers)) {
-            wanting.retain(|key, _| self.alive.contains(key));
-            for key in wanting.into_keys() {
-                self.notice(
-                    Unpinned,
-                    None,
-                    key,
-                    &format!("it could not be placed, and runs on the shared pool: {why}"),
-                );
+        if self.store.older_pods.as_ref().is_some_and(|older| older.contains(uid)) {
+            return self.notice_running(LooksPinned, wanting.into_keys(), FROM_OLDER_VERSION);
+        }
+        let aligns_devices = self.config.topology_policy != TopologyPolicy::None && pod.asks_for_devices();
+        if aligns_devices && !self.is_admitted(uid) {
+            return self.unplaced.extend(wanting.into_keys().map(|key| (key, None)));
+        }
+        let sizes = Sizes { view: self.view, store: &self.store };
+        let newcomers = sizes.newcomers(uid, pod, &wanting, pod_set_size(pod, self.config).is_some());
+        let asked = match self.view.sources.get(&Source::Devices).filter(|_| aligns_devices) {
+            Some(SourceState::Down(why)) => Err(format!("where its devices are is not known: {}", why.raw())),
+            _ => self.ask(uid, &self.store.assigned(), |node| node.admit(uid, newcomers)).map_err(|(_, why)| why),
+        };
+        match asked {
+            Ok(holding) => {
+                self.store.keep(uid, holding);
+                // Confining the memory of a container that runs would stall it.
+                for key in wanting.into_keys().filter(|key| !self.alive.contains(key)) {
+                    memory::bind(&mut self.store, self.view, self.config, key);
+                }
+            }
+            Err(why) => {
+                self.unplaced.extend(wanting.keys().map(|key| (key.clone(), Some(why.as_str().into()))));
+                let message = format!("it could not be placed, and runs on the shared pool: {why}");
+                self.notice_running(Unpinned, wanting.into_keys(), &message);
             }
         }
     }
 
-    /// Puts a request to an engine on which `taken` is in use, and stores what the pod then holds.
+    /// With the exclusive CPUs that each asks for: none, in the pool of a pod set.
+    fn wanting(&mut self, uid: &PodUid, pod: &Pod) -> BTreeMap<ContainerKey, Quantity> {
+        let mut wanting = BTreeMap::new();
+        for (_, spec) in pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral) {
+            let key = key(uid, &spec.name);
+            if self.store.cpus_of(&key).is_some()
+                || self.store.fractional.contains(&key)
+                || self.has_finished(pod, &key)
+            {
+                continue;
+            }
+            match placement(pod, &spec.name, self.view.granted(&key), self.config) {
+                Placement::Shared if pod.has_pod_budget() => {}
+                Placement::Shared => drop(self.store.fractional.insert(key)),
+                placed => drop(wanting.insert(key, Quantity::from_whole(placed.count()))),
+            }
+        }
+        wanting
+    }
+
+    /// Kubelet chooses a pod's devices before it records the pod or makes its sandbox.
+    fn is_admitted(&self, uid: &PodUid) -> bool {
+        self.view.allocated.contains_key(uid) || self.view.containers.values().any(|container| container.pod == *uid)
+    }
+
+    /// Puts a request to an engine on which `taken` is in use, and returns what the pod would then hold.
     fn ask(
-        &mut self,
+        &self,
         uid: &PodUid,
         taken: &CpuSet,
         request: impl FnOnce(&mut Node) -> Result<Decision, NodeError>,
-    ) -> Result<(), (ResizeStage, String)> {
+    ) -> Result<Holding, Refused> {
         let mut node = self.empty.clone();
+        node.follow_devices(uid, &self.view.devices);
         let others = [(ContainerName::default(), Grant::new(taken & &self.view.topology.online()))].into();
         let decision = node
             .restore(&PodUid::default(), Pod::default(), Holding { containers: others, ..Holding::default() })
@@ -211,18 +254,23 @@ impl<'a> Allocation<'a> {
             let why = format!("no CPU would be left for the shared pool ({})", Reason::NotEnoughCpus);
             return Err((ResizeStage::Deferred, why));
         }
-        for (name, grant) in node.holding(uid).into_iter().flat_map(|holding| holding.containers.clone()) {
-            self.store.exclusive.insert(key(uid, &name), Reservation { cpus: grant.cpus, baseline: grant.baseline });
+        Ok(node.holding(uid).cloned().unwrap_or_default())
+    }
+
+    fn notice_running(&mut self, kind: FindingKind, keys: impl Iterator<Item = ContainerKey>, message: &str) {
+        for key in keys {
+            if self.alive.contains(&key) {
+                self.notice(kind, None, key, message);
+            }
         }
-        Ok(())
     }
 
     fn notice(&mut self, kind: FindingKind, stage: Option<ResizeStage>, key: ContainerKey, message: &str) {
-        let cpus = self.store.exclusive.get(&key).map(|reservation| reservation.cpus.clone()).unwrap_or_default();
+        let cpus = self.store.cpus_of(&key).cloned().unwrap_or_default();
         self.notices.push(Notice { kind, container: Some(key), cpus, message: message.into(), cause: None, stage });
     }
 }
 
-fn key(pod: &PodUid, container: &ContainerName) -> ContainerKey {
-    ContainerKey { pod: pod.clone(), container: container.clone() }
+fn has_ended(pod: &Pod) -> bool {
+    matches!(pod.status.phase, Phase::Succeeded | Phase::Failed)
 }

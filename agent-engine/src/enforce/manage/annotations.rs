@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::store::{Reservation, Store};
-use crate::alloc::eligibility::placement;
+use crate::alloc::eligibility::{placement, pod_set_size};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::kubelet::config::KubeletConfig;
@@ -26,17 +26,11 @@ impl Annotations {
 
 /// The pods whose annotations do not say what the store does.
 pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
-    let reservations = store.by_pod();
     let due = |uid| {
-        let value = |part: fn(&Reservation) -> &CpuSet| {
-            let lists: BTreeMap<_, _> =
-                reservations.get(uid)?.iter().map(|(name, reservation)| (name, part(reservation))).collect();
-            serde_json::to_string(&lists).ok()
-        };
-        Annotations {
-            cpus: value(|reservation| &reservation.cpus),
-            baseline: value(|reservation| &reservation.baseline),
-        }
+        let holding = store.holding(uid);
+        let json = |lists: BTreeMap<_, _>| serde_json::to_string(&lists).ok().filter(|_| !lists.is_empty());
+        let baselines = holding.containers.iter().map(|(name, grant)| (name, &grant.baseline));
+        Annotations { cpus: json(holding.entries().collect()), baseline: json(baselines.collect()) }
     };
     let differing = |(uid, pod): (_, &std::sync::Arc<Pod>)| {
         Some(due(uid)).filter(|due| *due != Annotations::of(pod)).map(|due| (PodUid::clone(uid), due))
@@ -49,7 +43,8 @@ pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annot
 pub(super) fn believed(view: &NodeView, config: &KubeletConfig, free: &CpuSet) -> BTreeMap<ContainerKey, Reservation> {
     let claim = |container: &Container| {
         let key = container.key().filter(|_| container.lifecycle != Lifecycle::Exited)?;
-        let pod = view.pods.get(&key.pod)?;
+        // The annotations do not hold a pod's set, so such a pod is placed afresh.
+        let pod = view.pods.get(&key.pod).filter(|pod| pod_set_size(pod, config).is_none())?;
         let cpus = listed(pod, CPUS_ANNOTATION, &key.container)?;
         let size = placement(pod, &key.container, view.granted(&key), config).count();
         let baseline = listed(pod, BASELINE_ANNOTATION, &key.container).filter(|baseline| baseline.is_subset(&cpus));

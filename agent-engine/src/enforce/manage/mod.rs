@@ -3,37 +3,45 @@
 //! A decision takes effect only once it is stored, and cpusets are only ever written from the store. So whenever the
 //! agent is stopped, the next one finds the same assignments and finishes the writing.
 
-pub(super) mod allocation;
+mod allocation;
 pub(super) mod annotations;
+mod condition;
+mod memory;
+pub(super) mod placements;
+pub(super) mod runtime;
+mod sizes;
 pub(super) mod store;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use self::allocation::Allocation;
 use self::annotations::Annotations;
+use self::placements::{ContainerPlacement, Place, Placements};
+use self::sizes::Sizes;
 use super::due::{due_cpuset, has_run_once, is_exempt, is_pod_cgroup, subject_of};
 use super::pause::need;
 use super::rate_limit::Backoff;
 use super::{Order, Outcome, Pause, Store};
 use crate::alloc::Node;
+use crate::alloc::eligibility::qos_class;
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerId, ContainerKey, ContainerName, PodUid};
-use crate::journal::Purpose;
+use crate::ids::{CgroupPath, ContainerId, ContainerKey, ContainerName, PodUid};
+use crate::journal::{Purpose, UNNAMED};
 use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::model::{Assignments, FindingKind, ResizeStage, Source, Subject};
-use crate::pod::Pod;
+use crate::pod::{Condition, Pod, QosClass};
 use crate::runtimes::is_pinned_by_runtime;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
 use crate::view::{Container, Identity, Lifecycle, NodeView, Notice};
 
+const MAX_SHRINK_NOTICE: Duration = Duration::from_mins(1);
 const REBUILT_SHOWS: Duration = Duration::from_hours(1);
-/// How a sandbox, or a container that is not named yet, shows in records. No container can have this name.
-const NAMELESS: &str = "(unnamed)";
 
 /// What was on disk at the start.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Stored {
     Sound(Store),
     Absent,
@@ -43,6 +51,7 @@ pub enum Stored {
 
 /// Work for the writer. Its result must be reported before the next call of [`Manage::decide`].
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Job {
     Save(Store),
     Write(Vec<Order>),
@@ -62,6 +71,11 @@ pub struct Manage {
     rebuilt: Option<(Timestamp, Notice)>,
     notices: Vec<Notice>,
     pause: Option<Pause>,
+    max_shrink_notice: Duration,
+    unplaced: BTreeMap<ContainerKey, Option<Text>>,
+    /// The pods for which something is decided and not stored yet.
+    unsaved: BTreeSet<PodUid>,
+    in_place: BTreeSet<ContainerId>,
 }
 
 #[derive(Debug, Default)]
@@ -79,8 +93,29 @@ struct WriteProgress {
 impl Manage {
     pub fn new(stored: Stored, exemptions: Exemptions, now: Timestamp) -> Self {
         let assignments = if let Stored::Sound(store) = &stored { Some(store.assignments(now)) } else { None };
-        let (progress, waiting, saving, save_error, rebuilt, notices, pause) = Default::default();
-        Self { exemptions, stored, assignments, progress, waiting, saving, save_error, rebuilt, notices, pause }
+        let (progress, waiting, saving, save_error, rebuilt, notices, pause, unplaced, unsaved, in_place) =
+            Default::default();
+        let max_shrink_notice = MAX_SHRINK_NOTICE;
+        Self {
+            exemptions,
+            stored,
+            assignments,
+            progress,
+            waiting,
+            saving,
+            save_error,
+            rebuilt,
+            notices,
+            pause,
+            max_shrink_notice,
+            unplaced,
+            unsaved,
+            in_place,
+        }
+    }
+
+    pub fn with_max_shrink_notice(self, max_shrink_notice: Duration) -> Self {
+        Self { max_shrink_notice, ..self }
     }
 
     /// `None` until there is a store.
@@ -105,6 +140,77 @@ impl Manage {
         }
     }
 
+    /// The conditions to change or, with `None`, to remove.
+    pub fn conditions(&self, view: &NodeView) -> BTreeMap<PodUid, Option<Condition>> {
+        match &self.stored {
+            Stored::Sound(store) if self.pause.is_none() => {
+                condition::outdated(store, view, &self.unplaced, &self.notices)
+            }
+            _ => BTreeMap::new(),
+        }
+    }
+
+    /// As of the last call of [`Self::decide`], with its view. `None` while nothing may be written.
+    pub fn placements(&self, view: &NodeView) -> Option<Placements> {
+        let (Stored::Sound(store), Ok(())) = (&self.stored, may_write(view)) else { return None };
+        let unstorable = self.save_error.as_ref().map(|error| format!("nothing can be stored: {}", error.raw()));
+        let mut placements = Placements {
+            shared: store.shared.clone(),
+            stalled: self.pause.as_ref().map(ToString::to_string).or(unstorable).map(Text::from),
+            in_place: self.in_place.clone(),
+            managed: store.pods().into_iter().map(|uid| (uid.clone(), true)).collect(),
+            exemptions: self.exemptions.clone(),
+            ..Placements::default()
+        };
+        placements.managed.extend(store.left_alone.iter().map(|uid| (uid.clone(), false)));
+        let mut keys: BTreeSet<_> = self.assignments.iter().flat_map(Assignments::iter).map(|(key, _)| key).collect();
+        for (uid, pod) in &view.pods {
+            let is_managed = !is_exempt(pod, &self.exemptions) && !is_pinned_by_runtime(view, Some(pod));
+            placements.managed.insert(uid.clone(), is_managed);
+            if is_managed && self.pause.is_none() && qos_class(pod) == QosClass::Guaranteed {
+                keys.extend(pod.containers().map(|(_, spec)| sizes::key(uid, &spec.name)));
+            }
+        }
+        placements.containers =
+            keys.into_iter().filter_map(|key| Some((key.clone(), self.placement(store, view, &key)?))).collect();
+        Some(placements)
+    }
+
+    fn placement(&self, store: &Store, view: &NodeView, key: &ContainerKey) -> Option<ContainerPlacement> {
+        let is_saved = !self.unsaved.contains(&key.pod);
+        let place = match (store.cpus_of(key), self.unplaced.get(key)) {
+            (Some(cpus), _) if store.exclusive.contains_key(key) => Place::Exclusive(cpus.clone()),
+            (Some(cpus), _) => Place::PodPool(cpus.clone()),
+            (None, Some(why)) => Place::NoRoom(why.clone()?),
+            (None, None) => is_saved.then_some(Place::Shared)?,
+        };
+        let shrink = store.shrinks.get(&key.pod);
+        Some(ContainerPlacement {
+            place,
+            coming: shrink.and_then(|shrink| Some((shrink.cpus.get(&key.container)?.clone(), shrink.at))),
+            memory: store.memory.get(key).cloned(),
+            granted: view
+                .pods
+                .get(&key.pod)
+                .filter(|_| is_saved)
+                .and_then(|pod| Sizes { view, store }.granted(pod, key)),
+        })
+    }
+
+    /// The cgroups of the owners that a CFS quota, their own or their pod's, could throttle.
+    pub fn limited_owners<'a>(&self, view: &'a NodeView) -> impl Iterator<Item = &'a CgroupPath> {
+        let store =
+            if let (Stored::Sound(store), Ok(())) = (&self.stored, may_write(view)) { Some(store) } else { None };
+        let is_owner = move |container: &Container| {
+            store.zip(container.key()).is_some_and(|(store, key)| store.exclusive.contains_key(&key))
+        };
+        let limited = view
+            .containers
+            .values()
+            .filter(|container| container.quota.is_some() && container.lifecycle != Lifecycle::Exited);
+        limited.filter(move |container| is_owner(container)).map(|container| &container.cgroup)
+    }
+
     /// `view.kubelet` must have the operator's overrides.
     pub fn decide(&mut self, view: &NodeView, now: Timestamp) -> Option<Job> {
         self.rebuilt.take_if(|(at, _)| between(*at, now) > REBUILT_SHOWS);
@@ -116,7 +222,13 @@ impl Manage {
         // Without the API server nothing new is decided, while what is stored is still enforced.
         let plan = self.plan(view, now).inspect_err(|pause| self.pause = Some(pause.clone())).ok();
         let change = plan.filter(|plan| !matches!(&self.stored, Stored::Sound(store) if store == plan));
+        self.unsaved.clear();
         if let Some(change) = &change {
+            let stored = if let Stored::Sound(store) = &self.stored { store } else { &Store::default() };
+            let differs = |uid: &&PodUid| {
+                (stored.holding(uid), stored.shrinks.get(*uid)) != (change.holding(uid), change.shrinks.get(*uid))
+            };
+            self.unsaved = change.pods().into_iter().filter(differs).cloned().collect();
             self.hold_unsaved(view, change);
         }
         // What is stored is finished first, so that no container ever has to gain and lose CPUs in one write.
@@ -156,9 +268,9 @@ impl Manage {
             Stored::Sound(store) => store.clone(),
             Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
         };
-        let mut allocation = Allocation::new(view, &config, &empty, store);
-        allocation.run(&self.exemptions, &mut self.waiting, now);
-        self.notices = allocation.notices;
+        let mut allocation = Allocation::new((view, &config, &empty), store, self.max_shrink_notice, now);
+        allocation.run(&self.exemptions, &mut self.waiting);
+        (self.notices, self.unplaced) = (allocation.notices, allocation.unplaced);
         // If every shared CPU has gone offline, the old pool is the only one that is not empty.
         match &self.stored {
             Stored::Sound(store) if allocation.store.fault().is_some() => Ok(store.clone()),
@@ -168,7 +280,7 @@ impl Manage {
 
     fn rebuild(&mut self, view: &NodeView, config: &KubeletConfig, empty: &Node, now: Timestamp) -> Store {
         let exclusive = annotations::believed(view, config, &(empty.shared() - empty.reserved()));
-        let mut store = Store { exclusive, ..Store::default() };
+        let mut store = Store { exclusive, older_pods: Some(BTreeSet::new()), ..Store::default() };
         if empty.shared().is_subset(&store.assigned()) {
             store.exclusive.clear();
         }
@@ -224,6 +336,7 @@ impl Manage {
     /// First the owners that give up CPUs, then the shared containers, then the owners that only gain.
     fn orders(&mut self, view: &NodeView, now: Timestamp) -> Vec<Order> {
         self.progress.retain(|id, _| view.containers.contains_key(id));
+        self.in_place.clear();
         let Some(assignments) = &self.assignments else { return Vec::new() };
         let online = view.topology.online();
         let (mut orders, mut any_is_due) = (Vec::new(), false);
@@ -237,6 +350,7 @@ impl Manage {
             }
             let progress = self.progress.entry(id.clone()).or_default();
             let is_placed = progress.confirmed == *cpus && (progress.pretended || container.configured == *cpus);
+            self.in_place.extend(is_placed.then(|| id.clone()));
             if is_placed || !cpus.intersects(&online) {
                 continue;
             }
@@ -294,7 +408,7 @@ fn managed(
         Identity::Unnamed | Identity::Sandbox => {
             let pod = pod.filter(|pod| !is_exempt(pod, exemptions))?;
             Some(Subject {
-                container: likely_name(view, container, pod).unwrap_or_else(|| NAMELESS.into()),
+                container: likely_name(view, container, pod).unwrap_or_else(|| UNNAMED.into()),
                 ..subject_of(pod)
             })
         }

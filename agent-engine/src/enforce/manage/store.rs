@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::alloc::{Grant, Holding};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::journal::{SealError, sealed};
 use crate::model::{Assignment, Assignments};
 use crate::text::Text;
 use crate::time::Timestamp;
+use crate::topology::NumaId;
+use crate::view::MemoryAmount;
 
 const VERSION: u32 = 1;
 
@@ -24,6 +27,49 @@ pub struct Store {
     pub(in crate::enforce) left_alone: BTreeSet<PodUid>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(in crate::enforce) previous: Option<Cpusets>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) pod_sets: BTreeMap<PodUid, PodSet>,
+    /// Pods with pod-level resources that 0.1.0 started on the shared pool, where they stay. Its own stores have `None`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) older_pods: Option<BTreeSet<PodUid>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) shrinks: BTreeMap<PodUid, AnnouncedShrink>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) memory: BTreeMap<ContainerKey, MemoryBinding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct PodSet {
+    pub set: Reservation,
+    /// What each container with no CPUs of its own runs on.
+    pub pooled: BTreeMap<ContainerName, CpuSet>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct AnnouncedShrink {
+    pub at: Timestamp,
+    /// What the containers that lose CPUs will have then.
+    pub cpus: BTreeMap<ContainerName, CpuSet>,
+}
+
+/// The NUMA nodes that a container's memory is confined to, and how much of it they were found to have room for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MemoryBinding {
+    pub nodes: BTreeSet<NumaId>,
+    pub amount: MemoryAmount,
+}
+
+impl From<&Reservation> for Grant {
+    fn from(reservation: &Reservation) -> Self {
+        Self { cpus: reservation.cpus.clone(), baseline: reservation.baseline.clone() }
+    }
+}
+
+impl From<Grant> for Reservation {
+    fn from(Grant { cpus, baseline }: Grant) -> Self {
+        Self { cpus, baseline }
+    }
 }
 
 /// What containers had before the last change, and still have if `manage` was stopped in the middle of it.
@@ -71,6 +117,11 @@ impl Store {
         self.manages(pod) && self.previous.iter().chain([&self.cpusets()]).any(|cpusets| cpusets.gives(pod, cpus))
     }
 
+    /// Whether `manage` gave these CPUs to one container of the pod alone, and so lifted its quota.
+    pub fn gave_exclusively(&self, pod: &PodUid, cpus: &CpuSet) -> bool {
+        self.of_pod(pod).any(|(_, reservation)| reservation.cpus == *cpus)
+    }
+
     /// Whether `manage` sets the pod's cpusets.
     pub fn manages(&self, pod: &PodUid) -> bool {
         !self.left_alone.contains(pod)
@@ -82,21 +133,24 @@ impl Store {
     }
 
     fn cpusets(&self) -> Cpusets {
-        let exclusive =
-            self.exclusive.iter().map(|(key, reservation)| (key.clone(), reservation.cpus.clone())).collect();
-        Cpusets { shared: self.shared.clone(), exclusive }
+        let exclusive = self.exclusive.iter().map(|(key, reservation)| (key.clone(), reservation.cpus.clone()));
+        let pooled = self.pooled().map(|(key, cpus)| (key, cpus.clone()));
+        Cpusets { shared: self.shared.clone(), exclusive: exclusive.chain(pooled).collect() }
     }
 
     /// The first rule that it breaks. Within a pod, an init container's CPUs are reused by those that follow it.
     pub(in crate::enforce) fn fault(&self) -> Option<String> {
         let mut taken = self.shared.clone();
-        for (pod, reservations) in self.by_pod() {
-            if reservations.values().any(|reservation| {
-                reservation.baseline.is_empty() || !reservation.baseline.is_subset(&reservation.cpus)
-            }) {
+        for pod in self.pods() {
+            let holding = self.holding(pod);
+            let mut grants = holding.containers.values().chain(&holding.pod_set);
+            if grants.any(|grant| grant.baseline.is_empty() || !grant.baseline.is_subset(&grant.cpus)) {
                 return Some(format!("a baseline in pod {pod} is empty or outside its CPUs"));
             }
-            let cpus: CpuSet = reservations.values().map(|reservation| &reservation.cpus).collect();
+            let cpus = holding.cpus();
+            if holding.pooled.values().any(|pool| pool.is_empty() || !pool.is_subset(&cpus)) {
+                return Some(format!("the pool of pod {pod} is empty or outside its CPUs"));
+            }
             if cpus.intersects(&taken) {
                 return Some(format!("CPUs {} are assigned twice", &cpus & &taken));
             }
@@ -105,22 +159,63 @@ impl Store {
         self.shared.is_empty().then(|| "the shared pool is empty".to_owned())
     }
 
-    pub(in crate::enforce) fn by_pod(&self) -> BTreeMap<&PodUid, BTreeMap<&ContainerName, &Reservation>> {
-        let mut pods = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (key, reservation) in &self.exclusive {
-            pods.entry(&key.pod).or_default().insert(&key.container, reservation);
+    /// Those that have CPUs.
+    pub(super) fn pods(&self) -> BTreeSet<&PodUid> {
+        self.exclusive.keys().map(|key| &key.pod).chain(self.pod_sets.keys()).collect()
+    }
+
+    fn of_pod(&self, pod: &PodUid) -> impl Iterator<Item = (&ContainerKey, &Reservation)> {
+        let first = ContainerKey { pod: pod.clone(), container: ContainerName::default() };
+        self.exclusive.range(first..).take_while(move |(key, _)| key.pod == *pod)
+    }
+
+    fn pooled(&self) -> impl Iterator<Item = (ContainerKey, &CpuSet)> {
+        self.pod_sets.iter().flat_map(|(pod, set)| {
+            set.pooled.iter().map(|(name, cpus)| (ContainerKey { pod: pod.clone(), container: name.clone() }, cpus))
+        })
+    }
+
+    /// The container's own CPUs, or its part of its pod's set.
+    pub(super) fn cpus_of(&self, key: &ContainerKey) -> Option<&CpuSet> {
+        let own = self.exclusive.get(key).map(|reservation| &reservation.cpus);
+        own.or_else(|| self.pod_sets.get(&key.pod)?.pooled.get(&key.container))
+    }
+
+    pub(super) fn holding(&self, pod: &PodUid) -> Holding {
+        let set = self.pod_sets.get(pod);
+        Holding {
+            containers: self
+                .of_pod(pod)
+                .map(|(key, reservation)| (key.container.clone(), reservation.into()))
+                .collect(),
+            pod_set: set.map(|set| (&set.set).into()),
+            pooled: set.map(|set| set.pooled.clone()).unwrap_or_default(),
         }
-        pods
+    }
+
+    /// Containers that `holding` leaves out keep what they have.
+    pub(super) fn keep(&mut self, pod: &PodUid, Holding { containers, pod_set, pooled }: Holding) {
+        let entry = |(container, grant): (_, Grant)| (ContainerKey { pod: pod.clone(), container }, grant.into());
+        self.exclusive.extend(containers.into_iter().map(entry));
+        self.pod_sets.extend(pod_set.map(|set| (pod.clone(), PodSet { set: set.into(), pooled })));
     }
 
     pub(in crate::enforce) fn assigned(&self) -> CpuSet {
-        self.exclusive.values().map(|reservation| &reservation.cpus).collect()
+        let sets = self.pod_sets.values().map(|pod| &pod.set);
+        self.exclusive.values().chain(sets).map(|reservation| &reservation.cpus).collect()
     }
 
     pub(in crate::enforce) fn assignments(&self, modified: Timestamp) -> Assignments {
-        let mut assignments = Assignments { shared: self.shared.clone(), modified, ..Assignments::default() };
-        for (key, Reservation { cpus, baseline }) in self.exclusive.clone() {
-            let entry = Assignment { cpus, baseline: Some(baseline) };
+        let mut assignments = Assignments {
+            shared: self.shared.clone(),
+            pod_sets: self.pod_sets.iter().map(|(uid, pod)| (uid.clone(), pod.set.cpus.clone())).collect(),
+            shrinking: self.shrinks.keys().cloned().collect(),
+            modified,
+            ..Assignments::default()
+        };
+        let exclusive = self.exclusive.iter().map(|(key, own)| (key.clone(), &own.cpus, Some(own.baseline.clone())));
+        for (key, cpus, baseline) in exclusive.chain(self.pooled().map(|(key, cpus)| (key, cpus, None))) {
+            let entry = Assignment { cpus: cpus.clone(), baseline };
             assignments.containers.entry(key.pod).or_default().insert(key.container, entry);
         }
         assignments

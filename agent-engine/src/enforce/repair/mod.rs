@@ -18,11 +18,11 @@ use crate::journal::Purpose;
 use crate::judge::{Exemptions, Settings};
 use crate::kubelet::config::CpuPolicy;
 use crate::model::{Assignments, FindingKind, Source, Subject};
-use crate::pod::{ContainerRole, Pod, REPAIR_ANNOTATION};
+use crate::pod::{ContainerRole, Pod};
 use crate::runtimes::shared_cpus;
 use crate::status::Status;
 use crate::time::{Duration, Timestamp, after, between};
-use crate::view::{Container, Lifecycle, NodeView, Notice};
+use crate::view::{Container, CpusetWrite, Lifecycle, NodeView, Notice};
 
 /// The pods are needed for their opt-outs.
 const NEEDED: [Source; 5] = [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::Pods, Source::PodResources];
@@ -120,8 +120,14 @@ impl Repair {
             state.shared_cpus = shared_cpus(view, container, &state.shared_cpus);
             let due = &*due_cpuset(view, assignments, (&subject.key(), container), &state.shared_cpus) & &online;
             state.note_rewrite(container, &online);
-            let writes = view.activity.writes.iter();
-            if let Some(write) = writes.rev().find(|w| w.cgroup == container.cgroup && w.writer.pid != self.own_pid) {
+            // systemd writes what repair has told it, a moment later.
+            let is_own = |write: &CpusetWrite| {
+                write.writer.pid == self.own_pid
+                    || (write.writer.pid == Pid(1) && write.applied.as_ref() == Some(&(&state.written & &online)))
+            };
+            if let Some(write) =
+                view.activity.writes.iter().rev().find(|write| write.cgroup == container.cgroup && !is_own(write))
+            {
                 state.contest.rival = Some(write.writer.clone());
                 state.contest.stirred(now);
                 state.give_back = None;
@@ -328,6 +334,5 @@ fn running(view: &NodeView) -> impl Iterator<Item = (&ContainerId, &Container, &
 /// The container's pod, if it is known and is neither exempt nor opted out.
 fn consenting<'a>(view: &'a NodeView, key: &ContainerKey, exemptions: &Exemptions) -> Option<&'a Pod> {
     let pod = view.pods.get(&key.pod)?;
-    let opted_out = pod.annotation(REPAIR_ANNOTATION).is_some_and(|value| value.raw().trim() == "off");
-    (!opted_out && !super::due::is_exempt(pod, exemptions)).then_some(pod)
+    (!pod.refuses_repair() && !super::due::is_exempt(pod, exemptions)).then_some(pod)
 }

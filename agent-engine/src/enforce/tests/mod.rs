@@ -1,6 +1,8 @@
 //! A simulated node for both modes: 12 CPUs on two NUMA nodes, with CPU 0 reserved.
 
+mod bench;
 mod manage;
+mod placement;
 mod repair;
 
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Groups findings that share a root into incidents: one cause, one story, one page.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -66,6 +66,10 @@ impl Incidents {
                 news: None,
             });
         }
+    }
+
+    pub(super) fn opened(&self) -> BTreeMap<IncidentId, Timestamp> {
+        self.open.iter().map(|open| (open.incident.id, open.incident.opened)).collect()
     }
 
     /// What the incident that a new finding belongs to already holds under that finding's key.

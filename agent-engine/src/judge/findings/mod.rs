@@ -16,7 +16,7 @@ use super::context::RuleContext;
 use super::evidence::{Evidence, RuleOutput, named};
 use crate::ids::ContainerKey;
 use crate::model::{Cause, FindingKind, Severity};
-use crate::status::{Change, Finding, Incident};
+use crate::status::{Change, Finding, Incident, IncidentId};
 use crate::time::{Timestamp, after, spoken};
 
 /// Bounds a finding whose writers keep changing their names.
@@ -61,6 +61,10 @@ impl OpenFindings {
             .collect()
     }
 
+    pub(super) fn incidents_opened(&self) -> BTreeMap<IncidentId, Timestamp> {
+        self.incidents.opened()
+    }
+
     pub(super) fn has_violation(&self, key: &ContainerKey) -> bool {
         let mut finding_key = (Severity::Violation, FindingKind::Noise, key.clone());
         FindingKind::iter().any(|kind| {
@@ -71,6 +75,10 @@ impl OpenFindings {
 
     pub(super) fn update(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Change> {
         let mut changes = std::mem::take(&mut output.changes);
+        // What the agent itself wrote was kubelet's value or its own promise, and so no cause of a fault.
+        for evidence in &mut output.evidence {
+            evidence.causes.retain(|cause| Some(cause.pid) != context.view.enforcer);
+        }
         let evidence = merge(std::mem::take(&mut output.evidence));
         self.waiting.retain(|finding_key, _| evidence.contains_key(finding_key));
         self.entries.retain(|finding_key, entry| {
@@ -133,7 +141,7 @@ impl OpenFindings {
         let told = earlier.as_ref().or_else(|| self.incidents.member(&finding_key, since, &evidence.roots, context));
         let mut finding = describe(evidence, told, since);
         self.incidents.file(&mut finding, &evidence.roots, context);
-        finding.next_step = next_step(finding.kind, finding.cause.as_ref()).into();
+        finding.next_step = next_step(&finding, context).into();
         if earlier.is_none() {
             changes.push(Change::FindingOpened(finding.clone()));
         }

@@ -1,8 +1,17 @@
 //! What the person on call should do next, for each kind of finding.
 
-use crate::model::{Cause, FindingKind};
+use crate::judge::context::RuleContext;
+use crate::model::{Cause, FindingKind, Mode};
+use crate::status::Finding;
 
-pub(super) fn next_step(kind: FindingKind, cause: Option<&Cause>) -> String {
+pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
+    let (kind, cause) = (finding.kind, finding.cause.as_ref());
+    let blame = |cause: &Cause| format!("Stop {} in {} from doing it again. ", cause.comm, cause.cgroup);
+    if is_written_back(finding, context) {
+        let (culprit, mode) =
+            (cause.filter(|cause| cause.pid.0 != 1).map(blame).unwrap_or_default(), context.view.mode);
+        return format!("{culprit}`{mode}` writes the cpuset back by itself; if the fault stays, its log says why.");
+    }
     let step = match kind {
         FindingKind::CpusetDrift => {
             "Write the promise back to the container's cpuset.cpus, or restart kubelet, which rewrites every cpuset; kubelet will not mend it unasked."
@@ -58,9 +67,24 @@ pub(super) fn next_step(kind: FindingKind, cause: Option<&Cause>) -> String {
                 "systemd wrote this: correct AllowedCPUs on the container's scope with `systemctl set-property --runtime`. {step}"
             )
         }
-        Some(cause) if kind != FindingKind::RepairContested => {
-            format!("Stop {} in {} from doing it again. {step}", cause.comm, cause.cgroup)
-        }
+        Some(cause) if kind != FindingKind::RepairContested => format!("{}{step}", blame(cause)),
         _ => step.to_owned(),
     }
+}
+
+/// Whether it comes from a wrong cpuset that enforcement mends.
+fn is_written_back(finding: &Finding, context: &RuleContext) -> bool {
+    let key = finding.subject.key();
+    let is_about_cpuset = match finding.kind {
+        FindingKind::CpusetDrift | FindingKind::Overlap => true,
+        FindingKind::Escape | FindingKind::Intrusion => {
+            finding.cause.as_ref().is_some_and(|cause| cause.value.is_some())
+        }
+        _ => false,
+    };
+    let consents = context.view.mode == Mode::Manage || context.pod(&key).is_some_and(|pod| !pod.refuses_repair());
+    is_about_cpuset
+        && context.view.enforcer.is_some()
+        && consents
+        && !context.has_notice(&key, FindingKind::RepairContested)
 }

@@ -14,7 +14,7 @@ use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::kubelet::refusal;
 use crate::model::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
 use crate::model::{Assignments, Mode, Subject};
-use crate::pod::{NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION};
+use crate::pod::{NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION, SHRINK_NOTICE_ANNOTATION};
 use crate::runtimes::is_pinned_by_runtime;
 use crate::status::Change;
 use crate::text::Text;
@@ -128,7 +128,11 @@ fn annotation_problems(pod: &Pod) -> impl Iterator<Item = String> {
             Text::excerpt(value.raw())
         )
     });
-    budget.into_iter().chain(repair)
+    let notice = pod.shrink_notice().err().map(|value| {
+        let value = Text::excerpt(value.raw());
+        format!("{SHRINK_NOTICE_ANNOTATION}: \"{value}\" is not a span such as 5s; a shrink is not announced")
+    });
+    budget.into_iter().chain(repair).chain(notice)
 }
 
 fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {

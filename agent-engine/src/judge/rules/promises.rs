@@ -28,7 +28,8 @@ fn unpinned(context: &RuleContext, owner: &Owner) -> Evidence {
 
 fn size_mismatch(context: &RuleContext, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
     let granted = context.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
-    if context.has_notice(&owner.key, ResizeRefused) || context.manage_is_paused() {
+    let is_announced = context.assignments.is_some_and(|assignments| assignments.shrinking.contains(&owner.key.pod));
+    if is_announced || context.has_notice(&owner.key, ResizeRefused) || context.manage_is_paused() {
         return None;
     }
     let message =

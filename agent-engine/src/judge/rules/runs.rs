@@ -139,7 +139,7 @@ impl Sorter<'_, '_> {
             return true;
         };
         let change = member.change;
-        let lapse = change.lapses.iter().find(|lapse| lapse.cpus.contains(run.cpu));
+        let lapse = change.lapses.iter().chain(&change.last_lapse).find(|lapse| lapse.cpus.contains(run.cpu));
         // A task that is exiting keeps its old CPUs for a while after its cpuset has changed.
         let could_lag =
             change.reach.contains(run.cpu) || change.changed.is_some_and(|at| after(at, self.context.settle) > from);

@@ -47,6 +47,9 @@ pub(in crate::judge) struct CpusetChange {
     pub reach: CpuSet,
     /// The CPUs of wrong cpusets that it had during this view and has no longer.
     pub lapses: Vec<Lapse>,
+    /// The last of those, for as long as runs under it can still be reported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_lapse: Option<Lapse>,
     /// What CRI-O added to its promise.
     #[serde(skip_serializing_if = "CpuSet::is_empty")]
     pub shared_cpus: CpuSet,
@@ -108,6 +111,12 @@ impl CpusetChanges {
             {
                 change.check_against_due(&key, container, own, history, now);
             }
+            if let Some(lapse) = change.lapses.last() {
+                change.last_lapse = Some(lapse.clone());
+            }
+            change.last_lapse.take_if(|_| !just_changed);
+            // What systemd puts right, it does for the agent.
+            change.mender.take_if(|mender| view.enforcer.is_some() && mender.pid.0 == 1);
             change.awaits_writer = just_changed
                 && change.wrong_since.is_some()
                 && change.cause.is_none()
@@ -133,7 +142,10 @@ impl CpusetChange {
     /// Whether a view with no write to its cpuset would leave it as it is.
     fn is_at_rest(&self, container: &Container, now: Timestamp) -> bool {
         let is_steady = self.effective == container.effective && self.reach == self.effective;
-        let is_clean = self.wrong_since.is_none() && self.last_wrong.is_none() && self.lapses.is_empty();
+        let is_clean = self.wrong_since.is_none()
+            && self.last_wrong.is_none()
+            && self.lapses.is_empty()
+            && self.last_lapse.is_none();
         let awaits_check = !self.checked && container.subject().is_some();
         is_steady && is_clean && !awaits_check && !self.has_just_changed(now)
     }

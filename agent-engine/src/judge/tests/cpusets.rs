@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::node::*;
+use crate::ids::Pid;
 use crate::judge::Settings;
 use crate::model::{Assignment, Source, SourceState, Subject};
 use crate::view::{CpusetWrite, Identity, Lifecycle};
@@ -231,5 +232,33 @@ fn with_no_history_the_window_runs_from_the_checkpoints_time() {
             node.assignments().modified = node.now;
         }
         assert_eq!(node.wait(1).verdict("du"), Some(expected));
+    }
+}
+
+#[test]
+fn an_escape_that_trails_a_restored_cpuset_is_part_of_its_drift() {
+    let mut node =
+        Node::with(crate::judge::Settings { clear_after: crate::time::Duration::from_secs(2), ..Default::default() });
+    node.write("du", "0-7", "tuned").wait(1).write("du", "2-3", "sh").wait(1);
+    let opened = node.status.incidents_opened.clone();
+    node.run("du", 5).wait(1);
+    assert_eq!((node.writer(Escape), &node.status.incidents_opened), (Some("tuned"), &opened));
+    node.wait(10);
+    assert_eq!(
+        node.changes.iter().filter(|change| matches!(change, crate::status::Change::IncidentOpened(_))).count(),
+        1
+    );
+}
+
+#[test]
+fn repair_is_neither_blamed_nor_advised_to_do_what_it_does() {
+    for (enforcer, others, step) in [(Some(Pid(9)), 0, "`repair` writes"), (None, 1, "Write the promise back")] {
+        let mut node = Node::new();
+        (node.view.mode, node.view.enforcer) = (crate::view::Mode::Repair, enforcer);
+        node.write("du", "0-7", "tuned").wait(1).write("du", "2-3", "pinwarden");
+        node.view.activity.writes[0].writer.pid = Pid(9);
+        node.wait(1).write("du", "0-7", "tuned").wait(1);
+        let drift = node.finding(CpusetDrift);
+        assert!(drift.other_causes.len() == others && drift.next_step.raw().contains(step), "{drift:?}");
     }
 }

@@ -30,7 +30,12 @@ pub(super) fn subject(pod: &str) -> Subject {
 }
 
 pub(super) fn process(comm: &str) -> Cause {
-    Cause { pid: Pid(812), comm: comm.into(), cgroup: format!("/system.slice/{comm}.service").into(), value: None }
+    Cause {
+        pid: Pid(812),
+        comm: comm.into(),
+        cgroup: format!("/system.slice/{comm}.service").into(),
+        ..Cause::default()
+    }
 }
 
 /// Each pod has one container, `c`, and its name serves as its UID and its container's ID.

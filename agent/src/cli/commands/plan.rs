@@ -1,7 +1,7 @@
 //! `plan`: a what-if resize on this node.
 
-use agent_engine::alloc::plan::{self, Forecast, Question, name_of};
-use agent_engine::alloc::{Outcome, parse_version};
+use agent_engine::alloc::parse_version;
+use agent_engine::alloc::plan::{self, Question};
 use agent_engine::kubelet::config::KubeletVersion;
 use agent_engine::quantity::Quantity;
 use agent_text::allocation;
@@ -50,18 +50,6 @@ impl Args {
             version: self.kubelet_version,
         };
         let (view, status) = (client::view(&self.state_dir.path)?, client::status(&self.state_dir.path)?);
-        self.output.show(&plan::plan(&view, &status, &question)?, |plan| {
-            let [before, after] =
-                [&plan.before, &plan.after].map(|node| allocation::map(node, |uid| name_of(&view, uid)));
-            let Forecast { outcome, cpus, message, .. } = &plan.this_node;
-            let hollow = if *outcome == Outcome::Applied && *cpus != plan.step.cpus { ", in name only" } else { "" };
-            let paragraphs = [
-                format!("Resize {}/{} to {} CPUs\n", plan.step.pod, plan.container, question.cpus),
-                format!("On this node: {outcome}{hollow}\n{}", allocation::wrapped(message)),
-                format!("Under KEP-5554, as `manage` applies it: {}", allocation::step(&plan.step)),
-                allocation::change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)),
-            ];
-            paragraphs.join("\n")
-        })
+        self.output.show(&plan::plan(&view, &status, &question)?, |plan| allocation::plan(plan, question.cpus, &view))
     }
 }

@@ -20,6 +20,8 @@ use crate::sources::cgroups::{Cgroupfs, Version, Walk};
 use crate::sources::optional;
 
 pub(super) struct Cgroups {
+    /// Any cgroup's, since this was last taken.
+    pub quota_was_written: bool,
     pub cgroupfs: Cgroupfs,
     pub tree: CgroupIndex,
     pub containers: Containers,
@@ -48,7 +50,7 @@ struct SeenWrite {
 impl Cgroups {
     pub(super) fn new(cgroupfs: Cgroupfs, moved_tasks: MovedTasks) -> Self {
         let (tree, containers, mounted_at, unlisted) = Default::default();
-        Self { cgroupfs, tree, containers, moved_tasks, mounted_at, unlisted }
+        Self { quota_was_written: false, cgroupfs, tree, containers, moved_tasks, mounted_at, unlisted }
     }
 
     /// Walks the whole hierarchy. What is new was `created` then, or else before the agent started.
@@ -160,7 +162,7 @@ impl Cgroups {
                 }
                 EventKind::Attached { cgroup, pid, moved, by } => {
                     let target = self.tree.container(cgroup);
-                    let home = self.moved_tasks.attached(pid, moved, target, self.cause(by, None));
+                    let home = self.moved_tasks.attached(pid, moved, target, self.cause(by, None, at));
                     target.into_iter().chain(&home).for_each(|id| self.containers.touch(id));
                     activity.joins.extend(target.map(|id| Join { container: id.clone(), pid: scheduler_pid }));
                 }
@@ -169,7 +171,7 @@ impl Cgroups {
                         at,
                         cgroup,
                         file,
-                        writer: self.cause(writer, Some(value)),
+                        writer: self.cause(writer, Some(value), at),
                         read_back: None,
                     });
                 }
@@ -180,7 +182,7 @@ impl Cgroups {
             at,
             cgroup,
             file,
-            writer: self.cause(writer, None),
+            writer: self.cause(writer, None, at),
             read_back,
         }));
         self.apply_writes(writes, activity);
@@ -194,6 +196,7 @@ impl Cgroups {
             if matches!(write.file.raw(), "cpuset.cpus.partition" | "cpuset.cpus.exclusive") {
                 self.containers.touch_all();
             }
+            self.quota_was_written |= write.file.raw() == "cpu.max";
             let cgroup = write.cgroup;
             if let Some(write) = self.cpuset_write(write, &mut parents) {
                 written.insert(cgroup);
@@ -209,9 +212,9 @@ impl Cgroups {
         }
     }
 
-    fn cause(&self, actor: Actor, value: Option<Text>) -> Cause {
+    fn cause(&self, actor: Actor, value: Option<Text>, at: Timestamp) -> Cause {
         let value = value.map(|value| if written_cpus(&value).is_some() { value } else { Text::excerpt(value.raw()) });
-        Cause { pid: actor.pid, comm: actor.comm, cgroup: self.tree.path(actor.cgroup), value }
+        Cause { pid: actor.pid, comm: actor.comm, cgroup: self.tree.path(actor.cgroup), value, at: Some(at) }
     }
 
     /// The write, if it can change which CPUs a container has.

@@ -13,15 +13,16 @@ use super::check::Check;
 use super::check::Health::{self, Failed, Warning};
 use crate::config::NodeFlags;
 use crate::node::Affinity;
+use crate::nri::WITHOUT_NRI;
 use crate::probes::{ProbeSetup, Probes};
 use crate::server::client;
 use crate::sources::cgroups::{Cgroupfs, Version};
 use crate::sources::checkpoint::{self, Checkpoint};
-use crate::sources::{allocated, api, kubelet, log_links, pod_resources, pods, procfs, topology};
+use crate::sources::{allocated, api, kubelet, log_links, numa, pod_resources, pods, procfs, topology};
 
 const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
 
-pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<Check> {
+pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_socket: &Path) -> Vec<Check> {
     let process = kubelet::find(&flags.proc_root);
     let config = kubelet::read_config(process.as_ref(), flags.kubelet_config.as_deref());
     let checkpoint = checkpoint::read(&flags.kubelet_dir).map_err(|error| {
@@ -58,6 +59,9 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> Vec<
         }
     }
     checks.extend(config.as_ref().ok().and_then(|config| cfs_quota(config, mode)));
+    if mode == Mode::Manage {
+        checks.extend(placement(flags, state_dir, nri_socket));
+    }
     checks.extend(probes(flags, cgroupfs.ok().as_ref()));
     checks.extend(counters(&flags.proc_root));
     checks.extend(names(flags, mode).await);
@@ -123,12 +127,37 @@ fn policy(policy: CpuPolicy, mode: Mode) -> Check {
 
 /// Only where `manage` is asked for, or is the one way to exclusive CPUs.
 fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
-    let outcome =
-        if config.cfs_quota { Err("for manage, set cpuCFSQuota: false in kubelet's configuration") } else { Ok("off") };
-    let throttles =
-        "kubelet's quota can throttle a container on its own CPUs, above all after a shrink that manage refuses";
+    let found = if config.cfs_quota { "on; manage lifts it for exclusive CPUs" } else { "off" };
     (mode == Mode::Manage || config.cpu_policy == CpuPolicy::None)
-        .then(|| Check::new("cfs_quota", outcome, (Warning, throttles)))
+        .then(|| Check::new("cfs_quota", Ok::<_, &str>(found), UNKNOWN))
+}
+
+/// A second plugin would hold up the runtime, so NRI is not tried: the running agent is asked, or the socket looked for.
+fn placement(flags: &NodeFlags, state_dir: &Path, nri_socket: &Path) -> [Check; 3] {
+    let nri = match client::status(state_dir).ok().and_then(|mut status| status.sources.remove(&Source::Nri)) {
+        Some(SourceState::Up) => Ok("the agent places containers before they start".to_owned()),
+        Some(SourceState::Down(why)) => Err(why.raw().trim_end_matches(WITHOUT_NRI).trim_end_matches("; ").to_owned()),
+        None => nri_socket
+            .metadata()
+            .map(|_| format!("{} is there", nri_socket.display()))
+            .map_err(|error| format!("{}: {error}", nri_socket.display())),
+    };
+    let devices = numa::devices(&flags.kubelet_dir)
+        .map(|nodes| format!("containers with devices on a NUMA node: {}", nodes.len()));
+    let memory = numa::free_memory(&flags.sys_root).map(|nodes| format!("NUMA nodes: {}", nodes.len()));
+    [
+        Check::new(Source::Nri.into(), nri, (Warning, WITHOUT_NRI)),
+        Check::new(
+            Source::Devices.into(),
+            devices,
+            (Warning, "under a topology policy, a pod with devices has no room"),
+        ),
+        Check::new(
+            Source::NumaMemory.into(),
+            memory,
+            (Warning, "memory is not confined to the nodes of a container's CPUs"),
+        ),
+    ]
 }
 
 /// Attaches the probes with no promises in force, and detaches them again.
@@ -222,7 +251,7 @@ mod tests {
     fn the_quota_is_raised_only_where_manage_would_meet_it() {
         let config = |cpu_policy, cfs_quota| KubeletConfig { cpu_policy, cfs_quota, ..KubeletConfig::default() };
         let advice = cfs_quota(&config(CpuPolicy::None, true), Mode::Manage).unwrap();
-        assert!(advice.result == Warning && advice.detail.raw().contains("cpuCFSQuota: false"));
+        assert!(advice.result == Health::Ok && advice.detail.raw().contains("manage lifts it"));
         assert_eq!(cfs_quota(&config(CpuPolicy::None, false), Mode::Manage).unwrap().result, Health::Ok);
         assert!(cfs_quota(&config(CpuPolicy::Static, true), Mode::Observe).is_none());
     }

@@ -14,6 +14,7 @@ use tracing::level_filters::LevelFilter;
 use self::check::{Check, Health};
 use crate::cli::output::Output;
 use crate::config::{NodeFlags, StateDir};
+use crate::enforce::NriSocket;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -22,6 +23,8 @@ pub(crate) struct Args {
     mode: Mode,
     #[command(flatten)]
     node: NodeFlags,
+    #[command(flatten)]
+    nri: NriSocket,
     #[command(flatten)]
     state_dir: StateDir,
     #[command(flatten)]
@@ -38,7 +41,7 @@ struct Diagnosis {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let checks = async { Ok(checks::all(&self.node, self.mode, &self.state_dir.path).await) };
+        let checks = async { Ok(checks::all(&self.node, self.mode, &self.state_dir.path, &self.nri.nri_socket).await) };
         let checks = crate::cli::process::block_on(LevelFilter::WARN, checks)?;
         let result = checks.iter().map(|check| check.result).max().unwrap_or(Health::Ok);
         self.output.show(&Diagnosis { node: self.node.node_name(), mode: self.mode, result, checks }, as_text)?;

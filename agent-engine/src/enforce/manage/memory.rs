@@ -1,0 +1,66 @@
+//! Confines a container's memory to the NUMA nodes of its CPUs, where they are sure to have room.
+//!
+//! Each node must have free the whole limit of every container that is bound to it, as if none had used any yet. That
+//! counts some memory twice, which costs a binding at worst; too bold a one would cost an OOM kill.
+
+use std::collections::BTreeSet;
+
+use super::store::{MemoryBinding, Store};
+use crate::ids::ContainerKey;
+use crate::kubelet::config::{KubeletConfig, MemoryPolicy, TopologyPolicy};
+use crate::pod::ResourceList;
+use crate::quantity::Quantity;
+use crate::topology::NumaId;
+use crate::view::{MemoryAmount, NodeView};
+
+/// One part in this many of a node's free memory is left to the kernel and to the pods that are not bound.
+const SPARE_PART: u64 = 10;
+
+pub(super) fn bind(store: &mut Store, view: &NodeView, config: &KubeletConfig, key: ContainerKey) {
+    if config.topology_policy == TopologyPolicy::None || config.memory_policy != MemoryPolicy::None {
+        return;
+    }
+    let set = store.pod_sets.get(&key.pod).map(|pod| &pod.set.cpus);
+    let Some(nodes) = set.or(store.cpus_of(&key)).map(|cpus| view.topology.nodes_of(cpus)) else { return };
+    let is_confining = view.free_memory.keys().any(|node| !nodes.contains(node));
+    if let Some(amount) = limit(view, &key).filter(|amount| is_confining && fits(store, view, &key, &nodes, amount)) {
+        store.memory.insert(key, MemoryBinding { nodes, amount });
+    }
+}
+
+/// Takes in resizes of memory. A binding stays at its old amount while there is no room for more.
+pub(super) fn follow_limits(store: &mut Store, view: &NodeView) {
+    for (key, MemoryBinding { nodes, amount: old }) in store.memory.clone() {
+        let Some(amount) = limit(view, &key).filter(|amount| *amount != old) else { continue };
+        if amount.ordinary < old.ordinary || fits(store, view, &key, &nodes, &amount) {
+            store.memory.insert(key, MemoryBinding { nodes, amount });
+        }
+    }
+}
+
+fn fits(store: &Store, view: &NodeView, key: &ContainerKey, nodes: &BTreeSet<NumaId>, amount: &MemoryAmount) -> bool {
+    nodes.iter().all(|node| {
+        let Some(free) = view.free_memory.get(node) else { return false };
+        let others = store.memory.iter().filter(|(other, binding)| *other != key && binding.nodes.contains(node));
+        let bound: Vec<_> = others.map(|(_, binding)| &binding.amount).chain([amount]).collect();
+        let sum =
+            |part: &dyn Fn(&MemoryAmount) -> u64| bound.iter().fold(0_u64, |sum, one| sum.saturating_add(part(one)));
+        let pages = |one: &MemoryAmount, size| one.huge.get(size).copied().unwrap_or(0);
+        sum(&|one| one.ordinary) <= free.ordinary - free.ordinary / SPARE_PART
+            && amount.huge.keys().all(|size| sum(&|one| pages(one, size)) <= pages(free, size))
+    })
+}
+
+/// The most that the container may use: its own limits as kubelet granted them, or else its pod's.
+fn limit(view: &NodeView, key: &ContainerKey) -> Option<MemoryAmount> {
+    let (pod, granted) = (view.pods.get(&key.pod)?, view.allocated.get(&key.pod));
+    let asked = &pod.container(&key.container)?.1.resources;
+    let own = granted.and_then(|pod| pod.containers.get(&key.container)).filter(|own| own.limits.memory().is_some());
+    let lists: Vec<&ResourceList> =
+        pod.spec.resources.iter().chain([asked]).chain(own).map(|one| &one.limits).collect();
+    let bytes = |amount: Quantity| amount.rounded_up() as u64;
+    let huge = lists.iter().flat_map(|list| &list.0).filter_map(|(name, &amount)| {
+        Some((bytes(name.raw().strip_prefix("hugepages-")?.parse().ok()?), bytes(amount)))
+    });
+    Some(MemoryAmount { huge: huge.collect(), ordinary: bytes(lists.iter().rev().find_map(|list| list.memory())?) })
+}

@@ -1,0 +1,217 @@
+//! What to tell the container runtime as it creates, starts and updates containers.
+//!
+//! The runtime keeps its own record of each container's cpuset and writes it back at every update, so each answer also
+//! corrects the records that direct writes have left behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::placements::{Place, Placements};
+use crate::cpuset::CpuSet;
+use crate::ids::ContainerId;
+use crate::model::Subject;
+use crate::pod::Pod;
+use crate::text::Text;
+use crate::topology::NumaId;
+
+const NOT_IN_TIME: &str = "its CPUs could not be chosen and stored in the time that the runtime allows";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::EnumIter)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnNoRoom {
+    /// It starts on the shared pool, and is placed once there is room.
+    #[default]
+    Unpinned,
+    /// Its creation fails, and kubelet tries again.
+    Reject,
+}
+
+/// A container as the runtime describes it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RuntimeContainer {
+    pub id: ContainerId,
+    pub subject: Subject,
+    pub labels: BTreeMap<Text, Text>,
+    pub is_guaranteed: bool,
+    pub is_static: bool,
+    pub resources: RuntimeResources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RuntimeResources {
+    /// The CPU request, if it is a whole number.
+    pub whole_cpus: Option<usize>,
+    pub has_quota: bool,
+    pub memory_limit: Option<u64>,
+    /// Empty if none is set, as is `memory_nodes`.
+    pub cpus: CpuSet,
+    pub memory_nodes: BTreeSet<NumaId>,
+}
+
+/// What to set for one container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Adjustment {
+    pub container: ContainerId,
+    pub cpus: CpuSet,
+    pub lifts_quota: bool,
+    /// Only ever at creation.
+    pub memory_nodes: BTreeSet<NumaId>,
+}
+
+/// The containers that the runtime has, with what it has on record for each.
+#[derive(Debug, Default)]
+pub struct RuntimeRecords(BTreeMap<ContainerId, Recorded>);
+
+#[derive(Debug)]
+struct Recorded {
+    container: RuntimeContainer,
+    /// The cpuset that it was created with, if that came from here.
+    given: Option<CpuSet>,
+}
+
+impl RuntimeContainer {
+    fn is_managed(&self, placements: &Placements) -> bool {
+        placements.managed.get(&self.subject.pod_uid).copied().unwrap_or_else(|| {
+            let mut pod = Pod::default();
+            pod.metadata.labels.clone_from(&self.labels);
+            !placements.exemptions.covers(&self.subject, Some(&pod))
+        })
+    }
+
+    /// Whether to answer its creation now, and not wait for more to be decided.
+    pub fn is_decided(&self, placements: &Placements) -> bool {
+        !self.is_guaranteed
+            || placements.stalled.is_some()
+            || placements.containers.contains_key(&self.subject.key())
+            || !self.is_managed(placements)
+    }
+
+    /// The same for an update to `asked`.
+    pub fn is_resized(&self, placements: &Placements, asked: &RuntimeResources) -> bool {
+        let Some(placed) = placements.containers.get(&self.subject.key()) else { return true };
+        let has_answered =
+            asked.whole_cpus.is_none() || placed.granted.and_then(crate::quantity::Quantity::whole) == asked.whole_cpus;
+        let has_room = self.memory_shortfall(placements, asked).is_none();
+        placements.stalled.is_some() || (has_answered && has_room && placements.in_place.contains(&self.id))
+    }
+
+    /// Why its memory may not grow to `asked`: its nodes cannot be changed while it runs.
+    fn memory_shortfall(&self, placements: &Placements, asked: &RuntimeResources) -> Option<Text> {
+        let binding = placements.containers.get(&self.subject.key())?.memory.as_ref()?;
+        let grows = asked.memory_limit > self.resources.memory_limit.max(Some(binding.amount.ordinary));
+        (grows && binding.nodes == self.resources.memory_nodes).then(|| {
+            "its memory is confined to the NUMA nodes of its CPUs, which have no room for the new limit".into()
+        })
+    }
+}
+
+impl RuntimeRecords {
+    pub fn add(&mut self, container: RuntimeContainer) {
+        self.0.insert(container.id.clone(), Recorded { container, given: None });
+    }
+
+    pub fn remove(&mut self, id: &ContainerId) {
+        self.0.remove(id);
+    }
+
+    /// `None` leaves it as it is. An error fails its creation.
+    pub fn create(
+        &mut self,
+        mut container: RuntimeContainer,
+        placements: &Placements,
+        on_no_room: OnNoRoom,
+    ) -> Result<Option<Adjustment>, Text> {
+        // Two plugins that both set the CPUs make the creation fail.
+        if !container.is_managed(placements) || !container.resources.cpus.is_empty() {
+            self.add(container);
+            return Ok(None);
+        }
+        let key = container.subject.key();
+        let placed = placements.containers.get(&key);
+        let no_room = match placed.map(|placed| &placed.place) {
+            Some(Place::NoRoom(why)) => Some(why.clone()),
+            None if container.is_guaranteed && container.resources.whole_cpus.is_some() => {
+                Some(placements.stalled.clone().unwrap_or_else(|| NOT_IN_TIME.into()))
+            }
+            _ => None,
+        };
+        // A node must be able to boot, and static pods are its control plane.
+        if let Some(why) = no_room.filter(|_| on_no_room == OnNoRoom::Reject && !container.is_static) {
+            return Err(why);
+        }
+        let binding = placed.and_then(|placed| placed.memory.as_ref()).filter(|binding| {
+            let resources = &container.resources;
+            resources.memory_nodes.is_empty() && resources.memory_limit <= Some(binding.amount.ordinary)
+        });
+        let memory_nodes = binding.map(|binding| binding.nodes.clone()).unwrap_or_default();
+        let adjustment =
+            Adjustment { memory_nodes, ..adjust(&mut container, placements.due(&key).clone(), placements) };
+        self.0.insert(container.id.clone(), Recorded { container, given: Some(adjustment.cpus.clone()) });
+        Ok(Some(adjustment))
+    }
+
+    /// Whether its first instruction would run on its due, which can have changed since it was created.
+    pub fn may_start(&self, container: &RuntimeContainer, placements: &Placements) -> bool {
+        let given = self.0.get(&container.id).and_then(|recorded| recorded.given.as_ref());
+        given == Some(placements.due(&container.subject.key()))
+            || placements.in_place.contains(&container.id)
+            || !container.is_managed(placements)
+    }
+
+    /// What to set along with kubelet's own update. An error fails the update.
+    pub fn update(
+        &mut self,
+        mut container: RuntimeContainer,
+        asked: &RuntimeResources,
+        placements: &Placements,
+    ) -> Result<Option<Adjustment>, Text> {
+        let given = self.0.get(&container.id).and_then(|recorded| recorded.given.clone());
+        if !is_ours(&container, given.as_ref(), placements) {
+            return Ok(None);
+        }
+        container.memory_shortfall(placements, asked).map_or(Ok(()), Err)?;
+        let due = placements.due(&container.subject.key()).clone();
+        let adjustment = adjust(&mut container, due, placements);
+        self.0.insert(container.id.clone(), Recorded { container, given });
+        Ok(Some(adjustment))
+    }
+
+    /// Corrects the records that are out of date. Through these a container can leave CPUs, but it gains only those that
+    /// its cgroup has already: the direct writes know who must leave them first.
+    pub fn corrections(&mut self, placements: &Placements) -> Vec<Adjustment> {
+        let mut corrections = Vec::new();
+        for Recorded { container, given } in self.0.values_mut() {
+            let (key, recorded) = (container.subject.key(), &container.resources);
+            let due = placements.due(&key);
+            let cpus = if placements.in_place.contains(&container.id) {
+                due.clone()
+            } else if *due != placements.shared {
+                continue;
+            } else if recorded.cpus.is_empty() {
+                due.clone()
+            } else {
+                due & &recorded.cpus
+            };
+            let is_right = cpus == recorded.cpus && !(recorded.has_quota && placements.is_exclusive(&key));
+            if !is_right && !cpus.is_empty() && is_ours(container, given.as_ref(), placements) {
+                corrections.push(adjust(container, cpus, placements));
+            }
+        }
+        corrections
+    }
+}
+
+/// One that was not placed from here may be another's, unless its pod is known.
+fn is_ours(container: &RuntimeContainer, given: Option<&CpuSet>, placements: &Placements) -> bool {
+    placements.managed.get(&container.subject.pod_uid).copied().unwrap_or(given.is_some())
+}
+
+fn adjust(container: &mut RuntimeContainer, cpus: CpuSet, placements: &Placements) -> Adjustment {
+    let lifts_quota = placements.is_exclusive(&container.subject.key());
+    container.resources.cpus.clone_from(&cpus);
+    container.resources.has_quota &= !lifts_quota;
+    Adjustment { container: container.id.clone(), cpus, lifts_quota, memory_nodes: BTreeSet::new() }
+}

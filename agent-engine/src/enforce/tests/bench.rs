@@ -1,0 +1,138 @@
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::cpuset::CpuSet;
+use crate::enforce::{Job, Manage, Order, Outcome, Store, Stored, carry_out};
+use crate::judge::Exemptions;
+use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION};
+use crate::time::{Duration, Timestamp, after};
+
+/// `manage` with a simulated disk, systemd and cgroups, each write to which can be the agent's last.
+pub(super) struct Bench {
+    pub view: NodeView,
+    pub manage: Manage,
+    pub disk: Option<String>,
+    pub systemd: BTreeMap<ContainerId, CpuSet>,
+    pub now: Timestamp,
+    pub writes_left: usize,
+    pub unwritable: Option<&'static str>,
+    /// Every write so far.
+    pub log: Vec<String>,
+}
+
+pub(super) fn agent(stored: Stored) -> Manage {
+    Manage::new(stored, Exemptions::default(), Timestamp::default())
+}
+
+impl Bench {
+    /// With `du` on 2 CPUs of its own and `web` on the shared pool.
+    pub(super) fn new() -> Self {
+        let (disk, systemd, now, unwritable, log) = Default::default();
+        let (view, manage) = (node(CpuPolicy::None), agent(Stored::Absent));
+        let mut bench = Self { view, manage, disk, systemd, now, writes_left: usize::MAX, unwritable, log };
+        bench.view.start("du", "2", "");
+        bench.view.start("web", "100m", "");
+        bench.settle();
+        bench
+    }
+
+    pub(super) fn restart(&mut self) {
+        self.writes_left = usize::MAX;
+        self.manage = agent(match self.disk.as_ref().map(|text| Store::decode(text.as_bytes())) {
+            None => Stored::Absent,
+            Some(Ok(store)) => Stored::Sound(store),
+            Some(Err(error)) => Stored::Damaged(error.to_string().into()),
+        });
+    }
+
+    pub(super) fn reload_systemd(&mut self) {
+        for (id, cpus) in
+            self.systemd.iter().filter(|(id, _)| self.view.containers.contains_key(*id)).collect::<Vec<_>>()
+        {
+            self.view.set_cpuset(id.raw(), &cpus.to_string());
+        }
+    }
+
+    pub(super) fn lives_through(&mut self, write: String) -> bool {
+        let lives = self.writes_left > 0;
+        self.writes_left = self.writes_left.saturating_sub(1);
+        self.log.extend(lives.then_some(write));
+        lives
+    }
+
+    pub(super) fn write(&mut self, order: &Order) -> Outcome {
+        let pod = order.container.raw();
+        assert!(!order.cpus.is_empty());
+        if self.unwritable == Some(pod) || !self.lives_through(format!("systemd {pod}")) {
+            return Outcome::Failed("no".into());
+        }
+        self.systemd.insert(pod.into(), order.cpus.clone());
+        let gained = &order.cpus - &self.view.containers[pod].effective;
+        let is_owner = |pod: &str| self.manage.assignments().unwrap().get(&key(pod)).is_some();
+        for (other, theirs) in self.view.containers.iter().filter(|(other, _)| is_owner(pod) || is_owner(other.raw())) {
+            // An owner that must both leave and enter CPUs goes first, so that the others can follow.
+            let is_moving = is_owner(pod) && !order.was.is_subset(&order.cpus);
+            assert!(is_moving || !theirs.effective.intersects(&gained), "{pod} enters {gained} while {other} is there");
+        }
+        if self.lives_through(format!("{pod} {}", order.cpus)) {
+            self.view.set_cpuset(pod, &order.cpus.to_string());
+        }
+        Outcome::Written
+    }
+
+    /// Returns the cpusets written.
+    pub(super) fn settle(&mut self) -> Vec<String> {
+        self.log.clear();
+        for _ in 0..20 {
+            self.now = after(self.now, Duration::from_secs(1));
+            match self.manage.decide(&self.view, self.now) {
+                Some(Job::Save(store)) if self.unwritable == Some("disk") => {
+                    self.manage.saved(store, Err("full".into()), self.now);
+                }
+                Some(Job::Save(store)) if self.lives_through("store".into()) => {
+                    assert_eq!(store.fault(), None);
+                    self.disk = Some(store.encode());
+                    self.manage.saved(store, Ok(()), self.now);
+                }
+                Some(Job::Write(orders)) => {
+                    for (order, outcome) in carry_out(orders, |order| self.write(order)) {
+                        self.manage.done(&order, &outcome);
+                    }
+                }
+                _ => {}
+            }
+            if self.writes_left == 0 {
+                break;
+            }
+            for (uid, values) in self.manage.annotations(&self.view) {
+                let annotations = &mut self.view.pod(uid.raw()).metadata.annotations;
+                for (name, value) in [(CPUS_ANNOTATION, values.cpus), (BASELINE_ANNOTATION, values.baseline)] {
+                    annotations.remove(name);
+                    annotations.extend(value.map(|value| (name.into(), value.into())));
+                }
+            }
+        }
+        self.log.iter().filter(|write| !write.starts_with("systemd")).cloned().collect()
+    }
+
+    pub(super) fn resize(&mut self, pod: &str, cpu: &str) -> Vec<String> {
+        self.view.grant(pod, cpu);
+        self.settle()
+    }
+
+    pub(super) fn notices(&self) -> String {
+        self.manage
+            .notices()
+            .map(|notice| format!("{}: {}", notice.kind, notice.message))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    pub(super) fn assert_converged(&self, context: &str) {
+        let assignments = self.manage.assignments().unwrap();
+        for (id, container) in &self.view.containers {
+            let due = assignments.due(&container.key().unwrap());
+            assert_eq!((&container.effective, &self.systemd[id]), (due, due), "{id}, {context}");
+        }
+    }
+}

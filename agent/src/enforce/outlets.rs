@@ -1,0 +1,71 @@
+//! Everything that is told of `manage`'s decisions besides the cgroups: the runtime, the workloads and the API server.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use agent_engine::enforce::{Manage, Placements};
+use agent_engine::ids::ContainerId;
+use agent_engine::status::Subject;
+use agent_engine::view::{NodeView, SourceState};
+use tokio::sync::watch;
+
+use super::cpu_files::{self, CpusFiles};
+use super::flags::EnforceFlags;
+use super::publish::{self, Outdated, PodPatch};
+use crate::nri::{self, PluginInputs, PluginState};
+
+pub(super) struct Outlets {
+    placements: watch::Sender<Option<Arc<Placements>>>,
+    files: watch::Sender<CpusFiles>,
+    pods: watch::Sender<Outdated>,
+    plugin: watch::Receiver<PluginState>,
+}
+
+impl Outlets {
+    pub(super) fn start(flags: &EnforceFlags, state_dir: &Path, client: kube::Client) -> io::Result<Self> {
+        let (placements, latest) = watch::channel(None);
+        let (files, written) = cpu_files::start(state_dir.join(cpu_files::DIR))?;
+        let files_dir = std::path::absolute(flags.host_state_dir.as_deref().unwrap_or(state_dir))?.join(cpu_files::DIR);
+        let inputs = PluginInputs { placements: latest, files: written, files_dir, on_no_room: flags.on_no_room };
+        Ok(Self {
+            placements,
+            files,
+            pods: publish::start(client),
+            plugin: nri::start(flags.nri.nri_socket.clone(), inputs)?,
+        })
+    }
+
+    pub(super) fn show_placements(&self, manage: &Manage, view: &NodeView) {
+        let placements = manage.placements(view);
+        if let Some(files) = placements.as_ref().map(|placements| CpusFiles::new(placements, view)) {
+            replace_if_different(&self.files, files);
+        }
+        replace_if_different(&self.placements, placements.map(Arc::new));
+    }
+
+    pub(super) fn show_on_pods(&self, manage: &Manage, view: &NodeView) {
+        let annotations =
+            manage.annotations(view).into_iter().map(|(uid, values)| (uid, PodPatch::Annotations(values)));
+        // After the annotations, so that whoever waits for the condition finds them right.
+        let conditions =
+            manage.conditions(view).into_iter().map(|(uid, condition)| (uid, PodPatch::Condition(condition)));
+        let with_pod = |(uid, patch)| Some((BTreeMap::get(&view.pods, &uid)?.clone(), patch));
+        self.pods.send_replace(annotations.chain(conditions).filter_map(with_pod).collect());
+    }
+
+    pub(super) fn nri_state(&self) -> SourceState {
+        self.plugin.borrow().source.clone()
+    }
+
+    pub(super) fn name_of(&self, id: &ContainerId) -> Option<Subject> {
+        self.plugin.borrow().names.get(id).cloned()
+    }
+}
+
+fn replace_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+    if *sender.borrow() != value {
+        sender.send_replace(value);
+    }
+}

@@ -1,0 +1,85 @@
+//! Between NRI's messages and the engine's words.
+
+use std::path::Path;
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::enforce::{Adjustment, RuntimeContainer, RuntimeResources};
+use agent_engine::status::Subject;
+use agent_engine::topology::NumaId;
+
+use super::api;
+
+/// Kubelet sets this itself, whatever the pod says.
+const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
+const SHARES_PER_CPU: i64 = 1024;
+const NO_QUOTA: i64 = -1;
+const CPUS_DIR: &str = "/run/pinwarden";
+
+pub(super) fn container(pod: &api::Sandbox, container: &api::Container) -> RuntimeContainer {
+    let parent = pod.linux.as_ref().map_or("", |linux| &linux.cgroup_parent);
+    let mut found = RuntimeContainer::default();
+    found.id = container.id.as_str().into();
+    found.subject = Subject {
+        namespace: pod.namespace.as_str().into(),
+        pod: pod.name.as_str().into(),
+        container: container.name.as_str().into(),
+        pod_uid: pod.uid.as_str().into(),
+    };
+    found.labels = pod.labels.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into())).collect();
+    found.is_guaranteed = !parent.contains("burstable") && !parent.contains("besteffort");
+    found.is_static = pod.annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api");
+    found.resources = resources(container.linux.as_ref().and_then(|linux| linux.resources.as_ref()));
+    found
+}
+
+pub(super) fn resources(given: Option<&api::Resources>) -> RuntimeResources {
+    let cpu = given.and_then(|given| given.cpu.clone()).unwrap_or_default();
+    let positive = |number: Option<api::Number>| number.map(|number| number.value).filter(|&value| value > 0);
+    // A list that cannot be read is still somebody's choice.
+    let list = |text: &str| text.parse::<CpuSet>().or_else(|_| "0".parse()).unwrap_or_default();
+    let mut found = RuntimeResources::default();
+    let shares = positive(cpu.shares).filter(|shares| shares % SHARES_PER_CPU == 0);
+    found.whole_cpus = shares.and_then(|shares| (shares / SHARES_PER_CPU).try_into().ok());
+    found.has_quota = positive(cpu.quota).is_some();
+    found.memory_limit = positive(given.and_then(|given| given.memory.as_ref()?.limit)).map(i64::cast_unsigned);
+    found.cpus = list(&cpu.cpus);
+    found.memory_nodes = list(&cpu.mems).iter().map(|node| NumaId(node.number())).collect();
+    found
+}
+
+pub(super) fn adjust(adjustment: &Adjustment, mount: Option<api::Mount>) -> api::Adjust {
+    api::Adjust {
+        mounts: Vec::from_iter(mount),
+        linux: Some(api::LinuxAdjust { resources: Some(setting(adjustment)) }),
+    }
+}
+
+/// It may fail, as when the container has just exited, without failing the event that it rides on.
+pub(super) fn update(adjustment: &Adjustment) -> api::Update {
+    let linux = Some(api::LinuxUpdate { resources: Some(setting(adjustment)) });
+    api::Update { container: adjustment.container.raw().into(), linux, ignore_failure: true }
+}
+
+fn setting(adjustment: &Adjustment) -> api::Resources {
+    let cpu = api::Cpu {
+        shares: None,
+        quota: adjustment.lifts_quota.then_some(api::Number { value: NO_QUOTA }),
+        cpus: adjustment.cpus.to_string(),
+        mems: adjustment.memory_nodes.iter().map(|node| node.0.to_string()).collect::<Vec<_>>().join(","),
+    };
+    api::Resources { memory: None, cpu: Some(cpu) }
+}
+
+/// The directory, since its file is replaced. `None` if the container's own mounts leave no place for it.
+pub(super) fn mount(source: &Path, container: &api::Container) -> Option<api::Mount> {
+    let is_in_the_way = |mount: &api::Mount| {
+        let place = Path::new(mount.destination.strip_prefix("/var").unwrap_or(&mount.destination));
+        place.starts_with(CPUS_DIR) || (place == Path::new("/run") && mount.kind != "tmpfs")
+    };
+    (!container.mounts.iter().any(is_in_the_way)).then(|| api::Mount {
+        destination: CPUS_DIR.into(),
+        kind: "bind".into(),
+        source: source.display().to_string(),
+        options: ["bind", "ro", "nosuid", "nodev", "noexec"].map(String::from).into(),
+    })
+}
