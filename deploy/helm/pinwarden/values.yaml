@@ -51,6 +51,10 @@ manage:
   topologyPolicy: ""
   topologyScope: ""
   preferQuiet: false
+  # A container that cannot be placed starts on the shared pool (unpinned), or fails to be created (reject).
+  onNoRoom: unpinned
+  # The longest that a pod's pinwarden.io/shrink-notice may hold back a shrink. Empty means one minute.
+  maxShrinkNotice: ""
   # Keeps manage's mounts and permissions in another mode, for as long as `pinwarden release` needs them.
   keepAccess: false
 

@@ -77,7 +77,7 @@ fn bad_values_are_refused_by_name() -> Result<()> {
 }
 
 fn write_access_follows_the_mode() -> Result<()> {
-    for (values, cgroups, pods_and_systemd) in [
+    for (values, cgroups, pods) in [
         ("mode=observe", false, false),
         ("mode=repair", true, false),
         ("mode=manage", true, true),
@@ -98,10 +98,8 @@ fn write_access_follows_the_mode() -> Result<()> {
             verbs.iter().any(|verb| verb != "list" && verb != "watch"),
             mount("systemd").is_some(),
         );
-        ensure!(
-            granted == (cgroups, pods_and_systemd, pods_and_systemd),
-            "{values} gives cgroups, pods, systemd: {granted:?}"
-        );
+        ensure!(mount("nri").is_some() == (values == "mode=manage"), "{values} is wrong about the NRI socket");
+        ensure!(granted == (cgroups, pods, cgroups), "{values} gives cgroups, pods, systemd: {granted:?}");
         ensure!(!yaml.contains("nodes/proxy") && !yaml.contains(".sock"), "{values} reaches kubelet or the runtime");
     }
     Ok(())

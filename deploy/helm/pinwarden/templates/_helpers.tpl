@@ -83,6 +83,9 @@ POLICY_OPTIONS: {{ join "," $options | quote }}
 TOPOLOGY_POLICY: {{ .manage.topologyPolicy | quote }}
 TOPOLOGY_SCOPE: {{ .manage.topologyScope | quote }}
 PREFER_QUIET: {{ .manage.preferQuiet }}
+ON_NO_ROOM: {{ .manage.onNoRoom | default "" | quote }}
+MAX_SHRINK_NOTICE: {{ .manage.maxShrinkNotice | default "" | quote }}
+HOST_STATE_DIR: {{ clean .stateDir | quote }}
 {{- end }}
 {{- end }}
 {{- end }}

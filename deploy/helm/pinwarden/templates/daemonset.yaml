@@ -1,4 +1,5 @@
 {{- $access := include "pinwarden.access" . -}}
+{{- $nri := and (eq .Values.mode "manage") (not .Values.dryRun) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -106,9 +107,14 @@ spec:
               readOnly: true
             - name: state
               mountPath: /var/lib/pinwarden
-            {{- if eq $access "manage" }}
+            {{- if ne $access "observe" }}
             - name: systemd
               mountPath: /run/systemd
+              readOnly: true
+            {{- end }}
+            {{- if $nri }}
+            - name: nri
+              mountPath: /var/run/nri
               readOnly: true
             {{- end }}
       volumes:
@@ -121,8 +127,13 @@ spec:
           hostPath: {path: /var/log/containers}
         - name: state
           hostPath: {path: {{ clean .Values.stateDir | quote }}, type: DirectoryOrCreate}
-        {{- if eq $access "manage" }}
+        {{- if ne $access "observe" }}
         # The directory, because systemd replaces its socket when it re-executes.
         - name: systemd
           hostPath: {path: /run/systemd}
+        {{- end }}
+        {{- if $nri }}
+        # The same holds for the runtime's. Where it has no NRI, the directory stays empty.
+        - name: nri
+          hostPath: {path: /var/run/nri, type: DirectoryOrCreate}
         {{- end }}

@@ -17,6 +17,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch{{ if eq (include "pinwarden.access" .) "manage" }}, patch{{ end }}]
+  {{- if eq (include "pinwarden.access" .) "manage" }}
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  {{- end }}
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
