@@ -28,6 +28,10 @@ impl Agent {
         let state = tempfile::tempdir()?;
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let log = state.path().join("log");
+        if let Some(store) = &node.store {
+            fs::create_dir(state.path().join("state"))?;
+            fs::write(state.path().join("state/assignments.json"), store.encode())?;
+        }
         let mut command = Command::new(&node.agent);
         command.arg("run").args(&node.flags).arg("--state-dir").arg(state.path().join("state"));
         command.arg(format!("--listen={address}")).env_clear().stderr(File::create(&log)?);

@@ -3,6 +3,7 @@
 mod agent;
 mod latency;
 mod node;
+mod nri;
 mod peers;
 mod report;
 mod scale;
@@ -46,6 +47,8 @@ enum Part {
     Idle,
     /// A simulated node, and one ten times its size
     Scale,
+    /// How long manage takes to answer the runtime, on a simulated node
+    Nri,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -87,6 +90,7 @@ fn main() -> Result<()> {
             Part::Latency => latency::write_to_finding(&RealNode::new(&binary)?, &mut report),
             Part::Idle => scale::idle(&RealNode::new(&binary)?, &mut report),
             Part::Scale => scale::ten_times(&binary, &mut report),
+            Part::Nri => nri::answers(&binary, &mut report),
         }?;
     }
     match arguments.output {

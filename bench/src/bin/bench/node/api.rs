@@ -39,8 +39,8 @@ impl Server {
         })
     }
 
-    pub fn announce(&self, pod: &Value) {
-        let event = format!("{}\n", json!({"type": "MODIFIED", "object": pod}));
+    pub fn announce(&self, kind: &str, pod: &Value) {
+        let event = format!("{}\n", json!({"type": kind, "object": pod}));
         let mut watches = self.watches.lock().unwrap_or_else(PoisonError::into_inner);
         watches.retain_mut(|watch| watch.write_all(event.as_bytes()).is_ok());
     }

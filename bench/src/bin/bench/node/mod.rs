@@ -30,6 +30,8 @@ pub struct Node {
     pub agent: PathBuf,
     pub flags: Vec<String>,
     pub owners: usize,
+    /// What `manage` starts from.
+    pub store: Option<agent_engine::enforce::Store>,
     api: api::Server,
     files: TempDir,
 }
@@ -42,6 +44,7 @@ impl Node {
             agent: agent.into(),
             flags: vec!["--node-name=bench".into()],
             owners: owners.clone().count(),
+            store: None,
             api,
             files: tempfile::tempdir()?,
         };

@@ -3,6 +3,7 @@
 use agent_engine::cpuset::CpuSet;
 use agent_engine::view::AllocatedPod;
 use anyhow::Result;
+use pinwarden::nri::api;
 use serde_json::{Value, json};
 
 pub(super) const NAMESPACE: &str = "bench";
@@ -47,6 +48,24 @@ impl Pod {
 
     pub(super) fn allocated(&self) -> Result<AllocatedPod> {
         Ok(AllocatedPod { containers: [(APP.into(), serde_json::from_value(self.resources())?)].into(), budget: None })
+    }
+
+    pub(super) fn for_nri(&self) -> (api::Sandbox, api::Container) {
+        let cgroup_parent = if self.promise.is_empty() { "/kubepods/burstable" } else { "/kubepods" }.into();
+        let (id, linux) = (self.sandbox_id(), Some(api::LinuxSandbox { cgroup_parent }));
+        let container =
+            api::Container { id: self.app_id(), sandbox: id.clone(), name: APP.into(), ..Default::default() };
+        (
+            api::Sandbox {
+                id,
+                name: self.name(),
+                uid: self.uid(),
+                namespace: NAMESPACE.into(),
+                linux,
+                ..Default::default()
+            },
+            container,
+        )
     }
 
     pub(super) fn object(&self) -> Value {

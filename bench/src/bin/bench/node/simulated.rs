@@ -5,13 +5,18 @@ use std::fmt::Write;
 use std::fs;
 use std::ops::Range;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agent_engine::cpuset::{Cpu, CpuSet};
+use agent_engine::kubelet::checkpoint::encode_v2;
+use agent_engine::kubelet::config::CpuPolicy;
+use agent_engine::view::Assignments;
 use anyhow::Result;
+use pinwarden::nri::api;
+use serde_json::json;
 
 use super::Node;
-use super::pod::Pod;
+use super::pod::{APP, Pod};
 
 const THREADS_PER_POD: u32 = 20;
 /// Above the kernel's highest, so that no simulated thread is a real one.
@@ -49,11 +54,42 @@ impl SimulatedNode {
         let pod = &self.pods[0];
         let mut object = pod.object();
         object["metadata"]["labels"]["change"] = change.to_string().into();
-        self.node.api.announce(&object);
+        self.node.api.announce("MODIFIED", &object);
         let cpuset = self.node.path(&format!("cgroup/kubepods/pod{}/{}/cpuset.cpus", pod.uid(), pod.app_id()));
         // In place, since the kernel's file is never seen empty.
         let mut file = fs::File::options().write(true).open(cpuset)?;
         Ok(std::io::Write::write_all(&mut file, pod.promise.to_string().as_bytes())?)
+    }
+
+    /// Turns kubelet's promises into `manage`'s store. Returns where the agent will look for the runtime.
+    pub fn hand_to_manage(&mut self) -> Result<PathBuf> {
+        let node = &mut self.node;
+        let owners = self.pods.iter().filter(|pod| !pod.promise.is_empty());
+        let entry = |pod: &Pod| (format!("{}/{APP}", pod.uid()), json!({"cpus": pod.promise, "baseline": pod.promise}));
+        let exclusive: serde_json::Map<_, _> = owners.map(entry).collect();
+        let shared = cpu_range(0..self.pods[0].promise.first().map_or(0, Cpu::number));
+        node.store = Some(serde_json::from_value(json!({"shared": shared, "exclusive": exclusive, "fractional": []}))?);
+        node.write("kubelet/cpu_manager_state", encode_v2(CpuPolicy::None, &Assignments::default()))?;
+        node.write("kubelet/config.json", json!({"cpuManagerPolicy": "none", "reservedSystemCPUs": "0"}))?;
+        node.flags.push("--mode=manage".into());
+        node.point("nri-socket", "nri.sock");
+        node.point("systemd-socket", "no-systemd");
+        Ok(node.path("nri.sock"))
+    }
+
+    pub fn as_the_runtime_has_it(&self) -> Vec<(api::Sandbox, api::Container)> {
+        self.pods.iter().map(Pod::for_nri).collect()
+    }
+
+    /// Tells the agent of a new pod that wants one CPU.
+    pub fn schedule_owner(&self, number: u32) -> (api::Sandbox, api::Container) {
+        let pod = Pod { number, promise: cpu_range(0..1) };
+        self.node.api.announce("ADDED", &pod.object());
+        pod.for_nri()
+    }
+
+    pub fn delete_owner(&self, number: u32) {
+        self.node.api.announce("DELETED", &Pod { number, promise: cpu_range(0..1) }.object());
     }
 
     fn write_sysfs(&self, cpus: u32) -> Result<()> {
