@@ -84,7 +84,7 @@ impl Step {
             Self::Guest => "making the guest's disk",
             Self::AgentAndGuest => "building the agent, and making the guest's disk",
             Self::Boot => "starting a Kubernetes node in QEMU",
-            Self::Demo => "three stories on that node",
+            Self::Demo => "four stories on that node",
             Self::Soak => "the soak",
             Self::UnitTests => "the unit tests",
             Self::Chart => "checking the chart, the alerts and the dashboards",

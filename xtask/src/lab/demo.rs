@@ -1,12 +1,13 @@
-//! `cargo xtask demo`: three short stories on a real node, told in the agent's own output.
+//! `cargo xtask demo`: four short stories on a real node, told in the agent's own output.
 
 use agent_engine::status::{FindingKind, Verdict};
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 use setup::steps::{Plan, Step};
 
-use super::{Kubelet, Lab, Pod, Scenario, runner};
+use super::{APP, Guest, Kubelet, Lab, Pod, Scenario, runner, wait_until};
 
-pub const SCENARIO: Scenario = Scenario::new("demo", tell).kubelet(Kubelet::CLAIMS_RESIZES);
+pub const SCENARIO: Scenario = Scenario::new("demo", tell).on(Guest::Nri).kubelet(Kubelet::CLAIMS_RESIZES);
 
 pub fn run() -> Result<()> {
     Plan::Demo.announce(Step::Boot);
@@ -40,7 +41,29 @@ fn tell(lab: &Lab) -> Result<()> {
         "--output=custom-columns=POD:metadata.name,ALLOCATED:status.containerStatuses[0].allocatedResources.cpu";
     print!("\n$ kubectl get pod radio {columns}\n{}", lab.kubectl(&["get", "pod", "radio", columns])?);
     lab.wait_for_finding("radio", FindingKind::SizeMismatch)?;
-    show(lab, "explain default/radio")
+    show(lab, "explain default/radio")?;
+    resize_in_place(lab)
+}
+
+fn resize_in_place(lab: &Lab) -> Result<()> {
+    println!("\n## 4. With kubelet's policy set to none, pinwarden assigns the CPUs. Now a resize really happens");
+    lab.stop_agent()?;
+    lab.delete("radio")?;
+    lab.configure_kubelet(Kubelet::NONE)?;
+    lab.start_agent("--mode manage --settle 25s")?;
+    lab.wait_for_status("NRI is up", |status| {
+        (status.sources.get(&Source::Nri) == Some(&SourceState::Up)).then_some(())
+    })?;
+    lab.run(&Pod::follower("du"))?;
+    for (lines, cpus) in [(2, 4), (3, 2)] {
+        lab.resize("du", cpus)?;
+        println!("\nResized to {cpus} CPUs\n$ kubectl wait --for=condition=pinwarden.io/CPUsAssigned pod/du");
+        print!("{}", lab.wait_for_cpus_assigned("du")?);
+        wait_until("the workload has followed", || Ok(lab.log_of("du", APP)?.lines().count() >= lines))?;
+    }
+    print!("\nThe workload's log:\n{}", lab.log_of("du", APP)?);
+    lab.wait_for_verdict("du", Verdict::Held)?;
+    show(lab, "explain default/du")
 }
 
 fn show(lab: &Lab, arguments: &str) -> Result<()> {

@@ -31,6 +31,9 @@ pub struct Options {
     /// Repeats the steps of an earlier run [default: a new seed]
     #[arg(long)]
     seed: Option<u64>,
+    /// Soaks manage with NRI: owners are really resized, containerd restarts too, and no fault is injected
+    #[arg(long)]
+    manage: bool,
     #[command(flatten)]
     pub build: super::build::Build,
 }
@@ -43,6 +46,7 @@ enum Step {
     Resize,
     ReloadSystemd,
     RestartKubelet,
+    RestartContainerd,
     Drift,
     Overlap,
 }
@@ -55,12 +59,15 @@ const ORDINARY: [(Step, usize); 6] = [
     (Step::ReloadSystemd, 1),
     (Step::RestartKubelet, 1),
 ];
+const MANAGE_ONLY: [Step; 7] =
+    [Step::Resize, Step::Resize, Step::Resize, Step::Resize, Step::Resize, Step::Resize, Step::RestartContainerd];
 
 pub fn run(options: &Options) -> Result<()> {
     let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let logs = runner::new_log_dir()?;
     println!("Soaking for {} min with --seed {seed}; logs are in {}", options.minutes, logs.display());
-    let lab = runner::boot(Guest::Default, Kubelet::STATIC, &logs)?;
+    let (guest, kubelet) = if options.manage { (Guest::Nri, Kubelet::NONE) } else { (Guest::Default, Kubelet::STATIC) };
+    let lab = runner::boot(guest, kubelet, &logs)?;
     let mut soak = Soak { lab: &lab, rng: Rng::with_seed(seed), owners: vec![], neighbours: vec![], pods_made: 0 };
     let outcome = soak.run(Duration::from_mins(options.minutes));
     lab.ensure_healthy()?;
@@ -84,15 +91,20 @@ struct Member {
 
 impl Soak<'_> {
     fn run(&mut self, span: Duration) -> Result<()> {
-        self.lab.start_agent(SETTLE)?;
+        let manages = self.lab.guest().has_nri();
+        self.lab.start_agent(&format!("{SETTLE} --mode {}", if manages { "manage" } else { "observe" }))?;
         self.replace_owner()?;
         self.replace_neighbour()?;
-        let ordinary: Vec<_> = ORDINARY.into_iter().flat_map(|(step, weight)| vec![step; weight]).collect();
+        let ordinary: Vec<_> = ORDINARY
+            .into_iter()
+            .flat_map(|(step, weight)| vec![step; weight])
+            .chain(MANAGE_ONLY.into_iter().filter(|_| manages))
+            .collect();
         let start = Instant::now();
         let (mut steps, mut expected, mut memory) = (0, 0.0, Vec::new());
         while start.elapsed() < span {
             steps += 1;
-            let is_fault = steps % STEPS_PER_FAULT == 0;
+            let is_fault = !manages && steps % STEPS_PER_FAULT == 0;
             let choices = if is_fault { &[Step::Drift, Step::Overlap][..] } else { &ordinary };
             let step = choices[self.rng.usize(..choices.len())];
             self.take(step).with_context(|| format!("step {steps}, {step:?}"))?;
@@ -107,10 +119,10 @@ impl Soak<'_> {
             println!("[{:5} s] step {steps}: {step:?}; the agent has {kib} KiB", start.elapsed().as_secs());
         }
         let (early, late) = (median_of_quarter(&memory, 1), median_of_quarter(&memory, 3));
-        let faults = steps / STEPS_PER_FAULT;
+        let faults = if manages { 0 } else { steps / STEPS_PER_FAULT };
         println!("{steps} steps, {} pods, {faults} faults caught, nothing else raised", self.pods_made);
         println!("The agent's anonymous memory: {early} KiB in the second quarter, {late} KiB in the last");
-        ensure!(faults > 0, "the run was too short to reach a fault");
+        ensure!(manages || faults > 0, "the run was too short to reach a fault");
         ensure!(late <= early + GROWTH_LIMIT_KIB, "the agent's memory grew");
         Ok(())
     }
@@ -123,13 +135,14 @@ impl Soak<'_> {
             Step::ReplaceOwner => self.replace_owner(),
             Step::ReplaceNeighbour => self.replace_neighbour(),
             Step::CrashContainer => self.crash_container(),
-            // Kubelet grants the neighbour's, and refuses the owner's unless it asks for what it has.
+            // Kubelet grants the neighbour's, and under `static` refuses the owner's unless it asks for what it has.
             Step::Resize => {
-                lab.resize(&owner.pod, self.rng.u32(1..=3))?;
+                lab.resize(&owner.pod, self.rng.u32(1..=if lab.guest().has_nri() { 2 } else { 3 }))?;
                 lab.resize(&neighbour.pod, format!("{}m", self.rng.u32(300..=600)))
             }
             Step::ReloadSystemd => lab.sh("systemctl daemon-reload").map(drop),
             Step::RestartKubelet => lab.restart_kubelet(),
+            Step::RestartContainerd => lab.sh("systemctl restart containerd").map(drop),
             Step::Drift => self.widen(&owner, &self.due(None)?, &owner, [CpusetDrift, Escape]),
             Step::Overlap => self.widen(&neighbour, &self.due(Some(&owner))?, &owner, [Overlap, Intrusion]),
         }

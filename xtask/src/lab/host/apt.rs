@@ -58,18 +58,22 @@ pub fn unpack(packages: &[String], tree: &Path) -> Result<()> {
     let debs = tempfile::tempdir_in(cache::dir()?)?;
     with_current_lists(|| output(tool("apt-get")?.current_dir(&debs).args(["-qq", "download"]).args(packages)))?;
     for deb in fs::read_dir(&debs)? {
-        let deb = deb?.path();
-        let mut contents = tool("dpkg-deb")?.arg("--fsys-tarfile").arg(&deb).stdout(Stdio::piped()).spawn()?;
-        // Without root the files are the user's, so set-user-ID bits would take root's rights away in the guest.
-        output(
-            tool("tar")?
-                .args(["--extract", "--keep-directory-symlink", "--no-same-permissions", "--no-same-owner"])
-                .args(["doc", "man", "locale"].map(|dir| format!("--exclude=./usr/share/{dir}")))
-                .args(["--exclude=./var/run", "--directory"])
-                .arg(tree)
-                .stdin(contents.stdout.take().context("dpkg-deb has no output")?),
-        )?;
-        ensure!(contents.wait()?.success(), "cannot unpack {}", deb.display());
+        extract(&deb?.path(), tree)?;
     }
+    Ok(())
+}
+
+pub fn extract(deb: &Path, tree: &Path) -> Result<()> {
+    let mut contents = tool("dpkg-deb")?.arg("--fsys-tarfile").arg(deb).stdout(Stdio::piped()).spawn()?;
+    // Without root the files are the user's, so set-user-ID bits would take root's rights away in the guest.
+    output(
+        tool("tar")?
+            .args(["--extract", "--keep-directory-symlink", "--no-same-permissions", "--no-same-owner"])
+            .args(["doc", "man", "locale"].map(|dir| format!("--exclude=./usr/share/{dir}")))
+            .args(["--exclude=./var/run", "--directory"])
+            .arg(tree)
+            .stdin(contents.stdout.take().context("dpkg-deb has no output")?),
+    )?;
+    ensure!(contents.wait()?.success(), "cannot unpack {}", deb.display());
     Ok(())
 }

@@ -9,9 +9,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::guest::Guest;
 use super::image::{Image, append};
 use super::process::{output, tool};
-use super::{apt, cache, target_dir, workspace};
+use super::{apt, cache, containerd, target_dir, workspace};
 
 /// The container image of the lab's pods and of their sandboxes.
 pub const WORK_IMAGE: &str = "lab.invalid/work:1";
@@ -50,13 +51,19 @@ impl Root {
     }
 
     /// Writes the payload: the overlay, this checkout's programs, the container image, and `files`.
-    pub fn write_payload(&self, path: &Path, files: &[(&str, String)]) -> Result<()> {
+    pub fn write_payload(&self, path: &Path, guest: Guest, files: &[(&str, String)]) -> Result<()> {
         let mut payload = tar::Builder::new(File::create(path)?);
         payload.sparse(false);
         payload.mode(tar::HeaderMode::Deterministic);
         payload.append_dir_all("etc", workspace().join("lab-guest/overlay/etc"))?;
         for program in ["pinwarden", "lab-guest"] {
             append(&mut payload, &format!("usr/local/bin/{program}"), &built(program)?)?;
+        }
+        if guest.has_nri() {
+            let dir = containerd::with_nri()?;
+            for program in containerd::PROGRAMS {
+                append(&mut payload, &format!("usr/bin/{program}"), &fs::read(dir.join(program))?)?;
+            }
         }
         append(&mut payload, "etc/lab/work.tar", &self.work_image()?)?;
         for (name, text) in files {
@@ -68,7 +75,9 @@ impl Root {
 
     fn work_image(&self) -> Result<Vec<u8>> {
         let mut image = Image::with_busybox(&fs::read(self.busybox())?)?;
-        image.add_program("lab-guest", &built("lab-guest")?)?;
+        for program in ["lab-guest", "follow-cpus"] {
+            image.add_program(program, &built(program)?)?;
+        }
         for library in LIBRARIES {
             image.add_library(library, &fs::read(self.0.join(library))?)?;
         }

@@ -6,6 +6,10 @@ pub enum Guest {
     Default,
     CgroupV1,
     Isolcpus,
+    /// With containerd 2 in place of 1.6.
+    Nri,
+    /// The same with the cgroupfs driver, which kubelet learns from containerd.
+    NriCgroupfs,
     /// Tuned for pollers on CPUs 6-11. The guest's boot script turns the fair server off.
     Realtime,
     /// The same tuning on Linux 6.1, where attaching fexit waits for every CPU too.
@@ -29,11 +33,17 @@ impl Guest {
             Self::Default => "Linux 6.12, cgroup v2",
             Self::CgroupV1 => "Linux 6.1, cgroup v1",
             Self::Isolcpus => "Linux 6.12, cgroup v2, isolcpus",
+            Self::Nri => "Linux 6.12, cgroup v2, containerd 2",
+            Self::NriCgroupfs => "Linux 6.12, cgroup v2, containerd 2, the cgroupfs driver",
             Self::Realtime => "Linux 6.12 rt, cgroup v2, tuned for pollers",
             Self::OldTuned => "Linux 6.1, cgroup v2, tuned for pollers",
             Self::LockedDown => "Linux 6.12, cgroup v2, lockdown=confidentiality",
             Self::Nested => "Linux 6.12, cgroup v2, nested in namespaces",
         }
+    }
+
+    pub fn has_nri(self) -> bool {
+        matches!(self, Self::Nri | Self::NriCgroupfs)
     }
 
     pub fn kernel(self) -> KernelBuild {
@@ -46,7 +56,8 @@ impl Guest {
 
     pub fn kernel_arguments(self) -> &'static str {
         match self {
-            Self::Default => "",
+            Self::Default | Self::Nri => "",
+            Self::NriCgroupfs => "lab_guest=cgroupfs",
             Self::CgroupV1 => "systemd.unified_cgroup_hierarchy=0",
             Self::Isolcpus => "isolcpus=6-11",
             Self::Realtime | Self::OldTuned => {

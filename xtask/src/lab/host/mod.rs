@@ -1,6 +1,7 @@
 //! What the lab needs on the host: tools, downloads, the guest's disks, QEMU and the control plane.
 
 pub mod apt;
+pub mod containerd;
 pub mod control_plane;
 pub mod disks;
 pub mod guest;

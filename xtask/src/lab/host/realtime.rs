@@ -15,6 +15,10 @@ use super::process::{output, run};
 use super::{apt, cache};
 
 pub const POLLERS_IMAGE: &str = "lab.invalid/pollers:1";
+/// It forwards from a null device to itself, with no huge pages.
+pub const TESTPMD_ARGUMENTS: &str = "--no-huge -m 64 --no-pci --no-shconf --no-telemetry -d librte_net_null.so.23 \
+                                     -d librte_mempool_ring.so.23 --vdev net_null0 \
+                                     -- --total-num-mbufs 2048 --forward-mode io --auto-start --stats-period 5";
 
 const SERIES: &str = "6.12";
 /// Those that the guest's scripts load, and `dummy`, for a scenario to load.

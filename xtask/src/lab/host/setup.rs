@@ -9,7 +9,7 @@ pub use setup::tools::{Purpose, programs};
 
 use super::disks::Root;
 use super::process::find;
-use super::{apt, cache};
+use super::{apt, cache, containerd};
 
 pub fn set_up(purpose: Purpose) -> Result<()> {
     set_up_beside(purpose, |_| Ok(()))
@@ -29,6 +29,7 @@ fn unpack(purpose: Purpose, progress: &Progress) -> Result<()> {
     if purpose >= Purpose::Demo {
         let _job = progress.start("the guest's disk", "unpacking packages");
         Root::get()?;
+        containerd::with_nri()?;
     }
     if purpose >= Purpose::Test {
         let _job = progress.start("Prometheus", "unpacking");

@@ -51,7 +51,7 @@ impl Vm {
         let (token, command_port, agent_port) = (secret()?, free_port()?, free_port()?);
         let mut files = plane.guest_files()?;
         files.push((lab_guest::TOKEN_FILE, token.clone()));
-        root.write_payload(&scratch.path().join("payload.tar"), &files)?;
+        root.write_payload(&scratch.path().join("payload.tar"), guest, &files)?;
         // Links keep paths, in which QEMU would read commas and spaces as syntax, out of its options.
         std::os::unix::fs::symlink(root.disk(), scratch.path().join("root.img"))?;
         std::os::unix::fs::symlink(root.busybox(), scratch.path().join("busybox"))?;

@@ -65,7 +65,8 @@ impl Lab {
     pub(super) fn is_empty(&self) -> Result<bool> {
         let unassigned = self.checkpoint()?["entries"].as_object().is_none_or(serde_json::Map::is_empty);
         let unified = if self.guest == Guest::CgroupV1 { "/sys/fs/cgroup/unified" } else { "/sys/fs/cgroup" };
-        Ok(unassigned && self.read(&format!("{unified}/kubepods.slice/cgroup.events"))?.contains("populated 0"))
+        let pods = if self.guest == Guest::NriCgroupfs { "kubepods" } else { "kubepods.slice" };
+        Ok(unassigned && self.read(&format!("{unified}/{pods}/cgroup.events"))?.contains("populated 0"))
     }
 
     /// The next kubelet clears up what remains.

@@ -69,6 +69,12 @@ impl Pod {
         Self::new(name, [Container::unlimited(APP).work(work).set("resources", json!({"requests": {"cpu": "10m"}}))])
     }
 
+    /// `examples/follow_cpus.rs` with two exclusive CPUs, and five seconds' notice of a shrink.
+    pub fn follower(name: &str) -> Self {
+        Self::new(name, [Container::new(APP, 2).set("command", json!(["follow-cpus"]))])
+            .annotation("pinwarden.io/shrink-notice", "5s")
+    }
+
     pub fn init(self, containers: impl IntoIterator<Item = Container>) -> Self {
         self.spec("initContainers", containers.into_iter().map(|container| container.0).collect())
     }
@@ -80,6 +86,11 @@ impl Pod {
 
     pub fn annotation(mut self, name: &str, value: &str) -> Self {
         self.0["metadata"]["annotations"][name] = value.into();
+        self
+    }
+
+    pub fn label(mut self, name: &str, value: &str) -> Self {
+        self.0["metadata"]["labels"][name] = value.into();
         self
     }
 

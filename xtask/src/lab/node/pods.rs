@@ -126,6 +126,16 @@ impl Lab {
         })
     }
 
+    /// Waits as a user would, until `manage` has answered the pod's latest resize.
+    pub fn wait_for_cpus_assigned(&self, pod: &str) -> Result<String> {
+        self.kubectl(&["wait", "--for=condition=pinwarden.io/CPUsAssigned", "--timeout=90s", &format!("pod/{pod}")])
+    }
+
+    /// The lines that a container has printed, each after its time.
+    pub fn log_of(&self, pod: &str, container: &str) -> Result<String> {
+        Ok(self.try_sh(&format!("cat /var/log/pods/default_{pod}_*/{container}/*.log"))?.stdout)
+    }
+
     pub fn patch(&self, pod: &str, subresource: &str, patch: &Value) -> Result<()> {
         self.kubectl(&["patch", "pod", pod, "--subresource", subresource, "--patch", &patch.to_string()]).map(drop)
     }

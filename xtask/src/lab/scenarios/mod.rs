@@ -31,6 +31,7 @@ const LISTS: &[&[Scenario]] = &[
     timeline::SCENARIOS,
     admission::SCENARIOS,
     enforce::SCENARIOS,
+    enforce::nri::SCENARIOS,
     foreign::SCENARIOS,
     chart::SCENARIOS,
     &[super::demo::SCENARIO],

@@ -15,7 +15,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("chart-wrong-kubelet-dir", alerts::wrong_kubelet_dir),
     Scenario::new("chart-least-privilege", variants::repairs),
     Scenario::new("chart-other-platforms", variants::other_platforms),
-    Scenario::new("chart-manage", variants::manages_and_releases).kubelet(Kubelet::NONE),
+    Scenario::new("chart-manage", variants::manages_and_releases).on(Guest::Nri).kubelet(Kubelet::NONE),
     Scenario::new("chart-v1-least-privilege", variants::repairs).on(Guest::CgroupV1),
     Scenario::new("chart-resize-gates", gates::hold_a_resize).core(),
     Scenario::new("dist-static-image", binary::static_image_from_plain_manifests),

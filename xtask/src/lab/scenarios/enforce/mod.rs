@@ -4,6 +4,7 @@ mod clock;
 mod eviction;
 mod journal;
 mod manage;
+pub(super) mod nri;
 mod repair;
 mod steps;
 mod stops;
@@ -19,11 +20,13 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("clock-stepped-between-runs", clock::between_runs),
     Scenario::new("clock-stepped-under-the-agent", clock::under_the_agent),
     Scenario::new("repair-mends", repair::mends),
+    Scenario::new("repair-outlasts-reloads", repair::outlasts_reloads),
     Scenario::new("repair-holds-back", repair::holds_back),
     Scenario::new("repair-ordinary-events", repair::ordinary_events),
     Scenario::new("repair-eviction-time", eviction::benchmark).kubelet(UNHURRIED),
     Scenario::new("repair-v1", repair::on_cgroup_v1).on(Guest::CgroupV1),
     Scenario::new("manage-resizes", manage::resizes).kubelet(Kubelet::NONE),
+    Scenario::new("nri-stopped-at-each-write", stops::at_each_write).on(Guest::Nri).kubelet(Kubelet::NONE),
     Scenario::new("manage-survives", manage::survives).kubelet(Kubelet::NONE),
     Scenario::new("manage-stopped-at-each-write", stops::at_each_write).kubelet(Kubelet::NONE),
 ];

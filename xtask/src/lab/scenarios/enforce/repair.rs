@@ -38,6 +38,21 @@ pub fn mends(lab: &Lab) -> Result<()> {
     ensure_manage_refuses(lab, "policy is static")
 }
 
+pub fn outlasts_reloads(lab: &Lab) -> Result<()> {
+    let (owner, _) = start(lab, &format!("{REPAIR} --clear-after 60s"))?;
+    override_is_mended(lab, &owner, "8-9")?;
+    for _ in 0..6 {
+        lab.sh("systemctl daemon-reload")?;
+    }
+    lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
+    wait_until("that is mended too", || Ok(writes(lab)?.iter().any(|write| write["was"] == ALL_CPUS)))?;
+    ensure!(writes(lab)?.len() == 2, "a reload brought the drift back: {:#?}", writes(lab)?);
+    let story = lab.pinwarden("report --output json")?.stdout;
+    ensure!(!story.contains("\"comm\": \"enforce\"") && !story.contains("Write the promise back"), "{story}");
+    ensure!(story.contains("writes the cpuset back by itself") && !story.contains("repair_contested"), "{story}");
+    Ok(())
+}
+
 pub fn on_cgroup_v1(lab: &Lab) -> Result<()> {
     let (owner, web) = start(lab, REPAIR)?;
     mends_both(lab, &owner, &web)

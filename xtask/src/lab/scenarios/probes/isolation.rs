@@ -67,7 +67,7 @@ fn ensure_untouched(lab: &Lab, promised: &CpuSet) -> Result<()> {
 fn touched_cpus(line: &str) -> Option<CpuSet> {
     let field = |name| line.split_whitespace().find_map(|word| word.strip_prefix(name));
     let mut cpus =
-        CpuSet::from(line.split_once('[')?.1.split_once(']')?.0.parse::<u32>().ok().map(Cpu::try_from)?.ok()?);
+        CpuSet::from(line.split_once(" [")?.1.split_once(']')?.0.parse::<u32>().ok().map(Cpu::try_from)?.ok()?);
     // Flags such as `d.h1.`: in an interrupt, the agent only happens to be the current task.
     let in_interrupt = line.split_once("] ")?.1.chars().nth(2)? != '.';
     // To wake another task, such as the log's reader, is no choice of its CPU; that task is `noise` there.
@@ -104,7 +104,7 @@ mod tests {
             ("[000] d..3. 9.1: ipi_send_cpu: cpu=7 callsite=wakeup_preempt+0x1 callback=0x0", "0"),
             ("[001] d.h1. 9.1: ipi_send_cpu: cpu=7 callsite=kick_ilb+0x1 callback=nohz_csd_func+0x0", "1"),
         ] {
-            assert_eq!(touched_cpus(&format!("pinwarden-5 {record}")), cpus.parse().ok(), "{record}");
+            assert_eq!(touched_cpus(&format!("runc:[2:INIT]-5 {record}")), cpus.parse().ok(), "{record}");
         }
     }
 }

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::kernels::{ensure_way_is, names_a_writer};
 use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
-use crate::lab::host::realtime::{POLLERS_IMAGE, pollers_image};
+use crate::lab::host::realtime::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -24,9 +24,6 @@ pub const SCENARIOS: &[Scenario] = &[
         .kubelet(Kubelet::STATIC.reserved("0-5")),
 ];
 
-const TESTPMD: &str = "chrt --fifo 1 dpdk-testpmd -l $cpus --no-huge -m 64 --no-pci --no-shconf --no-telemetry \
-                       -d librte_net_null.so.23 -d librte_mempool_ring.so.23 --vdev net_null0 \
-                       -- --total-num-mbufs 2048 --forward-mode io --auto-start --stats-period 5";
 const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --rtprio 1 --duration 1h";
 const PINS: &str = "ls /sys/fs/bpf";
 
@@ -88,7 +85,10 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     ensure!(lab.read("/proc/sys/kernel/sched_rt_runtime_us")? == "-1", "throttling is on");
     lab.import_image(&pollers_image()?)?;
     lab.start_agent("--settle 25s")?;
-    let [testpmd, oslat] = lab.run_all([poller_pod("owner", TESTPMD), poller_pod("oslat", OSLAT)])?;
+    let [testpmd, oslat] = lab.run_all([
+        poller_pod("owner", &format!("chrt --fifo 1 dpdk-testpmd -l $cpus {TESTPMD_ARGUMENTS}")),
+        poller_pod("oslat", OSLAT),
+    ])?;
     lab.undo_later(&format!("echo 1 | tee {} {} || true", testpmd.file("cgroup.kill"), oslat.file("cgroup.kill")));
     let are_polling = || Ok(is_polling(lab, &testpmd)? && is_polling(lab, &oslat)?);
     wait_until("both poll", are_polling)?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::pollers::never_throttle;
 use super::{ALL_CPUS, blames, crowded_owner, intrude, owner, run_as, wait_for_blame, watch};
-use crate::lab::{Lab, Pod, Running, Scenario, stays_true, wait_until};
+use crate::lab::{Guest, Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("escape-by-moved-process", moved_process),
@@ -24,7 +24,10 @@ pub(super) fn moved_process(lab: &Lab) -> Result<()> {
     lab.spawn("stayer", &format!("lab-guest work --cgroup {}", owner.cgroup))?;
     wait_until("a second process has joined", || Ok(lab.read(&owner.file("cgroup.procs"))? != pid))?;
 
-    run_as(lab, "mover", &format!("echo {pid} > /sys/fs/cgroup/cgroup.procs"))?;
+    // Only the kernel's own root cgroup may have both tasks and children.
+    let outside =
+        format!("/sys/fs/cgroup{}/cgroup.procs", if lab.guest() == Guest::Nested { "/init.scope" } else { "" });
+    run_as(lab, "mover", &format!("echo {pid} > {outside}"))?;
     wait_for_blame(lab, Escape, |escape| blames(escape, "mover"))?;
 
     lab.write(&owner.file("cgroup.procs"), &pid)?;
@@ -32,7 +35,7 @@ pub(super) fn moved_process(lab: &Lab) -> Result<()> {
 
     // Now it is the only process, so the container's cgroup goes away while it runs on.
     lab.sh("systemctl stop lab-stayer")?;
-    lab.write("/sys/fs/cgroup/cgroup.procs", &pid)?;
+    lab.write(&outside, &pid)?;
     wait_until("systemd has removed the scope", || Ok(lab.effective(&owner.cgroup).is_err()))?;
     lab.wait_for_finding("owner", Escape)?;
     stays_true(Duration::from_secs(4), "the escape is active", || {

@@ -1,0 +1,91 @@
+//! Resizes as the workload and its owner see them.
+
+use std::time::{Duration, Instant};
+
+use agent_engine::cpuset::CpuSet;
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::steps::{start_plugin, wait_for_condition, wait_for_no_quota, wait_for_promise};
+use crate::lab::scenarios::enforce::steps::{list, wait_for_split};
+use crate::lab::{APP, Lab, Pod, Running, stays_true, wait_until};
+
+pub(super) fn example_follows(lab: &Lab) -> Result<()> {
+    start_plugin(lab, "")?;
+    let [du, web] = lab.run_all([Pod::follower("du"), Pod::shared("web", "")])?;
+    let baseline = wait_for_promise(lab, "du", APP, 2)?;
+    wait_for_threads_on(lab, &du, &baseline)?;
+    wait_for_no_quota(lab, &du)?;
+
+    lab.resize("du", 4)?;
+    lab.wait_for_cpus_assigned("du")?;
+    let grown = lab.effective(&du.cgroup)?;
+    ensure!(grown.len() == 4 && !lab.effective(&web.cgroup)?.intersects(&grown), "the condition came early: {grown}");
+    wait_for_threads_on(lab, &du, &grown)?;
+
+    let asked = Instant::now();
+    lab.resize("du", 2)?;
+    wait_for_threads_on(lab, &du, &baseline)?;
+    ensure!(lab.effective(&du.cgroup)? == grown, "the CPUs were taken before the workload had left them");
+    lab.wait_for_cpus_assigned("du")?;
+    ensure!(asked.elapsed() >= Duration::from_secs(5), "the notice was cut short");
+    ensure!(wait_for_split(lab, &du, 2, &web)? == baseline);
+    wait_for_no_quota(lab, &du)?;
+
+    let effect = &lab.wait_for_verdict("du", agent_engine::status::Verdict::Held)?.effect;
+    ensure!(effect.escaped.time.is_zero(), "it worked outside its promise: {effect:?}");
+    ensure!(!lab.log_of("du", APP)?.contains("cannot"), "{}", lab.log_of("du", APP)?);
+    let events = lab.get(&["events"])?;
+    ensure!(!list(&events["items"]).iter().any(|event| event["message"].to_string().contains("(unnamed)")));
+    lab.ensure_no_violation()
+}
+
+pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
+    start_plugin(lab, "")?;
+    let [du, web] = lab.run_all([Pod::exclusive("du", 2, ""), Pod::shared("web", "")])?;
+    lab.resize("du", 1)?;
+    wait_for_condition(lab, "du", "ResizeInfeasible")?;
+    wait_for_kubelet(lab, "cpu", "1")?;
+    wait_for_no_quota(lab, &du)?;
+    lab.sh("systemctl daemon-reload")?;
+    stays_true(Duration::from_secs(3), "the pod has no quota", || {
+        Ok(lab.read(&du.file("../cpu.max"))?.starts_with("max"))
+    })?;
+
+    lab.resize("du", 4)?;
+    lab.wait_for_cpus_assigned("du")?;
+    wait_for_kubelet(lab, "cpu", "4")?;
+    let cpus = wait_for_split(lab, &du, 4, &web)?;
+    lab.ensure_no_violation()?;
+
+    // With the agent away, kubelet's update writes whatever the runtime has on record.
+    lab.stop_agent()?;
+    let amounts = json!({"memory": "96Mi"});
+    let container = json!({"name": APP, "resources": {"requests": amounts, "limits": amounts}});
+    lab.patch("du", "resize", &json!({"spec": {"containers": [container]}}))?;
+    wait_until("the memory is resized", || Ok(lab.read(&du.file("memory.max"))? == (96 << 20).to_string()))?;
+    ensure!(lab.effective(&du.cgroup)? == cpus, "the runtime's record was stale");
+
+    lab.pinwarden_json::<serde_json::Value>("release")?;
+    ensure!(lab.read(&du.file("cpu.max"))? == "400000 100000", "release left it with all CPUs and no quota");
+    ensure!(!lab.pod("du")?["status"]["conditions"].to_string().contains("pinwarden"), "the condition is still there");
+    Ok(())
+}
+
+fn wait_for_kubelet(lab: &Lab, resource: &str, amount: &str) -> Result<()> {
+    wait_until("kubelet has finished the resize", || {
+        let status = &lab.pod("du")?["status"];
+        let is_reported = status["containerStatuses"][0]["resources"]["requests"][resource] == amount;
+        Ok(is_reported && !status["conditions"].to_string().contains("PodResize"))
+    })
+}
+
+/// Until each of these CPUs has a thread pinned to it, and no thread may run elsewhere.
+fn wait_for_threads_on(lab: &Lab, container: &Running, cpus: &CpuSet) -> Result<()> {
+    let process = lab.read(&container.file("cgroup.procs"))?;
+    wait_until(&format!("the threads are on CPUs {cpus}"), || {
+        let masks = lab.try_sh(&format!("grep -h Cpus_allowed_list /proc/{process}/task/*/status"))?.stdout;
+        let masks: Vec<CpuSet> = masks.lines().filter_map(|line| line.split('\t').nth(1)?.parse().ok()).collect();
+        Ok(masks.iter().all(|mask| mask.is_subset(cpus)) && cpus.iter().all(|cpu| masks.contains(&cpu.into())))
+    })
+}

@@ -1,0 +1,106 @@
+//! Where containers are at their first instruction.
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::status::{FindingKind, Verdict};
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use serde_json::json;
+
+use super::steps::{first_cpus, start_plugin, telling, wait_for_condition, wait_for_promise};
+use crate::lab::host::realtime::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
+use crate::lab::scenarios::enforce::steps::wait_for_event;
+use crate::lab::{APP, Container, Lab, Pod, wait_until};
+
+/// Of five containers each, which start together while those of the wave before still run.
+const WAVES: usize = 10;
+
+pub(super) fn first_instruction(lab: &Lab) -> Result<()> {
+    start_plugin(lab, "")?;
+    let (mut rng, mut earlier) = (Rng::with_seed(13), Vec::new());
+    for wave in 0..WAVES {
+        let [mixed, solo, web] = ["mixed", "solo", "web"].map(|name| format!("{name}-{wave}"));
+        let sizes = [rng.usize(1..=2), rng.usize(1..=2)];
+        let mut together = [telling(Container::new(APP, sizes[0])), telling(Container::new("side", "100m"))];
+        rng.shuffle(&mut together);
+        let mut pods = [
+            Pod::new(&mixed, together),
+            Pod::new(&solo, [telling(Container::new(APP, sizes[1]))]),
+            Pod::new(&web, [APP, "side"].map(|name| telling(Container::unlimited(name)))),
+        ];
+        rng.shuffle(&mut pods);
+        lab.run_all(pods)?;
+
+        let mut owners = Vec::new();
+        for (pod, size) in [(&mixed, sizes[0]), (&solo, sizes[1])] {
+            let ((at, first), promise) = (first_cpus(lab, pod, APP)?, wait_for_promise(lab, pod, APP, size)?);
+            ensure!(first == promise, "{pod} started on {first}, and its promise is {promise}");
+            owners.push((at, promise));
+        }
+        for (pod, container) in [(&mixed, "side"), (&web, APP), (&web, "side")] {
+            let (at, first) = first_cpus(lab, pod, container)?;
+            let promised: CpuSet =
+                owners.iter().chain(&earlier).filter(|(since, _)| *since <= at).map(|(_, cpus)| cpus).collect();
+            ensure!(!first.intersects(&promised), "{pod}/{container} started on {first}, with {promised} promised");
+        }
+        if let Some(last) = wave.checked_sub(1) {
+            lab.kubectl(&["delete", "pod", &format!("mixed-{last}"), &format!("solo-{last}"), &format!("web-{last}")])?;
+        }
+        earlier = owners;
+    }
+    lab.ensure_no_violation()
+}
+
+/// With no list of cores, DPDK takes one for each CPU that it may use when it starts.
+pub(super) fn testpmd(lab: &Lab) -> Result<()> {
+    lab.import_image(&pollers_image()?)?;
+    start_plugin(lab, "")?;
+    let amounts = json!({"cpu": "2", "memory": "256Mi"});
+    let container = Container::unlimited(APP)
+        .set("command", ["dpdk-testpmd"].into_iter().chain(TESTPMD_ARGUMENTS.split_whitespace()).collect())
+        .set("image", POLLERS_IMAGE.into())
+        .set("resources", json!({"requests": amounts, "limits": amounts}));
+    let du = lab.run(&Pod::new("du", [container]))?;
+    let promise = wait_for_promise(lab, "du", APP, 2)?;
+    let forwarded = "grep -qE 'RX-packets: [1-9]' /var/log/containers/du_*";
+    wait_until("testpmd has forwarded packets", || Ok(lab.try_sh(forwarded)?.code == 0))?;
+    let process = lab.read(&du.file("cgroup.procs"))?;
+    let workers = lab.sh(&format!("grep -h worker /proc/{process}/task/*/comm"))?;
+    ensure!(
+        promise.iter().last().is_some_and(|cpu| workers.ends_with(&format!("-{cpu}"))) && workers.lines().count() == 1,
+        "{workers}"
+    );
+    ensure!(lab.wait_for_verdict("du", Verdict::Held)?.effect.escaped.time.is_zero());
+    lab.ensure_no_violation()
+}
+
+pub(super) fn no_room(lab: &Lab) -> Result<()> {
+    const TWO_FREE: &str = "--reserved-cpus 0-9";
+    let owner = |name| Pod::new(name, [telling(Container::new(APP, 2))]);
+    start_plugin(lab, TWO_FREE)?;
+    lab.run(&owner("first"))?;
+    let promise = wait_for_promise(lab, "first", APP, 2)?;
+    let second = lab.run(&owner("second"))?;
+    ensure!(!first_cpus(lab, "second", APP)?.1.intersects(&promise), "it started on another's promise");
+    lab.wait_for_finding("second", FindingKind::Unpinned)?;
+    wait_for_event(lab, &second, "CPUPromiseBroken", "not_enough_cpus")?;
+    wait_for_condition(lab, "second", "NoRoom")?;
+    lab.kubectl(&["delete", "pod", "second"])?;
+    lab.stop_agent()?;
+
+    start_plugin(lab, &format!("{TWO_FREE} --on-no-room reject"))?;
+    lab.create(&owner("third"))?;
+    wait_until("its creation has failed with the reason", || {
+        Ok(lab.pod("third")?["status"]["containerStatuses"][0]["state"]["waiting"]
+            .to_string()
+            .contains("not_enough_cpus"))
+    })?;
+    lab.undo_later("rm -f /etc/kubernetes/manifests/static.json");
+    lab.write("/etc/kubernetes/manifests/static.json", owner("static").json().to_string())?;
+    ensure!(!first_cpus(lab, "static-node1", APP)?.1.intersects(&promise), "it started on another's promise");
+    lab.sh("rm /etc/kubernetes/manifests/static.json")?;
+    wait_until("the static pod has gone", || Ok(lab.pod("static-node1").is_err()))?;
+    lab.kubectl(&["delete", "pod", "first"])?;
+    lab.container("third", APP)?;
+    ensure!(first_cpus(lab, "third", APP)?.1 == promise, "it did not start on the CPUs that came free");
+    Ok(())
+}

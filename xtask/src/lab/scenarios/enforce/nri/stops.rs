@@ -1,0 +1,69 @@
+//! Kills the agent at each step of a container's creation, with strace, and restarts the runtime and kubelet.
+
+use anyhow::{Context, Result, ensure};
+
+use super::steps::{ensure_promises_are_apart, first_cpus, start_plugin, telling, wait_for_nri, wait_for_promise};
+use crate::lab::scenarios::enforce::manage::STORE;
+use crate::lab::{APP, Container, Lab, Pod, wait_until};
+
+/// The thread, and the system call that it is about to make for the Nth time.
+const STEPS: [(&str, &str, u32); 8] = [
+    // Syncing the store's draft, replacing the store, and syncing its directory.
+    ("enforce", "fsync", 1),
+    ("enforce", "rename", 1),
+    ("enforce", "fsync", 2),
+    // Moving the first neighbour.
+    ("enforce", "sendto", 1),
+    ("cpu-files", "rename", 1),
+    // Reading the runtime's request, answering it, and answering the container's start.
+    ("nri", "recvfrom", 1),
+    ("nri", "sendto", 1),
+    ("nri", "sendto", 2),
+];
+
+pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
+    let owner = |name: &str| Pod::new(name, [telling(Container::new(APP, 1))]);
+    start_plugin(lab, "")?;
+    let [keeper, web] = lab.run_all([owner("keeper"), Pod::shared("web", "")])?;
+    let kept = wait_for_promise(lab, "keeper", APP, 1)?;
+    let is_sound = |pod: &str| {
+        let promise = wait_for_promise(lab, pod, APP, 1)?;
+        ensure!(wait_for_promise(lab, "keeper", APP, 1)? == kept && lab.effective(&keeper.cgroup)? == kept);
+        ensure!(!lab.effective(&web.cgroup)?.intersects(&promise), "web is on {promise}");
+        ensure_promises_are_apart(lab).map(|()| promise)
+    };
+    for (index, (thread, call, nth)) in STEPS.into_iter().enumerate() {
+        let (pod, agent) = (format!("owner-{index}"), kill_at(lab, thread, call, nth)?);
+        lab.run(&owner(&pod))?;
+        wait_until(&format!("{thread} has made {call} {nth}"), || Ok(lab.read(&format!("{agent}/comm")).is_err()))?;
+        // A container that was answered has a promise that outlives the agent.
+        let (first, stored) = (first_cpus(lab, &pod, APP)?.1, lab.read(STORE)?);
+        start_plugin(lab, "")?;
+        let promise = is_sound(&pod).with_context(|| format!("stopped at {thread} {call} {nth} with {stored}"))?;
+        ensure!(first == promise || first.len() == 12, "{pod} started on {first}, and now has {promise}");
+    }
+
+    lab.sh("systemctl restart containerd")?;
+    wait_until("the agent has connected again", || {
+        Ok(lab.agent_log()?.rsplit("serves http").next().is_some_and(|run| run.matches("through NRI").count() == 2))
+    })?;
+    wait_for_nri(lab)?;
+    lab.restart_kubelet()?;
+    lab.run(&owner("last"))?;
+    ensure!(first_cpus(lab, "last", APP)?.1 == is_sound("last")?, "it was not placed before it started");
+    lab.ensure_no_violation()
+}
+
+/// Returns the agent's directory in `/proc`.
+fn kill_at(lab: &Lab, thread: &str, call: &str, nth: u32) -> Result<String> {
+    let agent = format!("/proc/{}", lab.agent_pid()?);
+    let id = lab.sh(&format!("grep -lx {thread} {agent}/task/*/comm"))?;
+    let id = id.split('/').nth(4).with_context(|| format!("the agent has no thread {thread}"))?;
+    let tracer = lab.sh(&format!(
+        "strace -p {id} -e trace={call} -e inject={call}:signal=KILL:when={nth} > /dev/null 2>&1 & echo $!"
+    ))?;
+    wait_until("strace has attached", || {
+        Ok(lab.read(&format!("{agent}/task/{id}/status"))?.contains(&format!("TracerPid:\t{tracer}\n")))
+    })?;
+    Ok(agent)
+}
