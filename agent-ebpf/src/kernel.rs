@@ -112,6 +112,7 @@ impl Typed {
         }
         let ids = Untyped::from(self).follow(Field::TaskIds);
         let deepest = ids.get::<u32>(Field::IdsLevel) as usize;
+        #[expect(clippy::range_plus_one, reason = "a half-open range compiles to a plainer loop for the verifier")]
         for level in (1..NAMESPACE_LEVELS + 1).take_while(|&level| level <= deepest) {
             let id: LevelId = Untyped(ids.0 + level * size_of::<LevelId>()).get(Field::IdsNumbers);
             if id.namespace.get::<u32>(Field::NamespaceInode) == namespace {

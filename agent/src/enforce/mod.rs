@@ -13,11 +13,12 @@ mod test_node;
 mod worker;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use agent_engine::alloc::{ConfigError, Node};
 use agent_engine::enforce::{Job, Manage, Pause, Repair, Stored};
-use agent_engine::ids::{ContainerId, Pid};
+use agent_engine::ids::{CgroupPath, ContainerId, Pid};
 use agent_engine::journal::{Write, WriteResult};
 use agent_engine::judge::Settings;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
@@ -41,7 +42,7 @@ use crate::sources::topology;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
 const PAUSE_WORTH_LOGGING: Duration = Duration::from_secs(5);
-/// The least time between two liftings of quotas, and the time after one that failed.
+/// The least time between two liftings of an owner's quota, and the time after one that failed.
 const QUOTA_SPACING: Duration = Duration::from_millis(200);
 const QUOTA_RETRY: Duration = Duration::from_secs(16);
 
@@ -69,7 +70,8 @@ pub struct Enforcer {
     active: Option<(ActiveMode, Worker)>,
     /// Only in `manage`, and not in a dry run.
     outlets: Option<Outlets>,
-    next_quota_lift: Timestamp,
+    /// When each owner's quota may next be lifted.
+    quota_lifts: BTreeMap<CgroupPath, Timestamp>,
     /// Finished, and not yet handed to the caller.
     writes: Vec<Write>,
     paused: Paused,
@@ -93,9 +95,9 @@ impl Enforcer {
         settings: &Settings,
         metrics: Metrics,
     ) -> Result<Self, EnforceError> {
-        let (active, outlets, next_quota_lift, writes, paused, kubelet_policy) = Default::default();
+        let (active, outlets, quota_lifts, writes, paused, kubelet_policy) = Default::default();
         let mut enforcer =
-            Self { flags: flags.clone(), active, outlets, next_quota_lift, writes, paused, kubelet_policy, metrics };
+            Self { flags: flags.clone(), active, outlets, quota_lifts, writes, paused, kubelet_policy, metrics };
         if flags.mode == Mode::Observe {
             return Ok(enforcer);
         }
@@ -175,9 +177,11 @@ impl Enforcer {
                     // Last, so that whoever reads an annotation finds the cpusets in place.
                     if !worker.is_busy() {
                         outlets.show_on_pods(manage, view);
-                        let limited: Vec<_> = manage.limited_owners(view).cloned().collect();
-                        if !limited.is_empty() && self.next_quota_lift <= now {
-                            self.next_quota_lift = after(now, QUOTA_SPACING);
+                        self.quota_lifts.retain(|_, next| *next > now);
+                        let is_due = |owner: &&CgroupPath| !self.quota_lifts.contains_key(*owner);
+                        let limited: Vec<_> = manage.limited_owners(view).filter(is_due).cloned().collect();
+                        self.quota_lifts.extend(limited.iter().map(|owner| (owner.clone(), after(now, QUOTA_SPACING))));
+                        if !limited.is_empty() {
                             worker.give(Task::LiftQuotas(limited));
                         }
                     }
@@ -200,11 +204,13 @@ impl Enforcer {
                 }
                 manage.saved(store, result, now);
             }
-            (Finished::Lifted(Err(error)), _) => {
-                tracing::warn!("an owner's CFS quota cannot be lifted: {error}");
-                self.next_quota_lift = after(now, QUOTA_RETRY);
+            (Finished::Lifted(failures), _) => {
+                for (owner, error) in failures {
+                    tracing::warn!("the CFS quota of {owner} cannot be lifted: {error}");
+                    self.quota_lifts.insert(owner, after(now, QUOTA_RETRY));
+                }
             }
-            (Finished::Lifted(Ok(())), _) | (Finished::Saved(..), ActiveMode::Repair(_)) => {}
+            (Finished::Saved(..), ActiveMode::Repair(_)) => {}
             (Finished::Wrote(results), decider) => {
                 for (order, outcome) in &results {
                     match decider {

@@ -1,7 +1,9 @@
 //! Patches the annotations and the condition of `manage` onto pods, off the state task.
 
+use std::collections::HashMap;
+use std::mem;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agent_engine::enforce::Annotations;
 use agent_engine::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, CPUS_ASSIGNED_CONDITION, Condition, Pod};
@@ -32,19 +34,22 @@ pub(super) enum PodPatch {
 pub(super) fn start(client: kube::Client) -> watch::Sender<Outdated> {
     let (sender, mut latest) = watch::channel(Outdated::new());
     tokio::spawn(async move {
-        let mut last_error = None;
+        // By pod and sort of patch, so that one which can never be patched holds up no other.
+        let mut failed = HashMap::new();
         while let Ok(outdated) = latest.wait_for(|outdated| !outdated.is_empty()).await.map(|list| list.clone()) {
-            let (mut error, mut any_worked) = (None, false);
+            let key = |pod: &Pod, change: &PodPatch| (pod.metadata.uid.clone(), mem::discriminant(change));
+            failed.retain(|known, _| outdated.iter().any(|(pod, change)| key(pod, change) == *known));
             for (pod, change) in &outdated {
-                let failure = patch(&client, pod, change).await.err();
-                any_worked |= failure.is_none();
-                error = failure.or(error);
+                let last: Option<&Instant> = failed.get(&key(pod, change));
+                if last.is_some_and(|at| at.elapsed() < RETRY) {
+                    continue;
+                }
+                let Err(error) = patch(&client, pod, change).await else { continue };
+                if failed.insert(key(pod, change), Instant::now()).is_none() {
+                    tracing::warn!("{error}; trying again");
+                }
             }
-            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
-                tracing::warn!("{error}; trying again");
-            }
-            sleep(if any_worked { PAUSE } else { RETRY }).await;
-            last_error = error;
+            sleep(PAUSE).await;
         }
     });
     sender

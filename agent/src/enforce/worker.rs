@@ -36,7 +36,8 @@ pub(super) enum Task {
 
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum Finished {
-    Lifted(Result<(), Text>),
+    /// With those that failed.
+    Lifted(Vec<(CgroupPath, Text)>),
     Saved(Store, Result<(), Text>),
     Wrote(Vec<(Order, Outcome)>),
 }
@@ -84,9 +85,8 @@ impl Target {
         };
         match task {
             Task::LiftQuotas(owners) => {
-                let results: Vec<_> =
-                    owners.iter().filter_map(|owner| Some(writer.as_mut()?.lift_quota(owner))).collect();
-                Finished::Lifted(results.into_iter().collect())
+                let failure = |owner| writer.as_mut()?.lift_quota(&owner).err().map(|error| (owner, error));
+                Finished::Lifted(owners.into_iter().filter_map(failure).collect())
             }
             Task::Job(Job::Save(assignments)) => {
                 let result = if let Self::Manage { store, .. } = self { store.save(&assignments) } else { Ok(()) };

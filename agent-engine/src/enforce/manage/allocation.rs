@@ -183,7 +183,9 @@ impl<'a> Allocation<'a> {
         let newcomers = sizes.newcomers(uid, pod, &wanting, pod_set_size(pod, self.config).is_some());
         let asked = match self.view.sources.get(&Source::Devices).filter(|_| aligns_devices) {
             Some(SourceState::Down(why)) => Err(format!("where its devices are is not known: {}", why.raw())),
-            _ => self.ask(uid, &self.store.assigned(), |node| node.admit(uid, newcomers)).map_err(|(_, why)| why),
+            _ => self
+                .ask(uid, &self.taken_from(pod, &wanting), |node| node.admit(uid, newcomers))
+                .map_err(|(_, why)| why),
         };
         match asked {
             Ok(holding) => {
@@ -219,6 +221,20 @@ impl<'a> Allocation<'a> {
             }
         }
         wanting
+    }
+
+    /// The CPUs that those `wanting` cannot have. An init container that runs again, as after a reboot, may use those of
+    /// its pod's app containers, which wait for it.
+    fn taken_from(&self, pod: &Pod, wanting: &BTreeMap<ContainerKey, Quantity>) -> CpuSet {
+        let has_role = |key: &ContainerKey, role| pod.container(&key.container).is_some_and(|(own, _)| own == role);
+        let only_init = wanting.keys().all(|key| has_role(key, ContainerRole::Init));
+        let uid = pod.kubelet_uid();
+        let waits = |key: &ContainerKey| {
+            only_init && key.pod == uid && has_role(key, ContainerRole::App) && !self.alive.contains(key)
+        };
+        let idle: CpuSet =
+            self.store.exclusive.iter().filter(|(key, _)| waits(key)).map(|(_, own)| &own.cpus).collect();
+        &self.store.assigned() - &idle
     }
 
     /// Kubelet chooses a pod's devices before it records the pod or makes its sandbox.

@@ -150,9 +150,11 @@ impl Manage {
         }
     }
 
-    /// As of the last call of [`Self::decide`], with its view. `None` while nothing may be written.
+    /// As of the last call of [`Self::decide`], with its view. `None` with no store, or beside kubelet's own allocator.
     pub fn placements(&self, view: &NodeView) -> Option<Placements> {
-        let (Stored::Sound(store), Ok(())) = (&self.stored, may_write(view)) else { return None };
+        let (Stored::Sound(store), Ok(()) | Err(Pause::Source(_))) = (&self.stored, may_write(view)) else {
+            return None;
+        };
         let unstorable = self.save_error.as_ref().map(|error| format!("nothing can be stored: {}", error.raw()));
         let mut placements = Placements {
             shared: store.shared.clone(),
@@ -173,6 +175,13 @@ impl Manage {
         }
         placements.containers =
             keys.into_iter().filter_map(|key| Some((key.clone(), self.placement(store, view, &key)?))).collect();
+        let running = view.containers.iter().filter(|(_, container)| container.lifecycle == Lifecycle::Running);
+        for (id, container) in running.filter(|(id, _)| !self.in_place.contains(*id)) {
+            placements.out_of_place.insert(id.clone(), container.effective.clone());
+            if let Some((key, cpus)) = container.key().and_then(|key| Some((key.clone(), store.cpus_of(&key)?))) {
+                placements.vacating |= &(&container.effective & &(&store.previous_cpus(&key) - cpus));
+            }
+        }
         Some(placements)
     }
 

@@ -20,6 +20,10 @@ pub struct Placements {
     pub stalled: Option<Text>,
     /// The containers whose cgroups are known to have their cpusets.
     pub in_place: BTreeSet<ContainerId>,
+    /// The cpusets of the others that run.
+    pub out_of_place: BTreeMap<ContainerId, CpuSet>,
+    /// CPUs that a shrink has freed, and that their owner has yet to leave.
+    pub vacating: CpuSet,
     /// Whether each pod in the API or the store is `manage`'s to place.
     pub managed: BTreeMap<PodUid, bool>,
     /// For the pods that are in neither.

@@ -153,12 +153,13 @@ impl RuntimeRecords {
         Ok(Some(adjustment))
     }
 
-    /// Whether its first instruction would run on its due, which can have changed since it was created.
+    /// Whether its first instruction would run on its due, which can have changed since it was created, and on no CPU that
+    /// an owner is still leaving.
     pub fn may_start(&self, container: &RuntimeContainer, placements: &Placements) -> bool {
         let given = self.0.get(&container.id).and_then(|recorded| recorded.given.as_ref());
-        given == Some(placements.due(&container.subject.key()))
-            || placements.in_place.contains(&container.id)
-            || !container.is_managed(placements)
+        let due = placements.due(&container.subject.key());
+        let has_its_due = given == Some(due) || placements.in_place.contains(&container.id);
+        (has_its_due && !due.intersects(&placements.vacating)) || !container.is_managed(placements)
     }
 
     /// What to set along with kubelet's own update. An error fails the update.
@@ -173,8 +174,10 @@ impl RuntimeRecords {
             return Ok(None);
         }
         container.memory_shortfall(placements, asked).map_or(Ok(()), Err)?;
-        let due = placements.due(&container.subject.key()).clone();
-        let adjustment = adjust(&mut container, due, placements);
+        let due = placements.due(&container.subject.key());
+        // It gains CPUs only by a direct write, which waits until they are clear.
+        let kept = placements.out_of_place.get(&container.id).map(|now| now & due).filter(|kept| !kept.is_empty());
+        let adjustment = adjust(&mut container, kept.unwrap_or_else(|| due.clone()), placements);
         self.0.insert(container.id.clone(), Recorded { container, given });
         Ok(Some(adjustment))
     }
@@ -188,7 +191,7 @@ impl RuntimeRecords {
             let due = placements.due(&key);
             let cpus = if placements.in_place.contains(&container.id) {
                 due.clone()
-            } else if *due != placements.shared {
+            } else if *due != placements.shared && recorded.cpus.is_subset(due) {
                 continue;
             } else if recorded.cpus.is_empty() {
                 due.clone()

@@ -181,6 +181,11 @@ impl Store {
         own.or_else(|| self.pod_sets.get(&key.pod)?.pooled.get(&key.container))
     }
 
+    /// What it had before the last change.
+    pub(super) fn previous_cpus(&self, key: &ContainerKey) -> CpuSet {
+        self.previous.as_ref().and_then(|previous| previous.exclusive.get(key)).cloned().unwrap_or_default()
+    }
+
     pub(super) fn holding(&self, pod: &PodUid) -> Holding {
         let set = self.pod_sets.get(pod);
         Holding {

@@ -261,3 +261,43 @@ fn another_plugins_choice_is_not_set_a_second_time() {
     assert_eq!(records.create(container, &bench.placements(), OnNoRoom::Reject), Ok(None));
     assert_eq!(records.corrections(&bench.placements()), []);
 }
+
+#[test]
+fn the_runtime_sends_nobody_onto_cpus_that_another_has_failed_to_leave() {
+    let (mut bench, mut records) = (Bench::new(), RuntimeRecords::default());
+    bench.unwritable = Some("web");
+    bench.resize("du", "4");
+    let update = records.update(arriving("du", Some(2)), &RuntimeResources::default(), &bench.placements());
+    assert_eq!(update.unwrap().unwrap().cpus, cpus("2-3"));
+
+    bench.unwritable = None;
+    bench.settle();
+    assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("2-5"));
+    bench.unwritable = Some("du");
+    bench.resize("du", "2");
+    let late = arriving("late", None);
+    records.create(late.clone(), &bench.placements(), OnNoRoom::Unpinned).unwrap();
+    assert!(!records.may_start(&late, &bench.placements()));
+    assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("2-3"));
+}
+
+#[test]
+fn an_init_container_that_runs_again_on_a_full_node_uses_its_pods_cpus() {
+    let mut bench = Bench::new();
+    bench.schedule("big", "9");
+    bench.settle();
+    let init = json!({"name": "init", "resources": resources("2")});
+    bench.view.pod("big").spec.init_containers.push(serde_json::from_value(init).unwrap());
+    bench.settle();
+    let placements = bench.placements();
+    let own = placements.due(&ContainerKey { pod: "big".into(), container: "init".into() });
+    assert!(own.len() == 2 && own.is_subset(placements.due(&key("big"))), "{own}");
+}
+
+#[test]
+fn what_is_stored_is_still_given_out_while_the_cgroups_cannot_be_read() {
+    let mut bench = Bench::new();
+    bench.view.sources.insert(Source::Cgroups, SourceState::Down("away".into()));
+    bench.settle();
+    assert!(bench.placements().stalled.is_some() && *bench.placements().due(&key("du")) == cpus("2-3"));
+}
