@@ -11,6 +11,7 @@ pub(super) mod placements;
 pub(super) mod runtime;
 mod sizes;
 pub(super) mod store;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,23 +19,23 @@ use self::allocation::Allocation;
 use self::annotations::Annotations;
 use self::placements::{ContainerPlacement, Place, Placements};
 use self::sizes::Sizes;
-use super::due::{due_cpuset, has_run_once, is_exempt, is_pod_cgroup, subject_of};
+use self::writes::CpusetWrites;
+use super::due::is_exempt;
 use super::pause::need;
 use super::rate_limit::Backoff;
 use super::{Order, Outcome, Pause, Store};
 use crate::alloc::Node;
 use crate::alloc::eligibility::qos_class;
 use crate::cpuset::CpuSet;
-use crate::ids::{CgroupPath, ContainerId, ContainerKey, ContainerName, PodUid};
-use crate::journal::{Purpose, UNNAMED};
+use crate::ids::{CgroupPath, ContainerKey, PodUid};
 use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-use crate::model::{Assignments, FindingKind, ResizeStage, Source, Subject};
-use crate::pod::{Condition, Pod, QosClass};
+use crate::model::{Assignments, FindingKind, ResizeStage, Source};
+use crate::pod::{Condition, QosClass};
 use crate::runtimes::is_pinned_by_runtime;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
-use crate::view::{Container, Identity, Lifecycle, NodeView, Notice};
+use crate::view::{Container, Lifecycle, NodeView, Notice};
 
 const MAX_SHRINK_NOTICE: Duration = Duration::from_mins(1);
 const REBUILT_SHOWS: Duration = Duration::from_hours(1);
@@ -64,7 +65,7 @@ pub struct Manage {
     stored: Stored,
     /// What is stored, as the judge reads it.
     assignments: Option<Assignments>,
-    progress: BTreeMap<ContainerId, WriteProgress>,
+    writes: CpusetWrites,
     waiting: BTreeMap<PodUid, Timestamp>,
     saving: Backoff,
     save_error: Option<Text>,
@@ -75,32 +76,18 @@ pub struct Manage {
     unplaced: BTreeMap<ContainerKey, Option<Text>>,
     /// The pods for which something is decided and not stored yet.
     unsaved: BTreeSet<PodUid>,
-    in_place: BTreeSet<ContainerId>,
-}
-
-#[derive(Debug, Default)]
-struct WriteProgress {
-    /// The value last ordered.
-    ordered: CpuSet,
-    /// The value that the cgroup and systemd were both last given in this run.
-    confirmed: CpuSet,
-    /// The order changed nothing, as in a dry run.
-    pretended: bool,
-    /// Spaces out orders for the same value, against a failing write or a second writer.
-    repeats: Backoff,
 }
 
 impl Manage {
     pub fn new(stored: Stored, exemptions: Exemptions, now: Timestamp) -> Self {
         let assignments = if let Stored::Sound(store) = &stored { Some(store.assignments(now)) } else { None };
-        let (progress, waiting, saving, save_error, rebuilt, notices, pause, unplaced, unsaved, in_place) =
-            Default::default();
+        let (writes, waiting, saving, save_error, rebuilt, notices, pause, unplaced, unsaved) = Default::default();
         let max_shrink_notice = MAX_SHRINK_NOTICE;
         Self {
             exemptions,
             stored,
             assignments,
-            progress,
+            writes,
             waiting,
             saving,
             save_error,
@@ -110,7 +97,6 @@ impl Manage {
             max_shrink_notice,
             unplaced,
             unsaved,
-            in_place,
         }
     }
 
@@ -159,7 +145,7 @@ impl Manage {
         let mut placements = Placements {
             shared: store.shared.clone(),
             stalled: self.pause.as_ref().map(ToString::to_string).or(unstorable).map(Text::from),
-            in_place: self.in_place.clone(),
+            in_place: self.writes.in_place.clone(),
             managed: store.pods().into_iter().map(|uid| (uid.clone(), true)).collect(),
             exemptions: self.exemptions.clone(),
             ..Placements::default()
@@ -176,7 +162,7 @@ impl Manage {
         placements.containers =
             keys.into_iter().filter_map(|key| Some((key.clone(), self.placement(store, view, &key)?))).collect();
         let running = view.containers.iter().filter(|(_, container)| container.lifecycle == Lifecycle::Running);
-        for (id, container) in running.filter(|(id, _)| !self.in_place.contains(*id)) {
+        for (id, container) in running.filter(|(id, _)| !self.writes.in_place.contains(*id)) {
             placements.out_of_place.insert(id.clone(), container.effective.clone());
             if let Some((key, cpus)) = container.key().and_then(|key| Some((key.clone(), store.cpus_of(&key)?))) {
                 placements.vacating |= &(&container.effective & &(&store.previous_cpus(&key) - cpus));
@@ -241,7 +227,7 @@ impl Manage {
             self.hold_unsaved(view, change);
         }
         // What is stored is finished first, so that no container ever has to gain and lose CPUs in one write.
-        let orders = self.orders(view, now);
+        let orders = self.writes.orders(view, self.assignments.as_ref(), &self.exemptions, now);
         if !orders.is_empty() {
             return Some(Job::Write(orders));
         }
@@ -260,10 +246,7 @@ impl Manage {
     }
 
     pub fn done(&mut self, order: &Order, outcome: &Outcome) {
-        let Some(progress) = self.progress.get_mut(&order.container) else { return };
-        if matches!(outcome, Outcome::Written | Outcome::Unneeded | Outcome::DryRun) {
-            (progress.confirmed, progress.pretended) = (order.cpus.clone(), *outcome == Outcome::DryRun);
-        }
+        self.writes.done(order, outcome);
     }
 
     fn plan(&mut self, view: &NodeView, now: Timestamp) -> Result<Store, Pause> {
@@ -341,53 +324,6 @@ impl Manage {
             self.notices.push(Notice { kind, container: Some(key.clone()), cpus, message, cause: None, stage });
         }
     }
-
-    /// First the owners that give up CPUs, then the shared containers, then the owners that only gain.
-    fn orders(&mut self, view: &NodeView, now: Timestamp) -> Vec<Order> {
-        self.progress.retain(|id, _| view.containers.contains_key(id));
-        self.in_place.clear();
-        let Some(assignments) = &self.assignments else { return Vec::new() };
-        let online = view.topology.online();
-        let (mut orders, mut any_is_due) = (Vec::new(), false);
-        for (id, container) in &view.containers {
-            let Some(subject) = managed(view, container, assignments, &self.exemptions) else { continue };
-            let cpus = &*due_cpuset(view, assignments, (&subject.key(), container), &CpuSet::new());
-            if *cpus == container.effective
-                && is_pinned_by_runtime(view, view.pods.get(&container.pod).map(AsRef::as_ref))
-            {
-                continue;
-            }
-            let progress = self.progress.entry(id.clone()).or_default();
-            let is_placed = progress.confirmed == *cpus && (progress.pretended || container.configured == *cpus);
-            self.in_place.extend(is_placed.then(|| id.clone()));
-            if is_placed || !cpus.intersects(&online) {
-                continue;
-            }
-            if progress.ordered != *cpus {
-                (progress.ordered, progress.repeats) = (cpus.clone(), Backoff::default());
-            }
-            any_is_due |= progress.repeats.is_over(now);
-            // The view may not show the last write yet.
-            let was = if progress.pretended {
-                progress.confirmed.clone()
-            } else {
-                &container.effective | &(&progress.confirmed & &online)
-            };
-            let is_owner = assignments.get(&subject.key()).is_some();
-            let turn = if is_owner { if was.is_subset(cpus) { 2 } else { 0 } } else { 1 };
-            let (cgroup, cpus) = (container.cgroup.clone(), cpus.clone());
-            orders.push((turn, Order { container: id.clone(), subject, cgroup, purpose: Purpose::Place, was, cpus }));
-        }
-        // All go together, since a container that is still in the way must be seen to fail before another moves in.
-        if !any_is_due {
-            return Vec::new();
-        }
-        orders.sort_by_key(|&(turn, _)| turn);
-        for (_, order) in &orders {
-            self.progress.entry(order.container.clone()).or_default().repeats.attempt(now);
-        }
-        orders.into_iter().map(|(_, order)| order).collect()
-    }
 }
 
 /// Two allocators on one node would fight, so kubelet must be known not to be one.
@@ -398,41 +334,4 @@ fn may_write(view: &NodeView) -> Result<(), Pause> {
         return Err(Pause::Policy(CpuPolicy::None));
     }
     need(view, &[Source::Cgroups, Source::Topology])
-}
-
-/// The container's name, if `manage` sets its cpuset.
-fn managed(
-    view: &NodeView,
-    container: &Container,
-    assignments: &Assignments,
-    exemptions: &Exemptions,
-) -> Option<Subject> {
-    let pod = view.pods.get(&container.pod).map(AsRef::as_ref);
-    let has_owners = assignments.containers.contains_key(&container.pod);
-    match &container.identity {
-        _ if container.lifecycle == Lifecycle::Exited || is_pod_cgroup(container) => None,
-        Identity::Named(subject) => (!exemptions.covers(subject, pod)).then(|| subject.clone()),
-        // It may be an owner that is on its CPUs already.
-        Identity::Unnamed if has_owners && container.created.is_none() => None,
-        Identity::Unnamed | Identity::Sandbox => {
-            let pod = pod.filter(|pod| !is_exempt(pod, exemptions))?;
-            Some(Subject {
-                container: likely_name(view, container, pod).unwrap_or_else(|| UNNAMED.into()),
-                ..subject_of(pod)
-            })
-        }
-    }
-}
-
-/// A container's name arrives only after it has started. But one that appears beside an older one is no sandbox, so if
-/// its pod lacks exactly one container, it can be placed as that one without waiting.
-fn likely_name(view: &NodeView, container: &Container, pod: &Pod) -> Option<ContainerName> {
-    let siblings =
-        || view.containers.values().filter(|other| other.pod == container.pod && other.lifecycle != Lifecycle::Exited);
-    siblings().find(|other| other.created < container.created)?;
-    let is_running =
-        |name: &ContainerName| siblings().any(|other| other.subject().is_some_and(|named| named.container == *name));
-    let mut lacking =
-        pod.containers().map(|(_, spec)| &spec.name).filter(|name| !is_running(name) && !has_run_once(pod, name));
-    lacking.next().filter(|_| lacking.next().is_none()).cloned()
 }

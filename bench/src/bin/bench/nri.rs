@@ -19,7 +19,7 @@ use crate::report::{Report, percentile};
 
 const PODS: u32 = 250;
 const CPUS: u32 = 104;
-const ROUNDS: u32 = 200;
+const ROUNDS: u32 = 100;
 
 struct Runtime {
     plugin: UnixStream,
