@@ -68,6 +68,7 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
     let cpus = wait_for_split(lab, owner, count as usize, web)?;
     ensure!(owner.cpus.is_subset(&cpus), "stopped at {call} {nth}, du has {cpus}, without its baseline");
     wait_until("the resize is published", is_published)?;
-    ensure!(allowed_cpus(lab, owner)? == cpus, "stopped at {call} {nth}, systemd has other CPUs than {cpus}");
+    // Kubelet's update can still be on its way through the runtime, with the cpuset from before. The agent then writes again.
+    wait_until(&format!("systemd has {cpus}, after a stop at {call} {nth}"), || Ok(allowed_cpus(lab, owner)? == cpus))?;
     Ok(stopped)
 }
