@@ -42,9 +42,11 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
     let files = if call == "write" { &files } else { "" };
     let trace = format!("strace -p {thread} {files} -e trace={call} -e inject={call}:signal=KILL:when={nth}");
     let tracer = lab.sh(&format!("{trace} > /dev/null 2> /tmp/strace.log & echo $!"))?;
-    wait_until("strace has attached", || {
-        Ok(lab.read(&format!("{agent}/task/{thread}/status"))?.contains(&format!("TracerPid:\t{tracer}\n")))
-    })?;
+    let is_traced = || {
+        lab.read(&format!("{agent}/task/{thread}/status"))
+            .is_ok_and(|status| status.contains(&format!("TracerPid:\t{tracer}\n")))
+    };
+    wait_until("strace has attached", || Ok(is_traced()))?;
 
     lab.resize("du", count)?;
     let is_dead = || lab.read(&format!("{agent}/comm")).is_err();
@@ -60,10 +62,12 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
     })?;
     let (theirs, ours) = (lab.effective(&web.cgroup)?, lab.effective(&owner.cgroup)?);
     ensure!(!theirs.intersects(&ours), "stopped at {call} {nth}, du has {ours} and web has {theirs}");
-    if stopped {
+    // A write that mends a late update from the runtime can still be stopped, until strace has gone.
+    lab.try_sh(&format!("kill {tracer}"))?;
+    wait_until("strace has let go", || Ok(!is_traced()))?;
+    if stopped || lab.status().is_err() {
+        wait_until("the agent has gone", || Ok(is_dead()))?;
         lab.start_agent(MANAGE)?;
-    } else {
-        lab.sh(&format!("kill {tracer}"))?;
     }
     let cpus = wait_for_split(lab, owner, count as usize, web)?;
     ensure!(owner.cpus.is_subset(&cpus), "stopped at {call} {nth}, du has {cpus}, without its baseline");
