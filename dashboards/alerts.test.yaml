@@ -43,6 +43,32 @@ tests:
     promql_expr_test:
       - {eval_time: 20m, exp_samples: [], expr: *firing}
 
+  - name: a stall alerts only on a pod's own threshold, and not while its CPUs change hands
+    interval: 1m
+    input_series:
+      - *up
+      - series: 'pinwarden_stalls_total{node="n1", namespace="ran", pod="du", container="l1"}'
+        values: 0 0 0 1x17
+      - series: 'pinwarden_stall_threshold_seconds{node="n1", namespace="ran", pod="du", container="l1", set_by="pod"}'
+        values: 0.001x20
+      - series: 'pinwarden_stalls_total{node="n1", namespace="ran", pod="plain", container="l1"}'
+        values: 0 0 0 1x17
+      - series: 'pinwarden_stall_threshold_seconds{node="n1", namespace="ran", pod="plain", container="l1", set_by="node"}'
+        values: 0.001x20
+      - series: 'pinwarden_stalls_total{node="n1", namespace="ran", pod="new", container="l1"}'
+        values: 0 0 0 1x17
+      - series: 'pinwarden_stall_threshold_seconds{node="n1", namespace="ran", pod="new", container="l1", set_by="pod"}'
+        values: 0.001x20
+      - series: 'pinwarden_container_verdict{node="n1", namespace="ran", pod="new", container="l1", verdict="settling"}'
+        values: 0 0 1 0x17
+    promql_expr_test:
+      - eval_time: 5m
+        expr: *firing
+        exp_samples:
+          - labels: '{alertname="PinwardenStalled", node="n1", namespace="ran", pod="du", container="l1", severity="warning"}'
+            value: 1
+      - {eval_time: 9m, exp_samples: [], expr: *firing}
+
   - name: a contested repair stands in for its drift
     interval: 1m
     input_series:

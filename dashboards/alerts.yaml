@@ -53,6 +53,24 @@ groups:
           description: >-
             For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
 
+      # Only for pods that set a threshold. Stalls while CPUs change hands are expected, and a broken promise has its
+      # own alert.
+      - alert: PinwardenStalled
+        expr: |
+          group by (cluster, node, namespace, pod, container) (
+            increase(pinwarden_stalls_total[5m]) > 0 or pinwarden_stall_ongoing_seconds > 0
+          )
+          and on (cluster, node, namespace, pod, container) pinwarden_stall_threshold_seconds{set_by="pod"}
+          unless on (cluster, node, namespace, pod, container)
+            max_over_time(pinwarden_container_verdict{verdict=~"settling|broken|exempt"}[6m]) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A container lost a promised CPU for longer than its own threshold.
+          description: >-
+            For the times and the culprits, on {{ $labels.node }} run:
+            pinwarden stalls {{ $labels.namespace }}/{{ $labels.pod }}
+
       # One alert with one set of labels, so an agent that flaps between these states still fires. In order: it
       # says that it cannot see; it does not answer; its pod has no target (by kube-state-metrics, if installed);
       # there are no agents at all. A bad checkpoint has its own alert, which stands in for this one only if nothing

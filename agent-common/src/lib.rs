@@ -2,11 +2,13 @@
 //!
 //! Both sides are built together and nothing is pinned, so these layouts need no version.
 #![no_std]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 #![warn(unreachable_pub)]
 
 mod event;
 mod offsets;
 mod slot;
+pub mod stalls;
 mod tasks;
 
 use core::cell::UnsafeCell;
@@ -69,6 +71,20 @@ macro_rules! shared_words {
     )*};
 }
 shared_words!(u32, u64);
+
+impl Shared<u64> {
+    /// In a probe this is an atomic addition, which on x86 is also a full fence.
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        #[cfg(target_arch = "bpf")]
+        // SAFETY: the word is valid and aligned. `core` has no atomic arithmetic for this target.
+        unsafe {
+            core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) self.as_ptr(), in(reg) amount);
+        }
+        #[cfg(not(target_arch = "bpf"))]
+        self.set(self.get().wrapping_add(amount));
+    }
+}
 
 /// Whose time a stretch is, and where it was spent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -135,6 +151,10 @@ pub struct Signals {
     pub ring_full: Shared<u64>,
     pub runs_full: Shared<u64>,
     pub cgroups_full: Shared<u64>,
+    /// Non-zero while the map of senders has entries.
+    pub has_senders: Shared<u64>,
+    /// The kernel function whose name user space asks for.
+    pub function_to_name: Shared<u64>,
 }
 
 /// The rule that the probes apply. An owner offends off its own CPUs, and anyone else on a promised one.

@@ -53,6 +53,15 @@ macro_rules! with_fields {
             IdsLevel: "pid" "level";
             IdsNumbers: "pid" "numbers";
             NamespaceInode: "pid_namespace" "ns.inum";
+            TaskQueued: "task_struct" "sched_info.last_queued";
+            TaskArrived: "task_struct" "sched_info.last_arrival";
+            CallFlags: "__call_single_data" "node.u_flags";
+            CallFunction: "__call_single_data" "func";
+            WorkFunction: "work_struct" "func";
+            DelayedQueue: "delayed_work" "wq";
+            QueuePool: "pool_workqueue" "pool";
+            QueueOwner: "pool_workqueue" "wq";
+            PoolCpu: "worker_pool" "cpu";
         }
     };
 }

@@ -7,6 +7,7 @@
 
 use core::hint::cold_path;
 
+use crate::stalls::Handover;
 use crate::{Comm, RunKey, RunTotal, Shared};
 
 const MEMO_BITS: u32 = 3;
@@ -36,6 +37,14 @@ pub trait Kernel {
     fn outgoing_comm(&self) -> Comm;
     /// Adds a stretch for which the slot has no room to the hash map of that half of the double buffer.
     fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal);
+
+    /// For a turn that the slot has not judged by the present promises.
+    fn outgoing_task(&self, _cpu: u32) -> Task {
+        Task::default()
+    }
+
+    /// Told of each switch on a promised CPU that ends or begins another's turn there.
+    fn hand_over(&self, _cpu: u32, _handover: Handover) {}
 }
 
 /// In whole cache lines: the turn in progress, what user space writes, remembered verdicts, and closed stretches.
@@ -135,8 +144,15 @@ impl Slot {
         let generation = self.generation.get();
         if !self.is_routine(switching, generation, next) {
             cold_path();
+            let was_stretch = self.since.get() != 0;
             let now = self.end_turn(switching, next.cpu, kernel);
             self.begin_turn(now, generation, next, kernel);
+            let since = self.since.get();
+            if let Some(now) = now.or((since != 0).then_some(since)).filter(|_| self.promised.get() != 0) {
+                let is_fresh = self.judged.get() == generation && self.claim.get() != switching;
+                let from_foreign = if is_fresh { was_stretch } else { Self::was_foreign(next.cpu, kernel) };
+                kernel.hand_over(next.cpu, Handover { now, from_foreign, to_foreign: since != 0 });
+            }
         }
         self.cgroup.set(next.cgroup);
         self.tid.set(next.tid);
@@ -170,6 +186,14 @@ impl Slot {
             self.comm[0].set(comm[0]);
             self.comm[1].set(comm[1]);
         }
+    }
+
+    /// Whether the outgoing task is a stranger to this promised CPU, by the promises as they are now.
+    #[inline]
+    fn was_foreign(cpu: u32, kernel: &impl Kernel) -> bool {
+        cold_path();
+        let Task { cgroup, tid, .. } = kernel.outgoing_task(cpu);
+        tid != 0 && kernel.owns(kernel.home(tid).unwrap_or(cgroup), cpu) != Some(true)
     }
 
     /// The key under which the open stretch is charged.

@@ -8,9 +8,9 @@
 
 use agent_common::{EventHeader, EventTag, LONG_TEXT};
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
-use aya_ebpf::helpers::{bpf_ktime_get_ns, generated};
+use aya_ebpf::helpers::generated;
 
-use crate::kernel::{Typed, Untyped, this_cpu, uses_ring};
+use crate::kernel::{Typed, Untyped, now, this_cpu, uses_ring};
 use crate::maps::{self, EVENTS, QUEUE, SIGNALS, SLOTS};
 
 #[repr(C)]
@@ -23,8 +23,7 @@ struct Record<const TEXT: usize> {
 pub fn header(tag: EventTag, cgroup: u64) -> EventHeader {
     let actor = Typed::current_task();
     EventHeader {
-        // SAFETY: the helper has no preconditions.
-        at: unsafe { bpf_ktime_get_ns() },
+        at: now(),
         cgroup,
         result: 0,
         text_len: 0,

@@ -1,7 +1,8 @@
 //! Reads kernel structures at offsets that user space took from the kernel's BTF.
 
+use agent_common::stalls::{Taker, TakerKind};
 use agent_common::{CGROUP_V1, Comm, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, Task, USES_RING};
-use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_probe_read_kernel};
+use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_probe_read_kernel};
 
 const PF_KTHREAD: u32 = 0x0020_0000;
 /// Cpuset is the first controller in every kernel that has it.
@@ -43,6 +44,27 @@ pub fn uses_ring() -> bool {
 /// Whether [`Untyped`] can be read.
 pub fn may_read_kernel() -> bool {
     constant::<MAY_READ_KERNEL>() != 0
+}
+
+/// Whether this kernel has a field that is never first in its structure.
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "it must fold to one constant")]
+pub fn has(field: Field) -> bool {
+    offset(field) != 0
+}
+
+/// Whether the scheduler's process IDs are not the agent's.
+pub fn is_nested() -> bool {
+    constant::<PID_NAMESPACE>() != 0
+}
+
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+pub fn task_kind(kernel_thread: u32) -> u32 {
+    (if kernel_thread == 0 { TakerKind::Process } else { TakerKind::KernelThread }) as u32
 }
 
 pub fn this_cpu() -> u32 {
@@ -96,6 +118,12 @@ impl Typed {
             kernel_thread: self.get::<u32>(Field::TaskFlags) & PF_KTHREAD,
             cpu,
         }
+    }
+
+    /// Of a task, as the culprit of a stall.
+    pub fn taker(self) -> Taker {
+        let kind = task_kind(self.get::<u32>(Field::TaskFlags) & PF_KTHREAD);
+        Taker { kind, number: self.local_tgid(), cgroup: self.task_cgroup(), comm: self.comm(), function: 0 }
     }
 
     pub fn comm(self) -> Comm {

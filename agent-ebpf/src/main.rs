@@ -5,9 +5,11 @@
 
 mod cgroups;
 mod events;
+mod interrupts;
 mod kernel;
 mod maps;
 mod scheduler;
+mod senders;
 mod tasks;
 
 #[unsafe(no_mangle)]

@@ -1,5 +1,6 @@
 //! The maps. User space sizes those that depend on the number of CPUs.
 
+use agent_common::stalls::{MAX_SENDERS, SendKey, SendTotal, StallSlot};
 use agent_common::{
     EXIT_PLACES, EventHeader, Exit, MAP_ENTRIES, MAX_OWNERS, Migrations, Ownership, RING_BYTES, RunKey, RunTotal,
     Shared, Signals, Slot,
@@ -38,6 +39,10 @@ pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 pub static QUEUE: Queue<EventHeader> = Queue::with_max_entries(1, 0);
 #[map]
 pub static EXITS: Array<Exit> = Array::with_max_entries(EXIT_PLACES, BPF_F_MMAPABLE);
+#[map]
+pub static STALLS: Array<StallSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SENDERS: HashMap<SendKey, SendTotal> = HashMap::with_max_entries(MAX_SENDERS, 0);
 
 #[unsafe(no_mangle)]
 static ROW_WORDS: Global<u32> = Global::new(0);
@@ -56,22 +61,11 @@ pub fn owns(owner: Ownership, cpu: u32) -> bool {
     OWNED_CPUS.get(owner.row * ROW_WORDS.load() + cpu / 64).is_some_and(|word| word.get() >> (cpu % 64) & 1 != 0)
 }
 
-/// An atomic addition, which on x86 is also a full fence.
-pub fn add(word: &Shared<u64>, amount: u64) {
-    #[cfg(target_arch = "bpf")]
-    // SAFETY: the word is valid and aligned. `core` has no atomic arithmetic for this target.
-    unsafe {
-        core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) word.as_ptr(), in(reg) amount);
-    }
-    #[cfg(not(target_arch = "bpf"))]
-    word.set(word.get() + amount);
-}
-
 /// Counts a loss, and returns how many came before it.
 pub fn count_loss(counter: impl FnOnce(&Signals) -> &Shared<u64>) -> u64 {
     SIGNALS.get(0).map(counter).map_or(0, |counter| {
         let before = counter.get();
-        add(counter, 1);
+        counter.add(1);
         before
     })
 }

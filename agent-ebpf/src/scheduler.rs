@@ -1,28 +1,58 @@
 //! The probes on the scheduler's paths. They count, and send nothing.
 
-use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared};
+use agent_common::stalls::{Handover, Switching, Taker};
+use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared, Task};
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::helpers::bpf_ktime_get_ns;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
 use crate::events;
-use crate::kernel::{Typed, this_cpu};
-use crate::maps::{self, MIGRATIONS, RUNS_0, RUNS_1, SLOTS};
+use crate::kernel::{self, Typed, this_cpu};
+use crate::maps::{self, MIGRATIONS, RUNS_0, RUNS_1, SLOTS, STALLS};
 
-struct Switch {
-    outgoing: Typed,
+struct Switch<'a> {
+    context: &'a BtfTracePointContext,
     incoming: Typed,
 }
 
-impl Kernel for Switch {
+impl Switch<'_> {
+    fn previous(&self) -> Typed {
+        Typed(self.context.arg(1))
+    }
+}
+
+impl Switching for Switch<'_> {
+    fn outgoing_tid(&self) -> u32 {
+        self.previous().get(Field::TaskPid)
+    }
+
+    fn outgoing_is_runnable(&self) -> bool {
+        let (was_preempted, state): (u8, u32) = (self.context.arg(0), self.context.arg(3));
+        was_preempted != 0 || state == 0
+    }
+
+    fn outgoing(&self) -> Taker {
+        self.previous().taker()
+    }
+
+    fn incoming_is_idle(&self) -> bool {
+        self.incoming.get::<u32>(Field::TaskPid) == 0
+    }
+
+    /// The kernel resets both times only after this tracepoint.
+    fn incoming_queued_after(&self) -> Option<i64> {
+        kernel::has(Field::TaskQueued)
+            .then(|| self.incoming.get::<i64>(Field::TaskQueued).wrapping_sub(self.previous().get(Field::TaskArrived)))
+    }
+}
+
+impl Kernel for Switch<'_> {
     fn now(&self) -> u64 {
-        // SAFETY: the helper has no preconditions.
-        unsafe { bpf_ktime_get_ns() }
+        kernel::now()
     }
 
     fn fence(&self, word: &Shared<u64>) {
-        maps::add(word, 0);
+        word.add(0);
     }
 
     fn home(&self, tid: u32) -> Option<u64> {
@@ -38,7 +68,17 @@ impl Kernel for Switch {
     }
 
     fn outgoing_comm(&self) -> Comm {
-        self.outgoing.comm()
+        self.previous().comm()
+    }
+
+    fn outgoing_task(&self, cpu: u32) -> Task {
+        self.previous().task(cpu)
+    }
+
+    fn hand_over(&self, cpu: u32, handover: Handover) {
+        if let Some(stalls) = STALLS.get(cpu) {
+            stalls.hand_over(handover, self);
+        }
     }
 
     fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal) {
@@ -56,7 +96,7 @@ impl Kernel for Switch {
 fn pw_switch(context: BtfTracePointContext) {
     let cpu = this_cpu();
     let Some(slot) = SLOTS.get(cpu) else { return };
-    let switch = Switch { outgoing: Typed(context.arg(1)), incoming: Typed(context.arg(2)) };
+    let switch = Switch { context: &context, incoming: Typed(context.arg(2)) };
     slot.switch(&switch.incoming.task(cpu), &switch);
     if slot.promised.get() == 0 {
         events::announce();
@@ -84,6 +124,15 @@ fn count_migration(task: Typed, to: u32) -> Option<()> {
     } else {
         &migrations.inside
     };
-    maps::add(counter, 1);
+    counter.add(1);
+    let source = SLOTS.get(from)?;
+    let running = || Taker {
+        kind: kernel::task_kind(source.kernel_thread.get()),
+        number: if kernel::is_nested() { 0 } else { source.tgid.get() },
+        cgroup: source.cgroup.get(),
+        comm: [source.comm[0].get(), source.comm[1].get()],
+        function: 0,
+    };
+    STALLS.get(from)?.migrated(task.get(Field::TaskPid), kernel::now, source.tid.get(), running);
     Some(())
 }

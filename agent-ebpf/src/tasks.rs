@@ -1,4 +1,4 @@
-//! Answers questions about tasks, without interrupting them.
+//! Answers questions about tasks and kernel functions, without interrupting any task.
 
 use agent_common::{EXIT_PLACES, Field, TaskDetails};
 use aya_ebpf::bindings::seq_file;
@@ -7,7 +7,7 @@ use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
 use crate::kernel::Typed;
-use crate::maps::EXITS;
+use crate::maps::{EXITS, SIGNALS};
 
 /// The kernel's `bpf_iter__task`, whose `meta` begins with the output file.
 #[repr(C)]
@@ -35,6 +35,18 @@ extern "C" fn pw_task(visit: &TaskVisit) -> i32 {
     let task = visit.task;
     if !task.0.is_null() {
         describe(visit, task);
+    }
+    0
+}
+
+/// Prints a function's name. That needs no `/proc/kallsyms`, which takes `CAP_SYSLOG` and is megabytes long.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn pw_name(visit: &TaskVisit) -> i32 {
+    if let Some(signals) = SIGNALS.get(0).filter(|_| !visit.task.0.is_null()) {
+        let (format, address) = (*b"%ps\n\0\0\0\0", signals.function_to_name.get());
+        // SAFETY: the kernel passes a valid `meta`, and the lengths are those of the two values.
+        unsafe { generated::bpf_seq_printf(*visit.meta, format.as_ptr().cast(), 8, (&raw const address).cast(), 8) };
     }
     0
 }

@@ -5,17 +5,22 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::ids::{Namespace, PodName};
-use crate::journal::{History, PromiseReport};
+use crate::journal::{History, PromiseReport, Report};
 use crate::model::{FindingKind, Source, SourceState, Subject, Tally};
+use crate::stalls::{Acquittal, Period, StallReport, WatchRecords};
 use crate::status::{ContainerStatus, Finding, ForeignClass, Incident, IncidentId, Status, Verdict};
 use crate::text::Text;
-use crate::time::{Duration, Timestamp};
+use crate::time::{Duration, Timestamp, after};
 use crate::view::NodeView;
 
-/// Every untuned node has some noise. Past a stall this long, or one part in this many of the promised CPUs' time,
-/// it could be the trouble, and the CPUs are not cleared.
+/// For an agent that does not watch for stalls: past noise this long, or one part in this many of the promised CPUs'
+/// time, it could be the trouble.
 const NOISY_STALL: Duration = Duration::from_millis(10);
 const NOISY_PART: u128 = 100;
+/// How far to either side of a moment to look.
+const AROUND: Duration = Duration::from_mins(1);
+/// People give a moment to the second, so this much on either side must have been watched.
+const MARGIN: Duration = Duration::from_secs(1);
 /// These show interrupts, throttling and idle CPUs, which slow a pod whose promise holds.
 const NEEDED_TO_CLEAR: [Source; 3] = [Source::CpuTimes, Source::Interrupts, Source::OwnerCounters];
 
@@ -29,9 +34,9 @@ pub enum Conclusion {
     Exempt,
     /// Held now, and broken within the period.
     Healed,
-    /// Held, but throttled or with CPUs that its threads do not reach.
+    /// Held, but slowed by something that an advisory names.
     Hindered,
-    /// Held, with enough noise to matter.
+    /// Held, but stalled, or with enough noise to matter.
     Noisy,
     Held,
     /// On the node, with no running container that has a promise.
@@ -62,6 +67,37 @@ pub struct Explanation {
     /// Why the journal could not be read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub journal_error: Option<Text>,
+    /// The moment that was asked about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub around: Option<Timestamp>,
+    /// Whether the period is over. The conclusion is then about it alone, and not about the present.
+    pub is_past: bool,
+    /// For the period.
+    pub stalls: StallReport,
+    /// Only if the CPUs are cleared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub acquittal: Option<Acquittal>,
+}
+
+/// The time that is asked about.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum When {
+    /// Up to the present.
+    Since(Timestamp),
+    Between(Period),
+    Around(Timestamp),
+}
+
+impl When {
+    pub fn period(self, now: Timestamp) -> Period {
+        let (from, to) = match self {
+            Self::Since(from) => (from, now),
+            Self::Between(Period { from, to }) => (from, to),
+            Self::Around(moment) => (moment.checked_sub(AROUND).unwrap_or(moment), after(moment, AROUND)),
+        };
+        Period { from: from.min(now), to: to.min(now) }
+    }
 }
 
 /// Neither the status, the view nor the journal has the pod.
@@ -73,54 +109,82 @@ pub struct UnknownPod {
     because: String,
 }
 
-/// `history` is the journal, or why it cannot be read. `period` is how far back to look in it.
+/// `history` is the journal, or why it cannot be read. `period` is how far back to look in it. With no record of stalls,
+/// this never clears the CPUs.
 pub fn explain(
-    (namespace, pod): (Namespace, PodName),
-    mut status: Status,
+    pod: (Namespace, PodName),
+    status: Status,
     view: &NodeView,
     history: Result<History, Text>,
     period: Duration,
+) -> Result<Explanation, UnknownPod> {
+    let since = When::Since(status.at.checked_sub(period).unwrap_or_default());
+    explain_when(pod, status, view, (history, &WatchRecords::default()), since)
+}
+
+pub fn explain_when(
+    (namespace, pod): (Namespace, PodName),
+    mut status: Status,
+    view: &NodeView,
+    (history, watches): (Result<History, Text>, &WatchRecords),
+    when: When,
 ) -> Result<Explanation, UnknownPod> {
     let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
     status.containers.retain(|container| is_ours(&container.subject));
     status.findings.retain(|finding| is_ours(&finding.subject));
 
     let journal_error = history.as_ref().err().cloned();
-    let (history, since) = (history.unwrap_or_default(), status.at.checked_sub(period).unwrap_or_default());
-    let mut report = history.report(since, status.at);
-    let missing_records = history.lost_records(since).saturating_add(report.damaged_records + report.newer_records);
+    let (history, period) = (history.unwrap_or_default(), when.period(status.at));
+    let around = if let When::Around(moment) = when { Some(moment) } else { None };
+    let is_past = period.to < status.at;
+    let is_known = !status.containers.is_empty() || watches.iter().any(|record| is_ours(&record.subject));
+    let is_here = view.pods.values().any(|here| here.metadata.namespace == namespace && here.metadata.name == pod)
+        || view.containers.values().filter_map(|container| container.subject()).any(is_ours)
+        || !status.findings.is_empty();
+    let mut report = history.report(period.from, period.to);
+    if is_past {
+        report = report.ending_at(period.to);
+        (status.containers, status.findings, status.blind, status.sources) = Default::default();
+    }
+    let missing_records =
+        history.lost_records(period.from).saturating_add(report.damaged_records + report.newer_records);
     report.promises.retain(|promise| is_ours(&promise.subject));
     report.incidents.retain_mut(|incident| {
         incident.findings.retain(|finding| is_ours(&finding.subject));
         !incident.findings.is_empty() && !status.findings.iter().any(|active| active.incident == Some(incident.id))
     });
+    let stalls = StallReport::new(watches, period, |record| is_ours(&record.subject));
 
-    let is_here = view.pods.values().any(|here| here.metadata.namespace == namespace && here.metadata.name == pod)
-        || view.containers.values().filter_map(|container| container.subject()).any(is_ours)
-        || !status.findings.is_empty();
-    // An incident's own records can be gone while the time that it broke is still on record.
-    let was_broken =
-        !report.incidents.is_empty() || report.promises.iter().any(|promise| !promise.seconds.broken.is_zero());
-    let conclusion = match conclude(&status.containers, &status.findings) {
-        Some(Conclusion::Held) if was_broken => Conclusion::Healed,
-        Some(Conclusion::Held) if status.containers.iter().any(|one| is_noisy(one, &report.promises)) => {
-            Conclusion::Noisy
-        }
+    let present = if is_past { None } else { conclude(&status.containers, &status.findings) };
+    let conclusion = match present {
+        Some(held @ (Conclusion::Held | Conclusion::Hindered)) => from_records(held, &report, &stalls, &status),
         Some(conclusion) => conclusion,
-        None if !is_here && report.promises.is_empty() && report.incidents.is_empty() => {
+        None if !is_here && !is_known && report.promises.is_empty() && report.incidents.is_empty() => {
             let because = status.blind.first().map(|reason| format!(" ({reason})")).unwrap_or_default();
             return Err(UnknownPod { namespace, pod, because });
         }
+        None if is_past || around.is_some() => match from_records(Conclusion::Held, &report, &stalls, &status) {
+            Conclusion::Held if stalls.watched.is_empty() => Conclusion::Unknown,
+            conclusion => conclusion,
+        },
         None if !status.blind.is_empty() => Conclusion::Unknown,
         None if is_here => Conclusion::NoPromise,
         None => Conclusion::Gone,
     };
-    let (past_incidents, promises) = (report.incidents, report.promises);
     let down = |source| match status.sources.get(&source)? {
         SourceState::Down(why) => Some(format!("{source}: {}", why.raw()).into()),
         SourceState::Up => None,
     };
-    let unseen = NEEDED_TO_CLEAR.into_iter().filter_map(down).collect();
+    let unseen: Vec<Text> = NEEDED_TO_CLEAR.into_iter().filter_map(down).collect();
+    let was_held = report.promises.iter().any(|promise| !promise.seconds.held.is_zero());
+    let covers = |moment| {
+        stalls.watched.iter().any(|part| after(part.from, MARGIN) <= moment && after(moment, MARGIN) <= part.to)
+    };
+    let may_clear = conclusion == Conclusion::Held
+        && was_held
+        && unseen.is_empty()
+        && missing_records + stalls.skipped_records == 0;
+    let acquittal = stalls.acquittal().filter(|_| may_clear && around.is_none_or(covers));
     let Status { at, blind, containers, findings, incidents_opened, .. } = status;
     Ok(Explanation {
         namespace,
@@ -131,12 +195,35 @@ pub fn explain(
         containers,
         findings,
         incidents_opened,
-        past_incidents,
-        promises,
+        past_incidents: report.incidents,
+        promises: report.promises,
         missing_records,
         unseen,
         journal_error,
+        around,
+        is_past,
+        stalls,
+        acquittal,
     })
+}
+
+/// What the records add to `otherwise`, for a promise that is not broken now.
+fn from_records(otherwise: Conclusion, report: &Report, stalls: &StallReport, status: &Status) -> Conclusion {
+    // An incident's own records can be gone while the time that it broke is still on record.
+    let was_broken =
+        !report.incidents.is_empty() || report.promises.iter().any(|promise| !promise.seconds.broken.is_zero());
+    let has_noise = |container: &ContainerStatus| container.stalls.is_none() && is_noisy(container, &report.promises);
+    if otherwise == Conclusion::Hindered {
+        otherwise
+    } else if was_broken {
+        Conclusion::Healed
+    } else if stalls.is_disturbed() || status.containers.iter().any(has_noise) {
+        Conclusion::Noisy
+    } else if stalls.advisories.is_empty() {
+        otherwise
+    } else {
+        Conclusion::Hindered
+    }
 }
 
 fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
@@ -150,9 +237,8 @@ fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
 
 /// The worst that can be said of the pod's running containers; `None` if none has a verdict.
 fn conclude(containers: &[ContainerStatus], findings: &[Finding]) -> Option<Conclusion> {
-    let is_hindered = findings.iter().any(|finding| {
-        matches!(finding.kind, FindingKind::Throttled | FindingKind::IdleCpus | FindingKind::ResizeRefused)
-    });
+    let is_hindered =
+        findings.iter().any(|finding| finding.kind.hinders() || finding.kind == FindingKind::ResizeRefused);
     let worst_first = [
         (Verdict::Broken, Conclusion::Broken),
         (Verdict::Unknown, Conclusion::Unknown),

@@ -5,6 +5,7 @@
 
 pub mod alloc;
 pub mod cgroup_path;
+pub mod cpu_mask;
 pub mod cpuset;
 pub mod enforce;
 pub mod explain;
@@ -18,6 +19,7 @@ pub mod pod;
 pub mod quantity;
 pub mod resizes;
 mod runtimes;
+pub mod stalls;
 pub mod status;
 pub mod text;
 pub mod time;

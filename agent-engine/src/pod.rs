@@ -15,6 +15,7 @@ pub const RESIZE_GATES_ANNOTATION: &str = "pinwarden.io/resize-gates";
 pub const NOISE_BUDGET_ANNOTATION: &str = "pinwarden.io/noise-budget";
 pub const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
 pub const SHRINK_NOTICE_ANNOTATION: &str = "pinwarden.io/shrink-notice";
+pub const STALL_THRESHOLD_ANNOTATION: &str = "pinwarden.io/stall-threshold";
 pub const CPUS_ASSIGNED_CONDITION: &str = "pinwarden.io/CPUsAssigned";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
@@ -253,9 +254,19 @@ impl Pod {
 
     /// How long it wants to be told before a shrink takes CPUs, or the value that is no span.
     pub(crate) fn shrink_notice(&self) -> Result<Duration, &Text> {
-        let Some(value) = self.annotation(SHRINK_NOTICE_ANNOTATION) else { return Ok(Duration::ZERO) };
-        let span = value.raw().trim().parse::<jiff::SignedDuration>().ok();
-        span.and_then(|span| span.try_into().ok()).ok_or(value)
+        self.span(SHRINK_NOTICE_ANNOTATION).map(Option::unwrap_or_default)
+    }
+
+    /// The error is the value that is no span.
+    pub(crate) fn stall_threshold(&self) -> Result<Option<Duration>, &Text> {
+        self.span(STALL_THRESHOLD_ANNOTATION)
+    }
+
+    fn span(&self, annotation: &str) -> Result<Option<Duration>, &Text> {
+        let Some(value) = self.annotation(annotation) else { return Ok(None) };
+        // The Greek letter looks just like the micro sign.
+        let span = value.raw().trim().replace('μ', "u").parse::<jiff::SignedDuration>().ok();
+        span.and_then(|span| span.try_into().ok()).map(Some).ok_or(value)
     }
 
     /// Whether it asks for an extended resource, as every device is.

@@ -1,11 +1,13 @@
 //! A node's CPU map, verdicts and findings.
 
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::status::{ContainerStatus, ResizeState, Status, Verdict};
+use agent_engine::status::{ContainerStatus, ResizeState, StallStatus, Status, Verdict};
+use agent_engine::time::spoken;
 use agent_engine::view::{Mode, SourceState};
 
 use crate::cpu_map::CpuMap;
 use crate::findings::{blindness, cpus, stories};
+use crate::stalls::brief_stall;
 use crate::table::table;
 
 const WORST_FIRST: [Verdict; 5] =
@@ -24,7 +26,7 @@ pub fn status_text(status: &Status) -> String {
         lines.push(format!("\n{}", map.draw(&status.topology).trim_end()));
     }
     if !status.containers.is_empty() {
-        let header = ["CONTAINER", "VERDICT", "PROMISE", "EFFECTIVE", "NOTE"].map(String::from);
+        let header = ["CONTAINER", "VERDICT", "PROMISE", "EFFECTIVE", "LOST", "WORST STALL", "NOTE"].map(String::from);
         let rows = WORST_FIRST.into_iter().flat_map(|verdict| with_verdict(status, verdict)).map(row);
         lines.push(String::new());
         lines.extend(table([header].into_iter().chain(rows)));
@@ -65,7 +67,7 @@ fn summary(status: &Status) -> String {
     .into()
 }
 
-fn row(container: &ContainerStatus) -> [String; 5] {
+fn row(container: &ContainerStatus) -> [String; 7] {
     let unfinished =
         container.resizes.last().filter(|resize| !matches!(resize.state, ResizeState::Done | ResizeState::Replaced));
     let resize = unfinished.map(|resize| format!("resize {} → {} {}", resize.from, resize.to, resize.state));
@@ -75,6 +77,8 @@ fn row(container: &ContainerStatus) -> [String; 5] {
         container.verdict.to_string(),
         cpus(&container.promise),
         cpus(&container.effective),
+        container.stalls.as_ref().map_or("-".into(), |stalls| spoken(stalls.lost())),
+        container.stalls.as_ref().and_then(StallStatus::longest).map_or("-".into(), brief_stall),
         notes.join("; "),
     ]
 }

@@ -4,8 +4,11 @@ use std::path::PathBuf;
 
 use agent_engine::ids::NodeName;
 use agent_engine::judge::{Exemptions, Selector, Settings, Share};
+use agent_engine::stalls::{StallSettings, TracingPolicy};
 use agent_engine::time::Duration;
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::IntoEnumIterator;
 
 /// Where the node's files and its API server are.
 #[derive(Args, Clone, Debug)]
@@ -73,8 +76,39 @@ pub struct JudgeFlags {
 impl JudgeFlags {
     pub fn settings(&self) -> Settings {
         let Self { settle, clear_after, noise_budget, exempt } = self.clone();
-        Settings { settle, clear_after, noise_budget, exemptions: Exemptions(exempt) }
+        Settings { settle, clear_after, noise_budget, exemptions: Exemptions(exempt), ..Settings::default() }
     }
+}
+
+#[derive(Args, Clone, Debug)]
+pub(crate) struct StallFlags {
+    /// A promised CPU that is taken from its runnable owner for longer is stalled; pinwarden.io/stall-threshold overrides it
+    #[arg(long, env = "PINWARDEN_STALL_THRESHOLD", value_name = "SPAN", value_parser = parse_span, default_value = "1ms")]
+    stall_threshold: Duration,
+    /// The lowest threshold that a pod may ask for
+    #[arg(long, env = "PINWARDEN_MIN_STALL_THRESHOLD", value_name = "SPAN", value_parser = parse_span, default_value = "10us")]
+    min_stall_threshold: Duration,
+    /// Whether a pod with its own threshold has its interrupts timed; unanimous is only while all with a promise have one
+    #[arg(long, env = "PINWARDEN_INTERRUPT_TRACING", value_name = "POLICY", default_value = "unanimous", value_parser = one_of::<TracingPolicy>())]
+    interrupt_tracing: TracingPolicy,
+}
+
+impl StallFlags {
+    pub(crate) fn added_to(&self, settings: Settings) -> Settings {
+        let mut stalls = StallSettings::default();
+        (stalls.threshold, stalls.floor, stalls.tracing) =
+            (self.stall_threshold, self.min_stall_threshold, self.interrupt_tracing);
+        Settings { stalls, ..settings }
+    }
+}
+
+pub(crate) fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: IntoEnumIterator + ToString + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    // clap wants names that live for ever, and the command line is parsed once.
+    let names = T::iter().map(|value| &*value.to_string().leak());
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
 }
 
 /// A span such as `500ms`, `5s`, `1h30m` or `7d`.

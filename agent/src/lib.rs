@@ -19,6 +19,7 @@ pub mod published;
 pub mod run;
 pub mod server;
 pub mod sources;
+mod trace_request;
 
 // The paths of 0.1.0.
 #[doc(hidden)]

@@ -1,6 +1,6 @@
 // Every node: is anything broken, and is anything unseen?
 
-import { dashboard, increase, variable } from './dashboard';
+import { dashboard, increase, rate, variable } from './dashboard';
 import { count, graph, stat, table, timeline, verdictGraph } from './panels';
 import { NODE_STATES, UNKNOWN, blind, nodeStates } from './states';
 
@@ -38,6 +38,13 @@ export const fleet = dashboard(
         `max by (node, namespace, pod, container, kind) (pinwarden_incident_active{${nodes}})`,
       ),
       table(['Nodes', "The worst verdict on each, worst first."], `sort_desc(${nodeStates(nodes)})`, ['state', NODE_STATES]),
+    ],
+    [
+      8,
+      graph(['Noisiest promises', 'The ten containers that lose the most time to others while they are runnable, in CPUs.'], 'percentunit', {
+        '{{node}} {{namespace}}/{{pod}}/{{container}}': `topk(10, ${rate('lost_seconds_total', nodes, 'node, namespace, pod, container')})`,
+      }),
+      graph(['Stalls', 'By the class of their culprit.'], 'none', { '{{class}}': increase('stall_seconds_count', nodes, 'class') }),
     ],
     [9, timeline(['Nodes over time', 'A gap means that the node had no agent.'], { '{{node}}': nodeStates(nodes) }, NODE_STATES)],
     [

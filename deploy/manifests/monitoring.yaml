@@ -83,6 +83,21 @@ spec:
           for: 15m
           labels:
             severity: warning
+        - alert: PinwardenStalled
+          annotations:
+            description: 'For the times and the culprits, on {{ $labels.node }} run: pinwarden
+              stalls {{ $labels.namespace }}/{{ $labels.pod }}'
+            summary: A container lost a promised CPU for longer than its own threshold.
+          expr: |
+            group by (cluster, node, namespace, pod, container) (
+              increase(pinwarden_stalls_total[5m]) > 0 or pinwarden_stall_ongoing_seconds > 0
+            )
+            and on (cluster, node, namespace, pod, container) pinwarden_stall_threshold_seconds{set_by="pod"}
+            unless on (cluster, node, namespace, pod, container)
+              max_over_time(pinwarden_container_verdict{verdict=~"settling|broken|exempt"}[6m]) == 1
+          for: 1m
+          labels:
+            severity: warning
         - alert: PinwardenBlind
           annotations:
             description: The agent on {{ or $labels.node "every node" }} is absent or cannot

@@ -8,7 +8,7 @@ use super::line::Line;
 use super::record::{Alive, Record, Span, SpanId, Write, retime_incident, update_figures};
 use super::sealed::SealError;
 use crate::cpuset::CpuSet;
-use crate::ids::{CgroupPath, ContainerId, ContainerKey};
+use crate::ids::{CgroupPath, ContainerId, ContainerKey, NodeName};
 use crate::status::{Incident, IncidentId};
 use crate::time::Timestamp;
 
@@ -96,6 +96,11 @@ impl History {
     /// How many records the agent is known to have dropped from `since` on, for lack of a disk that took them.
     pub fn lost_records(&self, since: Timestamp) -> usize {
         self.lost.range(since..).fold(0, |sum, (_, count)| sum.saturating_add(*count))
+    }
+
+    /// `None` for a journal that 0.1.0 wrote.
+    pub fn node(&self) -> Option<&NodeName> {
+        self.latest.as_ref()?.node.as_ref()
     }
 
     /// When the agent last recorded a judgement.

@@ -27,7 +27,7 @@ use self::record::{Alive, Promise, Span, SpanId, is_same_finding, retime_inciden
 pub use self::record::{Purpose, Record, Seconds, UNNAMED, Write, WriteResult};
 pub use self::report::{Exemption, PromiseReport, Report};
 pub use self::sealed::SealError;
-use crate::ids::ContainerKey;
+use crate::ids::{ContainerKey, NodeName};
 use crate::model::{Source, SourceState};
 use crate::status::{Change, ContainerStatus, Incident, IncidentId, Status, Verdict};
 use crate::text::Text;
@@ -44,6 +44,7 @@ pub struct Recorder {
     open: BTreeMap<ContainerKey, Span>,
     incidents: BTreeMap<IncidentId, Incident>,
     last_id: SpanId,
+    node: Option<NodeName>,
     /// The latest judgement in this run of the agent.
     judged: Option<Timestamp>,
     heartbeat: Timestamp,
@@ -119,6 +120,7 @@ impl Recorder {
     /// The records that this judgement adds; usually none.
     pub fn advance(&mut self, status: &Status, changes: &[Change]) -> Vec<Record> {
         let now = self.to_wall().apply(status.at);
+        self.node = Some(status.node.clone()).filter(|node| !node.raw().is_empty());
         let watched = self.judged.replace(now).is_some_and(|last| between(last, now) <= STALL);
         let mut records = Vec::new();
         let mut earlier = std::mem::take(&mut self.open);
@@ -177,6 +179,7 @@ impl Recorder {
             spans: self.open.values().map(|span| span.id).collect(),
             incidents: self.incidents.keys().copied().collect(),
             findings: findings.filter(|finding| finding.time.is_some()).cloned().collect(),
+            node: self.node.clone(),
             ..Alive::default()
         })
     }

@@ -6,7 +6,7 @@ use strum::{Display, EnumIter, IntoEnumIterator, IntoStaticStr};
 use super::clock::ClockStep;
 use super::sealed::{self, SealError};
 use crate::cpuset::CpuSet;
-use crate::ids::{CgroupPath, ContainerId};
+use crate::ids::{CgroupPath, ContainerId, NodeName};
 use crate::model::Subject;
 use crate::status::{Finding, Incident, IncidentId, Verdict};
 use crate::text::Text;
@@ -124,6 +124,8 @@ pub struct Alive {
     /// How many records the disk failed to take before this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lost: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<NodeName>,
 }
 
 impl Alive {

@@ -74,6 +74,16 @@ impl Period {
     }
 }
 
+impl Report {
+    /// Leaves out what began after a period that ended in the past.
+    pub fn ending_at(mut self, end: Timestamp) -> Self {
+        self.promises.retain(|promise| promise.from <= end);
+        self.incidents.retain(|incident| incident.opened <= end);
+        self.writes.retain(|write| write.at <= end);
+        self
+    }
+}
+
 impl History {
     pub fn report(&self, since: Timestamp, now: Timestamp) -> Report {
         let last_record = self.last_record();

@@ -31,9 +31,12 @@ struct Version {
 
 const TRAILER_BYTES: usize = r#","sum":"0a1b2c3d"}"#.len();
 
+pub(crate) fn checksum(content: &[u8]) -> u32 {
+    content.iter().fold(0x811c_9dc5_u32, |sum, &byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
 fn trailer(content: &[u8]) -> String {
-    let sum = content.iter().fold(0x811c_9dc5_u32, |sum, &byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193));
-    format!(r#","sum":"{sum:08x}"}}"#)
+    format!(r#","sum":"{:08x}"}}"#, checksum(content))
 }
 
 /// `body`, which must serialise as an object, with its newline.

@@ -26,8 +26,10 @@ use self::evidence::RuleOutput;
 pub use self::exemptions::{Exemptions, Selector, SelectorError};
 use self::findings::OpenFindings;
 use self::rules::advisories::Advisories;
+use self::rules::locality::Locality;
 use self::rules::noise::NoiseAccounts;
 use self::rules::runs::RunLog;
+use self::rules::stalls::StallAccounts;
 pub use self::settings::{Settings, Share, ShareError};
 pub use self::snapshot::{Snapshot, SnapshotError};
 use self::state::cpuset_changes::CpusetChanges;
@@ -57,6 +59,8 @@ pub struct Judge {
     #[serde(rename = "book")]
     findings: OpenFindings,
     timelines: Timelines,
+    locality: Locality,
+    stalls: StallAccounts,
 }
 
 #[derive(Clone, Debug)]
@@ -96,6 +100,7 @@ impl Judge {
             rules::promises::check(&context, &self.timelines, &mut output);
             rules::cpusets::check(&context, &mut output);
             self.advisories.check_containers(&context, &mut output);
+            self.locality.check(&context, &mut output);
             let charges = self.runs.check(&context, &mut output);
             self.noise.charge(&context, charges, &mut output);
         } else {
@@ -104,7 +109,10 @@ impl Judge {
         let changes = self.findings.update(&context, &mut output);
         let blind = self.blind_spots.find(&context);
 
-        let status_of = |owner: &Owner| {
+        self.stalls.forget_ended(&context);
+        let stalls: Vec<_> = context.owners.iter().map(|owner| self.stalls.charge(&context, owner)).collect();
+
+        let status_of = |(owner, stalls): (&Owner, _)| {
             let (verdict, reason) = self.verdict(&context, owner, &output, &blind);
             ContainerStatus {
                 subject: owner.subject.clone(),
@@ -117,9 +125,10 @@ impl Judge {
                 granted: view.granted(&owner.key),
                 effect: self.noise.of(&owner.key),
                 resizes: self.timelines.resizes(&owner.key),
+                stalls,
             }
         };
-        let mut containers: Vec<_> = context.owners.iter().map(status_of).collect();
+        let mut containers: Vec<_> = context.owners.iter().zip(stalls).map(status_of).collect();
         containers.sort_by(|left, right| left.subject.cmp(&right.subject));
         let status = Status {
             node: view.node.clone(),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Exemptions;
 use crate::kubelet::config::KubeletConfig;
+use crate::stalls::StallSettings;
 use crate::text::Text;
 use crate::time::Duration;
 use crate::view::NodeView;
@@ -24,6 +25,7 @@ pub struct Settings {
     /// For pods with no budget of their own.
     pub noise_budget: Option<Share>,
     pub exemptions: Exemptions,
+    pub stalls: StallSettings,
 }
 
 impl Default for Settings {
@@ -33,6 +35,7 @@ impl Default for Settings {
             clear_after: Duration::from_secs(30),
             noise_budget: None,
             exemptions: Exemptions::default(),
+            stalls: StallSettings::default(),
         }
     }
 }

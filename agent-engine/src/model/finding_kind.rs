@@ -38,6 +38,11 @@ pub enum FindingKind {
     StoreRebuilt,
     Throttled,
     IdleCpus,
+    RemoteMemory,
+    RemoteDevice,
+    BusySibling,
+    ShieldContested,
+    ShieldIncomplete,
     Stranded,
     LooksPinned,
     Noise,
@@ -50,6 +55,11 @@ pub enum FindingKind {
 named_with_other!(FindingKind);
 
 impl FindingKind {
+    /// Whether it can slow a container whose promise holds.
+    pub(crate) fn hinders(self) -> bool {
+        matches!(self, Self::Throttled | Self::IdleCpus | Self::RemoteMemory | Self::RemoteDevice | Self::BusySibling)
+    }
+
     /// The severity that the kind has, except that a budget can raise `noise` to a violation.
     pub fn severity(self) -> Severity {
         if self <= Self::Intrusion { Severity::Violation } else { Severity::Advisory }

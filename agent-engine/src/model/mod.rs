@@ -1,20 +1,26 @@
-//! The words that the view, the status and the parsers share. Outside this crate they are `status::` and `view::`.
+//! The words that the view, the status and the parsers share. Outside this crate they are `status::`, `stalls::` and `view::`.
 
 mod assignments;
 mod cause;
+mod disturbances;
 mod finding_kind;
 mod mode;
 mod resize_stage;
 mod source;
+mod stall;
 mod subject;
 mod tally;
+mod watch;
 
 pub use self::assignments::{AllocatedPod, Assignment, Assignments};
 pub use self::cause::Cause;
+pub use self::disturbances::{CulpritTotal, Disturbances, Sent, SentKind};
 pub use self::finding_kind::{FindingKind, Severity};
 pub use self::mode::{Mode, ModeIter};
 pub use self::resize_stage::ResizeStage;
 pub(crate) use self::source::sources;
 pub use self::source::{Source, SourceIter, SourceState};
+pub use self::stall::{Culprit, CulpritClass, Stall, Task};
 pub use self::subject::Subject;
 pub use self::tally::{MigrationScope, MigrationScopeIter, Tally};
+pub use self::watch::{NotSeen, Watch};

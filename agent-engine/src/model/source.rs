@@ -35,12 +35,22 @@ pub enum Source {
     Interrupts,
     /// The owners' CFS quotas, and their threads' time in the run queue.
     OwnerCounters,
-    /// The container runtime's plugin socket. This and the next two apply only to `manage`.
+    /// The container runtime's plugin socket. It applies only to `manage`.
     Nri,
     /// Kubelet's record of the devices that it gave each container.
     Devices,
-    /// The memory that each NUMA node has left.
+    /// The memory that each NUMA node has left. It applies only to `manage`.
     NumaMemory,
+    /// The NUMA nodes on which the owners' memory is.
+    OwnerMemory,
+    /// Who sends IPIs to promised CPUs.
+    IpiProbes,
+    /// Who queues kernel work for them, and which work runs there.
+    WorkProbes,
+    /// How long their interrupts take. It applies only while that is asked for.
+    InterruptProbes,
+    /// The files of stalls.
+    StallJournal,
     /// One that only a newer pinwarden knows.
     #[serde(other)]
     #[strum(disabled)]

@@ -16,6 +16,11 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// Of one stretch.
+    pub fn of(time: Duration) -> Self {
+        Self { time, count: 1, longest: time }
+    }
+
     pub fn add(&mut self, other: Self) {
         self.time = self.time.saturating_add(other.time);
         self.count = self.count.saturating_add(other.count);

@@ -2,6 +2,7 @@
 
 mod finding;
 mod resize;
+mod stalls;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use strum::{Display, EnumIter, IntoStaticStr};
 
 pub use self::finding::{Change, Finding, Incident, IncidentId};
 pub use self::resize::{Resize, ResizeState, StageReached};
+pub use self::stalls::StallStatus;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, NodeName};
 use crate::kubelet::config::CpuPolicy;
@@ -56,6 +58,13 @@ impl Status {
             stages.map(|reached| &mut reached.at).chain(self.incidents_opened.values_mut()).chain([&mut self.at])
         {
             *time = shift.apply(*time);
+        }
+        for stalls in self.containers.iter_mut().filter_map(|one| one.stalls.as_mut()) {
+            stalls
+                .worst
+                .iter_mut()
+                .chain(&mut stalls.ongoing)
+                .for_each(|stall| stall.retime(&|time| shift.apply(time)));
         }
         for finding in &mut self.findings {
             finding.retime(&|time| shift.apply(time));
@@ -106,6 +115,9 @@ pub struct ContainerStatus {
     pub effect: Effect,
     /// The latest resizes, oldest first.
     pub resizes: Vec<Resize>,
+    /// `None` while its CPUs are not watched for stalls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalls: Option<StallStatus>,
 }
 
 /// What happened on a container's CPUs since the agent first saw it, across its restarts and while settling too.

@@ -39,3 +39,10 @@ pub struct Resize {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<Text>,
 }
+
+impl Resize {
+    /// Whether the two are one resize, at any stage.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        (self.from, self.to, self.stages.first()) == (other.from, other.to, other.stages.first())
+    }
+}

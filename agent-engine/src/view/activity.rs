@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{CgroupPath, ContainerId, Pid};
-use crate::model::{Cause, MigrationScope, Tally};
+use crate::model::{Cause, MigrationScope, Tally, Watch};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, seconds};
 
@@ -22,6 +22,9 @@ pub struct Activity {
     pub joins: Vec<Join>,
     pub interrupts: Vec<Interrupts>,
     pub load: BTreeMap<Cpu, CpuLoad>,
+    /// The owners whose CPUs were watched for stalls.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub watches: BTreeMap<ContainerId, Watch>,
     /// Why some of what happened was not seen, such as a full map.
     pub gap: Option<Text>,
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::numa::MemoryPlace;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerKey, ContainerName, PodUid};
 use crate::model::Subject;
@@ -29,6 +30,9 @@ pub struct Container {
     pub quota: Option<Quota>,
     /// Sampled for owners only.
     pub threads: Option<Threads>,
+    /// Read for owners only, on a machine with several NUMA nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<MemoryPlace>,
     /// For a sandbox that holds its pod's workload, as gVisor's and Kata's do: the pod's containers. It goes by the name
     /// of one of them, which has a promise if any has.
     #[serde(skip_serializing_if = "Vec::is_empty")]

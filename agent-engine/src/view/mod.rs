@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::PodResourcesAnswer as Witness;
 pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
-pub use self::numa::{DeviceNodes, MemoryAmount};
+pub use self::numa::{DeviceNodes, MemoryAmount, MemoryPlace};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
@@ -65,12 +65,15 @@ pub struct NodeView {
     /// The agent's own process, if it writes cpusets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enforcer: Option<Pid>,
-    /// Read only by `manage` under a topology policy, as `free_memory` is.
+    /// Read on a machine with several NUMA nodes, and by `manage` under a topology policy.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: DeviceNodes,
-    /// What each node could still give, with the caches that it could drop.
+    /// What each node could still give, with the caches that it could drop. Read only by `manage`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub free_memory: BTreeMap<NumaId, MemoryAmount>,
+    /// Why interrupts are not timed for the pods that ask.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracing_refused: Option<Text>,
 }
 
 /// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.

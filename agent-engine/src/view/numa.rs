@@ -1,4 +1,4 @@
-//! What `manage` needs in order to put a container's CPUs, devices and memory on one NUMA node.
+//! The NUMA nodes of containers' devices and memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,4 +18,17 @@ pub struct MemoryAmount {
     pub ordinary: u64,
     /// By the size of a page.
     pub huge: BTreeMap<u64, u64>,
+}
+
+/// Where a container's memory is, and where it may be.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct MemoryPlace {
+    /// Its anonymous and huge pages, in MiB. File pages are left out, since another reader may have placed them.
+    pub resident: BTreeMap<NumaId, u64>,
+    /// By `cpuset.mems`.
+    pub allowed: BTreeSet<NumaId>,
+    /// The machine's nodes that have any memory.
+    pub available: BTreeSet<NumaId>,
 }

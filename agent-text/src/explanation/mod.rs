@@ -5,12 +5,14 @@ mod tests;
 
 use agent_engine::explain::{Conclusion, Explanation};
 use agent_engine::journal::PromiseReport;
+use agent_engine::stalls::ContainerResize;
 use agent_engine::status::{
     ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseKind, NoiseShare, Resize, Tally,
 };
 use agent_engine::time::{Duration, between, spoken};
 
 use crate::findings::{blindness, cpus, field, first_few, period, stories, story};
+use crate::stalls;
 
 const NOISE_SHOWN: usize = 4;
 const RESIZES_SHOWN: usize = 3;
@@ -23,6 +25,24 @@ pub fn explanation_text(explanation: &Explanation) -> String {
     if explanation.missing_records > 0 {
         let count = explanation.missing_records;
         lines.push(format!("Records missing from the journal, any of which could be an incident: {count}"));
+    }
+    let report = &explanation.stalls;
+    if explanation.is_past || explanation.around.is_some() || !report.cpus.is_empty() {
+        let mut looked_back = stalls::summary(explanation);
+        let is_shown = |one: &&ContainerResize| {
+            explanation.containers.iter().any(|running| {
+                running.resizes.iter().any(|shown| {
+                    shown.stages.len() == one.resize.stages.len()
+                        && (shown.from, shown.to) == (one.resize.from, one.resize.to)
+                })
+            })
+        };
+        let earlier: Vec<_> = report.resizes.iter().filter(|one| !is_shown(one)).collect();
+        looked_back.extend(earlier.iter().rev().take(RESIZES_SHOWN).rev().flat_map(|one| resize(&one.resize)));
+        lines.extend(
+            (!looked_back.is_empty()).then(|| format!("\nFrom {:.0} to {:.0}", report.period.from, report.period.to)),
+        );
+        lines.extend(looked_back);
     }
     lines.extend(explanation.containers.iter().flat_map(container));
     // Noise is broken down above. Its advice would be a second next step, so it is given only where it is the point.
@@ -52,7 +72,17 @@ pub fn explanation_text(explanation: &Explanation) -> String {
 }
 
 fn headline(explanation: &Explanation) -> String {
+    let (is_past, report) = (explanation.is_past || explanation.containers.is_empty(), &explanation.stalls);
     match explanation.conclusion {
+        Conclusion::Unknown if explanation.is_past => "it is not known what happened then: its CPUs were not watched.",
+        Conclusion::Healed if is_past => "its CPU promise was broken in that time.",
+        Conclusion::Hindered if is_past => "its CPU promise held, but it was slowed in that time.",
+        Conclusion::Noisy if report.stalled.count > 0 => {
+            let (held, longest) = (if is_past { "held" } else { "holds" }, spoken(report.stalled.longest));
+            return format!("its CPU promise {held}, but it was stalled, for {longest} at the longest; see `pinwarden stalls`.");
+        }
+        Conclusion::Noisy if report.many_interrupts => "its CPU promise was not broken, but its CPUs took enough interrupts to matter; time them with `pinwarden stalls --trace 30s`.",
+        Conclusion::Noisy if is_past => "its CPU promise held, but others used its CPUs enough to matter.",
         Conclusion::Broken => "its CPU promise is broken.",
         Conclusion::Unknown => "it is not known whether its CPU promise holds.",
         Conclusion::Settling => "its CPUs are changing hands, and the node still has time to follow.",
@@ -68,31 +98,33 @@ fn headline(explanation: &Explanation) -> String {
     .into()
 }
 
-/// Clears the CPUs only for the time that the journal covers.
+/// Clears the CPUs only for the time that was watched, and says what was not looked at.
 fn all_clear(explanation: &Explanation) -> String {
-    let total = |part: fn(&PromiseReport) -> Duration| {
-        explanation.promises.iter().map(part).fold(Duration::ZERO, Duration::saturating_add)
-    };
-    let (held, unknown) = (total(|promise| promise.seconds.held), total(|promise| promise.seconds.unknown));
-    if held.is_zero() {
-        return "its CPU promise holds now. Nothing earlier is on record.".into();
-    }
-    if !explanation.unseen.is_empty() || explanation.missing_records > 0 {
+    let Some(cleared) = &explanation.acquittal else {
+        if explanation.promises.iter().all(|promise| promise.seconds.held.is_zero()) && !explanation.is_past {
+            return "its CPU promise holds now. Nothing earlier is on record.".into();
+        }
+        let state = if explanation.is_past { "was not seen broken" } else { "holds" };
         let unseen = explanation.unseen.iter().map(|source| format!("\nNot seen: {source}"));
         return unseen
-            .fold("its CPU promise holds, but too much is missing to clear the CPUs.".into(), |all, line| all + &line);
-    }
-    let mut sentences = vec![if unknown < Duration::from_secs(1) {
-        "it was not the CPUs. Its promise holds, and no incident is on record.".to_owned()
-    } else {
-        format!("it was not the CPUs while they were watched, but {} went unwatched.", spoken(unknown))
-    }];
-    let stalls = explanation.containers.iter().map(|container| others(&container.effect).longest);
-    if let Some(longest) = stalls.max().filter(|longest| !longest.is_zero()) {
-        sentences.push(format!("No other task kept one of its CPUs for more than {}.", spoken(longest)));
-    }
-    sentences.push("If it is slow, look at memory, I/O, the network or the workload itself.".into());
-    sentences.join("\n")
+            .fold(format!("its CPU promise {state}, but too much is missing to clear the CPUs."), |all, line| {
+                all + &line
+            });
+    };
+    let gaps = cleared.watched.array_windows().map(|[earlier, later]| between(earlier.to, later.from));
+    let unknown = explanation.promises.iter().map(|promise| promise.seconds.unknown);
+    let total = |spans: &mut dyn Iterator<Item = Duration>| spans.fold(Duration::ZERO, Duration::saturating_add);
+    // A period that ends now mostly begins before the pod did.
+    let asked = if explanation.is_past { explanation.stalls.period.length() } else { Duration::ZERO };
+    let unwatched =
+        total(&mut { gaps }).max(total(&mut { unknown })).max(asked.saturating_sub(explanation.stalls.watched_time()));
+    let limit = (unwatched >= Duration::from_secs(1))
+        .then(|| format!("\nNothing is known of {} that went unwatched.", spoken(unwatched)));
+    format!(
+        "it was not the CPUs, as far as they were watched: {}.{}\nIf it is slow, look at I/O, the network or the workload itself.",
+        stalls::acquittal(cleared),
+        limit.unwrap_or_default()
+    )
 }
 
 fn container(container: &ContainerStatus) -> Vec<String> {
@@ -134,7 +166,7 @@ fn effects(effect: &Effect) -> Vec<String> {
     if !time.is_zero() {
         let classes = effect.foreign.iter().filter(|(_, tally)| !tally.time.is_zero());
         let classes = classes.map(|(class, tally)| format!("{class} {}", spoken(tally.time))).collect::<Vec<_>>();
-        lines.push(format!("others took {} ({}); longest stall {}", spoken(time), classes.join(", "), spoken(longest)));
+        lines.push(format!("others took {} ({}); longest turn {}", spoken(time), classes.join(", "), spoken(longest)));
     }
     for (scope, how) in [(MigrationScope::CrossNuma, "across NUMA nodes"), (MigrationScope::Outside, "off its CPUs")] {
         let count = effect.migrations.get(&scope).filter(|&&count| count > 0);

@@ -1,5 +1,6 @@
-use agent_engine::explain::explain;
+use agent_engine::explain::{When, explain, explain_when};
 use agent_engine::journal::{History, Record, Recorder};
+use agent_engine::stalls::WatchRecords;
 use agent_engine::status::{Change, Incident, IncidentId, Status, Verdict};
 use agent_engine::text::Text;
 use agent_engine::view::{NodeView, Source, SourceState};
@@ -18,16 +19,51 @@ fn journal(changes: &[Change]) -> History {
     history
 }
 
+/// Those five seconds were watched for stalls, and this was seen.
+fn watched(mut seen: serde_json::Value) -> WatchRecords {
+    let (from, until) = (held().at - Duration::from_secs(5), held().at);
+    let watch = json!({"from": from, "until": until, "cpus": "2-3", "threshold_seconds": 0.000_02, "not_seen": ["interrupts", "firmware"]});
+    seen.as_object_mut().unwrap().extend(watch.as_object().unwrap().clone());
+    let record = json!({"subject": held().containers[0].subject, "opened": from, "judged": until, "watch": seen});
+    let mut records = WatchRecords::default();
+    records.extend([serde_json::from_value(record).unwrap()]);
+    records
+}
+
+fn explained(status: Status, history: Result<History, Text>, watches: &WatchRecords) -> Explanation {
+    let day = When::Since(status.at - Duration::from_hours(24));
+    explain_when(("ran".into(), "du-7".into()), status, &NodeView::default(), (history, watches), day).unwrap()
+}
+
 fn told(status: Status, history: Result<History, Text>) -> (Conclusion, String) {
-    let day = Duration::from_hours(24);
-    let explanation = explain(("ran".into(), "du-7".into()), status, &NodeView::default(), history, day).unwrap();
+    let explanation = explained(status, history, &watched(json!({})));
     (explanation.conclusion, explanation_text(&explanation))
+}
+
+#[test]
+fn stalls_are_listed_with_their_culprits_as_text() {
+    let culprit = json!({"class": "kernel", "comm": "kworker/2:1", "pid": 61, "function": "refresh_vm_stats",
+                         "sender": {"comm": "sysctl\x1b[2J", "pid": 812, "cgroup": "/cron.service"}});
+    let seen = json!({"stalls": [{"at": "2026-01-05T03:08:12.0312Z", "cpu": 2, "seconds": 0.004, "culprit": culprit}]});
+    let explanation = explained(held(), Ok(journal(&[])), &watched(seen));
+    let named =
+        r"kernel kworker/2:1 (pid 61), running refresh_vm_stats, sent by sysctl\u{1b}[2J (pid 812, /cron.service)";
+    let (story, list) = (explanation_text(&explanation), crate::stalls_text(&explanation));
+    assert!(story.contains("it was stalled, for 4.0 ms") && story.contains(named), "{story}");
+    let timeline = format!("CPU 2  |{}▆{}|", "·".repeat(24), "·".repeat(35));
+    assert!(list.contains("03:08:12.031200Z  4.0 ms  2") && list.contains(named) && list.contains(&timeline), "{list}");
+    assert!(!crate::perfetto_trace(&explanation).contains('\x1b'));
 }
 
 #[test]
 fn the_cpus_are_cleared_only_on_evidence() {
     let (conclusion, text) = told(held(), Ok(journal(&[])));
-    assert!(conclusion == Conclusion::Held && text.starts_with("ran/du-7: it was not the CPUs."), "{text}");
+    assert!(conclusion == Conclusion::Held && text.starts_with("ran/du-7: it was not the CPUs"), "{text}");
+    let looked_at =
+        "no stall over 20 µs from 2026-01-05T03:08:10Z to 2026-01-05T03:08:15Z; not seen: interrupts, firmware";
+    assert!(text.contains(looked_at), "{text}");
+    let unwatched = explanation_text(&explained(held(), Ok(journal(&[])), &WatchRecords::default()));
+    assert!(unwatched.contains("too much is missing"), "{unwatched}");
 
     let mut unknown = held();
     unknown.containers[0].verdict = Verdict::Unknown;
@@ -37,8 +73,6 @@ fn the_cpus_are_cleared_only_on_evidence() {
         status.containers[0].effect = serde_json::from_value(json!({"foreign": {"host": tally}})).unwrap();
         status
     };
-    let (_, text) = told(with_noise(0.01, 0.002), Ok(journal(&[])));
-    assert!(text.contains("not the CPUs") && text.contains("more than 2.0 ms"), "{text}");
     for (status, history, expected) in [
         (with_noise(0.5, 0.002), Ok(journal(&[])), Conclusion::Noisy),
         (with_noise(0.02, 0.02), Ok(journal(&[])), Conclusion::Noisy),
@@ -75,7 +109,7 @@ fn a_broken_pod_gets_cause_effect_resizes_and_next_step() {
     let (_, text) = told(status, Ok(History::default()));
     for expected in [
         "is broken",
-        "others took 1.5 s (host 1.5 s); longest stall 250.0 ms",
+        "others took 1.5 s (host 1.5 s); longest turn 250.0 ms",
         "interrupt 24 nvme0q1: 70 times",
         "  all interrupts: 2.0 s\n",
         "2 → 4 CPUs, waiting",

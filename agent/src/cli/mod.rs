@@ -1,8 +1,10 @@
 //! The command line. Nothing else in this crate imports it.
 
 mod commands;
+mod moment;
 pub mod output;
 mod process;
+mod records;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

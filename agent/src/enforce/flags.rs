@@ -3,15 +3,14 @@
 use std::path::PathBuf;
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::OnNoRoom;
+use agent_engine::enforce::{OnNoRoom, ShieldPart};
 use agent_engine::kubelet::config::{KubeletConfig, Options, TopologyPolicy, TopologyScope};
 use agent_engine::time::Duration;
 use agent_engine::view::Mode;
 use clap::Args;
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
-use strum::IntoEnumIterator;
+use clap::builder::BoolishValueParser;
 
-use crate::config::parse_span;
+use crate::config::{one_of, parse_span};
 
 /// Kubelet's gate for sets of CPUs that belong to a whole pod. `manage` makes those whatever kubelet can.
 const POD_SETS_GATE: &str = "PodLevelResourceManagers";
@@ -25,6 +24,9 @@ pub struct EnforceFlags {
     /// Say what would be written, and write nothing
     #[arg(long, env = "PINWARDEN_DRY_RUN", value_parser = BoolishValueParser::new())]
     pub dry_run: bool,
+    /// For repair and manage: what to keep off the CPUs that are promised now [default: nothing]
+    #[arg(long, env = "PINWARDEN_SHIELD", value_name = "PART,...", value_delimiter = ',', value_parser = one_of::<ShieldPart>())]
+    pub shield: Vec<ShieldPart>,
     /// For manage: CPUs that are never exclusive [default: kubelet's]
     #[arg(long, env = "PINWARDEN_RESERVED_CPUS", value_name = "LIST")]
     pub reserved_cpus: Option<CpuSet>,
@@ -81,15 +83,6 @@ impl EnforceFlags {
         config.feature_gates.insert(POD_SETS_GATE.into(), true);
         Some(config)
     }
-}
-
-fn one_of<T>() -> impl TypedValueParser<Value = T>
-where
-    T: IntoEnumIterator + ToString + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
-{
-    // clap wants names that live for ever, and the command line is parsed once.
-    let names = T::iter().map(|value| &*value.to_string().leak());
-    PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
 }
 
 /// Kubelet's own form. A name alone means `name=true`.

@@ -1,4 +1,4 @@
-//! Carries out what `repair` and `manage` decide.
+//! Carries out what `repair`, `manage` and the shield decide.
 
 mod cpu_files;
 mod flags;
@@ -6,6 +6,7 @@ mod kubelet_settings;
 mod outlets;
 mod publish;
 mod release;
+mod shield;
 mod store_file;
 mod systemd;
 #[cfg(test)]
@@ -30,6 +31,7 @@ pub use self::flags::{EnforceFlags, NriSocket, SystemdSocket};
 use self::kubelet_settings::kubelet_settings;
 use self::outlets::Outlets;
 pub use self::release::{ReleaseFlags, Released, StoreAfterRelease, release, release_with};
+use self::shield::ShieldThread;
 use self::store_file::StoreFile;
 use self::worker::{Finished, Target, Task, Worker};
 use crate::clock;
@@ -70,6 +72,7 @@ pub struct Enforcer {
     active: Option<(ActiveMode, Worker)>,
     /// Only in `manage`, and not in a dry run.
     outlets: Option<Outlets>,
+    shield: Option<ShieldThread>,
     /// When each owner's quota may next be lifted.
     quota_lifts: BTreeMap<CgroupPath, Timestamp>,
     /// Finished, and not yet handed to the caller.
@@ -95,9 +98,18 @@ impl Enforcer {
         settings: &Settings,
         metrics: Metrics,
     ) -> Result<Self, EnforceError> {
-        let (active, outlets, quota_lifts, writes, paused, kubelet_policy) = Default::default();
-        let mut enforcer =
-            Self { flags: flags.clone(), active, outlets, quota_lifts, writes, paused, kubelet_policy, metrics };
+        let (active, outlets, shield, quota_lifts, writes, paused, kubelet_policy) = Default::default();
+        let mut enforcer = Self {
+            flags: flags.clone(),
+            active,
+            outlets,
+            shield,
+            quota_lifts,
+            writes,
+            paused,
+            kubelet_policy,
+            metrics,
+        };
         if flags.mode == Mode::Observe {
             return Ok(enforcer);
         }
@@ -135,6 +147,7 @@ impl Enforcer {
             }
         };
         enforcer.active = Some((decider, Worker::start(target).map_err(EnforceError::Thread)?));
+        enforcer.shield = ShieldThread::start(flags, node, state_dir).map_err(EnforceError::Thread)?;
         Ok(enforcer)
     }
 
@@ -146,6 +159,9 @@ impl Enforcer {
     /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
     pub fn step(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Vec<Write> {
         self.kubelet_policy = view.policy.or(self.kubelet_policy);
+        if let Some(shield) = &mut self.shield {
+            shield.follow(view);
+        }
         match &mut self.active {
             Some((ActiveMode::Repair(repair), worker)) => {
                 repair.observe(view, now);
@@ -259,11 +275,13 @@ impl Enforcement for Enforcer {
     }
 
     fn notices(&self) -> Vec<Notice> {
-        match &self.active {
+        let mut notices = match &self.active {
             Some((ActiveMode::Repair(repair), _)) => repair.notices().to_vec(),
             Some((ActiveMode::Manage(manage), _)) if !self.flags.dry_run => manage.notices().cloned().collect(),
             _ => Vec::new(),
-        }
+        };
+        notices.extend(self.shield.iter().flat_map(ShieldThread::notices));
+        notices
     }
 }
 

@@ -1,4 +1,4 @@
-//! Undoes `manage` on this node, and nothing that anyone else did.
+//! Undoes `manage` and the shield on this node, and nothing that anyone else did.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -15,12 +15,12 @@ use agent_engine::status::Subject;
 use agent_engine::text::Text;
 use serde::Serialize;
 
-use super::cpu_files;
 use super::flags::SystemdSocket;
 use super::kubelet_settings::kubelet_settings;
 use super::publish::{self, PodPatch, REQUEST_LIMIT};
 use super::store_file::StoreFile;
 use super::writer::Writer;
+use super::{cpu_files, shield};
 use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::sources::cgroups::Cgroupfs;
@@ -51,6 +51,8 @@ pub struct Released {
     /// The pods that lost their annotations.
     pub pods: usize,
     pub store: StoreAfterRelease,
+    /// The settings that the shield had narrowed, and that are given back.
+    pub unshielded: usize,
     /// What is left to undo. Running the command again is safe.
     pub failures: Vec<Text>,
 }
@@ -114,9 +116,10 @@ fn undo(
     let has_state = state_dir.try_exists().map_err(|error| InputError::io(state_dir, error))?;
     let file = has_state.then(|| StoreFile::lock(state_dir)).transpose()?;
     let stored = file.as_ref().map_or(Ok(Stored::Absent), StoreFile::load)?;
+    let (unshielded, still_shielded) = shield::release(node, state_dir, &systemd.systemd_socket, online.clone())?;
     let pods = list();
 
-    let mut released = Released::default();
+    let mut released = Released { unshielded, ..Released::default() };
     if policy == CpuPolicy::None {
         let is_partitioned = kubelet::find(&node.proc_root).and_then(|found| found.partitions_workloads().ok());
         let choice = Choice { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas };
@@ -147,6 +150,7 @@ fn undo(
         cpu_files::remove_all_but(&dir, &BTreeSet::new()).map_err(|error| InputError::io(&dir, error))?;
     }
     file.filter(|_| is_undone).map_or(Ok(()), StoreFile::remove)?;
+    released.failures.extend(still_shielded);
     Ok(released)
 }
 

@@ -24,15 +24,8 @@ pub(super) struct StoreFile {
 
 impl StoreFile {
     pub(super) fn lock(dir: &Path) -> Result<Self, InputError> {
-        let path = dir.join(LOCK);
-        let lock = create(&path).map_err(|error| InputError::io(&path, error))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::Error(error) => InputError::io(&path, error),
-            TryLockError::WouldBlock => InputError::invalid(
-                &path,
-                "held by `pinwarden release` or by an agent in manage; stop that agent, or restart it in observe",
-            ),
-        })?;
+        let holder = "held by `pinwarden release` or by an agent in manage; stop that agent, or restart it in observe";
+        let lock = lock_file(&dir.join(LOCK), holder)?;
         Ok(Self { dir: dir.to_owned(), _lock: lock })
     }
 
@@ -54,17 +47,8 @@ impl StoreFile {
         Ok(Stored::Damaged(format!("{damage}; it is kept as {DAMAGED}").into()))
     }
 
-    /// After a crash or a power cut the file holds either the old assignments or the new.
     pub(super) fn save(&self, store: &Store) -> Result<(), InputError> {
-        let (draft, path) = (self.dir.join(DRAFT), self.dir.join(STORE));
-        let replace = || {
-            let mut file = create(&draft)?;
-            file.write_all(store.encode().as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            File::open(&self.dir)?.sync_all()
-        };
-        replace().map_err(|error| InputError::io(&path, error))
+        replace(&self.dir.join(STORE), &store.encode())
     }
 
     pub(super) fn remove(self) -> Result<(), InputError> {
@@ -72,11 +56,34 @@ impl StoreFile {
     }
 }
 
+/// `holder` is the error if another process has it.
+pub(super) fn lock_file(path: &Path, holder: &str) -> Result<File, InputError> {
+    let lock = create(path).map_err(|error| InputError::io(path, error))?;
+    lock.try_lock().map_err(|error| match error {
+        TryLockError::Error(error) => InputError::io(path, error),
+        TryLockError::WouldBlock => InputError::invalid(path, holder),
+    })?;
+    Ok(lock)
+}
+
+/// After a crash or a power cut the file holds either the old content or the new.
+pub(super) fn replace(path: &Path, content: &str) -> Result<(), InputError> {
+    let draft = path.with_added_extension("new");
+    let replace = || {
+        let mut file = create(&draft)?;
+        file.write_all(content.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        File::open(path.parent().unwrap_or(path))?.sync_all()
+    };
+    replace().map_err(|error| InputError::io(path, error))
+}
+
 fn create(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
-fn remove(path: &Path) -> Result<(), InputError> {
+pub(super) fn remove(path: &Path) -> Result<(), InputError> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(InputError::io(path, error)),
         _ => Ok(()),

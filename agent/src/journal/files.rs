@@ -96,27 +96,10 @@ impl Files {
     /// Appends `lines`. A new file also gets `open()`, so that it needs no older one.
     pub(super) fn append(&self, lines: &[String], open: impl FnOnce() -> Vec<String>) -> Result<(), InputError> {
         let path = self.journal(0);
-        let append = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
-            if fs::metadata(&path).is_ok_and(|file| file.len() >= self.rotate_at.0) {
-                self.rotate()?;
-            }
-            let mut file = options().read(true).append(true).open(&path)?;
-            let length = file.metadata()?.len();
-            let mut restated = Vec::new();
-            if length == 0 {
-                // Or a power cut could take the new file's name, and the synced records with it.
-                File::open(&self.dir)?.sync_all()?;
-                restated = open();
-            }
-            let mut text = String::from(if ends_torn(&file, length)? { "\n" } else { "" });
-            text.extend(lines.iter().chain(&restated).map(String::as_str));
-            file.write_all(text.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| {
-                // If this fails too, the next append starts a new line.
-                let _ = file.set_len(length);
-            })
-        };
-        append().map_err(|error| InputError::io(&path, error))
+        if fs::metadata(&path).is_ok_and(|file| file.len() >= self.rotate_at.0) {
+            self.rotate().map_err(|error| InputError::io(&path, error))?;
+        }
+        append_synced(&path, lines, open)
     }
 
     /// Overwrites the pulse. It is never synced: the kernel's writeback turns many of these into one disk write.
@@ -136,6 +119,33 @@ impl Files {
             result => result,
         })
     }
+}
+
+/// Appends `lines` whole or not at all. A new file also gets `first()`.
+pub(super) fn append_synced(
+    path: &Path,
+    lines: &[String],
+    first: impl FnOnce() -> Vec<String>,
+) -> Result<(), InputError> {
+    let append = || {
+        let dir = path.parent().unwrap_or(path);
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let mut file = options().read(true).append(true).open(path)?;
+        let length = file.metadata()?.len();
+        let mut restated = Vec::new();
+        if length == 0 {
+            // Or a power cut could take the new file's name, and the synced records with it.
+            File::open(dir)?.sync_all()?;
+            restated = first();
+        }
+        let mut text = String::from(if ends_torn(&file, length)? { "\n" } else { "" });
+        text.extend(lines.iter().chain(&restated).map(String::as_str));
+        file.write_all(text.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| {
+            // If this fails too, the next append starts a new line.
+            let _ = file.set_len(length);
+        })
+    };
+    append().map_err(|error| InputError::io(path, error))
 }
 
 /// Records name processes, so only root may read them.

@@ -4,6 +4,7 @@
 //! nothing else.
 
 mod files;
+pub(crate) mod stalls;
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -101,8 +102,7 @@ impl Books {
 
     fn state(&self) -> SourceState {
         if self.writing_since.is_some_and(|since| since.elapsed() > WRITE_LIMIT) {
-            let why = format!("the disk has not taken a write for over {} s", WRITE_LIMIT.as_secs());
-            return SourceState::Down(why.into());
+            return hung_disk();
         }
         match (&self.state, &self.unread) {
             (SourceState::Up, Some((error, _))) => {
@@ -196,6 +196,10 @@ impl Journal {
         // A full channel means that the writer will look anyway.
         let _ = self.wake.try_send(());
     }
+}
+
+fn hung_disk() -> SourceState {
+    SourceState::Down(format!("the disk has not taken a write for over {} s", WRITE_LIMIT.as_secs()).into())
 }
 
 fn write_out(files: &Files, shared: &Backlog) {

@@ -57,6 +57,17 @@ catalog! {
     MIGRATIONS: Counter migrations {.. scope}
         "Moves of the container's threads from one CPU to another.";
 
+    STALLS: Counter stalls {..}
+        "Stalls of the container that have ended. This and the next three are absent while it is not watched for them.";
+    LOST: Counter lost_seconds {..}
+        "Time that others took from the container while it was runnable, in stalls that have ended and in shorter stretches.";
+    STALL_ONGOING: Gauge stall_ongoing_seconds {..}
+        "How long the container has been in a stall that has not ended, or 0.";
+    STALL_THRESHOLD: Gauge stall_threshold_seconds {.. set_by}
+        "The container's threshold for stalls, and whether the pod or the node set it.";
+    STALL_LENGTHS: Histogram stall_seconds {class}
+        "The node's stalls, by the class of their culprit. Those that a storm left unlisted count at their mean length.";
+
     RESIZE_STATE: Gauge resize_state {.. state stage}
         "1 for the state of the container's latest resize and the last stage that it reached.";
     RESIZE_TARGET: Gauge resize_target_cpus {..}

@@ -10,6 +10,7 @@ use strum::IntoEnumIterator;
 use super::catalog::{self, Metric};
 use super::labels::{CgroupWriteResult, EventResult, PredictionResult, RepairResult, WrittenFile};
 use super::scrape::{Scrape, Value};
+use super::stalls::StallLengths;
 
 /// From a write that follows at once, past kubelet's reconcile period, to a resize that waited for room.
 const STAGE_BUCKETS: [f64; 11] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0];
@@ -23,6 +24,7 @@ pub(super) struct Counts {
     findings: BTreeMap<(FindingKind, Severity), u64>,
     incidents: u64,
     stages: BTreeMap<ResizeStage, Histogram>,
+    pub stalls: StallLengths,
     pub leads: Leads,
     pub writes: BTreeMap<(WrittenFile, CgroupWriteResult), u64>,
     pub repairs: BTreeMap<RepairResult, u64>,
@@ -67,6 +69,7 @@ impl Counts {
         for (reason, total) in &self.probe_drops {
             scrape.set(catalog::PROBE_DROPS, &[reason], *total);
         }
+        self.stalls.export(scrape);
         export_results(catalog::REPAIRS, &self.repairs, scrape);
         export_results(catalog::PREDICTIONS, &self.predictions, scrape);
         export_results(catalog::EVENTS, &self.events, scrape);

@@ -6,6 +6,7 @@ mod counts;
 mod labels;
 mod present;
 mod scrape;
+mod stalls;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -32,6 +33,13 @@ impl Metrics {
         let mut counts = self.counts();
         for change in changes {
             counts.record(change);
+        }
+    }
+
+    pub(crate) fn record_stalls(&self, status: &Status) {
+        let mut counts = self.counts();
+        for watch in status.containers.iter().filter_map(|container| container.stalls.as_ref()?.latest.as_ref()) {
+            counts.stalls.record(&watch.seen);
         }
     }
 

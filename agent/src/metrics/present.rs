@@ -127,6 +127,17 @@ fn export_container(container: &ContainerStatus, series: &mut About<'_>) {
     if let Some(granted) = container.granted {
         series.set(catalog::GRANTED, &[], granted.as_f64());
     }
+    if let Some(stalls) = &container.stalls {
+        series.set(catalog::STALLS, &[], stalls.stalled.count);
+        series.set(catalog::LOST, &[], stalls.stalled.time.saturating_add(stalls.shorter).as_secs_f64());
+        series.set(
+            catalog::STALL_ONGOING,
+            &[],
+            stalls.ongoing.as_ref().map_or(0.0, |stall| stall.length.as_secs_f64()),
+        );
+        let set_by = if stalls.own_threshold { "pod" } else { "node" };
+        series.set(catalog::STALL_THRESHOLD, &[set_by], stalls.threshold.as_secs_f64());
+    }
     let effect = &container.effect;
     series.set(catalog::ESCAPED, &[], effect.escaped.time.as_secs_f64());
     for class in ForeignClass::iter() {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use agent_engine::status::Tally;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, prometheus_text, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -46,6 +47,8 @@ pub(super) enum Value {
     Whole(u64),
     Real(f64),
     Histogram(Histogram),
+    /// Spans of time, with each bucket's upper bound and its own count.
+    Buckets(Tally, Vec<(f64, u64)>),
 }
 
 impl From<u64> for Value {
@@ -73,13 +76,16 @@ impl From<f64> for Value {
 }
 
 impl Value {
-    fn encode(&self, kind: MetricType, encoder: MetricEncoder<'_>) -> fmt::Result {
+    fn encode(&self, kind: MetricType, mut encoder: MetricEncoder<'_>) -> fmt::Result {
         match (self, kind) {
             (Self::Whole(count), MetricType::Counter) => ConstCounter::new(*count).encode(encoder),
             (Self::Real(number), MetricType::Counter) => ConstCounter::new(*number).encode(encoder),
             (Self::Whole(count), _) => ConstGauge::new(i64::try_from(*count).unwrap_or(i64::MAX)).encode(encoder),
             (Self::Real(number), _) => ConstGauge::new(*number).encode(encoder),
             (Self::Histogram(histogram), _) => histogram.encode(encoder),
+            (Self::Buckets(total, buckets), _) => {
+                encoder.encode_histogram::<NoLabelSet>(total.time.as_secs_f64(), total.count, buckets, None)
+            }
         }
     }
 }

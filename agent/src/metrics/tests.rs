@@ -18,6 +18,7 @@ fn container(pod: &str, verdict: Verdict) -> ContainerStatus {
     let requested = NOW - Duration::from_secs(90);
     let details = json!({
         "promise": "2-3", "baseline": "2-3", "effective": "0-7", "granted": "2",
+        "stalls": {"threshold_seconds": 0.001},
         "effect": {"escaped": {"seconds": 1.5, "count": 1, "longest_seconds": 1.5}},
         "resizes": [{"from": "2", "to": "4", "state": "waiting",
                      "stages": [{"stage": "requested", "at": requested}, {"stage": "deferred", "at": NOW}]}],
@@ -92,6 +93,24 @@ fn a_container_is_described_and_its_series_go_with_it() {
         assert_has(&with_pod, expected);
     }
     assert!(!page(&metrics, &status(vec![], vec![])).contains(r#"pod="du""#));
+}
+
+#[test]
+fn a_stall_is_counted_when_it_ends_and_a_storm_by_its_mean() {
+    let stall = |ongoing| json!({"seconds": 0.004, "ongoing": ongoing, "culprit": {"class": "host"}});
+    let storm = json!({"culprit": {"class": "ipi"}, "seconds": 2.0, "count": 40_000, "longest_seconds": 0.001});
+    let (metrics, mut node) = (Metrics::default(), status(vec![container("du", Verdict::Held)], vec![]));
+    let watch = json!({"stalls": [stall(true), stall(false)], "unlisted": [storm]});
+    node.containers[0].stalls.as_mut().unwrap().latest = Some(serde_json::from_value(watch).unwrap());
+    metrics.record_stalls(&node);
+    for expected in [
+        r#"stall_seconds_bucket{class="host",le="0.001"} 0"#,
+        r#"stall_seconds_bucket{class="host",le="0.01"} 1"#,
+        r#"stall_seconds_bucket{class="ipi",le="0.0001"} 40000"#,
+        r#"stall_threshold_seconds{…,set_by="node"} 0.001"#,
+    ] {
+        assert_has(&page(&metrics, &node), expected);
+    }
 }
 
 #[test]

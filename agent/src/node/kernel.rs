@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::ContainerId;
+use agent_engine::stalls::StallSettings;
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Container, Lifecycle, NodeView, Source, SourceState};
@@ -14,10 +15,11 @@ use super::cgroups::cpuset_watch::CpusetWatch;
 use super::cgroups::moved_tasks::MovedTasks;
 use super::health;
 use super::periodic::Periodic;
+use super::stalls::StallWatcher;
 use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::metrics::{CgroupWriteResult, Metrics, WrittenFile};
-use crate::probes::{DetailedEvent, EventKind, NoticedWrite, OwnedCpus, ProbeSetup};
+use crate::probes::{DetailedEvent, EventKind, NoticedWrite, OwnedCpus, ProbeSetup, TakenStalls};
 use crate::sources::cgroups::Cgroupfs;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -32,6 +34,9 @@ const CANNOT_SEE_TASKS: &str = "other processes' namespaces cannot be read, so a
 
 pub(super) struct KernelState {
     pub cgroups: Cgroups,
+    pub stalls: StallWatcher,
+    /// Until their culprits have names.
+    taken_stalls: TakenStalls,
     attachment: Attachment,
     /// Only while no writer is named, and then only if inotify can be had.
     cpuset_watch: Option<CpusetWatch>,
@@ -57,9 +62,21 @@ impl KernelState {
         let attachment =
             Attachment::new(ProbeSetup::for_node(flags, mounted.version().into()), mounted.dir(&root), now);
         let cgroups = Cgroups::new(mounted, MovedTasks::new(flags.proc_root.clone()));
-        let (cpuset_watch, tick, scan, stray_search, behind) = Default::default();
-        let mut kernel =
-            Self { cgroups, attachment, cpuset_watch, metrics, tick, scan, stray_search, behind, strays_unknown: true };
+        let (cpuset_watch, tick, scan, stray_search, behind, taken_stalls) = Default::default();
+        let stalls = StallWatcher::new(flags.sys_root.clone());
+        let mut kernel = Self {
+            cgroups,
+            stalls,
+            taken_stalls,
+            attachment,
+            cpuset_watch,
+            metrics,
+            tick,
+            scan,
+            stray_search,
+            behind,
+            strays_unknown: true,
+        };
         kernel.show_sources(view);
         // One that fails stays due, and `observe` gives its error.
         if kernel.cgroups.scan(None, now).is_ok() {
@@ -107,7 +124,12 @@ impl KernelState {
     pub(super) fn observe(&mut self, view: &mut NodeView, now: Timestamp) -> Result<(), InputError> {
         // Events last: then they name every cgroup in the counters and the writes.
         let taken = self.attachment.probes().map(|probes| {
-            let taken = (probes.collect(), probes.noticed_writes(), probes.detailed_events());
+            let (mut collected, (stalls, named)) = (probes.collect(), probes.take_stalls());
+            if let Err(error) = named {
+                collected.gap.get_or_insert_with(|| format!("cannot read who sent IPIs and work: {error}").into());
+            }
+            self.taken_stalls = stalls;
+            let taken = (collected, probes.noticed_writes(), probes.detailed_events());
             self.metrics.set_probe_drops(probes.drops());
             taken
         });
@@ -215,14 +237,26 @@ impl KernelState {
         view.unverifiable.extend(self.cgroups.unverifiable());
     }
 
-    /// Tells the probes whose each CPU and each moved thread is.
-    pub(super) fn publish(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, OwnedCpus>) {
+    /// `owners` are those that were last published.
+    pub(super) fn show_stalls(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, OwnedCpus>) {
+        self.stalls.show(view, &std::mem::take(&mut self.taken_stalls), &self.cgroups, owners);
+    }
+
+    /// Tells the probes whose each CPU and each moved thread is, and how closely to watch.
+    pub(super) fn publish(
+        &mut self,
+        view: &mut NodeView,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
+        settings: &StallSettings,
+        now: Timestamp,
+    ) {
         let (threads, listed) = self.cgroups.moved_tasks.threads(&mut self.cgroups.containers);
         if let Err(error) = listed {
             view.activity.gap = Some(format!("a moved task cannot be followed: {error}").into());
         }
         if let Some(probes) = self.attachment.probes() {
             let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
+            self.stalls.plan(view, (probes, &self.cgroups), owners, settings, now);
             probes.publish(&owners.values().cloned().collect::<Vec<_>>(), &promised);
             probes.follow(&threads);
         }

@@ -6,17 +6,19 @@ mod cgroups;
 mod health;
 mod kernel;
 mod kubelet;
+mod locality;
 mod periodic;
 mod pods;
 mod samples;
+mod stalls;
 mod view_buffer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use agent_engine::ids::{ContainerId, Pid};
+use agent_engine::ids::{ContainerId, Namespace, Pid, PodName};
 use agent_engine::judge::Settings;
-use agent_engine::kubelet::config::{KubeletConfig, TopologyPolicy};
+use agent_engine::kubelet::config::KubeletConfig;
 use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
@@ -29,6 +31,7 @@ pub(crate) use self::affinity::Affinity;
 use self::cgroups::containers::{SandboxSearch, StartsWith};
 use self::kernel::KernelState;
 use self::kubelet::KubeletState;
+use self::locality::Locality;
 use self::periodic::Periodic;
 use self::pods::PodWatcher;
 use self::samples::Sampler;
@@ -37,7 +40,7 @@ use crate::clock;
 use crate::config::NodeFlags;
 use crate::metrics::Metrics;
 use crate::probes::OwnedCpus;
-use crate::sources::{numa, topology};
+use crate::sources::topology;
 
 const TICK: Duration = Duration::from_secs(1);
 /// How long the first judgement waits for the API server.
@@ -59,6 +62,7 @@ pub struct ViewKeeper {
     kernel: Option<KernelState>,
     reopen: Periodic,
     counters: Sampler,
+    locality: Locality,
     affinity: Affinity,
     /// As last told to the probes. They stay in force while the checkpoint cannot be read.
     owners: BTreeMap<ContainerId, OwnedCpus>,
@@ -103,6 +107,7 @@ impl ViewKeeper {
             kernel: None,
             reopen: Periodic::default(),
             counters: Sampler::new(flags.proc_root.clone(), clock::now()),
+            locality: Locality::default(),
             affinity: Affinity::new(),
             owners: BTreeMap::new(),
             refreshed: None,
@@ -141,6 +146,13 @@ impl ViewKeeper {
         health::set(&mut self.view, source, state);
     }
 
+    /// Times this pod's interrupts, as the operator asks.
+    pub(crate) fn trace(&mut self, pod: Option<(Namespace, PodName)>) {
+        if let Some(kernel) = &mut self.kernel {
+            kernel.stalls.requested = pod;
+        }
+    }
+
     /// The view as it is now, and the time to judge it at.
     pub fn refresh(
         &mut self,
@@ -177,15 +189,16 @@ impl ViewKeeper {
                 now: began,
             });
             health::record(view, Source::Cgroups, observed.and(read).and(named));
+            kernel.show_stalls(view, &self.owners);
         }
         // After the cgroups, since both of these change first and the cpusets follow.
         self.refresh_topology();
         self.kubelet.refresh(&mut self.view, began);
         self.take_promises(enforcement);
-        self.refresh_numa();
+        self.locality.read_node(&mut self.view, &self.flags, began);
         self.keep_off_promises();
         let now = clock::now();
-        self.follow_promises(settings.settle_window(&self.view), now);
+        self.follow_promises(settings, now);
         (self.buffer.of(&self.view), now)
     }
 
@@ -229,37 +242,24 @@ impl ViewKeeper {
         }
     }
 
-    /// After kubelet's record of its pods, which it writes once it has chosen their devices.
-    fn refresh_numa(&mut self) {
-        let view = &mut self.view;
-        if view.mode == Mode::Manage
-            && view.kubelet.as_ref().is_some_and(|config| config.topology_policy != TopologyPolicy::None)
-        {
-            if let Some(devices) = health::record(view, Source::Devices, numa::devices(&self.flags.kubelet_dir)) {
-                view.devices = devices;
-            }
-            view.free_memory =
-                health::record(view, Source::NumaMemory, numa::free_memory(&self.flags.sys_root)).unwrap_or_default();
-        }
-    }
-
     fn keep_off_promises(&mut self) {
         if let Some(assignments) = &self.view.assignments {
             self.affinity.avoid(&assignments.assigned(), &(&self.view.topology.online() - &self.view.isolated));
         }
     }
 
-    fn follow_promises(&mut self, settle: Duration, now: Timestamp) {
+    fn follow_promises(&mut self, settings: &Settings, now: Timestamp) {
         let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
         let starts_with = match view.mode {
             Mode::Manage => StartsWith::Placement(view.assignments.as_ref()),
             Mode::Observe | Mode::Repair => StartsWith::Exec,
         };
-        kernel.cgroups.containers.advance(&kernel.cgroups.tree, starts_with, settle, now);
+        kernel.cgroups.containers.advance(&kernel.cgroups.tree, starts_with, settings.settle_window(view), now);
         if let Some(assignments) = &view.assignments {
             self.owners = kernel.cgroups.owners(assignments);
         }
-        kernel.publish(view, &self.owners);
+        kernel.publish(view, &self.owners, &settings.stalls, now);
+        self.locality.read_owners(view, &self.flags, &mut kernel.cgroups, &self.owners, now);
         self.counters.sample(view, &mut kernel.cgroups, &self.owners, now);
         kernel.show_containers(view);
     }

@@ -42,6 +42,7 @@ impl ViewBuffer {
             notices: view.notices.clone(),
             devices: view.devices.clone(),
             free_memory: view.free_memory.clone(),
+            tracing_refused: view.tracing_refused.clone(),
             ..*view
         };
         Arc::clone(&self.newer)

@@ -126,7 +126,7 @@ impl AsFd for EventReader {
     }
 }
 
-pub(super) fn comm_text(comm: Comm) -> Text {
+pub(crate) fn comm_text(comm: Comm) -> Text {
     Text::from_c_bytes(comm.map(u64::to_ne_bytes).as_flattened())
 }
 

@@ -15,11 +15,11 @@ use agent_engine::text::Text;
 use agent_engine::view::{Source, SourceState};
 use aya::maps::{Map, MapData, RingBuf};
 use aya::programs::{Program, ProgramError};
-use aya::{Ebpf, EbpfLoader, Endianness};
+use aya::{BtfError, Ebpf, EbpfLoader, Endianness};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
-use super::programs::{ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS, readers_of, unseen_without};
+use super::programs::{FUNCTION_NAME, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS, readers_of, unseen_without};
 use super::setup::{Hierarchy, ProbeSetup};
 use super::support::KernelSupport;
 use super::sys::{self, Mapped, Plain, Table};
@@ -110,6 +110,7 @@ impl Programs {
         let ebpf = loader
             .override_global("ROW_WORDS", &row_words, true)
             .map_max_entries("SLOTS", cpus)
+            .map_max_entries("STALLS", cpus)
             .map_max_entries("OWNED_CPUS", MAX_OWNERS * row_words)
             .map_max_entries("QUEUE", if support.uses_ring { 1 } else { QUEUE_EVENTS })
             .load(&with_constants(OBJECT, &constants))
@@ -148,10 +149,27 @@ impl Programs {
     pub(super) fn attach(&mut self, program: ProgramInfo) -> Result<(), Text> {
         if !self.working.contains_key(program.name) {
             let loaded = self.loaded(program)?;
-            let link = (![RUNNING_TASKS, ONE_TASK].contains(&program)).then(|| sys::attach_tracing(loaded));
+            let link =
+                (![RUNNING_TASKS, ONE_TASK, FUNCTION_NAME].contains(&program)).then(|| sys::attach_tracing(loaded));
             self.working.insert(program.name, link.transpose().map_err(|error| refusal(program, &error))?);
         }
         Ok(())
+    }
+
+    /// Attaches a program that serves several hooks to one of them, until the link is dropped.
+    pub(super) fn attach_raw(&mut self, info: ProgramInfo) -> Result<OwnedFd, Text> {
+        let Some(Program::RawTracePoint(program)) = self.ebpf.program_mut(info.name) else {
+            return Err(refusal(info, &ProgramError::UnexpectedProgramType));
+        };
+        if program.fd().is_err() {
+            program.load().map_err(|error| refusal(info, &error))?;
+        }
+        let loaded = program.fd().map_err(|error| refusal(info, &error))?;
+        sys::attach_raw(loaded.as_fd(), info.hook).map_err(|error| refusal(info, &error))
+    }
+
+    pub(super) fn descriptor(&self, info: ProgramInfo) -> Option<BorrowedFd<'_>> {
+        self.ebpf.program(info.name)?.fd().ok().map(AsFd::as_fd)
     }
 
     /// Loads the program unless it is loaded. That changes nothing in the kernel's code.
@@ -165,7 +183,15 @@ impl Programs {
                 Some(btf) => btf,
                 none => none.insert(parse_btf(&self.btf_path).map_err(|error| refusal(info, &error))?),
             };
-            load_one(program, info.hook, btf).map_err(|error| refusal(info, &error))?;
+            match load_one(program, info.hook, btf) {
+                Err(ProgramError::Btf(BtfError::UnknownBtfTypeName { .. })) if info.source == Source::IpiProbes => {
+                    let why =
+                        Text::from(format!("this kernel has no tracepoint {}, which came in Linux 6.5", info.hook));
+                    self.unsupported.insert(info.source, why.clone());
+                    return Err(why);
+                }
+                loaded => loaded.map_err(|error| refusal(info, &error))?,
+            }
         }
         program.fd().map(AsFd::as_fd).map_err(|error| refusal(info, &error))
     }
@@ -180,7 +206,9 @@ impl Programs {
     /// The runs that the kernel has skipped so far, by source.
     pub(super) fn recursion_misses(&self) -> io::Result<BTreeMap<Source, u64>> {
         let mut misses = BTreeMap::new();
-        for ProgramInfo { name, source, .. } in PROGRAMS {
+        // A sender that an interrupt catches in its probe is no loss worth the name: it costs one from a count.
+        let matters = |program: &ProgramInfo| !matches!(program.source, Source::IpiProbes | Source::WorkProbes);
+        for ProgramInfo { name, source, .. } in PROGRAMS.into_iter().filter(matters) {
             if let Some(Ok(fd)) = self.ebpf.program(name).map(Program::fd) {
                 *misses.entry(source).or_default() += sys::recursion_misses(fd.as_fd())?;
             }
@@ -304,7 +332,10 @@ fn brief(error: &(dyn Error + 'static)) -> Text {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
+    use crate::probes::programs::{INTERRUPT_PROGRAMS, IPI_FUNCTION, X86_INTERRUPT_PROGRAMS};
 
     #[test]
     fn each_constant_has_a_placeholder_and_none_is_left() {
@@ -320,8 +351,9 @@ mod tests {
     #[test]
     fn the_object_has_every_program_and_map() {
         let object = aya_obj::Object::parse(&with_constants(OBJECT, &[0; _])).unwrap();
-        assert_eq!(object.programs.len(), PROGRAMS.len());
-        assert!(PROGRAMS.iter().all(|program| object.programs.contains_key(program.name)));
+        let listed = [&PROGRAMS, INTERRUPT_PROGRAMS, X86_INTERRUPT_PROGRAMS, &[IPI_FUNCTION]].concat();
+        let listed: BTreeSet<_> = listed.iter().map(|program| program.name).collect();
+        assert_eq!(object.programs.keys().map(String::as_str).collect::<BTreeSet<_>>(), listed);
         assert!(HASH_MAPS.iter().all(|name| object.maps.contains_key(*name)));
     }
 }

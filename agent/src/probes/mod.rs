@@ -8,6 +8,7 @@ mod open_runs;
 mod owners;
 mod programs;
 mod setup;
+mod stalls;
 mod support;
 mod sys;
 mod tasks;
@@ -18,6 +19,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
+use agent_common::stalls::{Taker, TakerKind};
 use agent_common::{Comm, MAP_ENTRIES, RunKey, RunTotal, Slot};
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::{CgroupId, Pid};
@@ -30,7 +32,7 @@ use agent_engine::view::{Source, SourceState};
 #[doc(hidden)]
 pub use self::OwnedCpus as Owner;
 pub(crate) use self::events::DetailedEvent;
-use self::events::comm_text;
+pub(crate) use self::events::comm_text;
 pub use self::events::{Actor, Event, EventKind, Moved};
 pub use self::load::ProbeError;
 use self::load::Programs;
@@ -41,6 +43,8 @@ pub use self::owners::OwnedCpus;
 use self::owners::Owners;
 pub(crate) use self::programs::SOURCES;
 pub use self::setup::{Hierarchy, ProbeSetup};
+use self::stalls::Stalls;
+pub(crate) use self::stalls::{TakenStalls, WatchedCpu};
 use self::sys::{Mapped, Table};
 use self::writes::Writes;
 pub(crate) use self::writes::{NoticedWrite, NoticedWrites};
@@ -92,6 +96,7 @@ pub struct Probes {
     half: u32,
     owners: Owners,
     open_runs: OpenRuns,
+    stalls: Stalls,
     ring: events::EventReader,
     losses: Losses,
 }
@@ -114,6 +119,7 @@ impl Probes {
             half: 0,
             owners: Owners::new(&mut programs)?,
             open_runs: OpenRuns::default(),
+            stalls: Stalls::new(&mut programs)?,
             ring: events::EventReader::new(&mut programs)?,
             losses: Losses::new(programs.mapped("SIGNALS")?),
             writes: Writes::attach(setup, &mut programs),
@@ -190,6 +196,26 @@ impl Probes {
             self.note_numa_nodes();
             self.rejudge();
         }
+        let is_nested = self.is_nested();
+        self.stalls.vouch(|cpu| stranger(&self.open_runs, cpu, is_nested), now());
+    }
+
+    /// Records the stalls of these CPUs, and of no others. Call it before [`Self::publish`].
+    pub(crate) fn watch(&mut self, cpus: BTreeMap<Cpu, WatchedCpu>) {
+        self.stalls.watch(cpus, now());
+    }
+
+    /// Attaches or detaches the probes that time interrupts, which interrupts every CPU. `None` when they are not wanted.
+    pub(crate) fn time_interrupts(&mut self, is_wanted: bool) -> Option<SourceState> {
+        self.stalls.time_interrupts(is_wanted, &mut self.programs)
+    }
+
+    /// Call it right after [`Self::collect`]. The error is why some senders or functions are not named.
+    pub(crate) fn take_stalls(&mut self) -> (TakenStalls, io::Result<()>) {
+        let is_nested = self.is_nested();
+        let mut taken = self.stalls.take(|cpu| stranger(&self.open_runs, cpu, is_nested), now());
+        let named = self.stalls.add_names(&mut taken, self.losses.signals(), &self.programs);
+        (taken, named)
     }
 
     /// Counts these threads as their home cgroups', wherever they are. It replaces the earlier list.
@@ -332,7 +358,7 @@ struct ProbeInputs<'a> {
 
 impl open_runs::SlotInputs for ProbeInputs<'_> {
     fn now(&self) -> u64 {
-        clock::monotonic().as_nanos().try_into().unwrap_or(u64::MAX)
+        now()
     }
 
     fn home(&self, tid: u32) -> Option<u64> {
@@ -354,6 +380,20 @@ impl open_runs::SlotInputs for ProbeInputs<'_> {
         io::Read::read(&mut name.strip_suffix(b"\n")?, &mut padded[..15]).ok()?;
         sys::from_bytes(&padded)
     }
+}
+
+fn now() -> u64 {
+    clock::monotonic().as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+/// On a nested node, the slot has a process ID that would mean another process here.
+fn stranger(open_runs: &OpenRuns, cpu: Cpu, is_nested: bool) -> Option<(u32, Taker)> {
+    let (task, comm) = open_runs.offender(cpu.number())?;
+    let kind = if task.kernel_thread == 0 { TakerKind::Process } else { TakerKind::KernelThread } as u32;
+    Some((
+        task.tid,
+        Taker { kind, number: if is_nested { 0 } else { task.tgid }, cgroup: task.cgroup, comm, function: 0 },
+    ))
 }
 
 fn raw_run(key: &RunKey, total: &RunTotal) -> Option<RawRun> {

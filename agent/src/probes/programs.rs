@@ -1,7 +1,9 @@
 //! The one table of programs: the hook of each, the source that it feeds, and the kernel's fields that they read.
 
 use agent_common::Field;
-use agent_engine::view::Source::{self, LifecycleProbes, MigrationProbes, SchedulerProbes, WriteProbes};
+use agent_engine::view::Source::{
+    self, InterruptProbes, IpiProbes, LifecycleProbes, MigrationProbes, SchedulerProbes, WorkProbes, WriteProbes,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct ProgramInfo {
@@ -17,11 +19,12 @@ const fn program(name: &'static str, hook: &'static str, source: Source) -> Prog
 
 pub(super) const RUNNING_TASKS: ProgramInfo = program("pw_running", "task", SchedulerProbes);
 pub(super) const ONE_TASK: ProgramInfo = program("pw_task", "task", SchedulerProbes);
+pub(super) const FUNCTION_NAME: ProgramInfo = program("pw_name", "task", WorkProbes);
 pub(super) const WRITE: ProgramInfo = program("pw_write", "cgroup_file_write", WriteProbes);
 pub(super) const EXIT: ProgramInfo = program("pw_exit", "sched_process_exit", WriteProbes);
 
 /// In the order in which they attach. `writes` chooses among those of its source.
-pub(super) const PROGRAMS: [ProgramInfo; 10] = [
+pub(super) const PROGRAMS: [ProgramInfo; 14] = [
     program("pw_switch", "sched_switch", SchedulerProbes),
     RUNNING_TASKS,
     ONE_TASK,
@@ -30,11 +33,42 @@ pub(super) const PROGRAMS: [ProgramInfo; 10] = [
     program("pw_mkdir", "cgroup_mkdir", LifecycleProbes),
     program("pw_attach", "cgroup_attach_task", LifecycleProbes),
     program("pw_exec", "sched_process_exec", LifecycleProbes),
+    FUNCTION_NAME,
+    program("pw_work", "workqueue_execute_start", WorkProbes),
+    program("pw_send_work", "workqueue_queue_work", WorkProbes),
+    program("pw_send_ipi", "csd_queue_cpu", IpiProbes),
     WRITE,
     EXIT,
 ];
 
-pub(crate) const SOURCES: [Source; 4] = [SchedulerProbes, MigrationProbes, WriteProbes, LifecycleProbes];
+/// These are attached only while interrupts are timed. Each exit comes before its entry, so that no interrupt is left open.
+pub(super) const INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
+    program("pw_hard_out", "irq_handler_exit", InterruptProbes),
+    program("pw_device_in", "irq_handler_entry", InterruptProbes),
+    program("pw_soft_out", "softirq_exit", InterruptProbes),
+    program("pw_soft_in", "softirq_entry", InterruptProbes),
+];
+
+/// Elsewhere the timer and IPIs are numbered lines, like a device's.
+pub(super) const X86_INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
+    program("pw_hard_out", "local_timer_exit", InterruptProbes),
+    program("pw_timer_in", "local_timer_entry", InterruptProbes),
+    program("pw_hard_out", "call_function_exit", InterruptProbes),
+    program("pw_ipi_in", "call_function_entry", InterruptProbes),
+    program("pw_hard_out", "call_function_single_exit", InterruptProbes),
+    program("pw_ipi_in", "call_function_single_entry", InterruptProbes),
+    program("pw_hard_out", "reschedule_exit", InterruptProbes),
+    program("pw_ipi_in", "reschedule_entry", InterruptProbes),
+    program("pw_hard_out", "irq_work_exit", InterruptProbes),
+    program("pw_ipi_in", "irq_work_entry", InterruptProbes),
+];
+
+/// Its hook came with that of [`IpiProbes`].
+pub(super) const IPI_FUNCTION: ProgramInfo = program("pw_call", "csd_function_entry", InterruptProbes);
+
+/// Those that are always wanted.
+pub(crate) const SOURCES: [Source; 6] =
+    [SchedulerProbes, MigrationProbes, WriteProbes, LifecycleProbes, WorkProbes, IpiProbes];
 
 /// The sources that cannot do without this field.
 pub(super) fn readers_of(field: Field) -> &'static [Source] {
@@ -46,6 +80,12 @@ pub(super) fn readers_of(field: Field) -> &'static [Source] {
         Field::CgroupRoot | Field::RootId | Field::RootControllers | Field::NodeParent | Field::TaskLeader => {
             &[WriteProbes, LifecycleProbes]
         }
+        // Without them, a stall of an owner that was asleep counts from when the other task came.
+        Field::TaskQueued | Field::TaskArrived => &[],
+        Field::CallFlags | Field::CallFunction => &[IpiProbes],
+        Field::WorkFunction | Field::DelayedQueue | Field::QueuePool | Field::QueueOwner | Field::PoolCpu => {
+            &[WorkProbes]
+        }
         _ => &SOURCES,
     }
 }
@@ -55,6 +95,9 @@ pub(super) fn unseen_without(source: Source) -> &'static str {
         SchedulerProbes => "who runs on which CPU is not seen",
         MigrationProbes => "migrations are not counted",
         WriteProbes => "a changed cpuset is still found, but not who wrote it",
+        IpiProbes => "IPIs are counted, but their senders are not named",
+        WorkProbes => "kernel work is not named, nor who queued it",
+        InterruptProbes => "interrupts are counted, but not timed",
         _ => "new cgroups are found late, and tasks moved between cgroups not at all",
     }
 }

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::{io, mem, slice};
 
+use agent_common::stalls::{SendKey, SendTotal, StallSlot};
 use agent_common::{
     Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal, Shared, Signals, Slot, TaskDetails,
 };
@@ -32,7 +33,7 @@ macro_rules! plain {
     )*};
 }
 plain!(u32, u64, Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal);
-plain!(Shared<u64>, Signals, Slot, TaskDetails);
+plain!(SendKey, SendTotal, Shared<u64>, Signals, Slot, StallSlot, TaskDetails);
 
 /// The value at the start of `bytes`.
 pub(super) fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
@@ -159,8 +160,12 @@ pub(super) fn pop_event(queue: BorrowedFd) -> io::Result<Option<EventHeader>> {
     Ok(is_found(unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, &mut attributes) })?.then_some(header))
 }
 
-/// Runs an iterator over every task, or only one.
 pub(super) fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<TaskDetails>> {
+    Ok(iterate(program, only)?.chunks(size_of::<TaskDetails>()).filter_map(from_bytes).collect())
+}
+
+/// Runs an iterator over every task, or only one, and returns what it wrote.
+pub(super) fn iterate(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<u8>> {
     // The kernel's `bpf_iter_link_info`, in which zero stands for all.
     let target = [only.map_or(0, |tid| tid.0), 0, 0, 0];
     let mut attributes = no_attributes();
@@ -176,7 +181,7 @@ pub(super) fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Resul
     let mut output = File::from(unsafe { open(bpf_cmd::BPF_ITER_CREATE, &mut attributes) }?);
     let mut bytes = Vec::new();
     output.read_to_end(&mut bytes)?;
-    Ok(bytes.chunks(size_of::<TaskDetails>()).filter_map(from_bytes).collect())
+    Ok(bytes)
 }
 
 /// Attaches a program to the hook that it was loaded for, until the link is closed.
@@ -184,6 +189,14 @@ pub(super) fn attach_tracing(program: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attributes = no_attributes();
     attributes.raw_tracepoint.prog_fd = descriptor(program);
     // SAFETY: it has no addresses.
+    unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
+}
+
+pub(super) fn attach_raw(program: BorrowedFd, tracepoint: &str) -> io::Result<OwnedFd> {
+    let (name, mut attributes) = (CString::new(tracepoint)?, no_attributes());
+    attributes.raw_tracepoint.prog_fd = descriptor(program);
+    attributes.raw_tracepoint.name = name.as_ptr() as u64;
+    // SAFETY: the name ends in NUL.
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 

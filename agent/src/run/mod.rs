@@ -11,7 +11,7 @@ use agent_engine::alloc::Audit;
 use agent_engine::judge::{Judge, Judgement, RememberedBaseline, Settings};
 use agent_engine::status::{Change, Finding};
 use agent_engine::time::Duration;
-use agent_engine::view::Source;
+use agent_engine::view::{Mode, Source, SourceState};
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -21,12 +21,14 @@ use crate::clock;
 use crate::config::NodeFlags;
 use crate::enforce::{EnforceFlags, Enforcer};
 use crate::journal::Journal;
+use crate::journal::stalls::{StallJournal, UnwrittenStalls};
 use crate::kube_events::Events;
 use crate::metrics::Metrics;
 use crate::node::{Enforcement, ViewKeeper};
 use crate::published::Published;
 use crate::server::Server;
 use crate::sources::api;
+use crate::trace_request::TraceRequest;
 
 /// Well within the grace that kubelet and systemd give by default.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
@@ -81,6 +83,10 @@ pub async fn agent(
     state_dir: &Path,
     listen: SocketAddr,
 ) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        enforce.shield.is_empty() || enforce.mode != Mode::Observe,
+        "--shield changes the node, so it needs --mode repair or manage"
+    );
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let signalled = async {
         tokio::select! {
@@ -92,12 +98,14 @@ pub async fn agent(
     let server = Server::bind(listen, state_dir)?;
     tracing::info!("pinwarden {} serves http://{}/metrics", env!("CARGO_PKG_VERSION"), server.address());
     let (publish, latest) = watch::channel(None);
-    let _serving = server.serve(latest, metrics.clone())?;
+    let unwritten = UnwrittenStalls::default();
+    let _serving = server.serve_with(latest, metrics.clone(), unwritten.clone())?;
     let client = api::client(flags).await?;
     let (flags, enforce, state_dir) = (flags.clone(), enforce.clone(), state_dir.to_owned());
     let keep_judging = async move |stop| {
         let enforcer = Enforcer::new(&enforce, &flags, &state_dir, client.clone(), &settings, metrics.clone())?;
-        Box::pin(judge_until(stop, (&flags, &state_dir), settings, client, enforcer, (&publish, &metrics))).await
+        Box::pin(judge_until(stop, (&flags, &state_dir), settings, client, enforcer, (&publish, &metrics, unwritten)))
+            .await
     };
     state_thread::run_until(signalled, STOP_LIMIT, keep_judging).await
 }
@@ -108,10 +116,12 @@ async fn judge_until(
     settings: Settings,
     client: Option<kube::Client>,
     mut enforcer: Enforcer,
-    (publish, metrics): (&watch::Sender<Option<Published>>, &Metrics),
+    (publish, metrics, unwritten): (&watch::Sender<Option<Published>>, &Metrics, UnwrittenStalls),
 ) -> anyhow::Result<()> {
     // Before the node, whose files may be dated by a clock that the journal knows to have been stepped since.
     let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
+    let stalls =
+        StallJournal::open(state_dir, unwritten, metrics.clone()).context("cannot start the journal of stalls")?;
     let node = tokio::select! {
         node = ViewKeeper::open(flags, client.clone(), metrics.clone()) => node,
         _ = &mut stop => return Ok(()),
@@ -125,6 +135,11 @@ async fn judge_until(
 
     loop {
         watcher.node.set_source(Source::Journal, journal.state());
+        let requested = TraceRequest::read(state_dir);
+        let state =
+            requested.as_ref().map_or_else(|error| SourceState::Down(error.to_string().into()), |_| stalls.state());
+        watcher.node.set_source(Source::StallJournal, state);
+        watcher.node.trace(requested.ok().flatten());
         let (published, changes) = watcher.step(Some(&enforcer));
         let (view, status) = (&published.view, &published.status);
         for write in enforcer.step(view, status, status.at) {
@@ -137,7 +152,9 @@ async fn judge_until(
         log::changes(&changes);
         log::blindness(publish.borrow().as_ref().map(|last: &Published| last.status.as_ref()), status);
         metrics.record(&changes);
+        metrics.record_stalls(status);
         journal.record(status, &changes);
+        stalls.record(status);
         events.record(view, &changes);
         for agreement in audit.advance(view) {
             metrics.count_prediction(log::prediction(&agreement));
@@ -152,6 +169,7 @@ async fn judge_until(
     }
     // First, since it is the detaching that can be slow.
     journal.close();
+    stalls.close();
     drop(watcher);
     tracing::info!("stopped");
     Ok(())

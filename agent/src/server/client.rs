@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use agent_engine::judge::Snapshot;
+use agent_engine::stalls::WatchRecord;
 use agent_engine::status::Status;
 use agent_engine::text::Text;
 use agent_engine::view::NodeView;
@@ -69,6 +70,11 @@ pub fn snapshot(state_dir: &Path) -> Result<Snapshot, ClientError> {
 /// Undecoded, so that a newer agent's snapshot is saved whole.
 pub(crate) fn snapshot_json(state_dir: &Path) -> Result<serde_json::Value, ClientError> {
     get(state_dir, routes::SNAPSHOT)
+}
+
+/// The records of stalls that are not in their files yet.
+pub(crate) fn unwritten_stalls(state_dir: &Path) -> Result<Vec<WatchRecord>, ClientError> {
+    get(state_dir, routes::STALLS)
 }
 
 fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientError> {

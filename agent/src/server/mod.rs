@@ -21,6 +21,7 @@ use tokio::sync::oneshot;
 use self::connections::Limits;
 pub use self::error::ServerError;
 use self::socket::SocketDir;
+use crate::journal::stalls::UnwrittenStalls;
 use crate::metrics::Metrics;
 use crate::published::Latest;
 
@@ -55,10 +56,19 @@ impl Server {
     }
 
     pub fn serve(self, latest: Latest, metrics: Metrics) -> Result<Serving, ServerError> {
-        self.spawn(latest, metrics, PUBLIC).map_err(ServerError::Start)
+        self.serve_with(latest, metrics, UnwrittenStalls::default())
     }
 
-    fn spawn(self, latest: Latest, metrics: Metrics, limits: Limits) -> io::Result<Serving> {
+    pub(crate) fn serve_with(
+        self,
+        latest: Latest,
+        metrics: Metrics,
+        stalls: UnwrittenStalls,
+    ) -> Result<Serving, ServerError> {
+        self.spawn(latest, metrics, stalls, PUBLIC).map_err(ServerError::Start)
+    }
+
+    fn spawn(self, latest: Latest, metrics: Metrics, stalls: UnwrittenStalls, limits: Limits) -> io::Result<Serving> {
         let Self { public, private, claim, .. } = self;
         public.set_nonblocking(true)?;
         private.set_nonblocking(true)?;
@@ -75,7 +85,7 @@ impl Server {
                     let accept_private = async || socket::accept_owner(&private).await;
                     tokio::select! {
                         () = connections::serve(accept_public, routes::public(&latest, metrics), limits) => {}
-                        () = connections::serve(accept_private, routes::private(&latest), PRIVATE) => {}
+                        () = connections::serve(accept_private, routes::private(&latest, stalls), PRIVATE) => {}
                         _ = stopped => {}
                     }
                     Ok(())

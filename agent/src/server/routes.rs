@@ -9,12 +9,14 @@ use axum::routing::{MethodRouter, get};
 use serde::Serialize;
 
 use crate::clock;
+use crate::journal::stalls::UnwrittenStalls;
 use crate::metrics::{Format, Metrics};
 use crate::published::{Latest, Published, STALE_AFTER, is_stale};
 
 pub(super) const STATUS: &str = "/v1/status";
 pub(super) const VIEW: &str = "/v1/view";
 pub(super) const SNAPSHOT: &str = "/v1/snapshot";
+pub(super) const STALLS: &str = "/v1/stalls";
 
 const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "the agent has not judged the node yet\n");
 
@@ -36,14 +38,18 @@ pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
     Router::new().route("/metrics", scrape).route("/healthz", health).route("/readyz", readiness)
 }
 
-pub(super) fn private(latest: &Latest) -> Router {
+pub(super) fn private(latest: &Latest, stalls: UnwrittenStalls) -> Router {
     Router::new()
         .route(STATUS, json(latest, |published| Status::clone(&published.status).shifted(clock::to_wall())))
         .route(VIEW, json(latest, |published| published.view))
         .route(SNAPSHOT, json(latest, |published| published.snapshot()))
+        .route(STALLS, json(latest, move |_| stalls.records()))
 }
 
-fn json<T: Serialize + 'static>(latest: &Latest, pick: fn(Published) -> T) -> MethodRouter {
+fn json<T: Serialize + 'static>(
+    latest: &Latest,
+    pick: impl Fn(Published) -> T + Clone + Send + Sync + 'static,
+) -> MethodRouter {
     route(latest, move |published, _| match published.map(|published| serde_json::to_string(&pick(published))) {
         Some(Ok(json)) => ([(header::CONTENT_TYPE, "application/json")], escape_json(json)).into_response(),
         Some(Err(error)) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),

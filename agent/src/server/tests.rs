@@ -26,7 +26,11 @@ impl Agent {
     fn start(state_dir: &Path, limits: Limits) -> Self {
         let server = Server::bind(ANY_PORT, state_dir).unwrap();
         let (publish, latest) = watch::channel(None);
-        Self { address: server.address(), publish, _serving: server.spawn(latest, Metrics::default(), limits).unwrap() }
+        Self {
+            address: server.address(),
+            publish,
+            _serving: server.spawn(latest, Metrics::default(), UnwrittenStalls::default(), limits).unwrap(),
+        }
     }
 
     fn judge(&self, at: Timestamp) {

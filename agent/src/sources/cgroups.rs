@@ -62,6 +62,14 @@ impl Cgroupfs {
         self.cpuset_root.join(path.raw().trim_start_matches('/'))
     }
 
+    /// The cgroup's directory for another controller than cpuset.
+    pub(crate) fn dir_of(&self, controller: &str, path: &CgroupPath) -> PathBuf {
+        match self.version {
+            Version::V1 => self.cpuset_root.with_file_name(controller).join(path.raw().trim_start_matches('/')),
+            Version::V2 => self.dir(path),
+        }
+    }
+
     pub fn id(&self, path: &CgroupPath) -> Result<CgroupId, InputError> {
         let dir = self.dir(path);
         fs::metadata(&dir).map(|found| CgroupId(found.ino())).map_err(|error| InputError::io(&dir, error))

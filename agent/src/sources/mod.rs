@@ -6,6 +6,8 @@ pub mod allocated;
 pub mod api;
 pub mod cgroups;
 pub mod checkpoint;
+pub(crate) mod irqbalance;
+pub(crate) mod irqs;
 pub mod kubelet;
 pub mod log_links;
 pub(crate) mod numa;
@@ -21,6 +23,9 @@ use std::fmt::Display;
 use std::fs::{self, DirEntry};
 use std::path::Path;
 use std::str::FromStr;
+
+use agent_engine::cpu_mask;
+use agent_engine::cpuset::CpuSet;
 
 use crate::input::{self, InputError, SizeLimit};
 
@@ -38,6 +43,11 @@ pub(crate) fn read_value<T: FromStr<Err: Display>>(path: &Path) -> Result<T, Inp
 
 fn list(dir: &Path) -> Result<Vec<DirEntry>, InputError> {
     fs::read_dir(dir).and_then(Iterator::collect).map_err(|error| InputError::io(dir, error))
+}
+
+/// Reads a kernel file that holds CPUs as a hexadecimal mask.
+pub(crate) fn read_mask(path: &Path) -> Result<CpuSet, InputError> {
+    cpu_mask::parse(&read_value::<String>(path)?).ok_or_else(|| InputError::invalid(path, "it is not a mask of CPUs"))
 }
 
 /// The numbers in the names of entries such as `node0` and `node1`, ascending.

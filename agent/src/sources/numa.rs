@@ -1,12 +1,16 @@
-//! Reads where containers' devices are, and how much memory each NUMA node has left.
+//! Reads where containers' devices and memory are, and how much memory each NUMA node has left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use agent_engine::cgroup_path;
+use agent_engine::cpuset::CpuSet;
+use agent_engine::ids::CgroupPath;
 use agent_engine::kubelet::devices;
 use agent_engine::topology::NumaId;
-use agent_engine::view::{DeviceNodes, MemoryAmount};
+use agent_engine::view::{DeviceNodes, MemoryAmount, MemoryPlace};
 
+use super::cgroups::{Cgroupfs, Version};
 use super::{STATE_FILE_LIMIT, list, numbered, optional, read_value};
 use crate::input::{self, InputError};
 
@@ -48,10 +52,81 @@ fn free_on(node: &Path) -> Result<MemoryAmount, InputError> {
     Ok(free)
 }
 
+pub(crate) fn nodes_with_memory(sys_root: &Path) -> Result<BTreeSet<NumaId>, InputError> {
+    read_nodes(&sys_root.join("devices/system/node/has_memory"))
+}
+
+/// A list of nodes is written as one of CPUs is.
+fn read_nodes(path: &Path) -> Result<BTreeSet<NumaId>, InputError> {
+    Ok(read_value::<CpuSet>(path)?.iter().map(|node| NumaId(node.number())).collect())
+}
+
+/// `root` is the container's topmost cgroup, and `cpuset` the one with its cpuset. No page table is walked for this.
+pub(crate) fn memory_place(
+    cgroupfs: &Cgroupfs,
+    root: &CgroupPath,
+    cpuset: &CgroupPath,
+    available: &BTreeSet<NumaId>,
+) -> Result<MemoryPlace, InputError> {
+    let (anonymous, unit, huge, mems) = match cgroupfs.version() {
+        Version::V1 => {
+            ("hierarchical_anon", rustix::param::page_size() as u64, "hierarchical_total", "cpuset.effective_mems")
+        }
+        Version::V2 => ("anon", 1, "total", "cpuset.mems.effective"),
+    };
+    let mut bytes = BTreeMap::new();
+    let path = cgroupfs.dir_of("memory", root).join("memory.numa_stat");
+    if !path.exists() && cgroupfs.dir(root).exists() {
+        return Err(InputError::invalid(&path, "the memory controller is off"));
+    }
+    add_by_node(&path, anonymous, unit, &mut bytes)?;
+    for entry in optional(list(&cgroupfs.dir_of("hugetlb", root)))?.unwrap_or_default() {
+        let name = entry.file_name();
+        if name.to_str().is_some_and(|name| name.starts_with("hugetlb.") && name.ends_with(".numa_stat")) {
+            add_by_node(&entry.path(), huge, 1, &mut bytes)?;
+        }
+    }
+    let mut place = MemoryPlace::default();
+    place.resident = bytes.into_iter().map(|(node, bytes)| (node, bytes >> 20)).collect();
+    place.available.clone_from(available);
+    // Where the controller is off, the nearest ancestor's set applies.
+    let mut upward = std::iter::successors(Some(cpuset.clone()), cgroup_path::parent);
+    let allowed = upward.find_map(|cgroup| optional(read_nodes(&cgroupfs.dir(&cgroup).join(mems))).transpose());
+    place.allowed = allowed.transpose()?.unwrap_or_else(|| available.clone());
+    Ok(place)
+}
+
+/// From a line such as `anon N0=4096 N1=0`, or `total=4096 N0=4096 N1=0`.
+fn add_by_node(path: &Path, name: &str, unit: u64, bytes: &mut BTreeMap<NumaId, u64>) -> Result<(), InputError> {
+    let text = input::read_text(path, STATE_FILE_LIMIT)?;
+    let line = text.lines().find(|line| line.split([' ', '=']).next() == Some(name));
+    for word in line.ok_or_else(|| InputError::invalid(path, format!("it has no {name}")))?.split(' ').skip(1) {
+        let pair = word.strip_prefix('N').and_then(|rest| rest.split_once('='));
+        let parsed = pair.and_then(|(node, count)| Some((NumaId(node.parse().ok()?), count.parse::<u64>().ok()?)));
+        let (node, count) = parsed.ok_or_else(|| InputError::invalid(path, format!("its {name} is not by node")))?;
+        let total = bytes.entry(node).or_default();
+        *total = total.saturating_add(count.saturating_mul(unit));
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::sources::test_tree::Tree;
+
+    #[test]
+    fn a_container_has_its_anonymous_and_huge_pages_and_not_its_files() {
+        let tree = Tree::with(&[
+            ("cgroup.controllers", ""),
+            ("pod/cpuset.mems.effective", "1\n"),
+            ("pod/c/memory.numa_stat", "anon_thp N0=9 N1=9\nanon N0=1048576 N1=2097152\nfile N0=999999999 N1=0\n"),
+            ("pod/c/hugetlb.1GB.numa_stat", "total=1073741824 N0=0 N1=1073741824\n"),
+        ]);
+        let (cgroupfs, cgroup) = (Cgroupfs::open(tree.root()).unwrap(), "/pod/c".into());
+        let place = memory_place(&cgroupfs, &cgroup, &cgroup, &BTreeSet::new()).unwrap();
+        assert_eq!((place.resident, place.allowed), ([(NumaId(0), 1), (NumaId(1), 1026)].into(), [NumaId(1)].into()));
+    }
 
     #[test]
     fn a_node_has_its_free_memory_its_idle_cache_and_its_free_huge_pages() {

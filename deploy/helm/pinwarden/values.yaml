@@ -13,6 +13,8 @@ imagePullSecrets: []
 mode: observe
 # In repair and manage: say what would be written, with no write access to cgroups or pods.
 dryRun: false
+# In repair and manage: what to keep off the promised CPUs, of host, workqueues and irqs. The last two need `privileged`.
+shield: []
 
 # false keeps only the capabilities that the agent uses.
 privileged: true
@@ -43,6 +45,16 @@ noiseBudget: ""
 settle: ""
 clearAfter: ""
 logLevel: info
+
+stalls:
+  # For pods with no pinwarden.io/stall-threshold, and the least that a pod may ask for. Empty means 1ms and 10us.
+  threshold: ""
+  minThreshold: ""
+  # Whether a pod with that annotation has its interrupts timed, which lengthens every CPU's.
+  #   unanimous  only while every pod with exclusive CPUs on the node has it
+  #   allow      always
+  #   forbid     never, nor for `pinwarden stalls --trace`
+  interruptTracing: unanimous
 
 # For manage only. Empty means kubelet's own setting.
 manage:

@@ -1,12 +1,11 @@
 //! `repair`: writes kubelet's own value to a container's cpuset when kubelet will not, or not soon enough.
 
-pub(super) mod contest;
 pub(super) mod cross_check;
 
 use std::collections::BTreeMap;
 
-use self::contest::{Contest, ROUNDS};
 use self::cross_check::CrossCheck;
+use super::contest::{Contest, ROUNDS};
 use super::due::{due_cpuset, is_pod_cgroup};
 use super::pause::need;
 use super::rate_limit::{Backoff, TokenBucket};

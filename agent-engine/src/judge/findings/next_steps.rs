@@ -39,11 +39,20 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
             "Bring the CPU back online before kubelet restarts, or drain the node and delete cpu_manager_state."
         }
         FindingKind::Noise => {
-            "Keep the source on the reserved CPUs: AllowedCPUs for a unit, smp_affinity for an interrupt, the workqueue cpumask for kworkers."
+            "Keep the source on the reserved CPUs: AllowedCPUs for a unit, smp_affinity for an interrupt, the workqueue cpumask for kworkers. --shield does all three."
         }
         FindingKind::IdleCpus => "Have the workload set its threads' masks to use every promised CPU, or restart it.",
         FindingKind::Throttled => {
             "Lift the quota: kubelet does so for exclusive CPUs from 1.33, and for every pod with cpuCFSQuota: false."
+        }
+        FindingKind::RemoteMemory => {
+            "Bind its memory to its CPUs' node, with kubelet's memory manager or `manage` under a topology policy, and recreate the pod."
+        }
+        FindingKind::RemoteDevice => "Recreate the pod under the topology policy single-numa-node or restricted.",
+        FindingKind::BusySibling => "Give it whole cores: ask for an even number of CPUs, or set full-pcpus-only.",
+        FindingKind::ShieldContested => "Stop the other writer, or leave that part out of --shield.",
+        FindingKind::ShieldIncomplete => {
+            "Give each a CPU that is not promised. A managed interrupt moves only with isolcpus=managed_irq, or fewer queues."
         }
         FindingKind::Stranded => {
             "If it is an init container, give it no more CPUs than the pod's app containers. Otherwise find out why it is not running."

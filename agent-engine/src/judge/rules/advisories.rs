@@ -14,7 +14,9 @@ use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::kubelet::refusal;
 use crate::model::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
 use crate::model::{Assignments, Mode, Subject};
-use crate::pod::{NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION, SHRINK_NOTICE_ANNOTATION};
+use crate::pod::{
+    NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION, SHRINK_NOTICE_ANNOTATION, STALL_THRESHOLD_ANNOTATION,
+};
 use crate::runtimes::is_pinned_by_runtime;
 use crate::status::Change;
 use crate::text::Text;
@@ -104,7 +106,7 @@ impl Advisories {
     fn check_annotations(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let mut present = BTreeSet::new();
         for (uid, pod) in context.view.pods.iter().filter(|(_, pod)| !pod.metadata.annotations.is_empty()) {
-            for problem in annotation_problems(pod) {
+            for problem in annotation_problems(pod, context.settings.stalls.floor) {
                 let entry = (uid.clone(), Text::from(problem));
                 if !self.reported.contains(&entry) {
                     let (namespace, name) = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
@@ -118,7 +120,7 @@ impl Advisories {
     }
 }
 
-fn annotation_problems(pod: &Pod) -> impl Iterator<Item = String> {
+fn annotation_problems(pod: &Pod, floor: Duration) -> impl Iterator<Item = String> {
     let budget = pod.annotation(NOISE_BUDGET_ANNOTATION).and_then(|value| value.raw().parse::<Share>().err());
     let repair = pod.annotation(REPAIR_ANNOTATION).filter(|value| value.raw().trim() != "off");
     let budget = budget.map(|error| format!("{NOISE_BUDGET_ANNOTATION}: {error}; the node's budget applies"));
@@ -132,7 +134,16 @@ fn annotation_problems(pod: &Pod) -> impl Iterator<Item = String> {
         let value = Text::excerpt(value.raw());
         format!("{SHRINK_NOTICE_ANNOTATION}: \"{value}\" is not a span such as 5s; a shrink is not announced")
     });
-    budget.into_iter().chain(repair).chain(notice)
+    let threshold = match pod.stall_threshold() {
+        Err(value) => Some(format!(
+            "{STALL_THRESHOLD_ANNOTATION}: \"{}\" is not a span such as 20us; the node's threshold applies",
+            Text::excerpt(value.raw())
+        )),
+        Ok(own) => own.filter(|&own| own < floor).map(|_| {
+            format!("{STALL_THRESHOLD_ANNOTATION}: it is below the node's floor of {}, which applies", spoken(floor))
+        }),
+    };
+    budget.into_iter().chain(repair).chain(notice).chain(threshold)
 }
 
 fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {

@@ -2,6 +2,8 @@
 
 pub(super) mod advisories;
 pub(super) mod cpusets;
+pub(super) mod locality;
 pub(super) mod noise;
 pub(super) mod promises;
 pub(super) mod runs;
+pub(super) mod stalls;

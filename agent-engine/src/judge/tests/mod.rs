@@ -8,3 +8,4 @@ mod node;
 mod promises;
 mod runs;
 mod runtimes;
+mod stalls;

@@ -9,7 +9,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::cli::output::Output;
 use crate::clock;
-use crate::config::{JudgeFlags, NodeFlags, parse_span};
+use crate::config::{JudgeFlags, NodeFlags, StallFlags, parse_span};
 use crate::published::Published;
 
 const VIOLATED: u8 = 1;
@@ -33,13 +33,15 @@ pub(super) struct Watch {
     node: NodeFlags,
     #[command(flatten)]
     judge: JudgeFlags,
+    #[command(flatten)]
+    stalls: StallFlags,
 }
 
 impl Watch {
     pub(super) fn run(&self) -> anyhow::Result<(Published, Vec<Finding>)> {
         crate::cli::process::block_on(
             LevelFilter::WARN,
-            crate::run::once(&self.node, self.judge.settings(), self.duration),
+            crate::run::once(&self.node, self.stalls.added_to(self.judge.settings()), self.duration),
         )
     }
 }

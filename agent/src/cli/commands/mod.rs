@@ -11,6 +11,7 @@ mod report;
 mod run;
 mod simulate;
 mod snapshot;
+mod stalls;
 mod status;
 
 use std::process::ExitCode;
@@ -33,6 +34,8 @@ pub(super) enum Command {
     Status(status::Args),
     /// Tell one pod's story: promise, cause, effect, resizes and next step
     Explain(explain::Args),
+    /// List the times that a pod's CPUs were taken from it, worst first, each with its culprit
+    Stalls(stalls::Args),
     /// Show what can be verified on this node, and how to mend what cannot
     Doctor(doctor::Args),
     /// Decode and verify a copy of kubelet's `cpu_manager_state`
@@ -43,7 +46,7 @@ pub(super) enum Command {
     Simulate(simulate::Args),
     /// Show how long each promise was held, settling, broken and unknown, with the incidents
     Report(report::Args),
-    /// Undo manage on this node: give back the CPUs that it took, and remove the annotations and the store
+    /// Undo manage and the shield on this node: give back what they took, and remove the annotations and the stores
     Release(Box<release::Args>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
@@ -59,6 +62,7 @@ impl Command {
             Self::Replay(args) => args.run(),
             Self::Status(args) => args.run(),
             Self::Explain(args) => args.run(),
+            Self::Stalls(args) => args.run(),
             Self::Doctor(args) => args.run(),
             Self::Checkpoint(args) => args.run(),
             Self::Plan(args) => args.run().map(|()| ExitCode::SUCCESS),

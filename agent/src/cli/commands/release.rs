@@ -1,4 +1,4 @@
-//! `release`: undoes `manage`.
+//! `release`: undoes `manage` and the shield.
 
 use std::process::ExitCode;
 
@@ -47,6 +47,9 @@ fn as_text(released: &Released) -> String {
         }
         .to_owned(),
     ];
+    lines.extend(
+        (released.unshielded > 0).then(|| format!("Settings that the shield gave back: {}", released.unshielded)),
+    );
     lines.extend(released.failures.iter().map(|failure| format!("Not done: {failure}")));
     lines.join("\n")
 }

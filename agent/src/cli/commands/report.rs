@@ -2,13 +2,17 @@
 
 use std::process::ExitCode;
 
+use agent_engine::ids::NodeName;
 use agent_engine::journal::{ClockStep, History, PromiseReport, Report};
-use agent_engine::status::Incident;
-use agent_engine::time::{Duration, Timestamp, between, spoken};
+use agent_engine::stalls::{Period, Stall, StallReport, WatchRecords};
+use agent_engine::status::{Incident, Subject, Tally};
+use agent_engine::time::{Duration, Timestamp, between, seconds, spoken};
 use agent_text::table;
 
+use crate::cli::moment::{self, Moment, parse_moment};
 use crate::cli::output::Output;
-use crate::config::{StateDir, parse_span};
+use crate::cli::records;
+use crate::config::StateDir;
 use crate::journal;
 
 /// The text shows only the latest; JSON has them all.
@@ -17,9 +21,12 @@ const STEPS_SHOWN: usize = 5;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How far to look back, such as 90m or 7d
-    #[arg(long, env = "PINWARDEN_SINCE", value_name = "SPAN", default_value = "24h", value_parser = parse_span)]
-    since: Duration,
+    /// From when to look: a span such as 90m or 7d, or a time; in UTC unless it has an offset
+    #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "24h", value_parser = parse_moment)]
+    since: Moment,
+    /// Until when to look [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = parse_moment)]
+    until: Option<Moment>,
     #[command(flatten)]
     state_dir: StateDir,
     #[command(flatten)]
@@ -28,31 +35,62 @@ pub(crate) struct Args {
 
 #[derive(serde::Serialize)]
 struct Answer {
+    /// `None` if only 0.1.0 has written the journal.
+    node: Option<NodeName>,
     #[serde(flatten)]
     report: Report,
+    /// One for each of the report's promises, in their order.
+    losses: Vec<Loss>,
     clock_steps: Vec<ClockStep>,
     lost_records: usize,
 }
 
+/// What others took from a runnable container during one promise.
+#[derive(serde::Serialize)]
+struct Loss {
+    #[serde(flatten)]
+    subject: Subject,
+    from: Timestamp,
+    #[serde(rename = "watched_seconds", with = "seconds")]
+    watched: Duration,
+    #[serde(rename = "lost_seconds", with = "seconds")]
+    lost: Duration,
+    stalled: Tally,
+    worst: Option<Stall>,
+}
+
 impl Answer {
-    fn new(history: &History, since: Timestamp, now: Timestamp) -> Self {
-        let (clock_steps, lost_records) = (history.clock_steps(since), history.lost_records(since));
-        Self { report: history.report(since, now), clock_steps, lost_records }
+    fn new(history: &History, records: &WatchRecords, Period { from, to }: Period) -> Self {
+        let (clock_steps, lost_records) = (history.clock_steps(from), history.lost_records(from));
+        let report = history.report(from, to).ending_at(to);
+        let loss = |promise: &PromiseReport| {
+            let period = Period { from: promise.from.max(from), to: promise.to.map_or(to, |end| end.min(to)) };
+            let stalls = StallReport::new(records, period, |record| {
+                record.subject == promise.subject && record.watch.cpus.intersects(&promise.cpus)
+            });
+            let (watched, lost, worst) =
+                (stalls.watched_time(), stalls.lost(), stalls.stalls.first().map(|one| one.stall.clone()));
+            Loss { subject: promise.subject.clone(), from: promise.from, watched, lost, stalled: stalls.stalled, worst }
+        };
+        let losses = report.promises.iter().map(loss).collect();
+        Self { node: history.node().cloned(), report, losses, clock_steps, lost_records }
     }
 }
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let history = journal::read(&self.state_dir.path)?;
+        let (dir, history) = (&self.state_dir.path, journal::read(&self.state_dir.path)?);
         let now = Timestamp::now();
-        let since = now.checked_sub(self.since).unwrap_or_default().max(Timestamp::UNIX_EPOCH);
-        self.output.show(&Answer::new(&history, since, now), as_text)?;
+        let period = moment::when(self.since, self.until, now)?.period(now);
+        let watches = records::watches(dir, None, period.from)?;
+        self.output.show(&Answer::new(&history, &watches, period), as_text)?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn as_text(Answer { report, clock_steps, lost_records }: &Answer) -> String {
-    let mut lines = vec![format!("From {:.0} to {:.0}", report.from, report.to)];
+fn as_text(Answer { node, report, losses, clock_steps, lost_records }: &Answer) -> String {
+    let start = node.as_ref().map_or("From".to_owned(), |node| format!("{node} from"));
+    let mut lines = vec![format!("{start} {:.0} to {:.0}", report.from, report.to)];
     if let Some(last) = report.last_record.filter(|&last| last < report.to) {
         lines.push(format!("The agent has recorded nothing since {last:.0}; the time since then is unknown."));
     }
@@ -69,7 +107,7 @@ fn as_text(Answer { report, clock_steps, lost_records }: &Answer) -> String {
         lines.push(format!("\n{title}{}", if body.is_empty() { ": none" } else { "" }));
         lines.extend(body.iter().map(|line| format!("  {line}")));
     };
-    section("Promises", promises(&report.promises));
+    section("Promises", promises(&report.promises, losses));
     section("Incidents", report.incidents.iter().flat_map(incident).collect());
     let exemptions = report.exemptions.iter().map(|exemption| {
         let reason = exemption.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
@@ -84,12 +122,14 @@ fn as_text(Answer { report, clock_steps, lost_records }: &Answer) -> String {
     lines.join("\n")
 }
 
-fn promises(rows: &[PromiseReport]) -> Vec<String> {
+fn promises(rows: &[PromiseReport], losses: &[Loss]) -> Vec<String> {
     if rows.is_empty() {
         return Vec::new();
     }
-    let cells = |row: &PromiseReport| {
+    let cells = |(row, loss): (&PromiseReport, &Loss)| {
         let time = row.seconds;
+        let is_known = !loss.watched.is_zero() || !loss.lost.is_zero();
+        let worst = loss.worst.as_ref().map(agent_text::brief_stall).unwrap_or_default();
         [
             row.subject.to_string(),
             if row.cpus.is_empty() { "none".to_owned() } else { row.cpus.to_string() },
@@ -99,10 +139,13 @@ fn promises(rows: &[PromiseReport]) -> Vec<String> {
             spoken(time.settling),
             spoken(time.broken),
             spoken(time.unknown),
+            if is_known { spoken(loss.lost) } else { "not watched".to_owned() },
+            worst,
         ]
     };
-    let header = ["CONTAINER", "CPUS", "FROM", "TO", "HELD", "SETTLING", "BROKEN", "UNKNOWN"].map(String::from);
-    let aligned = table([header].into_iter().chain(rows.iter().map(cells))).into_iter();
+    let header = ["CONTAINER", "CPUS", "FROM", "TO", "HELD", "SETTLING", "BROKEN", "UNKNOWN", "LOST", "WORST STALL"]
+        .map(String::from);
+    let aligned = table([header].into_iter().chain(rows.iter().zip(losses).map(cells))).into_iter();
     let reasons: std::collections::BTreeSet<_> = rows.iter().flat_map(|row| &row.unknown_because).collect();
     aligned.chain(reasons.iter().map(|reason| format!("unknown: {reason}"))).collect()
 }
@@ -141,9 +184,11 @@ mod tests {
         let mut history = History::default();
         history.read(records.iter().map(Record::line).collect::<String>().as_bytes());
 
-        let text = as_text(&Answer::new(&history, at(0), at(90)));
+        let until =
+            |end| as_text(&Answer::new(&history, &WatchRecords::default(), Period { from: at(0), to: at(end) }));
+        let text = until(90);
         assert!(text.contains("recorded nothing since 1970-01-01T00:00:00Z"), "{text}");
         assert!(text.contains("ran/\\u{1b}[2J/  2-3") && text.contains("1 min 30 s"), "{text}");
-        assert!(!as_text(&Answer::new(&history, at(0), at(1))).contains("recorded nothing"));
+        assert!(!until(1).contains("recorded nothing") && text.contains("not watched"));
     }
 }

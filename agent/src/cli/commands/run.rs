@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use tracing::level_filters::LevelFilter;
 
-use crate::config::{JudgeFlags, NodeFlags, StateDir};
+use crate::config::{JudgeFlags, NodeFlags, StallFlags, StateDir};
 use crate::enforce::EnforceFlags;
 
 #[derive(clap::Args)]
@@ -19,6 +19,8 @@ pub(crate) struct Args {
     listen: SocketAddr,
     #[command(flatten)]
     judge: JudgeFlags,
+    #[command(flatten)]
+    stalls: StallFlags,
     /// How much to log: error, warn, info or debug
     #[arg(long, env = "PINWARDEN_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
@@ -28,8 +30,13 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let agent =
-            crate::run::agent(&self.node, &self.enforce, self.judge.settings(), &self.state_dir.path, self.listen);
+        let agent = crate::run::agent(
+            &self.node,
+            &self.enforce,
+            self.stalls.added_to(self.judge.settings()),
+            &self.state_dir.path,
+            self.listen,
+        );
         crate::cli::process::block_on(self.log_level, agent)?;
         Ok(ExitCode::SUCCESS)
     }

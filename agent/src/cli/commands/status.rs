@@ -5,10 +5,11 @@ use std::process::ExitCode;
 
 use agent_engine::status::Status;
 use agent_engine::text::escape_json;
-use agent_engine::time::{Duration, Timestamp};
+use agent_engine::time::Duration;
 use agent_text::{blindness, status_text};
 
 use crate::cli::output::{Format, Output};
+use crate::cli::records::unanswered;
 use crate::config::StateDir;
 use crate::server::client;
 
@@ -59,9 +60,4 @@ impl Args {
             answer = client::status(&self.state_dir.path);
         }
     }
-}
-
-/// What is known when the agent does not answer.
-pub(super) fn unanswered(error: &client::ClientError) -> Status {
-    Status { at: Timestamp::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }

@@ -69,6 +69,12 @@ impl OpenRuns {
         mem::take(&mut self.charges)
     }
 
+    /// The task that offended on this CPU at the last catch-up.
+    pub(super) fn offender(&self, cpu: u32) -> Option<(Task, Comm)> {
+        let Claim(turn) = self.claims.get(&cpu)?;
+        Some((turn.task, turn.stretch.as_ref()?.comm))
+    }
+
     /// A CPU that was given up on since the last call, so that some of its time may be missing.
     pub(super) fn take_unread(&mut self) -> Option<u32> {
         self.unread.take()

@@ -73,6 +73,21 @@ WRITE_PROBE: {{ ternary "on" "off" .writeProbe | quote }}
 {{- else if ne (.writeProbe | default "auto") "auto" }}
 WRITE_PROBE: {{ .writeProbe | quote }}
 {{- end }}
+{{- with .stalls }}
+STALL_THRESHOLD: {{ .threshold | default "" | quote }}
+MIN_STALL_THRESHOLD: {{ .minThreshold | default "" | quote }}
+{{- if ne (.interruptTracing | default "unanimous") "unanimous" }}
+INTERRUPT_TRACING: {{ .interruptTracing }}
+{{- end }}
+{{- end }}
+{{- if and .shield (ne .mode "observe") }}
+{{- if and (not .privileged) (without .shield "host") }}
+{{- fail "shield: workqueues and irqs need privileged: true, to write /sys and /proc/irq" }}
+{{- end }}
+SHIELD: {{ join "," .shield | quote }}
+{{- else if and .shield (not .manage.keepAccess) }}
+{{- fail "shield: it changes the node, so it needs mode repair or manage" }}
+{{- end }}
 {{- if eq .mode "manage" }}
 {{- $options := list }}
 {{- range $name, $value := .manage.policyOptions }}

@@ -1,17 +1,17 @@
-//! Notices a second writer who keeps undoing a container's repairs, and gives way.
+//! Notices a second writer who keeps undoing a repair, and gives way.
 
 use crate::model::Cause;
 use crate::time::{Duration, Timestamp, between};
 
 /// This many repairs of the same drift within [`MEMORY`] are the last.
-pub(in crate::enforce) const ROUNDS: usize = 5;
+pub(super) const ROUNDS: usize = 5;
 /// Also how long the other writer must keep still before repair tries again.
 const MEMORY: Duration = Duration::from_mins(5);
 /// A cpuset that someone has put right, and that stays right this long, ends the contest early.
 const PEACE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default)]
-pub(in crate::enforce) struct Contest {
+pub(super) struct Contest {
     repairs: Vec<Timestamp>,
     /// The latest sign of the other writer since repair gave up.
     conceded: Option<Timestamp>,

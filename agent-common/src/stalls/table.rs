@@ -1,0 +1,175 @@
+//! A double buffer that keeps the longest stalls since it was last read, and counts the rest.
+
+use crate::{Comm, Shared};
+
+const KEPT: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TakerKind {
+    #[default]
+    Process,
+    KernelThread,
+    Device,
+    Timer,
+    Ipi,
+    Softirq,
+}
+
+impl TakerKind {
+    pub fn from_raw(raw: u32) -> Option<Self> {
+        [Self::Process, Self::KernelThread, Self::Device, Self::Timer, Self::Ipi, Self::Softirq]
+            .into_iter()
+            .find(|&kind| kind as u32 == raw)
+    }
+}
+
+/// What had the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Taker {
+    /// A [`TakerKind`].
+    pub kind: u32,
+    /// A process's ID, a device's interrupt line, or a softirq's vector.
+    pub number: u32,
+    pub cgroup: u64,
+    pub comm: Comm,
+    /// The address of the work's or the IPI's function, or zero.
+    pub function: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct SharedTaker {
+    kind: Shared<u32>,
+    number: Shared<u32>,
+    cgroup: Shared<u64>,
+    comm: [Shared<u64>; 2],
+    pub function: Shared<u64>,
+}
+
+impl SharedTaker {
+    #[inline]
+    pub(super) fn get(&self) -> Taker {
+        let (comm, function) = ([self.comm[0].get(), self.comm[1].get()], self.function.get());
+        Taker { kind: self.kind.get(), number: self.number.get(), cgroup: self.cgroup.get(), comm, function }
+    }
+
+    #[inline]
+    pub(super) fn set(&self, taker: &Taker) {
+        self.kind.set(taker.kind);
+        self.number.set(taker.number);
+        self.cgroup.set(taker.cgroup);
+        self.comm[0].set(taker.comm[0]);
+        self.comm[1].set(taker.comm[1]);
+        self.function.set(taker.function);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StallRecord {
+    pub began: u64,
+    pub ended: u64,
+    /// Less than the time between those two if it was lost in pieces.
+    pub nanos: u64,
+    pub taker: Taker,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct SharedRecord {
+    pub began: Shared<u64>,
+    pub ended: Shared<u64>,
+    pub nanos: Shared<u64>,
+    pub taker: SharedTaker,
+}
+
+impl SharedRecord {
+    #[inline]
+    pub(super) fn get(&self) -> StallRecord {
+        StallRecord {
+            began: self.began.get(),
+            ended: self.ended.get(),
+            nanos: self.nanos.get(),
+            taker: self.taker.get(),
+        }
+    }
+}
+
+/// The stalls that longer ones pushed out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Unlisted {
+    pub count: u64,
+    pub nanos: u64,
+    pub longest: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Half {
+    /// One is free while its `nanos` is zero.
+    records: [SharedRecord; KEPT],
+    count: Shared<u64>,
+    unlisted_nanos: Shared<u64>,
+    unlisted_longest: Shared<u64>,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct StallTable {
+    /// Odd while a probe writes.
+    pub sequence: Shared<u64>,
+    /// The half that it writes to.
+    pub half: Shared<u64>,
+    /// All the time that was taken for no longer than the threshold. It only grows.
+    pub shorter: Shared<u64>,
+    halves: [Half; 2],
+}
+
+impl StallTable {
+    #[inline]
+    pub(super) fn add_shorter(&self, nanos: u64) {
+        self.shorter.set(self.shorter.get().wrapping_add(nanos));
+    }
+
+    #[inline]
+    pub(super) fn add(&self, stall: &StallRecord) {
+        // User space writes `half` and then reads `sequence`, so at least one side sees the other's write.
+        self.sequence.add(1);
+        let half = if self.half.get() == 0 { &self.halves[0] } else { &self.halves[1] };
+        let (mut shortest, mut place) = (u64::MAX, &half.records[0]);
+        for record in &half.records {
+            let nanos = record.nanos.get();
+            if nanos < shortest {
+                (shortest, place) = (nanos, record);
+            }
+        }
+        let dropped = shortest.min(stall.nanos);
+        half.count.set(half.count.get().wrapping_add(1));
+        half.unlisted_nanos.set(half.unlisted_nanos.get().wrapping_add(dropped));
+        half.unlisted_longest.set(half.unlisted_longest.get().max(dropped));
+        if stall.nanos > shortest {
+            place.began.set(stall.began);
+            place.ended.set(stall.ended);
+            place.nanos.set(stall.nanos);
+            place.taker.set(&stall.taker);
+        }
+        self.sequence.add(1);
+    }
+
+    /// Whether the half that is being filled has any stall.
+    pub fn has_stalls(&self) -> bool {
+        self.halves[usize::from(self.half.get() != 0)].count.get() != 0
+    }
+
+    /// Empties the half that is not being filled, once no probe is still writing it.
+    pub fn take(&self, mut listed: impl FnMut(StallRecord)) -> Unlisted {
+        let half = &self.halves[usize::from(self.half.get() == 0)];
+        let mut count = half.count.take();
+        for record in half.records.iter().filter(|record| record.nanos.get() != 0) {
+            listed(record.get());
+            record.nanos.set(0);
+            count = count.saturating_sub(1);
+        }
+        Unlisted { count, nanos: half.unlisted_nanos.take(), longest: half.unlisted_longest.take() }
+    }
+}

@@ -1,0 +1,89 @@
+//! Times the interrupts that a traced CPU takes while its owner runs. These are attached only on request.
+//!
+//! They are raw tracepoint programs, so that one can serve several hooks. The kernel skips a program that is already
+//! running, which is why hard and soft interrupts share none.
+
+use agent_common::Field;
+use agent_common::stalls::{StallSlot, Taker, TakerKind};
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+
+use crate::kernel::{Typed, now, this_cpu};
+use crate::maps::{SLOTS, STALLS};
+
+/// This CPU's slot and the turn in progress, if it is traced.
+fn traced() -> Option<(&'static StallSlot, u64)> {
+    let cpu = this_cpu();
+    Some((STALLS.get(cpu).filter(|stalls| stalls.traced.get() != 0)?, SLOTS.get(cpu)?.sequence.get()))
+}
+
+/// An interrupt of another task is part of that task's stall, and one of the idle task delays nobody.
+fn owner_is_running() -> bool {
+    SLOTS.get(this_cpu()).is_some_and(|slot| slot.since.get() == 0)
+        && Typed::current_task().get::<u32>(Field::TaskPid) != 0
+}
+
+fn first_argument(context: &RawTracePointContext) -> u64 {
+    // SAFETY: the context is the array of the tracepoint's arguments, and each of these hooks has one.
+    unsafe { context.as_ptr().cast::<u64>().read() }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "the argument is an `int`")]
+fn taker(kind: TakerKind, context: &RawTracePointContext) -> Taker {
+    Taker { kind: kind as u32, number: first_argument(context) as u32, cgroup: 0, comm: [0; 2], function: 0 }
+}
+
+fn enter_hard(kind: TakerKind, context: &RawTracePointContext) -> u32 {
+    if let Some((stalls, turn)) = traced().filter(|_| owner_is_running()) {
+        stalls.hard.enter(now(), turn, 0, &taker(kind, context));
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn pw_device_in(context: RawTracePointContext) -> u32 {
+    enter_hard(TakerKind::Device, &context)
+}
+
+#[raw_tracepoint]
+fn pw_timer_in(context: RawTracePointContext) -> u32 {
+    enter_hard(TakerKind::Timer, &context)
+}
+
+#[raw_tracepoint]
+fn pw_ipi_in(context: RawTracePointContext) -> u32 {
+    enter_hard(TakerKind::Ipi, &context)
+}
+
+#[raw_tracepoint]
+fn pw_call(context: RawTracePointContext) -> u32 {
+    if let Some((stalls, _)) = traced() {
+        stalls.hard.call(first_argument(&context));
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn pw_hard_out(_: RawTracePointContext) -> u32 {
+    if let Some((stalls, turn)) = traced() {
+        stalls.hard.leave(now(), turn, 0, stalls.threshold.get());
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn pw_soft_in(context: RawTracePointContext) -> u32 {
+    if let Some((stalls, turn)) = traced().filter(|_| owner_is_running()) {
+        stalls.soft.enter(now(), turn, stalls.hard.total.get(), &taker(TakerKind::Softirq, &context));
+    }
+    0
+}
+
+#[raw_tracepoint]
+fn pw_soft_out(_: RawTracePointContext) -> u32 {
+    if let Some((stalls, turn)) = traced() {
+        stalls.soft.leave(now(), turn, stalls.hard.total.get(), stalls.threshold.get());
+    }
+    0
+}

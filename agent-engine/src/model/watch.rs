@@ -1,0 +1,61 @@
+//! A time in which one owner's CPUs were watched for stalls: how closely, and what was seen.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use strum::Display;
+
+use super::disturbances::Disturbances;
+use crate::cpuset::CpuSet;
+use crate::time::{Duration, Timestamp, seconds};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Watch {
+    /// Every stall between these two times is here, or in a later watch if it had not ended. They are equal if nothing
+    /// can be vouched for.
+    pub from: Timestamp,
+    pub until: Timestamp,
+    pub cpus: CpuSet,
+    #[serde(rename = "threshold_seconds", with = "seconds")]
+    pub threshold: Duration,
+    pub not_seen: BTreeSet<NotSeen>,
+    #[serde(flatten)]
+    pub seen: Disturbances,
+}
+
+impl Watch {
+    pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
+        (self.from, self.until) = (to(self.from), to(self.until));
+        self.seen.stalls.iter_mut().for_each(|stall| stall.retime(to));
+    }
+}
+
+/// What could have slowed the owner, and was not looked at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NotSeen {
+    /// How long they took.
+    #[strum(to_string = "interrupts")]
+    Interrupts,
+    #[strum(to_string = "the number of interrupts")]
+    InterruptCounts,
+    #[strum(to_string = "who sent IPIs")]
+    IpiSenders,
+    #[strum(to_string = "who queued kernel work")]
+    WorkSenders,
+    #[strum(to_string = "CFS throttling")]
+    Throttling,
+    #[strum(to_string = "where its memory and devices are")]
+    Locality,
+    #[strum(to_string = "busy siblings")]
+    Siblings,
+    /// With NMIs and a hypervisor. No probe can see these.
+    #[strum(to_string = "firmware")]
+    Firmware,
+    #[serde(other)]
+    #[strum(to_string = "something that only a newer pinwarden knows")]
+    Other,
+}

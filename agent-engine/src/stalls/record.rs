@@ -1,0 +1,117 @@
+//! One container's watch as it is stored, and reading such lines back.
+//!
+//! The time that was watched and the stalls in it are one line. So a line that is lost leaves time unwatched, and never
+//! clean.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Namespace, PodName};
+use crate::journal::ClockReading;
+use crate::journal::sealed::{self, SealError};
+use crate::model::{FindingKind, Subject, Watch};
+use crate::status::Resize;
+use crate::text::Text;
+use crate::time::{Shift, Timestamp};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct WatchRecord {
+    pub subject: Subject,
+    /// When the record was begun, which tells it from the container's others.
+    pub opened: Timestamp,
+    /// The last judgement in it.
+    pub judged: Timestamp,
+    pub watch: Watch,
+    /// Those that can slow it, each with its last message.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub advisories: BTreeMap<FindingKind, Text>,
+    /// Those that got further in this time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub resizes: Vec<Resize>,
+    /// The boot's ID and its time by the clock that these times are on, by which steps of that clock are measured.
+    pub boot: Text,
+    pub booted: Timestamp,
+}
+
+/// What the files of a pod's records are named by. Its own name can be too long for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PodHash(pub u32);
+
+impl PodHash {
+    pub fn of(namespace: &Namespace, pod: &PodName) -> Self {
+        Self(sealed::checksum(format!("{}/{}", namespace.raw(), pod.raw()).as_bytes()))
+    }
+}
+
+impl WatchRecord {
+    /// Takes it from the judge's steady clock to the wall clock.
+    pub fn dated(mut self, clock: &ClockReading) -> Self {
+        self.shift(clock.to_wall);
+        Self { boot: clock.boot.clone(), booted: clock.booted, ..self }
+    }
+
+    pub fn line(&self) -> String {
+        sealed::seal(VERSION, self)
+    }
+
+    fn shift(&mut self, by: Shift) {
+        (self.opened, self.judged) = (by.apply(self.opened), by.apply(self.judged));
+        self.watch.retime(&|time| by.apply(time));
+        let stages = self.resizes.iter_mut().flat_map(|resize| &mut resize.stages);
+        stages.for_each(|reached| reached.at = by.apply(reached.at));
+    }
+}
+
+/// Records in the order in which they were written.
+#[derive(Clone, Debug, Default)]
+pub struct WatchRecords {
+    records: Vec<WatchRecord>,
+    /// Damaged, or from a newer pinwarden.
+    pub(super) skipped: usize,
+}
+
+impl WatchRecords {
+    pub fn read(&mut self, bytes: &[u8]) {
+        for line in bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
+            match sealed::unseal(VERSION, line) {
+                Ok(record) => self.records.push(record),
+                Err(SealError::Newer(_) | SealError::Checksum | SealError::Shape(_)) => self.skipped += 1,
+            }
+        }
+    }
+
+    /// Adds those that the agent has not written yet.
+    pub fn extend(&mut self, unwritten: impl IntoIterator<Item = WatchRecord>) {
+        self.records.extend(unwritten);
+    }
+
+    /// Puts the times of each boot on its clock as that was last set, and keeps the latest state of each record.
+    pub fn settle(&mut self, now: &ClockReading) {
+        let mut booted: BTreeMap<Text, Timestamp> =
+            self.records.iter().map(|record| (record.boot.clone(), record.booted)).collect();
+        booted.insert(now.boot.clone(), now.booted);
+        let mut latest = BTreeMap::new();
+        for mut record in std::mem::take(&mut self.records) {
+            let identity = (record.subject.clone(), record.boot.clone(), record.opened.duration_since(record.booted));
+            let step = Shift::between(record.booted, booted[&record.boot]);
+            if step.is_step() {
+                record.shift(step);
+                record.booted = step.apply(record.booted);
+            }
+            if latest.get(&identity).is_none_or(|known: &WatchRecord| known.judged <= record.judged) {
+                latest.insert(identity, record);
+            }
+        }
+        self.records = latest.into_values().collect();
+        self.records.sort_by_key(|record| record.opened);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &WatchRecord> {
+        self.records.iter()
+    }
+}

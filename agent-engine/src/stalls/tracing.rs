@@ -1,0 +1,121 @@
+//! Each pod's threshold, and when interrupts are timed.
+//!
+//! Attaching or detaching those probes interrupts every CPU, and while they are attached every CPU's interrupts pass
+//! through them. So what one pod asks for is weighed against the others' promises.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString};
+
+use crate::ids::{Namespace, PodName, PodUid};
+use crate::pod::Pod;
+use crate::text::Text;
+use crate::time::{Duration, Timestamp, after};
+use crate::view::NodeView;
+
+/// Annotations that come and go attach the probes no more often than this.
+const ATTACH_SPACING: Duration = Duration::from_mins(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumIter, EnumString)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum TracingPolicy {
+    Forbid,
+    /// For an annotation, only while every pod with a promise on the node has one.
+    #[default]
+    Unanimous,
+    Allow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct StallSettings {
+    /// For pods with none of their own.
+    pub threshold: Duration,
+    /// The least that a pod may ask for.
+    pub floor: Duration,
+    pub tracing: TracingPolicy,
+}
+
+impl Default for StallSettings {
+    fn default() -> Self {
+        Self {
+            threshold: Duration::from_millis(1),
+            floor: Duration::from_micros(10),
+            tracing: TracingPolicy::default(),
+        }
+    }
+}
+
+impl StallSettings {
+    /// Never zero.
+    pub fn threshold_of(&self, pod: Option<&Pod>) -> Duration {
+        own_threshold(pod).map_or(self.threshold, |own| own.max(self.floor)).max(Duration::from_nanos(1))
+    }
+}
+
+pub(crate) fn own_threshold(pod: Option<&Pod>) -> Option<Duration> {
+    pod?.stall_threshold().ok().flatten()
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TracingPlan {
+    /// The pods whose interrupts are to be timed. With none, the probes are detached.
+    pub pods: BTreeSet<PodUid>,
+    /// Why some that ask are not among them.
+    pub refused: Option<Text>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tracing {
+    is_on: bool,
+    next_attach: Timestamp,
+}
+
+impl Tracing {
+    /// `requested` is the pod that the operator is tracing by hand.
+    pub fn plan(
+        &mut self,
+        view: &NodeView,
+        policy: TracingPolicy,
+        requested: Option<&(Namespace, PodName)>,
+        now: Timestamp,
+    ) -> TracingPlan {
+        let promised = || view.assignments.iter().flat_map(|assignments| assignments.containers.keys());
+        let asks = |uid: &&PodUid| own_threshold(view.pods.get(*uid).map(AsRef::as_ref)).is_some();
+        let mut pods: BTreeSet<PodUid> = promised().filter(asks).cloned().collect();
+        let by_hand: BTreeSet<PodUid> = requested.map(|name| pods_named(view, name)).unwrap_or_default();
+        let refused = match policy {
+            _ if pods.is_empty() && by_hand.is_empty() => None,
+            TracingPolicy::Forbid => Some("the operator forbids it, with --interrupt-tracing forbid"),
+            _ if !by_hand.is_empty() => None,
+            TracingPolicy::Unanimous if promised().count() > pods.len() => Some(
+                "that would interrupt the promises of pods that did not ask; the operator can allow it with \
+                 --interrupt-tracing allow, or run `pinwarden stalls --trace`",
+            ),
+            _ if !self.is_on && now < self.next_attach => Some("the probes were attached less than a minute ago"),
+            _ => None,
+        };
+        pods.extend(by_hand);
+        if refused.is_some() {
+            pods.clear();
+        }
+        if !std::mem::replace(&mut self.is_on, !pods.is_empty()) && self.is_on {
+            self.next_attach = after(now, ATTACH_SPACING);
+        }
+        TracingPlan { pods, refused: refused.map(Text::from) }
+    }
+}
+
+/// By their containers, which have names without the API server too.
+fn pods_named(view: &NodeView, (namespace, pod): &(Namespace, PodName)) -> BTreeSet<PodUid> {
+    let named = view.containers.values().filter(|container| {
+        container.subject().is_some_and(|subject| (&subject.namespace, &subject.pod) == (namespace, pod))
+    });
+    let has_promise = |uid: &PodUid| view.assignments.as_ref().is_some_and(|all| all.containers.contains_key(uid));
+    named.map(|container| container.pod.clone()).filter(has_promise).collect()
+}

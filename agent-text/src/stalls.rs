@@ -1,0 +1,205 @@
+//! A pod's stalls: the list, the totals by culprit, the timeline, and the words of an acquittal.
+
+use std::collections::BTreeSet;
+
+use agent_engine::explain::Explanation;
+use agent_engine::stalls::{
+    Acquittal, ContainerStall, CulpritTotal, NotSeen, Period, Sent, SentKind, Stall, StallReport,
+};
+use agent_engine::time::{Duration, after, between, spoken};
+
+use crate::findings::{blindness, field, first_few};
+use crate::table::table;
+
+const STALLS_SHOWN: usize = 30;
+const NAMES_SHOWN: usize = 8;
+const PERIODS_SHOWN: usize = 3;
+/// In `explain`, of each list.
+const SUMMARY_SHOWN: usize = 3;
+const COLUMNS: u32 = 60;
+/// Each is for stalls ten times as long as the one before, from the threshold up.
+const BARS: [char; 4] = ['▂', '▄', '▆', '█'];
+
+pub fn stalls_text(explanation: &Explanation) -> String {
+    let report = &explanation.stalls;
+    let mut lines: Vec<String> = blindness(&explanation.blind).collect();
+    lines.extend(explanation.journal_error.iter().map(|error| format!("The journal cannot be read: {error}")));
+    let headline = match &explanation.acquittal {
+        Some(cleared) => acquittal(cleared),
+        None if report.stalled.count == 0 && !report.watched.is_empty() => {
+            format!("{}\nThat does not clear the CPUs; see `pinwarden explain`.", total(report))
+        }
+        None => total(report),
+    };
+    lines.push(format!("{}/{}: {headline}", explanation.namespace, explanation.pod));
+    lines.extend(not_timed(explanation));
+    lines.extend(
+        (report.skipped_records > 0).then(|| format!("Records that cannot be read: {}", report.skipped_records)),
+    );
+    let mut section = |title: &str, body: Vec<String>, count: usize, limit: usize| {
+        lines.extend((count > 0).then(|| format!("\n{title}")));
+        lines.extend(body.iter().filter(|_| count > 0).map(|line| format!("  {line}")));
+        lines.extend((count > limit).then(|| format!("  and {} more, in --output json", count - limit)));
+    };
+
+    let header = ["AT", "LENGTH", "CPU", "CONTAINER", "CULPRIT"].map(String::from);
+    let rows = report.stalls.iter().take(STALLS_SHOWN).map(|ContainerStall { container, stall, .. }| {
+        let cpu = stall.cpu.map_or("-".into(), |cpu| cpu.to_string());
+        [format!("{:.6}", stall.at), length(stall), cpu, container.to_string(), stall.culprit.to_string()]
+    });
+    section("Stalls, worst first", table([header].into_iter().chain(rows)), report.stalls.len(), STALLS_SHOWN);
+    let header = ["LOST", "STALLS", "LONGEST", "CULPRIT"].map(String::from);
+    let rows = report.culprits.iter().take(NAMES_SHOWN).map(|CulpritTotal { culprit, tally, .. }| {
+        [spoken(tally.time), tally.count.to_string(), spoken(tally.longest), culprit.to_string()]
+    });
+    section("By culprit", table([header].into_iter().chain(rows)), report.culprits.len(), NAMES_SHOWN);
+    section("Timeline", timeline(report), report.stalls.len().min(1), 1);
+    section(
+        "Sent to its CPUs",
+        report.senders.iter().take(NAMES_SHOWN).map(sent).collect(),
+        report.senders.len(),
+        NAMES_SHOWN,
+    );
+    let counts = interrupts(report);
+    section("Interrupts on its CPUs", counts.iter().take(NAMES_SHOWN).cloned().collect(), counts.len(), NAMES_SHOWN);
+    let advisories = report.advisories.iter().map(|(kind, message)| format!("{kind}: {message}"));
+    section("Advisories", advisories.collect(), report.advisories.len(), usize::MAX);
+    lines.join("\n")
+}
+
+/// The same in a few lines, for `explain`. About a moment, the stalls nearest to it come first.
+pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
+    let report = &explanation.stalls;
+    let mut lines = Vec::new();
+    if explanation.acquittal.is_none() {
+        lines.push(field("stalls", total(report)));
+    }
+    let mut stalls: Vec<&Stall> = report.stalls.iter().map(|one| &one.stall).collect();
+    if let Some(moment) = explanation.around {
+        stalls.sort_by_key(|stall| between(moment, stall.at).max(between(stall.end(), moment)));
+    }
+    let told = stalls.into_iter().map(|stall| {
+        let cpu = stall.cpu.map(|cpu| format!(" on CPU {cpu}")).unwrap_or_default();
+        format!("{:.3}, {}{cpu}: {}", stall.at, length(stall), stall.culprit)
+    });
+    lines.extend(first_few(if explanation.around.is_some() { "nearest" } else { "worst" }, told, SUMMARY_SHOWN));
+    lines.extend(first_few("sent", report.senders.iter().map(sent), SUMMARY_SHOWN));
+    lines.extend(first_few("interrupts", interrupts(report).into_iter(), SUMMARY_SHOWN));
+    let is_over = |kind| !explanation.findings.iter().any(|finding| finding.kind == kind);
+    lines.extend(
+        report
+            .advisories
+            .iter()
+            .filter(|&(&kind, _)| is_over(kind))
+            .map(|(&kind, message)| field(kind.into(), message)),
+    );
+    lines.extend(not_timed(explanation).map(|why| field("", why)));
+    lines
+}
+
+/// Such as `no stall over 20 µs from … to …; not seen: interrupts, firmware`.
+pub(crate) fn acquittal(cleared: &Acquittal) -> String {
+    format!("no stall over {} {}{}", spoken(cleared.threshold), periods(&cleared.watched), not_seen(&cleared.not_seen))
+}
+
+/// For a column of a table.
+pub fn brief_stall(stall: &Stall) -> String {
+    let culprit = &stall.culprit;
+    let name = culprit.name.as_ref().or(culprit.function.as_ref()).or(culprit.task.comm.as_ref());
+    format!("{} ({}{})", length(stall), culprit.class, name.map(|name| format!(" {name}")).unwrap_or_default())
+}
+
+fn total(report: &StallReport) -> String {
+    let Period { from, to } = report.period;
+    let count = match report.stalled.count {
+        0 if report.watched.is_empty() => return format!("not watched for stalls from {from:.0} to {to:.0}"),
+        0 => "no stall".to_owned(),
+        1 => "1 stall".to_owned(),
+        count => format!("{count} stalls"),
+    };
+    let shorter =
+        (!report.shorter.is_zero()).then(|| format!(", {} of it in shorter stretches", spoken(report.shorter)));
+    let watched =
+        if report.watched.is_empty() { format!("from {from:.0} to {to:.0}") } else { periods(&report.watched) };
+    format!(
+        "{count} over {} {watched}; {} lost{}{}",
+        spoken(if report.stalled.count == 0 { report.threshold } else { report.lowest_threshold }),
+        spoken(report.lost()),
+        shorter.unwrap_or_default(),
+        not_seen(&report.not_seen)
+    )
+}
+
+fn periods(watched: &[Period]) -> String {
+    let (earlier, latest) = watched.split_at(watched.len().saturating_sub(PERIODS_SHOWN));
+    // In whole seconds, rounded inward so that no more is claimed than was watched.
+    let told = |&Period { from, to }: &Period| match after(from, Duration::from_nanos(999_999_999)) {
+        start if start.as_second() < to.as_second() => format!("from {start:.0} to {to:.0}"),
+        _ => format!("from {from:.3} to {to:.3}"),
+    };
+    let latest: Vec<_> = latest.iter().map(told).collect();
+    let earlier = (!earlier.is_empty()).then(|| format!(" and in {} earlier periods", earlier.len()));
+    latest.join(" and ") + &earlier.unwrap_or_default()
+}
+
+fn not_seen(unseen: &BTreeSet<NotSeen>) -> String {
+    let names: Vec<_> = unseen.iter().map(ToString::to_string).collect();
+    if names.is_empty() { String::new() } else { format!("; not seen: {}", names.join(", ")) }
+}
+
+fn not_timed(explanation: &Explanation) -> Option<String> {
+    let why = explanation.containers.iter().find_map(|one| one.stalls.as_ref()?.not_timed_because.as_ref())?;
+    Some(format!("Its interrupts are not timed: {why}."))
+}
+
+fn length(stall: &Stall) -> String {
+    format!("{}{}", spoken(stall.length), if stall.ongoing { " or more" } else { "" })
+}
+
+fn sent(sent: &Sent) -> String {
+    let what = match sent.kind {
+        SentKind::Ipi => "IPI",
+        SentKind::Work => "work",
+        _ => return format!("{} × IPIs or work from others", sent.count),
+    };
+    let function = sent.function.as_ref().map(|function| format!(" {function}")).unwrap_or_default();
+    let sender = sent.sender.as_ref().map_or("a timer or an interrupt".into(), ToString::to_string);
+    format!("{} × {what}{function}, from {sender}", sent.count)
+}
+
+fn interrupts(report: &StallReport) -> Vec<String> {
+    let mut counts: Vec<_> = report.interrupts.iter().collect();
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let told = counts.into_iter().map(|(name, count)| match name.raw() {
+        "TLB" => format!("{count} × TLB shootdown"),
+        "CAL" | "IPI1" => format!("{count} × function call IPI"),
+        _ => format!("{count} × {name}"),
+    });
+    told.collect()
+}
+
+/// A row for each CPU, from when it was first watched.
+fn timeline(report: &StallReport) -> Vec<String> {
+    let starts = report.watched.iter().map(|part| part.from).chain(report.stalls.iter().map(|one| one.stall.at));
+    let whole = Period { from: starts.min().unwrap_or(report.period.from).max(report.period.from), ..report.period };
+    let step = whole.length() / COLUMNS;
+    let cell = |cpu, column: u32| {
+        let cell = Period { from: after(whole.from, step * column), to: after(whole.from, step * (column + 1)) };
+        let stalls = report.stalls.iter().map(|one| &one.stall).filter(|stall| stall.cpu.is_none_or(|its| its == cpu));
+        match stalls.filter(|stall| cell.touches(stall.at, stall.end())).map(|stall| stall.length).max() {
+            Some(longest) => BARS[(1..).take(BARS.len() - 1).filter(|&power| longest >= scale(report, power)).count()],
+            None if report.watched.iter().any(|part| part.from <= cell.from && cell.to <= part.to) => '·',
+            None => ' ',
+        }
+    };
+    let rows = report.cpus.iter().map(|cpu| {
+        [format!("CPU {cpu}"), format!("|{}|", (0..COLUMNS).map(|column| cell(cpu, column)).collect::<String>())]
+    });
+    let axis = [String::new(), format!("{:<31}{:>31}", format!("{:.0}", whole.from), format!("{:.0}", whole.to))];
+    let key: Vec<_> = (0..).zip(BARS).map(|(power, bar)| format!("{bar} {}", spoken(scale(report, power)))).collect();
+    table(rows.chain([axis, [String::new(), format!("over {}; · none; blank: not watched", key.join(", "))]]))
+}
+
+fn scale(report: &StallReport, power: u32) -> Duration {
+    report.lowest_threshold.saturating_mul(10_u32.pow(power))
+}

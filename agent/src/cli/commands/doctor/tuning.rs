@@ -1,0 +1,231 @@
+//! Audits how the kernel is tuned for the promised CPUs. None of it bears on whether promises can be verified.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use agent_engine::cpuset::{Cpu, CpuSet};
+
+use super::check::{Check, Health};
+use crate::input::InputError;
+use crate::sources::irqbalance::Irqbalance;
+use crate::sources::{irqs, numbered, optional, read_mask, read_value, topology};
+
+/// Waking from an idle state with a longer exit, in microseconds, is felt.
+const SLOW_WAKE: u64 = 10;
+const NAMES_SHOWN: usize = 6;
+
+/// What is as it should be, or what is not.
+type Audit = Result<Result<String, String>, InputError>;
+
+struct Node<'a> {
+    sys_root: &'a Path,
+    proc_root: &'a Path,
+    promised: &'a CpuSet,
+}
+
+pub(super) fn all(sys_root: &Path, proc_root: &Path, promised: &CpuSet) -> Vec<Check> {
+    let node = Node { sys_root, proc_root, promised };
+    let check = |(name, audit, change): (&'static str, Audit, &'static str)| match audit {
+        Ok(found) => Check::new(name, found, (Health::Warning, change)),
+        Err(error) => Check::new(name, Err::<&str, _>(error), (Health::Warning, "this is not known")),
+    };
+    let audits = [
+        (
+            "isolcpus",
+            topology::isolated(sys_root).map(|cpus| node.covered_by(&cpus, "isolated")),
+            "if each thread pins itself, boot with isolcpus=managed_irq,domain,CPUS; otherwise use --shield host",
+        ),
+        (
+            "nohz_full",
+            node.tickless().map(|cpus| node.covered_by(&cpus, "free of the tick")),
+            "boot with nohz_full=CPUS",
+        ),
+        ("rcu_nocbs", node.rcu(), "boot with rcu_nocbs=CPUS"),
+        (
+            "irq_affinity",
+            node.interrupts(),
+            "boot with irqaffinity= for the other CPUs, or use --shield irqs; managed interrupts need isolcpus=managed_irq,CPUS",
+        ),
+        ("irqbalance", node.irqbalance(), "set IRQBALANCE_BANNED_CPULIST, or use --shield irqs"),
+        (
+            "workqueues",
+            node.workqueues(),
+            "write the other CPUs to /sys/devices/virtual/workqueue/cpumask, or use --shield workqueues",
+        ),
+        (
+            "rt_throttling",
+            node.throttling(),
+            "for real-time pollers, set kernel.sched_rt_runtime_us=-1, once nothing else needs their CPUs",
+        ),
+        ("governor", node.governor(), "set the performance governor on them"),
+        (
+            "idle_states",
+            node.idle_states(),
+            "disable those states on them, or set their power/pm_qos_resume_latency_us",
+        ),
+    ];
+    if promised.is_empty() { Vec::new() } else { audits.map(check).into() }
+}
+
+impl Node<'_> {
+    fn covered_by(&self, cpus: &CpuSet, state: &str) -> Result<String, String> {
+        let rest = self.promised - cpus;
+        if rest.is_empty() { Ok(format!("all are {state}")) } else { Err(format!("CPUs {rest} are not {state}")) }
+    }
+
+    fn clear_of(&self, allowed: &CpuSet, what: &str) -> Result<String, String> {
+        let common = self.promised & allowed;
+        if common.is_empty() {
+            Ok(format!("{what} may use none of them"))
+        } else {
+            Err(format!("{what} may use CPUs {common}"))
+        }
+    }
+
+    /// With none, the file is missing, empty or `(null)`.
+    fn tickless(&self) -> Result<CpuSet, InputError> {
+        let list = optional(read_value::<String>(&self.sys_root.join("devices/system/cpu/nohz_full")))?;
+        Ok(list.and_then(|list| list.parse().ok()).unwrap_or_default())
+    }
+
+    /// The kernel shows this nowhere but on its command line. `nohz_full` implies it.
+    fn rcu(&self) -> Audit {
+        let path = self.proc_root.join("cmdline");
+        let line: String = read_value(&path)?;
+        let highest = topology::online(self.sys_root)?.iter().last().map_or(0, Cpu::number);
+        let listed = match line.split(' ').filter_map(|word| word.strip_prefix("rcu_nocbs=")).next_back() {
+            Some("all") => self.promised.clone(),
+            list => list
+                .unwrap_or_default()
+                .replace('N', &highest.to_string())
+                .parse()
+                .map_err(|cause| InputError::invalid(&path, format!("rcu_nocbs: {cause}")))?,
+        };
+        Ok(self.covered_by(&(&listed | &self.tickless()?), "free of RCU callbacks"))
+    }
+
+    fn interrupts(&self) -> Audit {
+        let mut names = Vec::new();
+        for line in irqs::lines(self.proc_root)? {
+            if optional(irqs::delivered_to(self.proc_root, line))?.is_some_and(|cpus| cpus.intersects(self.promised)) {
+                names.push(irqs::name(self.sys_root, line).raw().to_owned());
+            }
+        }
+        let more = (names.len() > NAMES_SHOWN).then(|| format!("and {} more", names.len() - NAMES_SHOWN));
+        let names: Vec<_> = names.into_iter().take(NAMES_SHOWN).chain(more).collect();
+        Ok(if names.is_empty() {
+            Ok("no device's interrupt goes to them".into())
+        } else {
+            Err(format!("these go to them: {}", names.join(", ")))
+        })
+    }
+
+    fn irqbalance(&self) -> Audit {
+        let Some(daemon) = Irqbalance::find(self.proc_root)? else { return Ok(Ok("none is listening".into())) };
+        Ok(self.covered_by(&daemon.banned()?, "banned to it"))
+    }
+
+    fn workqueues(&self) -> Audit {
+        Ok(self.clear_of(&read_mask(&self.sys_root.join(irqs::WORKQUEUE_MASK))?, "unbound work"))
+    }
+
+    fn throttling(&self) -> Audit {
+        let read = |name| read_value::<i64>(&self.proc_root.join(format!("sys/kernel/sched_rt_{name}_us")));
+        let (runtime, period) = (read("runtime")?, read("period")?);
+        Ok(if runtime < 0 || runtime >= period {
+            Ok("off".into())
+        } else {
+            Err(format!("a real-time task can be stopped for {} µs in every {period}", period - runtime))
+        })
+    }
+
+    fn cpu_file(&self, cpu: Cpu, name: &str) -> std::path::PathBuf {
+        self.sys_root.join(format!("devices/system/cpu/cpu{cpu}/{name}"))
+    }
+
+    fn governor(&self) -> Audit {
+        let (mut slow, mut governors) = (CpuSet::new(), BTreeSet::new());
+        for cpu in self.promised.iter() {
+            let governor = optional(read_value::<String>(&self.cpu_file(cpu, "cpufreq/scaling_governor")))?;
+            if let Some(governor) = governor.filter(|governor| governor != "performance") {
+                slow.insert(cpu);
+                governors.insert(governor);
+            }
+        }
+        let governors = Vec::from_iter(governors).join(", ");
+        Ok(if slow.is_empty() {
+            Ok("the kernel lowers no frequency".into())
+        } else {
+            Err(format!("CPUs {slow} have {governors}"))
+        })
+    }
+
+    fn idle_states(&self) -> Audit {
+        let (mut slow, mut longest) = (CpuSet::new(), 0);
+        for cpu in self.promised.iter() {
+            // `n/a` allows no state, and 0 allows all.
+            let limit = match optional(read_value::<String>(&self.cpu_file(cpu, "power/pm_qos_resume_latency_us")))?
+                .as_deref()
+            {
+                Some("n/a") => 0,
+                limit => limit.and_then(|limit| limit.parse().ok()).filter(|&limit| limit > 0).unwrap_or(u64::MAX),
+            };
+            for state in optional(numbered(&self.cpu_file(cpu, "cpuidle"), "state"))?.unwrap_or_default() {
+                let read = |name| read_value::<u64>(&self.cpu_file(cpu, &format!("cpuidle/state{state}/{name}")));
+                let exit = read("latency")?;
+                if exit > SLOW_WAKE && exit <= limit && read("disable")? == 0 {
+                    slow.insert(cpu);
+                    longest = longest.max(exit);
+                }
+            }
+        }
+        Ok(if slow.is_empty() {
+            Ok(format!("none takes over {SLOW_WAKE} µs to leave"))
+        } else {
+            Err(format!("CPUs {slow} have states that take up to {longest} µs to leave"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    #[test]
+    fn each_setting_is_passed_when_tuned_and_named_when_not() {
+        let cpu = "sys/devices/system/cpu";
+        let settings = [
+            ("isolcpus", format!("{cpu}/isolated"), "2-3", "2", "CPUs 3 are not isolated"),
+            ("nohz_full", format!("{cpu}/nohz_full"), "2-7", "(null)", "CPUs 2-3 are not free of the tick"),
+            ("rcu_nocbs", "proc/cmdline".into(), "ro", "ro rcu_nocbs=3-N", "CPUs 2 are not free of RCU"),
+            ("irq_affinity", "proc/irq/24/effective_affinity_list".into(), "0", "3", "these go to them: 24"),
+            ("workqueues", "sys/devices/virtual/workqueue/cpumask".into(), "03", "07", "may use CPUs 2"),
+            ("rt_throttling", "proc/sys/kernel/sched_rt_runtime_us".into(), "-1", "950000", "for 50000 µs"),
+            (
+                "governor",
+                format!("{cpu}/cpu2/cpufreq/scaling_governor"),
+                "performance",
+                "powersave",
+                "2 have powersave",
+            ),
+            ("idle_states", format!("{cpu}/cpu3/cpuidle/state2/disable"), "1", "0", "up to 170 µs"),
+        ];
+        let tree = Tree::with(&[
+            ("sys/devices/system/cpu/online", "0-7"),
+            ("sys/devices/system/cpu/cpu3/cpuidle/state2/latency", "170"),
+            ("proc/sys/kernel/sched_rt_period_us", "1000000"),
+            ("proc/irq/24/eth0/.keep", ""),
+        ]);
+        let audit = || all(&tree.root().join("sys"), &tree.root().join("proc"), &"2-3".parse().unwrap());
+        for (_, file, tuned, ..) in &settings {
+            tree.write(file, tuned);
+        }
+        assert!(audit().iter().all(|check| check.result == Health::Ok), "{:?}", audit());
+        for (name, file, _, untuned, expected) in &settings {
+            tree.write(file, untuned);
+            let check = audit().into_iter().find(|check| check.name == *name).unwrap();
+            assert!(check.result == Health::Warning && check.detail.raw().contains(expected), "{check:?}");
+        }
+    }
+}

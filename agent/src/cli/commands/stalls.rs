@@ -1,0 +1,127 @@
+//! `stalls`: when a pod's CPUs were taken from it, and by whom.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::Instant;
+
+use agent_engine::explain::{Explanation, When};
+use agent_engine::ids::{Namespace, PodName};
+use agent_engine::stalls::{Acquittal, Period, StallReport};
+use agent_engine::text::Text;
+use agent_engine::time::{Duration, Timestamp, spoken};
+use anyhow::{bail, ensure};
+
+use crate::cli::moment::{self, Moment, parse_moment};
+use crate::cli::output::{self, Output};
+use crate::cli::records::{self, Pod, parse_pod};
+use crate::config::{StateDir, parse_span};
+use crate::server::client;
+use crate::trace_request::TraceRequest;
+
+/// The agent looks for a request once a second, and then loads the probes.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(20);
+const POLL: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The pod
+    #[arg(value_name = "NS/POD", value_parser = parse_pod)]
+    pod: Pod,
+    /// From when to look: a span such as 90m, or a time such as 02:10; in UTC unless it has an offset
+    #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "1h", value_parser = parse_moment)]
+    since: Moment,
+    /// Until when to look [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = parse_moment)]
+    until: Option<Moment>,
+    /// Time its interrupts for this long from now, and show that time. Starting and ending interrupts every CPU
+    #[arg(long, value_name = "SPAN", value_parser = parse_span, conflicts_with = "until")]
+    trace: Option<Duration>,
+    #[command(flatten)]
+    state_dir: StateDir,
+    /// How to print the result; trace is a file for Perfetto
+    #[arg(long, short, value_name = "FORMAT", env = "PINWARDEN_OUTPUT", default_value = "text")]
+    output: StallFormat,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum StallFormat {
+    Text,
+    Json,
+    Trace,
+}
+
+#[derive(serde::Serialize)]
+struct Answer<'a> {
+    namespace: &'a Namespace,
+    pod: &'a PodName,
+    #[serde(flatten)]
+    report: &'a StallReport,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    acquittal: Option<&'a Acquittal>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    journal_error: Option<&'a Text>,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        let dir = &self.state_dir.path;
+        let traced = self.trace.map(|length| trace(dir, &self.pod, length)).transpose()?;
+        let when = |present| {
+            traced.map_or_else(|| moment::when(self.since, self.until, present), |period| Ok(When::Between(period)))
+        };
+        let explanation = records::explain(dir, self.pod, when)?;
+        let Explanation { namespace, pod, stalls, acquittal, journal_error, .. } = &explanation;
+        let answer = Answer {
+            namespace,
+            pod,
+            report: stalls,
+            acquittal: acquittal.as_ref(),
+            journal_error: journal_error.as_ref(),
+        };
+        let show = |format| Output { format }.show(&answer, |_| agent_text::stalls_text(&explanation));
+        match self.output {
+            StallFormat::Text => show(output::Format::Text)?,
+            StallFormat::Json => show(output::Format::Json)?,
+            StallFormat::Trace => output::print(&agent_text::perfetto_trace(&explanation))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Returns the time for which the interrupts were timed.
+fn trace(state_dir: &Path, pod: &Pod, length: Duration) -> anyhow::Result<Period> {
+    let name = format!("{}/{}", pod.0, pod.1);
+    // The time of the agent's last judgement, if they were timed in it.
+    let timed_at = || {
+        let mut status = client::status(state_dir)?;
+        status.containers.retain(|one| (&one.subject.namespace, &one.subject.pod) == (&pod.0, &pod.1));
+        ensure!(!status.containers.is_empty(), "{name} has no running container with exclusive CPUs on this node");
+        let mut watched = status.containers.iter().filter_map(|one| one.stalls.as_ref());
+        Ok(watched.any(|stalls| stalls.interrupts_timed).then_some(status.at))
+    };
+    timed_at()?;
+    let (_request, asked) = (TraceRequest::make(state_dir, pod)?, Instant::now());
+    let from = loop {
+        if let Some(at) = timed_at()? {
+            break at;
+        }
+        // An earlier refusal can stand for one more judgement, and a failure for as long as it is asked.
+        let refusal = (asked.elapsed() > ATTACH_PATIENCE / 4).then(|| client::view(state_dir)).transpose()?;
+        if let Some(why) = refusal.and_then(|view| view.tracing_refused).filter(|why| !why.raw().contains("--trace")) {
+            bail!("interrupts cannot be timed: {why}");
+        }
+        ensure!(
+            asked.elapsed() < ATTACH_PATIENCE,
+            "the agent has not begun to time interrupts; see `pinwarden status`"
+        );
+        sleep(POLL);
+    };
+    eprintln!("Timing the interrupts of {name} for {}", spoken(length));
+    sleep(length);
+    let (to, ended) = (Timestamp::now(), Instant::now());
+    while ended.elapsed() < ATTACH_PATIENCE && client::status(state_dir)?.at <= to {
+        sleep(POLL);
+    }
+    Ok(Period { from, to })
+}

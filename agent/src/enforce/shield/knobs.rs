@@ -1,0 +1,78 @@
+//! Reads and writes the settings that the shield narrows.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use agent_engine::cpu_mask;
+use agent_engine::cpuset::CpuSet;
+use agent_engine::enforce::Knob;
+use agent_engine::text::Text;
+
+use crate::config::NodeFlags;
+use crate::enforce::systemd::{Answer, Property, Systemd};
+use crate::input::InputError;
+use crate::sources::irqbalance::Irqbalance;
+use crate::sources::{irqs, optional, read_mask, read_value};
+
+pub(super) struct Knobs<'a> {
+    pub node: &'a NodeFlags,
+    pub systemd: &'a Path,
+    pub irqbalance: Option<Irqbalance>,
+    possible: CpuSet,
+}
+
+impl<'a> Knobs<'a> {
+    pub(super) fn find(node: &'a NodeFlags, systemd: &'a Path) -> Result<Self, InputError> {
+        let possible = read_value(&node.sys_root.join("devices/system/cpu/possible"))?;
+        Ok(Self { node, systemd, irqbalance: Irqbalance::find(&node.proc_root)?, possible })
+    }
+
+    /// The CPUs that it allows, or `None` if it is not there.
+    pub(super) fn read(&self, knob: &Knob) -> Result<Option<CpuSet>, InputError> {
+        let Some(file) = self.file(knob) else {
+            return self.irqbalance.as_ref().map(|daemon| Ok(&self.possible - &daemon.banned()?)).transpose();
+        };
+        optional(match knob {
+            Knob::Workqueues | Knob::NewIrqs => read_mask(&file),
+            Knob::Unit(_) => {
+                read_value(&file).map(|cpus: CpuSet| if cpus.is_empty() { self.possible.clone() } else { cpus })
+            }
+            _ => read_value(&file),
+        })
+    }
+
+    pub(super) fn write(&self, knob: &Knob, cpus: &CpuSet) -> Result<(), InputError> {
+        let Some(file) = self.file(knob) else {
+            return self.irqbalance.iter().try_for_each(|daemon| daemon.ban(&(&self.possible - cpus)));
+        };
+        // First, or systemd would undo the write at its next reload.
+        if let Knob::Unit(unit) = knob {
+            self.tell_systemd(unit, cpus)?;
+        }
+        let value =
+            if matches!(knob, Knob::Workqueues | Knob::NewIrqs) { cpu_mask::format(cpus) } else { cpus.to_string() };
+        fs::write(&file, value).map_err(|error| InputError::io(&file, error))
+    }
+
+    /// No CPUs means no limit to systemd, as before the shield. The kernel refuses to empty a cpuset that has tasks.
+    fn tell_systemd(&self, unit: &Text, cpus: &CpuSet) -> Result<(), InputError> {
+        let allowed = if *cpus == self.possible { &CpuSet::new() } else { cpus };
+        let told = Systemd::connect(self.systemd)
+            .and_then(|mut systemd| systemd.set(unit.raw(), Property::AllowedCpus(allowed)));
+        match told.map_err(|error| InputError::io(self.systemd, error))? {
+            Answer::Done | Answer::NoSuchUnit => Ok(()),
+            Answer::Refused(why) => Err(InputError::invalid(self.systemd, why.raw())),
+        }
+    }
+
+    fn file(&self, knob: &Knob) -> Option<PathBuf> {
+        let NodeFlags { cgroup_root, proc_root, sys_root, .. } = self.node;
+        match knob {
+            Knob::Unit(unit) => Some(cgroup_root.join(unit.raw()).join("cpuset.cpus")),
+            Knob::Workqueues => Some(sys_root.join(irqs::WORKQUEUE_MASK)),
+            Knob::NewIrqs => Some(proc_root.join("irq/default_smp_affinity")),
+            Knob::Irq(line) => Some(irqs::affinity_file(proc_root, *line)),
+            _ => None,
+        }
+    }
+}

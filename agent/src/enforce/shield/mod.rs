@@ -1,0 +1,141 @@
+//! Runs the shield on a thread of its own, since each of its writes can wait for systemd or the kernel.
+
+mod knobs;
+mod pass;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::{io, thread};
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::enforce::ShieldPart;
+use agent_engine::status::FindingKind;
+use agent_engine::text::Text;
+use agent_engine::time::Duration;
+use agent_engine::view::{NodeView, Notice};
+use tokio::sync::watch;
+
+use self::knobs::Knobs;
+use self::pass::{Goal, HOST_UNITS, STORE, Shortfall, StoredShield};
+use super::flags::EnforceFlags;
+use crate::config::NodeFlags;
+use crate::input::InputError;
+
+/// How often the settings are read while the promises stay as they are.
+const PERIOD: Duration = Duration::from_secs(10);
+const NAMES_SHOWN: usize = 8;
+
+pub(super) struct ShieldThread {
+    goals: mpsc::Sender<Goal>,
+    last: Option<Goal>,
+    notices: watch::Receiver<Vec<Notice>>,
+}
+
+impl ShieldThread {
+    /// `None` if there is nothing to shield and nothing to give back.
+    pub(super) fn start(flags: &EnforceFlags, node: &NodeFlags, state_dir: &Path) -> io::Result<Option<Self>> {
+        if flags.shield.is_empty() && (flags.dry_run || !state_dir.join(STORE).try_exists()?) {
+            return Ok(None);
+        }
+        let ((goals, wanted), (report, notices)) = (mpsc::channel(), watch::channel(Vec::new()));
+        let (flags, node, dir) = (flags.clone(), node.clone(), state_dir.to_owned());
+        thread::Builder::new().name("shield".into()).spawn(move || follow(&wanted, &report, (&flags, &node, &dir)))?;
+        Ok(Some(Self { goals, last: None, notices }))
+    }
+
+    /// While the promises are not known, all stays as it is.
+    pub(super) fn follow(&mut self, view: &NodeView) {
+        let Some(assignments) = &view.assignments else { return };
+        let top = view.containers.values().filter_map(|container| container.cgroup.raw().split('/').nth(1));
+        let units_with_pods = top.filter(|unit| HOST_UNITS.contains(unit)).map(Text::from).collect();
+        let goal = Goal { promised: assignments.assigned(), online: view.topology.online(), units_with_pods };
+        if self.last.as_ref() != Some(&goal) {
+            // The thread ends once it has given everything back.
+            let _ = self.goals.send(goal.clone());
+            self.last = Some(goal);
+        }
+    }
+
+    pub(super) fn notices(&self) -> Vec<Notice> {
+        self.notices.borrow().clone()
+    }
+}
+
+fn follow(
+    goals: &mpsc::Receiver<Goal>,
+    report: &watch::Sender<Vec<Notice>>,
+    (flags, node, dir): (&EnforceFlags, &NodeFlags, &Path),
+) {
+    let Ok(mut goal) = goals.recv() else { return };
+    let mut stored = flags.dry_run.then(|| StoredShield::dry_run(dir));
+    loop {
+        goal = goals.try_iter().last().unwrap_or(goal);
+        let mut pass = || {
+            let stored = match &mut stored {
+                Some(stored) => stored,
+                unopened => unopened.insert(StoredShield::open(dir)?),
+            };
+            stored.pass(&Knobs::find(node, &flags.systemd.systemd_socket)?, &flags.shield, &goal)
+        };
+        report.send_replace(notices(pass(), &goal.promised));
+        if flags.shield.is_empty() && stored.as_ref().is_some_and(|stored| stored.shield.narrowed().next().is_none()) {
+            return;
+        }
+        match goals.recv_timeout(PERIOD) {
+            Ok(new) => goal = new,
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
+
+fn notices(outcome: Result<Shortfall, InputError>, promised: &CpuSet) -> Vec<Notice> {
+    let notice = |kind, message: String| Notice {
+        kind,
+        container: None,
+        cpus: promised.clone(),
+        message: message.into(),
+        cause: None,
+        stage: None,
+    };
+    let listed = |kind, start: &str, names: &[String]| {
+        let more = (names.len() > NAMES_SHOWN).then(|| format!("and {} more", names.len() - NAMES_SHOWN));
+        let names: Vec<_> = names.iter().take(NAMES_SHOWN).cloned().chain(more).collect();
+        (!names.is_empty()).then(|| notice(kind, format!("{start} {}", names.join("; "))))
+    };
+    match outcome {
+        Err(error) => vec![notice(FindingKind::ShieldIncomplete, format!("the shield cannot act: {error}"))],
+        Ok(Shortfall { contested, incomplete }) => {
+            let contested: Vec<_> = contested.iter().map(ToString::to_string).collect();
+            let contested = listed(
+                FindingKind::ShieldContested,
+                "the shield has stopped, since another writer keeps widening",
+                &contested,
+            );
+            contested
+                .into_iter()
+                .chain(listed(FindingKind::ShieldIncomplete, "the shield cannot move", &incomplete))
+                .collect()
+        }
+    }
+}
+
+/// Gives back all that the shield took. Returns how many settings that was, and what is left.
+pub(super) fn release(
+    node: &NodeFlags,
+    state_dir: &Path,
+    systemd: &Path,
+    online: CpuSet,
+) -> Result<(usize, Vec<Text>), InputError> {
+    if !state_dir.join(STORE).exists() {
+        return Ok((0, Vec::new()));
+    }
+    let (mut stored, no_parts): (_, [ShieldPart; 0]) = (StoredShield::open(state_dir)?, []);
+    let narrowed = stored.shield.narrowed().count();
+    let shortfall = stored.pass(&Knobs::find(node, systemd)?, &no_parts, &Goal { online, ..Goal::default() })?;
+    let left: Vec<_> =
+        shortfall.incomplete.iter().map(|what| format!("the shield still narrows {what}").into()).collect();
+    Ok((narrowed.saturating_sub(left.len()), left))
+}

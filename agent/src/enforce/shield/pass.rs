@@ -1,0 +1,188 @@
+//! One pass of the shield: read each setting, store what will change, and then change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use agent_engine::cpuset::CpuSet;
+use agent_engine::enforce::{Knob, Shield, ShieldPart, ShieldStep, ShieldStore};
+use agent_engine::text::Text;
+
+use super::knobs::Knobs;
+use crate::clock;
+use crate::enforce::store_file::{lock_file, remove, replace};
+use crate::input::{InputError, SizeLimit, read_bytes};
+use crate::sources::{irqs, optional};
+
+pub(super) const STORE: &str = "shield.json";
+const LOCK: &str = "shield.lock";
+const STORE_LIMIT: SizeLimit = SizeLimit::mib(16);
+/// Where systemd keeps everything but pods and virtual machines.
+pub(super) const HOST_UNITS: [&str; 3] = ["system.slice", "user.slice", "init.scope"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Goal {
+    pub promised: CpuSet,
+    pub online: CpuSet,
+    /// Narrowing these would take the promised CPUs from their owners too.
+    pub units_with_pods: BTreeSet<Text>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Shortfall {
+    pub contested: Vec<Knob>,
+    /// What can still run on a promised CPU, and why.
+    pub incomplete: Vec<String>,
+}
+
+/// Held by one process at a time: an agent, or `release`.
+pub(super) struct StoredShield<'a> {
+    pub shield: Shield,
+    saved: ShieldStore,
+    dir: &'a Path,
+    /// Interrupts that the kernel would not move, with what was asked of each. Asking again is no use.
+    refused: BTreeMap<Knob, CpuSet>,
+    /// What a dry run has said that it would write.
+    announced: Option<BTreeMap<Knob, CpuSet>>,
+    _lock: Option<std::fs::File>,
+}
+
+impl<'a> StoredShield<'a> {
+    pub(super) fn open(dir: &'a Path) -> Result<Self, InputError> {
+        let lock = lock_file(
+            &dir.join(LOCK),
+            "held by `pinwarden release` or by an agent with --shield; stop that agent, or restart it in observe",
+        )?;
+        let path = dir.join(STORE);
+        let damaged = |cause| {
+            InputError::invalid(
+                &path,
+                format!("{cause}; delete it to take the present settings for the operator's, or reboot first"),
+            )
+        };
+        let bytes = optional(read_bytes(&path, STORE_LIMIT))?;
+        let saved = bytes.map(|bytes| ShieldStore::decode(&bytes).map_err(damaged)).transpose()?.unwrap_or_default();
+        let shield = Shield::resume(saved.clone(), clock::reading().boot);
+        Ok(Self { shield, saved, dir, refused: BTreeMap::new(), announced: None, _lock: Some(lock) })
+    }
+
+    pub(super) fn dry_run(dir: &'a Path) -> Self {
+        let (shield, saved, refused) = Default::default();
+        Self { shield, saved, dir, refused, announced: Some(BTreeMap::new()), _lock: None }
+    }
+
+    /// Whatever is narrowed and not among `parts` is given back.
+    pub(super) fn pass(&mut self, knobs: &Knobs, parts: &[ShieldPart], goal: &Goal) -> Result<Shortfall, InputError> {
+        let mut shortfall = Shortfall::default();
+        let lines = if parts.contains(&ShieldPart::Irqs) { irqs::lines(&knobs.node.proc_root)? } else { Vec::new() };
+        let mut shielded = BTreeSet::from([Knob::Workqueues, Knob::NewIrqs, Knob::Irqbalance]);
+        // Where irqbalance runs, moving interrupts is its job.
+        shielded.extend(lines.iter().filter(|_| knobs.irqbalance.is_none()).map(|&line| Knob::Irq(line)));
+        shielded.extend(
+            HOST_UNITS.map(Text::from).into_iter().filter(|unit| !goal.units_with_pods.contains(unit)).map(Knob::Unit),
+        );
+        shielded.extend(self.shield.narrowed().filter(|knob| matches!(knob, Knob::Irq(_))).cloned());
+        shielded.retain(|knob| parts.contains(&knob.part()));
+
+        let (mut writes, nothing, now) = (Vec::new(), CpuSet::new(), clock::now());
+        for knob in self.shield.narrowed().cloned().collect::<BTreeSet<_>>().union(&shielded) {
+            let promised = if shielded.contains(knob) { &goal.promised } else { &nothing };
+            let step =
+                knobs.read(knob).map(|current| Some(self.shield.decide(knob, &current?, promised, &goal.online, now)));
+            match step {
+                Ok(Some(ShieldStep::Write(cpus))) if self.refused.get(knob) == Some(&cpus) => self.shield.failed(knob),
+                Ok(Some(ShieldStep::Write(cpus))) => writes.push((knob.clone(), cpus)),
+                Ok(Some(ShieldStep::Contested)) => shortfall.contested.push(knob.clone()),
+                Ok(Some(ShieldStep::NoOtherCpu)) if !matches!(knob, Knob::Irq(_)) => {
+                    shortfall.incomplete.push(format!("{knob}, which may use only promised CPUs"));
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => {
+                    self.shield.forget(knob);
+                    let is_expected = *knob == Knob::Workqueues || *knob == Knob::Unit(HOST_UNITS[0].into());
+                    shortfall.incomplete.extend(
+                        (is_expected && !promised.is_empty())
+                            .then(|| format!("{knob}, for which this node has no setting")),
+                    );
+                }
+                Err(error) => shortfall.incomplete.push(format!("{knob} ({error})")),
+            }
+        }
+        if parts.contains(&ShieldPart::Host) && !goal.promised.is_empty() {
+            shortfall.incomplete.extend(goal.units_with_pods.iter().map(|unit| format!("{unit}, which holds pods")));
+        }
+        // A move can wait for the next interrupt, or for irqbalance's next round.
+        let is_moving = |knob: &Knob| writes.iter().any(|(written, _)| written == knob);
+        let settled: Vec<u32> = lines.into_iter().filter(|&line| !is_moving(&Knob::Irq(line))).collect();
+        self.write(knobs, writes, &mut shortfall)?;
+        if self.announced.is_none() && !self.shield.awaits(&Knob::Irqbalance) {
+            shortfall.incomplete.extend(unmoved(knobs, &settled, &goal.promised)?);
+        }
+        Ok(shortfall)
+    }
+
+    fn write(
+        &mut self,
+        knobs: &Knobs,
+        writes: Vec<(Knob, CpuSet)>,
+        shortfall: &mut Shortfall,
+    ) -> Result<(), InputError> {
+        if let Some(announced) = &mut self.announced {
+            for (knob, cpus) in writes {
+                self.shield.failed(&knob);
+                if announced.insert(knob.clone(), cpus.clone()).as_ref() != Some(&cpus) {
+                    tracing::info!("the shield would keep {knob} on CPUs {cpus}");
+                }
+            }
+            return Ok(());
+        }
+        self.save().inspect_err(|_| writes.iter().for_each(|(knob, _)| self.shield.failed(knob)))?;
+        for (knob, cpus) in writes {
+            match (knobs.write(&knob, &cpus), &knob) {
+                (Ok(()), Knob::Irq(_)) => self.shield.wrote(&knob, clock::now()),
+                (Ok(()), _) => {
+                    tracing::info!("the shield lets {knob} use CPUs {cpus}");
+                    self.shield.wrote(&knob, clock::now());
+                }
+                (Err(error), Knob::Irq(_)) if is_managed(&error) => {
+                    self.shield.failed(&knob);
+                    self.refused.insert(knob, cpus);
+                }
+                (Err(error), _) => {
+                    self.shield.failed(&knob);
+                    shortfall.incomplete.push(format!("{knob} ({error})"));
+                }
+            }
+        }
+        self.save()
+    }
+
+    fn save(&mut self) -> Result<(), InputError> {
+        let (store, path) = (self.shield.store(), self.dir.join(STORE));
+        if store != self.saved {
+            if store.is_empty() { remove(&path) } else { replace(&path, &store.encode()) }?;
+            self.saved = store;
+        }
+        Ok(())
+    }
+}
+
+/// The kernel's answer for an interrupt that only it may place depends on its version.
+fn is_managed(error: &InputError) -> bool {
+    matches!(&error.problem, crate::input::Problem::Io(cause) if matches!(cause.raw_os_error(), Some(libc::EIO | libc::EPERM | libc::EACCES)))
+}
+
+/// The interrupts that may use a promised CPU and are delivered to one.
+fn unmoved(knobs: &Knobs, lines: &[u32], promised: &CpuSet) -> Result<Vec<String>, InputError> {
+    let mut unmoved = Vec::new();
+    for &line in lines.iter().filter(|_| !promised.is_empty()) {
+        let allowed = &knobs.read(&Knob::Irq(line))?.unwrap_or_default() & promised;
+        if !allowed.is_empty() {
+            let cpus = &optional(irqs::delivered_to(&knobs.node.proc_root, line))?.unwrap_or_default() & &allowed;
+            unmoved.extend(
+                (!cpus.is_empty())
+                    .then(|| format!("interrupt {} on CPU {cpus}", irqs::name(&knobs.node.sys_root, line))),
+            );
+        }
+    }
+    Ok(unmoved)
+}

@@ -1,0 +1,74 @@
+use super::*;
+use crate::enforce::test_node::TestNode;
+
+const WORKQUEUES: &str = "sys/devices/virtual/workqueue/cpumask";
+const PARTS: [ShieldPart; 2] = [ShieldPart::Workqueues, ShieldPart::Irqs];
+
+fn node() -> (TestNode, NodeFlags) {
+    let node = TestNode::with(&[]);
+    for (file, content) in [
+        ("sys/devices/system/cpu/possible", "0-7"),
+        (WORKQUEUES, "3f"),
+        ("proc/irq/default_smp_affinity", "ff"),
+        ("proc/irq/24/smp_affinity_list", "0-3"),
+        ("proc/irq/25/smp_affinity_list", "2"),
+        ("proc/irq/25/nvme0q2/.keep", ""),
+        ("sys/kernel/irq/25/actions", "nvme0q2"),
+        ("state/.keep", ""),
+    ] {
+        node.0.write(file, content);
+    }
+    let flags = NodeFlags { sys_root: node.path("sys"), proc_root: node.path("proc"), ..node.flags() };
+    (node, flags)
+}
+
+fn pass(stored: &mut StoredShield, flags: &NodeFlags, promised: &str) -> Result<Shortfall, InputError> {
+    let goal = Goal { promised: promised.parse().unwrap(), online: "0-7".parse().unwrap(), ..Goal::default() };
+    stored.pass(&Knobs::find(flags, Path::new("no-systemd"))?, &PARTS, &goal)
+}
+
+fn settings(node: &TestNode) -> [String; 3] {
+    [WORKQUEUES, "proc/irq/24/smp_affinity_list", "proc/irq/25/smp_affinity_list"]
+        .map(|file| std::fs::read_to_string(node.path(file)).unwrap().trim_start_matches("000000").to_owned())
+}
+
+#[test]
+fn it_only_narrows_follows_a_resize_and_is_undone_after_a_crash() {
+    let (node, flags) = node();
+    let dir = node.path("state");
+    let mut stored = StoredShield::open(&dir).unwrap();
+    assert_eq!(pass(&mut stored, &flags, "2-3").unwrap().incomplete, ["interrupt 25 nvme0q2 on CPU 2"]);
+    assert_eq!(settings(&node), ["33", "0-1", "2"]);
+    assert!(release(&flags, &dir, &dir, CpuSet::new()).unwrap_err().to_string().contains("stop that agent"));
+    drop(stored);
+
+    pass(&mut StoredShield::open(&dir).unwrap(), &flags, "3-4").unwrap();
+    assert_eq!(settings(&node), ["27", "0-2", "2"]);
+    assert_eq!(release(&flags, &dir, &dir, "0-7".parse().unwrap()).unwrap(), (3, Vec::new()));
+    assert_eq!(settings(&node), ["3f", "0-3", "2"]);
+    assert!(!dir.join(STORE).exists());
+}
+
+#[test]
+fn nothing_is_written_that_could_not_be_stored_nor_in_a_dry_run() {
+    let (node, flags) = node();
+    let dir = node.path("state");
+    pass(&mut StoredShield::dry_run(&dir), &flags, "2-3").unwrap();
+    node.0.write("state/shield.json.new/in-the-way", "");
+    assert!(pass(&mut StoredShield::open(&dir).unwrap(), &flags, "2-3").is_err());
+    assert_eq!(settings(&node), ["3f", "0-3", "2"]);
+}
+
+#[test]
+fn it_stops_at_a_second_writer_whose_value_then_stays() {
+    let (node, flags) = node();
+    let dir = node.path("state");
+    let mut stored = StoredShield::open(&dir).unwrap();
+    let mut fight = |_| {
+        node.0.write(WORKQUEUES, "0f");
+        !pass(&mut stored, &flags, "2-3").unwrap().contested.is_empty()
+    };
+    assert_eq!((0..10).position(&mut fight), Some(6));
+    pass(&mut stored, &flags, "").unwrap();
+    assert_eq!(settings(&node)[0], "0f");
+}

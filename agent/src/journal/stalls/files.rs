@@ -1,0 +1,126 @@
+//! The files of stalls: `stalls/HASH.N.jsonl`, a series for each pod, so that no pod pushes out another's first.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use agent_engine::stalls::{PodHash, WatchRecords};
+use agent_engine::time::{Timestamp, between};
+
+use crate::input::{InputError, SizeLimit, read_bytes};
+use crate::journal::files::append_synced;
+use crate::sources::optional;
+
+const DIR: &str = "stalls";
+/// A file can pass its size by one batch of records.
+const READ_LIMIT: SizeLimit = SizeLimit::mib(32);
+/// What even the smallest file takes on the disk.
+const BLOCK: u64 = 4096;
+
+pub(super) struct StallFiles {
+    dir: PathBuf,
+    file_size: SizeLimit,
+    files_per_pod: usize,
+    total: SizeLimit,
+}
+
+struct Entry {
+    pod: PodHash,
+    number: u64,
+    path: PathBuf,
+    size: u64,
+    modified: SystemTime,
+}
+
+impl StallFiles {
+    pub(super) fn new(state_dir: &Path) -> Self {
+        Self { dir: state_dir.join(DIR), file_size: SizeLimit::kib(512), files_per_pod: 16, total: SizeLimit::mib(64) }
+    }
+
+    /// Leaves out the files that were last written before `since`.
+    pub(super) fn read(&self, pod: Option<PodHash>, since: Timestamp) -> Result<WatchRecords, InputError> {
+        let mut entries = self.entries(pod)?;
+        entries.retain(|entry| entry.modified >= SystemTime::UNIX_EPOCH + between(Timestamp::UNIX_EPOCH, since));
+        entries.sort_by_key(|entry| entry.modified);
+        let mut records = WatchRecords::default();
+        for entry in entries {
+            records.read(&optional(read_bytes(&entry.path, READ_LIMIT))?.unwrap_or_default());
+        }
+        Ok(records)
+    }
+
+    pub(super) fn append(&self, pod: PodHash, lines: &[String]) -> Result<(), InputError> {
+        let last = self.entries(Some(pod))?.into_iter().max_by_key(|entry| entry.number);
+        let number = last.map_or(0, |last| last.number.saturating_add((last.size >= self.file_size.0).into()));
+        append_synced(&self.dir.join(format!("{:08x}.{number}.jsonl", pod.0)), lines, Vec::new)
+    }
+
+    /// Deletes a pod's oldest files beyond its share, and then the node's oldest beyond the total.
+    pub(super) fn prune(&self) -> Result<(), InputError> {
+        let mut entries = self.entries(None)?;
+        entries.sort_by_key(|entry| std::cmp::Reverse((entry.pod, entry.number)));
+        let (mut kept, mut excess): (Vec<&Entry>, Vec<&Entry>) = Default::default();
+        for series in entries.chunk_by(|one, next| one.pod == next.pod) {
+            let (newer, older) = series.split_at(self.files_per_pod.min(series.len()));
+            kept.extend(newer);
+            excess.extend(older);
+        }
+        kept.sort_by_key(|entry| std::cmp::Reverse(entry.modified));
+        let mut size = 0;
+        excess.extend(kept.into_iter().skip_while(|entry| {
+            size += entry.size.max(BLOCK);
+            size <= self.total.0
+        }));
+        excess
+            .iter()
+            .try_for_each(|entry| fs::remove_file(&entry.path).map_err(|error| InputError::io(&entry.path, error)))
+    }
+
+    fn entries(&self, wanted: Option<PodHash>) -> Result<Vec<Entry>, InputError> {
+        let listed = fs::read_dir(&self.dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let mut entries = Vec::new();
+        for file in optional(listed.map_err(|error| InputError::io(&self.dir, error)))?.unwrap_or_default() {
+            let named = file.file_name().to_str().and_then(parse_name);
+            let Some((pod, number)) = named.filter(|(pod, _)| wanted.is_none_or(|wanted| wanted == *pod)) else {
+                continue;
+            };
+            let path = file.path();
+            let details = file.metadata().and_then(|details| Ok((details.len(), details.modified()?)));
+            if let Some((size, modified)) = optional(details.map_err(|error| InputError::io(&path, error)))? {
+                entries.push(Entry { pod, number, path, size, modified });
+            }
+        }
+        Ok(entries)
+    }
+}
+
+fn parse_name(name: &str) -> Option<(PodHash, u64)> {
+    let (pod, number) = name.strip_suffix(".jsonl")?.split_once('.')?;
+    Some((PodHash(u32::from_str_radix(pod, 16).ok()?), number.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use agent_engine::stalls::WatchRecord;
+
+    use super::*;
+
+    #[test]
+    fn a_noisy_pod_pushes_out_its_own_records_and_the_total_is_bounded() {
+        let dir = tempfile::tempdir().unwrap();
+        let files = StallFiles {
+            file_size: SizeLimit(1),
+            files_per_pod: 3,
+            total: SizeLimit(5 * BLOCK),
+            ..StallFiles::new(dir.path())
+        };
+        let write =
+            |pod| files.append(PodHash(pod), &[WatchRecord::default().line()]).and_then(|()| files.prune()).unwrap();
+        let count = |pod: Option<u32>| files.read(pod.map(PodHash), Timestamp::UNIX_EPOCH).unwrap().iter().count();
+        [1].into_iter().chain([2; 20]).for_each(write);
+        assert_eq!((count(Some(1)), count(Some(2))), (1, 3));
+        (3..20).for_each(write);
+        assert_eq!(count(None), 5);
+    }
+}

@@ -1,0 +1,126 @@
+//! Turns what the probes recorded of a stall into names.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+
+use agent_common::Comm;
+use agent_common::stalls::{SendKey, SendKind, SendTotal, StallRecord, TakerKind};
+use agent_engine::cgroup_path::Place;
+use agent_engine::cpuset::Cpu;
+use agent_engine::ids::{CgroupId, Pid};
+use agent_engine::stalls::{Culprit, CulpritClass, Sent, SentKind, Task};
+use agent_engine::text::Text;
+
+use crate::node::cgroups::Cgroups;
+use crate::probes::comm_text;
+use crate::sources::irqs;
+
+/// Work can wait this long, in nanoseconds, behind a task of higher priority and still be matched to its sender.
+const SENT_WITHIN: u64 = 5_000_000_000;
+const SENDS_KEPT: usize = 1024;
+/// By vector.
+const SOFTIRQS: [&str; 10] =
+    ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
+
+/// The latest sends, since work is queued before it runs.
+#[derive(Default)]
+pub(super) struct RecentSends(VecDeque<(SendKey, SendTotal)>);
+
+impl RecentSends {
+    pub(super) fn add(&mut self, sends: &[(SendKey, SendTotal)]) {
+        self.0.extend(sends);
+        self.0.drain(..self.0.len().saturating_sub(SENDS_KEPT));
+    }
+
+    /// Whoever sent that function to that CPU last before the stall ended.
+    fn cause_of(&self, cpu: Cpu, stall: &StallRecord) -> Option<&(SendKey, SendTotal)> {
+        let matching = self.0.iter().filter(|(key, total)| {
+            (key.cpu, key.function) == (cpu.number(), stall.taker.function)
+                && total.first_at <= stall.ended
+                && total.last_at.saturating_add(SENT_WITHIN) >= stall.began
+        });
+        matching.max_by_key(|(_, total)| (total.last_at.min(stall.ended), total.count))
+    }
+}
+
+pub(super) struct Culprits<'a> {
+    pub cgroups: &'a Cgroups,
+    pub functions: &'a BTreeMap<u64, Text>,
+    pub sends: &'a RecentSends,
+    pub sys_root: &'a Path,
+}
+
+impl Culprits<'_> {
+    pub(super) fn of(&self, cpu: Cpu, stall: &StallRecord) -> Culprit {
+        let taker = &stall.taker;
+        let mut culprit = Culprit::default();
+        (culprit.class, culprit.name) = match TakerKind::from_raw(taker.kind) {
+            Some(TakerKind::Process) => {
+                culprit.task = self.task(taker.comm, taker.number, taker.cgroup);
+                (self.class_of_process(CgroupId(taker.cgroup), &culprit.task), None)
+            }
+            Some(TakerKind::KernelThread) => {
+                culprit.task = self.task(taker.comm, taker.number, 0);
+                self.kernel_thread(comm_text(taker.comm).raw())
+            }
+            Some(TakerKind::Device) => (CulpritClass::Interrupt, Some(irqs::name(self.sys_root, taker.number))),
+            Some(TakerKind::Timer) => (CulpritClass::Interrupt, Some("timer".into())),
+            Some(TakerKind::Ipi) => (CulpritClass::Ipi, None),
+            Some(TakerKind::Softirq) => {
+                (CulpritClass::Softirq, SOFTIRQS.get(taker.number as usize).map(|&name| name.into()))
+            }
+            _ => (CulpritClass::Unlisted, None),
+        };
+        if taker.function != 0 {
+            culprit.function = self.functions.get(&taker.function).cloned();
+            culprit.sender = self.sends.cause_of(cpu, stall).and_then(|(key, total)| self.sender(key, total));
+        }
+        culprit
+    }
+
+    pub(super) fn sent(&self, key: &SendKey, total: &SendTotal) -> Sent {
+        let mut sent = Sent::default();
+        sent.kind = match key.kind {
+            kind if kind == SendKind::Ipi as u32 => SentKind::Ipi,
+            kind if kind == SendKind::Work as u32 => SentKind::Work,
+            _ => SentKind::Other,
+        };
+        (sent.function, sent.sender) = (self.functions.get(&key.function).cloned(), self.sender(key, total));
+        sent.count = total.count;
+        sent
+    }
+
+    fn sender(&self, key: &SendKey, total: &SendTotal) -> Option<Task> {
+        (key.cgroup != 0).then(|| self.task(key.comm, total.tgid.try_into().unwrap_or(0), key.cgroup))
+    }
+
+    /// Zero stands for an ID that is not known.
+    fn task(&self, comm: Comm, pid: u32, cgroup: u64) -> Task {
+        let Cgroups { tree, containers, .. } = self.cgroups;
+        let mut task = Task::default();
+        (task.comm, task.pid) = (Some(comm_text(comm)), (pid != 0).then_some(Pid(pid)));
+        task.cgroup = (cgroup != 0).then(|| tree.path(CgroupId(cgroup)));
+        task.pod = tree.container(CgroupId(cgroup)).and_then(|id| containers.get(id)?.container.subject().cloned());
+        task
+    }
+
+    fn class_of_process(&self, cgroup: CgroupId, task: &Task) -> CulpritClass {
+        match self.cgroups.tree.get(cgroup).map(|cgroup| &cgroup.place) {
+            _ if task.pod.is_some() => CulpritClass::Container,
+            Some(Place::Container { .. } | Place::Pod(_) | Place::Helper(_)) => CulpritClass::Sandbox,
+            Some(Place::Host) | None => CulpritClass::Host,
+        }
+    }
+
+    /// A real-time kernel handles interrupts and softirqs in threads.
+    fn kernel_thread(&self, comm: &str) -> (CulpritClass, Option<Text>) {
+        match comm.split_once('/') {
+            Some(("irq", rest)) => {
+                let line = rest.split('-').next().and_then(|line| line.parse().ok());
+                (CulpritClass::Interrupt, line.map(|line| irqs::name(self.sys_root, line)))
+            }
+            Some(("ksoftirqd" | "ktimers", _)) => (CulpritClass::Softirq, None),
+            _ => (CulpritClass::Kernel, None),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Has the probes watch each owner's CPUs for stalls, and puts what they saw in the view.
+
+mod culprits;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use agent_common::stalls::StallRecord;
+use agent_engine::cpuset::Cpu;
+use agent_engine::ids::{ContainerId, Namespace, PodName};
+use agent_engine::stalls::{Culprit, CulpritClass, NotSeen, Stall, StallSettings, Tracing, Watch};
+use agent_engine::time::{Duration, Timestamp};
+use agent_engine::view::{NodeView, Source, SourceState};
+
+use self::culprits::{Culprits, RecentSends};
+use super::cgroups::Cgroups;
+use super::health;
+use crate::clock;
+use crate::probes::{OwnedCpus, Probes, TakenStalls, WatchedCpu};
+
+pub(super) struct StallWatcher {
+    sys_root: PathBuf,
+    tracing: Tracing,
+    /// The pod that the operator is tracing by hand.
+    pub requested: Option<(Namespace, PodName)>,
+    /// Where each owner's last watch ended.
+    until: BTreeMap<ContainerId, Timestamp>,
+    sends: RecentSends,
+}
+
+impl StallWatcher {
+    pub(super) fn new(sys_root: PathBuf) -> Self {
+        let (tracing, requested, until, sends) = Default::default();
+        Self { sys_root, tracing, requested, until, sends }
+    }
+
+    pub(super) fn plan(
+        &mut self,
+        view: &mut NodeView,
+        (probes, cgroups): (&mut Probes, &Cgroups),
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
+        settings: &StallSettings,
+        now: Timestamp,
+    ) {
+        let plan = self.tracing.plan(view, settings.tracing, self.requested.as_ref(), now);
+        view.tracing_refused = plan.refused;
+        match probes.time_interrupts(!plan.pods.is_empty()) {
+            Some(state) => {
+                if let SourceState::Down(why) = &state {
+                    view.tracing_refused = Some(why.clone());
+                }
+                health::set(view, Source::InterruptProbes, state);
+            }
+            None => drop(view.sources.remove(&Source::InterruptProbes)),
+        }
+        let mut cpus = BTreeMap::new();
+        for (id, owned) in owners {
+            let (Some(tracked), Some(&owner)) = (cgroups.containers.get(id), owned.cgroups.first()) else { continue };
+            let pod = &tracked.container.pod;
+            let threshold = settings.threshold_of(view.pods.get(pod).map(AsRef::as_ref));
+            let times_interrupts = view.is_up(Source::InterruptProbes) && plan.pods.contains(pod);
+            cpus.extend(owned.cpus.iter().map(|cpu| (cpu, WatchedCpu { owner, threshold, times_interrupts })));
+        }
+        probes.watch(cpus);
+    }
+
+    /// `owners` are those of the last plan.
+    pub(super) fn show(
+        &mut self,
+        view: &mut NodeView,
+        taken: &TakenStalls,
+        cgroups: &Cgroups,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
+    ) {
+        self.until.retain(|id, _| owners.contains_key(id));
+        if !view.is_up(Source::SchedulerProbes) {
+            return;
+        }
+        self.sends.add(&taken.sends);
+        let culprits = Culprits { cgroups, functions: &taken.functions, sends: &self.sends, sys_root: &self.sys_root };
+        for (id, owned) in owners {
+            let (mut watch, mut vouched) = (Watch::default(), Some((0, u64::MAX)));
+            for cpu in owned.cpus.iter() {
+                // Two containers can be promised one CPU, and then only one is watched there.
+                let its_own = taken.cpus.get(&cpu).filter(|(watched, _)| owned.cgroups.first() == Some(&watched.owner));
+                let Some((watched, found)) = its_own else {
+                    vouched = None;
+                    continue;
+                };
+                vouched = vouched.zip(found.vouched).map(|(all, one)| (all.0.max(one.0), all.1.min(one.1)));
+                watch.cpus.insert(cpu);
+                watch.threshold = watched.threshold;
+                watch.not_seen.extend((!watched.times_interrupts).then_some(NotSeen::Interrupts));
+                for (records, ongoing) in [(&found.ongoing, true), (&found.ended, false)] {
+                    for record in records {
+                        watch.seen.add_stall(stall(cpu, record, ongoing, &culprits));
+                    }
+                }
+                if found.unlisted.count > 0 {
+                    watch.seen.add_unlisted(&Culprit::of_class(CulpritClass::Unlisted), found.unlisted);
+                }
+                watch.seen.shorter += found.shorter;
+                for (key, total) in taken.sends.iter().filter(|(key, _)| key.cpu == cpu.number()) {
+                    watch.seen.add_sent(culprits.sent(key, total));
+                }
+            }
+            let earlier = self.until.get(id).copied();
+            (watch.from, watch.until) = match vouched.filter(|_| view.activity.gap.is_none()) {
+                _ if watch.cpus.is_empty() => continue,
+                Some((since, until)) => {
+                    let from = earlier.map_or(time(since), |earlier| earlier.max(time(since)));
+                    (from, time(until).max(from))
+                }
+                None => {
+                    let now = clock::now();
+                    (now, now)
+                }
+            };
+            self.until.insert(id.clone(), watch.until);
+            view.activity.watches.insert(id.clone(), watch);
+        }
+    }
+}
+
+fn stall(cpu: Cpu, record: &StallRecord, ongoing: bool, culprits: &Culprits) -> Stall {
+    let mut stall =
+        Stall::new(time(record.began), Some(cpu), Duration::from_nanos(record.nanos), culprits.of(cpu, record));
+    stall.until = (record.ended.saturating_sub(record.began) > record.nanos).then(|| time(record.ended));
+    stall.ongoing = ongoing;
+    stall
+}
+
+fn time(nanos: u64) -> Timestamp {
+    clock::from_monotonic(Duration::from_nanos(nanos))
+}

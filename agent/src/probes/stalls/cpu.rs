@@ -1,0 +1,140 @@
+//! Reads one CPU's stalls from its slot, and works out for what time they are all there.
+
+use std::hint;
+use std::sync::atomic::{Ordering, fence};
+
+use agent_common::stalls::{InterruptLevel, StallRecord, StallSlot, StallTable, Taker};
+use agent_engine::status::Tally;
+use agent_engine::time::Duration;
+
+/// A probe writes for well under a microsecond. If a hypervisor has taken its CPU, the next reading will do.
+const READ_ATTEMPTS: u32 = 1000;
+
+/// Times are those of the monotonic clock, in nanoseconds.
+#[derive(Debug, Default)]
+pub(crate) struct CpuStalls {
+    pub ended: Vec<StallRecord>,
+    pub ongoing: Vec<StallRecord>,
+    pub unlisted: Tally,
+    pub shorter: Duration,
+    /// From the start of the unbroken watch, to when a stall may have begun that is not known yet.
+    pub vouched: Option<(u64, u64)>,
+}
+
+/// The stranger that has the CPU, with its thread's ID.
+pub(super) type Stranger = Option<(u32, Taker)>;
+
+#[derive(Default)]
+pub(super) struct CpuReader {
+    /// `None` while a stranger that came before the watch may still have the CPU.
+    vouched_since: Option<u64>,
+    tables: [TableReader; 3],
+}
+
+#[derive(Default)]
+struct TableReader {
+    /// The halves were swapped, and the old one has yet to be emptied.
+    is_flipped: bool,
+    shorter: u64,
+    /// The start and length of a burst that was told before it reached the table.
+    told: (u64, u64),
+}
+
+impl CpuReader {
+    /// For a new owner, who is told nothing that came before.
+    pub(super) fn restart(&mut self, slot: &StallSlot, now: u64) {
+        slot.watched_since.set(now);
+        self.read(slot, None, now);
+        self.vouched_since = None;
+    }
+
+    pub(super) fn vouch(&mut self, slot: &StallSlot, stranger: Stranger, now: u64) {
+        if stranger.is_none() || slot.has_episode() {
+            self.vouched_since.get_or_insert(now);
+        }
+    }
+
+    pub(super) fn read(&mut self, slot: &StallSlot, stranger: Stranger, now: u64) -> CpuStalls {
+        let (mut found, threshold) = (CpuStalls::default(), slot.threshold.get());
+        let [tasks, soft, hard] = &mut self.tables;
+        // A burst goes from its place to the table, so read in that order it cannot be missed.
+        let mut is_whole = soft.read_burst(&slot.soft, threshold, now, &mut found);
+        is_whole &= hard.read_burst(&slot.hard, threshold, now, &mut found);
+        for (reader, table) in [(tasks, &slot.tasks), (soft, &slot.soft.table), (hard, &slot.hard.table)] {
+            is_whole &= reader.read(table, &mut found);
+        }
+
+        let (mut until, began) = (now, slot.episode.began.get());
+        if began != 0 && slot.has_episode() {
+            let nanos = now.saturating_sub(began);
+            match stranger.filter(|_| slot.episode.preempted.get() != 0 && nanos > threshold) {
+                Some((tid, taker)) => {
+                    let taker = Taker { function: slot.episode.work_of(tid), ..taker };
+                    found.ongoing.push(StallRecord { began, ended: now, nanos, taker });
+                }
+                // Whether the owner is waiting shows only when the episode ends.
+                None => until = began.min(now),
+            }
+        }
+        let is_this_owners = |stall: &StallRecord| stall.began >= slot.watched_since.get();
+        found.ended.retain(is_this_owners);
+        found.ongoing.retain(is_this_owners);
+        self.vouch(slot, stranger, now);
+        found.vouched = self.vouched_since.map(|since| (since, if is_whole { until.max(since) } else { since }));
+        found
+    }
+}
+
+impl TableReader {
+    /// Returns whether it could be read.
+    fn read(&mut self, table: &StallTable, found: &mut CpuStalls) -> bool {
+        let shorter = table.shorter.get();
+        found.shorter += Duration::from_nanos(shorter.wrapping_sub(std::mem::replace(&mut self.shorter, shorter)));
+        let was_flipped = self.is_flipped;
+        if !was_flipped {
+            if !table.has_stalls() {
+                return true;
+            }
+            table.half.set(table.half.get() ^ 1);
+            self.is_flipped = true;
+        }
+        fence(Ordering::SeqCst);
+        if with_patience(|| table.sequence.get().is_multiple_of(2).then_some(())).is_none() {
+            return false;
+        }
+        fence(Ordering::Acquire);
+        let rest = table.take(|stall| found.ended.extend(((stall.began, stall.nanos) != self.told).then_some(stall)));
+        let (time, longest) = (Duration::from_nanos(rest.nanos), Duration::from_nanos(rest.longest));
+        found.unlisted.add(Tally { time, count: rest.count, longest });
+        self.is_flipped = false;
+        !was_flipped
+    }
+
+    fn read_burst(&mut self, level: &InterruptLevel, threshold: u64, now: u64, found: &mut CpuStalls) -> bool {
+        let read = with_patience(|| {
+            let sequence = level.sequence.get();
+            fence(Ordering::Acquire);
+            let seen = (level.entered.get(), level.latest_burst());
+            fence(Ordering::Acquire);
+            (sequence.is_multiple_of(2) && level.sequence.get() == sequence).then_some(seen)
+        });
+        let Some((entered, burst)) = read else { return false };
+        if burst.nanos > threshold && (burst.began, burst.nanos) != self.told {
+            // No pause within a burst is longer than the threshold.
+            if entered == 0 && now.saturating_sub(burst.ended) > threshold {
+                self.told = (burst.began, burst.nanos);
+                found.ended.push(burst);
+            } else {
+                found.ongoing.push(burst);
+            }
+        }
+        true
+    }
+}
+
+fn with_patience<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+    (0..READ_ATTEMPTS).find_map(|_| {
+        hint::spin_loop();
+        attempt()
+    })
+}

@@ -1,0 +1,57 @@
+//! Asks irqbalance which CPUs it keeps interrupts off, and tells it.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use agent_engine::cpu_mask;
+use agent_engine::cpuset::CpuSet;
+
+use super::{list, optional, read_value};
+use crate::input::{InputError, SizeLimit};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Its answer lists the interrupts that it is told to leave alone.
+const ANSWER_LIMIT: SizeLimit = SizeLimit::mib(1);
+
+pub(crate) struct Irqbalance(PathBuf);
+
+impl Irqbalance {
+    /// The one that is running, if it has a socket.
+    pub(crate) fn find(proc_root: &Path) -> Result<Option<Self>, InputError> {
+        let is_live = |socket: &PathBuf| {
+            let pid =
+                socket.file_name().and_then(|name| name.to_str()?.strip_prefix("irqbalance")?.strip_suffix(".sock"));
+            let comm = pid.map(|pid| read_value::<String>(&proc_root.join(pid).join("comm")));
+            comm.is_some_and(|comm| comm.is_ok_and(|comm| comm == "irqbalance"))
+        };
+        let entries = optional(list(&proc_root.join("1/root/run/irqbalance")))?.unwrap_or_default();
+        Ok(entries.iter().map(std::fs::DirEntry::path).find(is_live).map(Self))
+    }
+
+    pub(crate) fn banned(&self) -> Result<CpuSet, InputError> {
+        let answer = self.send("setup")?;
+        let mask = answer.rsplit_once("BANNED").map(|(_, mask)| mask.trim_matches(['\0', ' ', '\n']));
+        mask.and_then(cpu_mask::parse).ok_or_else(|| InputError::invalid(&self.0, "its answer has no banned CPUs"))
+    }
+
+    /// This replaces its own list, from its next round on.
+    pub(crate) fn ban(&self, cpus: &CpuSet) -> Result<(), InputError> {
+        self.send(&if cpus.is_empty() { "settings cpus NULL".into() } else { format!("settings cpus {cpus}") })
+            .map(drop)
+    }
+
+    fn send(&self, command: &str) -> Result<String, InputError> {
+        let exchange = || -> io::Result<String> {
+            let (mut stream, mut answer) = (UnixStream::connect(&self.0)?, String::new());
+            // It believes only a message with root's credentials, which the kernel adds with this option.
+            rustix::net::sockopt::set_socket_passcred(&stream, true)?;
+            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.write_all(command.as_bytes())?;
+            stream.take(ANSWER_LIMIT.0).read_to_string(&mut answer)?;
+            Ok(answer)
+        };
+        exchange().map_err(|error| InputError::io(&self.0, error))
+    }
+}

@@ -1,0 +1,64 @@
+//! How `stalls --trace` asks the agent to time a pod's interrupts: by a locked file in the state directory. The request
+//! ends with the lock, so a command that is killed leaves no probes attached.
+
+use std::fs::{File, TryLockError};
+use std::io::Write;
+use std::path::Path;
+
+use agent_engine::ids::{Namespace, PodName};
+use tempfile::NamedTempFile;
+
+use crate::input::InputError;
+use crate::sources::{optional, read_value};
+
+const NAME: &str = "trace.request";
+
+/// The request lasts until this is dropped.
+pub(crate) struct TraceRequest {
+    _locked: File,
+}
+
+impl TraceRequest {
+    pub(crate) fn make(state_dir: &Path, (namespace, pod): &(Namespace, PodName)) -> Result<Self, InputError> {
+        let path = state_dir.join(NAME);
+        if let Some((namespace, pod)) = Self::read(state_dir)? {
+            return Err(InputError::invalid(&path, format!("{namespace}/{pod} is being traced; wait for that to end")));
+        }
+        let place = || {
+            let mut draft = NamedTempFile::new_in(state_dir)?;
+            write!(draft, "{}/{}", namespace.raw(), pod.raw())?;
+            draft.as_file().lock()?;
+            Ok(draft.persist(&path)?)
+        };
+        place().map(|file| Self { _locked: file }).map_err(|error| InputError::io(&path, error))
+    }
+
+    pub(crate) fn read(state_dir: &Path) -> Result<Option<(Namespace, PodName)>, InputError> {
+        let path = state_dir.join(NAME);
+        let Some(file) = optional(File::open(&path).map_err(|error| InputError::io(&path, error)))? else {
+            return Ok(None);
+        };
+        match file.try_lock_shared() {
+            Ok(()) => Ok(None),
+            Err(TryLockError::WouldBlock) => {
+                Ok(read_value::<String>(&path)?.split_once('/').map(|(namespace, pod)| (namespace.into(), pod.into())))
+            }
+            Err(TryLockError::Error(error)) => Err(InputError::io(&path, error)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_request_stands_at_a_time_and_only_while_it_is_held() {
+        let (dir, pod) = (tempfile::tempdir().unwrap(), ("ran".into(), "du".into()));
+        let request = TraceRequest::make(dir.path(), &pod).unwrap();
+        assert_eq!(TraceRequest::read(dir.path()).unwrap().as_ref(), Some(&pod));
+        assert!(TraceRequest::make(dir.path(), &pod).is_err());
+        drop(request);
+        assert_eq!(TraceRequest::read(dir.path()).unwrap(), None);
+    }
+}
