@@ -1,6 +1,8 @@
 //! The lab's program inside the guest: the server that takes the host's commands, and the workload of every pod.
 
+mod disturb;
 mod serve;
+mod spinner;
 mod work;
 
 use clap::Parser;
@@ -11,11 +13,14 @@ enum Command {
     Serve,
     /// Uses CPUs in a chosen way
     Work(work::Work),
+    /// Takes a CPU from its owner, and prints when
+    Disturb(disturb::Disturb),
 }
 
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Serve => serve::serve(),
         Command::Work(work) => work.run(),
+        Command::Disturb(disturb) => disturb.run(),
     }
 }

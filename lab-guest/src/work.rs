@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fs, hint, io, process, thread};
 
 use anyhow::Context;
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const DUTY_PERIOD: Duration = Duration::from_millis(100);
@@ -26,6 +27,12 @@ pub struct Work {
     /// Runs the threads under the real-time FIFO policy with this priority
     #[arg(long)]
     fifo: Option<i32>,
+    /// Makes the first thread change the protection of a page over and over, which shoots down the others' TLBs
+    #[arg(long)]
+    remap: bool,
+    /// Fills this many MiB of memory
+    #[arg(long, default_value_t = 0)]
+    memory: usize,
     /// The command name to take
     #[arg(long)]
     name: Option<String>,
@@ -51,10 +58,12 @@ impl Work {
         }
         let cpus = if self.spread { own_cpus()? } else { self.pin.clone() };
         let mut cpus = cpus.into_iter().cycle();
-        for _ in 0..self.threads {
+        let _memory = hint::black_box(vec![1_u8; self.memory << 20]);
+        for nth in 0..self.threads {
+            let remaps = self.remap && nth == 0;
             let (cpu, fifo, duty) = (cpus.next(), self.fifo, self.duty);
             thread::spawn(move || {
-                if let Err(error) = place(cpu, fifo) {
+                if let Err(error) = place(cpu, fifo).and_then(|()| if remaps { keep_remapping() } else { Ok(()) }) {
                     eprintln!("{error:#}");
                     process::exit(1);
                 }
@@ -76,12 +85,12 @@ fn exit_on_sigterm() {
     unsafe { libc::signal(libc::SIGTERM, exit as *const () as libc::sighandler_t) };
 }
 
-fn own_cpus() -> io::Result<Vec<usize>> {
+pub(crate) fn own_cpus() -> io::Result<Vec<usize>> {
     let mask = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).collect())
 }
 
-fn place(cpu: Option<usize>, fifo: Option<i32>) -> anyhow::Result<()> {
+pub(crate) fn place(cpu: Option<usize>, fifo: Option<i32>) -> anyhow::Result<()> {
     if let Some(cpu) = cpu {
         let mut mask = CpuSet::new();
         mask.set(cpu);
@@ -94,6 +103,18 @@ fn place(cpu: Option<usize>, fifo: Option<i32>) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+fn keep_remapping() -> anyhow::Result<()> {
+    // SAFETY: the page is this function's own, and is written only while it is writable.
+    unsafe {
+        let page = mmap_anonymous(std::ptr::null_mut(), 1, ProtFlags::READ, MapFlags::PRIVATE)?;
+        loop {
+            mprotect(page, 1, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            page.cast::<u8>().write_volatile(1);
+            mprotect(page, 1, MprotectFlags::READ)?;
+        }
+    }
 }
 
 /// The spin hint matters: on it, QEMU's emulator turns to the next virtual CPU, so a busy thread starves no other.

@@ -18,7 +18,7 @@ use super::{apt, cache, containerd, target_dir, workspace};
 pub const WORK_IMAGE: &str = "lab.invalid/work:1";
 
 const PACKAGES: &str = "base-files bash bpftool busybox-static containerd containernetworking-plugins coreutils crun \
-                        dash dbus findutils grep iproute2 kmod libc-bin mawk mount procps runc sed strace systemd \
+                        dash dbus findutils grep iproute2 irqbalance kmod libc-bin mawk mount procps runc sed strace systemd \
                         util-linux";
 const KERNELS: [&str; 2] = ["6.12", "6.1"];
 /// The root disk is NVMe, whose driver is built in. The payload is not: two would be named in any order.

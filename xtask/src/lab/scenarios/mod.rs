@@ -7,6 +7,7 @@ mod foreign;
 mod node;
 mod probes;
 mod sources;
+mod stalls;
 mod timeline;
 mod watch;
 
@@ -28,6 +29,7 @@ const LISTS: &[&[Scenario]] = &[
     watch::outages::SCENARIOS,
     watch::agent::SCENARIOS,
     sources::SCENARIOS,
+    stalls::SCENARIOS,
     timeline::SCENARIOS,
     admission::SCENARIOS,
     enforce::SCENARIOS,

@@ -6,6 +6,7 @@ mod journal;
 mod manage;
 pub(super) mod nri;
 mod repair;
+mod shield;
 mod steps;
 mod stops;
 
@@ -25,6 +26,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("repair-ordinary-events", repair::ordinary_events),
     Scenario::new("repair-eviction-time", eviction::benchmark).kubelet(UNHURRIED),
     Scenario::new("repair-v1", repair::on_cgroup_v1).on(Guest::CgroupV1),
+    Scenario::new("shield-follows-a-resize", shield::follows_a_resize).kubelet(Kubelet::NONE),
+    Scenario::new("shield-with-irqbalance", shield::with_irqbalance),
     Scenario::new("manage-resizes", manage::resizes).kubelet(Kubelet::NONE),
     Scenario::new("nri-stopped-at-each-write", stops::at_each_write).on(Guest::Nri).kubelet(Kubelet::NONE),
     Scenario::new("manage-survives", manage::survives).kubelet(Kubelet::NONE),

@@ -97,6 +97,8 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner", "oslat"])?;
     stay_quiet(lab, PAST_SETTLING)?;
     names_a_writer(lab, &testpmd)?;
+    let traced = lab.pinwarden("stalls default/oslat --trace 2s")?;
+    ensure!(traced.stdout.contains("not seen: firmware"), "{traced:?}");
     lab.stop_agent()?;
 
     lab.start_agent("--mode repair --clear-after 20s")?;
@@ -115,7 +117,7 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-fn poller_pod(name: &str, command: &str) -> Pod {
+pub(in crate::lab::scenarios) fn poller_pod(name: &str, command: &str) -> Pod {
     let amounts = json!({"cpu": "2", "memory": "256Mi"});
     let container = Container::unlimited(APP)
         .script(&format!("cpus=$(grep Cpus_allowed_list /proc/self/status | cut -f 2); exec {command}"))

@@ -1,0 +1,78 @@
+//! Injects stalls. Each is printed as a line of JSON, with the wall times between which it was caused.
+
+use std::io::Read;
+use std::time::{Duration, Instant, SystemTime};
+use std::{fs, hint, thread};
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::spinner::Spinner;
+use crate::work::{own_cpus, place};
+
+const PAUSE: Duration = Duration::from_millis(400);
+const IPIS_IN_A_STORM: u64 = 6;
+const SCHEDSTATS: &str = "/proc/sys/kernel/sched_schedstats";
+
+#[derive(clap::Args)]
+pub struct Disturb {
+    by: Means,
+    #[arg(long)]
+    cpu: usize,
+    /// How long each turn, work item or interrupt takes
+    #[arg(long)]
+    millis: u64,
+    #[arg(long, default_value_t = 1)]
+    times: u32,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Means {
+    /// This process, under the real-time FIFO policy
+    Task,
+    /// The kernel's work of refreshing its memory statistics
+    Work,
+    /// The interrupt of the random number generator, which must have been sent to that CPU
+    Interrupt,
+    /// The IPIs with which the kernel patches its code
+    Ipis,
+}
+
+impl Disturb {
+    pub fn run(self) -> Result<()> {
+        let (length, home) = (Duration::from_millis(self.millis), own_cpus()?.first().copied());
+        let slow_at = match self.by {
+            Means::Task => None,
+            Means::Work => Some(("workqueue_execute_start", 1)),
+            Means::Interrupt => Some(("irq_handler_entry", 1)),
+            Means::Ipis => Some(("csd_function_entry", IPIS_IN_A_STORM)),
+        };
+        let spinner = slow_at.map(|(tracepoint, _)| Spinner::attach(tracepoint, self.cpu, length)).transpose()?;
+        for _ in 0..self.times {
+            thread::sleep(PAUSE);
+            let from = wall_seconds()?;
+            spinner.iter().zip(slow_at).try_for_each(|(spinner, (_, events))| spinner.arm(events))?;
+            match self.by {
+                Means::Task => {
+                    place(None, Some(50)).and_then(|()| place(Some(self.cpu), None))?;
+                    let start = Instant::now();
+                    while start.elapsed() < length {
+                        hint::spin_loop();
+                    }
+                    place(home, None)?;
+                }
+                Means::Work => fs::write("/proc/sys/vm/stat_refresh", "1")?,
+                // The driver asks for more ahead of need, so the last bytes come only after an interrupt.
+                Means::Interrupt => fs::File::open("/dev/hwrng")?.read_exact(&mut [0; 512])?,
+                Means::Ipis => ["1", "0"].into_iter().try_for_each(|state| fs::write(SCHEDSTATS, state))?,
+            }
+            let (monotonic, to) = (Duration::try_from(clock_gettime(ClockId::Monotonic))?, wall_seconds()?);
+            println!("{}", serde_json::json!({"from": from, "to": to, "booted": to - monotonic.as_secs_f64()}));
+        }
+        Ok(())
+    }
+}
+
+fn wall_seconds() -> Result<f64> {
+    Ok(SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64())
+}

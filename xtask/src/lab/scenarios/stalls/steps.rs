@@ -1,0 +1,76 @@
+//! The steps that these scenarios share.
+
+use agent_engine::cpuset::Cpu;
+use agent_engine::stalls::Stall;
+use anyhow::{Result, ensure};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::lab::{Lab, wait_for};
+
+pub(super) const JOB: &str = "/system.slice/lab-job.service";
+
+/// When a stall was caused, in seconds of the guest's wall clock.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub(super) struct Injection {
+    pub from: f64,
+    pub to: f64,
+    /// When its monotonic clock read zero.
+    pub booted: f64,
+}
+
+impl Injection {
+    pub(super) fn covers(&self, stall: &Stall) -> bool {
+        seconds(stall.end()) >= self.from && seconds(stall.at) <= self.to
+    }
+}
+
+pub(super) fn seconds(time: Timestamp) -> f64 {
+    time.as_duration().as_secs_f64()
+}
+
+/// Runs `lab-guest disturb` in [`JOB`].
+pub(super) fn disturb(lab: &Lab, by: &str, cpu: Cpu, millis: u32, times: u32) -> Result<Vec<Injection>> {
+    let job = format!("lab-guest disturb {by} --cpu {cpu} --millis {millis} --times {times}");
+    let printed = lab.sh(&format!("systemd-run --quiet --pipe --wait --collect --unit=lab-job {job}"))?;
+    printed.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
+}
+
+pub(super) fn stalls(lab: &Lab, flags: &str) -> Result<Vec<Stall>> {
+    Ok(serde_json::from_value(lab.pinwarden_json::<Value>(&format!("stalls default/owner {flags}"))?["stalls"].take())?)
+}
+
+pub(super) fn is_the_job(stall: &Stall) -> bool {
+    stall.culprit.task.cgroup.as_ref().is_some_and(|cgroup| cgroup.raw() == JOB) && !stall.ongoing
+}
+
+/// The command's text, which is also kept with the logs. It must have all of `words`.
+pub(super) fn ensure_tells(lab: &Lab, command: &str, words: &[&str]) -> Result<String> {
+    let text = lab.pinwarden(command).map(|output| output.stdout + &output.stderr)?;
+    let transcript = lab.logs().join("transcript.txt");
+    std::fs::write(
+        &transcript,
+        format!("{}$ pinwarden {command}\n{text}\n", std::fs::read_to_string(&transcript).unwrap_or_default()),
+    )?;
+    ensure!(words.iter().all(|word| text.contains(word)), "`{command}` leaves out one of {words:?}:\n{text}");
+    Ok(text)
+}
+
+pub(super) fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
+    let text = ensure_tells(lab, &format!("explain default/owner {flags}"), words)?;
+    ensure!(!text.contains("not the CPUs"), "{text}");
+    Ok(())
+}
+
+/// The quiet twin: three seconds with no fault are cleared, in words that say what was looked at. It can take several
+/// tries, since under emulation even the kernel's routine work takes over a millisecond at times.
+pub(super) fn wait_for_acquittal(lab: &Lab, words: &[&str]) -> Result<()> {
+    let period = wait_for("some quiet time is cleared", || {
+        let answer: Value = lab.pinwarden_json("stalls default/owner --since 5s --until 2s")?;
+        let time = |end: &str| answer[end].as_str().unwrap_or_default().to_owned();
+        let period = format!("--since {} --until {}", time("from"), time("to"));
+        Ok((answer["acquittal"]["watched"] == json!([{"from": time("from"), "to": time("to")}])).then_some(period))
+    })?;
+    ensure_tells(lab, &format!("explain default/owner {period}"), &[&["it was not the CPUs"], words].concat()).map(drop)
+}
