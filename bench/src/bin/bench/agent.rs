@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use agent_engine::status::{Status, Verdict};
@@ -55,6 +55,24 @@ impl Agent {
         sources.retain(|&source, state| source != Source::WriteProbes && *state != SourceState::Up);
         ensure!(sources.is_empty() && blind.is_empty(), "the agent does not see everything: {sources:?} {blind:?}");
         Ok(())
+    }
+
+    /// Runs `measure` under `pinwarden stalls --trace`, for the first container with a promise.
+    pub fn while_tracing<T>(&self, measure: impl FnOnce() -> Result<T>) -> Result<T> {
+        let wait_until_tracing = |is_wanted| {
+            wait_for("the tracing to change", || {
+                Ok((self.status()?.sources.contains_key(&Source::InterruptProbes) == is_wanted).then_some(()))
+            })
+        };
+        let owner = self.status()?.containers.into_iter().next().context("there is no owner")?.subject;
+        let mut command = Command::new(format!("/proc/{}/exe", self.process.pid()));
+        command.args(["stalls", &format!("{}/{}", owner.namespace, owner.pod), "--trace=1h", "--state-dir"]);
+        let request = Process::start(command.arg(self.state.path().join("state")).stderr(Stdio::null()))?;
+        wait_until_tracing(true)?;
+        self.ensure_sources_up()?;
+        let measured = measure();
+        drop(request);
+        wait_until_tracing(false).and(measured)
     }
 
     pub fn scrape(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Measures the agent on this machine's own kernel, with cgroups, processes and kubelet files of its own making.
 
 mod agent;
+mod interrupts;
 mod latency;
 mod node;
 mod nri;
@@ -41,6 +42,8 @@ enum Part {
     Switch,
     /// A pipe ping-pong with and without the agent
     Pipe,
+    /// What timing an interrupt adds to it
+    Interrupts,
     /// From a cpuset write to its finding
     Latency,
     /// CPU and memory with 250 pods
@@ -66,6 +69,8 @@ enum Child {
     Ping { round_trips: u32 },
     #[command(hide = true)]
     Pong,
+    #[command(hide = true)]
+    Gaps,
 }
 
 fn main() -> Result<()> {
@@ -74,6 +79,10 @@ fn main() -> Result<()> {
         Some(Child::Work { work }) => return work.run(),
         Some(Child::Ping { round_trips }) => return switching::ping(round_trips),
         Some(Child::Pong) => return switching::pong(),
+        Some(Child::Gaps) => {
+            interrupts::gaps();
+            return Ok(());
+        }
         None => {}
     }
     ensure!(rustix::process::geteuid().is_root(), "the benchmark loads probes and makes cgroups: run it as root");
@@ -87,6 +96,7 @@ fn main() -> Result<()> {
         match part {
             Part::Switch => switching::per_switch(&RealNode::new(&binary)?, &mut report),
             Part::Pipe => switching::pipe(&RealNode::new(&binary)?, &mut report),
+            Part::Interrupts => interrupts::tracing(&RealNode::new(&binary)?, &mut report),
             Part::Latency => latency::write_to_finding(&RealNode::new(&binary)?, &mut report),
             Part::Idle => scale::idle(&RealNode::new(&binary)?, &mut report),
             Part::Scale => scale::ten_times(&binary, &mut report),

@@ -5,12 +5,13 @@ use std::fmt;
 use serde_json::{Map, Value, json};
 
 /// The most that each of these figures may be.
-const TARGETS: [(&str, f64); 13] = [
+const TARGETS: [(&str, f64); 14] = [
     ("switch_vs_empty", 1.4),
     ("offence_vs_empty", 2.2),
     ("switch_vs_bpftrace", 0.25),
     ("pipe_vs_no_agent", 1.03),
     ("write_to_finding_p99_ms", 50.0),
+    ("nri_answer_p99_ms", 50.0),
     ("idle_cpu_percent", 0.5),
     ("resident_mib", 32.0),
     ("maps_mib", 16.0),
