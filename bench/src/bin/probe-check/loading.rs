@@ -63,7 +63,10 @@ pub fn print_btf_with_sleeping_ring() -> Result<()> {
 }
 
 fn down(probes: &Probes) -> Vec<(Source, SourceState)> {
-    probes.sources().into_iter().filter(|(_, state)| *state != SourceState::Up).collect()
+    // Linux 6.1 has no tracepoint for the senders of IPIs.
+    let is_fault =
+        |state: &SourceState| matches!(state, SourceState::Down(why) if !why.raw().contains("came in Linux 6.5"));
+    probes.sources().into_iter().filter(|(_, state)| is_fault(state)).collect()
 }
 
 fn two_capabilities_are_enough_in_a_cgroup_namespace(rig: &mut Rig) -> Result<()> {

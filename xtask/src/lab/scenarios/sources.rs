@@ -20,7 +20,10 @@ fn doctor(lab: &Lab) -> Result<()> {
     let text = tell(lab, "doctor", "doctor")?;
     ensure!(text.contains("reserved CPUs 0;") && text.contains("cores: 6; NUMA nodes: 2"), "{text}");
     let diagnosis: Value = lab.pinwarden_json("doctor")?;
-    ensure!(diagnosis["result"] == "ok", "{text}");
+    let checks = diagnosis["checks"].as_array().into_iter().flatten();
+    let not_ok: Vec<_> = checks.filter(|check| check["result"] != "ok").map(|check| &check["name"]).collect();
+    // Linux 6.1 has no tracepoint for the senders of IPIs.
+    ensure!(if lab.guest() == Guest::CgroupV1 { not_ok == ["ipi_probes"] } else { not_ok.is_empty() }, "{text}");
 
     let decoded: Value = lab.pinwarden_json(&format!("checkpoint {CHECKPOINT}"))?;
     ensure!(decoded["checksum"] == "valid" && decoded["assignments"][0]["container"] == "app", "{decoded}");

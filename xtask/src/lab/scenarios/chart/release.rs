@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use agent_engine::status::{FindingKind, Verdict};
-use agent_engine::view::SourceState;
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
@@ -110,7 +110,10 @@ pub fn wait_for_every_source(lab: &Lab) -> Result<()> {
     let mut last = None;
     let waited = wait_until("every source is up", || {
         last = lab.status().ok().map(|status| status.sources);
-        Ok(last.as_ref().is_some_and(|sources| sources.values().all(|state| *state == SourceState::Up)))
+        let is_right = |(source, state): (&Source, &SourceState)| {
+            (*state == SourceState::Up) == (*source != Source::IpiProbes || lab.guest() != Guest::CgroupV1)
+        };
+        Ok(last.as_ref().is_some_and(|sources| sources.iter().all(is_right)))
     });
     waited.with_context(|| format!("{last:?}"))
 }

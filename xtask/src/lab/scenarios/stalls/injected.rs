@@ -22,7 +22,6 @@ struct Noise {
     is_thread: bool,
     name: String,
     ended: f64,
-    /// Without the interrupts within it.
     length: f64,
 }
 
@@ -110,10 +109,9 @@ fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
 fn witness(noise: &[Noise], name: &str, injection: Injection) -> (f64, f64) {
     let (mut total, mut ended) = (0.0, 0.0);
     for (index, event) in noise.iter().enumerate().filter(|(_, event)| event.name.starts_with(name)) {
-        let mut length = event.length;
-        for within in noise[..index].iter().rev().take_while(|earlier| event.is_thread && !earlier.is_thread) {
-            length += within.length;
-        }
+        // A thread's turn is from the event before it, so that it has the interrupts within it, as a stall does.
+        let before = noise[..index].iter().rfind(|earlier| earlier.is_thread).filter(|_| event.is_thread);
+        let length = before.map_or(event.length, |before| event.ended - before.ended);
         let end = event.ended + injection.booted;
         if length >= f64::from(MILLIS) / 2e3 && end >= injection.from && end - length <= injection.to {
             (total, ended) = (total + length, end);
