@@ -36,8 +36,8 @@ struct TableReader {
     /// The halves were swapped, and the old one has yet to be emptied.
     is_flipped: bool,
     shorter: u64,
-    /// The start and length of a burst that was told before it reached the table.
-    told: (u64, u64),
+    /// The start and length of each burst that was told before it was found in the table, the latest last.
+    told: Vec<(u64, u64)>,
 }
 
 impl CpuReader {
@@ -93,6 +93,7 @@ impl TableReader {
         let was_flipped = self.is_flipped;
         if !was_flipped {
             if !table.has_stalls() {
+                self.forget_all_but_the_latest();
                 return true;
             }
             table.half.set(table.half.get() ^ 1);
@@ -103,11 +104,23 @@ impl TableReader {
             return false;
         }
         fence(Ordering::Acquire);
-        let rest = table.take(|stall| found.ended.extend(((stall.began, stall.nanos) != self.told).then_some(stall)));
+        let rest = table.take(|stall| found.ended.extend((!self.has_told(&stall)).then_some(stall)));
         let (time, longest) = (Duration::from_nanos(rest.nanos), Duration::from_nanos(rest.longest));
         found.unlisted.add(Tally { time, count: rest.count, longest });
         self.is_flipped = false;
+        if !was_flipped {
+            self.forget_all_but_the_latest();
+        }
         !was_flipped
+    }
+
+    fn has_told(&self, burst: &StallRecord) -> bool {
+        self.told.contains(&(burst.began, burst.nanos))
+    }
+
+    /// Once the whole table has been read, only the latest can still come to it.
+    fn forget_all_but_the_latest(&mut self) {
+        self.told.drain(..self.told.len().saturating_sub(1));
     }
 
     fn read_burst(&mut self, level: &InterruptLevel, threshold: u64, now: u64, found: &mut CpuStalls) -> bool {
@@ -119,10 +132,10 @@ impl TableReader {
             (sequence.is_multiple_of(2) && level.sequence.get() == sequence).then_some(seen)
         });
         let Some((entered, burst)) = read else { return false };
-        if burst.nanos > threshold && (burst.began, burst.nanos) != self.told {
+        if burst.nanos > threshold && !self.has_told(&burst) {
             // No pause within a burst is longer than the threshold.
             if entered == 0 && now.saturating_sub(burst.ended) > threshold {
-                self.told = (burst.began, burst.nanos);
+                self.told.push((burst.began, burst.nanos));
                 found.ended.push(burst);
             } else {
                 found.ongoing.push(burst);

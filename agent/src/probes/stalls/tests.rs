@@ -136,6 +136,19 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
+    fn each_burst_is_told_once_whenever_it_is_read(reads in prop::collection::vec(0..3_u64, 1..8)) {
+        let (mut cpu, mut listed, mut expected) = (Cpu::running(OWNER), Vec::new(), Vec::new());
+        for (began, reads) in (10..).step_by(10).zip(reads) {
+            cpu.interrupt(24, began * MS, (began + 2) * MS);
+            expected.push((began, 2, 24));
+            listed.extend((0..reads).flat_map(|nth| told(&cpu.read((began + 5 + nth) * MS).ended)));
+        }
+        listed.extend(told(&cpu.read(1000 * MS).ended));
+        listed.sort_unstable();
+        prop_assert_eq!(listed, expected);
+    }
+
+    #[test]
     fn a_storm_loses_no_time_and_keeps_the_longest(turns in prop::collection::vec((1..5 * MS, 0..30_u8), 1..100)) {
         let (mut cpu, mut now, mut readings) = (Cpu::running(OWNER), MS, Vec::new());
         for &(length, reads) in &turns {
