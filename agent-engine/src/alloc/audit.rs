@@ -129,6 +129,9 @@ impl Admission {
         if !allocator.other_voices(pod).is_empty() {
             return not_comparable("devices or the memory manager had a say");
         }
+        if allocator.chooser.machine.has_uneven_cores() {
+            return not_comparable("cores have different numbers of threads");
+        }
         if self.starts.iter().any(|start| !start.is_subset(&allocator.chooser.machine.online)) {
             return not_comparable("a CPU has gone offline since kubelet started");
         }

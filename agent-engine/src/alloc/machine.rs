@@ -68,6 +68,10 @@ impl Machine {
         (self.online.len() / self.units(level).len().max(1)).max(1)
     }
 
+    pub(super) fn has_uneven_cores(&self) -> bool {
+        self.units(Level::Core).array_windows().any(|[one, next]| one.len() != next.len())
+    }
+
     /// The two levels above cores, outermost first.
     pub(super) fn hierarchy(&self) -> [Level; 2] {
         if self.units(Level::Socket).len() >= self.units(Level::Numa).len() {

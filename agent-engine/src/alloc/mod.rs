@@ -33,7 +33,7 @@ pub use self::numa::misalignment::{Misalignment, misalignment};
 pub use self::policy::{ConfigError, Rules, parse_version};
 pub use self::preempt::Victims;
 pub use self::refusal::{Caveat, Caveats, Reason, Refusal};
-pub use self::step::{Action, Requests, Retried, Step};
+pub use self::step::{Action, Requests, Retried, Step, UNEVEN_CORES};
 
 /// The steps that a decision is made of, for checking one at a time against test vectors.
 pub mod parts {

@@ -85,12 +85,18 @@ pub struct Retried {
     pub restarts: Vec<ContainerName>,
 }
 
+const LACKS_CPUS: [Reason; 3] = [Reason::NotEnoughCpus, Reason::TopologyAffinity, Reason::SmtAlignment];
+pub const UNEVEN_CORES: &str = "cores have different numbers of threads, which kubelet miscounts, so it can hand out other \
+                                CPUs, even a reserved or an assigned one";
+
 /// Turns decisions into steps.
 pub(super) struct Reporter<'a> {
     /// As the decisions left it.
     pub node: &'a Node,
     pub quietness: &'a BTreeMap<Cpu, Quietness>,
     pub name_of: &'a dyn Fn(&PodUid) -> Text,
+    /// Whether kubelet is predicted, and not `manage`.
+    pub is_kubelet: bool,
 }
 
 impl Reporter<'_> {
@@ -105,13 +111,17 @@ impl Reporter<'_> {
         let holding = tenant.map(|tenant| tenant.holding.clone()).unwrap_or_default();
         let mut caveats = decision.caveats.clone();
         caveats.extend(attempts.iter().flat_map(|(_, retry)| &retry.caveats));
-        let inexact_reason =
-            (!caveats.is_empty()).then(|| caveats.iter().map(Caveat::to_string).collect::<Vec<_>>().join("; "));
+        let chose_cpus = matches!(action, Action::Admit | Action::Resize)
+            && (!holding.cpus().is_empty()
+                || decision.refusal.as_ref().is_some_and(|refusal| LACKS_CPUS.contains(&refusal.reason)));
+        let miscounts = self.is_kubelet
+            && (chose_cpus || !attempts.is_empty())
+            && self.node.allocator.chooser.machine.has_uneven_cores();
+        let reasons: Vec<_> =
+            caveats.iter().map(Caveat::to_string).chain(miscounts.then(|| UNEVEN_CORES.into())).collect();
+        let inexact_reason = (!reasons.is_empty()).then(|| reasons.join("; "));
         let Retried { pod, outcome, reason, message, cpus, restarts } = self.summary(uid, decision);
-        let lacks_room = matches!(
-            reason,
-            Some(Reason::NodeFull | Reason::NotEnoughCpus | Reason::TopologyAffinity | Reason::SmtAlignment)
-        );
+        let lacks_room = reason.is_some_and(|reason| reason == Reason::NodeFull || LACKS_CPUS.contains(&reason));
         let victims = lacks_room.then(|| self.node.victims(uid)).flatten();
         let summaries = attempts.into_iter().map(|(uid, decision)| self.summary(&uid, decision));
         let (retried, refused) = summaries.partition(|retry| retry.outcome == Outcome::Applied);

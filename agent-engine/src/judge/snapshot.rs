@@ -55,6 +55,10 @@ impl Snapshot {
         }
     }
 
+    pub(crate) fn view(&self) -> &NodeView {
+        &self.view
+    }
+
     pub fn replay(&self) -> Status {
         Judge::clone(&self.judge).judge(&self.view, self.at).status.shifted(self.to_wall_clock)
     }

@@ -10,4 +10,4 @@ mod refusal;
 pub mod settings;
 
 pub use self::go_json::StateError;
-pub use self::refusal::refusal;
+pub use self::refusal::{FileRefusal, file_refusals, refusal};

@@ -1,8 +1,12 @@
 //! The rules by which kubelet refuses a well-formed checkpoint when it starts.
 
+use serde::Serialize;
+
+use super::checkpoint::{Checkpoint, Checksum, Format};
 use super::config::{CpuPolicy, KubeletConfig};
 use crate::cpuset::CpuSet;
 use crate::model::Assignments;
+use crate::text::Text;
 
 /// Why kubelet would not start with this checkpoint, written under `policy`. Rules that need `config` are skipped
 /// without it.
@@ -23,13 +27,12 @@ pub fn refusal(
     }
     let (shared, assigned) = (&assignments.shared, assignments.assigned());
     if shared.is_empty() {
-        return (!assigned.is_empty()).then(|| "the shared pool is empty while CPUs are assigned".to_owned());
+        return contradiction(shared, &assigned);
     }
     let listed = shared | &assigned;
     let reason = |cpus: CpuSet, problem: &str| (!cpus.is_empty()).then(|| format!("{problem}: {cpus}"));
-    reason(&assigned & shared, "assigned CPUs are also in the shared pool")
-        .or_else(|| reason(&listed - online, "it lists CPUs that are not online"))
-        .or_else(|| {
+    contradiction(shared, &assigned).or_else(|| reason(&listed - online, "it lists CPUs that are not online")).or_else(
+        || {
             // Without the configuration, a CPU that is left out may be strictly reserved.
             let config = config?;
             let (reserved, unlisted) = (&config.reserved_cpus, online - &listed);
@@ -41,7 +44,53 @@ pub fn refusal(
             let picked_by_kubelet = reserved.is_empty() && unlisted.len() == config.reserved_amount.rounded_up();
             reason(reserved & shared, "strictly reserved CPUs are in the shared pool")
                 .or_else(|| reason(&unlisted - reserved, "it leaves out online CPUs").filter(|_| !picked_by_kubelet))
-        })
+        },
+    )
+}
+
+fn contradiction(shared: &CpuSet, assigned: &CpuSet) -> Option<String> {
+    let both = assigned & shared;
+    if shared.is_empty() && !assigned.is_empty() {
+        return Some("the shared pool is empty while CPUs are assigned".to_owned());
+    }
+    (!both.is_empty()).then(|| format!("assigned CPUs are also in the shared pool: {both}"))
+}
+
+/// A reason for which kubelet would not start with a file, though its checksum is right.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FileRefusal {
+    /// Which kubelets, such as `from 1.37 on`.
+    pub versions: &'static str,
+    pub reason: Text,
+}
+
+/// By every rule that needs neither the machine nor kubelet's configuration.
+pub fn file_refusals(checkpoint: &Checkpoint) -> Vec<FileRefusal> {
+    const ALL: &str = "of any version";
+    let Checkpoint { format, checksum, policy, assignments, by_container_id, .. } = checkpoint;
+    let assigned = &assignments.assigned() | &by_container_id.values().collect();
+    let by_policy = match policy.raw().parse() {
+        Ok(CpuPolicy::None) => None,
+        Ok(CpuPolicy::Static) => contradiction(&assignments.shared, &assigned),
+        Err(_) => Some(format!("it has no CPU policy \"{}\"", Text::excerpt(policy.raw()).raw())),
+    };
+    let by_format = match format {
+        // With no checksum and no entries, nothing tells it from v2.
+        Format::V1 if *checksum == Checksum::Valid || !by_container_id.is_empty() => {
+            Some(("from 1.37 on", "it no longer reads format v1"))
+        }
+        Format::V3 => Some(("before 1.36", "it does not read format v3")),
+        _ => None,
+    };
+    let reasons = by_policy
+        .map(|reason| (ALL, reason))
+        .into_iter()
+        .chain(by_format.map(|(versions, reason)| (versions, reason.into())));
+    reasons
+        .filter(|_| *checksum != Checksum::Invalid)
+        .map(|(versions, reason)| FileRefusal { versions, reason: reason.into() })
+        .collect()
 }
 
 #[cfg(test)]

@@ -45,6 +45,15 @@ const FLAGS: [(&str, &str, Shape); 12] = [
     ("feature-gates", "featureGates", Shape::Gates),
 ];
 
+pub(crate) const FLAG_NAMES: [&str; FLAGS.len()] = {
+    let (mut names, mut index) = ([""; FLAGS.len()], 0);
+    while index < FLAGS.len() {
+        names[index] = FLAGS[index].0;
+        index += 1;
+    }
+    names
+};
+
 /// Kubelet's command line, without the program's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Flags(pub Vec<String>);
@@ -104,6 +113,10 @@ impl Settings {
         }
     }
 
+    pub(crate) fn fields(&self) -> Option<&Map<String, Value>> {
+        self.0.as_object()
+    }
+
     pub fn config(&self) -> Result<KubeletConfig, SettingsError> {
         let defaults = KubeletConfig::default();
         let reserved = |name| parse::<Quantity>(name, &self.0[name]["cpu"]).map(Option::unwrap_or_default);
@@ -113,13 +126,15 @@ impl Settings {
         let period = self.field("cpuManagerReconcilePeriod")?.map(|Period(period)| period);
         Ok(KubeletConfig {
             version: None,
-            cpu_policy: self.field("cpuManagerPolicy")?.unwrap_or_default(),
+            cpu_policy: self.choice("cpuManagerPolicy", &["none", "static"])?.unwrap_or_default(),
             cpu_policy_options: Options(self.entries("cpuManagerPolicyOptions")?),
             reconcile_period: period.filter(|period| !period.is_zero()).unwrap_or(defaults.reconcile_period),
-            topology_policy: self.field("topologyManagerPolicy")?.unwrap_or_default(),
-            topology_scope: self.field("topologyManagerScope")?.unwrap_or_default(),
+            topology_policy: self
+                .choice("topologyManagerPolicy", &["none", "best-effort", "restricted", "single-numa-node"])?
+                .unwrap_or_default(),
+            topology_scope: self.choice("topologyManagerScope", &["container", "pod"])?.unwrap_or_default(),
             topology_policy_options: Options(self.entries("topologyManagerPolicyOptions")?),
-            memory_policy: self.field("memoryManagerPolicy")?.unwrap_or_default(),
+            memory_policy: self.choice("memoryManagerPolicy", &["None", "Static"])?.unwrap_or_default(),
             reserved_cpus: self.field("reservedSystemCPUs")?.unwrap_or_default(),
             reserved_amount: reserved("kubeReserved")? + reserved("systemReserved")?,
             cfs_quota: self.field("cpuCFSQuota")?.map_or(defaults.cfs_quota, |Switch(is_on)| is_on),
@@ -130,6 +145,22 @@ impl Settings {
 
     fn field<T: FromStr<Err: Display>>(&self, name: &'static str) -> Result<Option<T>, SettingsError> {
         parse(name, &self.0[name])
+    }
+
+    fn choice<T: FromStr<Err: Display>>(
+        &self,
+        name: &'static str,
+        choices: &[&str],
+    ) -> Result<Option<T>, SettingsError> {
+        self.field(name).map_err(|_| {
+            let (written, letters) = (plain(&self.0[name]), |text: &str| {
+                text.to_lowercase().replace(|letter: char| !letter.is_alphabetic(), "")
+            });
+            match choices.iter().find(|choice| letters(choice) == letters(&written)) {
+                Some(meant) => bad_value(name, &written, format_args!("kubelet spells this {meant}")),
+                None => bad_value(name, &written, format_args!("write one of {}", choices.join(", "))),
+            }
+        })
     }
 
     fn entries(&self, name: &'static str) -> Result<BTreeMap<Text, Text>, SettingsError> {

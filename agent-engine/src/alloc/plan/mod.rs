@@ -1,4 +1,4 @@
-//! A what-if resize on a live node: the engine's answer, and what this node would really do.
+//! What-ifs on a live node: the engine's answer to a resize and what this node would really do, or to a new pod.
 
 mod forecast;
 
@@ -10,7 +10,7 @@ pub use self::forecast::{Decider, Forecast};
 use super::eligibility::{Placement, Resource, placement};
 use super::request::{guaranteed_container, match_holding, resources_mut};
 use super::step::Reporter;
-use super::{Action, ConfigError, Grant, Holding, Node, NodeError, Step, with_cpus};
+use super::{Action, ConfigError, Decision, Grant, Holding, Node, NodeError, Step, with_cpus};
 use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig, KubeletVersion};
 use crate::model::{Assignments, Mode, Source};
@@ -87,10 +87,61 @@ pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Pla
     before.follow_devices(&uid, &view.devices);
     let mut after = before.clone();
     let decision = after.resize(&uid, desired.clone())?;
-    let reporter = Reporter { node: &after, quietness: &view.quietness, name_of: &|uid| name_of(view, uid) };
-    let step = reporter.step(Action::Resize, &uid, decision, Vec::new());
+    let step = report(view, &after, Action::Resize, &uid, decision);
     let this_node = Forecast::new(view.mode, &as_kubelet_has_it, as_kubelet_has_it.tenant(&uid)?, &desired, &step);
     Ok(Plan { step, container, this_node, before, after })
+}
+
+/// Whether this node would admit the pod now, and on which CPUs. `memory` is the node's allocatable amount.
+pub fn fit(
+    view: &NodeView,
+    status: &Status,
+    pod: Pod,
+    version: Option<KubeletVersion>,
+    memory: Option<Quantity>,
+) -> Result<Step, PlanError> {
+    let mut node = Live::new(view, status, version)?.node()?;
+    node.allocatable.0.extend(memory.map(|memory| (Resource::Memory.name().into(), memory)));
+    if view.prefers_quiet {
+        node.prefer_quiet(&view.quietness);
+    }
+    let uid = format!("{}/{}", pod.metadata.namespace.raw(), pod.metadata.name.raw()).into();
+    let decision = node.admit(&uid, pod)?;
+    Ok(report(view, &node, Action::Admit, &uid, decision))
+}
+
+fn report(view: &NodeView, node: &Node, action: Action, uid: &PodUid, decision: Decision) -> Step {
+    let (quietness, is_kubelet) = (&view.quietness, view.mode != Mode::Manage);
+    Reporter { node, quietness, name_of: &|uid| name_of(view, uid), is_kubelet }.step(action, uid, decision, Vec::new())
+}
+
+/// A pod that counts against a node.
+#[derive(Clone, Debug)]
+pub(super) struct Resident {
+    pub name: Text,
+    pub pod: Pod,
+    pub holding: Holding,
+    /// It is known only by its CPUs.
+    pub is_sketch: bool,
+}
+
+pub(super) fn residents(view: &NodeView, status: &Status, config: &KubeletConfig) -> Result<Vec<Resident>, PlanError> {
+    let live = Live::with(view, status, config.clone())?;
+    let resident = |uid| Resident {
+        name: name_of(view, uid),
+        pod: live.granted(uid),
+        holding: live.holding(uid),
+        is_sketch: !view.pods.contains_key(uid),
+    };
+    Ok(live.active().into_iter().map(resident).collect())
+}
+
+/// The settings by which CPUs are assigned there, by kubelet or by `manage`.
+pub(super) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
+    let config = view.kubelet.clone()?;
+    let cpu_policy =
+        if view.mode == Mode::Manage { CpuPolicy::Static } else { view.policy.unwrap_or(config.cpu_policy) };
+    Some(KubeletConfig { cpu_policy, ..config })
 }
 
 /// `NAMESPACE/NAME`, or the UID of a pod that no source has named.
@@ -119,10 +170,11 @@ struct Live<'a> {
 
 impl<'a> Live<'a> {
     fn new(view: &'a NodeView, status: &'a Status, version: Option<KubeletVersion>) -> Result<Self, PlanError> {
-        let mut config = view.kubelet.clone().ok_or(PlanError::Blind("kubelet's configuration"))?;
-        config.version = version.or(config.version);
-        config.cpu_policy =
-            if view.mode == Mode::Manage { CpuPolicy::Static } else { view.policy.unwrap_or(config.cpu_policy) };
+        let config = node_config(view).ok_or(PlanError::Blind("kubelet's configuration"))?;
+        Self::with(view, status, KubeletConfig { version: version.or(config.version), ..config })
+    }
+
+    fn with(view: &'a NodeView, status: &'a Status, config: KubeletConfig) -> Result<Self, PlanError> {
         let assignments = view.assignments.as_ref().ok_or(PlanError::Blind("which CPUs are assigned"))?;
         Ok(Self { view, status, assignments, config })
     }

@@ -1,147 +1,228 @@
-//! Reads a scenario's text, within limits, and gathers its documents into one set of settings and one list of steps.
+//! Gathers the documents of a scenario's files into one set of settings and one list of steps. Each is used, refused, or
+//! listed as left out.
 
-use serde::de::IgnoredAny;
-use serde_json::{Map, Value, json};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::input::{SIZE_LIMIT, STEP_LIMIT, ScenarioError};
+use serde_json::{Map, Value};
+
+use super::input::{File, Place, SIZE_LIMIT, STEP_LIMIT, ScenarioError};
+use super::pods::Request;
+use super::start::{Start, is_snapshot};
+use super::workloads::{Owners, Stands, text};
+use super::wrappers::KubeletFields;
+use super::{lscpu, yaml};
 use crate::text::Text;
 
-/// Keys and values that aliases may add in all.
-const ALIAS_LIMIT: usize = 250_000;
-/// Text after aliases are expanded.
-const EXPANDED_LIMIT: usize = 4 * SIZE_LIMIT;
-const DEPTH_LIMIT: usize = 64;
-const NODE_LIMIT: usize = 1_000_000;
+const OWN_KEYS: [&str; 8] =
+    ["topology", "distances", "rules", "kubelet", "allocatable", "assigned", "quietness", "steps"];
+const KUBELET: &str = "kubelet";
 
 #[derive(Default)]
 pub(super) struct Parts {
     pub settings: Map<String, Value>,
-    /// Each with its place.
-    pub steps: Vec<(String, Value)>,
+    /// The file that gave each setting.
+    pub origins: BTreeMap<String, Option<Text>>,
+    pub start: Option<Start>,
+    pub steps: Vec<(Place, Request)>,
+    /// One manifest for each pod or workload.
+    pub templates: Vec<Value>,
+    pub left_out: Vec<Text>,
+    pub notes: Vec<Text>,
+    kubelet: KubeletFields,
+    nodes: BTreeSet<String>,
 }
 
-pub(super) fn read(text: &str) -> Result<Parts, ScenarioError> {
-    if text.len() > SIZE_LIMIT {
-        return Err(ScenarioError::new(format_args!("larger than the limit of {} MiB", SIZE_LIMIT >> 20)));
+pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
+    let (mut documents, mut parts, mut owners) = (Vec::new(), Parts::default(), Owners::default());
+    for file in files {
+        let (whole, before) = (Place::of(file), documents.len());
+        let parsed = documents_in(&file.text).map_err(|error| error.in_file(file.name.as_ref()))?;
+        let several = parsed.len() > 1;
+        for (number, document) in (1..).zip(parsed) {
+            flatten(
+                &if several { whole.then(format_args!("document {number}")) } else { whole.clone() },
+                document,
+                &mut documents,
+            )?;
+        }
+        parts.left_out.extend((documents.len() == before).then(|| whole.telling("it is empty")));
     }
-    // Files joined with `cat` each bring their byte-order mark.
-    let documents = parse(&text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n"))?;
-    let mut parts = Parts::default();
-    let several = documents.len() > 1;
-    for (number, document) in (1..).zip(documents) {
-        parts.add(&if several { format!("document {number}: ") } else { String::new() }, document)?;
+    // First what the pods' meaning depends on, wherever it stands.
+    let mut rest = Vec::new();
+    for (place, document) in documents {
+        owners.note(&document);
+        match Start::read(&document) {
+            Some(_) if parts.start.is_some() => {
+                return Err(place.error("an earlier checkpoint or snapshot is the starting state; give only one"));
+            }
+            Some(start) => parts.start = Some(start.map_err(|problem| place.error(problem))?),
+            None => rest.push((place, document)),
+        }
     }
-    if parts.settings.is_empty() && parts.steps.is_empty() {
-        return Err(ScenarioError::new("there is no scenario here: expected `steps`, or Pod manifests"));
+    for (place, document) in rest {
+        parts.add(&place, document, &owners)?;
+    }
+    if parts.origins.contains_key(KUBELET) {
+        parts.settings.insert(KUBELET.into(), std::mem::take(&mut parts.kubelet.0).into());
+    }
+    if parts.nodes.len() > 1 {
+        parts.notes.push(
+            format!(
+                "the pods are from {} nodes, and are all put on one; choose one with --field-selector spec.nodeName=",
+                parts.nodes.len()
+            )
+            .into(),
+        );
+    }
+    if parts.settings.is_empty() && parts.steps.is_empty() && parts.start.is_none() {
+        let first = parts
+            .left_out
+            .first()
+            .filter(|_| files.iter().any(|file| !file.text.trim().is_empty()))
+            .map(|first| format!(" ({})", first.raw()))
+            .unwrap_or_default();
+        let error = ScenarioError::new(format_args!(
+            "there is no scenario here: expected `steps`, or manifests of pods or workloads{first}"
+        ));
+        return Err(error.in_file(files.first().filter(|_| files.len() == 1).and_then(|file| file.name.as_ref())));
     }
     Ok(parts)
 }
 
-fn parse(text: &str) -> Result<Vec<Value>, ScenarioError> {
-    let options = serde_saphyr::options! {
-        budget: serde_saphyr::budget! {
-            max_documents: 2 * STEP_LIMIT,
-            max_depth: DEPTH_LIMIT,
-            max_nodes: NODE_LIMIT,
-            max_events: 2 * NODE_LIMIT,
-            max_total_scalar_bytes: EXPANDED_LIMIT,
-            // One anchor used by every step is ordinary here; the expansion itself is limited.
-            enforce_alias_anchor_ratio: false,
-        },
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: ALIAS_LIMIT },
-        // A pod may be called `y` or `no`.
-        strict_booleans: true,
-        with_snippet: false,
-    };
-    let as_yaml = json_as_yaml(text);
-    serde_saphyr::from_str_multiple_with_options(as_yaml.as_deref().unwrap_or(text), options)
-        .map_err(|error| explained(&error))
-}
-
-/// JSON is YAML already, but for `//` comments and for documents with no `---` between them. `None` if the text is
-/// not JSON.
-fn json_as_yaml(text: &str) -> Option<String> {
-    let plain = text.lines().map(without_comment).collect::<Vec<_>>().join("\n");
-    let mut stream = serde_json::Deserializer::from_str(&plain).into_iter::<IgnoredAny>();
-    let (mut documents, mut start) = (Vec::new(), 0);
-    while stream.next().transpose().ok()?.is_some() {
-        documents.push(&plain[start..stream.byte_offset()]);
-        start = stream.byte_offset();
+fn documents_in(text: &str) -> Result<Vec<Value>, ScenarioError> {
+    // Files joined with `cat` each bring their byte-order mark.
+    let text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
+    if text.len() > SIZE_LIMIT {
+        let snapshot = serde_json::from_str(&text).ok().filter(is_snapshot);
+        let too_large = || ScenarioError::new(format_args!("larger than the limit of {} MiB", SIZE_LIMIT >> 20));
+        return snapshot.map(|snapshot| vec![snapshot]).ok_or_else(too_large);
     }
-    Some(documents.join("\n--- "))
-}
-
-fn without_comment(line: &str) -> &str {
-    let (mut quoted, mut escaped) = (false, false);
-    let comment = line.bytes().enumerate().position(|(index, byte)| {
-        quoted ^= byte == b'"' && !escaped;
-        escaped = byte == b'\\' && !escaped;
-        !quoted && line.as_bytes()[index..].starts_with(b"//")
-    });
-    &line[..comment.unwrap_or(line.len())]
-}
-
-/// The parser tells of its limits in its own terms.
-fn explained(error: &serde_saphyr::Error) -> ScenarioError {
-    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    if !["too complex", "budget", "limit exceeded"].iter().any(|sign| message.contains(sign)) {
-        return ScenarioError::new(message);
+    yaml::check_indentation(&text)?;
+    let lines: Vec<&str> = text.split_inclusive('\n').collect();
+    let mut converted = String::new();
+    for chunk in lines.split_inclusive(|line| line.trim_end() == "---") {
+        let (body, separator) =
+            chunk.split_at(chunk.len() - usize::from(chunk.last().is_some_and(|line| line.trim_end() == "---")));
+        match lscpu::from_table(&body.concat()).transpose().map_err(ScenarioError::new)? {
+            // As many lines as before, so that later errors have the right numbers.
+            Some(rows) => converted.extend([format!("topology: {rows}"), "\n".repeat(body.len())]),
+            None => converted.extend(body.iter().copied()),
+        }
+        converted.extend(separator.iter().copied());
     }
-    ScenarioError::new(format_args!(
-        "past a limit: {NODE_LIMIT} values, {ALIAS_LIMIT} of them from aliases, {} MiB of text once those are expanded, \
-         and {DEPTH_LIMIT} levels of nesting ({message})",
-        EXPANDED_LIMIT >> 20
-    ))
+    yaml::parse(&converted)
+}
+
+fn flatten(place: &Place, mut document: Value, into: &mut Vec<(Place, Value)>) -> Result<(), ScenarioError> {
+    let kind = text(&document["kind"]);
+    match kind.strip_suffix("List").filter(|_| kind == "List" || document.get("items").is_some()) {
+        Some(item_kind) => {
+            let items = match document["items"].take() {
+                Value::Array(items) => items,
+                Value::Null => Vec::new(),
+                _ => return Err(place.error("items: expected a list")),
+            };
+            for (index, mut item) in items.into_iter().enumerate() {
+                // The API server leaves the kind out of a list's items.
+                if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
+                    fields.entry("kind").or_insert(item_kind.into());
+                }
+                flatten(&place.then(format_args!("items[{index}]")), item, into)?;
+            }
+        }
+        None => into.push((place.clone(), document)),
+    }
+    Ok(())
 }
 
 impl Parts {
-    fn add(&mut self, prefix: &str, document: Value) -> Result<(), ScenarioError> {
-        let wrong = |problem: &str| Err(ScenarioError::new(format_args!("{prefix}{problem}")));
-        let Value::Object(mut fields) = document else {
-            return wrong("expected a mapping, with keys such as `topology` and `steps`");
+    fn add(&mut self, place: &Place, document: Value, owners: &Owners) -> Result<(), ScenarioError> {
+        let Some(fields) = document.as_object() else {
+            return Err(place
+                .error("expected a mapping: a manifest, kubelet's settings, or keys such as `topology` and `steps`"));
         };
-        let is_object = fields.contains_key("apiVersion") || fields.contains_key("metadata");
-        match fields.get("kind").and_then(Value::as_str) {
-            Some("Pod") => self.steps.push((format!("{prefix}Pod"), json!({"admit": fields}))),
-            Some("KubeletConfiguration") => self.set(prefix, "kubelet".to_owned(), fields.into())?,
-            Some("List" | "PodList") => {
-                let Some(Value::Array(items)) = fields.remove("items") else { return wrong("items: expected a list") };
-                for (index, item) in items.into_iter().enumerate() {
-                    self.add(&format!("{prefix}items[{index}]: "), item)?;
-                }
+        let is_object = document["kind"].is_string() && !fields.contains_key("steps");
+        if document["kind"] == "KubeletConfiguration" {
+            self.set(place, KUBELET.into(), document)
+        } else if is_object {
+            self.add_object(place, &document, owners)
+        } else if let Some(rows) = lscpu::from_json(&document) {
+            if fields.contains_key("lscpu") {
+                self.notes.push(place.telling("lscpu's summary has no map of caches, so each socket is taken for one"));
             }
-            Some(kind) if is_object => {
-                // A Service or the like takes no CPUs, but passing over a workload would give a wrong answer.
-                let spec = fields.get("spec").unwrap_or(&Value::Null);
-                if ["template", "jobTemplate", "containers"].iter().any(|key| spec.get(key).is_some()) {
-                    return wrong(&format!(
-                        "a {} cannot be simulated; write its pods as `kind: Pod`",
-                        Text::excerpt(kind)
-                    ));
-                }
-            }
-            _ => {
-                if let Some(steps) = fields.remove("steps") {
-                    self.settings.insert("steps".to_owned(), Value::Null);
-                    let steps = match steps {
-                        Value::Array(steps) => steps,
-                        Value::Null => Vec::new(),
-                        _ => return wrong("steps: expected a list"),
-                    };
-                    let place = |(index, step)| (format!("{prefix}steps[{index}]"), step);
-                    self.steps.extend(steps.into_iter().enumerate().map(place));
-                }
-                fields.into_iter().try_for_each(|(key, value)| self.set(prefix, key, value))?;
-            }
+            self.set(place, "topology".into(), rows.map_err(|problem| place.error(problem))?)
+        } else if !OWN_KEYS.iter().any(|key| fields.contains_key(*key)) && self.search(place, &document)? {
+            Ok(())
+        } else {
+            fields.clone().into_iter().try_for_each(|(key, value)| self.set(place, key, value))
         }
+    }
+
+    fn add_object(&mut self, place: &Place, object: &Value, owners: &Owners) -> Result<(), ScenarioError> {
+        let name = format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]));
+        let place = place.then(Text::excerpt(name.trim_end()).raw());
+        let reason = match owners.classify(object).map_err(|problem| place.error(problem))? {
+            Stands::Pods { count: None, .. } if self.start.as_mut().is_some_and(|start| start.adopt(object)) => {
+                "is in the starting state"
+            }
+            Stands::Pods { template, count } => {
+                let within = format!("{}: {}", place.within, if count.is_some() { "spec.template" } else { "" });
+                let pod = Request::admit(&within, &template).map_err(|error| error.in_file(place.file.as_ref()))?;
+                match count {
+                    Some(count) => (0..count).try_for_each(|replica| self.push(&place, pod.numbered(replica))),
+                    None => self.push(&place, pod),
+                }?;
+                self.nodes.extend(template["spec"]["nodeName"].as_str().map(String::from));
+                self.templates.push(template);
+                return Ok(());
+            }
+            Stands::LeftOut(reason) => reason,
+            Stands::Other if self.search(&place, object)? => return Ok(()),
+            Stands::Other if object["kind"] == "LimitRange" => {
+                "is not applied; give the pods with the limits that it sets"
+            }
+            Stands::Other => "has no pods, and none of kubelet's settings for CPUs",
+        };
+        self.left_out.push(format!("{} {reason}", place.telling("").raw().trim_end_matches([':', ' '])).into());
         Ok(())
     }
 
-    fn set(&mut self, prefix: &str, key: String, value: Value) -> Result<(), ScenarioError> {
-        if self.settings.get(&key).is_some_and(|earlier| *earlier != value) {
-            return Err(ScenarioError::at(format_args!("{prefix}{key}"), "an earlier document gives this differently"));
+    fn push(&mut self, place: &Place, request: Request) -> Result<(), ScenarioError> {
+        if self.steps.len() >= STEP_LIMIT {
+            return Err(place.error(format_args!("there are more steps than the limit of {STEP_LIMIT}")));
         }
-        self.settings.insert(key, value);
+        self.steps.push((place.clone(), request));
+        Ok(())
+    }
+
+    fn search(&mut self, place: &Place, document: &Value) -> Result<bool, ScenarioError> {
+        let found = self.kubelet.search(document).map_err(|problem| place.error(problem))?;
+        if found {
+            self.origins.insert(KUBELET.into(), place.file.clone());
+        }
+        Ok(found)
+    }
+
+    fn set(&mut self, place: &Place, key: String, value: Value) -> Result<(), ScenarioError> {
+        self.origins.insert(key.clone(), place.file.clone());
+        match (key.as_str(), value) {
+            (KUBELET, value) => self.kubelet.take(&value).map_err(|problem| place.then(KUBELET).error(problem))?,
+            ("steps", Value::Array(steps)) => {
+                for (index, step) in steps.into_iter().enumerate() {
+                    let place = place.then(format_args!("steps[{index}]"));
+                    self.push(
+                        &place,
+                        Request::read(&place.within, step).map_err(|error| error.in_file(place.file.as_ref()))?,
+                    )?;
+                }
+                self.settings.insert(key, Value::Null);
+            }
+            ("steps", value) if !value.is_null() => return Err(place.error("steps: expected a list")),
+            (_, value) if self.settings.get(&key).is_some_and(|earlier| *earlier != value) => {
+                return Err(place.then(&key).error("an earlier document gives this differently"));
+            }
+            (_, value) => drop(self.settings.insert(key, value)),
+        }
         Ok(())
     }
 }

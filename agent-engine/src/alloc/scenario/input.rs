@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::text::Text;
 
-/// The most bytes that a scenario may have.
+/// The most bytes that a file of a scenario may have, unless it is a snapshot.
 pub const SIZE_LIMIT: usize = 4 << 20;
 pub(super) const STEP_LIMIT: usize = 10_000;
 /// Pods on the node at one time; several times what any kubelet is set up to run.
@@ -18,14 +18,63 @@ pub(super) const CONTAINER_LIMIT: usize = 256;
 const NAME_LIMIT: usize = 253;
 const MESSAGE_LIMIT: usize = 400;
 
+/// One of a scenario's files.
+#[derive(Clone, Debug)]
+pub struct File {
+    pub(super) name: Option<Text>,
+    pub(super) text: String,
+}
+
+impl File {
+    pub fn new(name: Text, text: String) -> Self {
+        Self { name: Some(name), text }
+    }
+}
+
+/// Where something stands, such as `document 2: steps[0]`.
+#[derive(Clone, Debug)]
+pub(super) struct Place {
+    pub file: Option<Text>,
+    pub within: String,
+}
+
+impl Place {
+    pub(super) fn of(file: &File) -> Self {
+        Self { file: file.name.clone(), within: String::new() }
+    }
+
+    pub(super) fn then(&self, inner: impl Display) -> Self {
+        let within = if self.within.is_empty() { inner.to_string() } else { format!("{}: {inner}", self.within) };
+        Self { file: self.file.clone(), within }
+    }
+
+    pub(super) fn error(&self, problem: impl Display) -> ScenarioError {
+        ScenarioError::new(self.then(problem).within).in_file(self.file.as_ref())
+    }
+
+    pub(super) fn telling(&self, remark: &str) -> Text {
+        let parts = self.file.iter().map(|file| file.raw().to_owned()).chain([self.then(remark).within]);
+        parts.collect::<Vec<_>>().join(": ").into()
+    }
+}
+
 /// What is wrong with a scenario, after the place where it is, such as `steps[2].admit.containers[0].cpu`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ScenarioError(Text);
+#[error("{}{message}", file.as_ref().map(|file| format!("{file}: ")).unwrap_or_default())]
+pub struct ScenarioError {
+    pub(super) file: Option<Text>,
+    pub(super) message: Text,
+}
 
 impl ScenarioError {
+    /// The file that it is about, if it is about one.
+    pub fn file(&self) -> Option<&Text> {
+        self.file.as_ref()
+    }
+
+    /// A manifest's own fields follow its name after a colon, and no dot.
     pub(super) fn at(place: impl Display, problem: impl Display) -> Self {
-        Self::new(format_args!("{place}: {problem}"))
+        Self::new(format_args!("{}: {problem}", place.to_string().replace(": .", ": ").trim_end_matches([':', ' '])))
     }
 
     /// Parsers quote what they could not read, however long it is.
@@ -34,7 +83,11 @@ impl ScenarioError {
         if let Some((end, _)) = message.char_indices().nth(MESSAGE_LIMIT) {
             message.replace_range(end.., "…");
         }
-        Self(message.into())
+        Self { file: None, message: message.into() }
+    }
+
+    pub(super) fn in_file(self, file: Option<&Text>) -> Self {
+        Self { file: self.file.or(file.cloned()), ..self }
     }
 }
 

@@ -1,41 +1,75 @@
-//! Scenarios for `simulate`: a node, a starting state and a list of steps, read from YAML or JSON.
+//! Scenarios for `simulate`: a node, a starting state and a list of steps, read from the files that people keep.
 
 mod documents;
 mod input;
+mod lscpu;
 mod pods;
 mod run;
 mod setup;
+mod start;
+mod workloads;
+mod wrappers;
+mod yaml;
 
-use self::input::STEP_LIMIT;
-pub use self::input::{SIZE_LIMIT, ScenarioError};
+use serde_json::Value;
+
+use self::documents::Parts;
+use self::input::Place;
+pub use self::input::{File, SIZE_LIMIT, ScenarioError};
 use self::pods::Request;
 pub use self::run::Simulation;
 use self::setup::Setup;
+use crate::text::Text;
 use crate::topology::Topology;
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
     setup: Setup,
-    /// Each with its place in the file.
-    steps: Vec<(String, Request)>,
+    steps: Vec<(Place, Request)>,
+    templates: Vec<Value>,
+    left_out: Vec<Text>,
+    notes: Vec<Text>,
 }
 
 impl Scenario {
     pub fn parse(text: &str) -> Result<Self, ScenarioError> {
-        let documents::Parts { settings, steps } = documents::read(text)?;
-        if steps.len() > STEP_LIMIT {
-            return Err(ScenarioError::at(
-                "steps",
-                format_args!("{} are more than the limit of {STEP_LIMIT}", steps.len()),
-            ));
-        }
-        let setup = Setup::read(&settings.into())?;
-        let steps = steps.into_iter().map(|(place, step)| Request::read(&place, step).map(|request| (place, request)));
-        Ok(Self { setup, steps: steps.collect::<Result<_, _>>()? })
+        Self::from_files(&[File { name: None, text: text.to_owned() }])
+    }
+
+    pub fn from_files(files: &[File]) -> Result<Self, ScenarioError> {
+        let read = documents::read(files).and_then(|parts| {
+            let Parts { settings, origins, start, steps, templates, left_out, notes, .. } = parts;
+            Ok(Self { setup: Setup::read(settings, origins, start)?, steps, templates, left_out, notes })
+        });
+        read.map_err(|mut error| {
+            let file =
+                files.iter().find(|file| file.name == error.file).filter(|_| !error.message.raw().contains("no-break"));
+            if let Some(hint) =
+                file.and_then(|file| yaml::no_break_hint(&file.text, |line| !line.trim_start().starts_with('#')))
+            {
+                error.message = format!("{}; {hint}", error.message.raw()).into();
+            }
+            error
+        })
     }
 
     /// `None` if the scenario is for the machine that it runs on.
     pub fn topology(&self) -> Option<&Topology> {
         self.setup.topology.as_ref()
+    }
+
+    /// A pod's manifest for each pod and each workload.
+    pub fn templates(&self) -> &[Value] {
+        &self.templates
+    }
+
+    /// Each document that has no part in the answer, with the reason.
+    pub fn left_out(&self) -> &[Text] {
+        &self.left_out
+    }
+
+    /// What was assumed.
+    pub fn notes(&self) -> &[Text] {
+        &self.notes
     }
 }

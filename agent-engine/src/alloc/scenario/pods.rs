@@ -80,6 +80,21 @@ struct Ungating {
 }
 
 impl Request {
+    /// A manifest of a pod, or a workload's template.
+    pub(super) fn admit(place: &str, body: &Value) -> Result<Self, ScenarioError> {
+        let (target, pod) = manifest(place, body)?.ok_or_else(|| ScenarioError::at(place, "expected a pod"))?;
+        Ok(Self::Admit(target, pod))
+    }
+
+    /// The same for one of a workload's replicas.
+    pub(super) fn numbered(&self, replica: u64) -> Self {
+        let mut request = self.clone();
+        if let Self::Admit(target, _) = &mut request {
+            target.name = format!("{}-{replica}", target.name.raw()).into();
+        }
+        request
+    }
+
     pub(super) fn read(place: &str, step: Value) -> Result<Self, ScenarioError> {
         const ACTIONS: &str = "`admit`, `resize`, `remove` or `ungate`";
         let fields: Vec<(String, Value)> =
@@ -139,7 +154,8 @@ fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<Pod>)>, Sce
         return Err(ScenarioError::at(format_args!("{place}.kind"), "only a Pod can be simulated"));
     }
     let metadata = &body["metadata"];
-    let Name(name) = typed(&format!("{place}.metadata.name"), &metadata["name"])?;
+    let name = metadata.get("name").or(metadata.get("generateName")).unwrap_or(&Value::Null);
+    let Name(name) = typed(&format!("{place}.metadata.name"), name)?;
     let namespace: Option<Name> = typed(&format!("{place}.metadata.namespace"), &metadata["namespace"])?;
     // A status describes another node, and of the metadata only the gates matter.
     let annotations = json!({RESIZE_GATES_ANNOTATION: metadata["annotations"][RESIZE_GATES_ANNOTATION]});

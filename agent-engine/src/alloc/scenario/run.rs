@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scenario;
-use super::input::{CONTAINER_LIMIT, POD_LIMIT, ScenarioError};
+use super::input::{CONTAINER_LIMIT, Name, POD_LIMIT, Place, ScenarioError};
 use super::pods::{Request, ResourceChange, Target};
-use super::setup::Assigned;
+use super::setup::{Assigned, Setup};
+use crate::alloc::plan::Resident;
 use crate::alloc::request::{guaranteed_container, match_holding};
 use crate::alloc::step::Reporter;
 use crate::alloc::{Action, Decision, Grant, Holding, Node, NodeError, Outcome, Reason, Refusal, Step};
@@ -21,7 +22,7 @@ use crate::view::Quietness;
 #[derive(Debug)]
 pub struct Simulation {
     node: Node,
-    steps: std::vec::IntoIter<(String, Request)>,
+    steps: std::vec::IntoIter<(Place, Request)>,
     quietness: BTreeMap<Cpu, Quietness>,
     /// For each pod name met so far, its namespaces in order. The first goes by the bare name.
     namespaces: BTreeMap<Text, Vec<Option<Text>>>,
@@ -36,9 +37,18 @@ impl Simulation {
         topology: &Topology,
         observed: BTreeMap<Cpu, Quietness>,
     ) -> Result<Self, ScenarioError> {
-        let Scenario { setup, steps } = scenario;
+        let Scenario { setup, steps, .. } = scenario;
+        Self::start(&setup, steps, topology, observed).map_err(|error| setup.locate(error))
+    }
+
+    fn start(
+        setup: &Setup,
+        steps: Vec<(Place, Request)>,
+        topology: &Topology,
+        observed: BTreeMap<Cpu, Quietness>,
+    ) -> Result<Self, ScenarioError> {
         let mut node = Node::new(topology, &setup.config).map_err(|error| ScenarioError::at("kubelet", error))?;
-        node.set_allocatable(setup.allocatable);
+        node.set_allocatable(setup.allocatable.clone());
         let (namespaces, sketched) = Default::default();
         let mut simulation = Self { node, steps: steps.into_iter(), quietness: observed, namespaces, sketched };
         for (index, (cpus, seen)) in setup.quietness.iter().enumerate() {
@@ -46,6 +56,10 @@ impl Simulation {
                 .check_online(cpus)
                 .map_err(|error| ScenarioError::at(format_args!("quietness[{index}].cpus"), error))?;
             simulation.quietness.extend(cpus.iter().map(|cpu| (cpu, *seen)));
+        }
+        for resident in &setup.residents {
+            let advised = |problem| format!("{problem}; give the topology of the node that it is from");
+            simulation.settle(resident).map_err(|problem| ScenarioError::at("the starting state", advised(problem)))?;
         }
         for (index, entry) in setup.assigned.iter().enumerate() {
             simulation
@@ -69,6 +83,16 @@ impl Simulation {
     fn check_online(&self, cpus: &CpuSet) -> Result<(), NodeError> {
         let outside = cpus - &self.node.allocator.chooser.machine.online;
         if outside.is_empty() { Ok(()) } else { Err(NodeError::OutsideTopology(outside)) }
+    }
+
+    fn settle(&mut self, Resident { name, pod, holding, is_sketch }: &Resident) -> Result<(), Problem> {
+        let mut uid = self.enrol(&Target::named(&Name(name.clone())))?;
+        // One that was deleted can linger beside its successor of the same name.
+        while self.node.holding(&uid).is_some() {
+            uid = format!("{}'", uid.raw()).into();
+        }
+        self.sketched.extend(is_sketch.then(|| uid.clone()));
+        Ok(self.node.restore(&uid, pod.clone(), holding.clone())?)
     }
 
     fn assign(&mut self, entry: &Assigned) -> Result<(), Problem> {
@@ -149,7 +173,12 @@ impl Simulation {
         };
         let frees_something = action != Action::Admit && decision.outcome == Outcome::Applied;
         let retries = if frees_something { self.node.retry() } else { Vec::new() };
-        let reporter = Reporter { node: &self.node, quietness: &self.quietness, name_of: &|uid| uid.raw().into() };
+        let reporter = Reporter {
+            node: &self.node,
+            quietness: &self.quietness,
+            name_of: &|uid| uid.raw().into(),
+            is_kubelet: true,
+        };
         let mut step = reporter.step(action, &uid, decision, retries);
         step.message = step.message.or(note);
         Ok(step)
@@ -235,7 +264,7 @@ impl Iterator for Simulation {
 
     fn next(&mut self) -> Option<Self::Item> {
         let (place, request) = self.steps.next()?;
-        Some(self.run(request).map_err(|problem| ScenarioError::at(place, problem)))
+        Some(self.run(request).map_err(|problem| place.error(problem)))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

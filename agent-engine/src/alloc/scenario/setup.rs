@@ -7,8 +7,11 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::input::{Name, ScenarioError, typed};
+use super::start::Start;
+use super::wrappers::field_meant_by;
 use crate::alloc::eligibility::Resource;
 use crate::alloc::parse_version;
+use crate::alloc::plan::{Resident, node_config, residents};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::kubelet::config::{KubeletConfig, KubeletVersion};
 use crate::kubelet::settings::Settings;
@@ -20,19 +23,6 @@ use crate::view::Quietness;
 
 /// The 1.x releases whose choices the engine reproduces.
 const MINOR_VERSIONS: std::ops::RangeInclusive<u16> = 33..=38;
-/// Kubelet would ignore a misspelling of these, and the answer would be wrong with no sign of it.
-const KUBELET_FIELDS: [&str; 10] = [
-    "cpuManagerPolicy",
-    "cpuManagerPolicyOptions",
-    "featureGates",
-    "kubeReserved",
-    "memoryManagerPolicy",
-    "reservedSystemCPUs",
-    "systemReserved",
-    "topologyManagerPolicy",
-    "topologyManagerPolicyOptions",
-    "topologyManagerScope",
-];
 
 #[derive(Clone, Debug)]
 pub(super) struct Setup {
@@ -41,6 +31,10 @@ pub(super) struct Setup {
     pub allocatable: ResourceList,
     pub assigned: Vec<Assigned>,
     pub quietness: Vec<(CpuSet, Quietness)>,
+    /// From a checkpoint or a snapshot.
+    pub residents: Vec<Resident>,
+    /// The file that gave each setting.
+    origins: BTreeMap<String, Option<Text>>,
 }
 
 #[derive(Deserialize)]
@@ -98,17 +92,41 @@ struct Noisy {
 }
 
 impl Setup {
-    pub(super) fn read(settings: &Value) -> Result<Self, ScenarioError> {
+    pub(super) fn read(
+        settings: Map<String, Value>,
+        origins: BTreeMap<String, Option<Text>>,
+        start: Option<Start>,
+    ) -> Result<Self, ScenarioError> {
+        let read = Self::from_values(&settings.into(), start).map_err(|error| locate(&origins, error))?;
+        Ok(Self { origins, ..read })
+    }
+
+    /// Names the file of the setting that an error is about.
+    pub(super) fn locate(&self, error: ScenarioError) -> ScenarioError {
+        locate(&self.origins, error)
+    }
+
+    /// What is written goes before what a snapshot has.
+    fn from_values(settings: &Value, start: Option<Start>) -> Result<Self, ScenarioError> {
         let written: Written = typed("", settings)?;
-        let mut config = kubelet_config(written.kubelet.unwrap_or_default())?;
-        config.version = written.rules.as_ref().map(version).transpose()?;
+        let mut config = match (written.kubelet, start.as_ref().and_then(|start| node_config(&start.view))) {
+            (None, Some(config)) => config,
+            (fields, _) => kubelet_config(fields.unwrap_or_default())?,
+        };
+        config.version = written.rules.as_ref().map(version).transpose()?.or(config.version);
+        let residents = start.as_ref().map(|start| residents(&start.view, &start.status, &config)).transpose();
+        let residents = residents
+            .map_err(|_| {
+                ScenarioError::new("the snapshot's agent did not know which CPUs were assigned; take another")
+            })?
+            .unwrap_or_default();
         let Allocatable { cpu, memory } = written.allocatable.unwrap_or_default();
         let amounts = Resource::BOTH.into_iter().zip([cpu, memory]);
         let quietness = written.quietness.into_iter().flatten().enumerate().map(|(index, row)| row.checked(index));
         Ok(Self {
             topology: match (written.topology, written.distances) {
                 (Some(rows), distances) => Some(topology(&rows, distances)?),
-                (None, None) => None,
+                (None, None) => start.map(|start| start.view.topology).filter(|topology| !topology.cpus.is_empty()),
                 (None, Some(_)) => return Err(ScenarioError::at("distances", "these need a `topology`")),
             },
             config,
@@ -117,8 +135,18 @@ impl Setup {
             ),
             assigned: written.assigned.unwrap_or_default(),
             quietness: quietness.collect::<Result<_, _>>()?,
+            residents,
+            origins: BTreeMap::new(),
         })
     }
+}
+
+fn locate(origins: &BTreeMap<String, Option<Text>>, error: ScenarioError) -> ScenarioError {
+    let message = error.message.raw();
+    let about =
+        origins.iter().find(|(key, _)| message.starts_with(*key) || message.contains(&format!("field `{key}`")));
+    let file = about.and_then(|(_, file)| file.as_ref());
+    error.in_file(file)
 }
 
 impl Noisy {
@@ -142,9 +170,8 @@ fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
 }
 
 fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
-    let loosely = |name: &str| name.to_ascii_lowercase().replace(['_', '-'], "").trim_end_matches('s').to_owned();
     for key in fields.keys() {
-        if let Some(meant) = KUBELET_FIELDS.iter().find(|field| *field != key && loosely(field) == loosely(key)) {
+        if let Some(meant) = field_meant_by(key).filter(|meant| meant != key) {
             return Err(ScenarioError::at(format_args!("kubelet.{key}"), format_args!("kubelet spells this {meant}")));
         }
     }

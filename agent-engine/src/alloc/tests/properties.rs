@@ -29,9 +29,14 @@ struct World {
 
 impl World {
     fn new(seed: u64) -> Self {
+        Self::on(seed, |_, _| {})
+    }
+
+    fn on(seed: u64, alter: impl Fn(&mut Topology, &mut Rng)) -> Self {
         let mut random = Rng::with_seed(seed);
         loop {
-            let topology = machine(random.u32(1..=2), random.u32(1..=4), random.u32(2..=4), random.u32(1..=2));
+            let mut topology = machine(random.u32(1..=2), random.u32(1..=4), random.u32(2..=4), random.u32(1..=2));
+            alter(&mut topology, &mut random);
             let options: Vec<String> =
                 PolicyOption::iter().filter(|_| random.u8(..3) == 0).map(|on| on.to_string()).collect();
             let options: Vec<&str> = options.iter().map(String::as_str).collect();
@@ -143,6 +148,20 @@ impl World {
 
 fn grants(holding: &Holding) -> impl Iterator<Item = &Grant> {
     holding.containers.values().chain(&holding.pod_set)
+}
+
+#[test]
+fn uneven_cores_give_out_no_reserved_or_assigned_cpu() {
+    for seed in 0..SEEDS {
+        println!("seed {seed}");
+        let mut world = World::on(seed, |topology, random| {
+            topology.cpus.retain(|place| place.cpu.number() == 0 || random.u8(..4) != 0);
+        });
+        for _ in 0..STEPS {
+            world.step();
+            world.check_ownership();
+        }
+    }
 }
 
 #[test]

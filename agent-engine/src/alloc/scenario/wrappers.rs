@@ -1,0 +1,199 @@
+//! Finds kubelet's settings in whatever an installer wraps them in.
+//!
+//! Each has its own place for them, and new ones appear. So a whole document is searched, for the settings' names and for
+//! kubelet's flags, also within the files and scripts that it holds as strings.
+
+use serde_json::{Map, Value, json};
+
+use super::yaml;
+use crate::kubelet::settings::{FLAG_NAMES, Flags, Settings};
+
+/// Kubelet would ignore a misspelling of these, and the answer would be wrong with no sign of it.
+pub(super) const KUBELET_FIELDS: [&str; 10] = [
+    "cpuManagerPolicy",
+    "cpuManagerPolicyOptions",
+    GATES,
+    "kubeReserved",
+    "memoryManagerPolicy",
+    "reservedSystemCPUs",
+    "systemReserved",
+    "topologyManagerPolicy",
+    "topologyManagerPolicyOptions",
+    "topologyManagerScope",
+];
+/// Many other programs have these too.
+const GATES: &str = "featureGates";
+/// Files within files.
+const NESTING_LIMIT: usize = 3;
+
+/// The setting that a key is, or misspells.
+pub(super) fn field_meant_by(key: &str) -> Option<&'static str> {
+    let loosely = |name: &str| name.to_ascii_lowercase().replace(['_', '-'], "").trim_end_matches('s').to_owned();
+    let key = loosely(key);
+    KUBELET_FIELDS.into_iter().find(|field| loosely(field) == key)
+}
+
+/// The settings that bear on CPUs.
+#[derive(Default)]
+pub(super) struct KubeletFields(pub Map<String, Value>);
+
+impl KubeletFields {
+    /// For a document that may be about anything. Returns whether it had any.
+    pub(super) fn search(&mut self, document: &Value) -> Result<bool, String> {
+        let mut found = Self::default();
+        found.walk(document, 0)?;
+        let has_any = found.0.keys().any(|key| key != GATES);
+        if has_any {
+            self.add(&found.0)?;
+        }
+        Ok(has_any)
+    }
+
+    /// For what is known to be kubelet's.
+    pub(super) fn take(&mut self, settings: &Value) -> Result<(), String> {
+        let Some(fields) = settings.as_object() else {
+            return if settings.is_null() { Ok(()) } else { Err("expected a mapping of kubelet's settings".into()) };
+        };
+        self.add(fields)?;
+        let mut rest = fields.iter().filter(|(key, _)| field_meant_by(key).is_none());
+        rest.try_for_each(|(_, value)| self.walk(value, 0))
+    }
+
+    fn add(&mut self, fields: &Map<String, Value>) -> Result<(), String> {
+        for (key, value) in fields.iter().filter(|(key, value)| field_meant_by(key).is_some() && !value.is_null()) {
+            let value = match value {
+                Value::Object(amounts) if key.ends_with("Reserved") => match amounts.get("cpu") {
+                    Some(cpu) => json!({"cpu": cpu}),
+                    None => continue,
+                },
+                _ => value.clone(),
+            };
+            merge(key, self.0.entry(key).or_insert(Value::Null), value)?;
+        }
+        Ok(())
+    }
+
+    fn walk(&mut self, value: &Value, nesting: usize) -> Result<(), String> {
+        match value {
+            Value::Object(_) if value["kind"] == "PerformanceProfile" => self.take(&performance_profile(value)?),
+            Value::Object(fields) => {
+                let mut flags = Vec::new();
+                flags.extend(fields.get("name").and_then(Value::as_str).zip(fields.get("value")));
+                flags.extend(fields.iter().map(|(key, value)| (key.as_str(), value)));
+                flags.retain(|(name, value)| FLAG_NAMES.contains(&name.trim_start_matches('-')) && !value.is_object());
+                self.add_flags(
+                    flags.iter().map(|(name, value)| format!("--{}={}", name.trim_start_matches('-'), plain(value))),
+                )?;
+                let is_flag = |key: &str| flags.iter().any(|(name, _)| *name == key);
+                let (own, rest): (Map<_, _>, Map<_, _>) = fields
+                    .clone()
+                    .into_iter()
+                    .filter(|(key, _)| !is_flag(key))
+                    .partition(|(key, _)| field_meant_by(key).is_some());
+                self.add(&own)?;
+                let mut rest = rest.iter().filter(|(key, _)| !matches!(key.as_str(), "metadata" | "status"));
+                rest.try_for_each(|(_, value)| self.walk(value, nesting))
+            }
+            Value::Array(items) => {
+                // A flag's value can be the next item.
+                let is_word = |item: &&Value| item.as_str().is_some_and(|word| !word.contains(char::is_whitespace));
+                self.add_words(&items.iter().filter(is_word).map(plain).collect::<Vec<_>>().join(" "))?;
+                items.iter().filter(|item| !is_word(item)).try_for_each(|item| self.walk(item, nesting))
+            }
+            Value::String(text) => self.walk_text(text, nesting),
+            _ => Ok(()),
+        }
+    }
+
+    fn walk_text(&mut self, text: &str, nesting: usize) -> Result<(), String> {
+        let field = KUBELET_FIELDS.into_iter().find(|field| *field != GATES && text.contains(field));
+        if field.is_none() && !FLAG_NAMES.iter().chain(&["PerformanceProfile"]).any(|name| text.contains(name)) {
+            return Ok(());
+        }
+        let documents = yaml::parse(text)
+            .ok()
+            .filter(|documents| nesting < NESTING_LIMIT && documents.iter().all(Value::is_object));
+        match (documents, field) {
+            (Some(documents), _) => documents.iter().try_for_each(|document| self.walk(document, nesting + 1)),
+            (None, Some(field)) => Err(format!(
+                "it sets {field} in a script or a patch that cannot be read; give kubelet's own configuration in its place"
+            )),
+            (None, None) => self.add_words(text),
+        }
+    }
+
+    /// A command line, in which a flag may lack its dashes or be the value of another, as in `--kubelet-arg=NAME=VALUE`.
+    fn add_words(&mut self, text: &str) -> Result<(), String> {
+        let words: Vec<&str> = text
+            .split(|letter: char| letter.is_whitespace() || "\"'\\".contains(letter))
+            .filter(|word| !word.is_empty())
+            .collect();
+        let flag = |(index, word): (usize, &&str)| {
+            FLAG_NAMES.iter().find_map(|name| match word.split_once(name)? {
+                (before, _) if !matches!(before.trim_end_matches('-').chars().next_back(), None | Some('=')) => None,
+                (before, "" | "=") if before.ends_with("--") => Some(format!("--{name}={}", words.get(index + 1)?)),
+                (_, value) => value.starts_with('=').then(|| format!("--{name}{value}")),
+            })
+        };
+        self.add_flags(words.iter().enumerate().filter_map(flag))
+    }
+
+    fn add_flags(&mut self, flags: impl Iterator<Item = String>) -> Result<(), String> {
+        for flag in flags {
+            let mut settings = Settings::default();
+            settings.add_flags(&Flags(vec![flag]));
+            settings.fields().into_iter().try_for_each(|fields| self.add(fields))?;
+        }
+        Ok(())
+    }
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+/// Two values for one setting are two kinds of node, and nothing says which is meant.
+fn merge(name: &str, known: &mut Value, new: Value) -> Result<(), String> {
+    match (known, new) {
+        (known @ Value::Null, new) => *known = new,
+        (Value::Object(known), Value::Object(new)) => {
+            for (key, value) in new {
+                merge(&format!("{name}.{key}"), known.entry(key).or_insert(Value::Null), value)?;
+            }
+        }
+        (known, new) if plain(known) == plain(&new) => {}
+        (known, new) => {
+            return Err(format!(
+                "{name} is given differently, as {known} and as {new}; give the settings of one kind of node"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The settings that OpenShift's operator makes of it.
+fn performance_profile(profile: &Value) -> Result<Value, String> {
+    let spec = &profile["spec"];
+    if let Some(offlined) = spec["cpu"]["offlined"].as_str().filter(|list| !list.is_empty()) {
+        return Err(format!(
+            "it takes CPUs {offlined} offline; give the topology of a node that has it applied, and remove spec.cpu.offlined"
+        ));
+    }
+    let snippet = profile["metadata"]["annotations"]["kubeletconfig.experimental"].as_str().unwrap_or_default();
+    let snippet = yaml::parse(snippet).map_err(|error| format!("kubeletconfig.experimental: {error}"))?;
+    let mut settings = snippet.into_iter().find(Value::is_object).unwrap_or_else(|| json!({}));
+    let shared = spec["cpu"].get("shared").filter(|_| spec["workloadHints"]["mixedCpus"] == true);
+    let reserved: Vec<String> = spec["cpu"].get("reserved").into_iter().chain(shared).map(plain).collect();
+    let policy = spec["numa"].get("topologyPolicy").cloned().unwrap_or("best-effort".into());
+    if policy == "single-numa-node" {
+        let mut options = settings["cpuManagerPolicyOptions"].as_object().cloned().unwrap_or_default();
+        options.entry("full-pcpus-only").or_insert("true".into());
+        settings["cpuManagerPolicyOptions"] = options.into();
+    }
+    if matches!(policy.as_str(), Some("single-numa-node" | "restricted")) && settings["memoryManagerPolicy"].is_null() {
+        settings["memoryManagerPolicy"] = "Static".into();
+    }
+    (settings["cpuManagerPolicy"], settings["topologyManagerPolicy"]) = ("static".into(), policy);
+    settings["reservedSystemCPUs"] = reserved.join(",").into();
+    Ok(settings)
+}
