@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+pub use agent_cli::moment::parse_span;
 use agent_engine::ids::NodeName;
 use agent_engine::judge::{Exemptions, Selector, Settings, Share};
 use agent_engine::stalls::{StallSettings, TracingPolicy};
@@ -109,13 +110,6 @@ where
     // clap wants names that live for ever, and the command line is parsed once.
     let names = T::iter().map(|value| &*value.to_string().leak());
     PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
-}
-
-/// A span such as `500ms`, `5s`, `1h30m` or `7d`.
-pub fn parse_span(text: &str) -> Result<Duration, String> {
-    let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
-    let span = text.parse::<jiff::Span>().and_then(|span| span.to_duration(days_are_24_hours));
-    span.ok().and_then(|span| span.try_into().ok()).ok_or_else(|| "write a span such as 500ms, 5s, 1h30m or 7d".into())
 }
 
 /// How to learn who writes cgroups.

@@ -67,6 +67,24 @@ subjects:
     name: pinwarden
     namespace: "pinwarden"
 ---
+# What `kubectl pinwarden` needs in this namespace. A port-forward is `get` over WebSockets, and from 1.35 `create` too.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: pinwarden-reader
+  namespace: "pinwarden"
+  labels:
+    app.kubernetes.io/name: pinwarden
+    app.kubernetes.io/instance: "pinwarden"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/portforward]
+    verbs: [get, create]
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -128,9 +146,13 @@ spec:
               value: "info"
             - name: PINWARDEN_MODE
               value: "observe"
+            - name: PINWARDEN_QUERY_PORT
+              value: "9758"
           ports:
             - name: metrics
               containerPort: 9757
+            - name: queries
+              containerPort: 9758
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2

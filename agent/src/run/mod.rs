@@ -26,6 +26,7 @@ use crate::kube_events::Events;
 use crate::metrics::Metrics;
 use crate::node::{Enforcement, ViewKeeper};
 use crate::published::Published;
+use crate::queries;
 use crate::server::Server;
 use crate::sources::api;
 use crate::trace_request::TraceRequest;
@@ -83,6 +84,16 @@ pub async fn agent(
     state_dir: &Path,
     listen: SocketAddr,
 ) -> anyhow::Result<()> {
+    agent_with_queries(flags, enforce, settings, state_dir, (listen, None)).await
+}
+
+pub(crate) async fn agent_with_queries(
+    flags: &NodeFlags,
+    enforce: &EnforceFlags,
+    settings: Settings,
+    state_dir: &Path,
+    (listen, query_port): (SocketAddr, Option<u16>),
+) -> anyhow::Result<()> {
     anyhow::ensure!(
         enforce.shield.is_empty() || enforce.mode != Mode::Observe,
         "--shield changes the node, so it needs --mode repair or manage"
@@ -95,9 +106,14 @@ pub async fn agent(
         }
     };
     let metrics = Metrics::default();
-    let server = Server::bind(listen, state_dir)?;
+    let mut server = Server::bind(listen, state_dir)?;
     tracing::info!("pinwarden {} serves http://{}/metrics", env!("CARGO_PKG_VERSION"), server.address());
     let (publish, latest) = watch::channel(None);
+    if let Some(port) = query_port {
+        let listening = server.listen_for_queries(port, queries::routes(&latest, flags, state_dir.to_owned()));
+        listening
+            .with_context(|| format!("cannot listen for queries on port {port}; choose another with --query-port"))?;
+    }
     let unwritten = UnwrittenStalls::default();
     let _serving = server.serve_with(latest, metrics.clone(), unwritten.clone())?;
     let client = api::client(flags).await?;

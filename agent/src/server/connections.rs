@@ -11,7 +11,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
 
-/// For the request line and headers. No route reads a body.
+/// For the request line and headers.
 const REQUEST_BYTES: usize = 16 << 10;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 

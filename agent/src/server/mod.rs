@@ -1,5 +1,5 @@
-//! The agent's two listeners: TCP for metrics and health, and a root-only Unix socket for details, which name
-//! processes. Both run on a thread of their own and read only what was published, so no client can stall the judge.
+//! The agent's listeners: TCP for metrics and health, and for details, which name processes, a root-only Unix socket
+//! and if asked for a port on loopback. All run on a thread of their own and read only what was published, so no client can stall the judge.
 
 pub mod client;
 mod connections;
@@ -10,12 +10,13 @@ mod socket;
 mod tests;
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use axum::Router;
 use tokio::sync::oneshot;
 
 use self::connections::Limits;
@@ -35,6 +36,7 @@ pub struct Server {
     address: SocketAddr,
     public: TcpListener,
     private: UnixListener,
+    queries: Option<(TcpListener, Router)>,
     claim: socket::StateDirLock,
 }
 
@@ -47,7 +49,15 @@ impl Server {
             io::ErrorKind::AddrInUse => ServerError::AddressInUse(address),
             _ => ServerError::Listen { address, cause },
         })?;
-        Ok(Self { address, public, private, claim })
+        Ok(Self { address, public, private, queries: None, claim })
+    }
+
+    /// On loopback only, so that who may forward a port to the pod decides who may ask.
+    pub(crate) fn listen_for_queries(&mut self, port: u16, routes: Router) -> io::Result<()> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        listener.set_nonblocking(true)?;
+        self.queries = Some((listener, routes));
+        Ok(())
     }
 
     /// The TCP address, with the port that the kernel chose if 0 was asked for.
@@ -69,7 +79,7 @@ impl Server {
     }
 
     fn spawn(self, latest: Latest, metrics: Metrics, stalls: UnwrittenStalls, limits: Limits) -> io::Result<Serving> {
-        let Self { public, private, claim, .. } = self;
+        let Self { public, private, queries, claim, .. } = self;
         public.set_nonblocking(true)?;
         private.set_nonblocking(true)?;
         let (stop, stopped) = oneshot::channel();
@@ -80,12 +90,23 @@ impl Server {
                 runtime.block_on(async {
                     let public = tokio::net::TcpListener::from_std(public)?;
                     let private = tokio::net::UnixListener::from_std(private)?;
+                    let queries = queries
+                        .map(|(listener, routes)| {
+                            tokio::net::TcpListener::from_std(listener).map(|listener| (listener, routes))
+                        })
+                        .transpose()?;
+                    let answer_queries = async {
+                        let (listener, routes) = queries?;
+                        connections::serve(async || Ok(Some(listener.accept().await?.0)), routes, PRIVATE).await;
+                        Some(())
+                    };
                     let _ = report_start.send(Ok(()));
                     let accept_public = async || Ok(Some(public.accept().await?.0));
                     let accept_private = async || socket::accept_owner(&private).await;
                     tokio::select! {
                         () = connections::serve(accept_public, routes::public(&latest, metrics), limits) => {}
                         () = connections::serve(accept_private, routes::private(&latest, stalls), PRIVATE) => {}
+                        Some(()) = answer_queries => {}
                         _ = stopped => {}
                     }
                     Ok(())
@@ -98,7 +119,7 @@ impl Server {
     }
 }
 
-/// Dropping this closes both listeners, removes the socket and frees the state directory.
+/// Dropping this closes the listeners, removes the socket and frees the state directory.
 #[derive(Debug)]
 #[must_use = "the server stops when this is dropped"]
 pub struct Serving {

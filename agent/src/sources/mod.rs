@@ -27,12 +27,11 @@ use std::str::FromStr;
 use agent_engine::cpu_mask;
 use agent_engine::cpuset::CpuSet;
 
+pub use crate::input::STATE_FILE_LIMIT;
 use crate::input::{self, InputError, SizeLimit};
 
 /// Above the longest CPU list, which is the longest single value in sysfs or a cgroup.
 const VALUE_LIMIT: SizeLimit = SizeLimit::kib(64);
-/// Kubelet's state files take under 1 KiB for each pod.
-pub const STATE_FILE_LIMIT: SizeLimit = SizeLimit::mib(16);
 
 const SET_KUBELET_DIR: &str = "set --kubelet-dir (chart value kubeletDir) to kubelet's root directory";
 

@@ -76,6 +76,14 @@ listen:
   port: 9757
 hostNetwork: false
 
+# The read-only listener on the pod's loopback that `kubectl pinwarden` reaches by port-forward.
+queries:
+  # true, false, or auto, which is off with hostNetwork: there every local user can reach loopback.
+  enabled: auto
+  port: 9758
+  # Who is bound to the Role NAME-reader, such as {kind: Group, name: on-call}. They see every pod on every node.
+  subjects: []
+
 # Needs the Prometheus Operator. `labels` are those that your Prometheus selects by.
 podMonitor:
   enabled: false

@@ -17,7 +17,8 @@ const EVERYTHING: &str = "--set mode=manage,dryRun=true,privileged=false,kubelet
     --set exempt={kubevirt,ran/app=du},noiseBudget=0.5%,settle=30s,clearAfter=1m30s,listen.address=:: \
     --set manage.reservedCpus=0,manage.policyOptions.full-pcpus-only=true,manage.topologyPolicy=restricted \
     --set manage.topologyScope=pod,manage.preferQuiet=true,podMonitor.enabled=true,prometheusRule.enabled=true \
-    --set dashboards.enabled=true,resizeGates.enabled=true,writeProbe=fanotify,securityContextConstraints=true";
+    --set dashboards.enabled=true,resizeGates.enabled=true,writeProbe=fanotify,securityContextConstraints=true \
+    --set queries.subjects[0].kind=Group,queries.subjects[0].name=on-call";
 
 pub fn check() -> Result<()> {
     generated::each(|path, due| {

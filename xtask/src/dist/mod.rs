@@ -5,6 +5,7 @@ pub mod dashboards;
 mod generated;
 pub mod image;
 mod platforms;
+mod plugin;
 pub mod sources;
 
 use std::fs;
@@ -21,11 +22,14 @@ use crate::lab::host::{cache, target_dir, workspace};
 
 #[derive(clap::Subcommand)]
 pub enum Task {
-    /// Builds a static binary, an OCI image, shell completions and a systemd unit into target/dist
+    /// Builds a static binary, an OCI image, shell completions, a systemd unit and the kubectl plugin into target/dist
     Dist {
         /// Packs the build in target/debug as it is, with the libraries that it needs
         #[arg(long)]
         debug: bool,
+        /// Where the files will be published, for krew's manifest
+        #[arg(long, default_value = "https://example.org/pinwarden")]
+        url: String,
     },
     /// Rewrites the dashboards, the chart's files and the plain manifests from their sources
     Generate {
@@ -38,9 +42,11 @@ pub enum Task {
 impl Task {
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Dist { debug } => {
+            Self::Dist { debug, url } => {
                 let binary = if debug { debug_binary() } else { build_static()? };
-                print!("{}", pack(&binary, &target_dir().join("dist"))?);
+                let plugin =
+                    if debug { binary.with_file_name(plugin::PROGRAM) } else { build_program(plugin::PROGRAM)? };
+                print!("{}", pack(&binary, &plugin::files(&plugin, &url)?, &target_dir().join("dist"))?);
                 Ok(())
             }
             Self::Generate { check: true } => check(),
@@ -53,20 +59,24 @@ pub fn debug_binary() -> PathBuf {
     target_dir().join("debug/pinwarden")
 }
 
-/// The flag goes to the final crate alone: procedural macros cannot be built with it, and the dependencies stay
-/// those of a plain release build.
 pub fn build_static() -> Result<PathBuf> {
     set_up(Purpose::Build)?;
-    let arguments = "rustc --locked --release --package pinwarden --bin pinwarden -- -C target-feature=+crt-static";
+    build_program("pinwarden")
+}
+
+/// The flag goes to the final crate alone: procedural macros cannot be built with it, and the dependencies stay
+/// those of a plain release build.
+fn build_program(name: &str) -> Result<PathBuf> {
+    let arguments = format!("rustc --locked --release --package {name} --bin {name} -- -C target-feature=+crt-static");
     run(Command::new("cargo").args(arguments.split(' ')).current_dir(workspace()))?;
-    let binary = target_dir().join("release/pinwarden");
+    let binary = target_dir().join("release").join(name);
     let libraries = image::libraries(&binary)?;
     ensure!(libraries.is_empty(), "{} is not static: it needs {libraries:?}", binary.display());
     Ok(binary)
 }
 
 /// Returns a list of what it wrote.
-fn pack(binary: &Path, dir: &Path) -> Result<String> {
+fn pack(binary: &Path, plugin: &[(String, Vec<u8>)], dir: &Path) -> Result<String> {
     let mut files = vec![
         ("pinwarden", read(binary)?),
         ("pinwarden-image.tar", image::archive(binary)?),
@@ -79,6 +89,7 @@ fn pack(binary: &Path, dir: &Path) -> Result<String> {
     ] {
         files.push((name, output(Command::new(binary).args(["completions", shell]))?.into()));
     }
+    files.extend(plugin.iter().map(|(name, bytes)| (name.as_str(), bytes.clone())));
     let sums: Vec<_> = files.iter().map(|(name, bytes)| format!("{}  {name}\n", cache::sha256(bytes))).collect();
     files.push(("SHA256SUMS", sums.concat().into()));
 

@@ -2,18 +2,15 @@
 
 use std::process::ExitCode;
 
-use agent_engine::status::{Finding, Severity, Status, Verdict};
+use agent_cli::commands::replay::conclude;
+use agent_engine::status::{Finding, Severity, Status};
 use agent_engine::time::Duration;
-use agent_text::status_text;
 use tracing::level_filters::LevelFilter;
 
 use crate::cli::output::Output;
 use crate::clock;
 use crate::config::{JudgeFlags, NodeFlags, StallFlags, parse_span};
 use crate::published::Published;
-
-const VIOLATED: u8 = 1;
-const UNDECIDED: u8 = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -63,16 +60,4 @@ fn add_cleared(status: &mut Status, cleared: Vec<Finding>) {
             status.findings.insert(0, Finding { message, ..finding });
         }
     }
-}
-
-pub(super) fn conclude(status: &Status, output: Output) -> anyhow::Result<ExitCode> {
-    output.show(status, status_text)?;
-    let undecided = status.containers.iter().any(|one| matches!(one.verdict, Verdict::Unknown | Verdict::Settling));
-    Ok(if status.findings.iter().any(|finding| finding.severity == Severity::Violation) {
-        VIOLATED.into()
-    } else if undecided || !status.blind.is_empty() {
-        UNDECIDED.into()
-    } else {
-        ExitCode::SUCCESS
-    })
 }

@@ -2,19 +2,16 @@
 
 use std::process::ExitCode;
 
-use agent_engine::explain::When;
-use agent_engine::time::Timestamp;
-
-use crate::cli::moment::{self, Moment, parse_moment};
+use crate::answers::pod::{self, PodArgument, parse_pod};
 use crate::cli::output::Output;
-use crate::cli::records::{self, Pod, parse_pod};
 use crate::config::StateDir;
+use agent_cli::moment::{self, Moment, parse_moment};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The pod
+    /// The pod. Its namespace can be left out if no other has that name
     #[arg(value_name = "NS/POD", value_parser = parse_pod)]
-    pod: Pod,
+    pod: PodArgument,
     /// From when to look: a span such as 90m, or a time
     #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "24h", value_parser = parse_moment)]
     since: Moment,
@@ -32,14 +29,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let when = |present| match self.at.map(|at| at.time(present)) {
-            Some(at) if at > Timestamp::now() => {
-                anyhow::bail!("--at, {at:.0}, is yet to come; a time with no offset is in UTC")
-            }
-            Some(at) => Ok(When::Around(at)),
-            None => moment::when(self.since, self.until, present),
-        };
-        self.output.show(&records::explain(&self.state_dir.path, self.pod, when)?, agent_text::explanation_text)?;
+        let (dir, when) = (&self.state_dir.path, |present| moment::when_at(self.at, self.since, self.until, present));
+        self.output.show(&pod::explain(dir, self.pod.find(dir)?, when)?, agent_text::explanation_text)?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -1,12 +1,10 @@
 //! One module for each command. Their order here is that of `--help` and of `docs/cli.md`.
 
 mod check;
-mod checkpoint;
 mod doctor;
 mod explain;
 mod plan;
 mod release;
-mod replay;
 mod report;
 mod run;
 mod simulate;
@@ -15,6 +13,8 @@ mod stalls;
 mod status;
 
 use std::process::ExitCode;
+
+use agent_cli::commands::{checkpoint, replay};
 
 use super::output;
 

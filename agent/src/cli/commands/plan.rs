@@ -7,15 +7,16 @@ use agent_engine::quantity::Quantity;
 use agent_text::allocation;
 use clap::builder::BoolishValueParser;
 
+use crate::answers::pod::{PodArgument, parse_pod};
 use crate::cli::output::Output;
 use crate::config::StateDir;
 use crate::server::client;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The pod; with no namespace, in `default`
-    #[arg(value_name = "NS/POD")]
-    pod: String,
+    /// The pod. With no namespace it is the only one of that name, or else the one in `default`
+    #[arg(value_name = "NS/POD", value_parser = parse_pod)]
+    pod: PodArgument,
     /// The container to resize [default: the pod's only one]
     #[arg(long, short, value_name = "NAME")]
     container: Option<String>,
@@ -40,10 +41,10 @@ fn version(text: &str) -> Result<KubeletVersion, &'static str> {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let (namespace, pod) = self.pod.split_once('/').unwrap_or(("default", &self.pod));
+        let (namespace, pod) = self.pod.clone().find(&self.state_dir.path).unwrap_or_else(|_| self.pod.in_default());
         let question = Question {
-            namespace: namespace.into(),
-            pod: pod.into(),
+            namespace,
+            pod,
             container: self.container.map(Into::into),
             cpus: self.cpus,
             prefer_quiet: self.prefer_quiet,

@@ -17,6 +17,9 @@ pub(crate) struct Args {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, env = "PINWARDEN_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:9757")]
     listen: SocketAddr,
+    /// Answer kubectl pinwarden on this port of loopback. Outside a pod's own network, any local user can ask [default: none]
+    #[arg(long, env = "PINWARDEN_QUERY_PORT", value_name = "PORT")]
+    query_port: Option<u16>,
     #[command(flatten)]
     judge: JudgeFlags,
     #[command(flatten)]
@@ -30,12 +33,12 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let agent = crate::run::agent(
+        let agent = crate::run::agent_with_queries(
             &self.node,
             &self.enforce,
             self.stalls.added_to(self.judge.settings()),
             &self.state_dir.path,
-            self.listen,
+            (self.listen, self.query_port),
         );
         crate::cli::process::block_on(self.log_level, agent)?;
         Ok(ExitCode::SUCCESS)

@@ -1,12 +1,9 @@
 //! `snapshot`: saves the view and the judge.
 
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use agent_engine::text::escape_json;
-use anyhow::Context;
 
 use super::check::Watch;
 use crate::cli::output::{self, Output};
@@ -35,15 +32,7 @@ impl Args {
             answer => answer?,
         };
         let json = escape_json(serde_json::to_string_pretty(&snapshot)?) + "\n";
-        match self.file.as_deref().filter(|&path| path != Path::new("-")) {
-            Some(path) => save(path, &json).with_context(|| path.display().to_string())?,
-            None => output::print(&json)?,
-        }
+        output::save(self.file.as_deref(), &json)?;
         Ok(ExitCode::SUCCESS)
     }
-}
-
-/// Readable by its owner only, since it names processes.
-fn save(path: &Path, json: &str) -> std::io::Result<()> {
-    std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(json.as_bytes())
 }

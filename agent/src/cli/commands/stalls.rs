@@ -5,19 +5,17 @@ use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::Instant;
 
-use agent_engine::explain::{Explanation, When};
-use agent_engine::ids::{Namespace, PodName};
-use agent_engine::stalls::{Acquittal, Period, StallReport};
-use agent_engine::text::Text;
+use agent_engine::explain::When;
+use agent_engine::stalls::Period;
 use agent_engine::time::{Duration, Timestamp, spoken};
 use anyhow::{bail, ensure};
 
-use crate::cli::moment::{self, Moment, parse_moment};
+use crate::answers::pod::{self, Pod, PodArgument, Stalls, parse_pod};
 use crate::cli::output::{self, Output};
-use crate::cli::records::{self, Pod, parse_pod};
 use crate::config::{StateDir, parse_span};
 use crate::server::client;
 use crate::trace_request::TraceRequest;
+use agent_cli::moment::{self, Moment, parse_moment};
 
 /// The agent looks for a request once a second, and then loads the probes.
 const ATTACH_PATIENCE: Duration = Duration::from_secs(20);
@@ -25,9 +23,9 @@ const POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The pod
+    /// The pod. Its namespace can be left out if no other has that name
     #[arg(value_name = "NS/POD", value_parser = parse_pod)]
-    pod: Pod,
+    pod: PodArgument,
     /// From when to look: a span such as 90m, or a time such as 02:10; in UTC unless it has an offset
     #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "1h", value_parser = parse_moment)]
     since: Moment,
@@ -51,34 +49,16 @@ enum StallFormat {
     Trace,
 }
 
-#[derive(serde::Serialize)]
-struct Answer<'a> {
-    namespace: &'a Namespace,
-    pod: &'a PodName,
-    #[serde(flatten)]
-    report: &'a StallReport,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    acquittal: Option<&'a Acquittal>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    journal_error: Option<&'a Text>,
-}
-
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let dir = &self.state_dir.path;
-        let traced = self.trace.map(|length| trace(dir, &self.pod, length)).transpose()?;
+        let found = self.pod.find(dir)?;
+        let traced = self.trace.map(|length| trace(dir, &found, length)).transpose()?;
         let when = |present| {
             traced.map_or_else(|| moment::when(self.since, self.until, present), |period| Ok(When::Between(period)))
         };
-        let explanation = records::explain(dir, self.pod, when)?;
-        let Explanation { namespace, pod, stalls, acquittal, journal_error, .. } = &explanation;
-        let answer = Answer {
-            namespace,
-            pod,
-            report: stalls,
-            acquittal: acquittal.as_ref(),
-            journal_error: journal_error.as_ref(),
-        };
+        let explanation = pod::explain(dir, found, when)?;
+        let answer = Stalls::from(&explanation);
         let show = |format| Output { format }.show(&answer, |_| agent_text::stalls_text(&explanation));
         match self.output {
             StallFormat::Text => show(output::Format::Text)?,

@@ -8,8 +8,8 @@ use agent_engine::text::escape_json;
 use agent_engine::time::Duration;
 use agent_text::{blindness, status_text};
 
+use crate::answers::pod::unanswered;
 use crate::cli::output::{Format, Output};
-use crate::cli::records::unanswered;
 use crate::config::StateDir;
 use crate::server::client;
 

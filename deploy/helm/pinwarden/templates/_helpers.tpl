@@ -24,6 +24,12 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- if .Values.manage.keepAccess }}manage{{ else if .Values.dryRun }}observe{{ else }}{{ .Values.mode }}{{ end -}}
 {{- end }}
 
+{{/* The port of the listener for queries, or nothing. An upgrade with --reuse-values has no `queries`. */}}
+{{- define "pinwarden.queryPort" -}}
+{{- $queries := .Values.queries | default dict -}}
+{{- if kindIs "bool" $queries.enabled | ternary $queries.enabled (not .Values.hostNetwork) }}{{ $queries.port | default 9758 }}{{ end -}}
+{{- end }}
+
 {{/* Those of the least-privilege variant. */}}
 {{- define "pinwarden.capabilities" -}}
 [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH{{ if or .Values.sysAdmin (eq (toString .Values.writeProbe) "fanotify") }}, SYS_ADMIN{{ end }}]
@@ -67,6 +73,7 @@ NOISE_BUDGET: {{ .noiseBudget | quote }}
 SETTLE: {{ .settle | quote }}
 CLEAR_AFTER: {{ .clearAfter | quote }}
 LOG_LEVEL: {{ .logLevel }}
+QUERY_PORT: {{ include "pinwarden.queryPort" $ | quote }}
 {{- /* Nothing for the default, which leaves the setting to extraArgs and extraEnv. */}}
 {{- if kindIs "bool" .writeProbe }}
 WRITE_PROBE: {{ ternary "on" "off" .writeProbe | quote }}

@@ -62,6 +62,10 @@ spec:
           ports:
             - name: metrics
               containerPort: {{ .Values.listen.port }}
+            {{- with include "pinwarden.queryPort" . }}
+            - name: queries
+              containerPort: {{ . }}
+            {{- end }}
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2

@@ -9,8 +9,8 @@ use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
 use agent_engine::view::{Mode, Source, SourceState};
 
-use super::check::Check;
-use super::check::Health::{self, Failed, Warning};
+use crate::answers::diagnosis::Health::{self, Failed, Warning};
+use crate::answers::diagnosis::{Check, core_sizes};
 use crate::config::NodeFlags;
 use crate::node::Affinity;
 use crate::nri::WITHOUT_NRI;
@@ -51,6 +51,8 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
     ];
     if let Ok(checkpoint) = &checkpoint {
         checks.push(policy(checkpoint.policy, mode));
+        checks
+            .extend(topology::read(&flags.sys_root).ok().and_then(|topology| core_sizes(&topology, checkpoint.policy)));
         if let Ok(online) = topology::online(&flags.sys_root) {
             let reason = refusal(&checkpoint.assignments, checkpoint.policy, config.as_ref().ok(), &online);
             let mend = "kubelet will not start again until this is mended, or the node is drained and the file deleted";
@@ -64,7 +66,7 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
     }
     checks.extend(probes(flags, cgroupfs.ok().as_ref()));
     checks.extend(counters(&flags.proc_root));
-    checks.extend(names(flags, mode).await);
+    checks.extend(names(flags, mode, state_dir).await);
     checks.extend(witnesses(&flags.kubelet_dir).await);
     let agent = client::status(state_dir).map(|status| format!("running in mode {}", status.mode));
     checks.push(Check::new("agent", agent, (Warning, "nothing is watching this node")));
@@ -194,8 +196,8 @@ fn counters(proc_root: &Path) -> [Check; 2] {
 }
 
 /// Either source is enough to name containers.
-async fn names(flags: &NodeFlags, mode: Mode) -> [Check; 2] {
-    let (pods, links) = (count_pods(flags).await, log_links::read(&flags.log_dir));
+async fn names(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> [Check; 2] {
+    let (pods, links) = (count_pods(flags, state_dir).await, log_links::read(&flags.log_dir));
     let (without_pods, without_links) = match (&pods, &links) {
         (Err(_), Err(_)) => ((Failed, "containers cannot be named"), (Failed, "containers cannot be named")),
         _ => (
@@ -211,8 +213,14 @@ async fn names(flags: &NodeFlags, mode: Mode) -> [Check; 2] {
     [Check::new(Source::Pods.into(), pods, without_pods), Check::new(Source::LogLinks.into(), links, without_links)]
 }
 
-async fn count_pods(flags: &NodeFlags) -> anyhow::Result<String> {
-    let Some(client) = api::client(flags).await? else { anyhow::bail!("no credentials; set --kubeconfig") };
+async fn count_pods(flags: &NodeFlags, state_dir: &Path) -> anyhow::Result<String> {
+    let Some(client) = api::client(flags).await? else {
+        return match client::status(state_dir).ok().and_then(|mut status| status.sources.remove(&Source::Pods)) {
+            Some(SourceState::Up) => Ok("the running agent reads them, with its own credentials".into()),
+            Some(SourceState::Down(why)) => anyhow::bail!("the running agent cannot read them: {}", why.raw()),
+            None => anyhow::bail!("no credentials; set --kubeconfig"),
+        };
+    };
     let node = flags.node_name();
     let count = pods::list(&client, &node).await?.len();
     let doubt = if count == 0 { "; if it has some, correct --node-name" } else { "" };

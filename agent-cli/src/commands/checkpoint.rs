@@ -7,16 +7,16 @@ use std::process::ExitCode;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{ContainerName, PodUid};
 use agent_engine::kubelet::checkpoint::{self, Checkpoint, Checksum, Format};
+use agent_engine::kubelet::{FileRefusal, file_refusals};
 use agent_engine::text::Text;
 use agent_text::{cpus, table};
 use serde::Serialize;
 
-use crate::cli::output::Output;
-use crate::input::{self, InputError};
-use crate::sources::STATE_FILE_LIMIT;
+use crate::input::{self, InputError, STATE_FILE_LIMIT};
+use crate::output::Output;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     /// The checkpoint, or - for standard input
     file: PathBuf,
     #[command(flatten)]
@@ -32,6 +32,8 @@ struct Decoded {
     assignments: Vec<Row>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pod_sets: BTreeMap<PodUid, CpuSet>,
+    /// Why kubelet would not start with it, though the checksum is right.
+    refusals: Vec<FileRefusal>,
 }
 
 /// Format v1 has no pod, and the container's ID for its name.
@@ -44,9 +46,14 @@ struct Row {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
         let text = input::read_argument(&self.file, STATE_FILE_LIMIT)?;
-        let checkpoint = checkpoint::decode(&text).map_err(|cause| InputError::invalid(&self.file, cause))?;
+        let checkpoint = checkpoint::decode(&text).map_err(|cause| {
+            InputError::invalid(
+                input::argument_name(&self.file),
+                format_args!("{cause}; expected a copy of kubelet's cpu_manager_state"),
+            )
+        })?;
         let decoded = Decoded::from(checkpoint);
         self.output.show(&decoded, as_text)?;
         Ok(if decoded.checksum == Checksum::Invalid { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -54,7 +61,9 @@ impl Args {
 }
 
 impl From<Checkpoint> for Decoded {
-    fn from(Checkpoint { format, checksum, policy, assignments, by_container_id, .. }: Checkpoint) -> Self {
+    fn from(checkpoint: Checkpoint) -> Self {
+        let refusals = file_refusals(&checkpoint);
+        let Checkpoint { format, checksum, policy, assignments, by_container_id, .. } = checkpoint;
         let by_name = assignments.iter().map(|(key, entry)| Row {
             pod: key.pod,
             container: key.container,
@@ -68,7 +77,15 @@ impl From<Checkpoint> for Decoded {
             baseline: None,
         });
         let rows = by_name.chain(by_id).collect();
-        Self { format, checksum, policy, shared: assignments.shared, assignments: rows, pod_sets: assignments.pod_sets }
+        Self {
+            format,
+            checksum,
+            policy,
+            shared: assignments.shared,
+            assignments: rows,
+            pod_sets: assignments.pod_sets,
+            refusals,
+        }
     }
 }
 
@@ -84,6 +101,12 @@ fn as_text(decoded: &Decoded) -> String {
         format!("policy    {}", Text::excerpt(decoded.policy.raw())),
         format!("shared    {}\n", cpus(&decoded.shared)),
     ];
+    for FileRefusal { versions, reason, .. } in &decoded.refusals {
+        lines.push(format!("Kubelet {versions} would refuse to start with this file: {reason}."));
+    }
+    if !decoded.refusals.is_empty() {
+        lines.push("Before such a kubelet starts, drain the node and delete the file.\n".into());
+    }
     let pods = decoded.pod_sets.iter().map(|(pod, set)| [pod.to_string(), "(the pod)".into(), cpus(set), "-".into()]);
     let containers = decoded.assignments.iter().map(|row| {
         [
@@ -116,7 +139,7 @@ mod tests {
         let row = json!({"pod": "p", "container": "\x1b[2J", "cpus": "1-2", "baseline": null});
         assert_eq!(
             json!(decoded),
-            json!({"format": "v2", "checksum": "invalid", "policy": "static", "shared": "0,3", "assignments": [row]})
+            json!({"format": "v2", "checksum": "invalid", "policy": "static", "shared": "0,3", "assignments": [row], "refusals": []})
         );
         let text = as_text(&decoded);
         assert!(text.contains("would refuse") && !text.contains('\x1b'), "{text}");

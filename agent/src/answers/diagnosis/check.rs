@@ -8,7 +8,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub(super) enum Health {
+pub(crate) enum Health {
     Ok,
     /// Promises can be verified, with less detail or fewer findings.
     Warning,
@@ -17,7 +17,7 @@ pub(super) enum Health {
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Check {
+pub(crate) struct Check {
     pub name: &'static str,
     pub result: Health,
     /// What was found, or what is wrong and how to mend it.
@@ -29,7 +29,7 @@ pub(super) struct Check {
 
 impl Check {
     /// `otherwise` is what an error means.
-    pub(super) fn new(
+    pub(crate) fn new(
         name: &'static str,
         outcome: Result<impl Display, impl Display>,
         otherwise: (Health, &'static str),

@@ -1,4 +1,4 @@
-//! Times on the command line.
+//! Times and spans on the command line.
 
 use agent_engine::explain::When;
 use agent_engine::stalls::Period;
@@ -6,19 +6,25 @@ use agent_engine::time::{Duration, Timestamp};
 use jiff::civil::{DateTime, Time};
 use jiff::tz::TimeZone;
 
-use crate::config::parse_span;
-
 const DAY: Duration = Duration::from_hours(24);
 
+/// A span such as `500ms`, `5s`, `1h30m` or `7d`.
+pub fn parse_span(text: &str) -> Result<Duration, String> {
+    let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
+    let span = text.parse::<jiff::Span>().and_then(|span| span.to_duration(days_are_24_hours));
+    span.ok().and_then(|span| span.try_into().ok()).ok_or_else(|| "write a span such as 500ms, 5s, 1h30m or 7d".into())
+}
+
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Moment {
+#[non_exhaustive]
+pub enum Moment {
     Ago(Duration),
     At(Timestamp),
 }
 
 impl Moment {
     /// `present` is the time of the answer, which for an agent is its last judgement.
-    pub(super) fn time(self, present: Timestamp) -> Timestamp {
+    pub fn time(self, present: Timestamp) -> Timestamp {
         match self {
             Self::Ago(span) => present.checked_sub(span).unwrap_or_default().max(Timestamp::UNIX_EPOCH),
             Self::At(time) => time,
@@ -27,7 +33,7 @@ impl Moment {
 }
 
 /// A time of day is the latest such. With no offset a time is in UTC, as in the output.
-pub(super) fn parse_moment(text: &str) -> Result<Moment, &'static str> {
+pub fn parse_moment(text: &str) -> Result<Moment, &'static str> {
     moment(text.trim(), Timestamp::now())
         .ok_or("write a time such as 02:14:07 or 2026-01-05T02:14:07+01:00, or a span such as 90m")
 }
@@ -46,7 +52,14 @@ fn moment(text: &str, now: Timestamp) -> Option<Moment> {
     dated(text).or_else(of_day).map(Moment::At).or_else(|| parse_span(text).ok().map(Moment::Ago))
 }
 
-pub(super) fn when(since: Moment, until: Option<Moment>, present: Timestamp) -> anyhow::Result<When> {
+/// `at` goes before the other two.
+pub fn when_at(at: Option<Moment>, since: Moment, until: Option<Moment>, present: Timestamp) -> anyhow::Result<When> {
+    let Some(at) = at.map(|at| at.time(present)) else { return when(since, until, present) };
+    anyhow::ensure!(at <= Timestamp::now(), "--at, {at:.0}, is yet to come; a time with no offset is in UTC");
+    Ok(When::Around(at))
+}
+
+pub fn when(since: Moment, until: Option<Moment>, present: Timestamp) -> anyhow::Result<When> {
     let (from, to) = (since.time(present), until.map(|until| until.time(present)));
     let end = to.unwrap_or_else(|| Timestamp::now().max(present));
     anyhow::ensure!(

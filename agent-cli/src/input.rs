@@ -20,6 +20,9 @@ impl SizeLimit {
     }
 }
 
+/// Kubelet's state files take under 1 KiB for each pod.
+pub const STATE_FILE_LIMIT: SizeLimit = SizeLimit::mib(16);
+
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", Text::from(&*path.to_string_lossy()))]
 pub struct InputError {
@@ -52,7 +55,7 @@ impl InputError {
         matches!(&self.problem, Problem::Io(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH)))
     }
 
-    pub(crate) fn is_refused(&self) -> bool {
+    pub fn is_refused(&self) -> bool {
         matches!(&self.problem, Problem::Io(error) if error.kind() == io::ErrorKind::PermissionDenied)
     }
 }
@@ -65,13 +68,27 @@ pub fn read_text(path: &Path, limit: SizeLimit) -> Result<String, InputError> {
     decode(read_bytes(path, limit)?, path)
 }
 
+/// What to call a file from the command line.
+pub fn argument_name(path: &Path) -> &Path {
+    if path == Path::new("-") { Path::new("standard input") } else { path }
+}
+
 /// Reads a file named on the command line, where `-` is standard input.
 pub fn read_argument(path: &Path, limit: SizeLimit) -> Result<String, InputError> {
     if path == Path::new("-") {
-        let name = Path::new("standard input");
+        let name = argument_name(path);
         return decode(read_from(io::stdin().lock(), name, limit)?, name);
     }
-    read_text(path, limit)
+    read_text(path, limit).map_err(|error| {
+        let advice = match &error.problem {
+            Problem::Io(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+                "try again with sudo, or on a copy"
+            }
+            Problem::Io(_) if path.is_dir() => "name a file in it",
+            _ => return error,
+        };
+        InputError::invalid(path, format_args!("{}; {advice}", error.problem))
+    })
 }
 
 fn read_from(reader: impl Read, path: &Path, limit: SizeLimit) -> Result<Vec<u8>, InputError> {

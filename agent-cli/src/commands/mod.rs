@@ -1,0 +1,5 @@
+//! The commands that need only files.
+
+pub mod checkpoint;
+pub mod replay;
+pub mod simulate;

@@ -1,0 +1,156 @@
+//! The connection to the API server, the nodes, and the agent on each.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use agent_cli::input::{self, SizeLimit};
+use agent_cli::moment::parse_span;
+use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{Api, ListParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config, ResourceExt};
+
+use crate::agent::Agent;
+
+const AGENT_LABEL: &str = "app.kubernetes.io/name=pinwarden";
+const KUBECONFIG_LIMIT: SizeLimit = SizeLimit::mib(16);
+/// A list of every node can take a while.
+const API_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, clap::Args)]
+pub(crate) struct ClusterFlags {
+    /// The kubeconfig [default: as kubectl finds it]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The pods' namespace [default: the context's; for status and report, all]
+    #[arg(long, short, global = true, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// Look in every namespace
+    #[arg(long, short = 'A', global = true)]
+    pub all_namespaces: bool,
+    /// Where the agents run. No pod elsewhere is believed to be one
+    #[arg(long, global = true, env = "PINWARDEN_AGENT_NAMESPACE", value_name = "NAME", default_value = "pinwarden")]
+    pub agent_namespace: String,
+    /// How long a node has to answer
+    #[arg(long, global = true, value_name = "SPAN", default_value = "15s", value_parser = parse_span)]
+    pub request_timeout: Duration,
+    /// How many nodes are asked at once
+    #[arg(long, global = true, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    pub parallel: u16,
+}
+
+impl ClusterFlags {
+    /// The one that was asked for by name.
+    pub(crate) fn only_namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().filter(|_| !self.all_namespaces)
+    }
+}
+
+#[derive(Clone, clap::Args)]
+pub(crate) struct NodeChoice {
+    /// Only this node
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// Only the nodes with these labels
+    #[arg(long, short = 'l', value_name = "SELECTOR", conflicts_with = "node")]
+    pub selector: Option<String>,
+}
+
+pub(crate) struct Cluster {
+    pub client: Client,
+    pub flags: ClusterFlags,
+}
+
+impl Cluster {
+    pub(crate) async fn connect(flags: &ClusterFlags) -> Result<Self> {
+        let options = KubeConfigOptions { context: flags.context.clone(), ..KubeConfigOptions::default() };
+        let config = match &flags.kubeconfig {
+            Some(path) => {
+                input::read_bytes(path, KUBECONFIG_LIMIT)?;
+                async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await }.await
+            }
+            None => Config::from_kubeconfig(&options).await,
+        };
+        let in_a_pod = || Config::incluster().ok().filter(|_| flags.kubeconfig.is_none() && flags.context.is_none());
+        let config = config.or_else(|error| in_a_pod().ok_or(error)).map_err(|error| {
+            // A YAML error quotes the lines around it, which here can hold a key.
+            anyhow!(
+                "cannot use the kubeconfig: {}; check `kubectl config get-contexts`, or give --kubeconfig",
+                describe(&error).lines().next().unwrap_or_default()
+            )
+        })?;
+        Ok(Self { client: Client::try_from(config).map_err(|error| anyhow!(describe(&error)))?, flags: flags.clone() })
+    }
+
+    /// `doing` completes "cannot …".
+    pub(crate) async fn call<T>(&self, doing: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        let answer = tokio::time::timeout(API_PATIENCE.max(self.flags.request_timeout), request).await;
+        let answer =
+            answer.map_err(|_| anyhow!("cannot {doing}: the API server does not answer; check `kubectl version`"))?;
+        answer.map_err(|error| anyhow!("cannot {doing}: {}", describe(&error)))
+    }
+
+    /// By name.
+    pub(crate) async fn nodes(&self, choice: &NodeChoice) -> Result<Vec<Node>> {
+        let api = Api::<Node>::all(self.client.clone());
+        if let Some(name) = &choice.node {
+            return Ok(vec![self.call("read the node", api.get(name)).await?]);
+        }
+        let selection = ListParams { label_selector: choice.selector.clone(), ..ListParams::default() };
+        let mut nodes = self.call("list the nodes", api.list(&selection)).await?.items;
+        ensure!(!nodes.is_empty(), "no node matches; see `kubectl get nodes --show-labels`");
+        nodes.sort_by_key(ResourceExt::name_any);
+        Ok(nodes)
+    }
+
+    /// By node.
+    pub(crate) async fn agents(&self) -> Result<BTreeMap<String, Agent>> {
+        let (namespace, selection) = (&self.flags.agent_namespace, ListParams::default().labels(AGENT_LABEL));
+        let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let listed = self.call("list the agents", api.list(&selection)).await;
+        let mut pods = listed
+            .map_err(|error| {
+                anyhow!(
+                    "{error}{}",
+                    if error.to_string().contains("forbidden") { self.ask_for_the_role() } else { String::new() }
+                )
+            })?
+            .items;
+        // During a rollout a node can have two. The last one here is kept.
+        pods.sort_by_key(|pod| (Agent::is_running(pod), pod.metadata.deletion_timestamp.is_none()));
+        let placed =
+            pods.iter().filter_map(|pod| Some((pod.spec.as_ref()?.node_name.clone()?, Agent::new(api.clone(), pod))));
+        Ok(placed.collect())
+    }
+
+    pub(crate) fn ask_for_the_role(&self) -> String {
+        format!("; ask to be bound to the Role pinwarden-reader in the namespace {}", self.flags.agent_namespace)
+    }
+}
+
+pub(crate) fn kubelet_version(node: &Node) -> Option<&str> {
+    Some(&node.status.as_ref()?.node_info.as_ref()?.kubelet_version)
+}
+
+pub(crate) fn node_of(pod: &Pod) -> Result<String> {
+    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
+    node.with_context(|| {
+        format!("{} is on no node yet; `kubectl pinwarden fit` says where it would be admitted", pod.name_any())
+    })
+}
+
+/// An error with its root cause, which network libraries bury under several layers.
+pub(crate) fn describe(error: &(dyn Error + 'static)) -> String {
+    if let Some(kube::Error::Api(status)) = error.downcast_ref() {
+        return status.message.clone();
+    }
+    let outer = error.to_string();
+    let root = std::iter::successors(Some(error), |&error| error.source()).last().map(ToString::to_string);
+    root.filter(|root| !outer.contains(root)).map_or(outer.clone(), |root| format!("{outer}: {root}"))
+}

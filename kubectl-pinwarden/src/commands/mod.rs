@@ -1,0 +1,97 @@
+//! One module for each command, or for those that are asked alike.
+
+mod complete;
+mod fit;
+mod of_nodes;
+mod of_pods;
+mod replies;
+mod resize;
+mod scheduling;
+mod status;
+
+use std::process::ExitCode;
+
+use agent_cli::commands::{checkpoint, replay, simulate};
+use agent_cli::output::{self, Output};
+use anyhow::Result;
+
+use crate::cluster::{Cluster, ClusterFlags};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Show each node, and each promise that is not held; with --node, its CPU map
+    ///
+    /// Exits 1 for any violation, else 3 if a node or a promise is unknown or still settling, else 0.
+    Status(status::Args),
+    /// Tell a pod's story: promise, cause, effect, stalls, resizes and next step
+    Explain(of_pods::Explain),
+    /// List the times that a pod's CPUs were taken from it, worst first, each with its culprit
+    Stalls(of_pods::Stalls),
+    /// Say whether a resize would succeed, and which CPUs it would get
+    Plan(resize::Plan),
+    /// Plan a resize, ask, make it, and follow it until the threads use the new CPUs
+    ///
+    /// Exits 1 if it would not succeed or did not, and 3 if it was not seen to end in time.
+    Resize(resize::Resize),
+    /// Ask every node whether it would admit a pod, and on which CPUs
+    ///
+    /// Exits 3 if a node is unknown, else 1 if none would admit it, else 0.
+    Fit(fit::Args),
+    /// Show how long each promise was held, settling, broken and unknown, with the incidents
+    Report(of_nodes::Report),
+    /// Show what each agent can verify, and how its node is tuned
+    Doctor(of_nodes::Doctor),
+    /// Save a node's view, with no secrets or environment values from pods
+    Snapshot(of_nodes::Snapshot),
+    /// Run admissions and resizes from files through the allocation engine; needs no cluster
+    Simulate {
+        #[command(flatten)]
+        scenario: simulate::Args,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Decode and verify a copy of kubelet's `cpu_manager_state`; needs no cluster
+    Checkpoint(checkpoint::Args),
+    /// Judge a saved node view; needs no cluster
+    Replay(replay::Args),
+    /// Print a shell's completion script for the command kubectl-pinwarden
+    Completions { shell: clap_complete::Shell },
+    #[command(name = "__complete", hide = true, disable_help_flag = true)]
+    Complete(complete::Args),
+}
+
+impl Command {
+    /// `describe` gives the whole command line, for completions.
+    pub(crate) async fn run(self, flags: &ClusterFlags, describe: fn() -> clap::Command) -> Result<ExitCode> {
+        let cluster = async || Cluster::connect(flags).await;
+        match self {
+            Self::Status(args) => args.run(&cluster().await?).await,
+            Self::Explain(args) => args.run(&cluster().await?).await,
+            Self::Stalls(args) => args.run(&cluster().await?).await,
+            Self::Plan(args) => args.run(&cluster().await?).await,
+            Self::Resize(args) => args.run(&cluster().await?).await,
+            Self::Fit(args) => args.run(flags).await,
+            Self::Report(args) => args.run(&cluster().await?).await,
+            Self::Doctor(args) => args.run(&cluster().await?).await,
+            Self::Snapshot(args) => args.run(&cluster().await?).await,
+            Self::Simulate { scenario, output } => {
+                // This machine is not the one that is meant.
+                let no_machine = || {
+                    anyhow::bail!(
+                        "no file gives the node's topology; add the output of `lscpu -p` there, or `kubectl pinwarden snapshot --node NAME`"
+                    )
+                };
+                scenario.run(output, no_machine).map(|()| ExitCode::SUCCESS)
+            }
+            Self::Checkpoint(args) => args.run(),
+            Self::Replay(args) => args.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut describe(), "kubectl-pinwarden", &mut script);
+                output::print(&String::from_utf8_lossy(&script))?;
+                Ok(ExitCode::SUCCESS)
+            }
+            Self::Complete(args) => args.run(flags, describe()).await,
+        }
+    }
+}

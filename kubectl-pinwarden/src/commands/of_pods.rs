@@ -1,0 +1,151 @@
+//! `explain` and `stalls`: one question about each pod, to its node.
+
+use std::process::ExitCode;
+
+use agent_cli::output::{self, Format, Output};
+use agent_engine::text::escape_json;
+use anyhow::{Result, ensure};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::replies::{self, Reply, checked_moment};
+use crate::agent::{Agent, Failure, ONLY_METRICS, Told, route};
+use crate::cluster::{Cluster, node_of};
+use crate::pods::PodChoice;
+use crate::round::ask_each;
+
+#[derive(clap::Args)]
+struct About {
+    #[command(flatten)]
+    pods: PodChoice,
+    /// The node to ask, for a pod that is gone
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Until when to look [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = checked_moment)]
+    until: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Explain {
+    #[command(flatten)]
+    about: About,
+    /// From when to look: a span such as 90m, or a time
+    #[arg(long, value_name = "WHEN", default_value = "24h", value_parser = checked_moment)]
+    since: String,
+    /// Look at the minute before and after this time instead, such as 02:14:07; in UTC unless it has an offset
+    #[arg(long, value_name = "WHEN", value_parser = checked_moment, conflicts_with = "until")]
+    at: Option<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Stalls {
+    #[command(flatten)]
+    about: About,
+    /// From when to look: a span such as 90m, or a time such as 02:10; in UTC unless it has an offset
+    #[arg(long, value_name = "WHEN", default_value = "1h", value_parser = checked_moment)]
+    since: String,
+    /// How to print the result; trace is a file for Perfetto
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
+    output: StallFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum StallFormat {
+    Text,
+    Json,
+    Trace,
+}
+
+struct Target {
+    namespace: String,
+    pod: String,
+    node: String,
+}
+
+impl Target {
+    fn route(&self, name: &str, times: &[(&str, Option<&str>)]) -> String {
+        route(name, &[&[("namespace", Some(&*self.namespace)), ("pod", Some(&self.pod))], times].concat())
+    }
+}
+
+impl About {
+    async fn ask(
+        &self,
+        cluster: &Cluster,
+        ask: impl AsyncFn(&Agent, &Target) -> Result<Told, Failure>,
+    ) -> Result<Vec<Reply>> {
+        let mut targets = Vec::new();
+        if let Some(node) = self.node.clone() {
+            let (namespace, pod) = self.pods.as_written(cluster)?;
+            targets.push(Target { namespace, pod, node });
+        } else {
+            for pod in self.pods.find(cluster).await? {
+                let node =
+                    if self.pods.is_plural() { node_of(&pod).unwrap_or("(none yet)".into()) } else { node_of(&pod)? };
+                targets.push(Target { namespace: pod.namespace().unwrap_or_default(), pod: pod.name_any(), node });
+            }
+        }
+        let answers =
+            ask_each(cluster, &targets, |target| target.node.clone(), async |agent, target| ask(agent, target).await)
+                .await?;
+        let reply =
+            |(Target { namespace, pod, node }, answer)| Reply { node, pod: Some(format!("{namespace}/{pod}")), answer };
+        Ok(targets.into_iter().zip(answers).map(reply).collect())
+    }
+}
+
+impl Explain {
+    pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
+        let times = [("since", Some(&*self.since)), ("until", self.about.until.as_deref()), ("at", self.at.as_deref())];
+        // Metrics are of the present only.
+        let is_of_now = self.at.is_none() && self.about.until.is_none();
+        let ask = async |agent: &Agent, target: &Target| {
+            if agent.takes_queries() || !is_of_now {
+                return agent.ask(&target.route("explain", &times), None).await;
+            }
+            let mut status = agent.status(&target.node).await?;
+            let is_its = |subject: &agent_engine::status::Subject| {
+                (subject.namespace.raw(), subject.pod.raw()) == (&target.namespace, &target.pod)
+            };
+            status.containers.retain(|one| is_its(&one.subject));
+            status.findings.retain(|one| is_its(&one.subject));
+            if status.containers.is_empty() {
+                return Err(Failure::Unknown(format!("{ONLY_METRICS}, which have no promise of this pod")));
+            }
+            Ok(Told {
+                text: format!("{}\n\nThis is not all: {ONLY_METRICS}.", agent_text::status_text(&status)),
+                result: json!(status),
+            })
+        };
+        replies::show(&self.about.ask(cluster, ask).await?, self.about.pods.is_plural(), self.output)
+    }
+}
+
+impl Stalls {
+    pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
+        let (times, is_trace) = (
+            [("since", Some(&*self.since)), ("until", self.about.until.as_deref())],
+            self.output == StallFormat::Trace,
+        );
+        ensure!(!is_trace || !self.about.pods.is_plural(), "a trace is of one pod; name it");
+        let ask = async |agent: &Agent, target: &Target| {
+            if !is_trace {
+                return agent.ask(&target.route("stall-report", &times), None).await;
+            }
+            Ok(Told {
+                text: String::new(),
+                result: agent.ask::<Value>(&target.route("stall-trace", &times), None).await?,
+            })
+        };
+        let all = self.about.ask(cluster, ask).await?;
+        if let ([Reply { answer: Ok(trace), .. }], true) = (&all[..], is_trace) {
+            output::print(&(escape_json(trace.result.to_string()) + "\n"))?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let format = if self.output == StallFormat::Text { Format::Text } else { Format::Json };
+        replies::show(&all, self.about.pods.is_plural(), Output { format })
+    }
+}

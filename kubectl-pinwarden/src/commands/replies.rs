@@ -1,0 +1,53 @@
+//! Prints what several agents told, and names those that did not.
+
+use std::process::ExitCode;
+
+use agent_cli::exit::UNDECIDED;
+use agent_cli::moment::parse_moment;
+use agent_cli::output::Output;
+use agent_engine::text::Text;
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use crate::agent::{Failure, Told};
+
+pub(super) struct Reply {
+    pub node: String,
+    /// `NAMESPACE/NAME`, if the question was about a pod.
+    pub pod: Option<String>,
+    pub answer: Result<Told, Failure>,
+}
+
+/// The agent reads the time, by its own clock. It is only checked here.
+pub(super) fn checked_moment(text: &str) -> Result<String, &'static str> {
+    parse_moment(text).map(|_| text.to_owned())
+}
+
+/// An agent escapes what it quotes, and is not relied on to.
+pub(super) fn safe(text: &str) -> String {
+    text.lines().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
+}
+
+/// One that was asked for by name is printed as the node's own command prints it, and several as a list.
+pub(super) fn show(replies: &[Reply], is_plural: bool, output: Output) -> Result<ExitCode> {
+    if let ([Reply { answer: Err(refusal @ Failure::Refused(_)), node, .. }], false) = (replies, is_plural) {
+        bail!("{node}: {}", refusal.reason().raw());
+    }
+    let item = |Reply { node, pod, answer }: &Reply| match answer {
+        Ok(told) if !is_plural => told.result.clone(),
+        Ok(told) => json!({"node": node, "pod": pod, "result": told.result}),
+        Err(failure) => json!({"node": node, "pod": pod, "unknown": failure.reason()}),
+    };
+    let items: Vec<Value> = replies.iter().map(item).collect();
+    let json = if let ([only], false) = (&items[..], is_plural) { only.clone() } else { json!({"items": items}) };
+    let paragraph = |Reply { node, pod, answer }: &Reply| match answer {
+        Ok(told) => safe(&told.text),
+        Err(failure) => safe(&format!(
+            "{}{node} is unknown: {}",
+            pod.as_ref().map(|pod| format!("{pod}: its node ")).unwrap_or_default(),
+            failure.reason()
+        )),
+    };
+    output.show(&json, |_| replies.iter().map(paragraph).collect::<Vec<_>>().join("\n\n---\n"))?;
+    Ok(if replies.iter().any(|reply| reply.answer.is_err()) { UNDECIDED.into() } else { ExitCode::SUCCESS })
+}

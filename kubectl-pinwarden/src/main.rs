@@ -1,0 +1,35 @@
+//! `kubectl pinwarden`: asks the agents of a cluster, through its API server.
+
+mod agent;
+mod cluster;
+mod commands;
+mod from_metrics;
+mod pods;
+mod round;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use self::cluster::ClusterFlags;
+use self::commands::Command;
+
+/// Asks pinwarden's agents whether pods have the exclusive CPUs that they were promised.
+#[derive(Parser)]
+#[command(name = "kubectl-pinwarden", bin_name = "kubectl pinwarden", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "The cluster")]
+    cluster: ClusterFlags,
+}
+
+fn main() -> ExitCode {
+    agent_cli::exit::run(|cli: Cli| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(Box::pin(cli.command.run(&cli.cluster, Cli::command)));
+        // A name look-up that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    })
+}

@@ -1,0 +1,121 @@
+//! A simulated cluster on loopback: an API server that lists nodes and agents, and forwards ports to agents of its own.
+
+#![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::process::{Command, Output};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tungstenite::protocol::Role;
+use tungstenite::{Message, WebSocket};
+
+/// What a node has.
+#[derive(Clone)]
+pub enum Agent {
+    /// It takes queries, and gives this status after that time.
+    Answering(String, Duration),
+    /// It has only these metrics.
+    Older(String),
+    Silent,
+    Forbidden,
+    Absent,
+}
+
+pub struct Cluster(tempfile::NamedTempFile);
+
+impl Cluster {
+    /// The nodes are `n0`, `n1` and so on.
+    pub fn start(agents: Vec<Agent>) -> Self {
+        let (listener, agents) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), Arc::new(agents));
+        let config = json!({
+            "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+        });
+        thread::spawn(move || {
+            for stream in listener.incoming() {
+                let agents = Arc::clone(&agents);
+                thread::spawn(move || serve(stream.ok()?, &agents));
+            }
+        });
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        write!(file, "{config}").unwrap();
+        Self(file)
+    }
+
+    pub fn run(&self, arguments: &str) -> Output {
+        let mut plugin = Command::new(env!("CARGO_BIN_EXE_kubectl-pinwarden"));
+        plugin.env_clear().env("KUBECONFIG", self.0.path()).args(arguments.split(' ')).output().unwrap()
+    }
+}
+
+/// A node with that many promises, all with that verdict.
+pub fn status(promises: usize, verdict: &str) -> String {
+    let container = |nth: usize| json!({"namespace": "ran", "pod": format!("du-{nth}\x1b[2J"), "container": "l1", "verdict": verdict, "promise": "2-3", "effective": "2-3"});
+    let finding = json!({"kind": "cpuset_drift", "severity": "violation", "namespace": "ran", "pod": "du-0\x1b[2J", "container": "l1", "cpus": "", "since": "2026-01-05T03:02:11Z", "message": "", "next_step": ""});
+    let findings = Vec::from_iter((verdict == "broken").then_some(finding));
+    json!({"mode": "observe", "containers": (0..promises).map(container).collect::<Value>(), "findings": findings})
+        .to_string()
+}
+
+fn serve(mut stream: TcpStream, agents: &[Agent]) -> Option<()> {
+    stream.set_nodelay(true).ok()?;
+    let head: Vec<String> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let path = head.first()?.split([' ', '?']).nth(1)?;
+    let Some(index) = path.strip_suffix("/portforward") else {
+        let items = agents.iter().enumerate().filter_map(|(index, agent)| {
+            if path.ends_with("/nodes") {
+                Some(json!({"metadata": {"name": format!("n{index}")}}))
+            } else {
+                pod(index, agent)
+            }
+        });
+        return stream
+            .write_all(
+                reply("200 OK", &json!({"metadata": {}, "items": items.collect::<Value>()}).to_string()).as_bytes(),
+            )
+            .ok();
+    };
+    let (answer, delay, port): (_, _, u16) = match &agents[index.rsplit('-').next()?.parse::<usize>().ok()?] {
+        Agent::Answering(status, delay) => (status.as_str(), *delay, 9758),
+        Agent::Older(metrics) => (metrics.as_str(), Duration::ZERO, 9757),
+        Agent::Silent | Agent::Absent => ("", Duration::from_hours(1), 9758),
+        Agent::Forbidden => {
+            let refusal = json!({"kind": "Status", "status": "Failure", "code": 403, "message": "forbidden: cannot get pods/portforward"});
+            return stream.write_all(reply("403 Forbidden", &refusal.to_string()).as_bytes()).ok();
+        }
+    };
+    let key = head.iter().find_map(|line| line.strip_prefix("sec-websocket-key: "))?;
+    let accept = tungstenite::handshake::derive_accept_key(key.as_bytes());
+    let upgrade = format!(
+        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Accept: {accept}\r\nSec-WebSocket-Protocol: v4.channel.k8s.io\r\n\r\n"
+    );
+    stream.write_all(upgrade.as_bytes()).ok()?;
+    // Each message begins with its channel: 0 for data and 1 for errors. The first on each names the port.
+    let mut socket = WebSocket::from_raw_socket(stream, Role::Server, None);
+    for channel in [0, 1] {
+        socket.send(Message::binary([&[channel][..], &port.to_le_bytes()].concat())).ok()?;
+    }
+    socket.read().ok()?;
+    thread::sleep(delay);
+    socket.send(Message::binary([&[0], reply("200 OK", answer).as_bytes()].concat())).ok()?;
+    socket.read().ok().map(drop)
+}
+
+fn pod(index: usize, agent: &Agent) -> Option<Value> {
+    let port = match agent {
+        Agent::Absent => return None,
+        Agent::Older(_) => json!({"name": "metrics", "containerPort": 9757}),
+        _ => json!({"name": "queries", "containerPort": 9758}),
+    };
+    let spec = json!({"nodeName": format!("n{index}"), "containers": [{"name": "agent", "ports": [port]}]});
+    Some(json!({"metadata": {"name": format!("agent-{index}")}, "spec": spec, "status": {"phase": "Running"}}))
+}
+
+fn reply(code: &str, body: &str) -> String {
+    format!("HTTP/1.1 {code}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len())
+}

@@ -1,0 +1,69 @@
+//! The plugin against a simulated cluster. The lab has it against a real one.
+
+mod cluster;
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use self::cluster::{Agent, Cluster, status};
+
+/// What the first release serves for a container that is broken.
+const OLDER: &str = include_str!("../../agent/tests/compatibility/0.1.0/sample.prom");
+
+fn answering(verdict: &str) -> Agent {
+    Agent::Answering(status(1, verdict), Duration::ZERO)
+}
+
+#[test]
+fn the_exit_status_is_the_worst_of_any_node() {
+    for (second, code) in
+        [(answering("held"), 0), (answering("settling"), 3), (answering("broken"), 1), (Agent::Absent, 3)]
+    {
+        assert_eq!(Cluster::start(vec![answering("held"), second]).run("status").status.code(), Some(code));
+    }
+}
+
+#[test]
+fn a_node_that_is_silent_or_has_no_agent_is_unknown_by_name() {
+    let output = Cluster::start(vec![Agent::Silent, Agent::Absent]).run("status --request-timeout 100ms -o json");
+    let nodes = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["nodes"];
+    for (index, (name, why)) in [("n0", "did not answer"), ("n1", "no agent")].into_iter().enumerate() {
+        let node = &nodes[index];
+        assert!(
+            node["node"] == name && node["verdict"] == "unknown" && node["note"].to_string().contains(why),
+            "{node}"
+        );
+    }
+    assert_eq!(output.status.code(), Some(3));
+}
+
+#[test]
+fn an_older_agent_gives_its_verdicts_and_names_stay_text() {
+    let cluster = Cluster::start(vec![Agent::Older(OLDER.into()), answering("broken")]);
+    let text = String::from_utf8(cluster.run("status").stdout).unwrap();
+    let row = text.lines().find(|line| line.starts_with("n0") && line.contains("ran/du-0/l1")).unwrap_or_default();
+    assert!(["broken", "2-3", "0-7", "cpuset_drift"].iter().all(|word| row.contains(word)), "{text}");
+    assert!(text.contains("only its metrics") && text.contains(r"du-0\u{1b}[2J") && !text.contains('\x1b'), "{text}");
+    assert_eq!(cluster.run("status -n other").status.code(), Some(0));
+}
+
+#[test]
+fn a_user_without_the_role_is_told_what_to_ask_for() {
+    let output = Cluster::start(vec![Agent::Forbidden]).run("status");
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(2) && said.contains("Role pinwarden-reader"), "{said}");
+}
+
+#[test]
+fn commands_flags_and_nodes_are_completed() {
+    let cluster = Cluster::start(vec![Agent::Absent]);
+    for (typed, expected) in [
+        ("sta", "status\nstalls\n:4\n"),
+        ("fit --fi", "--filename\n:4\n"),
+        ("status --node ", "n0\n:4\n"),
+        ("replay ", ":0\n"),
+    ] {
+        assert_eq!(String::from_utf8(cluster.run(&format!("__complete -- {typed}")).stdout).unwrap(), expected);
+    }
+}
