@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use agent_cli::moment::{self, Moment, parse_moment};
 use agent_engine::alloc::parse_version;
-use agent_engine::alloc::plan::{self, Question};
+use agent_engine::alloc::plan::{self, PlanError, Question};
 use agent_engine::explain::Explanation;
 use agent_engine::ids::{ContainerName, Namespace, PodName};
 use agent_engine::quantity::Quantity;
 use agent_engine::status::{Status, Verdict};
 use agent_engine::text::escape_json;
+use agent_engine::view::Source;
 use anyhow::{Context, Result, anyhow};
 use axum::Router;
 use axum::body::Bytes;
@@ -58,7 +59,7 @@ type Answer = fn(&Asked) -> Result<String>;
 pub(crate) fn routes(latest: &Latest, node: &NodeFlags, state_dir: PathBuf) -> Router {
     const ROUTES: [(&str, MethodFilter, Answer); 9] = [
         ("/v1/status", MethodFilter::GET, |asked| plain(&asked.status())),
-        ("/v1/snapshot", MethodFilter::GET, |asked| plain(&asked.published.snapshot())),
+        ("/v1/snapshot", MethodFilter::GET, |asked| plain(&asked.current()?.snapshot())),
         ("/v1/explain", MethodFilter::GET, |asked| told(&asked.explain()?, agent_text::explanation_text)),
         ("/v1/stall-report", MethodFilter::GET, Asked::stalls),
         ("/v1/stall-trace", MethodFilter::GET, |asked| Ok(agent_text::perfetto_trace(&asked.explain()?))),
@@ -85,12 +86,24 @@ pub(crate) fn routes(latest: &Latest, node: &NodeFlags, state_dir: PathBuf) -> R
             let work = move || (answer(&Asked { published, parameters, body, node }), turn).0;
             match tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())) {
                 Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
+                Err(error) if is_the_nodes_fault(&error) => {
+                    (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")).into_response()
+                }
                 Err(error) => (StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")).into_response(),
             }
         };
         router.route(path, on(method, handler))
     });
     router.layer(DefaultBodyLimit::max(BODY_LIMIT))
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the agent has stopped judging the node; see its log")]
+struct Stale;
+
+/// Then the node is unknown, and nothing was wrong with the question.
+fn is_the_nodes_fault(error: &anyhow::Error) -> bool {
+    error.is::<Stale>() || matches!(error.downcast_ref(), Some(PlanError::Blind(_)))
 }
 
 fn plain(result: &impl Serialize) -> Result<String> {
@@ -149,10 +162,7 @@ impl Asked {
 
     /// Its view, unless that is too old to predict by.
     fn current(&self) -> Result<&Published> {
-        anyhow::ensure!(
-            !is_stale(&self.published.status, clock::now()),
-            "the agent has stopped judging the node; see its log"
-        );
+        anyhow::ensure!(!is_stale(&self.published.status, clock::now()), Stale);
         Ok(&self.published)
     }
 
@@ -169,6 +179,7 @@ impl Asked {
         let (Published { view, status, .. }, Parameters { memory, kubelet, .. }) = (self.current()?, &self.parameters);
         let (version, memory) =
             (kubelet.as_deref().and_then(parse_version), memory.as_deref().map(str::parse).transpose()?);
+        anyhow::ensure!(view.is_up(Source::Pods), PlanError::Blind("which pods are on the node"));
         let step = plan::fit(view, status, serde_json::from_slice(&self.body)?, version, memory)?;
         plain(&json!({"mode": view.mode, "result": step}))
     }

@@ -93,7 +93,11 @@ impl Cluster {
         let answer = tokio::time::timeout(API_PATIENCE.max(self.flags.request_timeout), request).await;
         let answer =
             answer.map_err(|_| anyhow!("cannot {doing}: the API server does not answer; check `kubectl version`"))?;
-        answer.map_err(|error| anyhow!("cannot {doing}: {}", describe(&error)))
+        answer.map_err(|error| {
+            let was_reached = matches!(error, kube::Error::Api(_));
+            let advice = if was_reached { "" } else { "; check that `kubectl version` reaches the API server" };
+            anyhow!("cannot {doing}: {}{advice}", describe(&error))
+        })
     }
 
     /// By name.

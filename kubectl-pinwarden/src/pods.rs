@@ -82,8 +82,20 @@ impl PodChoice {
         Ok(pods)
     }
 
-    pub(crate) async fn find_one(&self, cluster: &Cluster) -> Result<Pod> {
+    /// A workload keeps the pods that were rejected or have ended, and those cannot be resized.
+    pub(crate) async fn find_running(&self, cluster: &Cluster) -> Result<Vec<Pod>> {
         let mut pods = self.find(cluster).await?;
+        let names = full_names(&pods);
+        pods.retain(|pod| pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running"));
+        ensure!(
+            !pods.is_empty(),
+            "only a running pod can be resized, which is none of {names}; see `kubectl pinwarden fit`"
+        );
+        Ok(pods)
+    }
+
+    pub(crate) async fn find_one(&self, cluster: &Cluster) -> Result<Pod> {
+        let mut pods = self.find_running(cluster).await?;
         ensure!(pods.len() == 1, "that is several pods; name one of {}", full_names(&pods));
         Ok(pods.remove(0))
     }

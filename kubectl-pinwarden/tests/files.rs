@@ -67,6 +67,10 @@ fn kubelets_settings_are_found_in_any_wrapper() {
         json!({"kind": "ConfigMap", "data": {"kubelet": fields.to_string()}}),
         json!({"machine": {"kubelet": {"extraConfig": fields}}}),
         json!({"kubelet-arg": flags}),
+        json!({"kind": "Cluster", "spec": {"kubelet": fields, "masterKubelet": {"reservedSystemCPUs": "5"}}}),
+        json!({"userData": format!("# was --reserved-cpus=5\nkubelet --{}", flags.join(" --"))}),
+        json!(format!("KUBELET_ARGS=\"--{}\"", flags.join(" --"))),
+        json!({"kubelet_cpu_manager_policy_options": {"full-pcpus-only": "true"}, "extra": {"reservedSystemCPUs": "0-1,6-7"}}),
         json!({"kind": "PerformanceProfile", "spec": {"cpu": {"reserved": "0-1,6-7"}, "numa": {"topologyPolicy": "single-numa-node"}}}),
     ];
     let (machine, pods) = (machine(), list(&[pod("even", 2), pod("odd", 1)]));
@@ -78,6 +82,31 @@ fn kubelets_settings_are_found_in_any_wrapper() {
 }
 
 #[test]
+fn no_setting_is_dropped_or_assumed_in_silence() {
+    let (machine, pods) = (machine(), list(&[pod("du", 2)]));
+    let notes = |settings: &str| simulate(&[&machine, settings, &pods])["notes"].to_string();
+    assert!(notes("kubeletConfig: {topologyManager: {policy: restricted}}").contains("topologyManagerPolicy"));
+    let assumed = notes("kind: KubeletConfiguration");
+    assert!(assumed.contains("taken for static") && assumed.contains("no file reserves"), "{assumed}");
+    assert_refused(
+        &[&machine, r#"userData: 'topology-manager-policy = "restricted"'"#],
+        &["topology-manager-policy", "cannot be read"],
+    );
+    let encoded = "{kind: MachineConfig, files: [{path: /etc/kubelet.conf, contents: {source: 'data:;base64,e30='}}]}";
+    assert_refused(&[&machine, encoded], &["/etc/kubelet.conf", "encoded"]);
+}
+
+#[test]
+fn pods_that_do_not_run_neither_stand_for_their_workload_nor_displace_others() {
+    let (mut rejected, mut waiting) = (pod("du-x", 2), pod("waiting", 10));
+    rejected["metadata"]["ownerReferences"] = json!([{"kind": "ReplicaSet", "name": "du"}]);
+    rejected["status"] = json!({"phase": "Failed"});
+    waiting["status"] = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
+    let set = json!({"kind": "ReplicaSet", "metadata": {"name": "du"}, "spec": {"template": {"spec": spec(4)}}});
+    assert_eq!(answers(&[&machine(), &list(&[waiting, rejected, set])]), ["0-1,6-7", "not_enough_cpus"]);
+}
+
+#[test]
 fn each_form_of_lscpu_is_a_topology() {
     let extended = "CPU NODE SOCKET CORE L1d:L1i:L2:L3 ONLINE\n".to_owned()
         + &rows(|cpu, core| format!("{cpu:>3}    0      0    {core} {core}:{core}:{core}:0          yes\n"));
@@ -86,6 +115,7 @@ fn each_form_of_lscpu_is_a_topology() {
     for topology in [machine(), machine().replace('\n', "\r\n"), extended, json!({"cpus": cpus}).to_string()] {
         assert_eq!(answers(&[&topology, &list(&[pod("du", 4)])]), ["0-1,6-7"], "{topology}");
     }
+    assert_refused(&[&machine().replace("\n3,3,", "\n,3,")], &["0.yaml", "has no CPU"]);
     assert_refused(&["CPU(s): 12\nThread(s) per core: 2\n"], &["0.yaml", "lscpu -p"]);
     assert_refused(&[&list(&[pod("du", 4)])], &["no file gives the node's topology"]);
 }
@@ -126,6 +156,10 @@ fn a_snapshot_or_a_checkpoint_is_the_starting_state() {
     assert_eq!(answers(&[&machine(), checkpoint, &list(&[pod("du", 2)])]), ["1,7"]);
     let snapshot = include_str!("../../agent/tests/snapshots/widened-neighbour.json");
     assert_eq!(answers(&[snapshot, &list(&[pod("du", 2)])]), ["4-5"]);
+    let with_one_setting = [snapshot, "topologyManagerPolicy: restricted", &list(&[pod("du", 1), pod("large", 10)])];
+    assert_eq!(answers(&with_one_setting), ["1", "node_full"], "CPU 0 stays reserved, and requests are counted");
+    let finished = json!({"kind": "Pod", "metadata": {"name": "job", "uid": "u"}, "status": {"phase": "Succeeded"}});
+    assert_eq!(answers(&[&machine(), checkpoint, &list(&[finished, pod("du", 2)])]), ["0,6"]);
     assert_refused(&[snapshot, checkpoint], &["1.yaml", "give only one"]);
 }
 
@@ -144,6 +178,7 @@ fn a_prediction_on_uneven_cores_is_not_exact() {
 fn errors_say_what_to_do_in_the_files_own_terms() {
     assert_refused(&[&machine(), "cpuManagerPolicy: STATIC"], &["1.yaml", "kubelet spells this static"]);
     assert_refused(&[&machine(), "kubelet:\n\u{a0}\u{a0}cpuManagerPolicy: static"], &["line 2", "no-break space"]);
+    assert_refused(&[&machine(), "{kind: Job, spec: {template: {}}}"], &["Job: metadata.name"]);
     let manifest = pod("du", 7).to_string().replace('7', "\"seven\"");
     assert_refused(&[&machine(), &manifest], &["Pod du: spec.containers[0].resources.limits", "seven"]);
 }

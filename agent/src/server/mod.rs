@@ -1,5 +1,6 @@
 //! The agent's listeners: TCP for metrics and health, and for details, which name processes, a root-only Unix socket
-//! and if asked for a port on loopback. All run on a thread of their own and read only what was published, so no client can stall the judge.
+//! and if asked for a port on loopback. All run on a thread of their own and read only what was published, so no
+//! client can stall the judge.
 
 pub mod client;
 mod connections;

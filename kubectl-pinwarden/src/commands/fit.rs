@@ -16,7 +16,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::scheduling::{allocatable, obstacle};
+use super::scheduling::{allocatable, doubt, obstacle};
 use crate::agent::{Agent, route};
 use crate::cluster::{Cluster, ClusterFlags, NodeChoice, kubelet_version};
 use crate::round::ask_each;
@@ -117,8 +117,11 @@ impl Args {
         };
         let answers = ask_each(&cluster, &candidates, ResourceExt::name_any, ask).await?;
         for (node, answer) in candidates.iter().zip(answers) {
-            let fit =
+            let mut fit =
                 answer.map_or_else(|failure| Fit { message: Some(failure.reason()), ..Fit::default() }, Fit::from);
+            if let Some(doubt) = doubt(&spec).filter(|_| fit.outcome == Outcome::Applied && fit.exact) {
+                (fit.exact, fit.inexact_reason) = (false, Some(doubt.into()));
+            }
             nodes.push(Fit { node: node.name_any().into(), ..fit });
         }
         nodes.sort_by_key(|fit| (fit.outcome, fit.node.clone()));
@@ -164,7 +167,7 @@ fn scheduling_spec(spec: &Value) -> serde_json::Result<PodSpec> {
     };
     let containers = ["containers", "initContainers"].into_iter().filter_map(|list| spec[list].as_array()).flatten();
     let mut kept = json!({"containers": containers.map(container).collect::<Value>()});
-    for field in ["nodeName", "nodeSelector", "affinity", "tolerations"] {
+    for field in ["nodeName", "nodeSelector", "affinity", "tolerations", "runtimeClassName"] {
         kept[field] = spec[field].clone();
     }
     serde_json::from_value(kept)

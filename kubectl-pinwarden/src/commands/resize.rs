@@ -54,7 +54,11 @@ pub(crate) struct Resize {
 
 impl Plan {
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
-        replies::show(&self.ask(cluster, &self.pods.find(cluster).await?).await?, self.pods.is_plural(), self.output)
+        replies::show(
+            &self.ask(cluster, &self.pods.find_running(cluster).await?).await?,
+            self.pods.is_plural(),
+            self.output,
+        )
     }
 
     async fn ask(&self, cluster: &Cluster, pods: &[Pod]) -> Result<Vec<Reply>> {

@@ -41,10 +41,28 @@ pub(super) fn obstacle(spec: &PodSpec, node: &Node) -> Option<(&'static str, Str
         .flatten();
     let lacking = amounts.find(|(resource, amount)| {
         let has = allocatable(node, resource).and_then(|amount| amount.parse::<Quantity>().ok()).unwrap_or_default();
-        (resource.contains('/') || resource.starts_with("hugepages-"))
-            && amount.0.parse::<Quantity>().is_ok_and(|wanted| wanted > has)
+        is_counted_elsewhere(resource) && amount.0.parse::<Quantity>().is_ok_and(|wanted| wanted > has)
     });
     lacking.map(|(resource, amount)| ("exceeds_allocatable", format!("it does not have {} of {resource}", amount.0)))
+}
+
+fn is_counted_elsewhere(resource: &str) -> bool {
+    resource.contains('/') || resource.starts_with("hugepages-")
+}
+
+/// What could still keep the pod off a node that has the CPUs.
+pub(super) fn doubt(spec: &PodSpec) -> Option<String> {
+    let amounts = spec
+        .containers
+        .iter()
+        .flat_map(|one| &one.resources)
+        .flat_map(|resources| resources.limits.iter().chain(&resources.requests));
+    let resource = amounts.flat_map(BTreeMap::keys).find(|resource| is_counted_elsewhere(resource));
+    let in_use = resource.map(|resource| format!("how much {resource} other pods have left is not known"));
+    in_use.or(spec
+        .runtime_class_name
+        .as_ref()
+        .map(|class| format!("the overhead and node selector of the runtime class {class} are not known")))
 }
 
 pub(super) fn allocatable<'a>(node: &'a Node, resource: &str) -> Option<&'a str> {

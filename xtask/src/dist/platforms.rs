@@ -13,6 +13,7 @@ pub(super) fn check() -> Result<()> {
     the_constraints_admit_the_pod()?;
     pods_keep_to_the_images_architectures()?;
     the_write_probe_is_passed_on()?;
+    queries_are_off_on_the_hosts_network()?;
     runbook_links_lead_somewhere()
 }
 
@@ -37,6 +38,24 @@ fn a_quota_permits_the_priority_class() -> Result<()> {
     ] {
         let found = rendered(flags, "ResourceQuota", "/spec/scopeSelector/matchExpressions/0/values")?;
         ensure!(found == classes, "`{flags}` gives a quota for {found}");
+    }
+    Ok(())
+}
+
+fn queries_are_off_on_the_hosts_network() -> Result<()> {
+    for (values, is_on) in [
+        ("hostNetwork=false", true),
+        ("queries=null", true),
+        ("queries.enabled=false", false),
+        ("hostNetwork=true", false),
+        ("hostNetwork=true,queries.enabled=true", true),
+    ] {
+        let container = rendered(&format!("--set {values}"), "DaemonSet", &format!("{POD}/containers/0"))?;
+        let has = |list: &str, name: &str| items(&container[list]).iter().any(|item| item["name"] == name);
+        ensure!(
+            [has("env", "PINWARDEN_QUERY_PORT"), has("ports", "queries")] == [is_on; 2],
+            "`{values}` gives {container}"
+        );
     }
     Ok(())
 }

@@ -144,6 +144,15 @@ pub(super) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
     Some(KubeletConfig { cpu_policy, ..config })
 }
 
+/// The agent does not read the Node object, so this is worked out as kubelet does it.
+pub(super) fn allocatable_cpu(
+    view: &NodeView,
+    KubeletConfig { reserved_cpus, reserved_amount, .. }: &KubeletConfig,
+) -> Quantity {
+    let reserved = if reserved_cpus.is_empty() { *reserved_amount } else { Quantity::from_whole(reserved_cpus.len()) };
+    Quantity::from_whole(view.topology.cpus.len()).saturating_sub(reserved)
+}
+
 /// `NAMESPACE/NAME`, or the UID of a pod that no source has named.
 pub fn name_of(view: &NodeView, uid: &PodUid) -> Text {
     let from_api = view.pods.get(uid).map(|pod| (&pod.metadata.namespace, &pod.metadata.name));
@@ -181,11 +190,19 @@ impl<'a> Live<'a> {
 
     /// The pods that count against the node.
     fn active(&self) -> BTreeSet<&'a PodUid> {
-        let admitted =
-            self.view.pods.iter().filter(|(_, pod)| !matches!(pod.status.phase, Phase::Succeeded | Phase::Failed));
+        // Kubelet takes back a finished pod's CPUs before it gives out any, so its checkpoint can still list them.
+        let has_finished = |uid: &PodUid| {
+            self.view.pods.get(uid).is_some_and(|pod| matches!(pod.status.phase, Phase::Succeeded | Phase::Failed))
+        };
         let running =
             self.view.containers.values().filter(|_| !self.view.is_up(Source::Pods)).map(|container| &container.pod);
-        admitted.map(|(uid, _)| uid).chain(running).chain(self.assignments.containers.keys()).collect()
+        self.view
+            .pods
+            .keys()
+            .chain(running)
+            .chain(self.assignments.containers.keys())
+            .filter(|uid| !has_finished(uid))
+            .collect()
     }
 
     fn find(&self, question: &Question) -> Option<PodUid> {
@@ -197,12 +214,9 @@ impl<'a> Live<'a> {
 
     fn node(&self) -> Result<Node, PlanError> {
         let mut node = Node::new(&self.view.topology, &self.config)?;
-        let KubeletConfig { reserved_cpus, reserved_amount, .. } = &self.config;
-        let reserved =
-            if reserved_cpus.is_empty() { *reserved_amount } else { Quantity::from_whole(reserved_cpus.len()) };
-        // The agent does not read the Node object, so allocatable is worked out as kubelet does it.
-        let capacity = Quantity::from_whole(self.view.topology.cpus.len());
-        node.set_allocatable(ResourceList([(Resource::Cpu.name().into(), capacity.saturating_sub(reserved))].into()));
+        node.set_allocatable(ResourceList(
+            [(Resource::Cpu.name().into(), allocatable_cpu(self.view, &self.config))].into(),
+        ));
         for uid in self.active() {
             let mut holding = self.holding(uid);
             // A neighbour's offline CPUs need not stop the answer.

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::input::{File, Place, SIZE_LIMIT, STEP_LIMIT, ScenarioError};
 use super::pods::Request;
 use super::start::{Start, is_snapshot};
-use super::workloads::{Owners, Stands, text};
+use super::workloads::{Owners, Stands, is_unscheduled, text};
 use super::wrappers::KubeletFields;
 use super::{lscpu, yaml};
 use crate::text::Text;
@@ -35,17 +35,16 @@ pub(super) struct Parts {
 pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
     let (mut documents, mut parts, mut owners) = (Vec::new(), Parts::default(), Owners::default());
     for file in files {
-        let (whole, before) = (Place::of(file), documents.len());
+        let whole = Place::of(file);
         let parsed = documents_in(&file.text).map_err(|error| error.in_file(file.name.as_ref()))?;
+        parts.left_out.extend(parsed.is_empty().then(|| whole.telling("it is empty")));
         let several = parsed.len() > 1;
         for (number, document) in (1..).zip(parsed) {
-            flatten(
-                &if several { whole.then(format_args!("document {number}")) } else { whole.clone() },
-                document,
-                &mut documents,
-            )?;
+            let place = if several { whole.then(format_args!("document {number}")) } else { whole.clone() };
+            let before = documents.len();
+            flatten(&place, document, &mut documents)?;
+            parts.left_out.extend((documents.len() == before).then(|| place.telling("it is an empty list")));
         }
-        parts.left_out.extend((documents.len() == before).then(|| whole.telling("it is empty")));
     }
     // First what the pods' meaning depends on, wherever it stands.
     let mut rest = Vec::new();
@@ -59,9 +58,12 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
             None => rest.push((place, document)),
         }
     }
+    // One that found no node must not take the CPUs of those that run.
+    rest.sort_by_key(|(_, document)| is_unscheduled(document));
     for (place, document) in rest {
         parts.add(&place, document, &owners)?;
     }
+    parts.note_assumed_settings();
     if parts.origins.contains_key(KUBELET) {
         parts.settings.insert(KUBELET.into(), std::mem::take(&mut parts.kubelet.0).into());
     }
@@ -138,6 +140,9 @@ fn flatten(place: &Place, mut document: Value, into: &mut Vec<(Place, Value)>) -
 impl Parts {
     fn add(&mut self, place: &Place, document: Value, owners: &Owners) -> Result<(), ScenarioError> {
         let Some(fields) = document.as_object() else {
+            if self.search(place, &document)? {
+                return Ok(());
+            }
             return Err(place
                 .error("expected a mapping: a manifest, kubelet's settings, or keys such as `topology` and `steps`"));
         };
@@ -176,12 +181,18 @@ impl Parts {
                 self.templates.push(template);
                 return Ok(());
             }
-            Stands::LeftOut(reason) => reason,
+            Stands::LeftOut(reason) => {
+                // The starting state learns from it that the pod's CPUs are free.
+                if let Some(start) = &mut self.start {
+                    start.adopt(object);
+                }
+                reason
+            }
             Stands::Other if self.search(&place, object)? => return Ok(()),
             Stands::Other if object["kind"] == "LimitRange" => {
                 "is not applied; give the pods with the limits that it sets"
             }
-            Stands::Other => "has no pods, and none of kubelet's settings for CPUs",
+            Stands::Other => "shows no pods, and none of kubelet's settings for CPUs",
         };
         self.left_out.push(format!("{} {reason}", place.telling("").raw().trim_end_matches([':', ' '])).into());
         Ok(())
@@ -197,10 +208,30 @@ impl Parts {
 
     fn search(&mut self, place: &Place, document: &Value) -> Result<bool, ScenarioError> {
         let found = self.kubelet.search(document).map_err(|problem| place.error(problem))?;
-        if found {
+        if !found.is_empty() {
             self.origins.insert(KUBELET.into(), place.file.clone());
+            self.notes.push(place.telling(&format!("it gives kubelet's {}", found.join(", "))));
         }
-        Ok(found)
+        Ok(!found.is_empty())
+    }
+
+    /// Only beside manifests: whoever writes `steps` has read what the defaults are.
+    fn note_assumed_settings(&mut self) {
+        if self.templates.is_empty() || self.start.as_ref().is_some_and(|start| start.view.kubelet.is_some()) {
+            return;
+        }
+        for (fields, assumed) in [
+            (
+                &["cpuManagerPolicy"][..],
+                "no file gives cpuManagerPolicy, so it is taken for static; kubelet's own default is none, which pins nothing",
+            ),
+            (
+                &["reservedSystemCPUs", "kubeReserved", "systemReserved"],
+                "no file reserves CPUs, so none is; under policy static, kubelet needs some",
+            ),
+        ] {
+            self.notes.extend(fields.iter().all(|field| !self.kubelet.0.contains_key(*field)).then(|| assumed.into()));
+        }
     }
 
     fn set(&mut self, place: &Place, key: String, value: Value) -> Result<(), ScenarioError> {

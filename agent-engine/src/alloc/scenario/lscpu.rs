@@ -116,8 +116,9 @@ fn rows_of(cpus: &[Cells]) -> Result<Value, String> {
         if let Some(missing) = ["cpu", "core", "node"].into_iter().find(|name| !cells.contains_key(*name)) {
             return Err(format!("lscpu's column {missing} is missing; {USE_EXTENDED}, with its own choice of columns"));
         }
+        let cpu = column("cpu")?.ok_or_else(|| format!("a row of lscpu's has no CPU; {USE_EXTENDED}"))?;
         // An offline CPU has no core.
-        let (Some(cpu), Some(core)) = (column("cpu")?, column("core")?) else { continue };
+        let Some(core) = column("core")? else { continue };
         let third_level = |(names, ids): (&String, &'_ String)| {
             Some(ids.split(':').nth(names.split(':').position(|name| name == "l3")?)?.to_owned())
         };

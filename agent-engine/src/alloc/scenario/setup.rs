@@ -11,7 +11,7 @@ use super::start::Start;
 use super::wrappers::field_meant_by;
 use crate::alloc::eligibility::Resource;
 use crate::alloc::parse_version;
-use crate::alloc::plan::{Resident, node_config, residents};
+use crate::alloc::plan::{Resident, allocatable_cpu, node_config, residents};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::kubelet::config::{KubeletConfig, KubeletVersion};
 use crate::kubelet::settings::Settings;
@@ -110,8 +110,8 @@ impl Setup {
     fn from_values(settings: &Value, start: Option<Start>) -> Result<Self, ScenarioError> {
         let written: Written = typed("", settings)?;
         let mut config = match (written.kubelet, start.as_ref().and_then(|start| node_config(&start.view))) {
-            (None, Some(config)) => config,
-            (fields, _) => kubelet_config(fields.unwrap_or_default())?,
+            (fields, Some(config)) => laid_over(config, &fields.unwrap_or_default())?,
+            (fields, None) => kubelet_config(fields.unwrap_or_default())?,
         };
         config.version = written.rules.as_ref().map(version).transpose()?.or(config.version);
         let residents = start.as_ref().map(|start| residents(&start.view, &start.status, &config)).transpose();
@@ -121,6 +121,8 @@ impl Setup {
             })?
             .unwrap_or_default();
         let Allocatable { cpu, memory } = written.allocatable.unwrap_or_default();
+        let on_its_node = start.as_ref().filter(|start| written.topology.is_none() && start.view.kubelet.is_some());
+        let cpu = cpu.or(on_its_node.map(|start| allocatable_cpu(&start.view, &config)));
         let amounts = Resource::BOTH.into_iter().zip([cpu, memory]);
         let quietness = written.quietness.into_iter().flatten().enumerate().map(|(index, row)| row.checked(index));
         Ok(Self {
@@ -167,6 +169,25 @@ fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
             format!("\"{}\" is not a kubelet version from \"1.{first}\" to \"1.{last}\"", Text::excerpt(rules.raw()));
         ScenarioError::at("rules", problem)
     })
+}
+
+fn laid_over(mut config: KubeletConfig, fields: &Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
+    let written = kubelet_config(fields.clone())?;
+    for key in fields.keys() {
+        match key.as_str() {
+            "cpuManagerPolicy" => config.cpu_policy = written.cpu_policy,
+            "cpuManagerPolicyOptions" => config.cpu_policy_options = written.cpu_policy_options.clone(),
+            "featureGates" => config.feature_gates.extend(written.feature_gates.clone()),
+            "kubeReserved" | "systemReserved" => config.reserved_amount = written.reserved_amount,
+            "memoryManagerPolicy" => config.memory_policy = written.memory_policy,
+            "reservedSystemCPUs" => config.reserved_cpus = written.reserved_cpus.clone(),
+            "topologyManagerPolicy" => config.topology_policy = written.topology_policy,
+            "topologyManagerPolicyOptions" => config.topology_policy_options = written.topology_policy_options.clone(),
+            "topologyManagerScope" => config.topology_scope = written.topology_scope,
+            _ => {}
+        }
+    }
+    Ok(config)
 }
 
 fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {

@@ -24,6 +24,9 @@ pub(super) struct Owners(BTreeSet<Identity>);
 
 impl Owners {
     pub(super) fn note(&mut self, object: &Value) {
+        if matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) {
+            return;
+        }
         let metadata = &object["metadata"];
         for owner in metadata["ownerReferences"].as_array().into_iter().flatten() {
             let (namespace, name) = (namespace_of(object), text(&owner["name"]));
@@ -77,7 +80,10 @@ impl Owners {
             {
                 return Err("KubeVirt decides how many CPUs it takes; give its virt-launcher pod in its place".into());
             }
-            _ if asks_for_cpus(spec) => {
+            "HelmChart" | "HelmRelease" => {
+                return Err("it installs a chart; give what `helm template` prints in its place".into());
+            }
+            _ if asks_for_cpus(spec) || asks_for_cpus(&object["objects"]) => {
                 return Err("it may take CPUs, and its kind is not known; give its pods in its place".into());
             }
             _ => return Ok(Stands::Other),
@@ -92,6 +98,9 @@ impl Owners {
             return Err("spec.template: expected the template of its pods".into());
         }
         let (metadata, template) = (&object["metadata"], &spec["template"]);
+        if text(&metadata["name"]).is_empty() {
+            return Err("metadata.name: expected its name".into());
+        }
         let annotations = &template["metadata"]["annotations"];
         let metadata =
             json!({"name": metadata["name"], "namespace": metadata["namespace"], "annotations": annotations});
@@ -99,11 +108,21 @@ impl Owners {
     }
 }
 
+pub(super) fn is_unscheduled(object: &Value) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == "PodScheduled" && condition["status"] == "False")
+}
+
 /// As an operator's resource does, at any depth.
 fn asks_for_cpus(value: &Value) -> bool {
     let has_amount = || ["requests", "limits"].iter().any(|bound| value["resources"][bound].get("cpu").is_some());
     match value {
-        Value::Object(fields) => value["containers"].is_array() || has_amount() || fields.values().any(asks_for_cpus),
+        Value::Object(fields) => {
+            value["containers"].is_array()
+                || value["cores"].is_number()
+                || has_amount()
+                || fields.values().any(asks_for_cpus)
+        }
         Value::Array(items) => items.iter().any(asks_for_cpus),
         _ => false,
     }

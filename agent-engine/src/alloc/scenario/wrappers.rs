@@ -23,6 +23,8 @@ pub(super) const KUBELET_FIELDS: [&str; 10] = [
 ];
 /// Many other programs have these too.
 const GATES: &str = "featureGates";
+/// Keys under which nothing is a worker's setting.
+const NOT_A_WORKERS: [&str; 4] = ["metadata", "status", "masterKubelet", "controlPlaneKubelet"];
 /// Files within files.
 const NESTING_LIMIT: usize = 3;
 
@@ -38,15 +40,15 @@ pub(super) fn field_meant_by(key: &str) -> Option<&'static str> {
 pub(super) struct KubeletFields(pub Map<String, Value>);
 
 impl KubeletFields {
-    /// For a document that may be about anything. Returns whether it had any.
-    pub(super) fn search(&mut self, document: &Value) -> Result<bool, String> {
+    /// For a document that may be about anything. Returns the names of those that it had.
+    pub(super) fn search(&mut self, document: &Value) -> Result<Vec<String>, String> {
         let mut found = Self::default();
         found.walk(document, 0)?;
-        let has_any = found.0.keys().any(|key| key != GATES);
-        if has_any {
-            self.add(&found.0)?;
+        if found.0.keys().all(|key| key == GATES) {
+            return Ok(Vec::new());
         }
-        Ok(has_any)
+        self.add(&found.0)?;
+        Ok(found.0.keys().cloned().collect())
     }
 
     /// For what is known to be kubelet's.
@@ -76,7 +78,11 @@ impl KubeletFields {
     fn walk(&mut self, value: &Value, nesting: usize) -> Result<(), String> {
         match value {
             Value::Object(_) if value["kind"] == "PerformanceProfile" => self.take(&performance_profile(value)?),
+            Value::Object(_) if is_encoded_kubelet_file(value) => {
+                Err(format!("it has {} in encoded form; give that file in its place", plain(&value["path"])))
+            }
             Value::Object(fields) => {
+                self.add(&renamed(fields))?;
                 let mut flags = Vec::new();
                 flags.extend(fields.get("name").and_then(Value::as_str).zip(fields.get("value")));
                 flags.extend(fields.iter().map(|(key, value)| (key.as_str(), value)));
@@ -91,7 +97,7 @@ impl KubeletFields {
                     .filter(|(key, _)| !is_flag(key))
                     .partition(|(key, _)| field_meant_by(key).is_some());
                 self.add(&own)?;
-                let mut rest = rest.iter().filter(|(key, _)| !matches!(key.as_str(), "metadata" | "status"));
+                let mut rest = rest.iter().filter(|(key, _)| !NOT_A_WORKERS.contains(&key.as_str()));
                 rest.try_for_each(|(_, value)| self.walk(value, nesting))
             }
             Value::Array(items) => {
@@ -106,7 +112,10 @@ impl KubeletFields {
     }
 
     fn walk_text(&mut self, text: &str, nesting: usize) -> Result<(), String> {
+        let text = &text.lines().filter(|line| !line.trim_start().starts_with('#')).collect::<Vec<_>>().join("\n");
+        let is_in_toml = |name: &&str| text.contains(&format!("{name} =")) || text.contains(&format!("{name}\" ="));
         let field = KUBELET_FIELDS.into_iter().find(|field| *field != GATES && text.contains(field));
+        let field = field.or_else(|| FLAG_NAMES.into_iter().find(is_in_toml));
         if field.is_none() && !FLAG_NAMES.iter().chain(&["PerformanceProfile"]).any(|name| text.contains(name)) {
             return Ok(());
         }
@@ -146,6 +155,27 @@ impl KubeletFields {
         }
         Ok(())
     }
+}
+
+/// The settings that an installer has its own names for: Kubespray's `kubelet_cpu_manager_policy`, and GKE's
+/// `topologyManager: {policy, scope}`.
+fn renamed(fields: &Map<String, Value>) -> Map<String, Value> {
+    let mut found = Map::new();
+    for (key, value) in fields {
+        let prefixed = key.strip_prefix("kubelet_").map(|rest| (rest.to_owned(), value));
+        let parts = value.as_object().filter(|_| key.ends_with("Manager")).into_iter().flatten();
+        for (name, value) in parts.map(|(part, value)| (format!("{key}{part}"), value)).chain(prefixed) {
+            found.extend(
+                field_meant_by(&name).filter(|field| *field != GATES).map(|field| (field.into(), value.clone())),
+            );
+        }
+    }
+    found
+}
+
+/// As Ignition has it, in a `MachineConfig`.
+fn is_encoded_kubelet_file(file: &Value) -> bool {
+    file["contents"]["source"].is_string() && file["path"].as_str().is_some_and(|path| path.contains("kubelet"))
 }
 
 fn plain(value: &Value) -> String {
