@@ -19,7 +19,8 @@ use crate::lab::wait::wait_until;
 /// Where the guest finds the API server. As the first address of the service range it is also what pods are told.
 pub const API_IN_GUEST: &str = "10.0.2.97";
 const SERVICE_RANGE: &str = "10.0.2.96/27";
-const CONTROLLERS: &str = "daemonset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount";
+const CONTROLLERS: &str =
+    "daemonset,deployment,replicaset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount";
 
 /// A socket in the private directory that leads to the API server, as its administrator.
 const PROXY: &str = "api.sock";
@@ -33,6 +34,8 @@ pub struct ControlPlane {
     bin: PathBuf,
     logs: PathBuf,
     pub api_port: u16,
+    /// The same on the host's loopback address and in the guest, since the API server dials what kubelet announces.
+    pub kubelet_port: u16,
     etcd_url: String,
     admin_token: String,
     node_token: String,
@@ -48,6 +51,7 @@ impl ControlPlane {
             bin: cache::kubernetes()?.join("bin"),
             logs: logs.to_owned(),
             api_port: free_port()?,
+            kubelet_port: free_port()?,
             etcd_url: format!("http://127.0.0.1:{}", free_port()?),
             admin_token: secret()?,
             node_token: secret()?,
@@ -90,7 +94,7 @@ impl ControlPlane {
 
     pub fn start_api_server(&mut self) -> Result<()> {
         // This etcd cannot report the progress of a watch, which the watch cache needs. The node's address exists
-        // only inside QEMU, so the server is told to dial an ExternalIP, of which the node has none.
+        // only inside QEMU, so the server is told to dial an ExternalIP, which is the host's loopback or none.
         let flags = format!(
             "--etcd-servers={} --watch-cache=false --bind-address=127.0.0.1 --secure-port={} \
              --kubelet-preferred-address-types=ExternalIP --endpoint-reconciler-type=none \
@@ -98,7 +102,8 @@ impl ControlPlane {
              --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
              --authorization-mode=Node,RBAC --allow-privileged --disable-admission-plugins=TaintNodesByCondition \
              --service-account-issuer=https://lab.invalid --service-account-key-file=api.key \
-             --service-account-signing-key-file=api.key",
+             --service-account-signing-key-file=api.key \
+             --kubelet-client-certificate=api.crt --kubelet-client-key=api.key",
             self.etcd_url, self.api_port
         );
         if self.api_server.is_none() {
@@ -125,6 +130,13 @@ impl ControlPlane {
         command
     }
 
+    /// Writes a kubeconfig with this token in place of the administrator's.
+    pub fn kubeconfig_for(&self, user: &str, token: &str) -> Result<PathBuf> {
+        let path = self.private.path().join(format!("{user}.kubeconfig"));
+        fs::write(&path, self.kubeconfig_text(&format!("127.0.0.1:{}", self.api_port), token)?)?;
+        Ok(path)
+    }
+
     pub fn kubeconfig(&self) -> PathBuf {
         self.private.path().join("kubeconfig")
     }
@@ -132,6 +144,7 @@ impl ControlPlane {
     /// The credentials that the guest needs, with their paths there.
     pub fn guest_files(&self) -> Result<Vec<(&'static str, String)>> {
         Ok(vec![
+            ("/etc/kubernetes/ca.crt", fs::read_to_string(self.private.path().join("ca.crt"))?),
             ("/etc/kubernetes/node.kubeconfig", self.kubeconfig_text(API_IN_GUEST, &self.node_token)?),
             ("/etc/kubernetes/admin.kubeconfig", self.kubeconfig_text(API_IN_GUEST, &self.admin_token)?),
         ])

@@ -59,9 +59,11 @@ impl Vm {
         let network = format!(
             "user,id=net,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:{command_port}-{NODE_IP}:{},\
              hostfwd=tcp:127.0.0.1:{agent_port}-{NODE_IP}:{AGENT_PORT},\
+             hostfwd=tcp:127.0.0.1:{kubelet_port}-{NODE_IP}:{kubelet_port},\
              guestfwd=tcp:{API_IN_GUEST}:443-cmd:./busybox nc 127.0.0.1 {}",
             lab_guest::PORT,
-            plane.api_port
+            plane.api_port,
+            kubelet_port = plane.kubelet_port,
         );
         let hardware = "-smp 12,sockets=2,cores=3,threads=2 -m 4G \
              -object memory-backend-ram,id=ram0,size=2G -numa node,nodeid=0,cpus=0-5,memdev=ram0 \

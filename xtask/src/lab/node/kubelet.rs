@@ -1,12 +1,13 @@
 //! Kubelet's life and its checkpoint.
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Lab;
 use super::kubelet_config::Kubelet;
 use crate::lab::host::guest::Guest;
 use crate::lab::host::process::last_lines;
+use crate::lab::host::vm::NODE_IP;
 use crate::lab::wait::wait_until;
 
 pub const CHECKPOINT: &str = "/var/lib/kubelet/cpu_manager_state";
@@ -20,10 +21,29 @@ impl Lab {
         }
         self.stop_kubelet()?;
         self.sh(&format!("rm -f {CHECKPOINT} /var/lib/kubelet/memory_manager_state"))?;
-        self.write("/etc/kubernetes/kubelet.yaml", kubelet.file()?)?;
+        self.write("/etc/kubernetes/kubelet.yaml", kubelet.file(self.plane.borrow().kubelet_port)?)?;
+        self.write("/etc/kubernetes/kubelet.env", kubelet.environment())?;
         self.start_kubelet()?;
+        if kubelet.is_reachable {
+            self.announce_forwarded_port()?;
+        }
         self.kubelet.set(Some(kubelet));
         Ok(())
+    }
+
+    /// The API server then dials the host's loopback, where QEMU forwards kubelet's port.
+    fn announce_forwarded_port(&self) -> Result<()> {
+        let addresses =
+            json!([{"type": "InternalIP", "address": NODE_IP}, {"type": "ExternalIP", "address": "127.0.0.1"}]);
+        let (status, spec) = (json!({"status": {"addresses": addresses}}), json!({"spec": {"taints": []}}));
+        wait_until("the node announces its forwarded port", || {
+            let patch = |flag: &str, patch: &Value| {
+                self.kubectl(&["patch", "node", "node1", "--type=merge", flag, "--patch", &patch.to_string()])
+            };
+            let patched = patch("--subresource=status", &status).and_then(|_| patch("--output=name", &spec));
+            let Ok(node) = patched.and_then(|_| self.get(&["node", "node1"])) else { return Ok(false) };
+            Ok(node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"] == self.plane.borrow().kubelet_port)
+        })
     }
 
     /// After this, the next scenario gets a kubelet with fresh state, so this one may tamper with its files.

@@ -14,6 +14,7 @@ pub struct Kubelet {
     topology_scope: &'static str,
     reserved: &'static str,
     extra: &'static str,
+    pub(super) is_reachable: bool,
 }
 
 impl Kubelet {
@@ -26,6 +27,7 @@ impl Kubelet {
         topology_scope: "container",
         reserved: "0",
         extra: "{}",
+        is_reachable: false,
     };
     pub const NONE: Self = Self { policy: "none", ..Self::STATIC };
     /// Reports the resize of an exclusive container as complete, and leaves its CPUs as they were.
@@ -54,7 +56,17 @@ impl Kubelet {
         Self { extra, ..self }
     }
 
-    pub(super) fn file(self) -> Result<String> {
+    /// Serves the API server, as a port-forward needs.
+    pub const fn reachable(self) -> Self {
+        Self { is_reachable: true, ..self }
+    }
+
+    /// A cloud provider is expected to set the node's addresses, so kubelet leaves the lab's in place.
+    pub(super) fn environment(self) -> &'static str {
+        if self.is_reachable { "FLAGS=--cloud-provider=external" } else { "" }
+    }
+
+    pub(super) fn file(self, port: u16) -> Result<String> {
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -63,7 +75,7 @@ impl Kubelet {
             "cpuManagerPolicy": self.policy,
             "cpuManagerPolicyOptions": self.options.iter().map(|name| (name, "true")).collect::<BTreeMap<_, _>>(),
             "cpuManagerReconcilePeriod": "1s",
-            "enableServer": false,
+            "enableServer": self.is_reachable,
             "featureGates": self.gates.iter().map(|name| (name, true)).collect::<BTreeMap<_, _>>(),
             "localStorageCapacityIsolation": false,
             "makeIPTablesUtilChains": false,
@@ -72,6 +84,12 @@ impl Kubelet {
             "topologyManagerPolicy": self.topology_policy,
             "topologyManagerScope": self.topology_scope,
         });
+        if self.is_reachable {
+            config["port"] = port.into();
+            config["authentication"] =
+                json!({"x509": {"clientCAFile": "/etc/kubernetes/ca.crt"}, "webhook": {"enabled": false}});
+            config["authorization"] = json!({"mode": "AlwaysAllow"});
+        }
         for (name, value) in serde_saphyr::from_str::<BTreeMap<String, Value>>(self.extra)? {
             config[name] = value;
         }

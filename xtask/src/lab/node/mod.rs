@@ -7,6 +7,7 @@ pub mod kubelet_config;
 pub mod manifest;
 pub mod metrics;
 pub mod pods;
+pub mod users;
 
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -71,7 +72,14 @@ impl Lab {
         self.start_api_server()?;
         self.sh("systemctl reset-failed; systemctl start containerd
                  rm -rf /var/lib/pinwarden /var/log/pinwarden.log /etc/kubernetes/manifests/*")?;
-        self.kubectl(&["delete", "daemonsets,pods,events", "--all", "-A", "--force", "--wait=false"])?;
+        self.kubectl(&[
+            "delete",
+            "daemonsets,deployments,replicasets,pods,events",
+            "--all",
+            "-A",
+            "--force",
+            "--wait=false",
+        ])?;
         if self.kubelet.get() != Some(next) {
             return self.remove_kubelet_and_its_pods();
         }

@@ -3,6 +3,7 @@
 mod alerts;
 mod binary;
 mod gates;
+mod plugin;
 mod prometheus;
 mod release;
 mod variants;
@@ -18,6 +19,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("chart-manage", variants::manages_and_releases).on(Guest::Nri).kubelet(Kubelet::NONE),
     Scenario::new("chart-v1-least-privilege", variants::repairs).on(Guest::CgroupV1),
     Scenario::new("chart-resize-gates", gates::hold_a_resize).core(),
+    Scenario::new("plugin-asks", plugin::asks)
+        .kubelet(Kubelet::STATIC.options(&["full-pcpus-only"]).topology("single-numa-node", "container").reachable()),
+    Scenario::new("plugin-resizes", plugin::resizes).on(Guest::Nri).kubelet(Kubelet::NONE.reachable()),
     Scenario::new("dist-static-image", binary::static_image_from_plain_manifests),
     Scenario::new("dist-systemd-unit", binary::unit_allows_fanotify),
     Scenario::new("dist-installed-from-git", binary::installed_from_git_under_systemd),

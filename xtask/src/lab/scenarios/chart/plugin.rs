@@ -1,0 +1,139 @@
+//! `kubectl pinwarden`, through the real API server and kubelet, as people with few rights.
+
+use agent_engine::status::{FindingKind, Verdict};
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::release::{EVERY_CPU, Release, wait_for_every_source};
+use crate::lab::node::users::User;
+use crate::lab::{Lab, Pod, wait_until};
+
+/// Installs the chart with its Role bound to the user.
+fn install_for<'a>(lab: &'a Lab, user: &str, values: &str) -> Result<(Release<'a>, User<'a>)> {
+    let subject = ["kind=ServiceAccount", "namespace=default", &format!("name={user}")]
+        .map(|field| format!("queries.subjects[0].{field}"));
+    let release = Release::install(lab, &format!("{values},{}", subject.join(",")))?;
+    wait_for_every_source(lab)?;
+    Ok((release, lab.user(user)?))
+}
+
+pub fn asks(lab: &Lab) -> Result<()> {
+    let (_release, reader) = install_for(lab, "reader", "privileged=false")?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, "").label("app", "du"))?;
+    let promise = lab.wait_for_verdict("owner", Verdict::Held)?.promise.to_string();
+
+    reader.hears("status", 0, &["node1", "held"])?;
+    reader.hears("status --node node1 --context lab", 0, &["socket 1", "default/owner/app", &promise])?;
+    reader.hears("explain owner -n default", 0, &["held", &promise])?;
+    reader.hears("explain -A -l app=du", 0, &["default/owner"])?;
+    reader.hears("explain ownr", 2, &["no pod in the namespace default matches ownr"])?;
+    reader.hears("plan owner --cpus 4", 0, &["infeasible"])?;
+    reader.hears("resize owner --cpus 4 --yes", 1, &["Nothing was changed"])?;
+    reader.hears("report --since 1h", 0, &["default/owner/app"])?;
+    reader.hears(&format!("doctor --kubeconfig {}", reader.kubeconfig.display()), 0, &["node1", "scheduler_probes"])?;
+    ensure!(reader.json("stalls owner", 0)?["stalls"].is_array(), "`stalls` gives no list");
+    ensure!(reader.hears("stalls owner -o trace", 0, &[])?.contains("traceEvents"), "that is no trace");
+    reader.hears("snapshot node.json --node node1", 0, &[])?;
+    reader.hears("replay node.json", 0, &["default/owner/app", "held"])?;
+    let offered = reader.kubectl(["__complete", "pinwarden", "explain", "ow"])?;
+    ensure!(offered.stdout.starts_with("owner\n"), "kubectl completes with {offered:?}");
+
+    fit_agrees_with_kubelet(lab, &reader)?;
+    finds_a_deployment(lab, &reader)?;
+
+    lab.write(&owner.file("cpuset.cpus"), EVERY_CPU)?;
+    lab.wait_for_finding("owner", FindingKind::CpusetDrift)?;
+    reader.hears("status", 1, &["default/owner/app", "broken", "cpuset_drift"])?;
+    reader.hears("explain owner", 0, &["cpuset_drift", "lab-guest"])?;
+
+    let stranger = lab.user("stranger")?;
+    for question in [
+        "status",
+        "explain owner",
+        "stalls owner",
+        "plan owner --cpus 4",
+        "report",
+        "doctor",
+        "snapshot",
+        "fit -f even.json",
+    ] {
+        let told = stranger.hears(question, 2, &["pinwarden-reader"])?;
+        ensure!(told.is_empty(), "without the Role, `{question}` tells {told}");
+    }
+    let entered = reader.kubectl(["auth", "can-i", "create", "pods", "--subresource=exec", "--namespace=pinwarden"])?;
+    ensure!(entered.stdout.trim() == "no", "the Role allows exec: {entered:?}");
+
+    let agent = lab.sh("grep -slx pinwarden /proc/[0-9]*/comm | cut -d / -f 3")?;
+    lab.sh(&format!("kill -STOP {agent}"))?;
+    let unanswered = reader.hears("status --request-timeout 3s", 3, &["node1", "unknown", "did not answer"]);
+    lab.sh(&format!("kill -CONT {agent}"))?;
+    unanswered.map(drop)
+}
+
+/// The node has two NUMA nodes of three cores, and one pod and the reserved CPU are on the first.
+fn fit_agrees_with_kubelet(lab: &Lab, reader: &User) -> Result<()> {
+    for (name, cpus, refusal) in
+        [("odd", 3, Some("SMTAlignmentError")), ("wide", 8, Some("TopologyAffinityError")), ("even", 4, None)]
+    {
+        let pod = Pod::exclusive(name, cpus, "");
+        std::fs::write(lab.logs().join(format!("{name}.json")), pod.json().to_string())?;
+        let (question, code) = (format!("fit -f {name}.json"), refusal.is_some().into());
+        reader.hears(&question, code, &["node1"])?;
+        let fit = reader.json(&question, code)?["nodes"][0].take();
+        ensure!(fit["exact"] == true, "the answer is {fit}");
+        let Some(refusal) = refusal else {
+            reader.hears(
+                &format!("simulate node.json {name}.json"),
+                0,
+                &[fit["cpus"]["app"].as_str().unwrap_or("?")],
+            )?;
+            let given = lab.run(&pod)?.cpus;
+            ensure!(fit["cpus"]["app"] == given.to_string(), "kubelet gave {given}, and `fit` said {fit}");
+            continue;
+        };
+        lab.create(&pod)?;
+        wait_until(&format!("kubelet rejects {name} with {refusal}"), || {
+            Ok(lab.pod(name)?["status"]["reason"] == refusal)
+        })?;
+        let reason = if name == "odd" { "smt_alignment" } else { "topology_affinity" };
+        ensure!(fit["reason"] == reason, "kubelet said {refusal}, and `fit` {fit}");
+    }
+    Ok(())
+}
+
+fn finds_a_deployment(lab: &Lab, reader: &User) -> Result<()> {
+    let labels = json!({"app": "upf"});
+    let template = json!({"metadata": {"labels": labels}, "spec": Pod::exclusive("upf", 2, "").json()["spec"]});
+    lab.create_object(&json!({
+        "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "upf"},
+        "spec": {"selector": {"matchLabels": labels}, "template": template},
+    }))?;
+    lab.wait_for_status("its pod is held", |status| {
+        let is_it = |one: &&agent_engine::status::ContainerStatus| one.subject.pod.raw().starts_with("upf-");
+        status.containers.iter().find(is_it).filter(|one| one.verdict == Verdict::Held).map(drop)
+    })?;
+    reader.hears("explain deploy/upf", 0, &["default/upf-", "held"]).map(drop)
+}
+
+pub fn resizes(lab: &Lab) -> Result<()> {
+    let (_release, tuner) = install_for(lab, "tuner", "mode=manage,manage.reservedCpus=0-1")?;
+    let owner = lab.run(&Pod::follower("owner"))?;
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    let requested = || {
+        Ok::<Value, anyhow::Error>(lab.pod("owner")?["spec"]["containers"][0]["resources"]["requests"]["cpu"].take())
+    };
+
+    tuner.hears("resize owner --cpus 4 --yes", 2, &["pods/resize"])?;
+    lab.grant("tuner", "patch", "pods/resize")?;
+    tuner.hears("resize owner --cpus 4", 2, &["give --yes"])?;
+    tuner.hears("resize owner --cpus 20 --yes", 1, &["Nothing was changed"])?;
+    ensure!(requested()? == "2", "it was resized, though each of those was refused");
+
+    let planned = tuner.json("plan owner --cpus 4", 0)?["this_node"]["cpus"]["app"].take();
+    tuner.hears("resize owner --cpus 4 --yes", 0, &["threads_moved", "Done: its threads use CPUs"])?;
+    let grown = lab.effective(&owner.cgroup)?;
+    ensure!(planned == grown.to_string(), "it has {grown}, and the plan was {planned}");
+    let shrunk = tuner.json("resize owner --cpus 2 --yes", 0)?;
+    ensure!(lab.effective(&owner.cgroup)?.len() == 2, "it has not shrunk, after {shrunk}");
+    tuner.hears("report", 0, &["default/owner/app", "Incidents: none"]).map(drop)
+}
