@@ -4,11 +4,11 @@ use std::io::Read;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, hint, thread};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::spinner::Spinner;
-use crate::work::{own_cpus, place};
+use crate::work::place;
 
 const PAUSE: Duration = Duration::from_millis(400);
 const IPIS_IN_A_STORM: u64 = 6;
@@ -28,7 +28,7 @@ pub struct Disturb {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Means {
-    /// This process, under the real-time FIFO policy
+    /// A thread of this process, under the real-time FIFO policy
     Task,
     /// The kernel's work of refreshing its memory statistics
     Work,
@@ -40,7 +40,7 @@ enum Means {
 
 impl Disturb {
     pub fn run(self) -> Result<()> {
-        let (length, home) = (Duration::from_millis(self.millis), own_cpus()?.first().copied());
+        let length = Duration::from_millis(self.millis);
         let slow_at = match self.by {
             Means::Task => None,
             Means::Work => Some(("workqueue_execute_start", 1)),
@@ -53,14 +53,7 @@ impl Disturb {
             let from = wall_seconds()?;
             spinner.iter().zip(slow_at).try_for_each(|(spinner, (_, events))| spinner.arm(events))?;
             match self.by {
-                Means::Task => {
-                    place(None, Some(50)).and_then(|()| place(Some(self.cpu), None))?;
-                    let start = Instant::now();
-                    while start.elapsed() < length {
-                        hint::spin_loop();
-                    }
-                    place(home, None)?;
-                }
+                Means::Task => take_cpu(self.cpu, length)?,
                 Means::Work => fs::write("/proc/sys/vm/stat_refresh", "1")?,
                 // The driver asks for more ahead of need, so the last bytes come only after an interrupt.
                 Means::Interrupt => fs::File::open("/dev/hwrng")?.read_exact(&mut [0; 512])?,
@@ -71,6 +64,19 @@ impl Disturb {
         }
         Ok(())
     }
+}
+
+/// In a thread that ends there. One that moved away would give the CPU to the kernel's migration thread too.
+fn take_cpu(cpu: usize, length: Duration) -> Result<()> {
+    let spin = move || {
+        place(None, Some(50)).and_then(|()| place(Some(cpu), None))?;
+        let start = Instant::now();
+        while start.elapsed() < length {
+            hint::spin_loop();
+        }
+        Ok(())
+    };
+    thread::spawn(spin).join().map_err(|_| anyhow!("the spinning thread panicked"))?
 }
 
 fn wall_seconds() -> Result<f64> {
