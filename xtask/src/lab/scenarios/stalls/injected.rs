@@ -4,7 +4,7 @@ use agent_engine::cpuset::Cpu;
 use agent_engine::stalls::{CulpritClass, Stall};
 use anyhow::{Context, Result, ensure};
 
-use super::steps::{Injection, JOB, disturb, ensure_tells, is_the_job, seconds, stalls};
+use super::steps::{JOB, disturb, ensure_tells, is_the_job, seconds, stalls};
 use crate::lab::host::realtime::pollers_image;
 use crate::lab::scenarios::watch::pollers::poller_pod;
 use crate::lab::{Lab, wait_until};
@@ -13,6 +13,8 @@ use crate::lab::{Lab, wait_until};
 const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --duration 1h";
 const TRACING: &str = "/sys/kernel/tracing";
 const MILLIS: u32 = 20;
+/// As `lab-guest` sends them.
+const IPIS_IN_A_STORM: u32 = 6;
 const TOLERANCE: f64 = 0.2;
 
 type IsRight<'a> = &'a dyn Fn(&Stall) -> bool;
@@ -45,8 +47,10 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
         (stall.culprit.class, &stall.culprit.function) == (class, &Some(function.into()))
             && sender.is_some_and(|cgroup| cgroup.raw() == JOB)
     };
+    // Its handler's thread has the same name, and turns that emulation can make as long.
     let is_the_device = |stall: &Stall| {
-        stall.culprit.name.as_ref().is_some_and(|name| name.raw().starts_with(&format!("{line} virtio")))
+        stall.culprit.task.pid.is_none()
+            && stall.culprit.name.as_ref().is_some_and(|name| name.raw().starts_with(&format!("{line} virtio")))
     };
     let means: [(&str, &str, IsRight); 4] = [
         ("task", "lab-guest", &is_the_job),
@@ -57,15 +61,17 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
     let mut worst = 0.0_f64;
     for (by, witnessed_as, is_right) in means {
         let injected = disturb(lab, by, cpu, MILLIS, 5)?;
+        let least = f64::from(MILLIS * if by == "ipis" { IPIS_IN_A_STORM } else { 1 }) / 1e3;
         let last = injected.last().context("nothing was injected")?.to;
         lab.wait_for_status("the agent has judged since", |status| (seconds(status.at) > last + 1.0).then_some(()))?;
         let (listed, noise) = (stalls(lab, "")?, take_noise(lab, by)?);
         for injection in injected {
             let near: Vec<_> = listed.iter().filter(|stall| injection.covers(stall)).collect();
-            let right = || near.iter().filter(|stall| is_right(stall));
-            let length: f64 = right().map(|stall| stall.length.as_secs_f64()).sum();
-            let ended = right().map(|stall| seconds(stall.end())).fold(0.0, f64::max);
-            let (their_length, their_end) = witness(&noise, witnessed_as, injection);
+            let right: Vec<&Stall> = near.iter().copied().filter(|stall| is_right(stall)).collect();
+            let length: f64 = right.iter().map(|stall| stall.length.as_secs_f64()).sum();
+            let ended = right.iter().map(|stall| seconds(stall.end())).fold(0.0, f64::max);
+            ensure!(length >= least * (1.0 - TOLERANCE), "{injection:?} by {by} is listed as {near:#?}");
+            let (their_length, their_end) = witness(&noise, witnessed_as, injection.booted, &right);
             let error = (length - their_length).abs().max((ended - their_end).abs()) / their_length;
             println!(
                 "  {by}: {:.1} ms, by osnoise {:.1} ms; the ends are {:.1} ms apart",
@@ -105,15 +111,16 @@ fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
     trace.lines().map(|line| parse(line).with_context(|| format!("cannot read {line}"))).collect()
 }
 
-/// The length of the slow events of that name, and the wall time at which the last ended.
-fn witness(noise: &[Noise], name: &str, injection: Injection) -> (f64, f64) {
+/// The length of the events of that name during the stalls, and the wall time at which the last ended. Emulation makes
+/// other events of that name slow too, such as a kworker's next item, which osnoise cannot tell from the injected one.
+fn witness(noise: &[Noise], name: &str, booted: f64, stalls: &[&Stall]) -> (f64, f64) {
     let (mut total, mut ended) = (0.0, 0.0);
     for (index, event) in noise.iter().enumerate().filter(|(_, event)| event.name.starts_with(name)) {
         // A thread's turn is from the event before it, so that it has the interrupts within it, as a stall does.
         let before = noise[..index].iter().rfind(|earlier| earlier.is_thread).filter(|_| event.is_thread);
         let length = before.map_or(event.length, |before| event.ended - before.ended);
-        let end = event.ended + injection.booted;
-        if length >= f64::from(MILLIS) / 2e3 && end >= injection.from && end - length <= injection.to {
+        let end = event.ended + booted;
+        if stalls.iter().any(|stall| (seconds(stall.at)..seconds(stall.end())).contains(&(end - length / 2.0))) {
             (total, ended) = (total + length, end);
         }
     }
