@@ -111,8 +111,8 @@ impl StallReport {
                 report.add_details(record);
             }
         }
-        // The last word on a stall that was ongoing is its longest.
-        report.stalls.sort_by_key(|one| (one.stall.at, one.stall.cpu, Reverse(one.stall.length)));
+        // The last word on a stall that was ongoing is its end, or else its longest.
+        report.stalls.sort_by_key(|one| (one.stall.at, one.stall.cpu, one.stall.ongoing, Reverse(one.stall.length)));
         report.stalls.dedup_by(|later, kept| later.stall.ongoing && later.stall.is_same(&kept.stall));
         report.stalls.sort_by_key(|one| Reverse(one.stall.length));
         counts.stalls = report.stalls.iter().map(|one| one.stall.clone()).collect();

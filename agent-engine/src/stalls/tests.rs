@@ -45,6 +45,18 @@ fn a_record_that_is_written_twice_counts_once_and_follows_a_step_of_the_clock() 
     assert_eq!(stalls.iter().map(|one| one.stall.at).collect::<Vec<_>>(), [at(7 - 3600)]);
 }
 
+#[test]
+fn a_stall_that_ends_no_longer_than_it_was_seen_is_listed_once() {
+    for millis in [19, 20, 21] {
+        let stall = |millis| Stall::new(at(7), None, Duration::from_millis(millis), Culprit::default());
+        let [mut during, mut later] = [record("a", 0, 8), record("a", 8, 9)];
+        during.watch.seen.add_stall(Stall { ongoing: true, ..stall(20) });
+        later.watch.seen.add_stall(stall(millis));
+        let stalls = report((during.line() + &later.line()).as_bytes(), -100).stalls;
+        assert_eq!(stalls.into_iter().map(|one| one.stall).collect::<Vec<_>>(), [stall(millis)]);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

@@ -65,6 +65,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
         let last = injected.last().context("nothing was injected")?.to;
         lab.wait_for_status("the agent has judged since", |status| (seconds(status.at) > last + 1.0).then_some(()))?;
         let (listed, noise) = (stalls(lab, "")?, take_noise(lab, by)?);
+        ensure!(listed.iter().all(|stall| !stall.ongoing || seconds(stall.at) > last), "one never ended: {listed:#?}");
         for injection in injected {
             let near: Vec<_> = listed.iter().filter(|stall| injection.covers(stall)).collect();
             let right: Vec<&Stall> = near.iter().copied().filter(|stall| is_right(stall)).collect();
