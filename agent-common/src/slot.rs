@@ -8,7 +8,7 @@
 use core::hint::cold_path;
 
 use crate::stalls::Handover;
-use crate::{Comm, RunKey, RunTotal, Shared};
+use crate::{Comm, RunKey, RunTotal, Shared, order};
 
 const MEMO_BITS: u32 = 3;
 const TALLY_BITS: u32 = 2;
@@ -87,8 +87,6 @@ pub struct Slot {
     tallies: [[ClosedRuns; 1 << TALLY_BITS]; 2],
 }
 
-const _: () = assert!(size_of::<Slot>() == 12 * 64);
-
 /// The closed stretches of one key on this CPU. It is free while `count` is zero.
 #[derive(Default)]
 #[repr(C)]
@@ -140,12 +138,15 @@ impl Slot {
     pub fn switch(&self, next: &Task, kernel: &impl Kernel) {
         let switching = self.sequence.get().wrapping_add(1);
         self.sequence.set(switching);
+        order::release();
         // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
         let generation = self.generation.get();
         if !self.is_routine(switching, generation, next) {
             cold_path();
             let was_stretch = self.since.get() != 0;
             let now = self.end_turn(switching, next.cpu, kernel);
+            // The maps are at least as new as `generation`.
+            order::acquire();
             self.begin_turn(now, generation, next, kernel);
             let since = self.since.get();
             if let Some(now) = now.or((since != 0).then_some(since)).filter(|_| self.promised.get() != 0) {
@@ -159,7 +160,20 @@ impl Slot {
         self.tgid.set(next.tgid);
         self.kernel_thread.set(next.kernel_thread);
         self.judged.set(generation);
+        order::release();
         self.sequence.set(switching.wrapping_add(1));
+    }
+
+    /// For user space, once it has changed the maps or `promised`.
+    pub fn advance_generation(&self) {
+        order::release();
+        self.generation.set(self.generation.get().wrapping_add(1));
+    }
+
+    /// For user space, once it has emptied that half.
+    pub fn fill_half(&self, half: u32) {
+        order::release();
+        self.half.set(half);
     }
 
     /// Whether neither turn needs timing, as far as the slot alone can tell. Nearly every switch ends here.
@@ -225,6 +239,7 @@ impl Slot {
     #[inline]
     fn charge(&self, key: &RunKey, nanos: u64, kernel: &impl Kernel) {
         let (half, comm) = (self.half.get() as usize & 1, kernel.outgoing_comm());
+        order::acquire();
         let tally = &self.tallies[half][spread(key.cgroup ^ u64::from(key.kernel_thread), TALLY_BITS)];
         let count = tally.count.get();
         if count == 0 {

@@ -1,6 +1,6 @@
 //! What the probes tell user space about one task.
 
-use crate::{Comm, Shared, Task};
+use crate::{Comm, Shared, Task, order};
 
 /// The places in the table of exits. Process IDs rise, so a record lasts until this many more have been given out.
 pub const EXIT_PLACES: u32 = 4096;
@@ -31,16 +31,21 @@ impl Exit {
     #[inline]
     pub fn record(&self, pid: u32, cgroup: u64, comm: Comm) {
         self.pid.set(0);
+        order::release();
         self.cgroup.set(cgroup);
         self.comm[0].set(comm[0]);
         self.comm[1].set(comm[1]);
+        order::release();
         self.pid.set(pid.into());
     }
 
     /// The cgroup and name that this process had, unless another has taken its place.
     pub fn of(&self, pid: u32) -> Option<(u64, Comm)> {
         let is_here = || self.pid.get() == u64::from(pid);
-        let found = is_here().then(|| (self.cgroup.get(), [self.comm[0].get(), self.comm[1].get()]));
-        found.filter(|_| is_here())
+        let was_here = is_here();
+        order::acquire();
+        let found = (self.cgroup.get(), [self.comm[0].get(), self.comm[1].get()]);
+        order::acquire();
+        (was_here && is_here()).then_some(found)
     }
 }

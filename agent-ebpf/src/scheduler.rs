@@ -1,7 +1,7 @@
 //! The probes on the scheduler's paths. They count, and send nothing.
 
 use agent_common::stalls::{Handover, Switching, Taker};
-use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared, Task};
+use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared, Task, order};
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
@@ -52,7 +52,7 @@ impl Kernel for Switch<'_> {
     }
 
     fn fence(&self, word: &Shared<u64>) {
-        word.add(0);
+        order::add_then_full(word, 0);
     }
 
     fn home(&self, tid: u32) -> Option<u64> {

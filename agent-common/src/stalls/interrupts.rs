@@ -2,7 +2,7 @@
 //! add up to more than the threshold. The longest of them is the culprit.
 
 use super::table::{SharedRecord, SharedTaker, StallRecord, StallTable, Taker};
-use crate::Shared;
+use crate::{Shared, order};
 
 /// Entering and leaving an interrupt take about this many nanoseconds, which no tracepoint sees.
 const NO_PAUSE: u64 = 5000;
@@ -53,7 +53,9 @@ impl InterruptLevel {
             let nanos = now.saturating_sub(entered).saturating_sub(nested.wrapping_sub(self.nested.get()));
             self.total.set(self.total.get().wrapping_add(nanos));
             self.sequence.set(self.sequence.get().wrapping_add(1));
+            order::release();
             self.extend_burst(entered, now, nanos, threshold);
+            order::release();
             self.sequence.set(self.sequence.get().wrapping_add(1));
         }
         self.entered.set(0);

@@ -1,6 +1,6 @@
 //! A double buffer that keeps the longest stalls since it was last read, and counts the rest.
 
-use crate::{Comm, Shared};
+use crate::{Comm, Shared, order};
 
 const KEPT: usize = 8;
 
@@ -134,8 +134,9 @@ impl StallTable {
     #[inline]
     pub(super) fn add(&self, stall: &StallRecord) {
         // User space writes `half` and then reads `sequence`, so at least one side sees the other's write.
-        self.sequence.add(1);
+        order::add_then_full(&self.sequence, 1);
         let half = if self.half.get() == 0 { &self.halves[0] } else { &self.halves[1] };
+        order::acquire();
         let (mut shortest, mut place) = (u64::MAX, &half.records[0]);
         for record in &half.records {
             let nanos = record.nanos.get();
@@ -153,7 +154,14 @@ impl StallTable {
             place.nanos.set(stall.nanos);
             place.taker.set(&stall.taker);
         }
+        order::release();
         self.sequence.add(1);
+    }
+
+    /// For user space, once it has emptied the other half.
+    pub fn flip(&self) {
+        order::release();
+        self.half.set(self.half.get() ^ 1);
     }
 
     /// Whether the half that is being filled has any stall.

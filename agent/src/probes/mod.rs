@@ -242,7 +242,7 @@ impl Probes {
         let filled = self.half;
         self.half ^= 1;
         for slot in self.slots.iter() {
-            slot.half.set(self.half);
+            slot.fill_half(self.half);
         }
         // This also waits out any switch that is still charging the filled half.
         self.catch_up(&open_runs::RunningTasks::new());
@@ -320,7 +320,7 @@ impl Probes {
 
     fn rejudge(&mut self) {
         for slot in self.slots.iter() {
-            slot.generation.set(slot.generation.get().wrapping_add(1));
+            slot.advance_generation();
         }
         self.catch_up(&open_runs::RunningTasks::new());
     }

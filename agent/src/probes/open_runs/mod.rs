@@ -4,11 +4,10 @@
 //! the last switch recorded. See [`Slot`] for the other half.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
-use std::{hint, mem, thread};
+use std::{mem, thread};
 
-use agent_common::{Comm, RunKey, RunTotal, Slot, Task};
+use agent_common::{Comm, RunKey, RunTotal, Slot, Task, order};
 
 /// A switch lasts well under a microsecond, unless a hypervisor has taken that CPU away.
 const READ_ATTEMPTS: u32 = 1000;
@@ -59,7 +58,7 @@ impl OpenRuns {
     /// Charges every stretch in progress up to now, and then applies the present promises to every turn.
     pub(super) fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
-        fence(Ordering::SeqCst);
+        order::full();
         for (cpu, slot) in (0..).zip(slots) {
             self.catch_up_cpu(cpu, slot, running.get(&cpu), node);
         }
@@ -111,7 +110,7 @@ impl OpenRuns {
             }
             slot.claim.set(turn.sequence + 1);
             unclaimed.insert(Claim(turn));
-            fence(Ordering::SeqCst);
+            order::full();
         }
 
         // If the turn is still in progress after this reading of the clock, it has lasted until then and the probe
@@ -155,7 +154,7 @@ impl Turn {
     fn read(cpu: u32, slot: &Slot) -> Option<Self> {
         (0..READ_ATTEMPTS).find_map(|_| {
             let sequence = slot.sequence.get();
-            fence(Ordering::Acquire);
+            order::acquire();
             let (key, began) = (slot.key(cpu), slot.since.get());
             let comm = [slot.comm[0].get(), slot.comm[1].get()];
             let turn = Self {
@@ -170,11 +169,11 @@ impl Turn {
                 judged: Some(slot.judged.get()),
                 stretch: (began != 0).then_some(Stretch { key, comm, began, charged_until: None }),
             };
-            fence(Ordering::Acquire);
+            order::acquire();
             if sequence.is_multiple_of(2) && slot.sequence.get() == sequence {
                 return Some(turn);
             }
-            hint::spin_loop();
+            order::pause();
             None
         })
     }

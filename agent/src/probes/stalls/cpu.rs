@@ -1,8 +1,6 @@
 //! Reads one CPU's stalls from its slot, and works out for what time they are all there.
 
-use std::hint;
-use std::sync::atomic::{Ordering, fence};
-
+use agent_common::order;
 use agent_common::stalls::{InterruptLevel, StallRecord, StallSlot, StallTable, Taker};
 use agent_engine::status::Tally;
 use agent_engine::time::Duration;
@@ -56,6 +54,7 @@ impl CpuReader {
 
     pub(super) fn read(&mut self, slot: &StallSlot, stranger: Stranger, now: u64) -> CpuStalls {
         let (mut found, threshold) = (CpuStalls::default(), slot.threshold.get());
+        let open_before = slot.episode.began.get();
         let [tasks, soft, hard] = &mut self.tables;
         // A burst goes from its place to the table, so read in that order it cannot be missed.
         let mut is_whole = soft.read_burst(&slot.soft, threshold, now, &mut found);
@@ -75,6 +74,10 @@ impl CpuReader {
                 // Whether the owner is waiting shows only when the episode ends.
                 None => until = began.min(now),
             }
+        }
+        // An episode that ended meanwhile may have come to the table after that was read.
+        if open_before != 0 && open_before != began {
+            until = until.min(open_before);
         }
         let is_this_owners = |stall: &StallRecord| stall.began >= slot.watched_since.get();
         found.ended.retain(is_this_owners);
@@ -96,14 +99,14 @@ impl TableReader {
                 self.forget_all_but_the_latest();
                 return true;
             }
-            table.half.set(table.half.get() ^ 1);
+            table.flip();
             self.is_flipped = true;
         }
-        fence(Ordering::SeqCst);
+        order::full();
         if with_patience(|| table.sequence.get().is_multiple_of(2).then_some(())).is_none() {
             return false;
         }
-        fence(Ordering::Acquire);
+        order::acquire();
         let rest = table.take(|stall| found.ended.extend((!self.has_told(&stall)).then_some(stall)));
         let (time, longest) = (Duration::from_nanos(rest.nanos), Duration::from_nanos(rest.longest));
         found.unlisted.add(Tally { time, count: rest.count, longest });
@@ -126,9 +129,9 @@ impl TableReader {
     fn read_burst(&mut self, level: &InterruptLevel, threshold: u64, now: u64, found: &mut CpuStalls) -> bool {
         let read = with_patience(|| {
             let sequence = level.sequence.get();
-            fence(Ordering::Acquire);
+            order::acquire();
             let seen = (level.entered.get(), level.latest_burst());
-            fence(Ordering::Acquire);
+            order::acquire();
             (sequence.is_multiple_of(2) && level.sequence.get() == sequence).then_some(seen)
         });
         let Some((entered, burst)) = read else { return false };
@@ -147,7 +150,9 @@ impl TableReader {
 
 fn with_patience<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
     (0..READ_ATTEMPTS).find_map(|_| {
-        hint::spin_loop();
-        attempt()
+        attempt().or_else(|| {
+            order::pause();
+            None
+        })
     })
 }

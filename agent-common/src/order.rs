@@ -1,0 +1,57 @@
+//! The barriers between the probes and user space. `agent-model` shows that each use is needed, and that they suffice.
+//!
+//! BPF has no fence. x86 needs none but the full one, which any atomic addition is there. Elsewhere an addition that
+//! fetches is a full barrier, and stands in for all of them.
+
+use core::sync::atomic::Ordering;
+
+use crate::Shared;
+
+/// Earlier loads come before later loads and stores.
+#[inline]
+pub fn acquire() {
+    fence(Ordering::Acquire);
+}
+
+/// Earlier loads and stores come before later stores.
+#[inline]
+pub fn release() {
+    fence(Ordering::Release);
+}
+
+/// Earlier stores come before later loads too.
+#[cfg(not(target_arch = "bpf"))]
+pub fn full() {
+    fence(Ordering::SeqCst);
+}
+
+/// A probe's full barrier.
+#[inline]
+pub fn add_then_full(word: &Shared<u64>, amount: u64) {
+    word.add(amount);
+    fence(Ordering::SeqCst);
+}
+
+/// Between two attempts to read what a probe is writing.
+#[cfg(not(target_arch = "bpf"))]
+pub fn pause() {
+    core::hint::spin_loop();
+}
+
+#[cfg(not(target_arch = "bpf"))]
+use core::sync::atomic::fence;
+
+/// The compiler keeps volatile accesses in order.
+#[cfg(all(target_arch = "bpf", bpf_target_arch = "x86_64"))]
+#[inline]
+fn fence(_: Ordering) {}
+
+#[cfg(all(target_arch = "bpf", not(bpf_target_arch = "x86_64")))]
+#[inline]
+fn fence(_: Ordering) {
+    let mut word = 0_u64;
+    // SAFETY: the word is valid and aligned. It is on the stack, where no other CPU contends for it.
+    unsafe {
+        core::arch::asm!("{1} = atomic_fetch_add((u64 *)({0} + 0), {1})", in(reg) &raw mut word, inout(reg) 0_u64 => _);
+    }
+}

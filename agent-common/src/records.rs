@@ -1,0 +1,83 @@
+//! What the maps hold, beside the slots.
+
+use crate::Shared;
+
+/// A task's command name, padded with NULs; in words, so that a probe copies it with two loads.
+pub type Comm = [u64; 2];
+
+/// Whose time a stretch is, and where it was spent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(C)]
+pub struct RunKey {
+    pub cgroup: u64,
+    /// The cgroup that a followed thread was moved out of, or zero.
+    pub home: u64,
+    pub cpu: u32,
+    pub kernel_thread: u32,
+}
+
+/// The stretches of one key that have closed since user space last took them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct RunTotal {
+    pub nanos: u64,
+    pub count: u64,
+    pub longest: u64,
+    /// Of the last task.
+    pub comm: Comm,
+    pub tgid: u64,
+}
+
+impl RunTotal {
+    #[inline]
+    pub fn add(&mut self, later: &Self) {
+        self.nanos = self.nanos.wrapping_add(later.nanos);
+        self.count = self.count.wrapping_add(later.count);
+        self.longest = self.longest.max(later.longest);
+        self.comm = later.comm;
+        self.tgid = later.tgid;
+    }
+}
+
+/// Makes a cgroup an owner's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Ownership {
+    /// The owner's row in the maps of CPUs and of migrations.
+    pub row: u32,
+    /// Non-zero if a probe copied this from the parent cgroup, and so must remove it again.
+    pub inherited: u32,
+}
+
+/// One owner's migrations, alone in a cache line.
+#[derive(Default)]
+#[repr(C)]
+pub struct Migrations {
+    pub inside: Shared<u64>,
+    pub cross_numa: Shared<u64>,
+    pub outside: Shared<u64>,
+    padding: [u64; 5],
+}
+
+/// The state that all CPUs share.
+#[derive(Default)]
+#[repr(C)]
+pub struct Signals {
+    /// Non-zero while the ring holds an event for which nobody has woken user space.
+    pub unannounced: Shared<u64>,
+    /// Every switch on a shared CPU reads the word above, so the counters stay out of its cache line.
+    padding: [u64; 7],
+    pub ring_full: Shared<u64>,
+    pub runs_full: Shared<u64>,
+    pub cgroups_full: Shared<u64>,
+    /// Non-zero while the map of senders has entries.
+    pub has_senders: Shared<u64>,
+    /// The kernel function whose name user space asks for.
+    pub function_to_name: Shared<u64>,
+}
+
+/// The rule that the probes apply. An owner offends off its own CPUs, and anyone else on a promised one.
+#[inline]
+pub fn offends(owns_this_cpu: Option<bool>, promised: bool) -> bool {
+    owns_this_cpu.map_or(promised, |owns| !owns)
+}
