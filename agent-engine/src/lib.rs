@@ -16,6 +16,7 @@ pub mod kubelet;
 mod model;
 mod newer;
 pub mod pod;
+pub mod promises;
 pub mod quantity;
 pub mod resizes;
 mod runtimes;

@@ -48,7 +48,8 @@ pub(crate) fn shared_cpus(view: &NodeView, container: &Container, known: &CpuSet
     }
 }
 
-/// The CPUs that a container may have beyond its due: CRI-O's `shared` ones, or those of the others in its sandbox.
+/// The CPUs that a container may have beyond its due: CRI-O's `shared` ones, those of the others in its sandbox, or the
+/// shared pool if its allocator says so.
 pub(crate) fn extra_cpus(assignments: &Assignments, container: &Container, shared: &CpuSet) -> CpuSet {
     extra_cpus_of(assignments, container, shared, |_| true)
 }
@@ -60,6 +61,9 @@ pub(crate) fn extra_cpus_of(
     shared: &CpuSet,
     counts: impl Fn(&ContainerName) -> bool,
 ) -> CpuSet {
+    if !assignments.terms.is_empty() && container.key().is_some_and(|key| assignments.shares_pool(&key)) {
+        return assignments.shared.clone();
+    }
     if shared.is_empty() && !container.stands_for_several() {
         return CpuSet::new();
     }

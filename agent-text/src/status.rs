@@ -1,9 +1,10 @@
 //! A node's CPU map, verdicts and findings.
 
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::status::{ContainerStatus, ResizeState, StallStatus, Status, Verdict};
+use agent_engine::status::{Authority, ContainerStatus, ResizeState, StallStatus, Status, Verdict};
 use agent_engine::time::spoken;
 use agent_engine::view::{Mode, SourceState};
+use strum::IntoEnumIterator;
 
 use crate::cpu_map::CpuMap;
 use crate::findings::{blindness, cpus, stories};
@@ -26,7 +27,8 @@ pub fn status_text(status: &Status) -> String {
         lines.push(format!("\n{}", map.draw(&status.topology).trim_end()));
     }
     if !status.containers.is_empty() {
-        let header = ["CONTAINER", "VERDICT", "PROMISE", "EFFECTIVE", "LOST", "WORST STALL", "NOTE"].map(String::from);
+        let header = ["CONTAINER", "VERDICT", "AUTHORITY", "PROMISE", "EFFECTIVE", "LOST", "WORST STALL", "NOTE"]
+            .map(String::from);
         let rows = WORST_FIRST.into_iter().flat_map(|verdict| with_verdict(status, verdict)).map(row);
         lines.push(String::new());
         lines.extend(table([header].into_iter().chain(rows)));
@@ -57,17 +59,18 @@ fn summary(status: &Status) -> String {
         let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, verdict)| format!("{count} {verdict}"));
         return format!("Promises: {}", counts.collect::<Vec<_>>().join(", "));
     }
+    let is_here = |authority: Authority| authority.source().is_some_and(|source| status.sources.contains_key(&source));
     if !status.blind.is_empty() {
         "It is not known which containers have exclusive CPUs."
-    } else if status.policy == Some(CpuPolicy::None) && status.mode != Mode::Manage {
-        "Under policy none kubelet promises no exclusive CPUs, so there is nothing to verify."
+    } else if status.policy == Some(CpuPolicy::None) && status.mode != Mode::Manage && !Authority::iter().any(is_here) {
+        "Under policy none kubelet promises no exclusive CPUs, and no other allocator was found, so nothing was verified."
     } else {
-        "No running container has exclusive CPUs."
+        "No running container has exclusive CPUs, so nothing was verified."
     }
     .into()
 }
 
-fn row(container: &ContainerStatus) -> [String; 7] {
+fn row(container: &ContainerStatus) -> [String; 8] {
     let unfinished =
         container.resizes.last().filter(|resize| !matches!(resize.state, ResizeState::Done | ResizeState::Replaced));
     let resize = unfinished.map(|resize| format!("resize {} → {} {}", resize.from, resize.to, resize.state));
@@ -75,6 +78,7 @@ fn row(container: &ContainerStatus) -> [String; 7] {
     [
         container.subject.to_string(),
         container.verdict.to_string(),
+        container.authority.map_or("-".into(), |authority| authority.to_string()),
         cpus(&container.promise),
         cpus(&container.effective),
         container.stalls.as_ref().map_or("-".into(), |stalls| spoken(stalls.lost())),

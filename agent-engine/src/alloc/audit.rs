@@ -51,7 +51,7 @@ struct Admission {
 impl Audit {
     /// Call with each view. It costs one comparison of the assignments when nothing changed.
     pub fn advance(&mut self, view: &NodeView) -> Vec<Agreement> {
-        if view.mode == Mode::Manage || view.policy != Some(CpuPolicy::Static) {
+        if view.mode == Mode::Manage || view.policy != Some(CpuPolicy::Static) || view.has_other_allocator() {
             *self = Self::default();
             return Vec::new();
         }

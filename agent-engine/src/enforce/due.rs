@@ -12,7 +12,7 @@ use crate::view::{Container, NodeView};
 
 /// Its own CPUs or the shared pool, with what its runtime adds. `shared_cpus` are CRI-O's.
 ///
-/// A container that the runtime pins keeps what it has, less the CPUs that are promised to others.
+/// A container that the runtime pins, or that is on another allocator's pool, keeps what it has, less the CPUs that are promised to others.
 pub(super) fn due_cpuset<'a>(
     view: &NodeView,
     assignments: &'a Assignments,
@@ -20,7 +20,7 @@ pub(super) fn due_cpuset<'a>(
     shared_cpus: &CpuSet,
 ) -> Cow<'a, CpuSet> {
     let (due, pod) = (assignments.due(key), view.pods.get(&key.pod).map(AsRef::as_ref));
-    if is_pinned_by_runtime(view, pod) {
+    if is_pinned_by_runtime(view, pod) || (assignments.pool_is_loose && assignments.get(key).is_none()) {
         let kept = &container.effective - &(&assignments.assigned() - due);
         return if kept.is_empty() { Cow::Borrowed(due) } else { Cow::Owned(kept) };
     }

@@ -1,12 +1,14 @@
 //! Why enforcement waits.
 
-use crate::model::Source;
+use strum::IntoEnumIterator;
+
+use crate::model::{Authority, Source};
 use crate::view::NodeView;
 
 /// Why nothing is being written.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Pause {
-    #[error("the source {0} is not up")]
+    #[error("{}", why_source(*.0))]
     Source(Source),
     #[error("kubelet's CPU policy is not known to be {0}")]
     Policy(crate::kubelet::config::CpuPolicy),
@@ -16,6 +18,21 @@ pub enum Pause {
     NoConfig,
     #[error(transparent)]
     BadConfig(crate::alloc::ConfigError),
+}
+
+fn why_source(source: Source) -> String {
+    if source == Source::Allocators {
+        "another allocator assigns CPUs on this node, or may".into()
+    } else if Authority::iter().any(|authority| authority.source() == Some(source)) {
+        format!("the source {source} is not up, or has not kept up with the containers")
+    } else {
+        format!("the source {source} is not up")
+    }
+}
+
+/// Any allocator that is not understood could undo a write, or be undone by it.
+pub(super) fn need_known_allocators(view: &NodeView) -> Result<(), Pause> {
+    if view.sources.contains_key(&Source::Allocators) { need(view, &[Source::Allocators]) } else { Ok(()) }
 }
 
 pub(super) fn need(view: &NodeView, sources: &[Source]) -> Result<(), Pause> {

@@ -28,7 +28,7 @@ pub use self::record::{Purpose, Record, Seconds, UNNAMED, Write, WriteResult};
 pub use self::report::{Exemption, PromiseReport, Report};
 pub use self::sealed::SealError;
 use crate::ids::{ContainerKey, NodeName};
-use crate::model::{Source, SourceState};
+use crate::model::{Authority, Source, SourceState};
 use crate::status::{Change, ContainerStatus, Incident, IncidentId, Status, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Shift, Timestamp, between};
@@ -276,9 +276,11 @@ fn out_of_sight(span: &Span, status: &Status) -> Option<ContainerStatus> {
         SourceState::Up => None,
     };
     let listed = status.containers.iter().find(|container| container.subject == span.promise.subject);
+    let records = <Authority as strum::IntoEnumIterator>::iter().filter_map(Authority::source);
+    let mut needed = [Source::Checkpoint, Source::Cgroups, Source::Allocators].into_iter().chain(records);
     let reason: Option<Text> = match listed {
         Some(container) => container.reason.clone(),
-        None => Some(down(Source::Checkpoint).or_else(|| down(Source::Cgroups))?),
+        None => Some(needed.find_map(down)?),
     };
     Some(ContainerStatus {
         subject: span.promise.subject.clone(),

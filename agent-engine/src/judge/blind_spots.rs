@@ -31,8 +31,12 @@ impl BlindSpots {
         if !context.pins_cpus() {
             return Vec::new();
         }
-        let needed = |source: &Source| *source != Source::Checkpoint || view.mode != Mode::Manage;
-        let reasons = ESSENTIAL.into_iter().filter(needed).filter_map(|source| Some((source, down(context, source)?)));
+        let needs_checkpoint = view.mode != Mode::Manage && context.follows_kubelets_rules();
+        let essential = ESSENTIAL.into_iter().filter(|&source| source != Source::Checkpoint || needs_checkpoint);
+        let search = view.sources.contains_key(&Source::Allocators).then_some(Source::Allocators);
+        let records = view.other_authorities.iter().filter_map(|authority| authority.source());
+        let needed = essential.chain(search).chain(records);
+        let reasons = needed.filter_map(|source| Some((source, down(context, source)?)));
         // One cause, such as a lack of privileges, can take down several sources.
         let mut reasons: Vec<(Source, Text)> = reasons.collect();
         reasons.dedup_by(|(_, later), (_, earlier)| later == earlier);
@@ -82,6 +86,10 @@ pub(super) fn unverified(context: &RuleContext, owner: &Owner) -> Option<Text> {
         && context.noise_budget(&owner.key).is_some()
     {
         return Some(format!("its noise budget cannot be checked without the time in interrupts: {why}").into());
+    }
+    // Another allocator's promise is not checked against the grant.
+    if context.terms(&owner.key).is_some() {
+        return None;
     }
     let granted = context.view.granted(&owner.key);
     if context.manage_is_paused() && granted.is_some_and(|granted| granted.whole() != Some(owner.promise.len())) {

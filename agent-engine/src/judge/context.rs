@@ -13,7 +13,7 @@ use crate::alloc::reserved_cpus;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, PodName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-use crate::model::{Assignment, Assignments, FindingKind, Mode, Source, Subject};
+use crate::model::{Assignment, Assignments, Authority, FindingKind, Mode, Source, Subject, Terms};
 use crate::pod::{ContainerRole, ContainerSpec, NOISE_BUDGET_ANNOTATION, Pod, QosClass};
 use crate::runtimes::{extra_cpus, is_pinned_by_runtime};
 use crate::text::Text;
@@ -85,8 +85,9 @@ impl NamedContainer<'_> {
 
     /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
     pub(super) fn settling(&self, context: &RuleContext, at: Timestamp) -> CpuSet {
-        // A sandbox with several containers follows the shared pool too.
-        let owner = self.promise.filter(|_| !self.container.stands_for_several()).map(|_| &self.key);
+        let follows_pool =
+            self.container.stands_for_several() || context.terms(&self.key).is_some_and(|terms| terms.shares_pool);
+        let owner = self.promise.filter(|_| !follows_pool).map(|_| &self.key);
         context.history.settling(owner, self.change.wrong_since, at)
     }
 
@@ -169,7 +170,22 @@ impl<'a> RuleContext<'a> {
 
     /// Whether there are promises on this node, or may be.
     pub(super) fn pins_cpus(&self) -> bool {
+        self.follows_kubelets_rules() || self.view.has_other_allocator()
+    }
+
+    /// Whether a pod's requests alone earn it exclusive CPUs here, or may.
+    pub(super) fn follows_kubelets_rules(&self) -> bool {
         self.view.mode == Mode::Manage || self.policy() != Some(CpuPolicy::None)
+    }
+
+    /// `None` unless another allocator made its promise.
+    pub(super) fn terms(&self, key: &ContainerKey) -> Option<&'a Terms> {
+        self.history.known()?.terms.get(key)
+    }
+
+    pub(super) fn authority(&self, key: &ContainerKey) -> Authority {
+        let own = if self.view.mode == Mode::Manage { Authority::Manage } else { Authority::Kubelet };
+        self.terms(key).map_or(own, |terms| terms.authority)
     }
 
     pub(super) fn shared_pool(&self) -> CpuSet {
@@ -255,7 +271,7 @@ impl<'a> RuleContext<'a> {
     /// Whether a container with no entry should have one.
     fn qualifies(&self, member: &NamedContainer) -> bool {
         // Most containers end here, before the dearer look-ups.
-        if member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
+        if !self.follows_kubelets_rules() || member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
             return false;
         }
         if member.pod.is_some() && is_pinned_by_runtime(self.view, member.pod) {
@@ -331,6 +347,7 @@ pub(super) fn dispute<'a>(context: &RuleContext<'a>, member: &NamedContainer) ->
     if !is_newer
         || context.view.mode == Mode::Manage
         || context.assignments.is_none()
+        || context.terms(&member.key).is_some()
         || context.is_in_pod_pool(&member.key)
     {
         return None;

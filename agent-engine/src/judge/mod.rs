@@ -120,6 +120,7 @@ impl Judge {
                 verdict,
                 reason,
                 promise: owner.promise.clone(),
+                authority: Some(context.authority(&owner.key)),
                 baseline: self.history.baseline(&owner.key).cloned().unwrap_or_default(),
                 effective: owner.container.effective.clone(),
                 granted: view.granted(&owner.key),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::authority::Terms;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::pod::Resources;
@@ -19,6 +20,12 @@ pub struct Assignments {
     /// The pods whose shrink `manage` has announced and not yet carried out.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub shrinking: BTreeSet<PodUid>,
+    /// For each promise that neither kubelet nor `manage` made.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub terms: BTreeMap<ContainerKey, Terms>,
+    /// Only other allocators deal out the shared pool, and a container may rightly have any part of it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pool_is_loose: bool,
     /// When the file was last written.
     pub modified: Timestamp,
 }
@@ -44,6 +51,10 @@ impl Assignments {
     /// The cpuset that the container should have: its own CPUs, or else the shared pool.
     pub fn due(&self, key: &ContainerKey) -> &CpuSet {
         self.get(key).map_or(&self.shared, |entry| &entry.cpus)
+    }
+
+    pub(crate) fn shares_pool(&self, key: &ContainerKey) -> bool {
+        self.terms.get(key).is_some_and(|terms| terms.shares_pool)
     }
 
     /// Every CPU assigned to a container or a pod.

@@ -1,6 +1,7 @@
 //! The words that the view, the status and the parsers share. Outside this crate they are `status::`, `stalls::` and `view::`.
 
 mod assignments;
+mod authority;
 mod cause;
 mod disturbances;
 mod finding_kind;
@@ -13,6 +14,7 @@ mod tally;
 mod watch;
 
 pub use self::assignments::{AllocatedPod, Assignment, Assignments};
+pub use self::authority::{Authority, Terms};
 pub use self::cause::Cause;
 pub use self::disturbances::{CulpritTotal, Disturbances, Sent, SentKind};
 pub use self::finding_kind::{FindingKind, Severity};

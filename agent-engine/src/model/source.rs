@@ -51,6 +51,12 @@ pub enum Source {
     InterruptProbes,
     /// The files of stalls.
     StallJournal,
+    /// That driver's CDI files, joined with the pod-resources API. It applies only where the driver is found.
+    DraDriverCpu,
+    /// That policy's cache. It applies only where the policy is found.
+    NriTopologyAware,
+    /// Down while the search for allocators fails, or finds one that pinwarden cannot work beside.
+    Allocators,
     /// One that only a newer pinwarden knows.
     #[serde(other)]
     #[strum(disabled)]

@@ -154,7 +154,7 @@ impl Progress {
         let needed = self.resize.to.min(Quantity::from_whole(reading.promise.len()));
         let new_cpus = gained.as_ref().filter(|cpus| !cpus.is_empty());
         let steps = [
-            gained.as_ref().map(|_| (ResizeStage::CpusetWritten, container.effective == *reading.promise)),
+            gained.as_ref().map(|_| (ResizeStage::CpusetWritten, reading.is_written(&container.effective))),
             new_cpus.map(|cpus| (ResizeStage::NeighboursGone, !reading.has_neighbours_on(cpus))),
             Some((ResizeStage::QuotaRight, container.quota.as_ref().is_none_or(|quota| quota.cpus >= needed))),
         ];

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerKey;
-use crate::model::{FindingKind, Mode, ResizeStage, Source, SourceState, Subject};
+use crate::model::{FindingKind, Mode, ResizeStage, Source, SourceState, Subject, Terms};
 use crate::pod::{Condition, ContainerSpec, Pod, ResizeRestart};
 use crate::quantity::Quantity;
 use crate::text::Text;
@@ -68,7 +68,18 @@ impl Reading<'_, '_> {
 
     /// The size that should come to equal the grant.
     pub(super) fn promised(&self) -> Quantity {
-        Quantity::from_whole(self.pod_set().unwrap_or(self.promise).len())
+        let size = Quantity::from_whole(self.pod_set().unwrap_or(self.promise).len());
+        // A promise that a request does not size is right for any.
+        self.granted().filter(|_| self.terms().is_some_and(|terms| !terms.follows_request)).unwrap_or(size)
+    }
+
+    pub(super) fn is_written(&self, effective: &CpuSet) -> bool {
+        let shares_pool = self.terms().is_some_and(|terms| terms.shares_pool);
+        if shares_pool { self.promise.is_subset(effective) } else { effective == self.promise }
+    }
+
+    fn terms(&self) -> Option<&Terms> {
+        self.view.assignments.as_ref()?.terms.get(self.key)
     }
 
     pub(super) fn generation(&self) -> Option<i64> {

@@ -17,7 +17,9 @@ pub use self::stalls::StallStatus;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, NodeName};
 use crate::kubelet::config::CpuPolicy;
-pub use crate::model::{Cause, FindingKind, MigrationScope, MigrationScopeIter, ResizeStage, Severity, Subject, Tally};
+pub use crate::model::{
+    Authority, Cause, FindingKind, MigrationScope, MigrationScopeIter, ResizeStage, Severity, Subject, Tally,
+};
 use crate::model::{Mode, Source, SourceState};
 use crate::newer;
 use crate::quantity::Quantity;
@@ -108,6 +110,9 @@ pub struct ContainerStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Text>,
     pub promise: CpuSet,
+    /// Who made the promise. An older agent does not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub authority: Option<Authority>,
     pub baseline: CpuSet,
     pub effective: CpuSet,
     /// The CPU request that kubelet granted.

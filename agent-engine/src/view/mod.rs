@@ -4,7 +4,7 @@ mod activity;
 mod container;
 mod numa;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, ModeIter, Source, SourceIter, SourceState};
-use crate::model::{FindingKind, Subject, sources};
+use crate::model::{Authority, FindingKind, Subject, sources};
 use crate::pod::Pod;
 use crate::quantity::Quantity;
 use crate::text::Text;
@@ -37,7 +37,8 @@ pub struct NodeView {
     pub kubelet: Option<KubeletConfig>,
     /// The policy named in kubelet's checkpoint.
     pub policy: Option<CpuPolicy>,
-    /// Kubelet's checkpoint or, in `manage`, pinwarden's store. `None` while it cannot be trusted.
+    /// Kubelet's checkpoint or, in `manage`, pinwarden's store, with other allocators' promises. `None` while any of
+    /// them cannot be trusted.
     pub assignments: Option<Assignments>,
     /// Why kubelet would refuse its checkpoint file as it is written, such as a wrong checksum.
     pub checkpoint_fault: Option<Text>,
@@ -74,6 +75,12 @@ pub struct NodeView {
     /// Why interrupts are not timed for the pods that ask.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tracing_refused: Option<Text>,
+    /// The allocators on the node besides kubelet and `manage`, of those whose promises can be verified.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_authorities: BTreeSet<Authority>,
+    /// Those of them whose records may lag behind the node, so that nothing is written by them.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub lagging_authorities: BTreeSet<Authority>,
 }
 
 /// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.
@@ -111,6 +118,12 @@ pub struct Notice {
 impl NodeView {
     pub fn is_up(&self, source: Source) -> bool {
         self.sources.get(&source) == Some(&SourceState::Up)
+    }
+
+    /// Whether anything but kubelet and `manage` assigns CPUs here, or may.
+    pub fn has_other_allocator(&self) -> bool {
+        !self.other_authorities.is_empty()
+            || matches!(self.sources.get(&Source::Allocators), Some(SourceState::Down(_)))
     }
 
     /// The CPU request that kubelet granted, from its own file or else from the pod's status.

@@ -129,7 +129,8 @@ fn all_clear(explanation: &Explanation) -> String {
 
 fn container(container: &ContainerStatus) -> Vec<String> {
     let reason = container.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
-    let mut promise = vec![cpus(&container.promise)];
+    let by = container.authority.map(|authority| format!(", by {authority}")).unwrap_or_default();
+    let mut promise = vec![format!("{}{by}", cpus(&container.promise))];
     if !container.baseline.is_empty() && container.baseline != container.promise {
         promise.push(format!("baseline {}", container.baseline));
     }

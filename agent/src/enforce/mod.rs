@@ -38,7 +38,7 @@ use crate::clock;
 use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::metrics::{Metrics, RepairResult};
-use crate::node::Enforcement;
+use crate::node::{Allocators, Enforcement};
 use crate::sources::cgroups::{Cgroupfs, Version};
 use crate::sources::topology;
 
@@ -321,6 +321,10 @@ fn check_manageable(flags: &EnforceFlags, node: &NodeFlags, cgroups: &Cgroupfs) 
     let (policy, config) = kubelet_settings(node);
     if matches!(policy, Ok(CpuPolicy::Static)) {
         return Err(EnforceError::PolicyStatic);
+    }
+    if let Some(other) = Allocators::new(node).first_found() {
+        let advice = "it does not run beside another allocator, so use --mode observe or repair";
+        return Err(InputError::invalid(Path::new("--mode manage"), format!("{other}; {advice}")).into());
     }
     if cgroups.version() == Version::V1 {
         return Err(EnforceError::CgroupV1);

@@ -42,6 +42,8 @@ catalog! {
 
     CPUSET: Gauge container_cpuset_info {.. promise baseline effective}
         "Always 1. The labels hold the container's CPU lists.";
+    AUTHORITY: Gauge container_authority_info {.. authority}
+        "Always 1. The label names the allocator that made the promise.";
     PROMISED: Gauge promised_cpus {..}
         "CPUs assigned exclusively to the container.";
     GRANTED: Gauge granted_cpus {..}

@@ -122,6 +122,9 @@ fn export_incidents(status: &Status, leads: &Leads, scrape: &mut Scrape) {
 fn export_container(container: &ContainerStatus, series: &mut About<'_>) {
     let lists = [&container.promise, &container.baseline, &container.effective].map(ToString::to_string);
     series.set(catalog::CPUSET, &lists.each_ref().map(String::as_str), true);
+    if let Some(authority) = container.authority {
+        series.set(catalog::AUTHORITY, &[authority.into()], true);
+    }
     series.set(catalog::PROMISED, &[], container.promise.len());
     series.set(catalog::EFFECTIVE, &[], container.effective.len());
     if let Some(granted) = container.granted {

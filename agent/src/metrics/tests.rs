@@ -17,7 +17,7 @@ fn subject(pod: &str) -> Subject {
 fn container(pod: &str, verdict: Verdict) -> ContainerStatus {
     let requested = NOW - Duration::from_secs(90);
     let details = json!({
-        "promise": "2-3", "baseline": "2-3", "effective": "0-7", "granted": "2",
+        "promise": "2-3", "baseline": "2-3", "effective": "0-7", "granted": "2", "authority": "kubelet",
         "stalls": {"threshold_seconds": 0.001},
         "effect": {"escaped": {"seconds": 1.5, "count": 1, "longest_seconds": 1.5}},
         "resizes": [{"from": "2", "to": "4", "state": "waiting",
@@ -83,6 +83,7 @@ fn a_container_is_described_and_its_series_go_with_it() {
         r#"container_verdict{…,verdict="broken"} 1"#,
         r#"container_verdict{…,verdict="held"} 0"#,
         r#"finding_active{…,kind="cpuset_drift",severity="violation"} 1"#,
+        r#"container_authority_info{…,authority="kubelet"} 1"#,
         "promised_cpus{…} 2",
         "effective_cpus{…} 8",
         "escaped_seconds_total{…} 1.5",

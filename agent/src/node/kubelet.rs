@@ -1,11 +1,11 @@
 //! Keeps up with kubelet: its state files, its configuration, and its pod-resources API.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use agent_engine::alloc::reserved_cpus;
 use agent_engine::kubelet::config::KubeletConfig;
+use agent_engine::promises::dra::ClaimListing;
 use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::topology::Topology;
 use agent_engine::view::{Assignments, NodeView, PodResourcesAnswer, Source, SourceState};
@@ -17,6 +17,7 @@ use crate::config::NodeFlags;
 use crate::input::InputError;
 use crate::sources::checkpoint::{self, CheckpointError};
 use crate::sources::kubelet::{self, Kubelet};
+use crate::sources::stamp::Stamp;
 use crate::sources::watch::DirWatch;
 use crate::sources::{allocated, pod_resources};
 
@@ -30,6 +31,8 @@ const RESTART_TIME: Duration = Duration::from_mins(1);
 /// In case inotify missed a change.
 const REREAD_PERIOD: Duration = Duration::from_secs(30);
 
+type Answer = Result<(PodResourcesAnswer, ClaimListing), InputError>;
+
 pub(super) struct KubeletState {
     flags: NodeFlags,
     watch: DirWatch,
@@ -38,26 +41,16 @@ pub(super) struct KubeletState {
     stamp: Option<Stamp>,
     pub assignments: Option<Assignments>,
     pub config: Option<KubeletConfig>,
+    /// `None` while kubelet does not answer.
+    pub claims: Option<ClaimListing>,
     /// Kubelet's root is out of reach, so only its checkpoint can show whether it partitions workloads.
     infers_partitioning: bool,
     process: Option<Kubelet>,
     exited: Option<Timestamp>,
     search: Periodic,
     ask_again: Arc<Notify>,
-    answers: mpsc::Receiver<Result<PodResourcesAnswer, InputError>>,
-    answer: Option<Result<PodResourcesAnswer, InputError>>,
-}
-
-#[derive(PartialEq)]
-struct Stamp {
-    inode: u64,
-    size: u64,
-    changed: (i64, i64),
-}
-
-fn stamp(path: &Path) -> Option<Stamp> {
-    let file = path.metadata().ok()?;
-    Some(Stamp { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) })
+    answers: mpsc::Receiver<Answer>,
+    answer: Option<Answer>,
 }
 
 impl KubeletState {
@@ -72,6 +65,7 @@ impl KubeletState {
             stamp: None,
             assignments: None,
             config: None,
+            claims: None,
             infers_partitioning: false,
             process: None,
             exited: None,
@@ -90,13 +84,18 @@ impl KubeletState {
         }
     }
 
+    /// One that takes longer comes as a change.
+    pub(super) async fn first_answer(&mut self, patience: Duration) {
+        self.answer = tokio::time::timeout(patience, self.answers.recv()).await.ok().flatten();
+    }
+
     pub(super) fn ask_witness(&self) {
         self.ask_again.notify_one();
     }
 
     pub(super) fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
         if let Some(answer) = self.answer.take() {
-            view.witness = health::record(view, Source::PodResources, answer);
+            (view.witness, self.claims) = health::record(view, Source::PodResources, answer).unzip();
         }
         let reread = self.reread.is_due(REREAD_PERIOD, now);
         if reread {
@@ -108,7 +107,7 @@ impl KubeletState {
             view.allocated = Arc::new(allocated.unwrap_or_default());
         }
         // Not left to inotify: a cpuset just read can be newer than the last event handled.
-        let stamp = stamp(&self.flags.kubelet_dir.join(checkpoint::FILE_NAME));
+        let stamp = Stamp::of(&self.flags.kubelet_dir.join(checkpoint::FILE_NAME)).ok();
         if reread || stamp != self.stamp {
             self.stamp = stamp;
             self.read_checkpoint(view);
@@ -185,12 +184,8 @@ fn shows_partitioning(assignments: &Assignments, config: &KubeletConfig, topolog
         && !reserved.intersects(&(&assignments.shared | &assignments.assigned()))
 }
 
-async fn ask_repeatedly(
-    dir: PathBuf,
-    again: Arc<Notify>,
-    answers: mpsc::Sender<Result<PodResourcesAnswer, InputError>>,
-) {
-    while answers.send(pod_resources::ask(&dir).await).await.is_ok() {
+async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Answer>) {
+    while answers.send(pod_resources::ask_with_claims(&dir).await).await.is_ok() {
         tokio::time::sleep(WITNESS_SPACING).await;
         // Either way it is time to ask again.
         let _ = tokio::time::timeout(WITNESS_PERIOD, again.notified()).await;

@@ -1,6 +1,7 @@
 //! Keeps the node view up to date.
 
 mod affinity;
+mod allocators;
 mod attachment;
 mod cgroups;
 mod health;
@@ -13,6 +14,7 @@ mod samples;
 mod stalls;
 mod view_buffer;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -28,6 +30,7 @@ use tokio::time::{Instant, sleep_until};
 #[doc(hidden)]
 pub use self::ViewKeeper as Node;
 pub(crate) use self::affinity::Affinity;
+pub(crate) use self::allocators::Allocators;
 use self::cgroups::containers::{SandboxSearch, StartsWith};
 use self::kernel::KernelState;
 use self::kubelet::KubeletState;
@@ -45,6 +48,8 @@ use crate::sources::topology;
 const TICK: Duration = Duration::from_secs(1);
 /// How long the first judgement waits for the API server.
 const SYNC_PATIENCE: Duration = Duration::from_secs(10);
+/// And for kubelet, without which a claim has no container.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 const REOPEN_PERIOD: Duration = Duration::from_secs(5);
 /// In a storm of cgroup events the agent rests for this many times as long as it worked, within these bounds.
 const REST_FACTOR: u32 = 3;
@@ -57,6 +62,7 @@ pub struct ViewKeeper {
     view: NodeView,
     buffer: ViewBuffer,
     kubelet: KubeletState,
+    allocators: Allocators,
     names: PodWatcher,
     /// `None` while the cgroups cannot be opened.
     kernel: Option<KernelState>,
@@ -101,6 +107,7 @@ impl ViewKeeper {
             flags: flags.clone(),
             metrics,
             kubelet: KubeletState::new(flags),
+            allocators: Allocators::new(flags),
             names: PodWatcher::new(flags.log_dir.clone(), client, &view.node),
             view,
             buffer: ViewBuffer::default(),
@@ -113,7 +120,9 @@ impl ViewKeeper {
             refreshed: None,
         };
         node.refresh_topology();
+        node.kubelet.first_answer(ANSWER_PATIENCE).await;
         node.kubelet.refresh(&mut node.view, clock::now());
+        node.read_other_allocators(clock::now());
         node.take_promises(None);
         node.keep_off_promises();
         node.names.sync(SYNC_PATIENCE).await;
@@ -191,9 +200,10 @@ impl ViewKeeper {
             health::record(view, Source::Cgroups, observed.and(read).and(named));
             kernel.show_stalls(view, &self.owners);
         }
-        // After the cgroups, since both of these change first and the cpusets follow.
+        // After the cgroups, since all of these change first and the cpusets follow.
         self.refresh_topology();
         self.kubelet.refresh(&mut self.view, began);
+        self.read_other_allocators(began);
         self.take_promises(enforcement);
         self.locality.read_node(&mut self.view, &self.flags, began);
         self.keep_off_promises();
@@ -226,9 +236,7 @@ impl ViewKeeper {
     fn take_promises(&mut self, enforcement: Option<&dyn Enforcement>) {
         let view = &mut self.view;
         view.kubelet.clone_from(&self.kubelet.config);
-        if view.assignments != self.kubelet.assignments {
-            view.assignments.clone_from(&self.kubelet.assignments);
-        }
+        let mut managed = None;
         if let Some(enforcement) = enforcement {
             (view.mode, view.notices) = (enforcement.mode(), enforcement.notices());
             view.enforcer = enforcement.writes_cpusets().then(|| Pid(std::process::id()));
@@ -236,15 +244,33 @@ impl ViewKeeper {
                 health::set(view, Source::Nri, state);
             }
             if view.mode == Mode::Manage {
-                (view.assignments, view.prefers_quiet) = (enforcement.assignments(), enforcement.prefers_quiet());
+                (managed, view.prefers_quiet) = (Some(enforcement.assignments()), enforcement.prefers_quiet());
                 view.kubelet = enforcement.config(view.kubelet.take());
             }
+        }
+        let own = managed.as_ref().unwrap_or(&self.kubelet.assignments);
+        let all = self.allocators.added_to(own.as_ref(), view);
+        if view.assignments.as_ref() != all.as_deref() {
+            view.assignments = all.map(Cow::into_owned);
+        }
+    }
+
+    fn read_other_allocators(&mut self, now: Timestamp) {
+        // Their records speak of containers, which must be as fresh as the cpusets.
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| !self.view.other_authorities.is_empty()) {
+            kernel.show_containers(&mut self.view);
+        }
+        self.allocators.refresh(&mut self.view, self.kubelet.claims.as_ref(), now);
+        if self.allocators.wants_claims(now) {
+            self.ask_witness();
         }
     }
 
     fn keep_off_promises(&mut self) {
-        if let Some(assignments) = &self.view.assignments {
-            self.affinity.avoid(&assignments.assigned(), &(&self.view.topology.online() - &self.view.isolated));
+        let set_aside = self.allocators.set_aside();
+        if self.view.assignments.is_some() || !set_aside.is_empty() {
+            let promised = &self.view.assignments.as_ref().map(Assignments::assigned).unwrap_or_default() | &set_aside;
+            self.affinity.avoid(&promised, &(&self.view.topology.online() - &self.view.isolated));
         }
     }
 

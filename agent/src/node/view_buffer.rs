@@ -43,6 +43,8 @@ impl ViewBuffer {
             devices: view.devices.clone(),
             free_memory: view.free_memory.clone(),
             tracing_refused: view.tracing_refused.clone(),
+            other_authorities: view.other_authorities.clone(),
+            lagging_authorities: view.lagging_authorities.clone(),
             ..*view
         };
         Arc::clone(&self.newer)

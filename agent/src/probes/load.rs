@@ -21,7 +21,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::btf::Btf;
 use super::programs::{FUNCTION_NAME, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS, readers_of, unseen_without};
 use super::setup::{Hierarchy, ProbeSetup};
-use super::support::KernelSupport;
+use super::support::{KernelSupport, too_old};
 use super::sys::{self, Mapped, Plain, Table};
 use super::tasks::TaskQueries;
 use crate::input::{self, InputError, SizeLimit};
@@ -126,7 +126,9 @@ impl Programs {
             if !self.failures.contains_key(&program.source)
                 && let Err(why) = self.attach(program)
             {
-                self.failures.insert(program.source, why);
+                let release = rustix::system::uname().release().to_string_lossy().into_owned();
+                let is_essential = matches!(program.source, Source::SchedulerProbes | Source::LifecycleProbes);
+                self.failures.insert(program.source, too_old(&release).filter(|_| is_essential).unwrap_or(why));
             }
         }
         let descriptor = |program: ProgramInfo| self.ebpf.program(program.name)?.fd().ok()?.try_clone().ok();

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use agent_engine::text::Text;
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 
@@ -51,10 +52,24 @@ impl KernelSupport {
     }
 }
 
+/// Ask only once a probe has been refused: vendors bring newer BPF to kernels with older numbers.
+pub(super) fn too_old(release: &str) -> Option<Text> {
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(str::parse::<u32>);
+    let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+    let why = "is too old for the probes: use 6.1 or later, or a vendor's kernel that has its BPF";
+    (version < (6, 1)).then(|| format!("Linux {} {why}", Text::excerpt(release)).into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::sources::test_tree::Tree;
+
+    #[test]
+    fn only_a_kernel_before_6_1_is_called_too_old() {
+        let releases = ["5.10.0-46-cloud-amd64", "6.0", "6.1.0", "6.12-rt", "10.0.1", "custom"];
+        assert_eq!(releases.map(|release| too_old(release).is_some()), [true, true, false, false, false, false]);
+    }
 
     #[test]
     fn a_nested_agent_needs_its_own_procfs_and_no_lockdown() {

@@ -6,6 +6,7 @@ pub mod allocated;
 pub mod api;
 pub mod cgroups;
 pub mod checkpoint;
+pub(crate) mod files;
 pub(crate) mod irqbalance;
 pub(crate) mod irqs;
 pub mod kubelet;
@@ -14,6 +15,7 @@ pub(crate) mod numa;
 pub mod pod_resources;
 pub mod pods;
 pub mod procfs;
+pub(crate) mod stamp;
 #[cfg(test)]
 pub(crate) mod test_tree;
 pub mod topology;
@@ -40,7 +42,7 @@ pub(crate) fn read_value<T: FromStr<Err: Display>>(path: &Path) -> Result<T, Inp
     input::read_text(path, VALUE_LIMIT)?.trim().parse().map_err(|cause| InputError::invalid(path, cause))
 }
 
-fn list(dir: &Path) -> Result<Vec<DirEntry>, InputError> {
+pub(crate) fn list(dir: &Path) -> Result<Vec<DirEntry>, InputError> {
     fs::read_dir(dir).and_then(Iterator::collect).map_err(|error| InputError::io(dir, error))
 }
 

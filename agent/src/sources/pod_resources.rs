@@ -1,10 +1,12 @@
-//! Asks kubelet's pod-resources API which CPUs it holds in memory, as a second witness to its checkpoint.
+//! Asks kubelet's pod-resources API which CPUs it holds in memory, as a second witness to its checkpoint, and which
+//! containers use dra-driver-cpu's claims.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
+use agent_engine::promises::dra::{ClaimListing, is_claim};
 use agent_engine::status::Subject;
 use agent_engine::view::PodResourcesAnswer;
 use hyper_util::rt::TokioIo;
@@ -26,6 +28,10 @@ type Failure = Box<dyn Error + Send + Sync>;
 
 /// Makes two calls. Kubelet allows all of its clients together 100 a second.
 pub async fn ask(kubelet_dir: &Path) -> Result<PodResourcesAnswer, InputError> {
+    Ok(ask_with_claims(kubelet_dir).await?.0)
+}
+
+pub(crate) async fn ask_with_claims(kubelet_dir: &Path) -> Result<(PodResourcesAnswer, ClaimListing), InputError> {
     let socket = kubelet_dir.join(SOCKET);
     let cause = match tokio::time::timeout(DEADLINE, converse(socket.clone())).await {
         Ok(Ok(witness)) => return Ok(witness),
@@ -35,7 +41,7 @@ pub async fn ask(kubelet_dir: &Path) -> Result<PodResourcesAnswer, InputError> {
     Err(InputError::invalid(&socket, format!("kubelet does not answer: {cause}")))
 }
 
-async fn converse(socket: PathBuf) -> Result<PodResourcesAnswer, Failure> {
+async fn converse(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Failure> {
     let asked = clock::now();
     let connector = tower::service_fn(move |_| {
         let socket = socket.clone();
@@ -47,15 +53,21 @@ async fn converse(socket: PathBuf) -> Result<PodResourcesAnswer, Failure> {
     let list: ListResponse = call(&mut kubelet, "/v1.PodResourcesLister/List").await?;
     let allocatable: AllocatableResponse = call(&mut kubelet, "/v1.PodResourcesLister/GetAllocatableResources").await?;
 
-    let mut containers = Vec::new();
+    let (mut containers, mut users) = (Vec::new(), Vec::new());
     for pod in list.pods {
         let of_pod = Subject { namespace: pod.namespace.into(), pod: pod.name.into(), ..Subject::default() };
         for container in pod.containers {
-            containers
-                .push((Subject { container: container.name.into(), ..of_pod.clone() }, cpus(&container.cpu_ids)?));
+            let subject = Subject { container: container.name.into(), ..of_pod.clone() };
+            let devices =
+                container.claims.into_iter().flat_map(|claim| claim.resources).flat_map(|one| one.cdi_devices);
+            users.extend(devices.filter(|one| is_claim(&one.name)).map(|one| (one.name.into(), subject.clone())));
+            containers.push((subject, cpus(&container.cpu_ids)?));
         }
     }
-    Ok(PodResourcesAnswer { asked, containers, allocatable: cpus(&allocatable.cpu_ids)? })
+    Ok((
+        PodResourcesAnswer { asked, containers, allocatable: cpus(&allocatable.cpu_ids)? },
+        ClaimListing { asked, users },
+    ))
 }
 
 async fn call<T: prost::Message + Default + 'static>(
@@ -94,6 +106,26 @@ struct ContainerResources {
     name: String,
     #[prost(int64, repeated, tag = "3")]
     cpu_ids: Vec<i64>,
+    #[prost(message, repeated, tag = "5")]
+    claims: Vec<DynamicResource>,
+}
+
+#[derive(prost::Message)]
+struct DynamicResource {
+    #[prost(message, repeated, tag = "4")]
+    resources: Vec<ClaimResource>,
+}
+
+#[derive(prost::Message)]
+struct ClaimResource {
+    #[prost(message, repeated, tag = "1")]
+    cdi_devices: Vec<CdiDevice>,
+}
+
+#[derive(prost::Message)]
+struct CdiDevice {
+    #[prost(string, tag = "1")]
+    name: String,
 }
 
 #[derive(prost::Message)]

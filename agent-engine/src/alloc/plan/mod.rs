@@ -184,6 +184,9 @@ impl<'a> Live<'a> {
     }
 
     fn with(view: &'a NodeView, status: &'a Status, config: KubeletConfig) -> Result<Self, PlanError> {
+        if view.has_other_allocator() {
+            return Err(PlanError::Blind("how allocators other than kubelet and manage choose CPUs"));
+        }
         let assignments = view.assignments.as_ref().ok_or(PlanError::Blind("which CPUs are assigned"))?;
         Ok(Self { view, status, assignments, config })
     }

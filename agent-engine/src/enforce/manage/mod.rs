@@ -333,5 +333,8 @@ fn may_write(view: &NodeView) -> Result<(), Pause> {
     if !is_known || policies.contains(&Some(CpuPolicy::Static)) {
         return Err(Pause::Policy(CpuPolicy::None));
     }
+    if view.has_other_allocator() {
+        return Err(Pause::Source(Source::Allocators));
+    }
     need(view, &[Source::Cgroups, Source::Topology])
 }

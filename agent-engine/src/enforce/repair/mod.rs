@@ -1,4 +1,4 @@
-//! `repair`: writes kubelet's own value to a container's cpuset when kubelet will not, or not soon enough.
+//! `repair`: writes the allocator's own value to a container's cpuset when the allocator will not, or not soon enough.
 
 pub(super) mod cross_check;
 
@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use self::cross_check::CrossCheck;
 use super::contest::{Contest, ROUNDS};
 use super::due::{due_cpuset, is_pod_cgroup};
-use super::pause::need;
+use super::pause::{need, need_known_allocators};
 use super::rate_limit::{Backoff, TokenBucket};
 use super::{Order, Outcome, Pause};
 use crate::cgroup_path::container_root;
@@ -24,7 +24,7 @@ use crate::time::{Duration, Timestamp, after, between};
 use crate::view::{Container, CpusetWrite, Lifecycle, NodeView, Notice};
 
 /// The pods are needed for their opt-outs.
-const NEEDED: [Source; 5] = [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::Pods, Source::PodResources];
+const NEEDED: [Source; 3] = [Source::Cgroups, Source::Topology, Source::Pods];
 /// For the whole node. One eviction writes to every shared container.
 const NODE_ALLOWANCE: TokenBucket = TokenBucket::new(500, Duration::from_millis(50));
 /// The least time before the same value is written to a container again.
@@ -78,7 +78,8 @@ struct RepairContext<'a> {
     view: &'a NodeView,
     status: &'a Status,
     assignments: &'a Assignments,
-    cross_check: CrossCheck<'a>,
+    /// `None` where the promises are other allocators'.
+    cross_check: Option<CrossCheck<'a>>,
     /// The promised CPUs of the pods that allow repair.
     defended: CpuSet,
     online: CpuSet,
@@ -149,19 +150,14 @@ impl Repair {
     /// The cpusets to write now. Their outcomes must go to [`Self::done`] before the next call.
     pub fn decide(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Result<Vec<Order>, Pause> {
         self.wants_witness = false;
-        if view.policy != Some(CpuPolicy::Static) {
-            return Err(Pause::Policy(CpuPolicy::Static));
-        }
-        need(view, &NEEDED)?;
-        let assignments = view.assignments.as_ref().ok_or(Pause::Source(Source::Checkpoint))?;
-        let witness = view.witness.as_ref().ok_or(Pause::Source(Source::PodResources))?;
+        let (assignments, cross_check) = trusted_record(view)?;
         let exemptions = &self.settings.exemptions;
         let defended = assignments.iter().filter(|(key, _)| consenting(view, key, exemptions).is_some());
         let context = RepairContext {
             view,
             status,
             assignments,
-            cross_check: CrossCheck::new(view, assignments, witness).ok_or(Pause::Disputed)?,
+            cross_check,
             defended: defended.map(|(_, entry)| &entry.cpus).collect(),
             online: view.topology.online(),
             pool_is_steady: self.pools.len() == 1,
@@ -177,9 +173,11 @@ impl Repair {
             let Some(purpose) = pod.and_then(|pod| context.purpose(state, container, subject, pod)) else {
                 continue;
             };
-            if !context.is_witnessed(state, subject, purpose) {
+            if let Some(cross_check) = &context.cross_check
+                && !context.is_witnessed(cross_check, state, subject, purpose)
+            {
                 // If a newer answer has not helped within a moment, the regular ones will have to do.
-                self.wants_witness |= context.cross_check.asked < after(state.since, SPACING);
+                self.wants_witness |= cross_check.asked < after(state.since, SPACING);
                 continue;
             }
             if state.may_write(purpose, now) && self.allowance.take(now) {
@@ -282,9 +280,16 @@ impl RepairContext<'_> {
         if self.assignments.get(&subject.key()).is_some() {
             let mut findings = self.status.findings.iter();
             let drifted = findings.any(|found| found.kind == FindingKind::CpusetDrift && found.subject == *subject);
-            return drifted.then_some(Purpose::Mend);
+            let is_complete = self.assignments.terms.get(&subject.key()).is_none_or(|terms| terms.is_complete);
+            return (drifted && is_complete).then_some(Purpose::Mend);
         }
         let surplus = &state.effective - &state.due;
+        // Other allocators move neighbours themselves, and their pools are not on record, so nothing is given back.
+        if self.assignments.pool_is_loose {
+            let (mut findings, taken) = (self.status.findings.iter(), &surplus & &self.defended);
+            let overlaps = findings.any(|found| found.kind == FindingKind::Overlap && found.cpus.intersects(&taken));
+            return overlaps.then_some(Purpose::Mend);
+        }
         if surplus.intersects(&self.defended) {
             return Some(if state.strayed { Purpose::Mend } else { Purpose::Evict });
         }
@@ -311,8 +316,8 @@ impl RepairContext<'_> {
 
     /// An answer from before the difference arose will do only if it confirms the very promise to be cleared. That is
     /// the answer which follows a change of the checkpoint, so an eviction needs no second question.
-    fn is_witnessed(&self, state: &RepairState, subject: &Subject, purpose: Purpose) -> bool {
-        let (cross_check, key) = (&self.cross_check, subject.key());
+    fn is_witnessed(&self, cross_check: &CrossCheck, state: &RepairState, subject: &Subject, purpose: Purpose) -> bool {
+        let key = subject.key();
         let surplus = &state.effective - &state.due;
         let is_recent = cross_check.asked >= state.since
             || (purpose == Purpose::Evict && surplus.is_subset(&cross_check.confirmed));
@@ -323,6 +328,32 @@ impl RepairContext<'_> {
             && (is_leaving || cross_check.confirms(subject, &key))
             && (is_owner || !surplus.intersects(&cross_check.doubtful))
     }
+}
+
+/// The assignments if they can be written by, with kubelet's confirmation if they are kubelet's.
+fn trusted_record(view: &NodeView) -> Result<(&Assignments, Option<CrossCheck<'_>>), Pause> {
+    need_known_allocators(view)?;
+    if view.other_authorities.is_empty() {
+        if view.policy != Some(CpuPolicy::Static) {
+            return Err(Pause::Policy(CpuPolicy::Static));
+        }
+        need(view, &[Source::Checkpoint])?;
+        need(view, &NEEDED)?;
+        need(view, &[Source::PodResources])?;
+        let assignments = view.assignments.as_ref().ok_or(Pause::Source(Source::Checkpoint))?;
+        let witness = view.witness.as_ref().ok_or(Pause::Source(Source::PodResources))?;
+        return Ok((assignments, Some(CrossCheck::new(view, assignments, witness).ok_or(Pause::Disputed)?)));
+    }
+    need(view, &NEEDED)?;
+    for (authority, source) in view.other_authorities.iter().filter_map(|one| Some((one, one.source()?))) {
+        if !view.is_up(source) || view.lagging_authorities.contains(authority) {
+            return Err(Pause::Source(source));
+        }
+    }
+    // Between two allocators there is no right value.
+    let assignments =
+        view.assignments.as_ref().filter(|all| all.pool_is_loose).ok_or(Pause::Policy(CpuPolicy::None))?;
+    if view.other_authorities.len() > 1 { Err(Pause::Source(Source::Allocators)) } else { Ok((assignments, None)) }
 }
 
 fn running(view: &NodeView) -> impl Iterator<Item = (&ContainerId, &Container, &Subject)> {

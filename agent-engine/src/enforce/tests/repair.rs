@@ -3,8 +3,9 @@ use crate::cpuset::CpuSet;
 use crate::enforce::{Outcome, Repair};
 use crate::ids::Pid;
 use crate::judge::{Exemptions, Judge, Settings};
-use crate::model::{Assignment, Assignments, Cause, FindingKind};
+use crate::model::{Assignment, Assignments, Authority, Cause, FindingKind, Terms};
 use crate::pod::REPAIR_ANNOTATION;
+use crate::promises::{Record, merge};
 use crate::time::{Duration, Timestamp, after};
 use crate::view::{CpusetWrite, Lifecycle, PodResourcesAnswer};
 
@@ -304,4 +305,42 @@ fn a_sandbox_with_the_workload_is_moved_off_promises_unless_it_is_the_pods_cgrou
     bench.view.container("guest").cgroup = "/kubepods/podguest".into();
     bench.view.set_cpuset("guest", "");
     assert_eq!(bench.run(60), [""; 0]);
+}
+
+/// The same node, with the promise made by dra-driver-cpu, whose pool leaves out its reserved CPU.
+fn under_dra(is_complete: bool) -> Bench {
+    let mut bench = Bench::new();
+    (bench.view.policy, bench.view.other_authorities) = (Some(CpuPolicy::None), [Authority::DraDriverCpu].into());
+    let terms = Terms { authority: Authority::DraDriverCpu, is_complete, ..Terms::default() };
+    let record = Record { promises: [(key("owner"), (cpus("2-3"), terms))].into(), ..Record::default() };
+    bench.view.assignments = Some(merge(None, [&record], &cpus("0-11")));
+    bench.view.set_cpuset("web", "1,4-9");
+    assert_eq!(bench.run(30), [""; 0]);
+    bench
+}
+
+#[test]
+fn another_allocators_promise_is_written_back_and_its_pool_only_narrowed() {
+    for (pod, cpuset, due) in [("owner", "0-11", "2-3"), ("web", "1-9", "1,4-9")] {
+        let mut bench = under_dra(true);
+        bench.stray(pod, cpuset);
+        assert_eq!(bench.run(60), [format!("mend {pod} {due}")]);
+    }
+}
+
+#[test]
+fn nothing_is_written_by_a_record_that_is_incomplete_late_or_one_of_two() {
+    type Obstacle = fn(&mut Bench);
+    let obstacles: [Obstacle; 4] = [
+        |bench| *bench = under_dra(false),
+        |bench| bench.view.lagging_authorities = [Authority::DraDriverCpu].into(),
+        |bench| bench.view.other_authorities.extend([Authority::NriTopologyAware]),
+        |bench| drop(bench.view.sources.insert(Source::Allocators, SourceState::Down("Katalyst".into()))),
+    ];
+    for (index, obstacle) in obstacles.into_iter().enumerate() {
+        let mut bench = under_dra(true);
+        obstacle(&mut bench);
+        bench.stray("owner", "0-11");
+        assert_eq!(bench.run(60), [""; 0], "{index}");
+    }
 }

@@ -12,7 +12,23 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
             (cause.filter(|cause| cause.pid.0 != 1).map(blame).unwrap_or_default(), context.view.mode);
         return format!("{culprit}`{mode}` writes the cpuset back by itself; if the fault stays, its log says why.");
     }
+    let by_other = context.terms(&finding.subject.key()).is_some();
     let step = match kind {
+        FindingKind::Overlap if context.follows_kubelets_rules() && context.view.has_other_allocator() => {
+            "Leave one allocator on the node: kubelet's policy must be none beside another."
+        }
+        FindingKind::CpusetDrift if by_other => {
+            "Write the promise back to the container's cpuset.cpus, or restart its allocator, which rewrites every cpuset."
+        }
+        FindingKind::Overlap | FindingKind::Intrusion if by_other => {
+            "Put the other container back on its own CPUs, or restart it. If it started while the allocator was away, restart the allocator."
+        }
+        FindingKind::PromiseMoved if by_other => {
+            "Restart the workload if it pins its own threads, and look in its allocator's log for why it dealt again."
+        }
+        FindingKind::Throttled if by_other => {
+            "Raise or remove its CPU limit: kubelet lifts the quota only for its own promises."
+        }
         FindingKind::CpusetDrift => {
             "Write the promise back to the container's cpuset.cpus, or restart kubelet, which rewrites every cpuset; kubelet will not mend it unasked."
         }
@@ -95,5 +111,6 @@ fn is_written_back(finding: &Finding, context: &RuleContext) -> bool {
     is_about_cpuset
         && context.view.enforcer.is_some()
         && consents
+        && context.terms(&key).is_none_or(|terms| terms.is_complete)
         && !context.has_notice(&key, FindingKind::RepairContested)
 }

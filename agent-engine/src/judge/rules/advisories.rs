@@ -73,7 +73,8 @@ impl Advisories {
         if let Some(assignments) = context.assignments {
             stranded(context, assignments, output);
         }
-        for member in context.members.iter().filter(|member| member.is_running() && member.promise.is_none()) {
+        let members = context.members.iter().filter(|_| context.follows_kubelets_rules());
+        for member in members.filter(|member| member.is_running() && member.promise.is_none()) {
             let pod = member.pod.filter(|pod| context.view.kubelet.is_some() || !pod.has_pod_budget());
             let Some(obstacle) = pod.and_then(|pod| looks_pinned(pod, &member.key.container, &context.config)) else {
                 continue;
@@ -149,7 +150,8 @@ fn annotation_problems(pod: &Pod, floor: Duration) -> impl Iterator<Item = Strin
 fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {
     let view = context.view;
     let inconsistent = || {
-        let assignments = context.assignments.filter(|_| view.mode != Mode::Manage && !context.online.is_empty())?;
+        let is_kubelets = |all: &&Assignments| view.mode != Mode::Manage && all.terms.is_empty() && !all.pool_is_loose;
+        let assignments = context.assignments.filter(|all| is_kubelets(all) && !context.online.is_empty())?;
         refusal(assignments, view.policy?, view.kubelet.as_ref(), &context.online)
     };
     let reason = view.checkpoint_fault.as_ref().map(Text::to_string).or_else(inconsistent)?;

@@ -17,6 +17,7 @@ pub(in crate::judge) fn check(context: &RuleContext, output: &mut RuleOutput) {
             offline(context, owner, output);
             drift(context, member, owner, output);
             in_shared_pool(context, owner, output);
+            output.evidence.extend(promised_twice(context, owner));
         }
         if member.change.reach.intersects(&promised) || member.promise.is_some() {
             overlap(context, member, output);
@@ -83,6 +84,13 @@ fn in_shared_pool(context: &RuleContext, owner: &Owner, output: &mut RuleOutput)
     }
 }
 
+fn promised_twice(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
+    let terms = context.terms(&owner.key)?;
+    let (rival, cpus) = terms.rival.as_ref()?;
+    let message = format!("both {rival} and {} promise it {}", terms.authority, named(cpus));
+    Some(Evidence::new(Overlap, &owner.subject, cpus.clone(), message).rooted(Root::Checkpoint))
+}
+
 fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleOutput) {
     let (container, change) = (neighbour.container, neighbour.change);
     let evidence = |victim: &Owner, cpus: CpuSet, message: String| {
@@ -105,7 +113,9 @@ fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleO
         if wrong.is_empty() {
             output.mark_settling(&victim.key, || format!("{} has yet to leave {}", neighbour.subject, named(&cpus)));
         } else if also_promised {
-            let message = format!("{} is promised {} too", neighbour.subject, named(&wrong));
+            let authority = context.authority(&neighbour.key);
+            let by = (authority != context.authority(&victim.key)).then(|| format!(", by {authority}"));
+            let message = format!("{} is promised {} too{}", neighbour.subject, named(&wrong), by.unwrap_or_default());
             output.add(evidence(victim, wrong, message));
         } else {
             let (name, note) = (neighbour.subject, sandbox_note(container));
@@ -152,5 +162,6 @@ fn may_share(context: &RuleContext, owner: &Owner, neighbour: &NamedContainer) -
         context.pod(key).is_none_or(|pod| matches!(pod.container(&key.container), Some((ContainerRole::Init, _))))
     };
     owner.key.pod == neighbour.key.pod
+        && context.authority(&owner.key) == context.authority(&neighbour.key)
         && (keys.into_iter().any(may_be_init) || keys.into_iter().all(|key| context.is_in_pod_pool(key)))
 }

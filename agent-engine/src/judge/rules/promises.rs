@@ -6,12 +6,18 @@ use crate::judge::context::{Owner, RuleContext};
 use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::model::FindingKind::{BaselineLost, Misaligned, PromiseMoved, ResizeRefused, SizeMismatch, Unpinned};
 use crate::resizes::Timelines;
-use crate::time::Duration;
+use crate::time::{Duration, after};
 
 pub(in crate::judge) fn check(context: &RuleContext, timelines: &Timelines, output: &mut RuleOutput) {
     for owner in context.judged() {
         if owner.promise.is_empty() {
             output.evidence.extend((!context.has_notice(&owner.key, Unpinned)).then(|| unpinned(context, owner)));
+        } else if context.terms(&owner.key).is_some() {
+            // Sizes, baselines and alignment are kubelet's rules, and others may deal afresh at a resize.
+            let resizes = timelines.resizes(&owner.key);
+            let mut stages = resizes.iter().flat_map(|resize| &resize.stages);
+            let is_resizing = stages.any(|reached| after(reached.at, context.settle) > context.now);
+            output.evidence.extend(moved(context, owner).filter(|_| !is_resizing));
         } else if !context.is_in_pod_pool(&owner.key) {
             output.evidence.extend(size_mismatch(context, owner, timelines.shrink_delay(&owner.key)));
             let rules = [baseline_lost, moved, misaligned];

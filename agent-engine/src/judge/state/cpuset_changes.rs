@@ -203,11 +203,19 @@ impl CpusetChange {
         now: Timestamp,
     ) {
         let extra = history.known().map_or_else(CpuSet::new, |known| extra_cpus(known, container, &self.shared_cpus));
+        let mut may_lag = extra.clone();
+        if let Some(known) = history.known().filter(|known| known.shares_pool(key)) {
+            may_lag = &may_lag | &(&history.settling(None, None, now) - known.due(key));
+        }
         // A sandbox with several containers has the sum of their cpusets, which no one container's history shows.
-        let was_due = |cpus: &CpuSet| container.stands_for_several() || history.was_due(key, &(cpus - &extra), now);
+        let was_due = |cpus: &CpuSet| container.stands_for_several() || history.was_due(key, &(cpus - &may_lag), now);
         if !std::mem::replace(&mut self.checked, true) {
             self.wrong_since = (!was_due(&container.effective)).then_some(now);
-            self.late = history.known().is_some_and(|known| *known.due(key) != &container.effective - &extra);
+            let own = &container.effective - &extra;
+            self.late = history.known().is_some_and(|known| {
+                let is_any_part = known.pool_is_loose && known.get(key).is_none();
+                if is_any_part { !own.is_subset(&known.shared) } else { *known.due(key) != own }
+            });
         }
         for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
             let Some(cpus) = write.applied.as_ref().filter(|cpus| !was_due(cpus)) else {

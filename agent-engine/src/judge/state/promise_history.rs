@@ -271,7 +271,7 @@ impl PromiseHistory {
         };
         let past = self.past.iter().filter(|due| is_recent(due.until) && applies(&due.party)).map(|due| &due.cpus);
         std::iter::once(known.due(key)).chain(past).any(|due| {
-            let difference = &(due ^ value) & &self.online;
+            let difference = &if known.pool_is_loose && !is_owner { value - due } else { due ^ value } & &self.online;
             // The shared pool can have passed through checkpoints that came and went unread. Each of those differs from
             // one that was read by whole promises.
             let explained: CpuSet = (self.handovers.iter())

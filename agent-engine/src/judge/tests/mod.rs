@@ -1,6 +1,7 @@
 //! The judge against a simulated node. Each fault has a twin in which nothing fires.
 
 mod advisories;
+mod authorities;
 mod blind_spots;
 mod cpusets;
 mod incidents;

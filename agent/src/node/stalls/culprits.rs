@@ -63,7 +63,7 @@ impl Culprits<'_> {
                 culprit.task = self.task(taker.comm, taker.number, 0);
                 self.kernel_thread(comm_text(taker.comm).raw())
             }
-            Some(TakerKind::Device) => (CulpritClass::Interrupt, Some(irqs::name(self.sys_root, taker.number))),
+            Some(TakerKind::Device) => numbered_line(irqs::name(self.sys_root, taker.number)),
             Some(TakerKind::Timer) => (CulpritClass::Interrupt, Some("timer".into())),
             Some(TakerKind::Ipi) => (CulpritClass::Ipi, None),
             Some(TakerKind::Softirq) => {
@@ -122,5 +122,29 @@ impl Culprits<'_> {
             Some(("ksoftirqd" | "ktimers", _)) => (CulpritClass::Softirq, None),
             _ => (CulpritClass::Kernel, None),
         }
+    }
+}
+
+/// On arm64 the timer and IPIs are numbered lines, like a device's.
+fn numbered_line(name: Text) -> (CulpritClass, Option<Text>) {
+    match name.raw().split_once(' ') {
+        Some((_, "arch_timer")) => (CulpritClass::Interrupt, Some("timer".into())),
+        Some((_, "IPI")) => (CulpritClass::Ipi, None),
+        _ => (CulpritClass::Interrupt, Some(name)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arm64s_timer_and_ipis_are_named_as_on_x86() {
+        let expected = [
+            (CulpritClass::Interrupt, Some("timer".into())),
+            (CulpritClass::Ipi, None),
+            (CulpritClass::Interrupt, Some("24 nvme0q1".into())),
+        ];
+        assert_eq!(["11 arch_timer", "2 IPI", "24 nvme0q1"].map(|name| numbered_line(name.into())), expected);
     }
 }

@@ -5,10 +5,11 @@ use std::path::Path;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::settings::Settings;
 
-use super::files::{CONFIG_LIMIT, parse_document};
+use super::document::parse_document;
 use super::{Kubelet, Program};
 use crate::input::{self, InputError, Problem};
 use crate::sources::advise;
+use crate::sources::files::CONFIG_LIMIT;
 
 const SET_CONFIG: &str = "set --kubelet-config (chart value kubeletConfig) to a file with kubelet's settings";
 

@@ -5,8 +5,9 @@ use std::path::Path;
 use agent_engine::kubelet::settings::Flags;
 use serde_json::Value;
 
-use super::files::{Files, parse_document};
+use super::document::parse_document;
 use crate::input::InputError;
+use crate::sources::files::Files;
 use crate::sources::optional;
 
 const K3S_CONFIG: &str = "/etc/rancher/k3s/config.yaml";

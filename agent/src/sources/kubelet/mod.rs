@@ -1,8 +1,8 @@
 //! Finds the running kubelet and reads its configuration.
 
 mod config;
+mod document;
 mod embedded;
-mod files;
 #[cfg(test)]
 mod tests;
 
@@ -13,7 +13,7 @@ use agent_engine::ids::Pid;
 use agent_engine::kubelet::settings::Flags;
 
 pub use self::config::{ConfigError, read_config};
-use self::files::Files;
+use super::files::Files;
 use super::procfs::{START_TIME_FIELD, processes, read_task_file, stat_field, status_field, task_dir};
 use crate::input::InputError;
 

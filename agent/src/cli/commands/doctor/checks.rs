@@ -7,12 +7,14 @@ use agent_engine::cgroup_path::{Place, classify};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
-use agent_engine::view::{Mode, Source, SourceState};
+use agent_engine::view::{Mode, NodeView, PodResourcesAnswer, Source, SourceState};
 
 use crate::answers::diagnosis::Health::{self, Failed, Warning};
 use crate::answers::diagnosis::{Check, core_sizes};
+use crate::clock;
 use crate::config::NodeFlags;
-use crate::node::Affinity;
+use crate::input::InputError;
+use crate::node::{Affinity, Allocators};
 use crate::nri::WITHOUT_NRI;
 use crate::probes::{ProbeSetup, Probes};
 use crate::server::client;
@@ -30,8 +32,11 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
         let hint = elsewhere.map(|dir| format!(" (the running kubelet uses {})", dir.display()));
         format!("{error}{}", hint.unwrap_or_default())
     });
+    let answer = pod_resources::ask_with_claims(&flags.kubelet_dir).await;
+    let (mut allocators, mut others) = (Allocators::new(flags), NodeView { mode, ..NodeView::default() });
+    allocators.refresh(&mut others, answer.as_ref().ok().map(|(_, claims)| claims), clock::now());
     if let (Ok(checkpoint), Ok(online)) = (&checkpoint, topology::online(&flags.sys_root)) {
-        Affinity::new().avoid(&checkpoint.assignments.assigned(), &online);
+        Affinity::new().avoid(&(&checkpoint.assignments.assigned() | &allocators.set_aside()), &online);
     }
     let cgroupfs = Cgroupfs::open(&flags.cgroup_root).map_err(|error| error.to_string());
     let containers = cgroupfs.clone().and_then(|cgroupfs| count_containers(&cgroupfs, checkpoint.as_ref().ok()));
@@ -50,7 +55,11 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
         ),
     ];
     if let Ok(checkpoint) = &checkpoint {
-        checks.push(policy(checkpoint.policy, mode));
+        checks.push(if others.has_other_allocator() {
+            policy_beside_others(checkpoint.policy)
+        } else {
+            policy(checkpoint.policy, mode)
+        });
         checks
             .extend(topology::read(&flags.sys_root).ok().and_then(|topology| core_sizes(&topology, checkpoint.policy)));
         if let Ok(online) = topology::online(&flags.sys_root) {
@@ -60,6 +69,7 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
             checks.push(Check::new("kubelet_restart", outcome, (Warning, mend)));
         }
     }
+    checks.extend(other_allocators(&others));
     checks.extend(config.as_ref().ok().and_then(|config| cfs_quota(config, mode)));
     if mode == Mode::Manage {
         checks.extend(placement(flags, state_dir, nri_socket));
@@ -67,13 +77,13 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
     checks.extend(probes(flags, cgroupfs.ok().as_ref()));
     checks.extend(counters(&flags.proc_root));
     checks.extend(names(flags, mode, state_dir).await);
-    checks.extend(witnesses(&flags.kubelet_dir).await);
+    checks.extend(witnesses(&flags.kubelet_dir, answer.map(|(witness, _)| witness)));
     let agent = client::status(state_dir).map(|status| format!("running in mode {}", status.mode));
     checks.push(Check::new("agent", agent, (Warning, "nothing is watching this node")));
     checks
 }
 
-fn describe_topology(sys_root: &Path) -> Result<String, crate::input::InputError> {
+fn describe_topology(sys_root: &Path) -> Result<String, InputError> {
     let (topology, isolated) = (topology::read(sys_root)?, topology::isolated(sys_root)?);
     let (cores, nodes) = (topology.grouped(|place| place.core).len(), topology.grouped(|place| place.numa).len());
     let isolcpus =
@@ -125,6 +135,28 @@ fn policy(policy: CpuPolicy, mode: Mode) -> Check {
         _ => (None, UNKNOWN),
     };
     Check::new("policy", problem.map_or_else(|| Ok(format!("{policy}, which suits {mode}")), Err), otherwise)
+}
+
+fn policy_beside_others(policy: CpuPolicy) -> Check {
+    let outcome = match policy {
+        CpuPolicy::None => Ok("none, which suits another allocator"),
+        CpuPolicy::Static => Err("kubelet's policy is static, beside another allocator; set cpuManagerPolicy: none"),
+    };
+    Check::new("policy", outcome, (Warning, "both may promise the same CPU, and repair holds back"))
+}
+
+/// `view` has no sources but theirs.
+fn other_allocators(view: &NodeView) -> impl Iterator<Item = Check> {
+    view.sources.iter().map(|(&source, state)| {
+        let names: Vec<_> = view.other_authorities.iter().map(ToString::to_string).collect();
+        let outcome = match state {
+            SourceState::Down(why) => Err(why.clone()),
+            SourceState::Up if source != Source::Allocators => Ok("its record can be read".into()),
+            SourceState::Up if names.is_empty() => Ok("no other allocator was found".into()),
+            SourceState::Up => Ok(format!("found {}", names.join(" and "))),
+        };
+        Check::new(source.into(), outcome, UNKNOWN)
+    })
 }
 
 /// Only where `manage` is asked for, or is the one way to exclusive CPUs.
@@ -227,13 +259,12 @@ async fn count_pods(flags: &NodeFlags, state_dir: &Path) -> anyhow::Result<Strin
     Ok(format!("pods on {node}: {count}{doubt}"))
 }
 
-async fn witnesses(kubelet_dir: &Path) -> [Check; 2] {
+fn witnesses(kubelet_dir: &Path, witness: Result<PodResourcesAnswer, InputError>) -> [Check; 2] {
     let allocated = allocated::read(kubelet_dir).map(|pods| match pods {
         Some(pods) => format!("pods on record: {}", pods.len()),
         None => "no such file; kubelet keeps one from 1.33".into(),
     });
-    let witness =
-        pod_resources::ask(kubelet_dir).await.map(|witness| format!("containers listed: {}", witness.containers.len()));
+    let witness = witness.map(|witness| format!("containers listed: {}", witness.containers.len()));
     [
         Check::new(Source::AllocatedState.into(), allocated, (Warning, "size_mismatch needs the API server")),
         Check::new(

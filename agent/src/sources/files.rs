@@ -1,38 +1,37 @@
-//! Reads files as another process sees them, so that the agent needs no mount of the host's `/etc`.
+//! Reads files as another process sees them, so that the agent needs no mount of the host's `/etc` or `/run`.
 
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use serde_json::Value;
 
 use crate::input::{self, InputError, SizeLimit};
 use crate::sources::{list, optional};
 
-pub(super) const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
+pub(crate) const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
 
 #[derive(Clone, Copy)]
-pub(super) struct Files<'a> {
+pub(crate) struct Files<'a> {
     task_dir: &'a Path,
 }
 
 impl<'a> Files<'a> {
-    pub(super) fn of(task_dir: &'a Path) -> Self {
+    pub(crate) fn of(task_dir: &'a Path) -> Self {
         Self { task_dir }
     }
 
-    pub(super) fn read(self, path: &Path) -> Result<String, InputError> {
+    pub(crate) fn read(self, path: &Path) -> Result<String, InputError> {
         self.open(path, |reachable| input::read_text(reachable, CONFIG_LIMIT))
     }
 
-    pub(super) fn exists(self, path: &Path) -> Result<bool, InputError> {
+    pub(crate) fn exists(self, path: &Path) -> Result<bool, InputError> {
         // A process that has gone, or whose root is hidden, must not pass for one that lacks the file.
         self.open(Path::new("/"), |_| Ok(()))?;
         Ok(optional(self.open(path, |_| Ok(())))?.is_some())
     }
 
     /// The files in `dir` and below it that have this extension, in the order of Go's `WalkDir`.
-    pub(super) fn walk(self, dir: &Path, extension: &str) -> Result<Vec<PathBuf>, InputError> {
+    pub(crate) fn walk(self, dir: &Path, extension: &str) -> Result<Vec<PathBuf>, InputError> {
         let mut entries = self.open(dir, list)?;
         entries.sort_by_key(std::fs::DirEntry::file_name);
         let mut files = Vec::new();
@@ -47,7 +46,12 @@ impl<'a> Files<'a> {
         Ok(files)
     }
 
-    fn open<T>(self, path: &Path, read: impl FnOnce(&Path) -> Result<T, InputError>) -> Result<T, InputError> {
+    /// `read` is given a path at which the agent finds the same file.
+    pub(crate) fn open<T>(
+        self,
+        path: &Path,
+        read: impl FnOnce(&Path) -> Result<T, InputError>,
+    ) -> Result<T, InputError> {
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let opened = if path.is_absolute() {
             // A plain open would look up an absolute symbolic link in the agent's root, not in the process's.
@@ -60,19 +64,4 @@ impl<'a> Files<'a> {
         let reachable = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
         read(&reachable).map_err(|error| InputError { path: path.to_owned(), ..error })
     }
-}
-
-/// YAML or JSON. As in kubelet, only the first document counts and the last of two equal keys wins.
-pub(super) fn parse_document(text: &str, path: &Path) -> Result<Value, InputError> {
-    if let Ok(document) = serde_json::from_str(text) {
-        return Ok(document);
-    }
-    let options = serde_saphyr::options! {
-        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        // The lines around an error can hold a token.
-        with_snippet: false,
-    };
-    let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(text, options)
-        .map_err(|error| InputError::invalid(path, error))?;
-    Ok(documents.into_iter().next().unwrap_or_default())
 }

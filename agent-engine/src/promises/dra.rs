@@ -1,0 +1,147 @@
+//! dra-driver-cpu. Its CDI files give each claim's CPUs, and kubelet's pod-resources API gives each container's claims.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+
+use super::{Record, RecordError, Terms, decode};
+use crate::cpuset::CpuSet;
+use crate::ids::{ContainerKey, PodUid};
+use crate::model::{Authority, Subject};
+use crate::pod::ContainerRole;
+use crate::text::Text;
+use crate::time::Timestamp;
+use crate::view::{Container, Lifecycle, NodeView};
+
+const KIND: &str = "dra.k8s.io/cpu";
+const VARIABLE: &str = "DRA_CPUSET_";
+
+/// CPUs by the full name of the claim's CDI device, such as `dra.k8s.io/cpu=claim-c1a1`.
+pub type Claims = BTreeMap<Text, CpuSet>;
+
+#[derive(Deserialize)]
+struct Kind {
+    kind: Text,
+}
+
+#[derive(Deserialize)]
+struct Spec {
+    devices: Option<Vec<Device>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Device {
+    name: Text,
+    container_edits: Edits,
+}
+
+#[derive(Deserialize)]
+struct Edits {
+    env: Vec<String>,
+}
+
+/// The claims in one CDI file, or `None` if it is another driver's.
+pub fn claims(json: &str) -> Result<Option<Claims>, RecordError> {
+    if decode::<Kind>(json)?.kind.raw() != KIND {
+        return Ok(None);
+    }
+    let claim = |Device { name, container_edits }: Device| {
+        let value = container_edits.env.iter().find_map(|entry| Some(entry.strip_prefix(VARIABLE)?.split_once('=')?.1));
+        let cpus = value.and_then(|list| list.parse().ok()).filter(|cpus: &CpuSet| !cpus.is_empty());
+        let unlisted =
+            || RecordError::NotUnderstood(format!("{} has no list of CPUs", Text::excerpt(name.raw())).into());
+        Ok((format!("{KIND}={}", name.raw()).into(), cpus.ok_or_else(unlisted)?))
+    };
+    decode::<Spec>(json)?.devices.into_iter().flatten().map(claim).collect::<Result<_, _>>().map(Some)
+}
+
+/// Whether kubelet's name for a CDI device is that of one of this driver's claims.
+pub fn is_claim(device: &str) -> bool {
+    device.split_once('=').is_some_and(|(kind, _)| kind == KIND)
+}
+
+/// Which containers use each claim, by the pod-resources API. Its subjects have no UID.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ClaimListing {
+    pub asked: Timestamp,
+    pub users: Vec<(Text, Subject)>,
+}
+
+/// Remembers whose each claim is for as long as it is prepared. Kubelet lists nothing while it restarts, nor a pod that
+/// was deleted by force and still runs.
+#[derive(Debug, Default)]
+pub struct ClaimUsers(BTreeMap<Text, BTreeSet<ContainerKey>>);
+
+impl ClaimUsers {
+    /// Whether some claim has no known container yet.
+    pub fn is_short_of(&self, claims: &Claims) -> bool {
+        claims.keys().any(|claim| !self.0.contains_key(claim))
+    }
+
+    /// `listing` is `None` while kubelet does not answer. `modified` is when the claims last changed.
+    pub fn record(
+        &mut self,
+        (claims, modified): (&Claims, Timestamp),
+        listing: Option<&ClaimListing>,
+        view: &NodeView,
+    ) -> Result<Record, RecordError> {
+        let alive = || view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
+        self.0.retain(|claim, _| claims.contains_key(claim));
+        for (claim, subject) in listing.iter().flat_map(|listing| &listing.users) {
+            let Some(pod) = uid_of(subject, view).filter(|_| claims.contains_key(claim)) else { continue };
+            let users = self.0.entry(claim.clone()).or_default();
+            // A pod can be replaced by one of the same name while it still runs on its claim.
+            users.retain(|user| user.pod == pod || alive().any(|container| container.pod == user.pod));
+            if users.iter().all(|user| user.pod == pod) {
+                users.insert(ContainerKey { pod, container: subject.container.clone() });
+            }
+        }
+
+        let mut record = Record { is_current: listing.is_some(), modified, ..Record::default() };
+        for (claim, cpus) in claims {
+            let Some(users) = self.0.get(claim) else {
+                if let Some(why) = why_unowned(cpus, listing, view) {
+                    return Err(RecordError::NotUnderstood(format!("CPUs {cpus} are claimed, and {why}").into()));
+                }
+                continue;
+            };
+            for user in users {
+                let terms = Terms { authority: Authority::DraDriverCpu, is_complete: true, ..Terms::default() };
+                let (promise, _) = record.promises.entry(user.clone()).or_insert((CpuSet::new(), terms));
+                *promise = &*promise | cpus;
+            }
+        }
+        record.is_current &= !self.is_short_of(claims);
+        Ok(record)
+    }
+}
+
+fn uid_of(subject: &Subject, view: &NodeView) -> Option<PodUid> {
+    let wanted = (&subject.namespace, &subject.pod);
+    let by_api = view.pods.iter().find(|(_, pod)| (&pod.metadata.namespace, &pod.metadata.name) == wanted);
+    by_api.map(|(uid, _)| uid.clone()).or_else(|| {
+        let is_in_pod = |one: &&Container| one.subject().is_some_and(|own| (&own.namespace, &own.pod) == wanted);
+        let containers = view.containers.values().map(AsRef::as_ref).filter(is_in_pod);
+        containers.max_by_key(|one| (one.lifecycle != Lifecycle::Exited, one.created)).map(|one| one.pod.clone())
+    })
+}
+
+/// Why a claim with no known container hides a promise. One that is not in use yet hides none, and kubelet never lists an
+/// init container's.
+fn why_unowned(cpus: &CpuSet, listing: Option<&ClaimListing>, view: &NodeView) -> Option<&'static str> {
+    let Some(listing) = listing else { return Some("kubelet's pod-resources API is needed to say by which container") };
+    let is_init = |container: &Container| {
+        let role = || Some(view.pods.get(&container.pod)?.container(&container.subject()?.container)?.0);
+        role() == Some(ContainerRole::Init)
+    };
+    let is_pinned_there = |container: &Container| {
+        container.lifecycle == Lifecycle::Running
+            && container.started.is_none_or(|started| started < listing.asked)
+            && container.effective == *cpus
+            && !is_init(container)
+    };
+    view.containers.values().any(|container| is_pinned_there(container)).then_some(
+        "kubelet's pod-resources API does not say by which container; it needs the gate KubeletPodResourcesDynamicResources",
+    )
+}

@@ -1,0 +1,26 @@
+//! Tells whether a file or a directory has changed, without reading it.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use agent_engine::time::Timestamp;
+
+use crate::input::InputError;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Stamp {
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+    /// By the wall clock.
+    pub modified: Timestamp,
+}
+
+impl Stamp {
+    pub(crate) fn of(path: &Path) -> Result<Self, InputError> {
+        let failed = |error| InputError::io(path, error);
+        let file = path.metadata().map_err(failed)?;
+        let modified = Timestamp::try_from(file.modified().map_err(failed)?).unwrap_or_default();
+        Ok(Self { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()), modified })
+    }
+}
