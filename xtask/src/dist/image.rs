@@ -12,24 +12,47 @@ use crate::lab::host::cache::sha256;
 use crate::lab::host::process::tool;
 use crate::lab::host::workspace;
 
+const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 
 /// Contents and mode by path.
 type Files = BTreeMap<PathBuf, (Vec<u8>, u32)>;
 
 /// The image `localhost/pinwarden:VERSION`, for `ctr images import`, `skopeo`, `podman load` or `docker load`.
-pub fn archive(binary: &Path) -> Result<Vec<u8>> {
-    let name = format!("localhost/pinwarden:{VERSION}");
-    let mut files = Files::new();
-    let mut blob = |media_type: &str, bytes: Vec<u8>| {
-        let digest = format!("sha256:{}", sha256(&bytes));
-        let descriptor = json!({"mediaType": media_type, "digest": digest, "size": bytes.len()});
-        files.insert(blob_path(&descriptor).into(), (bytes, 0o644));
-        descriptor
-    };
-    let layer = blob("application/vnd.oci.image.layer.v1.tar", tar(&root_files(binary)?)?);
+/// It is an index of this machine's `binary` and, if that is given, a static one for arm64.
+pub fn archive(binary: &Path, arm64: Option<&Path>) -> Result<Vec<u8>> {
+    let (name, mut files) = (format!("localhost/pinwarden:{VERSION}"), Files::new());
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let own = add_image(&mut files, architecture, &root_files(binary, &libraries(binary)?)?)?;
+    let other = arm64.map(|binary| add_image(&mut files, "arm64", &root_files(binary, &[])?)).transpose()?;
+    let manifests: Vec<_> = [&own].into_iter().chain(&other).map(|image| &image.manifest).collect();
+    let index = json!({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": manifests});
+    let mut index = add_blob(&mut files, INDEX_TYPE, index.to_string().into());
+    index["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+
+    let (config, layer) = (blob_path(&own.config), blob_path(&own.layer));
+    for (path, contents) in [
+        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
+        ("index.json", json!({"schemaVersion": 2, "manifests": [index]})),
+        // Older versions of Docker read only this.
+        ("manifest.json", json!([{"Config": config, "RepoTags": [name], "Layers": [layer]}])),
+    ] {
+        files.insert(path.into(), (contents.to_string().into(), 0o644));
+    }
+    tar(&files)
+}
+
+/// The descriptors of one architecture's blobs.
+struct Image {
+    manifest: Value,
+    config: Value,
+    layer: Value,
+}
+
+fn add_image(files: &mut Files, architecture: &str, root: &Files) -> Result<Image> {
+    let layer = add_blob(files, "application/vnd.oci.image.layer.v1.tar", tar(root)?);
     let config = json!({
-        "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
+        "architecture": architecture,
         "os": "linux",
         "config": {
             "Env": ["PATH=/usr/local/bin"], "Entrypoint": ["pinwarden"], "Cmd": ["run"],
@@ -41,20 +64,18 @@ pub fn archive(binary: &Path) -> Result<Vec<u8>> {
         },
         "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
     });
-    let config = blob("application/vnd.oci.image.config.v1+json", config.to_string().into());
+    let config = add_blob(files, "application/vnd.oci.image.config.v1+json", config.to_string().into());
     let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": [layer]});
-    let mut manifest = blob(MANIFEST_TYPE, manifest.to_string().into());
-    manifest["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+    let mut manifest = add_blob(files, MANIFEST_TYPE, manifest.to_string().into());
+    manifest["platform"] = json!({"architecture": architecture, "os": "linux"});
+    Ok(Image { manifest, config, layer })
+}
 
-    for (path, contents) in [
-        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
-        ("index.json", json!({"schemaVersion": 2, "manifests": [manifest]})),
-        // Older versions of Docker read only this.
-        ("manifest.json", json!([{"Config": blob_path(&config), "RepoTags": [name], "Layers": [blob_path(&layer)]}])),
-    ] {
-        files.insert(path.into(), (contents.to_string().into(), 0o644));
-    }
-    tar(&files)
+fn add_blob(files: &mut Files, media_type: &str, bytes: Vec<u8>) -> Value {
+    let descriptor =
+        json!({"mediaType": media_type, "digest": format!("sha256:{}", sha256(&bytes)), "size": bytes.len()});
+    files.insert(blob_path(&descriptor).into(), (bytes, 0o644));
+    descriptor
 }
 
 /// The shared libraries that a binary needs, with its loader.
@@ -64,7 +85,7 @@ pub fn libraries(binary: &Path) -> Result<Vec<PathBuf>> {
     Ok(String::from_utf8(listing)?.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
 }
 
-fn root_files(binary: &Path) -> Result<Files> {
+fn root_files(binary: &Path, libraries: &[PathBuf]) -> Result<Files> {
     let mut files = Files::from([("usr/local/bin/pinwarden".into(), (read(binary)?, 0o755))]);
     for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
         files.insert(
@@ -72,8 +93,8 @@ fn root_files(binary: &Path) -> Result<Files> {
             (read(&workspace().join(licence))?, 0o644),
         );
     }
-    for library in libraries(binary)? {
-        files.insert(library.strip_prefix("/")?.into(), (read(&library)?, 0o755));
+    for library in libraries {
+        files.insert(library.strip_prefix("/")?.into(), (read(library)?, 0o755));
     }
     Ok(files)
 }

@@ -1,6 +1,7 @@
 //! Builds and checks what a release ships.
 
 mod checks;
+pub mod cross;
 pub mod dashboards;
 mod generated;
 pub mod image;
@@ -20,11 +21,13 @@ use crate::lab::host::process::{output, run};
 use crate::lab::host::setup::{Purpose, set_up};
 use crate::lab::host::{cache, target_dir, workspace};
 
+const ARM64_BINARY: &str = "pinwarden-arm64";
+
 #[derive(clap::Subcommand)]
 pub enum Task {
-    /// Builds a static binary, an OCI image, shell completions, a systemd unit and the kubectl plugin into target/dist
+    /// Builds static binaries and an OCI image for x86-64 and arm64, shell completions, a systemd unit and the kubectl plugin into target/dist
     Dist {
-        /// Packs the build in target/debug as it is, with the libraries that it needs
+        /// Packs the build in target/debug as it is, for this machine alone and with the libraries that it needs
         #[arg(long)]
         debug: bool,
         /// Where the files will be published, for krew's manifest
@@ -46,7 +49,11 @@ impl Task {
                 let binary = if debug { debug_binary() } else { build_static()? };
                 let plugin =
                     if debug { binary.with_file_name(plugin::PROGRAM) } else { build_program(plugin::PROGRAM)? };
-                print!("{}", pack(&binary, &plugin::files(&plugin, &url)?, &target_dir().join("dist"))?);
+                let arm64 = (!debug && cfg!(target_arch = "x86_64")).then(build_for_arm64).transpose()?;
+                print!(
+                    "{}",
+                    pack(&binary, arm64.as_deref(), &plugin::files(&plugin, &url)?, &target_dir().join("dist"))?
+                );
                 Ok(())
             }
             Self::Generate { check: true } => check(),
@@ -64,11 +71,19 @@ pub fn build_static() -> Result<PathBuf> {
     build_program("pinwarden")
 }
 
+fn build_for_arm64() -> Result<PathBuf> {
+    cross::cargo("rustc", &static_build("pinwarden"))?;
+    Ok(cross::output_dir("release").join("pinwarden"))
+}
+
 /// The flag goes to the final crate alone: procedural macros cannot be built with it, and the dependencies stay
 /// those of a plain release build.
+fn static_build(name: &str) -> String {
+    format!("--locked --release --package {name} --bin {name} -- -C target-feature=+crt-static")
+}
+
 fn build_program(name: &str) -> Result<PathBuf> {
-    let arguments = format!("rustc --locked --release --package {name} --bin {name} -- -C target-feature=+crt-static");
-    run(Command::new("cargo").args(arguments.split(' ')).current_dir(workspace()))?;
+    run(Command::new("cargo").arg("rustc").args(static_build(name).split(' ')).current_dir(workspace()))?;
     let binary = target_dir().join("release").join(name);
     let libraries = image::libraries(&binary)?;
     ensure!(libraries.is_empty(), "{} is not static: it needs {libraries:?}", binary.display());
@@ -76,10 +91,10 @@ fn build_program(name: &str) -> Result<PathBuf> {
 }
 
 /// Returns a list of what it wrote.
-fn pack(binary: &Path, plugin: &[(String, Vec<u8>)], dir: &Path) -> Result<String> {
+fn pack(binary: &Path, arm64: Option<&Path>, plugin: &[(String, Vec<u8>)], dir: &Path) -> Result<String> {
     let mut files = vec![
         ("pinwarden", read(binary)?),
-        ("pinwarden-image.tar", image::archive(binary)?),
+        ("pinwarden-image.tar", image::archive(binary, arm64)?),
         ("pinwarden.service", read(&workspace().join(UNIT))?),
     ];
     for (shell, name) in [
@@ -89,6 +104,7 @@ fn pack(binary: &Path, plugin: &[(String, Vec<u8>)], dir: &Path) -> Result<Strin
     ] {
         files.push((name, output(Command::new(binary).args(["completions", shell]))?.into()));
     }
+    files.extend(arm64.map(read).transpose()?.map(|bytes| (ARM64_BINARY, bytes)));
     files.extend(plugin.iter().map(|(name, bytes)| (name.as_str(), bytes.clone())));
     let sums: Vec<_> = files.iter().map(|(name, bytes)| format!("{}  {name}\n", cache::sha256(bytes))).collect();
     files.push(("SHA256SUMS", sums.concat().into()));
@@ -100,6 +116,8 @@ fn pack(binary: &Path, plugin: &[(String, Vec<u8>)], dir: &Path) -> Result<Strin
         fs::write(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
         listing.push(format!("{:>8} KiB  {}\n", bytes.len().div_ceil(1024), path.display()));
     }
-    fs::set_permissions(dir.join("pinwarden"), binary.metadata()?.permissions())?;
+    for name in ["pinwarden"].into_iter().chain(arm64.and(Some(ARM64_BINARY))) {
+        fs::set_permissions(dir.join(name), binary.metadata()?.permissions())?;
+    }
     Ok(listing.concat())
 }

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use setup::steps::{Plan, Step};
 
+use super::host::arm64;
 use super::host::setup::{Purpose, set_up_beside};
+use crate::dist::cross;
 
 #[derive(clap::Args)]
 pub struct Build {
@@ -15,6 +17,11 @@ pub struct Build {
 impl Build {
     pub(super) fn run(&self, plan: Plan) -> Result<()> {
         if self.no_build { Ok(()) } else { build(plan) }
+    }
+
+    pub(super) fn run_for_arm64(&self) -> Result<()> {
+        let programs = arm64::PROGRAMS.map(|program| format!("--bin={program}")).join(" ");
+        if self.no_build { Ok(()) } else { cross::cargo("build", &programs) }
     }
 }
 

@@ -49,11 +49,14 @@ pub enum Task {
 #[derive(clap::Args)]
 pub struct Selection {
     /// The scenarios to run, by name or by the start of their names
-    #[arg(required_unless_present_any = ["all", "list"])]
+    #[arg(required_unless_present_any = ["all", "matrix", "list"])]
     names: Vec<String>,
     /// Runs every scenario
     #[arg(long, conflicts_with = "names")]
     all: bool,
+    /// Runs a short core on each kernel, kubelet, runtime, cgroup driver and cgroup version
+    #[arg(long, conflicts_with_all = ["names", "all"])]
+    matrix: bool,
     /// Lists the scenarios and runs none
     #[arg(long)]
     list: bool,
@@ -81,7 +84,8 @@ impl Task {
 }
 
 impl Selection {
-    fn run(self) -> Result<()> {
+    fn run(mut self) -> Result<()> {
+        self.names.extend(self.matrix.then(|| "matrix-".into()));
         let scenarios = if self.names.is_empty() { scenarios::all() } else { scenarios::starting_with(&self.names)? };
         if self.list {
             for scenario in scenarios {
@@ -91,6 +95,9 @@ impl Selection {
             return Ok(());
         }
         self.build.run(Plan::Lab)?;
+        if scenarios.iter().any(|scenario| scenario.guest == Guest::Arm64) {
+            self.build.run_for_arm64()?;
+        }
         Plan::Lab.announce(Step::Scenarios);
         run_and_exit_on_failure(&scenarios)
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use setup::apt::update;
@@ -23,19 +23,23 @@ pub fn with_current_lists<T>(mut task: impl FnMut() -> Result<T>) -> Result<T> {
 
 /// These packages and everything that they depend on.
 pub fn closure(packages: &str) -> Result<Vec<String>> {
+    closure_by(tool("apt-get")?, packages)
+}
+
+pub fn closure_by(mut apt_get: Command, packages: &str) -> Result<Vec<String>> {
     // With no package counted as installed, the plan lists them all.
     let plan = output(
-        tool("apt-get")?
+        apt_get
             .args(["--simulate", "--no-install-recommends", "-o", "Dir::State::status=/dev/null", "install"])
             .args(packages.split_whitespace()),
     )?;
     Ok(plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(str::to_owned).collect())
 }
 
-/// The package of the newest kernel in a series such as `6.1`, of a flavour such as `cloud`.
-pub fn newest_kernel(series: &str, flavour: &str) -> Result<String> {
-    let (prefix, suffix) = (format!("linux-image-{series}."), format!("-{flavour}-amd64"));
-    let names = output(tool("apt-cache")?.args(["pkgnames", &prefix]))?;
+/// The package of the newest kernel in a series such as `6.1`, of a flavour such as `cloud-amd64`.
+pub fn newest_kernel(mut apt_cache: Command, series: &str, flavour: &str) -> Result<String> {
+    let (prefix, suffix) = (format!("linux-image-{series}."), format!("-{flavour}"));
+    let names = output(apt_cache.args(["pkgnames", &prefix]))?;
     let numbers = |name: &&str| -> Vec<u32> {
         name.split(|letter: char| !letter.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
     };

@@ -19,8 +19,7 @@ use crate::lab::wait::wait_until;
 /// Where the guest finds the API server. As the first address of the service range it is also what pods are told.
 pub const API_IN_GUEST: &str = "10.0.2.97";
 const SERVICE_RANGE: &str = "10.0.2.96/27";
-const CONTROLLERS: &str =
-    "daemonset,deployment,replicaset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount";
+const CONTROLLERS: &str = "daemonset,deployment,replicaset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount,resourceclaim-controller";
 
 /// A socket in the private directory that leads to the API server, as its administrator.
 const PROXY: &str = "api.sock";

@@ -65,6 +65,10 @@ impl Root {
                 append(&mut payload, &format!("usr/bin/{program}"), &fs::read(dir.join(program))?)?;
             }
         }
+        if let Some(release) = guest.parts().kubelet {
+            let prefix = cache::conda("kubelet", &[&format!("kubernetes-node={release}")])?;
+            append(&mut payload, "usr/local/bin/kubelet", &fs::read(prefix.join("bin/kubelet"))?)?;
+        }
         append(&mut payload, "etc/lab/work.tar", &self.work_image()?)?;
         for (name, text) in files {
             append(&mut payload, name.trim_start_matches('/'), text.as_bytes())?;
@@ -95,7 +99,8 @@ fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
     let scratch = tempfile::tempdir_in(entry)?;
     let tree = scratch.path().join("tree");
     let packages = apt::with_current_lists(|| {
-        let kernels = KERNELS.into_iter().map(|series| apt::newest_kernel(series, "cloud")).collect::<Result<_>>()?;
+        let newest = |series| apt::newest_kernel(tool("apt-cache")?, series, "cloud-amd64");
+        let kernels = KERNELS.into_iter().map(newest).collect::<Result<_>>()?;
         Ok([apt::closure(PACKAGES)?, kernels].concat())
     })?;
     eprintln!("Building the guest's disk from {} Debian packages in {}", packages.len(), entry.display());

@@ -18,47 +18,122 @@ pub enum Guest {
     LockedDown,
     /// As a node of kind is: the boot script starts systemd in PID and cgroup namespaces of its own.
     Nested,
+    /// One row of the matrix.
+    Of(Parts),
+    /// With no runtime and no kubelet, of which there is no build here.
+    Arm64,
 }
 
-#[derive(Clone, Copy)]
+/// What a node is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Parts {
+    /// The release, unless it is the control plane's.
+    pub kubelet: Option<&'static str>,
+    pub kernel: KernelBuild,
+    pub cgroups: Cgroups,
+    pub driver: Driver,
+    pub containerd: Containerd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cgroups {
+    V1,
+    V2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Driver {
+    Systemd,
+    Cgroupfs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Containerd {
+    V1_6,
+    V2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum KernelBuild {
-    /// Debian's cloud kernel of this series.
+    /// Debian 12's cloud kernel of this series, which is on the root disk.
     Cloud(&'static str),
     Realtime,
+    /// The newest cloud kernel of a series in another of Debian's suites.
+    FromSuite {
+        suite: &'static str,
+        series: &'static str,
+    },
+}
+
+impl Driver {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemd",
+            Self::Cgroupfs => "cgroupfs",
+        }
+    }
+}
+
+impl Parts {
+    pub const USUAL: Self = Self {
+        kubelet: None,
+        kernel: KernelBuild::Cloud("6.12"),
+        cgroups: Cgroups::V2,
+        driver: Driver::Systemd,
+        containerd: Containerd::V1_6,
+    };
 }
 
 impl Guest {
-    pub fn description(self) -> &'static str {
+    pub fn parts(self) -> Parts {
+        let (usual, old) = (Parts::USUAL, KernelBuild::Cloud("6.1"));
         match self {
-            Self::Default => "Linux 6.12, cgroup v2",
-            Self::CgroupV1 => "Linux 6.1, cgroup v1",
-            Self::Isolcpus => "Linux 6.12, cgroup v2, isolcpus",
-            Self::Nri => "Linux 6.12, cgroup v2, containerd 2",
-            Self::NriCgroupfs => "Linux 6.12, cgroup v2, containerd 2, the cgroupfs driver",
-            Self::Realtime => "Linux 6.12 rt, cgroup v2, tuned for pollers",
-            Self::OldTuned => "Linux 6.1, cgroup v2, tuned for pollers",
-            Self::LockedDown => "Linux 6.12, cgroup v2, lockdown=confidentiality",
-            Self::Nested => "Linux 6.12, cgroup v2, nested in namespaces",
+            Self::Default | Self::Isolcpus | Self::LockedDown | Self::Nested | Self::Arm64 => usual,
+            Self::CgroupV1 => Parts { kernel: old, cgroups: Cgroups::V1, ..usual },
+            Self::Nri => Parts { containerd: Containerd::V2, ..usual },
+            Self::NriCgroupfs => Parts { containerd: Containerd::V2, driver: Driver::Cgroupfs, ..usual },
+            Self::Realtime => Parts { kernel: KernelBuild::Realtime, ..usual },
+            Self::OldTuned => Parts { kernel: old, ..usual },
+            Self::Of(parts) => parts,
         }
+    }
+
+    pub fn description(self) -> String {
+        let Parts { kubelet, kernel, cgroups, driver, .. } = self.parts();
+        let kernel = match kernel {
+            KernelBuild::Cloud(series) | KernelBuild::FromSuite { series, .. } => format!("Linux {series}"),
+            KernelBuild::Realtime => "Linux 6.12 rt".into(),
+        };
+        let special = match self {
+            Self::Isolcpus => Some("isolcpus"),
+            Self::Realtime | Self::OldTuned => Some("tuned for pollers"),
+            Self::LockedDown => Some("lockdown=confidentiality"),
+            Self::Nested => Some("nested in namespaces"),
+            Self::Arm64 => Some("arm64"),
+            _ => None,
+        };
+        let kubelet = kubelet.map(|release| format!("kubelet {release}"));
+        let words = [
+            Some(kernel.as_str()),
+            Some(if cgroups == Cgroups::V1 { "cgroup v1" } else { "cgroup v2" }),
+            kubelet.as_deref(),
+            self.has_nri().then_some("containerd 2"),
+            (driver == Driver::Cgroupfs).then_some("the cgroupfs driver"),
+            special,
+        ];
+        words.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 
     pub fn has_nri(self) -> bool {
-        matches!(self, Self::Nri | Self::NriCgroupfs)
+        self.parts().containerd == Containerd::V2
     }
 
-    pub fn kernel(self) -> KernelBuild {
-        match self {
-            Self::CgroupV1 | Self::OldTuned => KernelBuild::Cloud("6.1"),
-            Self::Realtime => KernelBuild::Realtime,
-            _ => KernelBuild::Cloud("6.12"),
-        }
+    pub fn has_cgroup_v1(self) -> bool {
+        self.parts().cgroups == Cgroups::V1
     }
 
-    pub fn kernel_arguments(self) -> &'static str {
-        match self {
-            Self::Default | Self::Nri => "",
-            Self::NriCgroupfs => "lab_guest=cgroupfs",
-            Self::CgroupV1 => "systemd.unified_cgroup_hierarchy=0",
+    pub fn kernel_arguments(self) -> String {
+        let special = match self {
             Self::Isolcpus => "isolcpus=6-11",
             Self::Realtime | Self::OldTuned => {
                 "isolcpus=managed_irq,domain,6-11 nohz_full=6-11 rcu_nocbs=6-11 irqaffinity=0-5 nosoftlockup \
@@ -66,6 +141,9 @@ impl Guest {
             }
             Self::LockedDown => "lockdown=confidentiality",
             Self::Nested => "lab_guest=nested",
-        }
+            _ if self.parts().driver == Driver::Cgroupfs => "lab_guest=cgroupfs",
+            _ => "",
+        };
+        format!("{special} systemd.unified_cgroup_hierarchy={}", u8::from(!self.has_cgroup_v1()))
     }
 }

@@ -12,12 +12,12 @@ use anyhow::{Context, Result, bail};
 use lab_guest::{Operation, Reply, Request};
 use tempfile::TempDir;
 
-use super::cache;
 use super::control_plane::{API_IN_GUEST, ControlPlane, secret};
 use super::disks::Root;
 use super::guest::{Guest, KernelBuild};
+use super::kernel::Kernel;
 use super::process::{Daemon, free_port, last_lines, tool};
-use super::realtime::RealtimeKernel;
+use super::{arm64, cache};
 use crate::lab::wait::{wait_until_within, wait_within};
 
 /// The node's address, which exists only inside QEMU.
@@ -29,8 +29,11 @@ const REPLY_LIMIT: Duration = Duration::from_secs(90);
 const KVM_TRIAL_LIMIT: Duration = Duration::from_secs(8);
 
 /// With fixed addresses the emulator can reuse the code that it has translated for an earlier process.
-const KERNEL_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1 oops=panic \
-                                mitigations=off norandmaps init_on_alloc=0 tsc=reliable cryptomgr.notests";
+const KERNEL_ARGUMENTS: &str = "quiet panic=-1 oops=panic mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests";
+const X86_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 tsc=reliable";
+/// With a thread for each CPU, the emulated kernel panics when probes are attached and detached repeatedly.
+const EMULATION: &str = "tcg,thread=single";
+const HEADLESS: [&str; 6] = ["-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"];
 
 pub struct Vm {
     qemu: RefCell<Daemon>,
@@ -51,9 +54,7 @@ impl Vm {
         let (token, command_port, agent_port) = (secret()?, free_port()?, free_port()?);
         let mut files = plane.guest_files()?;
         files.push((lab_guest::TOKEN_FILE, token.clone()));
-        root.write_payload(&scratch.path().join("payload.tar"), guest, &files)?;
         // Links keep paths, in which QEMU would read commas and spaces as syntax, out of its options.
-        std::os::unix::fs::symlink(root.disk(), scratch.path().join("root.img"))?;
         std::os::unix::fs::symlink(root.busybox(), scratch.path().join("busybox"))?;
 
         let network = format!(
@@ -68,22 +69,13 @@ impl Vm {
         let hardware = "-smp 12,sockets=2,cores=3,threads=2 -m 4G \
              -object memory-backend-ram,id=ram0,size=2G -numa node,nodeid=0,cpus=0-5,memdev=ram0 \
              -object memory-backend-ram,id=ram1,size=2G -numa node,nodeid=1,cpus=6-11,memdev=ram1 \
-             -drive if=none,id=root,format=raw,file=root.img,snapshot=on \
-             -drive if=none,id=payload,format=raw,file=payload.tar \
-             -device nvme,serial=lab,drive=root -device virtio-blk-pci,drive=payload \
              -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci";
-        let (kernel, initramfs) = match guest.kernel() {
-            KernelBuild::Cloud(series) => (root.kernel(series), None),
-            KernelBuild::Realtime => {
-                RealtimeKernel::get(&root).map(|built| (built.image(), Some(built.initramfs())))?
-            }
+        let mut qemu = match guest {
+            Guest::Arm64 => arm64_machine(&root, scratch.path(), &files)?,
+            _ => x86_machine(guest, &root, scratch.path(), &files)?,
         };
-        // With a thread for each CPU, the emulated kernel panics when probes are attached and detached repeatedly.
-        let accelerator = if kvm_works(&root)? { "kvm" } else { "tcg,thread=single" };
-        let mut qemu = qemu(accelerator, &kernel, &format!("{KERNEL_ARGUMENTS} {}", guest.kernel_arguments()))?;
-        qemu.args(initramfs.iter().flat_map(|file| ["-initrd".as_ref(), file.as_os_str()]));
         qemu.current_dir(scratch.path()).env("TMPDIR", scratch.path());
-        qemu.args(hardware.split_whitespace()).args(["-netdev", &network]);
+        qemu.args(HEADLESS).args(hardware.split_whitespace()).args(["-netdev", &network]);
         let console = logs.join("console.log");
         let qemu = RefCell::new(Daemon::start(&mut qemu, &console)?);
         Ok(Self { qemu, _scratch: scratch, console, token, command_port, agent_port })
@@ -122,11 +114,40 @@ impl Vm {
     }
 }
 
+/// Its files go to `dir`, in which QEMU must run.
+fn x86_machine(guest: Guest, root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<Command> {
+    let disks = "-drive if=none,id=root,format=raw,file=root.img,snapshot=on \
+                 -drive if=none,id=payload,format=raw,file=payload.tar \
+                 -device nvme,serial=lab,drive=root -device virtio-blk-pci,drive=payload";
+    root.write_payload(&dir.join("payload.tar"), guest, files)?;
+    std::os::unix::fs::symlink(root.disk(), dir.join("root.img"))?;
+    let with_modules = |kernel: Kernel| (kernel.image(), Some(kernel.initramfs()));
+    let (kernel, initramfs) = match guest.parts().kernel {
+        KernelBuild::Cloud(series) => (root.kernel(series), None),
+        KernelBuild::Realtime => with_modules(Kernel::get(root, "bookworm-security", "6.12", "rt")?),
+        KernelBuild::FromSuite { suite, series } => with_modules(Kernel::get(root, suite, series, "cloud")?),
+    };
+    let accelerator = if kvm_works(root)? { "kvm" } else { EMULATION };
+    let mut qemu =
+        qemu(accelerator, &kernel, &format!("{KERNEL_ARGUMENTS} {X86_ARGUMENTS} {}", guest.kernel_arguments()))?;
+    qemu.args(initramfs.iter().flat_map(|file| ["-initrd".as_ref(), file.as_os_str()])).args(disks.split_whitespace());
+    Ok(qemu)
+}
+
+/// With the cores of a Graviton 2.
+fn arm64_machine(root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<Command> {
+    let kernel = arm64::prepare(root, dir, files)?;
+    let mut qemu = tool("qemu-system-aarch64")?;
+    qemu.args(["-machine", "virt,gic-version=3", "-cpu", "neoverse-n1", "-accel", EMULATION, "-initrd", "initramfs"]);
+    qemu.args(["-append", &format!("{KERNEL_ARGUMENTS} console=ttyAMA0"), "-kernel"]).arg(kernel);
+    Ok(qemu)
+}
+
 /// An Intel CPU model, because with QEMU's `max` Linux 6.1 sees no SMT siblings.
 fn qemu(accelerator: &str, kernel: &Path, arguments: &str) -> Result<Command> {
     let mut qemu = tool("qemu-system-x86_64")?;
-    qemu.args("-machine q35 -cpu Nehalem,vendor=GenuineIntel -nodefaults -display none -no-reboot".split(' '));
-    qemu.args(["-serial", "stdio", "-accel", accelerator, "-append", arguments, "-kernel"]).arg(kernel);
+    qemu.args(["-machine", "q35", "-cpu", "Nehalem,vendor=GenuineIntel"]);
+    qemu.args(["-accel", accelerator, "-append", arguments, "-kernel"]).arg(kernel);
     Ok(qemu)
 }
 
@@ -139,7 +160,7 @@ fn kvm_works(root: &Root) -> Result<bool> {
     let trial = cache::entry("kvm", &fs::read_to_string("/proc/sys/kernel/random/boot_id")?, |entry| {
         let console = entry.join("console.log");
         let mut command = qemu("kvm", &root.kernel("6.12"), "console=ttyS0 quiet panic=-1")?;
-        let mut qemu = Daemon::start(command.args(["-smp", "2", "-m", "512M"]), &console)?;
+        let mut qemu = Daemon::start(command.args(HEADLESS).args(["-smp", "2", "-m", "512M"]), &console)?;
         // Running out of time is an answer too.
         let _ = wait_within(KVM_TRIAL_LIMIT, "the trial has ended", || Ok(qemu.ensure_running().err()));
         Ok(())

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::Lab;
 use super::kubelet_config::Kubelet;
-use crate::lab::host::guest::Guest;
+use crate::lab::host::guest::Driver;
 use crate::lab::host::process::last_lines;
 use crate::lab::host::vm::NODE_IP;
 use crate::lab::wait::wait_until;
@@ -21,7 +21,10 @@ impl Lab {
         }
         self.stop_kubelet()?;
         self.sh(&format!("rm -f {CHECKPOINT} /var/lib/kubelet/memory_manager_state"))?;
-        self.write("/etc/kubernetes/kubelet.yaml", kubelet.file(self.plane.borrow().kubelet_port)?)?;
+        self.write(
+            "/etc/kubernetes/kubelet.yaml",
+            kubelet.file(self.plane.borrow().kubelet_port, self.guest.parts().driver)?,
+        )?;
         self.write("/etc/kubernetes/kubelet.env", kubelet.environment())?;
         self.start_kubelet()?;
         if kubelet.is_reachable {
@@ -84,8 +87,12 @@ impl Lab {
     /// No pod has a process or a promise.
     pub(super) fn is_empty(&self) -> Result<bool> {
         let unassigned = self.checkpoint()?["entries"].as_object().is_none_or(serde_json::Map::is_empty);
-        let unified = if self.guest == Guest::CgroupV1 { "/sys/fs/cgroup/unified" } else { "/sys/fs/cgroup" };
-        let pods = if self.guest == Guest::NriCgroupfs { "kubepods" } else { "kubepods.slice" };
+        if self.guest.has_cgroup_v1() && self.guest.parts().driver == Driver::Cgroupfs {
+            return Ok(unassigned
+                && self.sh("find /sys/fs/cgroup/cpuset/kubepods -name tasks -exec cat {} + || true")?.is_empty());
+        }
+        let unified = if self.guest.has_cgroup_v1() { "/sys/fs/cgroup/unified" } else { "/sys/fs/cgroup" };
+        let pods = if self.guest.parts().driver == Driver::Cgroupfs { "kubepods" } else { "kubepods.slice" };
         Ok(unassigned && self.read(&format!("{unified}/{pods}/cgroup.events"))?.contains("populated 0"))
     }
 

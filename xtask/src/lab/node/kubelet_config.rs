@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use crate::lab::host::guest::Driver;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kubelet {
     policy: &'static str,
@@ -66,11 +68,11 @@ impl Kubelet {
         if self.is_reachable { "FLAGS=--cloud-provider=external" } else { "" }
     }
 
-    pub(super) fn file(self, port: u16) -> Result<String> {
+    pub(super) fn file(self, port: u16, driver: Driver) -> Result<String> {
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
-            "cgroupDriver": "systemd",
+            "cgroupDriver": driver.name(),
             "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
             "cpuManagerPolicy": self.policy,
             "cpuManagerPolicyOptions": self.options.iter().map(|name| (name, "true")).collect::<BTreeMap<_, _>>(),

@@ -51,6 +51,9 @@ impl Lab {
         vm.wait_for_boot()?;
         let (kubelet, undo) = Default::default();
         let lab = Self { vm, plane: RefCell::new(plane), guest, kubelet, undo, logs: logs.to_owned() };
+        if guest == Guest::Arm64 {
+            return Ok(lab);
+        }
         lab.sh("systemctl start containerd; ctr -n k8s.io images import /etc/lab/work.tar")?;
         lab.create_runtime_classes()?;
         Ok(lab)
@@ -60,15 +63,17 @@ impl Lab {
     pub(super) fn prepare(&mut self, kubelet: Kubelet, logs: &Path) -> Result<()> {
         fs::create_dir_all(logs)?;
         logs.clone_into(&mut self.logs);
-        self.configure_kubelet(kubelet)
+        if self.guest == Guest::Arm64 { Ok(()) } else { self.configure_kubelet(kubelet) }
     }
 
     /// Removes what a scenario left, before one that needs the `next` kubelet.
     pub(super) fn clean(&self, next: Kubelet) -> Result<()> {
-        self.sh("systemctl kill --signal=KILL pinwarden 2> /dev/null || true; systemctl stop pinwarden 'lab-*'")?;
-        for script in self.undo.take().iter().rev() {
-            self.sh(script)?;
+        let undo = || self.undo.take().iter().rev().try_for_each(|script| self.sh(script).map(drop));
+        if self.guest == Guest::Arm64 {
+            return undo();
         }
+        self.sh("systemctl kill --signal=KILL pinwarden 2> /dev/null || true; systemctl stop pinwarden 'lab-*'")?;
+        undo()?;
         self.start_api_server()?;
         self.sh("systemctl reset-failed; systemctl start containerd
                  rm -rf /var/lib/pinwarden /var/log/pinwarden.log /etc/kubernetes/manifests/*")?;

@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::Lab;
 use super::manifest::{APP, Pod};
-use crate::lab::host::guest::Guest;
 use crate::lab::host::process::output;
 use crate::lab::wait::{wait_until, wait_within};
 
@@ -149,12 +148,12 @@ impl Lab {
 
     /// The root of the hierarchy that has the cpuset controller.
     pub fn cgroup_root(&self) -> &'static str {
-        if self.guest == Guest::CgroupV1 { "/sys/fs/cgroup/cpuset" } else { "/sys/fs/cgroup" }
+        if self.guest.has_cgroup_v1() { "/sys/fs/cgroup/cpuset" } else { "/sys/fs/cgroup" }
     }
 
     /// The cpuset that the kernel applies to a cgroup's directory.
     pub fn effective(&self, cgroup: &str) -> Result<CpuSet> {
-        let file = if self.guest == Guest::CgroupV1 { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
+        let file = if self.guest.has_cgroup_v1() { "cpuset.effective_cpus" } else { "cpuset.cpus.effective" };
         Ok(self.read(&format!("{cgroup}/{file}"))?.parse()?)
     }
 

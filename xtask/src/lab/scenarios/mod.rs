@@ -1,6 +1,7 @@
 //! Every scenario, by topic, and which ones a command line selects.
 
 mod admission;
+mod arm64;
 mod chart;
 mod enforce;
 mod foreign;
@@ -22,6 +23,8 @@ const LISTS: &[&[Scenario]] = &[
     watch::tasks::SCENARIOS,
     watch::pollers::SCENARIOS,
     watch::kernels::SCENARIOS,
+    watch::matrix::SCENARIOS,
+    watch::authorities::SCENARIOS,
     watch::promises::SCENARIOS,
     watch::resizes::SCENARIOS,
     watch::advisories::SCENARIOS,
@@ -36,6 +39,7 @@ const LISTS: &[&[Scenario]] = &[
     enforce::nri::SCENARIOS,
     foreign::SCENARIOS,
     chart::SCENARIOS,
+    arm64::SCENARIOS,
     &[super::demo::SCENARIO],
 ];
 

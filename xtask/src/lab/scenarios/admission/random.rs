@@ -6,11 +6,10 @@ use serde_json::{Value, json};
 
 use crate::lab::{Container, Lab, Pod, wait_for};
 
-const STEPS: usize = 16;
 const PREDICTIONS: &str = "pinwarden_admission_predictions_total";
 
 /// `allocatable` is what kubelet's reservation leaves of the CPUs.
-pub fn compare(lab: &Lab, seed: u64, allocatable: &str) -> Result<()> {
+pub fn compare(lab: &Lab, seed: u64, count: usize, allocatable: &str) -> Result<()> {
     // Admission comes before the sandbox, so a runtime that does not exist saves starting anything.
     let runtime = format!("absent-{seed}");
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": runtime}, "handler": "absent"});
@@ -19,7 +18,7 @@ pub fn compare(lab: &Lab, seed: u64, allocatable: &str) -> Result<()> {
 
     let mut random = Rng::with_seed(seed);
     let (mut present, mut steps, mut observed) = (Vec::<String>::new(), Vec::new(), Vec::new());
-    for number in 0..STEPS {
+    for number in 0..count {
         let mut result = json!({"outcome": "applied", "cpus": {}});
         if random.usize(..6) < present.len() {
             let name = present.swap_remove(random.usize(..present.len()));

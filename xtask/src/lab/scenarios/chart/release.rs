@@ -75,7 +75,7 @@ impl Drop for Release<'_> {
 
 pub fn import_image(lab: &Lab, binary: &Path) -> Result<()> {
     let mut archive = tempfile::NamedTempFile::new()?;
-    std::io::Write::write_all(&mut archive, &dist::image::archive(binary)?)?;
+    std::io::Write::write_all(&mut archive, &dist::image::archive(binary, None)?)?;
     lab.import_image(archive.path())
 }
 

@@ -15,7 +15,7 @@ pub(crate) fn install_probe_check(lab: &Lab) -> Result<()> {
 }
 
 /// Runs one group of the checks in `bench/src/bin/probe-check`.
-pub(super) fn check(lab: &Lab, group: &str) -> Result<()> {
+pub(crate) fn check(lab: &Lab, group: &str) -> Result<()> {
     install_probe_check(lab)?;
     // Real-time throttling would switch a poller out every second. Without any, it starves kernel workers that the
     // checks end up waiting for.

@@ -5,7 +5,7 @@ use agent_engine::stalls::{CulpritClass, Stall};
 use anyhow::{Context, Result, ensure};
 
 use super::steps::{JOB, disturb, ensure_tells, is_the_job, seconds, stalls};
-use crate::lab::host::realtime::pollers_image;
+use crate::lab::host::pollers::pollers_image;
 use crate::lab::scenarios::watch::pollers::poller_pod;
 use crate::lab::{Lab, wait_until};
 

@@ -74,7 +74,7 @@ pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
     let drift =
         wait_for_blame(lab, CpusetDrift, |drift| drift.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "sh"))?;
     ensure!(drift.cause.as_ref().is_some_and(|cause| cause.pid.to_string() == pid), "the writer was {pid}: {drift:?}");
-    ensure!(lab.guest() == Guest::CgroupV1 || blames(&drift, "tuner"), "the unit is not named: {drift:?}");
+    ensure!(lab.guest().has_cgroup_v1() || blames(&drift, "tuner"), "the unit is not named: {drift:?}");
     lab.write(&owner.file("cpuset.cpus"), owner.cpus.to_string())?;
     lab.wait_for_verdict(&owner.pod, Verdict::Held).map(drop)
 }

@@ -3,8 +3,10 @@
 
 pub mod advisories;
 pub mod agent;
+pub mod authorities;
 pub mod cpusets;
 pub mod kernels;
+pub mod matrix;
 pub mod outages;
 pub mod pollers;
 pub mod promises;

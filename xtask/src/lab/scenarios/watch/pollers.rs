@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::kernels::{ensure_way_is, names_a_writer};
 use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
-use crate::lab::host::realtime::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
+use crate::lab::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
