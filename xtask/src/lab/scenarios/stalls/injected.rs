@@ -61,7 +61,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
     let mut worst = 0.0_f64;
     for (by, witnessed_as, is_right) in means {
         let injected = disturb(lab, by, cpu, MILLIS, 5)?;
-        let least = f64::from(MILLIS * if by == "ipis" { IPIS_IN_A_STORM } else { 1 }) / 1e3;
+        let injected_time = f64::from(MILLIS * if by == "ipis" { IPIS_IN_A_STORM } else { 1 }) / 1e3;
         let last = injected.last().context("nothing was injected")?.to;
         lab.wait_for_status("the agent has judged since", |status| (seconds(status.at) > last + 1.0).then_some(()))?;
         let (listed, noise) = (stalls(lab, "")?, take_noise(lab, by)?);
@@ -71,7 +71,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
             let right: Vec<&Stall> = near.iter().copied().filter(|stall| is_right(stall)).collect();
             let length: f64 = right.iter().map(|stall| stall.length.as_secs_f64()).sum();
             let ended = right.iter().map(|stall| seconds(stall.end())).fold(0.0, f64::max);
-            ensure!(length >= least * (1.0 - TOLERANCE), "{injection:?} by {by} is listed as {near:#?}");
+            ensure!(length >= injected_time * (1.0 - TOLERANCE), "{injection:?} by {by} is listed as {near:#?}");
             let (their_length, their_end) = witness(&noise, witnessed_as, injection.booted, &right);
             let error = (length - their_length).abs().max((ended - their_end).abs()) / their_length;
             println!(
