@@ -11,6 +11,9 @@ use crate::status::Change;
 use crate::text::Text;
 use crate::time::Duration;
 
+/// Bounds a finding whose writers keep changing their names.
+pub(super) const CAUSES_KEPT: usize = 16;
+
 /// Everything that the rules found in one view.
 #[derive(Default)]
 pub(super) struct RuleOutput {
@@ -55,6 +58,8 @@ pub(super) struct Evidence {
     pub roots: Vec<Root>,
     /// How long the state must last before it is a finding.
     pub min_duration: Duration,
+    /// How many more like it were only counted.
+    pub alike: usize,
 }
 
 impl RuleOutput {
@@ -79,6 +84,7 @@ impl Evidence {
             time: None,
             roots: Vec::new(),
             min_duration: Duration::ZERO,
+            alike: 0,
         }
     }
 

@@ -18,6 +18,8 @@ mod state;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use self::blind_spots::BlindSpots;
@@ -112,8 +114,9 @@ impl Judge {
         self.stalls.forget_ended(&context);
         let stalls: Vec<_> = context.owners.iter().map(|owner| self.stalls.charge(&context, owner)).collect();
 
+        let violated = self.findings.violated();
         let status_of = |(owner, stalls): (&Owner, _)| {
-            let (verdict, reason) = self.verdict(&context, owner, &output, &blind);
+            let (verdict, reason) = verdict(&context, owner, &violated, &output, &blind);
             ContainerStatus {
                 subject: owner.subject.clone(),
                 id: owner.id.clone(),
@@ -147,27 +150,27 @@ impl Judge {
         };
         Judgement { status, changes }
     }
+}
 
-    fn verdict(
-        &self,
-        context: &RuleContext,
-        owner: &Owner,
-        output: &RuleOutput,
-        blind: &[Text],
-    ) -> (Verdict, Option<Text>) {
-        match &owner.standing {
-            Standing::Exempt => return (Verdict::Exempt, Some("an --exempt selector covers it".into())),
-            Standing::InDoubt(reason) => return (Verdict::Unknown, Some(reason.clone())),
-            Standing::Judged => {}
-        }
-        if self.findings.has_violation(&owner.key) {
-            (Verdict::Broken, None)
-        } else if let Some(reason) = blind.first().cloned().or_else(|| blind_spots::unverified(context, owner)) {
-            (Verdict::Unknown, Some(reason))
-        } else if let Some(reason) = output.settling.get(&owner.key) {
-            (Verdict::Settling, Some(reason.as_str().into()))
-        } else {
-            (Verdict::Held, None)
-        }
+fn verdict(
+    context: &RuleContext,
+    owner: &Owner,
+    violated: &BTreeSet<&ContainerKey>,
+    output: &RuleOutput,
+    blind: &[Text],
+) -> (Verdict, Option<Text>) {
+    match &owner.standing {
+        Standing::Exempt => return (Verdict::Exempt, Some("an --exempt selector covers it".into())),
+        Standing::InDoubt(reason) => return (Verdict::Unknown, Some(reason.clone())),
+        Standing::Judged => {}
+    }
+    if violated.contains(&owner.key) {
+        (Verdict::Broken, None)
+    } else if let Some(reason) = blind.first().cloned().or_else(|| blind_spots::unverified(context, owner)) {
+        (Verdict::Unknown, Some(reason))
+    } else if let Some(reason) = output.settling.get(&owner.key) {
+        (Verdict::Settling, Some(reason.as_str().into()))
+    } else {
+        (Verdict::Held, None)
     }
 }

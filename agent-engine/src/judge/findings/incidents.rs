@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::incident_index::Places;
 use super::key::{FindingKey, key_of};
+use crate::ids::{ContainerName, PodUid};
 use crate::judge::context::RuleContext;
 use crate::judge::evidence::Root;
 use crate::model::{FindingKind, Severity};
 use crate::status::{Change, Finding, Incident, IncidentId};
-use crate::time::{Timestamp, after};
+use crate::time::{Duration, Timestamp, after};
 
 /// Bounds an incident whose cause goes on while pods come and go.
 const FINDINGS_KEPT: usize = 256;
@@ -47,6 +49,17 @@ enum Unreported {
     Grew,
 }
 
+/// The incidents while one judgement's findings are put in them.
+pub(super) struct Filing<'a> {
+    incidents: &'a mut Incidents,
+    by_id: BTreeMap<IncidentId, usize>,
+    by_root: Places<Root>,
+    by_member: Places<FindingKey>,
+    /// How long after it opens an incident takes in more faults of the checkpoint.
+    youth: Duration,
+    now: Timestamp,
+}
+
 impl Incidents {
     pub(super) fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
         for incident in incidents {
@@ -72,44 +85,14 @@ impl Incidents {
         self.open.iter().map(|open| (open.incident.id, open.incident.opened)).collect()
     }
 
-    /// What the incident that a new finding belongs to already holds under that finding's key.
-    pub(super) fn member(
-        &self,
-        finding_key: &FindingKey,
-        since: Timestamp,
-        roots: &[Root],
-        context: &RuleContext,
-    ) -> Option<&Finding> {
-        self.open[self.related(finding_key, since, roots, context)?].member(finding_key)
-    }
-
-    fn related(
-        &self,
-        finding_key: &FindingKey,
-        since: Timestamp,
-        roots: &[Root],
-        context: &RuleContext,
-    ) -> Option<usize> {
-        let is_young = |open: &Open| after(open.incident.opened, context.settle.saturating_mul(2)) >= since;
-        let shares =
-            |open: &Open, root: &Root| open.roots.contains(root) && (*root != Root::Checkpoint || is_young(open));
-        let by_root = self.open.iter().position(|open| roots.iter().any(|root| shares(open, root)));
-        by_root.or_else(|| self.open.iter().position(|open| open.member(finding_key).is_some()))
-    }
-
-    /// Puts a finding in the incident that it belongs to. A violation that belongs to none opens one.
-    pub(super) fn file(&mut self, finding: &mut Finding, roots: &[Root], context: &RuleContext) {
-        let (finding_key, now) = (key_of(finding), context.now);
-        let own = self.open.iter().position(|open| Some(open.incident.id) == finding.incident);
-        let index = match own.or_else(|| self.related(&finding_key, finding.since, roots, context)) {
-            Some(index) => index,
-            None if finding.severity == Severity::Violation => self.start(finding.since, now),
-            None => {
-                finding.incident = None;
-                return;
-            }
-        };
-        self.open[index].take_in(finding, roots, now);
+    pub(super) fn filing(&mut self, context: &RuleContext) -> Filing<'_> {
+        let (mut by_id, mut by_root, mut by_member) = (BTreeMap::new(), Places::default(), Places::default());
+        for (place, open) in self.open.iter().enumerate() {
+            by_id.insert(open.incident.id, place);
+            open.roots.iter().for_each(|root| by_root.add(root.clone(), place));
+            open.incident.findings.iter().for_each(|member| by_member.add(key_of(member), place));
+        }
+        Filing { incidents: self, by_id, by_root, by_member, youth: context.settle.saturating_mul(2), now: context.now }
     }
 
     fn start(&mut self, opened: Timestamp, now: Timestamp) -> usize {
@@ -126,20 +109,19 @@ impl Incidents {
         self.open.len() - 1
     }
 
-    /// Reports what opened or grew in this judgement, and closes what is over.
+    /// Reports what opened or grew in this judgement, and closes what is over. The `violated` have an active violation.
     pub(super) fn conclude<'a>(
         &mut self,
         context: &RuleContext,
         active: impl Fn(&FindingKey) -> Option<&'a Finding>,
+        violated: &BTreeSet<IncidentId>,
         changes: &mut Vec<Change>,
     ) {
         let blind = context.pins_cpus() && context.assignments.is_none();
         self.open.retain_mut(|open| {
-            let mut violated = false;
             for member in &mut open.incident.findings {
                 if let Some(latest) = active(&key_of(member)).filter(|latest| latest.incident == Some(open.incident.id))
                 {
-                    violated |= latest.severity == Severity::Violation;
                     *member = Finding { since: member.since.min(latest.since), ..latest.clone() };
                 }
             }
@@ -148,7 +130,7 @@ impl Incidents {
                 Unreported::Grew => Change::IncidentGrew(open.incident.clone()),
             }));
             // While the promises are unknown, nobody can say that it is over.
-            if violated || blind {
+            if violated.contains(&open.incident.id) || blind {
                 open.quiet_since = None;
                 return true;
             }
@@ -168,48 +150,78 @@ impl Incidents {
     }
 }
 
-impl Open {
-    fn member(&self, finding_key: &FindingKey) -> Option<&Finding> {
-        self.incident.findings.iter().find(|member| key_of(member) == *finding_key)
+impl Filing<'_> {
+    pub(super) fn place_of(&self, id: IncidentId) -> Option<usize> {
+        self.by_id.get(&id).copied()
     }
 
-    fn take_in(&mut self, finding: &mut Finding, roots: &[Root], now: Timestamp) {
-        finding.incident = Some(self.incident.id);
-        if finding.severity == Severity::Violation {
-            (self.last_seen, self.origin) = (now, OpenedBy::ThisRun);
-            self.roots.extend(roots.iter().take(ROOTS_KEPT.saturating_sub(self.roots.len())).cloned());
-        }
-        let findings = &mut self.incident.findings;
-        match findings.binary_search_by_key(&story_order(finding), story_order) {
-            Ok(index) => {
-                let known = &findings[index];
-                // A writer that was seen before a restart or a blind spell is still the cause.
-                if finding.cause.is_none() {
-                    finding.cause.clone_from(&known.cause);
-                    finding.other_causes.clone_from(&known.other_causes);
+    /// The oldest incident that shares a root with a new finding, or else one that has had that finding before.
+    pub(super) fn related(&self, finding_key: &FindingKey, since: Timestamp, roots: &[Root]) -> Option<usize> {
+        let is_young = |place: &usize| after(self.incidents.open[*place].incident.opened, self.youth) >= since;
+        let oldest = |root: &Root| {
+            self.by_root.of(root).iter().copied().find(|place| *root != Root::Checkpoint || is_young(place))
+        };
+        roots.iter().filter_map(oldest).min().or_else(|| self.by_member.of(finding_key).first().copied())
+    }
+
+    pub(super) fn member(&self, place: usize, finding_key: &FindingKey) -> Option<&Finding> {
+        let findings = &self.incidents.open[place].incident.findings;
+        let is_there = self.by_member.of(finding_key).contains(&place);
+        is_there.then(|| findings.iter().find(|member| key_of(member) == *finding_key))?
+    }
+
+    /// Puts a finding in the incident at `place`. A violation that belongs to none opens one.
+    pub(super) fn file(&mut self, place: Option<usize>, finding: &mut Finding, roots: &[Root]) {
+        let is_violation = finding.severity == Severity::Violation;
+        let Some(place) = place.or_else(|| is_violation.then(|| self.incidents.start(finding.since, self.now))) else {
+            finding.incident = None;
+            return;
+        };
+        let open = &mut self.incidents.open[place];
+        finding.incident = Some(open.incident.id);
+        if is_violation {
+            (open.last_seen, open.origin) = (self.now, OpenedBy::ThisRun);
+            for root in roots {
+                if open.roots.len() < ROOTS_KEPT && !open.roots.contains(root) {
+                    open.roots.insert(root.clone());
+                    self.by_root.add(root.clone(), place);
                 }
-                let is_known =
-                    |cause| known.cause.iter().chain(&known.other_causes).any(|seen| seen.is_same_writer(cause));
-                if finding.cause.iter().chain(&finding.other_causes).all(is_known) {
-                    return;
-                }
-            }
-            Err(_) if findings.len() < FINDINGS_KEPT => {
-                findings.push(finding.clone());
-                findings.sort_by_key(story_order);
-            }
-            Err(_) => {
-                // Make room by dropping the oldest, so that the incident stays open for as long as its cause is active.
-                findings.sort_by_key(|member| member.since);
-                findings[0] = finding.clone();
-                findings.sort_by_key(story_order);
-                return;
             }
         }
-        self.news.get_or_insert(Unreported::Grew);
+        let findings = &mut open.incident.findings;
+        let is_news = match findings.binary_search_by_key(&story_order(finding), story_order) {
+            Ok(index) => has_new_writer(finding, &findings[index]),
+            Err(index) if findings.len() < FINDINGS_KEPT => {
+                findings.insert(index, finding.clone());
+                self.by_member.add(key_of(finding), place);
+                true
+            }
+            Err(index) => {
+                let older = findings.iter().enumerate().filter(|(_, member)| member.since < finding.since);
+                if let Some((oldest, _)) = older.min_by_key(|(_, member)| member.since) {
+                    self.by_member.remove(&key_of(&findings.remove(oldest)), place);
+                    findings.insert(index - usize::from(oldest < index), finding.clone());
+                    self.by_member.add(key_of(finding), place);
+                }
+                false
+            }
+        };
+        if is_news {
+            open.news.get_or_insert(Unreported::Grew);
+        }
     }
 }
 
-fn story_order(finding: &Finding) -> (FindingKind, FindingKey) {
-    (finding.kind, key_of(finding))
+/// A writer that was seen before a restart or a blind spell is still the cause, so a finding with none gets it here.
+fn has_new_writer(finding: &mut Finding, known: &Finding) -> bool {
+    if finding.cause.is_none() {
+        finding.cause.clone_from(&known.cause);
+        finding.other_causes.clone_from(&known.other_causes);
+    }
+    let is_known = |cause| known.cause.iter().chain(&known.other_causes).any(|seen| seen.is_same_writer(cause));
+    !finding.cause.iter().chain(&finding.other_causes).all(is_known)
+}
+
+fn story_order(finding: &Finding) -> (FindingKind, Severity, &PodUid, &ContainerName) {
+    (finding.kind, finding.severity, &finding.subject.pod_uid, &finding.subject.container)
 }

@@ -1,26 +1,23 @@
 //! Turns evidence into findings that open and clear.
 
+mod incident_index;
 pub(super) mod incidents;
 pub(super) mod key;
 pub(super) mod next_steps;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use strum::IntoEnumIterator;
 
-use self::incidents::Incidents;
+use self::incidents::{Filing, Incidents};
 use self::key::FindingKey;
 use self::next_steps::next_step;
 use super::context::RuleContext;
-use super::evidence::{Evidence, RuleOutput, named};
+use super::evidence::{CAUSES_KEPT, Evidence, RuleOutput, named};
 use crate::ids::ContainerKey;
 use crate::model::{Cause, FindingKind, Severity};
 use crate::status::{Change, Finding, Incident, IncidentId};
 use crate::time::{Timestamp, after, spoken};
-
-/// Bounds a finding whose writers keep changing their names.
-const OTHER_CAUSES_KEPT: usize = 15;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -65,12 +62,9 @@ impl OpenFindings {
         self.incidents.opened()
     }
 
-    pub(super) fn has_violation(&self, key: &ContainerKey) -> bool {
-        let mut finding_key = (Severity::Violation, FindingKind::Noise, key.clone());
-        FindingKind::iter().any(|kind| {
-            finding_key.1 = kind;
-            self.entries.contains_key(&finding_key)
-        })
+    /// The containers with a violation.
+    pub(super) fn violated(&self) -> BTreeSet<&ContainerKey> {
+        self.entries.keys().filter(|(severity, ..)| *severity == Severity::Violation).map(|(.., key)| key).collect()
     }
 
     pub(super) fn update(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Change> {
@@ -89,6 +83,8 @@ impl OpenFindings {
             }
             stays
         });
+        let mut incidents = std::mem::take(&mut self.incidents);
+        let mut filing = incidents.filing(context);
         for (finding_key, evidence) in evidence {
             let open_since = self.entries.get(&finding_key).map(|entry| entry.finding.since);
             let Some(since) = open_since.or_else(|| self.has_lasted(&finding_key, &evidence, context)) else {
@@ -97,13 +93,17 @@ impl OpenFindings {
                 }
                 continue;
             };
-            self.enter(finding_key, &evidence, since, context, &mut changes);
+            let earlier = self.entries.remove(&finding_key).map(|entry| entry.finding);
+            let is_new = earlier.is_none();
+            let finding = file(&mut filing, (&finding_key, &evidence), earlier.as_ref(), since, context);
+            changes.extend(is_new.then(|| Change::FindingOpened(finding.clone())));
+            self.entries.insert(finding_key, Entry { finding, last_seen: context.now });
         }
-        self.incidents.conclude(
-            context,
-            |finding_key| self.entries.get(finding_key).map(|entry| &entry.finding),
-            &mut changes,
-        );
+        let violations = self.entries.values().filter(|entry| entry.finding.severity == Severity::Violation);
+        let violated = violations.filter_map(|entry| entry.finding.incident).collect();
+        let active = |finding_key: &FindingKey| self.entries.get(finding_key).map(|entry| &entry.finding);
+        incidents.conclude(context, active, &violated, &mut changes);
+        self.incidents = incidents;
         changes
     }
 
@@ -116,37 +116,30 @@ impl OpenFindings {
     ) -> Option<Timestamp> {
         // With no history, a state may be as old as the checkpoint.
         let dates_back = context.history.is_fresh();
-        let began = *self.waiting.entry(finding_key.clone()).or_insert(if dates_back {
-            context.history.changed()
-        } else {
-            context.now
-        });
+        let first_seen = if dates_back { context.history.changed() } else { context.now };
+        let began = self.waiting.remove(finding_key).unwrap_or(first_seen);
         if after(began, evidence.min_duration) > context.now {
+            self.waiting.insert(finding_key.clone(), began);
             return None;
         }
-        self.waiting.remove(finding_key);
         Some(if dates_back { context.now } else { began })
     }
+}
 
-    fn enter(
-        &mut self,
-        finding_key: FindingKey,
-        evidence: &Evidence,
-        since: Timestamp,
-        context: &RuleContext,
-        changes: &mut Vec<Change>,
-    ) {
-        let earlier = self.entries.remove(&finding_key).map(|entry| entry.finding);
-        // It may have cleared, or the agent restarted, while its incident stayed open.
-        let told = earlier.as_ref().or_else(|| self.incidents.member(&finding_key, since, &evidence.roots, context));
-        let mut finding = describe(evidence, told, since);
-        self.incidents.file(&mut finding, &evidence.roots, context);
-        finding.next_step = next_step(&finding, context).into();
-        if earlier.is_none() {
-            changes.push(Change::FindingOpened(finding.clone()));
-        }
-        self.entries.insert(finding_key, Entry { finding, last_seen: context.now });
-    }
+fn file(
+    filing: &mut Filing,
+    (finding_key, evidence): (&FindingKey, &Evidence),
+    earlier: Option<&Finding>,
+    since: Timestamp,
+    context: &RuleContext,
+) -> Finding {
+    let own = earlier.and_then(|earlier| filing.place_of(earlier.incident?));
+    let place = own.or_else(|| filing.related(finding_key, since, &evidence.roots));
+    // It may have cleared, or the agent restarted, while its incident stayed open.
+    let mut finding = describe(evidence, earlier.or_else(|| filing.member(place?, finding_key)), since);
+    filing.file(place, &mut finding, &evidence.roots);
+    finding.next_step = next_step(&finding, context).into();
+    finding
 }
 
 /// One piece of evidence for each key, told by the first that was found.
@@ -159,7 +152,7 @@ fn merge(found: Vec<Evidence>) -> BTreeMap<FindingKey, Evidence> {
         group.sort_by_key(|evidence| {
             std::cmp::Reverse((!evidence.causes.is_empty(), evidence.time.map(|tally| tally.time)))
         });
-        let others = group.len() - 1;
+        let others = group.iter().map(|evidence| evidence.alike + 1).sum::<usize>() - 1;
         let mut evidence = group.into_iter().reduce(|mut first, other| {
             first.cpus |= &other.cpus;
             first.causes.extend(other.causes);
@@ -199,7 +192,7 @@ fn describe(evidence: &Evidence, earlier: Option<&Finding>, since: Timestamp) ->
     let earlier_causes = earlier.into_iter().flat_map(|finding| finding.cause.iter().chain(&finding.other_causes));
     let mut causes = Vec::<Cause>::new();
     for cause in evidence.causes.iter().chain(earlier_causes) {
-        if causes.len() <= OTHER_CAUSES_KEPT && !causes.iter().any(|kept| kept.is_same_writer(cause)) {
+        if causes.len() < CAUSES_KEPT && !causes.iter().any(|kept| kept.is_same_writer(cause)) {
             causes.push(cause.clone());
         }
     }

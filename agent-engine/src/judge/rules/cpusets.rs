@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::crowds::Crowds;
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerKey;
 use crate::judge::context::{NamedContainer, Owner, RuleContext};
@@ -12,6 +13,7 @@ use crate::view::Container;
 
 pub(in crate::judge) fn check(context: &RuleContext, output: &mut RuleOutput) {
     let promised: CpuSet = context.judged().map(|owner| owner.promise).collect();
+    let mut crowds = Crowds::default();
     for member in context.members.iter().filter(|member| member.is_running()) {
         if let Some(owner) = context.as_owner(member).filter(|owner| owner.is_judged() && !owner.promise.is_empty()) {
             offline(context, owner, output);
@@ -19,10 +21,12 @@ pub(in crate::judge) fn check(context: &RuleContext, output: &mut RuleOutput) {
             in_shared_pool(context, owner, output);
             output.evidence.extend(promised_twice(context, owner));
         }
-        if member.change.reach.intersects(&promised) || member.promise.is_some() {
+        let is_near = member.change.reach.intersects(&promised) || member.promise.is_some();
+        if is_near && !crowds.absorbs(context, member, &promised) {
             overlap(context, member, output);
         }
     }
+    crowds.count_in(context, output);
 }
 
 fn offline(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
@@ -102,12 +106,13 @@ fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleO
 
     let claimed =
         neighbour.promise.map_or_else(|| container.effective.clone(), |promise| promise | &container.effective);
+    let (mut own_settling, mut covers) = (None, None);
     for (victim, cpus) in victims(context, neighbour, &claimed) {
         let also_promised = neighbour.promise.is_some_and(|promise| promise.intersects(&cpus));
         let settling = if also_promised {
             context.history.settling(None, None, context.now)
         } else {
-            neighbour.settling(context, context.now)
+            own_settling.get_or_insert_with(|| neighbour.settling(context, context.now)).clone()
         };
         let wrong = &cpus - &settling;
         if wrong.is_empty() {
@@ -118,8 +123,8 @@ fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleO
             let message = format!("{} is promised {} too{}", neighbour.subject, named(&wrong), by.unwrap_or_default());
             output.add(evidence(victim, wrong, message));
         } else {
-            let (name, note) = (neighbour.subject, sandbox_note(container));
-            let message = format!("{name} has cpuset {}, which covers {}{note}", container.effective, named(&wrong));
+            let start = || format!("{} has cpuset {}, which covers ", neighbour.subject, container.effective);
+            let message = [covers.get_or_insert_with(start), &named(&wrong), sandbox_note(container)].concat();
             output.add(evidence(victim, wrong, message).caused_by(change.blame()).after(change.min_duration()));
         }
     }

@@ -2,6 +2,7 @@
 
 pub(super) mod advisories;
 pub(super) mod cpusets;
+mod crowds;
 pub(super) mod locality;
 pub(super) mod noise;
 pub(super) mod promises;

@@ -4,6 +4,7 @@ mod advisories;
 mod authorities;
 mod blind_spots;
 mod cpusets;
+mod crowds;
 mod incidents;
 mod node;
 mod promises;
