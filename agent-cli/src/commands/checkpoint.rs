@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::ids::{ContainerName, PodUid};
+use agent_engine::ids::{ContainerId, ContainerName, PodUid};
 use agent_engine::kubelet::checkpoint::{self, Checkpoint, Checksum, Format};
-use agent_engine::kubelet::{FileRefusal, file_refusals};
+use agent_engine::kubelet::{FileRefusal, StateError, file_refusals};
 use agent_engine::text::Text;
+use agent_engine::view::Assignments;
 use agent_text::{cpus, table};
 use serde::Serialize;
 
@@ -41,51 +42,40 @@ struct Decoded {
 struct Row {
     pod: PodUid,
     container: ContainerName,
-    cpus: CpuSet,
-    baseline: Option<CpuSet>,
+    /// As a list, since a set takes a bit for every CPU below its highest.
+    cpus: Box<str>,
+    baseline: Option<Box<str>>,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let text = input::read_argument(&self.file, STATE_FILE_LIMIT)?;
-        let checkpoint = checkpoint::decode(&text).map_err(|cause| {
+        let decoded = Decoded::read(&text).map_err(|cause| {
             InputError::invalid(
                 input::argument_name(&self.file),
                 format_args!("{cause}; expected a copy of kubelet's cpu_manager_state"),
             )
         })?;
-        let decoded = Decoded::from(checkpoint);
+        drop(text);
         self.output.show(&decoded, as_text)?;
         Ok(if decoded.checksum == Checksum::Invalid { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }
 
-impl From<Checkpoint> for Decoded {
-    fn from(checkpoint: Checkpoint) -> Self {
+impl Decoded {
+    fn read(text: &str) -> Result<Self, StateError> {
+        let (mut rows, mut assigned) = (Vec::new(), CpuSet::new());
+        let mut checkpoint = checkpoint::decode_each(text, |pod, container, entry| {
+            let list = |cpus: &CpuSet| cpus.to_string().into();
+            let (cpus, baseline) = (list(&entry.cpus), entry.baseline.as_ref().map(list));
+            rows.push(Row { pod: pod.cloned().unwrap_or_default(), container: container.into(), cpus, baseline });
+            assigned |= &entry.cpus;
+        })?;
+        // One entry stands for them all, since no refusal tells them apart.
+        checkpoint.by_container_id.extend((!rows.is_empty()).then(|| (ContainerId::default(), assigned)));
         let refusals = file_refusals(&checkpoint);
-        let Checkpoint { format, checksum, policy, assignments, by_container_id, .. } = checkpoint;
-        let by_name = assignments.iter().map(|(key, entry)| Row {
-            pod: key.pod,
-            container: key.container,
-            cpus: entry.cpus.clone(),
-            baseline: entry.baseline.clone(),
-        });
-        let by_id = by_container_id.into_iter().map(|(id, cpus)| Row {
-            pod: PodUid::default(),
-            container: id.raw().into(),
-            cpus,
-            baseline: None,
-        });
-        let rows = by_name.chain(by_id).collect();
-        Self {
-            format,
-            checksum,
-            policy,
-            shared: assignments.shared,
-            assignments: rows,
-            pod_sets: assignments.pod_sets,
-            refusals,
-        }
+        let Checkpoint { format, checksum, policy, assignments: Assignments { shared, pod_sets, .. }, .. } = checkpoint;
+        Ok(Self { format, checksum, policy, shared, assignments: rows, pod_sets, refusals })
     }
 }
 
@@ -108,12 +98,13 @@ fn as_text(decoded: &Decoded) -> String {
         lines.push("Before such a kubelet starts, drain the node and delete the file.\n".into());
     }
     let pods = decoded.pod_sets.iter().map(|(pod, set)| [pod.to_string(), "(the pod)".into(), cpus(set), "-".into()]);
+    let or_none = |list: &str| if list.is_empty() { cpus(&CpuSet::new()) } else { list.to_owned() };
     let containers = decoded.assignments.iter().map(|row| {
         [
             row.pod.to_string(),
             row.container.to_string(),
-            cpus(&row.cpus),
-            row.baseline.as_ref().map_or("-".into(), cpus),
+            or_none(&row.cpus),
+            row.baseline.as_deref().map_or("-".into(), or_none),
         ]
     });
     let mut rows: Vec<_> = pods.chain(containers).collect();
@@ -135,7 +126,7 @@ mod tests {
     #[test]
     fn a_wrong_checksum_is_shown_with_the_content_and_names_stay_text() {
         let file = r#"{"policyName":"static","defaultCpuSet":"3,0","entries":{"p":{"\u001b[2J":"2,1"}},"checksum":1}"#;
-        let decoded = Decoded::from(checkpoint::decode(file).unwrap());
+        let decoded = Decoded::read(file).unwrap();
         let row = json!({"pod": "p", "container": "\x1b[2J", "cpus": "1-2", "baseline": null});
         assert_eq!(
             json!(decoded),

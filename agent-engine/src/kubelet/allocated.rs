@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
+use serde_json::value::RawValue;
 
 use super::checksum;
 use super::go_json::{Fields, StateError};
@@ -21,7 +22,7 @@ pub fn decode(text: &str) -> Result<AllocatedPods, StateError> {
         return Err(StateError::damaged("its checksum is wrong"));
     }
     let mut fields = Fields::parse(&data)?;
-    if let Some(pods) = fields.take::<BTreeMap<PodUid, Value>>("entries")? {
+    if let Some(pods) = fields.take::<BTreeMap<PodUid, &RawValue>>("entries")? {
         return pods.into_iter().map(|(uid, pod)| Ok((uid, decode_pod(pod)?))).collect();
     }
     let pods = take_older_entries::<Resources>(fields)?;
@@ -36,7 +37,7 @@ pub fn encode(pods: &AllocatedPods) -> String {
     json!({"checksum": checksum::of_string(&data), "data": data}).to_string()
 }
 
-fn decode_pod(entry: Value) -> Result<AllocatedPod, StateError> {
+fn decode_pod(entry: &RawValue) -> Result<AllocatedPod, StateError> {
     let mut fields = Fields::of(entry)?;
     Ok(AllocatedPod { containers: fields.require("ContainerResources")?, budget: fields.take("PodLevelResources")? })
 }
@@ -52,7 +53,7 @@ fn decode_requests_only(fields: Fields) -> Result<AllocatedPods, StateError> {
 
 /// Kubelet leaves out an empty map, so no entries means no pods only if nothing else is there in their place.
 fn take_older_entries<T: serde::de::DeserializeOwned>(mut fields: Fields) -> Result<ByContainer<T>, StateError> {
-    fields.take::<Value>("resizeStatusEntries")?;
+    fields.take::<&RawValue>("resizeStatusEntries")?;
     match fields.take("allocationEntries")? {
         Some(pods) => Ok(pods),
         None if fields.remaining().next().is_none() => Ok(BTreeMap::new()),
@@ -62,6 +63,8 @@ fn take_older_entries<T: serde::de::DeserializeOwned>(mut fields: Fields) -> Res
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use super::*;
     use crate::quantity::Quantity;
 

@@ -23,8 +23,10 @@ pub(super) fn flat_entries(entries: &BTreeMap<String, String>) -> String {
     format!("Entries:(map[string]string){}", go_map(entries))
 }
 
-pub(super) fn nested_entries(entries: &BTreeMap<String, BTreeMap<String, String>>) -> String {
-    let pods = entries.iter().map(|(pod, containers)| (pod, go_map(containers)));
+pub(super) fn nested_entries<'a>(
+    entries: impl IntoIterator<Item = (&'a String, impl IntoIterator<Item = (&'a String, &'a String)>)>,
+) -> String {
+    let pods = entries.into_iter().map(|(pod, containers)| (pod, go_map(containers)));
     format!("Entries:(map[string]map[string]string){}", go_map(pods))
 }
 
@@ -37,8 +39,8 @@ pub(super) fn pod_entries<'a>(sets: impl Iterator<Item = (&'a str, &'a CpuSet)>)
 }
 
 fn go_map(sorted: impl IntoIterator<Item = (impl std::fmt::Display, impl std::fmt::Display)>) -> String {
-    let pairs: Vec<String> = sorted.into_iter().map(|(key, value)| format!("{key}:{value}")).collect();
-    format!("map[{}]", pairs.join(" "))
+    let pairs = sorted.into_iter().fold(String::new(), |pairs, (key, value)| pairs + &format!(" {key}:{value}"));
+    format!("map[{}]", pairs.strip_prefix(' ').unwrap_or_default())
 }
 
 /// Kubelet stores the 32 bits in a 64-bit field.

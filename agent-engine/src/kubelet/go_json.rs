@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use crate::text::Text;
 
@@ -27,21 +27,22 @@ impl StateError {
     }
 }
 
-/// The fields that have not been taken yet, by their names in lower case.
-pub(super) struct Fields(BTreeMap<String, Value>);
+/// The fields that have not been taken yet, by their names in lower case. They are still text, which is far smaller.
+pub(super) struct Fields<'a>(BTreeMap<String, &'a RawValue>);
 
-impl Fields {
-    pub(super) fn parse(text: &str) -> Result<Self, StateError> {
+impl<'a> Fields<'a> {
+    pub(super) fn parse(text: &'a str) -> Result<Self, StateError> {
         if text.trim().is_empty() {
             return Err(StateError::damaged("it is empty"));
         }
         Self::of(serde_json::from_str(text).map_err(|error| StateError::damaged(format!("bad JSON: {error}")))?)
     }
 
-    pub(super) fn of(value: Value) -> Result<Self, StateError> {
-        let Value::Object(object) = value else { return Err(StateError::unknown("expected a JSON object")) };
+    pub(super) fn of(value: &'a RawValue) -> Result<Self, StateError> {
+        let object: BTreeMap<String, &RawValue> =
+            serde_json::from_str(value.get()).map_err(|_| StateError::unknown("expected a JSON object"))?;
         let mut fields = BTreeMap::new();
-        for (name, value) in object.into_iter().filter(|(_, value)| !value.is_null()) {
+        for (name, value) in object.into_iter().filter(|(_, value)| value.get() != "null") {
             if fields.insert(name.to_lowercase(), value).is_some() {
                 return Err(StateError::unknown(format!("the field {} appears twice", Text::excerpt(&name))));
             }
@@ -49,16 +50,21 @@ impl Fields {
         Ok(Self(fields))
     }
 
-    pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, StateError> {
-        let value = self.0.remove(&name.to_lowercase()).map(serde_json::from_value).transpose();
-        value.map_err(|error| StateError::unknown(format!("{name}: {}", Text::excerpt(&error.to_string()))))
+    pub(super) fn take<T: Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>, StateError> {
+        let value = self.0.remove(&name.to_lowercase()).map(|value| serde_json::from_str(value.get())).transpose();
+        value.map_err(|error| {
+            // The place would be counted from the start of the field.
+            let (message, place) = (error.to_string(), format!(" at line {} column {}", error.line(), error.column()));
+            StateError::unknown(format!("{name}: {}", Text::excerpt(message.trim_end_matches(&place))))
+        })
     }
 
-    pub(super) fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, StateError> {
+    pub(super) fn require<T: Deserialize<'a>>(&mut self, name: &str) -> Result<T, StateError> {
         self.take(name)?.ok_or_else(|| StateError::unknown(format!("it has no {name}")))
     }
 
-    pub(super) fn remaining(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value))
+    /// Each with its value as JSON.
+    pub(super) fn remaining(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.get()))
     }
 }

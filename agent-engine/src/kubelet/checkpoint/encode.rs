@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::Table;
 use crate::kubelet::checksum::{self, TYPE_NAME};
 use crate::kubelet::config::CpuPolicy;
 use crate::model::Assignments;
@@ -33,7 +32,7 @@ pub fn encode_v4(policy: CpuPolicy, assignments: &Assignments) -> String {
 
 fn v2_fields(policy: CpuPolicy, assignments: &Assignments) -> [(&'static str, Value); 4] {
     let (policy, shared) = (policy.to_string(), assignments.shared.to_string());
-    let mut entries = Table::new();
+    let mut entries = BTreeMap::<String, BTreeMap<String, String>>::new();
     for (key, entry) in assignments.iter() {
         entries.entry(key.pod.raw().into()).or_default().insert(key.container.raw().into(), entry.cpus.to_string());
     }

@@ -10,7 +10,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::value::RawValue;
 use strum::Display;
 
 pub use self::encode::{encode_v2, encode_v4};
@@ -21,8 +21,9 @@ use crate::ids::{ContainerId, PodUid};
 use crate::model::{Assignment, Assignments};
 use crate::text::Text;
 
-/// Pod, then container, then CPU list exactly as written, which is what the checksum covers.
-type Table = BTreeMap<String, BTreeMap<String, String>>;
+/// By pod and then by container, in order: the CPU list exactly as written, which is what the checksum covers. A map for
+/// each pod would take twenty times the size of its text.
+type Table = Vec<(String, Vec<(String, String)>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
 #[serde(rename_all = "lowercase")]
@@ -59,6 +60,18 @@ pub struct Checkpoint {
 
 /// Decodes a checkpoint. A wrong checksum is no error here: see [`Checkpoint::checksum`].
 pub fn decode(text: &str) -> Result<Checkpoint, StateError> {
+    let (mut containers, mut by_container_id) = (BTreeMap::<_, BTreeMap<_, _>>::new(), BTreeMap::new());
+    let mut checkpoint = decode_each(text, |pod, name, entry| match pod {
+        Some(pod) => drop(containers.entry(pod.clone()).or_default().insert(name.into(), entry)),
+        None => drop(by_container_id.insert(name.into(), entry.cpus)),
+    })?;
+    (checkpoint.assignments.containers, checkpoint.by_container_id) = (containers, by_container_id);
+    Ok(checkpoint)
+}
+
+/// As [`decode`], but hands over the containers' entries in order, and keeps none. Format v1 has no pod, and the
+/// container's ID for its name.
+pub fn decode_each(text: &str, each: impl FnMut(Option<&PodUid>, &str, Assignment)) -> Result<Checkpoint, StateError> {
     let mut outer = Fields::parse(text)?;
     let stored = outer.take::<u64>("checksum")?.unwrap_or(0);
     let data = outer.take::<String>("data")?.unwrap_or_default();
@@ -67,11 +80,11 @@ pub fn decode(text: &str) -> Result<Checkpoint, StateError> {
     if data.is_empty() && data_sum == 0 {
         let body = Body::take_from(&mut outer)?;
         let (format, checksum) = body.verify(stored);
-        return body.finish(format, checksum, &[outer]);
+        return body.finish(format, checksum, &[outer], each);
     }
     // These are a copy for downgrades, which kubelet does not check.
     for copy in ["policyName", "defaultCpuSet", "entries"] {
-        outer.take::<Value>(copy)?;
+        outer.take::<&RawValue>(copy)?;
     }
     let mut inner = Fields::parse(&data)?;
     let checksum = if data_sum == checksum::of_string(&data) { Checksum::Valid } else { Checksum::Invalid };
@@ -80,7 +93,7 @@ pub fn decode(text: &str) -> Result<Checkpoint, StateError> {
         return Err(StateError::unknown("the entries in data name no containers"));
     }
     body.baselines = take_baselines(&mut inner)?;
-    body.finish(Format::V4, checksum, &[inner, outer])
+    body.finish(Format::V4, checksum, &[inner, outer], each)
 }
 
 #[derive(Default)]
@@ -90,21 +103,28 @@ struct Body {
     flat: BTreeMap<String, String>,
     nested: Table,
     pod_sets: Option<BTreeMap<PodUid, CpuSet>>,
-    baselines: Table,
+    baselines: BTreeMap<(String, String), String>,
 }
 
 impl Body {
     fn take_from(fields: &mut Fields) -> Result<Self, StateError> {
         let mut body =
             Self { policy: fields.require("policyName")?, shared: fields.require("defaultCpuSet")?, ..Self::default() };
-        let entries = fields.take::<Value>("entries")?.unwrap_or_default();
         let odd_entries = |_| StateError::unknown("entries does not map containers to CPU lists");
-        if entries.as_object().is_some_and(|entries| entries.values().any(Value::is_string)) {
-            body.flat = serde_json::from_value(entries).map_err(odd_entries)?;
-        } else {
-            body.nested = serde_json::from_value::<Option<_>>(entries).map_err(odd_entries)?.unwrap_or_default();
+        let entries = fields.take::<&RawValue>("entries")?.map_or("{}", RawValue::get);
+        let pods: BTreeMap<String, &RawValue> = serde_json::from_str(entries).map_err(odd_entries)?;
+        let is_flat = pods.values().any(|entry| entry.get().starts_with('"'));
+        for (name, entry) in pods {
+            if is_flat {
+                body.flat.insert(name, serde_json::from_str(entry.get()).map_err(odd_entries)?);
+            } else {
+                let containers: BTreeMap<String, String> = serde_json::from_str(entry.get()).map_err(odd_entries)?;
+                let mut listed = Vec::with_capacity(containers.len());
+                listed.extend(containers);
+                body.nested.push((name, listed));
+            }
         }
-        for (pod, entry) in fields.take::<BTreeMap<String, Value>>("podEntries")?.into_iter().flatten() {
+        for (pod, entry) in fields.take::<BTreeMap<String, &RawValue>>("podEntries")?.into_iter().flatten() {
             let list: String = Fields::of(entry)?.require("cpuSet")?;
             let cpus = cpus_of(&list, &pod)?;
             body.pod_sets.get_or_insert_default().insert(pod.into(), cpus);
@@ -128,12 +148,14 @@ impl Body {
     }
 
     fn sums_to(&self, format: Format, stored: u64) -> bool {
+        let nested =
+            || self.nested.iter().map(|(pod, containers)| (pod, containers.iter().map(|(name, list)| (name, list))));
         let tables = match format {
             Format::V1 => checksum::flat_entries(&self.flat),
-            Format::V2 | Format::V4 => checksum::nested_entries(&self.nested),
+            Format::V2 | Format::V4 => checksum::nested_entries(nested()),
             Format::V3 => {
                 let sets = self.pod_sets.iter().flatten().map(|(pod, cpus)| (pod.raw(), cpus));
-                format!("{} {}", checksum::nested_entries(&self.nested), checksum::pod_entries(sets))
+                format!("{} {}", checksum::nested_entries(nested()), checksum::pod_entries(sets))
             }
         };
         // Kubelet also accepts the sum under the type's versioned name.
@@ -141,9 +163,15 @@ impl Body {
         names.iter().any(|name| checksum::of_struct(name, &self.policy, &self.shared, &tables) == stored)
     }
 
-    fn finish(self, format: Format, checksum: Checksum, leftovers: &[Fields]) -> Result<Checkpoint, StateError> {
+    fn finish(
+        self,
+        format: Format,
+        checksum: Checksum,
+        leftovers: &[Fields],
+        mut each: impl FnMut(Option<&PodUid>, &str, Assignment),
+    ) -> Result<Checkpoint, StateError> {
         let unknown = || leftovers.iter().flat_map(Fields::remaining);
-        let pins_nothing = self.flat.is_empty() && self.nested.values().all(BTreeMap::is_empty);
+        let pins_nothing = self.flat.is_empty() && self.nested.iter().all(|(_, containers)| containers.is_empty());
         // Kubelet ignores fields that it does not know, and so do we, unless the assignments may have moved there.
         let telling = unknown().find(|(name, value)| {
             name.ends_with("version") || (pins_nothing && (checksum == Checksum::Absent || could_hold_entries(value)))
@@ -152,50 +180,48 @@ impl Body {
             return Err(StateError::unknown(format!("it has the field \"{}\"", Text::excerpt(name))));
         }
 
-        let mut assignments = Assignments {
+        let assignments = Assignments {
             shared: cpus_of(&self.shared, "defaultCpuSet")?,
             pod_sets: self.pod_sets.unwrap_or_default(),
             ..Assignments::default()
         };
-        for (pod, containers) in &self.nested {
+        for (pod, containers) in self.nested {
+            let uid = pod.as_str().into();
             for (name, list) in containers {
-                let baseline = self.baselines.get(pod).and_then(|baselines| baselines.get(name));
-                let entry = Assignment {
-                    cpus: cpus_of(list, name)?,
-                    baseline: baseline.map(|list| cpus_of(list, name)).transpose()?,
-                };
-                assignments.containers.entry(pod.as_str().into()).or_default().insert(name.as_str().into(), entry);
+                let baseline = self.baselines.get(&(pod.clone(), name.clone())).map(|list| cpus_of(list, &name));
+                each(Some(&uid), &name, Assignment { cpus: cpus_of(&list, &name)?, baseline: baseline.transpose()? });
             }
         }
-        let by_id = self.flat.iter().map(|(id, list)| Ok((id.as_str().into(), cpus_of(list, id)?)));
+        for (id, list) in self.flat {
+            each(None, &id, Assignment { cpus: cpus_of(&list, &id)?, baseline: None });
+        }
         Ok(Checkpoint {
             format,
             checksum,
             policy: self.policy.into(),
             assignments,
-            by_container_id: by_id.collect::<Result<_, StateError>>()?,
+            by_container_id: BTreeMap::new(),
             unknown_field: unknown().next().map(|(name, _)| Text::excerpt(name)),
         })
     }
 }
 
-fn take_baselines(fields: &mut Fields) -> Result<Table, StateError> {
-    let mut table = Table::new();
-    for (pod, containers) in
-        fields.take::<BTreeMap<String, BTreeMap<String, Value>>>("baselines")?.into_iter().flatten()
-    {
-        let lists = containers.into_iter().map(|(name, entry)| Ok((name, Fields::of(entry)?.require("baseline")?)));
-        table.insert(pod, lists.collect::<Result<_, StateError>>()?);
+fn take_baselines(fields: &mut Fields) -> Result<BTreeMap<(String, String), String>, StateError> {
+    let mut baselines = BTreeMap::new();
+    for (pod, containers) in fields.take::<BTreeMap<String, &RawValue>>("baselines")?.into_iter().flatten() {
+        let containers: BTreeMap<String, &RawValue> = serde_json::from_str(containers.get())
+            .map_err(|_| StateError::unknown("baselines does not map pods to containers"))?;
+        for (name, entry) in containers {
+            baselines.insert((pod.clone(), name), Fields::of(entry)?.require("baseline")?);
+        }
     }
-    Ok(table)
+    Ok(baselines)
 }
 
-fn could_hold_entries(value: &Value) -> bool {
-    match value {
-        Value::Object(fields) => !fields.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::String(text) => text.contains('{'),
-        Value::Null | Value::Bool(_) | Value::Number(_) => false,
+fn could_hold_entries(json: &str) -> bool {
+    match json.strip_prefix(['{', '[']) {
+        Some(inside) => inside.trim().len() > 1,
+        None => serde_json::from_str::<String>(json).is_ok_and(|text| text.contains('{')),
     }
 }
 

@@ -41,7 +41,7 @@ fn the_format_is_told_from_shape_and_checksum() {
 #[test]
 fn case_and_layout_make_no_difference() {
     let clean = format!(r#"{{{HEAD},{ENTRIES},"checksum":632662548}}"#);
-    let indented = serde_json::to_string_pretty(&serde_json::from_str::<Value>(&clean).unwrap()).unwrap();
+    let indented = serde_json::to_string_pretty(&serde_json::from_str::<serde_json::Value>(&clean).unwrap()).unwrap();
     for variant in [indented.replace('\n', "\r\n"), clean.replace("CpuSet", "CPUSet").replace("entries", "Entries")] {
         assert_eq!(decode(&variant), decode(&clean));
     }
