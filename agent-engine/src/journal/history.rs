@@ -24,6 +24,8 @@ pub struct History {
     pub(super) writes: BTreeMap<(Timestamp, CgroupPath), Write>,
     /// By its place in the files.
     pub(super) latest: Option<Alive>,
+    /// The first heartbeat. Older files have nothing from after it.
+    began: Option<Timestamp>,
     pub(super) damaged: usize,
     pub(super) newer: usize,
     steps: BTreeMap<Timestamp, ClockStep>,
@@ -98,6 +100,11 @@ impl History {
         self.lost.range(since..).fold(0, |sum, (_, count)| sum.saturating_add(*count))
     }
 
+    /// Whether older files can add nothing about the time from `since` on.
+    pub fn reaches_back_to(&self, since: Timestamp) -> bool {
+        self.began.is_some_and(|began| began < since)
+    }
+
     /// `None` for a journal that 0.1.0 wrote.
     pub fn node(&self) -> Option<&NodeName> {
         self.latest.as_ref()?.node.as_ref()
@@ -166,6 +173,7 @@ impl History {
         self.spans.values_mut().for_each(|span| span.retime(to));
         self.incidents.values_mut().for_each(|incident| retime_incident(incident, to));
         self.latest.iter_mut().for_each(|alive| alive.retime(to));
+        self.began = self.began.map(to);
         let writes = take(&mut self.writes).into_values().map(|write| Write { at: to(write.at), ..write });
         self.writes = writes.map(|write| ((write.at, write.cgroup.clone()), write)).collect();
         self.steps =
@@ -199,6 +207,7 @@ impl History {
                 }
                 self.steps.extend(alive.clock_steps.iter().map(|step| (step.at, *step)));
                 self.lost.extend(alive.lost.map(|count| (alive.at, count)));
+                self.began.get_or_insert(alive.at);
                 self.latest = Some(alive);
             }
         }

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::record::WatchRecord;
+use super::record::{QUIET_LIFE, WatchRecord};
 use crate::enforce::TokenBucket;
 use crate::ids::ContainerKey;
 use crate::model::{Disturbances, SentKind, Watch};
 use crate::status::{ContainerStatus, Resize, Status};
 use crate::time::{Duration, between};
 
-/// How long a record stays open while nothing happens, and while something that is not urgent does.
-const QUIET_LIFE: Duration = Duration::from_mins(5);
+/// How long a record stays open while something happens that is not urgent.
 const BUSY_LIFE: Duration = Duration::from_mins(1);
 /// A stall or a resize closes its record at once, this many times in a row and then once in [`BUSY_LIFE`].
 const BURST: u32 = 30;

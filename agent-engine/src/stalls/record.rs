@@ -13,9 +13,11 @@ use crate::journal::sealed::{self, SealError};
 use crate::model::{FindingKind, Subject, Watch};
 use crate::status::Resize;
 use crate::text::Text;
-use crate::time::{Shift, Timestamp};
+use crate::time::{Duration, Shift, Timestamp, after};
 
 const VERSION: u32 = 1;
+/// How long a record stays open while nothing happens.
+pub(super) const QUIET_LIFE: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -59,6 +61,11 @@ impl WatchRecord {
         sealed::seal(VERSION, self)
     }
 
+    /// One of its times by the clock as it is now, in the same boot.
+    fn by_clock(&self, time: Timestamp, now: &ClockReading) -> Timestamp {
+        Shift::between(self.booted, now.booted).apply(time)
+    }
+
     fn shift(&mut self, by: Shift) {
         (self.opened, self.judged) = (by.apply(self.opened), by.apply(self.judged));
         self.watch.retime(&|time| by.apply(time));
@@ -83,6 +90,19 @@ impl WatchRecords {
                 Err(SealError::Newer(_) | SealError::Checksum | SealError::Shape(_)) => self.skipped += 1,
             }
         }
+    }
+
+    /// Whether the records after the first `known`, which are one pod's, show that its later ones have nothing from
+    /// before `end`.
+    pub fn has_passed(&self, known: usize, end: Timestamp, now: &ClockReading) -> bool {
+        let latest: BTreeMap<_, _> = self.records.iter().skip(known).map(|record| (&record.subject, record)).collect();
+        let is_over = |record: &&WatchRecord| {
+            let mut stalls = record.watch.seen.stalls.iter();
+            record.boot == now.boot && !stalls.any(|stall| stall.ongoing && record.by_clock(stall.at, now) <= end)
+        };
+        // Another of its containers can have a record open for this long, and so can have a stall yet to tell of.
+        let is_later = |record: &WatchRecord| record.by_clock(record.opened, now) > after(end, 2 * QUIET_LIFE);
+        latest.values().all(is_over) && latest.values().any(|record| is_later(record))
     }
 
     /// Adds those that the agent has not written yet.

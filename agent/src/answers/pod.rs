@@ -5,7 +5,7 @@ use std::path::Path;
 
 use agent_engine::explain::{Explanation, When, explain_when};
 use agent_engine::ids::{Namespace, PodName};
-use agent_engine::stalls::{Acquittal, StallReport, WatchRecords};
+use agent_engine::stalls::{Acquittal, Period, StallReport, WatchRecords};
 use agent_engine::status::Status;
 use agent_engine::text::Text;
 use agent_engine::time::Timestamp;
@@ -95,15 +95,17 @@ pub(crate) fn explain(
     pod: Pod,
     when: impl FnOnce(Timestamp) -> anyhow::Result<When>,
 ) -> anyhow::Result<Explanation> {
-    let history = journal::read(state_dir).map_err(|error| Text::from(error.to_string()));
-    let (status, view) = match client::status(state_dir).and_then(|status| Ok((status, view(state_dir)?))) {
+    let answer = client::status(state_dir).and_then(|status| Ok((status, view(state_dir)?)));
+    let now = answer.as_ref().map_or_else(|_| Timestamp::now(), |(status, _)| status.at);
+    let when = when(now)?;
+    let history = journal::read_since(state_dir, when.period(now).from).map_err(|error| Text::from(error.to_string()));
+    let (status, view) = match answer {
         Ok(answer) => answer,
         Err(error) if history.is_err() => return Err(error.into()),
         // The journal outlives the agent.
-        Err(error) => (unanswered(&error), NodeView::default()),
+        Err(error) => (Status { at: now, ..unanswered(&error) }, NodeView::default()),
     };
-    let when = when(status.at)?;
-    let (history, watches) = match watches(state_dir, Some(&pod), when.period(status.at).from) {
+    let (history, watches) = match watches(state_dir, Some(&pod), when.period(now)) {
         Ok(watches) => (history, watches),
         Err(error) => (Err(error.to_string().into()), WatchRecords::default()),
     };
@@ -111,8 +113,8 @@ pub(crate) fn explain(
 }
 
 /// Whatever an agent that does not answer still holds is time that was not watched.
-pub(crate) fn watches(state_dir: &Path, pod: Option<&Pod>, since: Timestamp) -> Result<WatchRecords, InputError> {
-    journal::stalls::read(state_dir, pod, since, client::unwritten_stalls(state_dir).unwrap_or_default())
+pub(crate) fn watches(state_dir: &Path, pod: Option<&Pod>, period: Period) -> Result<WatchRecords, InputError> {
+    journal::stalls::read(state_dir, pod, period, client::unwritten_stalls(state_dir).unwrap_or_default())
 }
 
 /// The view only tells a pod with no promise from one that is gone, so a newer agent's is no reason to give up.

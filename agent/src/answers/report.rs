@@ -56,10 +56,10 @@ impl Answer {
             };
             InputError::invalid(&error.path, advice)
         };
-        let history = journal::read(state_dir).map_err(advised)?;
         let now = Timestamp::now();
         let period = moment::when(since, until, now)?.period(now);
-        Ok(Self::new(&history, &pod::watches(state_dir, None, period.from)?, period))
+        let history = journal::read_since(state_dir, period.from).map_err(advised)?;
+        Ok(Self::new(&history, &pod::watches(state_dir, None, period)?, period))
     }
 
     pub(crate) fn keep_only(&mut self, namespace: &Namespace) {

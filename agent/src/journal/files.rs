@@ -11,6 +11,7 @@ use crate::input::{InputError, SizeLimit, read_bytes};
 
 const ROTATE_AT: SizeLimit = SizeLimit::mib(4);
 const OLD_FILES: usize = 3;
+pub(super) const FILES: usize = OLD_FILES + 1;
 /// A file can pass [`ROTATE_AT`] by one batch of records.
 const READ_LIMIT: SizeLimit = SizeLimit::mib(32);
 
@@ -45,7 +46,12 @@ impl Files {
 
     /// What could be read, and why the rest could not. It is an error if there is no journal at all.
     pub(super) fn read(&self) -> (History, Vec<InputError>) {
-        let Contents { pulse, journals, errors } = self.contents();
+        self.read_newest(FILES)
+    }
+
+    /// The same for only this many of the files.
+    pub(super) fn read_newest(&self, count: usize) -> (History, Vec<InputError>) {
+        let Contents { pulse, journals, errors } = self.contents(count);
         let mut history = History::default();
         for bytes in journals {
             history.read(&bytes);
@@ -58,28 +64,28 @@ impl Files {
 
     /// Why a file that is there cannot be read.
     pub(super) fn unreadable(&self) -> Option<InputError> {
-        self.contents().errors.into_iter().find(|error| !error.is_gone())
+        self.contents(FILES).errors.into_iter().find(|error| !error.is_gone())
     }
 
     /// A reader can catch the pulse halfway through being rewritten, or the files halfway through a rotation.
-    fn contents(&self) -> Contents {
+    fn contents(&self, count: usize) -> Contents {
         let inodes =
             || (0..=OLD_FILES).map(|age| Some(fs::metadata(self.journal(age)).ok()?.ino())).collect::<Vec<_>>();
         for _ in 0..REREADS {
-            let (before, contents) = (inodes(), self.read_once());
+            let (before, contents) = (inodes(), self.read_once(count));
             if before == inodes() && contents.pulse.as_ref().is_none_or(|line| Record::parse(line).is_ok()) {
                 return contents;
             }
         }
-        self.read_once()
+        self.read_once(count)
     }
 
-    fn read_once(&self) -> Contents {
+    fn read_once(&self, count: usize) -> Contents {
         let mut errors = Vec::new();
         let mut read = |path: PathBuf| read_bytes(&path, READ_LIMIT).map_err(|error| errors.push(error)).ok();
         // Before the journal, which therefore has every span that it names. The end of a longer one can follow it.
         let pulse = read(self.pulse()).and_then(|bytes| Some(bytes.split(|&byte| byte == b'\n').next()?.to_vec()));
-        let journals: Vec<_> = (0..=OLD_FILES).rev().filter_map(|age| read(self.journal(age))).collect();
+        let journals: Vec<_> = (0..count).rev().filter_map(|age| read(self.journal(age))).collect();
         if journals.is_empty() && errors.iter().all(InputError::is_gone) {
             errors.drain(..errors.len() - 1);
         } else {

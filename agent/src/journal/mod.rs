@@ -18,7 +18,7 @@ use agent_engine::status::{Change, Status};
 use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;
 
-use self::files::Files;
+use self::files::{FILES, Files};
 use crate::clock;
 use crate::input::InputError;
 use crate::metrics::Metrics;
@@ -38,6 +38,19 @@ pub fn read(state_dir: &Path) -> Result<History, InputError> {
     let (mut history, errors) = Files::new(state_dir).read();
     history.follow(&clock::reading());
     errors.into_iter().next().map_or(Ok(history), Err)
+}
+
+/// As [`read`], but leaves out older files that end before `since`.
+pub(crate) fn read_since(state_dir: &Path, since: Timestamp) -> Result<History, InputError> {
+    // Only the newest records say how the clock of the older ones was stepped since.
+    for count in [1, FILES / 2] {
+        let (mut history, errors) = Files::new(state_dir).read_newest(count);
+        history.follow(&clock::reading());
+        if errors.is_empty() && history.reaches_back_to(since) {
+            return Ok(history);
+        }
+    }
+    read(state_dir)
 }
 
 pub struct Journal {

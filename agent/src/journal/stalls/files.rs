@@ -1,11 +1,13 @@
 //! The files of stalls: `stalls/HASH.N.jsonl`, a series for each pod, so that no pod pushes out another's first.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use agent_engine::stalls::{PodHash, WatchRecords};
+use agent_engine::journal::ClockReading;
+use agent_engine::stalls::{Period, PodHash, WatchRecords};
 use agent_engine::time::{Timestamp, between};
 
 use crate::input::{InputError, SizeLimit, read_bytes};
@@ -38,14 +40,25 @@ impl StallFiles {
         Self { dir: state_dir.join(DIR), file_size: SizeLimit::kib(512), files_per_pod: 16, total: SizeLimit::mib(64) }
     }
 
-    /// Leaves out the files that were last written before `since`.
-    pub(super) fn read(&self, pod: Option<PodHash>, since: Timestamp) -> Result<WatchRecords, InputError> {
+    /// Leaves out the files that were last written before the period, and those of a pod after one that ends it.
+    pub(super) fn read(
+        &self,
+        pod: Option<PodHash>,
+        period: Period,
+        clock: &ClockReading,
+    ) -> Result<WatchRecords, InputError> {
         let mut entries = self.entries(pod)?;
-        entries.retain(|entry| entry.modified >= SystemTime::UNIX_EPOCH + between(Timestamp::UNIX_EPOCH, since));
-        entries.sort_by_key(|entry| entry.modified);
-        let mut records = WatchRecords::default();
+        entries.retain(|entry| entry.modified >= SystemTime::UNIX_EPOCH + between(Timestamp::UNIX_EPOCH, period.from));
+        entries.sort_by_key(|entry| (entry.modified, entry.number));
+        let (mut records, mut ended) = (WatchRecords::default(), BTreeMap::new());
         for entry in entries {
-            records.read(&optional(read_bytes(&entry.path, READ_LIMIT))?.unwrap_or_default());
+            if ended.get(&entry.pod).is_none_or(|&number| entry.number < number) {
+                let known = records.iter().count();
+                records.read(&optional(read_bytes(&entry.path, READ_LIMIT))?.unwrap_or_default());
+                if records.has_passed(known, period.to, clock) {
+                    ended.insert(entry.pod, entry.number);
+                }
+            }
         }
         Ok(records)
     }
@@ -102,7 +115,7 @@ fn parse_name(name: &str) -> Option<(PodHash, u64)> {
 
 #[cfg(test)]
 mod tests {
-    use agent_engine::stalls::WatchRecord;
+    use agent_engine::stalls::{Stall, WatchRecord};
 
     use super::*;
 
@@ -117,10 +130,32 @@ mod tests {
         };
         let write =
             |pod| files.append(PodHash(pod), &[WatchRecord::default().line()]).and_then(|()| files.prune()).unwrap();
-        let count = |pod: Option<u32>| files.read(pod.map(PodHash), Timestamp::UNIX_EPOCH).unwrap().iter().count();
+        let count = |pod: Option<u32>| {
+            files.read(pod.map(PodHash), Period::default(), &ClockReading::default()).unwrap().iter().count()
+        };
         [1].into_iter().chain([2; 20]).for_each(write);
         assert_eq!((count(Some(1)), count(Some(2))), (1, 3));
         (3..20).for_each(write);
         assert_eq!(count(None), 5);
+    }
+
+    #[test]
+    fn later_files_are_read_only_while_they_can_tell_of_the_period() {
+        let hour = |hour: i64| Timestamp::from_second(3600 * hour).unwrap();
+        let clock = ClockReading { boot: "now".into(), ..ClockReading::default() };
+        let files_read = |stalled_until, written_by: &ClockReading| {
+            let dir = tempfile::tempdir().unwrap();
+            let files = StallFiles { file_size: SizeLimit(1), ..StallFiles::new(dir.path()) };
+            for number in 1..=9 {
+                let (mut record, mut stall) = (WatchRecord::default(), Stall::default());
+                (record.opened, stall.at, stall.ongoing) = (hour(number), hour(1), true);
+                record.watch.seen.stalls.extend((number < stalled_until).then_some(stall));
+                files.append(PodHash(1), &[record.dated(written_by).line()]).unwrap();
+            }
+            files.read(None, Period { from: hour(0), to: hour(2) }, &clock).unwrap().iter().count()
+        };
+        assert_eq!((files_read(0, &clock), files_read(6, &clock)), (3, 6));
+        assert_eq!(files_read(0, &ClockReading { booted: hour(2), ..clock.clone() }), 5, "the clock was stepped back");
+        assert_eq!(files_read(0, &ClockReading::default()), 9, "an earlier boot's steps are in its last record");
     }
 }

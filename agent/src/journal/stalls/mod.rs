@@ -10,10 +10,10 @@ use std::time::Instant;
 use std::{io, thread};
 
 use agent_engine::ids::{Namespace, PodName};
-use agent_engine::stalls::{PodHash, WatchLog, WatchRecord, WatchRecords};
+use agent_engine::stalls::{Period, PodHash, WatchLog, WatchRecord, WatchRecords};
 use agent_engine::status::Status;
 use agent_engine::text::Text;
-use agent_engine::time::{Duration, Timestamp};
+use agent_engine::time::Duration;
 use agent_engine::view::SourceState;
 
 use self::files::StallFiles;
@@ -31,13 +31,13 @@ const RETRY: Duration = Duration::from_secs(10);
 pub(crate) fn read(
     state_dir: &Path,
     pod: Option<&(Namespace, PodName)>,
-    since: Timestamp,
+    period: Period,
     unwritten: Vec<WatchRecord>,
 ) -> Result<WatchRecords, InputError> {
-    let mut records =
-        StallFiles::new(state_dir).read(pod.map(|(namespace, pod)| PodHash::of(namespace, pod)), since)?;
+    let (pod, clock) = (pod.map(|(namespace, pod)| PodHash::of(namespace, pod)), clock::reading());
+    let mut records = StallFiles::new(state_dir).read(pod, period, &clock)?;
     records.extend(unwritten);
-    records.settle(&clock::reading());
+    records.settle(&clock);
     Ok(records)
 }
 
