@@ -8,9 +8,9 @@ mod foreign;
 mod node;
 mod probes;
 mod sources;
-mod stalls;
+pub(super) mod stalls;
 mod timeline;
-mod watch;
+pub(super) mod watch;
 
 use anyhow::{Result, ensure};
 

@@ -1,7 +1,7 @@
 //! Stalls: when they were, whose they were, and that a quiet time is cleared.
 
 mod injected;
-mod steps;
+pub mod steps;
 mod stories;
 
 use crate::lab::{Guest, Kubelet, Lab, Scenario};

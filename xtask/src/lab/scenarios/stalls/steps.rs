@@ -13,7 +13,7 @@ pub(super) const JOB: &str = "/system.slice/lab-job.service";
 
 /// When a stall was caused, in seconds of the guest's wall clock.
 #[derive(Clone, Copy, Debug, Deserialize)]
-pub(super) struct Injection {
+pub struct Injection {
     pub from: f64,
     pub to: f64,
     /// When its monotonic clock read zero.
@@ -21,7 +21,7 @@ pub(super) struct Injection {
 }
 
 impl Injection {
-    pub(super) fn covers(&self, stall: &Stall) -> bool {
+    pub fn covers(&self, stall: &Stall) -> bool {
         seconds(stall.end()) >= self.from && seconds(stall.at) <= self.to
     }
 }
@@ -37,7 +37,7 @@ pub(super) fn disturb(lab: &Lab, by: &str, cpu: Cpu, millis: u32, times: u32) ->
     printed.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
 }
 
-pub(super) fn stalls(lab: &Lab, flags: &str) -> Result<Vec<Stall>> {
+pub fn stalls(lab: &Lab, flags: &str) -> Result<Vec<Stall>> {
     Ok(serde_json::from_value(lab.pinwarden_json::<Value>(&format!("stalls default/owner {flags}"))?["stalls"].take())?)
 }
 

@@ -24,7 +24,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .kubelet(Kubelet::STATIC.reserved("0-5")),
 ];
 
-const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --rtprio 1 --duration 1h";
+pub const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --rtprio 1 --duration 1h";
 const PINS: &str = "ls /sys/fs/bpf";
 
 fn with_throttling_off(lab: &Lab) -> Result<()> {
@@ -117,7 +117,7 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-pub(in crate::lab::scenarios) fn poller_pod(name: &str, command: &str) -> Pod {
+pub fn poller_pod(name: &str, command: &str) -> Pod {
     let amounts = json!({"cpu": "2", "memory": "256Mi"});
     let container = Container::unlimited(APP)
         .script(&format!("cpus=$(grep Cpus_allowed_list /proc/self/status | cut -f 2); exec {command}"))
@@ -140,7 +140,7 @@ fn start_poller(lab: &Lab, owner: &Running) -> Result<()> {
 }
 
 /// Whether a thread of the container is under `SCHED_FIFO`, and is runnable now and a moment later.
-fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
+pub fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
     let threads = container.file("cgroup.threads");
     let script =
         format!("for tid in $(cat {threads}); do awk '$3 == \"R\" && $41 == 1' /proc/$tid/task/$tid/stat; done");

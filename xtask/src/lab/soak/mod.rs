@@ -1,6 +1,8 @@
 //! `cargo xtask soak`: seeded churn on a real node, with a fault now and then. Every fault must be caught, nothing
 //! else may be raised, and the agent's memory must stay flat.
 
+mod realtime;
+
 use std::time::{Duration, Instant};
 
 use agent_engine::cpuset::CpuSet;
@@ -9,10 +11,13 @@ use agent_engine::status::{FindingKind, Severity, Verdict};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
+use self::realtime::Poller;
 use super::{APP, Container, Guest, Kubelet, Lab, Pod, Running, runner, wait_until};
 
 /// With at most two CPUs each, these always fit on the node.
 const OWNERS: usize = 4;
+/// The same beside the poller, where half of the CPUs are reserved.
+const REALTIME_OWNERS: usize = 2;
 const NEIGHBOURS: usize = 3;
 const STEPS_PER_FAULT: u32 = 8;
 /// Light, since under emulation all the guest's CPUs share one thread of the host.
@@ -34,6 +39,9 @@ pub struct Options {
     /// Soaks manage with NRI: owners are really resized, containerd restarts too, and no fault is injected
     #[arg(long)]
     manage: bool,
+    /// Soaks repair and the shield on the real-time kernel, beside a poller that is also stalled now and then
+    #[arg(long, conflicts_with = "manage")]
+    realtime: bool,
     #[command(flatten)]
     pub build: super::build::Build,
 }
@@ -49,6 +57,7 @@ enum Step {
     RestartContainerd,
     Drift,
     Overlap,
+    Stall,
 }
 
 const ORDINARY: [(Step, usize); 6] = [
@@ -66,9 +75,14 @@ pub fn run(options: &Options) -> Result<()> {
     let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let logs = runner::new_log_dir()?;
     println!("Soaking for {} min with --seed {seed}; logs are in {}", options.minutes, logs.display());
-    let (guest, kubelet) = if options.manage { (Guest::Nri, Kubelet::NONE) } else { (Guest::Default, Kubelet::STATIC) };
+    let (guest, kubelet) = match options {
+        Options { manage: true, .. } => (Guest::Nri, Kubelet::NONE),
+        Options { realtime: true, .. } => (Guest::Realtime, Kubelet::STATIC.reserved("0-5")),
+        _ => (Guest::Default, Kubelet::STATIC),
+    };
     let lab = runner::boot(guest, kubelet, &logs)?;
-    let mut soak = Soak { lab: &lab, rng: Rng::with_seed(seed), owners: vec![], neighbours: vec![], pods_made: 0 };
+    let (owners, neighbours, poller, pods_made) = Default::default();
+    let mut soak = Soak { lab: &lab, rng: Rng::with_seed(seed), owners, neighbours, poller, pods_made };
     let outcome = soak.run(Duration::from_mins(options.minutes));
     lab.ensure_healthy()?;
     lab.save_agent_log()?;
@@ -80,6 +94,7 @@ struct Soak<'a> {
     rng: Rng,
     owners: Vec<Member>,
     neighbours: Vec<Member>,
+    poller: Option<Poller>,
     pods_made: u32,
 }
 
@@ -92,15 +107,25 @@ struct Member {
 impl Soak<'_> {
     fn run(&mut self, span: Duration) -> Result<()> {
         let manages = self.lab.guest().has_nri();
-        self.lab.start_agent(&format!("{SETTLE} --mode {}", if manages { "manage" } else { "observe" }))?;
+        let is_realtime = self.lab.guest() == Guest::Realtime;
+        let mode = if manages {
+            "--mode manage"
+        } else if is_realtime {
+            realtime::FLAGS
+        } else {
+            "--mode observe"
+        };
+        self.lab.start_agent(&format!("{SETTLE} {mode}"))?;
+        self.poller = is_realtime.then(|| Poller::start(self.lab)).transpose()?;
         self.replace_owner()?;
         self.replace_neighbour()?;
         let ordinary: Vec<_> = ORDINARY
             .into_iter()
             .flat_map(|(step, weight)| vec![step; weight])
             .chain(MANAGE_ONLY.into_iter().filter(|_| manages))
+            .chain([Step::Stall; 4].into_iter().filter(|_| is_realtime))
             .collect();
-        let start = Instant::now();
+        let (start, mut stalls) = (Instant::now(), 0);
         let (mut steps, mut expected, mut memory) = (0, 0.0, Vec::new());
         while start.elapsed() < span {
             steps += 1;
@@ -109,6 +134,10 @@ impl Soak<'_> {
             let step = choices[self.rng.usize(..choices.len())];
             self.take(step).with_context(|| format!("step {steps}, {step:?}"))?;
             self.wait_until_all_held().with_context(|| format!("after step {steps}, {step:?}"))?;
+            if let Some(poller) = &self.poller {
+                poller.ensure_shielded(self.lab, &self.lab.status()?).with_context(|| format!("after step {steps}"))?;
+            }
+            stalls += u32::from(matches!(step, Step::Stall));
             let raised = self.raised(&[])?;
             if is_fault {
                 expected = raised;
@@ -120,7 +149,10 @@ impl Soak<'_> {
         }
         let (early, late) = (median_of_quarter(&memory, 1), median_of_quarter(&memory, 3));
         let faults = if manages { 0 } else { steps / STEPS_PER_FAULT };
-        println!("{steps} steps, {} pods, {faults} faults caught, nothing else raised", self.pods_made);
+        println!(
+            "{steps} steps, {} pods, {faults} faults and {stalls} stalls caught, nothing else raised",
+            self.pods_made
+        );
         println!("The agent's anonymous memory: {early} KiB in the second quarter, {late} KiB in the last");
         ensure!(manages || faults > 0, "the run was too short to reach a fault");
         ensure!(late <= early + GROWTH_LIMIT_KIB, "the agent's memory grew");
@@ -145,12 +177,14 @@ impl Soak<'_> {
             Step::RestartContainerd => lab.sh("systemctl restart containerd").map(drop),
             Step::Drift => self.widen(&owner, &self.due(None)?, &owner, [CpusetDrift, Escape]),
             Step::Overlap => self.widen(&neighbour, &self.due(Some(&owner))?, &owner, [Overlap, Intrusion]),
+            Step::Stall => self.poller.as_ref().context("there is no poller")?.stall(lab),
         }
     }
 
     fn replace_owner(&mut self) -> Result<()> {
         let pod = Pod::exclusive(&self.next_name("owner"), self.rng.u32(1..=2), WORK);
-        replace(self.lab, &mut self.rng, &mut self.owners, OWNERS, pod)
+        let limit = if self.poller.is_some() { REALTIME_OWNERS } else { OWNERS };
+        replace(self.lab, &mut self.rng, &mut self.owners, limit, pod)
     }
 
     fn replace_neighbour(&mut self) -> Result<()> {
@@ -197,8 +231,15 @@ impl Soak<'_> {
         let mut saved = files.map(|file| Ok((lab.read(&file)?, file))).collect::<Result<Vec<_>>>()?;
         // An empty one limits nothing, and the kernel would not let it be emptied again.
         saved.retain(|(cpus, _)| !cpus.is_empty());
+        let caught = || self.raised(&[("kind", kinds[0].into())]);
+        let caught_before = caught()?;
         saved.iter().try_for_each(|(_, file)| lab.write(file, (&due | extra).to_string()))?;
-        lab.wait_for_finding(&victim.pod, kinds[0])?;
+        if self.poller.is_some() {
+            // `repair` can have closed the finding before anyone asks.
+            wait_until("the fault is caught", || Ok(caught()? > caught_before))?;
+        } else {
+            lab.wait_for_finding(&victim.pod, kinds[0])?;
+        }
         saved.iter().rev().try_for_each(|(cpus, file)| lab.write(file, cpus))?;
         self.wait_until_all_held()?;
         ensure!(others()? <= others_before, "the fault raised more than {kinds:?}");
@@ -216,7 +257,8 @@ impl Soak<'_> {
         self.lab.wait_for_status("every owner is held", |status| {
             let held = status.containers.iter().filter(|container| container.verdict == Verdict::Held).count();
             let calm = status.findings.iter().all(|finding| finding.severity == Severity::Advisory);
-            (calm && held == self.owners.len() && held == status.containers.len()).then_some(())
+            (calm && held == self.owners.len() + usize::from(self.poller.is_some()) && held == status.containers.len())
+                .then_some(())
         })
     }
 
