@@ -44,7 +44,7 @@ pub(crate) fn to_wall() -> Shift {
     wall_clock().to_wall()
 }
 
-pub(crate) fn reading() -> ClockReading {
+pub fn reading() -> ClockReading {
     let boot = BOOT.clone();
     let wall = wall_clock();
     let to_wall = wall.to_wall();

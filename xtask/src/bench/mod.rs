@@ -8,8 +8,8 @@ use crate::lab::host::process::cargo;
 use crate::lab::host::setup::{Purpose, programs, set_up};
 use crate::lab::host::target_dir;
 
-/// Each tracer that the agent is compared with, and the Debian package that has it.
-const PEERS: &[(&str, &str)] = &[("bpftrace", "bpftrace"), ("runqlat", "libbpf-tools")];
+/// Each tracer that the agent is compared with, the meter of memory, and the Debian package that has it.
+const PEERS: &[(&str, &str)] = &[("bpftrace", "bpftrace"), ("runqlat", "libbpf-tools"), ("time", "time")];
 
 #[derive(clap::Subcommand)]
 pub enum Task {

@@ -49,6 +49,10 @@ impl Agent {
         Ok(pinwarden::server::client::status(&self.state.path().join("state"))?)
     }
 
+    pub fn snapshot(&self) -> Result<serde_json::Value> {
+        Ok(serde_json::to_value(pinwarden::server::client::snapshot(&self.state.path().join("state"))?)?)
+    }
+
     /// An agent that cannot read a source has less to do. Only the write probe is excused, which some kernels refuse.
     pub fn ensure_sources_up(&self) -> Result<()> {
         let Status { mut sources, blind, .. } = self.status()?;

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 
 use crate::agent::Agent;
 use crate::node::RealNode;
-use crate::report::{Report, percentile};
+use crate::report::Report;
 
-const WRITES: u64 = 200;
+const WRITES: u64 = 600;
 
 pub fn write_to_finding(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
@@ -25,7 +25,7 @@ pub fn write_to_finding(node: &RealNode, report: &mut Report) -> Result<()> {
         node.owner().write("cpuset.cpus", node.promised)?;
         wait_for_drifts(&agent, 0)?;
     }
-    report.add("write_to_finding_p99_ms", &[percentile(&millis, 99)]);
+    report.add_p99("write_to_finding_p99_ms", &millis);
     report.add("write_to_finding_ms", &millis);
     report.note("write_seen_by", way_of_seeing(node, &agent)?);
     Ok(())

@@ -1,10 +1,13 @@
 //! Measures the agent on this machine's own kernel, with cgroups, processes and kubelet files of its own making.
 
 mod agent;
+mod command;
 mod interrupts;
+mod journal;
 mod latency;
 mod node;
 mod nri;
+mod offline;
 mod peers;
 mod report;
 mod scale;
@@ -52,6 +55,14 @@ enum Part {
     Scale,
     /// How long manage takes to answer the runtime, on a simulated node
     Nri,
+    /// What repair and manage cost at idle, on simulated nodes
+    Modes,
+    /// Replay of a node whose every cpuset is widened
+    Replay,
+    /// Simulate and checkpoint on large files
+    Files,
+    /// The journal's growth, and the time to read a full one
+    Journal,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -101,6 +112,11 @@ fn main() -> Result<()> {
             Part::Idle => scale::idle(&RealNode::new(&binary)?, &mut report),
             Part::Scale => scale::ten_times(&binary, &mut report),
             Part::Nri => nri::answers(&binary, &mut report),
+            Part::Modes => scale::enforcing(&binary, &mut report),
+            Part::Replay => offline::replay(&binary, &mut report),
+            Part::Files => offline::deferred_resizes(&binary, &mut report)
+                .and_then(|()| offline::large_checkpoint(&binary, &mut report)),
+            Part::Journal => journal::measure(&binary, &mut report),
         }?;
     }
     match arguments.output {

@@ -15,7 +15,7 @@ use prost::Message;
 
 use crate::agent::Agent;
 use crate::node::SimulatedNode;
-use crate::report::{Report, percentile};
+use crate::report::Report;
 
 const PODS: u32 = 250;
 const CPUS: u32 = 104;
@@ -59,7 +59,7 @@ pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
         thread::sleep(Duration::from_millis(100));
     }
     report.add("nri_answer_ms", &millis);
-    report.add("nri_answer_p99_ms", &[percentile(&millis, 99)]);
+    report.add_p99("nri_answer_p99_ms", &millis);
     Ok(())
 }
 

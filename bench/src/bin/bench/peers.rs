@@ -1,7 +1,8 @@
 //! The programs that the agent's probes are compared with, and the kernel's statistics on all of them.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ffi::CStr;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::{fs, io, mem};
 
@@ -25,6 +26,11 @@ pub fn runqlat() -> Result<Process> {
     tracer("runqlat", &[], 3)
 }
 
+/// It times each turn of each task, which is the agent's work for an offence.
+pub fn cpudist() -> Result<Process> {
+    tracer("cpudist", &[], 1)
+}
+
 /// Starts a tracer in a mount namespace of its own, so that tracefs can be mounted for it alone.
 fn tracer(program: &str, arguments: &[&str], probes: usize) -> Result<Process> {
     let script = r#"[ -d /sys/kernel/debug/tracing ] || mount -t debugfs debugfs /sys/kernel/debug; exec "$@""#;
@@ -42,21 +48,51 @@ fn tracer(program: &str, arguments: &[&str], probes: usize) -> Result<Process> {
     Ok(process)
 }
 
-/// Attaches `return 0` to `sched_switch` for as long as the descriptors are open.
-pub fn empty_program() -> Result<[OwnedFd; 2]> {
-    const RETURN_ZERO: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
-    let instructions = RETURN_ZERO;
-    let program = bpf(bpf_cmd::BPF_PROG_LOAD, |load| {
-        load.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT as u32;
-        load.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
-        load.__bindgen_anon_3.insn_cnt = 2;
-        load.__bindgen_anon_3.license = c"GPL".as_ptr() as u64;
-    })?;
-    let link = bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |open| {
-        open.raw_tracepoint.name = c"sched_switch".as_ptr() as u64;
-        open.raw_tracepoint.prog_fd = program.as_raw_fd().cast_unsigned();
-    })?;
-    Ok([program, link])
+/// A program for `sched_switch` that this process holds, so that it can be attached and detached in a moment.
+pub struct SwitchProgram {
+    program: OwnedFd,
+    /// `None` if it was loaded for the tracepoint.
+    hook: Option<&'static CStr>,
+}
+
+impl SwitchProgram {
+    /// `return 0`.
+    pub fn empty() -> Result<Self> {
+        const RETURN_ZERO: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
+        let instructions = RETURN_ZERO;
+        let program = bpf(bpf_cmd::BPF_PROG_LOAD, |load| {
+            load.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT as u32;
+            load.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
+            load.__bindgen_anon_3.insn_cnt = 2;
+            load.__bindgen_anon_3.license = c"GPL".as_ptr() as u64;
+        })?;
+        Ok(Self { program, hook: Some(c"sched_switch") })
+    }
+
+    /// It keeps its maps, as the agent last wrote them, when the agent is gone.
+    pub fn of_agent(agent: Pid) -> Result<Self> {
+        let own = descriptors(agent, "prog_id")?;
+        let mut loaded = aya::programs::loaded_programs().flatten();
+        let found = loaded.find(|info| own.contains_key(&info.id().into()) && info.name() == b"pw_switch");
+        Ok(Self {
+            program: found.context("the agent has no switch probe")?.fd()?.as_fd().try_clone_to_owned()?,
+            hook: None,
+        })
+    }
+
+    /// Until the descriptor is closed.
+    pub fn attach(&self) -> Result<OwnedFd> {
+        bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |open| {
+            open.raw_tracepoint.name = self.hook.map_or(0, |hook| hook.as_ptr() as u64);
+            open.raw_tracepoint.prog_fd = self.program.as_raw_fd().cast_unsigned();
+        })
+    }
+
+    /// Its nanoseconds and its runs.
+    pub fn time(&self) -> Result<(u64, u64)> {
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.program.as_raw_fd()))?;
+        field(&info, "run_time_ns").zip(field(&info, "run_cnt")).context("the kernel keeps no statistics")
+    }
 }
 
 /// A command that only reads its attributes, and returns a descriptor.
@@ -66,7 +102,7 @@ fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> Result<OwnedFd> {
         let mut attributes: bpf_attr = mem::zeroed();
         fill(&mut attributes);
         match libc::syscall(libc::SYS_bpf, command as u32, &raw const attributes, size_of::<bpf_attr>()) {
-            ..0 => Err(io::Error::last_os_error()).context("cannot attach an empty program"),
+            ..0 => Err(io::Error::last_os_error()).context("cannot load or attach a program"),
             descriptor => Ok(OwnedFd::from_raw_fd(descriptor.try_into()?)),
         }
     }

@@ -2,24 +2,32 @@
 
 use std::fmt;
 
+use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 /// The most that each of these figures may be.
-const TARGETS: [(&str, f64); 14] = [
-    ("switch_vs_empty", 1.4),
-    ("offence_vs_empty", 2.2),
+const TARGETS: [(&str, f64); 21] = [
+    ("switch_vs_empty", 1.25),
+    ("unpromised_switch_vs_empty", 1.2),
+    ("offence_vs_empty", 2.0),
     ("switch_vs_bpftrace", 0.25),
+    ("pipe_vs_empty", 1.02),
     ("pipe_vs_no_agent", 1.03),
-    ("write_to_finding_p99_ms", 50.0),
+    ("write_to_finding_p99_ms", 10.0),
     ("nri_answer_p99_ms", 50.0),
-    ("idle_cpu_percent", 0.5),
-    ("resident_mib", 32.0),
+    ("idle_cpu_percent", 0.25),
+    ("resident_mib", 20.0),
+    ("peak_resident_mib", 28.0),
     ("maps_mib", 16.0),
+    ("large_cpu_per_change_ms", 10.0),
+    ("large_idle_cpu_percent", 1.5),
+    ("mass_drift_vs_held", 5.0),
     ("ten_times_start", 10.0),
     ("ten_times_idle_cpu", 10.0),
     ("ten_times_resident", 10.0),
     ("ten_times_cpu_per_change", 10.0),
     ("ten_times_reads_per_change", 2.0),
+    ("ten_times_replay", 10.0),
 ];
 
 pub struct Report {
@@ -31,6 +39,7 @@ struct Figure {
     key: String,
     median: f64,
     quartiles: [f64; 2],
+    interval: Option<[f64; 2]>,
     samples: usize,
 }
 
@@ -39,6 +48,32 @@ pub fn percentile(samples: &[f64], percent: usize) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
+}
+
+/// Where the true percentile lies, 19 times in 20, whatever the distribution: the ranks are binomial. `None` with too few
+/// samples.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "ranks among the samples")]
+fn interval(samples: &[f64], percent: usize) -> Option<[f64; 2]> {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let (count, share) = (real(sorted.len() as u64), real(percent as u64) / 100.0);
+    let reach = 1.96 * (count * share * (1.0 - share)).sqrt();
+    let at_rank = |rank: f64| sorted.get((rank.round() as usize).checked_sub(1)?).copied();
+    Some([at_rank(count * share - reach)?, at_rank(count * share + reach + 1.0)?])
+}
+
+/// The samples of each contender. They take turns at going first.
+pub fn in_turns<const COUNT: usize>(
+    rounds: usize,
+    contenders: [&dyn Fn() -> Result<f64>; COUNT],
+) -> Result<[Vec<f64>; COUNT]> {
+    let mut samples = [const { Vec::new() }; COUNT];
+    for round in 0..rounds {
+        for which in (0..COUNT).map(|turn| (turn + round) % COUNT) {
+            samples[which].push(contenders[which]()?);
+        }
+    }
+    Ok(samples)
 }
 
 /// Sample by sample, since each pair was taken together.
@@ -59,7 +94,13 @@ impl Report {
 
     pub fn add(&mut self, key: &str, samples: &[f64]) {
         let [low, median, high] = [25, 50, 75].map(|percent| percentile(samples, percent));
-        self.figures.push(Figure { key: key.into(), median, quartiles: [low, high], samples: samples.len() });
+        let interval = interval(samples, 50);
+        self.figures.push(Figure { key: key.into(), median, quartiles: [low, high], interval, samples: samples.len() });
+    }
+
+    pub fn add_p99(&mut self, key: &str, samples: &[f64]) {
+        let (median, interval) = (percentile(samples, 99), interval(samples, 99));
+        self.figures.push(Figure { key: key.into(), median, quartiles: [median; 2], interval, samples: samples.len() });
     }
 
     pub fn note(&mut self, key: &'static str, text: &str) {
@@ -69,9 +110,9 @@ impl Report {
     pub fn json(&self) -> Value {
         let mut object: Map<_, _> = self.notes.iter().map(|(key, text)| ((*key).to_owned(), json!(text))).collect();
         let mut spread = Map::new();
-        for Figure { key, median, quartiles, samples } in &self.figures {
+        for Figure { key, median, quartiles, interval, samples } in &self.figures {
             object.insert(key.clone(), json!(median));
-            spread.insert(key.clone(), json!({"quartiles": quartiles, "samples": samples}));
+            spread.insert(key.clone(), json!({"quartiles": quartiles, "interval": interval, "samples": samples}));
         }
         object.insert("spread".into(), spread.into());
         object.into()
@@ -80,11 +121,13 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(out, "{:32} {:>9} {:>21} {:>7}  at most", "", "median", "quartiles", "samples")?;
-        for Figure { key, median, quartiles: [low, high], samples } in &self.figures {
-            let spread = if *samples > 1 { format!("{low:.3} to {high:.3}") } else { String::new() };
+        writeln!(out, "{:32} {:>9} {:>21} {:>7}  at most", "", "median", "95% interval", "samples")?;
+        for Figure { key, median, interval, samples, .. } in &self.figures {
+            let spread = interval.map(|[low, high]| format!("{low:.3} to {high:.3}")).unwrap_or_default();
             write!(out, "{key:32} {median:9.3} {spread:>21} {samples:7}")?;
+            let is_close = |target: &f64| interval.is_some_and(|[low, high]| low <= *target && *target < high);
             match TARGETS.iter().find(|(name, _)| name == key) {
+                Some((_, target)) if is_close(target) => writeln!(out, "  {target}  TOO CLOSE TO TELL"),
                 Some((_, target)) if median <= target => writeln!(out, "  {target}"),
                 Some((_, target)) => writeln!(out, "  {target}  MISSED"),
                 None => writeln!(out),
@@ -105,6 +148,13 @@ mod tests {
             [0, 50, 99, 100].map(|percent| percentile(&samples, percent).to_string()),
             ["1", "100", "198", "200"]
         );
+    }
+
+    #[test]
+    fn the_interval_of_a_median_has_the_ranks_of_the_binomial_table() {
+        let up_to = |count| (1..=count).map(f64::from).collect::<Vec<_>>();
+        let found = [3, 10, 100].map(|count| interval(&up_to(count), 50));
+        assert_eq!(found, [None, Some([2.0, 9.0]), Some([40.0, 61.0])]);
     }
 
     #[test]

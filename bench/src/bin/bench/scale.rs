@@ -42,6 +42,19 @@ pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     agent.ensure_sources_up()
 }
 
+/// Side by side, on simulated nodes, where there are only plain files to write.
+pub fn enforcing(binary: &Path, report: &mut Report) -> Result<()> {
+    let usual = || SimulatedNode::new(binary, 250, 104);
+    let mut nodes = [usual()?, usual()?, usual()?];
+    nodes[1].hand_to_repair();
+    nodes[2].hand_to_manage()?;
+    let agents = nodes.iter().map(|node| Agent::start(&node.node)).collect::<Result<Vec<_>>>()?;
+    for (mode, percents) in ["observe", "repair", "manage"].into_iter().zip(cpu_percents(&agents)?) {
+        report.add(&format!("{mode}_idle_cpu_percent"), &percents);
+    }
+    Ok(())
+}
+
 /// The two nodes take turns or run side by side, so that they meet the same noise.
 pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     let nodes = [SimulatedNode::new(binary, 250, 104)?, SimulatedNode::new(binary, 2500, 1024)?];
@@ -57,6 +70,12 @@ pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     compare("idle_cpu", "_percent", &cpu_percents(&agents)?);
     compare("resident", "_mib", &by_turns(1, |which, _| agents[which].resident_mib())?);
     compare("maps", "_mib", &by_turns(1, |which, _| agents[which].maps_mib())?);
+
+    let scrape = |which: usize, _| {
+        let start = Instant::now();
+        agents[which].scrape().map(|()| 1e3 * start.elapsed().as_secs_f64())
+    };
+    compare("scrape", "_ms", &by_turns(21, scrape)?);
 
     // The agent's periodic work falls in only a few of these windows, so the medians leave it out.
     let per_change = |counter: fn(&Agent) -> Result<f64>| {

@@ -1,10 +1,10 @@
-//! What a context switch costs, under two processes that pass a byte to and fro on the promised CPU.
+//! What a context switch costs, under two processes that pass a byte to and fro on one CPU.
 
 use std::io;
-use std::process::{self, Stdio};
+use std::process::Stdio;
 use std::time::Instant;
 
-use agent_engine::ids::Pid;
+use agent_engine::cpuset::Cpu;
 use agent_engine::status::Tally;
 use anyhow::{Context, Result, ensure};
 use aya::sys::{Stats, enable_stats};
@@ -13,44 +13,80 @@ use bench::workload::{Process, placed, this_program, wait_for};
 
 use crate::agent::Agent;
 use crate::node::RealNode;
-use crate::peers;
-use crate::report::{Report, percentile, ratios, real};
+use crate::peers::{self, SwitchProgram};
+use crate::report::{Report, in_turns, ratios, real};
 
-const ROUND_TRIPS: u32 = 50_000;
+/// Few, so that the contenders of a round meet the same noise.
+const ROUND_TRIPS: u32 = 4_000;
+
+#[derive(Clone, Copy)]
+struct Pair<'a> {
+    cgroups: [&'a Cgroup; 2],
+    cpu: Cpu,
+}
+
+impl<'a> Pair<'a> {
+    fn conforming(node: &'a RealNode) -> Self {
+        Self { cgroups: [node.owner(); 2], cpu: node.promised }
+    }
+
+    fn offending(node: &'a RealNode) -> Self {
+        Self { cgroups: [node.owner(), &node.stranger], cpu: node.promised }
+    }
+
+    fn unpromised(node: &'a RealNode) -> Self {
+        Self { cgroups: node.neighbours(), cpu: node.shared }
+    }
+}
 
 pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
-    const ROUNDS: usize = 11;
+    const ROUNDS: usize = 300;
+    const PEER_ROUNDS: usize = 11;
+    let (probe, empty) = (agents_probe(node)?, SwitchProgram::empty()?);
     // They stay on only while this is open, unlike with the sysctl.
     let _statistics = enable_stats(Stats::RunTime)?;
-    let cost = |pid: Pid, partner: &Cgroup| -> Result<f64> {
-        let before = peers::program_time(pid)?;
-        ping_pong(node, partner)?;
-        let after = peers::program_time(pid)?;
+    let cost = |time: &dyn Fn() -> Result<(u64, u64)>, pair| -> Result<f64> {
+        let before = time()?;
+        ping_pong(pair)?;
+        let after = time()?;
         ensure!(after.1 - before.1 >= ROUND_TRIPS.into(), "the program did not see the switches");
         Ok(real(after.0 - before.0) / real(after.1 - before.1))
     };
-    let [mut empty, mut conforming, mut offending, mut bpftrace, mut runqlat] = [const { Vec::new() }; 5];
-    for _ in 0..ROUNDS {
-        bpftrace.push(peers::bpftrace().and_then(|tracer| cost(tracer.pid(), node.owner()))?);
-        runqlat.push(peers::runqlat().and_then(|tracer| cost(tracer.pid(), node.owner()))?);
-        empty.push(peers::empty_program().and_then(|_attached| cost(Pid(process::id()), node.owner()))?);
-        let agent = Agent::start(&node.node)?;
-        conforming.push(cost(agent.process.pid(), node.owner())?);
-        offending.push(cost(agent.process.pid(), &node.stranger)?);
-        wait_for("the agent to report the intrusions", || {
-            Ok((foreign(&agent)?.count >= ROUND_TRIPS.into()).then_some(()))
-        })?;
+    let attached = |program: &SwitchProgram, pair| program.attach().and_then(|_link| cost(&|| program.time(), pair));
+    for (name, pair) in [
+        ("switch", Pair::conforming(node)),
+        ("offence", Pair::offending(node)),
+        ("unpromised_switch", Pair::unpromised(node)),
+    ] {
+        let [ours, floor] = in_turns(ROUNDS, [&|| attached(&probe, pair), &|| attached(&empty, pair)])?;
+        report.add(&format!("{name}_vs_empty"), &ratios(&ours, &floor));
+        report.add(&format!("{name}_ns"), &ours);
+        if name == "switch" {
+            report.add("empty_ns", &floor);
+        }
     }
-    report.add("switch_vs_empty", &ratios(&conforming, &empty));
-    report.add("offence_vs_empty", &ratios(&offending, &empty));
-    report.add("switch_vs_bpftrace", &ratios(&conforming, &bpftrace));
-    report.add("switch_vs_runqlat", &ratios(&conforming, &runqlat));
-    for (key, nanos) in
-        [("empty", empty), ("switch", conforming), ("offence", offending), ("bpftrace", bpftrace), ("runqlat", runqlat)]
+    let pair = Pair::conforming(node);
+    for (name, start) in
+        [("bpftrace", peers::bpftrace as fn() -> _), ("runqlat", peers::runqlat), ("cpudist", peers::cpudist)]
     {
-        report.add(&format!("{key}_ns"), &nanos);
+        let peer = || start().and_then(|tracer| cost(&|| peers::program_time(tracer.pid()), pair));
+        let [ours, theirs] = in_turns(PEER_ROUNDS, [&|| attached(&probe, pair), &peer])?;
+        report.add(&format!("switch_vs_{name}"), &ratios(&ours, &theirs));
+        report.add(&format!("{name}_ns"), &theirs);
     }
     Ok(())
+}
+
+/// From an agent that has just shown that it counts offences and records stalls.
+fn agents_probe(node: &RealNode) -> Result<SwitchProgram> {
+    let agent = Agent::start(&node.node)?;
+    ping_pong(Pair::offending(node))?;
+    wait_for("the agent to report the intrusions", || {
+        let lost_time =
+            agent.status()?.containers.iter().flat_map(|owner| &owner.stalls).any(|seen| !seen.lost().is_zero());
+        Ok((lost_time && foreign(&agent)?.count >= ROUND_TRIPS.into()).then_some(()))
+    })?;
+    SwitchProgram::of_agent(agent.process.pid())
 }
 
 fn foreign(agent: &Agent) -> Result<Tally> {
@@ -63,29 +99,26 @@ fn foreign(agent: &Agent) -> Result<Tally> {
 
 /// With BPF statistics off, since their two clock reads cost more than the probe.
 pub fn pipe(node: &RealNode, report: &mut Report) -> Result<()> {
-    const ROUNDS: usize = 21;
-    let typical = || Ok(percentile(&(0..5).map(|_| ping_pong(node, node.owner())).collect::<Result<Vec<_>>>()?, 50));
-    let [mut bare, mut empty, mut watched] = [const { Vec::new() }; 3];
-    for _ in 0..ROUNDS {
-        empty.push(peers::empty_program().and_then(|_attached| typical())?);
-        bare.push(typical()?);
-        watched.push(Agent::start(&node.node).and_then(|_agent| typical())?);
-    }
+    const ROUNDS: usize = 900;
+    let (probe, empty, pair) = (agents_probe(node)?, SwitchProgram::empty()?, Pair::conforming(node));
+    let under = |program: &SwitchProgram| program.attach().and_then(|_link| ping_pong(pair));
+    let [watched, empty, bare] = in_turns(ROUNDS, [&|| under(&probe), &|| under(&empty), &|| ping_pong(pair)])?;
+    report.add("pipe_vs_empty", &ratios(&watched, &empty));
     report.add("pipe_vs_no_agent", &ratios(&watched, &bare));
     report.add("pipe_empty_vs_no_agent", &ratios(&empty, &bare));
     report.add("pipe_no_agent_ns", &bare);
     Ok(())
 }
 
-/// The nanoseconds for a round trip, which is two switches, between the owner and a process in `partner`.
-fn ping_pong(node: &RealNode, partner: &Cgroup) -> Result<f64> {
+/// The nanoseconds for a round trip, which is two switches.
+fn ping_pong(Pair { cgroups: [first, partner], cpu }: Pair) -> Result<f64> {
     let mut echo = this_program()?;
     echo.arg("pong").stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut echo = Process::start(placed(&mut echo, partner, node.promised)?)?;
+    let mut echo = Process::start(placed(&mut echo, partner, cpu)?)?;
     let (requests, replies) = echo.0.stdin.take().zip(echo.0.stdout.take()).context("no pipes")?;
     let mut timer = this_program()?;
     timer.args(["ping", &ROUND_TRIPS.to_string()]).stdin(replies).stdout(requests).stderr(Stdio::piped());
-    let output = placed(&mut timer, node.owner(), node.promised)?.output()?;
+    let output = placed(&mut timer, first, cpu)?.output()?;
     String::from_utf8_lossy(&output.stderr).trim().parse().with_context(|| format!("the ping-pong failed: {output:?}"))
 }
 

@@ -20,6 +20,7 @@ pub struct RealNode {
     pub node: Node,
     pub online: CpuSet,
     pub promised: Cpu,
+    pub shared: Cpu,
     // The rest is dropped in this order: tasks, then cgroups from the leaves up.
     tasks: Vec<Process>,
     apps: Vec<Cgroup>,
@@ -44,6 +45,7 @@ impl RealNode {
             node: Node::new(agent, &pods, &shared)?,
             online,
             promised,
+            shared: first,
             tasks: Vec::new(),
             apps: Vec::new(),
             sandboxes: Vec::new(),
@@ -63,6 +65,10 @@ impl RealNode {
 
     pub fn owner(&self) -> &Cgroup {
         &self.apps[0]
+    }
+
+    pub fn neighbours(&self) -> [&Cgroup; 2] {
+        [&self.apps[1], &self.apps[2]]
     }
 
     fn start(&mut self, pod: &Pod, cpus: &CpuSet, shared_cpu: Cpu) -> Result<()> {

@@ -61,6 +61,11 @@ impl SimulatedNode {
         Ok(std::io::Write::write_all(&mut file, pod.promise.to_string().as_bytes())?)
     }
 
+    pub fn hand_to_repair(&mut self) {
+        self.node.flags.push("--mode=repair".into());
+        self.node.point("systemd-socket", "no-systemd");
+    }
+
     /// Turns kubelet's promises into `manage`'s store. Returns where the agent will look for the runtime.
     pub fn hand_to_manage(&mut self) -> Result<PathBuf> {
         let node = &mut self.node;
@@ -97,6 +102,7 @@ impl SimulatedNode {
         for file in ["online", "possible"] {
             self.node.write(&format!("sys/devices/system/cpu/{file}"), cpu_range(0..cpus))?;
         }
+        self.node.write("sys/devices/system/node/has_memory", cpu_range(0..NUMA_NODES))?;
         for numa in 0..NUMA_NODES {
             let list = cpu_range(numa * per_node..(numa + 1) * per_node);
             self.node.write(&format!("sys/devices/system/node/node{numa}/cpulist"), list)?;
@@ -175,6 +181,8 @@ impl SimulatedNode {
             ("cgroup.procs", threads.lines().next().unwrap_or_default()),
             ("cgroup.threads", &threads),
             ("cpu.max", "max 100000"),
+            ("cpuset.mems.effective", "0-3"),
+            ("memory.numa_stat", "anon N0=4096 N1=4096 N2=4096 N3=4096"),
         ] {
             self.node.write(&format!("cgroup/{dir}/{file}"), content)?;
         }
