@@ -5,7 +5,7 @@
 
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName};
-use crate::model::Assignments;
+use crate::model::{Assignments, Subject};
 use crate::pod::Pod;
 use crate::view::{Container, Lifecycle, NodeView};
 
@@ -30,8 +30,8 @@ pub(crate) fn is_pinned_by_runtime(view: &NodeView, pod: Option<&Pod>) -> bool {
 /// are taken for them, and any that it gains later are a drift.
 pub(crate) fn shared_cpus(view: &NodeView, container: &Container, known: &CpuSet) -> CpuSet {
     let Some(assignments) = &view.assignments else { return known.clone() };
-    let entries = assignments.containers.get(&container.pod);
-    let Some((name, entry)) = entries.and_then(|entries| entries.get_key_value(&container.subject()?.container)) else {
+    let entry = |subject: &Subject| assignments.containers.get(&container.pod)?.get_key_value(&subject.container);
+    let Some((name, entry)) = container.subject().and_then(entry) else {
         return CpuSet::new();
     };
     let has_child = container.children.iter().any(|child| child.cgroup.raw().ends_with(CRIO_EXCLUSIVE_CHILD));

@@ -201,7 +201,7 @@ impl Node {
     /// whose outcome changed.
     pub fn retry(&mut self) -> Vec<(PodUid, Decision)> {
         let mut changed = Vec::new();
-        loop {
+        while self.tenants.values().any(|tenant| self.is_worth_retrying(tenant)) {
             let already = changed.len();
             let mut queue: Vec<_> =
                 self.tenants.iter().filter_map(|(uid, tenant)| Some((tenant.turn()?, uid.clone()))).collect();
@@ -210,18 +210,22 @@ impl Node {
                 changed.extend(self.retry_one(&uid).map(|decision| (uid, decision)));
             }
             if changed.len() == already {
-                return changed;
+                break;
             }
         }
+        changed
+    }
+
+    fn is_worth_retrying(&self, tenant: &Tenant) -> bool {
+        let has_room =
+            |pending: &Pending| pending.load.has_room(tenant.load, self.load.minus(tenant.load), &self.allocatable);
+        let waiting = tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible);
+        tenant.gates.is_empty()
+            && waiting.is_some_and(|pending| pending.outcome != Outcome::Deferred || has_room(pending))
     }
 
     fn retry_one(&mut self, uid: &PodUid) -> Option<Decision> {
-        let tenant = self.tenants.get(uid)?;
-        let pending = tenant.pending.as_ref()?;
-        let room = pending.load.check_room(tenant.load, self.load.minus(tenant.load), &self.allocatable);
-        if pending.outcome == Outcome::Deferred && room.is_err() {
-            return None;
-        }
+        let pending = self.tenants.get(uid).filter(|tenant| self.is_worth_retrying(tenant))?.pending.as_ref()?;
         self.attempt(uid, pending.desired.clone()).ok()
     }
 

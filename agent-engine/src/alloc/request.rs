@@ -36,6 +36,15 @@ impl Load {
         Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
     }
 
+    /// As [`Self::check_room`], without the words.
+    pub(super) fn has_room(self, current: Self, others: Self, allocatable: &ResourceList) -> bool {
+        let mut rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));
+        rising.all(|resource| {
+            let total = allocatable.0.get(resource.name());
+            total.is_none_or(|total| self.get(resource) <= total.saturating_sub(others.get(resource)))
+        })
+    }
+
     /// Whether a pod can go from `current` to this, beside pods that request `others`.
     pub(super) fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
         let rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));

@@ -296,8 +296,7 @@ impl Cgroups {
         let owners = alive.filter_map(|(id, tracked)| {
             let container = &tracked.container;
             let cpus = assignments.containers.get(&container.pod)?.get(&container.subject()?.container)?.cpus.clone();
-            let cgroups =
-                std::iter::once(tracked.cgroup).chain(self.tree.below(&tracked.root).map(|(id, _)| id)).collect();
+            let cgroups = std::iter::once(&tracked.cgroup).chain(&tracked.below).copied().collect();
             Some((id.clone(), OwnedCpus { cgroups, cpus }))
         });
         owners.collect()

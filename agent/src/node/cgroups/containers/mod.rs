@@ -29,6 +29,8 @@ pub(crate) struct Tracked {
     /// The top of the container's cgroups. The view names the one that has its cpuset, which can be a child.
     pub cgroup: CgroupId,
     pub root: CgroupPath,
+    /// Those below `root`, as of the last read. Each that comes or goes brings a read about.
+    pub below: Vec<CgroupId>,
     pub container: Arc<Container>,
     /// When the workload's first exec was seen.
     executed: Option<Timestamp>,
@@ -91,10 +93,10 @@ impl Containers {
             let container =
                 Container { pod: pod.clone(), cgroup: path.clone(), lifecycle, created, ..Container::default() };
             let (root, container) = (path.clone(), Arc::new(container));
-            let (executed, exited, has_tasks, stayed_empty, workload) = Default::default();
+            let (below, executed, exited, has_tasks, stayed_empty, workload) = Default::default();
             self.all.insert(
                 id.clone(),
-                Tracked { cgroup, root, container, executed, exited, has_tasks, stayed_empty, workload },
+                Tracked { cgroup, root, below, container, executed, exited, has_tasks, stayed_empty, workload },
             );
             self.has_newcomers = true;
         }
@@ -258,6 +260,7 @@ impl Tracked {
 
     /// Returns whether it has tasks.
     fn read(&mut self, cgroupfs: &Cgroupfs, tree: &CgroupIndex) -> Result<bool, InputError> {
+        self.below = tree.below(&self.root).map(|(id, _)| id).collect();
         // A workload can lock its own child cgroups, which must not blind the agent to the other containers.
         let mut failure = self.find_subgroup(cgroupfs, tree).err().filter(|error| !error.is_gone());
         let path = &self.container.cgroup;
