@@ -189,6 +189,7 @@ fn a_promised_cpu_wakes_the_reader_without_an_interrupt(rig: &mut Rig) -> Result
 
 fn irq_work_interrupts(cpu: Cpu) -> Result<u64> {
     let table = fs::read_to_string("/proc/interrupts")?;
-    let counts = table.lines().find_map(|line| line.trim_start().strip_prefix("IWI:"));
-    Ok(counts.and_then(|counts| counts.split_whitespace().nth(cpu.index())).context("no IWI count")?.parse()?)
+    // Each architecture has its own label for the line.
+    let line = table.lines().find(|line| line.ends_with("IRQ work interrupts"));
+    Ok(line.and_then(|line| line.split_whitespace().nth(cpu.index() + 1)).context("no count of IRQ work")?.parse()?)
 }
