@@ -128,6 +128,11 @@ impl Guest {
         self.parts().containerd == Containerd::V2
     }
 
+    /// Before 1.32, kubelet keeps the CPUs of the pod that it last admitted until it admits another, even if that is gone.
+    pub fn keeps_last_admission(self) -> bool {
+        self.parts().kubelet.is_some_and(|release| release < "1.32")
+    }
+
     pub fn has_cgroup_v1(self) -> bool {
         self.parts().cgroups == Cgroups::V1
     }

@@ -53,7 +53,7 @@ pub fn unpack(suite: &Suite, (series, flavour): (&str, &str), entry: &Path, file
     let release = image.trim_start_matches("linux-image-");
     // From Linux 7 on, that package only depends on these.
     let listed = output(suite.tool("apt-cache")?.args(["pkgnames", "linux-"]))?;
-    let parts = ["image", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
+    let parts = ["image", "base", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
     let parts: Vec<_> = parts.into_iter().filter(|part| listed.lines().any(|name| name == part)).collect();
     apt::new_tree(tree)?;
     suite.unpack(&parts, tree)?;

@@ -85,7 +85,7 @@ impl Lab {
             "--force",
             "--wait=false",
         ])?;
-        if self.kubelet.get() != Some(next) {
+        if self.kubelet.get() != Some(next) || self.guest.keeps_last_admission() {
             return self.remove_kubelet_and_its_pods();
         }
         wait_until("the pods are gone", || self.is_empty())

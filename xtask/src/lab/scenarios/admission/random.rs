@@ -22,11 +22,11 @@ pub fn compare(lab: &Lab, seed: u64, count: usize, allocatable: &str) -> Result<
         let mut result = json!({"outcome": "applied", "cpus": {}});
         if random.usize(..6) < present.len() {
             let name = present.swap_remove(random.usize(..present.len()));
-            lab.delete(&name)?;
+            remove(lab, &name, &runtime)?;
             steps.push(json!({"remove": {"pod": name}}));
         } else {
             let pod = random_pod(&format!("p{number}"), &mut random).runtime(&runtime);
-            result = admit(lab, &pod)?;
+            result = admit(lab, &pod, &runtime)?;
             present.extend((result["outcome"] == "applied").then(|| pod.name().to_owned()));
             steps.push(json!({"admit": pod.json()}));
         }
@@ -61,17 +61,30 @@ fn random_pod(name: &str, random: &mut Rng) -> Pod {
 }
 
 /// What kubelet made of a pod, in the shape of a step. A rejected pod is deleted again.
-fn admit(lab: &Lab, pod: &Pod) -> Result<Value> {
-    lab.create(pod)?;
-    let decided = wait_for(&format!("kubelet decides on {}", pod.name()), || {
-        Ok(Some(lab.pod(pod.name())?).filter(|object| object["status"]["startTime"].is_string()))
-    })?;
+fn admit(lab: &Lab, pod: &Pod, runtime: &str) -> Result<Value> {
+    let decided = decide(lab, pod)?;
     if decided["status"]["phase"] == "Failed" {
-        lab.delete(pod.name())?;
+        remove(lab, pod.name(), runtime)?;
         return Ok(json!({"outcome": "rejected", "kubelet_reason": decided["status"]["reason"], "cpus": {}}));
     }
     let entries = lab.checkpoint()?["entries"][decided["metadata"]["uid"].as_str().unwrap_or_default()].clone();
     Ok(json!({"outcome": "applied", "cpus": if entries.is_null() { json!({}) } else { entries }}))
+}
+
+fn decide(lab: &Lab, pod: &Pod) -> Result<Value> {
+    lab.create(pod)?;
+    wait_for(&format!("kubelet decides on {}", pod.name()), || {
+        Ok(Some(lab.pod(pod.name())?).filter(|object| object["status"]["startTime"].is_string()))
+    })
+}
+
+/// Returns once its CPUs are back in the pool.
+fn remove(lab: &Lab, name: &str, runtime: &str) -> Result<()> {
+    if lab.guest().keeps_last_admission() {
+        let next = Pod::new(&format!("after-{name}"), [Container::unlimited("app")]).runtime(runtime);
+        decide(lab, &next).and_then(|_| lab.delete(next.name()))?;
+    }
+    lab.delete(name)
 }
 
 /// Kubelet drops an entry and returns its CPUs in two writes.
