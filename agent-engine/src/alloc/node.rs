@@ -9,7 +9,7 @@ use super::allocator::{Allocator, Draft, Holding};
 use super::eligibility::{Resource, qos_class};
 use super::policy::ConfigError;
 use super::refusal::{Caveats, Reason, Refusal};
-use super::request::{self, Load};
+use super::request::{self, Limits, Load};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
 use crate::kubelet::config::{KubeletConfig, MemoryPolicy};
@@ -201,31 +201,36 @@ impl Node {
     /// whose outcome changed.
     pub fn retry(&mut self) -> Vec<(PodUid, Decision)> {
         let mut changed = Vec::new();
-        while self.tenants.values().any(|tenant| self.is_worth_retrying(tenant)) {
-            let already = changed.len();
-            let mut queue: Vec<_> =
-                self.tenants.iter().filter_map(|(uid, tenant)| Some((tenant.turn()?, uid.clone()))).collect();
-            queue.sort_unstable();
-            for (_, uid) in queue {
+        loop {
+            let (already, mut queue) = (changed.len(), self.worth_retrying());
+            while let Some((turn, uid)) = queue.pop() {
+                let load = self.load;
                 changed.extend(self.retry_one(&uid).map(|decision| (uid, decision)));
+                // A shrink can make room for those whose turn is still to come.
+                if Resource::BOTH.into_iter().any(|resource| self.load.get(resource) < load.get(resource)) {
+                    queue = self.worth_retrying();
+                    queue.retain(|(later, _)| *later > turn);
+                }
             }
             if changed.len() == already {
-                break;
+                return changed;
             }
         }
-        changed
     }
 
-    fn is_worth_retrying(&self, tenant: &Tenant) -> bool {
-        let has_room =
-            |pending: &Pending| pending.load.has_room(tenant.load, self.load.minus(tenant.load), &self.allocatable);
-        let waiting = tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible);
-        tenant.gates.is_empty()
-            && waiting.is_some_and(|pending| pending.outcome != Outcome::Deferred || has_room(pending))
+    /// The first is last.
+    fn worth_retrying(&self) -> Vec<((impl Ord + use<>, u64), PodUid)> {
+        let limits = Load::limits(&self.allocatable);
+        let worthy = self.tenants.iter().filter(|(_, tenant)| !tenant.still_lacks_room(self.load, limits));
+        let mut queue: Vec<_> = worthy.filter_map(|(uid, tenant)| Some((tenant.turn()?, uid.clone()))).collect();
+        queue.sort_unstable_by(|left, right| right.cmp(left));
+        queue
     }
 
     fn retry_one(&mut self, uid: &PodUid) -> Option<Decision> {
-        let pending = self.tenants.get(uid).filter(|tenant| self.is_worth_retrying(tenant))?.pending.as_ref()?;
+        let limits = Load::limits(&self.allocatable);
+        let pending =
+            self.tenants.get(uid).filter(|tenant| !tenant.still_lacks_room(self.load, limits))?.pending.as_ref()?;
         self.attempt(uid, pending.desired.clone()).ok()
     }
 
@@ -307,6 +312,12 @@ impl Node {
 }
 
 impl Tenant {
+    /// Whether its resize is deferred, on a node that has too little left beside `all` that pods request.
+    fn still_lacks_room(&self, all: Load, limits: Limits) -> bool {
+        let deferred = self.pending.as_ref().filter(|pending| pending.outcome == Outcome::Deferred);
+        deferred.is_some_and(|pending| !pending.load.has_room(self.load, all.minus(self.load), limits))
+    }
+
     pub(super) fn priority(&self) -> i32 {
         self.allocated.spec.priority.unwrap_or(0)
     }

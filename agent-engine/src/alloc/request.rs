@@ -12,6 +12,9 @@ use crate::quantity::Quantity;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Load([Quantity; 2]);
 
+/// What is allocatable of each resource that is accounted for.
+pub(super) type Limits = [Option<Quantity>; 2];
+
 impl Load {
     pub(super) fn of(pod: &Pod) -> Self {
         Self::from_fn(|resource| {
@@ -36,12 +39,15 @@ impl Load {
         Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
     }
 
+    pub(super) fn limits(allocatable: &ResourceList) -> Limits {
+        Resource::BOTH.map(|resource| allocatable.0.get(resource.name()).copied())
+    }
+
     /// As [`Self::check_room`], without the words.
-    pub(super) fn has_room(self, current: Self, others: Self, allocatable: &ResourceList) -> bool {
-        let mut rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));
-        rising.all(|resource| {
-            let total = allocatable.0.get(resource.name());
-            total.is_none_or(|total| self.get(resource) <= total.saturating_sub(others.get(resource)))
+    pub(super) fn has_room(self, current: Self, others: Self, limits: Limits) -> bool {
+        Resource::BOTH.into_iter().zip(limits).all(|(resource, total)| {
+            let left = total.map(|total| total.saturating_sub(others.get(resource)));
+            self.get(resource) <= current.get(resource) || left.is_none_or(|left| self.get(resource) <= left)
         })
     }
 

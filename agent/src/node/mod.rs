@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use agent_engine::ids::{ContainerId, Namespace, Pid, PodName};
 use agent_engine::judge::Settings;
-use agent_engine::kubelet::config::KubeletConfig;
+use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
@@ -125,6 +125,10 @@ impl ViewKeeper {
         node.read_other_allocators(clock::now());
         node.take_promises(None);
         node.keep_off_promises();
+        // In `manage` the promises are not known yet, and this is too heavy to risk on one of them.
+        if node.view.policy == Some(CpuPolicy::Static) {
+            crate::probes::prime_loader();
+        }
         node.names.sync(SYNC_PATIENCE).await;
         node
     }

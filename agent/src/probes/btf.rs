@@ -9,8 +9,11 @@ const MAX_DEPTH: u32 = 16;
 /// The most members that one look-up visits; `task_struct` has about 300.
 const MAX_VISITS: u32 = 100_000;
 
+const POINTER: u32 = 2;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const TYPEDEF: u32 = 8;
+const FUNCTION: u32 = 12;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BtfError {
@@ -80,6 +83,28 @@ impl<'a> Btf<'a> {
             }
             bits.is_multiple_of(8).then_some(bits / 8)
         })
+    }
+
+    /// BTF that has only these typedefs and functions, under the same IDs, and with no types of their own.
+    pub fn outline(&self, names: &[String]) -> Vec<u8> {
+        const HEADER_BYTES: u32 = 24;
+        let (mut words, mut strings, mut used) = (Vec::new(), vec![0], 0);
+        for found in self.starts.iter().filter_map(|&start| Type::at(self.words, start)) {
+            let mut candidates = names.iter().filter(|_| matches!(found.kind(), TYPEDEF | FUNCTION));
+            match candidates.find(|name| self.is_named(found.name, name)).zip(u32::try_from(strings.len()).ok()) {
+                Some((name, offset)) => {
+                    words.extend([offset, found.kind() << 24, 0]);
+                    strings.extend(name.bytes().chain([0]));
+                    used = words.len();
+                }
+                None => words.extend([0, POINTER << 24, 0]),
+            }
+        }
+        let [type_bytes, string_bytes] =
+            [4 * used, strings.len()].map(|bytes| u32::try_from(bytes).unwrap_or(u32::MAX));
+        let header =
+            [u32::from_le_bytes([MAGIC[0], MAGIC[1], 1, 0]), HEADER_BYTES, 0, type_bytes, type_bytes, string_bytes];
+        header.iter().chain(&words[..used]).flat_map(|word| word.to_le_bytes()).chain(strings).collect()
     }
 
     fn member(&self, within: Type, wanted: &str, depth: u32, visits: &mut u32) -> Option<Member> {

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use agent_common::{
     CGROUP_V1, Constants, Field, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, QUEUE_EVENTS, USES_RING,
@@ -19,7 +19,10 @@ use aya::{BtfError, Ebpf, EbpfLoader, Endianness};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
-use super::programs::{FUNCTION_NAME, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS, readers_of, unseen_without};
+use super::programs::{
+    FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS,
+    X86_INTERRUPT_PROGRAMS, readers_of, unseen_without,
+};
 use super::setup::{Hierarchy, ProbeSetup};
 use super::support::{KernelSupport, too_old};
 use super::sys::{self, Mapped, Plain, Table};
@@ -31,6 +34,8 @@ static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
 const HASH_MAPS: [&str; 5] = ["OWNERS", "FOLLOWED", "STARTING", "RUNS_0", "RUNS_1"];
+
+static PRIMED_LOADER: Mutex<Option<EbpfLoader<'static>>> = Mutex::new(None);
 
 pub(super) type Logger = aya_log::EbpfLogger<&'static dyn tracing::log::Log>;
 
@@ -84,9 +89,8 @@ impl Programs {
         if !privileged() {
             return Err(ProbeError::NotPermitted);
         }
-        // The loader parses a copy of the BTF for relocations, which the probes do not have; drop that first.
-        let mut loader = EbpfLoader::new();
-        loader.btf(None);
+        let primed = PRIMED_LOADER.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let mut loader = primed.unwrap_or_else(new_loader);
 
         let btf_path = setup.sys_root.join("kernel/btf/vmlinux");
         let bytes = input::read_bytes(&btf_path, BTF_LIMIT).map_err(ProbeError::NoBtf)?;
@@ -258,9 +262,28 @@ fn refusal(program: ProgramInfo, error: &(dyn Error + 'static)) -> Text {
     format!("cannot attach to {}: {}", program.hook, brief(error)).into()
 }
 
+/// Aya only looks up the hooks' IDs, and would take 20 MiB for the whole.
 fn parse_btf(path: &Path) -> Result<aya::Btf, InputError> {
-    let bytes = input::read_bytes(path, BTF_LIMIT)?;
-    aya::Btf::parse(&bytes, Endianness::default()).map_err(|error| InputError::invalid(path, error))
+    let hooks = [&PROGRAMS, INTERRUPT_PROGRAMS, X86_INTERRUPT_PROGRAMS, &[IPI_FUNCTION]].concat();
+    let names =
+        |program: ProgramInfo| ["", "btf_trace_", "bpf_iter_"].map(|prefix| format!("{prefix}{}", program.hook));
+    let names: Vec<_> = hooks.into_iter().flat_map(names).collect();
+    let outline = Btf::parse(&input::read_bytes(path, BTF_LIMIT)?).map(|btf| btf.outline(&names));
+    let outline = outline.map_err(|error| InputError::invalid(path, error))?;
+    aya::Btf::parse(&outline, Endianness::default()).map_err(|error| InputError::invalid(path, error))
+}
+
+/// Making a loader parses all of the kernel's BTF, for relocations that the probes do not have.
+fn new_loader() -> EbpfLoader<'static> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    sys::release_free_heap();
+    loader
+}
+
+/// Makes the first loader while the process is still small, which lowers its peak of memory.
+pub(crate) fn prime_loader() {
+    *PRIMED_LOADER.lock().unwrap_or_else(PoisonError::into_inner) = Some(new_loader());
 }
 
 pub(super) fn read_cpus(path: &Path) -> Result<CpuSet, InputError> {
@@ -337,7 +360,6 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::probes::programs::{INTERRUPT_PROGRAMS, IPI_FUNCTION, X86_INTERRUPT_PROGRAMS};
 
     #[test]
     fn each_constant_has_a_placeholder_and_none_is_left() {

@@ -36,6 +36,7 @@ pub(crate) use self::events::comm_text;
 pub use self::events::{Actor, Event, EventKind, Moved};
 pub use self::load::ProbeError;
 use self::load::Programs;
+pub(crate) use self::load::prime_loader;
 pub use self::losses::DropReason;
 use self::losses::Losses;
 use self::open_runs::OpenRuns;

@@ -1,3 +1,4 @@
+use aya_obj::btf::BtfKind;
 use proptest::prelude::*;
 
 use super::*;
@@ -48,6 +49,20 @@ fn members_are_found_through_qualifiers_and_unnamed_unions() {
     ] {
         assert_eq!(btf.offset(structure, path), offset, "{structure}.{path}");
     }
+}
+
+#[test]
+fn an_outline_gives_aya_the_same_ids() {
+    let types: [&[u32]; 4] = [
+        &[A, STRUCT << 24 | 1, 4, B, 0, 0],
+        &[A, TYPEDEF << 24, 1],
+        &[B, FUNCTION << 24, 0],
+        &[BITS, TYPEDEF << 24, 1],
+    ];
+    let outline = Btf::parse(&encode(&types)).unwrap().outline(&["a".into(), "b".into(), "absent".into()]);
+    let parsed = aya::Btf::parse(&outline, aya::Endianness::Little).unwrap();
+    let wanted = [("a", BtfKind::Typedef), ("b", BtfKind::Func), ("bits", BtfKind::Typedef), ("absent", BtfKind::Func)];
+    assert_eq!(wanted.map(|(name, kind)| parsed.id_by_type_name_kind(name, kind).ok()), [Some(2), Some(3), None, None]);
 }
 
 #[test]
