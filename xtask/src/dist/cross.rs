@@ -23,5 +23,7 @@ pub fn cargo(subcommand: &str, arguments: &str) -> Result<()> {
     let mut cargo = command_outside_run("cargo");
     cargo.current_dir(workspace()).env("RUSTC_BOOTSTRAP", "1").env("CARGO_TARGET_DIR", target_dir().join("arm64"));
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc");
-    run(cargo.args([subcommand, "-Zbuild-std=std,panic_unwind", "--target", TARGET]).args(arguments.split(' ')))
+    run(cargo
+        .args([subcommand, "-Zbuild-std=std,panic_abort,panic_unwind", "--target", TARGET])
+        .args(arguments.split(' ')))
 }
