@@ -24,7 +24,7 @@ const STEPS_PER_FAULT: u32 = 8;
 const WORK: &str = "--threads 1 --duty 2";
 /// The window that the agent takes beside a kubelet with the default reconcile period. The lab's is shorter than an
 /// emulated kubelet needs for a pass over this many containers.
-const SETTLE: &str = "--settle 25s";
+const SETTLE: Duration = Duration::from_secs(25);
 /// How much the agent's own memory may grow between the second and the last quarter of the run.
 const GROWTH_LIMIT_KIB: u64 = 1024;
 
@@ -115,7 +115,7 @@ impl Soak<'_> {
         } else {
             "--mode observe"
         };
-        self.lab.start_agent(&format!("{SETTLE} {mode}"))?;
+        self.lab.start_agent(&format!("--settle {}s {mode}", SETTLE.as_secs()))?;
         self.poller = is_realtime.then(|| Poller::start(self.lab)).transpose()?;
         self.replace_owner()?;
         self.replace_neighbour()?;
@@ -218,6 +218,10 @@ impl Soak<'_> {
             let own: Result<f64> = kinds.into_iter().map(|kind| self.raised(&[("kind", kind.into())])).sum();
             Ok(self.raised(&[])? - own?)
         };
+        if self.poller.is_some() {
+            // Within the window, `repair` mends a cpuset that was lately due before it can be a finding.
+            std::thread::sleep(SETTLE);
+        }
         let others_before = others()?;
         // crun keeps the container in a child of its scope.
         let mut cgroups = vec![target.cgroup.clone(), target.file("container")];
