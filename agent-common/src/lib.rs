@@ -15,7 +15,9 @@ pub mod stalls;
 mod tasks;
 
 pub use self::event::{EventHeader, EventTag, LONG_TEXT};
-pub use self::offsets::{CGROUP_V1, Constants, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, USES_RING};
+pub use self::offsets::{
+    CGROUP_V1, Constants, FIELD_MARK, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, USES_RING,
+};
 pub use self::records::{Comm, Migrations, Ownership, RunKey, RunTotal, Signals, offends};
 pub use self::shared::Shared;
 pub use self::slot::{Kernel, Slot, Task};

@@ -81,3 +81,6 @@ pub const PID_NAMESPACE: usize = MAY_READ_KERNEL + 1;
 /// A probe loads constant `n` with the instruction `r = PLACEHOLDER + n`, whose operand the loader replaces. Loading
 /// them from read-only data instead costs about 10 ns on each context switch.
 pub const PLACEHOLDER: usize = 0x7077_a500;
+/// The instruction `if r == FIELD_MARK + n goto +0` marks the next as a load of field `n`. The loader adds the field's
+/// offset to that load, and leaves a jump to nowhere, which the verifier removes.
+pub const FIELD_MARK: usize = 0x7077_a600;

@@ -1,7 +1,7 @@
 //! Reads kernel structures at offsets that user space took from the kernel's BTF.
 
 use agent_common::stalls::{Taker, TakerKind};
-use agent_common::{CGROUP_V1, Comm, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, Task, USES_RING};
+use agent_common::{CGROUP_V1, Comm, FIELD_MARK, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, Task, USES_RING};
 use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_probe_read_kernel};
 
 const PF_KTHREAD: u32 = 0x0020_0000;
@@ -24,13 +24,57 @@ fn constant<const INDEX: usize>() -> usize {
     value
 }
 
+/// One load from `EXTRA` bytes into a field. The loader writes the field's offset into it, and drops the mark before it.
+#[cfg(target_arch = "bpf")]
+#[inline(always)]
+#[expect(clippy::pointers_in_nomem_asm_block, reason = "the pointer is to the kernel's memory")]
+fn load<T: Copy, const INDEX: usize, const EXTRA: usize>(base: *const u8) -> T {
+    macro_rules! as_word {
+        ($word:ty) => {{
+            let value: u64;
+            // SAFETY: the verifier checks the load against the type, and the kernel turns a fault into zero. It reads no
+            // memory of the program's own, and so the compiler may put it off until the value is needed.
+            unsafe {
+                core::arch::asm!(
+                    "if {base} == {mark} goto +0",
+                    concat!("{value} = *(", stringify!($word), " *)({base} + {extra})"),
+                    base = in(reg) base, mark = const FIELD_MARK + INDEX, extra = const EXTRA, value = lateout(reg) value,
+                    options(pure, nomem, nostack),
+                );
+                core::hint::assert_unchecked(value <= <$word>::MAX.into());
+            }
+            value
+        }};
+    }
+    const { assert!(matches!(size_of::<T>(), 1 | 4 | 8)) };
+    let value = match size_of::<T>() {
+        1 => as_word!(u8),
+        4 => as_word!(u32),
+        _ => as_word!(u64),
+    };
+    // SAFETY: `T` is an integer or a pointer, and the machine is little-endian.
+    unsafe { core::mem::transmute_copy(&value) }
+}
+
+#[cfg(not(target_arch = "bpf"))]
+fn load<T: Copy, const INDEX: usize, const EXTRA: usize>(_base: *const u8) -> T {
+    unreachable!("field {} + {EXTRA} is only read in the kernel", FIELD_MARK + INDEX)
+}
+
 macro_rules! offsets {
     ($($field:ident: $($_location:literal)+ $(| $_older:literal)*;)*) => {
-        // The match must fold to one instruction.
+        // Each match must fold to one instruction.
         #[inline(always)]
         fn offset(field: Field) -> usize {
             match field {
                 $(Field::$field => constant::<{ Field::$field as usize }>()),*
+            }
+        }
+
+        #[inline(always)]
+        fn load_field<T: Copy>(base: *const u8, field: Field) -> T {
+            match field {
+                $(Field::$field => load::<T, { Field::$field as usize }, 0>(base)),*
             }
         }
     };
@@ -83,17 +127,16 @@ impl Typed {
         Self(unsafe { bpf_get_current_task_btf() }.cast())
     }
 
+    #[inline(always)]
+    #[expect(clippy::inline_always, reason = "it must fold to one instruction")]
     pub fn get<T: Copy>(self, field: Field) -> T {
-        self.at(offset(field))
+        load_field(self.0, field)
     }
 
+    #[inline(always)]
+    #[expect(clippy::inline_always, reason = "as above")]
     pub fn follow(self, field: Field) -> Self {
         self.get(field)
-    }
-
-    fn at<T: Copy>(self, offset: usize) -> T {
-        // SAFETY: the verifier checks the load against the type, and the kernel turns a fault into zero.
-        unsafe { self.0.wrapping_add(offset).cast::<T>().read_volatile() }
     }
 
     /// Of a task: the ID of its cgroup in the hierarchy that has the cpusets.
@@ -127,17 +170,18 @@ impl Typed {
     }
 
     pub fn comm(self) -> Comm {
-        let start = offset(Field::TaskComm);
-        [self.at(start), self.at(start + 8)]
+        [self.get(Field::TaskComm), load::<_, { Field::TaskComm as usize }, 8>(self.0)]
     }
 
     /// Of a task: its ID in the agent's PID namespace, or zero if it is outside that.
     pub fn local_tid(self) -> u32 {
+        if is_nested() { self.nested_tid() } else { self.get(Field::TaskPid) }
+    }
+
+    #[inline(never)]
+    fn nested_tid(self) -> u32 {
         #[expect(clippy::cast_possible_truncation, reason = "the instruction extends the sign of 32 bits")]
         let namespace = constant::<PID_NAMESPACE>() as u32;
-        if namespace == 0 {
-            return self.get(Field::TaskPid);
-        }
         let ids = Untyped::from(self).follow(Field::TaskIds);
         let deepest = ids.get::<u32>(Field::IdsLevel) as usize;
         #[expect(clippy::range_plus_one, reason = "a half-open range compiles to a plainer loop for the verifier")]
@@ -151,7 +195,7 @@ impl Typed {
     }
 
     pub fn local_tgid(self) -> u32 {
-        self.follow(Field::TaskLeader).local_tid()
+        if is_nested() { self.follow(Field::TaskLeader).nested_tid() } else { self.get(Field::TaskTgid) }
     }
 
     /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.

@@ -3,6 +3,8 @@
 //! The format is that of the kernel's `Documentation/bpf/btf.rst`: a header, the types, and the strings. A type is
 //! three words (name, kind and count, size or target) and then as many more as its kind and count call for.
 
+use std::ffi::CStr;
+
 const MAGIC: [u8; 2] = 0xeb9f_u16.to_le_bytes();
 /// How deep members without a name, and chains of typedefs, may nest.
 const MAX_DEPTH: u32 = 16;
@@ -32,6 +34,7 @@ pub struct Btf<'a> {
     strings: &'a [u8],
     /// Where each type starts in `words`; type 1 is first.
     starts: Vec<usize>,
+    structures: Vec<Type<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,22 +62,26 @@ impl<'a> Btf<'a> {
         let (types, strings) = section(2).zip(section(4)).ok_or(BtfError::Truncated)?;
 
         let (words, mut starts, mut next) = (types.as_chunks().0, Vec::new(), 0);
+        let mut structures = Vec::new();
         while next < words.len() {
+            let found = Type::at(words, next).ok_or(BtfError::Truncated)?;
             starts.push(next);
-            next += Type::at(words, next).ok_or(BtfError::Truncated)?.length_in_words()?;
+            if found.kind() == STRUCT {
+                structures.push(found);
+            }
+            next += found.length_in_words()?;
         }
         if next > words.len() {
             return Err(BtfError::Truncated);
         }
-        Ok(Self { words, strings, starts })
+        Ok(Self { words, strings, starts, structures })
     }
 
     /// The offset in bytes of a member such as `root.dentry`. A bit field has none.
     pub fn offset(&self, structure: &str, path: &str) -> Option<u32> {
         let mut visits = MAX_VISITS;
         // A driver may have a structure of the same name as the one that we mean.
-        let types = self.starts.iter().filter_map(|&start| Type::at(self.words, start));
-        types.filter(|found| found.kind() == STRUCT && self.is_named(found.name, structure)).find_map(|outermost| {
+        self.structures.iter().filter(|found| self.is_named(found.name, structure)).find_map(|&outermost| {
             let (mut within, mut bits) = (Some(outermost), 0_u32);
             for name in path.split('.') {
                 let member = self.member(within?, name, 0, &mut visits)?;
@@ -89,12 +96,15 @@ impl<'a> Btf<'a> {
     pub fn outline(&self, names: &[String]) -> Vec<u8> {
         const HEADER_BYTES: u32 = 24;
         let (mut words, mut strings, mut used) = (Vec::new(), vec![0], 0);
+        let mut names: Vec<_> = names.iter().map(String::as_bytes).collect();
+        names.sort_unstable();
+        let longest = names.iter().map(|name| name.len()).max().unwrap_or(0);
         for found in self.starts.iter().filter_map(|&start| Type::at(self.words, start)) {
-            let mut candidates = names.iter().filter(|_| matches!(found.kind(), TYPEDEF | FUNCTION));
-            match candidates.find(|name| self.is_named(found.name, name)).zip(u32::try_from(strings.len()).ok()) {
+            let name = if matches!(found.kind(), TYPEDEF | FUNCTION) { self.name(found.name, longest) } else { None };
+            match name.filter(|name| names.binary_search(name).is_ok()).zip(u32::try_from(strings.len()).ok()) {
                 Some((name, offset)) => {
                     words.extend([offset, found.kind() << 24, 0]);
-                    strings.extend(name.bytes().chain([0]));
+                    strings.extend(name.iter().chain(&[0]));
                     used = words.len();
                 }
                 None => words.extend([0, POINTER << 24, 0]),
@@ -139,6 +149,12 @@ impl<'a> Btf<'a> {
             }
         }
         None
+    }
+
+    /// `None` if it is longer than `limit`.
+    fn name(&self, name: u32, limit: usize) -> Option<&'a [u8]> {
+        let text = self.strings.get(name as usize..)?;
+        CStr::from_bytes_until_nul(text.get(..=limit).unwrap_or(text)).ok().map(CStr::to_bytes)
     }
 
     fn is_named(&self, name: u32, wanted: &str) -> bool {

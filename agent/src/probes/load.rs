@@ -7,9 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use agent_common::{
-    CGROUP_V1, Constants, Field, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, QUEUE_EVENTS, USES_RING,
-};
+use agent_common::{CGROUP_V1, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, QUEUE_EVENTS, USES_RING};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 use agent_engine::view::{Source, SourceState};
@@ -19,17 +17,16 @@ use aya::{BtfError, Ebpf, EbpfLoader, Endianness};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
+use super::object::{fitted, offsets};
 use super::programs::{
     FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS,
-    X86_INTERRUPT_PROGRAMS, readers_of, unseen_without,
+    X86_INTERRUPT_PROGRAMS, unseen_without,
 };
 use super::setup::{Hierarchy, ProbeSetup};
 use super::support::{KernelSupport, too_old};
 use super::sys::{self, Mapped, Plain, Table};
 use super::tasks::TaskQueries;
 use crate::input::{self, InputError, SizeLimit};
-
-static OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
 
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
@@ -117,7 +114,7 @@ impl Programs {
             .map_max_entries("STALLS", cpus)
             .map_max_entries("OWNED_CPUS", MAX_OWNERS * row_words)
             .map_max_entries("QUEUE", if support.uses_ring { 1 } else { QUEUE_EVENTS })
-            .load(&with_constants(OBJECT, &constants))
+            .load(&fitted(&constants))
             .map_err(|error| ProbeError::load(&error))?;
         let (working, failures) = Default::default();
         Ok(Self { working, ebpf, btf_path, btf: None, unsupported, failures, tasks: None, support, row_words })
@@ -306,38 +303,6 @@ fn load_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), Pro
     }
 }
 
-/// Fills in the probes' placeholders. Instructions are eight bytes, and so aligned in the object.
-fn with_constants(object: &[u8], constants: &Constants) -> Vec<u8> {
-    const MOVE_IMMEDIATE: u8 = 0xb7;
-    let mut object = object.to_vec();
-    for instruction in object.as_chunks_mut::<8>().0 {
-        if let [MOVE_IMMEDIATE, _, 0, 0, operand @ ..] = instruction
-            && let Some(index) = (u32::from_le_bytes(*operand) as usize).checked_sub(PLACEHOLDER)
-            && let Some(constant) = constants.get(index)
-        {
-            *operand = constant.to_le_bytes();
-        }
-    }
-    object
-}
-
-/// The offsets, and the sources that must do without one.
-fn offsets(btf: &Btf) -> (Constants, BTreeMap<Source, Text>) {
-    let (mut offsets, mut failures) = ([0; _], BTreeMap::new());
-    for &field in Field::ALL {
-        let (structure, paths) = field.location();
-        match paths.iter().find_map(|path| btf.offset(structure, path)) {
-            Some(offset) => offsets[field as usize] = offset,
-            None => failures.extend(
-                readers_of(field)
-                    .iter()
-                    .map(|&source| (source, format!("this kernel has no {structure}.{}", paths[0]).into())),
-            ),
-        }
-    }
-    (offsets, failures)
-}
-
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
 }
@@ -362,19 +327,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_constant_has_a_placeholder_and_none_is_left() {
-        let filled = with_constants(OBJECT, &[0; _]);
-        for index in 0..=PID_NAMESPACE {
-            let operand = u32::try_from(PLACEHOLDER + index).unwrap().to_le_bytes();
-            let occurs =
-                |object: &[u8]| object.as_chunks::<8>().0.iter().any(|instruction| instruction[4..] == operand);
-            assert!(occurs(OBJECT) && !occurs(&filled), "constant {index}");
-        }
-    }
-
-    #[test]
     fn the_object_has_every_program_and_map() {
-        let object = aya_obj::Object::parse(&with_constants(OBJECT, &[0; _])).unwrap();
+        let object = aya_obj::Object::parse(&fitted(&[0; _])).unwrap();
         let listed = [&PROGRAMS, INTERRUPT_PROGRAMS, X86_INTERRUPT_PROGRAMS, &[IPI_FUNCTION]].concat();
         let listed: BTreeSet<_> = listed.iter().map(|program| program.name).collect();
         assert_eq!(object.programs.keys().map(String::as_str).collect::<BTreeSet<_>>(), listed);

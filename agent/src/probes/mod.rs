@@ -4,6 +4,7 @@ pub mod btf;
 mod events;
 mod load;
 mod losses;
+mod object;
 mod open_runs;
 mod owners;
 mod programs;
