@@ -35,7 +35,7 @@ pub trait Kernel {
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
     fn incoming_comm(&self) -> Comm;
     fn outgoing_comm(&self) -> Comm;
-    /// Adds a stretch for which the slot has no room to the hash map of that half of the double buffer.
+    /// Adds stretches for which the slot has no more room to the hash map of that half of the double buffer.
     fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal);
 
     /// For a turn that the slot has not judged by the present promises.
@@ -105,6 +105,12 @@ impl ClosedRuns {
     #[inline]
     fn key(&self, cpu: u32) -> RunKey {
         RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
+    }
+
+    #[inline]
+    fn take(&self) -> RunTotal {
+        let (count, nanos, longest) = (self.count.take(), self.nanos.take(), self.longest.take());
+        RunTotal { nanos, count, longest, comm: [self.comm[0].get(), self.comm[1].get()], tgid: self.tgid.get().into() }
     }
 }
 
@@ -241,16 +247,18 @@ impl Slot {
         let (half, comm) = (self.half.get() as usize & 1, kernel.outgoing_comm());
         order::acquire();
         let tally = &self.tallies[half][spread(key.cgroup ^ u64::from(key.kernel_thread), TALLY_BITS)];
-        let count = tally.count.get();
+        let mut count = tally.count.get();
+        // The newcomer gets the place, so that a task which ran once cannot cost a busy one a look-up at every turn.
+        if count != 0 && tally.key(key.cpu) != *key {
+            cold_path();
+            self.spilled[half].set(1);
+            kernel.spill(half, &tally.key(key.cpu), &tally.take());
+            count = 0;
+        }
         if count == 0 {
             tally.cgroup.set(key.cgroup);
             tally.home.set(key.home);
             tally.kernel_thread.set(key.kernel_thread);
-        } else if tally.key(key.cpu) != *key {
-            cold_path();
-            self.spilled[half].set(1);
-            kernel.spill(half, key, &RunTotal { nanos, count: 1, longest: nanos, comm, tgid: self.tgid.get().into() });
-            return;
         }
         tally.count.set(count.wrapping_add(1));
         tally.nanos.set(tally.nanos.get().wrapping_add(nanos));
@@ -262,11 +270,10 @@ impl Slot {
 
     /// Empties the half that the probe is not filling.
     pub fn take_closed(&self, half: usize, cpu: u32) -> impl Iterator<Item = (RunKey, RunTotal)> {
-        self.tallies[half].iter().filter(|tally| tally.count.get() != 0).map(move |tally| {
-            let [count, nanos, longest] = [&tally.count, &tally.nanos, &tally.longest].map(Shared::<u64>::take);
-            let comm = [tally.comm[0].get(), tally.comm[1].get()];
-            (tally.key(cpu), RunTotal { nanos, count, longest, comm, tgid: tally.tgid.get().into() })
-        })
+        self.tallies[half]
+            .iter()
+            .filter(|tally| tally.count.get() != 0)
+            .map(move |tally| (tally.key(cpu), tally.take()))
     }
 
     /// Whether that half's hash map needs emptying too.
