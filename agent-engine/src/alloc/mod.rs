@@ -20,6 +20,7 @@ mod request;
 mod resize;
 pub mod scenario;
 mod step;
+mod tenants;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! A node's pods and their CPUs, through admissions, resizes and removals.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
@@ -9,7 +8,8 @@ use super::allocator::{Allocator, Draft, Holding};
 use super::eligibility::{Resource, qos_class};
 use super::policy::ConfigError;
 use super::refusal::{Caveats, Reason, Refusal};
-use super::request::{self, Limits, Load};
+use super::request::{self, Load};
+use super::tenants::{Pending, Rank, Tenant, Tenants};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
 use crate::kubelet::config::{KubeletConfig, MemoryPolicy};
@@ -67,30 +67,10 @@ pub enum NodeError {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Tenant {
-    /// The pod with the resources that it was granted.
-    pub allocated: Pod,
-    pub load: Load,
-    pub holding: Holding,
-    pub gates: BTreeSet<Text>,
-    pub pending: Option<Pending>,
-}
-
-/// A resize that was asked for and not granted.
-#[derive(Clone, Debug)]
-pub(super) struct Pending {
-    pub desired: Pod,
-    pub load: Load,
-    pub outcome: Outcome,
-    /// Its place among the resizes that have waited.
-    since: u64,
-}
-
-#[derive(Clone, Debug)]
 pub struct Node {
     pub(super) allocator: Allocator,
     pub(super) shared: CpuSet,
-    pub(super) tenants: BTreeMap<PodUid, Tenant>,
+    pub(super) tenants: Tenants,
     pub(super) allocatable: ResourceList,
     pub(super) load: Load,
     waits: u64,
@@ -101,7 +81,7 @@ impl Node {
     pub fn new(topology: &Topology, config: &KubeletConfig) -> Result<Self, ConfigError> {
         let allocator = Allocator::new(topology, config)?;
         let (shared, allocatable) = (allocator.whole_pool(), ResourceList::default());
-        Ok(Self { allocator, shared, tenants: BTreeMap::new(), allocatable, load: Load::default(), waits: 0 })
+        Ok(Self { allocator, shared, tenants: Tenants::default(), allocatable, load: Load::default(), waits: 0 })
     }
 
     /// Turns on request accounting for the CPU and memory listed.
@@ -193,24 +173,18 @@ impl Node {
 
     /// Replaces a pod's resize gates, which start as its annotation has them.
     pub fn set_gates(&mut self, uid: &PodUid, gates: impl IntoIterator<Item = Text>) -> Result<(), NodeError> {
-        self.tenant_mut(uid)?.gates = gates.into_iter().collect();
-        Ok(())
+        self.update(uid, |tenant| tenant.gates = gates.into_iter().collect())
     }
 
     /// Tries the deferred resizes and those whose gates are gone, in kubelet's order, until none moves. Returns those
     /// whose outcome changed.
     pub fn retry(&mut self) -> Vec<(PodUid, Decision)> {
-        let mut changed = Vec::new();
+        let (mut changed, limits) = (Vec::new(), Load::limits(&self.allocatable));
         loop {
-            let (already, mut queue) = (changed.len(), self.worth_retrying());
-            while let Some((turn, uid)) = queue.pop() {
-                let load = self.load;
+            let (already, mut last) = (changed.len(), None);
+            while let Some((turn, uid)) = self.tenants.next_to_retry(last, self.load, limits) {
+                last = Some(turn);
                 changed.extend(self.retry_one(&uid).map(|decision| (uid, decision)));
-                // A shrink can make room for those whose turn is still to come.
-                if Resource::BOTH.into_iter().any(|resource| self.load.get(resource) < load.get(resource)) {
-                    queue = self.worth_retrying();
-                    queue.retain(|(later, _)| *later > turn);
-                }
             }
             if changed.len() == already {
                 return changed;
@@ -218,20 +192,9 @@ impl Node {
         }
     }
 
-    /// The first is last.
-    fn worth_retrying(&self) -> Vec<((impl Ord + use<>, u64), PodUid)> {
-        let limits = Load::limits(&self.allocatable);
-        let worthy = self.tenants.iter().filter(|(_, tenant)| !tenant.still_lacks_room(self.load, limits));
-        let mut queue: Vec<_> = worthy.filter_map(|(uid, tenant)| Some((tenant.turn()?, uid.clone()))).collect();
-        queue.sort_unstable_by(|left, right| right.cmp(left));
-        queue
-    }
-
     fn retry_one(&mut self, uid: &PodUid) -> Option<Decision> {
-        let limits = Load::limits(&self.allocatable);
-        let pending =
-            self.tenants.get(uid).filter(|tenant| !tenant.still_lacks_room(self.load, limits))?.pending.as_ref()?;
-        self.attempt(uid, pending.desired.clone()).ok()
+        let desired = self.tenants.get(uid)?.pending.as_ref()?.desired.clone();
+        self.attempt(uid, desired).ok()
     }
 
     fn attempt(&mut self, uid: &PodUid, desired: Pod) -> Result<Decision, NodeError> {
@@ -248,11 +211,12 @@ impl Node {
         };
         let (shared, caveats) = (draft.shared, &draft.caveats | &self.allocator.other_voices(&desired));
         let (restarts, load, waits) = (request::restarts(allocated, &desired), Load::of(&desired), self.waits);
-        let tenant = self.tenant_mut(uid)?;
         match result {
             Ok(holding) => {
-                let released = std::mem::replace(&mut tenant.load, load);
-                (tenant.allocated.spec, tenant.holding, tenant.pending) = (desired.spec, holding, None);
+                let released = self.update(uid, |tenant| {
+                    (tenant.allocated.spec, tenant.holding, tenant.pending) = (desired.spec, holding, None);
+                    std::mem::replace(&mut tenant.load, load)
+                })?;
                 (self.shared, self.load) = (shared, self.load.minus(released).plus(load));
                 Ok(Decision { caveats, restarts, ..Decision::default() })
             }
@@ -262,9 +226,11 @@ impl Node {
                     Reason::NodeFull => Outcome::Deferred,
                     _ => Outcome::Infeasible,
                 };
-                let earlier = tenant.pending.take().filter(|pending| pending.outcome == outcome);
-                tenant.pending =
-                    Some(Pending { desired, load, outcome, since: earlier.map_or(waits, |pending| pending.since) });
+                self.update(uid, |tenant| {
+                    let earlier = tenant.pending.take().filter(|pending| pending.outcome == outcome);
+                    let since = earlier.map_or(waits, |pending| pending.since);
+                    tenant.pending = Some(Pending { desired, load, outcome, since });
+                })?;
                 self.waits += 1;
                 let caveats = if refusal.reason == Reason::TopologyAffinity { caveats } else { Caveats::new() };
                 Ok(Decision { caveats, ..Decision::refused(outcome, refusal) })
@@ -295,7 +261,7 @@ impl Node {
         let (load, gates) = (Load::of(&allocated), allocated.resize_gates().collect());
         self.shared -= &holding.cpus();
         self.load = self.load.plus(load);
-        self.tenants.insert(uid.clone(), Tenant { allocated, load, holding, gates, pending: None });
+        self.tenants.insert(uid, Tenant { allocated, load, holding, gates, pending: None });
     }
 
     fn check_absent(&self, uid: &PodUid) -> Result<(), NodeError> {
@@ -306,35 +272,15 @@ impl Node {
         self.tenants.get(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 
-    pub(super) fn tenant_mut(&mut self, uid: &PodUid) -> Result<&mut Tenant, NodeError> {
-        self.tenants.get_mut(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
-    }
-}
-
-impl Tenant {
-    /// Whether its resize is deferred, on a node that has too little left beside `all` that pods request.
-    fn still_lacks_room(&self, all: Load, limits: Limits) -> bool {
-        let deferred = self.pending.as_ref().filter(|pending| pending.outcome == Outcome::Deferred);
-        deferred.is_some_and(|pending| !pending.load.has_room(self.load, all.minus(self.load), limits))
-    }
-
-    pub(super) fn priority(&self) -> i32 {
-        self.allocated.spec.priority.unwrap_or(0)
-    }
-
-    /// Its place in the queue of retries, if it is in it.
-    fn turn(&self) -> Option<(impl Ord + use<>, u64)> {
-        let pending = self.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible)?;
-        self.gates.is_empty().then(|| (resize_order(&self.allocated, &pending.desired), pending.since))
+    pub(super) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Result<T, NodeError> {
+        self.tenants.update(uid, change).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 }
 
 /// Kubelet's order for pending resizes: those that raise no request, then by priority, then Guaranteed pods. Equal
 /// ones go by how long they have waited.
 pub fn resize_order(allocated: &Pod, desired: &Pod) -> impl Ord + use<> {
-    let (from, to) = (Load::of(allocated), Load::of(desired));
-    let raises = Resource::BOTH.into_iter().any(|resource| to.get(resource) > from.get(resource));
-    (raises, Reverse(allocated.spec.priority.unwrap_or(0)), qos_class(allocated) != QosClass::Guaranteed)
+    Rank::of(allocated, Load::of(allocated), Load::of(desired))
 }
 
 /// The pod with one container's CPU request set to `cpus`, and its limit too where the two go together.

@@ -11,11 +11,12 @@ use super::allocator::{Allocator, Draft};
 use super::choose::combination::Combination;
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
-use super::node::{Node, Outcome, Tenant};
+use super::node::{Node, Outcome};
 use super::numa::mask::is_strict;
 use super::numa::misalignment::fewest_nodes;
 use super::policy::PolicyOption;
 use super::request::Load;
+use super::tenants::Tenant;
 use crate::cpuset::CpuSet;
 use crate::ids::PodUid;
 use crate::kubelet::config::TopologyPolicy;
@@ -97,8 +98,8 @@ impl Node {
 impl<'a> Search<'a> {
     fn new(node: &'a Node, tenant: &'a Tenant, desired: &'a Pod) -> Self {
         let nodes = node.allocator.chooser.machine.units(Level::Numa);
-        let mut lower: Vec<_> = node.tenants.iter().collect();
-        lower.retain(|(_, other)| other.priority() < tenant.priority() && !other.allocated.is_static());
+        let mut lower: Vec<_> = node.tenants.below(tenant.priority()).collect();
+        lower.retain(|(_, other)| !other.allocated.is_static());
         lower.sort_by_key(|(_, other)| (other.priority(), Reverse(other.load)));
         let candidate = |(uid, other): (&'a PodUid, &Tenant)| {
             let cpus = &other.holding.cpus() - &node.allocator.reserved;

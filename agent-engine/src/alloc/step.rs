@@ -6,8 +6,9 @@ use serde::Serialize;
 
 use super::allocator::Holding;
 use super::eligibility::Resource;
-use super::node::{Decision, Node, Outcome, Tenant};
+use super::node::{Decision, Node, Outcome};
 use super::refusal::{Caveat, Reason};
+use super::tenants::Tenant;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
 use crate::pod::{ContainerRole, Pod};

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::alloc::eligibility::{Resource, qos_class};
-use crate::alloc::node::Tenant;
 use crate::alloc::numa::mask::is_strict;
 use crate::alloc::request::{Load, changes, check_change};
+use crate::alloc::tenants::Tenant;
 use crate::alloc::{Node, Outcome, Reason, Step};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerName;

@@ -192,12 +192,15 @@ impl Simulation {
     }
 
     fn resize(&mut self, uid: &PodUid, change: ResourceChange) -> Result<Decision, Problem> {
-        let Ok(tenant) = self.node.tenant_mut(uid) else {
+        if self.node.holding(uid).is_none() {
             return Ok(Decision::refused(Outcome::Infeasible, Refusal::new(Reason::NotOnNode, NOT_ON_NODE)));
-        };
+        }
         let mut desired = match change {
             ResourceChange::Short(short) => {
-                tenant.allocated.spec.priority = short.priority.or(tenant.allocated.spec.priority);
+                if let Some(priority) = short.priority {
+                    self.node.update(uid, |tenant| tenant.allocated.spec.priority = Some(priority))?;
+                }
+                let tenant = self.node.tenant(uid)?;
                 let waiting = tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible);
                 let base = waiting.map_or(&tenant.allocated, |pending| &pending.desired);
                 short.applied_to(base).map_err(Problem::UnknownContainer)?
@@ -228,9 +231,11 @@ impl Simulation {
 
     /// Returns what is worth saying about it.
     fn ungate(&mut self, uid: &PodUid, gate: &Text) -> Option<String> {
-        let Ok(tenant) = self.node.tenant_mut(uid) else { return Some(NOT_ON_NODE.to_owned()) };
-        let had = tenant.gates.remove(gate);
-        let left: Vec<String> = tenant.gates.iter().map(Text::to_string).collect();
+        let Ok((had, left)) = self.node.update(uid, |tenant| {
+            (tenant.gates.remove(gate), tenant.gates.iter().map(Text::to_string).collect::<Vec<_>>())
+        }) else {
+            return Some(NOT_ON_NODE.to_owned());
+        };
         let missing = (!had).then(|| format!("the pod has no gate {gate}"));
         let remaining = (!left.is_empty()).then(|| format!("its resizes still wait for: {}", left.join(", ")));
         missing.into_iter().chain(remaining).reduce(|first, second| format!("{first}; {second}"))

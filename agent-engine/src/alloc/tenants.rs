@@ -1,0 +1,135 @@
+//! The pods on a node, indexed so that a request looks only at those that it concerns.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Bound, Deref};
+
+use super::allocator::Holding;
+use super::eligibility::{Resource, qos_class};
+use super::node::Outcome;
+use super::request::{Limits, Load};
+use crate::ids::PodUid;
+use crate::pod::{Pod, QosClass};
+use crate::quantity::Quantity;
+use crate::text::Text;
+
+#[derive(Clone, Debug)]
+pub(super) struct Tenant {
+    /// The pod with the resources that it was granted.
+    pub allocated: Pod,
+    pub load: Load,
+    pub holding: Holding,
+    pub gates: BTreeSet<Text>,
+    pub pending: Option<Pending>,
+}
+
+/// A resize that was asked for and not granted.
+#[derive(Clone, Debug)]
+pub(super) struct Pending {
+    pub desired: Pod,
+    pub load: Load,
+    pub outcome: Outcome,
+    /// Its place among the resizes that have waited.
+    pub since: u64,
+}
+
+/// The least goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    raises: bool,
+    priority: Reverse<i32>,
+    is_not_guaranteed: bool,
+}
+
+impl Rank {
+    pub(super) fn of(pod: &Pod, from: Load, to: Load) -> Self {
+        Self {
+            raises: Resource::BOTH.into_iter().any(|resource| to.get(resource) > from.get(resource)),
+            priority: Reverse(pod.spec.priority.unwrap_or(0)),
+            is_not_guaranteed: qos_class(pod) != QosClass::Guaranteed,
+        }
+    }
+}
+
+/// A place in the queue of retries. No two resizes have the same.
+type Turn = (Rank, u64);
+
+impl Tenant {
+    /// Whether its resize is deferred, on a node that has too little left beside `all` that pods request.
+    fn still_lacks_room(&self, all: Load, limits: Limits) -> bool {
+        let deferred = self.pending.as_ref().filter(|pending| pending.outcome == Outcome::Deferred);
+        deferred.is_some_and(|pending| !pending.load.has_room(self.load, all.minus(self.load), limits))
+    }
+
+    pub(super) fn priority(&self) -> i32 {
+        self.allocated.spec.priority.unwrap_or(0)
+    }
+
+    /// Its place in the queue of retries, if it is in it.
+    fn turn(&self) -> Option<Turn> {
+        let pending = self.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible)?;
+        self.gates.is_empty().then(|| (Rank::of(&self.allocated, self.load, pending.load), pending.since))
+    }
+
+    /// How many more CPUs must be unrequested on the node before its resize is worth a try, if it is in the queue.
+    fn awaited_cpus(&self) -> Option<Quantity> {
+        let pending = self.turn().and(self.pending.as_ref())?;
+        let rise = pending.load.minus(self.load).get(Resource::Cpu);
+        Some(if pending.outcome == Outcome::Deferred { rise } else { Quantity::ZERO })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Tenants {
+    all: BTreeMap<PodUid, Tenant>,
+    by_priority: BTreeSet<(i32, PodUid)>,
+    by_turn: BTreeMap<Turn, PodUid>,
+    by_awaited_cpus: BTreeSet<(Quantity, PodUid)>,
+}
+
+impl Deref for Tenants {
+    type Target = BTreeMap<PodUid, Tenant>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.all
+    }
+}
+
+impl Tenants {
+    /// The UID must be new.
+    pub(super) fn insert(&mut self, uid: &PodUid, tenant: Tenant) {
+        self.by_priority.insert((tenant.priority(), uid.clone()));
+        self.by_turn.extend(tenant.turn().map(|turn| (turn, uid.clone())));
+        self.by_awaited_cpus.extend(tenant.awaited_cpus().map(|cpus| (cpus, uid.clone())));
+        self.all.insert(uid.clone(), tenant);
+    }
+
+    pub(super) fn remove(&mut self, uid: &PodUid) -> Option<Tenant> {
+        let tenant = self.all.remove(uid)?;
+        self.by_priority.remove(&(tenant.priority(), uid.clone()));
+        if let Some((turn, cpus)) = tenant.turn().zip(tenant.awaited_cpus()) {
+            self.by_turn.remove(&turn);
+            self.by_awaited_cpus.remove(&(cpus, uid.clone()));
+        }
+        Some(tenant)
+    }
+
+    pub(super) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Option<T> {
+        let mut tenant = self.remove(uid)?;
+        let result = change(&mut tenant);
+        self.insert(uid, tenant);
+        Some(result)
+    }
+
+    pub(super) fn below(&self, priority: i32) -> impl Iterator<Item = (&PodUid, &Tenant)> {
+        self.by_priority.iter().take_while(move |(own, _)| *own < priority).map(|(_, uid)| (uid, &self.all[uid]))
+    }
+
+    /// The first in the queue after `last` whose resize may fit, on a node where pods request `all`.
+    pub(super) fn next_to_retry(&self, last: Option<Turn>, all: Load, limits: Limits) -> Option<(Turn, PodUid)> {
+        let unrequested = limits[Resource::Cpu as usize].map(|total| total.saturating_sub(all.get(Resource::Cpu)));
+        self.by_awaited_cpus.first().filter(|(least, _)| unrequested.is_none_or(|left| *least <= left))?;
+        let mut later = self.by_turn.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        later.find(|(_, uid)| !self.all[*uid].still_lacks_room(all, limits)).map(|(turn, uid)| (*turn, uid.clone()))
+    }
+}
