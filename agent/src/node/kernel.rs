@@ -23,8 +23,9 @@ use crate::probes::{DetailedEvent, EventKind, NoticedWrite, OwnedCpus, ProbeSetu
 use crate::sources::cgroups::Cgroupfs;
 
 const TICK: Duration = Duration::from_secs(1);
-/// Every container is read again within this many ticks, for changes that come with no write.
-const REREAD_TICKS: usize = 30;
+/// Every container is looked at within this many ticks, and every owner within the lesser, for what comes with no event.
+const GLANCE_TICKS: usize = 60;
+const OWNER_TICKS: usize = 5;
 const SCAN_PERIOD: Duration = Duration::from_mins(5);
 /// The walk's period while events are being lost, or there are none.
 const BLIND_SCAN_PERIOD: Duration = Duration::from_secs(2);
@@ -176,7 +177,7 @@ impl KernelState {
         }
     }
 
-    /// Reads the containers that were touched, and on each tick the owners and a share of the others.
+    /// Reads the containers that were touched, and on each tick those that are out of place and a share of the others.
     pub(super) fn read(
         &mut self,
         view: &mut NodeView,
@@ -190,10 +191,14 @@ impl KernelState {
                 view.is_up(Source::WriteProbes) || self.cpuset_watch.as_ref().is_some_and(CpusetWatch::is_complete);
             let Cgroups { cgroupfs, tree, containers, .. } = &mut self.cgroups;
             tree.sweep(now);
-            containers.touch_some(if sees_writes { REREAD_TICKS } else { 1 });
+            let is_told = sees_writes && view.is_up(Source::LifecycleProbes);
             // No event tells that a container has exited while its cgroup stays, so these are looked at afresh.
-            let promised = owners.values().map(|owner| &owner.cpus).collect();
-            suspects.extend(containers.those_on(&promised).chain(owners.keys()).cloned());
+            suspects = containers.suspects(owners, if is_told { OWNER_TICKS } else { 1 });
+            if sees_writes {
+                suspects.extend(containers.next_few(GLANCE_TICKS));
+            } else {
+                containers.next_few(1).iter().for_each(|id| containers.touch(id));
+            }
             for id in &suspects {
                 containers.touch_if_changed(id, cgroupfs);
             }

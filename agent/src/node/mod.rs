@@ -286,7 +286,11 @@ impl ViewKeeper {
         };
         kernel.cgroups.containers.advance(&kernel.cgroups.tree, starts_with, settings.settle_window(view), now);
         if let Some(assignments) = &view.assignments {
-            self.owners = kernel.cgroups.owners(assignments);
+            let former = std::mem::replace(&mut self.owners, kernel.cgroups.owners(assignments));
+            // A promise can end because its container has, which no event tells while the cgroup stays.
+            for id in former.keys().filter(|id| !self.owners.contains_key(*id)) {
+                kernel.cgroups.containers.touch(id);
+            }
         }
         kernel.publish(view, &self.owners, &settings.stalls, now);
         self.locality.read_owners(view, &self.flags, &mut kernel.cgroups, &self.owners, now);

@@ -18,6 +18,7 @@ use super::index::CgroupIndex;
 use crate::input::InputError;
 use crate::node::periodic::Periodic;
 use crate::node::view_buffer::catch_up;
+use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
 
 /// Long enough for the runs of a container's last moments to be sorted.
@@ -58,6 +59,8 @@ pub(crate) struct Containers {
     stale: BTreeSet<ContainerId>,
     /// The last container that the rolling scan reached.
     cursor: ContainerId,
+    /// Which owners were last given as suspects.
+    round: usize,
     has_newcomers: bool,
     sandbox_search: Periodic,
 }
@@ -113,34 +116,51 @@ impl Containers {
         self.stale.extend(self.all.keys().cloned());
     }
 
-    /// The named containers that run with any of these CPUs in their cpusets.
-    pub(crate) fn those_on(&self, cpus: &CpuSet) -> impl Iterator<Item = &ContainerId> {
-        let is_on = |container: &Container| {
-            container.effective.intersects(cpus)
-                && container.subject().is_some()
-                && container.lifecycle == Lifecycle::Running
-        };
-        self.all.iter().filter(move |(_, tracked)| is_on(&tracked.container)).map(|(id, _)| id)
+    /// The containers that are on a CPU promised to another, the owners that are not on their promise, and the next few
+    /// other owners, so that all are given once in `rounds` calls.
+    pub(crate) fn suspects(
+        &mut self,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
+        rounds: usize,
+    ) -> BTreeSet<ContainerId> {
+        self.round = (self.round + 1) % rounds;
+        let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
+        let mut owners = owners.iter().enumerate().peekable();
+        let mut suspects = BTreeSet::new();
+        for (id, Tracked { container, .. }) in &self.all {
+            while owners.next_if(|(_, (gone, _))| *gone < id).is_some() {}
+            let is_suspect = match owners.next_if(|(_, (owner, _))| *owner == id) {
+                Some((place, (_, owner))) => place % rounds == self.round || owner.cpus != container.effective,
+                None => {
+                    container.subject().is_some()
+                        && container.lifecycle == Lifecycle::Running
+                        && container.effective.intersects(&promised)
+                }
+            };
+            suspects.extend(is_suspect.then(|| id.clone()));
+        }
+        suspects
     }
 
-    /// Touches the container unless it still has tasks and the same CPUs. That takes two files, however many children
-    /// it has.
+    /// Touches the container unless it was running and readable, and still has tasks and the same CPUs. That takes two
+    /// files, however many children it has.
     pub(crate) fn touch_if_changed(&mut self, id: &ContainerId, cgroupfs: &Cgroupfs) {
         let Some(Tracked { container, root, .. }) = self.all.get(id) else { return };
         let has_same_cpus = cgroupfs.effective(&container.cgroup).is_ok_and(|cpus| cpus == container.effective);
-        if !(has_same_cpus && cgroupfs.populated(root).is_ok_and(|populated| populated)) {
+        let is_sound = container.unreadable.is_none() && container.lifecycle == Lifecycle::Running;
+        if !(is_sound && has_same_cpus && cgroupfs.populated(root).is_ok_and(|populated| populated)) {
             self.touch(id);
         }
     }
 
-    /// Touches the next few containers, so that all are read again once in `rounds` calls. Sandboxes are passed over,
-    /// since their cpusets are not judged.
-    pub(crate) fn touch_some(&mut self, rounds: usize) {
+    /// The next few containers, so that all are given once in `rounds` calls. Sandboxes are passed over, since their
+    /// cpusets are not judged.
+    pub(crate) fn next_few(&mut self, rounds: usize) -> Vec<ContainerId> {
         let after_cursor = self.all.range(self.cursor.clone()..).filter(|(id, _)| **id != self.cursor);
         let next: Vec<_> = after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).collect();
         self.cursor = next.last().map(|&(id, _)| id.clone()).unwrap_or_default();
         let judged = next.into_iter().filter(|(_, tracked)| tracked.container.identity != Identity::Sandbox);
-        self.stale.extend(judged.map(|(id, _)| id.clone()));
+        judged.map(|(id, _)| id.clone()).collect()
     }
 
     /// Whether a container has appeared since the last call.

@@ -39,17 +39,32 @@ fn a_glance_notices_other_cpus_and_an_exit() {
 }
 
 #[test]
+fn whoever_is_out_of_place_is_always_a_suspect_and_the_other_owners_take_turns() {
+    let mut containers = Containers::default();
+    for (number, cpus) in [(1, "1"), (2, "2"), (3, "3-4"), (5, "0"), (6, "0-1")] {
+        add(&mut containers, number);
+        containers.update(&id(number), |container| {
+            (container.identity, container.effective) = (Identity::Named(Subject::default()), cpus.parse().unwrap());
+        });
+    }
+    let owner =
+        |number: u64| (id(number), OwnedCpus { cgroups: Vec::new(), cpus: number.to_string().parse().unwrap() });
+    let owners = [1, 2, 3, 4].map(owner).into();
+    let expected = |numbers: &[u64]| numbers.iter().copied().map(id).collect::<BTreeSet<_>>();
+    assert_eq!(containers.suspects(&owners, 2), expected(&[2, 3, 6]));
+    assert_eq!(containers.suspects(&owners, 2), expected(&[1, 3, 6]));
+    assert_eq!(containers.suspects(&owners, 1), expected(&[1, 2, 3, 6]));
+}
+
+#[test]
 fn the_rolling_scan_reaches_all_but_the_sandboxes() {
     let mut containers = Containers::default();
     for number in 1..=7 {
         add(&mut containers, number);
     }
     containers.update(&id(3), |container| container.identity = Identity::Sandbox);
-    containers.stale.clear();
-    for _ in 0..3 {
-        containers.touch_some(3);
-    }
-    assert_eq!(containers.stale, [1, 2, 4, 5, 6, 7].map(id).into());
+    let reached: BTreeSet<_> = (0..3).flat_map(|_| containers.next_few(3)).collect();
+    assert_eq!(reached, [1, 2, 4, 5, 6, 7].map(id).into());
 }
 
 #[test]
