@@ -20,6 +20,7 @@ const PANICKED: i32 = 101;
 /// Runs `work`, with logs on standard error.
 pub(super) fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     exit_on_panic();
+    use_one_heap();
     let (log, flush) = without_blocking(io::stderr());
     // Libraries log each failed request; the agent says once that a source is down.
     let targets = Targets::new().with_target("pinwarden", level).with_target("agent_ebpf", level);
@@ -42,6 +43,15 @@ fn exit_on_panic() {
         print(panic);
         process::exit(PANICKED);
     }));
+}
+
+/// glibc cannot be made to give back the end of a thread's own heap, where reading the kernel's BTF leaves megabytes.
+fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no other thread has started yet.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
 }
 
 fn without_blocking(out: impl Write + Send + 'static) -> (NonBlocking, WorkerGuard) {
