@@ -1,4 +1,4 @@
-//! Looking up offsets in any BTF neither panics nor hangs.
+//! Looking up offsets in any BTF neither panics nor hangs, and its outline is BTF too.
 #![no_main]
 
 // The one file, so that the rest of the agent need not be built with instrumentation.
@@ -11,5 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         for member in ["pid", "thread_info.cpu", "absent"] {
             let _ = btf.offset("task_struct", member);
         }
+        let outline = btf.outline(&["btf_trace_sched_switch".to_owned(), "task_struct".to_owned()]);
+        assert!(btf::Btf::parse(&outline).is_ok());
     }
 });

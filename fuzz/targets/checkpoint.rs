@@ -3,10 +3,10 @@
 
 use agent_engine::kubelet::checkpoint::{Checksum, decode, encode_v4};
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::kubelet::{allocated, refusal};
+use agent_engine::kubelet::{allocated, devices, refusal};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let _ = allocated::decode(text);
+    let _ = (allocated::decode(text), devices::decode(text));
     let Ok(checkpoint) = decode(text) else { return };
     let assignments = checkpoint.assignments;
     let _ = refusal(&assignments, CpuPolicy::Static, None, &assignments.shared);

@@ -12,6 +12,7 @@ pub(crate) mod irqs;
 pub mod kubelet;
 pub mod log_links;
 pub(crate) mod numa;
+mod numa_text;
 pub mod pod_resources;
 pub mod pods;
 pub mod procfs;

@@ -11,6 +11,7 @@ use agent_engine::topology::NumaId;
 use agent_engine::view::{DeviceNodes, MemoryAmount, MemoryPlace};
 
 use super::cgroups::{Cgroupfs, Version};
+use super::numa_text::{by_node, kibibytes};
 use super::{STATE_FILE_LIMIT, list, numbered, optional, read_value};
 use crate::input::{self, InputError};
 
@@ -34,9 +35,7 @@ fn free_on(node: &Path) -> Result<MemoryAmount, InputError> {
     let path = node.join("meminfo");
     let text: String = read_value(&path)?;
     let bytes = |name: &str| {
-        let value =
-            text.lines().find_map(|line| line.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok());
-        value.map(|kib| kib.saturating_mul(KIB)).ok_or_else(|| InputError::invalid(&path, format!("it has no {name}")))
+        kibibytes(&text, name).map(|kib| kib.saturating_mul(KIB)).map_err(|cause| InputError::invalid(&path, cause))
     };
     let mut free = MemoryAmount::default();
     // Of the page cache, only what is not in use lately.
@@ -96,14 +95,9 @@ pub(crate) fn memory_place(
     Ok(place)
 }
 
-/// From a line such as `anon N0=4096 N1=0`, or `total=4096 N0=4096 N1=0`.
 fn add_by_node(path: &Path, name: &str, unit: u64, bytes: &mut BTreeMap<NumaId, u64>) -> Result<(), InputError> {
     let text = input::read_text(path, STATE_FILE_LIMIT)?;
-    let line = text.lines().find(|line| line.split([' ', '=']).next() == Some(name));
-    for word in line.ok_or_else(|| InputError::invalid(path, format!("it has no {name}")))?.split(' ').skip(1) {
-        let pair = word.strip_prefix('N').and_then(|rest| rest.split_once('='));
-        let parsed = pair.and_then(|(node, count)| Some((NumaId(node.parse().ok()?), count.parse::<u64>().ok()?)));
-        let (node, count) = parsed.ok_or_else(|| InputError::invalid(path, format!("its {name} is not by node")))?;
+    for (node, count) in by_node(&text, name).map_err(|cause| InputError::invalid(path, cause))? {
         let total = bytes.entry(node).or_default();
         *total = total.saturating_add(count.saturating_mul(unit));
     }
