@@ -105,6 +105,11 @@ impl Agent {
         Ok(self.counter("status", "VmRSS")? / 1024.0)
     }
 
+    /// The part that is not mapped from a file or from the kernel.
+    pub fn anonymous_mib(&self) -> Result<f64> {
+        Ok(self.counter("status", "RssAnon")? / 1024.0)
+    }
+
     /// The highest since it started, which is while it reads the kernel's BTF.
     pub fn peak_mib(&self) -> Result<f64> {
         Ok(self.counter("status", "VmHWM")? / 1024.0)

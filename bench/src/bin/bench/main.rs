@@ -2,6 +2,7 @@
 
 mod agent;
 mod command;
+mod floors;
 mod interrupts;
 mod journal;
 mod latency;
@@ -82,6 +83,8 @@ enum Child {
     Pong,
     #[command(hide = true)]
     Gaps,
+    #[command(hide = true)]
+    Loader,
 }
 
 fn main() -> Result<()> {
@@ -94,6 +97,7 @@ fn main() -> Result<()> {
             interrupts::gaps();
             return Ok(());
         }
+        Some(Child::Loader) => return floors::make_loader(),
         None => {}
     }
     ensure!(rustix::process::geteuid().is_root(), "the benchmark loads probes and makes cgroups: run it as root");

@@ -8,7 +8,7 @@ use std::{fs, io, mem};
 
 use agent_engine::ids::Pid;
 use anyhow::{Context, Result, ensure};
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 use bench::workload::{Process, wait_for};
 
 /// What someone would type to learn what the agent knows: time by cgroup and CPU.
@@ -69,6 +69,20 @@ impl SwitchProgram {
         Ok(Self { program, hook: Some(c"sched_switch") })
     }
 
+    /// One that may follow the pointers of the tracepoint whose type has this ID.
+    pub fn typed(instructions: &[[u8; 8]], hook: u32) -> Result<Self> {
+        let count = instructions.len().try_into()?;
+        let program = bpf(bpf_cmd::BPF_PROG_LOAD, |load| {
+            load.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_TRACING as u32;
+            load.__bindgen_anon_3.expected_attach_type = bpf_attach_type::BPF_TRACE_RAW_TP as u32;
+            load.__bindgen_anon_3.attach_btf_id = hook;
+            load.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
+            load.__bindgen_anon_3.insn_cnt = count;
+            load.__bindgen_anon_3.license = c"GPL".as_ptr() as u64;
+        })?;
+        Ok(Self { program, hook: None })
+    }
+
     /// It keeps its maps, as the agent last wrote them, when the agent is gone.
     pub fn of_agent(agent: Pid) -> Result<Self> {
         let own = descriptors(agent, "prog_id")?;
@@ -96,7 +110,7 @@ impl SwitchProgram {
 }
 
 /// A command that only reads its attributes, and returns a descriptor.
-fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> Result<OwnedFd> {
+pub fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> Result<OwnedFd> {
     // SAFETY: the attributes are all integers, the kernel checks each address in them, and the descriptor is new.
     unsafe {
         let mut attributes: bpf_attr = mem::zeroed();

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
+use agent_engine::judge::Snapshot;
 use anyhow::Result;
 
 use crate::agent::Agent;
+use crate::floors;
 use crate::node::{RealNode, SimulatedNode};
 use crate::report::{Report, ratios};
 
@@ -37,7 +39,9 @@ pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
     report.add("idle_cpu_percent", &cpu_percents(slice::from_ref(&agent))?.concat());
     report.add("resident_mib", &[agent.resident_mib()?]);
+    report.add("anonymous_mib", &[agent.anonymous_mib()?]);
     report.add("peak_resident_mib", &[agent.peak_mib()?]);
+    report.add("loader_mib", &[floors::loader_mib()?]);
     report.add("maps_mib", &[agent.maps_mib()?]);
     agent.ensure_sources_up()
 }
@@ -88,7 +92,21 @@ pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     };
     compare("cpu_per_change", "_ms", &per_change(|agent| Ok(1e3 * agent.cpu_time()?.as_secs_f64()))?);
     compare("reads_per_change", "", &per_change(Agent::read_calls)?);
+    compare("judgement_alone", "_ms", &cold_judgements(&agents)?);
     agents.iter().try_for_each(Agent::ensure_sources_up)
+}
+
+/// The floor of each agent's cost: the one pure pass that it makes each second, and for each piece of news. It runs here,
+/// after a pause like the agent's, in which the caches cool.
+fn cold_judgements(agents: &[Agent; 2]) -> Result<[Vec<f64>; 2]> {
+    let parsed = |agent: &Agent| -> Result<_> { Ok(Snapshot::parse(&agent.snapshot()?.to_string())?) };
+    let snapshots = [parsed(&agents[0])?, parsed(&agents[1])?];
+    by_turns(21, |which, _| {
+        thread::sleep(Duration::from_millis(500));
+        let start = Instant::now();
+        std::hint::black_box(snapshots[which].replay());
+        Ok(1e3 * start.elapsed().as_secs_f64())
+    })
 }
 
 /// The samples of the usual node and of the large one. `sample` is given the node's index and the round.

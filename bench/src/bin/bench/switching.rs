@@ -12,6 +12,7 @@ use bench::cgroup::Cgroup;
 use bench::workload::{Process, placed, this_program, wait_for};
 
 use crate::agent::Agent;
+use crate::floors::Floor;
 use crate::node::RealNode;
 use crate::peers::{self, SwitchProgram};
 use crate::report::{Report, in_turns, ratios, real};
@@ -40,7 +41,7 @@ impl<'a> Pair<'a> {
 }
 
 pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
-    const ROUNDS: usize = 300;
+    const ROUNDS: usize = 200;
     const PEER_ROUNDS: usize = 11;
     let (probe, empty) = (agents_probe(node)?, SwitchProgram::empty()?);
     // They stay on only while this is open, unlike with the sysctl.
@@ -53,16 +54,19 @@ pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
         Ok(real(after.0 - before.0) / real(after.1 - before.1))
     };
     let attached = |program: &SwitchProgram, pair| program.attach().and_then(|_link| cost(&|| program.time(), pair));
-    for (name, pair) in [
-        ("switch", Pair::conforming(node)),
-        ("offence", Pair::offending(node)),
-        ("unpromised_switch", Pair::unpromised(node)),
+    for (name, pair, floor) in [
+        ("switch", Pair::conforming(node), Floor::LookUp),
+        ("offence", Pair::offending(node), Floor::Timed),
+        ("unpromised_switch", Pair::unpromised(node), Floor::LookUp),
     ] {
-        let [ours, floor] = in_turns(ROUNDS, [&|| attached(&probe, pair), &|| attached(&empty, pair)])?;
-        report.add(&format!("{name}_vs_empty"), &ratios(&ours, &floor));
+        let floor = floor.load()?;
+        let [ours, least, bare] =
+            in_turns(ROUNDS, [&|| attached(&probe, pair), &|| attached(&floor, pair), &|| attached(&empty, pair)])?;
+        report.add(&format!("{name}_vs_empty"), &ratios(&ours, &bare));
+        report.add(&format!("{name}_floor_vs_empty"), &ratios(&least, &bare));
         report.add(&format!("{name}_ns"), &ours);
         if name == "switch" {
-            report.add("empty_ns", &floor);
+            report.add("empty_ns", &bare);
         }
     }
     let pair = Pair::conforming(node);

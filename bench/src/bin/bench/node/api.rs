@@ -1,4 +1,5 @@
-//! Just enough of an API server, on the loopback address: it lists pods, holds watches open for a while, and accepts Events.
+//! Just enough of an API server, on the loopback address: it lists pods, holds watches open for a while, and accepts
+//! Events and `manage`'s patches.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -10,21 +11,24 @@ use serde_json::{Value, json};
 
 pub struct Server {
     address: SocketAddr,
-    watches: Arc<Mutex<Vec<TcpStream>>>,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    pods: Vec<Value>,
+    watches: Vec<TcpStream>,
 }
 
 impl Server {
     /// It serves until this process ends.
     pub fn start(pods: &[Value]) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let server = Self { address: listener.local_addr()?, watches: Arc::default() };
-        let list = json!({"kind": "PodList", "metadata": {"resourceVersion": "1"}, "items": pods}).to_string();
-        let watches = Arc::clone(&server.watches);
+        let state = Arc::new(Mutex::new(State { pods: pods.to_vec(), watches: Vec::new() }));
+        let server = Self { address: listener.local_addr()?, state: Arc::clone(&state) };
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                if let Ok(Some(watch)) = answer(stream, &list) {
-                    watches.lock().unwrap_or_else(PoisonError::into_inner).push(watch);
-                }
+                // An agent that is stopped breaks off its request.
+                let _ = answer(stream, &state);
             }
         });
         Ok(server)
@@ -40,28 +44,54 @@ impl Server {
     }
 
     pub fn announce(&self, kind: &str, pod: &Value) {
-        let event = format!("{}\n", json!({"type": kind, "object": pod}));
-        let mut watches = self.watches.lock().unwrap_or_else(PoisonError::into_inner);
-        watches.retain_mut(|watch| watch.write_all(event.as_bytes()).is_ok());
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).announce(kind, pod);
     }
 }
 
-/// Returns the stream if it is a watch.
-fn answer(mut stream: TcpStream, list: &str) -> io::Result<Option<TcpStream>> {
+impl State {
+    fn announce(&mut self, kind: &str, pod: &Value) {
+        let event = format!("{}\n", json!({"type": kind, "object": pod}));
+        self.watches.retain_mut(|watch| watch.write_all(event.as_bytes()).is_ok());
+    }
+
+    /// Without this, `manage` would never be idle: it patches a pod until the watch shows the result.
+    fn patch(&mut self, patch: &Value) {
+        let Some(pod) = self.pods.iter_mut().find(|pod| pod["metadata"]["uid"] == patch["metadata"]["uid"]) else {
+            return;
+        };
+        for (part, field) in [("metadata", "annotations"), ("status", "conditions")] {
+            if !patch[part][field].is_null() {
+                pod[part][field] = patch[part][field].clone();
+            }
+        }
+        let patched = pod.clone();
+        self.announce("MODIFIED", &patched);
+    }
+}
+
+fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut reader = BufReader::new(&stream);
     let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let body = io::read_to_string(reader.take(length.unwrap_or(0)))?;
     stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n")?;
+    let mut state = state.lock().unwrap_or_else(PoisonError::into_inner);
     match head.first() {
         Some(request) if request.contains("watch=") => {
             end_in_time(stream.try_clone()?, request);
-            return Ok(Some(stream));
+            state.watches.push(stream);
+            Ok(())
         }
-        Some(request) if request.starts_with("GET") => stream.write_all(list.as_bytes())?,
-        _ => stream.write_all(body.as_bytes())?,
+        Some(request) if request.starts_with("GET") => {
+            let list = json!({"kind": "PodList", "metadata": {"resourceVersion": "1"}, "items": state.pods});
+            stream.write_all(list.to_string().as_bytes())
+        }
+        Some(request) if request.starts_with("PATCH") => {
+            state.patch(&serde_json::from_str(&body)?);
+            stream.write_all(body.as_bytes())
+        }
+        _ => stream.write_all(body.as_bytes()),
     }
-    Ok(None)
 }
 
 /// The agent takes a watch that outlasts its timeout for a dead connection.
