@@ -48,7 +48,8 @@ fn a_poller_that_was_there_before_the_probes_is_charged(rig: &mut Rig) -> Result
     let mut probes = Probes::attach(&probe_setup())?;
     promise(&mut probes, &own, &[cpu]);
     let seen = Observed::over_a_second(&mut probes, &other, &task)?;
-    ensure!(seen.tally.longest > Duration::from_millis(300), "{:?}", seen.tally);
+    // Longer than three collections. It need be no more, since kernel threads take the CPU a few times a second.
+    ensure!(seen.tally.longest > Duration::from_millis(100), "{:?}", seen.tally);
     ensure!(seen.runs.iter().all(|run| run.pid == task.pid() && run.comm.raw() == "probe-check"), "{:?}", seen.runs);
     seen.all_charged()
 }

@@ -12,7 +12,7 @@ use super::metrics::Metrics;
 use super::{Lab, Output, kubelet};
 use crate::lab::host::process::last_lines;
 use crate::lab::host::vm::{AGENT_PORT, NODE_IP};
-use crate::lab::wait::{wait_for, wait_until};
+use crate::lab::wait::{wait_for, wait_until_within};
 
 const LOG: &str = "/var/log/pinwarden.log";
 const SOCKET: &str = "/var/lib/pinwarden/agent.sock";
@@ -156,7 +156,8 @@ impl Lab {
         self.write("/etc/lab/agent.env", format!("{credentials}\n{defaults}\nFLAGS={flags}\n"))?;
         self.sh("systemctl start pinwarden")?;
         let pid = self.agent_pid()?;
-        wait_until("the agent is ready", || {
+        // It shares one emulated thread with whatever the runtime still has to clear up from the last scenario.
+        wait_until_within(Duration::from_mins(3), "the agent is ready", || {
             self.read(&format!("/proc/{pid}/comm")).context("the agent exited")?;
             Ok(self.http("/readyz").is_ok())
         })

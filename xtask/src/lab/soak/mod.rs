@@ -170,7 +170,7 @@ impl Soak<'_> {
             // Kubelet grants the neighbour's, and under `static` refuses the owner's unless it asks for what it has.
             Step::Resize => {
                 lab.resize(&owner.pod, self.rng.u32(1..=if lab.guest().has_nri() { 2 } else { 3 }))?;
-                lab.resize(&neighbour.pod, format!("{}m", self.rng.u32(300..=600)))
+                lab.resize(&neighbour.pod, format!("{}m", self.rng.u32(100..=300)))
             }
             Step::ReloadSystemd => lab.sh("systemctl daemon-reload").map(drop),
             Step::RestartKubelet => lab.restart_kubelet(),
@@ -182,13 +182,15 @@ impl Soak<'_> {
     }
 
     fn replace_owner(&mut self) -> Result<()> {
-        let pod = Pod::exclusive(&self.next_name("owner"), self.rng.u32(1..=2), WORK);
+        // Beside the poller, the neighbours' requests leave room for only one large owner.
+        let is_tight = self.poller.is_some() && self.owners.iter().any(|owner| owner.running.cpus.len() > 1);
+        let pod = Pod::exclusive(&self.next_name("owner"), self.rng.u32(1..=if is_tight { 1 } else { 2 }), WORK);
         let limit = if self.poller.is_some() { REALTIME_OWNERS } else { OWNERS };
         replace(self.lab, &mut self.rng, &mut self.owners, limit, pod)
     }
 
     fn replace_neighbour(&mut self) -> Result<()> {
-        let pod = Pod::new(&self.next_name("neighbour"), [Container::new(APP, "500m").work(WORK)]);
+        let pod = Pod::new(&self.next_name("neighbour"), [Container::new(APP, "200m").work(WORK)]);
         replace(self.lab, &mut self.rng, &mut self.neighbours, NEIGHBOURS, pod)
     }
 

@@ -2,11 +2,11 @@
 
 use agent_engine::status::Status;
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 
-use crate::lab::host::pollers::pollers_image;
 use crate::lab::scenarios::stalls::steps::{Injection, stalls};
-use crate::lab::scenarios::watch::pollers::{OSLAT, is_polling, poller_pod};
-use crate::lab::{Lab, Running, wait_until};
+use crate::lab::scenarios::watch::pollers::is_polling;
+use crate::lab::{APP, Container, Lab, Pod, Running, wait_until};
 
 pub const FLAGS: &str = "--mode repair --shield host,workqueues,irqs";
 
@@ -14,15 +14,18 @@ pub struct Poller(Running);
 
 impl Poller {
     pub fn start(lab: &Lab) -> Result<Self> {
-        lab.import_image(&pollers_image()?)?;
-        let poller = lab.run(&poller_pod("owner", &OSLAT.replace("--duration 1h", "--duration 100d")))?;
+        // Not oslat, which has no spin hint: under emulation a pod can take minutes to start beside it.
+        let container = Container::new(APP, 2)
+            .work("--threads 1 --spread --fifo 1")
+            .set("securityContext", json!({"capabilities": {"add": ["SYS_NICE"]}}));
+        let poller = lab.run(&Pod::new("owner", [container]))?;
         wait_until("the poller polls", || is_polling(lab, &poller))?;
         Ok(Self(poller))
     }
 
     /// Takes its CPU from the root cgroup, which the shield cannot narrow. The agent must list that, with the culprit.
     pub fn stall(&self, lab: &Lab) -> Result<()> {
-        let cpu = self.0.cpus.iter().last().context("no CPUs")?;
+        let cpu = self.0.cpus.first().context("no CPUs")?;
         let job = format!(
             "echo $$ > /sys/fs/cgroup/cgroup.procs; exec lab-guest disturb task --cpu {cpu} --millis 50 --times 1"
         );

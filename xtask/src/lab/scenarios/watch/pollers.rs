@@ -159,7 +159,26 @@ pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
         lab.undo_later(&format!("echo {} > {file}", lab.read(&file)?));
         lab.write(&file, off)?;
     }
-    Ok(())
+    if lab.guest() == Guest::Default { rescue_srcu(lab, cpu) } else { Ok(()) }
+}
+
+/// A busy CPU outside `nohz_full` runs idle CPUs' timers, and so can be left with the work that ends an SRCU grace period.
+/// Every process on the node then hangs in closing inotify. As stalld would, this lets the CPU's workers run, but only then.
+fn rescue_srcu(lab: &Lab, cpu: Cpu) -> Result<()> {
+    let script = format!(
+        r#"while sleep 2; do
+             before=$waiting
+             waiting=$(for pid in $(pgrep '^kworker/u'); do grep -ls __synchronize_srcu /proc/$pid/stack; done)
+             [ -n "$waiting" ] && [ "$waiting" = "$before" ] || continue
+             workers=$(pgrep '^(kworker/{cpu}:|ksoftirqd/{cpu}$)')
+             for pid in $workers; do chrt --fifo --pid 99 $pid; done
+             sleep 0.5
+             for pid in $workers; do chrt --other --pid 0 $pid; done
+           done"#
+    );
+    lab.sh("systemctl stop lab-rescuer || true")?;
+    lab.write("/run/rescue-srcu", script)?;
+    lab.spawn("rescuer", "sh /run/rescue-srcu")
 }
 
 fn fair_server(cpu: Cpu) -> String {
