@@ -154,7 +154,9 @@ fn qemu(accelerator: &str, kernel: &Path, arguments: &str) -> Result<Command> {
 /// In a nested machine `/dev/kvm` may open and still not run a guest, so this boots a kernel as far as its search
 /// for a root disk. The answer holds until the host restarts.
 fn kvm_works(root: &Root) -> Result<bool> {
-    if fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
+    // Without the CPU's help it is a hypervisor in software, which is made for guests with kernels of its own.
+    let cpu_helps = fs::read_to_string("/proc/cpuinfo")?.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"));
+    if !cpu_helps || fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
         return Ok(false);
     }
     let trial = cache::entry("kvm", &fs::read_to_string("/proc/sys/kernel/random/boot_id")?, |entry| {
