@@ -12,6 +12,7 @@ pub mod pollers;
 pub mod process;
 pub mod setup;
 pub mod suite;
+mod tsc;
 pub mod vm;
 
 pub use ::setup::cache;

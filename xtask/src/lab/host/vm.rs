@@ -17,7 +17,7 @@ use super::disks::Root;
 use super::guest::{Guest, KernelBuild};
 use super::kernel::Kernel;
 use super::process::{Daemon, free_port, last_lines, tool};
-use super::{arm64, cache};
+use super::{arm64, cache, tsc};
 use crate::lab::wait::{wait_until_within, wait_within};
 
 /// The node's address, which exists only inside QEMU.
@@ -128,8 +128,9 @@ fn x86_machine(guest: Guest, root: &Root, dir: &Path, files: &[(&str, String)]) 
         KernelBuild::FromSuite { suite, series } => with_modules(Kernel::get(root, suite, series, "cloud")?),
     };
     let accelerator = if kvm_works(root)? { "kvm" } else { EMULATION };
-    let mut qemu =
-        qemu(accelerator, &kernel, &format!("{KERNEL_ARGUMENTS} {X86_ARGUMENTS} {}", guest.kernel_arguments()))?;
+    let arguments =
+        format!("{KERNEL_ARGUMENTS} {X86_ARGUMENTS} tsc_early_khz={} {}", tsc::khz()?, guest.kernel_arguments());
+    let mut qemu = qemu(accelerator, &kernel, &arguments)?;
     qemu.args(initramfs.iter().flat_map(|file| ["-initrd".as_ref(), file.as_os_str()])).args(disks.split_whitespace());
     Ok(qemu)
 }
