@@ -17,7 +17,10 @@ fn writes(lab: &Lab, owner: &Running) -> Result<()> {
         lab.sh(&write(25_000))?;
     }
     // An agent that keeps up loses nothing, so hold it back until the ring is sure to overflow.
-    lab.sh(&format!("kill -STOP {pid}; {} || true; kill -CONT {pid}", write(10_000)))?;
+    let hold = format!("kill -STOP {pid}; {} || true; date -u +%FT%T.%NZ; kill -CONT {pid}", write(10_000));
+    let released: jiff::Timestamp = lab.sh(&hold)?.parse()?;
+    // Until then its status is from before the pause, and the ring is still full.
+    lab.wait_for_status("the agent has judged since", |status| (status.at > released).then_some(()))?;
     wait_until("the lost events are counted", || {
         Ok(lab.metrics()?.sum("pinwarden_probe_drops_total", &[("reason", "ring_full")])? > 0.0)
     })
@@ -50,9 +53,11 @@ pub fn the_agent_weathers_them(lab: &Lab) -> Result<()> {
     ensure!(growth < GROWTH_LIMIT_KIB, "the agent grew by {growth} KiB");
 
     lab.write(&owner.file("cpuset.cpus"), "0-11")?;
-    let finding = lab.wait_for_finding("owner", FindingKind::CpusetDrift)?;
-    ensure!(finding.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "lab-guest"), "{finding:?}");
-    Ok(())
+    // The write may be queued behind the last of the storm.
+    lab.wait_for_status("the drift has its writer", |status| {
+        let drift = status.findings.into_iter().find(|finding| finding.kind == FindingKind::CpusetDrift)?;
+        drift.cause.filter(|cause| cause.comm.raw() == "lab-guest").map(drop)
+    })
 }
 
 fn peak_kib(lab: &Lab) -> Result<u64> {
