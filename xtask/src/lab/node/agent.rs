@@ -93,6 +93,12 @@ impl Lab {
         wait_for(what, || Ok(pick(self.status()?)))
     }
 
+    /// Until then a status may be from before the scenario's last step.
+    pub fn wait_for_next_judgement(&self) -> Result<()> {
+        let now: jiff::Timestamp = self.sh("date -u +%FT%T.%NZ")?.parse()?;
+        self.wait_for_status("the agent has judged again", |status| (status.at > now).then_some(()))
+    }
+
     pub fn wait_for_verdict(&self, pod: &str, verdict: Verdict) -> Result<ContainerStatus> {
         self.wait_for_status(&format!("{pod} is {verdict}"), |status| {
             status.containers.into_iter().find(|entry| entry.subject.pod.raw() == pod && entry.verdict == verdict)

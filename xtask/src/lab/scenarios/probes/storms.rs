@@ -17,10 +17,9 @@ fn writes(lab: &Lab, owner: &Running) -> Result<()> {
         lab.sh(&write(25_000))?;
     }
     // An agent that keeps up loses nothing, so hold it back until the ring is sure to overflow.
-    let hold = format!("kill -STOP {pid}; {} || true; date -u +%FT%T.%NZ; kill -CONT {pid}", write(10_000));
-    let released: jiff::Timestamp = lab.sh(&hold)?.parse()?;
-    // Until then its status is from before the pause, and the ring is still full.
-    lab.wait_for_status("the agent has judged since", |status| (status.at > released).then_some(()))?;
+    lab.sh(&format!("kill -STOP {pid}; {} || true; kill -CONT {pid}", write(10_000)))?;
+    // Until then the ring is still full.
+    lab.wait_for_next_judgement()?;
     wait_until("the lost events are counted", || {
         Ok(lab.metrics()?.sum("pinwarden_probe_drops_total", &[("reason", "ring_full")])? > 0.0)
     })

@@ -14,10 +14,17 @@ pub(super) fn start_plugin(lab: &Lab, flags: &str) -> Result<()> {
     wait_for_nri(lab)
 }
 
+/// Also waits for the runtime to apply the agent's first answer, which can undo a direct write for a moment.
 pub(super) fn wait_for_nri(lab: &Lab) -> Result<()> {
     lab.wait_for_status("NRI is up", |status| {
         (status.sources.get(&Source::Nri) == Some(&SourceState::Up)).then_some(())
-    })
+    })?;
+    wait_until("containerd has applied the agent's corrections", || {
+        let latest =
+            lab.sh("grep 'pinwarden.* synchronized\\|synchronizing.*pinwarden' /var/log/containerd.log | tail -n 1")?;
+        Ok(latest.contains("connected and synchronized"))
+    })?;
+    lab.wait_for_next_judgement()
 }
 
 /// It prints its CPUs as it starts, and waits for nothing.
