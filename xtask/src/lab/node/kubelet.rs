@@ -12,6 +12,10 @@ use crate::lab::wait::wait_until;
 
 pub const CHECKPOINT: &str = "/var/lib/kubelet/cpu_manager_state";
 pub(in crate::lab) const LOG: &str = "/var/log/kubelet.log";
+const UPDATES_IN_FLIGHT: &str = "awk '/starting containerd/ { count = 0 }
+    /UpdateContainerResources for [^ ]* with / { count++ }
+    /UpdateContainerResources for [^ ]* (returns|failed)/ { count-- }
+    END { print count + 0 }' /var/log/containerd.log";
 
 impl Lab {
     /// Unless kubelet already runs this way, restarts it so with no checkpoint. Running pods stay.
@@ -76,7 +80,13 @@ impl Lab {
     /// Leaves kubelet's process there but doing nothing, so that the scenario can act in its place.
     pub fn freeze_kubelet(&self) -> Result<()> {
         self.kubelet.set(None);
-        self.sh("systemctl kill --signal=STOP kubelet").map(drop)
+        self.sh("systemctl kill --signal=STOP kubelet")?;
+        self.wait_for_updates_in_flight()
+    }
+
+    /// An update that kubelet sent before it was stopped would undo the scenario's next write.
+    pub fn wait_for_updates_in_flight(&self) -> Result<()> {
+        wait_until("the runtime has finished kubelet's updates", || Ok(self.sh(UPDATES_IN_FLIGHT)? == "0"))
     }
 
     /// Kubelet's `cpu_manager_state`.

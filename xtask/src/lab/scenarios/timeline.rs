@@ -45,6 +45,7 @@ fn grow_and_shrink(lab: &Lab) -> Result<()> {
     ensure!(claimed.state == ResizeState::Applying, "{claimed:?}");
 
     lab.stop_kubelet()?;
+    lab.wait_for_updates_in_flight()?;
     let grown = &owner.cpus | &"10-11".parse()?;
     let shared = promise(lab, &owner, &grown)?;
     // Kubelet may have left the neighbour off the filler's CPUs, and this is about it leaving ours.
