@@ -13,7 +13,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::cache;
-use super::process::{Daemon, free_port, output, tool};
+use super::ports::free_port;
+use super::process::{Daemon, output, tool};
 use crate::lab::wait::wait_until;
 
 /// Where the guest finds the API server. As the first address of the service range it is also what pods are told.

@@ -9,6 +9,7 @@ pub mod guest;
 pub mod image;
 pub mod kernel;
 pub mod pollers;
+pub mod ports;
 pub mod process;
 pub mod setup;
 pub mod suite;

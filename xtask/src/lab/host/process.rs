@@ -1,22 +1,15 @@
 //! Programs on the host: ones that are run to their end, and servers that must not outlive the lab.
 
-use std::fs::File;
-use std::net::{Ipv4Addr, TcpListener};
+use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Signal, set_parent_process_death_signal};
 pub use setup::cargo::run as cargo;
 use setup::process::name;
 pub use setup::process::{find, output, run, tool};
-
-/// A port on the loopback address that is free now.
-pub fn free_port() -> io::Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
-}
 
 pub fn last_lines(text: &str, count: usize) -> String {
     let lines: Vec<_> = text.lines().collect();

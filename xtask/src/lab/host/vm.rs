@@ -16,7 +16,8 @@ use super::control_plane::{API_IN_GUEST, ControlPlane, secret};
 use super::disks::Root;
 use super::guest::{Guest, KernelBuild};
 use super::kernel::Kernel;
-use super::process::{Daemon, free_port, last_lines, tool};
+use super::ports::free_port;
+use super::process::{Daemon, last_lines, tool};
 use super::{arm64, cache, tsc};
 use crate::lab::wait::{wait_until_within, wait_within};
 
