@@ -16,7 +16,7 @@ static NEXT: LazyLock<AtomicUsize> = LazyLock::new(|| fastrand::usize(..PORTS.le
 /// A port that is free now. It is not given again until all the others have been.
 pub fn free_port() -> Result<u16> {
     PORTS
-        .filter_map(|_| PORTS.into_iter().nth(NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len()))
+        .filter_map(|_| PORTS.clone().nth(NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len()))
         .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
         .with_context(|| format!("no loopback port in {PORTS:?} is free"))
 }
