@@ -108,7 +108,11 @@ fn with_no_write(lab: &Lab) -> Result<()> {
     ensure!(lab.read(&owner.file("cpuset.cpus"))?.is_empty(), "the runtime did set a cpuset");
     lab.wait_for_finding("owner", CpusetDrift)?;
 
-    let check = lab.pinwarden("check --duration 1s --output json")?;
+    // With no history, `check` gives the cpuset a settle window from the checkpoint's last change.
+    let check = wait_for("check has a verdict", || {
+        let check = lab.pinwarden("check --duration 1s --output json")?;
+        Ok((check.code != 3).then_some(check))
+    })?;
     let status: Status = serde_json::from_str(&check.stdout).with_context(|| format!("{check:?}"))?;
     let drift = status.findings.iter().find(|finding| finding.kind == CpusetDrift);
     ensure!(check.code == 1 && drift.is_some_and(|drift| drift.cause.is_none()), "{check:?}");
