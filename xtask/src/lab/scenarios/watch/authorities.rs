@@ -96,7 +96,8 @@ fn ensure_says(lab: &Lab, command: &str, code: u8, words: &str) -> Result<()> {
 }
 
 fn faults(lab: &Lab, authority: Authority) -> Result<()> {
-    let [owner, web] = start(lab, authority, "", "--threads 2 --duty 30")?;
+    // A thread that may sleep or move can keep out of the intruder's way, and then has no stall.
+    let [owner, web] = start(lab, authority, "", "--threads 2 --spread")?;
     let name = authority.to_string();
     for command in ["status", "explain default/owner", "check --duration 2s"] {
         ensure_says(lab, command, 0, &name)?;
