@@ -56,6 +56,11 @@ fn install(lab: &Lab, authority: Authority) -> Result<()> {
             )?;
         }
     }
+    // A pod that comes sooner waits over a minute for kubelet's next try.
+    if authority == DraDriverCpu {
+        let latest = "grep 'Connection changed.*dra.cpu' /var/log/kubelet.log | tail -n 1";
+        wait_until("kubelet knows the driver", || Ok(lab.try_sh(latest)?.stdout.contains("connected=true")))?;
+    }
     wait_until("the stand-in has connected", || {
         let log = "journalctl -q _SYSTEMD_INVOCATION_ID=$(systemctl show --value -p InvocationID lab-allocator)";
         Ok(lab.sh(log)?.contains("connected to the runtime"))
