@@ -115,15 +115,21 @@ fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
 /// The length of the events of that name during the stalls, and the wall time at which the last ended. Emulation makes
 /// other events of that name slow too, such as a kworker's next item, which osnoise cannot tell from the injected one.
 fn witness(noise: &[Noise], name: &str, booted: f64, stalls: &[&Stall]) -> (f64, f64) {
-    let (mut total, mut ended) = (0.0, 0.0);
-    for (index, event) in noise.iter().enumerate().filter(|(_, event)| event.name.starts_with(name)) {
+    let (mut total, mut ended, mut of_that_name) = (0.0, 0.0, 0.0);
+    let is_a_thread = noise.iter().any(|event| event.is_thread && event.name.starts_with(name));
+    // A stall by a thread lasts until the owner is back, whatever other threads run first.
+    let counts = |event: &Noise| {
+        event.name.starts_with(name) || (is_a_thread && event.is_thread && !event.name.starts_with("oslat"))
+    };
+    for (index, event) in noise.iter().enumerate().filter(|(_, event)| counts(event)) {
         // A thread's turn is from the event before it, so that it has the interrupts within it, as a stall does.
         let before = noise[..index].iter().rfind(|earlier| earlier.is_thread).filter(|_| event.is_thread);
         let length = before.map_or(event.length, |before| event.ended - before.ended);
         let end = event.ended + booted;
         if stalls.iter().any(|stall| (seconds(stall.at)..seconds(stall.end())).contains(&(end - length / 2.0))) {
             (total, ended) = (total + length, end);
+            of_that_name += if event.name.starts_with(name) { length } else { 0.0 };
         }
     }
-    (total, ended)
+    if of_that_name > 0.0 { (total, ended) } else { (0.0, 0.0) }
 }
