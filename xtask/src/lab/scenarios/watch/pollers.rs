@@ -11,7 +11,9 @@ use serde_json::json;
 use super::kernels::{ensure_way_is, names_a_writer};
 use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
 use crate::lab::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
-use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
+use crate::lab::{
+    APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until, wait_until_within,
+};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("pollers-with-throttling-off", with_throttling_off).core(),
@@ -97,8 +99,13 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner", "oslat"])?;
     stay_quiet(lab, PAST_SETTLING)?;
     names_a_writer(lab, &testpmd)?;
-    let traced = lab.pinwarden("stalls default/oslat --trace 2s")?;
-    ensure!(traced.stdout.contains("not seen: firmware"), "{traced:?}");
+    // The pollers can leave the emulated agent so little time that loading the probes outlasts the command's wait.
+    wait_until_within(Duration::from_mins(3), "its interrupts have been timed", || {
+        let traced = lab.pinwarden("stalls default/oslat --trace 2s")?;
+        let is_timed = traced.stdout.contains("not seen: firmware");
+        ensure!(is_timed || traced.stderr.contains("has not begun to time interrupts"), "{traced:?}");
+        Ok(is_timed)
+    })?;
     lab.stop_agent()?;
 
     lab.start_agent("--mode repair --clear-after 20s")?;
