@@ -112,15 +112,13 @@ fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
     trace.lines().map(|line| parse(line).with_context(|| format!("cannot read {line}"))).collect()
 }
 
-/// The length of the events of that name during the stalls, and the wall time at which the last ended. Emulation makes
-/// other events of that name slow too, such as a kworker's next item, which osnoise cannot tell from the injected one.
+/// The length of the events during the stalls, and the wall time at which the last ended; zero if none has that name.
+/// Emulation can make the events beside the injected one as slow as it is, such as a kworker's next item or a tick.
 fn witness(noise: &[Noise], name: &str, booted: f64, stalls: &[&Stall]) -> (f64, f64) {
     let (mut total, mut ended, mut of_that_name) = (0.0, 0.0, 0.0);
     let is_a_thread = noise.iter().any(|event| event.is_thread && event.name.starts_with(name));
-    // A stall by a thread lasts until the owner is back, whatever other threads run first.
-    let counts = |event: &Noise| {
-        event.name.starts_with(name) || (is_a_thread && event.is_thread && !event.name.starts_with("oslat"))
-    };
+    // Threads that follow one another are one stall, and so are interrupts.
+    let counts = |event: &Noise| event.is_thread == is_a_thread && !event.name.starts_with("oslat");
     for (index, event) in noise.iter().enumerate().filter(|(_, event)| counts(event)) {
         // A thread's turn is from the event before it, so that it has the interrupts within it, as a stall does.
         let before = noise[..index].iter().rfind(|earlier| earlier.is_thread).filter(|_| event.is_thread);
