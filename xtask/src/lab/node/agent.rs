@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::metrics::Metrics;
 use super::{Lab, Output, kubelet};
+use crate::lab::host::guest::Guest;
 use crate::lab::host::process::last_lines;
 use crate::lab::host::vm::{AGENT_PORT, NODE_IP};
 use crate::lab::wait::{wait_for, wait_until_within};
@@ -80,7 +81,9 @@ impl Lab {
     /// The body of a successful GET from the agent.
     pub fn http(&self, path: &str) -> Result<String> {
         let request = ureq::get(format!("http://127.0.0.1:{}{path}", self.agent_port()));
-        let request = request.config().proxy(None).timeout_global(Some(Duration::from_secs(15))).build();
+        // Pollers leave the guest's other CPUs little of the emulator's one thread.
+        let patience = Duration::from_secs(if self.guest == Guest::Realtime { 60 } else { 15 });
+        let request = request.config().proxy(None).timeout_global(Some(patience)).build();
         Ok(request.call().with_context(|| format!("GET {path}"))?.body_mut().read_to_string()?)
     }
 
