@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -26,7 +26,6 @@ impl Agent {
     /// Returns once every promise is `held`.
     pub fn start(node: &Node) -> Result<Self> {
         let state = tempfile::tempdir()?;
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let log = state.path().join("log");
         if let Some(store) = &node.store {
             fs::create_dir(state.path().join("state"))?;
@@ -34,14 +33,17 @@ impl Agent {
         }
         let mut command = Command::new(&node.agent);
         command.arg("run").args(&node.flags).arg("--state-dir").arg(state.path().join("state"));
-        command.arg(format!("--listen={address}")).env_clear().stderr(File::create(&log)?);
-        let agent = Self { process: Process::start(&mut command)?, state, address };
+        command.arg("--listen=127.0.0.1:0").env_clear().stderr(File::create(&log)?);
+        let process = Process::start(&mut command)?;
+        let quote_log = || format!("the agent's log:\n{}", fs::read_to_string(&log).unwrap_or_default());
+        let address = wait_for("the agent to name its port", || Ok(served_address(&fs::read_to_string(&log)?)));
+        let agent = Self { process, address: address.with_context(quote_log)?, state };
         let held = wait_for("every promise to be held", || {
             let Ok(status) = agent.status() else { return Ok(None) };
             let held = status.containers.iter().filter(|container| container.verdict == Verdict::Held);
             Ok((held.count() == node.owners).then_some(()))
         });
-        held.with_context(|| format!("the agent's log:\n{}", fs::read_to_string(&log).unwrap_or_default()))?;
+        held.with_context(quote_log)?;
         Ok(agent)
     }
 
@@ -138,4 +140,9 @@ impl Agent {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.process.pid()))?;
         field(&text, name).map(real).with_context(|| format!("no {name}"))
     }
+}
+
+/// The agent binds port 0 itself, since a port chosen for it could be given to another socket first.
+fn served_address(log: &str) -> Option<SocketAddr> {
+    log.split_once(" serves http://")?.1.split_once("/metrics")?.0.parse().ok()
 }
