@@ -23,12 +23,13 @@ pub fn static_image_from_plain_manifests(lab: &Lab) -> Result<()> {
 
 /// Installs what is committed, from outside the checkout so that its cargo configuration does not apply.
 pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
-    let root = target_dir().join("installed");
+    // Cargo takes a git checkout's files never to change, so in a used target directory it would link old crates.
+    let scratch = tempfile::tempdir_in(target_dir())?;
+    let root = scratch.path().join("installed");
     let mut cargo = Command::new("cargo");
     cargo.current_dir("/").args(["install", "--locked", "pinwarden", "--git"]);
     cargo.arg(format!("file://{}", workspace().display()));
-    // This shares the dependencies of `cargo xtask dist`, which take most of the time.
-    run(cargo.arg("--root").arg(&root).arg("--target-dir").arg(target_dir()))?;
+    run(cargo.arg("--root").arg(&root).arg("--target-dir").arg(scratch.path().join("target")))?;
 
     lab.put(&root.join("bin/pinwarden"), "/usr/local/bin/installed")?;
     catches_a_drift_under_the_unit(lab, "")
