@@ -5,7 +5,7 @@ use agent_engine::judge::Snapshot;
 use agent_engine::view::NodeView;
 
 const STATIC: &str = include_str!("snapshots/held.json");
-const MANAGED: &str = include_str!("compatibility/0.1.0/snapshots/manage-resized.json");
+const MANAGED: &str = include_str!("compatibility/9205618/snapshots/manage-resized.json");
 
 fn text(snapshot: &str, cpus: &str) -> anyhow::Result<String> {
     let view: NodeView = serde_json::from_value(serde_json::from_str::<serde_json::Value>(snapshot)?["view"].take())?;

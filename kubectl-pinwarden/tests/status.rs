@@ -9,7 +9,7 @@ use serde_json::Value;
 use self::cluster::{Agent, Cluster, status};
 
 /// What the first release serves for a container that is broken.
-const OLDER: &str = include_str!("../../agent/tests/compatibility/0.1.0/sample.prom");
+const OLDER: &str = include_str!("../../agent/tests/compatibility/9205618/sample.prom");
 
 fn answering(verdict: &str) -> Agent {
     Agent::Answering(status(1, verdict), Duration::ZERO)

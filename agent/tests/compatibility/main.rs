@@ -13,6 +13,6 @@ mod release;
 mod stored;
 
 // These only have to compile.
-#[path = "0.1.0/public_items.rs"]
+#[path = "9205618/public_items.rs"]
 #[rustfmt::skip]
 mod public_items_0_1_0;

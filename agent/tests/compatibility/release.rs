@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-const RELEASES: [&str; 1] = ["0.1.0"];
+/// Named by commit, since both called themselves 0.1.0.
+const RELEASES: [&str; 2] = ["9205618", "388e3fa"];
 
 pub fn in_checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -25,6 +26,15 @@ pub fn files(dir: &str, ending: &str) -> Vec<PathBuf> {
         files
     };
     folders().flat_map(of_release).collect()
+}
+
+/// The same for a format that only later releases have: the files in any release's `dir`, of which there must be some.
+pub fn files_of_any(dir: &str, ending: &str) -> Vec<PathBuf> {
+    let entries = folders().filter_map(|folder| fs::read_dir(folder.join(dir)).ok()).flatten();
+    let paths = entries.map(|entry| entry.unwrap().path());
+    let files: Vec<_> = paths.filter(|path| path.to_string_lossy().ends_with(ending)).collect();
+    assert!(!files.is_empty(), "no release has {dir}/*{ending}");
+    files
 }
 
 pub fn text(path: &Path) -> String {

@@ -1,9 +1,10 @@
 //! Journals, stores and snapshots open whole. Opening alone proves little, because `#[serde(default)]` hides a renamed
 //! field by dropping its state. So each is written again, and must still have every key and value.
 
-use agent_engine::enforce::Store;
+use agent_engine::enforce::{ShieldStore, Store};
 use agent_engine::journal::Record;
 use agent_engine::judge::Snapshot;
+use agent_engine::stalls::WatchRecords;
 use serde_json::Value;
 
 use crate::compare::{Keep, assert_kept};
@@ -41,6 +42,27 @@ fn a_store_keeps_every_key_and_value() {
     for file in release::files("manage", "assignments.json") {
         let line = release::text(&file);
         let rewritten = Store::decode(line.as_bytes()).unwrap().encode();
+        assert_kept(Keep::Everything, &unsealed(&line), &unsealed(&rewritten), &file);
+    }
+}
+
+#[test]
+fn a_stall_journal_keeps_every_key_and_value() {
+    for file in ["repair/stalls", "manage/stalls"].into_iter().flat_map(|dir| release::files_of_any(dir, ".jsonl")) {
+        for (index, line) in release::text(&file).lines().enumerate() {
+            let mut records = WatchRecords::default();
+            records.read(line.as_bytes());
+            let rewritten = records.iter().next().unwrap().line();
+            assert_kept(Keep::Everything, &unsealed(line), &unsealed(&rewritten), (&file, index + 1));
+        }
+    }
+}
+
+#[test]
+fn a_shield_store_keeps_every_key_and_value() {
+    for file in release::files_of_any("repair", "shield.json") {
+        let line = release::text(&file);
+        let rewritten = ShieldStore::decode(line.as_bytes()).unwrap().encode();
         assert_kept(Keep::Everything, &unsealed(&line), &unsealed(&rewritten), &file);
     }
 }
