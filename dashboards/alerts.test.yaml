@@ -240,27 +240,6 @@ tests:
           - labels: '{alertname="PinwardenBlind", node="n1", severity="warning"}'
             value: 1
 
-  - name: a bad checkpoint does not hide that an older agent has no probes
-    interval: 1m
-    input_series:
-      - *up
-      - series: 'pinwarden_finding_active{node="n1", kind="checkpoint_invalid", severity="advisory"}'
-        values: 1x20
-      - series: 'pinwarden_blind{job="pinwarden", node="n1"}'
-        values: 1x20
-      - series: 'pinwarden_source_up{job="pinwarden", node="n1", source="checkpoint"}'
-        values: 0x20
-      - series: 'pinwarden_source_up{job="pinwarden", node="n1", source="scheduler_probes"}'
-        values: 0x20
-    promql_expr_test:
-      - expr: *firing
-        eval_time: 10m
-        exp_samples:
-          - labels: '{alertname="PinwardenCheckpointInvalid", node="n1", severity="warning"}'
-            value: 1
-          - labels: '{alertname="PinwardenBlind", node="n1", severity="warning"}'
-            value: 1
-
   - name: a bad checkpoint that can be read explains no blindness
     interval: 1m
     input_series:
@@ -269,7 +248,7 @@ tests:
         values: 1x20
       - series: 'pinwarden_blind{job="pinwarden", node="n1"}'
         values: 1x20
-      - series: 'pinwarden_source_up{job="pinwarden", node="n1", source="checkpoint"}'
+      - series: 'pinwarden_blind_beyond_checkpoint{job="pinwarden", node="n1"}'
         values: 1x20
     promql_expr_test:
       - expr: *firing

@@ -74,17 +74,14 @@ groups:
       # One alert with one set of labels, so an agent that flaps between these states still fires. In order: it
       # says that it cannot see; it does not answer; its pod has no target (by kube-state-metrics, if installed);
       # there are no agents at all. A bad checkpoint has its own alert, which stands in for this one only if nothing
-      # else blinds the agent. The sources tell that for an agent that lacks pinwarden_blind_beyond_checkpoint.
+      # else blinds the agent. 
       - alert: PinwardenBlind
         expr: |
           group by (cluster, node) (
             (
               pinwarden_blind == 1 unless on (cluster, node) (
-                pinwarden_finding_active{kind="checkpoint_invalid"} unless on (cluster, node) (
-                  pinwarden_blind_beyond_checkpoint == 1
-                  or pinwarden_source_up{source="checkpoint"} == 1
-                  or pinwarden_source_up{source=~"cgroups|topology|scheduler_probes|lifecycle_probes"} == 0
-                )
+                pinwarden_finding_active{kind="checkpoint_invalid"}
+                unless on (cluster, node) pinwarden_blind_beyond_checkpoint == 1
               )
             )
             or up{job="pinwarden"} == 0

@@ -20,7 +20,7 @@ pub use self::offsets::{
 };
 pub use self::records::{Comm, Migrations, Ownership, RunKey, RunTotal, Signals, offends};
 pub use self::shared::Shared;
-pub use self::slot::{Kernel, Slot, Task};
+pub use self::slot::{Kernel, SchedTask, Slot};
 pub use self::tasks::{EXIT_PLACES, Exit, TaskDetails};
 
 /// The most owners at a time.

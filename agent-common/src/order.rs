@@ -1,4 +1,4 @@
-//! The barriers between the probes and user space. `agent-model` shows that each use is needed, and that they suffice.
+//! The barriers between the probes and user space. `loom-check` shows that each use is needed, and that they suffice.
 //!
 //! BPF has no fence. x86 needs none but the full one, which any atomic addition is there. Elsewhere an addition that
 //! fetches is a full barrier, and stands in for all of them.

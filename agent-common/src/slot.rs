@@ -10,12 +10,12 @@ use core::hint::cold_path;
 use crate::stalls::Handover;
 use crate::{Comm, RunKey, RunTotal, Shared, order};
 
-const MEMO_BITS: u32 = 3;
+const CACHE_BITS: u32 = 3;
 const TALLY_BITS: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Task {
+pub struct SchedTask {
     pub cgroup: u64,
     /// Zero for the idle task.
     pub tid: u32,
@@ -39,8 +39,8 @@ pub trait Kernel {
     fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal);
 
     /// For a turn that the slot has not judged by the present promises.
-    fn outgoing_task(&self, _cpu: u32) -> Task {
-        Task::default()
+    fn outgoing_task(&self, _cpu: u32) -> SchedTask {
+        SchedTask::default()
     }
 
     /// Told of each switch on a promised CPU that ends or begins another's turn there.
@@ -82,7 +82,7 @@ pub struct Slot {
     spilled: [Shared<u32>; 2],
     padding: [u32; 3],
 
-    memos: [Memo; 1 << MEMO_BITS],
+    verdict_cache: [CachedVerdict; 1 << CACHE_BITS],
     /// By half.
     tallies: [[ClosedRuns; 1 << TALLY_BITS]; 2],
 }
@@ -125,15 +125,15 @@ fn spread(value: u64, bits: u32) -> usize {
 /// A recent verdict on this CPU, which saves the look-up in a hash map.
 #[derive(Default)]
 #[repr(C)]
-struct Memo {
+struct CachedVerdict {
     cgroup: Shared<u64>,
     generation: Shared<u32>,
     offends: Shared<u32>,
 }
 
-impl Memo {
+impl CachedVerdict {
     #[inline]
-    fn recall(&self, cgroup: u64, generation: u32) -> Option<bool> {
+    fn get(&self, cgroup: u64, generation: u32) -> Option<bool> {
         (self.cgroup.get() == cgroup && self.generation.get() == generation).then(|| self.offends.get() != 0)
     }
 }
@@ -141,7 +141,7 @@ impl Memo {
 impl Slot {
     /// Ends the turn in progress and begins that of `next`. Only the slot's own CPU may call this.
     #[inline]
-    pub fn switch(&self, next: &Task, kernel: &impl Kernel) {
+    pub fn switch(&self, next: &SchedTask, kernel: &impl Kernel) {
         let switching = self.sequence.get().wrapping_add(1);
         self.sequence.set(switching);
         order::release();
@@ -184,15 +184,15 @@ impl Slot {
 
     /// Whether neither turn needs timing, as far as the slot alone can tell. Nearly every switch ends here.
     #[inline]
-    fn is_routine(&self, switching: u64, generation: u32, next: &Task) -> bool {
+    fn is_routine(&self, switching: u64, generation: u32, next: &SchedTask) -> bool {
         self.since.get() == 0
             && self.claim.get() != switching
             && self.following.get() == 0
-            && (self.memo(next.cgroup).recall(next.cgroup, generation) == Some(false) || next.tid == 0)
+            && (self.cached(next.cgroup).get(next.cgroup, generation) == Some(false) || next.tid == 0)
     }
 
     #[inline]
-    fn begin_turn(&self, now: Option<u64>, generation: u32, next: &Task, kernel: &impl Kernel) {
+    fn begin_turn(&self, now: Option<u64>, generation: u32, next: &SchedTask, kernel: &impl Kernel) {
         self.since.set(0);
         if next.tid == 0 {
             return;
@@ -212,7 +212,7 @@ impl Slot {
     #[inline]
     fn was_foreign(cpu: u32, kernel: &impl Kernel) -> bool {
         cold_path();
-        let Task { cgroup, tid, .. } = kernel.outgoing_task(cpu);
+        let SchedTask { cgroup, tid, .. } = kernel.outgoing_task(cpu);
         tid != 0 && kernel.owns(kernel.home(tid).unwrap_or(cgroup), cpu) != Some(true)
     }
 
@@ -283,19 +283,19 @@ impl Slot {
 
     #[inline]
     fn offends(&self, cgroup: u64, generation: u32, cpu: u32, kernel: &impl Kernel) -> bool {
-        let memo = self.memo(cgroup);
-        memo.recall(cgroup, generation).unwrap_or_else(|| {
+        let cached = self.cached(cgroup);
+        cached.get(cgroup, generation).unwrap_or_else(|| {
             cold_path();
             let offends = crate::offends(kernel.owns(cgroup, cpu), self.promised.get() != 0);
-            memo.cgroup.set(cgroup);
-            memo.generation.set(generation);
-            memo.offends.set(offends.into());
+            cached.cgroup.set(cgroup);
+            cached.generation.set(generation);
+            cached.offends.set(offends.into());
             offends
         })
     }
 
     #[inline]
-    fn memo(&self, cgroup: u64) -> &Memo {
-        &self.memos[spread(cgroup, MEMO_BITS)]
+    fn cached(&self, cgroup: u64) -> &CachedVerdict {
+        &self.verdict_cache[spread(cgroup, CACHE_BITS)]
     }
 }

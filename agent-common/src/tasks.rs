@@ -1,6 +1,6 @@
 //! What the probes tell user space about one task.
 
-use crate::{Comm, Shared, Task, order};
+use crate::{Comm, SchedTask, Shared, order};
 
 /// The places in the table of exits. Process IDs rise, so a record lasts until this many more have been given out.
 pub const EXIT_PLACES: u32 = 4096;
@@ -9,7 +9,7 @@ pub const EXIT_PLACES: u32 = 4096;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct TaskDetails {
-    pub task: Task,
+    pub task: SchedTask,
     pub comm: Comm,
     /// Its ID in the agent's PID namespace.
     pub local_tid: u32,

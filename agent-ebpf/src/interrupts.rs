@@ -4,7 +4,7 @@
 //! running, which is why hard and soft interrupts share none.
 
 use agent_common::Field;
-use agent_common::stalls::{StallSlot, Taker, TakerKind};
+use agent_common::stalls::{CulpritKind, RawCulprit, StallSlot};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -30,30 +30,30 @@ fn first_argument(context: &RawTracePointContext) -> u64 {
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "the argument is an `int`")]
-fn taker(kind: TakerKind, context: &RawTracePointContext) -> Taker {
-    Taker { kind: kind as u32, number: first_argument(context) as u32, cgroup: 0, comm: [0; 2], function: 0 }
+fn culprit(kind: CulpritKind, context: &RawTracePointContext) -> RawCulprit {
+    RawCulprit { kind: kind as u32, number: first_argument(context) as u32, cgroup: 0, comm: [0; 2], function: 0 }
 }
 
-fn enter_hard(kind: TakerKind, context: &RawTracePointContext) -> u32 {
+fn enter_hard(kind: CulpritKind, context: &RawTracePointContext) -> u32 {
     if let Some((stalls, turn)) = traced().filter(|_| owner_is_running()) {
-        stalls.hard.enter(now(), turn, 0, &taker(kind, context));
+        stalls.hard.enter(now(), turn, 0, &culprit(kind, context));
     }
     0
 }
 
 #[raw_tracepoint]
 fn pw_device_in(context: RawTracePointContext) -> u32 {
-    enter_hard(TakerKind::Device, &context)
+    enter_hard(CulpritKind::Device, &context)
 }
 
 #[raw_tracepoint]
 fn pw_timer_in(context: RawTracePointContext) -> u32 {
-    enter_hard(TakerKind::Timer, &context)
+    enter_hard(CulpritKind::Timer, &context)
 }
 
 #[raw_tracepoint]
 fn pw_ipi_in(context: RawTracePointContext) -> u32 {
-    enter_hard(TakerKind::Ipi, &context)
+    enter_hard(CulpritKind::Ipi, &context)
 }
 
 #[raw_tracepoint]
@@ -75,7 +75,7 @@ fn pw_hard_out(_: RawTracePointContext) -> u32 {
 #[raw_tracepoint]
 fn pw_soft_in(context: RawTracePointContext) -> u32 {
     if let Some((stalls, turn)) = traced().filter(|_| owner_is_running()) {
-        stalls.soft.enter(now(), turn, stalls.hard.total.get(), &taker(TakerKind::Softirq, &context));
+        stalls.soft.enter(now(), turn, stalls.hard.total.get(), &culprit(CulpritKind::Softirq, &context));
     }
     0
 }

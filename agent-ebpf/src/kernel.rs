@@ -1,7 +1,9 @@
 //! Reads kernel structures at offsets that user space took from the kernel's BTF.
 
-use agent_common::stalls::{Taker, TakerKind};
-use agent_common::{CGROUP_V1, Comm, FIELD_MARK, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, Task, USES_RING};
+use agent_common::stalls::{CulpritKind, RawCulprit};
+use agent_common::{
+    CGROUP_V1, Comm, FIELD_MARK, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, SchedTask, USES_RING,
+};
 use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_probe_read_kernel};
 
 const PF_KTHREAD: u32 = 0x0020_0000;
@@ -108,7 +110,7 @@ pub fn now() -> u64 {
 }
 
 pub fn task_kind(kernel_thread: u32) -> u32 {
-    (if kernel_thread == 0 { TakerKind::Process } else { TakerKind::KernelThread }) as u32
+    (if kernel_thread == 0 { CulpritKind::Process } else { CulpritKind::KernelThread }) as u32
 }
 
 pub fn this_cpu() -> u32 {
@@ -153,8 +155,8 @@ impl Typed {
         self.follow(Field::CgroupNode).get(Field::NodeId)
     }
 
-    pub fn task(self, cpu: u32) -> Task {
-        Task {
+    pub fn task(self, cpu: u32) -> SchedTask {
+        SchedTask {
             cgroup: self.task_cgroup(),
             tid: self.get(Field::TaskPid),
             tgid: self.get(Field::TaskTgid),
@@ -164,9 +166,9 @@ impl Typed {
     }
 
     /// Of a task, as the culprit of a stall.
-    pub fn taker(self) -> Taker {
+    pub fn culprit(self) -> RawCulprit {
         let kind = task_kind(self.get::<u32>(Field::TaskFlags) & PF_KTHREAD);
-        Taker { kind, number: self.local_tgid(), cgroup: self.task_cgroup(), comm: self.comm(), function: 0 }
+        RawCulprit { kind, number: self.local_tgid(), cgroup: self.task_cgroup(), comm: self.comm(), function: 0 }
     }
 
     pub fn comm(self) -> Comm {

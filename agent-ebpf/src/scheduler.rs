@@ -1,7 +1,7 @@
 //! The probes on the scheduler's paths. They count, and send nothing.
 
-use agent_common::stalls::{Handover, Switching, Taker};
-use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, Shared, Task, order};
+use agent_common::stalls::{Handover, RawCulprit, Switching};
+use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, SchedTask, Shared, order};
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
@@ -31,8 +31,8 @@ impl Switching for Switch<'_> {
         was_preempted != 0 || state == 0
     }
 
-    fn outgoing(&self) -> Taker {
-        self.previous().taker()
+    fn outgoing(&self) -> RawCulprit {
+        self.previous().culprit()
     }
 
     fn incoming_is_idle(&self) -> bool {
@@ -71,7 +71,7 @@ impl Kernel for Switch<'_> {
         self.previous().comm()
     }
 
-    fn outgoing_task(&self, cpu: u32) -> Task {
+    fn outgoing_task(&self, cpu: u32) -> SchedTask {
         self.previous().task(cpu)
     }
 
@@ -126,7 +126,7 @@ fn count_migration(task: Typed, to: u32) -> Option<()> {
     };
     counter.add(1);
     let source = SLOTS.get(from)?;
-    let running = || Taker {
+    let running = || RawCulprit {
         kind: kernel::task_kind(source.kernel_thread.get()),
         number: if kernel::is_nested() { 0 } else { source.tgid.get() },
         cgroup: source.cgroup.get(),

@@ -48,7 +48,7 @@ fn pw_send_work(context: BtfTracePointContext) {
 fn pw_work(context: BtfTracePointContext) {
     let Some(stalls) = watched(this_cpu()) else { return };
     let (worker, function) = (Typed::current_task(), Typed(context.arg(0)).get(Field::WorkFunction));
-    stalls.begin_work(now(), worker.get(Field::TaskPid), function, || worker.taker());
+    stalls.begin_work(now(), worker.get(Field::TaskPid), function, || worker.culprit());
 }
 
 fn count(stalls: &StallSlot, cpu: u32, kind: SendKind, function: u64, is_by_task: bool) {

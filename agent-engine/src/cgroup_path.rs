@@ -11,7 +11,7 @@ const QOS_LEVELS: [&str; 2] = ["burstable", "besteffort"];
 const KATA_PREFIX: &str = "kata_";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum CgroupKind {
     /// Outside every pod. That includes `kubepods` and its QoS levels.
     Host,
     /// A pod's own cgroup.
@@ -22,7 +22,7 @@ pub enum Place {
     Container { pod: PodUid, id: ContainerId, root: CgroupPath },
 }
 
-pub fn classify(path: &CgroupPath) -> Place {
+pub fn classify(path: &CgroupPath) -> CgroupKind {
     let path = path.raw();
     let mut components = components(path);
     let mut parent = "";
@@ -37,12 +37,12 @@ pub fn classify(path: &CgroupPath) -> Place {
         if let Some(pod) = systemd_pod(name).or_else(|| cgroupfs_pod(parent, name)) {
             return match components.next() {
                 Some((child, through)) => within(pod, child, through),
-                None => Place::Pod(pod),
+                None => CgroupKind::Pod(pod),
             };
         }
         parent = name;
     }
-    Place::Host
+    CgroupKind::Host
 }
 
 /// Where crun, under systemd, puts the processes and the cpuset of the container whose cgroup is `root`.
@@ -53,7 +53,7 @@ pub fn runtime_subgroup(root: &CgroupPath) -> CgroupPath {
 /// The container's top cgroup, if `path` is one that the runtime gives a cpuset.
 pub fn container_root(path: &CgroupPath) -> Option<CgroupPath> {
     match classify(path) {
-        Place::Container { root, .. } if root == *path || runtime_subgroup(&root) == *path => Some(root),
+        CgroupKind::Container { root, .. } if root == *path || runtime_subgroup(&root) == *path => Some(root),
         _ => None,
     }
 }
@@ -68,6 +68,11 @@ pub fn parent(path: &CgroupPath) -> Option<CgroupPath> {
 pub fn is_within(path: &CgroupPath, ancestor: &CgroupPath) -> bool {
     let rest = path.raw().strip_prefix(ancestor.raw().trim_end_matches('/'));
     rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// Whether a pod's cgroup, or one below it, is a Guaranteed pod's: the other QoS classes have a level of their own.
+pub fn is_guaranteed(path: &CgroupPath) -> bool {
+    !QOS_LEVELS.iter().any(|level| path.raw().contains(level))
 }
 
 pub fn is_container_id(text: &str) -> bool {
@@ -97,14 +102,14 @@ fn uid_in(name: &str) -> Option<&str> {
     name.strip_prefix("pod").filter(|uid| !uid.is_empty() && uid.bytes().all(is_allowed))
 }
 
-fn within(pod: PodUid, name: &str, root: &str) -> Place {
+fn within(pod: PodUid, name: &str, root: &str) -> CgroupKind {
     let name = name.strip_prefix(KATA_PREFIX).unwrap_or(name);
     let name = name.strip_suffix(".scope").unwrap_or(name);
     let (runtime, id) = name.rsplit_once('-').unwrap_or(("", name));
     if is_container_id(id) && !runtime.ends_with("conmon") {
-        Place::Container { pod, id: id.into(), root: root.into() }
+        CgroupKind::Container { pod, id: id.into(), root: root.into() }
     } else {
-        Place::Helper(pod)
+        CgroupKind::Helper(pod)
     }
 }
 
@@ -134,7 +139,7 @@ mod tests {
             "/kubepods/burstable/podUID/kata_CID",
             "/kata_kubepods-burstable-podU_ID.slice:cri-containerd:CID",
         ] {
-            let expected = Place::Container { pod: UID.into(), id: "a1".repeat(32).into(), root: path(root) };
+            let expected = CgroupKind::Container { pod: UID.into(), id: "a1".repeat(32).into(), root: path(root) };
             for below in ["", "/container", "/kubepods/podnested/CID"] {
                 assert_eq!(classify(&path(&format!("{root}{below}"))), expected, "{root}{below}");
             }
@@ -145,16 +150,16 @@ mod tests {
     fn other_cgroups_are_not_containers() {
         let hash = "0f".repeat(16);
         for (pattern, expected) in [
-            ("/", Place::Host),
-            ("/kubepods/burstable", Place::Host),
-            ("/kubepods.slice/kubepods-burstable.slice", Place::Host),
-            ("/system.slice/docker-CID.scope", Place::Host),
-            ("/machine.slice/machine-podman.slice/libpod-CID.scope", Place::Host),
-            ("/../podruntime/kubelet", Place::Host),
-            ("/kubepods/podUID", Place::Pod(UID.into())),
-            (&format!("/kubepods.slice/kubepods-pod{hash}.slice"), Place::Pod(hash.as_str().into())),
-            ("/kubepods/podUID/crio-conmon-CID", Place::Helper(UID.into())),
-            ("/kubepods.slice/kubepods-podU_ID.slice/crio-conmon-CID.scope", Place::Helper(UID.into())),
+            ("/", CgroupKind::Host),
+            ("/kubepods/burstable", CgroupKind::Host),
+            ("/kubepods.slice/kubepods-burstable.slice", CgroupKind::Host),
+            ("/system.slice/docker-CID.scope", CgroupKind::Host),
+            ("/machine.slice/machine-podman.slice/libpod-CID.scope", CgroupKind::Host),
+            ("/../podruntime/kubelet", CgroupKind::Host),
+            ("/kubepods/podUID", CgroupKind::Pod(UID.into())),
+            (&format!("/kubepods.slice/kubepods-pod{hash}.slice"), CgroupKind::Pod(hash.as_str().into())),
+            ("/kubepods/podUID/crio-conmon-CID", CgroupKind::Helper(UID.into())),
+            ("/kubepods.slice/kubepods-podU_ID.slice/crio-conmon-CID.scope", CgroupKind::Helper(UID.into())),
         ] {
             assert_eq!(classify(&path(pattern)), expected, "{pattern}");
         }

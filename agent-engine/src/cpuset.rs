@@ -87,13 +87,6 @@ impl CpuSet {
         self.words[word] |= 1 << (cpu.0 % WORD);
     }
 
-    pub fn remove(&mut self, cpu: Cpu) {
-        if let Some(word) = self.words.get_mut((cpu.0 / WORD) as usize) {
-            *word &= !(1 << (cpu.0 % WORD));
-            self.trim();
-        }
-    }
-
     pub fn contains(&self, cpu: Cpu) -> bool {
         self.word((cpu.0 / WORD) as usize) & (1 << (cpu.0 % WORD)) != 0
     }
@@ -115,7 +108,7 @@ impl CpuSet {
     }
 
     /// The size of the intersection, without building it.
-    pub fn count_common(&self, other: &Self) -> usize {
+    pub(crate) fn count_common(&self, other: &Self) -> usize {
         self.words.iter().zip(&other.words).map(|(ours, theirs)| (ours & theirs).count_ones() as usize).sum()
     }
 

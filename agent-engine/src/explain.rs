@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::ids::{Namespace, PodName};
+use crate::ids::{Namespace, PodName, PodRef};
 use crate::journal::{History, PromiseReport, Report};
 use crate::model::{FindingKind, Source, SourceState, Subject, Tally};
 use crate::stalls::{Acquittal, Period, StallReport, WatchRecords};
@@ -26,7 +26,6 @@ const NEEDED_TO_CLEAR: [Source; 3] = [Source::CpuTimes, Source::Interrupts, Sour
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Conclusion {
     Broken,
     Unknown,
@@ -45,7 +44,6 @@ pub enum Conclusion {
 }
 
 #[derive(Debug, Serialize)]
-#[non_exhaustive]
 pub struct Explanation {
     pub namespace: Namespace,
     pub pod: PodName,
@@ -81,7 +79,6 @@ pub struct Explanation {
 
 /// The time that is asked about.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub enum When {
     /// Up to the present.
     Since(Timestamp),
@@ -109,24 +106,13 @@ pub struct UnknownPod {
     because: String,
 }
 
-/// `history` is the journal, or why it cannot be read. `period` is how far back to look in it. With no record of stalls,
-/// this never clears the CPUs.
+/// Explains one pod's CPUs over the time asked about. `history` is the journal, or why it cannot be read.
 pub fn explain(
-    pod: (Namespace, PodName),
-    status: Status,
-    view: &NodeView,
-    history: Result<History, Text>,
-    period: Duration,
-) -> Result<Explanation, UnknownPod> {
-    let since = When::Since(status.at.checked_sub(period).unwrap_or_default());
-    explain_when(pod, status, view, (history, &WatchRecords::default()), since)
-}
-
-pub fn explain_when(
-    (namespace, pod): (Namespace, PodName),
+    PodRef { namespace, name: pod }: PodRef,
     mut status: Status,
     view: &NodeView,
-    (history, watches): (Result<History, Text>, &WatchRecords),
+    history: Result<History, Text>,
+    watches: &WatchRecords,
     when: When,
 ) -> Result<Explanation, UnknownPod> {
     let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
@@ -239,14 +225,12 @@ fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
 fn conclude(containers: &[ContainerStatus], findings: &[Finding]) -> Option<Conclusion> {
     let is_hindered =
         findings.iter().any(|finding| finding.kind.hinders() || finding.kind == FindingKind::ResizeRefused);
-    let worst_first = [
-        (Verdict::Broken, Conclusion::Broken),
-        (Verdict::Unknown, Conclusion::Unknown),
-        (Verdict::Settling, Conclusion::Settling),
-        (Verdict::Exempt, Conclusion::Exempt),
-        (Verdict::Held, if is_hindered { Conclusion::Hindered } else { Conclusion::Held }),
-    ];
-    let mut present =
-        worst_first.into_iter().filter(|(verdict, _)| containers.iter().any(|one| one.verdict == *verdict));
-    present.next().map(|(_, conclusion)| conclusion)
+    Some(match Verdict::worst(containers.iter().map(|container| container.verdict))? {
+        Verdict::Broken => Conclusion::Broken,
+        Verdict::Unknown => Conclusion::Unknown,
+        Verdict::Settling => Conclusion::Settling,
+        Verdict::Exempt => Conclusion::Exempt,
+        Verdict::Held if is_hindered => Conclusion::Hindered,
+        Verdict::Held => Conclusion::Held,
+    })
 }

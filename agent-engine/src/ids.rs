@@ -95,3 +95,16 @@ impl TryFrom<String> for ContainerKey {
         Ok(Self { pod: pod.into(), container: container.into() })
     }
 }
+
+/// A pod by its namespace and name. Several pods can have had the same one after another.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PodRef {
+    pub namespace: Namespace,
+    pub name: PodName,
+}
+
+impl std::fmt::Display for PodRef {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}/{}", self.namespace, self.name)
+    }
+}

@@ -18,15 +18,14 @@ mod newer;
 pub mod pod;
 pub mod promises;
 pub mod quantity;
-pub mod resizes;
+pub mod rate_limit;
+mod resizes;
 mod runtimes;
+pub mod scenario;
+mod sealed;
 pub mod stalls;
 pub mod status;
 pub mod text;
 pub mod time;
 pub mod topology;
 pub mod view;
-
-// The paths of 0.1.0.
-#[doc(hidden)]
-pub use self::{journal as ledger, resizes as timeline};

@@ -6,16 +6,16 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::ids::{ContainerId, ContainerName, Namespace, PodName, PodUid};
+use crate::ids::{ContainerName, Namespace, PodName, PodUid};
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
 
-pub const RESIZE_GATES_ANNOTATION: &str = "pinwarden.io/resize-gates";
-pub const NOISE_BUDGET_ANNOTATION: &str = "pinwarden.io/noise-budget";
-pub const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
-pub const SHRINK_NOTICE_ANNOTATION: &str = "pinwarden.io/shrink-notice";
-pub const STALL_THRESHOLD_ANNOTATION: &str = "pinwarden.io/stall-threshold";
+pub(crate) const RESIZE_GATES_ANNOTATION: &str = "pinwarden.io/resize-gates";
+pub(crate) const NOISE_BUDGET_ANNOTATION: &str = "pinwarden.io/noise-budget";
+pub(crate) const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
+pub(crate) const SHRINK_NOTICE_ANNOTATION: &str = "pinwarden.io/shrink-notice";
+pub(crate) const STALL_THRESHOLD_ANNOTATION: &str = "pinwarden.io/stall-threshold";
 pub const CPUS_ASSIGNED_CONDITION: &str = "pinwarden.io/CPUsAssigned";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
@@ -115,11 +115,11 @@ pub struct Resources {
 pub struct ResourceList(pub BTreeMap<Text, Quantity>);
 
 impl ResourceList {
-    pub fn cpu(&self) -> Option<Quantity> {
+    pub(crate) fn cpu(&self) -> Option<Quantity> {
         self.0.get("cpu").copied()
     }
 
-    pub fn memory(&self) -> Option<Quantity> {
+    pub(crate) fn memory(&self) -> Option<Quantity> {
         self.0.get("memory").copied()
     }
 }
@@ -205,12 +205,7 @@ pub struct Terminated {
     pub exit_code: i32,
 }
 
-impl ContainerReport {
-    pub fn id(&self) -> Option<ContainerId> {
-        let uri = self.container_id.as_ref()?.raw();
-        Some(uri.rsplit_once("://").map_or(uri, |(_, id)| id).into())
-    }
-}
+impl ContainerReport {}
 
 /// What part a container plays in its pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -228,11 +223,11 @@ impl Pod {
         self.metadata.annotations.get(MIRROR_ANNOTATION).unwrap_or(&self.metadata.uid).clone().into()
     }
 
-    pub fn is_static(&self) -> bool {
+    pub(crate) fn is_static(&self) -> bool {
         self.metadata.annotations.contains_key(MIRROR_ANNOTATION)
     }
 
-    pub fn annotation(&self, name: &str) -> Option<&Text> {
+    pub(crate) fn annotation(&self, name: &str) -> Option<&Text> {
         self.metadata.annotations.get(name)
     }
 
@@ -275,7 +270,7 @@ impl Pod {
         lists.flat_map(|list| &list.0).any(|(name, amount)| name.raw().contains('/') && amount.milli() > 0)
     }
 
-    pub fn resize_gates(&self) -> impl Iterator<Item = Text> {
+    pub(crate) fn resize_gates(&self) -> impl Iterator<Item = Text> {
         let names = self.annotation(RESIZE_GATES_ANNOTATION).map_or("", Text::raw);
         names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Text::from)
     }
@@ -303,12 +298,12 @@ impl Pod {
             .chain(&status.ephemeral_container_statuses)
     }
 
-    pub fn report(&self, name: &ContainerName) -> Option<&ContainerReport> {
+    pub(crate) fn report(&self, name: &ContainerName) -> Option<&ContainerReport> {
         self.reports().find(|report| report.name == *name)
     }
 
     /// Whether the pod has pod-level CPU or memory.
-    pub fn has_pod_budget(&self) -> bool {
+    pub(crate) fn has_pod_budget(&self) -> bool {
         let lists = self.spec.resources.iter().flat_map(|budget| [&budget.requests, &budget.limits]);
         lists.into_iter().any(|list| list.cpu().or(list.memory()).is_some())
     }

@@ -52,7 +52,7 @@ impl Quantity {
         self.0 as f64 / 1000.0
     }
 
-    pub fn saturating_sub(self, other: Self) -> Self {
+    pub(crate) fn saturating_sub(self, other: Self) -> Self {
         Self(self.0.saturating_sub(other.0))
     }
 }

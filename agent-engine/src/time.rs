@@ -29,7 +29,7 @@ impl Shift {
         Self(self.0.saturating_mul(-1))
     }
 
-    pub fn is_back(self) -> bool {
+    pub(crate) fn is_back(self) -> bool {
         self.0.is_negative()
     }
 
@@ -95,7 +95,7 @@ pub mod seconds {
         serializer.serialize_f64(span.as_secs_f64())
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
         Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(de::Error::custom)
     }
 }

@@ -1,6 +1,6 @@
 //! Seeded properties of the parsers. `cargo xtask fuzz` searches further.
 
-use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::cgroup_path::{CgroupKind, classify};
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::kubelet::checkpoint::{Checksum, decode, encode_v2, encode_v4};
 use agent_engine::kubelet::config::CpuPolicy;
@@ -54,7 +54,7 @@ proptest! {
     #[test]
     fn no_child_cgroup_leaves_its_container(below in "(/(kubepods|burstable|pod[a-f]{3}|[0-9a-f]{64}|kubepods-poda\\.slice|.{1,5})){0,6}") {
         let root = format!("/kubepods/podabc/{}", "e".repeat(64));
-        let expected = Place::Container { pod: "abc".into(), id: "e".repeat(64).into(), root: root.as_str().into() };
+        let expected = CgroupKind::Container { pod: "abc".into(), id: "e".repeat(64).into(), root: root.as_str().into() };
         prop_assert_eq!(classify(&format!("{root}{below}").into()), expected);
     }
 }

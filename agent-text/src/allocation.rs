@@ -102,7 +102,7 @@ fn noise(quietness: &BTreeMap<Cpu, Quietness>) -> Vec<String> {
 }
 
 /// Indented, and broken between words to fit the width.
-pub fn wrapped(text: &str) -> String {
+pub(crate) fn wrapped(text: &str) -> String {
     let mut lines = vec![String::from(" ")];
     for word in text.split(' ') {
         match lines.last_mut() {

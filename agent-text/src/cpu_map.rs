@@ -32,12 +32,12 @@ pub struct CpuMap {
 }
 
 impl CpuMap {
-    pub fn new(shared: &CpuSet, reserved: &CpuSet) -> Self {
+    pub(crate) fn new(shared: &CpuSet, reserved: &CpuSet) -> Self {
         Self { shared: shared.clone(), reserved: reserved.clone(), owners: Vec::new() }
     }
 
     /// Adds an owner. The label is printed as it is, so names from pods must come as `Text`.
-    pub fn own(&mut self, label: impl Display, cpus: &CpuSet) {
+    pub(crate) fn own(&mut self, label: impl Display, cpus: &CpuSet) {
         if !cpus.is_empty() {
             self.owners.push((label.to_string(), cpus.clone()));
         }

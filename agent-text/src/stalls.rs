@@ -160,7 +160,7 @@ fn sent(sent: &Sent) -> String {
     let what = match sent.kind {
         SentKind::Ipi => "IPI",
         SentKind::Work => "work",
-        _ => return format!("{} × IPIs or work from others", sent.count),
+        SentKind::Other => return format!("{} × IPIs or work from others", sent.count),
     };
     let function = sent.function.as_ref().map(|function| format!(" {function}")).unwrap_or_default();
     let sender = sent.sender.as_ref().map_or("a timer or an interrupt".into(), ToString::to_string);

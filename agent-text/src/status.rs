@@ -2,6 +2,7 @@
 
 use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::status::{Authority, ContainerStatus, ResizeState, StallStatus, Status, Verdict};
+use agent_engine::text::Text;
 use agent_engine::time::spoken;
 use agent_engine::view::{Mode, SourceState};
 use strum::IntoEnumIterator;
@@ -10,9 +11,6 @@ use crate::cpu_map::CpuMap;
 use crate::findings::{blindness, cpus, stories};
 use crate::stalls::brief_stall;
 use crate::table::table;
-
-const WORST_FIRST: [Verdict; 5] =
-    [Verdict::Broken, Verdict::Unknown, Verdict::Settling, Verdict::Held, Verdict::Exempt];
 
 pub fn status_text(status: &Status) -> String {
     let policy = status.policy.map_or("unknown".into(), |policy| policy.to_string());
@@ -29,16 +27,18 @@ pub fn status_text(status: &Status) -> String {
     if !status.containers.is_empty() {
         let header = ["CONTAINER", "VERDICT", "AUTHORITY", "PROMISE", "EFFECTIVE", "LOST", "WORST STALL", "NOTE"]
             .map(String::from);
-        let rows = WORST_FIRST.into_iter().flat_map(|verdict| with_verdict(status, verdict)).map(row);
+        let rows = Verdict::WORST_FIRST.into_iter().flat_map(|verdict| with_verdict(status, verdict)).map(row);
         lines.push(String::new());
         lines.extend(table([header].into_iter().chain(rows)));
     }
     lines.extend(stories(&status.findings, &status.incidents_opened, status.at));
 
+    // One cause, such as missing privileges, can take down several sources. It is shown once.
+    let is_shown = |reason: &Text| {
+        status.blind_sources.iter().any(|source| status.sources.get(source) == Some(&SourceState::Down(reason.clone())))
+    };
     let down = status.sources.iter().filter_map(|(source, state)| match state {
-        SourceState::Down(reason) if !status.blind.iter().any(|shown| shown.raw().contains(reason.raw())) => {
-            Some([format!("  {source}"), reason.to_string()])
-        }
+        SourceState::Down(reason) if !is_shown(reason) => Some([format!("  {source}"), reason.to_string()]),
         _ => None,
     });
     let down = table(down);
@@ -55,7 +55,7 @@ fn with_verdict(status: &Status, verdict: Verdict) -> impl Iterator<Item = &Cont
 
 fn summary(status: &Status) -> String {
     if !status.containers.is_empty() {
-        let counts = WORST_FIRST.map(|verdict| (with_verdict(status, verdict).count(), verdict));
+        let counts = Verdict::WORST_FIRST.map(|verdict| (with_verdict(status, verdict).count(), verdict));
         let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, verdict)| format!("{count} {verdict}"));
         return format!("Promises: {}", counts.collect::<Vec<_>>().join(", "));
     }
@@ -120,7 +120,12 @@ Advisories
     fn blindness_comes_first_and_is_never_told_as_nothing_pinned() {
         let sources = [(Source::Checkpoint, "torn"), (Source::Pods, "away")];
         let sources = sources.map(|(source, reason)| (source, SourceState::Down(reason.into()))).into();
-        let text = status_text(&Status { blind: vec!["checkpoint: torn".into()], sources, ..Status::default() });
+        let text = status_text(&Status {
+            blind: vec!["checkpoint: torn".into()],
+            blind_sources: [Source::Checkpoint].into(),
+            sources,
+            ..Status::default()
+        });
         assert!(
             text.starts_with("CANNOT VERIFY: checkpoint: torn\n") && text.ends_with("down\n  pods  away"),
             "{text}"

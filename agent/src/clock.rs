@@ -11,7 +11,7 @@ use agent_engine::text::Text;
 use agent_engine::time::{Duration, Shift, Timestamp, after};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::input::{self, SizeLimit};
+use cli_common::input::{self, SizeLimit};
 
 /// How the wall clock was set at first use. The steady clock is the monotonic one from there.
 static FIRST: LazyLock<Origins> = LazyLock::new(Origins::measure);
@@ -35,7 +35,7 @@ pub fn monotonic() -> Duration {
     read(ClockId::Monotonic)
 }
 
-pub fn from_monotonic(reading: Duration) -> Timestamp {
+pub(crate) fn from_monotonic(reading: Duration) -> Timestamp {
     after(FIRST.monotonic, reading)
 }
 

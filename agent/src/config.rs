@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-pub use agent_cli::moment::parse_span;
 use agent_engine::ids::NodeName;
 use agent_engine::judge::{Exemptions, Selector, Settings, Share};
 use agent_engine::stalls::{StallSettings, TracingPolicy};
 use agent_engine::time::Duration;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use cli_common::moment::parse_span;
 use strum::IntoEnumIterator;
 
 /// Where the node's files and its API server are.
@@ -45,7 +45,7 @@ pub struct NodeFlags {
 
 impl NodeFlags {
     /// Kubelet lowers the host name's case to get the node's name.
-    pub fn node_name(&self) -> NodeName {
+    pub(crate) fn node_name(&self) -> NodeName {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
         self.node_name.clone().unwrap_or_else(host_name).into()
     }
@@ -75,7 +75,7 @@ pub struct JudgeFlags {
 }
 
 impl JudgeFlags {
-    pub fn settings(&self) -> Settings {
+    pub(crate) fn settings(&self) -> Settings {
         let Self { settle, clear_after, noise_budget, exempt } = self.clone();
         Settings { settle, clear_after, noise_budget, exemptions: Exemptions(exempt), ..Settings::default() }
     }
@@ -96,9 +96,11 @@ pub(crate) struct StallFlags {
 
 impl StallFlags {
     pub(crate) fn added_to(&self, settings: Settings) -> Settings {
-        let mut stalls = StallSettings::default();
-        (stalls.threshold, stalls.floor, stalls.tracing) =
-            (self.stall_threshold, self.min_stall_threshold, self.interrupt_tracing);
+        let stalls = StallSettings {
+            threshold: self.stall_threshold,
+            floor: self.min_stall_threshold,
+            tracing: self.interrupt_tracing,
+        };
         Settings { stalls, ..settings }
     }
 }

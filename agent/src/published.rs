@@ -1,12 +1,16 @@
-//! What the task that owns the state shows to readers, who can therefore never block it.
+//! Hands each judgement from the `state` thread to its readers, who therefore can never block it.
 
-use agent_engine::time::{Duration, Timestamp, between};
 use std::sync::Arc;
 
 use agent_engine::judge::{Judge, Snapshot};
 use agent_engine::status::Status;
+use agent_engine::time::{Timestamp, between};
 use agent_engine::view::NodeView;
+use tokio::sync::watch;
 
+use crate::clock;
+
+/// One judgement, with what it was made from. Its times are on the steady clock.
 #[derive(Clone, Debug, Default)]
 pub struct Published {
     pub status: Arc<Status>,
@@ -16,17 +20,42 @@ pub struct Published {
 }
 
 impl Published {
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.judge.clone(), self.view.clone(), self.status.at).shifted(crate::clock::to_wall())
+    /// The status with its times on the wall clock.
+    pub(crate) fn dated_status(&self) -> Status {
+        Status::clone(&self.status).shifted(clock::to_wall())
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let snapshot = Snapshot::new(self.judge.clone(), self.view.clone(), self.status.at).shifted(clock::to_wall());
+        if self.status.stale { snapshot.into_stale() } else { snapshot }
     }
 }
 
-/// Holds `None` until the first judgement.
-pub type Latest = tokio::sync::watch::Receiver<Option<Published>>;
+/// The readers' end. It is the only way to the latest judgement, so none can take an old one for the present.
+#[derive(Clone)]
+pub struct Latest {
+    receiver: watch::Receiver<Option<Published>>,
+    clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
+}
 
-/// The agent judges about once a second. After this long without a judgement, the last one proves nothing.
-pub(crate) const STALE_AFTER: Duration = Duration::from_secs(30);
+impl Latest {
+    /// Makes both ends. `clock` gives the present on the steady clock, by which a judgement's age is measured.
+    pub fn channel(clock: impl Fn() -> Timestamp + Send + Sync + 'static) -> (watch::Sender<Option<Published>>, Self) {
+        let (sender, receiver) = watch::channel(None);
+        (sender, Self { receiver, clock: Arc::new(clock) })
+    }
 
-pub(crate) fn is_stale(status: &Status, now: Timestamp) -> bool {
-    between(status.at, now) > STALE_AFTER
+    /// The latest judgement, with every verdict `unknown` if it is stale. `None` until the first.
+    pub(crate) fn get(&self) -> Option<Published> {
+        // A clone, because the judge cannot publish while a borrow is held.
+        let mut published = self.receiver.borrow().clone()?;
+        if between(published.status.at, self.now()) > Status::STALE_AFTER {
+            published.status = Arc::new(Status::clone(&published.status).into_stale());
+        }
+        Some(published)
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        (self.clock)()
+    }
 }

@@ -5,13 +5,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use agent_cli::moment::{self, Moment, parse_moment};
 use agent_engine::alloc::parse_version;
 use agent_engine::alloc::plan::{self, PlanError, Question};
 use agent_engine::explain::Explanation;
-use agent_engine::ids::{ContainerName, Namespace, PodName};
+use agent_engine::ids::{ContainerName, Namespace, PodName, PodRef};
 use agent_engine::quantity::Quantity;
-use agent_engine::status::{Status, Verdict};
+use cli_common::moment::{self, Moment, parse_moment};
+
 use agent_engine::text::escape_json;
 use agent_engine::view::Source;
 use anyhow::{Context, Result, anyhow};
@@ -26,10 +26,10 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 use crate::answers::diagnosis::{self, Diagnosis};
-use crate::answers::{pod, report};
-use crate::clock;
+use crate::answers::{AgentState, pod, report};
 use crate::config::NodeFlags;
-use crate::published::{Latest, Published, STALE_AFTER, is_stale};
+use crate::journal::UnwrittenStalls;
+use crate::published::{Latest, Published};
 
 /// For the pod that is to fit.
 const BODY_LIMIT: usize = 1 << 20;
@@ -47,46 +47,57 @@ struct Parameters {
     at: Option<String>,
 }
 
-struct Asked {
+struct Request {
     published: Published,
     parameters: Parameters,
     body: Bytes,
-    node: Arc<(NodeFlags, PathBuf)>,
+    node: Arc<Node>,
 }
 
-type Answer = fn(&Asked) -> Result<String>;
+/// Where the answers come from, besides the latest judgement.
+struct Node {
+    flags: NodeFlags,
+    state_dir: PathBuf,
+    unwritten: UnwrittenStalls,
+}
 
-pub(crate) fn routes(latest: &Latest, node: &NodeFlags, state_dir: PathBuf) -> Router {
-    const ROUTES: [(&str, MethodFilter, Answer); 9] = [
-        ("/v1/status", MethodFilter::GET, |asked| plain(&asked.status())),
-        ("/v1/snapshot", MethodFilter::GET, |asked| plain(&asked.current()?.snapshot())),
-        ("/v1/explain", MethodFilter::GET, |asked| told(&asked.explain()?, agent_text::explanation_text)),
-        ("/v1/stall-report", MethodFilter::GET, Asked::stalls),
-        ("/v1/stall-trace", MethodFilter::GET, |asked| Ok(agent_text::perfetto_trace(&asked.explain()?))),
-        ("/v1/report", MethodFilter::GET, Asked::report),
-        ("/v1/doctor", MethodFilter::GET, |asked| {
-            told(&Diagnosis::of_agent(&asked.node.0, &asked.status()), diagnosis::as_text)
+type Handler = fn(&Request) -> Result<String>;
+
+/// The routes of the query port.
+pub fn routes(latest: &Latest, flags: &NodeFlags, state_dir: PathBuf, unwritten: UnwrittenStalls) -> Router {
+    const ROUTES: [(&str, MethodFilter, Handler); 9] = [
+        ("/v1/status", MethodFilter::GET, |request| to_json(&request.published.dated_status())),
+        ("/v1/snapshot", MethodFilter::GET, |request| to_json(&request.published.snapshot())),
+        ("/v1/explain", MethodFilter::GET, |request| json_with_text(&request.explain()?, agent_text::explanation_text)),
+        ("/v1/stall-report", MethodFilter::GET, Request::stalls),
+        ("/v1/stall-trace", MethodFilter::GET, |request| Ok(agent_text::perfetto_trace(&request.explain()?))),
+        ("/v1/report", MethodFilter::GET, Request::report),
+        ("/v1/doctor", MethodFilter::GET, |request| {
+            json_with_text(
+                &Diagnosis::of_agent(&request.node.flags, &request.published.dated_status()),
+                diagnosis::as_text,
+            )
         }),
-        ("/v1/plan", MethodFilter::GET, Asked::plan),
-        ("/v1/fit", MethodFilter::POST, Asked::fit),
+        ("/v1/plan", MethodFilter::GET, Request::plan),
+        ("/v1/fit", MethodFilter::POST, Request::fit),
     ];
     // One at a time, since an answer can hold the whole journal in memory.
-    let (node, turn) = (Arc::new((node.clone(), state_dir)), Arc::new(Semaphore::new(1)));
+    let (node, permit) = (Arc::new(Node { flags: flags.clone(), state_dir, unwritten }), Arc::new(Semaphore::new(1)));
     let router = ROUTES.into_iter().fold(Router::new(), |router, (path, method, answer)| {
-        let (latest, node, turn) = (latest.clone(), node.clone(), turn.clone());
+        let (latest, node, permit) = (latest.clone(), node.clone(), permit.clone());
         let handler = move |Query(parameters): Query<Parameters>, body: Bytes| async move {
-            let turn = turn.acquire_owned().await;
-            let Some(published) = latest.borrow().clone() else {
+            let permit = permit.acquire_owned().await;
+            let Some(published) = latest.get() else {
                 return (
                     StatusCode::SERVICE_UNAVAILABLE,
                     "the agent has not judged the node yet; try again in a moment",
                 )
                     .into_response();
             };
-            let work = move || (answer(&Asked { published, parameters, body, node }), turn).0;
+            let work = move || (answer(&Request { published, parameters, body, node }), permit).0;
             match tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())) {
                 Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
-                Err(error) if is_the_nodes_fault(&error) => {
+                Err(error) if is_unavailable(&error) => {
                     (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")).into_response()
                 }
                 Err(error) => (StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")).into_response(),
@@ -97,40 +108,23 @@ pub(crate) fn routes(latest: &Latest, node: &NodeFlags, state_dir: PathBuf) -> R
     router.layer(DefaultBodyLimit::max(BODY_LIMIT))
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the agent has stopped judging the node; see its log")]
-struct Stale;
-
 /// Then the node is unknown, and nothing was wrong with the question.
-fn is_the_nodes_fault(error: &anyhow::Error) -> bool {
-    error.is::<Stale>() || matches!(error.downcast_ref(), Some(PlanError::Blind(_)))
+fn is_unavailable(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(PlanError::Blind(_)))
 }
 
-fn plain(result: &impl Serialize) -> Result<String> {
+fn to_json(result: &impl Serialize) -> Result<String> {
     Ok(escape_json(serde_json::to_string(result)?))
 }
 
-fn told<T: Serialize>(result: &T, as_text: impl FnOnce(&T) -> String) -> Result<String> {
-    plain(&json!({"text": as_text(result), "result": result}))
+fn json_with_text<T: Serialize>(result: &T, as_text: impl FnOnce(&T) -> String) -> Result<String> {
+    to_json(&json!({"text": as_text(result), "result": result}))
 }
 
-impl Asked {
-    /// The asker's clock cannot tell that a judgement is old.
-    fn status(&self) -> Status {
-        let mut status = Status::clone(&self.published.status);
-        if is_stale(&status, clock::now()) {
-            status.blind.push(format!("the agent has not judged the node for over {} s", STALE_AFTER.as_secs()).into());
-            status
-                .containers
-                .iter_mut()
-                .filter(|one| one.verdict != Verdict::Exempt)
-                .for_each(|one| one.verdict = Verdict::Unknown);
-        }
-        status.shifted(clock::to_wall())
-    }
-
-    fn pod(&self) -> Result<pod::Pod> {
-        self.parameters.namespace.clone().zip(self.parameters.pod.clone()).context("give namespace and pod")
+impl Request {
+    fn pod(&self) -> Result<PodRef> {
+        let named = self.parameters.namespace.clone().zip(self.parameters.pod.clone());
+        named.map(|(namespace, name)| PodRef { namespace, name }).context("give namespace and pod")
     }
 
     fn moments(&self) -> Result<(Moment, Option<Moment>, Option<Moment>)> {
@@ -145,42 +139,38 @@ impl Asked {
 
     fn explain(&self) -> Result<Explanation> {
         let (since, until, at) = self.moments()?;
-        pod::explain(&self.node.1, self.pod()?, |present| moment::when_at(at, since, until, present))
+        let agent = AgentState::of(&self.published, &self.node.unwritten);
+        pod::explain(&self.node.state_dir, Ok(agent), self.pod()?, |present| moment::when_at(at, since, until, present))
     }
 
     fn stalls(&self) -> Result<String> {
         let explanation = self.explain()?;
-        told(&pod::Stalls::from(&explanation), |_| agent_text::stalls_text(&explanation))
+        json_with_text(&pod::Stalls::from(&explanation), |_| agent_text::stalls_text(&explanation))
     }
 
     fn report(&self) -> Result<String> {
         let (since, until, _) = self.moments()?;
-        let mut answer = report::Answer::read(&self.node.1, since, until)?;
+        let mut answer = report::NodeReport::read(&self.node.state_dir, self.node.unwritten.records(), since, until)?;
         self.parameters.namespace.iter().for_each(|namespace| answer.keep_only(namespace));
-        told(&answer, report::as_text)
-    }
-
-    /// Its view, unless that is too old to predict by.
-    fn current(&self) -> Result<&Published> {
-        anyhow::ensure!(!is_stale(&self.published.status, clock::now()), Stale);
-        Ok(&self.published)
+        json_with_text(&answer, report::as_text)
     }
 
     fn plan(&self) -> Result<String> {
         let (Published { view, status, .. }, Parameters { container, cpus, kubelet, .. }) =
-            (self.current()?, &self.parameters);
-        let ((namespace, pod), cpus): (_, Quantity) = (self.pod()?, cpus.as_deref().context("give cpus")?.parse()?);
+            (&self.published, &self.parameters);
+        let (PodRef { namespace, name: pod }, cpus): (_, Quantity) =
+            (self.pod()?, cpus.as_deref().context("give cpus")?.parse()?);
         let version = kubelet.as_deref().and_then(parse_version);
         let question = Question { namespace, pod, container: container.clone(), cpus, prefer_quiet: false, version };
-        told(&plan::plan(view, status, &question)?, |plan| agent_text::allocation::plan(plan, cpus, view))
+        json_with_text(&plan::plan(view, status, &question)?, |plan| agent_text::allocation::plan(plan, cpus, view))
     }
 
     fn fit(&self) -> Result<String> {
-        let (Published { view, status, .. }, Parameters { memory, kubelet, .. }) = (self.current()?, &self.parameters);
+        let (Published { view, status, .. }, Parameters { memory, kubelet, .. }) = (&self.published, &self.parameters);
         let (version, memory) =
             (kubelet.as_deref().and_then(parse_version), memory.as_deref().map(str::parse).transpose()?);
         anyhow::ensure!(view.is_up(Source::Pods), PlanError::Blind("which pods are on the node"));
         let step = plan::fit(view, status, serde_json::from_slice(&self.body)?, version, memory)?;
-        plain(&json!({"mode": view.mode, "result": step}))
+        to_json(&json!({"mode": view.mode, "result": step}))
     }
 }

@@ -5,11 +5,11 @@ use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::path::Path;
 
-use agent_engine::ids::{Namespace, PodName};
+use agent_engine::ids::PodRef;
 use tempfile::NamedTempFile;
 
-use crate::input::InputError;
 use crate::sources::{optional, read_value};
+use cli_common::input::InputError;
 
 const NAME: &str = "trace.request";
 
@@ -19,30 +19,30 @@ pub(crate) struct TraceRequest {
 }
 
 impl TraceRequest {
-    pub(crate) fn make(state_dir: &Path, (namespace, pod): &(Namespace, PodName)) -> Result<Self, InputError> {
+    pub(crate) fn make(state_dir: &Path, pod: &PodRef) -> Result<Self, InputError> {
         let path = state_dir.join(NAME);
-        if let Some((namespace, pod)) = Self::read(state_dir)? {
-            return Err(InputError::invalid(&path, format!("{namespace}/{pod} is being traced; wait for that to end")));
+        if let Some(traced) = Self::read(state_dir)? {
+            return Err(InputError::invalid(&path, format!("{traced} is being traced; wait for that to end")));
         }
         let place = || {
             let mut draft = NamedTempFile::new_in(state_dir)?;
-            write!(draft, "{}/{}", namespace.raw(), pod.raw())?;
+            write!(draft, "{}/{}", pod.namespace.raw(), pod.name.raw())?;
             draft.as_file().lock()?;
             Ok(draft.persist(&path)?)
         };
         place().map(|file| Self { _locked: file }).map_err(|error| InputError::io(&path, error))
     }
 
-    pub(crate) fn read(state_dir: &Path) -> Result<Option<(Namespace, PodName)>, InputError> {
+    pub(crate) fn read(state_dir: &Path) -> Result<Option<PodRef>, InputError> {
         let path = state_dir.join(NAME);
         let Some(file) = optional(File::open(&path).map_err(|error| InputError::io(&path, error)))? else {
             return Ok(None);
         };
         match file.try_lock_shared() {
             Ok(()) => Ok(None),
-            Err(TryLockError::WouldBlock) => {
-                Ok(read_value::<String>(&path)?.split_once('/').map(|(namespace, pod)| (namespace.into(), pod.into())))
-            }
+            Err(TryLockError::WouldBlock) => Ok(read_value::<String>(&path)?
+                .split_once('/')
+                .map(|(namespace, name)| PodRef { namespace: namespace.into(), name: name.into() })),
             Err(TryLockError::Error(error)) => Err(InputError::io(&path, error)),
         }
     }
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn one_request_stands_at_a_time_and_only_while_it_is_held() {
-        let (dir, pod) = (tempfile::tempdir().unwrap(), ("ran".into(), "du".into()));
+        let (dir, pod) = (tempfile::tempdir().unwrap(), PodRef { namespace: "ran".into(), name: "du".into() });
         let request = TraceRequest::make(dir.path(), &pod).unwrap();
         assert_eq!(TraceRequest::read(dir.path()).unwrap().as_ref(), Some(&pod));
         assert!(TraceRequest::make(dir.path(), &pod).is_err());

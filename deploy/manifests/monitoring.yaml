@@ -8,7 +8,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: pinwarden
     app.kubernetes.io/name: pinwarden
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   selector:
     matchLabels:
@@ -31,7 +31,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: pinwarden
     app.kubernetes.io/name: pinwarden
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   groups:
     - name: pinwarden
@@ -107,11 +107,8 @@ spec:
             group by (cluster, node) (
               (
                 pinwarden_blind == 1 unless on (cluster, node) (
-                  pinwarden_finding_active{kind="checkpoint_invalid"} unless on (cluster, node) (
-                    pinwarden_blind_beyond_checkpoint == 1
-                    or pinwarden_source_up{source="checkpoint"} == 1
-                    or pinwarden_source_up{source=~"cgroups|topology|scheduler_probes|lifecycle_probes"} == 0
-                  )
+                  pinwarden_finding_active{kind="checkpoint_invalid"}
+                  unless on (cluster, node) pinwarden_blind_beyond_checkpoint == 1
                 )
               )
               or up{job="pinwarden"} == 0

@@ -15,7 +15,7 @@ metadata:
   labels:
     app.kubernetes.io/instance: pinwarden
     app.kubernetes.io/name: pinwarden
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
 spec:
   # It is there to permit the class, so the number is more than any cluster has nodes.
   hard:
@@ -32,7 +32,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -41,7 +41,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -57,7 +57,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -76,7 +76,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -93,7 +93,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -109,7 +109,7 @@ spec:
       labels:
         app.kubernetes.io/instance: pinwarden
         app.kubernetes.io/name: pinwarden
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: pinwarden
       hostPID: true
@@ -130,7 +130,7 @@ spec:
                 - amd64
       containers:
         - name: agent
-          image: "localhost/pinwarden:0.1.0"
+          image: "localhost/pinwarden:0.2.0"
           imagePullPolicy: IfNotPresent
           args: ["run"]
           env:

@@ -7,7 +7,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -37,7 +37,7 @@ metadata:
   labels:
     app.kubernetes.io/name: pinwarden
     app.kubernetes.io/instance: "pinwarden"
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: pinwarden-resize-gates
   validationActions: [Deny]

@@ -13,12 +13,12 @@ use kube::{Api, ResourceExt};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::cluster::describe;
 use crate::from_metrics;
+use cli_common::network_error::describe;
 
 const ANSWER_MIB: usize = 256;
 /// Kubelet says why it could not reach the port only after it has closed the stream.
-const REASON_PATIENCE: Duration = Duration::from_millis(500);
+const REASON_TIMEOUT: Duration = Duration::from_millis(500);
 pub(crate) const ONLY_METRICS: &str = "its agent is older, or has queries turned off, and gives only its metrics";
 
 #[derive(Clone, Debug)]
@@ -40,7 +40,7 @@ impl Failure {
 
 /// An answer that the agent has also put in words.
 #[derive(Deserialize)]
-pub(crate) struct Told {
+pub(crate) struct TextAndResult {
     pub text: String,
     pub result: serde_json::Value,
 }
@@ -111,8 +111,10 @@ impl Agent {
             return Err(Failure::Unknown(format!("its agent {} is not running", self.name)));
         }
         let mut forwarder = self.api.portforward(&self.name, &[port]).await.map_err(|error| match &error {
+            // Kubelet can refuse the API server too, and that refusal names no pod.
             kube::Error::Api(status)
-                if status.code == StatusCode::FORBIDDEN && status.message.contains("portforward") =>
+                if status.code == StatusCode::FORBIDDEN
+                    && status.details.as_ref().is_some_and(|details| details.kind == "pods") =>
             {
                 Failure::Forbidden(describe(&error))
             }
@@ -137,7 +139,7 @@ impl Agent {
         let (code, answer) = match exchange.await {
             Ok(answer) => answer,
             Err(error) => {
-                let reason = tokio::time::timeout(REASON_PATIENCE, reason).await.ok().flatten();
+                let reason = tokio::time::timeout(REASON_TIMEOUT, reason).await.ok().flatten();
                 return Err(unreached(reason.unwrap_or_else(|| describe(&*error))));
             }
         };

@@ -1,13 +1,14 @@
 //! The connection to the API server, the nodes, and the agent on each.
 
 use std::collections::BTreeMap;
-use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use agent_cli::input::{self, SizeLimit};
-use agent_cli::moment::parse_span;
 use anyhow::{Context, Result, anyhow, ensure};
+use cli_common::input::{self, SizeLimit};
+use cli_common::moment::parse_span;
+use cli_common::network_error::describe;
+use futures_util::TryFutureExt;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Api, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -18,7 +19,7 @@ use crate::agent::Agent;
 const AGENT_LABEL: &str = "app.kubernetes.io/name=pinwarden";
 const KUBECONFIG_LIMIT: SizeLimit = SizeLimit::mib(16);
 /// A list of every node can take a while.
-const API_PATIENCE: Duration = Duration::from_secs(30);
+const API_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, clap::Args)]
 pub(crate) struct ClusterFlags {
@@ -90,7 +91,7 @@ impl Cluster {
 
     /// `doing` completes "cannot …".
     pub(crate) async fn call<T>(&self, doing: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-        let answer = tokio::time::timeout(API_PATIENCE.max(self.flags.request_timeout), request).await;
+        let answer = tokio::time::timeout(API_TIMEOUT.max(self.flags.request_timeout), request).await;
         let answer =
             answer.map_err(|_| anyhow!("cannot {doing}: the API server does not answer; check `kubectl version`"))?;
         answer.map_err(|error| {
@@ -117,14 +118,13 @@ impl Cluster {
     pub(crate) async fn agents(&self) -> Result<BTreeMap<String, Agent>> {
         let (namespace, selection) = (&self.flags.agent_namespace, ListParams::default().labels(AGENT_LABEL));
         let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
-        let listed = self.call("list the agents", api.list(&selection)).await;
+        let mut is_forbidden = false;
+        let request = api.list(&selection).inspect_err(|error| {
+            is_forbidden = matches!(error, kube::Error::Api(status) if status.code == http::StatusCode::FORBIDDEN);
+        });
+        let listed = self.call("list the agents", request).await;
         let mut pods = listed
-            .map_err(|error| {
-                anyhow!(
-                    "{error}{}",
-                    if error.to_string().contains("forbidden") { self.ask_for_the_role() } else { String::new() }
-                )
-            })?
+            .map_err(|error| if is_forbidden { anyhow!("{error}{}", self.ask_for_the_role()) } else { error })?
             .items;
         // During a rollout a node can have two. The last one here is kept.
         pods.sort_by_key(|pod| (Agent::is_running(pod), pod.metadata.deletion_timestamp.is_none()));
@@ -147,14 +147,4 @@ pub(crate) fn node_of(pod: &Pod) -> Result<String> {
     node.with_context(|| {
         format!("{} is on no node yet; `kubectl pinwarden fit` says where it would be admitted", pod.name_any())
     })
-}
-
-/// An error with its root cause, which network libraries bury under several layers.
-pub(crate) fn describe(error: &(dyn Error + 'static)) -> String {
-    if let Some(kube::Error::Api(status)) = error.downcast_ref() {
-        return status.message.clone();
-    }
-    let outer = error.to_string();
-    let root = std::iter::successors(Some(error), |&error| error.source()).last().map(ToString::to_string);
-    root.filter(|root| !outer.contains(root)).map_or(outer.clone(), |root| format!("{outer}: {root}"))
 }

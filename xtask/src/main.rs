@@ -3,6 +3,7 @@
 mod bench;
 mod dist;
 mod fuzz;
+mod host;
 mod lab;
 mod vectors;
 
@@ -10,25 +11,25 @@ use clap::Parser;
 
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
-enum Task {
+enum Subcommand {
     #[command(flatten)]
-    Lab(lab::Task),
+    Lab(lab::Subcommand),
     #[command(flatten)]
-    Vectors(vectors::Task),
+    Vectors(vectors::Subcommand),
     #[command(flatten)]
-    Dist(dist::Task),
+    Dist(dist::Subcommand),
     #[command(flatten)]
-    Bench(bench::Task),
+    Bench(bench::Subcommand),
     #[command(flatten)]
-    Fuzz(fuzz::Task),
+    Fuzz(fuzz::Subcommand),
 }
 
 fn main() -> anyhow::Result<()> {
-    match Task::parse() {
-        Task::Lab(task) => task.run(),
-        Task::Vectors(task) => task.run(),
-        Task::Dist(task) => task.run(),
-        Task::Bench(task) => task.run(),
-        Task::Fuzz(task) => task.run(),
+    match Subcommand::parse() {
+        Subcommand::Lab(task) => task.run(),
+        Subcommand::Vectors(task) => task.run(),
+        Subcommand::Dist(task) => task.run(),
+        Subcommand::Bench(task) => task.run(),
+        Subcommand::Fuzz(task) => task.run(),
     }
 }

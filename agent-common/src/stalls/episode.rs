@@ -2,7 +2,7 @@
 //! task between them. The part of it in which the owner waited is a stall, and its longest turn is the culprit.
 
 use super::StallSlot;
-use super::table::{SharedTaker, StallRecord, Taker};
+use super::table::{RawCulprit, SharedCulprit, StallRecord};
 use crate::Shared;
 
 /// A switch to or from a task that should not be on the CPU.
@@ -17,7 +17,7 @@ pub struct Handover {
 pub trait Switching {
     fn outgoing_tid(&self) -> u32;
     fn outgoing_is_runnable(&self) -> bool;
-    fn outgoing(&self) -> Taker;
+    fn outgoing(&self) -> RawCulprit;
     fn incoming_is_idle(&self) -> bool;
     /// How long after the outgoing task got the CPU the incoming one was queued; negative if it was before. `None`
     /// if the kernel does not keep these times.
@@ -40,7 +40,7 @@ pub struct Episode {
     /// The longest part before the present one.
     longest: Shared<u64>,
     longest_ended: Shared<u64>,
-    longest_taker: SharedTaker,
+    longest_culprit: SharedCulprit,
 }
 
 impl Episode {
@@ -60,13 +60,13 @@ impl Episode {
     }
 
     #[inline]
-    fn end_part(&self, now: u64, tid: u32, taker: impl FnOnce() -> Taker) {
+    fn end_part(&self, now: u64, tid: u32, culprit: impl FnOnce() -> RawCulprit) {
         let length = now.saturating_sub(self.part_began.get());
         self.part_began.set(now);
         if length > self.longest.get() {
             self.longest.set(length);
             self.longest_ended.set(now);
-            self.longest_taker.set(&Taker { function: self.work_of(tid), ..taker() });
+            self.longest_culprit.set(&RawCulprit { function: self.work_of(tid), ..culprit() });
         }
     }
 }
@@ -104,7 +104,13 @@ impl StallSlot {
 
     /// A thread has been moved to another CPU. If it was waiting for this one, the caller holds this one's run queue.
     #[inline]
-    pub fn migrated(&self, tid: u32, now: impl FnOnce() -> u64, running_tid: u32, running: impl FnOnce() -> Taker) {
+    pub fn migrated(
+        &self,
+        tid: u32,
+        now: impl FnOnce() -> u64,
+        running_tid: u32,
+        running: impl FnOnce() -> RawCulprit,
+    ) {
         if self.episode.preempted.get() == tid && self.has_episode() {
             let now = now();
             self.end_wait(self.episode.began.get(), now, running_tid, running);
@@ -115,7 +121,7 @@ impl StallSlot {
 
     /// A kernel worker begins a work item on this CPU.
     #[inline]
-    pub fn begin_work(&self, now: u64, tid: u32, function: u64, worker: impl FnOnce() -> Taker) {
+    pub fn begin_work(&self, now: u64, tid: u32, function: u64, worker: impl FnOnce() -> RawCulprit) {
         if self.has_episode() {
             self.episode.end_part(now, tid, worker);
         }
@@ -124,14 +130,14 @@ impl StallSlot {
     }
 
     #[inline]
-    fn end_wait(&self, began: u64, now: u64, tid: u32, taker: impl FnOnce() -> Taker) {
+    fn end_wait(&self, began: u64, now: u64, tid: u32, culprit: impl FnOnce() -> RawCulprit) {
         let (episode, nanos) = (&self.episode, now.saturating_sub(began));
         if nanos <= self.threshold.get() {
             return self.tasks.add_shorter(nanos);
         }
         // Only the time for which the owner waited counts against an earlier part.
         episode.longest.set(episode.longest.get().min(episode.longest_ended.get().saturating_sub(began)));
-        episode.end_part(now, tid, taker);
-        self.tasks.add(&StallRecord { began, ended: now, nanos, taker: episode.longest_taker.get() });
+        episode.end_part(now, tid, culprit);
+        self.tasks.add(&StallRecord { began, ended: now, nanos, culprit: episode.longest_culprit.get() });
     }
 }

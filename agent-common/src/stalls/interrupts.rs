@@ -1,7 +1,7 @@
 //! Stalls by interrupts. Those that follow closely on one another are a *burst*, which is one stall if their times
 //! add up to more than the threshold. The longest of them is the culprit.
 
-use super::table::{SharedRecord, SharedTaker, StallRecord, StallTable, Taker};
+use super::table::{RawCulprit, SharedCulprit, SharedRecord, StallRecord, StallTable};
 use crate::{Shared, order};
 
 /// Entering and leaving an interrupt take about this many nanoseconds, which no tracepoint sees.
@@ -19,7 +19,7 @@ pub struct InterruptLevel {
     turn: Shared<u64>,
     /// The total of the level above, when it began.
     nested: Shared<u64>,
-    current: SharedTaker,
+    current: SharedCulprit,
     /// All the time at this level. It only grows.
     pub total: Shared<u64>,
     /// Odd while the burst changes.
@@ -33,10 +33,10 @@ pub struct InterruptLevel {
 
 impl InterruptLevel {
     #[inline]
-    pub fn enter(&self, now: u64, turn: u64, nested: u64, taker: &Taker) {
+    pub fn enter(&self, now: u64, turn: u64, nested: u64, culprit: &RawCulprit) {
         self.turn.set(turn);
         self.nested.set(nested);
-        self.current.set(taker);
+        self.current.set(culprit);
         self.entered.set(now);
     }
 
@@ -80,7 +80,7 @@ impl InterruptLevel {
         self.last.set(nanos);
         if nanos >= self.longest.get() {
             self.longest.set(nanos);
-            burst.taker.set(&self.current.get());
+            burst.culprit.set(&self.current.get());
         }
     }
 

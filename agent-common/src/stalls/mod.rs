@@ -10,12 +10,11 @@ mod table;
 pub use self::episode::{Episode, Handover, Switching};
 pub use self::interrupts::InterruptLevel;
 pub use self::senders::{MAX_SENDERS, SendKey, SendKind, SendTotal};
-pub use self::table::{StallRecord, StallTable, Taker, TakerKind, Unlisted};
+pub use self::table::{CulpritKind, RawCulprit, StallRecord, StallTable, Unlisted};
 use crate::Shared;
 
 #[derive(Default)]
 #[repr(C)]
-#[non_exhaustive]
 pub struct StallSlot {
     /// In nanoseconds; zero while the CPU is not watched.
     pub threshold: Shared<u64>,

@@ -6,7 +6,6 @@ use crate::Comm;
 pub const MAX_SENDERS: u32 = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum SendKind {
     Ipi,
     Work,

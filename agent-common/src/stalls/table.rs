@@ -5,8 +5,7 @@ use crate::{Comm, Shared, order};
 const KEPT: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum TakerKind {
+pub enum CulpritKind {
     #[default]
     Process,
     KernelThread,
@@ -16,7 +15,7 @@ pub enum TakerKind {
     Softirq,
 }
 
-impl TakerKind {
+impl CulpritKind {
     pub fn from_raw(raw: u32) -> Option<Self> {
         [Self::Process, Self::KernelThread, Self::Device, Self::Timer, Self::Ipi, Self::Softirq]
             .into_iter()
@@ -26,8 +25,8 @@ impl TakerKind {
 
 /// What had the CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Taker {
-    /// A [`TakerKind`].
+pub struct RawCulprit {
+    /// A [`CulpritKind`].
     pub kind: u32,
     /// A process's ID, a device's interrupt line, or a softirq's vector.
     pub number: u32,
@@ -39,7 +38,7 @@ pub struct Taker {
 
 #[derive(Default)]
 #[repr(C)]
-pub(super) struct SharedTaker {
+pub(super) struct SharedCulprit {
     kind: Shared<u32>,
     number: Shared<u32>,
     cgroup: Shared<u64>,
@@ -47,21 +46,21 @@ pub(super) struct SharedTaker {
     pub function: Shared<u64>,
 }
 
-impl SharedTaker {
+impl SharedCulprit {
     #[inline]
-    pub(super) fn get(&self) -> Taker {
+    pub(super) fn get(&self) -> RawCulprit {
         let (comm, function) = ([self.comm[0].get(), self.comm[1].get()], self.function.get());
-        Taker { kind: self.kind.get(), number: self.number.get(), cgroup: self.cgroup.get(), comm, function }
+        RawCulprit { kind: self.kind.get(), number: self.number.get(), cgroup: self.cgroup.get(), comm, function }
     }
 
     #[inline]
-    pub(super) fn set(&self, taker: &Taker) {
-        self.kind.set(taker.kind);
-        self.number.set(taker.number);
-        self.cgroup.set(taker.cgroup);
-        self.comm[0].set(taker.comm[0]);
-        self.comm[1].set(taker.comm[1]);
-        self.function.set(taker.function);
+    pub(super) fn set(&self, culprit: &RawCulprit) {
+        self.kind.set(culprit.kind);
+        self.number.set(culprit.number);
+        self.cgroup.set(culprit.cgroup);
+        self.comm[0].set(culprit.comm[0]);
+        self.comm[1].set(culprit.comm[1]);
+        self.function.set(culprit.function);
     }
 }
 
@@ -71,7 +70,7 @@ pub struct StallRecord {
     pub ended: u64,
     /// Less than the time between those two if it was lost in pieces.
     pub nanos: u64,
-    pub taker: Taker,
+    pub culprit: RawCulprit,
 }
 
 #[derive(Default)]
@@ -80,7 +79,7 @@ pub(super) struct SharedRecord {
     pub began: Shared<u64>,
     pub ended: Shared<u64>,
     pub nanos: Shared<u64>,
-    pub taker: SharedTaker,
+    pub culprit: SharedCulprit,
 }
 
 impl SharedRecord {
@@ -90,7 +89,7 @@ impl SharedRecord {
             began: self.began.get(),
             ended: self.ended.get(),
             nanos: self.nanos.get(),
-            taker: self.taker.get(),
+            culprit: self.culprit.get(),
         }
     }
 }
@@ -152,7 +151,7 @@ impl StallTable {
             place.began.set(stall.began);
             place.ended.set(stall.ended);
             place.nanos.set(stall.nanos);
-            place.taker.set(&stall.taker);
+            place.culprit.set(&stall.culprit);
         }
         order::release();
         self.sequence.add(1);

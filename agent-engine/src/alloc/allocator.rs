@@ -6,7 +6,7 @@ use super::choose::chooser::Chooser;
 use super::eligibility::{PodRule, qos_class};
 use super::machine::Machine;
 use super::numa::hints::{Demand, align};
-use super::numa::mask::{NumaMask, is_strict};
+use super::numa_mask::{NumaMask, is_strict};
 use super::policy::{ConfigError, Rules, check_topology_manager, checked_options};
 use super::refusal::{Caveat, Caveats, Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
@@ -24,7 +24,7 @@ pub struct Grant {
 
 impl Grant {
     /// As at admission, when all of it is the baseline.
-    pub fn new(cpus: CpuSet) -> Self {
+    pub(crate) fn new(cpus: CpuSet) -> Self {
         Self { baseline: cpus.clone(), cpus }
     }
 
@@ -61,7 +61,7 @@ impl Holding {
     }
 
     /// Each container that has a checkpoint entry, with its CPUs.
-    pub fn entries(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
         self.containers.iter().map(|(name, grant)| (name, &grant.cpus)).chain(&self.pooled)
     }
 }

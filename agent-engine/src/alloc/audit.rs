@@ -14,7 +14,7 @@ use crate::time::{Duration, Timestamp, between};
 use crate::view::NodeView;
 
 /// How long to wait for a pod to come from the API server, or for the rest of its entries.
-const PATIENCE: Duration = Duration::from_mins(1);
+const TIMEOUT: Duration = Duration::from_mins(1);
 
 type Entries = BTreeMap<ContainerName, CpuSet>;
 
@@ -66,7 +66,7 @@ impl Audit {
         }
         let mut results = Vec::new();
         self.waiting.retain(|uid, admission| {
-            let overdue = between(admission.seen, view.activity.from) > PATIENCE;
+            let overdue = between(admission.seen, view.activity.from) > TIMEOUT;
             let result = match (view.pods.get(uid), &view.kubelet) {
                 (Some(pod), Some(config)) => {
                     admission.compare(uid, pod, view, config).ok_or("only part of the pod was seen")
@@ -263,7 +263,7 @@ mod tests {
         let mut unknown = NodeView { pods: BTreeMap::new(), ..admitted.clone() };
         assert_eq!(letters([view("0-7"), unknown.clone(), admitted]), "a");
         let early = unknown.clone();
-        unknown.activity.from = crate::time::after(unknown.activity.from, 2 * PATIENCE);
+        unknown.activity.from = crate::time::after(unknown.activity.from, 2 * TIMEOUT);
         assert_eq!(letters([view("0-7"), early, unknown]), "n");
     }
 

@@ -24,9 +24,9 @@ pub enum Resource {
 }
 
 impl Resource {
-    pub(super) const BOTH: [Self; 2] = [Self::Cpu, Self::Memory];
+    pub(crate) const BOTH: [Self; 2] = [Self::Cpu, Self::Memory];
 
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         self.into()
     }
 
@@ -40,7 +40,7 @@ impl Resource {
     }
 
     /// The most that the pod's containers request at any one time.
-    pub(super) fn containers_request(self, pod: &Pod) -> Quantity {
+    pub(crate) fn containers_request(self, pod: &Pod) -> Quantity {
         peak(pod, |spec| self.request(&spec.resources))
     }
 
@@ -70,7 +70,7 @@ pub(super) fn peak(pod: &Pod, amount: impl Fn(&ContainerSpec) -> Quantity) -> Qu
 
 /// Where a container runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Placement {
+pub(crate) enum Placement {
     /// On the node's shared pool, with no checkpoint entry.
     Shared,
     /// On this many CPUs of its own.
@@ -81,7 +81,7 @@ pub enum Placement {
 
 impl Placement {
     /// The number of exclusive CPUs, which may be zero.
-    pub fn count(self) -> usize {
+    pub(crate) fn count(self) -> usize {
         match self {
             Self::Exclusive(count) => count,
             Self::Shared | Self::PodPool => 0,
@@ -91,7 +91,7 @@ impl Placement {
 
 /// The field that keeps a container from getting exclusive CPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Obstacle {
+pub(crate) struct Obstacle {
     /// Whose field it is; `None` for the pod's.
     pub container: Option<ContainerName>,
     /// Such as `resources.limits.memory`.
@@ -109,7 +109,7 @@ impl fmt::Display for Obstacle {
 }
 
 /// The class that the API server recorded, or else the one that it would give.
-pub fn qos_class(pod: &Pod) -> QosClass {
+pub(crate) fn qos_class(pod: &Pod) -> QosClass {
     pod.status.qos_class.unwrap_or_else(|| class_of_spec(pod))
 }
 
@@ -128,12 +128,17 @@ pub(super) fn class_of_spec(pod: &Pod) -> QosClass {
 
 /// Where the static policy puts a container. `granted` is the CPU request that kubelet admitted, which differs from
 /// the spec's while a resize is pending; `None` takes the spec's.
-pub fn placement(pod: &Pod, name: &ContainerName, granted: Option<Quantity>, config: &KubeletConfig) -> Placement {
+pub(crate) fn placement(
+    pod: &Pod,
+    name: &ContainerName,
+    granted: Option<Quantity>,
+    config: &KubeletConfig,
+) -> Placement {
     PodRule::of(pod, config).placement(pod.container(name), granted)
 }
 
 /// The size of the pod-level set that the pod qualifies for.
-pub fn pod_set_size(pod: &Pod, config: &KubeletConfig) -> Option<usize> {
+pub(crate) fn pod_set_size(pod: &Pod, config: &KubeletConfig) -> Option<usize> {
     match PodRule::of(pod, config) {
         PodRule::PodSet(size) => Some(size),
         PodRule::NothingPinned | PodRule::WholeRequests | PodRule::GuaranteedContainers => None,
@@ -141,7 +146,7 @@ pub fn pod_set_size(pod: &Pod, config: &KubeletConfig) -> Option<usize> {
 }
 
 /// For a container that asks for whole CPUs with request equal to limit and does not get them: the field responsible.
-pub fn looks_pinned(pod: &Pod, name: &ContainerName, config: &KubeletConfig) -> Option<Obstacle> {
+pub(crate) fn looks_pinned(pod: &Pod, name: &ContainerName, config: &KubeletConfig) -> Option<Obstacle> {
     let (role, spec) = pod.container(name)?;
     let cpus = Resource::Cpu.request(&spec.resources);
     let asks =

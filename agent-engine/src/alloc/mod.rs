@@ -8,37 +8,42 @@ mod admit;
 mod allocator;
 mod audit;
 mod choose;
-pub mod eligibility;
+pub(crate) mod eligibility;
 mod machine;
 mod node;
 mod numa;
+mod numa_mask;
+mod outcome;
 pub mod plan;
 mod policy;
 mod preempt;
 mod refusal;
-mod request;
+pub(crate) mod request;
 mod resize;
-pub mod scenario;
-mod step;
+
+pub(crate) mod step;
 mod tenants;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 pub use self::allocator::{Grant, Holding, reserved_cpus};
 pub use self::audit::{Agreement, Audit};
+pub use self::node::Node;
 pub(crate) use self::node::with_pod_cpus;
-pub use self::node::{Decision, Node, NodeError, Outcome, resize_order, with_cpus};
-pub use self::numa::misalignment::{Misalignment, misalignment};
+pub(crate) use self::node::{Decision, NodeError, resize_order, with_cpus};
+pub(crate) use self::numa::misalignment::misalignment;
+pub use self::outcome::Outcome;
 pub use self::policy::{ConfigError, Rules, parse_version};
-pub use self::preempt::Victims;
-pub use self::refusal::{Caveat, Caveats, Reason, Refusal};
-pub use self::step::{Action, Requests, Retried, Step, UNEVEN_CORES};
+pub(crate) use self::refusal::Refusal;
+pub use self::refusal::{Caveats, Reason};
+pub(crate) use self::step::Action;
+pub use self::step::{Requests, Step, UNEVEN_CORES};
 
 /// The steps that a decision is made of, for checking one at a time against test vectors.
 pub mod parts {
     pub use super::choose::chooser::Chooser;
-    pub use super::numa::mask::{Hint, Merger, NumaMask};
+    pub use super::numa_mask::{Hint, Merger, NumaMask};
     pub use super::policy::PolicyOption;
 }

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
-
 use super::allocator::{Allocator, Draft, Holding};
 use super::eligibility::{Resource, qos_class};
+use super::outcome::Outcome;
 use super::policy::ConfigError;
 use super::refusal::{Caveats, Reason, Refusal};
 use super::request::{self, Load};
@@ -19,23 +18,6 @@ use crate::text::Text;
 use crate::topology::Topology;
 use crate::view::{DeviceNodes, Quietness};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Outcome {
-    /// The only outcome that changes CPUs.
-    #[default]
-    Applied,
-    /// An admission that was refused.
-    Rejected,
-    /// A resize that waits for room.
-    Deferred,
-    /// A resize that was refused, and is not retried.
-    Infeasible,
-    /// A resize that waits for its gates to be removed.
-    Gated,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Decision {
     pub outcome: Outcome,
@@ -48,7 +30,7 @@ pub struct Decision {
 }
 
 impl Decision {
-    pub(super) fn refused(outcome: Outcome, refusal: Refusal) -> Self {
+    pub(crate) fn refused(outcome: Outcome, refusal: Refusal) -> Self {
         Self { outcome, refusal: Some(refusal), ..Self::default() }
     }
 }
@@ -70,7 +52,7 @@ pub enum NodeError {
 pub struct Node {
     pub(super) allocator: Allocator,
     pub(super) shared: CpuSet,
-    pub(super) tenants: Tenants,
+    pub(crate) tenants: Tenants,
     pub(super) allocatable: ResourceList,
     pub(super) load: Load,
     waits: u64,
@@ -85,12 +67,12 @@ impl Node {
     }
 
     /// Turns on request accounting for the CPU and memory listed.
-    pub fn set_allocatable(&mut self, allocatable: ResourceList) {
+    pub(crate) fn set_allocatable(&mut self, allocatable: ResourceList) {
         self.allocatable = allocatable;
     }
 
     /// Breaks ties toward quiet CPUs from now on. The results are then no longer kubelet's.
-    pub fn prefer_quiet(&mut self, quietness: &BTreeMap<Cpu, Quietness>) {
+    pub(crate) fn prefer_quiet(&mut self, quietness: &BTreeMap<Cpu, Quietness>) {
         self.allocator.chooser.prefer_quiet(quietness);
     }
 
@@ -103,6 +85,10 @@ impl Node {
 
     pub fn shared(&self) -> &CpuSet {
         &self.shared
+    }
+
+    pub(crate) fn online(&self) -> &CpuSet {
+        &self.allocator.chooser.machine.online
     }
 
     pub fn reserved(&self) -> &CpuSet {
@@ -118,7 +104,7 @@ impl Node {
     }
 
     /// Takes a pod's CPUs as given. `allocated` is the pod with the requests that those CPUs answer.
-    pub fn restore(&mut self, uid: &PodUid, allocated: Pod, holding: Holding) -> Result<(), NodeError> {
+    pub(crate) fn restore(&mut self, uid: &PodUid, allocated: Pod, holding: Holding) -> Result<(), NodeError> {
         self.check_absent(uid)?;
         let cpus = holding.cpus();
         let outside = &cpus - &self.allocator.chooser.machine.online;
@@ -172,13 +158,13 @@ impl Node {
     }
 
     /// Replaces a pod's resize gates, which start as its annotation has them.
-    pub fn set_gates(&mut self, uid: &PodUid, gates: impl IntoIterator<Item = Text>) -> Result<(), NodeError> {
+    pub(crate) fn set_gates(&mut self, uid: &PodUid, gates: impl IntoIterator<Item = Text>) -> Result<(), NodeError> {
         self.update(uid, |tenant| tenant.gates = gates.into_iter().collect())
     }
 
     /// Tries the deferred resizes and those whose gates are gone, in kubelet's order, until none moves. Returns those
     /// whose outcome changed.
-    pub fn retry(&mut self) -> Vec<(PodUid, Decision)> {
+    pub(crate) fn retry(&mut self) -> Vec<(PodUid, Decision)> {
         let (mut changed, limits) = (Vec::new(), Load::limits(&self.allocatable));
         loop {
             let (already, mut last) = (changed.len(), None);
@@ -268,23 +254,23 @@ impl Node {
         if self.tenants.contains_key(uid) { Err(NodeError::DuplicatePod(uid.clone())) } else { Ok(()) }
     }
 
-    pub(super) fn tenant(&self, uid: &PodUid) -> Result<&Tenant, NodeError> {
+    pub(crate) fn tenant(&self, uid: &PodUid) -> Result<&Tenant, NodeError> {
         self.tenants.get(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 
-    pub(super) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Result<T, NodeError> {
+    pub(crate) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Result<T, NodeError> {
         self.tenants.update(uid, change).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 }
 
 /// Kubelet's order for pending resizes: those that raise no request, then by priority, then Guaranteed pods. Equal
 /// ones go by how long they have waited.
-pub fn resize_order(allocated: &Pod, desired: &Pod) -> impl Ord + use<> {
+pub(crate) fn resize_order(allocated: &Pod, desired: &Pod) -> impl Ord + use<> {
     Rank::of(allocated, Load::of(allocated), Load::of(desired))
 }
 
 /// The pod with one container's CPU request set to `cpus`, and its limit too where the two go together.
-pub fn with_cpus(pod: &Pod, container: &ContainerName, cpus: Quantity) -> Option<Pod> {
+pub(crate) fn with_cpus(pod: &Pod, container: &ContainerName, cpus: Quantity) -> Option<Pod> {
     let mut pod = pod.clone();
     Resource::Cpu.set(request::resources_mut(&mut pod, container)?, cpus);
     Some(pod)

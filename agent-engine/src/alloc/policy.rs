@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use strum::{Display, EnumIter, EnumString, IntoEnumIterator};
 
 use super::machine::{Level, Machine};
-use super::numa::mask::NumaMask;
+use super::numa_mask::NumaMask;
 use crate::cpuset::CpuSet;
 use crate::kubelet::config::{KubeletConfig, KubeletVersion, Options, TopologyPolicy};
 use crate::text::Text;
@@ -26,7 +26,7 @@ pub enum Rules {
 }
 
 impl Rules {
-    pub fn of(version: Option<KubeletVersion>) -> Self {
+    pub(crate) fn of(version: Option<KubeletVersion>) -> Self {
         if version >= Some(Self::V1_38.version()) { Self::V1_38 } else { Self::V1_36 }
     }
 

@@ -10,41 +10,41 @@ use crate::quantity::Quantity;
 
 /// What a pod, or all of them, count for against the node's allocatable CPU and memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Load([Quantity; 2]);
+pub(crate) struct Load([Quantity; 2]);
 
 /// What is allocatable of each resource that is accounted for.
-pub(super) type Limits = [Option<Quantity>; 2];
+pub(crate) type Limits = [Option<Quantity>; 2];
 
 impl Load {
-    pub(super) fn of(pod: &Pod) -> Self {
+    pub(crate) fn of(pod: &Pod) -> Self {
         Self::from_fn(|resource| {
             let overhead = pod.spec.overhead.0.get(resource.name()).copied().unwrap_or_default();
             resource.pod_request(pod).unwrap_or_else(|| resource.containers_request(pod)) + overhead
         })
     }
 
-    pub(super) fn from_fn(amount: impl FnMut(Resource) -> Quantity) -> Self {
+    pub(crate) fn from_fn(amount: impl FnMut(Resource) -> Quantity) -> Self {
         Self(Resource::BOTH.map(amount))
     }
 
-    pub(super) fn get(self, resource: Resource) -> Quantity {
+    pub(crate) fn get(self, resource: Resource) -> Quantity {
         self.0[resource as usize]
     }
 
-    pub(super) fn plus(self, other: Self) -> Self {
+    pub(crate) fn plus(self, other: Self) -> Self {
         Self::from_fn(|resource| self.get(resource) + other.get(resource))
     }
 
-    pub(super) fn minus(self, other: Self) -> Self {
+    pub(crate) fn minus(self, other: Self) -> Self {
         Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
     }
 
-    pub(super) fn limits(allocatable: &ResourceList) -> Limits {
+    pub(crate) fn limits(allocatable: &ResourceList) -> Limits {
         Resource::BOTH.map(|resource| allocatable.0.get(resource.name()).copied())
     }
 
     /// As [`Self::check_room`], without the words.
-    pub(super) fn has_room(self, current: Self, others: Self, limits: Limits) -> bool {
+    pub(crate) fn has_room(self, current: Self, others: Self, limits: Limits) -> bool {
         Resource::BOTH.into_iter().zip(limits).all(|(resource, total)| {
             let left = total.map(|total| total.saturating_sub(others.get(resource)));
             self.get(resource) <= current.get(resource) || left.is_none_or(|left| self.get(resource) <= left)
@@ -52,7 +52,7 @@ impl Load {
     }
 
     /// Whether a pod can go from `current` to this, beside pods that request `others`.
-    pub(super) fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
+    pub(crate) fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
         let rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));
         let limited = rising.filter_map(|resource| Some((resource, *allocatable.0.get(resource.name())?)));
         let refuse = |reason, resource, room: String| {
@@ -81,7 +81,7 @@ impl Load {
 
 impl Resource {
     /// Sets the request. A limit follows it if the two were equal, or if it would be exceeded.
-    pub(super) fn set(self, resources: &mut Resources, amount: Quantity) {
+    pub(crate) fn set(self, resources: &mut Resources, amount: Quantity) {
         let request = self.request(resources);
         if let Some(limit) =
             resources.limits.0.get_mut(self.name()).filter(|limit| **limit == request || **limit < amount)
@@ -97,7 +97,7 @@ impl Resource {
 }
 
 /// A container that is Guaranteed by itself. With no `memory` given it asks for a byte, which is all that takes.
-pub(super) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: Option<Quantity>) -> ContainerSpec {
+pub(crate) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: Option<Quantity>) -> ContainerSpec {
     ContainerSpec {
         name,
         resources: guaranteed_resources(cpu, memory.unwrap_or(Quantity::from_whole(1))),
@@ -105,13 +105,13 @@ pub(super) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: O
     }
 }
 
-pub(super) fn guaranteed_resources(cpu: Quantity, memory: Quantity) -> Resources {
+pub(crate) fn guaranteed_resources(cpu: Quantity, memory: Quantity) -> Resources {
     let amounts = ResourceList([(Resource::Cpu.name().into(), cpu), (Resource::Memory.name().into(), memory)].into());
     Resources { requests: amounts.clone(), limits: amounts }
 }
 
 /// Sets each container's CPU request to the number of exclusive CPUs that it holds.
-pub(super) fn match_holding(pod: &mut Pod, holding: &Holding) {
+pub(crate) fn match_holding(pod: &mut Pod, holding: &Holding) {
     for (name, grant) in &holding.containers {
         if let Some(resources) = resources_mut(pod, name) {
             Resource::Cpu.set(resources, Quantity::from_whole(grant.cpus.len()));
@@ -119,7 +119,7 @@ pub(super) fn match_holding(pod: &mut Pod, holding: &Holding) {
     }
 }
 
-pub(super) fn resources_mut<'a>(pod: &'a mut Pod, name: &ContainerName) -> Option<&'a mut Resources> {
+pub(crate) fn resources_mut<'a>(pod: &'a mut Pod, name: &ContainerName) -> Option<&'a mut Resources> {
     let mut specs = pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers);
     specs.find(|spec| spec.name == *name).map(|spec| &mut spec.resources)
 }
@@ -129,7 +129,7 @@ fn resizable(pod: &Pod) -> impl Iterator<Item = &ContainerSpec> {
 }
 
 /// The API server's checks on any pod's resources.
-pub(super) fn check_spec(pod: &Pod) -> Result<(), Refusal> {
+pub(crate) fn check_spec(pod: &Pod) -> Result<(), Refusal> {
     let over_limit = |resource: Resource, request: Quantity, resources: &Resources| {
         resources.limits.0.get(resource.name()).copied().filter(|&limit| request > limit)
     };
@@ -163,7 +163,7 @@ pub(super) fn check_spec(pod: &Pod) -> Result<(), Refusal> {
 }
 
 /// The API server's checks on a resize.
-pub(super) fn check_change(allocated: &Pod, desired: &Pod) -> Result<(), Refusal> {
+pub(crate) fn check_change(allocated: &Pod, desired: &Pod) -> Result<(), Refusal> {
     let invalid = |message: &str| Err(Refusal::new(Reason::Invalid, message));
     if allocated.is_static() {
         return invalid("a static pod cannot be resized");
@@ -216,12 +216,12 @@ fn pairs(allocated: &Pod, desired: &Pod, resource: Resource) -> impl Iterator<It
         .chain([[allocated, desired].map(budget)])
 }
 
-pub(super) fn changes(allocated: &Pod, desired: &Pod, resource: Resource) -> bool {
+pub(crate) fn changes(allocated: &Pod, desired: &Pod, resource: Resource) -> bool {
     pairs(allocated, desired, resource).any(|[old, new]| old != new)
 }
 
 /// The containers whose `resizePolicy` restarts them for this change.
-pub(super) fn restarts(allocated: &Pod, desired: &Pod) -> Vec<ContainerName> {
+pub(crate) fn restarts(allocated: &Pod, desired: &Pod) -> Vec<ContainerName> {
     // A container with no limit of its own is held to the pod's.
     let applied =
         |pod: &Pod, spec: &ContainerSpec, resource: Resource| match (resource.of(&spec.resources), &pod.spec.resources)

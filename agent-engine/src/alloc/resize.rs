@@ -5,7 +5,7 @@ use super::allocator::{Draft, Grant, Holding};
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
 use super::numa::hints::Demand;
-use super::numa::mask::{NumaMask, is_strict};
+use super::numa_mask::{NumaMask, is_strict};
 use super::refusal::{Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
 use crate::pod::Pod;

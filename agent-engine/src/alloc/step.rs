@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::allocator::Holding;
 use super::eligibility::Resource;
-use super::node::{Decision, Node, Outcome};
+use super::node::{Decision, Node};
+use super::outcome::Outcome;
 use super::refusal::{Caveat, Reason};
 use super::tenants::Tenant;
 use crate::cpuset::{Cpu, CpuSet};
@@ -91,7 +92,7 @@ pub const UNEVEN_CORES: &str = "cores have different numbers of threads, which k
                                 CPUs, even a reserved or an assigned one";
 
 /// Turns decisions into steps.
-pub(super) struct Reporter<'a> {
+pub(crate) struct Reporter<'a> {
     /// As the decisions left it.
     pub node: &'a Node,
     pub quietness: &'a BTreeMap<Cpu, Quietness>,
@@ -101,7 +102,7 @@ pub(super) struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
-    pub(super) fn step(
+    pub(crate) fn step(
         &self,
         action: Action,
         uid: &PodUid,
@@ -164,7 +165,7 @@ impl Reporter<'_> {
 }
 
 impl Holding {
-    pub(super) fn promises(&self) -> BTreeMap<ContainerName, CpuSet> {
+    pub(crate) fn promises(&self) -> BTreeMap<ContainerName, CpuSet> {
         self.containers.iter().map(|(name, grant)| (name.clone(), grant.cpus.clone())).collect()
     }
 }

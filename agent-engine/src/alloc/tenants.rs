@@ -6,7 +6,7 @@ use std::ops::{Bound, Deref};
 
 use super::allocator::Holding;
 use super::eligibility::{Resource, qos_class};
-use super::node::Outcome;
+use super::outcome::Outcome;
 use super::request::{Limits, Load};
 use crate::ids::PodUid;
 use crate::pod::{Pod, QosClass};
@@ -14,7 +14,7 @@ use crate::quantity::Quantity;
 use crate::text::Text;
 
 #[derive(Clone, Debug)]
-pub(super) struct Tenant {
+pub(crate) struct Tenant {
     /// The pod with the resources that it was granted.
     pub allocated: Pod,
     pub load: Load,
@@ -25,7 +25,7 @@ pub(super) struct Tenant {
 
 /// A resize that was asked for and not granted.
 #[derive(Clone, Debug)]
-pub(super) struct Pending {
+pub(crate) struct Pending {
     pub desired: Pod,
     pub load: Load,
     pub outcome: Outcome,
@@ -80,7 +80,7 @@ impl Tenant {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tenants {
+pub(crate) struct Tenants {
     all: BTreeMap<PodUid, Tenant>,
     by_priority: BTreeSet<(i32, PodUid)>,
     by_turn: BTreeMap<Turn, PodUid>,

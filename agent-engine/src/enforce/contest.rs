@@ -42,8 +42,8 @@ impl Contest {
     }
 
     pub(crate) fn expire(&mut self, is_right: bool, now: Timestamp) {
-        let patience = if is_right { PEACE } else { MEMORY };
-        if self.conceded.take_if(|stirred| between(*stirred, now) >= patience).is_some() {
+        let expiry = if is_right { PEACE } else { MEMORY };
+        if self.conceded.take_if(|stirred| between(*stirred, now) >= expiry).is_some() {
             self.repairs.clear();
         }
     }

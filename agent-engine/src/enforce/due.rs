@@ -16,7 +16,8 @@ use crate::view::{Container, NodeView};
 pub(super) fn due_cpuset<'a>(
     view: &NodeView,
     assignments: &'a Assignments,
-    (key, container): (&ContainerKey, &Container),
+    key: &ContainerKey,
+    container: &Container,
     shared_cpus: &CpuSet,
 ) -> Cow<'a, CpuSet> {
     let (due, pod) = (assignments.due(key), view.pods.get(&key.pod).map(AsRef::as_ref));

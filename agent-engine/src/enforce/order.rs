@@ -20,7 +20,7 @@ pub struct Order {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum OrderOutcome {
     Written,
     DryRun,
     /// The cgroup had that value already, or is gone.
@@ -34,12 +34,12 @@ pub enum Outcome {
 
 impl Order {
     /// The record for the journal, the Event and the metric, if there is anything to tell.
-    pub fn record(&self, outcome: &Outcome, at: Timestamp) -> Option<Write> {
+    pub fn record(&self, outcome: &OrderOutcome, at: Timestamp) -> Option<Write> {
         let (result, error) = match outcome {
-            Outcome::Written => (WriteResult::Ok, None),
-            Outcome::DryRun => (WriteResult::DryRun, None),
-            Outcome::Failed(error) | Outcome::Unsaved(error) => (WriteResult::Failed, Some(error.clone())),
-            Outcome::Unneeded | Outcome::Blocked => return None,
+            OrderOutcome::Written => (WriteResult::Ok, None),
+            OrderOutcome::DryRun => (WriteResult::DryRun, None),
+            OrderOutcome::Failed(error) | OrderOutcome::Unsaved(error) => (WriteResult::Failed, Some(error.clone())),
+            OrderOutcome::Unneeded | OrderOutcome::Blocked => return None,
         };
         let Self { subject, cgroup, purpose, was, cpus, .. } = self.clone();
         Some(Write { at, subject, cgroup, purpose, was, cpus, result, error })
@@ -47,11 +47,12 @@ impl Order {
 }
 
 /// Has `write` carry out the orders in turn. No container is sent onto CPUs that an earlier one failed to leave.
-pub fn carry_out(orders: Vec<Order>, mut write: impl FnMut(&Order) -> Outcome) -> Vec<(Order, Outcome)> {
+pub fn carry_out(orders: Vec<Order>, mut write: impl FnMut(&Order) -> OrderOutcome) -> Vec<(Order, OrderOutcome)> {
     let mut occupied = CpuSet::new();
     let attempt = |order: Order| {
-        let outcome = if (&order.cpus - &order.was).intersects(&occupied) { Outcome::Blocked } else { write(&order) };
-        if matches!(outcome, Outcome::Failed(_) | Outcome::Blocked) {
+        let outcome =
+            if (&order.cpus - &order.was).intersects(&occupied) { OrderOutcome::Blocked } else { write(&order) };
+        if matches!(outcome, OrderOutcome::Failed(_) | OrderOutcome::Blocked) {
             occupied |= &(&order.was - &order.cpus);
         }
         (order, outcome)

@@ -23,7 +23,6 @@ pub struct ClockReading {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct ClockStep {
     /// When it was noticed.
     pub at: Timestamp,

@@ -6,9 +6,9 @@ use std::mem::take;
 use super::clock::{ClockReading, ClockSetting, ClockStep};
 use super::line::Line;
 use super::record::{Alive, Record, Span, SpanId, Write, retime_incident, update_figures};
-use super::sealed::SealError;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey, NodeName};
+use crate::sealed::SealError;
 use crate::status::{Incident, IncidentId};
 use crate::time::Timestamp;
 
@@ -34,9 +34,6 @@ pub struct History {
     pub(super) clock: Option<ClockSetting>,
     /// The reading that was last followed, and the step that it showed.
     pub(super) followed: Option<(ClockReading, Option<ClockStep>)>,
-    /// What is open, as it was written.
-    pub(super) span_lines: BTreeMap<ContainerKey, (SpanId, Box<[u8]>)>,
-    pub(super) incident_lines: BTreeMap<IncidentId, Box<[u8]>>,
 }
 
 /// What the judge takes over from the agent's previous run.
@@ -55,7 +52,7 @@ impl History {
         let mut newest = self.clock.clone();
         for bytes in bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
             match Line::parse(bytes) {
-                Ok(line) => self.take(line, bytes, &mut newest),
+                Ok(line) => self.take(line, &mut newest),
                 Err(SealError::Newer(_)) => self.newer += 1,
                 Err(_) => {
                     self.damaged += 1;
@@ -105,7 +102,7 @@ impl History {
         self.began.is_some_and(|began| began < since)
     }
 
-    /// `None` for a journal that 0.1.0 wrote.
+    /// The node's name. `None` for a journal from before heartbeats carried it.
     pub fn node(&self) -> Option<&NodeName> {
         self.latest.as_ref()?.node.as_ref()
     }
@@ -129,12 +126,12 @@ impl History {
             let piece = &line[start..index.checked_sub(1).map_or(line.len(), |later| starts[later])];
             let close = piece.iter().rposition(|&byte| byte == b'}').map_or(0, |index| index + 1);
             if let Ok(line) = Line::parse(&piece[..close]) {
-                self.take(line, &piece[..close], newest);
+                self.take(line, newest);
             }
         }
     }
 
-    fn take(&mut self, Line { mut record, clock }: Line, bytes: &[u8], newest: &mut Option<ClockSetting>) {
+    fn take(&mut self, Line { mut record, clock }: Line, newest: &mut Option<ClockSetting>) {
         if let Some(clock) = clock {
             if !newest.as_ref().is_some_and(|newest| newest.is_same_boot(&clock)) {
                 self.set_clock(newest.take());
@@ -145,17 +142,7 @@ impl History {
         if let (Some(written), Some(own)) = (newest, &self.clock) {
             record.retime(&written.translation(own));
         }
-        match &record {
-            Record::Span(span) if span.promise.to.is_none() => {
-                self.span_lines.insert(span.promise.subject.key(), (span.id, bytes.into()));
-            }
-            Record::Incident(incident) if incident.closed.is_none() => {
-                self.incident_lines.insert(incident.id, bytes.into());
-            }
-            Record::Span(span) => drop(self.span_lines.remove(&span.promise.subject.key())),
-            Record::Incident(incident) => drop(self.incident_lines.remove(&incident.id)),
-            Record::Write(_) | Record::Alive(_) => {}
-        }
+
         self.add(record);
     }
 

@@ -10,23 +10,20 @@ mod history;
 mod line;
 mod record;
 mod report;
-pub(crate) mod sealed;
+
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
-// Its name in 0.1.0.
-#[doc(hidden)]
-pub use self::Recorder as Ledger;
 use self::clock::ClockSetting;
 pub use self::clock::{ClockReading, ClockStep};
 pub use self::history::{History, Memory};
-use self::line::{Line, Original};
+pub use self::line::Line;
 use self::record::{Alive, Promise, Span, SpanId, is_same_finding, retime_incident, update_figures};
 pub use self::record::{Purpose, Record, Seconds, UNNAMED, Write, WriteResult};
-pub use self::report::{Exemption, PromiseReport, Report};
-pub use self::sealed::SealError;
+pub use self::report::{PromiseReport, Report};
+
 use crate::ids::{ContainerKey, NodeName};
 use crate::model::{Authority, Source, SourceState};
 use crate::status::{Change, ContainerStatus, Incident, IncidentId, Status, Verdict};
@@ -52,15 +49,13 @@ pub struct Recorder {
     reading: Option<ClockReading>,
     /// Not yet in any record.
     steps: Vec<ClockStep>,
-    original_spans: BTreeMap<SpanId, Original>,
-    original_incidents: BTreeMap<IncidentId, Original>,
 }
 
 impl Recorder {
     /// Carries on from where the journal ends.
     pub fn resume(history: &History) -> Self {
         let (reading, step) = history.followed.clone().unzip();
-        let (spans, incidents) = (history.span_lines.values(), history.incident_lines.iter());
+
         Self {
             open: history.open_spans().map(|span| (span.promise.subject.key(), span.clone())).collect(),
             incidents: history.open_incidents().map(|incident| (incident.id, incident.clone())).collect(),
@@ -68,8 +63,6 @@ impl Recorder {
             clock: history.clock.clone(),
             reading,
             steps: step.flatten().into_iter().collect(),
-            original_spans: spans.filter_map(|(id, line)| Some((*id, Original::of(line)?))).collect(),
-            original_incidents: incidents.filter_map(|(id, line)| Some((*id, Original::of(line)?))).collect(),
             ..Self::default()
         }
     }
@@ -97,16 +90,7 @@ impl Recorder {
 
     /// A record that was just made, as a line of the journal.
     pub fn line(&self, record: &Record) -> String {
-        let original = match record {
-            Record::Span(span) => self.original_spans.get(&span.id),
-            Record::Incident(incident) => self.original_incidents.get(&incident.id),
-            Record::Write(_) | Record::Alive(_) => None,
-        };
-        let clock = self.clock.clone();
-        match original {
-            Some(original) => Line { record: original.restore(record), clock }.sealed(),
-            None => Line { record, clock }.sealed(),
-        }
+        Line { record, clock: self.clock.clone() }.sealed()
     }
 
     pub fn write(&self, write: &Write) -> Record {

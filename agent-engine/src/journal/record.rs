@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use super::clock::ClockStep;
-use super::sealed::{self, SealError};
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, NodeName};
 use crate::model::Subject;
+use crate::sealed::{self, SealError};
 use crate::status::{Finding, Incident, IncidentId, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between, seconds};
@@ -217,7 +217,7 @@ impl Seconds {
         *slot = slot.saturating_add(time);
     }
 
-    pub fn total(self) -> Duration {
+    pub(crate) fn total(self) -> Duration {
         Verdict::iter().fold(Duration::ZERO, |sum, verdict| sum.saturating_add(self.of(verdict)))
     }
 

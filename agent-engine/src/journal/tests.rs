@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::model::Subject;
+use crate::sealed;
 use Verdict::{Broken, Exempt, Held, Settling, Unknown};
 
 fn at(second: u64) -> Timestamp {
@@ -179,30 +180,6 @@ fn figures_that_grow_between_an_incidents_records_outlive_the_agent() {
         assert_eq!(agent.history().memory().open_incidents[0].findings, findings(9));
         agent.kill_for(1).run(1, "2", Broken);
     }
-}
-
-#[test]
-fn what_a_newer_version_wrote_is_written_again_whole() {
-    let (mut known, mut novel) = (escape(1), escape(2));
-    (known["stack"], novel["kind"]) = (json!(["schedule"]), json!("stall"));
-    let mut newer =
-        json!({"incident": {"id": 0, "opened": at(0), "closed": null, "findings": [known, novel], "rank": 3}});
-    let mut span = json!(Recorder::default().advance(&status(0, "2", Held), &[])[0]);
-    (span["span"]["verdict"], span["span"]["promise"]["authority"]) = (json!("excused"), json!("dra"));
-    let mut history = History::default();
-    history.read((sealed::seal(1, &span) + &sealed::seal(1, &newer)).as_bytes());
-    assert_eq!((history.newer, history.damaged), (0, 0));
-
-    let mut recorder = Recorder::resume(&history);
-    let body = |line: String, kind: &str| serde_json::from_str::<Value>(&line).unwrap()[kind].take();
-    let restated = recorder.restate();
-    assert_eq!(body(recorder.line(&restated[0]), "span"), span["span"]);
-    assert_eq!(body(recorder.line(&restated[1]), "incident"), newer["incident"]);
-
-    let closed = Incident { closed: Some(at(9)), ..history.memory().open_incidents.remove(0) };
-    let records = recorder.advance(&status(9, "2", Held), &[Change::IncidentClosed(closed)]);
-    newer["incident"]["closed"] = json!(at(9));
-    assert_eq!(body(recorder.line(&records[2]), "incident"), newer["incident"]);
 }
 
 proptest! {

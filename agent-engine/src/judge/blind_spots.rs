@@ -1,5 +1,7 @@
 //! What the judge cannot see. Unknown is never held.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::context::{Owner, RuleContext, SHARES_SANDBOX, disagreement, dispute};
@@ -20,16 +22,24 @@ pub(super) struct BlindSpots {
     last_gap: Option<(Timestamp, Text)>,
 }
 
+/// Why no promise on the node can be called held; empty when they can.
+#[derive(Default)]
+pub(super) struct Blindness {
+    pub reasons: Vec<Text>,
+    /// The sources whose failure is among the reasons.
+    pub sources: BTreeSet<Source>,
+}
+
 impl BlindSpots {
     /// Each reason why no promise on the node can be called held.
-    pub(super) fn find(&mut self, context: &RuleContext) -> Vec<Text> {
+    pub(super) fn find(&mut self, context: &RuleContext) -> Blindness {
         let view = context.view;
         if let Some(gap) = &view.activity.gap {
             self.last_gap = Some((context.now, gap.clone()));
         }
         self.last_gap.take_if(|(at, _)| after(*at, GAP_SHOWS) < context.now);
         if !context.pins_cpus() {
-            return Vec::new();
+            return Blindness::default();
         }
         let needs_checkpoint = view.mode != Mode::Manage && context.follows_kubelets_rules();
         let essential = ESSENTIAL.into_iter().filter(|&source| source != Source::Checkpoint || needs_checkpoint);
@@ -39,6 +49,7 @@ impl BlindSpots {
         let reasons = needed.filter_map(|source| Some((source, down(context, source)?)));
         // One cause, such as a lack of privileges, can take down several sources.
         let mut reasons: Vec<(Source, Text)> = reasons.collect();
+        let sources = reasons.iter().map(|(source, _)| *source).collect();
         reasons.dedup_by(|(_, later), (_, earlier)| later == earlier);
         let mut spots: Vec<Text> = reasons.iter().map(|(source, why)| format!("{source}: {why}").into()).collect();
         if spots.is_empty() && context.assignments.is_none() {
@@ -59,7 +70,7 @@ impl BlindSpots {
             );
         }
         spots.extend(self.last_gap.iter().map(|(_, gap)| gap.clone()));
-        spots
+        Blindness { reasons: spots, sources }
     }
 }
 

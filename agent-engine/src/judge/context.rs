@@ -10,6 +10,7 @@ use super::state::promise_history::PromiseHistory;
 use super::{Settings, Share};
 use crate::alloc::eligibility::{Placement, placement, qos_class};
 use crate::alloc::reserved_cpus;
+use crate::cgroup_path;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, ContainerName, Namespace, PodName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
@@ -23,7 +24,7 @@ use crate::view::{Container, Lifecycle, NodeView};
 static NO_CPUS: CpuSet = CpuSet::new();
 
 /// The pod-resources API knows no UIDs.
-type WitnessedName<'a> = (&'a PodName, &'a ContainerName, &'a Namespace);
+type ListedName<'a> = (&'a PodName, &'a ContainerName, &'a Namespace);
 
 pub(super) struct RuleContext<'a> {
     pub view: &'a NodeView,
@@ -40,7 +41,7 @@ pub(super) struct RuleContext<'a> {
     pub members: Vec<NamedContainer<'a>>,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
-    witnessed_pinned: OnceCell<BTreeMap<WitnessedName<'a>, &'a CpuSet>>,
+    listed_with_cpus: OnceCell<BTreeMap<ListedName<'a>, &'a CpuSet>>,
 }
 
 pub(super) struct NamedContainer<'a> {
@@ -117,7 +118,7 @@ impl<'a> RuleContext<'a> {
             members: Vec::new(),
             owners: Vec::new(),
             owners_by_cpu: BTreeMap::new(),
-            witnessed_pinned: OnceCell::new(),
+            listed_with_cpus: OnceCell::new(),
         };
         if context.pins_cpus() {
             context.assignments = view.assignments.as_ref();
@@ -198,8 +199,12 @@ impl<'a> RuleContext<'a> {
 
     pub(super) fn reserved(&self) -> Option<CpuSet> {
         let configured = Some(self.config.reserved_cpus.clone()).filter(|cpus| !cpus.is_empty());
-        let allocatable =
-            self.view.witness.as_ref().map(|witness| &witness.allocatable).filter(|cpus| !cpus.is_empty());
+        let allocatable = self
+            .view
+            .pod_resources
+            .as_ref()
+            .map(|pod_resources| &pod_resources.allocatable)
+            .filter(|cpus| !cpus.is_empty());
         let by_amount = || Some(reserved_cpus(&self.view.topology, self.view.kubelet.as_ref()?));
         configured.or_else(|| Some(&self.online - allocatable?)).or_else(by_amount)
     }
@@ -222,14 +227,14 @@ impl<'a> RuleContext<'a> {
     }
 
     /// The CPUs that kubelet's pod-resources API gives the container, if it lists it.
-    pub(super) fn witnessed(&self, subject: &Subject) -> Option<&'a CpuSet> {
-        fn names(subject: &Subject) -> WitnessedName<'_> {
+    pub(super) fn listed_cpus(&self, subject: &Subject) -> Option<&'a CpuSet> {
+        fn names(subject: &Subject) -> ListedName<'_> {
             (&subject.pod, &subject.container, &subject.namespace)
         }
-        let listed = &self.view.witness.as_ref()?.containers;
+        let listed = &self.view.pod_resources.as_ref()?.containers;
         let all = || listed.iter().map(|(subject, cpus)| (names(subject), cpus));
         // Nearly every question is about one of the few containers with CPUs of their own.
-        let pinned = self.witnessed_pinned.get_or_init(|| all().filter(|(_, cpus)| !cpus.is_empty()).collect());
+        let pinned = self.listed_with_cpus.get_or_init(|| all().filter(|(_, cpus)| !cpus.is_empty()).collect());
         let wanted = names(subject);
         pinned.get(&wanted).copied().or_else(|| Some(all().find(|(name, _)| *name == wanted)?.1))
     }
@@ -296,15 +301,14 @@ impl<'a> RuleContext<'a> {
         })
     }
 
-    /// The pod as kubelet admitted it. That record outlives the pod and leaves out init containers, so the witness must
+    /// The pod as kubelet admitted it. That record outlives the pod and leaves out init containers, so the pod-resources API must
     /// still list the pod and its cgroup must be a Guaranteed one.
     fn pod_from_kubelet(&self, member: &NamedContainer) -> Option<Pod> {
         let allocated = self.view.allocated.get(&member.key.pod)?;
-        let path = member.container.cgroup.raw();
-        if path.contains("burstable") || path.contains("besteffort") {
+        if !cgroup_path::is_guaranteed(&member.container.cgroup) {
             return None;
         }
-        self.witnessed(member.subject)?;
+        self.listed_cpus(member.subject)?;
         let mut pod = Pod::default();
         pod.spec.resources.clone_from(&allocated.budget);
         pod.spec.containers = (allocated.containers.iter())
@@ -337,13 +341,13 @@ fn standing(context: &RuleContext, member: &NamedContainer) -> Standing {
     }
 }
 
-pub(super) fn disagreement(witnessed: &CpuSet) -> Text {
-    format!("kubelet's pod-resources API gives it {}, and its checkpoint says otherwise", named(witnessed)).into()
+pub(super) fn disagreement(listed_cpus: &CpuSet) -> Text {
+    format!("kubelet's pod-resources API gives it {}, and its checkpoint says otherwise", named(listed_cpus)).into()
 }
 
 /// What kubelet holds in memory for the container, if that is newer than the checkpoint and differs from it.
 pub(super) fn dispute<'a>(context: &RuleContext<'a>, member: &NamedContainer) -> Option<&'a CpuSet> {
-    let is_newer = context.view.witness.as_ref()?.asked > context.history.changed();
+    let is_newer = context.view.pod_resources.as_ref()?.asked > context.history.changed();
     if !is_newer
         || context.view.mode == Mode::Manage
         || context.assignments.is_none()
@@ -352,7 +356,9 @@ pub(super) fn dispute<'a>(context: &RuleContext<'a>, member: &NamedContainer) ->
     {
         return None;
     }
-    context.witnessed(member.subject).filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
+    context
+        .listed_cpus(member.subject)
+        .filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
 }
 
 /// The promises in a sandbox besides the one whose name it has.

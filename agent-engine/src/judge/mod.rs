@@ -25,15 +25,15 @@ use serde::{Deserialize, Serialize};
 use self::blind_spots::BlindSpots;
 use self::context::{Owner, RuleContext, Standing};
 use self::evidence::RuleOutput;
-pub use self::exemptions::{Exemptions, Selector, SelectorError};
+pub use self::exemptions::{Exemptions, Selector};
 use self::findings::OpenFindings;
 use self::rules::advisories::Advisories;
 use self::rules::locality::Locality;
 use self::rules::noise::NoiseAccounts;
 use self::rules::runs::RunLog;
 use self::rules::stalls::StallAccounts;
-pub use self::settings::{Settings, Share, ShareError};
-pub use self::snapshot::{Snapshot, SnapshotError};
+pub use self::settings::{Settings, Share};
+pub use self::snapshot::Snapshot;
 use self::state::cpuset_changes::CpusetChanges;
 use self::state::promise_history::PromiseHistory;
 pub use self::state::promise_history::RememberedBaseline;
@@ -116,7 +116,7 @@ impl Judge {
 
         let violated = self.findings.violated();
         let status_of = |(owner, stalls): (&Owner, _)| {
-            let (verdict, reason) = verdict(&context, owner, &violated, &output, &blind);
+            let (verdict, reason) = verdict(&context, owner, &violated, &output, &blind.reasons);
             ContainerStatus {
                 subject: owner.subject.clone(),
                 id: owner.id.clone(),
@@ -145,7 +145,9 @@ impl Judge {
             findings: self.findings.active(),
             incidents_opened: self.findings.incidents_opened(),
             sources: view.sources.clone(),
-            blind,
+            blind: blind.reasons,
+            blind_sources: blind.sources,
+            stale: false,
             topology: view.topology.clone(),
         };
         Judgement { status, changes }

@@ -63,7 +63,7 @@ pub struct Share {
 pub struct ShareError(Text);
 
 impl Share {
-    pub fn of(self, span: Duration) -> Duration {
+    pub(crate) fn of(self, span: Duration) -> Duration {
         span.mul_f64(self.percent / 100.0)
     }
 }

@@ -23,6 +23,9 @@ pub struct Snapshot {
     /// From the judge's clock, which every time here is on, to the wall clock.
     #[serde(default)]
     to_wall_clock: Shift,
+    /// Whether the agent had long stopped judging when this was taken.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    stale: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +38,12 @@ pub enum SnapshotError {
 
 impl Snapshot {
     pub fn new(judge: Arc<Judge>, view: Arc<NodeView>, at: Timestamp) -> Self {
-        Self { version: VERSION, at, view, judge, to_wall_clock: Shift::default() }
+        Self { version: VERSION, at, view, judge, to_wall_clock: Shift::default(), stale: false }
+    }
+
+    /// Marks the snapshot as taken from an agent that had stopped judging. Its verdicts then replay as `unknown`.
+    pub fn into_stale(self) -> Self {
+        Self { stale: true, ..self }
     }
 
     /// For a wall clock that was stepped after the judge's began.
@@ -60,6 +68,7 @@ impl Snapshot {
     }
 
     pub fn replay(&self) -> Status {
-        Judge::clone(&self.judge).judge(&self.view, self.at).status.shifted(self.to_wall_clock)
+        let status = Judge::clone(&self.judge).judge(&self.view, self.at).status.shifted(self.to_wall_clock);
+        if self.stale { status.into_stale() } else { status }
     }
 }

@@ -57,7 +57,7 @@ impl Options {
     }
 
     /// The option as a span such as `5s`.
-    pub fn span(&self, name: &str) -> Option<Duration> {
+    pub(crate) fn span(&self, name: &str) -> Option<Duration> {
         go_duration(self.0.get(name)?.raw())
     }
 }
@@ -124,7 +124,7 @@ impl KubeletConfig {
         self.workload_partitioning || self.cpu_policy_options.is_on("strict-cpu-reservation")
     }
 
-    pub fn gate_is_on(&self, gate: &str) -> bool {
+    pub(crate) fn gate_is_on(&self, gate: &str) -> bool {
         self.feature_gates.get(gate) == Some(&true)
     }
 }

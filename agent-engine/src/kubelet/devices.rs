@@ -1,6 +1,6 @@
 //! The device manager's `kubelet_internal_checkpoint`. Only the NUMA nodes are kept: the rest can hold environments.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -8,7 +8,9 @@ use serde::de::IgnoredAny;
 use super::StateError;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::topology::NumaId;
-use crate::view::DeviceNodes;
+
+/// The nodes of each container's devices. A device that is on none is left out.
+pub type DeviceNodes = BTreeMap<ContainerKey, BTreeSet<NumaId>>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]

@@ -58,7 +58,6 @@ fn contradiction(shared: &CpuSet, assigned: &CpuSet) -> Option<String> {
 
 /// A reason for which kubelet would not start with a file, though its checksum is right.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct FileRefusal {
     /// Which kubelets, such as `from 1.37 on`.
     pub versions: &'static str,

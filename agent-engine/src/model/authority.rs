@@ -12,7 +12,6 @@ use crate::newer::named_with_other;
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Authority {
     #[default]
     Kubelet,
@@ -41,7 +40,6 @@ impl Authority {
 /// What another allocator's promise means, beyond its CPUs. The rules go by these and never by its name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Terms {
     pub authority: Authority,
     /// Its cpuset has CPUs of the shared pool too.

@@ -25,7 +25,7 @@ pub struct Cause {
 
 impl Cause {
     /// A script is a new process for each write, so the process ID does not count.
-    pub fn is_same_writer(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_writer(&self, other: &Self) -> bool {
         self.comm == other.comm && self.cgroup == other.cgroup
     }
 }

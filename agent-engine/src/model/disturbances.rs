@@ -17,7 +17,6 @@ const NAMES_LISTED: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Disturbances {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub stalls: Vec<Stall>,
@@ -35,7 +34,6 @@ pub struct Disturbances {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct CulpritTotal {
     pub culprit: Culprit,
     #[serde(flatten)]
@@ -45,7 +43,6 @@ pub struct CulpritTotal {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
 pub enum SentKind {
     Ipi,
     Work,
@@ -58,7 +55,6 @@ pub enum SentKind {
 /// IPIs or work items that were sent to the owner's CPUs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Sent {
     pub kind: SentKind,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,7 +66,7 @@ pub struct Sent {
 }
 
 impl Disturbances {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
@@ -134,7 +130,7 @@ impl Disturbances {
     }
 
     /// Every stall, listed or not.
-    pub fn stalled(&self) -> Tally {
+    pub(crate) fn stalled(&self) -> Tally {
         let mut total = Tally::default();
         self.stalls.iter().for_each(|stall| total.add(Tally::of(stall.length)));
         self.unlisted.iter().for_each(|unlisted| total.add(unlisted.tally));
@@ -142,7 +138,7 @@ impl Disturbances {
     }
 
     /// The same by culprit, worst first.
-    pub fn culprits(&self) -> Vec<CulpritTotal> {
+    pub(crate) fn culprits(&self) -> Vec<CulpritTotal> {
         let mut totals = self.unlisted.clone();
         self.stalls.iter().for_each(|stall| add_to(&mut totals, &stall.culprit, Tally::of(stall.length)));
         totals.sort_by_key(|total| Reverse(total.tally.time));

@@ -15,7 +15,6 @@ use crate::time::{Duration, Timestamp, after, seconds};
 /// A stretch in which a promised CPU was taken from a runnable owner.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Stall {
     pub at: Timestamp,
     /// `None` for throttling, which the kernel does not count by CPU.
@@ -55,7 +54,6 @@ impl Stall {
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
 pub enum CulpritClass {
     Container,
     /// A pause container, a runtime's helper, or a container with no name yet.
@@ -80,7 +78,6 @@ named_with_other!(CulpritClass);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Culprit {
     pub class: CulpritClass,
     #[serde(flatten)]
@@ -99,7 +96,6 @@ pub struct Culprit {
 /// A process or a kernel thread, as far as it is known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Task {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comm: Option<Text>,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodUid};
+use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodRef, PodUid};
 
 /// The container that something is about. All fields are empty when it is about the node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -20,6 +20,10 @@ pub struct Subject {
 impl Subject {
     pub fn is_node(&self) -> bool {
         *self == Self::default()
+    }
+
+    pub fn is_in(&self, pod: &PodRef) -> bool {
+        self.namespace == pod.namespace && self.pod == pod.name
     }
 
     pub fn key(&self) -> ContainerKey {

@@ -11,7 +11,6 @@ use crate::time::{Duration, Timestamp, seconds};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Watch {
     /// Every stall between these two times is here, or in a later watch if it had not ended. They are equal if nothing
     /// can be vouched for.
@@ -35,7 +34,6 @@ impl Watch {
 /// What could have slowed the owner, and was not looked at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum NotSeen {
     /// How long they took.
     #[strum(to_string = "interrupts")]

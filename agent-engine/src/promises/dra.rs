@@ -82,7 +82,8 @@ impl ClaimUsers {
     /// `listing` is `None` while kubelet does not answer. `modified` is when the claims last changed.
     pub fn record(
         &mut self,
-        (claims, modified): (&Claims, Timestamp),
+        claims: &Claims,
+        modified: Timestamp,
         listing: Option<&ClaimListing>,
         view: &NodeView,
     ) -> Result<Record, RecordError> {

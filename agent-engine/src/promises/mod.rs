@@ -15,14 +15,13 @@ use serde_json::error::Category;
 
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerKey;
-pub use crate::model::Terms;
+pub(crate) use crate::model::Terms;
 use crate::model::{Assignments, Authority};
 use crate::text::Text;
 use crate::time::Timestamp;
 
 /// What one allocator has promised.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Record {
     pub promises: BTreeMap<ContainerKey, (CpuSet, Terms)>,
     /// Whether it is known to have kept up with the containers that run.
@@ -31,7 +30,6 @@ pub struct Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum RecordError {
     #[error("it is {what}, at line {line}, column {column}")]
     Damaged { what: &'static str, line: usize, column: usize },

@@ -21,7 +21,6 @@ const HIDE_SIBLINGS: &str = "hide-hyperthreads.resource-policy.nri.io";
 const TRUE: [&str; 6] = ["1", "t", "T", "true", "TRUE", "True"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Cache {
     TopologyAware(Grants),
     /// With its name, such as `balloons`.

@@ -66,17 +66,17 @@ fn a_promise_is_all_of_a_containers_claims_and_outlasts_kubelets_answers() {
     let (mut users, view, at) = (ClaimUsers::default(), node("2-5"), Timestamp::UNIX_EPOCH);
     let prepared = claims(&[("a", "2-3"), ("b", "4-5")]);
     for (listing, is_current) in [(Some(listing(&["a", "b"])), true), (None, false), (Some(listing(&[])), true)] {
-        let record = users.record((&prepared, at), listing.as_ref(), &view).unwrap();
+        let record = users.record(&prepared, at, listing.as_ref(), &view).unwrap();
         assert_eq!((promised(&record), record.is_current), (vec!["90d1/l1 2-5".into()], is_current));
     }
-    assert!(users.record((&Claims::new(), at), None, &view).unwrap().promises.is_empty());
+    assert!(users.record(&Claims::new(), at, None, &view).unwrap().promises.is_empty());
 }
 
 #[test]
 fn a_claim_with_no_known_container_is_an_error_only_if_it_may_hide_a_promise() {
     let record = |listing: Option<ClaimListing>, effective| {
         let prepared = claims(&[("a", "2-3")]);
-        ClaimUsers::default().record((&prepared, Timestamp::UNIX_EPOCH), listing.as_ref(), &node(effective))
+        ClaimUsers::default().record(&prepared, Timestamp::UNIX_EPOCH, listing.as_ref(), &node(effective))
     };
     assert!(record(None, "0-7").unwrap_err().to_string().contains("pod-resources"));
     assert!(record(Some(listing(&[])), "2-3").unwrap_err().to_string().contains("gate"));
@@ -87,7 +87,7 @@ fn a_claim_with_no_known_container_is_an_error_only_if_it_may_hide_a_promise() {
 fn a_pod_of_the_same_name_takes_over_a_claim_only_when_the_old_one_has_stopped() {
     let (mut users, mut view, prepared) = (ClaimUsers::default(), node("2-3"), claims(&[("a", "2-3")]));
     let mut owners = |view: &NodeView| {
-        promised(&users.record((&prepared, Timestamp::UNIX_EPOCH), Some(&listing(&["a"])), view).unwrap())
+        promised(&users.record(&prepared, Timestamp::UNIX_EPOCH, Some(&listing(&["a"])), view).unwrap())
     };
     assert_eq!(owners(&view), ["90d1/l1 2-3"]);
     let newer = serde_json::from_value(json!({"metadata": {"namespace": "ran", "name": "radio"}})).unwrap();

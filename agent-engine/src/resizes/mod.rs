@@ -26,11 +26,11 @@ const HISTORY: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Timelines(BTreeMap<ContainerKey, Timeline>);
+pub(crate) struct Timelines(BTreeMap<ContainerKey, Timeline>);
 
 impl Timelines {
     /// Gives a [`Change::ResizeReached`] for each new stage of a resize whose request was seen to arrive.
-    pub fn advance(&mut self, view: &NodeView, now: Timestamp) -> Vec<Change> {
+    pub(crate) fn advance(&mut self, view: &NodeView, now: Timestamp) -> Vec<Change> {
         let Some(assignments) = &view.assignments else { return Vec::new() };
         self.0.retain(|key, _| assignments.get(key).is_some() || view.pods.contains_key(&key.pod));
         let running = Running::in_view(view);
@@ -44,13 +44,13 @@ impl Timelines {
     }
 
     /// The container's latest resizes, oldest first.
-    pub fn resizes(&self, key: &ContainerKey) -> Vec<Resize> {
+    pub(crate) fn resizes(&self, key: &ContainerKey) -> Vec<Resize> {
         self.history(key).map(|progress| progress.resize.clone()).collect()
     }
 
     /// How much longer than the settle window a granted shrink may rightly keep its CPUs. It is the whole
     /// scale-down delay for as long as the shrink is being applied, and otherwise zero.
-    pub fn shrink_delay(&self, key: &ContainerKey) -> Duration {
+    pub(crate) fn shrink_delay(&self, key: &ContainerKey) -> Duration {
         self.history(key).map(Progress::shrink_delay).max().unwrap_or_default()
     }
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::record::{QUIET_LIFE, WatchRecord};
-use crate::enforce::TokenBucket;
 use crate::ids::ContainerKey;
 use crate::model::{Disturbances, SentKind, Watch};
+use crate::rate_limit::TokenBucket;
 use crate::status::{ContainerStatus, Resize, Status};
 use crate::time::{Duration, between};
 
@@ -74,7 +74,7 @@ impl ContainerLog {
             } else if self.allowance.take(now) {
                 closed.extend(self.open.take());
             } else {
-                blur(&mut open.watch, watch);
+                merge_conservatively(&mut open.watch, watch);
             }
         }
         let record = self.open.get_or_insert_with(|| {
@@ -110,7 +110,7 @@ impl ContainerLog {
 }
 
 /// Makes a record that may not close yet claim no more than holds for both its earlier part and `later`.
-fn blur(known: &mut Watch, later: &Watch) {
+fn merge_conservatively(known: &mut Watch, later: &Watch) {
     if known.until != later.from {
         known.from = later.from;
     }

@@ -13,7 +13,7 @@ pub use self::log::WatchLog;
 pub use self::record::{PodHash, WatchRecord, WatchRecords};
 pub use self::report::{Acquittal, ContainerResize, ContainerStall, Period, StallReport};
 pub(crate) use self::tracing::own_threshold;
-pub use self::tracing::{StallSettings, Tracing, TracingPlan, TracingPolicy};
+pub use self::tracing::{StallSettings, Tracing, TracingPolicy};
 pub use crate::model::{
     Culprit, CulpritClass, CulpritTotal, Disturbances, NotSeen, Sent, SentKind, Stall, Task, Watch,
 };

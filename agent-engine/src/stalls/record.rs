@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::ids::{Namespace, PodName};
 use crate::journal::ClockReading;
-use crate::journal::sealed::{self, SealError};
 use crate::model::{FindingKind, Subject, Watch};
+use crate::sealed::{self, SealError};
 use crate::status::Resize;
 use crate::text::Text;
 use crate::time::{Duration, Shift, Timestamp, after};
@@ -21,7 +21,6 @@ pub(super) const QUIET_LIFE: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct WatchRecord {
     pub subject: Subject,
     /// When the record was begun, which tells it from the container's others.

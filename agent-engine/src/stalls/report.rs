@@ -39,7 +39,6 @@ impl Period {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct ContainerStall {
     pub container: ContainerName,
     #[serde(flatten)]
@@ -47,7 +46,6 @@ pub struct ContainerStall {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct ContainerResize {
     pub container: ContainerName,
     #[serde(flatten)]
@@ -56,7 +54,6 @@ pub struct ContainerResize {
 
 /// Counts are of whole records, so they can include up to five minutes beyond each end of the period.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct StallReport {
     #[serde(flatten)]
     pub period: Period,
@@ -88,7 +85,6 @@ pub struct StallReport {
 
 /// There was no stall, and no other sign of trouble, in the time that was watched.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Acquittal {
     pub watched: Vec<Period>,
     #[serde(rename = "threshold_seconds", with = "seconds")]
@@ -148,7 +144,7 @@ impl StallReport {
     }
 
     /// Whether others took enough of the CPUs to be the trouble.
-    pub fn is_disturbed(&self) -> bool {
+    pub(crate) fn is_disturbed(&self) -> bool {
         let promised = self.watched_time().as_micros() * self.cpus.len() as u128;
         let is_nibbled = promised > 0 && self.shorter.as_micros() * NOISY_PART >= promised;
         self.stalled.count > 0 || self.many_interrupts || is_nibbled

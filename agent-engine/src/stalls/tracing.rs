@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumIter, EnumString};
 
-use crate::ids::{Namespace, PodName, PodUid};
+use crate::ids::{PodRef, PodUid};
 use crate::pod::Pod;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, after};
@@ -20,7 +20,6 @@ const ATTACH_SPACING: Duration = Duration::from_mins(1);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumIter, EnumString)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
 pub enum TracingPolicy {
     Forbid,
     /// For an annotation, only while every pod with a promise on the node has one.
@@ -31,7 +30,6 @@ pub enum TracingPolicy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct StallSettings {
     /// For pods with none of their own.
     pub threshold: Duration,
@@ -62,12 +60,13 @@ pub(crate) fn own_threshold(pod: Option<&Pod>) -> Option<Duration> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct TracingPlan {
     /// The pods whose interrupts are to be timed. With none, the probes are detached.
     pub pods: BTreeSet<PodUid>,
     /// Why some that ask are not among them.
     pub refused: Option<Text>,
+    /// Whether the operator's own request, by `stalls --trace`, is among what was planned or refused.
+    pub has_manual_request: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -82,7 +81,7 @@ impl Tracing {
         &mut self,
         view: &NodeView,
         policy: TracingPolicy,
-        requested: Option<&(Namespace, PodName)>,
+        requested: Option<&PodRef>,
         now: Timestamp,
     ) -> TracingPlan {
         let promised = || view.assignments.iter().flat_map(|assignments| assignments.containers.keys());
@@ -100,6 +99,7 @@ impl Tracing {
             _ if !self.is_on && now < self.next_attach => Some("the probes were attached less than a minute ago"),
             _ => None,
         };
+        let has_manual_request = !by_hand.is_empty();
         pods.extend(by_hand);
         if refused.is_some() {
             pods.clear();
@@ -107,15 +107,14 @@ impl Tracing {
         if !std::mem::replace(&mut self.is_on, !pods.is_empty()) && self.is_on {
             self.next_attach = after(now, ATTACH_SPACING);
         }
-        TracingPlan { pods, refused: refused.map(Text::from) }
+        TracingPlan { pods, refused: refused.map(Text::from), has_manual_request }
     }
 }
 
 /// By their containers, which have names without the API server too.
-fn pods_named(view: &NodeView, (namespace, pod): &(Namespace, PodName)) -> BTreeSet<PodUid> {
-    let named = view.containers.values().filter(|container| {
-        container.subject().is_some_and(|subject| (&subject.namespace, &subject.pod) == (namespace, pod))
-    });
+fn pods_named(view: &NodeView, pod: &PodRef) -> BTreeSet<PodUid> {
+    let named =
+        view.containers.values().filter(|container| container.subject().is_some_and(|subject| subject.is_in(pod)));
     let has_promise = |uid: &PodUid| view.assignments.as_ref().is_some_and(|all| all.containers.contains_key(uid));
     named.map(|container| container.pod.clone()).filter(has_promise).collect()
 }

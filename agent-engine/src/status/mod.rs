@@ -6,25 +6,24 @@ mod stalls;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Deserializer, Serialize};
 use strum::{Display, EnumIter, IntoStaticStr};
 
 pub use self::finding::{Change, Finding, Incident, IncidentId};
-pub use self::resize::{Resize, ResizeState, StageReached};
+pub(crate) use self::resize::StageReached;
+pub use self::resize::{Resize, ResizeState};
 pub use self::stalls::StallStatus;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, NodeName};
 use crate::kubelet::config::CpuPolicy;
-pub use crate::model::{
-    Authority, Cause, FindingKind, MigrationScope, MigrationScopeIter, ResizeStage, Severity, Subject, Tally,
-};
+pub use crate::model::{Authority, Cause, FindingKind, MigrationScope, ResizeStage, Severity, Subject, Tally};
 use crate::model::{Mode, Source, SourceState};
 use crate::newer;
 use crate::quantity::Quantity;
 use crate::text::Text;
-use crate::time::{Shift, Timestamp};
+use crate::time::{Duration, Shift, Timestamp};
 use crate::topology::Topology;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,10 +48,36 @@ pub struct Status {
     pub sources: BTreeMap<Source, SourceState>,
     /// Why promises cannot be verified at present; empty when they can.
     pub blind: Vec<Text>,
+    /// The sources whose failure is among those reasons.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub blind_sources: BTreeSet<Source>,
+    /// Whether the agent has stopped judging, so that all of this is out of date.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
     pub topology: Topology,
 }
 
 impl Status {
+    /// The agent judges about once a second. A judgement older than this proves nothing about the present.
+    pub const STALE_AFTER: Duration = Duration::from_secs(30);
+
+    /// Withdraws every verdict, for a status that is older than [`Self::STALE_AFTER`].
+    pub fn into_stale(mut self) -> Self {
+        let reason =
+            Text::from(format!("the agent has not judged the node for over {} s", Self::STALE_AFTER.as_secs()));
+        for container in self.containers.iter_mut().filter(|container| container.verdict != Verdict::Exempt) {
+            (container.verdict, container.reason) = (Verdict::Unknown, Some(reason.clone()));
+        }
+        self.blind.insert(0, reason);
+        Self { stale: true, ..self }
+    }
+
+    /// Whether promises could not be verified even with a sound checkpoint of kubelet's.
+    pub fn is_blind_beyond_checkpoint(&self) -> bool {
+        let by_checkpoint = usize::from(self.blind_sources.contains(&Source::Checkpoint));
+        self.blind.len().max(self.blind_sources.len()) > by_checkpoint
+    }
+
     /// The same status with each time moved by `shift`, as from the judge's steady clock to the wall clock.
     pub fn shifted(mut self, shift: Shift) -> Self {
         let stages = self.containers.iter_mut().flat_map(|one| &mut one.resizes).flat_map(|resize| &mut resize.stages);
@@ -88,6 +113,21 @@ pub enum Verdict {
     Unknown,
     /// The operator asked for this container not to be judged.
     Exempt,
+}
+
+impl Verdict {
+    /// The order in which verdicts need a person's attention.
+    pub const WORST_FIRST: [Self; 5] = [Self::Broken, Self::Unknown, Self::Settling, Self::Held, Self::Exempt];
+
+    /// The worst of these verdicts, if there are any.
+    pub fn worst(verdicts: impl IntoIterator<Item = Self>) -> Option<Self> {
+        verdicts.into_iter().max_by_key(|verdict| verdict.badness())
+    }
+
+    /// A sort key that is higher for a worse verdict.
+    pub fn badness(self) -> impl Ord {
+        std::cmp::Reverse(Self::WORST_FIRST.iter().position(|&verdict| verdict == self))
+    }
 }
 
 /// A verdict that only a newer pinwarden knows is `Unknown` to this one.

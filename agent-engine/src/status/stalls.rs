@@ -9,7 +9,6 @@ use crate::time::{Duration, seconds};
 /// The totals are since the agent first saw the container.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct StallStatus {
     #[serde(rename = "threshold_seconds", with = "seconds")]
     pub threshold: Duration,

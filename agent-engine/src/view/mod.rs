@@ -9,16 +9,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-// Its name in 0.1.0.
-#[doc(hidden)]
-pub use self::PodResourcesAnswer as Witness;
 pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
-pub use self::numa::{DeviceNodes, MemoryAmount, MemoryPlace};
+pub use self::numa::{MemoryAmount, MemoryPlace};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
-pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, ModeIter, Source, SourceIter, SourceState};
+pub use crate::kubelet::devices::DeviceNodes;
+pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, Source, SourceState};
 use crate::model::{Authority, FindingKind, Subject, sources};
 use crate::pod::Pod;
 use crate::quantity::Quantity;
@@ -42,7 +40,9 @@ pub struct NodeView {
     pub assignments: Option<Assignments>,
     /// Why kubelet would refuse its checkpoint file as it is written, such as a wrong checksum.
     pub checkpoint_fault: Option<Text>,
-    pub witness: Option<PodResourcesAnswer>,
+    /// What kubelet holds in memory, by which a stale checkpoint is noticed.
+    #[serde(rename = "witness")]
+    pub pod_resources: Option<PodResourcesAnswer>,
     /// By kubelet's UID. Kept, though stale, while the API server is away.
     pub pods: BTreeMap<PodUid, Arc<Pod>>,
     /// Pods about which something cannot be read, with what and why. Their promises can be broken, and are never held.
@@ -75,6 +75,9 @@ pub struct NodeView {
     /// Why interrupts are not timed for the pods that ask.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tracing_refused: Option<Text>,
+    /// Whether a `stalls --trace` request is pending, so that a refusal applies to it too.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_trace_request: bool,
     /// The allocators on the node besides kubelet and `manage`, of those whose promises can be verified.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub other_authorities: BTreeSet<Authority>,
@@ -127,7 +130,7 @@ impl NodeView {
     }
 
     /// The CPU request that kubelet granted, from its own file or else from the pod's status.
-    pub fn granted(&self, key: &ContainerKey) -> Option<Quantity> {
+    pub(crate) fn granted(&self, key: &ContainerKey) -> Option<Quantity> {
         let from_file = || self.allocated.get(&key.pod)?.containers.get(&key.container)?.requests.cpu();
         let from_api = || self.pods.get(&key.pod)?.report(&key.container)?.allocated_resources.cpu();
         from_file().or_else(|| from_api().filter(|_| self.is_up(Source::Pods)))

@@ -4,16 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::ContainerKey;
 use crate::topology::NumaId;
-
-/// The nodes of each container's devices. A device that is on none is left out.
-pub type DeviceNodes = BTreeMap<ContainerKey, BTreeSet<NumaId>>;
 
 /// An amount of memory, in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct MemoryAmount {
     pub ordinary: u64,
     /// By the size of a page.
@@ -23,7 +18,6 @@ pub struct MemoryAmount {
 /// Where a container's memory is, and where it may be.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct MemoryPlace {
     /// Its anonymous and huge pages, in MiB. File pages are left out, since another reader may have placed them.
     pub resident: BTreeMap<NumaId, u64>,

@@ -93,7 +93,6 @@ fn headline(explanation: &Explanation) -> String {
         Conclusion::NoPromise => "no running container of it has exclusive CPUs, so there is no promise to break.",
         Conclusion::Gone => "it is no longer on this node.",
         Conclusion::Held => return all_clear(explanation),
-        _ => "see --output json.",
     }
     .into()
 }

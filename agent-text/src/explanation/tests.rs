@@ -1,4 +1,5 @@
-use agent_engine::explain::{When, explain, explain_when};
+use agent_engine::explain::{When, explain};
+use agent_engine::ids::PodRef;
 use agent_engine::journal::{History, Record, Recorder};
 use agent_engine::stalls::WatchRecords;
 use agent_engine::status::{Change, Incident, IncidentId, Status, Verdict};
@@ -32,7 +33,15 @@ fn watched(mut seen: serde_json::Value) -> WatchRecords {
 
 fn explained(status: Status, history: Result<History, Text>, watches: &WatchRecords) -> Explanation {
     let day = When::Since(status.at - Duration::from_hours(24));
-    explain_when(("ran".into(), "du-7".into()), status, &NodeView::default(), (history, watches), day).unwrap()
+    explain(
+        PodRef { namespace: "ran".into(), name: "du-7".into() },
+        status,
+        &NodeView::default(),
+        history,
+        watches,
+        day,
+    )
+    .unwrap()
 }
 
 fn told(status: Status, history: Result<History, Text>) -> (Conclusion, String) {
@@ -136,8 +145,18 @@ fn a_pod_that_healed_or_went_keeps_its_incidents() {
 
 #[test]
 fn a_pod_that_nobody_knows_is_an_error() {
-    let stranger = ("ran".into(), "du-8".into());
-    assert!(explain(stranger, held(), &NodeView::default(), Ok(journal(&[])), Duration::MAX).is_err());
+    let stranger = PodRef { namespace: "ran".into(), name: "du-8".into() };
+    assert!(
+        explain(
+            stranger,
+            held(),
+            &NodeView::default(),
+            Ok(journal(&[])),
+            &WatchRecords::default(),
+            When::Since(held().at)
+        )
+        .is_err()
+    );
 }
 
 #[test]

@@ -2,21 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
-use agent_engine::explain::{Explanation, When, explain_when};
-use agent_engine::ids::{Namespace, PodName};
-use agent_engine::stalls::{Acquittal, Period, StallReport, WatchRecords};
+use agent_engine::explain::{self, Explanation, When};
+use agent_engine::ids::{Namespace, PodName, PodRef};
+use agent_engine::stalls::{Acquittal, StallReport, WatchRecords};
 use agent_engine::status::Status;
 use agent_engine::text::Text;
 use agent_engine::time::Timestamp;
-use agent_engine::view::NodeView;
+
 use anyhow::bail;
 
-use crate::input::InputError;
+use super::agent_state::{AgentState, query_view};
 use crate::journal;
-use crate::server::client::{self, ClientError, Problem};
-
-pub(crate) type Pod = (Namespace, PodName);
+use crate::server::client::ClientError;
 
 /// A pod as the user named it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,9 +31,9 @@ pub(crate) fn parse_pod(text: &str) -> Result<PodArgument, &'static str> {
 
 impl PodArgument {
     /// With no namespace, it is the one pod of that name that the agent or else the journal knows.
-    pub(crate) fn find(self, state_dir: &Path) -> anyhow::Result<Pod> {
-        let Self(None, name) = self else { return Ok((self.0.unwrap_or_default(), self.1)) };
-        let (mut found, view) = (BTreeSet::new(), view(state_dir));
+    pub(crate) fn find(self, state_dir: &Path) -> anyhow::Result<PodRef> {
+        let Self(None, name) = self else { return Ok(self.in_default()) };
+        let (mut found, view) = (BTreeSet::new(), query_view(state_dir));
         if let Ok(view) = &view {
             let from_api = view.pods.values().map(|pod| (&pod.metadata.namespace, &pod.metadata.name));
             let running =
@@ -52,7 +51,7 @@ impl PodArgument {
         }
         match Vec::from_iter(found).as_slice() {
             [] => bail!("this node knows no pod called {name}; `pinwarden status` lists those with exclusive CPUs"),
-            [namespace] => Ok((namespace.clone(), name)),
+            [namespace] => Ok(PodRef { namespace: namespace.clone(), name }),
             several => bail!(
                 "several pods are called {name}; write one of {}",
                 several.iter().map(|namespace| format!("{namespace}/{name}")).collect::<Vec<_>>().join(", ")
@@ -60,8 +59,8 @@ impl PodArgument {
         }
     }
 
-    pub(crate) fn in_default(&self) -> Pod {
-        (self.0.clone().unwrap_or_else(|| "default".into()), self.1.clone())
+    pub(crate) fn in_default(&self) -> PodRef {
+        PodRef { namespace: self.0.clone().unwrap_or_else(|| "default".into()), name: self.1.clone() }
     }
 }
 
@@ -89,40 +88,28 @@ pub(crate) fn unanswered(error: &ClientError) -> Status {
     Status { at: Timestamp::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }
 
-/// `when` is given the present.
+/// Explains a pod from the agent's state and its journals. `when` turns the present into the time asked about.
 pub(crate) fn explain(
     state_dir: &Path,
-    pod: Pod,
+    agent: Result<AgentState, ClientError>,
+    pod: PodRef,
     when: impl FnOnce(Timestamp) -> anyhow::Result<When>,
 ) -> anyhow::Result<Explanation> {
-    let answer = client::status(state_dir).and_then(|status| Ok((status, view(state_dir)?)));
-    let now = answer.as_ref().map_or_else(|_| Timestamp::now(), |(status, _)| status.at);
+    let now =
+        agent.as_ref().ok().filter(|agent| !agent.status.stale).map_or_else(Timestamp::now, |agent| agent.status.at);
     let when = when(now)?;
     let history = journal::read_since(state_dir, when.period(now).from).map_err(|error| Text::from(error.to_string()));
-    let (status, view) = match answer {
-        Ok(answer) => answer,
+    let AgentState { status, view, unwritten } = match agent {
+        Ok(agent) => agent,
         Err(error) if history.is_err() => return Err(error.into()),
         // The journal outlives the agent.
-        Err(error) => (Status { at: now, ..unanswered(&error) }, NodeView::default()),
+        Err(error) => AgentState { status: unanswered(&error), view: Arc::default(), unwritten: Vec::new() },
     };
-    let (history, watches) = match watches(state_dir, Some(&pod), when.period(now)) {
+    let (history, watches) = match journal::stalls::read(state_dir, Some(&pod), when.period(now), unwritten) {
         Ok(watches) => (history, watches),
         Err(error) => (Err(error.to_string().into()), WatchRecords::default()),
     };
-    Ok(explain_when(pod, status, &view, (history, &watches), when)?)
-}
-
-/// Whatever an agent that does not answer still holds is time that was not watched.
-pub(crate) fn watches(state_dir: &Path, pod: Option<&Pod>, period: Period) -> Result<WatchRecords, InputError> {
-    journal::stalls::read(state_dir, pod, period, client::unwritten_stalls(state_dir).unwrap_or_default())
-}
-
-/// The view only tells a pod with no promise from one that is gone, so a newer agent's is no reason to give up.
-fn view(state_dir: &Path) -> Result<NodeView, ClientError> {
-    match client::view(state_dir) {
-        Err(error) if matches!(error.problem, Problem::Unreadable(_)) => Ok(NodeView::default()),
-        answer => answer,
-    }
+    Ok(explain::explain(pod, Status { at: now, ..status }, &view, history, &watches, when)?)
 }
 
 #[cfg(test)]

@@ -2,25 +2,24 @@
 
 use std::path::Path;
 
-use agent_cli::moment::{self, Moment};
 use agent_engine::ids::{Namespace, NodeName};
 use agent_engine::journal::{ClockStep, History, PromiseReport, Report};
-use agent_engine::stalls::{Period, Stall, StallReport, WatchRecords};
+use agent_engine::stalls::{Period, Stall, StallReport, WatchRecord, WatchRecords};
 use agent_engine::status::{Incident, Subject, Tally};
 use agent_engine::time::{Duration, Timestamp, between, seconds, spoken};
 use agent_text::table;
+use cli_common::moment::{self, Moment};
 
-use super::pod;
-use crate::input::InputError;
 use crate::journal;
+use cli_common::input::InputError;
 
 /// The text shows only the latest; JSON has them all.
 const WRITES_SHOWN: usize = 20;
 const STEPS_SHOWN: usize = 5;
 
 #[derive(serde::Serialize)]
-pub(crate) struct Answer {
-    /// `None` if only 0.1.0 has written the journal.
+pub(crate) struct NodeReport {
+    /// `None` if the journal does not name it.
     node: Option<NodeName>,
     #[serde(flatten)]
     report: Report,
@@ -44,8 +43,13 @@ struct Loss {
     worst: Option<Stall>,
 }
 
-impl Answer {
-    pub(crate) fn read(state_dir: &Path, since: Moment, until: Option<Moment>) -> anyhow::Result<Self> {
+impl NodeReport {
+    pub(crate) fn read(
+        state_dir: &Path,
+        unwritten: Vec<WatchRecord>,
+        since: Moment,
+        until: Option<Moment>,
+    ) -> anyhow::Result<Self> {
         let advised = |error: InputError| {
             let advice = match &error {
                 error if error.is_gone() => {
@@ -59,7 +63,7 @@ impl Answer {
         let now = Timestamp::now();
         let period = moment::when(since, until, now)?.period(now);
         let history = journal::read_since(state_dir, period.from).map_err(advised)?;
-        Ok(Self::new(&history, &pod::watches(state_dir, None, period)?, period))
+        Ok(Self::new(&history, &journal::stalls::read(state_dir, None, period, unwritten)?, period))
     }
 
     pub(crate) fn keep_only(&mut self, namespace: &Namespace) {
@@ -88,7 +92,7 @@ impl Answer {
     }
 }
 
-pub(crate) fn as_text(Answer { node, report, losses, clock_steps, lost_records }: &Answer) -> String {
+pub(crate) fn as_text(NodeReport { node, report, losses, clock_steps, lost_records }: &NodeReport) -> String {
     let start = node.as_ref().map_or("From".to_owned(), |node| format!("{node} from"));
     let mut lines = vec![format!("{start} {:.0} to {:.0}", report.from, report.to)];
     if let Some(last) = report.last_record.filter(|&last| last < report.to) {
@@ -185,7 +189,7 @@ mod tests {
         history.read(records.iter().map(Record::line).collect::<String>().as_bytes());
 
         let until =
-            |end| as_text(&Answer::new(&history, &WatchRecords::default(), Period { from: at(0), to: at(end) }));
+            |end| as_text(&NodeReport::new(&history, &WatchRecords::default(), Period { from: at(0), to: at(end) }));
         let text = until(90);
         assert!(text.contains("recorded nothing since 1970-01-01T00:00:00Z"), "{text}");
         assert!(text.contains("ran/\\u{1b}[2J/  2-3") && text.contains("1 min 30 s"), "{text}");

@@ -5,14 +5,9 @@ mod process;
 
 use std::process::ExitCode;
 
-pub use agent_cli::output;
 use clap::{CommandFactory, Parser};
 
 use self::commands::Command;
-// Its path in 0.1.0.
-#[doc(hidden)]
-pub use crate::config as flags;
-
 /// Proves that Kubernetes containers run on the exclusive CPUs they were promised.
 #[derive(Parser)]
 #[command(name = "pinwarden", version)]
@@ -22,5 +17,5 @@ pub struct Cli {
 }
 
 pub fn main() -> ExitCode {
-    agent_cli::exit::run(|cli: Cli| cli.command.run(Cli::command))
+    cli_common::exit::run(|cli: Cli| cli.command.run(Cli::command))
 }

@@ -14,7 +14,7 @@ use tracing_subscriber::prelude::*;
 /// The lines that may wait for a log that nobody reads.
 const LOG_BACKLOG: usize = 2048;
 /// How long the end of the process waits for such a log.
-const LOG_PATIENCE_SECONDS: u32 = 2;
+const LOG_TIMEOUT_SECONDS: u32 = 2;
 const PANICKED: i32 = 101;
 
 /// Runs `work`, with logs on standard error.
@@ -39,7 +39,7 @@ fn exit_on_panic() {
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         // SAFETY: it only sets a timer, whose signal ends the process if printing blocks.
-        unsafe { libc::alarm(LOG_PATIENCE_SECONDS) };
+        unsafe { libc::alarm(LOG_TIMEOUT_SECONDS) };
         print(panic);
         process::exit(PANICKED);
     }));
@@ -66,7 +66,7 @@ fn without_blocking(out: impl Write + Send + 'static) -> (NonBlocking, WorkerGua
 fn finish(flush: WorkerGuard) {
     let (running, finished) = mpsc::channel::<()>();
     thread::spawn(move || drop((flush, running)));
-    let _ = finished.recv_timeout(Duration::from_secs(LOG_PATIENCE_SECONDS.into()));
+    let _ = finished.recv_timeout(Duration::from_secs(LOG_TIMEOUT_SECONDS.into()));
 }
 
 /// Says how many lines were dropped, once the log takes lines again.

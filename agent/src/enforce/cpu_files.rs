@@ -16,7 +16,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 use crate::clock;
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// In the state directory.
 pub(super) const DIR: &str = "cpus";

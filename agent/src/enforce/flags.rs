@@ -10,14 +10,15 @@ use agent_engine::view::Mode;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
-use crate::config::{one_of, parse_span};
+use crate::config::one_of;
+use cli_common::moment::parse_span;
 
 /// Kubelet's gate for sets of CPUs that belong to a whole pod. `manage` makes those whatever kubelet can.
 const POD_SETS_GATE: &str = "PodLevelResourceManagers";
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Enforcement")]
-pub struct EnforceFlags {
+pub(crate) struct EnforceFlags {
     /// observe changes nothing; repair writes kubelet's values back; manage assigns CPUs itself
     #[arg(long, env = "PINWARDEN_MODE", default_value = "observe", value_parser = one_of::<Mode>())]
     pub mode: Mode,
@@ -58,8 +59,7 @@ pub struct EnforceFlags {
 }
 
 #[derive(Args, Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct NriSocket {
+pub(crate) struct NriSocket {
     /// For manage: the container runtime's NRI socket
     #[arg(long, env = "PINWARDEN_NRI_SOCKET", value_name = "FILE", default_value = "/var/run/nri/nri.sock")]
     pub nri_socket: PathBuf,

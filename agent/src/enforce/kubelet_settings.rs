@@ -3,9 +3,9 @@
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::sources::checkpoint::{self, CheckpointError};
 use crate::sources::kubelet;
+use cli_common::input::InputError;
 
 /// Kubelet's policy, which is `static` if either its checkpoint or its configuration says so, and that configuration.
 pub(super) fn kubelet_settings(node: &NodeFlags) -> (Result<CpuPolicy, InputError>, Option<KubeletConfig>) {

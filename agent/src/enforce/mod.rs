@@ -27,20 +27,21 @@ use agent_engine::status::{Status, Subject};
 use agent_engine::time::{Duration, Timestamp, after, between};
 use agent_engine::view::{Assignments, Mode, NodeView, Notice, SourceState};
 
-pub use self::flags::{EnforceFlags, NriSocket, SystemdSocket};
+pub(crate) use self::flags::{EnforceFlags, NriSocket, SystemdSocket};
 use self::kubelet_settings::kubelet_settings;
 use self::outlets::Outlets;
-pub use self::release::{ReleaseFlags, Released, StoreAfterRelease, release, release_with};
+pub(crate) use self::release::{ReleaseFlags, StoreAfterRelease};
+pub use self::release::{Released, release};
 use self::shield::ShieldThread;
 use self::store_file::StoreFile;
-use self::worker::{Finished, Target, Task, Worker};
+use self::worker::{Finished, Target, WorkItem, Worker};
 use crate::clock;
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::metrics::{Metrics, RepairResult};
 use crate::node::{Allocators, Enforcement};
-use crate::sources::cgroups::{Cgroupfs, Version};
+use crate::sources::cgroups::{CgroupVersion, Cgroupfs};
 use crate::sources::topology;
+use cli_common::input::InputError;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
 const PAUSE_WORTH_LOGGING: Duration = Duration::from_secs(5);
@@ -90,7 +91,7 @@ enum ActiveMode {
 
 impl Enforcer {
     /// Must be called on the runtime, and after the state directory has been made.
-    pub fn new(
+    pub(crate) fn new(
         flags: &EnforceFlags,
         node: &NodeFlags,
         state_dir: &Path,
@@ -98,16 +99,15 @@ impl Enforcer {
         settings: &Settings,
         metrics: Metrics,
     ) -> Result<Self, EnforceError> {
-        let (active, outlets, shield, quota_lifts, writes, paused, kubelet_policy) = Default::default();
         let mut enforcer = Self {
             flags: flags.clone(),
-            active,
-            outlets,
-            shield,
-            quota_lifts,
-            writes,
-            paused,
-            kubelet_policy,
+            active: None,
+            outlets: None,
+            shield: None,
+            quota_lifts: BTreeMap::default(),
+            writes: Vec::default(),
+            paused: Paused::default(),
+            kubelet_policy: None,
             metrics,
         };
         if flags.mode == Mode::Observe {
@@ -121,9 +121,7 @@ impl Enforcer {
 
         let manage = |stored| {
             ActiveMode::Manage(
-                Manage::new(stored, settings.exemptions.clone(), clock::now())
-                    .with_max_shrink_notice(flags.max_shrink_notice)
-                    .into(),
+                Manage::new(stored, settings.exemptions.clone(), flags.max_shrink_notice, clock::now()).into(),
             )
         };
         let (decider, target) = match (flags.mode, flags.dry_run) {
@@ -139,7 +137,7 @@ impl Enforcer {
             (_, dry_run) => {
                 let repair = Repair::new(settings.clone(), Pid(std::process::id()));
                 // On cgroup v1 systemd leaves cpusets alone.
-                let systemd = (cgroups.version() == Version::V2).then(|| flags.systemd.systemd_socket.clone());
+                let systemd = (cgroups.version() == CgroupVersion::V2).then(|| flags.systemd.systemd_socket.clone());
                 (
                     ActiveMode::Repair(repair.into()),
                     if dry_run { Target::DryRun } else { Target::Repair { cgroups, systemd } },
@@ -152,12 +150,12 @@ impl Enforcer {
     }
 
     /// Whether a repair waits only for a newer answer from the pod-resources API.
-    pub fn wants_witness(&self) -> bool {
-        matches!(&self.active, Some((ActiveMode::Repair(repair), _)) if repair.wants_witness())
+    pub(crate) fn wants_pod_resources(&self) -> bool {
+        matches!(&self.active, Some((ActiveMode::Repair(repair), _)) if repair.wants_pod_resources())
     }
 
     /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
-    pub fn step(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Vec<Write> {
+    pub(crate) fn step(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Vec<Write> {
         self.kubelet_policy = view.policy.or(self.kubelet_policy);
         if let Some(shield) = &mut self.shield {
             shield.follow(view);
@@ -173,7 +171,7 @@ impl Enforcer {
                         self.metrics.count_repair(RepairResult::Contested);
                     }
                     if let Some(orders) = orders.ok().filter(|orders| !orders.is_empty()) {
-                        worker.give(Task::Job(Job::Write(orders)));
+                        worker.give(WorkItem::Job(Job::Write(orders)));
                     }
                 }
             }
@@ -185,7 +183,7 @@ impl Enforcer {
                     ..view.clone()
                 };
                 if let Some(job) = manage.decide(self.flags.dry_run.then(configured).as_ref().unwrap_or(view), now) {
-                    worker.give(Task::Job(job));
+                    worker.give(WorkItem::Job(job));
                 }
                 self.paused.note(manage.pause(), now);
                 if let Some(outlets) = &self.outlets {
@@ -198,7 +196,7 @@ impl Enforcer {
                         let limited: Vec<_> = manage.limited_owners(view).filter(is_due).cloned().collect();
                         self.quota_lifts.extend(limited.iter().map(|owner| (owner.clone(), after(now, QUOTA_SPACING))));
                         if !limited.is_empty() {
-                            worker.give(Task::LiftQuotas(limited));
+                            worker.give(WorkItem::LiftQuotas(limited));
                         }
                     }
                 }
@@ -209,7 +207,7 @@ impl Enforcer {
     }
 
     /// Resolves when a job has finished, after which the view must be refreshed and judged again. Cancel-safe.
-    pub async fn woken(&mut self) {
+    pub(crate) async fn woken(&mut self) {
         let Some((decider, worker)) = &mut self.active else { return std::future::pending().await };
         let finished = worker.finished().await;
         let now = clock::now();
@@ -326,7 +324,7 @@ fn check_manageable(flags: &EnforceFlags, node: &NodeFlags, cgroups: &Cgroupfs) 
         let advice = "it does not run beside another allocator, so use --mode observe or repair";
         return Err(InputError::invalid(Path::new("--mode manage"), format!("{other}; {advice}")).into());
     }
-    if cgroups.version() == Version::V1 {
+    if cgroups.version() == CgroupVersion::V1 {
         return Err(EnforceError::CgroupV1);
     }
     let config = flags.override_config(Some(config.unwrap_or_default())).unwrap_or_default();

@@ -14,9 +14,9 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::sources::api::describe;
+use cli_common::network_error::describe;
 
-pub(super) const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 /// Gives the watch time to bring a patch back, and limits the rate against someone who keeps editing.
 const PAUSE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(10);
@@ -83,7 +83,7 @@ pub(super) async fn patch(client: &kube::Client, pod: &Pod, change: &PodPatch) -
             }
         }
     };
-    let why = match timeout(REQUEST_LIMIT, send).await {
+    let why = match timeout(REQUEST_TIMEOUT, send).await {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(kube::Error::Api(answer))) if answer.code == 404 => return Ok(()),
         Ok(Err(error)) => describe(&error),

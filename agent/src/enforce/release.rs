@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use agent_engine::cgroup_path::{self, Place};
+use agent_engine::cgroup_path::{self, CgroupKind};
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::{Annotations, Outcome, Store, Stored};
+use agent_engine::enforce::{Annotations, OrderOutcome, Store, Stored};
 use agent_engine::ids::PodUid;
 use agent_engine::judge::{Exemptions, Selector};
 use agent_engine::kubelet::config::CpuPolicy;
@@ -17,21 +17,20 @@ use serde::Serialize;
 
 use super::flags::SystemdSocket;
 use super::kubelet_settings::kubelet_settings;
-use super::publish::{self, PodPatch, REQUEST_LIMIT};
+use super::publish::{self, PodPatch};
 use super::store_file::StoreFile;
 use super::writer::Writer;
 use super::{cpu_files, shield};
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::sources::cgroups::Cgroupfs;
-use crate::sources::pods::{self, PodUpdate};
+use crate::sources::pods;
 use crate::sources::{api, kubelet, topology};
+use cli_common::input::InputError;
 
 const NO_CREDENTIALS: &str = "there are no credentials for the API server; give --kubeconfig";
 const USE_ALL: &str = "give --all to widen every container, with --exempt for the pods that others pin";
 
 #[derive(clap::Args, Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct ReleaseFlags {
     /// For a lost store: widen every container that has a cpuset, whoever set it
     #[arg(long)]
@@ -59,7 +58,6 @@ pub struct Released {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum StoreAfterRelease {
     /// There was none.
     #[default]
@@ -72,11 +70,8 @@ pub enum StoreAfterRelease {
 /// The node's pods, or why they are not known.
 type Pods = Result<Vec<Arc<Pod>>, Text>;
 
-pub fn release(node: &NodeFlags, state_dir: &Path, systemd: &SystemdSocket) -> Result<Released, InputError> {
-    release_with(node, state_dir, systemd, &ReleaseFlags::default())
-}
-
-pub fn release_with(
+/// Gives back what `manage` and the shield took, and removes their annotations and stores.
+pub fn release(
     node: &NodeFlags,
     state_dir: &Path,
     systemd: &SystemdSocket,
@@ -180,7 +175,7 @@ impl Choice<'_> {
         // All are read first, since widening a child widens its scope too.
         let mut chosen = Vec::new();
         for (_, cgroup) in cgroups.walk(&"/".into())? {
-            let Place::Container { pod, .. } = cgroup_path::classify(&cgroup) else { continue };
+            let CgroupKind::Container { pod, .. } = cgroup_path::classify(&cgroup) else { continue };
             match cgroup_path::container_root(&cgroup).map(|_| cgroups.configured(&cgroup)) {
                 Some(Ok(cpus)) if cpus.is_empty() => {}
                 Some(Ok(cpus)) if self.undoes(&pod, &cpus, online) => {
@@ -199,7 +194,7 @@ impl Choice<'_> {
                 released.failures.push(error);
             }
             match writer.set(&cgroup, online) {
-                Outcome::Failed(error) | Outcome::Unsaved(error) => released.failures.push(error),
+                OrderOutcome::Failed(error) | OrderOutcome::Unsaved(error) => released.failures.push(error),
                 _ => released.containers += 1,
             }
         }
@@ -257,12 +252,7 @@ fn is_annotated(pod: &Pod) -> bool {
 
 async fn list_pods(client: Option<&kube::Client>, node: &NodeFlags) -> Pods {
     let client = client.ok_or(NO_CREDENTIALS)?;
-    let mut updates = pods::watch(client.clone(), &node.node_name());
-    match tokio::time::timeout(REQUEST_LIMIT, updates.recv()).await {
-        Ok(Some(PodUpdate::Synced(pods))) => Ok(pods),
-        Ok(Some(PodUpdate::Down(reason))) => Err(reason),
-        _ => Err("the API server did not list the node's pods".into()),
-    }
+    pods::list(client, &node.node_name()).await.map_err(|error| error.to_string().into())
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use agent_engine::enforce::{Store, StoreError, Stored};
 
-use crate::input::{InputError, Problem, SizeLimit, read_bytes};
+use cli_common::input::{InputError, Problem, SizeLimit, read_text};
 
 const STORE: &str = "assignments.json";
 const DRAFT: &str = "assignments.json.new";
@@ -33,12 +33,12 @@ impl StoreFile {
     /// stopped in between still reports it.
     pub(super) fn load(&self) -> Result<Stored, InputError> {
         let (path, aside) = (self.dir.join(STORE), self.dir.join(DAMAGED));
-        let damage = match read_bytes(&path, LIMIT).map(|bytes| Store::decode(&bytes)) {
+        let damage = match read_text(&path, LIMIT).map(|text| Store::decode(text.as_bytes())) {
             Ok(Ok(store)) => return Ok(Stored::Sound(store)),
             Ok(Err(newer @ StoreError::Newer(_))) => return Err(InputError::invalid(&path, newer)),
             Ok(Err(damage)) => InputError::invalid(&path, damage),
             Err(error) if error.is_gone() => return Ok(Stored::Absent),
-            Err(error @ InputError { problem: Problem::TooLarge(_), .. }) => error,
+            Err(error @ InputError { problem: Problem::TooLarge(_) | Problem::Invalid(_), .. }) => error,
             Err(error) => return Err(error),
         };
         // A link needs no free space.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MESSAGE_LIMIT: usize = 1 << 20;
 const NO_SUCH_UNIT: &[u8] = b"org.freedesktop.systemd1.NoSuchUnit";
 /// systemd answers in the machine's byte order.
@@ -26,7 +26,7 @@ const MEMBER_FIELD: u8 = 3;
 const SIGNATURE_FIELD: u8 = 8;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Answer {
+pub(super) enum SystemdReply {
     Done,
     NoSuchUnit,
     Refused(Text),
@@ -50,8 +50,8 @@ impl Systemd {
     }
 
     fn greet(mut stream: UnixStream) -> io::Result<Self> {
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         // The user ID's decimal digits in hexadecimal, where each is a 3 and itself.
         let user: String =
             rustix::process::geteuid().as_raw().to_string().chars().flat_map(|digit| ['3', digit]).collect();
@@ -66,12 +66,12 @@ impl Systemd {
     }
 
     /// Lasts until the unit ends. After an error the connection is of no more use.
-    pub(super) fn set(&mut self, unit: &str, property: Property) -> io::Result<Answer> {
+    pub(super) fn set(&mut self, unit: &str, property: Property) -> io::Result<SystemdReply> {
         self.serial += 1;
         self.stream.get_mut().write_all(&set_property(self.serial, unit, property))?;
         let start = Instant::now();
         // Signals come unasked on this socket. Only one call is ever open, so any answer is its own.
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             if let Some(answer) = self.receive().map_err(name_silence)? {
                 return Ok(answer);
             }
@@ -79,7 +79,7 @@ impl Systemd {
         Err(name_silence(ErrorKind::TimedOut.into()))
     }
 
-    fn receive(&mut self) -> io::Result<Option<Answer>> {
+    fn receive(&mut self) -> io::Result<Option<SystemdReply>> {
         let mut header = [[0; 4]; 4];
         self.stream.read_exact(header.as_flattened_mut())?;
         let ([order, kind, ..], [_, body, _, fields]) =
@@ -91,10 +91,12 @@ impl Systemd {
         self.stream.read_exact(&mut fields)?;
         self.stream.read_exact(&mut body)?;
         Ok(match kind {
-            METHOD_RETURN => Some(Answer::Done),
-            ERROR if fields.windows(NO_SUCH_UNIT.len()).any(|name| name == NO_SUCH_UNIT) => Some(Answer::NoSuchUnit),
+            METHOD_RETURN => Some(SystemdReply::Done),
+            ERROR if fields.windows(NO_SUCH_UNIT.len()).any(|name| name == NO_SUCH_UNIT) => {
+                Some(SystemdReply::NoSuchUnit)
+            }
             // An error's body is one string, after its length.
-            ERROR => Some(Answer::Refused(Text::from_c_bytes(body.get(4..).unwrap_or_default()))),
+            ERROR => Some(SystemdReply::Refused(Text::from_c_bytes(body.get(4..).unwrap_or_default()))),
             _ => None,
         })
     }
@@ -181,9 +183,9 @@ mod tests {
     #[test]
     fn the_answer_is_found_among_signals() {
         for (reply, answer) in [
-            (message(METHOD_RETURN, "", ""), Some(Answer::Done)),
-            (message(ERROR, "org.freedesktop.systemd1.NoSuchUnit", "gone"), Some(Answer::NoSuchUnit)),
-            (message(ERROR, "org.example.Denied", "denied"), Some(Answer::Refused("denied".into()))),
+            (message(METHOD_RETURN, "", ""), Some(SystemdReply::Done)),
+            (message(ERROR, "org.freedesktop.systemd1.NoSuchUnit", "gone"), Some(SystemdReply::NoSuchUnit)),
+            (message(ERROR, "org.example.Denied", "denied"), Some(SystemdReply::Refused("denied".into()))),
             (b"HTTP/1.1 400 Bad Request".to_vec(), None),
         ] {
             let (ours, mut theirs) = UnixStream::pair().unwrap();

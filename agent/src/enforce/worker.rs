@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::{io, thread};
 
-use agent_engine::enforce::{Job, Order, Outcome, Store, carry_out};
+use agent_engine::enforce::{Job, Order, OrderOutcome, Store, carry_out};
 use agent_engine::ids::CgroupPath;
 use agent_engine::text::Text;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -29,7 +29,7 @@ pub(super) enum Target {
 }
 
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
-pub(super) enum Task {
+pub(super) enum WorkItem {
     Job(Job),
     LiftQuotas(Vec<CgroupPath>),
 }
@@ -39,12 +39,12 @@ pub(super) enum Finished {
     /// With those that failed.
     Lifted(Vec<(CgroupPath, Text)>),
     Saved(Store, Result<(), Text>),
-    Wrote(Vec<(Order, Outcome)>),
+    Wrote(Vec<(Order, OrderOutcome)>),
 }
 
 /// Takes one job at a time.
 pub(super) struct Worker {
-    jobs: mpsc::Sender<Task>,
+    jobs: mpsc::Sender<WorkItem>,
     finished: UnboundedReceiver<Finished>,
     busy: bool,
 }
@@ -62,7 +62,7 @@ impl Worker {
         self.busy
     }
 
-    pub(super) fn give(&mut self, task: Task) {
+    pub(super) fn give(&mut self, task: WorkItem) {
         self.busy = self.jobs.send(task).is_ok();
     }
 
@@ -75,7 +75,7 @@ impl Worker {
 }
 
 impl Target {
-    fn run(&self, task: Task) -> Finished {
+    fn run(&self, task: WorkItem) -> Finished {
         let mut writer = match self {
             Self::DryRun => None,
             Self::Repair { cgroups, systemd } => {
@@ -84,16 +84,16 @@ impl Target {
             Self::Manage { cgroups, systemd, .. } => Some(Writer::new(cgroups, Some(systemd))),
         };
         match task {
-            Task::LiftQuotas(owners) => {
+            WorkItem::LiftQuotas(owners) => {
                 let failure = |owner| writer.as_mut()?.lift_quota(&owner).err().map(|error| (owner, error));
                 Finished::Lifted(owners.into_iter().filter_map(failure).collect())
             }
-            Task::Job(Job::Save(assignments)) => {
+            WorkItem::Job(Job::Save(assignments)) => {
                 let result = if let Self::Manage { store, .. } = self { store.save(&assignments) } else { Ok(()) };
                 Finished::Saved(assignments, result.map_err(|error| error.to_string().into()))
             }
-            Task::Job(Job::Write(orders)) => Finished::Wrote(carry_out(orders, |order| {
-                writer.as_mut().map_or(Outcome::DryRun, |writer| writer.set(&order.cgroup, &order.cpus))
+            WorkItem::Job(Job::Write(orders)) => Finished::Wrote(carry_out(orders, |order| {
+                writer.as_mut().map_or(OrderOutcome::DryRun, |writer| writer.set(&order.cgroup, &order.cpus))
             })),
         }
     }
@@ -113,9 +113,9 @@ mod tests {
         Order { container: pod.into(), subject: Subject::default(), cgroup, purpose: Purpose::Place, was, cpus }
     }
 
-    async fn outcomes(target: Target) -> Vec<Outcome> {
+    async fn outcomes(target: Target) -> Vec<OrderOutcome> {
         let mut worker = Worker::start(target).unwrap();
-        worker.give(Task::Job(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")])));
+        worker.give(WorkItem::Job(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")])));
         assert!(worker.is_busy());
         let Finished::Wrote(results) = worker.finished().await else { panic!("nothing was to be saved") };
         assert!(!worker.is_busy());
@@ -125,11 +125,11 @@ mod tests {
     #[tokio::test]
     async fn a_dry_run_writes_nothing_and_a_real_one_writes_each_order() {
         let node = TestNode::with(&[("web", "0-1,4-7"), ("du", "2-3")]);
-        assert_eq!(outcomes(Target::DryRun).await, [Outcome::DryRun, Outcome::DryRun]);
+        assert_eq!(outcomes(Target::DryRun).await, [OrderOutcome::DryRun, OrderOutcome::DryRun]);
         assert_eq!(node.cpuset("du"), "2-3");
         assert_eq!(
             outcomes(Target::Repair { cgroups: node.cgroups(), systemd: None }).await,
-            [Outcome::Written, Outcome::Written]
+            [OrderOutcome::Written, OrderOutcome::Written]
         );
         assert_eq!([node.cpuset("web"), node.cpuset("du")], ["0-1,6-7", "2-5"]);
     }
@@ -139,7 +139,7 @@ mod tests {
         let node = TestNode::with(&[("du", "2-3")]);
         node.write("web", "cgroup.procs", "7");
         let outcomes = outcomes(Target::Repair { cgroups: node.cgroups(), systemd: None }).await;
-        assert!(matches!(outcomes[..], [Outcome::Failed(_), Outcome::Blocked]), "{outcomes:?}");
+        assert!(matches!(outcomes[..], [OrderOutcome::Failed(_), OrderOutcome::Blocked]), "{outcomes:?}");
         assert_eq!(node.cpuset("du"), "2-3");
     }
 
@@ -149,7 +149,9 @@ mod tests {
         node.0.write("state/assignments.json.new/in-the-way", "");
         let file = StoreFile::lock(&node.path("state")).unwrap();
         let target = Target::Manage { cgroups: node.cgroups(), store: file, systemd: node.path("systemd") };
-        let Finished::Saved(_, Err(error)) = target.run(Task::Job(Job::Save(store()))) else { panic!("it was saved") };
+        let Finished::Saved(_, Err(error)) = target.run(WorkItem::Job(Job::Save(store()))) else {
+            panic!("it was saved")
+        };
         assert!(error.raw().contains("assignments.json: "), "{error}");
         drop(target);
         assert!(matches!(StoreFile::lock(&node.path("state")).unwrap().load(), Ok(Stored::Absent)));

@@ -6,15 +6,15 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use agent_engine::cgroup_path::{self, Place};
+use agent_engine::cgroup_path::{self, CgroupKind};
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::Outcome;
+use agent_engine::enforce::OrderOutcome;
 use agent_engine::ids::CgroupPath;
 use agent_engine::text::Text;
 
-use super::systemd::{Answer, Property, Systemd};
-use crate::input::{InputError, Problem};
+use super::systemd::{Property, Systemd, SystemdReply};
 use crate::sources::cgroups::Cgroupfs;
+use cli_common::input::{InputError, Problem};
 
 /// systemd answers first and writes the cgroup afterwards. It gets two seconds.
 const SYSTEMD_POLLS: u32 = 200;
@@ -42,20 +42,20 @@ impl<'a> Writer<'a> {
         Self { cgroups, socket, systemd: None }
     }
 
-    pub(super) fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
+    pub(super) fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> OrderOutcome {
         let Some(root) = cgroup_path::container_root(cgroup).filter(|_| !cpus.is_empty()) else {
-            return Outcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
+            return OrderOutcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
         };
         // crun keeps the cpuset in a child of the scope, and a child gets no CPU that its parent lacks.
         let is_narrower = |above: CpuSet| !above.is_empty() && !cpus.is_subset(&above);
         match (root != *cgroup).then(|| self.cgroups.configured(&root).map(is_narrower)) {
             Some(Ok(true)) => {}
-            Some(Err(error)) if !error.is_gone() => return Outcome::Failed(error.to_string().into()),
+            Some(Err(error)) if !error.is_gone() => return OrderOutcome::Failed(error.to_string().into()),
             _ => return self.set_one(cgroup, cpus),
         }
         match (self.set_one(&root, cpus), self.set_one(cgroup, cpus)) {
-            (failure @ (Outcome::Failed(_) | Outcome::Unsaved(_)), _) => failure,
-            (above, Outcome::Unneeded) => above,
+            (failure @ (OrderOutcome::Failed(_) | OrderOutcome::Unsaved(_)), _) => failure,
+            (above, OrderOutcome::Unneeded) => above,
             (_, own) => own,
         }
     }
@@ -63,7 +63,7 @@ impl<'a> Writer<'a> {
     /// Lifts the CFS quota of a container and of its pod, as kubelet's static policy does for an owner.
     pub(super) fn lift_quota(&mut self, cgroup: &CgroupPath) -> Result<(), Text> {
         let root = cgroup_path::container_root(cgroup).ok_or("only a container's quota is ever lifted")?;
-        let pod = cgroup_path::parent(&root).filter(|above| matches!(cgroup_path::classify(above), Place::Pod(_)));
+        let pod = cgroup_path::parent(&root).filter(|above| matches!(cgroup_path::classify(above), CgroupKind::Pod(_)));
         let subgroup = Some(cgroup).filter(|&cgroup| *cgroup != root);
         subgroup.into_iter().chain([&root]).chain(&pod).try_for_each(|cgroup| self.set_quota(cgroup, None))
     }
@@ -79,9 +79,9 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn set_one(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Outcome {
+    fn set_one(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> OrderOutcome {
         let had_it = match self.cgroups.configured(cgroup) {
-            Err(error) if error.is_gone() => return Outcome::Unneeded,
+            Err(error) if error.is_gone() => return OrderOutcome::Unneeded,
             configured => configured.is_ok_and(|configured| configured == *cpus),
         };
         // systemd goes first, or a reload in between would undo the write. It also turns the controller on.
@@ -93,13 +93,13 @@ impl<'a> Writer<'a> {
         }
         let is_gone = || self.cgroups.dir(cgroup).join("cgroup.procs").try_exists().is_ok_and(|exists| !exists);
         match (written, told) {
-            (Err(_), _) | (_, Err(_)) if is_gone() => Outcome::Unneeded,
-            (Err(error), _) => Outcome::Failed(error.to_string().into()),
+            (Err(_), _) | (_, Err(_)) if is_gone() => OrderOutcome::Unneeded,
+            (Err(error), _) => OrderOutcome::Failed(error.to_string().into()),
             (Ok(()), Err(error)) => {
-                Outcome::Unsaved(format!("the cgroup has it, but systemd was not told: {error}").into())
+                OrderOutcome::Unsaved(format!("the cgroup has it, but systemd was not told: {error}").into())
             }
-            (Ok(()), Ok(_)) if had_it => Outcome::Unneeded,
-            (Ok(()), Ok(_)) => Outcome::Written,
+            (Ok(()), Ok(_)) if had_it => OrderOutcome::Unneeded,
+            (Ok(()), Ok(_)) => OrderOutcome::Written,
         }
     }
 
@@ -127,10 +127,10 @@ impl<'a> Writer<'a> {
         let systemd = self.systemd.get_or_insert_with(|| Systemd::connect(socket).map_err(|error| described(&error)));
         let answer = systemd.as_mut().map_err(|error| error.clone())?.set(unit, property);
         match answer {
-            Ok(Answer::Done) => Ok(Told::Yes),
+            Ok(SystemdReply::Done) => Ok(Told::Yes),
             // With no such unit the cgroup only looks like a scope, or has just ended: no reload will touch it.
-            Ok(Answer::NoSuchUnit) => Ok(Told::Needless),
-            Ok(Answer::Refused(why)) => Err(described(&why)),
+            Ok(SystemdReply::NoSuchUnit) => Ok(Told::Needless),
+            Ok(SystemdReply::Refused(why)) => Err(described(&why)),
             Err(error) => {
                 *systemd = Err(described(&error));
                 Err(described(&error))
@@ -184,6 +184,6 @@ mod tests {
         }
         // With its scope's cpuset unknown, a write to the child may have no effect.
         fs::write(cgroups.dir(&plain).join("cpuset.cpus"), "torn").unwrap();
-        assert!(matches!(writer.set(&subgroup, &"4-5".parse().unwrap()), Outcome::Failed(_)));
+        assert!(matches!(writer.set(&subgroup, &"4-5".parse().unwrap()), OrderOutcome::Failed(_)));
     }
 }

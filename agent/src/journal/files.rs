@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use agent_engine::journal::{History, Record};
 
-use crate::input::{InputError, SizeLimit, read_bytes};
+use cli_common::input::{InputError, SizeLimit, read_bytes};
 
 const ROTATE_AT: SizeLimit = SizeLimit::mib(4);
 const OLD_FILES: usize = 3;

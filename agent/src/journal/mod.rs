@@ -5,13 +5,14 @@
 
 mod files;
 pub(crate) mod stalls;
+mod writer;
 
 use std::collections::VecDeque;
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
-use std::{io, thread};
 
 use agent_engine::journal::{History, Memory, Record, Recorder, Write};
 use agent_engine::status::{Change, Status};
@@ -19,17 +20,16 @@ use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;
 
 use self::files::{FILES, Files};
+pub use self::stalls::UnwrittenStalls;
+use self::writer::WriterThread;
 use crate::clock;
-use crate::input::InputError;
 use crate::metrics::Metrics;
+use cli_common::input::InputError;
 
 /// Records kept in memory while the disk takes none; then the oldest go.
 const BACKLOG: usize = 2048;
 const PULSE: Duration = Duration::from_millis(900);
-/// How long shutdown waits for a disk that hangs.
-const FLUSH_LIMIT: Duration = Duration::from_secs(3);
-/// A write that takes longer has hung.
-const WRITE_LIMIT: Duration = Duration::from_secs(10);
+
 /// How often a file that could not be read is tried again.
 const RECHECK: Duration = Duration::from_secs(30);
 
@@ -55,16 +55,14 @@ pub(crate) fn read_since(state_dir: &Path, since: Timestamp) -> Result<History, 
 
 pub struct Journal {
     shared: Arc<Backlog>,
-    wake: SyncSender<()>,
-    /// Disconnects when the writer has finished.
-    finished: Receiver<()>,
+    writer: WriterThread,
     pulsed: Timestamp,
 }
 
 /// Never locked across I/O.
-struct Backlog(Mutex<Books>);
+struct Backlog(Mutex<WriterState>);
 
-struct Books {
+struct WriterState {
     recorder: Recorder,
     /// Lines, since each names the clock as it was when its record was made.
     queue: VecDeque<String>,
@@ -72,29 +70,21 @@ struct Books {
     lost: usize,
     /// How the last write went.
     state: SourceState,
-    writing_since: Option<Instant>,
+
     /// A file that cannot be read, and when that was last tried.
     unread: Option<(InputError, Instant)>,
     metrics: Metrics,
 }
 
 impl Backlog {
-    fn lock(&self) -> MutexGuard<'_, Books> {
+    fn lock(&self) -> MutexGuard<'_, WriterState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Books {
+impl WriterState {
     fn new(recorder: Recorder, metrics: Metrics) -> Self {
-        Self {
-            recorder,
-            queue: VecDeque::new(),
-            lost: 0,
-            state: SourceState::Up,
-            writing_since: None,
-            unread: None,
-            metrics,
-        }
+        Self { recorder, queue: VecDeque::new(), lost: 0, state: SourceState::Up, unread: None, metrics }
     }
 
     fn enqueue(&mut self, records: impl IntoIterator<Item = Record>) {
@@ -114,9 +104,6 @@ impl Books {
     }
 
     fn state(&self) -> SourceState {
-        if self.writing_since.is_some_and(|since| since.elapsed() > WRITE_LIMIT) {
-            return hung_disk();
-        }
         match (&self.state, &self.unread) {
             (SourceState::Up, Some((error, _))) => {
                 SourceState::Down(format!("{error}; its records are left out until it is mended or deleted").into())
@@ -129,7 +116,7 @@ impl Books {
 impl Journal {
     /// Reads what earlier runs left, and starts the writer. Trouble with the files shows in [`Self::state`]; this
     /// fails only if no thread can be made.
-    pub fn open(state_dir: &Path, metrics: Metrics) -> io::Result<(Self, Memory)> {
+    pub(crate) fn open(state_dir: &Path, metrics: Metrics) -> io::Result<(Self, Memory)> {
         let files = Files::new(state_dir);
         let (mut history, mut errors) = files.read();
         errors.retain(|error| !error.is_gone());
@@ -141,37 +128,30 @@ impl Journal {
             clock::remember(step, history.last_record().unwrap_or(step.at));
         }
         let unread = errors.pop().map(|error| (error, Instant::now()));
-        let books = Books { unread, ..Books::new(Recorder::resume(&history), metrics) };
-        let shared = Arc::new(Backlog(Mutex::new(books)));
-        let (wake, woken) = mpsc::sync_channel(1);
-        let (running, finished) = mpsc::channel();
+        let pending = WriterState { unread, ..WriterState::new(Recorder::resume(&history), metrics) };
+        let shared = Arc::new(Backlog(Mutex::new(pending)));
         let for_writer = Arc::clone(&shared);
-        thread::Builder::new().name("journal".into()).spawn(move || {
-            for () in woken {
-                write_out(&files, &for_writer);
-            }
-            drop(running);
-        })?;
-        Ok((Self { shared, wake, finished, pulsed: Timestamp::default() }, history.memory()))
+        let writer = WriterThread::spawn("journal", move || write_out(&files, &for_writer))?;
+        Ok((Self { shared, writer, pulsed: Timestamp::default() }, history.memory()))
     }
 
-    pub fn record(&mut self, status: &Status, changes: &[Change]) {
+    pub(crate) fn record(&mut self, status: &Status, changes: &[Change]) {
         self.follow_clock();
-        let mut books = self.shared.lock();
-        let records = books.recorder.advance(status, changes);
+        let mut pending = self.shared.lock();
+        let records = pending.recorder.advance(status, changes);
         if !records.is_empty() || between(self.pulsed, status.at) >= PULSE {
             self.pulsed = status.at;
-            books.enqueue(records);
-            self.wake();
+            pending.enqueue(records);
+            self.writer.wake();
         }
     }
 
-    pub fn record_write(&self, write: &Write) {
+    pub(crate) fn record_write(&self, write: &Write) {
         self.follow_clock();
-        let mut books = self.shared.lock();
-        let record = books.recorder.write(write);
-        books.enqueue([record]);
-        self.wake();
+        let mut pending = self.shared.lock();
+        let record = pending.recorder.write(write);
+        pending.enqueue([record]);
+        self.writer.wake();
     }
 
     fn follow_clock(&self) {
@@ -182,51 +162,40 @@ impl Journal {
     }
 
     /// For `Source::Journal`.
-    pub fn state(&self) -> SourceState {
-        self.shared.lock().state()
+    pub(crate) fn state(&self) -> SourceState {
+        self.writer.hung().unwrap_or_else(|| self.shared.lock().state())
     }
 
     /// Writes what is left. Blocks, for a few seconds at most.
-    pub fn close(self) {
+    pub(crate) fn close(self) {
         let alive = self.shared.lock().recorder.alive();
         self.shared.lock().enqueue(alive);
-        self.wake();
-        drop(self.wake);
-        if self.finished.recv_timeout(FLUSH_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) {
+        if !self.writer.finish() {
             tracing::warn!("the disk did not take the journal's last records in time");
             return;
         }
         let (unwritten, state) = {
-            let books = self.shared.lock();
-            (books.queue.len() + books.lost, books.state.clone())
+            let pending = self.shared.lock();
+            (pending.queue.len() + pending.lost, pending.state.clone())
         };
         if let (1.., SourceState::Down(why)) = (unwritten, state) {
             tracing::warn!("the journal's last {unwritten} records are lost: {why}");
         }
     }
-
-    fn wake(&self) {
-        // A full channel means that the writer will look anyway.
-        let _ = self.wake.try_send(());
-    }
-}
-
-fn hung_disk() -> SourceState {
-    SourceState::Down(format!("the disk has not taken a write for over {} s", WRITE_LIMIT.as_secs()).into())
 }
 
 fn write_out(files: &Files, shared: &Backlog) {
     let (mut lines, queued, lost, alive, recheck) = {
-        let mut books = shared.lock();
-        books.writing_since = Some(Instant::now());
-        let mut lines = Vec::from(std::mem::take(&mut books.queue));
+        let mut pending = shared.lock();
+
+        let mut lines = Vec::from(std::mem::take(&mut pending.queue));
         let queued = lines.len();
-        if books.lost > 0 {
-            lines.extend(books.restate());
-            lines.extend(books.recorder.alive_after_losing(books.lost).map(|alive| books.recorder.line(&alive)));
+        if pending.lost > 0 {
+            lines.extend(pending.restate());
+            lines.extend(pending.recorder.alive_after_losing(pending.lost).map(|alive| pending.recorder.line(&alive)));
         }
-        let alive = books.recorder.alive().map(|alive| books.recorder.line(&alive));
-        (lines, queued, books.lost, alive, books.unread.as_ref().is_some_and(|(_, at)| at.elapsed() >= RECHECK))
+        let alive = pending.recorder.alive().map(|alive| pending.recorder.line(&alive));
+        (lines, queued, pending.lost, alive, pending.unread.as_ref().is_some_and(|(_, at)| at.elapsed() >= RECHECK))
     };
     let mut appended = Ok(());
     if !lines.is_empty() || files.is_missing() {
@@ -235,20 +204,20 @@ fn write_out(files: &Files, shared: &Backlog) {
     if appended.is_ok() {
         shared.lock().lost -= lost;
     } else {
-        let mut books = shared.lock();
+        let mut pending = shared.lock();
         lines.truncate(queued);
-        let later = std::mem::take(&mut books.queue);
-        books.enqueue_lines(lines.into_iter().chain(later));
+        let later = std::mem::take(&mut pending.queue);
+        pending.enqueue_lines(lines.into_iter().chain(later));
     }
     let state = match appended.and_then(|()| alive.map_or(Ok(()), |alive| files.beat(&alive))) {
         Ok(()) => SourceState::Up,
         Err(error) => SourceState::Down(format!("{error}; the journal resumes when it can be written again").into()),
     };
     let unread = recheck.then(|| files.unreadable());
-    let mut books = shared.lock();
-    (books.state, books.writing_since) = (state, None);
+    let mut pending = shared.lock();
+    pending.state = state;
     if let Some(unread) = unread {
-        books.unread = unread.map(|error| (error, Instant::now()));
+        pending.unread = unread.map(|error| (error, Instant::now()));
     }
 }
 
@@ -281,7 +250,8 @@ mod tests {
         std::os::unix::fs::symlink("/dev/full", &path).unwrap();
         let (incident, _) = opened();
         let queue = [Record::Incident(incident.clone()).line()].into();
-        let shared = Backlog(Mutex::new(Books { queue, ..Books::new(Recorder::default(), Metrics::default()) }));
+        let shared =
+            Backlog(Mutex::new(WriterState { queue, ..WriterState::new(Recorder::default(), Metrics::default()) }));
 
         write_out(&files, &shared);
         assert!(
@@ -299,22 +269,13 @@ mod tests {
         for dropped in [3, 0] {
             let dir = tempfile::tempdir().unwrap();
             let (incident, status) = opened();
-            let mut books = Books::new(Recorder::default(), Metrics::default());
-            books.recorder.advance(&status, &[]);
-            books.enqueue(vec![Record::Incident(incident); BACKLOG + dropped]);
-            let shared = Backlog(Mutex::new(books));
+            let mut pending = WriterState::new(Recorder::default(), Metrics::default());
+            pending.recorder.advance(&status, &[]);
+            pending.enqueue(vec![Record::Incident(incident); BACKLOG + dropped]);
+            let shared = Backlog(Mutex::new(pending));
             (0..2).for_each(|_| write_out(&Files::new(dir.path()), &shared));
             assert_eq!(read(dir.path()).unwrap().lost_records(Timestamp::MIN), dropped);
         }
-    }
-
-    #[test]
-    fn a_disk_that_hangs_takes_the_source_down() {
-        let mut books = Books::new(Recorder::default(), Metrics::default());
-        books.writing_since = Some(Instant::now());
-        assert_eq!(books.state(), SourceState::Up);
-        books.writing_since = Instant::now().checked_sub(WRITE_LIMIT * 2);
-        assert_ne!(books.state(), SourceState::Up);
     }
 
     #[test]

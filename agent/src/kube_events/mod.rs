@@ -27,10 +27,10 @@ const MESSAGE_BYTES: usize = 1024;
 /// Leaves room for a suffix within the 253 bytes of an object's name.
 const NAME_BYTES: usize = 230;
 const PACE: Duration = Duration::from_millis(100);
-const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY: Duration = Duration::from_secs(5);
 
-pub struct Events {
+pub(crate) struct Events {
     notes: Notes,
     /// Waiting for the first list of pods, or for the next one.
     unaddressed: VecDeque<Note>,
@@ -42,7 +42,7 @@ pub struct Events {
 
 impl Events {
     /// Must be called on the runtime. With no client, nothing is sent. `resumed` are the journal's open incidents.
-    pub fn start(client: Option<kube::Client>, resumed: &[Incident], metrics: Metrics) -> Self {
+    pub(crate) fn start(client: Option<kube::Client>, resumed: &[Incident], metrics: Metrics) -> Self {
         let queue = client.map(|client| {
             let (queue, events) = mpsc::channel(QUEUE);
             tokio::spawn(send_all(client, events, metrics.clone()));
@@ -51,14 +51,14 @@ impl Events {
         Self { notes: Notes::resume(resumed, metrics.clone()), unaddressed: VecDeque::new(), queue, serial: 0, metrics }
     }
 
-    pub fn record(&mut self, view: &NodeView, changes: &[Change]) {
+    pub(crate) fn record(&mut self, view: &NodeView, changes: &[Change]) {
         let now = clock::now();
         self.unaddressed.extend(changes.iter().flat_map(|change| self.notes.of_change(change, now)));
         self.unaddressed.extend(self.notes.of_refusals(&view.notices, now));
         self.address(view);
     }
 
-    pub fn record_write(&mut self, view: &NodeView, write: &Write) {
+    pub(crate) fn record_write(&mut self, view: &NodeView, write: &Write) {
         self.unaddressed.extend(self.notes.of_write(write));
         self.address(view);
     }
@@ -123,7 +123,7 @@ async fn send_all(client: kube::Client, mut events: mpsc::Receiver<(Event, Times
         let result = loop {
             let time = k8s_openapi::jiff::Timestamp::from_second(clock::to_wall().apply(at).as_second()).ok().map(Time);
             (event.first_timestamp, event.last_timestamp) = (time.clone(), time);
-            match tokio::time::timeout(REQUEST_LIMIT, api.create(&parameters, &event)).await {
+            match tokio::time::timeout(REQUEST_TIMEOUT, api.create(&parameters, &event)).await {
                 Ok(Ok(_)) => break EventResult::Sent,
                 Ok(Err(kube::Error::Api(answer))) if answer.code == 409 => break EventResult::Sent,
                 Ok(Err(kube::Error::Api(answer))) if answer.code < 500 && answer.code != 429 => {

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use agent_engine::enforce::TokenBucket;
 use agent_engine::ids::{ContainerKey, PodUid};
 use agent_engine::journal::{UNNAMED, Write, WriteResult};
+use agent_engine::rate_limit::TokenBucket;
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, between, spoken};
@@ -78,7 +78,7 @@ impl Notes {
                 self.told.insert(incident.id, told);
                 notes
             }
-            // A pod that heard of the start always hears of the end.
+            // A pod that heard of the start always run_plugin of the end.
             Change::IncidentClosed(incident) => {
                 let lasted = spoken(between(incident.opened, incident.closed.unwrap_or(now)));
                 let opened = clock::to_wall().apply(incident.opened);

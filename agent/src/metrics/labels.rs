@@ -28,7 +28,7 @@ pub enum WrittenFile {
 }
 
 impl WrittenFile {
-    pub fn named(file_name: &str) -> Self {
+    pub(crate) fn named(file_name: &str) -> Self {
         file_name.parse().unwrap_or(Self::Other)
     }
 }

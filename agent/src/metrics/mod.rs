@@ -15,11 +15,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use agent_engine::status::{Change, Status};
 use agent_engine::time::Timestamp;
 
-// Its name in 0.1.0.
-#[doc(hidden)]
-pub use self::CgroupWriteResult as WriteResult;
 use self::counts::Counts;
-pub use self::labels::{CgroupWriteResult, EventResult, PredictionResult, RepairResult, WrittenFile};
+pub(crate) use self::labels::{CgroupWriteResult, EventResult, PredictionResult, RepairResult, WrittenFile};
 pub(crate) use self::scrape::Format;
 use self::scrape::Scrape;
 
@@ -29,7 +26,7 @@ pub struct Metrics(Arc<Mutex<Counts>>);
 
 impl Metrics {
     /// Counts what happened in one judgement.
-    pub fn record(&self, changes: &[Change]) {
+    pub(crate) fn record(&self, changes: &[Change]) {
         let mut counts = self.counts();
         for change in changes {
             counts.record(change);
@@ -43,29 +40,29 @@ impl Metrics {
         }
     }
 
-    pub fn count_write(&self, file: WrittenFile, result: CgroupWriteResult) {
+    pub(crate) fn count_write(&self, file: WrittenFile, result: CgroupWriteResult) {
         *self.counts().writes.entry((file, result)).or_default() += 1;
     }
 
-    pub fn count_repair(&self, result: RepairResult) {
+    pub(crate) fn count_repair(&self, result: RepairResult) {
         *self.counts().repairs.entry(result).or_default() += 1;
     }
 
-    pub fn count_prediction(&self, result: PredictionResult) {
+    pub(crate) fn count_prediction(&self, result: PredictionResult) {
         *self.counts().predictions.entry(result).or_default() += 1;
     }
 
-    pub fn count_event(&self, result: EventResult) {
+    pub(crate) fn count_event(&self, result: EventResult) {
         *self.counts().events.entry(result).or_default() += 1;
     }
 
     /// Counts a record that did not reach the journal.
-    pub fn count_journal_failure(&self) {
+    pub(crate) fn count_journal_failure(&self) {
         self.counts().journal_failures += 1;
     }
 
     /// Takes the probes' totals by reason. Give the zeros too, so that each series starts at 0.
-    pub fn set_probe_drops(&self, totals: impl IntoIterator<Item = (impl Into<&'static str>, u64)>) {
+    pub(crate) fn set_probe_drops(&self, totals: impl IntoIterator<Item = (impl Into<&'static str>, u64)>) {
         self.counts().probe_drops.extend(totals.into_iter().map(|(reason, total)| (reason.into(), total)));
     }
 

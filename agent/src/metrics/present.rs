@@ -8,19 +8,18 @@ use agent_engine::status::{
     ContainerStatus, ForeignClass, MigrationScope, Resize, ResizeState, Severity, Status, Subject, Verdict,
 };
 use agent_engine::time::{Timestamp, between};
-use agent_engine::view::{Mode, Source, SourceState};
+use agent_engine::view::{Mode, SourceState};
 use strum::IntoEnumIterator;
 
 use super::catalog::{self, Metric};
 use super::counts::Leads;
 use super::scrape::{Scrape, Value};
 use crate::clock;
-use crate::published::is_stale;
 
 pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scrape: &mut Scrape) {
     scrape.set(catalog::BUILD, &[env!("CARGO_PKG_VERSION")], true);
-    scrape.set(catalog::BLIND, &[], status.is_none_or(|status| is_stale(status, now) || !status.blind.is_empty()));
-    let is_blind_anyway = status.is_none_or(|status| is_stale(status, now) || is_blind_beyond_checkpoint(status));
+    scrape.set(catalog::BLIND, &[], status.is_none_or(|status| !status.blind.is_empty()));
+    let is_blind_anyway = status.is_none_or(Status::is_blind_beyond_checkpoint);
     scrape.set(catalog::BLIND_BEYOND_CHECKPOINT, &[], is_blind_anyway);
     let judged = status.map(|status| clock::to_wall().apply(status.at));
     scrape.set(catalog::LAST_JUDGEMENT, &[], judged.map_or(0.0, |at| at.as_duration().as_secs_f64()));
@@ -34,25 +33,14 @@ pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scr
     export_incidents(status, leads, scrape);
     for container in one_per_name(&status.containers) {
         let mut series = About(&container.subject, scrape);
-        let unproven = is_stale(status, now) && container.verdict != Verdict::Exempt;
-        let current = if unproven { Verdict::Unknown } else { container.verdict };
+
         for verdict in Verdict::iter() {
-            series.set(catalog::VERDICT, &[verdict.into()], verdict == current);
+            series.set(catalog::VERDICT, &[verdict.into()], verdict == container.verdict);
         }
         export_container(container, &mut series);
         if let Some(resize) = container.resizes.last() {
             export_resize(resize, now, &mut series);
         }
-    }
-}
-
-fn is_blind_beyond_checkpoint(status: &Status) -> bool {
-    match status.sources.get(&Source::Checkpoint) {
-        Some(SourceState::Down(why)) => {
-            let own = format!("{}: {why}", Source::Checkpoint);
-            status.blind.iter().any(|reason| reason.raw() != own)
-        }
-        _ => !status.blind.is_empty(),
     }
 }
 
@@ -71,10 +59,8 @@ fn names(subject: &Subject) -> [&str; 3] {
 
 /// A pod can be replaced by one of the same name before its containers stop. The one that is worse off is shown.
 fn one_per_name(containers: &[ContainerStatus]) -> impl Iterator<Item = &ContainerStatus> {
-    const BEST_TO_WORST: [Verdict; 5] =
-        [Verdict::Exempt, Verdict::Held, Verdict::Settling, Verdict::Unknown, Verdict::Broken];
     let mut sorted: Vec<_> = containers.iter().collect();
-    sorted.sort_by_key(|container| BEST_TO_WORST.iter().position(|&verdict| verdict == container.verdict));
+    sorted.sort_by_key(|container| container.verdict.badness());
     let last_wins: BTreeMap<_, _> = sorted.into_iter().map(|it| (names(&it.subject), it)).collect();
     last_wins.into_values()
 }

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 
 use agent_engine::status::{ContainerStatus, Finding, FindingKind, Incident, IncidentId, Subject, Verdict};
-use agent_engine::time::{Duration, after};
+use agent_engine::time::Duration;
 use agent_engine::view::{Source, SourceState};
 use serde_json::json;
 use strum::IntoEnumIterator;
@@ -148,15 +148,15 @@ fn counters_start_at_zero_and_count() {
 fn an_agent_that_cannot_see_or_has_stopped_judging_is_not_green() {
     let held = status(vec![container("du", Verdict::Held)], vec![]);
     let blind = Status { blind: vec!["no checkpoint".into()], ..held.clone() };
-    let later = after(NOW, crate::published::STALE_AFTER * 2);
+    let stale = held.clone().into_stale();
     let render = |status, now| Metrics::default().render(status, now, Format::Classic);
     for (status, now, expected) in
-        [(Some(&held), NOW, 0), (Some(&blind), NOW, 1), (None, NOW, 1), (Some(&held), later, 1)]
+        [(Some(&held), NOW, 0), (Some(&blind), NOW, 1), (None, NOW, 1), (Some(&stale), NOW, 1)]
     {
         assert_has(&render(status, now), &format!("blind {expected}"));
     }
     assert_has(&render(Some(&held), NOW), r#"container_verdict{…,verdict="held"} 1"#);
-    assert_has(&render(Some(&held), later), r#"container_verdict{…,verdict="unknown"} 1"#);
+    assert_has(&render(Some(&stale), NOW), r#"container_verdict{…,verdict="unknown"} 1"#);
 }
 
 #[test]
@@ -229,7 +229,12 @@ fn blindness_that_the_checkpoint_does_not_explain_is_told_apart() {
     for (blind, expected) in [(&["checkpoint: torn"][..], 0), (&["checkpoint: torn", "events were lost"], 1), (&[], 0)]
     {
         let blind = blind.iter().map(|&reason| reason.into()).collect();
-        let node = Status { blind, sources: torn.clone().into(), ..status(vec![], vec![]) };
+        let node = Status {
+            blind,
+            blind_sources: [Source::Checkpoint].into(),
+            sources: torn.clone().into(),
+            ..status(vec![], vec![])
+        };
         let page = page(&Metrics::default(), &node);
         let line = series(&page, "blind_beyond_checkpoint")[0];
         assert!(line.ends_with(&format!(" {expected}")), "{line} for {:?}", node.blind);

@@ -120,15 +120,19 @@ fn register(probes: &Probes) -> io::Result<AsyncFd<OwnedFd>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probes::{Hierarchy, WriteProbe};
+    use crate::probes::{CgroupVersion, WriteProbe};
     use crate::sources::test_tree::Tree;
 
     #[test]
     fn a_failed_attach_is_tried_again_ever_more_seldom() {
         let (empty, start) = (Tree::with(&[]), Timestamp::UNIX_EPOCH);
         let root = || empty.root().to_owned();
-        let setup =
-            ProbeSetup { sys_root: root(), proc_root: root(), hierarchy: Hierarchy::V2, write_probe: WriteProbe::Auto };
+        let setup = ProbeSetup {
+            sys_root: root(),
+            proc_root: root(),
+            hierarchy: CgroupVersion::V2,
+            write_probe: WriteProbe::Auto,
+        };
         let mut attachment = Attachment::new(setup, root(), start);
         let tries: Vec<_> =
             (0..12_000).filter(|&second| attachment.maintain(after(start, Duration::from_secs(second)))).collect();

@@ -17,14 +17,14 @@ use super::health;
 use super::periodic::Periodic;
 use super::stalls::StallWatcher;
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::metrics::{CgroupWriteResult, Metrics, WrittenFile};
-use crate::probes::{DetailedEvent, EventKind, NoticedWrite, OwnedCpus, ProbeSetup, TakenStalls};
+use crate::probes::{Event, EventKind, NoticedWrite, OwnedCpus, ProbeSetup, TakenStalls};
 use crate::sources::cgroups::Cgroupfs;
+use cli_common::input::InputError;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Every container is looked at within this many ticks, and every owner within the lesser, for what comes with no event.
-const GLANCE_TICKS: usize = 60;
+const FULL_CHECK_TICKS: usize = 60;
 const OWNER_TICKS: usize = 5;
 const SCAN_PERIOD: Duration = Duration::from_mins(5);
 /// The walk's period while events are being lost, or there are none.
@@ -46,7 +46,7 @@ pub(super) struct KernelState {
     scan: Periodic,
     stray_search: Periodic,
     /// Why events were lost, while no scan has made up for them.
-    behind: Option<Text>,
+    lost_events: Option<Text>,
     strays_unknown: bool,
 }
 
@@ -60,22 +60,20 @@ impl KernelState {
         let (mounted, root) = (Cgroupfs::open(&flags.cgroup_root)?, "/".into());
         mounted.effective(&root)?;
         // Before the first scan, so that no cgroup is made unseen between the two.
-        let attachment =
-            Attachment::new(ProbeSetup::for_node(flags, mounted.version().into()), mounted.dir(&root), now);
+        let attachment = Attachment::new(ProbeSetup::for_node(flags, mounted.version()), mounted.dir(&root), now);
         let cgroups = Cgroups::new(mounted, MovedTasks::new(flags.proc_root.clone()));
-        let (cpuset_watch, tick, scan, stray_search, behind, taken_stalls) = Default::default();
         let stalls = StallWatcher::new(flags.sys_root.clone());
         let mut kernel = Self {
             cgroups,
             stalls,
-            taken_stalls,
+            taken_stalls: TakenStalls::default(),
             attachment,
-            cpuset_watch,
+            cpuset_watch: None,
             metrics,
-            tick,
-            scan,
-            stray_search,
-            behind,
+            tick: Periodic::default(),
+            scan: Periodic::default(),
+            stray_search: Periodic::default(),
+            lost_events: None,
             strays_unknown: true,
         };
         kernel.show_sources(view);
@@ -130,28 +128,28 @@ impl KernelState {
                 collected.gap.get_or_insert_with(|| format!("cannot read who sent IPIs and work: {error}").into());
             }
             self.taken_stalls = stalls;
-            let taken = (collected, probes.noticed_writes(), probes.detailed_events());
+            let taken = (collected, probes.noticed_writes(), probes.events());
             self.metrics.set_probe_drops(probes.drops());
             taken
         });
         let (collected, noticed, events) = taken.unwrap_or_default();
         self.count(&events, &noticed.writes);
         if noticed.some_lost {
-            self.behind = Some("fanotify lost some writes to cgroups".into());
+            self.lost_events = Some("fanotify lost some writes to cgroups".into());
         }
         if let Err(error) = self.cgroups.apply(events, noticed.writes, &mut view.activity, now) {
-            self.behind = Some(format!("a new cgroup could not be found: {error}").into());
+            self.lost_events = Some(format!("a new cgroup could not be found: {error}").into());
         }
-        view.activity.gap.clone_from(&self.behind);
+        view.activity.gap.clone_from(&self.lost_events);
         self.cgroups.attribute(collected, &mut view.activity);
         if let Some(watch) = &mut self.cpuset_watch {
             watch.touch_written(&mut self.cgroups.containers);
         }
 
-        let is_blind = self.behind.is_some() || !view.is_up(Source::LifecycleProbes);
+        let is_blind = self.lost_events.is_some() || !view.is_up(Source::LifecycleProbes);
         if self.scan.is_due(if is_blind { BLIND_SCAN_PERIOD } else { SCAN_PERIOD }, now) {
             self.cgroups.scan(Some(now), now).inspect_err(|_| self.scan.make_due())?;
-            if self.behind.take().is_some() {
+            if self.lost_events.take().is_some() {
                 self.cgroups.containers.touch_all();
                 self.strays_unknown = true;
             }
@@ -159,15 +157,16 @@ impl KernelState {
         Ok(())
     }
 
-    fn count(&mut self, events: &[DetailedEvent], noticed: &[NoticedWrite]) {
-        for detailed in events {
-            match &detailed.event.kind {
+    fn count(&mut self, events: &[Event], noticed: &[NoticedWrite]) {
+        for event in events {
+            match &event.kind {
                 EventKind::Write { file, result, .. } => {
                     let result = if result.is_ok() { CgroupWriteResult::Ok } else { CgroupWriteResult::Error };
                     self.metrics.count_write(WrittenFile::named(file.raw()), result);
                 }
                 EventKind::Lost => {
-                    self.behind = Some("the probes' ring buffer overflowed, so some cgroup events were lost".into());
+                    self.lost_events =
+                        Some("the probes' ring buffer overflowed, so some cgroup events were lost".into());
                 }
                 _ => {}
             }
@@ -191,11 +190,11 @@ impl KernelState {
                 view.is_up(Source::WriteProbes) || self.cpuset_watch.as_ref().is_some_and(CpusetWatch::is_complete);
             let Cgroups { cgroupfs, tree, containers, .. } = &mut self.cgroups;
             tree.sweep(now);
-            let is_told = sees_writes && view.is_up(Source::LifecycleProbes);
+            let sees_every_event = sees_writes && view.is_up(Source::LifecycleProbes);
             // No event tells that a container has exited while its cgroup stays, so these are looked at afresh.
-            suspects = containers.suspects(owners, if is_told { OWNER_TICKS } else { 1 });
+            suspects = containers.suspects(owners, if sees_every_event { OWNER_TICKS } else { 1 });
             if sees_writes {
-                suspects.extend(containers.next_few(GLANCE_TICKS));
+                suspects.extend(containers.next_few(FULL_CHECK_TICKS));
             } else {
                 containers.next_few(1).iter().for_each(|id| containers.touch(id));
             }
@@ -225,8 +224,8 @@ impl KernelState {
         self.show_sources(view);
         self.cgroups.containers.touch_all();
         if !saw_cgroups && view.is_up(Source::LifecycleProbes) {
-            self.behind = Some("the probes have only just attached".into());
-            view.activity.gap.clone_from(&self.behind);
+            self.lost_events = Some("the probes have only just attached".into());
+            view.activity.gap.clone_from(&self.lost_events);
         }
     }
 
@@ -261,7 +260,7 @@ impl KernelState {
         }
         if let Some(probes) = self.attachment.probes() {
             let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
-            self.stalls.plan(view, (probes, &self.cgroups), owners, settings, now);
+            self.stalls.plan(view, probes, &self.cgroups, owners, settings, now);
             probes.publish(&owners.values().cloned().collect::<Vec<_>>(), &promised);
             probes.follow(&threads);
         }

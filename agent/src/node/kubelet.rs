@@ -14,16 +14,16 @@ use tokio::sync::{Notify, mpsc};
 use super::health;
 use super::periodic::Periodic;
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::sources::checkpoint::{self, CheckpointError};
 use crate::sources::kubelet::{self, Kubelet};
 use crate::sources::stamp::Stamp;
 use crate::sources::watch::DirWatch;
 use crate::sources::{allocated, pod_resources};
+use cli_common::input::InputError;
 
-const WITNESS_PERIOD: Duration = Duration::from_secs(5);
+const POD_RESOURCES_PERIOD: Duration = Duration::from_secs(5);
 /// Kubelet's rate limit is shared with every other client on the node.
-const WITNESS_SPACING: Duration = Duration::from_millis(100);
+const POD_RESOURCES_SPACING: Duration = Duration::from_millis(100);
 /// Looking for kubelet reads the name of every process, so it is frequent only while a restart is likely.
 const SEARCH_PERIOD: Duration = Duration::from_secs(15);
 const SEARCH_PERIOD_AFTER_EXIT: Duration = Duration::from_secs(1);
@@ -85,17 +85,17 @@ impl KubeletState {
     }
 
     /// One that takes longer comes as a change.
-    pub(super) async fn first_answer(&mut self, patience: Duration) {
-        self.answer = tokio::time::timeout(patience, self.answers.recv()).await.ok().flatten();
+    pub(super) async fn wait_for_pod_resources(&mut self, timeout: Duration) {
+        self.answer = tokio::time::timeout(timeout, self.answers.recv()).await.ok().flatten();
     }
 
-    pub(super) fn ask_witness(&self) {
+    pub(super) fn query_pod_resources(&self) {
         self.ask_again.notify_one();
     }
 
     pub(super) fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
         if let Some(answer) = self.answer.take() {
-            (view.witness, self.claims) = health::record(view, Source::PodResources, answer).unzip();
+            (view.pod_resources, self.claims) = health::record(view, Source::PodResources, answer).unzip();
         }
         let reread = self.reread.is_due(REREAD_PERIOD, now);
         if reread {
@@ -138,7 +138,7 @@ impl KubeletState {
         {
             new.modified = old.modified;
         } else {
-            self.ask_witness();
+            self.query_pod_resources();
         }
         self.assignments = assignments;
     }
@@ -185,10 +185,10 @@ fn shows_partitioning(assignments: &Assignments, config: &KubeletConfig, topolog
 }
 
 async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Answer>) {
-    while answers.send(pod_resources::ask_with_claims(&dir).await).await.is_ok() {
-        tokio::time::sleep(WITNESS_SPACING).await;
+    while answers.send(pod_resources::query(&dir).await).await.is_ok() {
+        tokio::time::sleep(POD_RESOURCES_SPACING).await;
         // Either way it is time to ask again.
-        let _ = tokio::time::timeout(WITNESS_PERIOD, again.notified()).await;
+        let _ = tokio::time::timeout(POD_RESOURCES_PERIOD, again.notified()).await;
     }
 }
 

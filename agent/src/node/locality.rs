@@ -11,9 +11,9 @@ use super::cgroups::Cgroups;
 use super::health;
 use super::periodic::Periodic;
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::probes::OwnedCpus;
 use crate::sources::{numa, optional};
+use cli_common::input::InputError;
 
 const PERIOD: Duration = Duration::from_secs(10);
 

@@ -18,7 +18,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use agent_engine::ids::{ContainerId, Namespace, Pid, PodName};
+use agent_engine::ids::{ContainerId, Pid, PodRef};
 use agent_engine::judge::Settings;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::status::Subject;
@@ -26,9 +26,6 @@ use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
 use tokio::time::{Instant, sleep_until};
 
-// Its name in 0.1.0.
-#[doc(hidden)]
-pub use self::ViewKeeper as Node;
 pub(crate) use self::affinity::Affinity;
 pub(crate) use self::allocators::Allocators;
 use self::cgroups::containers::{SandboxSearch, StartsWith};
@@ -44,19 +41,20 @@ use crate::config::NodeFlags;
 use crate::metrics::Metrics;
 use crate::probes::OwnedCpus;
 use crate::sources::topology;
+use cli_common::input::InputError;
 
 const TICK: Duration = Duration::from_secs(1);
 /// How long the first judgement waits for the API server.
-const SYNC_PATIENCE: Duration = Duration::from_secs(10);
+const POD_SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 /// And for kubelet, without which a claim has no container.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+const POD_RESOURCES_TIMEOUT: Duration = Duration::from_secs(1);
 const REOPEN_PERIOD: Duration = Duration::from_secs(5);
 /// In a storm of cgroup events the agent rests for this many times as long as it worked, within these bounds.
 const REST_FACTOR: u32 = 3;
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_millis(100);
 
-pub struct ViewKeeper {
+pub(crate) struct ViewKeeper {
     flags: NodeFlags,
     metrics: Metrics,
     view: NodeView,
@@ -77,7 +75,7 @@ pub struct ViewKeeper {
 }
 
 /// What `repair` and `manage` add to the view.
-pub trait Enforcement {
+pub(crate) trait Enforcement {
     fn mode(&self) -> Mode;
     /// The assignments that take the place of kubelet's in `manage`.
     fn assignments(&self) -> Option<Assignments>;
@@ -85,23 +83,17 @@ pub trait Enforcement {
     fn notices(&self) -> Vec<Notice>;
     fn prefers_quiet(&self) -> bool;
 
-    fn writes_cpusets(&self) -> bool {
-        false
-    }
+    fn writes_cpusets(&self) -> bool;
 
     /// `None` where NRI is not wanted.
-    fn nri_state(&self) -> Option<SourceState> {
-        None
-    }
+    fn nri_state(&self) -> Option<SourceState>;
 
     /// A container's name by the runtime.
-    fn name_of(&self, _id: &ContainerId) -> Option<Subject> {
-        None
-    }
+    fn name_of(&self, id: &ContainerId) -> Option<Subject>;
 }
 
 impl ViewKeeper {
-    pub async fn open(flags: &NodeFlags, client: Option<kube::Client>, metrics: Metrics) -> Self {
+    pub(crate) async fn open(flags: &NodeFlags, client: Option<kube::Client>, metrics: Metrics) -> Self {
         let view = NodeView { node: flags.node_name(), ..NodeView::default() };
         let mut node = Self {
             flags: flags.clone(),
@@ -120,7 +112,7 @@ impl ViewKeeper {
             refreshed: None,
         };
         node.refresh_topology();
-        node.kubelet.first_answer(ANSWER_PATIENCE).await;
+        node.kubelet.wait_for_pod_resources(POD_RESOURCES_TIMEOUT).await;
         node.kubelet.refresh(&mut node.view, clock::now());
         node.read_other_allocators(clock::now());
         node.take_promises(None);
@@ -129,12 +121,12 @@ impl ViewKeeper {
         if node.view.policy == Some(CpuPolicy::Static) {
             crate::probes::prime_loader();
         }
-        node.names.sync(SYNC_PATIENCE).await;
+        node.names.sync(POD_SYNC_TIMEOUT).await;
         node
     }
 
     /// Returns when something has changed, and otherwise a second after the last refresh. Safe to cancel.
-    pub async fn changed(&mut self) {
+    pub(crate) async fn changed(&mut self) {
         let Some((_, began)) = self.refreshed else { return };
         let rested = Instant::now() + (began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
         let in_kernel = async {
@@ -151,23 +143,23 @@ impl ViewKeeper {
     }
 
     /// Asks kubelet's pod-resources API now. Its answer counts as a change.
-    pub fn ask_witness(&self) {
-        self.kubelet.ask_witness();
+    pub(crate) fn query_pod_resources(&self) {
+        self.kubelet.query_pod_resources();
     }
 
-    pub fn set_source(&mut self, source: Source, state: SourceState) {
+    pub(crate) fn set_source(&mut self, source: Source, state: SourceState) {
         health::set(&mut self.view, source, state);
     }
 
     /// Times this pod's interrupts, as the operator asks.
-    pub(crate) fn trace(&mut self, pod: Option<(Namespace, PodName)>) {
+    pub(crate) fn trace(&mut self, pod: Option<PodRef>) {
         if let Some(kernel) = &mut self.kernel {
             kernel.stalls.requested = pod;
         }
     }
 
     /// The view as it is now, and the time to judge it at.
-    pub fn refresh(
+    pub(crate) fn refresh(
         &mut self,
         settings: &Settings,
         enforcement: Option<&dyn Enforcement>,
@@ -180,40 +172,52 @@ impl ViewKeeper {
         self.open_kernel();
         let began = clock::now();
         let previous = self.refreshed.replace((began, Instant::now())).map(|(at, _)| at);
-        let view = &mut self.view;
-        view.activity = Activity { from: previous.unwrap_or(began), ..Activity::default() };
-        self.names.refresh_pods(view);
-        if let Some(kernel) = &mut self.kernel {
-            let observed = kernel.observe(view, began);
-            self.names.name(view, &mut kernel.cgroups.containers, previous.map(|_| began), began, |id| {
-                enforcement?.name_of(id)
-            });
-            let read = kernel.read(view, &self.owners, began);
-            let self::cgroups::Cgroups { containers, cgroupfs, tree, .. } = &mut kernel.cgroups;
-            let (log_dir, settle, seen_late) =
-                (&self.flags.log_dir, settings.settle_window(view), previous.map(|_| began));
-            let named = containers.name_sandboxes(&SandboxSearch {
-                view,
-                cgroupfs,
-                tree,
-                log_dir,
-                settle,
-                seen_late,
-                now: began,
-            });
-            health::record(view, Source::Cgroups, observed.and(read).and(named));
-            kernel.show_stalls(view, &self.owners);
-        }
-        // After the cgroups, since all of these change first and the cpusets follow.
-        self.refresh_topology();
-        self.kubelet.refresh(&mut self.view, began);
-        self.read_other_allocators(began);
-        self.take_promises(enforcement);
-        self.locality.read_node(&mut self.view, &self.flags, began);
+        self.view.activity = Activity { from: previous.unwrap_or(began), ..Activity::default() };
+        self.names.refresh_pods(&mut self.view);
+
+        // The order matters; docs/dev/architecture.md says why, under "One judgement".
+        let drained = self.drain_probes(began);
+        self.read_cgroups(drained, settings, enforcement, previous.map(|_| began), began);
+        self.read_promises(enforcement, began);
         self.keep_off_promises();
         let now = clock::now();
-        self.follow_promises(settings, now);
+        self.update_probes(settings, now);
+        self.sample_counters(now);
         (self.buffer.of(&self.view), now)
+    }
+
+    /// Step 1: takes the probes' counters, and then their events.
+    fn drain_probes(&mut self, now: Timestamp) -> Result<(), InputError> {
+        self.kernel.as_mut().map_or(Ok(()), |kernel| kernel.observe(&mut self.view, now))
+    }
+
+    /// Step 2: names new containers, and reads the cgroups that an event touched or that are due a check. `seen_late` is
+    /// `None` on the first refresh.
+    fn read_cgroups(
+        &mut self,
+        drained: Result<(), InputError>,
+        settings: &Settings,
+        enforcement: Option<&dyn Enforcement>,
+        seen_late: Option<Timestamp>,
+        now: Timestamp,
+    ) {
+        let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
+        self.names.name(view, &mut kernel.cgroups.containers, seen_late, now, |id| enforcement?.name_of(id));
+        let read = kernel.read(view, &self.owners, now);
+        let self::cgroups::Cgroups { containers, cgroupfs, tree, .. } = &mut kernel.cgroups;
+        let (log_dir, settle) = (&self.flags.log_dir, settings.settle_window(view));
+        let named = containers.name_sandboxes(&SandboxSearch { view, cgroupfs, tree, log_dir, settle, seen_late, now });
+        health::record(view, Source::Cgroups, drained.and(read).and(named));
+        kernel.show_stalls(view, &self.owners);
+    }
+
+    /// Step 3: reads the online CPUs and every allocator's record. These change before the cpusets do.
+    fn read_promises(&mut self, enforcement: Option<&dyn Enforcement>, now: Timestamp) {
+        self.refresh_topology();
+        self.kubelet.refresh(&mut self.view, now);
+        self.read_other_allocators(now);
+        self.take_promises(enforcement);
+        self.locality.read_node(&mut self.view, &self.flags, now);
     }
 
     fn open_kernel(&mut self) {
@@ -266,7 +270,7 @@ impl ViewKeeper {
         }
         self.allocators.refresh(&mut self.view, self.kubelet.claims.as_ref(), now);
         if self.allocators.wants_claims(now) {
-            self.ask_witness();
+            self.query_pod_resources();
         }
     }
 
@@ -278,7 +282,8 @@ impl ViewKeeper {
         }
     }
 
-    fn follow_promises(&mut self, settings: &Settings, now: Timestamp) {
+    /// Step 4: tells the probes which container owns which CPUs.
+    fn update_probes(&mut self, settings: &Settings, now: Timestamp) {
         let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
         let starts_with = match view.mode {
             Mode::Manage => StartsWith::Placement(view.assignments.as_ref()),
@@ -293,6 +298,11 @@ impl ViewKeeper {
             }
         }
         kernel.publish(view, &self.owners, &settings.stalls, now);
+    }
+
+    /// Step 5: samples the kernel's own counters for the owners and their CPUs.
+    fn sample_counters(&mut self, now: Timestamp) {
+        let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
         self.locality.read_owners(view, &self.flags, &mut kernel.cgroups, &self.owners, now);
         self.counters.sample(view, &mut kernel.cgroups, &self.owners, now);
         kernel.show_containers(view);

@@ -15,7 +15,7 @@ use super::health;
 use super::periodic::Periodic;
 use super::view_buffer::catch_up;
 use crate::sources::log_links;
-use crate::sources::pods::{self, KnownPods};
+use crate::sources::pods::{self, PodCache};
 use crate::sources::watch::DirWatch;
 
 /// In case inotify missed a change.
@@ -26,8 +26,8 @@ pub(super) struct PodWatcher {
     links: DirWatch,
     reread: Periodic,
     /// Whether a pod has changed since containers were last named.
-    has_news: bool,
-    known: Option<watch::Receiver<KnownPods>>,
+    pods_changed: bool,
+    known: Option<watch::Receiver<PodCache>>,
 }
 
 impl PodWatcher {
@@ -36,16 +36,16 @@ impl PodWatcher {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
             reread: Periodic::default(),
-            has_news: true,
+            pods_changed: true,
             known: client.map(|client| pods::follow(client, node)),
         }
     }
 
     /// Waits a while for the API server's first answer, so that the first judgement is not made without it.
-    pub(super) async fn sync(&mut self, patience: Duration) {
+    pub(super) async fn sync(&mut self, timeout: Duration) {
         if let Some(known) = &mut self.known {
             // With no answer, the source is down.
-            let _ = tokio::time::timeout(patience, known.changed()).await;
+            let _ = tokio::time::timeout(timeout, known.changed()).await;
         }
     }
 
@@ -54,7 +54,7 @@ impl PodWatcher {
         let update = async { self.known.as_mut()?.changed().await.ok() };
         tokio::select! {
             () = self.links.changed() => self.reread.make_due(),
-            Some(()) = update => self.has_news = true,
+            Some(()) = update => self.pods_changed = true,
         }
     }
 
@@ -62,8 +62,8 @@ impl PodWatcher {
     pub(super) fn refresh_pods(&mut self, view: &mut NodeView) {
         view.unverifiable.clear();
         let Some(known) = self.known.as_mut().map(watch::Receiver::borrow_and_update) else { return };
-        self.has_news |= known.has_changed();
-        if self.has_news {
+        self.pods_changed |= known.has_changed();
+        if self.pods_changed {
             catch_up(&mut view.pods, known.pods.iter());
         }
         view.unverifiable.clone_from(&known.undecodable);
@@ -80,13 +80,13 @@ impl PodWatcher {
         now: Timestamp,
         by_runtime: impl Fn(&ContainerId) -> Option<Subject>,
     ) {
-        let (has_news, has_newcomers) = (std::mem::take(&mut self.has_news), containers.take_newcomers());
+        let (pods_changed, has_newcomers) = (std::mem::take(&mut self.pods_changed), containers.take_newcomers());
         let mut links = BTreeMap::new();
         if self.reread.is_due(REREAD_PERIOD, now) || has_newcomers {
             let is_unnamed = |id: &_| containers.get(id).is_some_and(|tracked| tracked.container.subject().is_none());
             let result = log_links::read_wanted(&self.log_dir, is_unnamed);
             links = health::record(view, Source::LogLinks, result).unwrap_or_default();
-        } else if !has_news {
+        } else if !pods_changed {
             return;
         }
         containers.name(

@@ -12,10 +12,10 @@ use agent_engine::view::{CpuLoad, Interrupts, Mode, NodeView, Quietness, Quota, 
 use super::cgroups::Cgroups;
 use super::health;
 use super::periodic::Periodic;
-use crate::input::InputError;
 use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::{optional, procfs};
+use cli_common::input::InputError;
 
 const LOAD_PERIOD: Duration = Duration::from_secs(2);
 /// `/proc/interrupts` has a column for each CPU, and takes milliseconds to read on a large machine.
@@ -101,8 +101,7 @@ impl Sampler {
             self.owners.retain(|id, _| owners.contains_key(id));
             let mut sampled = Ok(());
             for (id, owner) in owners {
-                sampled =
-                    sampled.and(self.sample_owner(id, &owner.cpus, cgroups, &view.activity.load, (interval, now)));
+                sampled = sampled.and(self.sample_owner(id, &owner.cpus, cgroups, &view.activity.load, interval, now));
             }
             health::record(view, Source::OwnerCounters, sampled);
         }
@@ -168,7 +167,8 @@ impl Sampler {
         promise: &CpuSet,
         cgroups: &mut Cgroups,
         load: &BTreeMap<Cpu, CpuLoad>,
-        (interval, now): (Duration, Timestamp),
+        interval: Duration,
+        now: Timestamp,
     ) -> Result<(), InputError> {
         let Some(tracked) = cgroups.containers.get(id) else { return Ok(()) };
         let (container, root) = (tracked.container.clone(), tracked.root.clone());
@@ -184,7 +184,7 @@ impl Sampler {
         let lopsided = !idle.is_empty() && promise.iter().filter_map(busy_share).any(|share| share > BUSY_SHARE);
         let threads = if lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now) {
             let all = optional(cgroups.cgroupfs.threads(&root)).map(Option::unwrap_or_default);
-            all.and_then(|all| sampled.sum_threads(&self.proc_root, &all, idle, (interval, now))).map(Some)
+            all.and_then(|all| sampled.sum_threads(&self.proc_root, &all, idle, interval, now)).map(Some)
         } else {
             sampled.queued.clear();
             Ok(None)
@@ -210,11 +210,19 @@ impl Sampled {
         proc_root: &Path,
         all: &[Pid],
         idle: CpuSet,
-        (interval, now): (Duration, Timestamp),
+        interval: Duration,
+        now: Timestamp,
     ) -> Result<Threads, InputError> {
         let before = std::mem::take(&mut self.queued);
-        let (queued, queued_masks, used) = Default::default();
-        let mut sum = Threads { sampled: now, interval, count: all.len(), queued, queued_masks, used, idle };
+        let mut sum = Threads {
+            sampled: now,
+            interval,
+            count: all.len(),
+            queued: Duration::ZERO,
+            queued_masks: CpuSet::default(),
+            used: CpuSet::default(),
+            idle,
+        };
         for &pid in all.iter().take(THREADS_SAMPLED) {
             let Some(thread) = optional(procfs::thread(proc_root, pid))? else { continue };
             let waited = before.get(&pid).map_or(Duration::ZERO, |&before| thread.queued.saturating_sub(before));

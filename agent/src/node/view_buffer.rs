@@ -21,13 +21,13 @@ impl ViewBuffer {
         catch_up(&mut pods, view.pods.iter());
         catch_up(&mut containers, view.containers.iter());
         // Each answer has its own time.
-        let asked = view.witness.as_ref().map(|witness| witness.asked);
-        let witness = copy.witness.take().filter(|old| Some(old.asked) == asked);
+        let asked = view.pod_resources.as_ref().map(|pod_resources| pod_resources.asked);
+        let pod_resources = copy.pod_resources.take().filter(|old| Some(old.asked) == asked);
         let assignments = copy.assignments.take().filter(|old| Some(old) == view.assignments.as_ref());
         *copy = NodeView {
             pods,
             containers,
-            witness: witness.or_else(|| view.witness.clone()),
+            pod_resources: pod_resources.or_else(|| view.pod_resources.clone()),
             assignments: assignments.or_else(|| view.assignments.clone()),
             node: view.node.clone(),
             topology: view.topology.clone(),
@@ -107,7 +107,7 @@ mod tests {
             Arc::make_mut(view.containers.entry(name().into()).or_default()).cgroup = format!("/{step}").into();
             let cpus = || (step / 3).to_string().parse().unwrap();
             let asked = Timestamp::from_second(step / 3).unwrap();
-            view.witness =
+            view.pod_resources =
                 (step % 11 != 0).then(|| PodResourcesAnswer { asked, containers: Vec::new(), allocatable: cpus() });
             view.assignments = (step % 13 != 0).then(|| Assignments { shared: cpus(), ..Assignments::default() });
 

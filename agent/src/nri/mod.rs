@@ -1,12 +1,9 @@
 //! `manage` as a plugin of the container runtime, on a thread of its own that touches neither disk nor API server.
-
-#[doc(hidden)]
 pub mod api;
 mod plugin;
 #[cfg(test)]
 mod tests;
 mod translate;
-#[doc(hidden)]
 pub mod wire;
 
 use std::collections::BTreeMap;
@@ -51,14 +48,14 @@ pub(crate) fn start(socket: PathBuf, inputs: PluginInputs) -> io::Result<watch::
 
 async fn keep_connected(socket: &Path, mut inputs: PluginInputs, state: &watch::Sender<PluginState>) {
     while inputs.placements.wait_for(Option::is_some).await.is_ok() {
-        let Err(error) = converse(socket, Plugin::new(inputs.clone(), state)).await;
+        let Err(error) = run_session(socket, Plugin::new(inputs.clone(), state)).await;
         let why = format!("{}: {error:#}; {WITHOUT_NRI}", socket.display());
         state.send_modify(|state| state.source = SourceState::Down(why.into()));
         tokio::time::sleep(RECONNECT).await;
     }
 }
 
-async fn converse(socket: &Path, mut plugin: Plugin<'_>) -> anyhow::Result<Infallible> {
+async fn run_session(socket: &Path, mut plugin: Plugin<'_>) -> anyhow::Result<Infallible> {
     let mut runtime = UnixStream::connect(socket).await?;
     let payload = api::Registration { name: "pinwarden".into(), index: PLUGIN_INDEX.into() }.encode_to_vec();
     let body =

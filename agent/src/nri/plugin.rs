@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{api, translate};
 
 /// For a runtime that does not say.
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(2);
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(2);
 /// Several times what any kubelet runs.
 const CONTAINER_LIMIT: usize = 16_384;
 
@@ -48,7 +48,7 @@ pub(super) struct Plugin<'a> {
     records: RuntimeRecords,
     /// The parts of a `Synchronize` so far.
     synchronizing: api::Synchronize,
-    patience: Duration,
+    timeout: Duration,
 }
 
 enum Failure {
@@ -67,13 +67,18 @@ impl From<prost::DecodeError> for Failure {
 
 impl<'a> Plugin<'a> {
     pub(super) fn new(inputs: PluginInputs, state: &'a watch::Sender<PluginState>) -> Self {
-        let (records, synchronizing) = Default::default();
-        Self { inputs, state, records, synchronizing, patience: RUNTIME_PATIENCE }
+        Self {
+            inputs,
+            state,
+            records: RuntimeRecords::default(),
+            synchronizing: api::Synchronize::default(),
+            timeout: RUNTIME_TIMEOUT,
+        }
     }
 
     pub(super) async fn answer(&mut self, request: &api::Request) -> api::Response {
         // The rest is for a busy node to get the answer there.
-        let (deadline, payload) = (Instant::now() + self.patience * 3 / 4, request.payload.as_slice());
+        let (deadline, payload) = (Instant::now() + self.timeout * 3 / 4, request.payload.as_slice());
         let result = match request.method.as_str() {
             "Configure" => self.configure(payload),
             "Synchronize" => self.synchronize(payload),
@@ -101,7 +106,7 @@ impl<'a> Plugin<'a> {
         let api::Configure { runtime, version, timeout_millis } = Message::decode(payload)?;
         tracing::info!("placing containers through NRI, with {} {}", Text::excerpt(&runtime), Text::excerpt(&version));
         let given = u32::try_from(timeout_millis).ok().filter(|&millis| millis > 0);
-        self.patience = given.map_or(RUNTIME_PATIENCE, |millis| Duration::from_millis(millis.into()));
+        self.timeout = given.map_or(RUNTIME_TIMEOUT, |millis| Duration::from_millis(millis.into()));
         let events = [api::CREATE_EVENT, api::START_EVENT, api::UPDATE_EVENT, api::STOP_EVENT, api::REMOVE_EVENT];
         Ok(api::Subscription { events: events.into_iter().map(|event| 1 << (event - 1)).sum() }.encode_to_vec())
     }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
-use agent_engine::enforce::{ContainerPlacement, OnNoRoom, Place, Placements};
+use agent_engine::enforce::{ContainerPlacement, CpuPlacement, OnNoRoom, Placements};
 use agent_engine::ids::ContainerKey;
 
 use super::*;
@@ -24,14 +24,12 @@ fn key(pod: &str) -> ContainerKey {
 }
 
 fn placements(shared: &str, owner: Option<&str>) -> Arc<Placements> {
-    let mut placements = Placements::default();
-    placements.shared = shared.parse().unwrap();
-    placements.containers.extend(owner.map(|cpus| {
-        let mut placed = ContainerPlacement::default();
-        placed.place = Place::Exclusive(cpus.parse().unwrap());
-        (key("du"), placed)
-    }));
-    Arc::new(placements)
+    let placed = |cpus: &str| ContainerPlacement {
+        place: CpuPlacement::Exclusive(cpus.parse().unwrap()),
+        ..ContainerPlacement::default()
+    };
+    let containers = owner.map(|cpus| (key("du"), placed(cpus))).into_iter().collect();
+    Arc::new(Placements { shared: shared.parse().unwrap(), containers, ..Placements::default() })
 }
 
 fn call(pod: &str, parent: &str, source: &str) -> api::ContainerCall {

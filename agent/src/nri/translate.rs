@@ -17,19 +17,19 @@ const CPUS_DIR: &str = "/run/pinwarden";
 
 pub(super) fn container(pod: &api::Sandbox, container: &api::Container) -> RuntimeContainer {
     let parent = pod.linux.as_ref().map_or("", |linux| &linux.cgroup_parent);
-    let mut found = RuntimeContainer::default();
-    found.id = container.id.as_str().into();
-    found.subject = Subject {
-        namespace: pod.namespace.as_str().into(),
-        pod: pod.name.as_str().into(),
-        container: container.name.as_str().into(),
-        pod_uid: pod.uid.as_str().into(),
-    };
-    found.labels = pod.labels.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into())).collect();
-    found.is_guaranteed = !parent.contains("burstable") && !parent.contains("besteffort");
-    found.is_static = pod.annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api");
-    found.resources = resources(container.linux.as_ref().and_then(|linux| linux.resources.as_ref()));
-    found
+    RuntimeContainer {
+        id: container.id.as_str().into(),
+        subject: Subject {
+            namespace: pod.namespace.as_str().into(),
+            pod: pod.name.as_str().into(),
+            container: container.name.as_str().into(),
+            pod_uid: pod.uid.as_str().into(),
+        },
+        labels: pod.labels.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into())).collect(),
+        is_guaranteed: agent_engine::cgroup_path::is_guaranteed(&parent.into()),
+        is_static: pod.annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api"),
+        resources: resources(container.linux.as_ref().and_then(|linux| linux.resources.as_ref())),
+    }
 }
 
 pub(super) fn resources(given: Option<&api::Resources>) -> RuntimeResources {

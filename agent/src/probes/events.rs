@@ -38,6 +38,7 @@ pub enum EventKind {
     /// let the probes send it.
     Created {
         cgroup: CgroupId,
+        parent: CgroupId,
         path: CgroupPath,
     },
     Removed {
@@ -46,6 +47,8 @@ pub enum EventKind {
     Attached {
         cgroup: CgroupId,
         pid: Pid,
+        /// The task's ID in the kernel's first PID namespace. On a nested node it differs from `pid`.
+        scheduler_pid: Pid,
         moved: Moved,
         by: Actor,
     },
@@ -72,22 +75,6 @@ pub struct Actor {
     pub cgroup: CgroupId,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct DetailedEvent {
-    pub event: Event,
-    /// Of a cgroup that was created.
-    pub parent: CgroupId,
-    /// Of a task that was attached: its ID as runs give it, which on a nested node is not the one in `/proc`.
-    pub scheduler_pid: Pid,
-}
-
-impl From<Event> for DetailedEvent {
-    fn from(event: Event) -> Self {
-        let scheduler_pid = if let EventKind::Attached { pid, .. } = event.kind { pid } else { Pid(0) };
-        Self { event, parent: CgroupId(0), scheduler_pid }
-    }
-}
-
 pub(super) struct EventReader {
     records: RingBuf<MapData>,
     queue: MapData,
@@ -102,7 +89,7 @@ impl EventReader {
     }
 
     /// Adds the events so far. After an error, one is missing.
-    pub(super) fn read(&mut self, signals: &Signals, events: &mut Vec<DetailedEvent>) -> io::Result<()> {
+    pub(super) fn read(&mut self, signals: &Signals, events: &mut Vec<Event>) -> io::Result<()> {
         self.logger.flush();
         for _ in 0..EVENTS_PER_READ {
             let decoded = if self.uses_ring {
@@ -130,7 +117,7 @@ pub(crate) fn comm_text(comm: Comm) -> Text {
     Text::from_c_bytes(comm.map(u64::to_ne_bytes).as_flattened())
 }
 
-fn decode(header: &EventHeader, room: &[u8]) -> Option<DetailedEvent> {
+fn decode(header: &EventHeader, room: &[u8]) -> Option<Event> {
     let text = || text(room, header.text_len);
     let local_tid = Pid(header.local_tid.try_into().ok()?);
     let cgroup = CgroupId(header.cgroup);
@@ -139,7 +126,8 @@ fn decode(header: &EventHeader, room: &[u8]) -> Option<DetailedEvent> {
         comm: comm_text(header.actor_comm),
         cgroup: CgroupId(header.actor_cgroup),
     };
-    let attached = |moved| EventKind::Attached { cgroup, pid: local_tid, moved, by: actor() };
+    let attached =
+        |moved| EventKind::Attached { cgroup, pid: local_tid, scheduler_pid: Pid(header.tid), moved, by: actor() };
     let kind = match EventTag::from_raw(header.tag)? {
         EventTag::Write => EventKind::Write {
             cgroup,
@@ -152,14 +140,13 @@ fn decode(header: &EventHeader, room: &[u8]) -> Option<DetailedEvent> {
             },
             writer: actor(),
         },
-        EventTag::Created => EventKind::Created { cgroup, path: text().into() },
+        EventTag::Created => EventKind::Created { cgroup, parent: CgroupId(header.parent), path: text().into() },
         EventTag::Removed => EventKind::Removed { cgroup },
         EventTag::ProcessAttached => attached(Moved::Process),
         EventTag::ThreadAttached => attached(Moved::Thread),
         EventTag::Exec => EventKind::Exec { cgroup, pid: Pid(header.actor_tgid) },
     };
-    let event = Event { at: clock::from_monotonic(Duration::from_nanos(header.at)), kind };
-    Some(DetailedEvent { event, parent: CgroupId(header.parent), scheduler_pid: Pid(header.tid) })
+    Some(Event { at: clock::from_monotonic(Duration::from_nanos(header.at)), kind })
 }
 
 fn text(room: &[u8], whole_length: u64) -> String {

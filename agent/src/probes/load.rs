@@ -22,11 +22,12 @@ use super::programs::{
     FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS,
     X86_INTERRUPT_PROGRAMS, unseen_without,
 };
-use super::setup::{Hierarchy, ProbeSetup};
+use super::setup::ProbeSetup;
 use super::support::{KernelSupport, too_old};
 use super::sys::{self, Mapped, Plain, Table};
 use super::tasks::TaskQueries;
-use crate::input::{self, InputError, SizeLimit};
+use crate::sources::cgroups::CgroupVersion;
+use cli_common::input::{self, InputError, SizeLimit};
 
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
@@ -96,7 +97,7 @@ impl Programs {
         let (mut constants, mut unsupported) = offsets(&btf);
         drop(btf);
         drop(bytes);
-        constants[CGROUP_V1] = (setup.hierarchy == Hierarchy::V1).into();
+        constants[CGROUP_V1] = (setup.hierarchy == CgroupVersion::V1).into();
         constants[USES_RING] = support.uses_ring.into();
         constants[MAY_READ_KERNEL] = support.may_read_kernel.into();
         constants[PID_NAMESPACE] = support.nested_in.filter(|_| support.may_read_kernel).unwrap_or(0);
@@ -116,8 +117,17 @@ impl Programs {
             .map_max_entries("QUEUE", if support.uses_ring { 1 } else { QUEUE_EVENTS })
             .load(&fitted(&constants))
             .map_err(|error| ProbeError::load(&error))?;
-        let (working, failures) = Default::default();
-        Ok(Self { working, ebpf, btf_path, btf: None, unsupported, failures, tasks: None, support, row_words })
+        Ok(Self {
+            working: BTreeMap::default(),
+            ebpf,
+            btf_path,
+            btf: None,
+            unsupported,
+            failures: BTreeMap::default(),
+            tasks: None,
+            support,
+            row_words,
+        })
     }
 
     /// Attaches the programs that are not attached yet, but for those that name writers.
@@ -241,7 +251,7 @@ impl Programs {
         Table::new(self.take_map(name)?).map_err(|error| ProbeError::load(&error))
     }
 
-    /// The taker must keep it open: a program that is loaded later refers to it by its descriptor.
+    /// The culprit must keep it open: a program that is loaded later refers to it by its descriptor.
     pub(super) fn take_map(&mut self, name: &str) -> Result<MapData, ProbeError> {
         match self.ebpf.take_map(name) {
             Some(Map::HashMap(map) | Map::RingBuf(map) | Map::Queue(map)) => Ok(map),

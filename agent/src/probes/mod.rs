@@ -20,7 +20,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use agent_common::stalls::{Taker, TakerKind};
+use agent_common::stalls::{CulpritKind, RawCulprit};
 use agent_common::{Comm, MAP_ENTRIES, RunKey, RunTotal, Slot};
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::{CgroupId, Pid};
@@ -29,13 +29,10 @@ use agent_engine::text::Text;
 use agent_engine::time::Duration;
 use agent_engine::view::{Source, SourceState};
 
-// Its name in 0.1.0.
-#[doc(hidden)]
-pub use self::OwnedCpus as Owner;
-pub(crate) use self::events::DetailedEvent;
+pub(crate) use self::events::Actor;
 pub(crate) use self::events::comm_text;
-pub use self::events::{Actor, Event, EventKind, Moved};
-pub use self::load::ProbeError;
+pub use self::events::{Event, EventKind, Moved};
+pub(crate) use self::load::ProbeError;
 use self::load::Programs;
 pub(crate) use self::load::prime_loader;
 pub use self::losses::DropReason;
@@ -44,7 +41,7 @@ use self::open_runs::OpenRuns;
 pub use self::owners::OwnedCpus;
 use self::owners::Owners;
 pub(crate) use self::programs::SOURCES;
-pub use self::setup::{Hierarchy, ProbeSetup};
+pub use self::setup::ProbeSetup;
 use self::stalls::Stalls;
 pub(crate) use self::stalls::{TakenStalls, WatchedCpu};
 use self::sys::{Mapped, Table};
@@ -52,7 +49,8 @@ use self::writes::Writes;
 pub(crate) use self::writes::{NoticedWrite, NoticedWrites};
 use crate::clock;
 pub use crate::config::WriteProbe;
-use crate::input::{self, SizeLimit};
+pub use crate::sources::cgroups::CgroupVersion;
+use cli_common::input::{self, SizeLimit};
 
 /// What the probes counted since they were last asked.
 #[derive(Clone, Debug, Default)]
@@ -110,7 +108,6 @@ impl Probes {
     }
 
     /// With that many entries in each hash map, so that a test can fill them.
-    #[doc(hidden)]
     pub fn attach_with_capacity(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
         let mut programs = Programs::prepare(setup, entries)?;
         programs.attach_missing();
@@ -199,7 +196,7 @@ impl Probes {
             self.rejudge();
         }
         let is_nested = self.is_nested();
-        self.stalls.vouch(|cpu| stranger(&self.open_runs, cpu, is_nested), now());
+        self.stalls.update_coverage(|cpu| foreign_task(&self.open_runs, cpu, is_nested), now());
     }
 
     /// Records the stalls of these CPUs, and of no others. Call it before [`Self::publish`].
@@ -215,7 +212,7 @@ impl Probes {
     /// Call it right after [`Self::collect`]. The error is why some senders or functions are not named.
     pub(crate) fn take_stalls(&mut self) -> (TakenStalls, io::Result<()>) {
         let is_nested = self.is_nested();
-        let mut taken = self.stalls.take(|cpu| stranger(&self.open_runs, cpu, is_nested), now());
+        let mut taken = self.stalls.take(|cpu| foreign_task(&self.open_runs, cpu, is_nested), now());
         let named = self.stalls.add_names(&mut taken, self.losses.signals(), &self.programs);
         (taken, named)
     }
@@ -264,10 +261,6 @@ impl Probes {
 
     /// The events so far, oldest first. After a storm it returns some, and the descriptor is soon readable again.
     pub fn events(&mut self) -> Vec<Event> {
-        self.detailed_events().into_iter().map(|detailed| detailed.event).collect()
-    }
-
-    pub(crate) fn detailed_events(&mut self) -> Vec<DetailedEvent> {
         let mut events = Vec::new();
         let read = self.ring.read(self.losses.signals(), &mut events);
         let lost = self.losses.take_lost_events() || read.is_err();
@@ -275,12 +268,12 @@ impl Probes {
             self.losses.note_failure("read the probes' events", &error);
         }
         if lost {
-            events.push(Event { at: clock::now(), kind: EventKind::Lost }.into());
+            events.push(Event { at: clock::now(), kind: EventKind::Lost });
         }
         let moves: BTreeMap<u32, u64> = events
             .iter()
-            .filter_map(|detailed| match detailed.event.kind {
-                EventKind::Attached { cgroup, .. } => Some((detailed.scheduler_pid.0, cgroup.0)),
+            .filter_map(|event| match event.kind {
+                EventKind::Attached { cgroup, scheduler_pid, .. } => Some((scheduler_pid.0, cgroup.0)),
                 _ => None,
             })
             .collect();
@@ -313,7 +306,8 @@ impl Probes {
         let Some(tasks) = self.programs.tasks() else { return };
         match tasks.running() {
             Ok(running) => {
-                let sighted = |task: agent_common::Task| Some((task.cpu, (*sequences.get(task.cpu as usize)?, task)));
+                let sighted =
+                    |task: agent_common::SchedTask| Some((task.cpu, (*sequences.get(task.cpu as usize)?, task)));
                 self.catch_up(&running.into_iter().filter_map(|one| sighted(one.task)).collect());
             }
             Err(error) => self.losses.note_failure("list the running tasks", &error),
@@ -389,12 +383,12 @@ fn now() -> u64 {
 }
 
 /// On a nested node, the slot has a process ID that would mean another process here.
-fn stranger(open_runs: &OpenRuns, cpu: Cpu, is_nested: bool) -> Option<(u32, Taker)> {
+fn foreign_task(open_runs: &OpenRuns, cpu: Cpu, is_nested: bool) -> Option<(u32, RawCulprit)> {
     let (task, comm) = open_runs.offender(cpu.number())?;
-    let kind = if task.kernel_thread == 0 { TakerKind::Process } else { TakerKind::KernelThread } as u32;
+    let kind = if task.kernel_thread == 0 { CulpritKind::Process } else { CulpritKind::KernelThread } as u32;
     Some((
         task.tid,
-        Taker { kind, number: if is_nested { 0 } else { task.tgid }, cgroup: task.cgroup, comm, function: 0 },
+        RawCulprit { kind, number: if is_nested { 0 } else { task.tgid }, cgroup: task.cgroup, comm, function: 0 },
     ))
 }
 

@@ -80,7 +80,7 @@ impl Owners {
         }
         self.cgroups.sync(cgroups);
         // A row that a cgroup may still point to is never used again.
-        let removed = self.remove_heirs(&retired).inspect(|()| self.free_rows.extend(retired));
+        let removed = self.remove_inherited(&retired).inspect(|()| self.free_rows.extend(retired));
         mark_promised(slots, &(promised - &self.published.1), 1);
         self.published = (owners.to_vec(), promised.clone());
         removed.map(|()| true)
@@ -154,7 +154,7 @@ impl Owners {
     }
 
     /// Removes the entries that the probe made for the children of owners that are gone.
-    fn remove_heirs(&self, retired: &BTreeSet<u32>) -> io::Result<()> {
+    fn remove_inherited(&self, retired: &BTreeSet<u32>) -> io::Result<()> {
         if retired.is_empty() {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 
 use super::btf::Btf;
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// The inode that the kernel gives its first PID namespace.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;

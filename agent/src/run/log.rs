@@ -10,21 +10,21 @@ pub(super) fn changes(changes: &[Change]) {
         match change {
             Change::IncidentOpened(incident) => {
                 for finding in &incident.findings {
-                    tracing::warn!("incident {} opened: {}", incident.id.0, told(finding));
+                    tracing::warn!("incident {} opened: {}", incident.id.0, describe(finding));
                 }
             }
             Change::IncidentGrew(incident) => {
                 if let Some(newest) = incident.findings.iter().max_by_key(|finding| finding.since) {
-                    tracing::warn!("incident {} grew: {}", incident.id.0, told(newest));
+                    tracing::warn!("incident {} grew: {}", incident.id.0, describe(newest));
                 }
             }
             Change::IncidentClosed(incident) => tracing::info!("incident {} closed", incident.id.0),
             Change::FindingOpened(finding)
                 if finding.severity == Severity::Advisory && finding.kind != FindingKind::Noise =>
             {
-                tracing::info!("{}", told(finding));
+                tracing::info!("{}", describe(finding));
             }
-            Change::FindingOpened(finding) => tracing::debug!("opened: {}", told(finding)),
+            Change::FindingOpened(finding) => tracing::debug!("opened: {}", describe(finding)),
             Change::FindingClosed(finding) => tracing::debug!("cleared: {} for {}", finding.kind, finding.subject),
             Change::BadAnnotation { pod, problem } => tracing::warn!("pod {}/{}: {problem}", pod.namespace, pod.pod),
             Change::ResizeReached { subject, stage, .. } => tracing::info!("resize of {subject}: {stage}"),
@@ -55,7 +55,7 @@ pub(super) fn prediction(agreement: &Agreement) -> PredictionResult {
     }
 }
 
-fn told(finding: &Finding) -> String {
+fn describe(finding: &Finding) -> String {
     let cause = finding.cause.as_ref().map(|cause| format!("; by {cause}")).unwrap_or_default();
     format!("{} for {}: {}{cause}", finding.kind, finding.subject, finding.message)
 }

@@ -4,7 +4,7 @@ mod log;
 mod state_thread;
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use agent_engine::alloc::Audit;
@@ -25,14 +25,14 @@ use crate::journal::stalls::{StallJournal, UnwrittenStalls};
 use crate::kube_events::Events;
 use crate::metrics::Metrics;
 use crate::node::{Enforcement, ViewKeeper};
-use crate::published::Published;
+use crate::published::{Latest, Published};
 use crate::queries;
 use crate::server::Server;
 use crate::sources::api;
 use crate::trace_request::TraceRequest;
 
 /// Well within the grace that kubelet and systemd give by default.
-const STOP_LIMIT: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Watcher {
     node: ViewKeeper,
@@ -49,7 +49,7 @@ impl Watcher {
 }
 
 /// Watches the node for a while and changes nothing. Gives the last judgement, and the findings that cleared before it.
-pub async fn once(
+pub(crate) async fn once(
     flags: &NodeFlags,
     settings: Settings,
     duration: Duration,
@@ -76,24 +76,26 @@ pub async fn once(
     }
 }
 
-/// Runs the agent until SIGTERM or SIGINT.
-pub async fn agent(
-    flags: &NodeFlags,
-    enforce: &EnforceFlags,
-    settings: Settings,
-    state_dir: &Path,
-    listen: SocketAddr,
-) -> anyhow::Result<()> {
-    agent_with_queries(flags, enforce, settings, state_dir, (listen, None)).await
+/// What `pinwarden run` was told to do.
+pub(crate) struct AgentOptions {
+    pub flags: NodeFlags,
+    pub enforce: EnforceFlags,
+    pub settings: Settings,
+    pub state_dir: PathBuf,
+    pub listen: SocketAddr,
+    pub query_port: Option<u16>,
 }
 
-pub(crate) async fn agent_with_queries(
-    flags: &NodeFlags,
-    enforce: &EnforceFlags,
-    settings: Settings,
-    state_dir: &Path,
-    (listen, query_port): (SocketAddr, Option<u16>),
-) -> anyhow::Result<()> {
+/// What the `state` thread shares with the server.
+struct SharedState {
+    publish: watch::Sender<Option<Published>>,
+    metrics: Metrics,
+    unwritten: UnwrittenStalls,
+}
+
+/// Runs the agent until SIGTERM or SIGINT.
+pub(crate) async fn agent(options: AgentOptions) -> anyhow::Result<()> {
+    let AgentOptions { flags, enforce, state_dir, listen, query_port, .. } = &options;
     anyhow::ensure!(
         enforce.shield.is_empty() || enforce.mode != Mode::Observe,
         "--shield changes the node, so it needs --mode repair or manage"
@@ -106,34 +108,33 @@ pub(crate) async fn agent_with_queries(
         }
     };
     let metrics = Metrics::default();
-    let mut server = Server::bind(listen, state_dir)?;
+    let mut server = Server::bind(*listen, state_dir)?;
     tracing::info!("pinwarden {} serves http://{}/metrics", env!("CARGO_PKG_VERSION"), server.address());
-    let (publish, latest) = watch::channel(None);
-    if let Some(port) = query_port {
-        let listening = server.listen_for_queries(port, queries::routes(&latest, flags, state_dir.to_owned()));
+    let (publish, latest) = Latest::channel(clock::now);
+    let unwritten = UnwrittenStalls::default();
+    if let Some(port) = *query_port {
+        let listening =
+            server.listen_for_queries(port, queries::routes(&latest, flags, state_dir.clone(), unwritten.clone()));
         listening
             .with_context(|| format!("cannot listen for queries on port {port}; choose another with --query-port"))?;
     }
-    let unwritten = UnwrittenStalls::default();
-    let _serving = server.serve_with(latest, metrics.clone(), unwritten.clone())?;
+    let _serving = server.serve(latest, metrics.clone(), unwritten.clone())?;
     let client = api::client(flags).await?;
-    let (flags, enforce, state_dir) = (flags.clone(), enforce.clone(), state_dir.to_owned());
-    let keep_judging = async move |stop| {
-        let enforcer = Enforcer::new(&enforce, &flags, &state_dir, client.clone(), &settings, metrics.clone())?;
-        Box::pin(judge_until(stop, (&flags, &state_dir), settings, client, enforcer, (&publish, &metrics, unwritten)))
-            .await
-    };
-    state_thread::run_until(signalled, STOP_LIMIT, keep_judging).await
+    let shared = SharedState { publish, metrics, unwritten };
+    let keep_judging = async move |stop| Box::pin(judge_until(stop, options, client, shared)).await;
+    state_thread::run_until(signalled, STOP_TIMEOUT, keep_judging).await
 }
 
+/// The main loop of the `state` thread.
 async fn judge_until(
     mut stop: state_thread::Stop,
-    (flags, state_dir): (&NodeFlags, &Path),
-    settings: Settings,
+    options: AgentOptions,
     client: Option<kube::Client>,
-    mut enforcer: Enforcer,
-    (publish, metrics, unwritten): (&watch::Sender<Option<Published>>, &Metrics, UnwrittenStalls),
+    shared: SharedState,
 ) -> anyhow::Result<()> {
+    let AgentOptions { ref flags, enforce, settings, ref state_dir, .. } = options;
+    let SharedState { publish, metrics, unwritten } = shared;
+    let mut enforcer = Enforcer::new(&enforce, flags, state_dir, client.clone(), &settings, metrics.clone())?;
     // Before the node, whose files may be dated by a clock that the journal knows to have been stepped since.
     let (mut journal, memory) = Journal::open(state_dir, metrics.clone()).context("cannot start the journal")?;
     let stalls =
@@ -162,8 +163,8 @@ async fn judge_until(
             journal.record_write(&write);
             events.record_write(view, &write);
         }
-        if enforcer.wants_witness() {
-            watcher.node.ask_witness();
+        if enforcer.wants_pod_resources() {
+            watcher.node.query_pod_resources();
         }
         log::changes(&changes);
         log::blindness(publish.borrow().as_ref().map(|last: &Published| last.status.as_ref()), status);

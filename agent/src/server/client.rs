@@ -20,11 +20,11 @@ const ANSWER_MIB: u64 = 256;
 #[error("{}: {problem}", state_dir.display())]
 pub struct ClientError {
     pub state_dir: PathBuf,
-    pub problem: Problem,
+    pub problem: ClientProblem,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Problem {
+pub enum ClientProblem {
     #[error(
         "no agent is running with this state directory; start one with `pinwarden run`, name its directory with \
          --state-dir, or use `pinwarden check`, which needs none"
@@ -44,7 +44,7 @@ pub enum Problem {
     Io(io::Error),
 }
 
-impl From<io::Error> for Problem {
+impl From<io::Error> for ClientProblem {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Self::NoAgent,
@@ -82,7 +82,7 @@ fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientEr
     answer.map_err(|problem| ClientError { state_dir: state_dir.to_owned(), problem })
 }
 
-fn ask(state_dir: &Path, route: &str) -> Result<String, Problem> {
+fn ask(state_dir: &Path, route: &str) -> Result<String, ClientProblem> {
     let mut stream = UnixStream::connect(SocketDir::open(state_dir)?.socket())?;
     stream.set_read_timeout(Some(PRIVATE.lifetime))?;
     // In HTTP/1.0 the body is never chunked, and ends with the connection.
@@ -90,14 +90,15 @@ fn ask(state_dir: &Path, route: &str) -> Result<String, Problem> {
     let mut limited = stream.take(ANSWER_MIB << 20);
     let mut answer = String::new();
     limited.read_to_string(&mut answer)?;
-    if limited.limit() == 0 { Err(Problem::TooLarge) } else { Ok(answer) }
+    if limited.limit() == 0 { Err(ClientProblem::TooLarge) } else { Ok(answer) }
 }
 
-fn decode<T: DeserializeOwned>(answer: &str) -> Result<T, Problem> {
-    let (head, body) = answer.split_once("\r\n\r\n").ok_or_else(|| Problem::Io(ErrorKind::UnexpectedEof.into()))?;
+fn decode<T: DeserializeOwned>(answer: &str) -> Result<T, ClientProblem> {
+    let (head, body) =
+        answer.split_once("\r\n\r\n").ok_or_else(|| ClientProblem::Io(ErrorKind::UnexpectedEof.into()))?;
     match head.split(' ').nth(1) {
-        Some("200") => serde_json::from_str(body).map_err(|error| Problem::Unreadable(Text::message(error))),
-        Some("503") => Err(Problem::Starting),
-        _ => Err(Problem::Unreadable(Text::excerpt(head.lines().next().unwrap_or_default()))),
+        Some("200") => serde_json::from_str(body).map_err(|error| ClientProblem::Unreadable(Text::message(error))),
+        Some("503") => Err(ClientProblem::Starting),
+        _ => Err(ClientProblem::Unreadable(Text::excerpt(head.lines().next().unwrap_or_default()))),
     }
 }

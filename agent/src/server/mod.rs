@@ -21,7 +21,7 @@ use axum::Router;
 use tokio::sync::oneshot;
 
 use self::connections::Limits;
-pub use self::error::ServerError;
+pub(crate) use self::error::ServerError;
 use self::socket::SocketDir;
 use crate::journal::stalls::UnwrittenStalls;
 use crate::metrics::Metrics;
@@ -53,12 +53,14 @@ impl Server {
         Ok(Self { address, public, private, queries: None, claim })
     }
 
-    /// On loopback only, so that who may forward a port to the pod decides who may ask.
-    pub(crate) fn listen_for_queries(&mut self, port: u16, routes: Router) -> io::Result<()> {
+    /// Binds the port for `kubectl pinwarden`, and returns its address. It is on loopback only,
+    /// so that who may forward a port to the pod decides who may ask.
+    pub fn listen_for_queries(&mut self, port: u16, routes: Router) -> io::Result<SocketAddr> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
         self.queries = Some((listener, routes));
-        Ok(())
+        Ok(address)
     }
 
     /// The TCP address, with the port that the kernel chose if 0 was asked for.
@@ -66,16 +68,8 @@ impl Server {
         self.address
     }
 
-    pub fn serve(self, latest: Latest, metrics: Metrics) -> Result<Serving, ServerError> {
-        self.serve_with(latest, metrics, UnwrittenStalls::default())
-    }
-
-    pub(crate) fn serve_with(
-        self,
-        latest: Latest,
-        metrics: Metrics,
-        stalls: UnwrittenStalls,
-    ) -> Result<Serving, ServerError> {
+    /// Starts to answer, on a thread of its own.
+    pub fn serve(self, latest: Latest, metrics: Metrics, stalls: UnwrittenStalls) -> Result<Serving, ServerError> {
         self.spawn(latest, metrics, stalls, PUBLIC).map_err(ServerError::Start)
     }
 

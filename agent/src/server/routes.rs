@@ -8,10 +8,9 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
 use serde::Serialize;
 
-use crate::clock;
 use crate::journal::stalls::UnwrittenStalls;
 use crate::metrics::{Format, Metrics};
-use crate::published::{Latest, Published, STALE_AFTER, is_stale};
+use crate::published::{Latest, Published};
 
 pub(super) const STATUS: &str = "/v1/status";
 pub(super) const VIEW: &str = "/v1/view";
@@ -22,17 +21,18 @@ const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "the age
 
 pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
     let health = route(latest, |published, _| match published {
-        Some(published) if is_stale(&published.status, clock::now()) => {
-            let why = format!("the agent has not judged the node for over {} s\n", STALE_AFTER.as_secs());
+        Some(published) if published.status.stale => {
+            let why = format!("the agent has not judged the node for over {} s\n", Status::STALE_AFTER.as_secs());
             (StatusCode::SERVICE_UNAVAILABLE, why).into_response()
         }
         _ => "ok\n".into_response(),
     });
     let readiness = route(latest, |published, _| published.map(|_| "ok\n").ok_or(NOT_READY).into_response());
+    let clock = latest.clone();
     let scrape = route(latest, move |published, headers| {
         let accept = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
         let format = Format::accepted(accept.unwrap_or_default());
-        let page = metrics.render(published.as_ref().map(|published| &*published.status), clock::now(), format);
+        let page = metrics.render(published.as_ref().map(|published| &*published.status), clock.now(), format);
         ([(header::CONTENT_TYPE, format.content_type())], page).into_response()
     });
     Router::new().route("/metrics", scrape).route("/healthz", health).route("/readyz", readiness)
@@ -40,7 +40,7 @@ pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
 
 pub(super) fn private(latest: &Latest, stalls: UnwrittenStalls) -> Router {
     Router::new()
-        .route(STATUS, json(latest, |published| Status::clone(&published.status).shifted(clock::to_wall())))
+        .route(STATUS, json(latest, |published| published.dated_status()))
         .route(VIEW, json(latest, |published| published.view))
         .route(SNAPSHOT, json(latest, |published| published.snapshot()))
         .route(STALLS, json(latest, move |_| stalls.records()))
@@ -62,9 +62,5 @@ fn route(
     answer: impl Fn(Option<Published>, HeaderMap) -> Response + Clone + Send + Sync + 'static,
 ) -> MethodRouter {
     let latest = latest.clone();
-    get(move |headers| {
-        // A clone, because the judge could not publish while a borrow was held.
-        let published = latest.borrow().clone();
-        std::future::ready(answer(published, headers))
-    })
+    get(move |headers| std::future::ready(answer(latest.get(), headers)))
 }

@@ -8,10 +8,10 @@ use agent_engine::time::Timestamp;
 use tempfile::TempDir;
 use tokio::sync::watch;
 
-use super::client::Problem;
+use super::client::ClientProblem;
 use super::*;
 use crate::clock;
-use crate::published::{Published, STALE_AFTER};
+use crate::published::Published;
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
 const PATIENT: Limits = Limits { lifetime: Duration::from_hours(1), ..PUBLIC };
@@ -25,7 +25,7 @@ struct Agent {
 impl Agent {
     fn start(state_dir: &Path, limits: Limits) -> Self {
         let server = Server::bind(ANY_PORT, state_dir).unwrap();
-        let (publish, latest) = watch::channel(None);
+        let (publish, latest) = Latest::channel(clock::now);
         Self {
             address: server.address(),
             publish,
@@ -70,7 +70,7 @@ fn health_follows_the_judge_and_readiness_only_its_first_judgement() {
     assert_eq!(codes(), [200, 503, 200]);
     agent.judge(clock::now());
     assert_eq!(codes(), [200, 200, 200]);
-    agent.judge(clock::now() - STALE_AFTER * 2);
+    agent.judge(clock::now() - Status::STALE_AFTER * 2);
     assert_eq!(codes(), [503, 200, 200]);
 }
 
@@ -88,10 +88,10 @@ fn details_go_only_over_the_private_socket() {
     let dir = TempDir::new().unwrap();
     let state_dir = dir.path().join("longer-than-a-socket-address-".repeat(5));
     let problem = || client::status(&state_dir).unwrap_err().problem;
-    assert!(matches!(problem(), Problem::NoAgent));
+    assert!(matches!(problem(), ClientProblem::NoAgent));
 
     let agent = Agent::start(&state_dir, PATIENT);
-    assert!(matches!(problem(), Problem::Starting));
+    assert!(matches!(problem(), ClientProblem::Starting));
     agent.judge(clock::now());
     assert_eq!(client::status(&state_dir).unwrap().node.raw(), "node1");
     assert!(client::view(&state_dir).is_ok() && client::snapshot(&state_dir).is_ok());
@@ -99,7 +99,7 @@ fn details_go_only_over_the_private_socket() {
     assert_eq!(state_dir.join("agent.sock").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
     drop(agent);
-    assert!(matches!(problem(), Problem::NoAgent));
+    assert!(matches!(problem(), ClientProblem::NoAgent));
 }
 
 #[test]

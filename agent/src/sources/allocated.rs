@@ -5,13 +5,13 @@ use std::path::Path;
 use agent_engine::kubelet::allocated::{self, AllocatedPods};
 
 use super::{STATE_FILE_LIMIT, optional};
-use crate::input::{self, InputError};
+use cli_common::input::{self, InputError};
 
 /// Newest first, because an upgraded kubelet leaves the older file behind.
 const FILE_NAMES: [&str; 2] = ["allocated_pods_state", "pod_status_manager_state"];
 
 /// `None` if kubelet keeps no such file, as before 1.33 without in-place resize.
-pub fn read(kubelet_dir: &Path) -> Result<Option<AllocatedPods>, InputError> {
+pub(crate) fn read(kubelet_dir: &Path) -> Result<Option<AllocatedPods>, InputError> {
     for name in FILE_NAMES {
         let path = kubelet_dir.join(name);
         if let Some(text) = optional(input::read_text(&path, STATE_FILE_LIMIT))? {

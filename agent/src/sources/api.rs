@@ -1,21 +1,21 @@
 //! Finds credentials for the API server.
 
-use std::error::Error;
 use std::path::Path;
 use std::time::Duration;
 
+use cli_common::network_error::describe;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
 use crate::config::NodeFlags;
-use crate::input::{self, InputError, SizeLimit};
+use cli_common::input::{self, InputError, SizeLimit};
 
 const KUBECONFIG_LIMIT: SizeLimit = SizeLimit::mib(4);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// A client from `--kubeconfig`, else from the pod's service account, else `None`. It connects when first used.
-pub async fn client(flags: &NodeFlags) -> Result<Option<Client>, InputError> {
+pub(crate) async fn client(flags: &NodeFlags) -> Result<Option<Client>, InputError> {
     let (path, mut config) = match &flags.kubeconfig {
         Some(path) => (path.as_path(), from_file(path).await?),
         None => match Config::incluster() {
@@ -41,17 +41,4 @@ async fn from_file(path: &Path) -> Result<Config, InputError> {
     let invalid = |error| InputError::invalid(path, describe(&error).lines().next().unwrap_or_default());
     let file = Kubeconfig::read_from(path).map_err(invalid)?;
     Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(invalid)
-}
-
-/// An error with its root cause, which network libraries bury under several layers.
-pub fn describe(error: &(dyn Error + 'static)) -> String {
-    if let Some(kube::Error::Api(status)) = error.downcast_ref() {
-        return format!("{} ({})", status.message, status.code);
-    }
-    let outer = error.to_string();
-    let root = std::iter::successors(Some(error), |&error| error.source()).last().map(ToString::to_string);
-    match root.filter(|root| !outer.contains(root)) {
-        Some(root) => format!("{outer}: {root}"),
-        None => outer,
-    }
 }

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use agent_engine::cgroup_path::{self, Place};
+use agent_engine::cgroup_path::{self, CgroupKind};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{CgroupId, CgroupPath, Pid};
 use agent_engine::quantity::Quantity;
@@ -15,21 +15,21 @@ use agent_engine::time::Duration;
 use agent_engine::view::Quota;
 
 use super::{list, optional, read_value};
-use crate::input::{self, InputError, SizeLimit};
+use cli_common::input::{self, InputError, SizeLimit};
 
 /// Room for every possible thread ID.
 const THREADS_LIMIT: SizeLimit = SizeLimit::mib(32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Version {
+pub enum CgroupVersion {
     V1,
     V2,
 }
 
 #[derive(Clone, Debug)]
-pub struct Cgroupfs {
-    version: Version,
+pub(crate) struct Cgroupfs {
+    version: CgroupVersion,
     cpuset_root: PathBuf,
     cpu_root: PathBuf,
 }
@@ -41,42 +41,42 @@ pub(crate) struct Walk {
 }
 
 impl Cgroupfs {
-    pub fn open(root: &Path) -> Result<Self, InputError> {
+    pub(crate) fn open(root: &Path) -> Result<Self, InputError> {
         if root.join("cgroup.controllers").exists() {
-            return Ok(Self { version: Version::V2, cpuset_root: root.into(), cpu_root: root.into() });
+            return Ok(Self { version: CgroupVersion::V2, cpuset_root: root.into(), cpu_root: root.into() });
         }
         if root.join("cpuset/cpuset.cpus").exists() {
             let cpu = if root.join("cpu").exists() { "cpu" } else { "cpu,cpuacct" };
-            return Ok(Self { version: Version::V1, cpuset_root: root.join("cpuset"), cpu_root: root.join(cpu) });
+            return Ok(Self { version: CgroupVersion::V1, cpuset_root: root.join("cpuset"), cpu_root: root.join(cpu) });
         }
         let advice = "neither cgroup v2 nor a v1 cpuset hierarchy is here; mount the host's /sys/fs/cgroup and set \
                       --cgroup-root to it";
         Err(InputError::invalid(root, advice))
     }
 
-    pub fn version(&self) -> Version {
+    pub(crate) fn version(&self) -> CgroupVersion {
         self.version
     }
 
-    pub fn dir(&self, path: &CgroupPath) -> PathBuf {
+    pub(crate) fn dir(&self, path: &CgroupPath) -> PathBuf {
         self.cpuset_root.join(path.raw().trim_start_matches('/'))
     }
 
     /// The cgroup's directory for another controller than cpuset.
     pub(crate) fn dir_of(&self, controller: &str, path: &CgroupPath) -> PathBuf {
         match self.version {
-            Version::V1 => self.cpuset_root.with_file_name(controller).join(path.raw().trim_start_matches('/')),
-            Version::V2 => self.dir(path),
+            CgroupVersion::V1 => self.cpuset_root.with_file_name(controller).join(path.raw().trim_start_matches('/')),
+            CgroupVersion::V2 => self.dir(path),
         }
     }
 
-    pub fn id(&self, path: &CgroupPath) -> Result<CgroupId, InputError> {
+    pub(crate) fn id(&self, path: &CgroupPath) -> Result<CgroupId, InputError> {
         let dir = self.dir(path);
         fs::metadata(&dir).map(|found| CgroupId(found.ino())).map_err(|error| InputError::io(&dir, error))
     }
 
     /// `from` and every cgroup below it, parents first. What a workload has put out of reach is left out.
-    pub fn walk(&self, from: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath)>, InputError> {
+    pub(crate) fn walk(&self, from: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath)>, InputError> {
         let Walk { found, unlisted } = self.walk_all(from)?;
         let is_fatal = |path: &CgroupPath| path == from || cgroup_path::container_root(path).is_none();
         unlisted.into_iter().find(|(path, _)| is_fatal(path)).map_or(Ok(found), |(_, error)| Err(error))
@@ -112,12 +112,12 @@ impl Cgroupfs {
     }
 
     /// What `cpuset.cpus` says; empty where the controller is off.
-    pub fn configured(&self, path: &CgroupPath) -> Result<CpuSet, InputError> {
+    pub(crate) fn configured(&self, path: &CgroupPath) -> Result<CpuSet, InputError> {
         Ok(self.cpuset(path, "cpuset.cpus")?.unwrap_or_default())
     }
 
     /// What the kernel applies. Where the controller is off, that is the nearest ancestor's set.
-    pub fn effective(&self, path: &CgroupPath) -> Result<CpuSet, InputError> {
+    pub(crate) fn effective(&self, path: &CgroupPath) -> Result<CpuSet, InputError> {
         let file = self.by_version("cpuset.effective_cpus", "cpuset.cpus.effective");
         for cgroup in std::iter::successors(Some(path.clone()), cgroup_path::parent) {
             if let Some(cpus) = self.cpuset(&cgroup, file)? {
@@ -128,10 +128,10 @@ impl Cgroupfs {
     }
 
     /// Whether a task is in the cgroup or below it.
-    pub fn populated(&self, path: &CgroupPath) -> Result<bool, InputError> {
+    pub(crate) fn populated(&self, path: &CgroupPath) -> Result<bool, InputError> {
         match self.version {
-            Version::V1 => Ok(!self.own_threads(path)?.is_empty() || !self.threads(path)?.is_empty()),
-            Version::V2 => {
+            CgroupVersion::V1 => Ok(!self.own_threads(path)?.is_empty() || !self.threads(path)?.is_empty()),
+            CgroupVersion::V2 => {
                 let events: String = read_value(&self.dir(path).join("cgroup.events"))?;
                 Ok(counter(&events, "populated") == Some(1))
             }
@@ -139,7 +139,7 @@ impl Cgroupfs {
     }
 
     /// The threads in the cgroup and below it.
-    pub fn threads(&self, path: &CgroupPath) -> Result<Vec<Pid>, InputError> {
+    pub(crate) fn threads(&self, path: &CgroupPath) -> Result<Vec<Pid>, InputError> {
         let mut threads = Vec::new();
         for (_, cgroup) in self.walk(path)? {
             threads.extend(optional(self.own_threads(&cgroup))?.unwrap_or_default());
@@ -148,15 +148,16 @@ impl Cgroupfs {
     }
 
     /// The threads in the cgroup itself.
-    pub fn own_threads(&self, path: &CgroupPath) -> Result<Vec<Pid>, InputError> {
+    pub(crate) fn own_threads(&self, path: &CgroupPath) -> Result<Vec<Pid>, InputError> {
         let text = input::read_text(&self.dir(path).join(self.by_version("tasks", "cgroup.threads")), THREADS_LIMIT)?;
         // Threads outside the reader's PID namespace are listed as 0.
         Ok(text.lines().filter_map(|line| line.parse().ok()).filter(|&id| id != 0).map(Pid).collect())
     }
 
     /// The tighter of a container's CFS quota and its pod's; of equal ones, the one that throttled more.
-    pub fn quota(&self, container: &CgroupPath) -> Result<Option<Quota>, InputError> {
-        let pod = cgroup_path::parent(container).filter(|above| matches!(cgroup_path::classify(above), Place::Pod(_)));
+    pub(crate) fn quota(&self, container: &CgroupPath) -> Result<Option<Quota>, InputError> {
+        let pod =
+            cgroup_path::parent(container).filter(|above| matches!(cgroup_path::classify(above), CgroupKind::Pod(_)));
         let mut quotas = Vec::new();
         for cgroup in std::iter::once(container).chain(&pod) {
             quotas.extend(optional(self.own_quota(cgroup))?.flatten());
@@ -176,8 +177,8 @@ impl Cgroupfs {
         };
         let stat: String = read_value(&dir.join("cpu.stat"))?;
         let throttled = match self.version {
-            Version::V1 => counter(&stat, "throttled_time").map(Duration::from_nanos),
-            Version::V2 => counter(&stat, "throttled_usec").map(Duration::from_micros),
+            CgroupVersion::V1 => counter(&stat, "throttled_time").map(Duration::from_nanos),
+            CgroupVersion::V2 => counter(&stat, "throttled_usec").map(Duration::from_micros),
         };
         let cpus = Quantity::from_milli(quota.saturating_mul(1000) / period.max(1));
         Ok(Some(Quota { cgroup: path.clone(), cpus, throttled: throttled.unwrap_or_default() }))
@@ -194,7 +195,7 @@ impl Cgroupfs {
     }
 
     fn by_version(&self, v1: &'static str, v2: &'static str) -> &'static str {
-        if self.version == Version::V1 { v1 } else { v2 }
+        if self.version == CgroupVersion::V1 { v1 } else { v2 }
     }
 }
 

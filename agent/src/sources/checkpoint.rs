@@ -12,20 +12,20 @@ use agent_engine::view::Assignments;
 
 use super::{SET_KUBELET_DIR, STATE_FILE_LIMIT, advise};
 use crate::clock;
-use crate::input::{self, InputError, Problem};
+use cli_common::input::{self, InputError, Problem};
 
-pub const FILE_NAME: &str = "cpu_manager_state";
+pub(crate) const FILE_NAME: &str = "cpu_manager_state";
 
 /// A checkpoint that can be trusted.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Checkpoint {
+pub(crate) struct Checkpoint {
     pub format: Format,
     pub policy: CpuPolicy,
     pub assignments: Assignments,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum CheckpointError {
+pub(crate) enum CheckpointError {
     /// Torn or wrongly summed: kubelet would not start with it.
     #[error(transparent)]
     Refused(InputError),
@@ -34,7 +34,7 @@ pub enum CheckpointError {
     Unreadable(InputError),
 }
 
-pub fn read(kubelet_dir: &Path) -> Result<Checkpoint, CheckpointError> {
+pub(crate) fn read(kubelet_dir: &Path) -> Result<Checkpoint, CheckpointError> {
     let path = kubelet_dir.join(FILE_NAME);
     let refused = |cause: &str| CheckpointError::Refused(InputError::invalid(&path, cause));
     let unreadable = |cause: &str| CheckpointError::Unreadable(InputError::invalid(&path, cause));

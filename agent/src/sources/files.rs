@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
-use crate::input::{self, InputError, SizeLimit};
 use crate::sources::{list, optional};
+use cli_common::input::{self, InputError, SizeLimit};
 
 pub(crate) const CONFIG_LIMIT: SizeLimit = SizeLimit::mib(1);
 

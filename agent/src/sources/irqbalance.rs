@@ -9,9 +9,9 @@ use agent_engine::cpu_mask;
 use agent_engine::cpuset::CpuSet;
 
 use super::{list, optional, read_value};
-use crate::input::{InputError, SizeLimit};
+use cli_common::input::{InputError, SizeLimit};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Its answer lists the interrupts that it is told to leave alone.
 const ANSWER_LIMIT: SizeLimit = SizeLimit::mib(1);
 
@@ -47,7 +47,7 @@ impl Irqbalance {
             let (mut stream, mut answer) = (UnixStream::connect(&self.0)?, String::new());
             // It believes only a message with root's credentials, which the kernel adds with this option.
             rustix::net::sockopt::set_socket_passcred(&stream, true)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
+            stream.set_read_timeout(Some(TIMEOUT))?;
             stream.write_all(command.as_bytes())?;
             stream.take(ANSWER_LIMIT.0).read_to_string(&mut answer)?;
             Ok(answer)

@@ -6,7 +6,7 @@ use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 
 use super::{numbered, optional, read_value};
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// Below sysfs.
 pub(crate) const WORKQUEUE_MASK: &str = "devices/virtual/workqueue/cpumask";

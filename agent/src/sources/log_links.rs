@@ -12,19 +12,19 @@ use agent_engine::ids::ContainerId;
 use agent_engine::status::Subject;
 
 use super::{advise, list};
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// The directory to watch for new links.
-pub fn dir(log_dir: &Path) -> PathBuf {
+pub(crate) fn dir(log_dir: &Path) -> PathBuf {
     log_dir.join("containers")
 }
 
-pub fn read(log_dir: &Path) -> Result<BTreeMap<ContainerId, Subject>, InputError> {
+pub(crate) fn read(log_dir: &Path) -> Result<BTreeMap<ContainerId, Subject>, InputError> {
     read_wanted(log_dir, |_| true)
 }
 
 /// Follows only the links of the containers that `is_wanted` picks.
-pub fn read_wanted(
+pub(crate) fn read_wanted(
     log_dir: &Path,
     is_wanted: impl Fn(&ContainerId) -> bool,
 ) -> Result<BTreeMap<ContainerId, Subject>, InputError> {

@@ -2,25 +2,25 @@
 //!
 //! They keep no state about the node and draw no conclusions. The caller decides when to read.
 
-pub mod allocated;
-pub mod api;
-pub mod cgroups;
-pub mod checkpoint;
+pub(crate) mod allocated;
+pub(crate) mod api;
+pub(crate) mod cgroups;
+pub(crate) mod checkpoint;
 pub(crate) mod files;
 pub(crate) mod irqbalance;
 pub(crate) mod irqs;
-pub mod kubelet;
-pub mod log_links;
+pub(crate) mod kubelet;
+pub(crate) mod log_links;
 pub(crate) mod numa;
 mod numa_text;
-pub mod pod_resources;
-pub mod pods;
-pub mod procfs;
+pub(crate) mod pod_resources;
+pub(crate) mod pods;
+pub(crate) mod procfs;
 pub(crate) mod stamp;
 #[cfg(test)]
 pub(crate) mod test_tree;
 pub mod topology;
-pub mod watch;
+pub(crate) mod watch;
 
 use std::fmt::Display;
 use std::fs::{self, DirEntry};
@@ -30,8 +30,8 @@ use std::str::FromStr;
 use agent_engine::cpu_mask;
 use agent_engine::cpuset::CpuSet;
 
-pub use crate::input::STATE_FILE_LIMIT;
-use crate::input::{self, InputError, SizeLimit};
+use cli_common::input::STATE_FILE_LIMIT;
+use cli_common::input::{self, InputError, SizeLimit};
 
 /// Above the longest CPU list, which is the longest single value in sysfs or a cgroup.
 const VALUE_LIMIT: SizeLimit = SizeLimit::kib(64);

@@ -10,10 +10,10 @@ use agent_engine::kubelet::devices;
 use agent_engine::topology::NumaId;
 use agent_engine::view::{DeviceNodes, MemoryAmount, MemoryPlace};
 
-use super::cgroups::{Cgroupfs, Version};
+use super::cgroups::{CgroupVersion, Cgroupfs};
 use super::numa_text::{by_node, kibibytes};
 use super::{STATE_FILE_LIMIT, list, numbered, optional, read_value};
-use crate::input::{self, InputError};
+use cli_common::input::{self, InputError};
 
 const KIB: u64 = 1024;
 
@@ -37,9 +37,9 @@ fn free_on(node: &Path) -> Result<MemoryAmount, InputError> {
     let bytes = |name: &str| {
         kibibytes(&text, name).map(|kib| kib.saturating_mul(KIB)).map_err(|cause| InputError::invalid(&path, cause))
     };
-    let mut free = MemoryAmount::default();
     // Of the page cache, only what is not in use lately.
-    free.ordinary = bytes("MemFree:")?.saturating_add(bytes("Inactive(file):")?);
+    let ordinary = bytes("MemFree:")?.saturating_add(bytes("Inactive(file):")?);
+    let mut free = MemoryAmount { ordinary, ..MemoryAmount::default() };
     for pool in optional(list(&node.join("hugepages")))?.unwrap_or_default() {
         let kib = pool
             .file_name()
@@ -68,10 +68,10 @@ pub(crate) fn memory_place(
     available: &BTreeSet<NumaId>,
 ) -> Result<MemoryPlace, InputError> {
     let (anonymous, unit, huge, mems) = match cgroupfs.version() {
-        Version::V1 => {
+        CgroupVersion::V1 => {
             ("hierarchical_anon", rustix::param::page_size() as u64, "hierarchical_total", "cpuset.effective_mems")
         }
-        Version::V2 => ("anon", 1, "total", "cpuset.mems.effective"),
+        CgroupVersion::V2 => ("anon", 1, "total", "cpuset.mems.effective"),
     };
     let mut bytes = BTreeMap::new();
     let path = cgroupfs.dir_of("memory", root).join("memory.numa_stat");
@@ -85,14 +85,13 @@ pub(crate) fn memory_place(
             add_by_node(&entry.path(), huge, 1, &mut bytes)?;
         }
     }
-    let mut place = MemoryPlace::default();
-    place.resident = bytes.into_iter().map(|(node, bytes)| (node, bytes >> 20)).collect();
-    place.available.clone_from(available);
+    let resident = bytes.into_iter().map(|(node, bytes)| (node, bytes >> 20)).collect();
+
     // Where the controller is off, the nearest ancestor's set applies.
     let mut upward = std::iter::successors(Some(cpuset.clone()), cgroup_path::parent);
     let allowed = upward.find_map(|cgroup| optional(read_nodes(&cgroupfs.dir(&cgroup).join(mems))).transpose());
-    place.allowed = allowed.transpose()?.unwrap_or_else(|| available.clone());
-    Ok(place)
+    let allowed = allowed.transpose()?.unwrap_or_else(|| available.clone());
+    Ok(MemoryPlace { resident, allowed, available: available.clone() })
 }
 
 fn add_by_node(path: &Path, name: &str, unit: u64, bytes: &mut BTreeMap<NumaId, u64>) -> Result<(), InputError> {

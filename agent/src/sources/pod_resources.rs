@@ -1,4 +1,4 @@
-//! Asks kubelet's pod-resources API which CPUs it holds in memory, as a second witness to its checkpoint, and which
+//! Asks kubelet's pod-resources API which CPUs it holds in memory, as a cross-check of its checkpoint, and which
 //! containers use dra-driver-cpu's claims.
 
 use std::error::Error;
@@ -15,9 +15,9 @@ use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::{Channel, Endpoint};
 
-use super::api::describe;
 use crate::clock;
-use crate::input::InputError;
+use cli_common::input::InputError;
+use cli_common::network_error::describe;
 
 const SOCKET: &str = "pod-resources/kubelet.sock";
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -27,21 +27,17 @@ const ANSWER_LIMIT: usize = 16 << 20;
 type Failure = Box<dyn Error + Send + Sync>;
 
 /// Makes two calls. Kubelet allows all of its clients together 100 a second.
-pub async fn ask(kubelet_dir: &Path) -> Result<PodResourcesAnswer, InputError> {
-    Ok(ask_with_claims(kubelet_dir).await?.0)
-}
-
-pub(crate) async fn ask_with_claims(kubelet_dir: &Path) -> Result<(PodResourcesAnswer, ClaimListing), InputError> {
+pub(crate) async fn query(kubelet_dir: &Path) -> Result<(PodResourcesAnswer, ClaimListing), InputError> {
     let socket = kubelet_dir.join(SOCKET);
-    let cause = match tokio::time::timeout(DEADLINE, converse(socket.clone())).await {
-        Ok(Ok(witness)) => return Ok(witness),
+    let cause = match tokio::time::timeout(DEADLINE, run_session(socket.clone())).await {
+        Ok(Ok(pod_resources)) => return Ok(pod_resources),
         Ok(Err(error)) => describe(&*error),
         Err(_) => format!("nothing came in {} s", DEADLINE.as_secs()),
     };
     Err(InputError::invalid(&socket, format!("kubelet does not answer: {cause}")))
 }
 
-async fn converse(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Failure> {
+async fn run_session(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Failure> {
     let asked = clock::now();
     let connector = tower::service_fn(move |_| {
         let socket = socket.clone();
@@ -153,7 +149,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_absent_kubelet_is_an_error_that_names_the_socket() {
-        let error = ask(Tree::with(&[]).root()).await.unwrap_err().to_string();
+        let error = query(Tree::with(&[]).root()).await.unwrap_err().to_string();
         assert!(error.contains(SOCKET) && error.contains("No such file"), "{error}");
     }
 }

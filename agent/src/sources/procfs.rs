@@ -11,7 +11,7 @@ use agent_engine::time::Duration;
 use agent_engine::view::{CpuLoad, Interrupts};
 
 use super::{numbered, optional};
-use crate::input::{self, InputError, SizeLimit};
+use cli_common::input::{self, InputError, SizeLimit};
 
 const STAT_LIMIT: SizeLimit = SizeLimit::mib(4);
 /// The file has 11 bytes for each CPU and interrupt source.
@@ -23,17 +23,17 @@ pub(super) const START_TIME_FIELD: usize = 22;
 const LAST_CPU_FIELD: usize = 39;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Thread {
+pub(crate) struct Thread {
     /// Time spent waiting for a CPU in its life.
     pub queued: Duration,
     pub last_cpu: Cpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct MountNamespace(u64);
+pub(crate) struct MountNamespace(u64);
 
 /// Each online CPU's time since boot.
-pub fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, InputError> {
+pub(crate) fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, InputError> {
     let (path, bytes) = read_table(proc_root, "stat", STAT_LIMIT)?;
     let text = String::from_utf8_lossy(&bytes);
     let tick = Duration::from_secs(1).as_micros() / u128::from(rustix::param::clock_ticks_per_second().max(1));
@@ -63,7 +63,7 @@ fn read_table(proc_root: &Path, name: &str, limit: SizeLimit) -> Result<(PathBuf
 }
 
 /// The interrupts that each of `cpus` has taken since boot, by source, leaving out counts of zero.
-pub fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, InputError> {
+pub(crate) fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, InputError> {
     let (path, bytes) = read_table(proc_root, "interrupts", INTERRUPTS_LIMIT)?;
     let text = String::from_utf8_lossy(&bytes);
     let mut lines = text.lines();
@@ -94,7 +94,7 @@ pub fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, In
     Ok(all)
 }
 
-pub fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
+pub(crate) fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
     let dir = thread_dir(proc_root, thread);
     let schedstat = dir.join("schedstat");
     let queued = optional(read_task_file(&schedstat))?.and_then(|text| text.split(' ').nth(1)?.parse().ok());
@@ -105,26 +105,26 @@ pub fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
 }
 
 /// A thread's own affinity. It is dearer than [`thread`], so ask only about threads that waited.
-pub fn mask(proc_root: &Path, thread: Pid) -> Result<CpuSet, InputError> {
+pub(crate) fn mask(proc_root: &Path, thread: Pid) -> Result<CpuSet, InputError> {
     let path = task_dir(proc_root, thread).join("status");
     let list = status_field(&read_task_file(&path)?, "Cpus_allowed_list").map(str::parse);
     list.and_then(Result::ok).ok_or_else(|| InputError::invalid(&path, "it has no Cpus_allowed_list"))
 }
 
-pub fn mount_namespace(proc_root: &Path, pid: Pid) -> Result<MountNamespace, InputError> {
+pub(crate) fn mount_namespace(proc_root: &Path, pid: Pid) -> Result<MountNamespace, InputError> {
     let path = task_dir(proc_root, pid).join("ns/mnt");
     fs::metadata(&path).map(|namespace| MountNamespace(namespace.ino())).map_err(|error| InputError::io(&path, error))
 }
 
-pub fn processes(proc_root: &Path) -> Result<Vec<Pid>, InputError> {
+pub(crate) fn processes(proc_root: &Path) -> Result<Vec<Pid>, InputError> {
     Ok(numbered(proc_root, "")?.into_iter().map(Pid).collect())
 }
 
-pub fn parent(proc_root: &Path, pid: Pid) -> Result<Pid, InputError> {
+pub(crate) fn parent(proc_root: &Path, pid: Pid) -> Result<Pid, InputError> {
     stat_field(&thread_dir(proc_root, pid), PARENT_FIELD).map(Pid)
 }
 
-pub fn threads_of(proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
+pub(crate) fn threads_of(proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
     Ok(numbered(&task_dir(proc_root, pid).join("task"), "")?.into_iter().map(Pid).collect())
 }
 

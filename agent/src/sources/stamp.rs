@@ -5,7 +5,7 @@ use std::path::Path;
 
 use agent_engine::time::Timestamp;
 
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Stamp {

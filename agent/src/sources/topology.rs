@@ -7,7 +7,7 @@ use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::topology::{CoreId, CpuPlace, NumaId, SocketId, Topology, UncoreId};
 
 use super::{advise, numbered, optional, read_value};
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 const CPUS: &str = "devices/system/cpu";
 const NODES: &str = "devices/system/node";

@@ -13,7 +13,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 /// How often to look whether the directory has appeared or been replaced, and to poll without inotify.
 const RECHECK: Duration = Duration::from_secs(1);
 
-pub struct DirWatch {
+pub(crate) struct DirWatch {
     dir: PathBuf,
     /// The device and inode being watched; `None` while the directory is missing.
     identity: Option<(u64, u64)>,
@@ -24,7 +24,7 @@ pub struct DirWatch {
 
 impl DirWatch {
     /// Call this inside the runtime, and before the first read so that no change falls between the two.
-    pub fn new(dir: PathBuf) -> Self {
+    pub(crate) fn new(dir: PathBuf) -> Self {
         let mut recheck = tokio::time::interval(RECHECK);
         recheck.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut watch = Self { dir, identity: None, events: None, recheck };
@@ -33,7 +33,7 @@ impl DirWatch {
     }
 
     /// Returns when the directory may have changed, once for a whole burst. Safe to cancel.
-    pub async fn changed(&mut self) {
+    pub(crate) async fn changed(&mut self) {
         loop {
             let next = async {
                 match &mut self.events {

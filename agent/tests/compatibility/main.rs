@@ -6,13 +6,10 @@ mod agent;
 mod chart;
 mod compare;
 mod flags;
-mod items;
+
 mod metrics;
 mod outputs;
 mod release;
 mod stored;
-
-// These only have to compile.
-#[path = "9205618/public_items.rs"]
-#[rustfmt::skip]
-mod public_items_0_1_0;
+#[path = "../support/mod.rs"]
+mod support;

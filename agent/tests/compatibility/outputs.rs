@@ -9,20 +9,27 @@
 //! | `keys_only` | That the values depend on the time or the machine |
 //! | `code`, `output` | What the release answered |
 
+use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::agent::Agent;
 use crate::compare::{Keep, assert_kept};
 use crate::release;
+use crate::support::Agent;
 
 #[test]
 fn commands_answer_as_before() {
     for folder in release::folders() {
         for case in release::json_lines(&folder.join("outputs.jsonl")) {
             let path = |key: &str| case[key].as_str().map(|file| folder.join(file));
-            let agent = path("agent").map(|snapshot| Agent::serve(&snapshot, path("journal").as_deref()));
+            let agent = path("agent").map(|snapshot| Agent::serve(&release::text(&snapshot), Duration::ZERO));
+            if let Some((agent, journal)) = agent.as_ref().zip(path("journal")) {
+                for file in ["journal.jsonl", "journal.pulse"] {
+                    fs::copy(journal.join(file), agent.state_dir.path().join(file)).unwrap();
+                }
+            }
             let (arguments, empty) = (case["arguments"].as_str().unwrap(), tempfile::tempdir().unwrap());
 
             let mut command = Command::new(env!("CARGO_BIN_EXE_pinwarden"));

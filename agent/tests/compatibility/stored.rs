@@ -2,7 +2,7 @@
 //! field by dropping its state. So each is written again, and must still have every key and value.
 
 use agent_engine::enforce::{ShieldStore, Store};
-use agent_engine::journal::Record;
+use agent_engine::journal::Line;
 use agent_engine::judge::Snapshot;
 use agent_engine::stalls::WatchRecords;
 use serde_json::Value;
@@ -31,7 +31,7 @@ fn a_journal_keeps_every_key_and_value() {
     let in_state_dirs = |name| ["repair", "manage"].map(|dir| release::files(dir, name)).concat();
     for file in ["journal.jsonl", "journal.pulse"].into_iter().flat_map(in_state_dirs) {
         for (index, line) in release::text(&file).lines().enumerate() {
-            let rewritten = Record::parse(line.as_bytes()).unwrap().line();
+            let rewritten = Line::parse(line.as_bytes()).unwrap().sealed();
             assert_kept(Keep::Everything, &unsealed(line), &unsealed(&rewritten), (&file, index + 1));
         }
     }

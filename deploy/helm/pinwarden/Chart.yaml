@@ -2,7 +2,7 @@ apiVersion: v2
 name: pinwarden
 description: Proves that Kubernetes containers run on the exclusive CPUs they were promised
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"
 keywords: [cpu-manager, cpuset, ebpf, monitoring]

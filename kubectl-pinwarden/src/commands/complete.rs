@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use agent_cli::output::print;
 use anyhow::Result;
+use cli_common::output::print;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::api::{Api, ListParams};
 use kube::config::Kubeconfig;
@@ -13,7 +13,7 @@ use kube::{Resource, ResourceExt};
 use super::replies::safe;
 use crate::cluster::{Cluster, ClusterFlags};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// The last line tells the shell whether to offer files.
 const WITH_FILES: &str = ":0";
 const WITHOUT_FILES: &str = ":4";
@@ -56,7 +56,7 @@ impl Args {
         let argument = awaited.or(command.get_positionals().next()).filter(|_| !typed.starts_with('-'));
         let candidates = match argument {
             // With no cluster at hand there is nothing to offer, and nowhere to say why.
-            Some(argument) => tokio::time::timeout(PATIENCE, values(argument, &flags))
+            Some(argument) => tokio::time::timeout(TIMEOUT, values(argument, &flags))
                 .await
                 .ok()
                 .and_then(Result::ok)

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use agent_cli::exit::{UNDECIDED, VIOLATED};
-use agent_cli::output::Output;
-use agent_cli::scenario_files;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 use agent_text::table;
 use anyhow::{Context, Result, ensure};
+use cli_common::exit::{UNDECIDED, VIOLATED};
+use cli_common::output::Output;
+use cli_common::scenario_files;
 use k8s_openapi::api::core::v1::{Node, PodSpec};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ struct Fits {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Outcome {
+enum FitOutcome {
     Applied,
     Rejected,
     #[default]
@@ -54,7 +54,7 @@ enum Outcome {
 #[serde(default)]
 struct Fit {
     node: Text,
-    outcome: Outcome,
+    outcome: FitOutcome,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,7 +97,7 @@ impl Args {
                     let (reason, message) = (Some(reason.into()), Some(message.into()));
                     nodes.push(Fit {
                         node: node.name_any().into(),
-                        outcome: Outcome::Rejected,
+                        outcome: FitOutcome::Rejected,
                         reason,
                         message,
                         exact: true,
@@ -119,16 +119,16 @@ impl Args {
         for (node, answer) in candidates.iter().zip(answers) {
             let mut fit =
                 answer.map_or_else(|failure| Fit { message: Some(failure.reason()), ..Fit::default() }, Fit::from);
-            if let Some(doubt) = doubt(&spec).filter(|_| fit.outcome == Outcome::Applied && fit.exact) {
+            if let Some(doubt) = doubt(&spec).filter(|_| fit.outcome == FitOutcome::Applied && fit.exact) {
                 (fit.exact, fit.inexact_reason) = (false, Some(doubt.into()));
             }
             nodes.push(Fit { node: node.name_any().into(), ..fit });
         }
         nodes.sort_by_key(|fit| (fit.outcome, fit.node.clone()));
         let has = |outcome| nodes.iter().any(|fit| fit.outcome == outcome);
-        let code = if has(Outcome::Unknown) {
+        let code = if has(FitOutcome::Unknown) {
             UNDECIDED
-        } else if has(Outcome::Applied) {
+        } else if has(FitOutcome::Applied) {
             0
         } else {
             VIOLATED
@@ -182,9 +182,11 @@ fn as_text(Fits { pod, nodes, left_out }: &Fits) -> String {
             .chain(fit.pod_set.iter().map(|set| format!("the pod: {set}")));
         let placed = placed.collect::<Vec<_>>().join("; ");
         let (answer, cpus) = match fit.outcome {
-            Outcome::Applied => ("admitted".into(), if placed.is_empty() { "the shared pool".into() } else { placed }),
-            Outcome::Rejected => (format!("rejected ({})", fit.reason.clone().unwrap_or_default()), "-".into()),
-            Outcome::Unknown => ("unknown".into(), "-".into()),
+            FitOutcome::Applied => {
+                ("admitted".into(), if placed.is_empty() { "the shared pool".into() } else { placed })
+            }
+            FitOutcome::Rejected => (format!("rejected ({})", fit.reason.clone().unwrap_or_default()), "-".into()),
+            FitOutcome::Unknown => ("unknown".into(), "-".into()),
         };
         let why = fit
             .message
@@ -193,7 +195,7 @@ fn as_text(Fits { pod, nodes, left_out }: &Fits) -> String {
             .chain(fit.inexact_reason.iter().map(|reason| format!("not exact: {reason}")));
         [fit.node.to_string(), answer, cpus, why.collect::<Vec<_>>().join("; ")]
     };
-    let admitted = nodes.iter().filter(|fit| fit.outcome == Outcome::Applied).count();
+    let admitted = nodes.iter().filter(|fit| fit.outcome == FitOutcome::Applied).count();
     let mut lines: Vec<_> = left_out.iter().map(|what| format!("Left out: {what}")).collect();
     lines.push(format!("{pod} would be admitted on {admitted} of {} nodes, as they are now.\n", nodes.len()));
     lines.extend(table([["NODE", "ANSWER", "CPUS", "WHY"].map(String::from)].into_iter().chain(nodes.iter().map(row))));

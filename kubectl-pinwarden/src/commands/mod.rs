@@ -11,9 +11,9 @@ mod status;
 
 use std::process::ExitCode;
 
-use agent_cli::commands::{checkpoint, replay, simulate};
-use agent_cli::output::{self, Output};
 use anyhow::Result;
+use cli_common::commands::{checkpoint, replay, simulate};
+use cli_common::output::{self, Output};
 
 use crate::cluster::{Cluster, ClusterFlags};
 

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use agent_cli::exit::{UNDECIDED, VIOLATED};
-use agent_cli::output::{self, Output};
 use agent_engine::text::escape_json;
 use anyhow::{Result, ensure};
+use cli_common::exit::{UNDECIDED, VIOLATED};
+use cli_common::output::{self, Output};
 use kube::ResourceExt;
 use serde_json::Value;
 
@@ -77,7 +77,7 @@ impl Doctor {
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let all = ask_all(cluster, &self.nodes, &route("doctor", &[])).await?;
         let code = replies::show(&all, self.nodes.node.is_none(), self.output)?;
-        let has_failed = all.iter().flat_map(|reply| &reply.answer).any(|told| told.result["result"] == "failed");
+        let has_failed = all.iter().flat_map(|reply| &reply.answer).any(|answer| answer.result["result"] == "failed");
         Ok(if has_failed { VIOLATED.into() } else { code })
     }
 }

@@ -2,14 +2,14 @@
 
 use std::process::ExitCode;
 
-use agent_cli::output::{self, Format, Output};
 use agent_engine::text::escape_json;
 use anyhow::{Result, ensure};
+use cli_common::output::{self, Format, Output};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::replies::{self, Reply, checked_moment};
-use crate::agent::{Agent, Failure, ONLY_METRICS, Told, route};
+use crate::agent::{Agent, Failure, ONLY_METRICS, TextAndResult, route};
 use crate::cluster::{Cluster, node_of};
 use crate::pods::PodChoice;
 use crate::round::ask_each;
@@ -75,7 +75,7 @@ impl About {
     async fn ask(
         &self,
         cluster: &Cluster,
-        ask: impl AsyncFn(&Agent, &Target) -> Result<Told, Failure>,
+        ask: impl AsyncFn(&Agent, &Target) -> Result<TextAndResult, Failure>,
     ) -> Result<Vec<Reply>> {
         let mut targets = Vec::new();
         if let Some(node) = self.node.clone() {
@@ -115,7 +115,7 @@ impl Explain {
             if status.containers.is_empty() {
                 return Err(Failure::Unknown(format!("{ONLY_METRICS}, which have no promise of this pod")));
             }
-            Ok(Told {
+            Ok(TextAndResult {
                 text: format!("{}\n\nThis is not all: {ONLY_METRICS}.", agent_text::status_text(&status)),
                 result: json!(status),
             })
@@ -135,7 +135,7 @@ impl Stalls {
             if !is_trace {
                 return agent.ask(&target.route("stall-report", &times), None).await;
             }
-            Ok(Told {
+            Ok(TextAndResult {
                 text: String::new(),
                 result: agent.ask::<Value>(&target.route("stall-trace", &times), None).await?,
             })

@@ -1,21 +1,21 @@
-//! Prints what several agents told, and names those that did not.
+//! Prints what several agents answer, and names those that did not.
 
 use std::process::ExitCode;
 
-use agent_cli::exit::UNDECIDED;
-use agent_cli::moment::parse_moment;
-use agent_cli::output::Output;
 use agent_engine::text::Text;
 use anyhow::{Result, bail};
+use cli_common::exit::UNDECIDED;
+use cli_common::moment::parse_moment;
+use cli_common::output::Output;
 use serde_json::{Value, json};
 
-use crate::agent::{Failure, Told};
+use crate::agent::{Failure, TextAndResult};
 
 pub(super) struct Reply {
     pub node: String,
     /// `NAMESPACE/NAME`, if the question was about a pod.
     pub pod: Option<String>,
-    pub answer: Result<Told, Failure>,
+    pub answer: Result<TextAndResult, Failure>,
 }
 
 /// The agent reads the time, by its own clock. It is only checked here.
@@ -34,14 +34,14 @@ pub(super) fn show(replies: &[Reply], is_plural: bool, output: Output) -> Result
         bail!("{node}: {}", refusal.reason().raw());
     }
     let item = |Reply { node, pod, answer }: &Reply| match answer {
-        Ok(told) if !is_plural => told.result.clone(),
-        Ok(told) => json!({"node": node, "pod": pod, "result": told.result}),
+        Ok(answer) if !is_plural => answer.result.clone(),
+        Ok(answer) => json!({"node": node, "pod": pod, "result": answer.result}),
         Err(failure) => json!({"node": node, "pod": pod, "unknown": failure.reason()}),
     };
     let items: Vec<Value> = replies.iter().map(item).collect();
     let json = if let ([only], false) = (&items[..], is_plural) { only.clone() } else { json!({"items": items}) };
     let paragraph = |Reply { node, pod, answer }: &Reply| match answer {
-        Ok(told) => safe(&told.text),
+        Ok(answer) => safe(&answer.text),
         Err(failure) => safe(&format!(
             "{}{node} is unknown: {}",
             pod.as_ref().map(|pod| format!("{pod}: its node ")).unwrap_or_default(),

@@ -4,14 +4,14 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use agent_cli::exit::{UNDECIDED, VIOLATED};
-use agent_cli::moment::parse_span;
-use agent_cli::output::{Format, Output, print};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::quantity::Quantity;
 use agent_engine::status::{self, FindingKind, ResizeStage, ResizeState, Status};
 use agent_engine::time::{Timestamp, between, spoken};
 use anyhow::{Context, Result, anyhow, ensure};
+use cli_common::exit::{UNDECIDED, VIOLATED};
+use cli_common::moment::parse_span;
+use cli_common::output::{Format, Output, print};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{Api, Patch, PatchParams};

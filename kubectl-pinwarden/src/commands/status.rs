@@ -2,12 +2,12 @@
 
 use std::process::ExitCode;
 
-use agent_cli::exit::{self, UNDECIDED, VIOLATED};
-use agent_cli::output::Output;
 use agent_engine::status::{ContainerStatus, Severity, Status, Verdict};
 use agent_engine::text::Text;
 use agent_text::{cpus, status_text, table};
 use anyhow::Result;
+use cli_common::exit::{self, UNDECIDED, VIOLATED};
+use cli_common::output::Output;
 use kube::ResourceExt;
 use serde::Serialize;
 
@@ -41,6 +41,9 @@ struct NodeStatus {
     remark: Option<Text>,
     #[serde(skip_serializing_if = "Option::is_none")]
     status: Option<Status>,
+    /// Whether the status was pieced together from metrics.
+    #[serde(skip)]
+    is_from_metrics: bool,
 }
 
 impl Args {
@@ -56,15 +59,13 @@ impl Args {
                 verdict: Some(Verdict::Unknown),
                 remark: Some(failure.reason()),
                 status: None,
+                is_from_metrics: false,
             },
         };
         let all = Nodes { nodes: names.into_iter().zip(answers).map(node).collect() };
         match &all.nodes[..] {
-            [NodeStatus { status: Some(status), remark, .. }] if self.nodes.node.is_some() => {
-                let remark = remark
-                    .as_ref()
-                    .filter(|remark| remark.raw() == ONLY_METRICS)
-                    .map(|remark| format!("\n\nThis is not all: {remark}."));
+            [NodeStatus { status: Some(status), is_from_metrics, .. }] if self.nodes.node.is_some() => {
+                let remark = is_from_metrics.then(|| format!("\n\nThis is not all: {ONLY_METRICS}."));
                 self.output.show(status, |status| status_text(status) + &remark.unwrap_or_default())?;
             }
             _ => self.output.show(&all, as_text)?,
@@ -81,21 +82,19 @@ impl NodeStatus {
             status.containers.retain(|one| one.subject.namespace.raw() == namespace);
             status.findings.retain(|one| one.subject.is_node() || one.subject.namespace.raw() == namespace);
         }
-        let has = |verdict: &Verdict| status.containers.iter().any(|one| one.verdict == *verdict);
+
         let verdict = match exit::code_for(&status) {
             VIOLATED => Some(Verdict::Broken),
             _ if !status.blind.is_empty() => Some(Verdict::Unknown),
-            _ => [Verdict::Broken, Verdict::Unknown, Verdict::Settling, Verdict::Held, Verdict::Exempt]
-                .into_iter()
-                .find(has),
+            _ => Verdict::worst(status.containers.iter().map(|one| one.verdict)),
         };
         let remark = status.blind.first().cloned().or((!is_whole).then(|| ONLY_METRICS.into()));
-        Self { node, verdict, remark, status: Some(status) }
+        Self { node, verdict, remark, status: Some(status), is_from_metrics: !is_whole }
     }
 }
 
 fn as_text(Nodes { nodes }: &Nodes) -> String {
-    let node_row = |NodeStatus { node, verdict, remark, status }: &NodeStatus| {
+    let node_row = |NodeStatus { node, verdict, remark, status, .. }: &NodeStatus| {
         let count = |verdict| {
             status.as_ref().map_or("-".into(), |status| {
                 status.containers.iter().filter(|one| one.verdict == verdict).count().to_string()

@@ -85,7 +85,7 @@ fn serve(mut stream: TcpStream, agents: &[Agent]) -> Option<()> {
         Agent::Older(metrics) => (metrics.as_str(), Duration::ZERO, 9757),
         Agent::Silent | Agent::Absent => ("", Duration::from_hours(1), 9758),
         Agent::Forbidden => {
-            let refusal = json!({"kind": "Status", "status": "Failure", "code": 403, "message": "forbidden: cannot get pods/portforward"});
+            let refusal = json!({"kind": "Status", "status": "Failure", "code": 403, "details": {"kind": "pods"},  "message": "forbidden: cannot get pods/portforward"});
             return stream.write_all(reply("403 Forbidden", &refusal.to_string()).as_bytes()).ok();
         }
     };

@@ -4,15 +4,15 @@ use std::process::{self, Command};
 
 use anyhow::{Context, Result};
 
-use crate::lab::host::process::cargo;
-use crate::lab::host::setup::{Purpose, programs, set_up};
-use crate::lab::host::target_dir;
+use crate::host::process::cargo;
+use crate::host::setup::{Purpose, programs, set_up};
+use crate::host::target_dir;
 
 /// Each tracer that the agent is compared with, the meter of memory, and the Debian package that has it.
 const PEERS: &[(&str, &str)] = &[("bpftrace", "bpftrace"), ("runqlat", "libbpf-tools"), ("time", "time")];
 
 #[derive(clap::Subcommand)]
-pub enum Task {
+pub enum Subcommand {
     /// Measures the release build on this machine's kernel, as root; installs bpftrace and libbpf-tools
     #[command(disable_help_flag = true)]
     Bench {
@@ -22,7 +22,7 @@ pub enum Task {
     },
 }
 
-impl Task {
+impl Subcommand {
     pub fn run(self) -> Result<()> {
         let Self::Bench { arguments } = self;
         set_up(Purpose::Build)?;

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::sources::{CHART, VERSION, helm, read_source, render};
 use super::{dashboards, generated, platforms};
-use crate::lab::host::process::{output, run, tool};
-use crate::lab::host::workspace;
+use crate::host::process::{output, run, tool};
+use crate::host::workspace;
 
 const SAMPLE: &str = "dashboards/sample.prom";
 

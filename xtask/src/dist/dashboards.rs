@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::sources::read_source;
-use crate::lab::host::process::{output, run, tool};
-use crate::lab::host::workspace;
+use crate::host::process::{output, run, tool};
+use crate::host::workspace;
 
 const NAMES: [&str; 3] = ["fleet", "node", "pod"];
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::dashboards;
 use super::sources::{read_source, render};
-use crate::lab::host::workspace;
+use crate::host::workspace;
 
 const HEADER: &str = "# Rendered from the Helm chart by `cargo xtask generate`.\n";
 const NAMESPACE: &str = "---

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
 use super::sources::{VERSION, read};
-use crate::lab::host::cache::sha256;
-use crate::lab::host::process::tool;
-use crate::lab::host::workspace;
+use crate::host::cache::sha256;
+use crate::host::process::tool;
+use crate::host::workspace;
 
 const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";

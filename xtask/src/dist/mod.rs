@@ -1,7 +1,6 @@
 //! Builds and checks what a release ships.
 
 mod checks;
-pub mod cross;
 pub mod dashboards;
 mod generated;
 pub mod image;
@@ -17,14 +16,15 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::checks::check;
 use self::sources::{UNIT, read};
-use crate::lab::host::process::{output, run};
-use crate::lab::host::setup::{Purpose, set_up};
-use crate::lab::host::{cache, target_dir, workspace};
+use crate::host::cross;
+use crate::host::process::{output, run};
+use crate::host::setup::{Purpose, set_up};
+use crate::host::{cache, target_dir, workspace};
 
 const ARM64_BINARY: &str = "pinwarden-arm64";
 
 #[derive(clap::Subcommand)]
-pub enum Task {
+pub enum Subcommand {
     /// Builds static binaries and an OCI image for x86-64 and arm64, shell completions, a systemd unit and the kubectl plugin into target/dist
     Dist {
         /// Packs the build in target/debug as it is, for this machine alone and with the libraries that it needs
@@ -42,7 +42,7 @@ pub enum Task {
     },
 }
 
-impl Task {
+impl Subcommand {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Dist { debug, url } => {

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::sources::{VERSION, read};
-use crate::lab::host::image::append;
-use crate::lab::host::process::tool;
-use crate::lab::host::{cache, workspace};
+use crate::host::image::append;
+use crate::host::process::tool;
+use crate::host::{cache, workspace};
 
 pub(super) const PROGRAM: &str = "kubectl-pinwarden";
 const BESIDE_IT: [(&str, &str); 3] = [
@@ -55,7 +55,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::lab::host::process::output;
+    use crate::host::process::output;
 
     #[test]
     fn the_manifest_describes_the_archive() -> Result<()> {

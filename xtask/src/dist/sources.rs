@@ -6,8 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::lab::host::process::output;
-use crate::lab::host::{cache, workspace};
+use crate::host::process::output;
+use crate::host::{cache, workspace};
 
 pub const CHART: &str = "deploy/helm/pinwarden";
 pub const UNIT: &str = "deploy/systemd/pinwarden.service";

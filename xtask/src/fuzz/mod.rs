@@ -1,13 +1,14 @@
-//! Fuzzes the project's parsers, with the targets in `fuzz/`.
+//! Fuzzes the project's parsers, with the targets in `dev/fuzz/`.
 
 use std::fs;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::lab::host::process::{output, run};
-use crate::lab::host::{cache, workspace};
+use crate::host::process::{output, run};
+use crate::host::{cache, workspace};
 
+const FUZZ_DIR: &str = "dev/fuzz";
 const CARGO_FUZZ: &str = "cargo-fuzz@0.13.2";
 /// The parsers have no `unsafe` for a sanitizer to check, and without one the stable compiler will do.
 const BUILD_FLAGS: [&str; 4] = ["--sanitizer=none", "--release", "--debug-assertions", "--codegen-units=16"];
@@ -15,7 +16,7 @@ const BUILD_FLAGS: [&str; 4] = ["--sanitizer=none", "--release", "--debug-assert
 const HANG: u32 = 10;
 
 #[derive(clap::Subcommand)]
-pub enum Task {
+pub enum Subcommand {
     /// Fuzzes each parser in turn; needs a C++ compiler
     Fuzz {
         /// The targets to run [default: all]
@@ -26,7 +27,7 @@ pub enum Task {
     },
 }
 
-impl Task {
+impl Subcommand {
     pub fn run(self) -> Result<()> {
         let Self::Fuzz { mut targets, seconds } = self;
         let tool = cache::entry("cargo-fuzz", CARGO_FUZZ, |root| {
@@ -34,7 +35,7 @@ impl Task {
         })?;
         let cargo_fuzz = |subcommand: &str| {
             let mut command = Command::new(tool.join("bin/cargo-fuzz"));
-            command.current_dir(workspace()).arg(subcommand);
+            command.current_dir(workspace()).args([subcommand, "--fuzz-dir", FUZZ_DIR]);
             command
         };
         let known: Vec<String> = output(&mut cargo_fuzz("list"))?.lines().map(String::from).collect();
@@ -48,7 +49,7 @@ impl Task {
         for target in targets {
             run(cargo_fuzz("build").args(BUILD_FLAGS).arg(&target))?;
             // New inputs go to the first directory, so the seeds stay as they are.
-            let dirs = ["corpus", "seeds"].map(|kind| workspace().join("fuzz").join(kind).join(&target));
+            let dirs = ["corpus", "seeds"].map(|kind| workspace().join(FUZZ_DIR).join(kind).join(&target));
             fs::create_dir_all(&dirs[0])?;
             let mut fuzz = cargo_fuzz("run");
             fuzz.args(BUILD_FLAGS).arg(&target).args(dirs).args(["--", &length, &format!("-timeout={HANG}")]);
@@ -56,7 +57,7 @@ impl Task {
                 failed.push(target);
             }
         }
-        ensure!(failed.is_empty(), "failed: {}; the inputs are in fuzz/artifacts", failed.join(", "));
+        ensure!(failed.is_empty(), "failed: {}; the inputs are in {FUZZ_DIR}/artifacts", failed.join(", "));
         Ok(())
     }
 }

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use setup::steps::{Plan, Step};
 
-use super::host::arm64;
-use super::host::setup::{Purpose, set_up_beside};
-use crate::dist::cross;
+use crate::host::arm64;
+use crate::host::cross;
+use crate::host::setup::{Purpose, set_up_beside};
 
 #[derive(clap::Args)]
 pub struct Build {

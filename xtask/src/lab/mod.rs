@@ -2,14 +2,15 @@
 
 mod build;
 mod demo;
-pub mod host;
+
 mod node;
+mod resume;
 mod runner;
 mod scenario;
 mod scenarios;
 mod soak;
-mod wait;
 
+use std::path::Path;
 use std::process;
 
 use anyhow::Result;
@@ -17,19 +18,20 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use setup::steps::{Plan, Step};
 
 use self::build::{Build, build};
-use self::host::guest::Guest;
-use self::host::process::{Daemon, cargo};
-use self::host::setup::{Purpose, set_up};
 use self::node::Lab;
 use self::node::kubelet::CHECKPOINT;
 use self::node::kubelet_config::Kubelet;
 use self::node::manifest::{APP, Container, Pod};
 use self::node::pods::Running;
+use self::resume::Passes;
 use self::scenario::Scenario;
-use self::wait::{stays_true, wait_for, wait_until, wait_until_within};
+use crate::host::guest::Guest;
+use crate::host::process::{Daemon, cargo};
+use crate::host::setup::{Purpose, set_up};
+use crate::host::wait::{stays_true, wait_for, wait_until, wait_until_within};
 
 #[derive(clap::Subcommand)]
-pub enum Task {
+pub enum Subcommand {
     /// Installs what this machine lacks; the other commands do so too
     Setup {
         /// What to set up for: `cargo build`, `cargo xtask demo`, or every test and scenario
@@ -47,6 +49,7 @@ pub enum Task {
 }
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Selection {
     /// The scenarios to run, by name or by the start of their names
     #[arg(required_unless_present_any = ["all", "matrix", "list"])]
@@ -57,6 +60,9 @@ pub struct Selection {
     /// Runs a short core on each kernel, kubelet, runtime, cgroup driver and cgroup version
     #[arg(long, conflicts_with_all = ["names", "all"])]
     matrix: bool,
+    /// Skips the scenarios that passed in the last run, which must have been of the same build
+    #[arg(long)]
+    resume: bool,
     /// Lists the scenarios and runs none
     #[arg(long)]
     list: bool,
@@ -64,7 +70,7 @@ pub struct Selection {
     build: Build,
 }
 
-impl Task {
+impl Subcommand {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Setup { purpose } => {
@@ -99,7 +105,7 @@ impl Selection {
             self.build.run_for_arm64()?;
         }
         Plan::Lab.announce(Step::Scenarios);
-        run_and_exit_on_failure(&scenarios)
+        run_and_exit_on_failure(&scenarios, if self.resume { Passes::resume } else { Passes::start })
     }
 }
 
@@ -116,12 +122,14 @@ fn test() -> Result<()> {
     crate::dist::check()?;
     Plan::Test.announce(Step::Scenarios);
     let core: Vec<_> = scenarios::all().into_iter().filter(|scenario| scenario.core).collect();
-    run_and_exit_on_failure(&core)
+    run_and_exit_on_failure(&core, Passes::start)
 }
 
 /// Exits with no message, so that the count stays the last line.
-fn run_and_exit_on_failure(scenarios: &[Scenario]) -> Result<()> {
-    if !runner::run(scenarios)? {
+fn run_and_exit_on_failure(scenarios: &[Scenario], open: fn(&Path, &str) -> Result<Passes>) -> Result<()> {
+    let target = crate::host::target_dir();
+    let mut passes = open(&target.join("lab-passed.txt"), &resume::fingerprint(&target.join("debug"))?)?;
+    if !runner::run(scenarios, &mut passes)? {
         process::exit(1);
     }
     Ok(())

@@ -8,13 +8,18 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use setup::progress;
 
-use super::host::target_dir;
+use super::resume::Passes;
 use super::{Guest, Kubelet, Lab, Scenario};
+use crate::host::target_dir;
 
 const BOOT_FAILURE_LIMIT: u32 = 3;
 
-/// Returns whether all passed.
-pub fn run(scenarios: &[Scenario]) -> Result<bool> {
+/// Runs the scenarios that are not among `passes` yet, and adds those that pass. Returns whether all have passed.
+pub fn run(chosen: &[Scenario], passes: &mut Passes) -> Result<bool> {
+    let scenarios: Vec<_> = chosen.iter().filter(|scenario| !passes.contains(scenario.name)).collect();
+    if scenarios.len() < chosen.len() {
+        println!("Resuming: {} passed earlier", chosen.len() - scenarios.len());
+    }
     let logs = new_log_dir()?;
     println!("Logs are in {}", logs.display());
     let mut node: Option<Lab> = None;
@@ -45,6 +50,8 @@ pub fn run(scenarios: &[Scenario]) -> Result<bool> {
             failed.push(scenario.name);
             let evidence = lab.save_evidence().unwrap_or_default();
             println!("{error:#}\n{evidence}\n--- more in {}\n", scenario_logs.display());
+        } else {
+            passes.record(scenario.name)?;
         }
         if let Some(next) = scenarios.get(index + 1).filter(|next| next.guest == scenario.guest) {
             match lab.clean(next.kubelet) {
@@ -56,7 +63,7 @@ pub fn run(scenarios: &[Scenario]) -> Result<bool> {
     if !failed.is_empty() {
         println!("Failed: {}", failed.join(" "));
     }
-    println!("{} passed, {} failed", scenarios.len() - failed.len(), failed.len());
+    println!("{} passed, {} failed", chosen.len() - failed.len(), failed.len());
     Ok(failed.is_empty())
 }
 

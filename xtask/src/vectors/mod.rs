@@ -13,7 +13,7 @@ use serde_json::Value;
 use self::allocation::Topologies;
 
 #[derive(clap::Subcommand)]
-pub enum Task {
+pub enum Subcommand {
     /// Check the allocation engine and the checkpoint checksums against test vectors
     Vectors {
         /// The directory with topologies.json and the files of cases
@@ -21,7 +21,7 @@ pub enum Task {
     },
 }
 
-impl Task {
+impl Subcommand {
     pub fn run(self) -> Result<()> {
         let Self::Vectors { dir } = self;
         let topologies = Topologies::new(read(&dir, "topologies.json")?.unwrap_or_default());
@@ -75,8 +75,6 @@ impl Tally {
 /// `None` if there is no such file.
 fn read<T: DeserializeOwned>(dir: &Path, name: &str) -> Result<Option<T>> {
     let path = dir.join(name);
-    let parse = || {
-        Ok::<_, anyhow::Error>(serde_json::from_str(std::fs::read_to_string(&path)?.trim_start_matches('\u{feff}'))?)
-    };
+    let parse = || Ok::<_, anyhow::Error>(serde_json::from_str(&std::fs::read_to_string(&path)?)?);
     path.exists().then(parse).transpose().with_context(|| path.display().to_string())
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::alloc::machine::{Level, Machine};
-use crate::alloc::numa::mask::NumaMask;
+use crate::alloc::numa_mask::NumaMask;
 use crate::alloc::policy::{PolicyOption, Rules};
 use crate::alloc::refusal::{Reason, Refusal, cpus_phrase};
 use crate::cpuset::{Cpu, CpuSet};

@@ -3,7 +3,7 @@
 use super::chooser::Chooser;
 use super::distributed::distribute;
 use super::packed::Packer;
-use crate::alloc::numa::mask::NumaMask;
+use crate::alloc::numa_mask::NumaMask;
 use crate::alloc::policy::PolicyOption;
 use crate::alloc::refusal::{Caveats, Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;

@@ -3,10 +3,10 @@
 //! Kubelet lists every set of nodes. With CPUs as the only resource, just the narrowest sets and the preferred ones
 //! can win, so only those are generated.
 
-use super::mask::{Hint, Merger, NumaMask};
 use super::misalignment::fewest_nodes;
 use crate::alloc::choose::chooser::Chooser;
 use crate::alloc::machine::Level;
+use crate::alloc::numa_mask::{Hint, Merger, NumaMask};
 use crate::alloc::policy::{CLOSEST_NODES_OPTION, PolicyOption};
 use crate::alloc::refusal::{Caveat, Caveats, Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;

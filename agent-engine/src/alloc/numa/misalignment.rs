@@ -9,7 +9,7 @@ use crate::kubelet::config::{KubeletConfig, TopologyPolicy, TopologyScope};
 use crate::topology::Topology;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Misalignment {
+pub(crate) enum Misalignment {
     /// Under `full-pcpus-only`, the set has these CPUs without all their siblings.
     SplitCores(CpuSet),
     /// The set is on more NUMA nodes than the topology policy admits.
@@ -28,7 +28,7 @@ impl fmt::Display for Misalignment {
 }
 
 /// For a container in a pod with a pod-level set, pass the pod's set: the policies do not apply within it.
-pub fn misalignment(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Option<Misalignment> {
+pub(crate) fn misalignment(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Option<Misalignment> {
     // With a CPU offline, this is no longer the topology that kubelet chose from.
     if cpus.iter().any(|cpu| topology.place(cpu).is_none()) {
         return None;

@@ -1,5 +1,4 @@
 //! Which NUMA nodes to take them from.
 
 pub(super) mod hints;
-pub(super) mod mask;
 pub(super) mod misalignment;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use crate::alloc::eligibility::{Resource, qos_class};
-use crate::alloc::numa::mask::is_strict;
+use crate::alloc::numa_mask::is_strict;
 use crate::alloc::request::{Load, changes, check_change};
 use crate::alloc::tenants::Tenant;
 use crate::alloc::{Node, Outcome, Reason, Step};

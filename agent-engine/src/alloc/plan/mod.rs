@@ -117,7 +117,7 @@ fn report(view: &NodeView, node: &Node, action: Action, uid: &PodUid, decision: 
 
 /// A pod that counts against a node.
 #[derive(Clone, Debug)]
-pub(super) struct Resident {
+pub(crate) struct Resident {
     pub name: Text,
     pub pod: Pod,
     pub holding: Holding,
@@ -125,7 +125,7 @@ pub(super) struct Resident {
     pub is_sketch: bool,
 }
 
-pub(super) fn residents(view: &NodeView, status: &Status, config: &KubeletConfig) -> Result<Vec<Resident>, PlanError> {
+pub(crate) fn residents(view: &NodeView, status: &Status, config: &KubeletConfig) -> Result<Vec<Resident>, PlanError> {
     let live = Live::with(view, status, config.clone())?;
     let resident = |uid| Resident {
         name: name_of(view, uid),
@@ -137,7 +137,7 @@ pub(super) fn residents(view: &NodeView, status: &Status, config: &KubeletConfig
 }
 
 /// The settings by which CPUs are assigned there, by kubelet or by `manage`.
-pub(super) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
+pub(crate) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
     let config = view.kubelet.clone()?;
     let cpu_policy =
         if view.mode == Mode::Manage { CpuPolicy::Static } else { view.policy.unwrap_or(config.cpu_policy) };
@@ -145,7 +145,7 @@ pub(super) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
 }
 
 /// The agent does not read the Node object, so this is worked out as kubelet does it.
-pub(super) fn allocatable_cpu(
+pub(crate) fn allocatable_cpu(
     view: &NodeView,
     KubeletConfig { reserved_cpus, reserved_amount, .. }: &KubeletConfig,
 ) -> Quantity {
@@ -184,6 +184,9 @@ impl<'a> Live<'a> {
     }
 
     fn with(view: &'a NodeView, status: &'a Status, config: KubeletConfig) -> Result<Self, PlanError> {
+        if status.stale {
+            return Err(PlanError::Blind("the node as it is now, since it has stopped judging"));
+        }
         if view.has_other_allocator() {
             return Err(PlanError::Blind("how allocators other than kubelet and manage choose CPUs"));
         }

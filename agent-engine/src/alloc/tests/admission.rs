@@ -1,9 +1,10 @@
 //! Admission: options, topology policies, init containers and pod sets.
 
 use super::{POD_SETS, SINGLE_NODE, WHOLE_CORES, brief, check, kubelet, run, two_nodes};
+use crate::alloc::Rules;
 use crate::alloc::parts::{Chooser, PolicyOption};
+use crate::alloc::refusal::{Caveat, Caveats};
 use crate::alloc::testing::{cpus, machine};
-use crate::alloc::{Caveat, Caveats, Rules};
 
 #[test]
 fn each_option_shapes_the_choice() {

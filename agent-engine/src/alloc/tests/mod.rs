@@ -1,23 +1,23 @@
 //! The engine's behaviour as a whole, mostly told as scenarios.
 
 mod admission;
-mod input;
+
 mod lifecycle;
 mod plan;
 mod properties;
 mod resize;
 
 use super::Step;
-use super::scenario::{Scenario, ScenarioError, Simulation};
 use super::testing::machine;
+use crate::scenario::{Scenario, ScenarioError, Simulation};
 use crate::topology::Topology;
 
 /// Twelve CPUs: siblings 0-1, 2-3 and so on, in NUMA nodes 0-5 and 6-11.
-fn two_nodes() -> Topology {
+pub(crate) fn two_nodes() -> Topology {
     machine(1, 2, 3, 2)
 }
 
-fn try_run(topology: &Topology, text: &str) -> Result<Vec<Step>, ScenarioError> {
+pub(crate) fn try_run(topology: &Topology, text: &str) -> Result<Vec<Step>, ScenarioError> {
     let scenario = Scenario::parse(text)?;
     let topology = scenario.topology().unwrap_or(topology).clone();
     let mut simulation = Simulation::new(scenario, &topology, [].into())?;
@@ -56,7 +56,7 @@ fn expand(step: &str) -> String {
 }
 
 /// A step as `applied app=2-3 +other`, where `+` marks a resize that it let through.
-fn brief(step: &Step) -> String {
+pub(crate) fn brief(step: &Step) -> String {
     let words = std::iter::once(step.outcome.to_string())
         .chain(step.reason.map(|reason| reason.to_string()))
         .chain(step.cpus.iter().map(|(name, cpus)| format!("{name}={cpus}")))

@@ -47,7 +47,9 @@ type Refused = (ResizeStage, String);
 
 impl<'a> Allocation<'a> {
     pub(super) fn new(
-        (view, config, empty): (&'a NodeView, &'a KubeletConfig, &'a Node),
+        view: &'a NodeView,
+        config: &'a KubeletConfig,
+        empty: &'a Node,
         store: Store,
         max_shrink_notice: Duration,
         now: Timestamp,

@@ -17,13 +17,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use self::allocation::Allocation;
 use self::annotations::Annotations;
-use self::placements::{ContainerPlacement, Place, Placements};
+use self::placements::{ContainerPlacement, CpuPlacement, Placements};
 use self::sizes::Sizes;
 use self::writes::CpusetWrites;
 use super::due::is_exempt;
 use super::pause::need;
-use super::rate_limit::Backoff;
-use super::{Order, Outcome, Pause, Store};
+use super::{Order, OrderOutcome, Pause, Store};
 use crate::alloc::Node;
 use crate::alloc::eligibility::qos_class;
 use crate::cpuset::CpuSet;
@@ -32,12 +31,12 @@ use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::model::{Assignments, FindingKind, ResizeStage, Source};
 use crate::pod::{Condition, QosClass};
+use crate::rate_limit::Backoff;
 use crate::runtimes::is_pinned_by_runtime;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
 use crate::view::{Container, Lifecycle, NodeView, Notice};
 
-const MAX_SHRINK_NOTICE: Duration = Duration::from_mins(1);
 const REBUILT_SHOWS: Duration = Duration::from_hours(1);
 
 /// What was on disk at the start.
@@ -79,29 +78,24 @@ pub struct Manage {
 }
 
 impl Manage {
-    pub fn new(stored: Stored, exemptions: Exemptions, now: Timestamp) -> Self {
+    pub fn new(stored: Stored, exemptions: Exemptions, max_shrink_notice: Duration, now: Timestamp) -> Self {
         let assignments = if let Stored::Sound(store) = &stored { Some(store.assignments(now)) } else { None };
-        let (writes, waiting, saving, save_error, rebuilt, notices, pause, unplaced, unsaved) = Default::default();
-        let max_shrink_notice = MAX_SHRINK_NOTICE;
+
         Self {
             exemptions,
             stored,
             assignments,
-            writes,
-            waiting,
-            saving,
-            save_error,
-            rebuilt,
-            notices,
-            pause,
+            writes: CpusetWrites::default(),
+            waiting: BTreeMap::default(),
+            saving: Backoff::default(),
+            save_error: None,
+            rebuilt: None,
+            notices: Vec::default(),
+            pause: None,
             max_shrink_notice,
-            unplaced,
-            unsaved,
+            unplaced: BTreeMap::default(),
+            unsaved: BTreeSet::default(),
         }
-    }
-
-    pub fn with_max_shrink_notice(self, max_shrink_notice: Duration) -> Self {
-        Self { max_shrink_notice, ..self }
     }
 
     /// `None` until there is a store.
@@ -174,10 +168,10 @@ impl Manage {
     fn placement(&self, store: &Store, view: &NodeView, key: &ContainerKey) -> Option<ContainerPlacement> {
         let is_saved = !self.unsaved.contains(&key.pod);
         let place = match (store.cpus_of(key), self.unplaced.get(key)) {
-            (Some(cpus), _) if store.exclusive.contains_key(key) => Place::Exclusive(cpus.clone()),
-            (Some(cpus), _) => Place::PodPool(cpus.clone()),
-            (None, Some(why)) => Place::NoRoom(why.clone()?),
-            (None, None) => is_saved.then_some(Place::Shared)?,
+            (Some(cpus), _) if store.exclusive.contains_key(key) => CpuPlacement::Exclusive(cpus.clone()),
+            (Some(cpus), _) => CpuPlacement::PodPool(cpus.clone()),
+            (None, Some(why)) => CpuPlacement::NoRoom(why.clone()?),
+            (None, None) => is_saved.then_some(CpuPlacement::Shared)?,
         };
         let shrink = store.shrinks.get(&key.pod);
         Some(ContainerPlacement {
@@ -245,7 +239,7 @@ impl Manage {
         }
     }
 
-    pub fn done(&mut self, order: &Order, outcome: &Outcome) {
+    pub fn done(&mut self, order: &Order, outcome: &OrderOutcome) {
         self.writes.done(order, outcome);
     }
 
@@ -260,7 +254,7 @@ impl Manage {
             Stored::Sound(store) => store.clone(),
             Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
         };
-        let mut allocation = Allocation::new((view, &config, &empty), store, self.max_shrink_notice, now);
+        let mut allocation = Allocation::new(view, &config, &empty, store, self.max_shrink_notice, now);
         allocation.run(&self.exemptions, &mut self.waiting);
         (self.notices, self.unplaced) = (allocation.notices, allocation.unplaced);
         // If every shared CPU has gone offline, the old pool is the only one that is not empty.

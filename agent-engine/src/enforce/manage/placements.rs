@@ -11,7 +11,6 @@ use crate::text::Text;
 use crate::time::Timestamp;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Placements {
     pub shared: CpuSet,
     /// The containers of Guaranteed pods whose place has been decided and, if it is not the shared pool, stored.
@@ -31,9 +30,8 @@ pub struct Placements {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct ContainerPlacement {
-    pub place: Place,
+    pub place: CpuPlacement,
     /// The CPUs that it will have after an announced shrink, and when.
     pub coming: Option<(CpuSet, Timestamp)>,
     pub memory: Option<MemoryBinding>,
@@ -42,8 +40,7 @@ pub struct ContainerPlacement {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub enum Place {
+pub enum CpuPlacement {
     #[default]
     Shared,
     Exclusive(CpuSet),
@@ -55,12 +52,12 @@ pub enum Place {
 impl Placements {
     pub fn due(&self, key: &ContainerKey) -> &CpuSet {
         match self.containers.get(key).map(|placed| &placed.place) {
-            Some(Place::Exclusive(cpus) | Place::PodPool(cpus)) => cpus,
+            Some(CpuPlacement::Exclusive(cpus) | CpuPlacement::PodPool(cpus)) => cpus,
             _ => &self.shared,
         }
     }
 
     pub(super) fn is_exclusive(&self, key: &ContainerKey) -> bool {
-        self.containers.get(key).is_some_and(|placed| matches!(placed.place, Place::Exclusive(_)))
+        self.containers.get(key).is_some_and(|placed| matches!(placed.place, CpuPlacement::Exclusive(_)))
     }
 }

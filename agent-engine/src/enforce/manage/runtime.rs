@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::placements::{Place, Placements};
+use super::placements::{CpuPlacement, Placements};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerId;
 use crate::model::Subject;
@@ -17,7 +17,6 @@ const NOT_IN_TIME: &str = "its CPUs could not be chosen and stored in the time t
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
 pub enum OnNoRoom {
     /// It starts on the shared pool, and is placed once there is room.
     #[default]
@@ -28,7 +27,6 @@ pub enum OnNoRoom {
 
 /// A container as the runtime describes it.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct RuntimeContainer {
     pub id: ContainerId,
     pub subject: Subject,
@@ -39,7 +37,6 @@ pub struct RuntimeContainer {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct RuntimeResources {
     /// The CPU request, if it is a whole number.
     pub whole_cpus: Option<usize>,
@@ -52,7 +49,6 @@ pub struct RuntimeResources {
 
 /// What to set for one container.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Adjustment {
     pub container: ContainerId,
     pub cpus: CpuSet,
@@ -132,7 +128,7 @@ impl RuntimeRecords {
         let key = container.subject.key();
         let placed = placements.containers.get(&key);
         let no_room = match placed.map(|placed| &placed.place) {
-            Some(Place::NoRoom(why)) => Some(why.clone()),
+            Some(CpuPlacement::NoRoom(why)) => Some(why.clone()),
             None if container.is_guaranteed && container.resources.whole_cpus.is_some() => {
                 Some(placements.stalled.clone().unwrap_or_else(|| NOT_IN_TIME.into()))
             }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::alloc::{Grant, Holding};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
-use crate::journal::{SealError, sealed};
 use crate::model::{Assignment, Assignments};
+use crate::sealed::{self, SealError};
 use crate::text::Text;
 use crate::time::Timestamp;
 use crate::topology::NumaId;
@@ -29,7 +29,8 @@ pub struct Store {
     pub(in crate::enforce) previous: Option<Cpusets>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) pod_sets: BTreeMap<PodUid, PodSet>,
-    /// Pods with pod-level resources that 0.1.0 started on the shared pool, where they stay. Its own stores have `None`.
+    /// Pods with pod-level resources that were on the shared pool before `manage` placed such pods, and stay there.
+    /// `None` in a store from that time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) older_pods: Option<BTreeSet<PodUid>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -54,7 +55,6 @@ pub(super) struct AnnouncedShrink {
 
 /// The NUMA nodes that a container's memory is confined to, and how much of it they were found to have room for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct MemoryBinding {
     pub nodes: BTreeSet<NumaId>,
     pub amount: MemoryAmount,

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cpuset::CpuSet;
 use crate::enforce::due::{due_cpuset, has_run_once, is_exempt, is_pod_cgroup, subject_of};
-use crate::enforce::rate_limit::Backoff;
-use crate::enforce::{Order, Outcome};
+use crate::enforce::{Order, OrderOutcome};
 use crate::ids::{ContainerId, ContainerName};
 use crate::journal::{Purpose, UNNAMED};
 use crate::judge::Exemptions;
 use crate::model::{Assignments, Subject};
 use crate::pod::Pod;
+use crate::rate_limit::Backoff;
 use crate::runtimes::is_pinned_by_runtime;
 use crate::time::Timestamp;
 use crate::view::{Container, Identity, Lifecycle, NodeView};
@@ -29,13 +29,21 @@ struct WriteProgress {
     /// The value that the cgroup and systemd were both last given in this run.
     confirmed: CpuSet,
     /// The order changed nothing, as in a dry run.
-    pretended: bool,
+    was_dry_run: bool,
     /// Spaces out orders for the same value, against a failing write or a second writer.
     repeats: Backoff,
 }
 
+/// The order of writes, in which containers leave CPUs before others enter them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum WritePhase {
+    OwnerLosesCpus,
+    SharedContainer,
+    OwnerOnlyGains,
+}
+
 impl CpusetWrites {
-    /// First the owners that give up CPUs, then the shared containers, then the owners that only gain.
+    /// The writes that would make each cpuset match the store, sorted by [`WritePhase`].
     pub(super) fn orders(
         &mut self,
         view: &NodeView,
@@ -50,14 +58,14 @@ impl CpusetWrites {
         let (mut orders, mut any_is_due) = (Vec::new(), false);
         for (id, container) in &view.containers {
             let Some(subject) = managed(view, container, assignments, exemptions) else { continue };
-            let cpus = &*due_cpuset(view, assignments, (&subject.key(), container), &CpuSet::new());
+            let cpus = &*due_cpuset(view, assignments, &subject.key(), container, &CpuSet::new());
             if *cpus == container.effective
                 && is_pinned_by_runtime(view, view.pods.get(&container.pod).map(AsRef::as_ref))
             {
                 continue;
             }
             let progress = self.progress.entry(id.clone()).or_default();
-            let is_placed = progress.confirmed == *cpus && (progress.pretended || container.configured == *cpus);
+            let is_placed = progress.confirmed == *cpus && (progress.was_dry_run || container.configured == *cpus);
             self.in_place.extend(is_placed.then(|| id.clone()));
             if is_placed || !cpus.intersects(&online) {
                 continue;
@@ -67,31 +75,35 @@ impl CpusetWrites {
             }
             any_is_due |= progress.repeats.is_over(now);
             // The view may not show the last write yet.
-            let was = if progress.pretended {
+            let was = if progress.was_dry_run {
                 progress.confirmed.clone()
             } else {
                 &container.effective | &(&progress.confirmed & &online)
             };
             let is_owner = assignments.get(&subject.key()).is_some();
-            let turn = if is_owner { if was.is_subset(cpus) { 2 } else { 0 } } else { 1 };
+            let phase = match (is_owner, was.is_subset(cpus)) {
+                (true, false) => WritePhase::OwnerLosesCpus,
+                (false, _) => WritePhase::SharedContainer,
+                (true, true) => WritePhase::OwnerOnlyGains,
+            };
             let (cgroup, cpus) = (container.cgroup.clone(), cpus.clone());
-            orders.push((turn, Order { container: id.clone(), subject, cgroup, purpose: Purpose::Place, was, cpus }));
+            orders.push((phase, Order { container: id.clone(), subject, cgroup, purpose: Purpose::Place, was, cpus }));
         }
         // All go together, since a container that is still in the way must be seen to fail before another moves in.
         if !any_is_due {
             return Vec::new();
         }
-        orders.sort_by_key(|&(turn, _)| turn);
+        orders.sort_by_key(|&(phase, _)| phase);
         for (_, order) in &orders {
             self.progress.entry(order.container.clone()).or_default().repeats.attempt(now);
         }
         orders.into_iter().map(|(_, order)| order).collect()
     }
 
-    pub(super) fn done(&mut self, order: &Order, outcome: &Outcome) {
+    pub(super) fn done(&mut self, order: &Order, outcome: &OrderOutcome) {
         let Some(progress) = self.progress.get_mut(&order.container) else { return };
-        if matches!(outcome, Outcome::Written | Outcome::Unneeded | Outcome::DryRun) {
-            (progress.confirmed, progress.pretended) = (order.cpus.clone(), *outcome == Outcome::DryRun);
+        if matches!(outcome, OrderOutcome::Written | OrderOutcome::Unneeded | OrderOutcome::DryRun) {
+            (progress.confirmed, progress.was_dry_run) = (order.cpus.clone(), *outcome == OrderOutcome::DryRun);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::view::{NodeView, PodResourcesAnswer};
 
 pub(super) struct CrossCheck<'a> {
     assignments: &'a Assignments,
-    /// The witness knows no UIDs.
+    /// The pod-resources API knows no UIDs.
     listed: BTreeMap<(&'a Namespace, &'a PodName), BTreeMap<&'a ContainerName, &'a CpuSet>>,
     pub asked: Timestamp,
     /// The CPUs that kubelet itself says are promised.
@@ -22,17 +22,21 @@ pub(super) struct CrossCheck<'a> {
 
 impl<'a> CrossCheck<'a> {
     /// `None` if kubelet has promised CPUs in a way that its checkpoint does not show.
-    pub(super) fn new(view: &NodeView, assignments: &'a Assignments, witness: &'a PodResourcesAnswer) -> Option<Self> {
+    pub(super) fn new(
+        view: &NodeView,
+        assignments: &'a Assignments,
+        pod_resources: &'a PodResourcesAnswer,
+    ) -> Option<Self> {
         let mut listed = BTreeMap::<_, BTreeMap<_, _>>::new();
         let entries: BTreeSet<_> =
             assignments.containers.values().flatten().map(|(name, entry)| (&entry.cpus, name)).collect();
-        for (subject, cpus) in &witness.containers {
+        for (subject, cpus) in &pod_resources.containers {
             if !cpus.is_empty() && !entries.contains(&(cpus, &subject.container)) {
                 return None;
             }
             listed.entry((&subject.namespace, &subject.pod)).or_default().insert(&subject.container, cpus);
         }
-        let confirmed: CpuSet = witness.containers.iter().map(|(_, cpus)| cpus).collect();
+        let confirmed: CpuSet = pod_resources.containers.iter().map(|(_, cpus)| cpus).collect();
         let mut doubtful = &assignments.assigned() - &confirmed;
         // Init containers and pod sets are never listed, so there the pod has to do.
         for (uid, entries) in &assignments.containers {
@@ -41,7 +45,7 @@ impl<'a> CrossCheck<'a> {
             let unlisted = entries.iter().filter(|(name, _)| !names.contains_key(name)).map(|(_, entry)| &entry.cpus);
             doubtful -= &unlisted.chain(assignments.pod_sets.get(uid)).collect();
         }
-        Some(Self { assignments, listed, asked: witness.asked, confirmed, doubtful })
+        Some(Self { assignments, listed, asked: pod_resources.asked, confirmed, doubtful })
     }
 
     /// Whether kubelet still has the container's pod, and gives the container what the checkpoint does.

@@ -8,8 +8,7 @@ use self::cross_check::CrossCheck;
 use super::contest::{Contest, ROUNDS};
 use super::due::{due_cpuset, is_pod_cgroup};
 use super::pause::{need, need_known_allocators};
-use super::rate_limit::{Backoff, TokenBucket};
-use super::{Order, Outcome, Pause};
+use super::{Order, OrderOutcome, Pause};
 use crate::cgroup_path::container_root;
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerId, ContainerKey, Pid};
@@ -18,6 +17,7 @@ use crate::judge::{Exemptions, Settings};
 use crate::kubelet::config::CpuPolicy;
 use crate::model::{Assignments, FindingKind, Source, Subject};
 use crate::pod::{ContainerRole, Pod};
+use crate::rate_limit::{Backoff, TokenBucket};
 use crate::runtimes::shared_cpus;
 use crate::status::Status;
 use crate::time::{Duration, Timestamp, after, between};
@@ -39,7 +39,7 @@ pub struct Repair {
     pools: Vec<(CpuSet, Timestamp)>,
     allowance: TokenBucket,
     notices: Vec<Notice>,
-    wants_witness: bool,
+    wants_pod_resources: bool,
 }
 
 #[derive(Debug, Default)]
@@ -54,14 +54,14 @@ struct RepairState {
     /// What CRI-O added to its promise.
     shared_cpus: CpuSet,
     /// Its cpuset changed to one that was not recently the shared pool.
-    strayed: bool,
+    left_pool: bool,
     give_back: Option<PendingGiveBack>,
     /// The last value written.
     written: CpuSet,
     /// When it was written, if it has been due ever since. To write it again is then to fight someone.
-    asserted: Option<Timestamp>,
-    /// A dry run has told of the present difference.
-    told: bool,
+    written_at: Option<Timestamp>,
+    /// A dry run has logged of the present difference.
+    dry_run_logged: bool,
     failures: Backoff,
     contest: Contest,
 }
@@ -90,8 +90,15 @@ struct RepairContext<'a> {
 
 impl Repair {
     pub fn new(settings: Settings, own_pid: Pid) -> Self {
-        let (states, pools, notices) = Default::default();
-        Self { settings, own_pid, states, pools, allowance: NODE_ALLOWANCE, notices, wants_witness: false }
+        Self {
+            settings,
+            own_pid,
+            states: BTreeMap::default(),
+            pools: Vec::default(),
+            allowance: NODE_ALLOWANCE,
+            notices: Vec::default(),
+            wants_pod_resources: false,
+        }
     }
 
     pub fn notices(&self) -> &[Notice] {
@@ -99,8 +106,8 @@ impl Repair {
     }
 
     /// Whether a write waits only for a newer answer from the pod-resources API.
-    pub fn wants_witness(&self) -> bool {
-        self.wants_witness
+    pub fn wants_pod_resources(&self) -> bool {
+        self.wants_pod_resources
     }
 
     /// Takes in a view. Call it for every view, since each has its own writes.
@@ -118,9 +125,9 @@ impl Repair {
         for (id, container, subject) in running(view) {
             let state = self.states.entry(id.clone()).or_insert_with(|| RepairState::first_sight(container, now));
             state.shared_cpus = shared_cpus(view, container, &state.shared_cpus);
-            let due = &*due_cpuset(view, assignments, (&subject.key(), container), &state.shared_cpus) & &online;
+            let due = &*due_cpuset(view, assignments, &subject.key(), container, &state.shared_cpus) & &online;
             state.note_rewrite(container, &online);
-            // systemd writes what repair has told it, a moment later.
+            // systemd writes what repair has logged it, a moment later.
             let is_own = |write: &CpusetWrite| {
                 write.writer.pid == self.own_pid
                     || (write.writer.pid == Pid(1) && write.applied.as_ref() == Some(&(&state.written & &online)))
@@ -133,14 +140,15 @@ impl Repair {
                 state.give_back = None;
             }
             if state.effective != container.effective {
-                state.strayed = !self.pools.iter().any(|(pool, _)| *pool == container.effective);
+                state.left_pool = !self.pools.iter().any(|(pool, _)| *pool == container.effective);
                 state.contest.stirred(now);
             }
             if state.due != due {
-                (state.asserted, state.failures) = (None, Backoff::default());
+                (state.written_at, state.failures) = (None, Backoff::default());
             }
             if (&state.effective, &state.due) != (&container.effective, &due) {
-                (state.effective, state.due, state.since, state.told) = (container.effective.clone(), due, now, false);
+                (state.effective, state.due, state.since, state.dry_run_logged) =
+                    (container.effective.clone(), due, now, false);
             }
             state.contest.expire(state.effective == state.due, now);
         }
@@ -149,7 +157,7 @@ impl Repair {
 
     /// The cpusets to write now. Their outcomes must go to [`Self::done`] before the next call.
     pub fn decide(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Result<Vec<Order>, Pause> {
-        self.wants_witness = false;
+        self.wants_pod_resources = false;
         let (assignments, cross_check) = trusted_record(view)?;
         let exemptions = &self.settings.exemptions;
         let defended = assignments.iter().filter(|(key, _)| consenting(view, key, exemptions).is_some());
@@ -168,16 +176,16 @@ impl Repair {
         for (id, container, subject) in running(view) {
             let key = subject.key();
             let Some(state) = self.states.get_mut(id).filter(|state| state.effective != state.due) else { continue };
-            let cpus = due_cpuset(view, assignments, (&key, container), &state.shared_cpus).into_owned();
+            let cpus = due_cpuset(view, assignments, &key, container, &state.shared_cpus).into_owned();
             let pod = consenting(view, &key, exemptions).filter(|_| state.needs_writing(container, &cpus, &context));
             let Some(purpose) = pod.and_then(|pod| context.purpose(state, container, subject, pod)) else {
                 continue;
             };
             if let Some(cross_check) = &context.cross_check
-                && !context.is_witnessed(cross_check, state, subject, purpose)
+                && !context.is_confirmed(cross_check, state, subject, purpose)
             {
                 // If a newer answer has not helped within a moment, the regular ones will have to do.
-                self.wants_witness |= cross_check.asked < after(state.since, SPACING);
+                self.wants_pod_resources |= cross_check.asked < after(state.since, SPACING);
                 continue;
             }
             if state.may_write(purpose, now) && self.allowance.take(now) {
@@ -191,11 +199,11 @@ impl Repair {
         Ok(orders)
     }
 
-    pub fn done(&mut self, order: &Order, outcome: &Outcome, now: Timestamp) {
+    pub fn done(&mut self, order: &Order, outcome: &OrderOutcome, now: Timestamp) {
         let Some(state) = self.states.get_mut(&order.container) else { return };
         match outcome {
-            Outcome::Written | Outcome::Unsaved(_) => {
-                if order.purpose == Purpose::Mend || state.asserted.is_some() {
+            OrderOutcome::Written | OrderOutcome::Unsaved(_) => {
+                if order.purpose == Purpose::Mend || state.written_at.is_some() {
                     state.contest.repaired(now);
                 }
                 if order.purpose == Purpose::Evict {
@@ -203,10 +211,10 @@ impl Repair {
                 }
                 // The other writer may be back before the next view, which must then count as a new difference.
                 (state.written, state.since) = (order.cpus.clone(), now);
-                state.asserted = state.due.is_subset(&order.cpus).then_some(now);
+                state.written_at = state.due.is_subset(&order.cpus).then_some(now);
             }
-            Outcome::DryRun => state.told = true,
-            Outcome::Unneeded | Outcome::Failed(_) | Outcome::Blocked => state.failures.attempt(now),
+            OrderOutcome::DryRun => state.dry_run_logged = true,
+            OrderOutcome::Unneeded | OrderOutcome::Failed(_) | OrderOutcome::Blocked => state.failures.attempt(now),
         }
     }
 
@@ -255,18 +263,17 @@ impl RepairState {
     /// container's own scope.
     fn needs_writing(&self, container: &Container, due: &CpuSet, context: &RepairContext) -> bool {
         let is_subgroup = || container_root(&container.cgroup).is_some_and(|root| root != container.cgroup);
-        !is_pod_cgroup(container)
-            && due.intersects(&context.online)
-            && (container.configured != *due || is_subgroup())
-            && !self.told
-            && self.failures.is_over(context.now)
+        let write_would_help = due.intersects(&context.online) && (container.configured != *due || is_subgroup());
+        let is_backing_off = self.dry_run_logged || !self.failures.is_over(context.now);
+        !is_pod_cgroup(container) && write_would_help && !is_backing_off
     }
 
     fn may_write(&mut self, purpose: Purpose, now: Timestamp) -> bool {
-        if self.asserted.is_some_and(|at| between(at, now) < SPACING) {
-            return false;
-        }
-        if purpose == Purpose::Mend || self.asserted.is_some() {
+        let was_just_written = self.written_at.is_some_and(|at| between(at, now) < SPACING);
+        let undoes_another_writer = purpose == Purpose::Mend || self.written_at.is_some();
+        if was_just_written {
+            false
+        } else if undoes_another_writer {
             self.contest.allows_another(now)
         } else {
             !self.contest.is_conceded()
@@ -291,32 +298,34 @@ impl RepairContext<'_> {
             return overlaps.then_some(Purpose::Mend);
         }
         if surplus.intersects(&self.defended) {
-            return Some(if state.strayed { Purpose::Mend } else { Purpose::Evict });
+            return Some(if state.left_pool { Purpose::Mend } else { Purpose::Evict });
         }
         if pod.is_ending() || surplus.intersects(&self.assignments.assigned()) {
             return None;
         }
         // Kubelet never updates an ephemeral container or a sandbox, so one that lags behind the pool has not drifted.
-        let is_passed_over = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)))
+        let kubelet_never_updates = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)))
             || !container.stands_for.is_empty();
-        let evicted = (&state.written & &self.online) == state.effective;
-        let stranded =
+        let was_evicted_by_repair = (&state.written & &self.online) == state.effective;
+        let kubelet_sees_no_change =
             state.give_back.as_ref().is_some_and(|give_back| (&give_back.kubelets & &self.online) == state.due);
-        let overdue = between(state.since, self.now) >= self.settle;
-        if evicted && (stranded || is_passed_over || overdue) {
-            Some(Purpose::GiveBack)
-        } else if !state.rewritten {
-            // It harms no promise and has always been so: whoever pinned it there meant to.
-            None
-        } else {
-            ((state.strayed && self.pool_is_steady) || (overdue && (state.strayed || !is_passed_over)))
-                .then_some(Purpose::Mend)
+        let is_overdue = between(state.since, self.now) >= self.settle;
+        if was_evicted_by_repair && (kubelet_sees_no_change || kubelet_never_updates || is_overdue) {
+            return Some(Purpose::GiveBack);
         }
+        // A cpuset that harms no promise and has never changed was pinned on purpose.
+        if !state.rewritten {
+            return None;
+        }
+        // While the pool changes, an odd cpuset may be an update of kubelet's that is still on its way.
+        let has_drifted = state.left_pool && (self.pool_is_steady || is_overdue);
+        let kubelet_missed_update = is_overdue && !kubelet_never_updates;
+        (has_drifted || kubelet_missed_update).then_some(Purpose::Mend)
     }
 
     /// An answer from before the difference arose will do only if it confirms the very promise to be cleared. That is
     /// the answer which follows a change of the checkpoint, so an eviction needs no second question.
-    fn is_witnessed(&self, cross_check: &CrossCheck, state: &RepairState, subject: &Subject, purpose: Purpose) -> bool {
+    fn is_confirmed(&self, cross_check: &CrossCheck, state: &RepairState, subject: &Subject, purpose: Purpose) -> bool {
         let key = subject.key();
         let surplus = &state.effective - &state.due;
         let is_recent = cross_check.asked >= state.since
@@ -341,8 +350,8 @@ fn trusted_record(view: &NodeView) -> Result<(&Assignments, Option<CrossCheck<'_
         need(view, &NEEDED)?;
         need(view, &[Source::PodResources])?;
         let assignments = view.assignments.as_ref().ok_or(Pause::Source(Source::Checkpoint))?;
-        let witness = view.witness.as_ref().ok_or(Pause::Source(Source::PodResources))?;
-        return Ok((assignments, Some(CrossCheck::new(view, assignments, witness).ok_or(Pause::Disputed)?)));
+        let pod_resources = view.pod_resources.as_ref().ok_or(Pause::Source(Source::PodResources))?;
+        return Ok((assignments, Some(CrossCheck::new(view, assignments, pod_resources).ok_or(Pause::Disputed)?)));
     }
     need(view, &NEEDED)?;
     for (authority, source) in view.other_authorities.iter().filter_map(|one| Some((one, one.source()?))) {

@@ -2,14 +2,16 @@
 //!
 //! A pass goes: read each setting and [`Shield::decide`], save [`Shield::store`], and only then write.
 
+mod knob;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
-use strum::{Display, EnumIter, EnumString};
-
+pub use self::knob::{Knob, ShieldPart};
 use self::store::Narrowed;
-pub use self::store::{Knob, ShieldStore};
+pub use self::store::ShieldStore;
 use super::contest::Contest;
 use crate::cpuset::CpuSet;
 use crate::text::Text;
@@ -18,27 +20,7 @@ use crate::time::{Duration, Timestamp, between};
 /// irqbalance shows a new ban only after its next round, which is 10 s away by default.
 const TIME_TO_TAKE: Duration = Duration::from_secs(25);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString)]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum ShieldPart {
-    Host,
-    Workqueues,
-    Irqs,
-}
-
-impl Knob {
-    pub fn part(&self) -> ShieldPart {
-        match self {
-            Self::Unit(_) => ShieldPart::Host,
-            Self::Workqueues => ShieldPart::Workqueues,
-            Self::Irqbalance | Self::NewIrqs | Self::Irq(_) => ShieldPart::Irqs,
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ShieldStep {
     Nothing,
     Write(CpuSet),
@@ -112,9 +94,9 @@ impl Shield {
             }
             _ => {}
         }
-        if wanted != original
-            && (was_undone || self.contests.get(knob).is_some_and(|(contest, _)| contest.is_conceded()))
-        {
+        let narrows = wanted != original;
+        let has_rival_writer = was_undone || self.contests.get(knob).is_some_and(|(contest, _)| contest.is_conceded());
+        if narrows && has_rival_writer {
             let (contest, _) =
                 self.contests.entry(knob.clone()).or_insert_with(|| (Contest::default(), current.clone()));
             if !contest.allows_another(now) {

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::cpuset::CpuSet;
-use crate::enforce::{Job, Manage, Order, Outcome, Store, Stored, carry_out};
+use crate::enforce::{Job, Manage, Order, OrderOutcome, Store, Stored, carry_out};
 use crate::judge::Exemptions;
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION};
 use crate::time::{Duration, Timestamp, after};
@@ -21,15 +21,23 @@ pub(super) struct Bench {
 }
 
 pub(super) fn agent(stored: Stored) -> Manage {
-    Manage::new(stored, Exemptions::default(), Timestamp::default())
+    Manage::new(stored, Exemptions::default(), Duration::from_mins(1), Timestamp::default())
 }
 
 impl Bench {
     /// With `du` on 2 CPUs of its own and `web` on the shared pool.
     pub(super) fn new() -> Self {
-        let (disk, systemd, now, unwritable, log) = Default::default();
         let (view, manage) = (node(CpuPolicy::None), agent(Stored::Absent));
-        let mut bench = Self { view, manage, disk, systemd, now, writes_left: usize::MAX, unwritable, log };
+        let mut bench = Self {
+            view,
+            manage,
+            disk: None,
+            systemd: BTreeMap::default(),
+            now: Timestamp::default(),
+            writes_left: usize::MAX,
+            unwritable: None,
+            log: Vec::default(),
+        };
         bench.view.start("du", "2", "");
         bench.view.start("web", "100m", "");
         bench.settle();
@@ -60,11 +68,11 @@ impl Bench {
         lives
     }
 
-    pub(super) fn write(&mut self, order: &Order) -> Outcome {
+    pub(super) fn write(&mut self, order: &Order) -> OrderOutcome {
         let pod = order.container.raw();
         assert!(!order.cpus.is_empty());
         if self.unwritable == Some(pod) || !self.lives_through(format!("systemd {pod}")) {
-            return Outcome::Failed("no".into());
+            return OrderOutcome::Failed("no".into());
         }
         self.systemd.insert(pod.into(), order.cpus.clone());
         let gained = &order.cpus - &self.view.containers[pod].effective;
@@ -77,7 +85,7 @@ impl Bench {
         if self.lives_through(format!("{pod} {}", order.cpus)) {
             self.view.set_cpuset(pod, &order.cpus.to_string());
         }
-        Outcome::Written
+        OrderOutcome::Written
     }
 
     /// Returns the cpusets written.

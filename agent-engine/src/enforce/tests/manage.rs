@@ -2,9 +2,9 @@ use super::bench::Bench;
 use super::*;
 use crate::cpuset::CpuSet;
 use crate::enforce::{Job, Store, StoreError};
-use crate::journal::sealed;
 use crate::model::AllocatedPod;
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, RESIZE_GATES_ANNOTATION};
+use crate::sealed;
 use crate::time::Timestamp;
 
 #[test]

@@ -188,7 +188,7 @@ fn a_pod_set_is_shared_out_resized_and_freed_whole() {
 fn a_store_of_the_first_release_moves_no_pod_that_runs() {
     let mut bench = Bench::new();
     let old = json!({"shared": "0-1,4-11", "exclusive": {"du/app": {"cpus": "2-3", "baseline": "2-3"}}, "fractional": ["web/app"]});
-    bench.disk = Some(crate::journal::sealed::seal(1, &old));
+    bench.disk = Some(crate::sealed::seal(1, &old));
     bench.view.start("set", "2", "0-1,4-11");
     with_budget(&mut bench, "3");
     for _ in 0..2 {

@@ -1,6 +1,6 @@
 use super::*;
 use crate::cpuset::CpuSet;
-use crate::enforce::{Outcome, Repair};
+use crate::enforce::{OrderOutcome, Repair};
 use crate::ids::Pid;
 use crate::judge::{Exemptions, Judge, Settings};
 use crate::model::{Assignment, Assignments, Authority, Cause, FindingKind, Terms};
@@ -18,7 +18,7 @@ struct Bench {
     judge: Judge,
     repair: Repair,
     now: Timestamp,
-    outcome: Outcome,
+    outcome: OrderOutcome,
     /// What kubelet holds in memory, if that is not its checkpoint.
     memory: Option<Assignments>,
 }
@@ -34,7 +34,7 @@ impl Bench {
             judge: Judge::new(settings.clone()),
             repair: Repair::new(settings.clone(), AGENT),
             now: Timestamp::from_second(1_000_000).unwrap(),
-            outcome: Outcome::Written,
+            outcome: OrderOutcome::Written,
             memory: None,
         };
         bench.view.start("owner", "2", "2-3");
@@ -78,12 +78,13 @@ impl Bench {
             let listed =
                 |pod: &str| (subject(pod), memory.get(&key(pod)).map(|entry| entry.cpus.clone()).unwrap_or_default());
             let containers = self.view.pods.keys().map(|pod| listed(pod.raw())).collect();
-            self.view.witness = Some(PodResourcesAnswer { asked: self.now, containers, allocatable: cpus("1-11") });
+            self.view.pod_resources =
+                Some(PodResourcesAnswer { asked: self.now, containers, allocatable: cpus("1-11") });
             let status = self.judge.judge(&self.view, self.now).status;
             self.repair.observe(&self.view, self.now);
             self.view.activity.writes.clear();
             for order in self.repair.decide(&self.view, &status, self.now).unwrap_or_default() {
-                if self.outcome == Outcome::Written {
+                if self.outcome == OrderOutcome::Written {
                     self.write(order.container.raw(), &order.cpus.to_string(), AGENT);
                 }
                 self.repair.done(&order, &self.outcome, self.now);
@@ -212,7 +213,7 @@ fn a_persistent_writer_wins_and_is_named_until_it_stops() {
 
 #[test]
 fn a_dry_run_speaks_once_and_a_failure_is_retried_ever_less_often() {
-    for (outcome, attempts) in [(Outcome::DryRun, 1), (Outcome::Failed("busy".into()), 8)] {
+    for (outcome, attempts) in [(OrderOutcome::DryRun, 1), (OrderOutcome::Failed("busy".into()), 8)] {
         let mut bench = Bench { outcome, ..Bench::new() };
         bench.stray("owner", "0-11");
         assert_eq!(bench.run(64).len(), attempts);

@@ -15,7 +15,7 @@ use self::next_steps::next_step;
 use super::context::RuleContext;
 use super::evidence::{CAUSES_KEPT, Evidence, RuleOutput, named};
 use crate::ids::ContainerKey;
-use crate::model::{Cause, FindingKind, Severity};
+use crate::model::{Cause, Severity};
 use crate::status::{Change, Finding, Incident, IncidentId};
 use crate::time::{Timestamp, after, spoken};
 
@@ -34,11 +34,6 @@ pub(super) struct OpenFindings {
 struct Entry {
     finding: Finding,
     last_seen: Timestamp,
-}
-
-/// A finding about an event outlasts the event; one about a state clears with the state.
-fn is_event(kind: FindingKind) -> bool {
-    matches!(kind, FindingKind::Escape | FindingKind::Intrusion | FindingKind::Noise | FindingKind::PromiseMoved)
 }
 
 impl OpenFindings {
@@ -76,7 +71,8 @@ impl OpenFindings {
         let evidence = merge(std::mem::take(&mut output.evidence));
         self.waiting.retain(|finding_key, _| evidence.contains_key(finding_key));
         self.entries.retain(|finding_key, entry| {
-            let lingers = is_event(finding_key.1) && after(entry.last_seen, context.settings.clear_after) > context.now;
+            let lingers =
+                finding_key.1.is_event() && after(entry.last_seen, context.settings.clear_after) > context.now;
             let stays = evidence.contains_key(finding_key) || (lingers && context.pins_cpus());
             if !stays {
                 changes.push(Change::FindingClosed(entry.finding.clone()));
@@ -95,7 +91,7 @@ impl OpenFindings {
             };
             let earlier = self.entries.remove(&finding_key).map(|entry| entry.finding);
             let is_new = earlier.is_none();
-            let finding = file(&mut filing, (&finding_key, &evidence), earlier.as_ref(), since, context);
+            let finding = file(&mut filing, &finding_key, &evidence, earlier.as_ref(), since, context);
             changes.extend(is_new.then(|| Change::FindingOpened(finding.clone())));
             self.entries.insert(finding_key, Entry { finding, last_seen: context.now });
         }
@@ -128,7 +124,8 @@ impl OpenFindings {
 
 fn file(
     filing: &mut Filing,
-    (finding_key, evidence): (&FindingKey, &Evidence),
+    finding_key: &FindingKey,
+    evidence: &Evidence,
     earlier: Option<&Finding>,
     since: Timestamp,
     context: &RuleContext,
@@ -162,7 +159,7 @@ fn merge(found: Vec<Evidence>) -> BTreeMap<FindingKey, Evidence> {
             }
             first
         })?;
-        if others > 0 && !is_event(evidence.kind) {
+        if others > 0 && !evidence.kind.is_event() {
             evidence.message = format!("{} (and {others} more like it)", evidence.message);
         }
         Some((finding_key, evidence))
@@ -172,7 +169,7 @@ fn merge(found: Vec<Evidence>) -> BTreeMap<FindingKey, Evidence> {
 
 fn describe(evidence: &Evidence, earlier: Option<&Finding>, since: Timestamp) -> Finding {
     let (mut cpus, mut time) = (evidence.cpus.clone(), evidence.time);
-    if let Some(earlier) = earlier.filter(|_| is_event(evidence.kind)) {
+    if let Some(earlier) = earlier.filter(|_| evidence.kind.is_event()) {
         cpus |= &earlier.cpus;
         if let (Some(total), Some(before)) = (&mut time, earlier.time) {
             total.add(before);

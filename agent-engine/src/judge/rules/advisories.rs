@@ -24,11 +24,11 @@ use crate::time::{Duration, Timestamp, after, spoken};
 use crate::view::Lifecycle;
 
 /// Kubelet writes its checkpoint after each step of an operation, so a valid file can be briefly inconsistent.
-const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(3);
+const CHECKPOINT_MIN_DURATION: Duration = Duration::from_secs(3);
 /// Threads count as queueing when on average this many wait for a CPU.
 const QUEUE_LENGTH: f64 = 0.25;
 /// Longer than one sample of the threads, so that a burst is not enough.
-const IDLE_PATIENCE: Duration = Duration::from_secs(4);
+const IDLE_MIN_DURATION: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -157,7 +157,7 @@ fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {
     let reason = view.checkpoint_fault.as_ref().map(Text::to_string).or_else(inconsistent)?;
     let message = format!("kubelet would refuse its checkpoint at its next start: {reason}");
     let evidence = Evidence::new(CheckpointInvalid, &Subject::default(), CpuSet::new(), message);
-    Some(evidence.rooted(Root::Checkpoint).after(CHECKPOINT_PATIENCE.min(context.settle)))
+    Some(evidence.rooted(Root::Checkpoint).after(CHECKPOINT_MIN_DURATION.min(context.settle)))
 }
 
 fn idle_cpus(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
@@ -175,7 +175,7 @@ fn idle_cpus(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     };
     let (queued, interval) = (spoken(threads.queued), spoken(threads.interval));
     let message = format!("{} went unused while its threads queued for {queued} in {interval}{why}", named(&idle));
-    Some(Evidence::new(IdleCpus, &owner.subject, idle, message).after(IDLE_PATIENCE))
+    Some(Evidence::new(IdleCpus, &owner.subject, idle, message).after(IDLE_MIN_DURATION))
 }
 
 fn stranded(context: &RuleContext, assignments: &Assignments, output: &mut RuleOutput) {

@@ -18,7 +18,7 @@ const REMOTE_PART: u64 = 10;
 /// A sibling is busy from one part in this many of its time.
 const BUSY_PART: u32 = 4;
 /// Longer than one sample of the load, so that a burst is not enough.
-const SIBLING_PATIENCE: Duration = Duration::from_secs(4);
+const SIBLING_MIN_DURATION: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -81,7 +81,7 @@ fn busy_sibling(context: &RuleContext, owner: &Owner, siblings: &CpuSet) -> Opti
         None => "the host or shared pods".to_owned(),
     };
     let message = format!("it shares a core with {}, kept busy by {whose}", named(&siblings));
-    Some(Evidence::new(BusySibling, &owner.subject, siblings, message).after(SIBLING_PATIENCE))
+    Some(Evidence::new(BusySibling, &owner.subject, siblings, message).after(SIBLING_MIN_DURATION))
 }
 
 fn named_nodes<'a>(nodes: impl IntoIterator<Item = &'a NumaId>) -> String {

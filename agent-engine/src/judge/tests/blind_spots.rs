@@ -66,7 +66,7 @@ fn a_stale_checkpoint_is_unknown_and_not_a_page() {
     let mut node = Node::new();
     node.pod("cu", "2").start("cu", "4-5");
     let containers = vec![(subject("cu"), cpus("4-5")), (subject("du"), cpus("2-3"))];
-    node.view.witness = Some(PodResourcesAnswer {
+    node.view.pod_resources = Some(PodResourcesAnswer {
         asked: after(node.now, Duration::from_secs(1)),
         containers,
         allocatable: cpus("1-7"),

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::node::*;
-use crate::explain::{Conclusion, Explanation, When, explain_when};
+use crate::explain::{Conclusion, Explanation, When, explain};
+use crate::ids::PodRef;
 use crate::journal::{History, Record, Recorder};
 use crate::model::{Source, SourceState};
 use crate::stalls::{CulpritClass, Period, Tracing, TracingPolicy, WatchLog, WatchRecord, WatchRecords};
@@ -23,8 +24,13 @@ struct Watched {
 
 impl Watched {
     fn new() -> Self {
-        let (log, recorder, journal, lines) = Default::default();
-        Self { node: Node::new(), log, recorder, journal, lines }
+        Self {
+            node: Node::new(),
+            log: WatchLog::default(),
+            recorder: Recorder::default(),
+            journal: String::default(),
+            lines: Vec::default(),
+        }
     }
 
     /// One second, in which the probes saw this.
@@ -56,11 +62,12 @@ impl Watched {
         history.read((self.journal.clone() + &self.recorder.alive().unwrap().line()).as_bytes());
         records.read(self.lines.concat().as_bytes());
         records.extend(self.log.open().cloned());
-        explain_when(
-            ("ran".into(), "du".into()),
+        explain(
+            PodRef { namespace: "ran".into(), name: "du".into() },
             self.node.status.clone(),
             &self.node.view,
-            (Ok(history), &records),
+            Ok(history),
+            &records,
             when,
         )
         .unwrap()
@@ -188,8 +195,10 @@ fn one_pods_annotation_attaches_nothing_beside_anothers_promise() {
     let traced = |node: &Node, policy, by_hand: Option<&_>| {
         Tracing::default().plan(&node.view, policy, by_hand, node.now).pods.len()
     };
-    let (du, policies) =
-        (("ran".into(), "du".into()), [TracingPolicy::Forbid, TracingPolicy::Unanimous, TracingPolicy::Allow]);
+    let (du, policies) = (
+        PodRef { namespace: "ran".into(), name: "du".into() },
+        [TracingPolicy::Forbid, TracingPolicy::Unanimous, TracingPolicy::Allow],
+    );
     assert_eq!(policies.map(|policy| traced(&node, policy, None)), [0, 1, 1]);
 
     let (mut tracing, alone) = (Tracing::default(), node.view.clone());

@@ -6,9 +6,9 @@ use std::path::Path;
 use agent_engine::cpuset::{Cpu, CpuSet};
 
 use super::check::{Check, Health};
-use crate::input::InputError;
 use crate::sources::irqbalance::Irqbalance;
 use crate::sources::{irqs, numbered, optional, read_mask, read_value, topology};
+use cli_common::input::InputError;
 
 /// Waking from an idle state with a longer exit, in microseconds, is felt.
 const SLOW_WAKE: u64 = 10;

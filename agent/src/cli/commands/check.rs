@@ -2,15 +2,16 @@
 
 use std::process::ExitCode;
 
-use agent_cli::commands::replay::conclude;
 use agent_engine::status::{Finding, Severity, Status};
 use agent_engine::time::Duration;
+use cli_common::commands::replay::conclude;
 use tracing::level_filters::LevelFilter;
 
-use crate::cli::output::Output;
 use crate::clock;
-use crate::config::{JudgeFlags, NodeFlags, StallFlags, parse_span};
+use crate::config::{JudgeFlags, NodeFlags, StallFlags};
 use crate::published::Published;
+use cli_common::moment::parse_span;
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -2,10 +2,11 @@
 
 use std::process::ExitCode;
 
+use crate::answers::AgentState;
 use crate::answers::pod::{self, PodArgument, parse_pod};
-use crate::cli::output::Output;
 use crate::config::StateDir;
-use agent_cli::moment::{self, Moment, parse_moment};
+use cli_common::moment::{self, Moment, parse_moment};
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -30,7 +31,10 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let (dir, when) = (&self.state_dir.path, |present| moment::when_at(self.at, self.since, self.until, present));
-        self.output.show(&pod::explain(dir, self.pod.find(dir)?, when)?, agent_text::explanation_text)?;
+        self.output.show(
+            &pod::explain(dir, AgentState::query(dir), self.pod.find(dir)?, when)?,
+            agent_text::explanation_text,
+        )?;
         Ok(ExitCode::SUCCESS)
     }
 }

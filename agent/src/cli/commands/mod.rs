@@ -14,9 +14,9 @@ mod status;
 
 use std::process::ExitCode;
 
-use agent_cli::commands::{checkpoint, replay};
+use cli_common::commands::{checkpoint, replay};
 
-use super::output;
+use cli_common::output;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

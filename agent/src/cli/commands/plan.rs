@@ -2,15 +2,16 @@
 
 use agent_engine::alloc::parse_version;
 use agent_engine::alloc::plan::{self, Question};
+use agent_engine::ids::PodRef;
 use agent_engine::kubelet::config::KubeletVersion;
 use agent_engine::quantity::Quantity;
 use agent_text::allocation;
 use clap::builder::BoolishValueParser;
 
 use crate::answers::pod::{PodArgument, parse_pod};
-use crate::cli::output::Output;
 use crate::config::StateDir;
 use crate::server::client;
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -41,7 +42,8 @@ fn version(text: &str) -> Result<KubeletVersion, &'static str> {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<()> {
-        let (namespace, pod) = self.pod.clone().find(&self.state_dir.path).unwrap_or_else(|_| self.pod.in_default());
+        let PodRef { namespace, name: pod } =
+            self.pod.clone().find(&self.state_dir.path).unwrap_or_else(|_| self.pod.in_default());
         let question = Question {
             namespace,
             pod,

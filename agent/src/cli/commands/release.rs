@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use crate::cli::output::Output;
 use crate::config::{NodeFlags, StateDir};
 use crate::enforce::{self, ReleaseFlags, Released, StoreAfterRelease, SystemdSocket};
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -22,7 +22,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let released = enforce::release_with(&self.node, &self.state_dir.path, &self.systemd, &self.flags)?;
+        let released = enforce::release(&self.node, &self.state_dir.path, &self.systemd, &self.flags)?;
         self.output.show(&released, as_text)?;
         Ok(if released.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }

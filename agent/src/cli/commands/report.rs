@@ -2,11 +2,12 @@
 
 use std::process::ExitCode;
 
-use agent_cli::moment::{Moment, parse_moment};
+use cli_common::moment::{Moment, parse_moment};
 
-use crate::answers::report::{self, Answer};
-use crate::cli::output::Output;
+use crate::answers::report::{self, NodeReport};
 use crate::config::StateDir;
+use crate::server::client;
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -24,7 +25,10 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        self.output.show(&Answer::read(&self.state_dir.path, self.since, self.until)?, report::as_text)?;
+        // What an agent that does not answer still holds counts as time that was not watched.
+        let unwritten = client::unwritten_stalls(&self.state_dir.path).unwrap_or_default();
+        self.output
+            .show(&NodeReport::read(&self.state_dir.path, unwritten, self.since, self.until)?, report::as_text)?;
         Ok(ExitCode::SUCCESS)
     }
 }

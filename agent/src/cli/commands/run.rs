@@ -7,6 +7,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::config::{JudgeFlags, NodeFlags, StallFlags, StateDir};
 use crate::enforce::EnforceFlags;
+use crate::run::AgentOptions;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -33,13 +34,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let agent = crate::run::agent_with_queries(
-            &self.node,
-            &self.enforce,
-            self.stalls.added_to(self.judge.settings()),
-            &self.state_dir.path,
-            (self.listen, self.query_port),
-        );
+        let agent = crate::run::agent(AgentOptions {
+            settings: self.stalls.added_to(self.judge.settings()),
+            flags: self.node,
+            enforce: self.enforce,
+            state_dir: self.state_dir.path,
+            listen: self.listen,
+            query_port: self.query_port,
+        });
         crate::cli::process::block_on(self.log_level, agent)?;
         Ok(ExitCode::SUCCESS)
     }

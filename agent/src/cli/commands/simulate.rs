@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use agent_cli::commands::simulate;
+use cli_common::commands::simulate;
 
-use crate::cli::output::Output;
 use crate::config::StateDir;
 use crate::server::client;
 use crate::sources::topology;
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use agent_engine::text::escape_json;
 
 use super::check::Watch;
-use crate::cli::output::{self, Output};
 use crate::config::StateDir;
-use crate::server::client::{self, Problem};
+use crate::server::client::{self, ClientProblem};
+use cli_common::output::{self, Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -26,7 +26,7 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let snapshot = match client::snapshot_json(&self.state_dir.path) {
-            Err(error) if matches!(error.problem, Problem::NoAgent) => {
+            Err(error) if matches!(error.problem, ClientProblem::NoAgent) => {
                 serde_json::to_value(self.watch.run()?.0.snapshot())?
             }
             answer => answer?,

@@ -6,19 +6,22 @@ use std::thread::sleep;
 use std::time::Instant;
 
 use agent_engine::explain::When;
+use agent_engine::ids::PodRef;
 use agent_engine::stalls::Period;
 use agent_engine::time::{Duration, Timestamp, spoken};
 use anyhow::{bail, ensure};
 
-use crate::answers::pod::{self, Pod, PodArgument, Stalls, parse_pod};
-use crate::cli::output::{self, Output};
-use crate::config::{StateDir, parse_span};
+use crate::answers::AgentState;
+use crate::answers::pod::{self, PodArgument, Stalls, parse_pod};
+use crate::config::StateDir;
 use crate::server::client;
 use crate::trace_request::TraceRequest;
-use agent_cli::moment::{self, Moment, parse_moment};
+use cli_common::moment::parse_span;
+use cli_common::moment::{self, Moment, parse_moment};
+use cli_common::output::{self, Output};
 
 /// The agent looks for a request once a second, and then loads the probes.
-const ATTACH_PATIENCE: Duration = Duration::from_secs(20);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -57,7 +60,7 @@ impl Args {
         let when = |present| {
             traced.map_or_else(|| moment::when(self.since, self.until, present), |period| Ok(When::Between(period)))
         };
-        let explanation = pod::explain(dir, found, when)?;
+        let explanation = pod::explain(dir, AgentState::query(dir), found, when)?;
         let answer = Stalls::from(&explanation);
         let show = |format| Output { format }.show(&answer, |_| agent_text::stalls_text(&explanation));
         match self.output {
@@ -70,13 +73,12 @@ impl Args {
 }
 
 /// Returns the time for which the interrupts were timed.
-fn trace(state_dir: &Path, pod: &Pod, length: Duration) -> anyhow::Result<Period> {
-    let name = format!("{}/{}", pod.0, pod.1);
+fn trace(state_dir: &Path, pod: &PodRef, length: Duration) -> anyhow::Result<Period> {
     // The time of the agent's last judgement, if they were timed in it.
     let timed_at = || {
         let mut status = client::status(state_dir)?;
-        status.containers.retain(|one| (&one.subject.namespace, &one.subject.pod) == (&pod.0, &pod.1));
-        ensure!(!status.containers.is_empty(), "{name} has no running container with exclusive CPUs on this node");
+        status.containers.retain(|one| one.subject.is_in(pod));
+        ensure!(!status.containers.is_empty(), "{pod} has no running container with exclusive CPUs on this node");
         let mut watched = status.containers.iter().filter_map(|one| one.stalls.as_ref());
         Ok(watched.any(|stalls| stalls.interrupts_timed).then_some(status.at))
     };
@@ -86,21 +88,17 @@ fn trace(state_dir: &Path, pod: &Pod, length: Duration) -> anyhow::Result<Period
         if let Some(at) = timed_at()? {
             break at;
         }
-        // An earlier refusal can stand for one more judgement, and a failure for as long as it is asked.
-        let refusal = (asked.elapsed() > ATTACH_PATIENCE / 4).then(|| client::view(state_dir)).transpose()?;
-        if let Some(why) = refusal.and_then(|view| view.tracing_refused).filter(|why| !why.raw().contains("--trace")) {
+        let view = client::view(state_dir)?;
+        if let Some(why) = view.tracing_refused.filter(|_| view.has_trace_request) {
             bail!("interrupts cannot be timed: {why}");
         }
-        ensure!(
-            asked.elapsed() < ATTACH_PATIENCE,
-            "the agent has not begun to time interrupts; see `pinwarden status`"
-        );
+        ensure!(asked.elapsed() < ATTACH_TIMEOUT, "the agent has not begun to time interrupts; see `pinwarden status`");
         sleep(POLL);
     };
-    eprintln!("Timing the interrupts of {name} for {}", spoken(length));
+    eprintln!("Timing the interrupts of {pod} for {}", spoken(length));
     sleep(length);
     let (to, ended) = (Timestamp::now(), Instant::now());
-    while ended.elapsed() < ATTACH_PATIENCE && client::status(state_dir)?.at <= to {
+    while ended.elapsed() < ATTACH_TIMEOUT && client::status(state_dir)?.at <= to {
         sleep(POLL);
     }
     Ok(Period { from, to })

@@ -9,9 +9,9 @@ use agent_engine::time::Duration;
 use agent_text::{blindness, status_text};
 
 use crate::answers::pod::unanswered;
-use crate::cli::output::{Format, Output};
 use crate::config::StateDir;
 use crate::server::client;
+use cli_common::output::{Format, Output};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -1,5 +1,6 @@
 //! Reads and writes the settings that the shield narrows.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -9,10 +10,13 @@ use agent_engine::enforce::Knob;
 use agent_engine::text::Text;
 
 use crate::config::NodeFlags;
-use crate::enforce::systemd::{Answer, Property, Systemd};
-use crate::input::InputError;
+use crate::enforce::systemd::{Property, Systemd, SystemdReply};
 use crate::sources::irqbalance::Irqbalance;
 use crate::sources::{irqs, optional, read_mask, read_value};
+use cli_common::input::InputError;
+
+/// Where systemd keeps everything but pods and virtual machines.
+pub(super) const HOST_UNITS: [&str; 3] = ["system.slice", "user.slice", "init.scope"];
 
 pub(super) struct Knobs<'a> {
     pub node: &'a NodeFlags,
@@ -27,6 +31,15 @@ impl<'a> Knobs<'a> {
         Ok(Self { node, systemd, irqbalance: Irqbalance::find(&node.proc_root)?, possible })
     }
 
+    /// Every setting that a part of the shield could narrow on this node, which has these interrupt lines.
+    pub(super) fn candidates(&self, irq_lines: &[u32], units_with_pods: &BTreeSet<Text>) -> BTreeSet<Knob> {
+        // Where irqbalance runs, moving interrupts is its job.
+        let irqs = irq_lines.iter().filter(|_| self.irqbalance.is_none()).map(|&line| Knob::Irq(line));
+        let units =
+            HOST_UNITS.map(Text::from).into_iter().filter(|unit| !units_with_pods.contains(unit)).map(Knob::Unit);
+        [Knob::Workqueues, Knob::NewIrqs, Knob::Irqbalance].into_iter().chain(irqs).chain(units).collect()
+    }
+
     /// The CPUs that it allows, or `None` if it is not there.
     pub(super) fn read(&self, knob: &Knob) -> Result<Option<CpuSet>, InputError> {
         let Some(file) = self.file(knob) else {
@@ -37,7 +50,7 @@ impl<'a> Knobs<'a> {
             Knob::Unit(_) => {
                 read_value(&file).map(|cpus: CpuSet| if cpus.is_empty() { self.possible.clone() } else { cpus })
             }
-            _ => read_value(&file),
+            Knob::Irq(_) | Knob::Irqbalance => read_value(&file),
         })
     }
 
@@ -60,8 +73,8 @@ impl<'a> Knobs<'a> {
         let told = Systemd::connect(self.systemd)
             .and_then(|mut systemd| systemd.set(unit.raw(), Property::AllowedCpus(allowed)));
         match told.map_err(|error| InputError::io(self.systemd, error))? {
-            Answer::Done | Answer::NoSuchUnit => Ok(()),
-            Answer::Refused(why) => Err(InputError::invalid(self.systemd, why.raw())),
+            SystemdReply::Done | SystemdReply::NoSuchUnit => Ok(()),
+            SystemdReply::Refused(why) => Err(InputError::invalid(self.systemd, why.raw())),
         }
     }
 
@@ -72,7 +85,7 @@ impl<'a> Knobs<'a> {
             Knob::Workqueues => Some(sys_root.join(irqs::WORKQUEUE_MASK)),
             Knob::NewIrqs => Some(proc_root.join("irq/default_smp_affinity")),
             Knob::Irq(line) => Some(irqs::affinity_file(proc_root, *line)),
-            _ => None,
+            Knob::Irqbalance => None,
         }
     }
 }

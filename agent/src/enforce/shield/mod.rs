@@ -17,11 +17,11 @@ use agent_engine::time::Duration;
 use agent_engine::view::{NodeView, Notice};
 use tokio::sync::watch;
 
-use self::knobs::Knobs;
-use self::pass::{Goal, HOST_UNITS, STORE, Shortfall, StoredShield};
+use self::knobs::{HOST_UNITS, Knobs};
+use self::pass::{Goal, STORE, Shortfall, StoredShield};
 use super::flags::EnforceFlags;
 use crate::config::NodeFlags;
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// How often the settings are read while the promises stay as they are.
 const PERIOD: Duration = Duration::from_secs(10);
@@ -41,7 +41,7 @@ impl ShieldThread {
         }
         let ((goals, wanted), (report, notices)) = (mpsc::channel(), watch::channel(Vec::new()));
         let (flags, node, dir) = (flags.clone(), node.clone(), state_dir.to_owned());
-        thread::Builder::new().name("shield".into()).spawn(move || follow(&wanted, &report, (&flags, &node, &dir)))?;
+        thread::Builder::new().name("shield".into()).spawn(move || follow(&wanted, &report, &flags, &node, &dir))?;
         Ok(Some(Self { goals, last: None, notices }))
     }
 
@@ -66,7 +66,9 @@ impl ShieldThread {
 fn follow(
     goals: &mpsc::Receiver<Goal>,
     report: &watch::Sender<Vec<Notice>>,
-    (flags, node, dir): (&EnforceFlags, &NodeFlags, &Path),
+    flags: &EnforceFlags,
+    node: &NodeFlags,
+    dir: &Path,
 ) {
     let Ok(mut goal) = goals.recv() else { return };
     let mut stored = flags.dry_run.then(|| StoredShield::dry_run(dir));

@@ -7,17 +7,15 @@ use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{Knob, Shield, ShieldPart, ShieldStep, ShieldStore};
 use agent_engine::text::Text;
 
-use super::knobs::Knobs;
+use super::knobs::{HOST_UNITS, Knobs};
 use crate::clock;
 use crate::enforce::store_file::{lock_file, remove, replace};
-use crate::input::{InputError, SizeLimit, read_bytes};
 use crate::sources::{irqs, optional};
+use cli_common::input::{InputError, SizeLimit, read_text};
 
 pub(super) const STORE: &str = "shield.json";
 const LOCK: &str = "shield.lock";
 const STORE_LIMIT: SizeLimit = SizeLimit::mib(16);
-/// Where systemd keeps everything but pods and virtual machines.
-pub(super) const HOST_UNITS: [&str; 3] = ["system.slice", "user.slice", "init.scope"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Goal {
@@ -59,27 +57,29 @@ impl<'a> StoredShield<'a> {
                 format!("{cause}; delete it to take the present settings for the operator's, or reboot first"),
             )
         };
-        let bytes = optional(read_bytes(&path, STORE_LIMIT))?;
-        let saved = bytes.map(|bytes| ShieldStore::decode(&bytes).map_err(damaged)).transpose()?.unwrap_or_default();
+        let text = optional(read_text(&path, STORE_LIMIT))?;
+        let saved =
+            text.map(|text| ShieldStore::decode(text.as_bytes()).map_err(damaged)).transpose()?.unwrap_or_default();
         let shield = Shield::resume(saved.clone(), clock::reading().boot);
         Ok(Self { shield, saved, dir, refused: BTreeMap::new(), announced: None, _lock: Some(lock) })
     }
 
     pub(super) fn dry_run(dir: &'a Path) -> Self {
-        let (shield, saved, refused) = Default::default();
-        Self { shield, saved, dir, refused, announced: Some(BTreeMap::new()), _lock: None }
+        Self {
+            shield: Shield::default(),
+            saved: ShieldStore::default(),
+            dir,
+            refused: BTreeMap::default(),
+            announced: Some(BTreeMap::new()),
+            _lock: None,
+        }
     }
 
     /// Whatever is narrowed and not among `parts` is given back.
     pub(super) fn pass(&mut self, knobs: &Knobs, parts: &[ShieldPart], goal: &Goal) -> Result<Shortfall, InputError> {
         let mut shortfall = Shortfall::default();
         let lines = if parts.contains(&ShieldPart::Irqs) { irqs::lines(&knobs.node.proc_root)? } else { Vec::new() };
-        let mut shielded = BTreeSet::from([Knob::Workqueues, Knob::NewIrqs, Knob::Irqbalance]);
-        // Where irqbalance runs, moving interrupts is its job.
-        shielded.extend(lines.iter().filter(|_| knobs.irqbalance.is_none()).map(|&line| Knob::Irq(line)));
-        shielded.extend(
-            HOST_UNITS.map(Text::from).into_iter().filter(|unit| !goal.units_with_pods.contains(unit)).map(Knob::Unit),
-        );
+        let mut shielded = knobs.candidates(&lines, &goal.units_with_pods);
         shielded.extend(self.shield.narrowed().filter(|knob| matches!(knob, Knob::Irq(_))).cloned());
         shielded.retain(|knob| parts.contains(&knob.part()));
 
@@ -168,7 +168,7 @@ impl<'a> StoredShield<'a> {
 
 /// The kernel's answer for an interrupt that only it may place depends on its version.
 fn is_managed(error: &InputError) -> bool {
-    matches!(&error.problem, crate::input::Problem::Io(cause) if matches!(cause.raw_os_error(), Some(libc::EIO | libc::EPERM | libc::EACCES)))
+    matches!(&error.problem, cli_common::input::Problem::Io(cause) if matches!(cause.raw_os_error(), Some(libc::EIO | libc::EPERM | libc::EACCES)))
 }
 
 /// The interrupts that may use a promised CPU and are delivered to one.

@@ -10,9 +10,9 @@ use agent_engine::journal::ClockReading;
 use agent_engine::stalls::{Period, PodHash, WatchRecords};
 use agent_engine::time::{Timestamp, between};
 
-use crate::input::{InputError, SizeLimit, read_bytes};
 use crate::journal::files::append_synced;
 use crate::sources::optional;
+use cli_common::input::{InputError, SizeLimit, read_bytes};
 
 const DIR: &str = "stalls";
 /// A file can pass its size by one batch of records.
@@ -73,7 +73,8 @@ impl StallFiles {
     pub(super) fn prune(&self) -> Result<(), InputError> {
         let mut entries = self.entries(None)?;
         entries.sort_by_key(|entry| std::cmp::Reverse((entry.pod, entry.number)));
-        let (mut kept, mut excess): (Vec<&Entry>, Vec<&Entry>) = Default::default();
+        let mut kept: Vec<&Entry> = Vec::new();
+        let mut excess: Vec<&Entry> = Vec::new();
         for series in entries.chunk_by(|one, next| one.pod == next.pod) {
             let (newer, older) = series.split_at(self.files_per_pod.min(series.len()));
             kept.extend(newer);

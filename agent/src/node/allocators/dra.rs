@@ -10,10 +10,10 @@ use agent_engine::time::{Duration, Timestamp, after};
 
 use super::reader::{Found, Inputs, Parsed, Reader, is_of_this_boot};
 use crate::clock;
-use crate::input::{self, InputError, SizeLimit};
 use crate::sources::files::Files;
 use crate::sources::stamp::Stamp;
 use crate::sources::{list, optional};
+use cli_common::input::{self, InputError, SizeLimit};
 
 const CDI_DIR: &str = "/var/run/cdi";
 const FILE_LIMIT: SizeLimit = SizeLimit::mib(4);
@@ -43,7 +43,7 @@ impl Reader for DraReader {
             _ => return Ok(Found::Nothing),
         };
         let modified = stamp.map_or(inputs.now, |stamp| clock::from_file_time(stamp.modified));
-        let record = self.users.record((claims, modified), inputs.claims, inputs.view);
+        let record = self.users.record(claims, modified, inputs.claims, inputs.view);
         self.unlisted_since = self.users.is_short_of(claims).then_some(modified);
         Ok(match record {
             Ok(record) => Found::Promises { record, set_aside: claims.values().collect() },

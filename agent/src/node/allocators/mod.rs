@@ -24,8 +24,8 @@ use super::health;
 use super::periodic::Periodic;
 use crate::clock;
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::sources::files::Files;
+use cli_common::input::InputError;
 
 /// For those that were not there the last time.
 const SEARCH_PERIOD: Duration = Duration::from_secs(5);

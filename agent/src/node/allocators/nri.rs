@@ -9,7 +9,7 @@ use agent_engine::text::Text;
 use super::reader::{Found, Inputs, Parsed, Reader, is_of_this_boot};
 use super::unfollowed;
 use crate::clock;
-use crate::input::{self, InputError, SizeLimit};
+use cli_common::input::{self, InputError, SizeLimit};
 
 const CACHE: &str = "/var/lib/nri-resource-policy/cache";
 /// It has each container's environment and mounts.
@@ -37,7 +37,7 @@ impl Reader for NriReader {
             Ok(Cache::OtherPolicy(name)) => {
                 Found::NotFollowed(unfollowed::complaint(&format!("nri-plugins' {name} policy"), CACHE))
             }
-            Ok(_) => Found::NotFollowed(unfollowed::complaint("one of nri-plugins' policies", CACHE)),
+
             Err(error) => Found::Unreadable(Text::from(error.to_string())),
         };
         // A promise to a container that runs is of this boot, whatever the clock said then.

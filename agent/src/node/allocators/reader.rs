@@ -11,10 +11,10 @@ use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::NodeView;
 
 use crate::clock;
-use crate::input::InputError;
 use crate::sources::files::Files;
 use crate::sources::optional;
 use crate::sources::stamp::Stamp;
+use cli_common::input::InputError;
 
 /// A file's times are coarse, so one that was written as recently as this may change again and keep them.
 const STILL_WARM: Duration = Duration::from_millis(50);

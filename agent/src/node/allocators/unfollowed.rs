@@ -5,7 +5,7 @@ use std::path::Path;
 use agent_engine::text::Text;
 
 use super::reader::{Inputs, is_of_this_boot};
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// Each with a file that it makes. Koordinator's promises are in annotations, but a pod's author can set those, so they
 /// do not even show that it is there.

@@ -24,8 +24,14 @@ pub(crate) struct CpusetWatch {
 impl CpusetWatch {
     pub(crate) fn new() -> io::Result<Self> {
         let events = Inotify::init()?.into_event_stream(vec![0; 4096])?;
-        let (watches, containers, written, overflowed, unwatched) = Default::default();
-        Ok(Self { events, watches, containers, written, overflowed, unwatched })
+        Ok(Self {
+            events,
+            watches: BTreeMap::default(),
+            containers: HashMap::default(),
+            written: Vec::default(),
+            overflowed: Default::default(),
+            unwatched: BTreeSet::default(),
+        })
     }
 
     /// False while a container has no watch, as when the node has run out of them.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::cgroup_path::{CgroupKind, classify};
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId};
 use agent_engine::time::{Duration, Timestamp, after};
 
@@ -13,7 +13,7 @@ const TOMBSTONE_LIMIT: usize = 8192;
 #[derive(Debug)]
 pub(crate) struct Cgroup {
     pub path: CgroupPath,
-    pub place: Place,
+    pub kind: CgroupKind,
 }
 
 #[derive(Default)]
@@ -43,9 +43,9 @@ impl CgroupIndex {
 
     /// The container that the cgroup is, or lies in.
     pub(crate) fn container(&self, id: CgroupId) -> Option<&ContainerId> {
-        match &self.get(id)?.place {
-            Place::Container { id, .. } => Some(id),
-            Place::Host | Place::Pod(_) | Place::Helper(_) => None,
+        match &self.get(id)?.kind {
+            CgroupKind::Container { id, .. } => Some(id),
+            CgroupKind::Host | CgroupKind::Pod(_) | CgroupKind::Helper(_) => None,
         }
     }
 
@@ -64,7 +64,7 @@ impl CgroupIndex {
         if let Some(replaced) = self.live.insert(path.clone(), id) {
             self.bury(replaced, now);
         }
-        Some(self.by_id.entry(id).or_insert(Cgroup { place: classify(&path), path }))
+        Some(self.by_id.entry(id).or_insert(Cgroup { kind: classify(&path), path }))
     }
 
     /// Returns the cgroup if it existed until now.

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use agent_engine::cgroup_path::{self, Place};
+use agent_engine::cgroup_path::{self, CgroupKind};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Cause;
@@ -14,10 +14,10 @@ use agent_engine::view::{Activity, Assignments, CpusetWrite, Join, Lifecycle, Mi
 use self::containers::Containers;
 use self::index::CgroupIndex;
 use self::moved_tasks::MovedTasks;
-use crate::input::InputError;
-use crate::probes::{Actor, Collected, DetailedEvent, Event, EventKind, NoticedWrite, OwnedCpus, RawRun, Who};
-use crate::sources::cgroups::{Cgroupfs, Version, Walk};
+use crate::probes::{Actor, Collected, Event, EventKind, NoticedWrite, OwnedCpus, RawRun, Who};
+use crate::sources::cgroups::{CgroupVersion, Cgroupfs, Walk};
 use crate::sources::optional;
+use cli_common::input::InputError;
 
 pub(super) struct Cgroups {
     /// Any cgroup's, since this was last taken.
@@ -49,8 +49,15 @@ struct SeenWrite {
 
 impl Cgroups {
     pub(super) fn new(cgroupfs: Cgroupfs, moved_tasks: MovedTasks) -> Self {
-        let (tree, containers, mounted_at, unlisted) = Default::default();
-        Self { quota_was_written: false, cgroupfs, tree, containers, moved_tasks, mounted_at, unlisted }
+        Self {
+            quota_was_written: false,
+            cgroupfs,
+            tree: CgroupIndex::default(),
+            containers: Containers::default(),
+            moved_tasks,
+            mounted_at: None,
+            unlisted: BTreeMap::default(),
+        }
     }
 
     /// Walks the whole hierarchy. What is new was `created` then, or else before the agent started.
@@ -69,7 +76,7 @@ impl Cgroups {
         let mut result = Ok(());
         for (path, error) in unlisted {
             // A workload that nests its cgroups too deep must not blind the agent to the others.
-            if let Place::Container { id, .. } = cgroup_path::classify(&path) {
+            if let CgroupKind::Container { id, .. } = cgroup_path::classify(&path) {
                 self.unlisted.insert(id, Text::message(format!("a cgroup below its own cannot be listed: {error}")));
             } else {
                 result = Err(error);
@@ -102,7 +109,7 @@ impl Cgroups {
 
     fn created(&mut self, id: CgroupId, path: CgroupPath, created: Option<Timestamp>, now: Timestamp) {
         if let Some(cgroup) = self.tree.insert(id, path, now) {
-            self.containers.add(id, &cgroup.path, &cgroup.place, created);
+            self.containers.add(id, &cgroup.path, &cgroup.kind, created);
         }
     }
 
@@ -120,7 +127,7 @@ impl Cgroups {
     }
 
     fn removed(&mut self, id: CgroupId, now: Timestamp) {
-        if let Some(Place::Container { id, .. }) = self.tree.remove(id, now).map(|cgroup| &cgroup.place) {
+        if let Some(CgroupKind::Container { id, .. }) = self.tree.remove(id, now).map(|cgroup| &cgroup.kind) {
             self.containers.touch(id);
         }
     }
@@ -128,22 +135,22 @@ impl Cgroups {
     /// After an error, a new cgroup is missing until the next walk.
     pub(super) fn apply(
         &mut self,
-        events: Vec<DetailedEvent>,
+        events: Vec<Event>,
         noticed: Vec<NoticedWrite>,
         activity: &mut Activity,
         now: Timestamp,
     ) -> Result<(), InputError> {
         let (mut families, mut writes, mut result) = (Families::new(), Vec::new(), Ok(()));
-        for DetailedEvent { event: Event { at, kind }, parent, scheduler_pid } in events {
+        for Event { at, kind } in events {
             match kind {
-                EventKind::Created { cgroup, path } if path.raw().is_empty() => {
+                EventKind::Created { cgroup, parent, path } if path.raw().is_empty() => {
                     match self.find_child(parent, cgroup, &mut families) {
                         Ok(Some(path)) => self.created(cgroup, path, Some(at), now),
                         Ok(None) => {}
                         Err(error) => result = Err(error),
                     }
                 }
-                EventKind::Created { cgroup, path } => {
+                EventKind::Created { cgroup, path, .. } => {
                     let path = self.as_mounted(cgroup, &path);
                     self.created(cgroup, path, Some(at), now);
                 }
@@ -160,7 +167,7 @@ impl Cgroups {
                         }
                     }
                 }
-                EventKind::Attached { cgroup, pid, moved, by } => {
+                EventKind::Attached { cgroup, pid, scheduler_pid, moved, by } => {
                     let target = self.tree.container(cgroup);
                     let home = self.moved_tasks.attached(pid, moved, target, self.cause(by, None, at));
                     target.into_iter().chain(&home).for_each(|id| self.containers.touch(id));
@@ -248,7 +255,7 @@ impl Cgroups {
             parents.entry(cgroup_path::parent(path)?).or_insert_with_key(|parent| self.cgroupfs.effective(parent).ok());
         let parent = parent.as_ref()?;
         let common = Some(&(&value & parent) | &kept).filter(|common| !common.is_empty());
-        common.or_else(|| (self.cgroupfs.version() == Version::V2).then(|| parent.clone()))
+        common.or_else(|| (self.cgroupfs.version() == CgroupVersion::V2).then(|| parent.clone()))
     }
 
     /// Says whose each run and migration was.
@@ -283,10 +290,10 @@ impl Cgroups {
                 mover: self.moved_tasks.mover(home),
             };
         }
-        match self.tree.get(run.cgroup).map(|cgroup| &cgroup.place) {
-            Some(Place::Container { id, .. }) => Occupant::Container(id.clone()),
-            Some(Place::Pod(_) | Place::Helper(_)) => Occupant::Helper(self.tree.path(run.cgroup)),
-            Some(Place::Host) | None => Occupant::Host(self.tree.path(run.cgroup)),
+        match self.tree.get(run.cgroup).map(|cgroup| &cgroup.kind) {
+            Some(CgroupKind::Container { id, .. }) => Occupant::Container(id.clone()),
+            Some(CgroupKind::Pod(_) | CgroupKind::Helper(_)) => Occupant::Helper(self.tree.path(run.cgroup)),
+            Some(CgroupKind::Host) | None => Occupant::Host(self.tree.path(run.cgroup)),
         }
     }
 

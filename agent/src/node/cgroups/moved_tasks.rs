@@ -11,11 +11,11 @@ use agent_engine::view::{Container, Lifecycle};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::containers::Containers;
-use crate::input::InputError;
 use crate::probes::Moved;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::optional;
 use crate::sources::procfs::{self, MountNamespace};
+use cli_common::input::InputError;
 
 pub(crate) struct MovedTasks {
     proc_root: PathBuf,
@@ -42,8 +42,14 @@ impl MovedTasks {
         // Some hosts hide init's even from root. The kernel's threads have the same, or else the agent itself may.
         let known = [Pid(1), Pid(2), Pid(std::process::id())];
         let hosts = known.into_iter().filter_map(|pid| procfs::mount_namespace(&proc_root, pid).ok()).collect();
-        let (anchors, tasks, unreadable, is_shut_out) = Default::default();
-        Self { proc_root, hosts, anchors, tasks, unreadable, is_shut_out }
+        Self {
+            proc_root,
+            hosts,
+            anchors: BTreeMap::default(),
+            tasks: BTreeMap::default(),
+            unreadable: BTreeMap::default(),
+            is_shut_out: Default::default(),
+        }
     }
 
     /// Whether tasks' namespaces can be read at all.
@@ -86,7 +92,7 @@ impl MovedTasks {
             self.unreadable.remove(id);
             return;
         };
-        match optional(self.find_anchor(id, (&tracked.root, &tracked.container), cgroupfs)) {
+        match optional(self.find_anchor(id, &tracked.root, &tracked.container, cgroupfs)) {
             Ok(_) => self.unreadable.remove(id),
             Err(error) => self.unreadable.insert(id.clone(), format!("a moved task would go unseen: {error}").into()),
         };
@@ -95,7 +101,8 @@ impl MovedTasks {
     fn find_anchor(
         &mut self,
         id: &ContainerId,
-        (root, container): (&CgroupPath, &Container),
+        root: &CgroupPath,
+        container: &Container,
         cgroupfs: &Cgroupfs,
     ) -> Result<(), InputError> {
         let Some(oldest) = cgroupfs.threads(root)?.into_iter().min() else {

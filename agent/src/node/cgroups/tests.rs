@@ -51,11 +51,8 @@ fn a_new_cgroup_with_no_path_is_found_below_its_parent() {
     let (parent, child) = (id(&cgroups, &container()), format!("/{}/child", container()));
     files.write(&format!("{}/cpuset.cpus", &child[1..]), "");
     let (found, gone) = (id(&cgroups, &child), CgroupId(u64::MAX));
-    let events = [found, gone].map(|cgroup| DetailedEvent {
-        event: Event { at: START, kind: EventKind::Created { cgroup, path: CgroupPath::default() } },
-        parent,
-        scheduler_pid: Pid(0),
-    });
+    let events = [found, gone]
+        .map(|cgroup| Event { at: START, kind: EventKind::Created { cgroup, parent, path: CgroupPath::default() } });
     cgroups.apply(events.into(), Vec::new(), &mut Activity::default(), START).unwrap();
     assert_eq!(cgroups.tree.path(found).raw(), child);
     assert_eq!(cgroups.tree.container(gone), cgroups.tree.container(parent));

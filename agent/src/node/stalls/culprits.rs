@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 
 use agent_common::Comm;
-use agent_common::stalls::{SendKey, SendKind, SendTotal, StallRecord, TakerKind};
-use agent_engine::cgroup_path::Place;
+use agent_common::stalls::{CulpritKind, SendKey, SendKind, SendTotal, StallRecord};
+use agent_engine::cgroup_path::CgroupKind;
 use agent_engine::cpuset::Cpu;
 use agent_engine::ids::{CgroupId, Pid};
 use agent_engine::stalls::{Culprit, CulpritClass, Sent, SentKind, Task};
@@ -35,7 +35,7 @@ impl RecentSends {
     /// Whoever sent that function to that CPU last before the stall ended.
     fn cause_of(&self, cpu: Cpu, stall: &StallRecord) -> Option<&(SendKey, SendTotal)> {
         let matching = self.0.iter().filter(|(key, total)| {
-            (key.cpu, key.function) == (cpu.number(), stall.taker.function)
+            (key.cpu, key.function) == (cpu.number(), stall.culprit.function)
                 && total.first_at <= stall.ended
                 && total.last_at.saturating_add(SENT_WITHIN) >= stall.began
         });
@@ -52,42 +52,44 @@ pub(super) struct Culprits<'a> {
 
 impl Culprits<'_> {
     pub(super) fn of(&self, cpu: Cpu, stall: &StallRecord) -> Culprit {
-        let taker = &stall.taker;
+        let raw = &stall.culprit;
         let mut culprit = Culprit::default();
-        (culprit.class, culprit.name) = match TakerKind::from_raw(taker.kind) {
-            Some(TakerKind::Process) => {
-                culprit.task = self.task(taker.comm, taker.number, taker.cgroup);
-                (self.class_of_process(CgroupId(taker.cgroup), &culprit.task), None)
+        (culprit.class, culprit.name) = match CulpritKind::from_raw(raw.kind) {
+            Some(CulpritKind::Process) => {
+                culprit.task = self.task(raw.comm, raw.number, raw.cgroup);
+                (self.class_of_process(CgroupId(raw.cgroup), &culprit.task), None)
             }
-            Some(TakerKind::KernelThread) => {
-                culprit.task = self.task(taker.comm, taker.number, 0);
-                self.kernel_thread(comm_text(taker.comm).raw())
+            Some(CulpritKind::KernelThread) => {
+                culprit.task = self.task(raw.comm, raw.number, 0);
+                self.kernel_thread(comm_text(raw.comm).raw())
             }
-            Some(TakerKind::Device) => numbered_line(irqs::name(self.sys_root, taker.number)),
-            Some(TakerKind::Timer) => (CulpritClass::Interrupt, Some("timer".into())),
-            Some(TakerKind::Ipi) => (CulpritClass::Ipi, None),
-            Some(TakerKind::Softirq) => {
-                (CulpritClass::Softirq, SOFTIRQS.get(taker.number as usize).map(|&name| name.into()))
+            Some(CulpritKind::Device) => numbered_line(irqs::name(self.sys_root, raw.number)),
+            Some(CulpritKind::Timer) => (CulpritClass::Interrupt, Some("timer".into())),
+            Some(CulpritKind::Ipi) => (CulpritClass::Ipi, None),
+            Some(CulpritKind::Softirq) => {
+                (CulpritClass::Softirq, SOFTIRQS.get(raw.number as usize).map(|&name| name.into()))
             }
             _ => (CulpritClass::Unlisted, None),
         };
-        if taker.function != 0 {
-            culprit.function = self.functions.get(&taker.function).cloned();
+        if raw.function != 0 {
+            culprit.function = self.functions.get(&raw.function).cloned();
             culprit.sender = self.sends.cause_of(cpu, stall).and_then(|(key, total)| self.sender(key, total));
         }
         culprit
     }
 
     pub(super) fn sent(&self, key: &SendKey, total: &SendTotal) -> Sent {
-        let mut sent = Sent::default();
-        sent.kind = match key.kind {
+        let kind = match key.kind {
             kind if kind == SendKind::Ipi as u32 => SentKind::Ipi,
             kind if kind == SendKind::Work as u32 => SentKind::Work,
             _ => SentKind::Other,
         };
-        (sent.function, sent.sender) = (self.functions.get(&key.function).cloned(), self.sender(key, total));
-        sent.count = total.count;
-        sent
+        Sent {
+            kind,
+            function: self.functions.get(&key.function).cloned(),
+            sender: self.sender(key, total),
+            count: total.count,
+        }
     }
 
     fn sender(&self, key: &SendKey, total: &SendTotal) -> Option<Task> {
@@ -97,18 +99,19 @@ impl Culprits<'_> {
     /// Zero stands for an ID that is not known.
     fn task(&self, comm: Comm, pid: u32, cgroup: u64) -> Task {
         let Cgroups { tree, containers, .. } = self.cgroups;
-        let mut task = Task::default();
-        (task.comm, task.pid) = (Some(comm_text(comm)), (pid != 0).then_some(Pid(pid)));
-        task.cgroup = (cgroup != 0).then(|| tree.path(CgroupId(cgroup)));
-        task.pod = tree.container(CgroupId(cgroup)).and_then(|id| containers.get(id)?.container.subject().cloned());
-        task
+        Task {
+            comm: Some(comm_text(comm)),
+            pid: (pid != 0).then_some(Pid(pid)),
+            cgroup: (cgroup != 0).then(|| tree.path(CgroupId(cgroup))),
+            pod: tree.container(CgroupId(cgroup)).and_then(|id| containers.get(id)?.container.subject().cloned()),
+        }
     }
 
     fn class_of_process(&self, cgroup: CgroupId, task: &Task) -> CulpritClass {
-        match self.cgroups.tree.get(cgroup).map(|cgroup| &cgroup.place) {
+        match self.cgroups.tree.get(cgroup).map(|cgroup| &cgroup.kind) {
             _ if task.pod.is_some() => CulpritClass::Container,
-            Some(Place::Container { .. } | Place::Pod(_) | Place::Helper(_)) => CulpritClass::Sandbox,
-            Some(Place::Host) | None => CulpritClass::Host,
+            Some(CgroupKind::Container { .. } | CgroupKind::Pod(_) | CgroupKind::Helper(_)) => CulpritClass::Sandbox,
+            Some(CgroupKind::Host) | None => CulpritClass::Host,
         }
     }
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use agent_common::stalls::StallRecord;
 use agent_engine::cpuset::Cpu;
-use agent_engine::ids::{ContainerId, Namespace, PodName};
+use agent_engine::ids::{ContainerId, PodRef};
 use agent_engine::stalls::{Culprit, CulpritClass, NotSeen, Stall, StallSettings, Tracing, Watch};
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{NodeView, Source, SourceState};
@@ -22,7 +22,7 @@ pub(super) struct StallWatcher {
     sys_root: PathBuf,
     tracing: Tracing,
     /// The pod that the operator is tracing by hand.
-    pub requested: Option<(Namespace, PodName)>,
+    pub requested: Option<PodRef>,
     /// Where each owner's last watch ended.
     until: BTreeMap<ContainerId, Timestamp>,
     sends: RecentSends,
@@ -30,20 +30,26 @@ pub(super) struct StallWatcher {
 
 impl StallWatcher {
     pub(super) fn new(sys_root: PathBuf) -> Self {
-        let (tracing, requested, until, sends) = Default::default();
-        Self { sys_root, tracing, requested, until, sends }
+        Self {
+            sys_root,
+            tracing: Tracing::default(),
+            requested: None,
+            until: BTreeMap::default(),
+            sends: RecentSends::default(),
+        }
     }
 
     pub(super) fn plan(
         &mut self,
         view: &mut NodeView,
-        (probes, cgroups): (&mut Probes, &Cgroups),
+        probes: &mut Probes,
+        cgroups: &Cgroups,
         owners: &BTreeMap<ContainerId, OwnedCpus>,
         settings: &StallSettings,
         now: Timestamp,
     ) {
         let plan = self.tracing.plan(view, settings.tracing, self.requested.as_ref(), now);
-        view.tracing_refused = plan.refused;
+        (view.tracing_refused, view.has_trace_request) = (plan.refused, plan.has_manual_request);
         match probes.time_interrupts(!plan.pods.is_empty()) {
             Some(state) => {
                 if let SourceState::Down(why) = &state {
@@ -79,15 +85,15 @@ impl StallWatcher {
         self.sends.add(&taken.sends);
         let culprits = Culprits { cgroups, functions: &taken.functions, sends: &self.sends, sys_root: &self.sys_root };
         for (id, owned) in owners {
-            let (mut watch, mut vouched) = (Watch::default(), Some((0, u64::MAX)));
+            let (mut watch, mut covered) = (Watch::default(), Some((0, u64::MAX)));
             for cpu in owned.cpus.iter() {
                 // Two containers can be promised one CPU, and then only one is watched there.
                 let its_own = taken.cpus.get(&cpu).filter(|(watched, _)| owned.cgroups.first() == Some(&watched.owner));
                 let Some((watched, found)) = its_own else {
-                    vouched = None;
+                    covered = None;
                     continue;
                 };
-                vouched = vouched.zip(found.vouched).map(|(all, one)| (all.0.max(one.0), all.1.min(one.1)));
+                covered = covered.zip(found.covered).map(|(all, one)| (all.0.max(one.0), all.1.min(one.1)));
                 watch.cpus.insert(cpu);
                 watch.threshold = watched.threshold;
                 watch.not_seen.extend((!watched.times_interrupts).then_some(NotSeen::Interrupts));
@@ -105,7 +111,7 @@ impl StallWatcher {
                 }
             }
             let earlier = self.until.get(id).copied();
-            (watch.from, watch.until) = match vouched.filter(|_| view.activity.gap.is_none()) {
+            (watch.from, watch.until) = match covered.filter(|_| view.activity.gap.is_none()) {
                 _ if watch.cpus.is_empty() => continue,
                 Some((since, until)) => {
                     let from = earlier.map_or(time(since), |earlier| earlier.max(time(since)));

@@ -7,13 +7,13 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use std::time::Duration;
 use std::{mem, thread};
 
-use agent_common::{Comm, RunKey, RunTotal, Slot, Task, order};
+use agent_common::{Comm, RunKey, RunTotal, SchedTask, Slot, order};
 
 /// A switch lasts well under a microsecond, unless a hypervisor has taken that CPU away.
 const READ_ATTEMPTS: u32 = 1000;
 /// For that case: how often, and how long, to sleep between rounds of attempts.
-const NAPS: u32 = 10;
-const NAP: Duration = Duration::from_millis(1);
+const SLEEPS: u32 = 10;
+const SLEEP: Duration = Duration::from_millis(1);
 
 pub(super) trait SlotInputs {
     fn now(&self) -> u64;
@@ -23,7 +23,7 @@ pub(super) trait SlotInputs {
 }
 
 /// By CPU: the task seen on it, and the slot's sequence from just before.
-pub(super) type RunningTasks = BTreeMap<u32, (u64, Task)>;
+pub(super) type RunningTasks = BTreeMap<u32, (u64, SchedTask)>;
 type Charges = BTreeMap<RunKey, RunTotal>;
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ pub(super) struct OpenRuns {
 /// A turn as its slot showed it at one instant.
 struct Turn {
     sequence: u64,
-    task: Task,
+    task: SchedTask,
     /// The generation by which it was judged; `None` if it must be judged again.
     judged: Option<u32>,
     stretch: Option<Stretch>,
@@ -69,7 +69,7 @@ impl OpenRuns {
     }
 
     /// The task that offended on this CPU at the last catch-up.
-    pub(super) fn offender(&self, cpu: u32) -> Option<(Task, Comm)> {
+    pub(super) fn offender(&self, cpu: u32) -> Option<(SchedTask, Comm)> {
         let Claim(turn) = self.claims.get(&cpu)?;
         Some((turn.task, turn.stretch.as_ref()?.comm))
     }
@@ -81,8 +81,9 @@ impl OpenRuns {
 
     /// Whether a running task is recorded in another cgroup than `moves` gives for its thread or process.
     pub(super) fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
-        let misplaced =
-            |task: &Task| [task.tid, task.tgid].iter().any(|id| moves.get(id).is_some_and(|&to| to != task.cgroup));
+        let misplaced = |task: &SchedTask| {
+            [task.tid, task.tgid].iter().any(|id| moves.get(id).is_some_and(|&to| to != task.cgroup))
+        };
         !moves.is_empty()
             && (0..).zip(slots).any(|(cpu, slot)| match (Turn::read(cpu, slot), self.claims.get(&cpu)) {
                 (Some(turn), Some(Claim(claimed))) if claimed.sequence == turn.sequence => misplaced(&claimed.task),
@@ -94,7 +95,7 @@ impl OpenRuns {
         &mut self,
         cpu: u32,
         slot: &Slot,
-        sighting: Option<&(u64, Task)>,
+        sighting: Option<&(u64, SchedTask)>,
         node: &impl SlotInputs,
     ) -> Option<()> {
         let turn = self.current_turn(cpu, slot)?;
@@ -131,11 +132,11 @@ impl OpenRuns {
 
     /// Reads the slot, and closes the claim on it if that turn is over.
     fn current_turn(&mut self, cpu: u32, slot: &Slot) -> Option<Turn> {
-        let after_a_nap = |_| {
-            thread::sleep(NAP);
+        let after_sleep = |_| {
+            thread::sleep(SLEEP);
             Turn::read(cpu, slot)
         };
-        let Some(turn) = Turn::read(cpu, slot).or_else(|| (0..NAPS).find_map(after_a_nap)) else {
+        let Some(turn) = Turn::read(cpu, slot).or_else(|| (0..SLEEPS).find_map(after_sleep)) else {
             self.unread = Some(cpu);
             return None;
         };
@@ -159,7 +160,7 @@ impl Turn {
             let comm = [slot.comm[0].get(), slot.comm[1].get()];
             let turn = Self {
                 sequence,
-                task: Task {
+                task: SchedTask {
                     cgroup: key.cgroup,
                     tid: slot.tid.get(),
                     tgid: slot.tgid.get(),
@@ -202,7 +203,7 @@ impl Claim {
 
     /// Ends, begins or continues the stretch, by the rule that the probe applies at a switch.
     fn judge(&mut self, promised: bool, now: u64, node: &impl SlotInputs) {
-        let Task { cgroup, tid, kernel_thread, cpu, .. } = self.0.task;
+        let SchedTask { cgroup, tid, kernel_thread, cpu, .. } = self.0.task;
         let home = node.home(tid).filter(|&home| home != cgroup);
         let key = RunKey { cgroup, home: home.unwrap_or(0), cpu, kernel_thread };
         if !agent_common::offends(node.owns(home.unwrap_or(cgroup), cpu), promised) {

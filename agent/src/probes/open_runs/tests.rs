@@ -30,18 +30,18 @@ struct Machine {
     clock: Cell<u64>,
     clock_reads: Cell<u32>,
     owner: Cell<Option<u64>>,
-    running: Cell<Task>,
+    running: Cell<SchedTask>,
     spilled: RefCell<Charges>,
     /// Happens when user space next reads the clock.
-    pending_switch: Cell<Option<Task>>,
+    pending_switch: Cell<Option<SchedTask>>,
 }
 
-fn task(cgroup: Option<u64>) -> Task {
-    cgroup.map_or_else(Task::default, |cgroup| Task { cgroup, tid: 7, tgid: 7, ..Task::default() })
+fn task(cgroup: Option<u64>) -> SchedTask {
+    cgroup.map_or_else(SchedTask::default, |cgroup| SchedTask { cgroup, tid: 7, tgid: 7, ..SchedTask::default() })
 }
 
 impl Machine {
-    fn switch(&self, next: Task) {
+    fn switch(&self, next: SchedTask) {
         self.running.set(next);
         self.slot.switch(&next, self);
     }
@@ -125,7 +125,7 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
                 catch_up(false);
             }
             Step::Move(cgroup) => {
-                machine.running.set(Task { cgroup, ..running });
+                machine.running.set(SchedTask { cgroup, ..running });
                 catch_up(true);
             }
             Step::Collect => catch_up(false),

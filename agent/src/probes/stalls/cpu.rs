@@ -1,7 +1,7 @@
 //! Reads one CPU's stalls from its slot, and works out for what time they are all there.
 
 use agent_common::order;
-use agent_common::stalls::{InterruptLevel, StallRecord, StallSlot, StallTable, Taker};
+use agent_common::stalls::{InterruptLevel, RawCulprit, StallRecord, StallSlot, StallTable};
 use agent_engine::status::Tally;
 use agent_engine::time::Duration;
 
@@ -16,16 +16,16 @@ pub(crate) struct CpuStalls {
     pub unlisted: Tally,
     pub shorter: Duration,
     /// From the start of the unbroken watch, to when a stall may have begun that is not known yet.
-    pub vouched: Option<(u64, u64)>,
+    pub covered: Option<(u64, u64)>,
 }
 
-/// The stranger that has the CPU, with its thread's ID.
-pub(super) type Stranger = Option<(u32, Taker)>;
+/// The foreign task that has the CPU, with its thread's ID.
+pub(super) type ForeignTask = Option<(u32, RawCulprit)>;
 
 #[derive(Default)]
 pub(super) struct CpuReader {
-    /// `None` while a stranger that came before the watch may still have the CPU.
-    vouched_since: Option<u64>,
+    /// `None` while a foreign task that came before the watch may still have the CPU.
+    covered_since: Option<u64>,
     tables: [TableReader; 3],
 }
 
@@ -34,25 +34,25 @@ struct TableReader {
     /// The halves were swapped, and the old one has yet to be emptied.
     is_flipped: bool,
     shorter: u64,
-    /// The start and length of each burst that was told before it was found in the table, the latest last.
-    told: Vec<(u64, u64)>,
+    /// The start and length of each burst that was reported before it was found in the table, the latest last.
+    reported: Vec<(u64, u64)>,
 }
 
 impl CpuReader {
-    /// For a new owner, who is told nothing that came before.
+    /// For a new owner, who is reported nothing that came before.
     pub(super) fn restart(&mut self, slot: &StallSlot, now: u64) {
         slot.watched_since.set(now);
         self.read(slot, None, now);
-        self.vouched_since = None;
+        self.covered_since = None;
     }
 
-    pub(super) fn vouch(&mut self, slot: &StallSlot, stranger: Stranger, now: u64) {
-        if stranger.is_none() || slot.has_episode() {
-            self.vouched_since.get_or_insert(now);
+    pub(super) fn update_coverage(&mut self, slot: &StallSlot, foreign_task: ForeignTask, now: u64) {
+        if foreign_task.is_none() || slot.has_episode() {
+            self.covered_since.get_or_insert(now);
         }
     }
 
-    pub(super) fn read(&mut self, slot: &StallSlot, stranger: Stranger, now: u64) -> CpuStalls {
+    pub(super) fn read(&mut self, slot: &StallSlot, foreign_task: ForeignTask, now: u64) -> CpuStalls {
         let (mut found, threshold) = (CpuStalls::default(), slot.threshold.get());
         let open_before = slot.episode.began.get();
         let [tasks, soft, hard] = &mut self.tables;
@@ -66,10 +66,10 @@ impl CpuReader {
         let (mut until, began) = (now, slot.episode.began.get());
         if began != 0 && slot.has_episode() {
             let nanos = now.saturating_sub(began);
-            match stranger.filter(|_| slot.episode.preempted.get() != 0 && nanos > threshold) {
-                Some((tid, taker)) => {
-                    let taker = Taker { function: slot.episode.work_of(tid), ..taker };
-                    found.ongoing.push(StallRecord { began, ended: now, nanos, taker });
+            match foreign_task.filter(|_| slot.episode.preempted.get() != 0 && nanos > threshold) {
+                Some((tid, culprit)) => {
+                    let culprit = RawCulprit { function: slot.episode.work_of(tid), ..culprit };
+                    found.ongoing.push(StallRecord { began, ended: now, nanos, culprit });
                 }
                 // Whether the owner is waiting shows only when the episode ends.
                 None => until = began.min(now),
@@ -82,8 +82,8 @@ impl CpuReader {
         let is_this_owners = |stall: &StallRecord| stall.began >= slot.watched_since.get();
         found.ended.retain(is_this_owners);
         found.ongoing.retain(is_this_owners);
-        self.vouch(slot, stranger, now);
-        found.vouched = self.vouched_since.map(|since| (since, if is_whole { until.max(since) } else { since }));
+        self.update_coverage(slot, foreign_task, now);
+        found.covered = self.covered_since.map(|since| (since, if is_whole { until.max(since) } else { since }));
         found
     }
 }
@@ -103,11 +103,11 @@ impl TableReader {
             self.is_flipped = true;
         }
         order::full();
-        if with_patience(|| table.sequence.get().is_multiple_of(2).then_some(())).is_none() {
+        if with_retries(|| table.sequence.get().is_multiple_of(2).then_some(())).is_none() {
             return false;
         }
         order::acquire();
-        let rest = table.take(|stall| found.ended.extend((!self.has_told(&stall)).then_some(stall)));
+        let rest = table.take(|stall| found.ended.extend((!self.has_reported(&stall)).then_some(stall)));
         let (time, longest) = (Duration::from_nanos(rest.nanos), Duration::from_nanos(rest.longest));
         found.unlisted.add(Tally { time, count: rest.count, longest });
         self.is_flipped = false;
@@ -117,17 +117,17 @@ impl TableReader {
         !was_flipped
     }
 
-    fn has_told(&self, burst: &StallRecord) -> bool {
-        self.told.contains(&(burst.began, burst.nanos))
+    fn has_reported(&self, burst: &StallRecord) -> bool {
+        self.reported.contains(&(burst.began, burst.nanos))
     }
 
     /// Once the whole table has been read, only the latest can still come to it.
     fn forget_all_but_the_latest(&mut self) {
-        self.told.drain(..self.told.len().saturating_sub(1));
+        self.reported.drain(..self.reported.len().saturating_sub(1));
     }
 
     fn read_burst(&mut self, level: &InterruptLevel, threshold: u64, now: u64, found: &mut CpuStalls) -> bool {
-        let read = with_patience(|| {
+        let read = with_retries(|| {
             let sequence = level.sequence.get();
             order::acquire();
             let seen = (level.entered.get(), level.latest_burst());
@@ -135,10 +135,10 @@ impl TableReader {
             (sequence.is_multiple_of(2) && level.sequence.get() == sequence).then_some(seen)
         });
         let Some((entered, burst)) = read else { return false };
-        if burst.nanos > threshold && !self.has_told(&burst) {
+        if burst.nanos > threshold && !self.has_reported(&burst) {
             // No pause within a burst is longer than the threshold.
             if entered == 0 && now.saturating_sub(burst.ended) > threshold {
-                self.told.push((burst.began, burst.nanos));
+                self.reported.push((burst.began, burst.nanos));
                 found.ended.push(burst);
             } else {
                 found.ongoing.push(burst);
@@ -148,7 +148,7 @@ impl TableReader {
     }
 }
 
-fn with_patience<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+fn with_retries<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
     (0..READ_ATTEMPTS).find_map(|_| {
         attempt().or_else(|| {
             order::pause();

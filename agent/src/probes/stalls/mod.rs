@@ -17,7 +17,7 @@ use agent_engine::time::Duration;
 use agent_engine::view::{Source, SourceState};
 
 pub(crate) use self::cpu::CpuStalls;
-use self::cpu::{CpuReader, Stranger};
+use self::cpu::{CpuReader, ForeignTask};
 use super::load::{ProbeError, Programs};
 use super::programs::{FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, X86_INTERRUPT_PROGRAMS, unseen_without};
 use super::sys::{self, Mapped, Table};
@@ -55,8 +55,15 @@ pub(super) struct Stalls {
 impl Stalls {
     pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         let (slots, senders) = (programs.mapped("STALLS")?, programs.table("SENDERS")?);
-        let (watched, readers, unnamed_sends, functions, interrupt_links) = Default::default();
-        Ok(Self { slots, senders, watched, readers, unnamed_sends, functions, interrupt_links })
+        Ok(Self {
+            slots,
+            senders,
+            watched: BTreeMap::default(),
+            readers: BTreeMap::default(),
+            unnamed_sends: BTreeMap::default(),
+            functions: HashMap::default(),
+            interrupt_links: None,
+        })
     }
 
     /// `None` when they are not wanted.
@@ -94,17 +101,17 @@ impl Stalls {
     }
 
     /// Call it once the promises are in force too.
-    pub(super) fn vouch(&mut self, stranger: impl Fn(Cpu) -> Stranger, now: u64) {
+    pub(super) fn update_coverage(&mut self, foreign_task: impl Fn(Cpu) -> ForeignTask, now: u64) {
         for &cpu in self.watched.keys() {
-            self.readers.entry(cpu).or_default().vouch(&self.slots[cpu.index()], stranger(cpu), now);
+            self.readers.entry(cpu).or_default().update_coverage(&self.slots[cpu.index()], foreign_task(cpu), now);
         }
     }
 
-    pub(super) fn take(&mut self, stranger: impl Fn(Cpu) -> Stranger, now: u64) -> TakenStalls {
+    pub(super) fn take(&mut self, foreign_task: impl Fn(Cpu) -> ForeignTask, now: u64) -> TakenStalls {
         let mut taken = TakenStalls::default();
         for (&cpu, &watched) in &self.watched {
             let slot = &self.slots[cpu.index()];
-            taken.cpus.insert(cpu, (watched, self.readers.entry(cpu).or_default().read(slot, stranger(cpu), now)));
+            taken.cpus.insert(cpu, (watched, self.readers.entry(cpu).or_default().read(slot, foreign_task(cpu), now)));
             let unnamed = slot.unnamed_sends.get();
             let count = unnamed.wrapping_sub(self.unnamed_sends.insert(cpu, unnamed).unwrap_or(0));
             let key = SendKey { cpu: cpu.number(), kind: u32::MAX, ..SendKey::default() };
@@ -126,7 +133,8 @@ impl Stalls {
         }
         let Some(program) = programs.descriptor(FUNCTION_NAME) else { return Ok(()) };
         let stalls = taken.cpus.values().flat_map(|(_, found)| found.ended.iter().chain(&found.ongoing));
-        let addresses = stalls.map(|stall| stall.taker.function).chain(taken.sends.iter().map(|(key, _)| key.function));
+        let addresses =
+            stalls.map(|stall| stall.culprit.function).chain(taken.sends.iter().map(|(key, _)| key.function));
         for address in addresses.filter(|&address| address != 0) {
             if !self.functions.contains_key(&address) {
                 if self.functions.len() >= NAMES_KEPT {

@@ -1,6 +1,6 @@
 //! Drives the probes' own logic in `agent-common` against the reader.
 
-use agent_common::stalls::{Handover, StallRecord, StallSlot, Switching, Taker};
+use agent_common::stalls::{Handover, RawCulprit, StallRecord, StallSlot, Switching};
 use proptest::prelude::*;
 
 use super::cpu::{CpuReader, CpuStalls};
@@ -27,8 +27,8 @@ impl Switching for Switch {
         self.stays_runnable
     }
 
-    fn outgoing(&self) -> Taker {
-        taker(self.from)
+    fn outgoing(&self) -> RawCulprit {
+        culprit(self.from)
     }
 
     fn incoming_is_idle(&self) -> bool {
@@ -40,8 +40,8 @@ impl Switching for Switch {
     }
 }
 
-fn taker(number: u32) -> Taker {
-    Taker { number, ..Taker::default() }
+fn culprit(number: u32) -> RawCulprit {
+    RawCulprit { number, ..RawCulprit::default() }
 }
 
 struct Cpu {
@@ -66,17 +66,17 @@ impl Cpu {
     }
 
     fn interrupt(&self, line: u32, from: u64, to: u64) {
-        self.slot.hard.enter(from, 0, 0, &taker(line));
+        self.slot.hard.enter(from, 0, 0, &culprit(line));
         self.slot.hard.leave(to, 0, 0, THRESHOLD);
     }
 
     fn read(&mut self, now: u64) -> CpuStalls {
-        self.reader.read(&self.slot, (self.running > OWNER).then(|| (self.running, taker(self.running))), now)
+        self.reader.read(&self.slot, (self.running > OWNER).then(|| (self.running, culprit(self.running))), now)
     }
 }
 
-fn told(stalls: &[StallRecord]) -> Vec<(u64, u64, u32)> {
-    stalls.iter().map(|stall| (stall.began / MS, stall.nanos / MS, stall.taker.number)).collect()
+fn reported(stalls: &[StallRecord]) -> Vec<(u64, u64, u32)> {
+    stalls.iter().map(|stall| (stall.began / MS, stall.nanos / MS, stall.culprit.number)).collect()
 }
 
 #[test]
@@ -86,9 +86,9 @@ fn strangers_in_a_row_are_one_stall_and_the_longest_is_the_culprit() {
         cpu.switch(at * MS, to, None);
     }
     let during = cpu.read(20 * MS);
-    assert_eq!((told(&during.ongoing), during.vouched), (vec![(10, 10, 9)], Some((1, 20 * MS))));
+    assert_eq!((reported(&during.ongoing), during.covered), (vec![(10, 10, 9)], Some((1, 20 * MS))));
     cpu.switch(21 * MS, OWNER, None);
-    assert_eq!(told(&cpu.read(30 * MS).ended), [(10, 11, 8)]);
+    assert_eq!(reported(&cpu.read(30 * MS).ended), [(10, 11, 8)]);
     assert!(cpu.read(40 * MS).ended.is_empty());
 }
 
@@ -96,37 +96,37 @@ fn strangers_in_a_row_are_one_stall_and_the_longest_is_the_culprit() {
 fn an_owner_that_slept_is_stalled_only_from_when_it_woke() {
     let mut cpu = Cpu::running(IDLE);
     cpu.switch(10 * MS, 7, None);
-    assert_eq!(cpu.read(20 * MS).vouched, Some((1, 10 * MS)), "it may be waiting");
+    assert_eq!(cpu.read(20 * MS).covered, Some((1, 10 * MS)), "it may be waiting");
     cpu.switch(30 * MS, IDLE, None);
     cpu.switch(40 * MS, 7, None);
     cpu.switch(50 * MS, OWNER, Some(6_000_000));
     let found = cpu.read(60 * MS);
-    assert_eq!((told(&found.ended), found.vouched), (vec![(46, 4, 7)], Some((1, 60 * MS))));
+    assert_eq!((reported(&found.ended), found.covered), (vec![(46, 4, 7)], Some((1, 60 * MS))));
 }
 
 #[test]
 fn a_stall_ends_when_the_owner_is_moved_to_another_cpu() {
     let mut cpu = Cpu::running(OWNER);
     cpu.switch(10 * MS, 7, None);
-    cpu.slot.migrated(OWNER, || 14 * MS, 7, || taker(7));
+    cpu.slot.migrated(OWNER, || 14 * MS, 7, || culprit(7));
     cpu.switch(90 * MS, IDLE, None);
-    assert_eq!(told(&cpu.read(100 * MS).ended), [(10, 4, 7)]);
+    assert_eq!(reported(&cpu.read(100 * MS).ended), [(10, 4, 7)]);
 }
 
 #[test]
 fn nothing_is_vouched_for_while_a_stranger_from_before_the_watch_runs() {
     let mut cpu = Cpu::running(7);
-    assert_eq!(cpu.read(10 * MS).vouched, None);
+    assert_eq!(cpu.read(10 * MS).covered, None);
     cpu.switch(15 * MS, OWNER, None);
-    assert_eq!(cpu.read(20 * MS).vouched, Some((20 * MS, 20 * MS)));
+    assert_eq!(cpu.read(20 * MS).covered, Some((20 * MS, 20 * MS)));
 }
 
 #[test]
 fn a_burst_of_interrupts_is_told_once_though_no_other_follows() {
     let mut cpu = Cpu::running(OWNER);
     (0..100).map(|nth| 10 * MS + nth * 40_000).for_each(|at| cpu.interrupt(24, at, at + 30_000));
-    assert_eq!(told(&cpu.read(14 * MS).ongoing), [(10, 3, 24)]);
-    assert_eq!(told(&cpu.read(20 * MS).ended), [(10, 3, 24)]);
+    assert_eq!(reported(&cpu.read(14 * MS).ongoing), [(10, 3, 24)]);
+    assert_eq!(reported(&cpu.read(20 * MS).ended), [(10, 3, 24)]);
     cpu.interrupt(25, 30 * MS, 30 * MS + 10);
     let later = cpu.read(40 * MS);
     assert!(later.ended.is_empty() && later.ongoing.is_empty());
@@ -141,9 +141,9 @@ proptest! {
         for (began, reads) in (10..).step_by(10).zip(reads) {
             cpu.interrupt(24, began * MS, (began + 2) * MS);
             expected.push((began, 2, 24));
-            listed.extend((0..reads).flat_map(|nth| told(&cpu.read((began + 5 + nth) * MS).ended)));
+            listed.extend((0..reads).flat_map(|nth| reported(&cpu.read((began + 5 + nth) * MS).ended)));
         }
-        listed.extend(told(&cpu.read(1000 * MS).ended));
+        listed.extend(reported(&cpu.read(1000 * MS).ended));
         listed.sort_unstable();
         prop_assert_eq!(listed, expected);
     }

@@ -8,9 +8,9 @@ use std::path::Path;
 use agent_common::TaskDetails;
 use agent_engine::cpuset::CpuSet;
 
-use crate::input::InputError;
 use crate::probes::setup::ProbeSetup;
 use crate::sources::{numbered, optional, read_value, topology};
+use cli_common::input::InputError;
 
 const FAIR_SERVERS: &str = "kernel/debug/sched/fair_server";
 
@@ -79,11 +79,11 @@ pub(super) fn check_tasks(running: &[TaskDetails]) -> Result<(), Hazard> {
 
 #[cfg(test)]
 mod tests {
-    use agent_common::Task;
+    use agent_common::SchedTask;
 
     use super::*;
     use crate::config::WriteProbe;
-    use crate::probes::setup::Hierarchy;
+    use crate::probes::CgroupVersion;
     use crate::sources::test_tree::Tree;
 
     const RUNTIME: &str = "proc/sys/kernel/sched_rt_runtime_us";
@@ -100,7 +100,7 @@ mod tests {
             tree.write(name, content);
         }
         let (sys_root, proc_root) = (tree.root().join("sys"), tree.root().join("proc"));
-        let setup = ProbeSetup { sys_root, proc_root, hierarchy: Hierarchy::V2, write_probe: WriteProbe::Auto };
+        let setup = ProbeSetup { sys_root, proc_root, hierarchy: CgroupVersion::V2, write_probe: WriteProbe::Auto };
         check_node(&setup, is_realtime, running).err().map(|hazard| hazard.to_string())
     }
 
@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn a_real_time_process_rules_it_out_and_a_kernel_thread_does_not() {
         let fifo = |kernel_thread| TaskDetails {
-            task: Task { cpu: 3, kernel_thread, ..Task::default() },
+            task: SchedTask { cpu: 3, kernel_thread, ..SchedTask::default() },
             policy: 1,
             ..TaskDetails::default()
         };

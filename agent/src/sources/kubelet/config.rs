@@ -7,14 +7,14 @@ use agent_engine::kubelet::settings::Settings;
 
 use super::document::parse_document;
 use super::{Kubelet, Program};
-use crate::input::{self, InputError, Problem};
 use crate::sources::advise;
 use crate::sources::files::CONFIG_LIMIT;
+use cli_common::input::{self, InputError, Problem};
 
 const SET_CONFIG: &str = "set --kubelet-config (chart value kubeletConfig) to a file with kubelet's settings";
 
 #[derive(Debug, thiserror::Error)]
-pub enum ConfigError {
+pub(crate) enum ConfigError {
     #[error("no running kubelet is in sight; start it, share the host's PID namespace, or {SET_CONFIG}")]
     NoKubelet,
     #[error("k3s hides its command line, and its files do not set the static CPU policy; {SET_CONFIG}")]
@@ -25,7 +25,7 @@ pub enum ConfigError {
 
 /// `given` is `--kubelet-config`, which stands for kubelet's own file. A running kubelet's drop-ins and flags still
 /// apply, as far as they are within reach.
-pub fn read_config(kubelet: Option<&Kubelet>, given: Option<&Path>) -> Result<KubeletConfig, ConfigError> {
+pub(crate) fn read_config(kubelet: Option<&Kubelet>, given: Option<&Path>) -> Result<KubeletConfig, ConfigError> {
     let Some(given) = given else {
         let kubelet = kubelet.ok_or(ConfigError::NoKubelet)?;
         let config = merge(kubelet, None).map_err(|error| advise(&error, SET_CONFIG))?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// YAML or JSON. As in kubelet, only the first document counts and the last of two equal keys wins.
 pub(super) fn parse_document(text: &str, path: &Path) -> Result<Value, InputError> {

@@ -6,9 +6,9 @@ use agent_engine::kubelet::settings::Flags;
 use serde_json::Value;
 
 use super::document::parse_document;
-use crate::input::InputError;
 use crate::sources::files::Files;
 use crate::sources::optional;
+use cli_common::input::InputError;
 
 const K3S_CONFIG: &str = "/etc/rancher/k3s/config.yaml";
 const K3S_DATA: &str = "/var/lib/rancher/k3s";

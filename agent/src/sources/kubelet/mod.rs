@@ -8,21 +8,21 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
-use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::cgroup_path::{CgroupKind, classify};
 use agent_engine::ids::Pid;
 use agent_engine::kubelet::settings::Flags;
 
-pub use self::config::{ConfigError, read_config};
+pub(crate) use self::config::read_config;
 use super::files::Files;
 use super::procfs::{START_TIME_FIELD, processes, read_task_file, stat_field, status_field, task_dir};
-use crate::input::InputError;
+use cli_common::input::InputError;
 
 /// OpenShift's kubelet looks for this file when it starts, and never reads it.
 const WORKLOAD_PINNING_FILE: &str = "/etc/kubernetes/openshift-workload-pinning";
 
 /// The process that kubelet runs in. A restart gives an unequal value.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Kubelet {
+pub(crate) struct Kubelet {
     pub pid: Pid,
     /// In clock ticks since boot, which tells apart processes that had the same ID.
     started: u64,
@@ -40,7 +40,7 @@ enum Program {
 }
 
 /// Reads the name of every process, so call it again only once [`Kubelet::is_running`] says no.
-pub fn find(proc_root: &Path) -> Option<Kubelet> {
+pub(crate) fn find(proc_root: &Path) -> Option<Kubelet> {
     search(proc_root).ok().flatten()
 }
 
@@ -66,7 +66,7 @@ fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
     let has_exited = status_field(&status, "State").is_some_and(|state| state.starts_with('Z'));
     let cgroups = read_task_file(&dir.join("cgroup")).ok()?;
     let mut paths = cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2));
-    if !is_root || is_nested || has_exited || paths.any(|path| classify(&path.into()) != Place::Host) {
+    if !is_root || is_nested || has_exited || paths.any(|path| classify(&path.into()) != CgroupKind::Host) {
         return None;
     }
     Some(Kubelet { pid, started: stat_field(&dir, START_TIME_FIELD).ok()?, program, dir })
@@ -74,12 +74,12 @@ fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
 
 impl Kubelet {
     /// One small read.
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         stat_field(&self.dir, START_TIME_FIELD).is_ok_and(|started: u64| started == self.started)
     }
 
     /// Its `--root-dir`, as a path on the host, if it was given one.
-    pub fn root_dir(&self) -> Option<PathBuf> {
+    pub(crate) fn root_dir(&self) -> Option<PathBuf> {
         self.flags().ok()?.value("root-dir").map(PathBuf::from)
     }
 

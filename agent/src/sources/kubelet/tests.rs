@@ -1,5 +1,6 @@
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 
+use super::config::ConfigError;
 use super::*;
 use crate::sources::test_tree::Tree;
 

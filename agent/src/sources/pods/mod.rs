@@ -3,7 +3,7 @@
 //! Objects go from JSON straight into the slim [`Pod`], one at a time, so a pod that cannot be decoded costs only
 //! itself. The server is asked to end each watch after a while: one that stays open longer has hung.
 
-mod news;
+mod cache;
 #[cfg(test)]
 mod tests;
 
@@ -21,59 +21,52 @@ use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-pub(crate) use self::news::KnownPods;
-pub use self::news::PodUpdate;
-use self::news::{Decoded, Listener, News, Undecodable};
-use super::api::describe;
+pub(crate) use self::cache::PodCache;
+
+use self::cache::{Decoded, PodUpdate, Undecodable};
 use crate::clock;
+use cli_common::network_error::describe;
 
 const PODS: &str = "/api/v1/pods";
 const LIST_LIMIT: u64 = 256 << 20;
 /// Above the largest object that the API server stores.
 const EVENT_LIMIT: u64 = 16 << 20;
-const QUEUE: usize = 256;
+
 const GONE: u16 = 410;
 
 #[derive(Clone, Copy)]
 struct Timing {
     watch_seconds: u32,
     /// How late an answer may be.
-    patience: Duration,
+    timeout: Duration,
     first_retry: Duration,
     last_retry: Duration,
 }
 
-const PACE: Timing = Timing {
+const TIMING: Timing = Timing {
     watch_seconds: 45,
-    patience: Duration::from_secs(15),
+    timeout: Duration::from_secs(15),
     first_retry: Duration::from_millis(500),
     last_retry: Duration::from_secs(10),
 };
 
-/// Watches in a task of its own, until the receiver is dropped.
-pub fn watch(client: Client, node: &NodeName) -> mpsc::Receiver<PodUpdate> {
-    let (updates, receiver) = mpsc::channel(QUEUE);
-    spawn(PACE, client, node, Listener::Queue(updates));
-    receiver
-}
-
-/// The same for a reader that wants only the latest, and that the watch therefore never waits for.
-pub(crate) fn follow(client: Client, node: &NodeName) -> watch::Receiver<KnownPods> {
-    let (known, receiver) = watch::channel(KnownPods::default());
-    spawn(PACE, client, node, Listener::Latest(known));
+/// Watches the pods in a task of its own, until the receiver is dropped. The watch never waits for the reader.
+pub(crate) fn follow(client: Client, node: &NodeName) -> watch::Receiver<PodCache> {
+    let (known, receiver) = watch::channel(PodCache::default());
+    spawn(TIMING, client, node, known);
     receiver
 }
 
 /// The node's pods, once.
-pub async fn list(client: &Client, node: &NodeName) -> Result<Vec<Arc<Pod>>, PodsError> {
-    Ok(NodePods::new(PACE, client.clone(), node).list().await?.0.into_iter().flatten().collect())
+pub(crate) async fn list(client: &Client, node: &NodeName) -> Result<Vec<Arc<Pod>>, PodsError> {
+    Ok(NodePods::new(TIMING, client.clone(), node).list().await?.0.into_iter().flatten().collect())
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum PodsError {
+pub(crate) enum PodsError {
     #[error("the API server refuses: {0}; allow the agent to list and watch pods")]
     Forbidden(Text),
     #[error("the API server is away: {0}")]
@@ -115,51 +108,51 @@ impl From<std::io::Error> for PodsError {
     }
 }
 
-fn spawn(pace: Timing, client: Client, node: &NodeName, listener: Listener) {
-    let pods = NodePods::new(pace, client, node);
+fn spawn(timing: Timing, client: Client, node: &NodeName, cache: watch::Sender<PodCache>) {
+    let pods = NodePods::new(timing, client, node);
     tokio::spawn(async move {
         tokio::select! {
-            () = listener.closed() => {}
-            never = pods.follow(&listener) => match never {},
+            () = cache.closed() => {}
+            never = pods.follow(&cache) => match never {},
         }
     });
 }
 
 struct NodePods {
-    pace: Timing,
+    timing: Timing,
     client: Client,
     selector: String,
 }
 
 impl NodePods {
-    fn new(pace: Timing, client: Client, node: &NodeName) -> Self {
-        Self { pace, client, selector: format!("spec.nodeName={}", node.raw()) }
+    fn new(timing: Timing, client: Client, node: &NodeName) -> Self {
+        Self { timing, client, selector: format!("spec.nodeName={}", node.raw()) }
     }
 
-    async fn follow(&self, listener: &Listener) -> Infallible {
-        let mut delay = self.pace.first_retry;
+    async fn follow(&self, cache: &watch::Sender<PodCache>) -> Infallible {
+        let mut delay = self.timing.first_retry;
         loop {
             let began = Instant::now();
-            let Err(error) = self.sync_and_watch(listener).await;
+            let Err(error) = self.sync_and_watch(cache).await;
             if !matches!(error, PodsError::Expired) {
-                listener.tell(News::Down(error.to_string().into())).await;
+                cache.send_modify(|pods| pods.apply(PodUpdate::Down(error.to_string().into())));
             }
-            if began.elapsed() > self.pace.patience * 2 {
-                delay = self.pace.first_retry;
+            if began.elapsed() > self.timing.timeout * 2 {
+                delay = self.timing.first_retry;
             }
             // Every node loses the server at once; they should not all come back at once.
             sleep(delay.mul_f64(1.0 + f64::from(clock::monotonic().subsec_micros() % 500) / 1000.0)).await;
-            delay = (delay * 2).min(self.pace.last_retry);
+            delay = (delay * 2).min(self.timing.last_retry);
         }
     }
 
-    async fn sync_and_watch(&self, listener: &Listener) -> Result<Infallible, PodsError> {
+    async fn sync_and_watch(&self, cache: &watch::Sender<PodCache>) -> Result<Infallible, PodsError> {
         let (pods, mut version) = self.list().await?;
-        listener.tell(News::Listed(pods)).await;
-        let deadline = Duration::from_secs(self.pace.watch_seconds.into()) + self.pace.patience;
+        cache.send_modify(|cache| cache.apply(PodUpdate::Listed(pods)));
+        let deadline = Duration::from_secs(self.timing.watch_seconds.into()) + self.timing.timeout;
         loop {
-            let earliest_next = Instant::now() + self.pace.first_retry;
-            timeout(deadline, self.watch_once(&mut version, listener)).await.map_err(|_| PodsError::Silent)??;
+            let earliest_next = Instant::now() + self.timing.first_retry;
+            timeout(deadline, self.watch_once(&mut version, cache)).await.map_err(|_| PodsError::Silent)??;
             sleep_until(earliest_next).await;
         }
     }
@@ -174,7 +167,7 @@ impl NodePods {
             futures_util::io::copy_buf(answer.take(LIST_LIMIT), &mut body).await?;
             ensure_below(LIST_LIMIT, &body).map(|()| body)
         };
-        let body = timeout(self.pace.patience, fetch).await.map_err(|_| PodsError::Silent)??;
+        let body = timeout(self.timing.timeout, fetch).await.map_err(|_| PodsError::Silent)??;
         let list: List = serde_json::from_slice(&body).map_err(PodsError::garbled)?;
         let mut pods = Vec::new();
         for item in list.items.unwrap_or_default() {
@@ -184,8 +177,8 @@ impl NodePods {
         Ok((pods, list.metadata.resource_version))
     }
 
-    async fn watch_once(&self, version: &mut String, listener: &Listener) -> Result<(), PodsError> {
-        let parameters = WatchParams::default().fields(&self.selector).timeout(self.pace.watch_seconds);
+    async fn watch_once(&self, version: &mut String, cache: &watch::Sender<PodCache>) -> Result<(), PodsError> {
+        let parameters = WatchParams::default().fields(&self.selector).timeout(self.timing.watch_seconds);
         let request = Request::new(PODS).watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
         let mut answer = pin!(self.client.request_stream(request).await?);
         loop {
@@ -196,15 +189,15 @@ impl NodePods {
             ensure_below(EVENT_LIMIT, &line)?;
             let event: WatchEvent = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
             let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::garbled)?;
-            let news = match event.kind {
-                WatchEventKind::Added | WatchEventKind::Modified => Some(News::Changed(decode(event.object)?)),
-                WatchEventKind::Deleted => Some(News::Deleted(header.metadata.kubelet_uid())),
+            let update = match event.kind {
+                WatchEventKind::Added | WatchEventKind::Modified => Some(PodUpdate::Changed(decode(event.object)?)),
+                WatchEventKind::Deleted => Some(PodUpdate::Deleted(header.metadata.kubelet_uid())),
                 WatchEventKind::Bookmark => None,
                 WatchEventKind::Error => return Err(PodsError::from_code(header.code, header.message)),
             };
             *version = header.metadata.resource_version;
-            if let Some(news) = news {
-                listener.tell(news).await;
+            if let Some(update) = update {
+                cache.send_modify(|pods| pods.apply(update));
             }
         }
     }

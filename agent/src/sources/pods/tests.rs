@@ -1,3 +1,4 @@
+use agent_engine::view::SourceState;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -7,26 +8,16 @@ use super::*;
 /// An API server on loopback that the test answers for, one request at a time.
 struct Server {
     listener: TcpListener,
-    updates: mpsc::Receiver<PodUpdate>,
+    cache: watch::Receiver<PodCache>,
 }
 
 impl Server {
-    async fn start(pace: Timing) -> Self {
-        let (sender, updates) = mpsc::channel(QUEUE);
-        Self { listener: Self::listen(pace, Listener::Queue(sender)).await, updates }
-    }
-
-    /// With a reader that wants only the latest.
-    async fn followed() -> (Self, watch::Receiver<KnownPods>) {
-        let (sender, known) = watch::channel(KnownPods::default());
-        (Self { listener: Self::listen(PACE, Listener::Latest(sender)).await, updates: mpsc::channel(1).1 }, known)
-    }
-
-    async fn listen(pace: Timing, reader: Listener) -> TcpListener {
+    async fn start(timing: Timing) -> Self {
+        let (sender, cache) = watch::channel(PodCache::default());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
-        spawn(pace, config.try_into().unwrap(), &"node1".into(), reader);
-        listener
+        spawn(timing, config.try_into().unwrap(), &"node1".into(), sender);
+        Self { listener, cache }
     }
 
     /// The answer ends when the returned connection is dropped.
@@ -47,14 +38,13 @@ impl Server {
 
     async fn sync(&mut self, pods: &[Value]) -> usize {
         self.answer("resourceVersion=0", 200, &[json!({"metadata": {"resourceVersion": "10"}, "items": pods})]).await;
-        match self.next().await {
-            PodUpdate::Synced(pods) => pods.len(),
-            other => panic!("{other:?}"),
-        }
+        self.cache.wait_for(|cache| cache.state == Some(SourceState::Up)).await.unwrap().pods.len()
     }
 
-    async fn next(&mut self) -> PodUpdate {
-        self.updates.recv().await.unwrap()
+    async fn wait_until_down(&mut self) -> Text {
+        let cache = self.cache.wait_for(|cache| matches!(cache.state, Some(SourceState::Down(_)))).await.unwrap();
+        let Some(SourceState::Down(reason)) = &cache.state else { unreachable!() };
+        reason.clone()
     }
 }
 
@@ -65,46 +55,47 @@ fn pod(uid: &str, cpu: &str) -> Value {
 
 #[tokio::test]
 async fn a_watch_that_ends_resumes_from_its_last_version_and_is_no_outage() {
-    let mut server = Server::start(PACE).await;
+    let mut server = Server::start(TIMING).await;
     assert_eq!(server.sync(&[pod("a", "2"), pod("undecodable", "many")]).await, 1);
     let bookmark = json!({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "12"}}});
     server.answer("resourceVersion=10", 200, &[json!({"type": "MODIFIED", "object": pod("a", "4")}), bookmark]).await;
-    assert!(matches!(server.next().await, PodUpdate::Changed(pod) if pod.kubelet_uid().raw() == "a"));
+    server.cache.wait_for(|cache| *cache.pods["a"] == serde_json::from_value(pod("a", "4")).unwrap()).await.unwrap();
 
     let expired = json!({"type": "ERROR", "object": {"code": 410, "message": "too old"}});
     server.answer("resourceVersion=12", 200, &[json!({"type": "DELETED", "object": pod("a", "4")}), expired]).await;
-    assert_eq!(server.next().await, PodUpdate::Deleted("a".into()));
+    assert_eq!(server.cache.wait_for(|cache| cache.pods.is_empty()).await.unwrap().state, Some(SourceState::Up));
     assert_eq!(server.sync(&[]).await, 0);
 }
 
 #[tokio::test]
 async fn a_watch_that_hangs_is_down_until_the_next_list() {
-    let mut server = Server::start(Timing { watch_seconds: 1, patience: Duration::from_secs(3), ..PACE }).await;
+    let mut server = Server::start(Timing { watch_seconds: 1, timeout: Duration::from_secs(3), ..TIMING }).await;
     server.sync(&[]).await;
     let _hanging = server.answer("watch=true", 200, &[]).await;
-    assert_eq!(server.next().await, PodUpdate::Down(PodsError::Silent.to_string().into()));
+    assert_eq!(server.wait_until_down().await.raw(), PodsError::Silent.to_string());
     assert_eq!(server.sync(&[pod("a", "2")]).await, 1);
 }
 
 #[tokio::test]
 async fn a_refusal_says_what_to_allow() {
-    let mut server = Server::start(PACE).await;
+    let mut server = Server::start(TIMING).await;
     server.answer("", 403, &[json!({"status": "Failure", "code": 403, "message": "pods is forbidden"})]).await;
-    assert!(matches!(server.next().await, PodUpdate::Down(reason) if reason.raw().contains("list and watch pods")));
+    assert!(server.wait_until_down().await.raw().contains("list and watch pods"));
 }
 
 #[tokio::test]
 async fn an_endless_event_is_refused_at_the_limit() {
-    let mut server = Server::start(PACE).await;
+    let mut server = Server::start(TIMING).await;
     server.sync(&[]).await;
     let mut connection = server.answer("watch=true", 200, &[]).await;
     while connection.write_all(&[b' '; 8192]).await.is_ok() {}
-    assert!(matches!(server.next().await, PodUpdate::Down(reason) if reason.raw().contains("limit of 16 MiB")));
+    assert!(server.wait_until_down().await.raw().contains("limit of 16 MiB"));
 }
 
 #[tokio::test]
 async fn a_pod_that_stops_decoding_is_kept_in_doubt_until_it_is_deleted() {
-    let (server, mut known) = Server::followed().await;
+    let server = Server::start(TIMING).await;
+    let mut known = server.cache.clone();
     server.answer("", 200, &[json!({"metadata": {"resourceVersion": "10"}, "items": [pod("a", "2")]})]).await;
     server.answer("watch=true", 200, &[json!({"type": "MODIFIED", "object": pod("a", "many")})]).await;
     assert!(known.wait_for(|known| known.undecodable.contains_key("a")).await.unwrap().pods.contains_key("a"));
@@ -114,10 +105,11 @@ async fn a_pod_that_stops_decoding_is_kept_in_doubt_until_it_is_deleted() {
 
 #[tokio::test]
 async fn the_watch_goes_on_while_nobody_reads() {
-    let (server, known) = Server::followed().await;
+    let server = Server::start(TIMING).await;
+    let known = server.cache.clone();
     server.answer("", 200, &[json!({"metadata": {"resourceVersion": "10"}, "items": []})]).await;
     let added = |number: usize| json!({"type": "ADDED", "object": pod(&number.to_string(), "1")});
-    server.answer("watch=true", 200, &(0..2 * QUEUE).map(added).collect::<Vec<_>>()).await;
+    server.answer("watch=true", 200, &(0..512).map(added).collect::<Vec<_>>()).await;
     server.answer("resourceVersion=11", 200, &[]).await;
-    assert_eq!(known.borrow().pods.len(), 2 * QUEUE);
+    assert_eq!(known.borrow().pods.len(), 512);
 }

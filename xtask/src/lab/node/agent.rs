@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 
 use super::metrics::Metrics;
 use super::{Lab, Output, kubelet};
-use crate::lab::host::guest::Guest;
-use crate::lab::host::process::last_lines;
-use crate::lab::host::vm::{AGENT_PORT, NODE_IP};
-use crate::lab::wait::{wait_for, wait_until_within};
+use crate::host::guest::Guest;
+use crate::host::process::last_lines;
+use crate::host::vm::{AGENT_PORT, NODE_IP};
+use crate::host::wait::{wait_for, wait_until_within};
 
 const LOG: &str = "/var/log/pinwarden.log";
 const SOCKET: &str = "/var/lib/pinwarden/agent.sock";
@@ -82,8 +82,8 @@ impl Lab {
     pub fn http(&self, path: &str) -> Result<String> {
         let request = ureq::get(format!("http://127.0.0.1:{}{path}", self.agent_port()));
         // Pollers leave the guest's other CPUs little of the emulator's one thread.
-        let patience = Duration::from_secs(if self.guest == Guest::Realtime { 60 } else { 15 });
-        let request = request.config().proxy(None).timeout_global(Some(patience)).build();
+        let timeout = Duration::from_secs(if self.guest == Guest::Realtime { 60 } else { 15 });
+        let request = request.config().proxy(None).timeout_global(Some(timeout)).build();
         Ok(request.call().with_context(|| format!("GET {path}"))?.body_mut().read_to_string()?)
     }
 

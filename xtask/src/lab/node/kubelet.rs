@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use super::Lab;
 use super::kubelet_config::Kubelet;
-use crate::lab::host::guest::Driver;
-use crate::lab::host::process::last_lines;
-use crate::lab::host::vm::NODE_IP;
-use crate::lab::wait::wait_until;
+use crate::host::guest::Driver;
+use crate::host::process::last_lines;
+use crate::host::vm::NODE_IP;
+use crate::host::wait::wait_until;
 
 pub const CHECKPOINT: &str = "/var/lib/kubelet/cpu_manager_state";
 pub(in crate::lab) const LOG: &str = "/var/log/kubelet.log";

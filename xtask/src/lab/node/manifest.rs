@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::host::disks::WORK_IMAGE;
+use crate::host::disks::WORK_IMAGE;
 
 /// The name of the container that `Pod::exclusive` and `Pod::shared` make.
 pub const APP: &str = "app";

@@ -18,10 +18,10 @@ use anyhow::{Context, Result, ensure};
 use lab_guest::{Operation, Reply};
 
 use self::kubelet_config::Kubelet;
-use super::host::control_plane::ControlPlane;
-use super::host::guest::Guest;
-use super::host::vm::Vm;
-use super::wait::wait_until;
+use crate::host::control_plane::ControlPlane;
+use crate::host::guest::Guest;
+use crate::host::vm::Vm;
+use crate::host::wait::wait_until;
 
 pub struct Lab {
     vm: Vm,
@@ -49,8 +49,14 @@ impl Lab {
         let vm = Vm::start(guest, &plane, logs)?;
         plane.finish_starting()?;
         vm.wait_for_boot()?;
-        let (kubelet, undo) = Default::default();
-        let lab = Self { vm, plane: RefCell::new(plane), guest, kubelet, undo, logs: logs.to_owned() };
+        let lab = Self {
+            vm,
+            plane: RefCell::new(plane),
+            guest,
+            kubelet: Cell::default(),
+            undo: RefCell::default(),
+            logs: logs.to_owned(),
+        };
         if guest == Guest::Arm64 {
             return Ok(lab);
         }

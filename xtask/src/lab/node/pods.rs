@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 
 use super::Lab;
 use super::manifest::{APP, Pod};
-use crate::lab::host::process::output;
-use crate::lab::wait::{wait_until, wait_within};
+use crate::host::process::output;
+use crate::host::wait::{wait_until, wait_within};
 
 /// Generous, since a pod with several containers starts slowly on a busy host.
-const START_LIMIT: Duration = Duration::from_mins(3);
+const START_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// One run of a container.
 #[derive(Clone, Debug)]
@@ -87,7 +87,7 @@ impl Lab {
 
     /// Waits until a container of any type runs, and finds its cgroup.
     pub fn container(&self, pod: &str, container: &str) -> Result<Running> {
-        wait_within(START_LIMIT, &format!("{pod}/{container} runs"), || {
+        wait_within(START_TIMEOUT, &format!("{pod}/{container} runs"), || {
             let object = self.pod(pod)?;
             let status = &object["status"];
             ensure!(status["phase"] != "Failed", "pod {pod} failed: {} {}", status["reason"], status["message"]);

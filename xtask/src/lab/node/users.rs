@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::{Lab, Output};
-use crate::lab::host::{target_dir, workspace};
+use crate::host::{target_dir, workspace};
 
 /// A service account in the namespace `default`, which may read pods and nodes.
 pub struct User<'a> {
@@ -48,7 +48,7 @@ impl User<'_> {
     }
 
     /// Runs `kubectl pinwarden ARGUMENTS`, which must exit so and print each of `words`. Returns its standard output.
-    pub fn hears(&self, arguments: &str, code: u8, words: &[&str]) -> Result<String> {
+    pub fn run_plugin(&self, arguments: &str, code: u8, words: &[&str]) -> Result<String> {
         let Output { code: exited, stdout, stderr } =
             self.kubectl(["pinwarden"].into_iter().chain(arguments.split(' ')))?;
         let told = format!("$ kubectl pinwarden {arguments}\n{stdout}{stderr}[{exited}]\n\n");
@@ -60,6 +60,6 @@ impl User<'_> {
     }
 
     pub fn json(&self, arguments: &str, code: u8) -> Result<Value> {
-        Ok(serde_json::from_str(&self.hears(&format!("{arguments} -o json"), code, &[])?)?)
+        Ok(serde_json::from_str(&self.run_plugin(&format!("{arguments} -o json"), code, &[])?)?)
     }
 }

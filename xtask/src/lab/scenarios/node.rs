@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::lab::host::control_plane::API_IN_GUEST;
+use crate::host::control_plane::API_IN_GUEST;
 use crate::lab::{Container, Guest, Lab, Pod, Scenario};
 
 pub const SCENARIOS: &[Scenario] = &[

@@ -81,8 +81,14 @@ pub fn run(options: &Options) -> Result<()> {
         _ => (Guest::Default, Kubelet::STATIC),
     };
     let lab = runner::boot(guest, kubelet, &logs)?;
-    let (owners, neighbours, poller, pods_made) = Default::default();
-    let mut soak = Soak { lab: &lab, rng: Rng::with_seed(seed), owners, neighbours, poller, pods_made };
+    let mut soak = Soak {
+        lab: &lab,
+        rng: Rng::with_seed(seed),
+        owners: Vec::default(),
+        neighbours: Vec::default(),
+        poller: None,
+        pods_made: Default::default(),
+    };
     let outcome = soak.run(Duration::from_mins(options.minutes));
     lab.ensure_healthy()?;
     lab.save_agent_log()?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use agent_engine::cgroup_path::{Place, classify};
+use agent_engine::cgroup_path::{CgroupKind, classify};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
@@ -13,14 +13,14 @@ use crate::answers::diagnosis::Health::{self, Failed, Warning};
 use crate::answers::diagnosis::{Check, core_sizes};
 use crate::clock;
 use crate::config::NodeFlags;
-use crate::input::InputError;
 use crate::node::{Affinity, Allocators};
 use crate::nri::WITHOUT_NRI;
 use crate::probes::{ProbeSetup, Probes};
 use crate::server::client;
-use crate::sources::cgroups::{Cgroupfs, Version};
+use crate::sources::cgroups::{CgroupVersion, Cgroupfs};
 use crate::sources::checkpoint::{self, Checkpoint};
 use crate::sources::{allocated, api, kubelet, log_links, numa, pod_resources, pods, procfs, topology};
+use cli_common::input::InputError;
 
 const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
 
@@ -32,7 +32,7 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
         let hint = elsewhere.map(|dir| format!(" (the running kubelet uses {})", dir.display()));
         format!("{error}{}", hint.unwrap_or_default())
     });
-    let answer = pod_resources::ask_with_claims(&flags.kubelet_dir).await;
+    let answer = pod_resources::query(&flags.kubelet_dir).await;
     let (mut allocators, mut others) = (Allocators::new(flags), NodeView { mode, ..NodeView::default() });
     allocators.refresh(&mut others, answer.as_ref().ok().map(|(_, claims)| claims), clock::now());
     if let (Ok(checkpoint), Ok(online)) = (&checkpoint, topology::online(&flags.sys_root)) {
@@ -77,7 +77,7 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
     checks.extend(probes(flags, cgroupfs.ok().as_ref()));
     checks.extend(counters(&flags.proc_root));
     checks.extend(names(flags, mode, state_dir).await);
-    checks.extend(witnesses(&flags.kubelet_dir, answer.map(|(witness, _)| witness)));
+    checks.extend(kubelet_records(&flags.kubelet_dir, answer.map(|(pod_resources, _)| pod_resources)));
     let agent = client::status(state_dir).map(|status| format!("running in mode {}", status.mode));
     checks.push(Check::new("agent", agent, (Warning, "nothing is watching this node")));
     checks
@@ -96,7 +96,7 @@ fn count_containers(cgroupfs: &Cgroupfs, checkpoint: Option<&Checkpoint>) -> Res
     let root = "/".into();
     let all = cgroupfs.effective(&root).and_then(|_| cgroupfs.walk(&root)).map_err(|error| error.to_string())?;
     let containers = all.iter().filter_map(|(_, path)| match classify(path) {
-        Place::Container { id, .. } => Some(id),
+        CgroupKind::Container { id, .. } => Some(id),
         _ => None,
     });
     let count = containers.collect::<BTreeSet<_>>().len();
@@ -168,19 +168,23 @@ fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
 
 /// A second plugin would hold up the runtime, so NRI is not tried: the running agent is asked, or the socket looked for.
 fn placement(flags: &NodeFlags, state_dir: &Path, nri_socket: &Path) -> [Check; 3] {
+    let check = |outcome: Result<String, String>| Check::new(Source::Nri.into(), outcome, (Warning, WITHOUT_NRI));
     let nri = match client::status(state_dir).ok().and_then(|mut status| status.sources.remove(&Source::Nri)) {
-        Some(SourceState::Up) => Ok("the agent places containers before they start".to_owned()),
-        Some(SourceState::Down(why)) => Err(why.raw().trim_end_matches(WITHOUT_NRI).trim_end_matches("; ").to_owned()),
-        None => nri_socket
-            .metadata()
-            .map(|_| format!("{} is there", nri_socket.display()))
-            .map_err(|error| format!("{}: {error}", nri_socket.display())),
+        Some(SourceState::Up) => check(Ok("the agent places containers before they start".to_owned())),
+        // The agent's own reason says what is lost.
+        Some(SourceState::Down(why)) => Check { consequence: None, ..check(Err(why.raw().to_owned())) },
+        None => check(
+            nri_socket
+                .metadata()
+                .map(|_| format!("{} is there", nri_socket.display()))
+                .map_err(|error| format!("{}: {error}", nri_socket.display())),
+        ),
     };
     let devices = numa::devices(&flags.kubelet_dir)
         .map(|nodes| format!("containers with devices on a NUMA node: {}", nodes.len()));
     let memory = numa::free_memory(&flags.sys_root).map(|nodes| format!("NUMA nodes: {}", nodes.len()));
     [
-        Check::new(Source::Nri.into(), nri, (Warning, WITHOUT_NRI)),
+        nri,
         Check::new(
             Source::Devices.into(),
             devices,
@@ -196,7 +200,7 @@ fn placement(flags: &NodeFlags, state_dir: &Path, nri_socket: &Path) -> [Check; 
 
 /// Attaches the probes with no promises in force, and detaches them again.
 fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
-    let setup = ProbeSetup::for_node(flags, cgroupfs.map_or(Version::V2, Cgroupfs::version).into());
+    let setup = ProbeSetup::for_node(flags, cgroupfs.map_or(CgroupVersion::V2, Cgroupfs::version));
     let (sources, way) = match Probes::attach(&setup) {
         Ok(mut probes) => {
             if let Some(cgroupfs) = cgroupfs {
@@ -259,17 +263,18 @@ async fn count_pods(flags: &NodeFlags, state_dir: &Path) -> anyhow::Result<Strin
     Ok(format!("pods on {node}: {count}{doubt}"))
 }
 
-fn witnesses(kubelet_dir: &Path, witness: Result<PodResourcesAnswer, InputError>) -> [Check; 2] {
+fn kubelet_records(kubelet_dir: &Path, pod_resources: Result<PodResourcesAnswer, InputError>) -> [Check; 2] {
     let allocated = allocated::read(kubelet_dir).map(|pods| match pods {
         Some(pods) => format!("pods on record: {}", pods.len()),
         None => "no such file; kubelet keeps one from 1.33".into(),
     });
-    let witness = witness.map(|witness| format!("containers listed: {}", witness.containers.len()));
+    let pod_resources =
+        pod_resources.map(|pod_resources| format!("containers listed: {}", pod_resources.containers.len()));
     [
         Check::new(Source::AllocatedState.into(), allocated, (Warning, "size_mismatch needs the API server")),
         Check::new(
             Source::PodResources.into(),
-            witness,
+            pod_resources,
             (Warning, "a stale checkpoint goes unnoticed, so repair holds back"),
         ),
     ]

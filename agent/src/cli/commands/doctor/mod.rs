@@ -9,11 +9,11 @@ use agent_engine::view::Mode;
 use tracing::level_filters::LevelFilter;
 
 use crate::answers::diagnosis::{self, Diagnosis, Health};
-use crate::cli::output::Output;
 use crate::config::{NodeFlags, StateDir};
 use crate::enforce::NriSocket;
 use crate::server::client;
 use crate::sources::checkpoint;
+use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -5,7 +5,7 @@ mod sandboxes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use agent_engine::cgroup_path::{Place, parent, runtime_subgroup};
+use agent_engine::cgroup_path::{CgroupKind, parent, runtime_subgroup};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Subject;
@@ -15,11 +15,11 @@ use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycl
 
 pub(crate) use self::sandboxes::SandboxSearch;
 use super::index::CgroupIndex;
-use crate::input::InputError;
 use crate::node::periodic::Periodic;
 use crate::node::view_buffer::catch_up;
 use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
+use cli_common::input::InputError;
 
 /// Long enough for the runs of a container's last moments to be sorted.
 const EXITED_KEPT: Duration = Duration::from_secs(10);
@@ -89,17 +89,26 @@ impl Containers {
     }
 
     /// A cgroup has appeared: at `created`, or else before the agent started.
-    pub(crate) fn add(&mut self, cgroup: CgroupId, path: &CgroupPath, place: &Place, created: Option<Timestamp>) {
-        let Place::Container { pod, id, root } = place else { return };
+    pub(crate) fn add(&mut self, cgroup: CgroupId, path: &CgroupPath, kind: &CgroupKind, created: Option<Timestamp>) {
+        let CgroupKind::Container { pod, id, root } = kind else { return };
         if root == path {
             let lifecycle = if created.is_some() { Lifecycle::Starting } else { Lifecycle::Running };
             let container =
                 Container { pod: pod.clone(), cgroup: path.clone(), lifecycle, created, ..Container::default() };
             let (root, container) = (path.clone(), Arc::new(container));
-            let (below, executed, exited, has_tasks, stayed_empty, workload) = Default::default();
             self.all.insert(
                 id.clone(),
-                Tracked { cgroup, root, below, container, executed, exited, has_tasks, stayed_empty, workload },
+                Tracked {
+                    cgroup,
+                    root,
+                    below: Vec::default(),
+                    container,
+                    executed: None,
+                    exited: None,
+                    has_tasks: Default::default(),
+                    stayed_empty: Default::default(),
+                    workload: Workload::default(),
+                },
             );
             self.has_newcomers = true;
         }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::prometheus::{self, Prometheus};
 use super::release::{Release, catches_a_drift, define_operator_resources};
 use crate::dist::dashboards;
-use crate::lab::host::process::{run, tool};
+use crate::host::process::{run, tool};
 use crate::lab::{Lab, Pod, wait_until};
 
 const GRAFANA_VARIABLES: [(&str, &str); 5] =

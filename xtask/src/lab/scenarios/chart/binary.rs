@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::release::{catches_a_drift, import_image, wait_for_agent};
 use crate::dist;
-use crate::lab::host::process::run;
-use crate::lab::host::{target_dir, workspace};
+use crate::host::process::run;
+use crate::host::{target_dir, workspace};
 use crate::lab::{Lab, Pod};
 
 pub fn static_image_from_plain_manifests(lab: &Lab) -> Result<()> {

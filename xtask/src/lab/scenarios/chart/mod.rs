@@ -20,7 +20,8 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("chart-v1-least-privilege", variants::repairs).on(Guest::CgroupV1),
     Scenario::new("chart-resize-gates", gates::hold_a_resize).core(),
     Scenario::new("plugin-asks", plugin::asks)
-        .kubelet(Kubelet::STATIC.options(&["full-pcpus-only"]).topology("single-numa-node", "container").reachable()),
+        .kubelet(Kubelet::STATIC.options(&["full-pcpus-only"]).topology("single-numa-node", "container").reachable())
+        .core(),
     Scenario::new("plugin-resizes", plugin::resizes).on(Guest::Nri).kubelet(Kubelet::NONE.reachable()),
     Scenario::new("dist-static-image", binary::static_image_from_plain_manifests),
     Scenario::new("dist-systemd-unit", binary::unit_allows_fanotify),

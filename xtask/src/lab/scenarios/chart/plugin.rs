@@ -22,19 +22,23 @@ pub fn asks(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "").label("app", "du"))?;
     let promise = lab.wait_for_verdict("owner", Verdict::Held)?.promise.to_string();
 
-    reader.hears("status", 0, &["node1", "held"])?;
-    reader.hears("status --node node1 --context lab", 0, &["socket 1", "default/owner/app", &promise])?;
-    reader.hears("explain owner -n default", 0, &["held", &promise])?;
-    reader.hears("explain -A -l app=du", 0, &["default/owner"])?;
-    reader.hears("explain ownr", 2, &["no pod in the namespace default matches ownr"])?;
-    reader.hears("plan owner --cpus 4", 0, &["infeasible"])?;
-    reader.hears("resize owner --cpus 4 --yes", 1, &["Nothing was changed"])?;
-    reader.hears("report --since 1h", 0, &["default/owner/app"])?;
-    reader.hears(&format!("doctor --kubeconfig {}", reader.kubeconfig.display()), 0, &["node1", "scheduler_probes"])?;
+    reader.run_plugin("status", 0, &["node1", "held"])?;
+    reader.run_plugin("status --node node1 --context lab", 0, &["socket 1", "default/owner/app", &promise])?;
+    reader.run_plugin("explain owner -n default", 0, &["held", &promise])?;
+    reader.run_plugin("explain -A -l app=du", 0, &["default/owner"])?;
+    reader.run_plugin("explain ownr", 2, &["no pod in the namespace default matches ownr"])?;
+    reader.run_plugin("plan owner --cpus 4", 0, &["infeasible"])?;
+    reader.run_plugin("resize owner --cpus 4 --yes", 1, &["Nothing was changed"])?;
+    reader.run_plugin("report --since 1h", 0, &["default/owner/app"])?;
+    reader.run_plugin(
+        &format!("doctor --kubeconfig {}", reader.kubeconfig.display()),
+        0,
+        &["node1", "scheduler_probes"],
+    )?;
     ensure!(reader.json("stalls owner", 0)?["stalls"].is_array(), "`stalls` gives no list");
-    ensure!(reader.hears("stalls owner -o trace", 0, &[])?.contains("traceEvents"), "that is no trace");
-    reader.hears("snapshot node.json --node node1", 0, &[])?;
-    reader.hears("replay node.json", 0, &["default/owner/app", "held"])?;
+    ensure!(reader.run_plugin("stalls owner -o trace", 0, &[])?.contains("traceEvents"), "that is no trace");
+    reader.run_plugin("snapshot node.json --node node1", 0, &[])?;
+    reader.run_plugin("replay node.json", 0, &["default/owner/app", "held"])?;
     let offered = reader.kubectl(["__complete", "pinwarden", "explain", "ow"])?;
     ensure!(offered.stdout.starts_with("owner\n"), "kubectl completes with {offered:?}");
 
@@ -43,8 +47,8 @@ pub fn asks(lab: &Lab) -> Result<()> {
 
     lab.write(&owner.file("cpuset.cpus"), EVERY_CPU)?;
     lab.wait_for_finding("owner", FindingKind::CpusetDrift)?;
-    reader.hears("status", 1, &["default/owner/app", "broken", "cpuset_drift"])?;
-    reader.hears("explain owner", 0, &["cpuset_drift", "lab-guest"])?;
+    reader.run_plugin("status", 1, &["default/owner/app", "broken", "cpuset_drift"])?;
+    reader.run_plugin("explain owner", 0, &["cpuset_drift", "lab-guest"])?;
 
     let stranger = lab.user("stranger")?;
     for question in [
@@ -57,17 +61,36 @@ pub fn asks(lab: &Lab) -> Result<()> {
         "snapshot",
         "fit -f even.json",
     ] {
-        let told = stranger.hears(question, 2, &["pinwarden-reader"])?;
+        let told = stranger.run_plugin(question, 2, &["pinwarden-reader"])?;
         ensure!(told.is_empty(), "without the Role, `{question}` tells {told}");
     }
     let entered = reader.kubectl(["auth", "can-i", "create", "pods", "--subresource=exec", "--namespace=pinwarden"])?;
     ensure!(entered.stdout.trim() == "no", "the Role allows exec: {entered:?}");
 
+    a_stuck_agent_is_unknown(lab, &reader)?;
+
     let agent = lab.sh("grep -slx pinwarden /proc/[0-9]*/comm | cut -d / -f 3")?;
     lab.sh(&format!("kill -STOP {agent}"))?;
-    let unanswered = reader.hears("status --request-timeout 3s", 3, &["node1", "unknown", "did not answer"]);
+    let unanswered = reader.run_plugin("status --request-timeout 3s", 3, &["node1", "unknown", "did not answer"]);
     lab.sh(&format!("kill -CONT {agent}"))?;
     unanswered.map(drop)
+}
+
+/// Blocks the `state` thread in opening a FIFO, as a hung disk would.
+fn a_stuck_agent_is_unknown(lab: &Lab, reader: &User) -> Result<()> {
+    const FIFO: &str = "/var/lib/pinwarden/trace.request";
+    const STALE: &str = "has not judged the node";
+    lab.sh(&format!("mkfifo {FIFO}"))?;
+    wait_until("the status is stale", || Ok(lab.status()?.stale))?;
+    reader.run_plugin("explain owner", 0, &["it is not known whether", STALE])?;
+    reader.run_plugin("status --node node1", 1, &["Promises: 3 unknown", STALE])?;
+    reader.run_plugin("plan owner --cpus 4", 3, &["stopped judging"])?;
+    ensure!(
+        lab.metrics()?.sum("pinwarden_container_verdict", &[("verdict", "unknown")])? >= 3.0,
+        "the metrics have verdicts"
+    );
+    lab.sh(&format!("exec 3<> {FIFO}; rm {FIFO}"))?;
+    wait_until("the agent judges again", || Ok(!lab.status()?.stale))
 }
 
 /// The node has two NUMA nodes of three cores, and one pod and the reserved CPU are on the first.
@@ -78,11 +101,11 @@ fn fit_agrees_with_kubelet(lab: &Lab, reader: &User) -> Result<()> {
         let pod = Pod::exclusive(name, cpus, "");
         std::fs::write(lab.logs().join(format!("{name}.json")), pod.json().to_string())?;
         let (question, code) = (format!("fit -f {name}.json"), refusal.is_some().into());
-        reader.hears(&question, code, &["node1"])?;
+        reader.run_plugin(&question, code, &["node1"])?;
         let fit = reader.json(&question, code)?["nodes"][0].take();
         ensure!(fit["exact"] == true, "the answer is {fit}");
         let Some(refusal) = refusal else {
-            reader.hears(
+            reader.run_plugin(
                 &format!("simulate node.json {name}.json"),
                 0,
                 &[fit["cpus"]["app"].as_str().unwrap_or("?")],
@@ -112,7 +135,7 @@ fn finds_a_deployment(lab: &Lab, reader: &User) -> Result<()> {
         let is_it = |one: &&agent_engine::status::ContainerStatus| one.subject.pod.raw().starts_with("upf-");
         status.containers.iter().find(is_it).filter(|one| one.verdict == Verdict::Held).map(drop)
     })?;
-    reader.hears("explain deploy/upf", 0, &["default/upf-", "held"]).map(drop)
+    reader.run_plugin("explain deploy/upf", 0, &["default/upf-", "held"]).map(drop)
 }
 
 pub fn resizes(lab: &Lab) -> Result<()> {
@@ -123,17 +146,17 @@ pub fn resizes(lab: &Lab) -> Result<()> {
         Ok::<Value, anyhow::Error>(lab.pod("owner")?["spec"]["containers"][0]["resources"]["requests"]["cpu"].take())
     };
 
-    tuner.hears("resize owner --cpus 4 --yes", 2, &["pods/resize"])?;
+    tuner.run_plugin("resize owner --cpus 4 --yes", 2, &["pods/resize"])?;
     lab.grant("tuner", "patch", "pods/resize")?;
-    tuner.hears("resize owner --cpus 4", 2, &["give --yes"])?;
-    tuner.hears("resize owner --cpus 20 --yes", 1, &["Nothing was changed"])?;
+    tuner.run_plugin("resize owner --cpus 4", 2, &["give --yes"])?;
+    tuner.run_plugin("resize owner --cpus 20 --yes", 1, &["Nothing was changed"])?;
     ensure!(requested()? == "2", "it was resized, though each of those was refused");
 
     let planned = tuner.json("plan owner --cpus 4", 0)?["this_node"]["cpus"]["app"].take();
-    tuner.hears("resize owner --cpus 4 --yes", 0, &["threads_moved", "Done: its threads use CPUs"])?;
+    tuner.run_plugin("resize owner --cpus 4 --yes", 0, &["threads_moved", "Done: its threads use CPUs"])?;
     let grown = lab.effective(&owner.cgroup)?;
     ensure!(planned == grown.to_string(), "it has {grown}, and the plan was {planned}");
     let shrunk = tuner.json("resize owner --cpus 2 --yes", 0)?;
     ensure!(lab.effective(&owner.cgroup)?.len() == 2, "it has not shrunk, after {shrunk}");
-    tuner.hears("report", 0, &["default/owner/app", "Incidents: none"]).map(drop)
+    tuner.run_plugin("report", 0, &["default/owner/app", "Incidents: none"]).map(drop)
 }

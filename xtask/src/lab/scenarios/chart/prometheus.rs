@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::release::Release;
-use crate::lab::host::ports::free_port;
-use crate::lab::host::process::tool;
+use crate::host::ports::free_port;
+use crate::host::process::tool;
 use crate::lab::{Daemon, Lab, wait_until};
 
 /// The values that the scrape needs, with delays short enough for a test. The forwarded port leads to the node.

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::dist;
-use crate::lab::host::process::output;
-use crate::lab::host::workspace;
+use crate::host::process::output;
+use crate::host::workspace;
 use crate::lab::{Guest, Lab, Running, wait_until};
 
 pub const NAMESPACE: &str = "--namespace=pinwarden";

@@ -95,8 +95,9 @@ fn ensure_account(lab: &Lab, began: Instant, steps: &[f64]) -> Result<()> {
     ensure!(is_whole && seconds(&report, "held") > 2.0 && counted <= began.elapsed().as_secs_f64(), "{report:#}");
 
     let told: Vec<_> = list(&report["clock_steps"]).iter().filter_map(|step| step["seconds"].as_f64()).collect();
-    let is_told = told.len() == steps.len() && told.iter().zip(steps).all(|(told, step)| (told - step).abs() < 2.0);
-    ensure!(is_told, "the steps were {steps:?}, and `report` has {told:?}");
+    let sees_every_event =
+        told.len() == steps.len() && told.iter().zip(steps).all(|(told, step)| (told - step).abs() < 2.0);
+    ensure!(sees_every_event, "the steps were {steps:?}, and `report` has {told:?}");
     let text = lab.pinwarden("report")?.stdout;
     ensure!(text.matches("The clock was stepped").count() == steps.len(), "{text}");
     Ok(std::fs::write(lab.logs().join("report.txt"), text)?)

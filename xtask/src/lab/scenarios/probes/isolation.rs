@@ -1,4 +1,4 @@
-//! The agent neither runs on a promised CPU nor interrupts one. The witness is ftrace, not the agent's own probes.
+//! The agent neither runs on a promised CPU nor interrupts one. The pod-resources API is ftrace, not the agent's own probes.
 
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::status::{FindingKind, Verdict};

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
+use crate::host::target_dir;
 use crate::lab::Lab;
-use crate::lab::host::target_dir;
 
 pub(crate) const PROBE_CHECK: &str = "/usr/local/bin/probe-check";
 
@@ -14,7 +14,7 @@ pub(crate) fn install_probe_check(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Runs one group of the checks in `bench/src/bin/probe-check`.
+/// Runs one group of the checks in `dev/lab-tools/src/bin/probe-check`.
 pub(crate) fn check(lab: &Lab, group: &str) -> Result<()> {
     install_probe_check(lab)?;
     // Real-time throttling would switch a poller out every second. Without any, it starves kernel workers that the

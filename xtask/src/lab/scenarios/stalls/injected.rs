@@ -1,11 +1,11 @@
-//! Twenty stalls beside the real `oslat` on a real-time kernel. The witness is the kernel's osnoise tracer.
+//! Twenty stalls beside the real `oslat` on a real-time kernel. The reference is the kernel's osnoise tracer.
 
 use agent_engine::cpuset::Cpu;
 use agent_engine::stalls::{CulpritClass, Stall};
 use anyhow::{Context, Result, ensure};
 
-use super::steps::{JOB, disturb, ensure_tells, is_the_job, seconds, stalls};
-use crate::lab::host::pollers::pollers_image;
+use super::steps::{JOB, disturb, ensure_prints, is_the_job, seconds, stalls};
+use crate::host::pollers::pollers_image;
 use crate::lab::scenarios::watch::pollers::poller_pod;
 use crate::lab::{Lab, wait_until};
 
@@ -59,7 +59,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
         ("ipis", "call_function", &|stall| sent_by_the_job(stall, CulpritClass::Ipi, "do_sync_core")),
     ];
     let mut worst = 0.0_f64;
-    for (by, witnessed_as, is_right) in means {
+    for (by, osnoise_name, is_right) in means {
         let injected = disturb(lab, by, cpu, MILLIS, 5)?;
         let injected_time = f64::from(MILLIS * if by == "ipis" { IPIS_IN_A_STORM } else { 1 }) / 1e3;
         let last = injected.last().context("nothing was injected")?.to;
@@ -72,7 +72,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
             let length: f64 = right.iter().map(|stall| stall.length.as_secs_f64()).sum();
             let ended = right.iter().map(|stall| seconds(stall.end())).fold(0.0, f64::max);
             ensure!(length >= injected_time * (1.0 - TOLERANCE), "{injection:?} by {by} is listed as {near:#?}");
-            let (their_length, their_end) = witness(&noise, witnessed_as, injection.booted, &right);
+            let (their_length, their_end) = osnoise_total(&noise, osnoise_name, injection.booted, &right);
             let error = (length - their_length).abs().max((ended - their_end).abs()) / their_length;
             println!(
                 "  {by}: {:.1} ms, by osnoise {:.1} ms; the ends are {:.1} ms apart",
@@ -85,7 +85,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
         }
     }
     println!("  the largest difference is {:.1}%", worst * 100.0);
-    ensure_tells(lab, "stalls default/owner", &["sent by lab-guest"])?;
+    ensure_prints(lab, "stalls default/owner", &["sent by lab-guest"])?;
     lab.ensure_no_violation()
 }
 
@@ -114,7 +114,7 @@ fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
 
 /// The length of the events during the stalls, and the wall time at which the last ended; zero if none has that name.
 /// Emulation can make the events beside the injected one as slow as it is, such as a kworker's next item or a tick.
-fn witness(noise: &[Noise], name: &str, booted: f64, stalls: &[&Stall]) -> (f64, f64) {
+fn osnoise_total(noise: &[Noise], name: &str, booted: f64, stalls: &[&Stall]) -> (f64, f64) {
     let (mut total, mut ended, mut of_that_name) = (0.0, 0.0, 0.0);
     let is_a_thread = noise.iter().any(|event| event.is_thread && event.name.starts_with(name));
     // Threads that follow one another are one stall, and so are interrupts.

@@ -46,7 +46,7 @@ pub(super) fn is_the_job(stall: &Stall) -> bool {
 }
 
 /// The command's text, which is also kept with the logs. It must have all of `words`.
-pub(super) fn ensure_tells(lab: &Lab, command: &str, words: &[&str]) -> Result<String> {
+pub(super) fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String> {
     let text = lab.pinwarden(command).map(|output| output.stdout + &output.stderr)?;
     let transcript = lab.logs().join("transcript.txt");
     std::fs::write(
@@ -58,7 +58,7 @@ pub(super) fn ensure_tells(lab: &Lab, command: &str, words: &[&str]) -> Result<S
 }
 
 pub(super) fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
-    let text = ensure_tells(lab, &format!("explain default/owner {flags}"), words)?;
+    let text = ensure_prints(lab, &format!("explain default/owner {flags}"), words)?;
     ensure!(!text.contains("not the CPUs"), "{text}");
     Ok(())
 }
@@ -72,5 +72,6 @@ pub(super) fn wait_for_acquittal(lab: &Lab, words: &[&str]) -> Result<()> {
         let period = format!("--since {} --until {}", time("from"), time("to"));
         Ok((answer["acquittal"]["watched"] == json!([{"from": time("from"), "to": time("to")}])).then_some(period))
     })?;
-    ensure_tells(lab, &format!("explain default/owner {period}"), &[&["it was not the CPUs"], words].concat()).map(drop)
+    ensure_prints(lab, &format!("explain default/owner {period}"), &[&["it was not the CPUs"], words].concat())
+        .map(drop)
 }

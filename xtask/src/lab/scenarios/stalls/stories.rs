@@ -8,7 +8,7 @@ use agent_engine::view::Source;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::steps::{JOB, disturb, ensure_not_cleared, ensure_tells, is_the_job, stalls, wait_for_acquittal};
+use super::steps::{JOB, disturb, ensure_not_cleared, ensure_prints, is_the_job, stalls, wait_for_acquittal};
 use crate::lab::{Lab, Pod, Running, wait_for, wait_until};
 
 const BUSY: &str = "--threads 2 --spread";
@@ -38,7 +38,7 @@ pub(super) fn outlive_the_agent(lab: &Lab) -> Result<()> {
     let stall = wait_for("the stall is listed", || Ok(stalls(lab, "")?.into_iter().find(is_the_job)))?;
     let fits = (0.858..injected.to - injected.from).contains(&stall.length.as_secs_f64());
     ensure!(fits && injected.covers(&stall) && stall.cpu == owner.cpus.first(), "{stall:?} for {injected:?}");
-    ensure_tells(lab, "status", &["(host lab-guest)"])?;
+    ensure_prints(lab, "status", &["(host lab-guest)"])?;
     wait_until("it is on the disk", || Ok(lab.try_sh(&format!("grep -r {JOB} /var/lib/pinwarden/stalls"))?.code == 0))?;
 
     lab.kill_agent()?;
@@ -48,12 +48,12 @@ pub(super) fn outlive_the_agent(lab: &Lab) -> Result<()> {
     let at = format!("--at {}", stall.at.strftime("%T"));
     ensure_not_cleared(lab, &at, &["it was stalled", JOB])?;
     ensure_not_cleared(lab, &format!("--since {} --until {blind}", blind - Duration::from_secs(1)), &["not watched"])?;
-    ensure_tells(lab, "report", &["node1 from", "(host lab-guest)"])?;
+    ensure_prints(lab, "report", &["node1 from", "(host lab-guest)"])?;
 
     lab.delete("owner")?;
     lab.stop_agent()?;
     ensure_not_cleared(lab, &at, &[JOB])?;
-    ensure_tells(lab, "stalls default/owner", &[JOB, "By culprit", "Timeline"])?;
+    ensure_prints(lab, "stalls default/owner", &[JOB, "By culprit", "Timeline"])?;
     let trace = lab.pinwarden("stalls default/owner --output trace")?.stdout;
     std::fs::write(lab.logs().join("trace.json"), &trace)?;
     let trace: Value = serde_json::from_str(&trace)?;
@@ -112,7 +112,7 @@ pub(super) fn short_and_often(lab: &Lab) -> Result<()> {
     wait_until("the tick is a culprit", || {
         Ok(stalls(lab, "")?.iter().any(|stall| stall.culprit.name == Some("timer".into())))
     })?;
-    ensure_tells(lab, "stalls default/owner", &["interrupt timer"])?;
+    ensure_prints(lab, "stalls default/owner", &["interrupt timer"])?;
     lab.ensure_no_violation()
 }
 
@@ -124,13 +124,13 @@ pub(super) fn tracing_needs_consent(lab: &Lab) -> Result<()> {
         watch.threshold.as_micros() == 10 && watch.not_timed_because.is_some()
     })?;
     ensure!(!attached()?, "one pod's annotation attached the probes");
-    ensure_tells(lab, "stalls default/owner --trace 3s", &["interrupt timer", "not seen: firmware"])?;
+    ensure_prints(lab, "stalls default/owner --trace 3s", &["interrupt timer", "not seen: firmware"])?;
     wait_until("they are detached", || Ok(!attached()?))?;
     lab.stop_agent()?;
 
     lab.start_agent("--interrupt-tracing forbid")?;
     wait_for_watch(lab, "it is watched", |_| true)?;
-    ensure_tells(lab, "stalls default/owner --trace 3s", &["the operator forbids it"])?;
+    ensure_prints(lab, "stalls default/owner --trace 3s", &["the operator forbids it"])?;
     lab.stop_agent()?;
 
     lab.start_agent("--interrupt-tracing allow")?;
@@ -149,7 +149,7 @@ pub(super) fn busy_sibling_and_throttling(lab: &Lab) -> Result<()> {
     wait_until("throttling is a culprit", || {
         Ok(stalls(lab, "")?.iter().any(|stall| stall.culprit.class == CulpritClass::Throttling))
     })?;
-    ensure_tells(lab, "doctor", &["all are isolated", "are not free of the tick", "boot with nohz_full"]).map(drop)
+    ensure_prints(lab, "doctor", &["all are isolated", "are not free of the tick", "boot with nohz_full"]).map(drop)
 }
 
 pub(super) fn on_an_old_kernel(lab: &Lab) -> Result<()> {
@@ -161,8 +161,8 @@ pub(super) fn on_an_old_kernel(lab: &Lab) -> Result<()> {
     disturb(lab, "task", owner.cpu()?, 50, 1)?;
     lab.write("/proc/sys/vm/stat_refresh", "1")?;
     wait_until("the stall and the shootdowns are there", || {
-        let text = ensure_tells(lab, "stalls default/owner", &["who sent IPIs"])?;
+        let text = ensure_prints(lab, "stalls default/owner", &["who sent IPIs"])?;
         Ok([JOB, "TLB shootdown", "work refresh_vm_stats, from lab-guest"].iter().all(|word| text.contains(word)))
     })?;
-    ensure_tells(lab, "stalls default/owner --trace 3s", &["not seen: who sent IPIs, firmware"]).map(drop)
+    ensure_prints(lab, "stalls default/owner --trace 3s", &["not seen: who sent IPIs, firmware"]).map(drop)
 }

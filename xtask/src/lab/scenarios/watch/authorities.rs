@@ -6,9 +6,9 @@ use agent_engine::status::Verdict;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::kernels::names_a_writer;
+use super::writers::names_a_writer;
 use super::{ALL_CPUS, PAST_SETTLING, blames, ensure_all_held, intrude, stay_quiet, wait_for_blame, write_cpuset_as};
-use crate::lab::host::target_dir;
+use crate::host::target_dir;
 use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, wait_until};
 
 const STAND_IN: &str = "/usr/local/bin/stand-in";

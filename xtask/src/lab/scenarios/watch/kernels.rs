@@ -1,13 +1,13 @@
 //! Nodes on which the probes must work in another way: with no fexit, no ring buffer, or other process IDs.
 
-use agent_engine::status::FindingKind::{CpusetDrift, Intrusion, Overlap};
+use agent_engine::status::FindingKind::{Intrusion, Overlap};
 use agent_engine::status::Verdict;
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
+use super::writers::names_a_writer;
 use super::{ALL_CPUS, blames, intrude, owner, tasks, wait_for_blame, write_cpuset_as};
 use crate::lab::scenarios::probes::probe_check::{PROBE_CHECK, install_probe_check};
-use crate::lab::{Guest, Kubelet, Lab, Pod, Running, Scenario, wait_until};
+use crate::lab::{Guest, Kubelet, Lab, Pod, Scenario, wait_until};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("kernel-with-fanotify", |lab| catches_faults(lab, "--write-probe fanotify", "fanotify")),
@@ -64,26 +64,4 @@ fn catches_faults(lab: &Lab, flags: &str, way: &str) -> Result<()> {
         .count();
     ensure!(down == 0, "some probes are down: {:?}", lab.status()?);
     lab.sh("systemctl stop lab-intruder").map(drop)
-}
-
-/// The writer exits at once, and must still be named, by the ID that it had on the node.
-pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
-    let script = format!("echo $$$$ > /tmp/writer; echo 0,{} > {}", owner.cpus, owner.file("cpuset.cpus"));
-    super::run_as(lab, "tuner", &script)?;
-    let pid = lab.read("/tmp/writer")?;
-    let drift =
-        wait_for_blame(lab, CpusetDrift, |drift| drift.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "sh"))?;
-    ensure!(drift.cause.as_ref().is_some_and(|cause| cause.pid.to_string() == pid), "the writer was {pid}: {drift:?}");
-    ensure!(lab.guest().has_cgroup_v1() || blames(&drift, "tuner"), "the unit is not named: {drift:?}");
-    lab.write(&owner.file("cpuset.cpus"), owner.cpus.to_string())?;
-    lab.wait_for_verdict(&owner.pod, Verdict::Held).map(drop)
-}
-
-/// Runs `doctor`, which must end and say that writers are named in this way.
-pub(super) fn ensure_way_is(lab: &Lab, way: &str) -> Result<()> {
-    let diagnosis: Value = lab.pinwarden_json("doctor")?;
-    let mut checks = diagnosis["checks"].as_array().into_iter().flatten();
-    let check = checks.find(|check| check["name"] == "write_probes").context("doctor has no write_probes")?;
-    ensure!(check["detail"].as_str().is_some_and(|detail| detail.starts_with(way)), "{check}");
-    Ok(())
 }

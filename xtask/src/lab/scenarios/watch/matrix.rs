@@ -4,9 +4,9 @@ use agent_engine::status::FindingKind::{CpusetDrift, Escape, Intrusion, Overlap}
 use agent_engine::status::Verdict;
 use anyhow::{Result, ensure};
 
-use super::kernels::names_a_writer;
+use super::writers::names_a_writer;
 use super::{ALL_CPUS, ensure_all_held, intrude, owner, watch, write_cpuset_as};
-use crate::lab::host::guest::{Cgroups, Containerd, Driver, KernelBuild, Parts};
+use crate::host::guest::{Cgroups, Containerd, Driver, KernelBuild, Parts};
 use crate::lab::scenarios::admission::with_random_options;
 use crate::lab::{Guest, Lab, Pod, Scenario, wait_until};
 

@@ -14,6 +14,7 @@ pub mod quiet;
 pub mod resizes;
 mod stand_in;
 pub mod tasks;
+mod writers;
 
 use std::time::Duration;
 

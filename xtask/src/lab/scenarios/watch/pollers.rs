@@ -8,9 +8,9 @@ use agent_engine::status::Verdict;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::kernels::{ensure_way_is, names_a_writer};
+use super::writers::{ensure_way_is, names_a_writer};
 use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
-use crate::lab::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
+use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{
     APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until, wait_until_within,
 };

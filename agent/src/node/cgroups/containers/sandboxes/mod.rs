@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use agent_engine::cgroup_path::{Place, classify, parent};
+use agent_engine::cgroup_path::{CgroupKind, classify, parent};
 use agent_engine::ids::{CgroupPath, ContainerName, PodUid};
 use agent_engine::pod::{ContainerRole, Pod};
 use agent_engine::status::Subject;
@@ -15,10 +15,10 @@ use agent_engine::time::{Duration, Timestamp, after};
 use agent_engine::view::{Identity, Lifecycle, NodeView, Source};
 
 use super::{Containers, Tracked, Workload};
-use crate::input::{InputError, SizeLimit, read_text};
 use crate::node::cgroups::index::CgroupIndex;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::log_links;
+use cli_common::input::{InputError, SizeLimit, read_text};
 
 const SEARCH_PERIOD: Duration = Duration::from_secs(1);
 /// Room for every possible process ID.
@@ -109,7 +109,8 @@ impl SandboxSearch<'_> {
     fn cgroup_with_workload(&self, tracked: &mut Tracked, pod: Option<&Pod>) -> Result<Option<CgroupPath>, InputError> {
         if !tracked.has_tasks {
             // With the cgroupfs driver, gVisor leaves the sandbox's cgroup empty too.
-            let Some(above) = parent(&tracked.root).filter(|above| matches!(classify(above), Place::Pod(_))) else {
+            let Some(above) = parent(&tracked.root).filter(|above| matches!(classify(above), CgroupKind::Pod(_)))
+            else {
                 return Ok(None);
             };
             return Ok((self.processes(&above)? > 1).then_some(above));

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use serde_json::json;
 
 use super::steps::{first_cpus, start_plugin, telling, wait_for_condition, wait_for_promise};
-use crate::lab::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
+use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::scenarios::enforce::steps::wait_for_event;
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::steps::{first_cpus, start_plugin, telling, wait_for_no_quota, wait_for_promise};
-use crate::lab::host::workspace;
+use crate::host::workspace;
 use crate::lab::scenarios::enforce::manage::{MANAGE, STORE};
 use crate::lab::scenarios::enforce::steps::wait_for_event;
 use crate::lab::{APP, Container, Lab, Pod, stays_true, wait_until};
@@ -48,7 +48,8 @@ pub(super) fn crun_exemptions_and_dry_run(lab: &Lab) -> Result<()> {
 
 /// The store is the first release's own, with this pod's UID and so with another checksum.
 pub(super) fn older_store(lab: &Lab) -> Result<()> {
-    let written = std::fs::read_to_string(workspace().join("agent/tests/compatibility/9205618/manage/assignments.json"))?;
+    let written =
+        std::fs::read_to_string(workspace().join("agent/tests/compatibility/9205618/manage/assignments.json"))?;
     let store: Value = serde_json::from_str(&written)?;
     let (key, entry) = store["exclusive"].as_object().and_then(|all| all.iter().next()).context("it has no owner")?;
     let list = |value: &Value| Ok::<CpuSet, anyhow::Error>(value.as_str().unwrap_or_default().parse()?);

@@ -1,0 +1,307 @@
+//! Runs a scenario's steps on a node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Scenario;
+use super::input::{CONTAINER_LIMIT, Location, Name, POD_LIMIT, ScenarioError};
+use super::pods::{Request, ResourceChange, Target};
+use super::setup::{Assigned, Setup};
+use crate::alloc::plan::Resident;
+use crate::alloc::request::{guaranteed_container, match_holding};
+use crate::alloc::step::Reporter;
+use crate::alloc::{Action, Decision, Grant, Holding, Node, NodeError, Outcome, Reason, Refusal, Step};
+use crate::cpuset::{Cpu, CpuSet};
+use crate::ids::{ContainerName, PodUid};
+use crate::pod::{ContainerRole, Pod, QosClass, RestartPolicy};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::topology::Topology;
+use crate::view::Quietness;
+
+/// A scenario under way. Each item is a step's result, or the error that ends it.
+#[derive(Debug)]
+pub struct Simulation {
+    node: Node,
+    steps: std::vec::IntoIter<(Location, Request)>,
+    quietness: BTreeMap<Cpu, Quietness>,
+    /// For each pod name met so far, its namespaces in order. The first goes by the bare name.
+    namespaces: BTreeMap<Text, Vec<Option<Text>>>,
+    /// Pods known only by their CPUs in `assigned`.
+    sketched: BTreeSet<PodUid>,
+}
+
+impl Simulation {
+    /// `observed` is the noise on this machine; the scenario's own figures go before it.
+    pub fn new(
+        scenario: Scenario,
+        topology: &Topology,
+        observed: BTreeMap<Cpu, Quietness>,
+    ) -> Result<Self, ScenarioError> {
+        let Scenario { setup, steps, .. } = scenario;
+        Self::start(&setup, steps, topology, observed).map_err(|error| setup.locate(error))
+    }
+
+    fn start(
+        setup: &Setup,
+        steps: Vec<(Location, Request)>,
+        topology: &Topology,
+        observed: BTreeMap<Cpu, Quietness>,
+    ) -> Result<Self, ScenarioError> {
+        let mut node = Node::new(topology, &setup.config).map_err(|error| ScenarioError::at("kubelet", error))?;
+        node.set_allocatable(setup.allocatable.clone());
+        let mut simulation = Self {
+            node,
+            steps: steps.into_iter(),
+            quietness: observed,
+            namespaces: BTreeMap::default(),
+            sketched: BTreeSet::default(),
+        };
+        for (index, (cpus, seen)) in setup.quietness.iter().enumerate() {
+            simulation
+                .check_online(cpus)
+                .map_err(|error| ScenarioError::at(format_args!("quietness[{index}].cpus"), error))?;
+            simulation.quietness.extend(cpus.iter().map(|cpu| (cpu, *seen)));
+        }
+        for resident in &setup.residents {
+            let advised = |problem| format!("{problem}; give the topology of the node that it is from");
+            simulation.settle(resident).map_err(|problem| ScenarioError::at("the starting state", advised(problem)))?;
+        }
+        for (index, entry) in setup.assigned.iter().enumerate() {
+            simulation
+                .assign(entry)
+                .map_err(|problem| ScenarioError::at(format_args!("assigned[{index}]"), problem))?;
+        }
+        Ok(simulation)
+    }
+
+    /// Breaks ties toward quiet CPUs. False if no noise is known, so that it makes no difference.
+    pub fn prefer_quiet(&mut self) -> bool {
+        self.node.prefer_quiet(&self.quietness);
+        !self.quietness.is_empty()
+    }
+
+    /// The node as the steps so far have left it. Its pods' UIDs are their names.
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn check_online(&self, cpus: &CpuSet) -> Result<(), NodeError> {
+        let outside = cpus - self.node.online();
+        if outside.is_empty() { Ok(()) } else { Err(NodeError::OutsideTopology(outside)) }
+    }
+
+    fn settle(&mut self, Resident { name, pod, holding, is_sketch }: &Resident) -> Result<(), StepError> {
+        let mut uid = self.enrol(&Target::named(&Name(name.clone())))?;
+        // One that was deleted can linger beside its successor of the same name.
+        while self.node.holding(&uid).is_some() {
+            uid = format!("{}'", uid.raw()).into();
+        }
+        self.sketched.extend(is_sketch.then(|| uid.clone()));
+        Ok(self.node.restore(&uid, pod.clone(), holding.clone())?)
+    }
+
+    fn assign(&mut self, entry: &Assigned) -> Result<(), StepError> {
+        let grant =
+            Grant { cpus: entry.cpus.clone(), baseline: entry.baseline.as_ref().unwrap_or(&entry.cpus).clone() };
+        self.check_online(&(&grant.cpus | &grant.baseline))?;
+        let uid = self.enrol(&Target::named(&entry.pod))?;
+        if grant.cpus.is_empty() {
+            return Ok(());
+        }
+        let earlier = self
+            .node
+            .tenants
+            .get(&uid)
+            .map(|tenant| (tenant.allocated.clone(), tenant.holding.clone(), tenant.gates.clone()));
+        let (mut pod, mut holding, mut gates): (Pod, Holding, BTreeSet<Text>) = earlier.unwrap_or_default();
+        let (name, role): (ContainerName, _) =
+            (entry.container.0.clone().into(), entry.role.unwrap_or(ContainerRole::App));
+        if holding.containers.contains_key(&name) {
+            return Err(StepError::ListedTwice(name));
+        }
+        if holding.containers.len() >= CONTAINER_LIMIT {
+            return Err(StepError::TooManyContainers);
+        }
+        // Only an init container's CPUs can be another's too.
+        for (other_role, other) in pod.containers() {
+            let common = &holding.containers[&other.name].cpus & &grant.cpus;
+            if !common.is_empty() && role != ContainerRole::Init && other_role != ContainerRole::Init {
+                return Err(NodeError::Overlap(common, uid).into());
+            }
+        }
+        let mut spec = guaranteed_container(name.clone(), Quantity::from_whole(grant.cpus.len()), None);
+        spec.restart_policy = (role == ContainerRole::Sidecar).then_some(RestartPolicy::Always);
+        match role {
+            ContainerRole::App => pod.spec.containers.push(spec),
+            ContainerRole::Init | ContainerRole::Sidecar => pod.spec.init_containers.push(spec),
+            ContainerRole::Ephemeral => return Err(StepError::Ephemeral),
+        }
+        pod.spec.priority = entry.priority.or(pod.spec.priority);
+        holding.containers.insert(name, grant);
+        gates.extend(entry.gates.iter().flatten().map(|gate| gate.0.clone()));
+        self.sketched.insert(uid.clone());
+        self.redefine(&uid, pod, holding, gates)
+    }
+
+    fn redefine(&mut self, uid: &PodUid, pod: Pod, holding: Holding, gates: BTreeSet<Text>) -> Result<(), StepError> {
+        self.node.remove(uid);
+        self.node.restore(uid, pod, holding)?;
+        Ok(self.node.set_gates(uid, gates)?)
+    }
+
+    fn run(&mut self, request: Request) -> Result<Step, StepError> {
+        let mut note = None;
+        let (action, uid, decision) = match request {
+            Request::Admit(target, pod) => {
+                let uid = self.enrol(&target)?;
+                let decision = self.node.admit(&uid, *pod)?;
+                self.set_gates(&uid, target)?;
+                (Action::Admit, uid, decision)
+            }
+            Request::Resize(target, change) => {
+                let uid = self.uid_of(&target)?;
+                self.set_gates(&uid, target)?;
+                let decision = self.resize(&uid, change)?;
+                (Action::Resize, uid, decision)
+            }
+            Request::Remove(target) => {
+                let uid = self.uid_of(&target)?;
+                self.sketched.remove(&uid);
+                note = (!self.node.remove(&uid)).then(|| NOT_ON_NODE.to_owned());
+                (Action::Remove, uid, Decision::default())
+            }
+            Request::Ungate(target, gate) => {
+                let uid = self.uid_of(&target)?;
+                note = self.ungate(&uid, &gate);
+                (Action::Ungate, uid, Decision::default())
+            }
+        };
+        let frees_something = action != Action::Admit && decision.outcome == Outcome::Applied;
+        let retries = if frees_something { self.node.retry() } else { Vec::new() };
+        let reporter = Reporter {
+            node: &self.node,
+            quietness: &self.quietness,
+            name_of: &|uid| uid.raw().into(),
+            is_kubelet: true,
+        };
+        let mut step = reporter.step(action, &uid, decision, retries);
+        step.message = step.message.or(note);
+        Ok(step)
+    }
+
+    fn set_gates(&mut self, uid: &PodUid, target: Target) -> Result<(), NodeError> {
+        target
+            .gates
+            .filter(|_| self.node.holding(uid).is_some())
+            .map_or(Ok(()), |gates| self.node.set_gates(uid, gates))
+    }
+
+    fn resize(&mut self, uid: &PodUid, change: ResourceChange) -> Result<Decision, StepError> {
+        if self.node.holding(uid).is_none() {
+            return Ok(Decision::refused(Outcome::Infeasible, Refusal::new(Reason::NotOnNode, NOT_ON_NODE)));
+        }
+        let mut desired = match change {
+            ResourceChange::Short(short) => {
+                if let Some(priority) = short.priority {
+                    self.node.update(uid, |tenant| tenant.allocated.spec.priority = Some(priority))?;
+                }
+                let tenant = self.node.tenant(uid)?;
+                let waiting = tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible);
+                let base = waiting.map_or(&tenant.allocated, |pending| &pending.desired);
+                short.applied_to(base).map_err(StepError::UnknownContainer)?
+            }
+            ResourceChange::Whole(pod) => {
+                if self.sketched.remove(uid) {
+                    self.flesh_out(uid, &pod)?;
+                }
+                *pod
+            }
+        };
+        desired.spec.priority = self.node.tenant(uid)?.allocated.spec.priority;
+        Ok(self.node.resize(uid, desired)?)
+    }
+
+    /// The first manifest for a pod from `assigned` tells what it was all along, but for the CPUs that it holds.
+    fn flesh_out(&mut self, uid: &PodUid, manifest: &Pod) -> Result<(), StepError> {
+        let tenant = self.node.tenant(uid)?.clone();
+        if let Some(name) = tenant.holding.containers.keys().find(|name| manifest.container(name).is_none()) {
+            return Err(StepError::LeftOut(name.clone()));
+        }
+        let mut pod = manifest.clone();
+        match_holding(&mut pod, &tenant.holding);
+        pod.status.qos_class = Some(QosClass::Guaranteed);
+        pod.spec.priority = tenant.allocated.spec.priority.or(pod.spec.priority);
+        self.redefine(uid, pod, tenant.holding, tenant.gates)
+    }
+
+    /// Returns what is worth saying about it.
+    fn ungate(&mut self, uid: &PodUid, gate: &Text) -> Option<String> {
+        let Ok((had, left)) = self.node.update(uid, |tenant| {
+            (tenant.gates.remove(gate), tenant.gates.iter().map(Text::to_string).collect::<Vec<_>>())
+        }) else {
+            return Some(NOT_ON_NODE.to_owned());
+        };
+        let missing = (!had).then(|| format!("the pod has no gate {gate}"));
+        let remaining = (!left.is_empty()).then(|| format!("its resizes still wait for: {}", left.join(", ")));
+        missing.into_iter().chain(remaining).reduce(|first, second| format!("{first}; {second}"))
+    }
+
+    /// The UID for a pod that is about to be put on the node.
+    fn enrol(&mut self, target: &Target) -> Result<PodUid, StepError> {
+        if self.uid_of(target).is_err() {
+            self.namespaces.entry(target.name.clone()).or_default().push(target.namespace.clone());
+        }
+        let uid = self.uid_of(target)?;
+        let full = self.node.tenants.len() >= POD_LIMIT && self.node.holding(&uid).is_none();
+        if full { Err(StepError::TooManyPods) } else { Ok(uid) }
+    }
+
+    /// A namespace that is left out, here or at the pod's first mention, matches any.
+    fn uid_of(&self, target: &Target) -> Result<PodUid, StepError> {
+        let Target { namespace, name, .. } = target;
+        let known = self.namespaces.get(name).map_or(&[][..], Vec::as_slice);
+        let position = known.iter().position(|other| other.is_none() || namespace.is_none() || other == namespace);
+        match (position, namespace) {
+            (None, _) => Err(StepError::NeverMentioned(name.clone())),
+            (Some(1..), Some(namespace)) => Ok(format!("{}/{}", namespace.raw(), name.raw()).into()),
+            _ => Ok(name.clone().into()),
+        }
+    }
+}
+
+impl Iterator for Simulation {
+    type Item = Result<Step, ScenarioError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (place, request) = self.steps.next()?;
+        Some(self.run(request).map_err(|problem| place.error(problem)))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.steps.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Simulation {}
+
+const NOT_ON_NODE: &str = "the pod is not on the node: it was rejected or removed";
+
+#[derive(Debug, thiserror::Error)]
+enum StepError {
+    #[error(transparent)]
+    Node(#[from] NodeError),
+    #[error("pod {0} is not in `assigned`, and no earlier step admits it")]
+    NeverMentioned(Text),
+    #[error("the pod has no container {0}")]
+    UnknownContainer(ContainerName),
+    #[error("the manifest lacks container {0}, which is in `assigned`")]
+    LeftOut(ContainerName),
+    #[error("container {0} is listed twice")]
+    ListedTwice(ContainerName),
+    #[error("an ephemeral container cannot have exclusive CPUs")]
+    Ephemeral,
+    #[error("more than the limit of {POD_LIMIT} pods on the node")]
+    TooManyPods,
+    #[error("more than the limit of {CONTAINER_LIMIT} containers")]
+    TooManyContainers,
+}

@@ -1,0 +1,229 @@
+//! Everything in a scenario but its steps: the machine, kubelet's settings and the starting state.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
+
+use super::input::{Name, ScenarioError, typed};
+use super::start::Start;
+use super::wrappers::field_meant_by;
+use crate::alloc::eligibility::Resource;
+use crate::alloc::parse_version;
+use crate::alloc::plan::{Resident, allocatable_cpu, node_config, residents};
+use crate::cpuset::{Cpu, CpuSet};
+use crate::kubelet::config::{KubeletConfig, KubeletVersion};
+use crate::kubelet::settings::Settings;
+use crate::pod::{ContainerRole, ResourceList};
+use crate::quantity::Quantity;
+use crate::text::Text;
+use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, Topology, UncoreId};
+use crate::view::Quietness;
+
+/// The 1.x releases whose choices the engine reproduces.
+const MINOR_VERSIONS: std::ops::RangeInclusive<u16> = 33..=38;
+
+#[derive(Clone, Debug)]
+pub(super) struct Setup {
+    pub topology: Option<Topology>,
+    pub config: KubeletConfig,
+    pub allocatable: ResourceList,
+    pub assigned: Vec<Assigned>,
+    pub quietness: Vec<(CpuSet, Quietness)>,
+    /// From a checkpoint or a snapshot.
+    pub residents: Vec<Resident>,
+    /// The file that gave each setting.
+    origins: BTreeMap<String, Option<Text>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    topology: Option<Vec<Row>>,
+    distances: Option<Vec<Vec<u32>>>,
+    rules: Option<Name>,
+    kubelet: Option<Map<String, Value>>,
+    allocatable: Option<Allocatable>,
+    assigned: Option<Vec<Assigned>>,
+    quietness: Option<Vec<Noisy>>,
+    /// Read elsewhere; here so that an error about an unknown key lists it.
+    #[serde(rename = "steps")]
+    _steps: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Row {
+    cpu: Cpu,
+    core: CoreId,
+    socket: SocketId,
+    numa: NumaId,
+    uncore: Option<UncoreId>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Allocatable {
+    cpu: Option<Quantity>,
+    memory: Option<Quantity>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Assigned {
+    pub pod: Name,
+    pub container: Name,
+    pub cpus: CpuSet,
+    pub baseline: Option<CpuSet>,
+    pub role: Option<ContainerRole>,
+    pub priority: Option<i32>,
+    pub gates: Option<Vec<Name>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Noisy {
+    cpus: CpuSet,
+    #[serde(default)]
+    noise: f64,
+    #[serde(default)]
+    interrupts_per_second: f64,
+}
+
+impl Setup {
+    pub(super) fn read(
+        settings: Map<String, Value>,
+        origins: BTreeMap<String, Option<Text>>,
+        start: Option<Start>,
+    ) -> Result<Self, ScenarioError> {
+        let read = Self::from_values(&settings.into(), start).map_err(|error| locate(&origins, error))?;
+        Ok(Self { origins, ..read })
+    }
+
+    /// Names the file of the setting that an error is about.
+    pub(super) fn locate(&self, error: ScenarioError) -> ScenarioError {
+        locate(&self.origins, error)
+    }
+
+    /// What is written goes before what a snapshot has.
+    fn from_values(settings: &Value, start: Option<Start>) -> Result<Self, ScenarioError> {
+        let written: Written = typed("", settings)?;
+        let mut config = match (written.kubelet, start.as_ref().and_then(|start| node_config(&start.view))) {
+            (fields, Some(config)) => laid_over(config, &fields.unwrap_or_default())?,
+            (fields, None) => kubelet_config(fields.unwrap_or_default())?,
+        };
+        config.version = written.rules.as_ref().map(version).transpose()?.or(config.version);
+        let residents = start.as_ref().map(|start| residents(&start.view, &start.status, &config)).transpose();
+        let residents = residents
+            .map_err(|_| {
+                ScenarioError::new("the snapshot's agent did not know which CPUs were assigned; take another")
+            })?
+            .unwrap_or_default();
+        let Allocatable { cpu, memory } = written.allocatable.unwrap_or_default();
+        let on_its_node = start.as_ref().filter(|start| written.topology.is_none() && start.view.kubelet.is_some());
+        let cpu = cpu.or(on_its_node.map(|start| allocatable_cpu(&start.view, &config)));
+        let amounts = Resource::BOTH.into_iter().zip([cpu, memory]);
+        let quietness = written.quietness.into_iter().flatten().enumerate().map(|(index, row)| row.checked(index));
+        Ok(Self {
+            topology: match (written.topology, written.distances) {
+                (Some(rows), distances) => Some(topology(&rows, distances)?),
+                (None, None) => start.map(|start| start.view.topology).filter(|topology| !topology.cpus.is_empty()),
+                (None, Some(_)) => return Err(ScenarioError::at("distances", "these need a `topology`")),
+            },
+            config,
+            allocatable: ResourceList(
+                amounts.filter_map(|(resource, amount)| Some((resource.name().into(), amount?))).collect(),
+            ),
+            assigned: written.assigned.unwrap_or_default(),
+            quietness: quietness.collect::<Result<_, _>>()?,
+            residents,
+            origins: BTreeMap::new(),
+        })
+    }
+}
+
+fn locate(origins: &BTreeMap<String, Option<Text>>, error: ScenarioError) -> ScenarioError {
+    let file = error.setting.as_ref().and_then(|key| origins.get(key)?.as_ref());
+    error.in_file(file)
+}
+
+impl Noisy {
+    fn checked(self, index: usize) -> Result<(CpuSet, Quietness), ScenarioError> {
+        let Self { cpus, noise, interrupts_per_second } = self;
+        if !(0.0..=1.0).contains(&noise) || interrupts_per_second < 0.0 {
+            let problem = "noise is a share from 0 to 1, and interrupts_per_second cannot be negative";
+            return Err(ScenarioError::at(format_args!("quietness[{index}]"), problem));
+        }
+        Ok((cpus, Quietness { noise, interrupts_per_second }))
+    }
+}
+
+fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
+    parse_version(rules.raw()).filter(|version| MINOR_VERSIONS.contains(&version.minor)).ok_or_else(|| {
+        let (first, last) = MINOR_VERSIONS.into_inner();
+        let problem =
+            format!("\"{}\" is not a kubelet version from \"1.{first}\" to \"1.{last}\"", Text::excerpt(rules.raw()));
+        ScenarioError::at("rules", problem)
+    })
+}
+
+fn laid_over(mut config: KubeletConfig, fields: &Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
+    let written = kubelet_config(fields.clone())?;
+    for key in fields.keys() {
+        match key.as_str() {
+            "cpuManagerPolicy" => config.cpu_policy = written.cpu_policy,
+            "cpuManagerPolicyOptions" => config.cpu_policy_options = written.cpu_policy_options.clone(),
+            "featureGates" => config.feature_gates.extend(written.feature_gates.clone()),
+            "kubeReserved" | "systemReserved" => config.reserved_amount = written.reserved_amount,
+            "memoryManagerPolicy" => config.memory_policy = written.memory_policy,
+            "reservedSystemCPUs" => config.reserved_cpus = written.reserved_cpus.clone(),
+            "topologyManagerPolicy" => config.topology_policy = written.topology_policy,
+            "topologyManagerPolicyOptions" => config.topology_policy_options = written.topology_policy_options.clone(),
+            "topologyManagerScope" => config.topology_scope = written.topology_scope,
+            _ => {}
+        }
+    }
+    Ok(config)
+}
+
+fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
+    for key in fields.keys() {
+        if let Some(meant) = field_meant_by(key).filter(|meant| meant != key) {
+            return Err(ScenarioError::at(format_args!("kubelet.{key}"), format_args!("kubelet spells this {meant}")));
+        }
+    }
+    let mut document = json!({"kind": "KubeletConfiguration", "cpuManagerPolicy": "static"});
+    fields.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(key, value)| document[key] = value);
+    let mut settings = Settings::default();
+    settings.add_file(document).and_then(|()| settings.config()).map_err(|error| ScenarioError::at("kubelet", error))
+}
+
+fn topology(rows: &[Row], distances: Option<Vec<Vec<u32>>>) -> Result<Topology, ScenarioError> {
+    let (mut places, mut homes) = (BTreeMap::new(), BTreeMap::new());
+    for (index, &Row { cpu, core, socket, numa, uncore }) in rows.iter().enumerate() {
+        let wrong = |problem: String| Err(ScenarioError::at(format_args!("topology[{index}]"), problem));
+        let uncore = uncore.unwrap_or(UncoreId(socket.0));
+        if places.insert(cpu, CpuPlace { cpu, core, socket, numa, uncore }).is_some() {
+            return wrong(format!("CPU {cpu} is listed twice"));
+        }
+        if *homes.entry(core).or_insert((socket, numa)) != (socket, numa) {
+            return wrong(format!("core {} is on another socket or NUMA node too; give each core its own ID", core.0));
+        }
+    }
+    if places.is_empty() {
+        return Err(ScenarioError::at("topology", "there are no CPUs; leave it out for this machine's"));
+    }
+    let mut topology = Topology { cpus: places.into_values().collect(), ..Topology::default() };
+    if let Some(rows) = distances {
+        let nodes = topology.grouped(|place| place.numa);
+        if rows.len() != nodes.len() || rows.iter().any(|row| row.len() != nodes.len()) {
+            return Err(ScenarioError::at(
+                "distances",
+                format_args!("expected {0} rows of {0}, one for each NUMA node", nodes.len()),
+            ));
+        }
+        topology.distances = nodes.into_keys().zip(rows).collect();
+    }
+    Ok(topology)
+}

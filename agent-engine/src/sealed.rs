@@ -1,0 +1,68 @@
+//! One line of JSON that carries its version and a checksum: `{"v":1,…,"sum":"0a1b2c3d"}`.
+//!
+//! The sum is the 32-bit FNV-1a of the bytes before `,"sum"`, so checking it does not depend on how JSON is re-encoded.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::text::{Text, escape_json};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SealError {
+    #[error("version {0} is from a newer pinwarden")]
+    Newer(u32),
+    #[error("the checksum is missing or wrong")]
+    Checksum,
+    #[error("{0}")]
+    Shape(Text),
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    v: u32,
+    #[serde(flatten)]
+    body: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    v: u32,
+}
+
+const TRAILER_BYTES: usize = r#","sum":"0a1b2c3d"}"#.len();
+
+pub(crate) fn checksum(content: &[u8]) -> u32 {
+    content.iter().fold(0x811c_9dc5_u32, |sum, &byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+fn trailer(content: &[u8]) -> String {
+    format!(r#","sum":"{:08x}"}}"#, checksum(content))
+}
+
+/// `body`, which must serialise as an object, with its newline.
+pub(crate) fn seal<T: Serialize>(version: u32, body: &T) -> String {
+    let mut line =
+        escape_json(serde_json::to_string(&Versioned { v: version, body }).expect("plain data with text keys"));
+    line.pop();
+    format!("{line}{}\n", trailer(line.as_bytes()))
+}
+
+pub(crate) fn unseal<T: DeserializeOwned>(version: u32, line: &[u8]) -> Result<T, SealError> {
+    #[derive(Deserialize)]
+    struct Body<T> {
+        #[serde(flatten)]
+        body: T,
+    }
+
+    let line = line.trim_ascii();
+
+    let (content, end) = line.split_at(line.len().saturating_sub(TRAILER_BYTES));
+    if end != trailer(content).as_bytes() {
+        return Err(SealError::Checksum);
+    }
+    let shape = |error: serde_json::Error| SealError::Shape(Text::excerpt(&error.to_string()));
+    match serde_json::from_slice::<Version>(line).map_err(shape)?.v {
+        found if found > version => Err(SealError::Newer(found)),
+        _ => Ok(serde_json::from_slice::<Body<T>>(line).map_err(shape)?.body),
+    }
+}

@@ -1,0 +1,12 @@
+//! What `pinwarden` and `kubectl pinwarden` share: reading files, printing, times, and the commands that need no node.
+//! It needs no eBPF toolchain and nothing from Linux.
+
+#![warn(unreachable_pub)]
+
+pub mod commands;
+pub mod exit;
+pub mod input;
+pub mod moment;
+pub mod network_error;
+pub mod output;
+pub mod scenario_files;

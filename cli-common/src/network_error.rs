@@ -1,0 +1,16 @@
+//! Turns a network library's error into one line.
+
+use std::error::Error;
+
+/// The error with its root cause, which such libraries bury under several layers, or the API server's own message.
+pub fn describe(error: &(dyn Error + 'static)) -> String {
+    if let Some(kube::Error::Api(status)) = error.downcast_ref() {
+        return format!("{} ({})", status.message, status.code);
+    }
+    let outer = error.to_string();
+    let root = std::iter::successors(Some(error), |&error| error.source()).last().map(ToString::to_string);
+    match root.filter(|root| !outer.contains(root)) {
+        Some(root) => format!("{outer}: {root}"),
+        None => outer,
+    }
+}

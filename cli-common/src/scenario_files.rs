@@ -1,0 +1,66 @@
+//! Reads the files and directories of a scenario.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use agent_engine::scenario::{File, Scenario};
+use agent_engine::text::Text;
+
+use crate::input::{self, InputError, SizeLimit};
+
+/// A snapshot can be this large. The engine holds any other file to less.
+const TOTAL_LIMIT: SizeLimit = SizeLimit::mib(64);
+const FILE_COUNT_LIMIT: usize = 2048;
+
+/// With all that was left out of it.
+pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
+    let (mut chosen, mut left_out) = (Vec::new(), Vec::new());
+    for path in paths {
+        if !path.is_dir() {
+            chosen.push(path.clone());
+            continue;
+        }
+        let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut entries: Vec<PathBuf> = entries.map_err(|error| InputError::io(path, error))?;
+        entries.sort();
+        for entry in entries {
+            match why_left_out(&entry) {
+                Some(why) => left_out.push(format!("{} {why}; name it to have it read", entry.display()).into()),
+                None => chosen.push(entry),
+            }
+        }
+    }
+    let (mut files, mut size) = (Vec::new(), 0);
+    for path in &chosen {
+        let (name, text) = (input::argument_name(path), input::read_argument(path, TOTAL_LIMIT)?);
+        size += text.len() as u64;
+        if size > TOTAL_LIMIT.0 || files.len() == FILE_COUNT_LIMIT {
+            let limits =
+                format!("with it there are over {FILE_COUNT_LIMIT} files, or over {} MiB in all", TOTAL_LIMIT.0 >> 20);
+            return Err(InputError::invalid(name, limits).into());
+        }
+        files.push(File::new(name.display().to_string().into(), text));
+    }
+    let all =
+        || paths.iter().map(|path| input::argument_name(path).display().to_string()).collect::<Vec<_>>().join(", ");
+    let scenario = Scenario::from_files(&files).map_err(|error| match error.file() {
+        Some(_) => anyhow::Error::new(error),
+        None => anyhow::Error::new(error).context(all()),
+    })?;
+    left_out.extend(scenario.left_out().iter().cloned());
+    Ok((scenario, left_out))
+}
+
+fn why_left_out(entry: &Path) -> Option<&'static str> {
+    let name = entry.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_known = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end))
+        || name.contains("lscpu")
+        || name == "cpu_manager_state";
+    if entry.is_dir() {
+        Some("is a directory within a directory")
+    } else if name.starts_with('.') {
+        Some("is hidden")
+    } else {
+        (!is_known || !entry.is_file()).then_some("is not named as YAML, JSON, lscpu's output or a checkpoint")
+    }
+}

@@ -1,0 +1,88 @@
+//! How long the runtime waits for `manage` to place a new owner. The node is simulated and this plays its runtime, so
+//! the agent writes only plain files.
+
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use lab_tools::workload::wait_for;
+use pinwarden::nri::api;
+use pinwarden::nri::wire::{Channel, Direction, Packet, PacketReader};
+use prost::Message;
+
+use crate::agent::Agent;
+use crate::node::SimulatedNode;
+use crate::report::Report;
+
+const PODS: u32 = 250;
+const CPUS: u32 = 104;
+const ROUNDS: u32 = 100;
+
+struct Runtime {
+    plugin: UnixStream,
+    reader: PacketReader,
+}
+
+/// The worst case: the pod reaches the agent only as its container is created, so that choosing its CPUs and syncing the
+/// store are inside the wait, and the answer moves every shared container.
+pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
+    let mut node = SimulatedNode::new(binary, PODS, CPUS)?;
+    let listener = UnixListener::bind(node.hand_to_manage()?)?;
+    let _agent = Agent::start(&node.node)?;
+    let mut runtime = Runtime { plugin: listener.accept()?.0, reader: PacketReader::default() };
+    runtime.plugin.set_read_timeout(Some(Duration::from_secs(10)))?;
+    runtime.receive()?;
+    let (pods, containers) = node.as_the_runtime_has_it().into_iter().unzip();
+    runtime.ask("Synchronize", &api::Synchronize { pods, containers, more: false })?;
+
+    let mut millis = Vec::new();
+    for round in 0..ROUNDS {
+        let (pod, container) = node.schedule_owner(PODS + round);
+        let call = api::ContainerCall { pod: Some(pod), container: Some(container), asked: None };
+        let start = Instant::now();
+        let answer = runtime.ask("CreateContainer", &call)?;
+        millis.push(start.elapsed().as_secs_f64() * 1e3);
+        let created = api::Created::decode(&answer[..])?;
+        let cpu =
+            created.adjustment.and_then(|adjustment| adjustment.linux?.resources?.cpu).context("no adjustment")?;
+        ensure!(cpu.cpus.parse::<u32>().is_ok(), "the new owner was given {}", cpu.cpus);
+        ensure!(created.updates.len() > 200, "only {} neighbours were moved", created.updates.len());
+        thread::sleep(Duration::from_millis(100));
+        node.delete_owner(PODS + round);
+        wait_for("the neighbours to have their CPU back", || {
+            let updated = api::Updated::decode(&runtime.ask("StopContainer", &call)?[..])?;
+            Ok((!updated.updates.is_empty()).then_some(()))
+        })?;
+        thread::sleep(Duration::from_millis(100));
+    }
+    report.add("nri_answer_ms", &millis);
+    report.add_p99("nri_answer_p99_ms", &millis);
+    Ok(())
+}
+
+impl Runtime {
+    fn ask(&mut self, method: &str, payload: &impl Message) -> Result<Vec<u8>> {
+        let body = api::Request { service: String::new(), method: method.into(), payload: payload.encode_to_vec() }
+            .encode_to_vec();
+        self.plugin
+            .write_all(&Packet { channel: Channel::Plugin, stream: 1, direction: Direction::Request, body }.frames())?;
+        let answer = api::Response::decode(&self.receive()?.body[..])?;
+        ensure!(answer.status.is_none(), "{method}: {:?}", answer.status);
+        Ok(answer.payload)
+    }
+
+    fn receive(&mut self) -> Result<Packet> {
+        let mut buffer = [0; 4096];
+        loop {
+            if let Some(packet) = self.reader.take()? {
+                return Ok(packet);
+            }
+            let length = self.plugin.read(&mut buffer)?;
+            ensure!(length > 0, "the agent closed the connection");
+            self.reader.feed(&buffer[..length]);
+        }
+    }
+}

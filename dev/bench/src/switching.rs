@@ -1,0 +1,148 @@
+//! What a context switch costs, under two processes that pass a byte to and fro on one CPU.
+
+use std::io;
+use std::process::Stdio;
+use std::time::Instant;
+
+use agent_engine::cpuset::Cpu;
+use agent_engine::status::Tally;
+use anyhow::{Context, Result, ensure};
+use aya::sys::{Stats, enable_stats};
+use lab_tools::cgroup::Cgroup;
+use lab_tools::workload::{Process, placed, this_program, wait_for};
+
+use crate::agent::Agent;
+use crate::floors::Floor;
+use crate::node::RealNode;
+use crate::peers::{self, SwitchProgram};
+use crate::report::{Report, in_turns, ratios, real};
+
+/// Few, so that the contenders of a round meet the same noise.
+const ROUND_TRIPS: u32 = 4_000;
+
+#[derive(Clone, Copy)]
+struct Pair<'a> {
+    cgroups: [&'a Cgroup; 2],
+    cpu: Cpu,
+}
+
+impl<'a> Pair<'a> {
+    fn conforming(node: &'a RealNode) -> Self {
+        Self { cgroups: [node.owner(); 2], cpu: node.promised }
+    }
+
+    fn offending(node: &'a RealNode) -> Self {
+        Self { cgroups: [node.owner(), &node.stranger], cpu: node.promised }
+    }
+
+    fn unpromised(node: &'a RealNode) -> Self {
+        Self { cgroups: node.neighbours(), cpu: node.shared }
+    }
+}
+
+pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
+    const ROUNDS: usize = 200;
+    const PEER_ROUNDS: usize = 11;
+    let (probe, empty) = (agents_probe(node)?, SwitchProgram::empty()?);
+    // They stay on only while this is open, unlike with the sysctl.
+    let _statistics = enable_stats(Stats::RunTime)?;
+    let cost = |time: &dyn Fn() -> Result<(u64, u64)>, pair| -> Result<f64> {
+        let before = time()?;
+        ping_pong(pair)?;
+        let after = time()?;
+        ensure!(after.1 - before.1 >= ROUND_TRIPS.into(), "the program did not see the switches");
+        Ok(real(after.0 - before.0) / real(after.1 - before.1))
+    };
+    let attached = |program: &SwitchProgram, pair| program.attach().and_then(|_link| cost(&|| program.time(), pair));
+    for (name, pair, floor) in [
+        ("switch", Pair::conforming(node), Floor::LookUp),
+        ("offence", Pair::offending(node), Floor::Timed),
+        ("unpromised_switch", Pair::unpromised(node), Floor::LookUp),
+    ] {
+        let floor = floor.load()?;
+        let [ours, least, bare] =
+            in_turns(ROUNDS, [&|| attached(&probe, pair), &|| attached(&floor, pair), &|| attached(&empty, pair)])?;
+        report.add(&format!("{name}_vs_empty"), &ratios(&ours, &bare));
+        report.add(&format!("{name}_floor_vs_empty"), &ratios(&least, &bare));
+        report.add(&format!("{name}_ns"), &ours);
+        if name == "switch" {
+            report.add("empty_ns", &bare);
+        }
+    }
+    let pair = Pair::conforming(node);
+    for (name, start) in
+        [("bpftrace", peers::bpftrace as fn() -> _), ("runqlat", peers::runqlat), ("cpudist", peers::cpudist)]
+    {
+        let peer = || start().and_then(|tracer| cost(&|| peers::program_time(tracer.pid()), pair));
+        let [ours, theirs] = in_turns(PEER_ROUNDS, [&|| attached(&probe, pair), &peer])?;
+        report.add(&format!("switch_vs_{name}"), &ratios(&ours, &theirs));
+        report.add(&format!("{name}_ns"), &theirs);
+    }
+    Ok(())
+}
+
+/// From an agent that has just shown that it counts offences and records stalls.
+fn agents_probe(node: &RealNode) -> Result<SwitchProgram> {
+    let agent = Agent::start(&node.node)?;
+    ping_pong(Pair::offending(node))?;
+    wait_for("the agent to report the intrusions", || {
+        let lost_time =
+            agent.status()?.containers.iter().flat_map(|owner| &owner.stalls).any(|seen| !seen.lost().is_zero());
+        Ok((lost_time && foreign(&agent)?.count >= ROUND_TRIPS.into()).then_some(()))
+    })?;
+    SwitchProgram::of_agent(agent.process.pid())
+}
+
+fn foreign(agent: &Agent) -> Result<Tally> {
+    let mut total = Tally::default();
+    for &tally in agent.status()?.containers.iter().flat_map(|container| container.effect.foreign.values()) {
+        total.add(tally);
+    }
+    Ok(total)
+}
+
+/// With BPF statistics off, since their two clock reads cost more than the probe.
+pub fn pipe(node: &RealNode, report: &mut Report) -> Result<()> {
+    const ROUNDS: usize = 900;
+    let (probe, empty, pair) = (agents_probe(node)?, SwitchProgram::empty()?, Pair::conforming(node));
+    let under = |program: &SwitchProgram| program.attach().and_then(|_link| ping_pong(pair));
+    let [watched, empty, bare] = in_turns(ROUNDS, [&|| under(&probe), &|| under(&empty), &|| ping_pong(pair)])?;
+    report.add("pipe_vs_empty", &ratios(&watched, &empty));
+    report.add("pipe_vs_no_agent", &ratios(&watched, &bare));
+    report.add("pipe_empty_vs_no_agent", &ratios(&empty, &bare));
+    report.add("pipe_no_agent_ns", &bare);
+    Ok(())
+}
+
+/// The nanoseconds for a round trip, which is two switches.
+fn ping_pong(Pair { cgroups: [first, partner], cpu }: Pair) -> Result<f64> {
+    let mut echo = this_program()?;
+    echo.arg("pong").stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut echo = Process::start(placed(&mut echo, partner, cpu)?)?;
+    let (requests, replies) = echo.0.stdin.take().zip(echo.0.stdout.take()).context("no pipes")?;
+    let mut timer = this_program()?;
+    timer.args(["ping", &ROUND_TRIPS.to_string()]).stdin(replies).stdout(requests).stderr(Stdio::piped());
+    let output = placed(&mut timer, first, cpu)?.output()?;
+    String::from_utf8_lossy(&output.stderr).trim().parse().with_context(|| format!("the ping-pong failed: {output:?}"))
+}
+
+pub fn ping(round_trips: u32) -> Result<()> {
+    let (input, output) = (io::stdin(), io::stdout());
+    let round_trip = || rustix::io::write(&output, &[0]).and_then(|_| rustix::io::read(&input, &mut [0]));
+    // The first waits for the partner to start.
+    round_trip()?;
+    let start = Instant::now();
+    for _ in 0..round_trips {
+        round_trip()?;
+    }
+    eprintln!("{}", start.elapsed().as_secs_f64() * 1e9 / f64::from(round_trips));
+    Ok(())
+}
+
+pub fn pong() -> Result<()> {
+    let (input, output) = (io::stdin(), io::stdout());
+    while rustix::io::read(&input, &mut [0])? == 1 {
+        rustix::io::write(&output, &[0])?;
+    }
+    Ok(())
+}

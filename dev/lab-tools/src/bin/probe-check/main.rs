@@ -1,0 +1,70 @@
+//! Checks the real probes against the kernel's own accounts. It takes over CPUs, so it is for the lab's guest only.
+
+mod events;
+mod loading;
+mod rig;
+mod runs;
+mod storms;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::Parser;
+use lab_tools::workload::Work;
+
+use self::rig::Rig;
+
+type Check = (&'static str, fn(&mut Rig) -> Result<()>);
+
+/// Names each check after its function.
+macro_rules! checks {
+    ($($check:ident),* $(,)?) => {
+        pub const CHECKS: &[crate::Check] = &[$((stringify!($check), $check)),*];
+    };
+}
+use checks;
+
+#[derive(Parser)]
+enum Command {
+    /// Time on promised CPUs, and migrations
+    Runs,
+    /// Writes, cgroups, membership and exec
+    Events,
+    /// Privileges, and what happens without them
+    Loading,
+    /// Full maps, a full ring, and recovery
+    Storms,
+    /// Prints this kernel's BTF as it would be if the ring buffer's lock were a `spinlock_t`
+    BtfWithSleepingRing,
+    #[command(hide = true)]
+    Work { work: Work },
+    #[command(hide = true)]
+    Attach { confinement: loading::Confinement },
+}
+
+fn main() -> Result<ExitCode> {
+    let checks = match Command::parse() {
+        Command::Runs => runs::CHECKS,
+        Command::Events => events::CHECKS,
+        Command::Loading => loading::CHECKS,
+        Command::Storms => storms::CHECKS,
+        Command::BtfWithSleepingRing => return loading::print_btf_with_sleeping_ring().map(|()| ExitCode::SUCCESS),
+        Command::Work { work } => return work.run().map(|()| ExitCode::SUCCESS),
+        Command::Attach { confinement } => return loading::attach_confined(confinement).map(|()| ExitCode::SUCCESS),
+    };
+    let mut rig = Rig::new()?;
+    let mut outcome = ExitCode::SUCCESS;
+    for (name, check) in checks {
+        let start = Instant::now();
+        rig.reset();
+        match check(&mut rig) {
+            Ok(()) => println!("ok   {name} ({:.1?})", start.elapsed()),
+            Err(error) => {
+                println!("FAIL {name}: {error:#}");
+                outcome = ExitCode::FAILURE;
+            }
+        }
+    }
+    Ok(outcome)
+}

@@ -1,0 +1,130 @@
+//! Time on promised CPUs and off them, above all by tasks that never switch out.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use agent_engine::status::MigrationScope;
+use anyhow::{Result, ensure};
+use lab_tools::cgroup::probe_setup;
+use lab_tools::workload::{Work, pin, wait_for};
+use pinwarden::probes::{OwnedCpus, Probes, Who};
+
+use crate::rig::{Observed, Rig, busy, promise};
+
+crate::checks![
+    a_switching_task_is_charged_only_where_it_offends,
+    a_poller_that_was_there_before_the_probes_is_charged,
+    a_poller_follows_the_promises_that_change_under_it,
+    a_poller_follows_its_moves_between_cgroups,
+    a_followed_thread_escapes_as_its_home,
+    a_new_child_cgroup_is_the_owners_at_once,
+    owners_may_overlap,
+    migrations_are_counted_by_scope,
+];
+
+fn a_switching_task_is_charged_only_where_it_offends(rig: &mut Rig) -> Result<()> {
+    let (own, other, [cpu, elsewhere]) = (rig.top.child("own")?, rig.top.child("other")?, rig.near);
+    let task = busy(Work::Burst.start(&own, cpu)?)?;
+    for (owner, promised, offends) in
+        [(&own, cpu, false), (&other, cpu, true), (&own, elsewhere, true), (&other, elsewhere, false)]
+    {
+        promise(&mut rig.probes, owner, &[promised]);
+        let seen = Observed::over_a_second(&mut rig.probes, &own, &task)?;
+        if !offends {
+            seen.none_charged()?;
+            continue;
+        }
+        seen.all_charged()?;
+        ensure!(seen.tally.count > 1 && seen.tally.longest < seen.tally.time, "{:?}", seen.tally);
+        let named = |run: &_| matches!(run, pinwarden::probes::RawRun { who: Who::User, comm, .. } if comm.raw() == "probe-check");
+        ensure!(seen.runs.iter().all(|run| named(run) && run.cpu == cpu && run.pid == task.pid()), "{:?}", seen.runs);
+    }
+    Ok(())
+}
+
+fn a_poller_that_was_there_before_the_probes_is_charged(rig: &mut Rig) -> Result<()> {
+    let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
+    let task = busy(Work::Poll.start(&other, cpu)?)?;
+    let mut probes = Probes::attach(&probe_setup())?;
+    promise(&mut probes, &own, &[cpu]);
+    let seen = Observed::over_a_second(&mut probes, &other, &task)?;
+    // Longer than three collections. It need be no more, since kernel threads take the CPU a few times a second.
+    ensure!(seen.tally.longest > Duration::from_millis(100), "{:?}", seen.tally);
+    ensure!(seen.runs.iter().all(|run| run.pid == task.pid() && run.comm.raw() == "probe-check"), "{:?}", seen.runs);
+    seen.all_charged()
+}
+
+fn a_poller_follows_the_promises_that_change_under_it(rig: &mut Rig) -> Result<()> {
+    let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
+    promise(&mut rig.probes, &own, &[cpu]);
+    let task = busy(Work::Poll.start(&own, cpu)?)?;
+    Observed::over_a_second(&mut rig.probes, &own, &task)?.none_charged()?;
+    promise(&mut rig.probes, &other, &[cpu]);
+    Observed::over_a_second(&mut rig.probes, &own, &task)?.all_charged()?;
+    promise(&mut rig.probes, &own, &[cpu]);
+    Observed::over_a_second(&mut rig.probes, &own, &task)?.none_charged()
+}
+
+fn a_poller_follows_its_moves_between_cgroups(rig: &mut Rig) -> Result<()> {
+    let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
+    for cgroup in [&own, &other] {
+        cgroup.write("cpuset.cpus", cpu)?;
+    }
+    promise(&mut rig.probes, &own, &[cpu]);
+    let task = busy(Work::Poll.start(&own, cpu)?)?;
+    other.write("cgroup.procs", task.pid())?;
+    rig.events();
+    Observed::over_a_second(&mut rig.probes, &other, &task)?.all_charged()?;
+    rig.probes.follow(&BTreeMap::from([(task.pid(), own.id)]));
+    Observed::over_a_second(&mut rig.probes, &other, &task)?.none_charged()
+}
+
+fn a_followed_thread_escapes_as_its_home(rig: &mut Rig) -> Result<()> {
+    let (own, other, [cpu, elsewhere]) = (rig.top.child("own")?, rig.top.child("other")?, rig.near);
+    promise(&mut rig.probes, &own, &[cpu]);
+    let task = busy(Work::Burst.start(&other, elsewhere)?)?;
+    rig.probes.follow(&BTreeMap::from([(task.pid(), own.id)]));
+    let seen = Observed::over_a_second(&mut rig.probes, &other, &task)?;
+    ensure!(seen.runs.iter().all(|run| run.who == Who::Stray { home: own.id }), "{:?}", seen.runs);
+    seen.all_charged()?;
+    rig.probes.follow(&BTreeMap::new());
+    Observed::over_a_second(&mut rig.probes, &other, &task)?.none_charged()
+}
+
+fn a_new_child_cgroup_is_the_owners_at_once(rig: &mut Rig) -> Result<()> {
+    let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
+    promise(&mut rig.probes, &own, &[cpu]);
+    let child = own.child("child")?;
+    let grandchild = child.child("grandchild")?;
+    let task = busy(Work::Burst.start(&grandchild, cpu)?)?;
+    Observed::over_a_second(&mut rig.probes, &grandchild, &task)?.none_charged()?;
+    promise(&mut rig.probes, &other, &[cpu]);
+    Observed::over_a_second(&mut rig.probes, &grandchild, &task)?.all_charged()
+}
+
+fn owners_may_overlap(rig: &mut Rig) -> Result<()> {
+    let (first, second, cpu) = (rig.top.child("first")?, rig.top.child("second")?, rig.near[0]);
+    let owners = [&first, &second].map(|cgroup| OwnedCpus { cgroups: vec![cgroup.id], cpus: cpu.into() });
+    rig.probes.publish(&owners, &cpu.into());
+    for cgroup in [&first, &second] {
+        let task = busy(Work::Burst.start(cgroup, cpu)?)?;
+        Observed::over_a_second(&mut rig.probes, cgroup, &task)?.none_charged()?;
+    }
+    Ok(())
+}
+
+fn migrations_are_counted_by_scope(rig: &mut Rig) -> Result<()> {
+    let (own, [first, second]) = (rig.top.child("own")?, rig.near);
+    promise(&mut rig.probes, &own, &[first, second, rig.far]);
+    let task = busy(Work::Burst.start(&own, first)?)?;
+    rig.probes.collect();
+    for (cpu, scope) in
+        [(second, MigrationScope::Inside), (rig.far, MigrationScope::CrossNuma), (rig.shared, MigrationScope::Outside)]
+    {
+        pin(Some(task.pid()), cpu)?;
+        let counted =
+            wait_for("a migration", || Ok(Some(rig.probes.collect().migrations).filter(|all| !all.is_empty())))?;
+        ensure!(counted == [(own.id, scope, 1)], "to CPU {cpu}: {counted:?}");
+    }
+    Ok(())
+}
