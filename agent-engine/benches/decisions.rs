@@ -15,7 +15,7 @@ use fastrand::Rng;
 use serde_json::json;
 
 const SAMPLES: u32 = 1_000;
-/// A topology policy, then the options.
+/// Benchmark cases: a topology manager policy, followed by CPU manager policy options.
 const SETTINGS: [&str; 7] = [
     "none",
     "none distribute-cpus-across-cores",
@@ -30,6 +30,7 @@ fn main() {
     divan::main();
 }
 
+/// Times one admission.
 #[divan::bench(args = SETTINGS, sample_count = SAMPLES, sample_size = 1)]
 fn admit(bencher: Bencher, settings: &str) {
     let churn = RefCell::new(Churn::new(settings));
@@ -40,7 +41,7 @@ fn admit(bencher: Bencher, settings: &str) {
     bencher.with_inputs(input).bench_local_refs(|(node, pod)| node.admit(&"new".into(), pod.clone()));
 }
 
-/// A refused resize includes the search for pods that are in its way.
+/// Times one resize. A refused resize includes the search for preemption victims.
 #[divan::bench(args = SETTINGS, sample_count = SAMPLES, sample_size = 1)]
 fn resize(bencher: Bencher, settings: &str) {
     let churn = RefCell::new(Churn::new(settings));
@@ -87,7 +88,7 @@ impl Churn {
         Self { node: Node::new(&topology, &config).expect("valid settings"), random: Rng::with_seed(1), turn: 0 }
     }
 
-    /// Mostly small, and sometimes most of the machine.
+    /// A random even CPU count: mostly small, and sometimes most of the machine.
     fn size(&mut self) -> usize {
         let most = [4, 16, 64, 200][self.random.usize(..4)];
         2 * self.random.usize(1..=most)
@@ -98,6 +99,7 @@ impl Churn {
         self.random.choice(pods).unwrap_or_default()
     }
 
+    /// Removes and admits pods toward a random number of free CPUs, and returns a copy of the node.
     fn next_node(&mut self) -> Node {
         let free_target = self.random.usize(8..480);
         while self.node.shared().len() < free_target {
@@ -116,6 +118,7 @@ impl Churn {
     }
 }
 
+/// A Guaranteed pod with one container.
 fn pod(cpus: usize, priority: i32) -> Pod {
     let container = json!({"name": "app", "resources": {"limits": {"cpu": cpus, "memory": "1Gi"}}});
     serde_json::from_value(json!({"spec": {"priority": priority, "containers": [container]}})).expect("a pod")

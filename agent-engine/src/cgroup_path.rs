@@ -22,6 +22,7 @@ pub enum CgroupKind {
     Container { pod: PodUid, id: ContainerId, root: CgroupPath },
 }
 
+/// Finds the pod and the container that a cgroup belongs to, if any.
 pub fn classify(path: &CgroupPath) -> CgroupKind {
     let path = path.raw();
     let mut components = components(path);
@@ -85,23 +86,27 @@ fn components(path: &str) -> impl Iterator<Item = (&str, &str)> {
     path.split('/').zip(ends).filter(|(name, _)| !name.is_empty()).map(|(name, end)| (name, &path[..end]))
 }
 
+/// The pod's UID in a systemd slice name, such as `kubepods-burstable-podUID.slice`.
 fn systemd_pod(name: &str) -> Option<PodUid> {
     let mut parts = name.strip_suffix(".slice")?.rsplit('-');
     let uid = uid_in(parts.next()?)?;
     (parts.find(|part| !QOS_LEVELS.contains(part))? == "kubepods").then(|| uid.replace('_', "-").into())
 }
 
-/// `..` stands for ancestors that a cgroup namespace hides in `/proc/PID/cgroup`.
+/// The pod's UID in a cgroupfs name, `podUID`. A `parent` of `..` is an ancestor that a cgroup namespace hides in
+/// `/proc/PID/cgroup`.
 fn cgroupfs_pod(parent: &str, name: &str) -> Option<PodUid> {
     let holds_pods = parent == "kubepods" || QOS_LEVELS.contains(&parent) || (parent == ".." && name.len() > 32);
     uid_in(name).filter(|_| holds_pods).map(PodUid::from)
 }
 
+/// The UID in a name of the form `podUID`.
 fn uid_in(name: &str) -> Option<&str> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
     name.strip_prefix("pod").filter(|uid| !uid.is_empty() && uid.bytes().all(is_allowed))
 }
 
+/// Classifies a pod's child cgroup `name`, whose path is `root`, as a container or a helper.
 fn within(pod: PodUid, name: &str, root: &str) -> CgroupKind {
     let name = name.strip_prefix(KATA_PREFIX).unwrap_or(name);
     let name = name.strip_suffix(".scope").unwrap_or(name);
@@ -119,6 +124,7 @@ mod tests {
 
     const UID: &str = "0b5e7c1e-41aa-4c0f-9d55-6f2f0c1d9e77";
 
+    /// Expands the placeholders `UID`, `U_ID` and `CID` in a path.
     fn path(pattern: &str) -> CgroupPath {
         pattern.replace("U_ID", &UID.replace('-', "_")).replace("UID", UID).replace("CID", &"a1".repeat(32)).into()
     }

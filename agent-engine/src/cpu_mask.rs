@@ -4,6 +4,7 @@ use crate::cpuset::{Cpu, CpuSet};
 
 const GROUP_BITS: u32 = 32;
 
+/// Parses a hexadecimal CPU mask; `None` if it is malformed.
 pub fn parse(mask: &str) -> Option<CpuSet> {
     let mut cpus = CpuSet::new();
     for (group, digits) in (0_u32..).zip(mask.trim().rsplit(',')) {
@@ -15,6 +16,7 @@ pub fn parse(mask: &str) -> Option<CpuSet> {
     Some(cpus)
 }
 
+/// Formats CPUs as a hexadecimal mask, in comma-separated groups of 32 bits.
 pub fn format(cpus: &CpuSet) -> String {
     let mut groups = vec![0_u32; cpus.iter().last().map_or(0, |cpu| cpu.index() / GROUP_BITS as usize) + 1];
     for cpu in cpus.iter() {

@@ -11,7 +11,7 @@ use crate::text::Text;
 
 /// One more than the highest CPU number; no Linux configuration goes further.
 pub const CPU_LIMIT: u32 = 8192;
-/// Above the longest list of distinct CPUs below [`CPU_LIMIT`].
+/// The most bytes in a CPU list; more than any list of distinct CPUs below [`CPU_LIMIT`] needs.
 const LIST_LIMIT: usize = 64 * 1024;
 const WORD: u32 = u64::BITS;
 
@@ -130,16 +130,19 @@ impl CpuSet {
         &self.words
     }
 
+    /// The bitmap's word at `index`, or zero past the end.
     fn word(&self, index: usize) -> u64 {
         self.words.get(index).copied().unwrap_or(0)
     }
 
+    /// Drops trailing zero words.
     fn trim(&mut self) {
         while self.words.last() == Some(&0) {
             self.words.pop();
         }
     }
 
+    /// Applies a bitwise `operation` with `other`, in place.
     fn combine(&mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) {
         self.words.resize(self.words.len().max(other.words.len()), 0);
         for (index, word) in self.words.iter_mut().enumerate() {
@@ -148,14 +151,15 @@ impl CpuSet {
         self.trim();
     }
 
+    /// The result of a bitwise `operation` with `other`, as a new set.
     fn combined(&self, other: &Self, operation: impl Fn(u64, u64) -> u64) -> Self {
         let word = |index| operation(self.word(index), other.word(index));
-        // The length first, since most results are empty and then allocate nothing however high the CPUs are.
+        // Find the length first: most results are empty, and then allocate nothing however high the CPU numbers are.
         let last = (0..self.words.len().max(other.words.len())).rfind(|&index| word(index) != 0);
         Self { words: (0..last.map_or(0, |last| last + 1)).map(word).collect() }
     }
 
-    /// Fills whole words at a time, so that a list of many wide ranges is still quick to read.
+    /// Inserts `first..=last` a word at a time, so that a list of many wide ranges still parses quickly.
     fn insert_range(&mut self, first: Cpu, last: Cpu) {
         self.insert(last);
         for index in first.0 / WORD..=last.0 / WORD {

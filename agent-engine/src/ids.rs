@@ -96,7 +96,7 @@ impl TryFrom<String> for ContainerKey {
     }
 }
 
-/// A pod by its namespace and name. Several pods can have had the same one after another.
+/// A pod's namespace and name, which successive pods can reuse.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodRef {
     pub namespace: Namespace,

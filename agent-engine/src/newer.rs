@@ -33,12 +33,12 @@ macro_rules! named_with_other {
 }
 pub(crate) use named_with_other;
 
-/// The variant with that name.
+/// Deserializes the enum variant called `name`.
 pub(crate) fn variant<T: DeserializeOwned>(name: &Text) -> Result<T, Error> {
     T::deserialize(StrDeserializer::new(name.raw()))
 }
 
-/// For a field in which `None` already means "not known".
+/// Deserializes an unknown variant as `None`, for a field in which `None` already means "not known".
 pub(crate) fn or_none<'de, T: DeserializeOwned, D: Deserializer<'de>>(reader: D) -> Result<Option<T>, D::Error> {
     Ok(Option::<Text>::deserialize(reader)?.and_then(|name| variant(&name).ok()))
 }

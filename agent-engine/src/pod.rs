@@ -20,9 +20,9 @@ pub const CPUS_ASSIGNED_CONDITION: &str = "pinwarden.io/CPUsAssigned";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
-/// OpenShift's, followed by the name of a workload such as `management`.
+/// OpenShift's annotation prefix, followed by the name of a workload such as `management`.
 const WORKLOAD_TARGET_PREFIX: &str = "target.workload.openshift.io/";
-/// CRI-O's, followed by the name of a container.
+/// CRI-O's annotation prefix, followed by the name of a container.
 const SHARED_CPUS_PREFIX: &str = "cpu-shared.crio.io/";
 const SHARED_CPUS_ON: &str = "enable";
 
@@ -223,6 +223,7 @@ impl Pod {
         self.metadata.annotations.get(MIRROR_ANNOTATION).unwrap_or(&self.metadata.uid).clone().into()
     }
 
+    /// Whether this is the mirror of a static pod.
     pub(crate) fn is_static(&self) -> bool {
         self.metadata.annotations.contains_key(MIRROR_ANNOTATION)
     }
@@ -231,45 +232,48 @@ impl Pod {
         self.metadata.annotations.get(name)
     }
 
-    /// Whether it asks for OpenShift's workload partitioning, which only a partitioned node grants.
+    /// Whether the pod asks for OpenShift's workload partitioning, which only a partitioned node grants.
     pub fn has_workload_target(&self) -> bool {
         self.metadata.annotations.keys().any(|name| name.raw().starts_with(WORKLOAD_TARGET_PREFIX))
     }
 
-    /// Whether it asks CRI-O to add the node's shared CPUs to the container's exclusive ones.
+    /// Whether the pod asks CRI-O to add the node's shared CPUs to the container's exclusive ones.
     pub(crate) fn asks_for_shared_cpus(&self, container: &ContainerName) -> bool {
         self.metadata.annotations.iter().any(|(name, value)| {
             name.raw().strip_prefix(SHARED_CPUS_PREFIX) == Some(container.raw()) && value.raw() == SHARED_CPUS_ON
         })
     }
 
+    /// Whether the pod opts out of repair with `pinwarden.io/repair: off`.
     pub(crate) fn refuses_repair(&self) -> bool {
         self.annotation(REPAIR_ANNOTATION).is_some_and(|value| value.raw().trim() == "off")
     }
 
-    /// How long it wants to be told before a shrink takes CPUs, or the value that is no span.
+    /// The notice that the pod wants before a shrink takes CPUs. The error is an annotation that is not a duration.
     pub(crate) fn shrink_notice(&self) -> Result<Duration, &Text> {
         self.span(SHRINK_NOTICE_ANNOTATION).map(Option::unwrap_or_default)
     }
 
-    /// The error is the value that is no span.
+    /// The pod's own stall threshold, if it sets one. The error is an annotation that is not a duration.
     pub(crate) fn stall_threshold(&self) -> Result<Option<Duration>, &Text> {
         self.span(STALL_THRESHOLD_ANNOTATION)
     }
 
+    /// Parses an annotation as a duration. The error is the invalid value.
     fn span(&self, annotation: &str) -> Result<Option<Duration>, &Text> {
         let Some(value) = self.annotation(annotation) else { return Ok(None) };
-        // The Greek letter looks just like the micro sign.
+        // Accept the Greek letter mu, which looks just like the micro sign.
         let span = value.raw().trim().replace('μ', "u").parse::<jiff::SignedDuration>().ok();
         span.and_then(|span| span.try_into().ok()).map(Some).ok_or(value)
     }
 
-    /// Whether it asks for an extended resource, as every device is.
+    /// Whether the pod requests an extended resource, which is how devices are requested.
     pub(crate) fn asks_for_devices(&self) -> bool {
         let lists = self.containers().flat_map(|(_, spec)| [&spec.resources.requests, &spec.resources.limits]);
         lists.flat_map(|list| &list.0).any(|(name, amount)| name.raw().contains('/') && amount.milli() > 0)
     }
 
+    /// The gates listed in the annotation `pinwarden.io/resize-gates`.
     pub(crate) fn resize_gates(&self) -> impl Iterator<Item = Text> {
         let names = self.annotation(RESIZE_GATES_ANNOTATION).map_or("", Text::raw);
         names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Text::from)
@@ -289,6 +293,7 @@ impl Pod {
         self.containers().find(|(_, spec)| spec.name == *name)
     }
 
+    /// Kubelet's status for each container: init, app and ephemeral.
     pub fn reports(&self) -> impl Iterator<Item = &ContainerReport> {
         let status = &self.status;
         status
@@ -298,6 +303,7 @@ impl Pod {
             .chain(&status.ephemeral_container_statuses)
     }
 
+    /// Kubelet's status for the container called `name`.
     pub(crate) fn report(&self, name: &ContainerName) -> Option<&ContainerReport> {
         self.reports().find(|report| report.name == *name)
     }
@@ -314,11 +320,12 @@ impl Pod {
     }
 }
 
-/// Manifests often carry a key with no value.
+/// Deserializes `null` as the default, since manifests often have a key with no value.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
+/// Deserializes only the annotations that pinwarden uses, since others can hold secrets.
 fn known_annotations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Text, Text>, D::Error> {
     let mut annotations: BTreeMap<Text, Text> = or_default(deserializer)?;
     annotations.retain(|name, value| match name.raw() {

@@ -70,7 +70,7 @@ impl Sum for Quantity {
     }
 }
 
-/// A suffix as powers of ten and of two.
+/// The multiplier of a suffix such as `m`, `Gi` or `e3`, as exponents of ten and of two.
 fn scale(suffix: &str) -> Option<(i32, u32)> {
     const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
     const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];

@@ -16,6 +16,7 @@ impl TokenBucket {
         Self { burst, refill, full_at: Timestamp::MIN }
     }
 
+    /// Takes a token, and returns whether one was available.
     pub fn take(&mut self, now: Timestamp) -> bool {
         let full_at = after(self.full_at.max(now), self.refill);
         let allowed = between(now, full_at) <= self.refill * self.burst;
@@ -30,7 +31,7 @@ impl TokenBucket {
     }
 }
 
-/// Spaces out attempts at the same thing: 1 s, 2 s, 4 s and so on, up to [`Backoff::LONGEST`].
+/// Exponential backoff between retries: 1 s, 2 s, 4 s and so on, up to [`Backoff::LONGEST`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Backoff {
     wait: Duration,
@@ -41,13 +42,15 @@ impl Backoff {
     const FIRST: Duration = Duration::from_secs(1);
     const LONGEST: Duration = Duration::from_secs(16);
 
+    /// Whether the next attempt is allowed.
     pub(crate) fn is_over(&self, now: Timestamp) -> bool {
         self.until <= now
     }
 
+    /// Records an attempt and doubles the delay. The delay resets after an idle time of more than [`Self::LONGEST`].
     pub(crate) fn attempt(&mut self, now: Timestamp) {
-        let forgiven = between(self.until, now) > Self::LONGEST;
-        self.wait = if forgiven { Self::FIRST } else { (self.wait * 2).clamp(Self::FIRST, Self::LONGEST) };
+        let was_idle = between(self.until, now) > Self::LONGEST;
+        self.wait = if was_idle { Self::FIRST } else { (self.wait * 2).clamp(Self::FIRST, Self::LONGEST) };
         self.until = after(now, self.wait);
     }
 }

@@ -12,8 +12,8 @@ use crate::view::{Container, Lifecycle, NodeView};
 /// The child that CRI-O makes on cgroup v2 for the exclusive part of a container with shared CPUs.
 const CRIO_EXCLUSIVE_CHILD: &str = "/cgroup-child";
 
-/// Whether kubelet leaves the pod's cpusets to the runtime. On a partitioned node, a pod that is not known may be such
-/// a one: the control plane's static pods run before the API server does.
+/// Whether kubelet leaves the pod's cpusets to the runtime. On a partitioned node this is assumed of an unknown pod,
+/// since the control plane's static pods run before the API server does.
 pub(crate) fn is_pinned_by_runtime(view: &NodeView, pod: Option<&Pod>) -> bool {
     // Without kubelet's configuration, CPUs that are left out of its checkpoint are the only sign.
     let leaves_cpus_out = |all: &Assignments| !view.topology.online().is_subset(&(&all.shared | &all.assigned()));
@@ -26,8 +26,8 @@ pub(crate) fn is_pinned_by_runtime(view: &NodeView, pod: Option<&Pod>) -> bool {
 
 /// The shared CPUs that CRI-O added to an owner, given those that were `known` before.
 ///
-/// Only CRI-O's configuration lists them. They are fixed when the container is made, so the first that it is seen with
-/// are taken for them, and any that it gains later are a drift.
+/// Only CRI-O's configuration lists them. They are fixed when the container is created, so the first extra CPUs seen
+/// are taken to be the shared ones, and any gained later are a drift.
 pub(crate) fn shared_cpus(view: &NodeView, container: &Container, known: &CpuSet) -> CpuSet {
     let Some(assignments) = &view.assignments else { return known.clone() };
     let entry = |subject: &Subject| assignments.containers.get(&container.pod)?.get_key_value(&subject.container);
@@ -48,13 +48,13 @@ pub(crate) fn shared_cpus(view: &NodeView, container: &Container, known: &CpuSet
     }
 }
 
-/// The CPUs that a container may have beyond its due: CRI-O's `shared` ones, those of the others in its sandbox, or the
-/// shared pool if its allocator says so.
+/// The CPUs that a container may have beyond its desired cpuset: CRI-O's `shared` ones, those of the other containers
+/// in its sandbox, or the shared pool if its allocator allows that.
 pub(crate) fn extra_cpus(assignments: &Assignments, container: &Container, shared: &CpuSet) -> CpuSet {
     extra_cpus_of(assignments, container, shared, |_| true)
 }
 
-/// The same, for only those containers of the sandbox that `counts` picks.
+/// Like [`extra_cpus`], counting only the sandbox's containers for which `counts` is true.
 pub(crate) fn extra_cpus_of(
     assignments: &Assignments,
     container: &Container,

@@ -31,15 +31,17 @@ struct Version {
 
 const TRAILER_BYTES: usize = r#","sum":"0a1b2c3d"}"#.len();
 
+/// The 32-bit FNV-1a hash of `content`.
 pub(crate) fn checksum(content: &[u8]) -> u32 {
     content.iter().fold(0x811c_9dc5_u32, |sum, &byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
+/// The `sum` field and the closing brace that follow `content`.
 fn trailer(content: &[u8]) -> String {
     format!(r#","sum":"{:08x}"}}"#, checksum(content))
 }
 
-/// `body`, which must serialise as an object, with its newline.
+/// Encodes `body`, which must serialise as an object, as a line with a version, a checksum and a newline.
 pub(crate) fn seal<T: Serialize>(version: u32, body: &T) -> String {
     let mut line =
         escape_json(serde_json::to_string(&Versioned { v: version, body }).expect("plain data with text keys"));
@@ -47,6 +49,7 @@ pub(crate) fn seal<T: Serialize>(version: u32, body: &T) -> String {
     format!("{line}{}\n", trailer(line.as_bytes()))
 }
 
+/// Verifies and decodes a line from [`seal`]. Fails if its version is newer than `version`.
 pub(crate) fn unseal<T: DeserializeOwned>(version: u32, line: &[u8]) -> Result<T, SealError> {
     #[derive(Deserialize)]
     struct Body<T> {

@@ -1,4 +1,4 @@
-//! Text that a pod or a process chose, and that must stay text wherever it is shown.
+//! Untrusted text from pods and processes, escaped wherever it is displayed.
 
 use std::borrow::{Borrow, Cow};
 use std::cmp::Ordering;
@@ -9,17 +9,17 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 const EXCERPT_CHARS: usize = 64;
-/// No message of the agent's own is this long.
+/// The most characters displayed; longer than any of the agent's own messages.
 const SHOWN_CHARS: usize = 2048;
-/// Kubernetes allows no longer name.
+/// The longest name that Kubernetes allows.
 const NAME_CHARS: usize = 253;
 const MESSAGE_CHARS: usize = 640;
 
-/// Untrusted text. It serialises as it is; `Display` escapes whatever could steer a terminal or forge a log line,
-/// and cuts the middle out of what would flood one.
+/// Untrusted text. It serialises unchanged; `Display` escapes whatever could control a terminal or forge a log line,
+/// and elides the middle of overlong text.
 #[derive(Clone, Default, Eq)]
 pub struct Text {
-    /// The first bytes, padded with zeros. IDs differ within them, so a search of a map rarely fetches any text.
+    /// The first 8 bytes, zero-padded. IDs differ within them, so a map lookup rarely dereferences `whole`.
     head: u64,
     whole: Arc<str>,
 }
@@ -45,24 +45,25 @@ impl Text {
         }
     }
 
-    /// A library's error message, which can quote a whole input. Its start and its end say what is wrong and where.
+    /// Shortens a library's error message, which can quote a whole input. Keeps both ends, which say what and where.
     pub fn message(message: impl fmt::Display) -> Self {
         let words: Vec<String> = message.to_string().split(' ').map(|word| cut(word, NAME_CHARS).into()).collect();
         cut(&words.join(" "), MESSAGE_CHARS).as_ref().into()
     }
 
-    /// As `Display`, for the name of an object.
+    /// Like `Display`, but limited to the length of a Kubernetes name.
     pub(crate) fn show_name(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.show(NAME_CHARS, out)
     }
 
+    /// Writes the text escaped, and cut to `limit` characters.
     fn show(&self, limit: usize, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.whole.contains(steers_display) {
+        if !self.whole.contains(needs_escaping) {
             return out.pad(&cut(&self.whole, limit));
         }
         let mut escaped = String::new();
         for character in cut(&self.whole, limit).chars() {
-            if steers_display(character) {
+            if needs_escaping(character) {
                 write!(escaped, "{}", character.escape_default())?;
             } else {
                 escaped.push(character);
@@ -93,11 +94,11 @@ pub fn cut(text: &str, limit: usize) -> Cow<'_, str> {
     format!("{}…{}", &text[..head], &text[tail..]).into()
 }
 
-/// The same JSON, with `\u` escapes for all that could steer a terminal or hide in it.
+/// Adds `\u` escapes to JSON for every character that could control a terminal or be invisible in one.
 ///
 /// JSON has such characters only inside its strings, and an encoder has already escaped those below the space.
 pub fn escape_json(json: String) -> String {
-    let is_raw = |character: char| character >= ' ' && steers_display(character);
+    let is_raw = |character: char| character >= ' ' && needs_escaping(character);
     if !json.contains(is_raw) {
         return json;
     }
@@ -112,8 +113,8 @@ pub fn escape_json(json: String) -> String {
     escaped
 }
 
-/// Control characters, line separators, and Unicode's format characters and default-ignorable code points.
-fn steers_display(character: char) -> bool {
+/// Whether `character` is a control, line separator, Unicode format character or default-ignorable code point.
+fn needs_escaping(character: char) -> bool {
     character.is_control()
         || matches!(
             u32::from(character),
@@ -237,7 +238,7 @@ mod tests {
         fn escaped_json_means_the_same(characters: Vec<char>) {
             let text = String::from_iter(characters);
             let json = escape_json(serde_json::to_string(&text).unwrap());
-            assert!(!json.contains(steers_display));
+            assert!(!json.contains(needs_escaping));
             assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
         }
 

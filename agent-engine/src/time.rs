@@ -1,4 +1,4 @@
-//! Points and spans of time. The engine is handed these; it never reads a clock.
+//! Timestamps and durations. The engine is given these; it never reads a clock.
 
 pub use std::time::Duration;
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct Shift(SignedDuration);
 
 impl Shift {
-    /// Less than this is the error of reading two clocks, and not a step of one.
+    /// A smaller shift is the error of reading two clocks, and not a clock step.
     const SMALLEST_STEP: Duration = Duration::from_millis(100);
 
     /// The shift that takes `from` to `to`.
@@ -20,7 +20,7 @@ impl Shift {
         Self(to.duration_since(from))
     }
 
-    /// Stops at either end of time.
+    /// Shifts `time`, saturating at the limits of [`Timestamp`].
     pub fn apply(self, time: Timestamp) -> Timestamp {
         time.checked_add(self.0).unwrap_or(if self.is_back() { Timestamp::MIN } else { Timestamp::MAX })
     }
@@ -29,10 +29,12 @@ impl Shift {
         Self(self.0.saturating_mul(-1))
     }
 
+    /// Whether the shift is backwards in time.
     pub(crate) fn is_back(self) -> bool {
         self.0.is_negative()
     }
 
+    /// Whether the shift is large enough to be a clock step, and not measurement error.
     pub fn is_step(self) -> bool {
         self.0.unsigned_abs() >= Self::SMALLEST_STEP
     }
@@ -67,12 +69,12 @@ pub fn between(earlier: Timestamp, later: Timestamp) -> Duration {
     later.duration_since(earlier).try_into().unwrap_or_default()
 }
 
-/// `start` plus `span`, or the end of time if that overflows.
+/// `start` plus `span`, saturating at the latest timestamp.
 pub fn after(start: Timestamp, span: Duration) -> Timestamp {
     start.checked_add(span).unwrap_or(Timestamp::MAX)
 }
 
-/// A span as people say it: `340 µs`, `1.2 s`, `6 min 4 s`.
+/// Formats a duration for people: `340 µs`, `1.2 s`, `6 min 4 s`.
 pub fn spoken(span: Duration) -> String {
     let seconds = span.as_secs();
     match span.as_micros() {

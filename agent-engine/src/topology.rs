@@ -20,6 +20,7 @@ pub struct NumaId(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct UncoreId(pub u32);
 
+/// One CPU's position in the topology.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuPlace {
     pub cpu: Cpu,
@@ -43,10 +44,12 @@ impl Topology {
         self.cpus.iter().map(|place| place.cpu).collect()
     }
 
+    /// The NUMA nodes that have any of `cpus`.
     pub fn nodes_of(&self, cpus: &CpuSet) -> BTreeSet<NumaId> {
         self.cpus.iter().filter(|place| cpus.contains(place.cpu)).map(|place| place.numa).collect()
     }
 
+    /// The core, socket, NUMA node and cache of `cpu`; `None` if it is not online.
     pub fn place(&self, cpu: Cpu) -> Option<&CpuPlace> {
         self.cpus.binary_search_by_key(&cpu, |place| place.cpu).ok().map(|index| &self.cpus[index])
     }

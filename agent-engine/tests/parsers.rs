@@ -10,11 +10,13 @@ use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+/// Generates random CPU sets.
 fn cpus() -> impl Strategy<Value = CpuSet> {
     vec(0..200u32, 0..12)
         .prop_map(|numbers| numbers.into_iter().filter_map(|number| Cpu::try_from(number).ok()).collect())
 }
 
+/// Generates random assignments, with baselines and pod sets.
 fn assignments() -> impl Strategy<Value = Assignments> {
     let entry = (cpus(), proptest::option::of(cpus())).prop_map(|(cpus, baseline)| Assignment { cpus, baseline });
     let containers = btree_map(".{1,8}".prop_map_into(), entry, 1..3);

@@ -10,7 +10,7 @@ use crate::ids::ContainerName;
 use crate::pod::{ContainerRole, Pod};
 use crate::quantity::Quantity;
 
-/// A container and where it belongs.
+/// One of a pod's containers, with its role and CPU placement.
 #[derive(Clone, Copy)]
 pub(super) struct PodMember<'a> {
     pub name: &'a ContainerName,
@@ -19,17 +19,18 @@ pub(super) struct PodMember<'a> {
 }
 
 impl PodMember<'_> {
-    /// Whether it runs for the pod's life.
-    pub(super) fn lasts(&self) -> bool {
+    /// Whether the container runs for the pod's whole life, as all but plain init containers do.
+    pub(super) fn is_long_running(&self) -> bool {
         self.role != ContainerRole::Init
     }
 
-    pub(super) fn blame(&self, refusal: Refusal) -> Refusal {
+    /// Prefixes the refusal's message with this container's name.
+    pub(super) fn prefix_subject(&self, refusal: Refusal) -> Refusal {
         refusal.of(format_args!("container {}", self.name))
     }
 }
 
-/// The pod's containers in the order that kubelet takes them.
+/// The pod's non-ephemeral containers, in kubelet's admission order.
 pub(super) fn members(pod: &Pod, rule: PodRule) -> Vec<PodMember<'_>> {
     let admitted = pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral);
     admitted
@@ -38,16 +39,20 @@ pub(super) fn members(pod: &Pod, rule: PodRule) -> Vec<PodMember<'_>> {
 }
 
 /// The most exclusive CPUs that the pod needs at once.
-pub(super) fn pod_count(pod: &Pod, rule: PodRule) -> usize {
+pub(super) fn peak_exclusive_cpus(pod: &Pod, rule: PodRule) -> usize {
     peak(pod, |spec| Quantity::from_whole(rule.placement(Some((ContainerRole::App, spec)), None).count())).rounded_up()
 }
 
-/// The sum of the exclusive CPUs of those members that run for the pod's life.
-pub(super) fn lasting_count(members: &[PodMember<'_>]) -> usize {
-    members.iter().filter(|member| member.lasts()).fold(0, |sum, member| sum.saturating_add(member.placement.count()))
+/// The total number of exclusive CPUs of the containers that run for the pod's whole life.
+pub(super) fn long_running_cpus(members: &[PodMember<'_>]) -> usize {
+    members
+        .iter()
+        .filter(|member| member.is_long_running())
+        .fold(0, |sum, member| sum.saturating_add(member.placement.count()))
 }
 
 impl Draft<'_> {
+    /// Assigns exclusive CPUs to a new pod's containers, as kubelet's static policy does.
     pub(super) fn admit(&mut self, pod: &Pod) -> Result<Holding, Refusal> {
         let rule = self.allocator.rule(pod);
         let members = members(pod, rule);
@@ -57,25 +62,26 @@ impl Draft<'_> {
         let by_pod = self.allocator.aligns_whole_pods();
         let mut mask = None;
         if by_pod {
-            let demand = Demand::new(self.free(), CpuSet::new(), pod_count(pod, rule));
+            let demand = Demand::new(self.free(), CpuSet::new(), peak_exclusive_cpus(pod, rule));
             mask = self.align(&demand, None).map_err(|refusal| refusal.of("the pod"))?;
         }
         let mut holding = Holding::default();
-        // What init containers have finished with by the time that the next container starts.
+        // CPUs of finished init containers, which later containers may reuse.
         let mut reusable = CpuSet::new();
         for member in &members {
             let Placement::Exclusive(count) = member.placement else { continue };
             if !by_pod {
                 let demand = Demand::new(self.free(), reusable.clone(), count);
-                mask = self.align(&demand, Some(member.name)).map_err(|refusal| member.blame(refusal))?;
+                mask = self.align(&demand, Some(member.name)).map_err(|refusal| member.prefix_subject(refusal))?;
             }
-            let cpus = self.claim(count, &reusable, mask).map_err(|refusal| member.blame(refusal))?;
-            reusable = if member.lasts() { &reusable - &cpus } else { &reusable | &cpus };
+            let cpus = self.claim(count, &reusable, mask).map_err(|refusal| member.prefix_subject(refusal))?;
+            reusable = if member.is_long_running() { &reusable - &cpus } else { &reusable | &cpus };
             holding.containers.insert(member.name.clone(), Grant::new(cpus));
         }
         Ok(holding)
     }
 
+    /// Takes `count` CPUs from the free and `reusable` ones, preferring the NUMA nodes in `mask`.
     fn claim(&mut self, count: usize, reusable: &CpuSet, mask: Option<NumaMask>) -> Result<CpuSet, Refusal> {
         self.check_whole_cores(count, 0)?;
         let cpus =
@@ -84,18 +90,19 @@ impl Draft<'_> {
         Ok(cpus)
     }
 
+    /// Assigns a pod-level set of `size` CPUs, and divides it among the pod's containers.
     fn admit_pod_set(&mut self, members: &[PodMember<'_>], size: usize) -> Result<Holding, Refusal> {
-        let blame = |refusal: Refusal| refusal.of("the pod");
+        let prefix_subject = |refusal: Refusal| refusal.of("the pod");
         self.check_pod_pool(members, size)?;
-        let mask = self.align(&Demand::new(self.free(), CpuSet::new(), size), None).map_err(blame)?;
-        let set = self.claim(size, &CpuSet::new(), mask).map_err(blame)?;
+        let mask = self.align(&Demand::new(self.free(), CpuSet::new(), size), None).map_err(prefix_subject)?;
+        let set = self.claim(size, &CpuSet::new(), mask).map_err(prefix_subject)?;
         let mut holding = Holding { pod_set: Some(Grant::new(set.clone())), ..Holding::default() };
         let mut left = set;
         for member in members {
             if let Placement::Exclusive(count) = member.placement {
                 let taken = self.allocator.chooser.take(&left, None, count, 0, &mut self.caveats);
-                let cpus = taken.map_err(|refusal| member.blame(refusal))?;
-                if member.lasts() {
+                let cpus = taken.map_err(|refusal| member.prefix_subject(refusal))?;
+                if member.is_long_running() {
                     left -= &cpus;
                 }
                 holding.containers.insert(member.name.clone(), Grant::new(cpus));
@@ -105,33 +112,35 @@ impl Draft<'_> {
         Ok(holding)
     }
 
-    /// Every container without CPUs of its own must have some of the pod set left to run on.
+    /// Refuses the pod if a container without exclusive CPUs would have none of the pod set left to run on.
     fn check_pod_pool(&self, members: &[PodMember<'_>], size: usize) -> Result<(), Refusal> {
         let starved = members.iter().enumerate().find(|(index, member)| {
-            let rivals = if member.lasts() { members } else { &members[..*index] };
-            member.placement == Placement::PodPool && lasting_count(rivals) >= size
+            let rivals = if member.is_long_running() { members } else { &members[..*index] };
+            member.placement == Placement::PodPool && long_running_cpus(rivals) >= size
         });
         let Some((_, member)) = starved else { return Ok(()) };
         let strict = is_strict(self.allocator.config.topology_policy);
         let reason = if strict { Reason::TopologyAffinity } else { Reason::EmptyPodSharedPool };
         let message = format!("would have no CPU: the exclusive containers use up the pod's {}", cpus_phrase(size));
-        Err(member.blame(Refusal::new(reason, message)))
+        Err(member.prefix_subject(Refusal::new(reason, message)))
     }
 }
 
 impl Holding {
-    /// Gives each container in the pod's pool what the exclusive containers running beside it leave of the pod set.
+    /// Gives each non-exclusive container the pod set, minus the CPUs of exclusive containers that run alongside it.
     pub(super) fn share_pod_set(&mut self, members: &[PodMember<'_>]) {
         let Some(set) = &self.pod_set else { return };
         let left_by = |rivals: &[PodMember<'_>]| {
-            let grants =
-                rivals.iter().filter(|rival| rival.lasts()).filter_map(|rival| self.containers.get(rival.name));
+            let grants = rivals
+                .iter()
+                .filter(|rival| rival.is_long_running())
+                .filter_map(|rival| self.containers.get(rival.name));
             &set.cpus - &grants.map(|grant| &grant.cpus).collect()
         };
         let pooled = members.iter().enumerate().filter(|(_, member)| member.placement == Placement::PodPool);
         self.pooled = pooled
             .map(|(index, member)| {
-                (member.name.clone(), left_by(if member.lasts() { members } else { &members[..index] }))
+                (member.name.clone(), left_by(if member.is_long_running() { members } else { &members[..index] }))
             })
             .collect();
     }

@@ -1,4 +1,4 @@
-//! One node's fixed facts, and a decision in progress on them.
+//! A node's fixed allocation settings (`Allocator`), and a tentative decision made with them (`Draft`).
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ use crate::kubelet::config::{CpuPolicy, KubeletConfig, MemoryPolicy, TopologyPol
 use crate::pod::{Pod, QosClass};
 use crate::topology::Topology;
 
-/// CPUs that are assigned, and those of them that every resize must keep.
+/// A set of assigned CPUs, and its baseline: the subset that every resize must keep.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
     pub cpus: CpuSet,
@@ -23,12 +23,12 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// As at admission, when all of it is the baseline.
+    /// A grant at admission, when all of its CPUs are the baseline.
     pub(crate) fn new(cpus: CpuSet) -> Self {
         Self { baseline: cpus.clone(), cpus }
     }
 
-    /// What a resize to `count` CPUs must keep: everything when it grows, and the baseline when it shrinks.
+    /// The CPUs that a resize to `count` must keep: all on growth, and the baseline on a shrink.
     pub fn kept_for(&self, count: usize) -> Result<&CpuSet, Refusal> {
         let Self { cpus, baseline } = self;
         if baseline.is_empty() || !baseline.is_subset(cpus) {
@@ -44,13 +44,13 @@ impl Grant {
     }
 }
 
-/// Everything assigned to one pod.
+/// All the CPUs assigned to one pod.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holding {
     /// The containers with exclusive CPUs. A finished init container keeps its own, which later ones may share.
     pub containers: BTreeMap<ContainerName, Grant>,
     pub pod_set: Option<Grant>,
-    /// The part of the pod set that each other container runs on.
+    /// The part of the pod set that each non-exclusive container runs on.
     pub pooled: BTreeMap<ContainerName, CpuSet>,
 }
 
@@ -76,6 +76,7 @@ pub(super) struct Allocator {
 }
 
 impl Allocator {
+    /// Validates `config` against the topology as kubelet does, and picks the reserved CPUs.
     pub(super) fn new(topology: &Topology, config: &KubeletConfig) -> Result<Self, ConfigError> {
         let machine = Machine::new(topology);
         if machine.online.is_empty() {
@@ -104,6 +105,7 @@ impl Allocator {
         if self.config.keeps_reserved_cpus_apart() { online - &self.reserved } else { online.clone() }
     }
 
+    /// How the pod's containers qualify for exclusive CPUs under this node's CPU manager policy.
     pub(super) fn rule(&self, pod: &Pod) -> PodRule {
         if self.config.cpu_policy == CpuPolicy::Static {
             PodRule::of(pod, &self.config)
@@ -112,12 +114,13 @@ impl Allocator {
         }
     }
 
+    /// Whether the topology manager is active with scope `pod`.
     pub(super) fn aligns_whole_pods(&self) -> bool {
         self.config.topology_scope == TopologyScope::Pod && self.config.topology_policy != TopologyPolicy::None
     }
 
-    /// The other resources whose hints kubelet would merge with those for this pod's CPUs.
-    pub(super) fn other_voices(&self, pod: &Pod) -> Caveats {
+    /// A caveat for each hint provider (devices, memory) that kubelet would also consult for this pod.
+    pub(super) fn hint_provider_caveats(&self, pod: &Pod) -> Caveats {
         let (policy, rule) = (self.config.topology_policy, self.rule(pod));
         let pinned = matches!(rule, PodRule::PodSet(_))
             || pod.containers().any(|container| rule.placement(Some(container), None).count() > 0);
@@ -150,12 +153,13 @@ impl<'a> Draft<'a> {
         Self { allocator, shared, caveats: Caveats::new() }
     }
 
+    /// The CPUs that can be assigned: the shared pool minus the reserved CPUs.
     pub(super) fn free(&self) -> CpuSet {
         &self.shared - &self.allocator.reserved
     }
 
-    /// The nodes for a container's demand, or with no container the pod's. New CPUs come from its devices' nodes,
-    /// unless the policy is `best-effort` and they have too few.
+    /// Picks the NUMA nodes for a container's demand, or for the whole pod's if `container` is `None`.
+    /// New CPUs come from the devices' nodes, unless the policy is `best-effort` and those have too few.
     pub(super) fn align(
         &mut self,
         demand: &Demand,
@@ -180,6 +184,7 @@ impl<'a> Draft<'a> {
         })
     }
 
+    /// Runs the `full-pcpus-only` check on this draft's pool. `held` counts a resized container's current CPUs.
     pub(super) fn check_whole_cores(&self, count: usize, held: usize) -> Result<(), Refusal> {
         self.allocator.chooser.check_whole_cores(count, held, &self.shared, &self.allocator.reserved)
     }

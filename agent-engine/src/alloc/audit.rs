@@ -42,14 +42,15 @@ pub struct Audit {
 struct Admission {
     seen: Timestamp,
     entries: Entries,
-    /// The shared pools that it may have been admitted from.
-    starts: Vec<CpuSet>,
+    /// Each shared pool from which kubelet may have admitted the pod.
+    candidate_pools: Vec<CpuSet>,
     /// Whether other pods came or went at the same time, in an order that is not known.
-    crowded: bool,
+    order_is_unknown: bool,
 }
 
 impl Audit {
-    /// Call with each view. It costs one comparison of the assignments when nothing changed.
+    /// Compares new admissions with their predictions. Call with each view: if nothing changed, it costs one
+    /// comparison.
     pub fn advance(&mut self, view: &NodeView) -> Vec<Agreement> {
         if view.mode == Mode::Manage || view.policy != Some(CpuPolicy::Static) || view.has_other_allocator() {
             *self = Self::default();
@@ -80,20 +81,22 @@ impl Audit {
         results
     }
 
-    /// Kubelet writes the shared pool and the entries separately, so for an instant CPUs are nobody's, or in both.
+    /// Whether the checkpoint is mid-update. Kubelet writes the shared pool and the entries separately, so CPUs are
+    /// briefly in neither or in both.
     fn is_half_written(&self, now: &Assignments, view: &NodeView) -> bool {
         let assigned = now.assigned();
         let listed = &assigned | &now.shared;
         let lost =
             self.previous.as_ref().map(|before| &(&before.assigned() | &before.shared) - &listed).unwrap_or_default();
-        let still_due = || {
+        let lost_assignable_cpus = || {
             let reserved =
                 view.kubelet.as_ref().map(|config| reserved_cpus(&view.topology, config)).unwrap_or_default();
             lost.intersects(&(&view.topology.online() - &reserved))
         };
-        assigned.intersects(&now.shared) || (!lost.is_empty() && still_due())
+        assigned.intersects(&now.shared) || (!lost.is_empty() && lost_assignable_cpus())
     }
 
+    /// Queues the pods that are new in the checkpoint for comparison, and updates those already queued.
     fn note_admissions(&mut self, before: &Assignments, now: &Assignments, seen: Timestamp) {
         let pool_changes = &before.shared ^ &now.shared;
         let arrived: Vec<&PodUid> = now.containers.keys().filter(|uid| !before.containers.contains_key(*uid)).collect();
@@ -101,38 +104,41 @@ impl Audit {
         for (uid, admission) in &mut self.waiting {
             let entries = entries_of(now, uid);
             if entries.len() > admission.entries.len() {
-                admission.crowded |= !pool_changes.is_subset(&cpus_of(now, uid));
+                admission.order_is_unknown |= !pool_changes.is_subset(&cpus_of(now, uid));
                 admission.entries = entries;
             }
         }
         let newly_taken: CpuSet = arrived.iter().map(|uid| cpus_of(now, uid)).collect::<Vec<_>>().iter().collect();
         for &uid in &arrived {
             let own = cpus_of(now, uid);
-            // First or last of those that arrived, and before or after those that left.
+            // The pod was admitted first or last of the new pods, and before or after the departed pods were removed.
             let (first, last) = (&now.shared | &newly_taken, &now.shared | &own);
-            let mut starts = vec![&before.shared | &own, &(&before.shared - &newly_taken) | &own, first, last];
-            starts.sort_unstable();
-            starts.dedup();
-            let crowded = departed || starts.len() > 1;
-            self.waiting.insert(uid.clone(), Admission { seen, entries: entries_of(now, uid), starts, crowded });
+            let mut candidate_pools = vec![&before.shared | &own, &(&before.shared - &newly_taken) | &own, first, last];
+            candidate_pools.sort_unstable();
+            candidate_pools.dedup();
+            let order_is_unknown = departed || candidate_pools.len() > 1;
+            self.waiting.insert(
+                uid.clone(),
+                Admission { seen, entries: entries_of(now, uid), candidate_pools, order_is_unknown },
+            );
         }
     }
 }
 
 impl Admission {
-    /// `None` while kubelet has yet to write some of the pod's entries.
+    /// Compares kubelet's choice with the prediction. `None` while some of the pod's entries are yet to be written.
     fn compare(&self, uid: &PodUid, pod: &Pod, view: &NodeView, config: &KubeletConfig) -> Option<Agreement> {
         let not_comparable = |why| Some(Agreement::NotComparable(why));
         let Ok(mut allocator) = Allocator::new(&view.topology, config) else {
             return not_comparable("kubelet's configuration is not one that the engine knows");
         };
-        if !allocator.other_voices(pod).is_empty() {
+        if !allocator.hint_provider_caveats(pod).is_empty() {
             return not_comparable("devices or the memory manager had a say");
         }
         if allocator.chooser.machine.has_uneven_cores() {
             return not_comparable("cores have different numbers of threads");
         }
-        if self.starts.iter().any(|start| !start.is_subset(&allocator.chooser.machine.online)) {
+        if self.candidate_pools.iter().any(|start| !start.is_subset(&allocator.chooser.machine.online)) {
             return not_comparable("a CPU has gone offline since kubelet started");
         }
         if pod.metadata.generation > Some(1) && self.sizes_differ(pod, &allocator) {
@@ -141,7 +147,8 @@ impl Admission {
         let versions =
             if config.version.is_some() { vec![allocator.chooser.rules] } else { vec![Rules::V1_38, Rules::V1_36] };
         let (mut predicted, mut exact) = (String::new(), true);
-        for (rules, start) in versions.into_iter().flat_map(|rules| self.starts.iter().map(move |start| (rules, start)))
+        for (rules, start) in
+            versions.into_iter().flat_map(|rules| self.candidate_pools.iter().map(move |start| (rules, start)))
         {
             allocator.chooser.rules = rules;
             let mut draft = Draft::new(&allocator, start.clone());
@@ -154,7 +161,7 @@ impl Admission {
                     if entries.keys().any(|name| !self.entries.contains_key(name)) {
                         return None;
                     }
-                    predicted = listed(&entries);
+                    predicted = format_entries(&entries);
                 }
                 // Kubelet leaves the earlier containers' entries of a pod that it rejects halfway.
                 Err(_) if self.entries.len() < expected_entries(pod, &allocator) => return None,
@@ -162,16 +169,17 @@ impl Admission {
             }
             exact &= draft.caveats.is_empty();
         }
-        match (self.crowded, exact) {
+        match (self.order_is_unknown, exact) {
             (true, _) => not_comparable("other pods came or went at the same time"),
             (_, false) => not_comparable("kubelet's choice depends on its patch level"),
             _ => {
-                let detail = format!("predicted {predicted}; kubelet chose {}", listed(&self.entries));
+                let detail = format!("predicted {predicted}; kubelet chose {}", format_entries(&self.entries));
                 Some(Agreement::Disagreed { pod: uid.clone(), detail })
             }
         }
     }
 
+    /// Whether the pod's spec now asks for other CPU counts than its checkpoint entries have.
     fn sizes_differ(&self, pod: &Pod, allocator: &Allocator) -> bool {
         let rule = allocator.rule(pod);
         let wanted = |name| rule.placement(pod.container(name), None).count();
@@ -182,21 +190,25 @@ impl Admission {
     }
 }
 
+/// The number of checkpoint entries that the pod has once fully admitted.
 fn expected_entries(pod: &Pod, allocator: &Allocator) -> usize {
     let rule = allocator.rule(pod);
     pod.containers().filter(|&container| rule.placement(Some(container), None) != Placement::Shared).count()
 }
 
+/// One pod's checkpoint entries.
 fn entries_of(assignments: &Assignments, uid: &PodUid) -> Entries {
     let entries = assignments.containers.get(uid).into_iter().flatten();
     entries.map(|(name, entry)| (name.clone(), entry.cpus.clone())).collect()
 }
 
+/// All the CPUs assigned to one pod, its pod set included.
 fn cpus_of(assignments: &Assignments, uid: &PodUid) -> CpuSet {
     entries_of(assignments, uid).values().chain(assignments.pod_sets.get(uid)).collect()
 }
 
-fn listed(entries: &Entries) -> String {
+/// Formats entries as `name=cpus` words, for the log.
+fn format_entries(entries: &Entries) -> String {
     let each: Vec<String> = entries.iter().map(|(name, cpus)| format!("{name}={cpus}")).collect();
     if each.is_empty() { "no exclusive CPUs".to_owned() } else { each.join(" ") }
 }
@@ -210,7 +222,7 @@ mod tests {
     use crate::kubelet::config::{MemoryPolicy, TopologyPolicy};
     use crate::model::Assignment;
 
-    /// A checkpoint written as `SHARED POD/CONTAINER=CPUS ...`, on a node that knows pods `a`, `b` and `two`.
+    /// A view with pods `a`, `b` and `two`, and a checkpoint written as `SHARED POD/CONTAINER=CPUS ...`.
     fn view(checkpoint: &str) -> NodeView {
         let mut words = checkpoint.split(' ');
         let mut assignments = Assignments { shared: cpus(words.next().unwrap()), ..Assignments::default() };
@@ -230,7 +242,7 @@ mod tests {
         }
     }
 
-    /// One letter for each result: agreed, disagreed or not comparable.
+    /// Audits the views, and returns a letter for each result: `a` agreed, `d` disagreed, `n` not comparable.
     fn letters(views: impl IntoIterator<Item = NodeView>) -> String {
         let mut audit = Audit::default();
         let letter = |agreement| match agreement {

@@ -30,11 +30,12 @@ impl Resource {
         self.into()
     }
 
+    /// This resource's limit, or zero if none is set.
     pub(super) fn limit(self, resources: &Resources) -> Quantity {
         resources.limits.0.get(self.name()).copied().unwrap_or_default()
     }
 
-    /// A request that is left out defaults to the limit.
+    /// This resource's request, which defaults to its limit.
     pub(super) fn request(self, resources: &Resources) -> Quantity {
         resources.requests.0.get(self.name()).copied().unwrap_or_else(|| self.limit(resources))
     }
@@ -55,7 +56,7 @@ impl Resource {
     }
 }
 
-/// The most of `amount` that a pod needs at once: init containers run one by one, and sidecars keep running.
+/// The pod's peak total of `amount`: init containers run one at a time, and sidecars keep running.
 pub(super) fn peak(pod: &Pod, amount: impl Fn(&ContainerSpec) -> Quantity) -> Quantity {
     let (mut running, mut highest) = (Quantity::ZERO, Quantity::ZERO);
     for (role, spec) in pod.containers() {
@@ -68,7 +69,7 @@ pub(super) fn peak(pod: &Pod, amount: impl Fn(&ContainerSpec) -> Quantity) -> Qu
     highest.max(running)
 }
 
-/// Where a container runs.
+/// Which CPUs a container runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Placement {
     /// On the node's shared pool, with no checkpoint entry.
@@ -92,9 +93,9 @@ impl Placement {
 /// The field that keeps a container from getting exclusive CPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Obstacle {
-    /// Whose field it is; `None` for the pod's.
+    /// The container that has the field; `None` for a pod-level field.
     pub container: Option<ContainerName>,
-    /// Such as `resources.limits.memory`.
+    /// The field's path, such as `resources.limits.memory`.
     pub field: String,
     problem: String,
 }
@@ -108,11 +109,12 @@ impl fmt::Display for Obstacle {
     }
 }
 
-/// The class that the API server recorded, or else the one that it would give.
+/// The QoS class that the API server recorded, or else the one that it would assign.
 pub(crate) fn qos_class(pod: &Pod) -> QosClass {
     pod.status.qos_class.unwrap_or_else(|| class_of_spec(pod))
 }
 
+/// Computes the QoS class from the pod's spec, ignoring its status.
 pub(super) fn class_of_spec(pod: &Pod) -> QosClass {
     let asks = |resources: &Resources| {
         Resource::BOTH.iter().any(|resource| resource.request(resources) + resource.limit(resources) > Quantity::ZERO)
@@ -145,7 +147,7 @@ pub(crate) fn pod_set_size(pod: &Pod, config: &KubeletConfig) -> Option<usize> {
     }
 }
 
-/// For a container that asks for whole CPUs with request equal to limit and does not get them: the field responsible.
+/// The field that denies exclusive CPUs to a container whose CPU request is whole and equals its limit, if any.
 pub(crate) fn looks_pinned(pod: &Pod, name: &ContainerName, config: &KubeletConfig) -> Option<Obstacle> {
     let (role, spec) = pod.container(name)?;
     let cpus = Resource::Cpu.request(&spec.resources);
@@ -165,7 +167,7 @@ pub(crate) fn looks_pinned(pod: &Pod, name: &ContainerName, config: &KubeletConf
     })
 }
 
-/// How a pod's containers qualify.
+/// Which of a pod's containers qualify for exclusive CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum PodRule {
     NothingPinned,
@@ -173,11 +175,12 @@ pub(super) enum PodRule {
     WholeRequests,
     /// Each container that requests whole CPUs and would be Guaranteed by itself.
     GuaranteedContainers,
-    /// The same, out of a set of this size whose remainder the others share.
+    /// As `GuaranteedContainers`, but from a pod set of this size, whose remainder the other containers share.
     PodSet(usize),
 }
 
 impl PodRule {
+    /// The rule that kubelet's static policy applies to the pod.
     pub(super) fn of(pod: &Pod, config: &KubeletConfig) -> Self {
         if qos_class(pod) != QosClass::Guaranteed {
             Self::NothingPinned
@@ -192,6 +195,7 @@ impl PodRule {
         }
     }
 
+    /// Where this rule puts a container. `granted` overrides the CPU request in its spec.
     pub(super) fn placement(
         self,
         container: Option<(ContainerRole, &ContainerSpec)>,
@@ -230,6 +234,7 @@ fn class_obstacle(pod: &Pod) -> Option<Obstacle> {
     Some(Obstacle { container: None, field: format!("spec.{field}"), problem })
 }
 
+/// The first field that keeps the container from being Guaranteed by itself.
 fn container_obstacle(spec: &ContainerSpec) -> Option<Obstacle> {
     let (field, problem) = Resource::BOTH.into_iter().find_map(|resource| {
         inequality(resource, resource.request(&spec.resources), resource.limit(&spec.resources))
@@ -237,6 +242,7 @@ fn container_obstacle(spec: &ContainerSpec) -> Option<Obstacle> {
     Some(Obstacle { container: Some(spec.name.clone()), field, problem })
 }
 
+/// The field and the problem, if the limit is not set or the request differs from it.
 fn inequality(resource: Resource, request: Quantity, limit: Quantity) -> Option<(String, String)> {
     if limit == Quantity::ZERO {
         Some((format!("resources.limits.{resource}"), "is not set".to_owned()))
@@ -252,11 +258,13 @@ mod tests {
     use super::*;
     use crate::alloc::testing::{limits, manifest};
 
+    /// A pod with 2 CPUs for container `a`, the resources `second` for `b`, and the pod-level resources `budget`.
     fn pod(second: &Value, budget: &Value) -> Pod {
         let containers = json!([{"name": "a", "resources": limits("2")}, {"name": "b", "resources": second}]);
         manifest("p", &json!({"containers": containers, "resources": budget}))
     }
 
+    /// A configuration with the `PodLevelResourceManagers` gate on.
     fn managers(scope: TopologyScope) -> KubeletConfig {
         KubeletConfig {
             feature_gates: [(POD_MANAGERS_GATE.into(), true)].into(),

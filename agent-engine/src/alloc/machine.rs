@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::topology::{NumaId, Topology};
 
+/// A level of the CPU topology. A unit is one NUMA node, socket, last-level cache or core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Level {
     Numa,
@@ -13,11 +14,11 @@ pub(super) enum Level {
     Core,
 }
 
-/// A unit is named by its index within its level, which ascends with its ID.
+/// The indexed topology. A unit is identified by its index within its level, in ascending order of ID.
 #[derive(Clone, Debug)]
 pub(super) struct Machine {
     pub online: CpuSet,
-    /// The nodes that have CPUs.
+    /// The NUMA nodes that have CPUs.
     pub node_ids: Vec<NumaId>,
     pub distances: BTreeMap<NumaId, Vec<u32>>,
     units: [Vec<CpuSet>; 4],
@@ -44,6 +45,7 @@ impl Machine {
         Self { online, node_ids, distances: topology.distances.clone(), units, units_of_cpu }
     }
 
+    /// The CPUs of each unit at `level`.
     pub(super) fn units(&self, level: Level) -> &[CpuSet] {
         &self.units[level as usize]
     }
@@ -63,7 +65,7 @@ impl Machine {
         self.touched(level, cpus).into_iter().map(|unit| &self.units(level)[unit]).collect()
     }
 
-    /// CPUs per unit, rounded down. Kubelet goes by this even where units differ in size.
+    /// CPUs per unit, rounded down. Kubelet uses this average even where units differ in size.
     pub(super) fn average(&self, level: Level) -> usize {
         (self.online.len() / self.units(level).len().max(1)).max(1)
     }
@@ -72,7 +74,7 @@ impl Machine {
         self.units(Level::Core).array_windows().any(|[one, next]| one.len() != next.len())
     }
 
-    /// The two levels above cores, outermost first.
+    /// The NUMA and socket levels, outermost first.
     pub(super) fn hierarchy(&self) -> [Level; 2] {
         if self.units(Level::Socket).len() >= self.units(Level::Numa).len() {
             [Level::Numa, Level::Socket]
@@ -81,6 +83,7 @@ impl Machine {
         }
     }
 
+    /// The level that contains `level`; `None` for the outermost.
     pub(super) fn parent(&self, level: Level) -> Option<Level> {
         let [outer, inner] = self.hierarchy();
         match level {

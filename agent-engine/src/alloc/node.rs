@@ -18,10 +18,11 @@ use crate::text::Text;
 use crate::topology::Topology;
 use crate::view::{DeviceNodes, Quietness};
 
+/// The result of an admission or a resize.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Decision {
     pub outcome: Outcome,
-    /// `None` exactly when it was applied.
+    /// `None` exactly when the outcome is `Applied`.
     pub refusal: Option<Refusal>,
     /// Why kubelet might decide otherwise; empty for an exact prediction.
     pub caveats: Caveats,
@@ -48,6 +49,7 @@ pub enum NodeError {
     Overlap(CpuSet, PodUid),
 }
 
+/// A model of one node's CPU assignments, which admits, resizes and removes pods.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub(super) allocator: Allocator,
@@ -76,13 +78,14 @@ impl Node {
         self.allocator.chooser.prefer_quiet(quietness);
     }
 
-    /// Aligns the next requests, which must be this pod's, with its devices.
+    /// Aligns the following requests, which must be for `pod`, with the NUMA nodes of its devices.
     pub(crate) fn follow_devices(&mut self, pod: &PodUid, devices: &DeviceNodes) {
         let own = devices.iter().filter(|(key, _)| key.pod == *pod);
         self.allocator.devices =
             own.map(|(key, nodes)| (key.container.clone(), nodes.iter().copied().collect())).collect();
     }
 
+    /// The shared pool.
     pub fn shared(&self) -> &CpuSet {
         &self.shared
     }
@@ -95,15 +98,17 @@ impl Node {
         &self.allocator.reserved
     }
 
+    /// The CPUs assigned to a pod; `None` if it is not on the node.
     pub fn holding(&self, pod: &PodUid) -> Option<&Holding> {
         self.tenants.get(pod).map(|tenant| &tenant.holding)
     }
 
+    /// Every pod on the node, with its assigned CPUs.
     pub fn holdings(&self) -> impl Iterator<Item = (&PodUid, &Holding)> {
         self.tenants.iter().map(|(uid, tenant)| (uid, &tenant.holding))
     }
 
-    /// Takes a pod's CPUs as given. `allocated` is the pod with the requests that those CPUs answer.
+    /// Adds a pod with CPUs that are already assigned. `allocated` has the requests for which they were assigned.
     pub(crate) fn restore(&mut self, uid: &PodUid, allocated: Pod, holding: Holding) -> Result<(), NodeError> {
         self.check_absent(uid)?;
         let cpus = holding.cpus();
@@ -129,7 +134,7 @@ impl Node {
         }
         let mut draft = Draft::new(&self.allocator, self.shared.clone());
         let admitted = draft.admit(&pod);
-        let caveats = &draft.caveats | &self.allocator.other_voices(&pod);
+        let caveats = &draft.caveats | &self.allocator.hint_provider_caveats(&pod);
         Ok(match admitted {
             Ok(holding) => {
                 self.insert(uid, pod, holding);
@@ -139,8 +144,8 @@ impl Node {
         })
     }
 
-    /// Resizes a pod to the resources in `desired`, whole or not at all. The request takes the place of any that was
-    /// waiting, unless the API server would have refused it.
+    /// Resizes a pod to the resources in `desired`, atomically. Replaces any pending resize, unless the API server
+    /// would have refused the request.
     pub fn resize(&mut self, uid: &PodUid, desired: Pod) -> Result<Decision, NodeError> {
         let tenant = self.tenant(uid)?;
         if let Err(refusal) = request::check_change(&tenant.allocated, &desired) {
@@ -157,13 +162,13 @@ impl Node {
         true
     }
 
-    /// Replaces a pod's resize gates, which start as its annotation has them.
+    /// Replaces a pod's resize gates, which initially come from its annotation.
     pub(crate) fn set_gates(&mut self, uid: &PodUid, gates: impl IntoIterator<Item = Text>) -> Result<(), NodeError> {
         self.update(uid, |tenant| tenant.gates = gates.into_iter().collect())
     }
 
-    /// Tries the deferred resizes and those whose gates are gone, in kubelet's order, until none moves. Returns those
-    /// whose outcome changed.
+    /// Retries deferred and newly ungated resizes in kubelet's order, until nothing changes. Returns the resizes whose
+    /// outcome changed.
     pub(crate) fn retry(&mut self) -> Vec<(PodUid, Decision)> {
         let (mut changed, limits) = (Vec::new(), Load::limits(&self.allocatable));
         loop {
@@ -178,11 +183,13 @@ impl Node {
         }
     }
 
+    /// Retries one pod's pending resize, if it has one.
     fn retry_one(&mut self, uid: &PodUid) -> Option<Decision> {
         let desired = self.tenants.get(uid)?.pending.as_ref()?.desired.clone();
         self.attempt(uid, desired).ok()
     }
 
+    /// Applies a validated resize, or records it as pending: gated, deferred or infeasible.
     fn attempt(&mut self, uid: &PodUid, desired: Pod) -> Result<Decision, NodeError> {
         let tenant = self.tenant(uid)?;
         let allocated = &tenant.allocated;
@@ -195,7 +202,7 @@ impl Node {
             let gates: Vec<String> = tenant.gates.iter().map(Text::to_string).collect();
             Err(Refusal::new(Reason::ResizeGates, format!("the resize waits for its gates: {}", gates.join(", "))))
         };
-        let (shared, caveats) = (draft.shared, &draft.caveats | &self.allocator.other_voices(&desired));
+        let (shared, caveats) = (draft.shared, &draft.caveats | &self.allocator.hint_provider_caveats(&desired));
         let (restarts, load, waits) = (request::restarts(allocated, &desired), Load::of(&desired), self.waits);
         match result {
             Ok(holding) => {
@@ -224,7 +231,7 @@ impl Node {
         }
     }
 
-    /// What the pod would hold after the resize, on the draft's pool and with `load` requested on the node in all.
+    /// The pod's CPUs after a trial resize on `draft`. `load` is the total of all requests on the node.
     pub(super) fn fit(
         &self,
         tenant: &Tenant,
@@ -243,6 +250,7 @@ impl Node {
         draft.resize(&tenant.allocated, desired, &tenant.holding)
     }
 
+    /// Adds a pod without checks, and takes its CPUs out of the shared pool.
     fn insert(&mut self, uid: &PodUid, allocated: Pod, holding: Holding) {
         let (load, gates) = (Load::of(&allocated), allocated.resize_gates().collect());
         self.shared -= &holding.cpus();
@@ -254,29 +262,31 @@ impl Node {
         if self.tenants.contains_key(uid) { Err(NodeError::DuplicatePod(uid.clone())) } else { Ok(()) }
     }
 
+    /// The state of a pod on the node.
     pub(crate) fn tenant(&self, uid: &PodUid) -> Result<&Tenant, NodeError> {
         self.tenants.get(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 
+    /// Applies `change` to a pod's state, and reindexes the pod.
     pub(crate) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Result<T, NodeError> {
         self.tenants.update(uid, change).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 }
 
-/// Kubelet's order for pending resizes: those that raise no request, then by priority, then Guaranteed pods. Equal
-/// ones go by how long they have waited.
+/// A sort key for kubelet's order of pending resizes: those that raise no request, then by priority, then Guaranteed
+/// pods. Kubelet breaks ties by waiting time.
 pub(crate) fn resize_order(allocated: &Pod, desired: &Pod) -> impl Ord + use<> {
     Rank::of(allocated, Load::of(allocated), Load::of(desired))
 }
 
-/// The pod with one container's CPU request set to `cpus`, and its limit too where the two go together.
+/// A copy of the pod with one container's CPU request set to `cpus`. An equal or exceeded limit follows the request.
 pub(crate) fn with_cpus(pod: &Pod, container: &ContainerName, cpus: Quantity) -> Option<Pod> {
     let mut pod = pod.clone();
     Resource::Cpu.set(request::resources_mut(&mut pod, container)?, cpus);
     Some(pod)
 }
 
-/// The same for the pod-level request.
+/// The pod with its pod-level CPU request set to `cpus`. An equal or exceeded limit follows the request.
 pub(crate) fn with_pod_cpus(mut pod: Pod, cpus: Quantity) -> Pod {
     Resource::Cpu.set(pod.spec.resources.get_or_insert_default(), cpus);
     pod

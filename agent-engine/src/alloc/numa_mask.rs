@@ -1,4 +1,4 @@
-//! Sets of NUMA nodes, and the topology manager's merge of what each resource would like.
+//! Sets of NUMA nodes, and the topology manager's merge of topology hints.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +13,7 @@ impl NumaMask {
     /// Nodes from this ID up cannot be in a mask, here or in kubelet.
     pub(super) const LIMIT: u32 = u64::BITS;
 
+    /// This mask with `node` added.
     pub(super) fn with(self, node: NumaId) -> Self {
         Self(self.0 | 1u64.checked_shl(node.0).unwrap_or(0))
     }
@@ -38,7 +39,7 @@ impl FromIterator<NumaId> for NumaMask {
     }
 }
 
-/// Nodes on which a resource could be had.
+/// A topology hint: NUMA nodes that can satisfy a request for one resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Hint {
     /// `None` for any node.
@@ -46,7 +47,7 @@ pub struct Hint {
     pub preferred: bool,
 }
 
-/// The topology manager of one node.
+/// Merges hints as a node's topology manager does.
 #[derive(Clone, Copy, Debug)]
 pub struct Merger<'a> {
     pub policy: TopologyPolicy,
@@ -55,54 +56,56 @@ pub struct Merger<'a> {
     pub distances: Option<&'a BTreeMap<NumaId, Vec<u32>>>,
 }
 
-/// One hint from each resource so far.
+/// A partial merge: the intersection of one hint from each resource so far.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Picks {
+struct PartialMerge {
     common: NumaMask,
-    /// Whether any pick named its nodes.
+    /// Whether any of the merged hints had a mask.
     explicit: bool,
     preferred: bool,
 }
 
 impl Merger<'_> {
-    /// The best agreement among the resources' hints. A resource with no opinion has no list.
+    /// Merges the resources' lists of hints into the best hint. A resource with no preference has no list.
     pub fn merge(&self, lists: &[Vec<Hint>]) -> Hint {
         self.merge_by(lists, |_| 0)
     }
 
-    /// The same, with the lowest `cost` deciding between masks that kubelet tells apart only by their numbers.
+    /// Like [`Self::merge`], but the lowest `cost` breaks the ties that kubelet breaks by node number.
     pub(super) fn merge_by(&self, lists: &[Vec<Hint>], cost: impl Fn(NumaMask) -> u64) -> Hint {
         let single = self.policy == TopologyPolicy::SingleNumaNode;
-        let mut candidates = BTreeSet::from([Picks { common: self.all_nodes, explicit: false, preferred: true }]);
+        let mut candidates =
+            BTreeSet::from([PartialMerge { common: self.all_nodes, explicit: false, preferred: true }]);
         let mut target = 0;
         for list in lists {
             let mut hints = if list.is_empty() { vec![Hint { mask: None, preferred: false }] } else { list.clone() };
             hints.retain(|hint| !single || (hint.preferred && hint.mask.is_none_or(|mask| mask.len() == 1)));
             target = target.max(hints.iter().filter_map(|hint| hint.mask).map(NumaMask::len).min().unwrap_or(0));
-            let extended = candidates.iter().flat_map(|picks| hints.iter().map(|&hint| picks.and(hint)));
-            candidates = extended.filter(|picks| picks.common.len() > 0).collect();
+            let extended = candidates.iter().flat_map(|partial| hints.iter().map(|&hint| partial.and(hint)));
+            candidates = extended.filter(|partial| partial.common.len() > 0).collect();
         }
-        let best = candidates.into_iter().min_by_key(|picks| {
-            let size = picks.common.len();
-            let fit = if picks.preferred { (false, size) } else { (size > target, size.abs_diff(target)) };
+        let best = candidates.into_iter().min_by_key(|partial| {
+            let size = partial.common.len();
+            let fit = if partial.preferred { (false, size) } else { (size > target, size.abs_diff(target)) };
             (
-                !picks.preferred,
+                !partial.preferred,
                 fit,
-                if single { 0 } else { self.spread(picks.common) },
-                cost(picks.common),
-                picks.common,
+                if single { 0 } else { self.total_distance(partial.common) },
+                cost(partial.common),
+                partial.common,
             )
         });
-        let (mask, preferred) = best.map_or((self.all_nodes, false), |picks| (picks.common, picks.preferred));
+        let (mask, preferred) = best.map_or((self.all_nodes, false), |partial| (partial.common, partial.preferred));
         Hint { mask: (!single || mask != self.all_nodes).then_some(mask), preferred }
     }
 
+    /// Whether the topology policy admits a pod with this merged hint.
     pub fn admits(&self, merged: Hint) -> bool {
         merged.preferred || !is_strict(self.policy)
     }
 
     /// The summed distance between the mask's nodes. Only masks of one size are compared, so it stands for the mean.
-    fn spread(&self, mask: NumaMask) -> u64 {
+    fn total_distance(&self, mask: NumaMask) -> u64 {
         let Some(distances) = self.distances else { return 0 };
         let rows = mask.nodes().filter_map(|node| distances.get(&node));
         let cells = rows.flat_map(|row| distances.keys().zip(row).filter(|(to, _)| mask.contains(**to)));
@@ -115,7 +118,8 @@ pub(super) fn is_strict(policy: TopologyPolicy) -> bool {
     matches!(policy, TopologyPolicy::Restricted | TopologyPolicy::SingleNumaNode)
 }
 
-impl Picks {
+impl PartialMerge {
+    /// Merges in one more resource's hint.
     fn and(self, hint: Hint) -> Self {
         let agrees = !self.explicit || hint.mask.is_none_or(|mask| mask == self.common);
         Self {

@@ -26,10 +26,12 @@ pub enum Rules {
 }
 
 impl Rules {
+    /// The rules for a kubelet version; those up to 1.37 if the version is not known.
     pub(crate) fn of(version: Option<KubeletVersion>) -> Self {
         if version >= Some(Self::V1_38.version()) { Self::V1_38 } else { Self::V1_36 }
     }
 
+    /// A kubelet version that follows these rules.
     pub fn version(self) -> KubeletVersion {
         KubeletVersion { major: 1, minor: if self == Self::V1_38 { 38 } else { 36 } }
     }
@@ -82,11 +84,12 @@ pub enum ConfigError {
     ReservedTooMany(usize),
 }
 
+/// Every policy option's name, separated by commas.
 fn option_names() -> String {
     PolicyOption::iter().map(|option| option.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// The options that are on.
+/// Validates `cpuManagerPolicyOptions` as kubelet does, and returns the options that are on.
 pub(super) fn checked_options(
     config: &KubeletConfig,
     machine: &Machine,
@@ -97,11 +100,11 @@ pub(super) fn checked_options(
     let mut on = BTreeSet::new();
     for name in config.cpu_policy_options.0.keys() {
         let option = name.raw().parse().map_err(|_| ConfigError::UnknownOption(Text::excerpt(name.raw())))?;
-        if switch("cpuManagerPolicyOptions", &config.cpu_policy_options, name)? {
+        if parse_bool_option("cpuManagerPolicyOptions", &config.cpu_policy_options, name)? {
             on.insert(option);
         }
     }
-    // A gate that is merely left out is let pass, so that a what-if need not spell it out.
+    // An unset gate is accepted, so that a simulation need not list it.
     for (option, gate) in
         [(AlignBySocket, "CPUManagerPolicyAlphaOptions"), (DistributeCpusAcrossCores, "CPUManagerPolicyAlphaOptions")]
     {
@@ -130,6 +133,7 @@ pub(super) fn checked_options(
     Ok(on)
 }
 
+/// Validates the topology manager's options and its limit on NUMA nodes, as kubelet does.
 pub(super) fn check_topology_manager(config: &KubeletConfig, machine: &Machine) -> Result<(), ConfigError> {
     const SETTING: &str = "topologyManagerPolicyOptions";
     if config.topology_policy == TopologyPolicy::None {
@@ -138,7 +142,7 @@ pub(super) fn check_topology_manager(config: &KubeletConfig, machine: &Machine) 
     let mut allowed = DEFAULT_MAX_NODES;
     for (name, value) in &config.topology_policy_options.0 {
         match name.raw() {
-            CLOSEST_NODES_OPTION => drop(switch(SETTING, &config.topology_policy_options, name)?),
+            CLOSEST_NODES_OPTION => drop(parse_bool_option(SETTING, &config.topology_policy_options, name)?),
             MAX_NODES_OPTION => {
                 let number = value.raw().parse().ok().filter(|&number| number >= DEFAULT_MAX_NODES);
                 allowed = number.ok_or_else(|| bad_value(SETTING, name, value, "a number of 8 or more"))?;
@@ -156,7 +160,8 @@ pub(super) fn check_topology_manager(config: &KubeletConfig, machine: &Machine) 
     Ok(())
 }
 
-fn switch(setting: &'static str, options: &Options, name: &Text) -> Result<bool, ConfigError> {
+/// Parses the option `name` as a Go boolean. `setting` is for the error message.
+fn parse_bool_option(setting: &'static str, options: &Options, name: &Text) -> Result<bool, ConfigError> {
     let value = &options.0[name];
     let on = options.is_on(name.raw());
     let off = matches!(value.raw(), "0" | "f" | "F" | "false" | "FALSE" | "False");

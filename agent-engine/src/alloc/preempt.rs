@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::admit::{lasting_count, members};
+use super::admit::{long_running_cpus, members};
 use super::allocator::{Allocator, Draft};
 use super::choose::combination::Combination;
 use super::eligibility::{PodRule, Resource};
@@ -23,13 +23,14 @@ use crate::ids::PodUid;
 use crate::kubelet::config::TopologyPolicy;
 use crate::pod::Pod;
 
-/// Work done before settling for a set from which no pod can be spared. Counting a branch's CPUs costs one.
+/// The search's budget; past it, the result is minimal but may not be the smallest. Counting a branch's CPUs costs 1.
 const EFFORT_LIMIT: usize = 16_000;
 /// The cost of a trial resize.
 const TRIAL_EFFORT: usize = 8;
 /// With more NUMA nodes than this, there are too many sets of them to search one by one.
 const ZONED_NODES: usize = 8;
 
+/// The pods whose removal would let a resize through.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Victims {
     pub pods: Vec<PodUid>,
@@ -45,6 +46,7 @@ struct Freed {
 }
 
 impl Freed {
+    /// What `self` and `other` free together.
     fn and(&self, other: &Self) -> Self {
         Self { cpus: &self.cpus | &other.cpus, load: self.load.plus(other.load) }
     }
@@ -56,18 +58,20 @@ struct Zone {
     shortfall: usize,
 }
 
+/// A pod of lower priority that could be removed.
 struct Candidate<'a> {
     uid: &'a PodUid,
     frees: Freed,
-    /// Its CPUs on each NUMA node.
+    /// The number of the pod's CPUs on each NUMA node.
     by_node: Vec<usize>,
 }
 
+/// The state of the search for victims.
 struct Search<'a> {
     node: &'a Node,
     tenant: &'a Tenant,
     desired: &'a Pod,
-    /// What trials run on.
+    /// The allocator for trial resizes.
     allocator: Allocator,
     /// Lowest priority first.
     candidates: Vec<Candidate<'a>>,
@@ -77,7 +81,7 @@ struct Search<'a> {
 }
 
 impl Node {
-    /// For a pod whose latest resize was deferred or infeasible. `None` if removing pods would not help.
+    /// The pods to remove so that a deferred or infeasible resize fits. `None` if removing pods would not help.
     pub fn victims(&self, uid: &PodUid) -> Option<Victims> {
         let tenant = self.tenants.get(uid)?;
         let desired = &tenant.pending.as_ref().filter(|pending| pending.outcome != Outcome::Gated)?.desired;
@@ -90,13 +94,14 @@ impl Node {
         let found = (1..=everyone.len())
             .find_map(|size| zones.iter().find_map(|zone| search.extend(zone, &Freed::default(), 0, size)));
         let smallest = found.is_some();
-        let mut chosen = found.unwrap_or_else(|| search.pared_down(everyone));
+        let mut chosen = found.unwrap_or_else(|| search.without_unneeded(everyone));
         chosen.sort_unstable();
         Some(Victims { pods: chosen.into_iter().map(|index| search.candidates[index].uid.clone()).collect(), smallest })
     }
 }
 
 impl<'a> Search<'a> {
+    /// Collects the candidates: non-static pods of lower priority whose removal frees something.
     fn new(node: &'a Node, tenant: &'a Tenant, desired: &'a Pod) -> Self {
         let nodes = node.allocator.chooser.machine.units(Level::Numa);
         let mut lower: Vec<_> = node.tenants.below(tenant.priority()).collect();
@@ -105,7 +110,7 @@ impl<'a> Search<'a> {
         let candidate = |(uid, other): (&'a PodUid, &Tenant)| {
             let cpus = &other.holding.cpus() - &node.allocator.reserved;
             let by_node = nodes.iter().map(|unit| unit.count_common(&cpus)).collect();
-            // Only what is accounted for tells candidates apart.
+            // Only resources with an allocatable amount distinguish candidates.
             let counted =
                 |resource: Resource| node.allocatable.0.get(resource.name()).map(|_| other.load.get(resource));
             Candidate {
@@ -132,16 +137,18 @@ impl<'a> Search<'a> {
         Self { node, tenant, desired, allocator, candidates, largest, effort: 0 }
     }
 
+    /// The CPUs and requests freed by removing the `chosen` candidates.
     fn freed_by(&self, chosen: &[usize]) -> Freed {
         chosen.iter().fold(Freed::default(), |freed, &index| freed.and(&self.candidates[index].frees))
     }
 
+    /// Whether the resize succeeds once `freed` is released.
     fn fits(&self, freed: &Freed) -> bool {
         let mut draft = Draft::new(&self.allocator, &self.node.shared | &freed.cpus);
         self.node.fit(self.tenant, self.desired, &mut draft, self.node.load.minus(freed.load)).is_ok()
     }
 
-    /// Adds `more` of the candidates from index `from` on, so that the resize fits.
+    /// Searches depth-first for `more` candidates, from index `from` on, whose removal lets the resize fit.
     fn extend(&mut self, zone: &Zone, freed: &Freed, from: usize, more: usize) -> Option<Vec<usize>> {
         self.effort += 1;
         if self.effort > EFFORT_LIMIT {
@@ -171,6 +178,7 @@ impl<'a> Search<'a> {
         })
     }
 
+    /// An optimistic bound: whether the resize fits with the `more` largest candidates gone from every NUMA node.
     fn could_fit(&self, freed: &Freed, from: usize, more: usize) -> bool {
         let remaining = || self.candidates[from..].iter().map(|candidate| &candidate.frees);
         let load = Load::from_fn(|resource| sum_of_largest(remaining().map(|frees| frees.load.get(resource)), more));
@@ -183,8 +191,8 @@ impl<'a> Search<'a> {
         self.fits(&freed.and(&Freed { cpus, load }))
     }
 
-    /// Spares each pod that is not needed, highest priority first.
-    fn pared_down(&self, mut chosen: Vec<usize>) -> Vec<usize> {
+    /// Drops from `chosen` each pod that need not be removed, highest priority first.
+    fn without_unneeded(&self, mut chosen: Vec<usize>) -> Vec<usize> {
         let mut freed = self.freed_by(&chosen);
         for position in (0..chosen.len()).rev() {
             let spared = &self.candidates[chosen[position]].frees;
@@ -198,13 +206,13 @@ impl<'a> Search<'a> {
     }
 }
 
-/// The whole machine, unless `restricted` confines one growing set of CPUs to a known number of NUMA nodes. Counting
-/// within each choice of those nodes then rules out nearly every branch.
+/// The CPU sets to search in: the whole machine, unless `restricted` confines one growing set to a known number of
+/// NUMA nodes. Each choice of those nodes is then a zone, and counting CPUs in it prunes nearly every branch.
 fn zones(node: &Node, tenant: &Tenant, desired: &Pod) -> Vec<Zone> {
     let (allocator, holding) = (&node.allocator, &tenant.holding);
     let wanted = match allocator.rule(desired) {
         PodRule::PodSet(size) => size,
-        rule => lasting_count(&members(desired, rule)),
+        rule => long_running_cpus(&members(desired, rule)),
     };
     let (held, unassigned) = (holding.cpus(), &node.shared - &allocator.reserved);
     let zone =

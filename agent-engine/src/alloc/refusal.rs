@@ -17,15 +17,15 @@ pub enum Reason {
     BaselineNotSubset,
     SharedToExclusive,
     ExclusiveToShared,
-    /// The CPUs of an init container that has run to its end.
+    /// The resize changes the CPUs of an init container that has finished.
     InitContainer,
-    /// The count of a container's exclusive CPUs in a pod with pod-level resources.
+    /// The resize changes a container's number of exclusive CPUs in a pod with pod-level resources.
     PodLevelResources,
     EmptyPodSharedPool,
     ExceedsPodBudget,
-    /// More than the node has.
+    /// The pod requests more than the node's allocatable amount.
     ExceedsAllocatable,
-    /// More than other pods' requests leave.
+    /// The pod requests more than other pods' requests leave.
     NodeFull,
     QosChange,
     /// The API server would not accept it, for a cause other than those above.
@@ -42,7 +42,7 @@ pub enum Reason {
 #[error("{message}")]
 pub struct Refusal {
     pub reason: Reason,
-    /// In an operator's words, with names already escaped.
+    /// The explanation for an operator, with names already escaped.
     pub message: String,
 }
 
@@ -57,7 +57,7 @@ impl Refusal {
     }
 }
 
-/// Why kubelet may choose otherwise.
+/// A reason why kubelet's choice may differ from the prediction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display)]
 pub enum Caveat {
     #[strum(to_string = "the pod asks for devices, whose NUMA nodes also steer the topology manager")]
@@ -75,7 +75,7 @@ pub enum Caveat {
 
 pub type Caveats = BTreeSet<Caveat>;
 
-/// Such as `1 CPU` or `4 CPUs`.
+/// Formats a count as `1 CPU` or `4 CPUs`.
 pub(super) fn cpus_phrase(count: usize) -> String {
     format!("{count} CPU{}", if count == 1 { "" } else { "s" })
 }

@@ -1,5 +1,5 @@
-//! A pod's requests apart from any CPU's identity: what the API server accepts, what the node has room for, and
-//! which containers a change restarts.
+//! Checks on a pod's requests as plain amounts: API server validation, room on the node, and which containers a
+//! resize restarts.
 
 use super::allocator::Holding;
 use super::eligibility::{Resource, class_of_spec, qos_class};
@@ -8,14 +8,15 @@ use crate::ids::ContainerName;
 use crate::pod::{ContainerRole, ContainerSpec, Pod, ResizeRestart, ResourceList, Resources};
 use crate::quantity::Quantity;
 
-/// What a pod, or all of them, count for against the node's allocatable CPU and memory.
+/// The CPU and memory requests of one or more pods, as counted against the node's allocatable amounts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Load([Quantity; 2]);
 
-/// What is allocatable of each resource that is accounted for.
+/// The node's allocatable CPU and memory; `None` for a resource that is not accounted for.
 pub(crate) type Limits = [Option<Quantity>; 2];
 
 impl Load {
+    /// The pod's effective requests, overhead included.
     pub(crate) fn of(pod: &Pod) -> Self {
         Self::from_fn(|resource| {
             let overhead = pod.spec.overhead.0.get(resource.name()).copied().unwrap_or_default();
@@ -39,11 +40,12 @@ impl Load {
         Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
     }
 
+    /// Extracts the CPU and memory from `allocatable`.
     pub(crate) fn limits(allocatable: &ResourceList) -> Limits {
         Resource::BOTH.map(|resource| allocatable.0.get(resource.name()).copied())
     }
 
-    /// As [`Self::check_room`], without the words.
+    /// Like [`Self::check_room`], without building the refusal's message.
     pub(crate) fn has_room(self, current: Self, others: Self, limits: Limits) -> bool {
         Resource::BOTH.into_iter().zip(limits).all(|(resource, total)| {
             let left = total.map(|total| total.saturating_sub(others.get(resource)));
@@ -51,7 +53,7 @@ impl Load {
         })
     }
 
-    /// Whether a pod can go from `current` to this, beside pods that request `others`.
+    /// Checks that a pod's requests can go from `current` to `self` while other pods request `others`.
     pub(crate) fn check_room(self, current: Self, others: Self, allocatable: &ResourceList) -> Result<(), Refusal> {
         let rising = Resource::BOTH.into_iter().filter(|&resource| self.get(resource) > current.get(resource));
         let limited = rising.filter_map(|resource| Some((resource, *allocatable.0.get(resource.name())?)));
@@ -91,12 +93,13 @@ impl Resource {
         resources.requests.0.insert(self.name().into(), amount);
     }
 
+    /// This resource's request and limit.
     fn of(self, resources: &Resources) -> (Quantity, Quantity) {
         (self.request(resources), self.limit(resources))
     }
 }
 
-/// A container that is Guaranteed by itself. With no `memory` given it asks for a byte, which is all that takes.
+/// A container that is Guaranteed by itself. `memory` defaults to one byte, which is enough for that.
 pub(crate) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: Option<Quantity>) -> ContainerSpec {
     ContainerSpec {
         name,
@@ -105,6 +108,7 @@ pub(crate) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: O
     }
 }
 
+/// Resources whose requests equal their limits.
 pub(crate) fn guaranteed_resources(cpu: Quantity, memory: Quantity) -> Resources {
     let amounts = ResourceList([(Resource::Cpu.name().into(), cpu), (Resource::Memory.name().into(), memory)].into());
     Resources { requests: amounts.clone(), limits: amounts }
@@ -119,16 +123,18 @@ pub(crate) fn match_holding(pod: &mut Pod, holding: &Holding) {
     }
 }
 
+/// The resources of the init or app container called `name`.
 pub(crate) fn resources_mut<'a>(pod: &'a mut Pod, name: &ContainerName) -> Option<&'a mut Resources> {
     let mut specs = pod.spec.init_containers.iter_mut().chain(&mut pod.spec.containers);
     specs.find(|spec| spec.name == *name).map(|spec| &mut spec.resources)
 }
 
+/// The pod's init and app containers; ephemeral ones cannot be resized.
 fn resizable(pod: &Pod) -> impl Iterator<Item = &ContainerSpec> {
     pod.spec.init_containers.iter().chain(&pod.spec.containers)
 }
 
-/// The API server's checks on any pod's resources.
+/// Validates a pod's resources as the API server does.
 pub(crate) fn check_spec(pod: &Pod) -> Result<(), Refusal> {
     let over_limit = |resource: Resource, request: Quantity, resources: &Resources| {
         resources.limits.0.get(resource.name()).copied().filter(|&limit| request > limit)
@@ -162,7 +168,7 @@ pub(crate) fn check_spec(pod: &Pod) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The API server's checks on a resize.
+/// Validates a resize as the API server does.
 pub(crate) fn check_change(allocated: &Pod, desired: &Pod) -> Result<(), Refusal> {
     let invalid = |message: &str| Err(Refusal::new(Reason::Invalid, message));
     if allocated.is_static() {
@@ -216,6 +222,7 @@ fn pairs(allocated: &Pod, desired: &Pod, resource: Resource) -> impl Iterator<It
         .chain([[allocated, desired].map(budget)])
 }
 
+/// Whether the resize changes any request or limit of `resource`.
 pub(crate) fn changes(allocated: &Pod, desired: &Pod, resource: Resource) -> bool {
     pairs(allocated, desired, resource).any(|[old, new]| old != new)
 }

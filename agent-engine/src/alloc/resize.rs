@@ -1,6 +1,6 @@
 //! In-place resize of exclusive CPUs, after KEP-5554: growth keeps the current CPUs, and a shrink keeps the baseline.
 
-use super::admit::{PodMember, lasting_count, members, pod_count};
+use super::admit::{PodMember, long_running_cpus, members, peak_exclusive_cpus};
 use super::allocator::{Draft, Grant, Holding};
 use super::eligibility::{PodRule, Resource};
 use super::machine::Level;
@@ -12,7 +12,7 @@ use crate::pod::Pod;
 use crate::quantity::Quantity;
 
 impl Draft<'_> {
-    /// What the pod holds after going from `allocated` to `desired`.
+    /// The pod's CPUs after a resize from `allocated` to `desired`.
     pub(super) fn resize(&mut self, allocated: &Pod, desired: &Pod, before: &Holding) -> Result<Holding, Refusal> {
         let rule = self.allocator.rule(desired);
         let members = members(desired, rule);
@@ -23,7 +23,7 @@ impl Draft<'_> {
         if desired.has_pod_budget() && rule != PodRule::WholeRequests {
             self.resize_pod_set(desired, rule, &mut holding).map_err(|refusal| refusal.of("the pod"))?;
             for member in &members {
-                check_unchanged(member, before).map_err(|refusal| member.blame(refusal))?;
+                check_unchanged(member, before).map_err(|refusal| member.prefix_subject(refusal))?;
             }
             holding.share_pod_set(&members);
             return Ok(holding);
@@ -34,32 +34,34 @@ impl Draft<'_> {
         let by_pod = self.allocator.aligns_whole_pods();
         let mut mask = None;
         if by_pod {
-            let demand = self.pod_demand(&members, before, pod_count(desired, rule));
+            let demand = self.pod_demand(&members, before, peak_exclusive_cpus(desired, rule));
             mask = self.align(&demand, None).map_err(|refusal| refusal.of("the pod"))?;
         }
         for member in &members {
             let wanted = request(desired, member);
-            if !member.lasts() {
+            if !member.is_long_running() {
                 if wanted == request(allocated, member) {
                     continue;
                 }
                 let message = "is an init container that runs once, so its CPUs cannot be resized";
-                return Err(member.blame(Refusal::new(Reason::InitContainer, message)));
+                return Err(member.prefix_subject(Refusal::new(Reason::InitContainer, message)));
             }
             let grant = before.containers.get(member.name);
             if !by_pod {
                 mask = self
                     .align(&self.demand(grant, member.placement.count()), Some(member.name))
-                    .map_err(|refusal| member.blame(refusal))?;
+                    .map_err(|refusal| member.prefix_subject(refusal))?;
             }
-            if let Some(resized) = self.resize_grant(grant, wanted, mask).map_err(|refusal| member.blame(refusal))? {
+            if let Some(resized) =
+                self.resize_grant(grant, wanted, mask).map_err(|refusal| member.prefix_subject(refusal))?
+            {
                 self.replace(&mut holding, |holding| drop(holding.containers.insert(member.name.clone(), resized)));
             }
         }
         Ok(holding)
     }
 
-    /// The pod set resizes as a container would. Its exclusive containers lie within its baseline, so they stay.
+    /// Resizes the pod set by the rules for a container. Exclusive containers lie within its baseline, so they stay.
     fn resize_pod_set(&mut self, desired: &Pod, rule: PodRule, holding: &mut Holding) -> Result<(), Refusal> {
         let size = if let PodRule::PodSet(size) = rule { size } else { 0 };
         if size == 0 && holding.pod_set.is_none() {
@@ -79,6 +81,7 @@ impl Draft<'_> {
         self.shared -= &holding.cpus();
     }
 
+    /// The topology manager's request for resizing `grant` to `count` CPUs.
     fn demand(&self, grant: Option<&Grant>, count: usize) -> Demand {
         match grant {
             None => Demand::new(self.free(), CpuSet::new(), count),
@@ -88,9 +91,10 @@ impl Draft<'_> {
         }
     }
 
+    /// The topology manager's request for resizing a whole pod, under scope `pod`.
     fn pod_demand(&self, members: &[PodMember<'_>], holding: &Holding, peak: usize) -> Demand {
-        let mut demand = Demand { peak, ..Demand::new(self.free(), CpuSet::new(), lasting_count(members)) };
-        for member in members.iter().filter(|member| member.lasts()) {
+        let mut demand = Demand { peak, ..Demand::new(self.free(), CpuSet::new(), long_running_cpus(members)) };
+        for member in members.iter().filter(|member| member.is_long_running()) {
             let Some(Grant { cpus, baseline }) = holding.containers.get(member.name) else { continue };
             let count = member.placement.count();
             let near_baseline = self.allocator.chooser.machine.widened(Level::Numa, baseline).count_common(cpus);
@@ -102,7 +106,7 @@ impl Draft<'_> {
         demand
     }
 
-    /// `None` for what stays on the shared pool.
+    /// Resizes one grant to `wanted` CPUs. `None` for a container that stays on the shared pool.
     fn resize_grant(
         &mut self,
         grant: Option<&Grant>,
@@ -130,7 +134,7 @@ impl Draft<'_> {
     }
 }
 
-/// In a pod with pod-level resources, no container's count of exclusive CPUs may change.
+/// Refuses a change in a container's number of exclusive CPUs, which a pod with pod-level resources may not make.
 fn check_unchanged(member: &PodMember<'_>, holding: &Holding) -> Result<(), Refusal> {
     match (holding.containers.get(member.name).map_or(0, |grant| grant.cpus.len()), member.placement.count()) {
         (held, count) if held == count => Ok(()),
@@ -143,12 +147,14 @@ fn check_unchanged(member: &PodMember<'_>, holding: &Holding) -> Result<(), Refu
     }
 }
 
+/// The refusal for a move from the shared pool to `count` exclusive CPUs.
 fn shared_to_exclusive(count: usize) -> Refusal {
     let message =
         format!("started on shared CPUs and cannot move to {} of its own; recreate the pod", cpus_phrase(count));
     Refusal::new(Reason::SharedToExclusive, message)
 }
 
+/// The refusal for a move from exclusive CPUs to the shared pool.
 fn exclusive_to_shared() -> Refusal {
     let message = "has exclusive CPUs and cannot move to shared ones; ask for a whole number, or recreate the pod";
     Refusal::new(Reason::ExclusiveToShared, message)

@@ -27,6 +27,7 @@ pub enum Action {
     Ungate,
 }
 
+/// The reported result of one admission, resize, removal or gate removal.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Step {
     pub action: Action,
@@ -58,10 +59,10 @@ pub struct Step {
     /// Pods of lower priority whose removal would let a refused resize through.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub would_fit_without: Vec<Text>,
-    /// Whether no fewer pods would do.
+    /// Whether `would_fit_without` is known to be the smallest such set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fewest: Option<bool>,
-    /// What was observed on the pod's CPUs.
+    /// The noise observed on the pod's CPUs.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub quietness: BTreeMap<Cpu, Quietness>,
 }
@@ -71,10 +72,11 @@ pub struct Step {
 pub struct Requests {
     pub desired: Quantity,
     pub allocated: Quantity,
-    /// The number of its exclusive CPUs, if it has any.
+    /// The number of the container's exclusive CPUs, or `allocated` if it has none.
     pub actual: Quantity,
 }
 
+/// The result of retrying a pending resize.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Retried {
     pub pod: Text,
@@ -93,7 +95,7 @@ pub const UNEVEN_CORES: &str = "cores have different numbers of threads, which k
 
 /// Turns decisions into steps.
 pub(crate) struct Reporter<'a> {
-    /// As the decisions left it.
+    /// The node after the decisions.
     pub node: &'a Node,
     pub quietness: &'a BTreeMap<Cpu, Quietness>,
     pub name_of: &'a dyn Fn(&PodUid) -> Text,
@@ -102,6 +104,7 @@ pub(crate) struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
+    /// Builds the report for one decision, and for the retries (`attempts`) that followed it.
     pub(crate) fn step(
         &self,
         action: Action,
@@ -150,6 +153,7 @@ impl Reporter<'_> {
         }
     }
 
+    /// One decision's outcome, with the pod's name and resulting promises.
     fn summary(&self, uid: &PodUid, decision: Decision) -> Retried {
         let (reason, message) = decision.refusal.map(|refusal| (refusal.reason, refusal.message)).unzip();
         let cpus = self.node.holding(uid).map(Holding::promises).unwrap_or_default();
@@ -165,30 +169,34 @@ impl Reporter<'_> {
 }
 
 impl Holding {
+    /// Each container's exclusive CPUs.
     pub(crate) fn promises(&self) -> BTreeMap<ContainerName, CpuSet> {
         self.containers.iter().map(|(name, grant)| (name.clone(), grant.cpus.clone())).collect()
     }
 }
 
 impl Node {
-    /// Who runs on a pod's CPUs once its init containers have finished; `None` is the pod's shared pool.
+    /// Each container's CPUs once the pod's init containers have finished; `None` names the pod's shared pool.
     pub fn owners(&self, pod: &PodUid) -> Vec<(Option<&ContainerName>, CpuSet)> {
         let Some(tenant) = self.tenants.get(pod) else { return Vec::new() };
-        let exclusive = tenant.lasting_promises().map(|(name, cpus)| (Some(name), cpus.clone()));
+        let exclusive = tenant.long_running_promises().map(|(name, cpus)| (Some(name), cpus.clone()));
         exclusive.chain(tenant.pod_shared().map(|pool| (None, pool))).collect()
     }
 }
 
 impl Tenant {
-    fn lasting_promises(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
+    /// The exclusive CPUs of each container that runs for the pod's whole life.
+    fn long_running_promises(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
         let lasting = self.allocated.containers().filter(|(role, _)| *role != ContainerRole::Init);
         lasting.filter_map(|(_, spec)| Some((&spec.name, &self.holding.containers.get(&spec.name)?.cpus)))
     }
 
+    /// The pod's shared pool: its pod set minus its long-running containers' exclusive CPUs.
     fn pod_shared(&self) -> Option<CpuSet> {
-        Some(&self.holding.pod_set.as_ref()?.cpus - &self.lasting_promises().map(|(_, cpus)| cpus).collect())
+        Some(&self.holding.pod_set.as_ref()?.cpus - &self.long_running_promises().map(|(_, cpus)| cpus).collect())
     }
 
+    /// Each container's desired, allocated and actual CPU request.
     fn requests(&self) -> BTreeMap<ContainerName, Requests> {
         let desired: &Pod = self.pending.as_ref().map_or(&self.allocated, |pending| &pending.desired);
         let both = self.allocated.containers().zip(desired.containers());

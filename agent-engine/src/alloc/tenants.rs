@@ -13,6 +13,7 @@ use crate::pod::{Pod, QosClass};
 use crate::quantity::Quantity;
 use crate::text::Text;
 
+/// A pod on the node, with its requests, its CPUs and any pending resize.
 #[derive(Clone, Debug)]
 pub(crate) struct Tenant {
     /// The pod with the resources that it was granted.
@@ -29,11 +30,11 @@ pub(crate) struct Pending {
     pub desired: Pod,
     pub load: Load,
     pub outcome: Outcome,
-    /// Its place among the resizes that have waited.
+    /// A sequence number that orders pending resizes by when they began to wait.
     pub since: u64,
 }
 
-/// The least goes first.
+/// A pending resize's rank in kubelet's retry order. The lowest is retried first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     raises: bool,
@@ -42,6 +43,7 @@ pub(super) struct Rank {
 }
 
 impl Rank {
+    /// The rank of a resize that takes the pod's requests from `from` to `to`.
     pub(super) fn of(pod: &Pod, from: Load, to: Load) -> Self {
         Self {
             raises: Resource::BOTH.into_iter().any(|resource| to.get(resource) > from.get(resource)),
@@ -51,11 +53,11 @@ impl Rank {
     }
 }
 
-/// A place in the queue of retries. No two resizes have the same.
-type Turn = (Rank, u64);
+/// A unique position in the retry queue.
+type QueuePosition = (Rank, u64);
 
 impl Tenant {
-    /// Whether its resize is deferred, on a node that has too little left beside `all` that pods request.
+    /// Whether the pod's resize is deferred and still does not fit. `all` is the total of the node's requests.
     fn still_lacks_room(&self, all: Load, limits: Limits) -> bool {
         let deferred = self.pending.as_ref().filter(|pending| pending.outcome == Outcome::Deferred);
         deferred.is_some_and(|pending| !pending.load.has_room(self.load, all.minus(self.load), limits))
@@ -65,15 +67,15 @@ impl Tenant {
         self.allocated.spec.priority.unwrap_or(0)
     }
 
-    /// Its place in the queue of retries, if it is in it.
-    fn turn(&self) -> Option<Turn> {
+    /// The pod's position in the retry queue; `None` if it has no pending resize, or an infeasible or gated one.
+    fn queue_position(&self) -> Option<QueuePosition> {
         let pending = self.pending.as_ref().filter(|pending| pending.outcome != Outcome::Infeasible)?;
         self.gates.is_empty().then(|| (Rank::of(&self.allocated, self.load, pending.load), pending.since))
     }
 
-    /// How many more CPUs must be unrequested on the node before its resize is worth a try, if it is in the queue.
+    /// How much CPU must be unrequested on the node before a retry can succeed; `None` if the pod is not queued.
     fn awaited_cpus(&self) -> Option<Quantity> {
-        let pending = self.turn().and(self.pending.as_ref())?;
+        let pending = self.queue_position().and(self.pending.as_ref())?;
         let rise = pending.load.minus(self.load).get(Resource::Cpu);
         Some(if pending.outcome == Outcome::Deferred { rise } else { Quantity::ZERO })
     }
@@ -83,7 +85,7 @@ impl Tenant {
 pub(crate) struct Tenants {
     all: BTreeMap<PodUid, Tenant>,
     by_priority: BTreeSet<(i32, PodUid)>,
-    by_turn: BTreeMap<Turn, PodUid>,
+    retry_queue: BTreeMap<QueuePosition, PodUid>,
     by_awaited_cpus: BTreeSet<(Quantity, PodUid)>,
 }
 
@@ -96,10 +98,10 @@ impl Deref for Tenants {
 }
 
 impl Tenants {
-    /// The UID must be new.
+    /// Adds a pod and indexes it. The UID must be new.
     pub(super) fn insert(&mut self, uid: &PodUid, tenant: Tenant) {
         self.by_priority.insert((tenant.priority(), uid.clone()));
-        self.by_turn.extend(tenant.turn().map(|turn| (turn, uid.clone())));
+        self.retry_queue.extend(tenant.queue_position().map(|position| (position, uid.clone())));
         self.by_awaited_cpus.extend(tenant.awaited_cpus().map(|cpus| (cpus, uid.clone())));
         self.all.insert(uid.clone(), tenant);
     }
@@ -107,13 +109,14 @@ impl Tenants {
     pub(super) fn remove(&mut self, uid: &PodUid) -> Option<Tenant> {
         let tenant = self.all.remove(uid)?;
         self.by_priority.remove(&(tenant.priority(), uid.clone()));
-        if let Some((turn, cpus)) = tenant.turn().zip(tenant.awaited_cpus()) {
-            self.by_turn.remove(&turn);
+        if let Some((position, cpus)) = tenant.queue_position().zip(tenant.awaited_cpus()) {
+            self.retry_queue.remove(&position);
             self.by_awaited_cpus.remove(&(cpus, uid.clone()));
         }
         Some(tenant)
     }
 
+    /// Applies `change` to a pod, and reindexes it.
     pub(super) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Option<T> {
         let mut tenant = self.remove(uid)?;
         let result = change(&mut tenant);
@@ -121,15 +124,23 @@ impl Tenants {
         Some(result)
     }
 
+    /// The pods whose priority is lower than `priority`.
     pub(super) fn below(&self, priority: i32) -> impl Iterator<Item = (&PodUid, &Tenant)> {
         self.by_priority.iter().take_while(move |(own, _)| *own < priority).map(|(_, uid)| (uid, &self.all[uid]))
     }
 
-    /// The first in the queue after `last` whose resize may fit, on a node where pods request `all`.
-    pub(super) fn next_to_retry(&self, last: Option<Turn>, all: Load, limits: Limits) -> Option<(Turn, PodUid)> {
+    /// The next queued resize after `last` that may fit. `all` is the total of the node's requests.
+    pub(super) fn next_to_retry(
+        &self,
+        last: Option<QueuePosition>,
+        all: Load,
+        limits: Limits,
+    ) -> Option<(QueuePosition, PodUid)> {
         let unrequested = limits[Resource::Cpu as usize].map(|total| total.saturating_sub(all.get(Resource::Cpu)));
         self.by_awaited_cpus.first().filter(|(least, _)| unrequested.is_none_or(|left| *least <= left))?;
-        let mut later = self.by_turn.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        later.find(|(_, uid)| !self.all[*uid].still_lacks_room(all, limits)).map(|(turn, uid)| (*turn, uid.clone()))
+        let mut later = self.retry_queue.range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        later
+            .find(|(_, uid)| !self.all[*uid].still_lacks_room(all, limits))
+            .map(|(position, uid)| (*position, uid.clone()))
     }
 }

@@ -7,11 +7,13 @@ use crate::kubelet::config::{CpuPolicy, KubeletConfig, Options, TopologyPolicy};
 use crate::pod::Pod;
 use crate::topology::{CoreId, CpuPlace, NumaId, SocketId, Topology, UncoreId};
 
+/// Parses a CPU list.
 pub(crate) fn cpus(list: &str) -> CpuSet {
     list.parse().unwrap()
 }
 
-/// Siblings have adjacent numbers, and every two cores share a cache. Each count is per unit of the one before.
+/// A topology with `nodes` per socket, `cores` per node and `threads` per core.
+/// SMT siblings have adjacent numbers, and every two cores share a cache.
 pub(crate) fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Topology {
     let place = |cpu: u32| CpuPlace {
         cpu: cpu.try_into().unwrap(),
@@ -23,6 +25,7 @@ pub(crate) fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Top
     Topology { cpus: (0..sockets * nodes * cores * threads).map(place).collect(), ..Topology::default() }
 }
 
+/// A static-policy configuration with the given options on.
 pub(crate) fn config(reserved: &str, options: &[&str], topology_policy: TopologyPolicy) -> KubeletConfig {
     KubeletConfig {
         cpu_policy: CpuPolicy::Static,
@@ -38,6 +41,7 @@ pub(crate) fn limits(cpu: &str) -> Value {
     json!({"limits": {"cpu": cpu, "memory": "1Gi"}})
 }
 
+/// A pod with this spec, whose name is also its UID.
 pub(crate) fn manifest(name: &str, spec: &Value) -> Pod {
     serde_json::from_value(json!({"metadata": {"name": name, "uid": name}, "spec": spec})).unwrap()
 }

@@ -14,6 +14,7 @@ use crate::pod::{ResourceList, Resources};
 pub type AllocatedPods = BTreeMap<PodUid, AllocatedPod>;
 type ByContainer<T> = BTreeMap<PodUid, BTreeMap<ContainerName, T>>;
 
+/// Decodes the allocated resources, in the format of any kubelet from 1.27 on.
 pub fn decode(text: &str) -> Result<AllocatedPods, StateError> {
     let mut outer = Fields::parse(text)?;
     let stored: u64 = outer.require("checksum")?;
@@ -29,7 +30,7 @@ pub fn decode(text: &str) -> Result<AllocatedPods, StateError> {
     Ok(pods.into_iter().map(|(uid, containers)| (uid, AllocatedPod { containers, budget: None })).collect())
 }
 
-/// The format of kubelet 1.33 and later.
+/// Encodes the allocated resources in the format of kubelet 1.33 and later.
 pub fn encode(pods: &AllocatedPods) -> String {
     let entry = |pod: &AllocatedPod| json!({"ContainerResources": pod.containers, "PodLevelResources": pod.budget});
     let entries: BTreeMap<_, _> = pods.iter().map(|(uid, pod)| (uid, entry(pod))).collect();
@@ -42,7 +43,7 @@ fn decode_pod(entry: &RawValue) -> Result<AllocatedPod, StateError> {
     Ok(AllocatedPod { containers: fields.require("ContainerResources")?, budget: fields.take("PodLevelResources")? })
 }
 
-/// Kubelets 1.27 to 1.31. Their checksum covers Go's in-memory form of a quantity, so it cannot be verified.
+/// Decodes the format of kubelet 1.27 to 1.31. Its checksum covers Go's in-memory quantities, so is not verified.
 fn decode_requests_only(fields: Fields) -> Result<AllocatedPods, StateError> {
     let pods = take_older_entries::<ResourceList>(fields)?.into_iter().map(|(uid, containers)| {
         let resources = |(name, requests)| (name, Resources { requests, ..Resources::default() });
@@ -51,7 +52,8 @@ fn decode_requests_only(fields: Fields) -> Result<AllocatedPods, StateError> {
     Ok(pods.collect())
 }
 
-/// Kubelet leaves out an empty map, so no entries means no pods only if nothing else is there in their place.
+/// Takes `allocationEntries`. Kubelet omits an empty map, so its absence means no pods only if no unknown field is
+/// left.
 fn take_older_entries<T: serde::de::DeserializeOwned>(mut fields: Fields) -> Result<ByContainer<T>, StateError> {
     fields.take::<&RawValue>("resizeStatusEntries")?;
     match fields.take("allocationEntries")? {
@@ -68,6 +70,7 @@ mod tests {
     use super::*;
     use crate::quantity::Quantity;
 
+    /// Wraps `data` in a state file with a valid checksum.
     fn summed(data: &Value) -> String {
         json!({"data": data.to_string(), "checksum": checksum::of_string(&data.to_string())}).to_string()
     }

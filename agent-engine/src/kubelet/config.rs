@@ -56,12 +56,13 @@ impl Options {
         self.0.get(name).is_some_and(|value| matches!(value.raw(), "1" | "t" | "T" | "true" | "TRUE" | "True"))
     }
 
-    /// The option as a span such as `5s`.
+    /// Parses the option as a duration such as `5s`.
     pub(crate) fn span(&self, name: &str) -> Option<Duration> {
         go_duration(self.0.get(name)?.raw())
     }
 }
 
+/// Parses a non-negative Go duration, such as `1m30s` or `0`.
 pub(super) fn go_duration(text: &str) -> Option<Duration> {
     if text == "0" { "0s" } else { text }.parse::<jiff::SignedDuration>().ok()?.try_into().ok()
 }
@@ -93,7 +94,7 @@ pub struct KubeletConfig {
     pub cfs_quota: bool,
     /// Only the gates that were set.
     pub feature_gates: BTreeMap<Text, bool>,
-    /// OpenShift's, which a file on the node turns on and no setting shows.
+    /// Whether OpenShift's workload partitioning is on. A file on the node enables it, and no kubelet setting shows it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub workload_partitioning: bool,
 }
@@ -124,6 +125,7 @@ impl KubeletConfig {
         self.workload_partitioning || self.cpu_policy_options.is_on("strict-cpu-reservation")
     }
 
+    /// Whether the feature gate is explicitly set to true.
     pub(crate) fn gate_is_on(&self, gate: &str) -> bool {
         self.feature_gates.get(gate) == Some(&true)
     }

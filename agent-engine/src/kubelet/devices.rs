@@ -1,4 +1,4 @@
-//! The device manager's `kubelet_internal_checkpoint`. Only the NUMA nodes are kept: the rest can hold environments.
+//! The device manager's `kubelet_internal_checkpoint`. Only NUMA nodes are kept: the rest can hold environment values.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use super::StateError;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::topology::NumaId;
 
-/// The nodes of each container's devices. A device that is on none is left out.
+/// The NUMA nodes of each container's devices. Devices with no NUMA affinity are left out.
 pub type DeviceNodes = BTreeMap<ContainerKey, BTreeSet<NumaId>>;
 
 #[derive(Deserialize)]
@@ -30,12 +30,12 @@ struct Entry {
     pod: PodUid,
     #[serde(rename = "ContainerName")]
     container: ContainerName,
-    /// By node, with -1 for none.
+    /// Device IDs by NUMA node, with -1 for no affinity.
     #[serde(rename = "DeviceIDs")]
     devices: Option<BTreeMap<i64, Option<IgnoredAny>>>,
 }
 
-/// Its checksum covers Go's in-memory form, so it is not verified.
+/// Decodes the device checkpoint. Its checksum covers Go's in-memory form, so it is not verified.
 pub fn decode(text: &str) -> Result<DeviceNodes, StateError> {
     let file: File =
         serde_json::from_str(text).map_err(|error| StateError::Damaged(crate::text::Text::message(error)))?;

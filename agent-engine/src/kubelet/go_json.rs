@@ -9,10 +9,10 @@ use crate::text::Text;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StateError {
-    /// No kubelet could read it.
+    /// The file is corrupt: no kubelet could read it.
     #[error("damaged: {0}")]
     Damaged(Text),
-    /// It may be another file, or a newer kubelet's.
+    /// The file may be of another kind, or from a newer kubelet.
     #[error("not in a format that this pinwarden knows: {0}")]
     UnknownFormat(Text),
 }
@@ -27,7 +27,7 @@ impl StateError {
     }
 }
 
-/// The fields that have not been taken yet, by their names in lower case. They are still text, which is far smaller.
+/// A JSON object's unread fields, by lower-case name. Values stay raw text, which is far smaller than parsed JSON.
 pub(super) struct Fields<'a>(BTreeMap<String, &'a RawValue>);
 
 impl<'a> Fields<'a> {
@@ -38,6 +38,7 @@ impl<'a> Fields<'a> {
         Self::of(serde_json::from_str(text).map_err(|error| StateError::damaged(format!("bad JSON: {error}")))?)
     }
 
+    /// Splits a JSON object into fields, dropping nulls and rejecting names that differ only in case.
     pub(super) fn of(value: &'a RawValue) -> Result<Self, StateError> {
         let object: BTreeMap<String, &RawValue> =
             serde_json::from_str(value.get()).map_err(|_| StateError::unknown("expected a JSON object"))?;
@@ -50,20 +51,22 @@ impl<'a> Fields<'a> {
         Ok(Self(fields))
     }
 
+    /// Removes and decodes the field `name`, if it is present.
     pub(super) fn take<T: Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>, StateError> {
         let value = self.0.remove(&name.to_lowercase()).map(|value| serde_json::from_str(value.get())).transpose();
         value.map_err(|error| {
-            // The place would be counted from the start of the field.
+            // Drop the line and column, which count from the start of the field and not of the file.
             let (message, place) = (error.to_string(), format!(" at line {} column {}", error.line(), error.column()));
             StateError::unknown(format!("{name}: {}", Text::excerpt(message.trim_end_matches(&place))))
         })
     }
 
+    /// Removes and decodes the field `name`, which must be present.
     pub(super) fn require<T: Deserialize<'a>>(&mut self, name: &str) -> Result<T, StateError> {
         self.take(name)?.ok_or_else(|| StateError::unknown(format!("it has no {name}")))
     }
 
-    /// Each with its value as JSON.
+    /// The fields not yet taken, each with its raw JSON.
     pub(super) fn remaining(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.get()))
     }

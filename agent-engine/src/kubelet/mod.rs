@@ -1,4 +1,4 @@
-//! What kubelet writes down: its configuration and its state files.
+//! Parsers for kubelet's configuration and state files.
 
 pub mod allocated;
 pub mod checkpoint;

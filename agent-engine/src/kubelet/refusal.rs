@@ -48,6 +48,7 @@ pub fn refusal(
     )
 }
 
+/// Why the shared pool and the assigned CPUs cannot both be right, if they cannot.
 fn contradiction(shared: &CpuSet, assigned: &CpuSet) -> Option<String> {
     let both = assigned & shared;
     if shared.is_empty() && !assigned.is_empty() {
@@ -64,7 +65,7 @@ pub struct FileRefusal {
     pub reason: Text,
 }
 
-/// By every rule that needs neither the machine nor kubelet's configuration.
+/// Why kubelet would not start with this checkpoint, by the rules that need neither topology nor configuration.
 pub fn file_refusals(checkpoint: &Checkpoint) -> Vec<FileRefusal> {
     const ALL: &str = "of any version";
     let Checkpoint { format, checksum, policy, assignments, by_container_id, .. } = checkpoint;
@@ -99,6 +100,7 @@ mod tests {
     use crate::model::Assignment;
     use crate::quantity::Quantity;
 
+    /// Assignments with this shared pool, and one container on the CPUs `entry`.
     fn assignments(shared: &str, entry: &str) -> Assignments {
         let entry = Assignment { cpus: entry.parse().unwrap(), baseline: None };
         let containers = [("pod".into(), [("app".into(), entry)].into())].into();

@@ -19,14 +19,15 @@ pub enum SettingsError {
     BadValue { name: &'static str, value: Text, cause: Text },
 }
 
+/// How a flag's value is written, and how it combines with the configuration file.
 #[derive(Clone, Copy)]
 enum Shape {
     Scalar,
-    /// Its value can only follow `=`.
+    /// A boolean flag, whose value can only follow `=`.
     Switch,
     /// `a=1,b=2`, which takes the place of the file's whole map.
     Pairs,
-    /// The same, but laid over the file's map.
+    /// `a=1,b=2`, merged into the file's map.
     Gates,
 }
 
@@ -69,6 +70,7 @@ impl Flags {
         self.occurrences(name).filter_map(|(attached, next)| attached.or(next)).collect()
     }
 
+    /// For each use of `--name`: the value after its `=`, and the next argument.
     fn occurrences(&self, name: &str) -> impl Iterator<Item = (Option<&str>, Option<&str>)> {
         self.0.iter().enumerate().filter_map(move |(index, argument)| {
             let flag = argument.strip_prefix("--")?;
@@ -83,7 +85,7 @@ impl Flags {
 pub struct Settings(Value);
 
 impl Settings {
-    /// Lays a file over what is there, as a JSON merge patch.
+    /// Applies a configuration file or drop-in as a JSON merge patch.
     pub fn add_file(&mut self, document: Value) -> Result<(), SettingsError> {
         // A file written for pinwarden may lack `kind`; a kubeconfig given by mistake has another.
         let is_known = |(_, field, _): &(_, &str, _)| document.get(field).is_some();
@@ -96,6 +98,7 @@ impl Settings {
         Ok(())
     }
 
+    /// Applies the command-line flags, which override the files.
     pub fn add_flags(&mut self, flags: &Flags) {
         for (flag, field, shape) in FLAGS {
             let values = match shape {
@@ -113,10 +116,12 @@ impl Settings {
         }
     }
 
+    /// The merged fields, unparsed.
     pub(crate) fn fields(&self) -> Option<&Map<String, Value>> {
         self.0.as_object()
     }
 
+    /// Parses the merged fields, with kubelet's defaults for those that are not set.
     pub fn config(&self) -> Result<KubeletConfig, SettingsError> {
         let defaults = KubeletConfig::default();
         let reserved = |name| parse::<Quantity>(name, &self.0[name]["cpu"]).map(Option::unwrap_or_default);
@@ -143,10 +148,12 @@ impl Settings {
         })
     }
 
+    /// Parses the scalar field `name`; `None` if it is not set.
     fn field<T: FromStr<Err: Display>>(&self, name: &'static str) -> Result<Option<T>, SettingsError> {
         parse(name, &self.0[name])
     }
 
+    /// Parses a field that must be one of `choices`. The error suggests the right spelling.
     fn choice<T: FromStr<Err: Display>>(
         &self,
         name: &'static str,
@@ -163,6 +170,7 @@ impl Settings {
         })
     }
 
+    /// Reads a map-valued field, with its values as text.
     fn entries(&self, name: &'static str) -> Result<BTreeMap<Text, Text>, SettingsError> {
         match &self.0[name] {
             Value::Null => Ok(BTreeMap::new()),
@@ -174,6 +182,7 @@ impl Settings {
     }
 }
 
+/// Applies a JSON merge patch, in which `null` deletes a field.
 fn merge(target: &mut Value, patch: Value) {
     let Value::Object(fields) = patch else {
         *target = patch;
@@ -195,7 +204,7 @@ fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// As in Go, an empty value is one that is not set.
+/// Parses a scalar setting. As in Go, an empty value counts as not set.
 fn parse<T: FromStr<Err: Display>>(name: &'static str, value: &Value) -> Result<Option<T>, SettingsError> {
     let text = plain(value);
     if value.is_null() || text.is_empty() {
@@ -208,6 +217,7 @@ fn bad_value(name: &'static str, value: &str, cause: impl Display) -> SettingsEr
     SettingsError::BadValue { name, value: Text::excerpt(value), cause: cause.to_string().into() }
 }
 
+/// A boolean, in any of Go's spellings.
 struct Switch(bool);
 
 impl FromStr for Switch {
@@ -222,6 +232,7 @@ impl FromStr for Switch {
     }
 }
 
+/// A duration in Go's syntax.
 struct Period(Duration);
 
 impl FromStr for Period {
@@ -239,6 +250,7 @@ mod tests {
     use super::*;
     use crate::kubelet::config::{CpuPolicy, TopologyPolicy};
 
+    /// The configuration that results from these files and flags.
     fn merged(files: &[Value], flags: &str) -> Result<KubeletConfig, SettingsError> {
         let mut settings = Settings::default();
         files.iter().try_for_each(|file| settings.add_file(file.clone()))?;

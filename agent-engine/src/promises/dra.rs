@@ -1,4 +1,5 @@
-//! dra-driver-cpu. Its CDI files give each claim's CPUs, and kubelet's pod-resources API gives each container's claims.
+//! Promises from dra-driver-cpu: its CDI files give each claim's CPUs, and kubelet's pod-resources API gives each
+//! container's claims.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -68,8 +69,8 @@ pub struct ClaimListing {
     pub users: Vec<(Text, Subject)>,
 }
 
-/// Remembers whose each claim is for as long as it is prepared. Kubelet lists nothing while it restarts, nor a pod that
-/// was deleted by force and still runs.
+/// Caches each claim's containers for as long as the claim is prepared. Kubelet lists nothing while it restarts, and
+/// omits a force-deleted pod that still runs.
 #[derive(Debug, Default)]
 pub struct ClaimUsers(BTreeMap<Text, BTreeSet<ContainerKey>>);
 
@@ -79,6 +80,7 @@ impl ClaimUsers {
         claims.keys().any(|claim| !self.0.contains_key(claim))
     }
 
+    /// Updates the cache from `listing`, and returns the promises that the claims make.
     /// `listing` is `None` while kubelet does not answer. `modified` is when the claims last changed.
     pub fn record(
         &mut self,
@@ -118,6 +120,7 @@ impl ClaimUsers {
     }
 }
 
+/// Looks up a pod's UID by namespace and name: in the API's pods, or else among the node's containers.
 fn uid_of(subject: &Subject, view: &NodeView) -> Option<PodUid> {
     let wanted = (&subject.namespace, &subject.pod);
     let by_api = view.pods.iter().find(|(_, pod)| (&pod.metadata.namespace, &pod.metadata.name) == wanted);
@@ -128,8 +131,8 @@ fn uid_of(subject: &Subject, view: &NodeView) -> Option<PodUid> {
     })
 }
 
-/// Why a claim with no known container hides a promise. One that is not in use yet hides none, and kubelet never lists an
-/// init container's.
+/// Why a claim with no known container may hide a promise. `None` if the claim is not in use yet, or is used by an
+/// init container, whose claims kubelet never lists.
 fn why_unowned(cpus: &CpuSet, listing: Option<&ClaimListing>, view: &NodeView) -> Option<&'static str> {
     let Some(listing) = listing else { return Some("kubelet's pod-resources API is needed to say by which container") };
     let is_init = |container: &Container| {

@@ -1,7 +1,7 @@
 //! The records of allocators other than kubelet and `manage`. Each has a parser here that makes a [`Record`].
 //!
-//! These files can hold containers' environments. So only the fields that are needed are decoded, and an error says
-//! where a file is wrong and never what stands there.
+//! These files can hold containers' environment variables, so only the needed fields are decoded, and an error gives a
+//! position and never quotes the content.
 
 pub mod dra;
 pub mod nri;
@@ -24,7 +24,7 @@ use crate::time::Timestamp;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {
     pub promises: BTreeMap<ContainerKey, (CpuSet, Terms)>,
-    /// Whether it is known to have kept up with the containers that run.
+    /// Whether the record is known to be up to date with the running containers.
     pub is_current: bool,
     pub modified: Timestamp,
 }
@@ -37,6 +37,7 @@ pub enum RecordError {
     NotUnderstood(Text),
 }
 
+/// Parses JSON, with an error that gives the position and never the content.
 fn decode<T: DeserializeOwned>(json: &str) -> Result<T, RecordError> {
     serde_json::from_str(json).map_err(|error| {
         let what = match error.classify() {
@@ -67,7 +68,7 @@ pub fn merge<'a>(
             all.terms.insert(key.clone(), Terms { is_complete, rival, ..terms.clone() });
         }
     }
-    // Kubelet and `manage` go on dealing out their own pool, whatever others have promised from it.
+    // Kubelet and `manage` keep their own shared pool, even if other allocators have promised CPUs from it.
     if own.is_none() {
         (all.shared, all.pool_is_loose) = (online - &all.assigned(), true);
     }

@@ -17,13 +17,13 @@ use crate::view::{Lifecycle, NodeView};
 const VERSION: &str = "1";
 const TOPOLOGY_AWARE: &str = "topology-aware";
 const HIDE_SIBLINGS: &str = "hide-hyperthreads.resource-policy.nri.io";
-/// As Go reads a boolean.
+/// Go's spellings of true.
 const TRUE: [&str; 6] = ["1", "t", "T", "true", "TRUE", "True"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cache {
     TopologyAware(Grants),
-    /// With its name, such as `balloons`.
+    /// A policy that records no promises, with its name, such as `balloons`.
     OtherPolicy(Text),
 }
 
@@ -63,7 +63,7 @@ struct File {
 
 #[derive(Deserialize)]
 struct PolicyData {
-    /// JSON in a string.
+    /// The allocations, as JSON embedded in a string.
     allocations: Option<String>,
 }
 
@@ -117,8 +117,8 @@ struct CpuResources {
     cpus: Option<String>,
 }
 
-/// By what follows the annotation's name: nothing, `/pod` or `/container.NAME`. No value can be an error, since a pod's
-/// author sets them.
+/// Reads the `hide-hyperthreads` annotations, keyed by scope suffix: empty, `/pod` or `/container.NAME`.
+/// No value is an error, since a pod's author sets them.
 fn sibling_annotations<'de, D: Deserializer<'de>>(reader: D) -> Result<BTreeMap<String, bool>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]
@@ -134,6 +134,7 @@ fn sibling_annotations<'de, D: Deserializer<'de>>(reader: D) -> Result<BTreeMap<
     Ok(all.into_iter().flatten().filter_map(setting).collect())
 }
 
+/// Parses the resource policy's cache file.
 pub fn cache(json: &str) -> Result<Cache, RecordError> {
     let not_understood = |why: String| RecordError::NotUnderstood(why.into());
     let Head { version, policy_name } = decode(json)?;
@@ -173,11 +174,13 @@ pub fn cache(json: &str) -> Result<Cache, RecordError> {
 }
 
 impl Grants {
+    /// Every exclusively granted CPU.
     pub fn cpus(&self) -> CpuSet {
         self.exclusive.values().map(|grant| &grant.cpus).collect()
     }
 
-    /// A grant is for one run of a container, and so counts only while that has a cgroup.
+    /// The promises that the grants make. A grant is for one run of a container, so counts only while that has a
+    /// cgroup.
     pub fn record(&self, modified: Timestamp, view: &NodeView) -> Record {
         let promise = |grant: &Grant| {
             let cpus =
@@ -199,7 +202,7 @@ impl Grants {
     }
 }
 
-/// An offline CPU stays, so that it has its finding.
+/// The first of `cpus` on each core. Offline CPUs are kept, so that they still raise a finding.
 fn first_threads(cpus: &CpuSet, topology: &Topology) -> CpuSet {
     let mut cores = BTreeSet::new();
     cpus.iter().filter(|&cpu| topology.place(cpu).is_none_or(|place| cores.insert(place.core))).collect()

@@ -12,25 +12,29 @@ use crate::view::{Container, Identity, Lifecycle, NodeView};
 
 const SECRET: &str = "TOKEN=hunter2";
 
+/// A dra-driver-cpu CDI file for one claim, with a secret in its environment.
 fn cdi(claim: &str, cpus: &str) -> String {
     let device = json!({"name": format!("claim-{claim}"), "containerEdits": {"env": [SECRET, format!("DRA_CPUSET_{claim}={cpus}")]}});
     json!({"cdiVersion": "0.3.0", "kind": "dra.k8s.io/cpu", "devices": [device], "containerEdits": {}}).to_string()
 }
 
+/// Parses one CDI file for each pair of claim name and CPU list.
 fn claims(all: &[(&str, &str)]) -> Claims {
     all.iter().flat_map(|(claim, cpus)| dra::claims(&cdi(claim, cpus)).unwrap().unwrap()).collect()
 }
 
+/// The container `ran/radio/l1`.
 fn radio() -> Subject {
     Subject { namespace: "ran".into(), pod: "radio".into(), container: "l1".into(), ..Subject::default() }
 }
 
+/// A pod-resources listing in which `ran/radio/l1` uses all of `claims`.
 fn listing(claims: &[&str]) -> ClaimListing {
     let users = claims.iter().map(|claim| (format!("dra.k8s.io/cpu=claim-{claim}").into(), radio())).collect();
     ClaimListing { asked: Timestamp::MAX, users }
 }
 
-/// With the container `77be` of the pod `90d1` on these CPUs.
+/// A view with the container `77be` of the pod `90d1` on the CPUs `effective`.
 fn node(effective: &str) -> NodeView {
     let (identity, effective) = (Identity::Named(radio()), effective.parse().unwrap());
     let container = Container { pod: "90d1".into(), identity, effective, ..Container::default() };
@@ -39,10 +43,12 @@ fn node(effective: &str) -> NodeView {
     NodeView { containers: [("77be".into(), Arc::new(container))].into(), topology, ..NodeView::default() }
 }
 
+/// Formats each promise as `POD/CONTAINER CPUS`.
 fn promised(record: &Record) -> Vec<String> {
     record.promises.iter().map(|(key, (cpus, _))| format!("{}/{} {cpus}", key.pod, key.container)).collect()
 }
 
+/// A topology-aware cache that grants `77be` the CPUs `exclusive`, and `part` millicores of the shared pool.
 fn cache(exclusive: &str, part: u32, annotations: &Value) -> Value {
     let allocations = json!({"77be": {"PrettyName": "ran/radio/l1", "Exclusive": exclusive, "Part": part}});
     json!({
@@ -55,6 +61,7 @@ fn cache(exclusive: &str, part: u32, annotations: &Value) -> Value {
     })
 }
 
+/// Parses an NRI cache into its promises, and asserts that no secret was kept.
 fn granted(cache: &Value, view: &NodeView) -> Record {
     let Ok(Cache::TopologyAware(grants)) = nri::cache(&cache.to_string()) else { panic!("{cache}") };
     assert!(!format!("{grants:?}").contains("hunter2"));

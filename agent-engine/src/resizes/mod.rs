@@ -24,12 +24,14 @@ use crate::view::NodeView;
 /// Resizes kept for each container.
 const HISTORY: usize = 8;
 
+/// The resize history of each container with a promise.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Timelines(BTreeMap<ContainerKey, Timeline>);
 
 impl Timelines {
-    /// Gives a [`Change::ResizeReached`] for each new stage of a resize whose request was seen to arrive.
+    /// Updates every timeline from `view`. Returns a [`Change::ResizeReached`] for each new stage of a resize whose
+    /// start was observed.
     pub(crate) fn advance(&mut self, view: &NodeView, now: Timestamp) -> Vec<Change> {
         let Some(assignments) = &view.assignments else { return Vec::new() };
         self.0.retain(|key, _| assignments.get(key).is_some() || view.pods.contains_key(&key.pod));
@@ -48,17 +50,19 @@ impl Timelines {
         self.history(key).map(|progress| progress.resize.clone()).collect()
     }
 
-    /// How much longer than the settle window a granted shrink may rightly keep its CPUs. It is the whole
-    /// scale-down delay for as long as the shrink is being applied, and otherwise zero.
+    /// How long past the settle window a granted shrink may keep its CPUs: the whole scale-down delay while the shrink
+    /// is being applied, and otherwise zero.
     pub(crate) fn shrink_delay(&self, key: &ContainerKey) -> Duration {
         self.history(key).map(Progress::shrink_delay).max().unwrap_or_default()
     }
 
+    /// The container's tracked resizes, oldest first.
     fn history(&self, key: &ContainerKey) -> impl Iterator<Item = &Progress> {
         self.0.get(key).into_iter().flat_map(|timeline| &timeline.history)
     }
 }
 
+/// One container's last known request, grant and promise, and its recent resizes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Timeline {
     /// `None` until the API server has shown the pod.
@@ -73,6 +77,7 @@ struct Timeline {
 }
 
 impl Timeline {
+    /// Starts a timeline at the container's current promise.
     fn begin(reading: &Reading) -> Self {
         Self {
             requested: None,
@@ -84,6 +89,7 @@ impl Timeline {
         }
     }
 
+    /// Opens a resize if the request or the grant changed, and advances every tracked resize.
     fn advance(&mut self, reading: &Reading, changes: &mut Vec<Change>) {
         if self.promise != *reading.promise {
             self.former_promise = Some(std::mem::replace(&mut self.promise, reading.promise.clone()));
@@ -93,8 +99,8 @@ impl Timeline {
             reported.unwrap_or_else(|| if self.grant_is_reported { self.granted } else { reading.promised() });
         let requested = reading.requested().filter(|&requested| Some(requested) != self.requested);
 
-        // A first report shows how things stood already, so what it opens cannot be timed. The grant is then the
-        // older news; otherwise the request is.
+        // A first report shows existing state, so a resize that it opens cannot be timed. Its grant then predates the
+        // request, and is handled first; otherwise the request is.
         if !self.grant_is_reported && reported.is_some() {
             self.grant_is_reported = true;
             self.note_grant(granted, Origin::Found, reading);
@@ -111,15 +117,17 @@ impl Timeline {
         self.history.drain(..self.history.len().saturating_sub(HISTORY));
     }
 
+    /// Records a new request: supersedes ungranted resizes, and opens one if the request differs from the grant.
     fn note_request(&mut self, requested: Quantity, origin: Origin, reading: &Reading) {
         self.requested = Some(requested);
-        // One that kubelet has granted goes on being applied while the next one waits.
+        // A resize that kubelet has granted goes on being applied while the next one waits.
         self.history.iter_mut().filter(|progress| progress.awaits_grant()).for_each(Progress::supersede);
         if requested != self.granted {
             self.history.push(Progress::open(self.granted, requested, origin, reading));
         }
     }
 
+    /// Records a changed grant: supersedes granted resizes, and marks the matching one granted, opening it if needed.
     fn note_grant(&mut self, granted: Quantity, origin: Origin, reading: &Reading) {
         if granted == self.granted {
             return;

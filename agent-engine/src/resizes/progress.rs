@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::reading::{Hold, Reading};
+use super::reading::{Blocker, Reading};
 use crate::cpuset::CpuSet;
 use crate::model::ResizeStage;
 use crate::quantity::Quantity;
@@ -10,16 +10,17 @@ use crate::status::{Change, Resize, ResizeState, StageReached};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between, seconds, spoken};
 
-/// A kubelet that does not say which request it means gets this long to replace its answer to the one before.
-const ANSWER_TIME: Duration = Duration::from_secs(5);
-/// A workload that takes up its new CPUs later than this does so for reasons of its own.
-const THREADS_TIME: Duration = Duration::from_mins(10);
+/// Without `observedGeneration`, kubelet's condition is attributed to the previous request for this long.
+const STALE_CONDITION_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to wait for threads to use the new CPUs. A later move is not attributed to the resize.
+const THREADS_MOVED_TIMEOUT: Duration = Duration::from_mins(10);
 
+/// Whether the agent observed a resize's start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Origin {
     Witnessed,
-    /// It was under way when first seen, so its real start is not known.
+    /// The resize was under way when first seen, so its start time is not known.
     Found,
 }
 
@@ -45,6 +46,7 @@ enum ResizePhase {
     Over,
 }
 
+/// The state machine of one resize.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub resize: Resize,
@@ -53,8 +55,9 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    /// Starts tracking a resize that awaits kubelet's grant.
     pub(super) fn open(from: Quantity, to: Quantity, origin: Origin, reading: &Reading) -> Self {
-        let has_stale_answer = origin == Origin::Witnessed && reading.kubelets_hold().is_some();
+        let has_stale_answer = origin == Origin::Witnessed && reading.kubelet_blocker().is_some();
         Self {
             resize: Resize { from, to, state: ResizeState::Waiting, stages: Vec::new(), reason: None },
             origin,
@@ -66,15 +69,17 @@ impl Progress {
         matches!(self.phase, ResizePhase::AwaitingGrant { .. })
     }
 
+    /// The scale-down delay while the resize waits for its promise to change, and otherwise zero.
     pub(super) fn shrink_delay(&self) -> Duration {
         if let ResizePhase::AwaitingPromise { shrink_delay } = self.phase { shrink_delay } else { Duration::ZERO }
     }
 
+    /// Marks the resize as granted by kubelet.
     pub(super) fn grant(&mut self) {
         self.phase = ResizePhase::AwaitingPromise { shrink_delay: Duration::ZERO };
     }
 
-    /// An outcome that was already final is kept.
+    /// Ends the resize because a newer one replaces it. A state that was already final is kept.
     pub(super) fn supersede(&mut self) {
         self.phase = ResizePhase::Over;
         if matches!(self.resize.state, ResizeState::Waiting | ResizeState::Applying) {
@@ -82,6 +87,7 @@ impl Progress {
         }
     }
 
+    /// Moves the resize through every phase that `reading` allows. If its start was observed, reports each new stage.
     pub(super) fn advance(
         &mut self,
         reading: &Reading,
@@ -106,19 +112,21 @@ impl Progress {
         }
     }
 
+    /// Until the grant: records kubelet's `Deferred` or `Infeasible`, if that is about this request.
     fn await_grant(&mut self, reading: &Reading) {
         let ResizePhase::AwaitingGrant { generation, has_stale_answer } = self.phase else { return };
-        // No answer changes nothing: after a restart, kubelet drops the condition for a while.
-        let Some(hold) = reading.kubelets_hold() else { return };
-        let is_for_this_request = match (hold.generation, generation) {
+        // A missing condition changes nothing: after a restart, kubelet drops it for a while.
+        let Some(blocker) = reading.kubelet_blocker() else { return };
+        let is_for_this_request = match (blocker.generation, generation) {
             (Some(answered), Some(asked)) => answered >= asked || self.origin == Origin::Found,
-            _ => !has_stale_answer || self.time_since(ResizeStage::Requested, reading.now) >= ANSWER_TIME,
+            _ => !has_stale_answer || self.time_since(ResizeStage::Requested, reading.now) >= STALE_CONDITION_TIMEOUT,
         };
         if is_for_this_request {
-            self.hold(hold, reading);
+            self.record_blocker(blocker, reading);
         }
     }
 
+    /// After the grant: moves on once the promise has the new size, and until then records why it does not.
     fn await_promise(&mut self, reading: &Reading, former_promise: &mut Option<CpuSet>) {
         let ResizePhase::AwaitingPromise { .. } = self.phase else { return };
         self.reach(ResizeStage::Allocated, reading);
@@ -132,8 +140,8 @@ impl Progress {
         }
         let shrink_delay = if self.resize.to < reading.promised() { reading.shrink_delay() } else { Duration::ZERO };
         self.phase = ResizePhase::AwaitingPromise { shrink_delay };
-        if let Some(hold) = reading.managers_hold() {
-            return self.hold(hold, reading);
+        if let Some(blocker) = reading.manage_blocker() {
+            return self.record_blocker(blocker, reading);
         }
         let reason = if self.time_since(ResizeStage::Allocated, reading.now) < shrink_delay {
             Some(format!("it waits out the scale-down delay of {}", spoken(shrink_delay)).into())
@@ -145,6 +153,7 @@ impl Progress {
         self.set(ResizeState::Applying, reason);
     }
 
+    /// After the promise: marks the resize done once the cpuset, the neighbours and the CFS quota have followed.
     fn await_cgroups(&mut self, reading: &Reading) {
         let ResizePhase::AwaitingCgroups { gained } = self.phase.clone() else { return };
         let restart = || reading.resizes_by_restart().then(|| "it is applied by restarting the container".into());
@@ -173,6 +182,7 @@ impl Progress {
         }
     }
 
+    /// After growth: records when a thread first runs on a new CPU, or gives up after a timeout.
     fn await_threads(&mut self, reading: &Reading) {
         let ResizePhase::AwaitingThreads { gained } = &self.phase else { return };
         let written = self.reached(ResizeStage::CpusetWritten);
@@ -180,31 +190,37 @@ impl Progress {
         if sample.is_some_and(|threads| Some(threads.sampled) >= written && threads.used.intersects(gained)) {
             self.reach(ResizeStage::ThreadsMoved, reading);
             self.phase = ResizePhase::Over;
-        } else if self.time_since(ResizeStage::CpusetWritten, reading.now) > THREADS_TIME {
+        } else if self.time_since(ResizeStage::CpusetWritten, reading.now) > THREADS_MOVED_TIMEOUT {
             self.phase = ResizePhase::Over;
         }
     }
 
-    fn hold(&mut self, hold: Hold, reading: &Reading) {
-        self.reach(hold.stage, reading);
-        let state = if hold.stage == ResizeStage::Infeasible { ResizeState::Infeasible } else { ResizeState::Waiting };
-        self.set(state, hold.reason);
+    /// Records that the resize is gated, deferred or infeasible.
+    fn record_blocker(&mut self, blocker: Blocker, reading: &Reading) {
+        self.reach(blocker.stage, reading);
+        let state =
+            if blocker.stage == ResizeStage::Infeasible { ResizeState::Infeasible } else { ResizeState::Waiting };
+        self.set(state, blocker.reason);
     }
 
+    /// Sets the resize's reported state and reason.
     fn set(&mut self, state: ResizeState, reason: Option<Text>) {
         (self.resize.state, self.resize.reason) = (state, reason);
     }
 
+    /// Records the time at which `stage` is first reached.
     fn reach(&mut self, stage: ResizeStage, reading: &Reading) {
         if self.reached(stage).is_none() {
             self.resize.stages.push(StageReached { stage, at: reading.now });
         }
     }
 
+    /// When `stage` was reached, if it was.
     fn reached(&self, stage: ResizeStage) -> Option<Timestamp> {
         self.resize.stages.iter().find(|reached| reached.stage == stage).map(|reached| reached.at)
     }
 
+    /// The time since `stage` was reached, or zero if it was not.
     fn time_since(&self, stage: ResizeStage, now: Timestamp) -> Duration {
         self.reached(stage).map(|at| between(at, now)).unwrap_or_default()
     }

@@ -21,15 +21,18 @@ const PROMISE: &str = "/assignments/containers/p/app/cpus";
 const EFFECTIVE: &str = "/containers/1/effective";
 const NEIGHBOUR: &str = "/containers/2/effective";
 
+/// The key of the container under test.
 fn key() -> ContainerKey {
     ContainerKey { pod: "p".into(), container: "app".into() }
 }
 
+/// A list of pod conditions with only `PodResizePending`.
 fn pending(reason: &str, generation: Option<i64>) -> Value {
     json!([{"type": "PodResizePending", "status": "True", "reason": reason, "message": "no room", "observedGeneration": generation}])
 }
 
 impl Node {
+    /// The node before the timelines have seen any view of it.
     fn unseen() -> Self {
         let named = |pod, name| json!({"named": {"pod": pod, "pod_uid": pod, "container": name}});
         let view = json!({
@@ -51,12 +54,14 @@ impl Node {
         node
     }
 
+    /// Sets the view's field at a JSON pointer.
     fn set(&mut self, pointer: &str, value: Value) -> &mut Self {
         let (parent, field) = pointer.rsplit_once('/').unwrap();
         self.view.pointer_mut(parent).unwrap()[field] = value;
         self
     }
 
+    /// Applies `edits` to the view, advances the timelines, and moves the clock on by one second.
     fn step(&mut self, edits: &[(&str, &str)]) -> &mut Self {
         for (pointer, value) in edits {
             self.set(pointer, json!(value));
@@ -69,6 +74,7 @@ impl Node {
         self
     }
 
+    /// Formats each resize as `FROM>TO STATE: STAGE@SECOND ...`.
     fn story(&self) -> Vec<String> {
         let line = |resize: &Resize| {
             let stages = resize.stages.iter().map(|reached| format!("{}@{}", reached.stage, reached.at.as_second()));
@@ -77,6 +83,7 @@ impl Node {
         self.timelines.resizes(&key()).iter().map(line).collect()
     }
 
+    /// The latest resize's reason.
     fn reason(&self) -> String {
         self.timelines.resizes(&key()).pop().unwrap().reason.unwrap_or_default().to_string()
     }

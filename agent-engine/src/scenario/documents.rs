@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::input::{File, Location, SIZE_LIMIT, STEP_LIMIT, ScenarioError};
 use super::pods::Request;
 use super::start::{Start, is_snapshot};
-use super::workloads::{Owners, Stands, is_unscheduled, text};
+use super::workloads::{Classification, Owners, is_unscheduled, text};
 use super::wrappers::KubeletFields;
 use super::{lscpu, yaml};
 use crate::text::Text;
@@ -17,6 +17,7 @@ const OWN_KEYS: [&str; 8] =
     ["topology", "distances", "rules", "kubelet", "allocatable", "assigned", "quietness", "steps"];
 const KUBELET: &str = "kubelet";
 
+/// What has been collected from a scenario's documents.
 #[derive(Default)]
 pub(super) struct Parts {
     pub settings: Map<String, Value>,
@@ -32,21 +33,22 @@ pub(super) struct Parts {
     nodes: BTreeSet<String>,
 }
 
+/// Parses all the files, and sorts their documents into settings, a starting state and steps.
 pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
     let (mut documents, mut parts, mut owners) = (Vec::new(), Parts::default(), Owners::default());
     for file in files {
         let whole = Location::of(file);
         let parsed = documents_in(&file.text).map_err(|error| error.in_file(file.name.as_ref()))?;
-        parts.left_out.extend(parsed.is_empty().then(|| whole.telling("it is empty")));
+        parts.left_out.extend(parsed.is_empty().then(|| whole.format_note("it is empty")));
         let several = parsed.len() > 1;
         for (number, document) in (1..).zip(parsed) {
             let place = if several { whole.then(format_args!("document {number}")) } else { whole.clone() };
             let before = documents.len();
             flatten(&place, document, &mut documents)?;
-            parts.left_out.extend((documents.len() == before).then(|| place.telling("it is an empty list")));
+            parts.left_out.extend((documents.len() == before).then(|| place.format_note("it is an empty list")));
         }
     }
-    // First what the pods' meaning depends on, wherever it stands.
+    // First pass: owner references and the starting state, which affect every pod regardless of document order.
     let mut rest = Vec::new();
     for (place, document) in documents {
         owners.note(&document);
@@ -58,7 +60,7 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
             None => rest.push((place, document)),
         }
     }
-    // One that found no node must not take the CPUs of those that run.
+    // Unscheduled pods go last, so that they do not take the CPUs of running ones.
     rest.sort_by_key(|(_, document)| is_unscheduled(document));
     for (place, document) in rest {
         parts.add(&place, document, &owners)?;
@@ -91,6 +93,7 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
     Ok(parts)
 }
 
+/// Parses one file's YAML or JSON documents, converting `lscpu` tables into a `topology`.
 fn documents_in(text: &str) -> Result<Vec<Value>, ScenarioError> {
     if text.len() > SIZE_LIMIT {
         let snapshot = serde_json::from_str(text).ok().filter(is_snapshot);
@@ -113,6 +116,7 @@ fn documents_in(text: &str) -> Result<Vec<Value>, ScenarioError> {
     yaml::parse(&converted)
 }
 
+/// Appends `document` to `into`, expanding Kubernetes `List` objects recursively.
 fn flatten(place: &Location, mut document: Value, into: &mut Vec<(Location, Value)>) -> Result<(), ScenarioError> {
     let kind = text(&document["kind"]);
     match kind.strip_suffix("List").filter(|_| kind == "List" || document.get("items").is_some()) {
@@ -136,6 +140,7 @@ fn flatten(place: &Location, mut document: Value, into: &mut Vec<(Location, Valu
 }
 
 impl Parts {
+    /// Adds one document according to its type: kubelet settings, Kubernetes object, `lscpu` output or scenario keys.
     fn add(&mut self, place: &Location, document: Value, owners: &Owners) -> Result<(), ScenarioError> {
         let Some(fields) = document.as_object() else {
             if self.search(place, &document)? {
@@ -151,7 +156,8 @@ impl Parts {
             self.add_object(place, &document, owners)
         } else if let Some(rows) = lscpu::from_json(&document) {
             if fields.contains_key("lscpu") {
-                self.notes.push(place.telling("lscpu's summary has no map of caches, so each socket is taken for one"));
+                self.notes
+                    .push(place.format_note("lscpu's summary has no map of caches, so each socket is taken for one"));
             }
             self.set(place, "topology".into(), rows.map_err(|problem| place.error(problem))?)
         } else if !OWN_KEYS.iter().any(|key| fields.contains_key(*key)) && self.search(place, &document)? {
@@ -161,14 +167,17 @@ impl Parts {
         }
     }
 
+    /// Adds an admission for each pod of a Kubernetes object, or records why the object is left out.
     fn add_object(&mut self, place: &Location, object: &Value, owners: &Owners) -> Result<(), ScenarioError> {
         let name = format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]));
         let place = place.then(Text::excerpt(name.trim_end()).raw());
         let reason = match owners.classify(object).map_err(|problem| place.error(problem))? {
-            Stands::Pods { count: None, .. } if self.start.as_mut().is_some_and(|start| start.adopt(object)) => {
+            Classification::Pods { count: None, .. }
+                if self.start.as_mut().is_some_and(|start| start.adopt(object)) =>
+            {
                 "is in the starting state"
             }
-            Stands::Pods { template, count } => {
+            Classification::Pods { template, count } => {
                 let within = format!("{}: {}", place.within, if count.is_some() { "spec.template" } else { "" });
                 let pod = Request::admit(&within, &template).map_err(|error| error.in_file(place.file.as_ref()))?;
                 match count {
@@ -179,23 +188,24 @@ impl Parts {
                 self.templates.push(template);
                 return Ok(());
             }
-            Stands::LeftOut(reason) => {
-                // The starting state learns from it that the pod's CPUs are free.
+            Classification::LeftOut(reason) => {
+                // A finished pod tells the starting state that its CPUs are free.
                 if let Some(start) = &mut self.start {
                     start.adopt(object);
                 }
                 reason
             }
-            Stands::Other if self.search(&place, object)? => return Ok(()),
-            Stands::Other if object["kind"] == "LimitRange" => {
+            Classification::Other if self.search(&place, object)? => return Ok(()),
+            Classification::Other if object["kind"] == "LimitRange" => {
                 "is not applied; give the pods with the limits that it sets"
             }
-            Stands::Other => "shows no pods, and none of kubelet's settings for CPUs",
+            Classification::Other => "shows no pods, and none of kubelet's settings for CPUs",
         };
-        self.left_out.push(format!("{} {reason}", place.telling("").raw().trim_end_matches([':', ' '])).into());
+        self.left_out.push(format!("{} {reason}", place.format_note("").raw().trim_end_matches([':', ' '])).into());
         Ok(())
     }
 
+    /// Appends a step, enforcing `STEP_LIMIT`.
     fn push(&mut self, place: &Location, request: Request) -> Result<(), ScenarioError> {
         if self.steps.len() >= STEP_LIMIT {
             return Err(place.error(format_args!("there are more steps than the limit of {STEP_LIMIT}")));
@@ -204,16 +214,17 @@ impl Parts {
         Ok(())
     }
 
+    /// Collects the kubelet settings embedded in `document`, and returns whether there were any.
     fn search(&mut self, place: &Location, document: &Value) -> Result<bool, ScenarioError> {
         let found = self.kubelet.search(document).map_err(|problem| place.error(problem))?;
         if !found.is_empty() {
             self.origins.insert(KUBELET.into(), place.file.clone());
-            self.notes.push(place.telling(&format!("it gives kubelet's {}", found.join(", "))));
+            self.notes.push(place.format_note(&format!("it gives kubelet's {}", found.join(", "))));
         }
         Ok(!found.is_empty())
     }
 
-    /// Only beside manifests: whoever writes `steps` has read what the defaults are.
+    /// Notes the defaults assumed for kubelet. Only with manifests: an author of `steps` is taken to know the defaults.
     fn note_assumed_settings(&mut self) {
         if self.templates.is_empty() || self.start.as_ref().is_some_and(|start| start.view.kubelet.is_some()) {
             return;
@@ -232,6 +243,7 @@ impl Parts {
         }
     }
 
+    /// Records one top-level scenario key. Fails if an earlier document gave it another value.
     fn set(&mut self, place: &Location, key: String, value: Value) -> Result<(), ScenarioError> {
         self.origins.insert(key.clone(), place.file.clone());
         match (key.as_str(), value) {

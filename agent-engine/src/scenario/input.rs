@@ -11,10 +11,10 @@ use crate::text::Text;
 /// The most bytes that a file of a scenario may have, unless it is a snapshot.
 pub(crate) const SIZE_LIMIT: usize = 4 << 20;
 pub(super) const STEP_LIMIT: usize = 10_000;
-/// Pods on the node at one time; several times what any kubelet is set up to run.
+/// The most pods on the node at once; several times any real kubelet's limit.
 pub(super) const POD_LIMIT: usize = 2_048;
 pub(super) const CONTAINER_LIMIT: usize = 256;
-/// As for a Kubernetes object.
+/// The longest name in bytes, as for a Kubernetes object.
 const NAME_LIMIT: usize = 253;
 const MESSAGE_LIMIT: usize = 400;
 
@@ -31,7 +31,7 @@ impl File {
     }
 }
 
-/// Where something stands, such as `document 2: steps[0]`.
+/// A position in a scenario's files, such as `document 2: steps[0]`.
 #[derive(Clone, Debug)]
 pub(super) struct Location {
     pub file: Option<Text>,
@@ -39,26 +39,30 @@ pub(super) struct Location {
 }
 
 impl Location {
+    /// The location of a whole file.
     pub(super) fn of(file: &File) -> Self {
         Self { file: file.name.clone(), within: String::new() }
     }
 
+    /// This location with one more component appended.
     pub(super) fn then(&self, inner: impl Display) -> Self {
         let within = if self.within.is_empty() { inner.to_string() } else { format!("{}: {inner}", self.within) };
         Self { file: self.file.clone(), within }
     }
 
+    /// An error at this location.
     pub(super) fn error(&self, problem: impl Display) -> ScenarioError {
         ScenarioError::new(self.then(problem).within).in_file(self.file.as_ref())
     }
 
-    pub(super) fn telling(&self, remark: &str) -> Text {
+    /// Formats `remark` as a note, prefixed with the file and the location.
+    pub(super) fn format_note(&self, remark: &str) -> Text {
         let parts = self.file.iter().map(|file| file.raw().to_owned()).chain([self.then(remark).within]);
         parts.collect::<Vec<_>>().join(": ").into()
     }
 }
 
-/// What is wrong with a scenario, after the place where it is, such as `steps[2].admit.containers[0].cpu`.
+/// An error in a scenario, prefixed with its path, such as `steps[2].admit.containers[0].cpu`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{message}", file.as_ref().map(|file| format!("{file}: ")).unwrap_or_default())]
 pub struct ScenarioError {
@@ -69,19 +73,19 @@ pub struct ScenarioError {
 }
 
 impl ScenarioError {
-    /// The file that it is about, if it is about one.
+    /// The file that the error is in, if it concerns a single file.
     pub fn file(&self) -> Option<&Text> {
         self.file.as_ref()
     }
 
-    /// A manifest's own fields follow its name after a colon, and no dot.
+    /// An error at the path `place`. A manifest's fields follow its name after a colon, not a dot.
     pub(super) fn at(place: impl Display, problem: impl Display) -> Self {
         let place = place.to_string().replace(": .", ": ");
         let setting = place.split(['.', '[']).next().map(str::to_owned);
         Self { setting, ..Self::new(format_args!("{}: {problem}", place.trim_end_matches([':', ' ']))) }
     }
 
-    /// Parsers quote what they could not read, however long it is.
+    /// An error with no location. The message is truncated, since parsers quote bad input of any length.
     pub(super) fn new(problem: impl Display) -> Self {
         let mut message = problem.to_string();
         if let Some((end, _)) = message.char_indices().nth(MESSAGE_LIMIT) {
@@ -90,13 +94,14 @@ impl ScenarioError {
         Self { file: None, message: message.into(), setting: None }
     }
 
+    /// Attributes the error to `file`, unless it already has one.
     pub(super) fn in_file(self, file: Option<&Text>) -> Self {
         Self { file: self.file.or(file.cloned()), ..self }
     }
 }
 
-/// Reads `value`, which is at `place`, with an error that names the field at fault.
-pub(super) fn typed<T: DeserializeOwned>(place: &str, value: &Value) -> Result<T, ScenarioError> {
+/// Deserializes `value`, which is at `place`, with an error that gives the path of the field at fault.
+pub(super) fn deserialize_at<T: DeserializeOwned>(place: &str, value: &Value) -> Result<T, ScenarioError> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = format!("{place}.{}", error.path());
         ScenarioError::at(path.trim_matches('.'), error.inner())

@@ -11,7 +11,7 @@ type Cells = BTreeMap<String, String>;
 
 const USE_EXTENDED: &str = "give the output of `lscpu -e -J` or `lscpu -p`";
 
-/// From `lscpu -p` or `lscpu -e`; `None` if the text is neither.
+/// Parses the output of `lscpu -p` or `lscpu -e` into topology rows; `None` if the text is neither.
 pub(super) fn from_table(text: &str) -> Option<Result<Value, String>> {
     let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     if lines.iter().any(|line| line.starts_with("Thread(s) per core:")) {
@@ -39,7 +39,7 @@ pub(super) fn from_table(text: &str) -> Option<Result<Value, String>> {
     Some(rows_of(&rows.iter().filter(|line| !line.starts_with('#')).map(cells).collect::<Vec<_>>()))
 }
 
-/// From `lscpu -e -J` or `lscpu -J`; `None` if the document is neither.
+/// Parses the output of `lscpu -e -J` or `lscpu -J` into topology rows; `None` if the document is neither.
 pub(super) fn from_json(document: &Value) -> Option<Result<Value, String>> {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     if let Some(cpus) = document.get("cpus").and_then(Value::as_array) {
@@ -63,7 +63,7 @@ pub(super) fn from_json(document: &Value) -> Option<Result<Value, String>> {
     Some(from_summary(&fields).ok_or_else(unclear).and_then(|cells| rows_of(&cells)))
 }
 
-/// Only where the NUMA nodes' lists leave one way to number the CPUs. The summary has no map of caches.
+/// Infers each CPU's row from `lscpu`'s summary, if the NUMA lists allow only one numbering. Caches are not known.
 fn from_summary(fields: &Cells) -> Option<Vec<Cells>> {
     let number = |name: &str| fields.get(name)?.parse::<u32>().ok().filter(|&number| number > 0);
     let (threads, sockets) = (number("Thread(s) per core")?, number("Socket(s)")?);
@@ -99,6 +99,7 @@ fn from_summary(fields: &Cells) -> Option<Vec<Cells>> {
     Some(cells.collect())
 }
 
+/// Converts `lscpu`'s cells into a scenario's `topology` rows, skipping offline CPUs.
 fn rows_of(cpus: &[Cells]) -> Result<Value, String> {
     let is_blank = |cell: &str| matches!(cell, "" | "-" | "null");
     let mut rows = Vec::new();

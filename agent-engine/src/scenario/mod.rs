@@ -35,6 +35,7 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    /// Parses a scenario from the text of one unnamed file.
     pub fn parse(text: &str) -> Result<Self, ScenarioError> {
         Self::from_files(&[File { name: None, text: text.to_owned() }])
     }
@@ -44,7 +45,7 @@ impl Scenario {
         Ok(Self { setup: Setup::read(settings, origins, start)?, steps, templates, left_out, notes })
     }
 
-    /// `None` if the scenario is for the machine that it runs on.
+    /// The scenario's own topology; `None` if it is for the local machine.
     pub fn topology(&self) -> Option<&Topology> {
         self.setup.topology.as_ref()
     }
@@ -54,12 +55,12 @@ impl Scenario {
         &self.templates
     }
 
-    /// Each document that has no part in the answer, with the reason.
+    /// Each document that was ignored, with the reason.
     pub fn left_out(&self) -> &[Text] {
         &self.left_out
     }
 
-    /// What was assumed.
+    /// Notes for the user on what was assumed.
     pub fn notes(&self) -> &[Text] {
         &self.notes
     }

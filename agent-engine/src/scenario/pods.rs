@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::input::{CONTAINER_LIMIT, Name, ScenarioError, typed};
+use super::input::{CONTAINER_LIMIT, Name, ScenarioError, deserialize_at};
 use crate::alloc::eligibility::Resource;
 use crate::alloc::request::{guaranteed_container, guaranteed_resources, resources_mut};
 use crate::ids::ContainerName;
@@ -13,6 +13,7 @@ use crate::pod::{ContainerSpec, Pod, RESIZE_GATES_ANNOTATION, ResizeRule, Resour
 use crate::quantity::Quantity;
 use crate::text::Text;
 
+/// One step of a scenario.
 #[derive(Clone, Debug)]
 pub(super) enum Request {
     Admit(Target, Box<Pod>),
@@ -24,7 +25,7 @@ pub(super) enum Request {
 /// The pod that a step is about.
 #[derive(Clone, Debug)]
 pub(super) struct Target {
-    /// Only where the scenario states it.
+    /// `None` unless the scenario states it.
     pub namespace: Option<Text>,
     pub name: Text,
     /// Gates that replace the pod's.
@@ -33,11 +34,12 @@ pub(super) struct Target {
 
 #[derive(Clone, Debug)]
 pub(super) enum ResourceChange {
-    /// Only what it mentions changes.
+    /// The short form, which changes only the amounts that it mentions.
     Short(Short),
     Whole(Box<Pod>),
 }
 
+/// A pod in a scenario's short form.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Short {
@@ -80,13 +82,13 @@ struct Ungating {
 }
 
 impl Request {
-    /// A manifest of a pod, or a workload's template.
+    /// An admission step from a pod's manifest or a workload's template.
     pub(super) fn admit(place: &str, body: &Value) -> Result<Self, ScenarioError> {
         let (target, pod) = manifest(place, body)?.ok_or_else(|| ScenarioError::at(place, "expected a pod"))?;
         Ok(Self::Admit(target, pod))
     }
 
-    /// The same for one of a workload's replicas.
+    /// A copy of this admission for one replica, with `-N` appended to the pod's name.
     pub(super) fn numbered(&self, replica: u64) -> Self {
         let mut request = self.clone();
         if let Self::Admit(target, _) = &mut request {
@@ -95,6 +97,7 @@ impl Request {
         request
     }
 
+    /// Parses one entry of `steps`.
     pub(super) fn read(place: &str, step: Value) -> Result<Self, ScenarioError> {
         const ACTIONS: &str = "`admit`, `resize`, `remove` or `ungate`";
         let fields: Vec<(String, Value)> =
@@ -107,19 +110,19 @@ impl Request {
         Ok(match (action.as_str(), manifest(place, body)?) {
             ("admit", Some((target, pod))) => Self::Admit(target, pod),
             ("admit", None) => {
-                let short: Short = typed(place, body)?;
+                let short: Short = deserialize_at(place, body)?;
                 Self::Admit(short.target(), short.new_pod(place)?.into())
             }
             ("resize", Some((target, pod))) => Self::Resize(target, ResourceChange::Whole(pod)),
             ("resize", None) => {
-                let short: Short = typed(place, body)?;
+                let short: Short = deserialize_at(place, body)?;
                 check_names(place, short.every_container().map(|container| &container.name.0).map(Text::raw))?;
                 Self::Resize(short.target(), ResourceChange::Short(short))
             }
             ("remove", Some((target, _))) => Self::Remove(target),
-            ("remove", None) => Self::Remove(Target::named(&typed::<Removal>(place, body)?.pod)),
+            ("remove", None) => Self::Remove(Target::named(&deserialize_at::<Removal>(place, body)?.pod)),
             ("ungate", _) => {
-                let Ungating { pod, gate } = typed(place, body)?;
+                let Ungating { pod, gate } = deserialize_at(place, body)?;
                 Self::Ungate(Target::named(&pod), gate.0)
             }
             _ => return Err(ScenarioError::at(place, format_args!("unknown step; expected {ACTIONS}"))),
@@ -128,7 +131,7 @@ impl Request {
 }
 
 impl Target {
-    /// From `NAME` or `NAMESPACE/NAME`.
+    /// Parses `NAME` or `NAMESPACE/NAME`.
     pub(super) fn named(Name(written): &Name) -> Self {
         let (namespace, name) = written.raw().split_once('/').unzip();
         Self {
@@ -139,7 +142,7 @@ impl Target {
     }
 }
 
-/// `None` if the body is not a manifest. A manifest's fields are Kubernetes's, so unknown ones are passed over.
+/// Parses a pod manifest, ignoring unknown fields, which belong to Kubernetes. `None` if `body` is not a manifest.
 fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<Pod>)>, ScenarioError> {
     if let Some(inner) =
         body.get("pod").filter(|inner| inner.is_object() && body.as_object().is_some_and(|all| all.len() == 1))
@@ -155,18 +158,21 @@ fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<Pod>)>, Sce
     }
     let metadata = &body["metadata"];
     let name = metadata.get("name").or(metadata.get("generateName")).unwrap_or(&Value::Null);
-    let Name(name) = typed(&format!("{place}.metadata.name"), name)?;
-    let namespace: Option<Name> = typed(&format!("{place}.metadata.namespace"), &metadata["namespace"])?;
+    let Name(name) = deserialize_at(&format!("{place}.metadata.name"), name)?;
+    let namespace: Option<Name> = deserialize_at(&format!("{place}.metadata.namespace"), &metadata["namespace"])?;
     // A status describes another node, and of the metadata only the gates matter.
     let annotations = json!({RESIZE_GATES_ANNOTATION: metadata["annotations"][RESIZE_GATES_ANNOTATION]});
     let has_gates = !annotations[RESIZE_GATES_ANNOTATION].is_null();
-    let pod: Pod =
-        typed(place, &json!({"metadata": {"annotations": has_gates.then_some(annotations)}, "spec": body["spec"]}))?;
+    let pod: Pod = deserialize_at(
+        place,
+        &json!({"metadata": {"annotations": has_gates.then_some(annotations)}, "spec": body["spec"]}),
+    )?;
     check_containers(&format!("{place}.spec"), &pod)?;
     let gates = has_gates.then(|| pod.resize_gates().collect());
     Ok(Some((Target { namespace: namespace.map(|name| name.0), name, gates }, pod.into())))
 }
 
+/// Checks that the pod has an app container, and that its containers' names are valid.
 fn check_containers(place: &str, pod: &Pod) -> Result<(), ScenarioError> {
     if pod.spec.containers.is_empty() {
         return Err(ScenarioError::at(format_args!("{place}.containers"), "a pod needs a container"));
@@ -174,6 +180,7 @@ fn check_containers(place: &str, pod: &Pod) -> Result<(), ScenarioError> {
     check_names(place, pod.containers().map(|(_, spec)| spec.name.raw()))
 }
 
+/// Checks that container names are non-empty, unique, and no more than `CONTAINER_LIMIT` in number.
 fn check_names<'a>(place: &str, names: impl Iterator<Item = &'a str>) -> Result<(), ScenarioError> {
     let mut seen = BTreeSet::new();
     for name in names {
@@ -192,6 +199,7 @@ fn check_names<'a>(place: &str, names: impl Iterator<Item = &'a str>) -> Result<
 }
 
 impl Short {
+    /// The pod that this step names, with any gates that it sets.
     fn target(&self) -> Target {
         let gates = self.gates.as_ref().map(|gates| gates.iter().map(|gate| gate.0.clone()).collect());
         Target { gates, ..Target::named(&self.pod) }
@@ -201,6 +209,7 @@ impl Short {
         self.init_containers.iter().chain(&self.containers).flatten()
     }
 
+    /// Expands the short form into a Guaranteed pod.
     fn new_pod(&self, place: &str) -> Result<Pod, ScenarioError> {
         let specs = |field: &str, list: &Option<Vec<ShortContainer>>| {
             let spec = |(index, container): (usize, &ShortContainer)| {
@@ -222,7 +231,7 @@ impl Short {
         Ok(pod)
     }
 
-    /// The pod with the amounts mentioned here, or else the name of a container that it lacks.
+    /// A copy of `pod` with this step's amounts applied. The error is the name of a container that the pod lacks.
     pub(super) fn applied_to(&self, pod: &Pod) -> Result<Pod, ContainerName> {
         let set = |resources: &mut Resources, amounts: [Option<Quantity>; 2]| {
             for (resource, amount) in Resource::BOTH.into_iter().zip(amounts) {
@@ -250,7 +259,7 @@ impl Short {
 }
 
 impl ShortContainer {
-    /// With no `cpu` it asks for nothing, and lives off its pod's budget.
+    /// Expands the short form into a container spec. Without `cpu` it requests no CPU, and uses the pod's budget.
     fn spec(&self) -> ContainerSpec {
         let name: ContainerName = self.name.0.clone().into();
         let mut spec = ContainerSpec { name: name.clone(), ..ContainerSpec::default() };

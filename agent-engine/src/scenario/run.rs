@@ -24,14 +24,14 @@ pub struct Simulation {
     node: Node,
     steps: std::vec::IntoIter<(Location, Request)>,
     quietness: BTreeMap<Cpu, Quietness>,
-    /// For each pod name met so far, its namespaces in order. The first goes by the bare name.
+    /// The namespaces seen for each pod name, in order. The pod in the first has the bare name as its UID.
     namespaces: BTreeMap<Text, Vec<Option<Text>>>,
     /// Pods known only by their CPUs in `assigned`.
-    sketched: BTreeSet<PodUid>,
+    placeholders: BTreeSet<PodUid>,
 }
 
 impl Simulation {
-    /// `observed` is the noise on this machine; the scenario's own figures go before it.
+    /// Sets up the starting state. `observed` is this machine's noise, which the scenario's own figures override.
     pub fn new(
         scenario: Scenario,
         topology: &Topology,
@@ -41,6 +41,7 @@ impl Simulation {
         Self::start(&setup, steps, topology, observed).map_err(|error| setup.locate(error))
     }
 
+    /// Builds the node, and puts the pods from the starting state and from `assigned` on it.
     fn start(
         setup: &Setup,
         steps: Vec<(Location, Request)>,
@@ -54,7 +55,7 @@ impl Simulation {
             steps: steps.into_iter(),
             quietness: observed,
             namespaces: BTreeMap::default(),
-            sketched: BTreeSet::default(),
+            placeholders: BTreeSet::default(),
         };
         for (index, (cpus, seen)) in setup.quietness.iter().enumerate() {
             simulation
@@ -64,7 +65,9 @@ impl Simulation {
         }
         for resident in &setup.residents {
             let advised = |problem| format!("{problem}; give the topology of the node that it is from");
-            simulation.settle(resident).map_err(|problem| ScenarioError::at("the starting state", advised(problem)))?;
+            simulation
+                .restore_resident(resident)
+                .map_err(|problem| ScenarioError::at("the starting state", advised(problem)))?;
         }
         for (index, entry) in setup.assigned.iter().enumerate() {
             simulation
@@ -90,21 +93,26 @@ impl Simulation {
         if outside.is_empty() { Ok(()) } else { Err(NodeError::OutsideTopology(outside)) }
     }
 
-    fn settle(&mut self, Resident { name, pod, holding, is_sketch }: &Resident) -> Result<(), StepError> {
-        let mut uid = self.enrol(&Target::named(&Name(name.clone())))?;
-        // One that was deleted can linger beside its successor of the same name.
+    /// Puts a pod from a checkpoint or a snapshot on the node.
+    fn restore_resident(
+        &mut self,
+        Resident { name, pod, holding, is_placeholder }: &Resident,
+    ) -> Result<(), StepError> {
+        let mut uid = self.register(&Target::named(&Name(name.clone())))?;
+        // A deleted pod can linger beside its successor of the same name.
         while self.node.holding(&uid).is_some() {
             uid = format!("{}'", uid.raw()).into();
         }
-        self.sketched.extend(is_sketch.then(|| uid.clone()));
+        self.placeholders.extend(is_placeholder.then(|| uid.clone()));
         Ok(self.node.restore(&uid, pod.clone(), holding.clone())?)
     }
 
+    /// Puts one entry of `assigned` on the node, as a container of a placeholder pod.
     fn assign(&mut self, entry: &Assigned) -> Result<(), StepError> {
         let grant =
             Grant { cpus: entry.cpus.clone(), baseline: entry.baseline.as_ref().unwrap_or(&entry.cpus).clone() };
         self.check_online(&(&grant.cpus | &grant.baseline))?;
-        let uid = self.enrol(&Target::named(&entry.pod))?;
+        let uid = self.register(&Target::named(&entry.pod))?;
         if grant.cpus.is_empty() {
             return Ok(());
         }
@@ -139,21 +147,23 @@ impl Simulation {
         pod.spec.priority = entry.priority.or(pod.spec.priority);
         holding.containers.insert(name, grant);
         gates.extend(entry.gates.iter().flatten().map(|gate| gate.0.clone()));
-        self.sketched.insert(uid.clone());
+        self.placeholders.insert(uid.clone());
         self.redefine(&uid, pod, holding, gates)
     }
 
+    /// Replaces a pod's spec, CPUs and gates, bypassing admission.
     fn redefine(&mut self, uid: &PodUid, pod: Pod, holding: Holding, gates: BTreeSet<Text>) -> Result<(), StepError> {
         self.node.remove(uid);
         self.node.restore(uid, pod, holding)?;
         Ok(self.node.set_gates(uid, gates)?)
     }
 
+    /// Runs one step, and retries pending resizes if it may have unblocked any.
     fn run(&mut self, request: Request) -> Result<Step, StepError> {
         let mut note = None;
         let (action, uid, decision) = match request {
             Request::Admit(target, pod) => {
-                let uid = self.enrol(&target)?;
+                let uid = self.register(&target)?;
                 let decision = self.node.admit(&uid, *pod)?;
                 self.set_gates(&uid, target)?;
                 (Action::Admit, uid, decision)
@@ -166,7 +176,7 @@ impl Simulation {
             }
             Request::Remove(target) => {
                 let uid = self.uid_of(&target)?;
-                self.sketched.remove(&uid);
+                self.placeholders.remove(&uid);
                 note = (!self.node.remove(&uid)).then(|| NOT_ON_NODE.to_owned());
                 (Action::Remove, uid, Decision::default())
             }
@@ -189,6 +199,7 @@ impl Simulation {
         Ok(step)
     }
 
+    /// Replaces the pod's gates, if the step gives any and the pod is on the node.
     fn set_gates(&mut self, uid: &PodUid, target: Target) -> Result<(), NodeError> {
         target
             .gates
@@ -196,6 +207,7 @@ impl Simulation {
             .map_or(Ok(()), |gates| self.node.set_gates(uid, gates))
     }
 
+    /// Runs a resize step. The short form builds on a deferred or gated resize, if there is one.
     fn resize(&mut self, uid: &PodUid, change: ResourceChange) -> Result<Decision, StepError> {
         if self.node.holding(uid).is_none() {
             return Ok(Decision::refused(Outcome::Infeasible, Refusal::new(Reason::NotOnNode, NOT_ON_NODE)));
@@ -211,8 +223,8 @@ impl Simulation {
                 short.applied_to(base).map_err(StepError::UnknownContainer)?
             }
             ResourceChange::Whole(pod) => {
-                if self.sketched.remove(uid) {
-                    self.flesh_out(uid, &pod)?;
+                if self.placeholders.remove(uid) {
+                    self.replace_placeholder(uid, &pod)?;
                 }
                 *pod
             }
@@ -221,8 +233,8 @@ impl Simulation {
         Ok(self.node.resize(uid, desired)?)
     }
 
-    /// The first manifest for a pod from `assigned` tells what it was all along, but for the CPUs that it holds.
-    fn flesh_out(&mut self, uid: &PodUid, manifest: &Pod) -> Result<(), StepError> {
+    /// Replaces a placeholder pod's spec with its first real manifest, keeping the CPUs that it has.
+    fn replace_placeholder(&mut self, uid: &PodUid, manifest: &Pod) -> Result<(), StepError> {
         let tenant = self.node.tenant(uid)?.clone();
         if let Some(name) = tenant.holding.containers.keys().find(|name| manifest.container(name).is_none()) {
             return Err(StepError::LeftOut(name.clone()));
@@ -234,7 +246,7 @@ impl Simulation {
         self.redefine(uid, pod, tenant.holding, tenant.gates)
     }
 
-    /// Returns what is worth saying about it.
+    /// Removes a resize gate. Returns a message if the pod or the gate is missing, or if other gates remain.
     fn ungate(&mut self, uid: &PodUid, gate: &Text) -> Option<String> {
         let Ok((had, left)) = self.node.update(uid, |tenant| {
             (tenant.gates.remove(gate), tenant.gates.iter().map(Text::to_string).collect::<Vec<_>>())
@@ -246,8 +258,8 @@ impl Simulation {
         missing.into_iter().chain(remaining).reduce(|first, second| format!("{first}; {second}"))
     }
 
-    /// The UID for a pod that is about to be put on the node.
-    fn enrol(&mut self, target: &Target) -> Result<PodUid, StepError> {
+    /// Registers the name of a pod that is about to be put on the node, and returns its UID. Enforces `POD_LIMIT`.
+    fn register(&mut self, target: &Target) -> Result<PodUid, StepError> {
         if self.uid_of(target).is_err() {
             self.namespaces.entry(target.name.clone()).or_default().push(target.namespace.clone());
         }
@@ -256,7 +268,7 @@ impl Simulation {
         if full { Err(StepError::TooManyPods) } else { Ok(uid) }
     }
 
-    /// A namespace that is left out, here or at the pod's first mention, matches any.
+    /// Looks up a registered pod's UID. A namespace omitted here or at the pod's first mention matches any.
     fn uid_of(&self, target: &Target) -> Result<PodUid, StepError> {
         let Target { namespace, name, .. } = target;
         let known = self.namespaces.get(name).map_or(&[][..], Vec::as_slice);

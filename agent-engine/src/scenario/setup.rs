@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use super::input::{Name, ScenarioError, typed};
+use super::input::{Name, ScenarioError, deserialize_at};
 use super::start::Start;
 use super::wrappers::field_meant_by;
 use crate::alloc::eligibility::Resource;
@@ -31,12 +31,13 @@ pub(super) struct Setup {
     pub allocatable: ResourceList,
     pub assigned: Vec<Assigned>,
     pub quietness: Vec<(CpuSet, Quietness)>,
-    /// From a checkpoint or a snapshot.
+    /// The pods from a checkpoint or a snapshot.
     pub residents: Vec<Resident>,
     /// The file that gave each setting.
     origins: BTreeMap<String, Option<Text>>,
 }
 
+/// A scenario's top-level keys, as written.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Written {
@@ -52,6 +53,7 @@ struct Written {
     _steps: Option<IgnoredAny>,
 }
 
+/// One CPU in `topology`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Row {
@@ -69,6 +71,7 @@ struct Allocatable {
     memory: Option<Quantity>,
 }
 
+/// One entry of `assigned`: a container that already has CPUs.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Assigned {
@@ -81,6 +84,7 @@ pub(super) struct Assigned {
     pub gates: Option<Vec<Name>>,
 }
 
+/// One entry of `quietness`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Noisy {
@@ -92,6 +96,7 @@ struct Noisy {
 }
 
 impl Setup {
+    /// Builds the setup from a scenario's top-level keys and its starting state. Errors name the file at fault.
     pub(super) fn read(
         settings: Map<String, Value>,
         origins: BTreeMap<String, Option<Text>>,
@@ -106,11 +111,11 @@ impl Setup {
         locate(&self.origins, error)
     }
 
-    /// What is written goes before what a snapshot has.
+    /// Builds the setup. Settings written in the scenario override those of a snapshot.
     fn from_values(settings: &Value, start: Option<Start>) -> Result<Self, ScenarioError> {
-        let written: Written = typed("", settings)?;
+        let written: Written = deserialize_at("", settings)?;
         let mut config = match (written.kubelet, start.as_ref().and_then(|start| node_config(&start.view))) {
-            (fields, Some(config)) => laid_over(config, &fields.unwrap_or_default())?,
+            (fields, Some(config)) => override_config(config, &fields.unwrap_or_default())?,
             (fields, None) => kubelet_config(fields.unwrap_or_default())?,
         };
         config.version = written.rules.as_ref().map(version).transpose()?.or(config.version);
@@ -143,12 +148,14 @@ impl Setup {
     }
 }
 
+/// Attributes `error` to the file that gave the setting that it is about.
 fn locate(origins: &BTreeMap<String, Option<Text>>, error: ScenarioError) -> ScenarioError {
     let file = error.setting.as_ref().and_then(|key| origins.get(key)?.as_ref());
     error.in_file(file)
 }
 
 impl Noisy {
+    /// Validates the ranges of the entry `quietness[index]`.
     fn checked(self, index: usize) -> Result<(CpuSet, Quietness), ScenarioError> {
         let Self { cpus, noise, interrupts_per_second } = self;
         if !(0.0..=1.0).contains(&noise) || interrupts_per_second < 0.0 {
@@ -159,6 +166,7 @@ impl Noisy {
     }
 }
 
+/// Parses `rules` as a supported kubelet version.
 fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
     parse_version(rules.raw()).filter(|version| MINOR_VERSIONS.contains(&version.minor)).ok_or_else(|| {
         let (first, last) = MINOR_VERSIONS.into_inner();
@@ -168,7 +176,8 @@ fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
     })
 }
 
-fn laid_over(mut config: KubeletConfig, fields: &Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
+/// Overrides `config` with the kubelet settings in `fields`.
+fn override_config(mut config: KubeletConfig, fields: &Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
     let written = kubelet_config(fields.clone())?;
     for key in fields.keys() {
         match key.as_str() {
@@ -187,6 +196,7 @@ fn laid_over(mut config: KubeletConfig, fields: &Map<String, Value>) -> Result<K
     Ok(config)
 }
 
+/// Parses a scenario's kubelet settings. Misspelt keys are errors, and the CPU policy defaults to `static`.
 fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
     for key in fields.keys() {
         if let Some(meant) = field_meant_by(key).filter(|meant| meant != key) {
@@ -199,6 +209,7 @@ fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioE
     settings.add_file(document).and_then(|()| settings.config()).map_err(|error| ScenarioError::at("kubelet", error))
 }
 
+/// Validates `topology` and `distances`, and builds the [`Topology`].
 fn topology(rows: &[Row], distances: Option<Vec<Vec<u32>>>) -> Result<Topology, ScenarioError> {
     let (mut places, mut homes) = (BTreeMap::new(), BTreeMap::new());
     for (index, &Row { cpu, core, socket, numa, uncore }) in rows.iter().enumerate() {

@@ -12,12 +12,12 @@ use crate::view::NodeView;
 #[derive(Clone, Debug)]
 pub(super) struct Start {
     pub view: NodeView,
-    /// It has the baselines that kubelet does not store.
+    /// The status, for the baselines that kubelet does not store.
     pub status: Status,
 }
 
 impl Start {
-    /// `None` if the document is neither.
+    /// Reads a snapshot or a kubelet checkpoint; `None` if the document is neither.
     pub(super) fn read(document: &Value) -> Option<Result<Self, String>> {
         if is_snapshot(document) {
             let snapshot = Snapshot::parse(&document.to_string()).map_err(|error| error.to_string());
@@ -40,7 +40,8 @@ impl Start {
         })
     }
 
-    /// Whether this pod is on the node already. A checkpoint has only its UID, and learns the rest here.
+    /// Attaches a manifest to its pod in the starting state, since a checkpoint has only UIDs. True if the pod is
+    /// there.
     pub(super) fn adopt(&mut self, manifest: &Value) -> bool {
         let Ok(pod) = serde_json::from_value::<crate::pod::Pod>(manifest.clone()) else { return false };
         let uid = pod.kubelet_uid();

@@ -6,6 +6,7 @@ const EXAMPLE: &str = include_str!("../../../examples/resize.yaml");
 const POD: &str = "apiVersion: v1\nkind: Pod\nmetadata: {name: y, labels: {version: 1}}\nspec:\n  containers:\n  \
                    - {name: c, image: app, resources: {limits: {cpu: 2, memory: 1Gi}}}\n";
 
+/// Runs a scenario on the two-node machine, and summarises each step in one line.
 fn briefs(text: &str) -> Vec<String> {
     try_run(&two_nodes(), text).unwrap().iter().map(brief).collect()
 }

@@ -1,4 +1,4 @@
-//! Which pods a Kubernetes object stands for.
+//! Expands Kubernetes workload objects into pods.
 
 use std::collections::BTreeSet;
 
@@ -9,12 +9,13 @@ use super::input::POD_LIMIT;
 /// Namespace, kind and name.
 type Identity = (String, String, String);
 
-pub(super) enum Stands {
-    /// A pod has no `count`.
+/// What a Kubernetes object contributes to a scenario.
+pub(super) enum Classification {
+    /// `count` replicas of `template`; `count` is `None` for a plain Pod.
     Pods { template: Value, count: Option<u64> },
-    /// With the reason.
+    /// The object is ignored, for this reason.
     LeftOut(&'static str),
-    /// It is no workload.
+    /// The object is not a workload.
     Other,
 }
 
@@ -23,6 +24,7 @@ pub(super) enum Stands {
 pub(super) struct Owners(BTreeSet<Identity>);
 
 impl Owners {
+    /// Records the owners of `object`, unless it has finished, so that their pods are not counted twice.
     pub(super) fn note(&mut self, object: &Value) {
         if matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) {
             return;
@@ -39,7 +41,8 @@ impl Owners {
         }
     }
 
-    pub(super) fn classify(&self, object: &Value) -> Result<Stands, String> {
+    /// Works out which pods `object` runs. Fails if it may use CPUs but its pods cannot be derived.
+    pub(super) fn classify(&self, object: &Value) -> Result<Classification, String> {
         let (kind, spec, status) = (text(&object["kind"]), &object["spec"], &object["status"]);
         let number = |field: &str, default: u64| match &spec[field] {
             Value::Null => Ok(default),
@@ -51,11 +54,11 @@ impl Owners {
         let is_virtual_machine =
             text(&object["apiVersion"]).contains("kubevirt.io/") && kind.starts_with("VirtualMachine");
         let count = match kind.as_str() {
-            "Pod" if status["phase"] == "Succeeded" => return Ok(Stands::LeftOut("has finished")),
-            "Pod" if status["phase"] == "Failed" => return Ok(Stands::LeftOut("has failed or was rejected")),
-            "Pod" => return Ok(Stands::Pods { template: object.clone(), count: None }),
+            "Pod" if status["phase"] == "Succeeded" => return Ok(Classification::LeftOut("has finished")),
+            "Pod" if status["phase"] == "Failed" => return Ok(Classification::LeftOut("has failed or was rejected")),
+            "Pod" => return Ok(Classification::Pods { template: object.clone(), count: None }),
             _ if self.0.contains(&(namespace_of(object), kind.clone(), text(&object["metadata"]["name"]))) => {
-                return Ok(Stands::LeftOut("is counted by the objects that it owns"));
+                return Ok(Classification::LeftOut("is counted by the objects that it owns"));
             }
             "Deployment" | "StatefulSet" | "ReplicaSet" | "ReplicationController" | "DeploymentConfig" => {
                 number("replicas", 1)?
@@ -72,7 +75,7 @@ impl Owners {
                 "it holds CPUs only at times; to count one run, give its Job, as `kubectl create job --from` makes it"
                     .into(),
             ),
-            "CustomResourceDefinition" => return Ok(Stands::LeftOut("takes no CPUs")),
+            "CustomResourceDefinition" => return Ok(Classification::LeftOut("takes no CPUs")),
             _ if is_virtual_machine
                 && (spec.get("domain").is_some()
                     || spec.get("template").is_some()
@@ -86,13 +89,13 @@ impl Owners {
             _ if asks_for_cpus(spec) || asks_for_cpus(&object["objects"]) => {
                 return Err("it may take CPUs, and its kind is not known; give its pods in its place".into());
             }
-            _ => return Ok(Stands::Other),
+            _ => return Ok(Classification::Other),
         };
         if count > POD_LIMIT as u64 {
             return Err(format!("{count} pods are more than the limit of {POD_LIMIT} on the node"));
         }
         if count == 0 {
-            return Ok(Stands::LeftOut("runs no pod"));
+            return Ok(Classification::LeftOut("runs no pod"));
         }
         if !spec["template"].is_object() {
             return Err("spec.template: expected the template of its pods".into());
@@ -104,7 +107,10 @@ impl Owners {
         let annotations = &template["metadata"]["annotations"];
         let metadata =
             json!({"name": metadata["name"], "namespace": metadata["namespace"], "annotations": annotations});
-        Ok(Stands::Pods { template: json!({"metadata": metadata, "spec": template["spec"]}), count: Some(count) })
+        Ok(Classification::Pods {
+            template: json!({"metadata": metadata, "spec": template["spec"]}),
+            count: Some(count),
+        })
     }
 }
 
@@ -113,7 +119,7 @@ pub(super) fn is_unscheduled(object: &Value) -> bool {
     conditions.any(|condition| condition["type"] == "PodScheduled" && condition["status"] == "False")
 }
 
-/// As an operator's resource does, at any depth.
+/// Whether `value` has containers, cores or a CPU amount at any depth, as an operator's custom resource may.
 fn asks_for_cpus(value: &Value) -> bool {
     let has_amount = || ["requests", "limits"].iter().any(|bound| value["resources"][bound].get("cpu").is_some());
     match value {
@@ -132,6 +138,7 @@ fn namespace_of(object: &Value) -> String {
     object["metadata"]["namespace"].as_str().unwrap_or("default").to_owned()
 }
 
+/// A JSON string or number as text; empty for any other value.
 pub(super) fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),

@@ -1,14 +1,14 @@
 //! Finds kubelet's settings in whatever an installer wraps them in.
 //!
-//! Each has its own place for them, and new ones appear. So a whole document is searched, for the settings' names and for
-//! kubelet's flags, also within the files and scripts that it holds as strings.
+//! Each installer has its own layout, and new ones appear. So the whole document is searched for the settings' names
+//! and kubelet's flags, including files and scripts embedded as strings.
 
 use serde_json::{Map, Value, json};
 
 use super::yaml;
 use crate::kubelet::settings::{FLAG_NAMES, Flags, Settings};
 
-/// Kubelet would ignore a misspelling of these, and the answer would be wrong with no sign of it.
+/// Kubelet's CPU-related fields. Kubelet ignores a misspelt one, which would silently give a wrong answer.
 pub(super) const KUBELET_FIELDS: [&str; 10] = [
     "cpuManagerPolicy",
     "cpuManagerPolicyOptions",
@@ -21,26 +21,26 @@ pub(super) const KUBELET_FIELDS: [&str; 10] = [
     "topologyManagerPolicyOptions",
     "topologyManagerScope",
 ];
-/// Many other programs have these too.
+/// Many other programs have `featureGates` too, so this key alone does not identify kubelet's settings.
 const GATES: &str = "featureGates";
-/// Keys under which nothing is a worker's setting.
-const NOT_A_WORKERS: [&str; 4] = ["metadata", "status", "masterKubelet", "controlPlaneKubelet"];
-/// Files within files.
+/// Keys that never hold the settings of a worker node's kubelet.
+const NON_WORKER_KEYS: [&str; 4] = ["metadata", "status", "masterKubelet", "controlPlaneKubelet"];
+/// The most levels of files embedded in files.
 const NESTING_LIMIT: usize = 3;
 
-/// The setting that a key is, or misspells.
+/// The kubelet field that `key` names, ignoring case, `_`, `-` and a trailing `s`.
 pub(super) fn field_meant_by(key: &str) -> Option<&'static str> {
     let loosely = |name: &str| name.to_ascii_lowercase().replace(['_', '-'], "").trim_end_matches('s').to_owned();
     let key = loosely(key);
     KUBELET_FIELDS.into_iter().find(|field| loosely(field) == key)
 }
 
-/// The settings that bear on CPUs.
+/// The CPU-related kubelet settings found so far.
 #[derive(Default)]
 pub(super) struct KubeletFields(pub Map<String, Value>);
 
 impl KubeletFields {
-    /// For a document that may be about anything. Returns the names of those that it had.
+    /// Collects kubelet settings from an arbitrary document, and returns the names of those found.
     pub(super) fn search(&mut self, document: &Value) -> Result<Vec<String>, String> {
         let mut found = Self::default();
         found.walk(document, 0)?;
@@ -51,7 +51,7 @@ impl KubeletFields {
         Ok(found.0.keys().cloned().collect())
     }
 
-    /// For what is known to be kubelet's.
+    /// Collects settings from a value that is known to be kubelet's configuration.
     pub(super) fn take(&mut self, settings: &Value) -> Result<(), String> {
         let Some(fields) = settings.as_object() else {
             return if settings.is_null() { Ok(()) } else { Err("expected a mapping of kubelet's settings".into()) };
@@ -61,6 +61,7 @@ impl KubeletFields {
         rest.try_for_each(|(_, value)| self.walk(value, 0))
     }
 
+    /// Merges in the CPU-related `fields`. Fails if one conflicts with an earlier value.
     fn add(&mut self, fields: &Map<String, Value>) -> Result<(), String> {
         for (key, value) in fields.iter().filter(|(key, value)| field_meant_by(key).is_some() && !value.is_null()) {
             let value = match value {
@@ -75,6 +76,7 @@ impl KubeletFields {
         Ok(())
     }
 
+    /// Searches `value` recursively for kubelet's fields and flags. `nesting` counts levels of embedded files.
     fn walk(&mut self, value: &Value, nesting: usize) -> Result<(), String> {
         match value {
             Value::Object(_) if value["kind"] == "PerformanceProfile" => self.take(&performance_profile(value)?),
@@ -97,7 +99,7 @@ impl KubeletFields {
                     .filter(|(key, _)| !is_flag(key))
                     .partition(|(key, _)| field_meant_by(key).is_some());
                 self.add(&own)?;
-                let mut rest = rest.iter().filter(|(key, _)| !NOT_A_WORKERS.contains(&key.as_str()));
+                let mut rest = rest.iter().filter(|(key, _)| !NON_WORKER_KEYS.contains(&key.as_str()));
                 rest.try_for_each(|(_, value)| self.walk(value, nesting))
             }
             Value::Array(items) => {
@@ -111,6 +113,8 @@ impl KubeletFields {
         }
     }
 
+    /// Searches a string, as embedded YAML or as a command line. Fails if it sets a field in a form that cannot be
+    /// read.
     fn walk_text(&mut self, text: &str, nesting: usize) -> Result<(), String> {
         let text = &text.lines().filter(|line| !line.trim_start().starts_with('#')).collect::<Vec<_>>().join("\n");
         let is_in_toml = |name: &&str| text.contains(&format!("{name} =")) || text.contains(&format!("{name}\" ="));
@@ -131,7 +135,7 @@ impl KubeletFields {
         }
     }
 
-    /// A command line, in which a flag may lack its dashes or be the value of another, as in `--kubelet-arg=NAME=VALUE`.
+    /// Collects flags from a command line. A flag may lack its dashes, or be nested, as in `--kubelet-arg=NAME=VALUE`.
     fn add_words(&mut self, text: &str) -> Result<(), String> {
         let words: Vec<&str> = text
             .split(|letter: char| letter.is_whitespace() || "\"'\\".contains(letter))
@@ -147,6 +151,7 @@ impl KubeletFields {
         self.add_flags(words.iter().enumerate().filter_map(flag))
     }
 
+    /// Merges in kubelet flags written as `--name=value`.
     fn add_flags(&mut self, flags: impl Iterator<Item = String>) -> Result<(), String> {
         for flag in flags {
             let mut settings = Settings::default();
@@ -157,7 +162,7 @@ impl KubeletFields {
     }
 }
 
-/// The settings that an installer has its own names for: Kubespray's `kubelet_cpu_manager_policy`, and GKE's
+/// Translates installers' own names for settings: Kubespray's `kubelet_cpu_manager_policy`, and GKE's
 /// `topologyManager: {policy, scope}`.
 fn renamed(fields: &Map<String, Value>) -> Map<String, Value> {
     let mut found = Map::new();
@@ -173,16 +178,18 @@ fn renamed(fields: &Map<String, Value>) -> Map<String, Value> {
     found
 }
 
-/// As Ignition has it, in a `MachineConfig`.
+/// Whether `file` is an encoded kubelet file, as Ignition embeds one in a `MachineConfig`.
 fn is_encoded_kubelet_file(file: &Value) -> bool {
     file["contents"]["source"].is_string() && file["path"].as_str().is_some_and(|path| path.contains("kubelet"))
 }
 
+/// A JSON value as text, with no quotes around a string.
 fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-/// Two values for one setting are two kinds of node, and nothing says which is meant.
+/// Merges `new` into `known`. Conflicting values are an error: they describe two kinds of node, and either may be
+/// meant.
 fn merge(name: &str, known: &mut Value, new: Value) -> Result<(), String> {
     match (known, new) {
         (known @ Value::Null, new) => *known = new,
@@ -201,7 +208,7 @@ fn merge(name: &str, known: &mut Value, new: Value) -> Result<(), String> {
     Ok(())
 }
 
-/// The settings that OpenShift's operator makes of it.
+/// The kubelet settings that OpenShift's operator derives from a `PerformanceProfile`.
 fn performance_profile(profile: &Value) -> Result<Value, String> {
     let spec = &profile["spec"];
     if let Some(offlined) = spec["cpu"]["offlined"].as_str().filter(|list| !list.is_empty()) {

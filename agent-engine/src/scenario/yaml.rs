@@ -6,14 +6,15 @@ use serde_saphyr::Error;
 
 use super::input::{SIZE_LIMIT, STEP_LIMIT, ScenarioError};
 
-/// Keys and values that aliases may add in all.
+/// The most keys and values that aliases may add in total.
 const ALIAS_LIMIT: usize = 250_000;
-/// Text after aliases are expanded.
+/// The most bytes of text once aliases are expanded.
 const EXPANDED_LIMIT: usize = 4 * SIZE_LIMIT;
 const NO_BREAK_SPACES: [char; 3] = ['\u{a0}', '\u{2007}', '\u{202f}'];
 const DEPTH_LIMIT: usize = 64;
 const NODE_LIMIT: usize = 1_000_000;
 
+/// Parses a stream of YAML or JSON documents, within limits on size, depth and aliases.
 pub(super) fn parse(text: &str) -> Result<Vec<Value>, ScenarioError> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
@@ -32,7 +33,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Value>, ScenarioError> {
     };
     let as_yaml = json_as_yaml(text);
     serde_saphyr::from_str_multiple_with_options(as_yaml.as_deref().unwrap_or(text), options)
-        .map_err(|error| explained(&error))
+        .map_err(|error| explain_error(&error))
 }
 
 /// Puts `---` between the documents of a JSON stream, which is then YAML. `None` if the text is not JSON.
@@ -43,7 +44,7 @@ fn json_as_yaml(text: &str) -> Option<String> {
 }
 
 /// The parser's error, with the limits spelled out if it hit one.
-fn explained(error: &Error) -> ScenarioError {
+fn explain_error(error: &Error) -> ScenarioError {
     let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let hit_limit = matches!(
         error.original_error(),

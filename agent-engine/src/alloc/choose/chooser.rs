@@ -1,4 +1,4 @@
-//! What every choice of CPUs goes by: the machine, the policy options and the noise.
+//! The inputs to every CPU selection: the topology, the policy options and each CPU's noise.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use crate::cpuset::{Cpu, CpuSet};
 use crate::topology::Topology;
 use crate::view::Quietness;
 
-/// What an interrupt is taken to cost, as a share of a second, for weighing interrupts against other noise.
+/// The assumed cost of one interrupt in seconds, for weighing interrupts against other noise.
 const INTERRUPT_SECONDS: f64 = 5e-6;
 /// Noise is compared in steps of this share of a CPU's time, so that jitter does not decide.
 const NOISE_STEP: f64 = 1e-3;
@@ -19,10 +19,10 @@ const NOISE_STEP: f64 = 1e-3;
 pub struct Chooser {
     pub(in crate::alloc) machine: Machine,
     pub(in crate::alloc) rules: Rules,
-    /// How many CPUs are distributed together.
+    /// The unit in which CPUs are distributed across NUMA nodes: a whole core under `full-pcpus-only`, or else 1.
     pub(in crate::alloc) group: usize,
     options: BTreeSet<PolicyOption>,
-    /// Empty unless ties go to quiet CPUs.
+    /// Each CPU's noise in units of `NOISE_STEP`. Empty unless quiet CPUs are preferred.
     noise: BTreeMap<Cpu, u64>,
 }
 
@@ -31,16 +31,18 @@ impl Chooser {
         Self::on(Machine::new(topology), rules, options)
     }
 
+    /// Like [`Self::new`], for a topology that is already indexed.
     pub(in crate::alloc) fn on(machine: Machine, rules: Rules, options: BTreeSet<PolicyOption>) -> Self {
         let group = if options.contains(&PolicyOption::FullPcpusOnly) { machine.average(Level::Core) } else { 1 };
         Self { machine, rules, group, options, noise: BTreeMap::new() }
     }
 
+    /// Overrides the number of CPUs that are distributed across NUMA nodes as one unit.
     pub fn in_groups_of(self, group: usize) -> Self {
         Self { group: group.max(1), ..self }
     }
 
-    /// The check that `full-pcpus-only` makes before any choice. `held` is what a resized container has already.
+    /// Kubelet's `full-pcpus-only` check, made before any selection. `held` counts a resized container's current CPUs.
     pub fn check_whole_cores(
         &self,
         count: usize,
@@ -64,7 +66,7 @@ impl Chooser {
         Err(Refusal::new(Reason::SmtAlignment, message))
     }
 
-    /// The CPUs that count as aligned with `mask`.
+    /// The CPUs of the NUMA nodes in `mask`, widened to whole sockets under `align-by-socket`.
     pub(in crate::alloc) fn zone(&self, mask: NumaMask) -> CpuSet {
         let nodes = self.machine.node_ids.iter().zip(self.machine.units(Level::Numa));
         let cpus: CpuSet = nodes.filter(|(id, _)| mask.contains(**id)).map(|(_, cpus)| cpus).collect();
@@ -75,10 +77,12 @@ impl Chooser {
         self.options.remove(&option);
     }
 
+    /// Whether the policy option is on.
     pub(in crate::alloc) fn has(&self, option: PolicyOption) -> bool {
         self.options.contains(&option)
     }
 
+    /// Records each CPU's noise, so that later selections break ties toward quiet CPUs.
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "clamped to a thousand steps")]
     pub(in crate::alloc) fn prefer_quiet(&mut self, quietness: &BTreeMap<Cpu, Quietness>) {
         let share = |seen: &Quietness| (seen.noise + seen.interrupts_per_second * INTERRUPT_SECONDS).clamp(0.0, 1.0);
@@ -93,7 +97,7 @@ impl Chooser {
         self.noise.get(&cpu).copied().unwrap_or(0)
     }
 
-    /// The noise on those of `cpus` that are `available`.
+    /// The total noise on the CPUs that are in both `cpus` and `available`.
     pub(in crate::alloc) fn noise(&self, cpus: &CpuSet, available: &CpuSet) -> u64 {
         if self.prefers_quiet() { (cpus & available).iter().map(|cpu| self.noise_of(cpu)).sum() } else { 0 }
     }

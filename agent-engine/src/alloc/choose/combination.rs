@@ -7,14 +7,17 @@ pub(in crate::alloc) struct Combination {
 }
 
 impl Combination {
+    /// The first combination of `size` out of `count` positions, or `None` if `size` exceeds `count`.
     pub(crate) fn first(size: usize, count: usize) -> Option<Self> {
         (size <= count).then(|| Self::of((0..size).collect(), count))
     }
 
+    /// The combination of the given `positions`, out of `count`.
     pub(crate) fn of(positions: Vec<usize>, count: usize) -> Self {
         Self { positions, count }
     }
 
+    /// The next combination in lexicographic order.
     pub(crate) fn next(mut self) -> Option<Self> {
         let size = self.positions.len();
         let slot = (0..size).rfind(|&slot| self.positions[slot] < self.count - size + slot)?;
@@ -23,24 +26,25 @@ impl Combination {
         Some(self)
     }
 
+    /// The items at this combination's positions.
     pub(crate) fn pick<'a, T>(&'a self, items: &'a [T]) -> impl Iterator<Item = &'a T> {
         self.positions.iter().map(|&position| &items[position])
     }
 
-    /// How many leading members kubelet before 1.38 keeps intact in a combination that it has recorded. It builds
-    /// combinations in a buffer that doubles as it grows, and later ones overwrite what follows the last doubling.
+    /// How many leading positions of a saved combination survive a slice-aliasing bug in kubelet before 1.38.
+    /// Kubelet's buffer doubles as it grows, and later combinations overwrite what follows the last doubling.
     fn intact(&self) -> usize {
         (self.positions.len().next_power_of_two() / 2 + 1).min(self.positions.len())
     }
 
-    /// What such a record holds once every combination has been visited.
+    /// This combination as the aliasing bug leaves it once kubelet has visited every combination.
     pub(crate) fn overwritten_by_last(mut self) -> Self {
         let (intact, size) = (self.intact(), self.positions.len());
         (intact..size).for_each(|slot| self.positions[slot] = self.count - size + slot);
         self
     }
 
-    /// What it holds when the walk stops on reaching the next combination.
+    /// This combination as the aliasing bug leaves it when kubelet stops at the next combination.
     pub(crate) fn overwritten_by_next(self) -> Self {
         let intact = self.intact();
         self.clone().next().filter(|next| next.positions[..intact] == self.positions[..intact]).unwrap_or(self)

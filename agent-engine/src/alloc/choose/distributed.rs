@@ -1,5 +1,5 @@
-//! The choice under `distribute-cpus-across-numa`: the fewest nodes that can each give an equal share, and among
-//! those the ones that leave the nodes' free CPUs most even.
+//! CPU selection under `distribute-cpus-across-numa`: the fewest NUMA nodes that can each give an equal share.
+//! Ties go to the nodes that leave the free CPUs most evenly spread.
 
 use super::chooser::Chooser;
 use super::combination::Combination;
@@ -9,9 +9,10 @@ use crate::alloc::policy::{PolicyOption, Rules};
 use crate::alloc::refusal::{Caveat, Caveats, Reason, Refusal};
 use crate::cpuset::CpuSet;
 
-/// Splits tried, times the nodes weighed in each, before settling for the best so far. Twelve nodes need fewer.
+/// The search's budget, in splits tried times NUMA nodes; past it, the best so far wins. Twelve nodes stay under it.
 const SEARCH_LIMIT: usize = 2_000_000;
 
+/// One NUMA node's free CPUs, and the CPUs that a resize keeps there.
 #[derive(Clone, Copy)]
 struct Supply {
     node: usize,
@@ -19,33 +20,34 @@ struct Supply {
     kept: usize,
 }
 
-/// A way to meet the request. Nodes are positions in the search's list.
+/// One way to divide the request among NUMA nodes, which are given as indexes into `Search::nodes`.
 struct Split {
     members: Vec<usize>,
     share: usize,
-    /// What the shares leave wanting, dealt a group at a time among the donors.
+    /// The CPUs still needed after the equal shares, taken round-robin from the donors, a group at a time.
     rest: usize,
     donors: Vec<usize>,
-    /// Which of `donors` give.
+    /// The subset of `donors` that supplies `rest`.
     givers: Combination,
     /// Lower is better: whether it crosses sockets where that counts, then the deviation in thousandths.
     rank: (bool, u64),
 }
 
+/// The state of the search for the best `Split`.
 struct Search<'a> {
     chooser: &'a Chooser,
     nodes: Vec<Supply>,
     count: usize,
     group: usize,
     /// Whether to reproduce the defects that 1.38 fixed.
-    before_fixes: bool,
+    emulates_old_bugs: bool,
     by_socket: bool,
     effort: usize,
     caveats: &'a mut Caveats,
 }
 
-/// Chooses `count` CPUs, the kept ones included, on at least `floor` nodes where the rules honour that. `None` means
-/// that no even split exists. The pool must be large enough and apart from `kept`.
+/// Selects `count` CPUs, `kept` included, on at least `floor` NUMA nodes where the kubelet version honours that.
+/// `None` means that no even split exists. `pool` must be large enough, and disjoint from `kept`.
 pub(super) fn distribute(
     chooser: &Chooser,
     pool: &CpuSet,
@@ -66,26 +68,28 @@ pub(super) fn distribute(
         |node: usize| Supply { node, free: units[node].count_common(pool), kept: units[node].count_common(&held) };
     let nodes: Vec<Supply> = exhausted.chain(Packer::new(chooser, pool, kept).order(Level::Numa)).map(supply).collect();
 
-    let before_fixes = chooser.rules == Rules::V1_36 && kept.is_none();
+    let emulates_old_bugs = chooser.rules == Rules::V1_36 && kept.is_none();
     let groups_per_node = machine.online.len().div_ceil(group).div_ceil(units.len());
     let most = (count / group).min(nodes.len());
-    let floor = if before_fixes || floor > most { 0 } else { floor };
+    let floor = if emulates_old_bugs || floor > most { 0 } else { floor };
     let fewest = (count / group).div_ceil(groups_per_node).max(holding.len()).max(floor);
-    let by_socket = !before_fixes && chooser.has(PolicyOption::AlignBySocket);
-    let mut search = Search { chooser, nodes, count, group, before_fixes, by_socket, effort: 0, caveats };
+    let by_socket = !emulates_old_bugs && chooser.has(PolicyOption::AlignBySocket);
+    let mut search = Search { chooser, nodes, count, group, emulates_old_bugs, by_socket, effort: 0, caveats };
     let mut split = (fewest..=most).find_map(|size| search.best_of(size))?;
-    if before_fixes {
-        search.overwrite(&mut split);
+    if emulates_old_bugs {
+        search.apply_aliasing_bug(&mut split);
     }
     search.take(&split, pool, kept)
 }
 
 impl Search<'_> {
-    fn in_groups(&self, count: usize) -> usize {
+    /// Rounds `count` down to a multiple of the group size.
+    fn round_down_to_group(&self, count: usize) -> usize {
         count / self.group * self.group
     }
 
-    fn out_of_effort(&mut self) -> bool {
+    /// Charges one step to the search's budget. Returns true, and adds a caveat, once the budget is spent.
+    fn out_of_budget(&mut self) -> bool {
         self.effort += self.nodes.len();
         if self.effort > SEARCH_LIMIT {
             self.caveats.insert(Caveat::SearchCut);
@@ -93,8 +97,9 @@ impl Search<'_> {
         self.effort > SEARCH_LIMIT
     }
 
+    /// The best split across exactly `size` NUMA nodes.
     fn best_of(&mut self, size: usize) -> Option<Split> {
-        let share = self.in_groups(self.count / size);
+        let share = self.round_down_to_group(self.count / size);
         let (required, mut optional): (Vec<usize>, Vec<usize>) =
             (0..self.nodes.len()).partition(|&position| self.nodes[position].kept > 0);
         optional.retain(|&position| self.by_socket || self.nodes[position].free >= share);
@@ -105,7 +110,7 @@ impl Search<'_> {
             members
         };
         let mut walk = Some(Combination::first(extra, optional.len())?);
-        // If the emptiest nodes cannot hold it, none can.
+        // If the nodes with the most free CPUs cannot hold the request, no others can.
         let mut emptiest = optional.clone();
         emptiest.sort_by_key(|&position| std::cmp::Reverse(self.nodes[position].free));
         let emptiest = with_required(&mut emptiest.iter().take(extra));
@@ -118,7 +123,7 @@ impl Search<'_> {
             if to_beat == Some((false, 0)) {
                 break;
             }
-            if self.out_of_effort() {
+            if self.out_of_budget() {
                 return self.split(emptiest, to_beat).or(best);
             }
             best = self.split(with_required(&mut combination.pick(&optional)), to_beat).or(best);
@@ -127,16 +132,17 @@ impl Search<'_> {
         best
     }
 
+    /// Whether the NUMA nodes in `members` together have room for the request, in whole groups.
     fn can_hold(&self, members: &[usize]) -> bool {
-        let room = |&position: &usize| self.in_groups(self.nodes[position].free + self.nodes[position].kept);
+        let room = |&position: &usize| self.round_down_to_group(self.nodes[position].free + self.nodes[position].kept);
         members.iter().map(room).sum::<usize>() >= self.count
     }
 
-    /// The best split among these members, if it ranks before `to_beat`.
+    /// The best split among the NUMA nodes in `members`, if it ranks before `to_beat`.
     fn split(&mut self, members: Vec<usize>, to_beat: Option<(bool, u64)>) -> Option<Split> {
         let supplies = || members.iter().map(|&position| self.nodes[position]);
-        let smallest = self.in_groups(supplies().map(|node| node.free + node.kept).min()?);
-        let even = self.in_groups(self.count / members.len());
+        let smallest = self.round_down_to_group(supplies().map(|node| node.free + node.kept).min()?);
+        let even = self.round_down_to_group(self.count / members.len());
         if !self.can_hold(&members) || (smallest < even && !self.by_socket) {
             return None;
         }
@@ -161,6 +167,7 @@ impl Search<'_> {
         beats(score).then_some(Split { members, share, rest, donors, givers, rank: (crosses, score) })
     }
 
+    /// The subset of `donors` that supplies `rest` with the lowest deviation in free CPUs, and that deviation.
     fn best_givers(
         &mut self,
         after: &[usize],
@@ -168,20 +175,21 @@ impl Search<'_> {
         rest: usize,
         beats: impl Fn(u64) -> bool,
     ) -> Option<(u64, Combination)> {
-        let bound = self.levelled(after, donors, rest)?;
+        let bound = self.deviation_lower_bound(after, donors, rest)?;
         let mut best: Option<(u64, Combination)> = None;
         let mut left = after.to_vec();
         for size in (1..=donors.len()).rev() {
             let mut walk = Combination::first(size, donors.len());
             while let Some(givers) = walk {
                 // Kubelet tries every subset, so one that cannot win can still hang it.
-                let may_hang = self.before_fixes && self.group > 1 && !self.caveats.contains(&Caveat::KubeletHangs);
+                let may_hang =
+                    self.emulates_old_bugs && self.group > 1 && !self.caveats.contains(&Caveat::KubeletHangs);
                 let settled = !beats(bound) || best.as_ref().is_some_and(|(score, _)| *score <= bound);
-                if (settled && !may_hang) || (self.out_of_effort() && best.is_some()) {
+                if (settled && !may_hang) || (self.out_of_budget() && best.is_some()) {
                     return best;
                 }
                 left.copy_from_slice(after);
-                if self.deal(&mut left, || givers.pick(donors), rest, |_, _| ()) {
+                if self.take_round_robin(&mut left, || givers.pick(donors), rest, |_, _| ()) {
                     let score = deviation(&left);
                     if best.as_ref().is_none_or(|(lowest, _)| score < *lowest) {
                         best = Some((score, givers.clone()));
@@ -195,8 +203,8 @@ impl Search<'_> {
         best
     }
 
-    /// The deviation if each group came from the donor with most left, which no deal can better.
-    fn levelled(&self, after: &[usize], donors: &[usize], mut rest: usize) -> Option<u64> {
+    /// A lower bound on the deviation: its value if each group came from the donor with the most CPUs left.
+    fn deviation_lower_bound(&self, after: &[usize], donors: &[usize], mut rest: usize) -> Option<u64> {
         let mut left = after.to_vec();
         while rest > 0 {
             let amount = self.group.min(rest);
@@ -207,8 +215,8 @@ impl Search<'_> {
         Some(deviation(&left))
     }
 
-    /// Takes `rest` from the givers in turn, a group at a time. False if they run out.
-    fn deal<'g, I: Iterator<Item = &'g usize>>(
+    /// Takes `rest` CPUs from the givers round-robin, a group at a time. False if they run out.
+    fn take_round_robin<'g, I: Iterator<Item = &'g usize>>(
         &self,
         left: &mut [usize],
         givers: impl Fn() -> I,
@@ -232,7 +240,8 @@ impl Search<'_> {
         true
     }
 
-    fn overwrite(&mut self, split: &mut Split) {
+    /// Corrupts the winning split as the slice-aliasing bug in kubelet before 1.38 does, with a caveat if it changes.
+    fn apply_aliasing_bug(&mut self, split: &mut Split) {
         let winner = Combination::of(split.members.clone(), self.nodes.len());
         let members = if split.rank.1 == 0 { winner.overwritten_by_next() } else { winner.overwritten_by_last() };
         let givers = split.givers.clone().overwritten_by_last();
@@ -242,6 +251,7 @@ impl Search<'_> {
         (split.members, split.givers) = (members.positions, givers);
     }
 
+    /// Picks the actual CPUs for `split`. `None` where kubelet would hang.
     fn take(self, split: &Split, pool: &CpuSet, kept: Option<&CpuSet>) -> Option<Result<CpuSet, Refusal>> {
         let mut left: Vec<usize> = self.nodes.iter().map(|node| node.free).collect();
         let mut portions = Vec::new();
@@ -253,7 +263,7 @@ impl Search<'_> {
             }
         }
         let givers = || split.givers.pick(&split.donors);
-        if !self.deal(&mut left, givers, split.rest, |position, amount| portions.push((position, amount))) {
+        if !self.take_round_robin(&mut left, givers, split.rest, |position, amount| portions.push((position, amount))) {
             self.caveats.insert(Caveat::KubeletHangs);
             return None;
         }

@@ -1,31 +1,31 @@
-//! The packed choice: whole nodes and sockets, then caches, then whole cores, then single CPUs, each from the
-//! fullest place that has any, so that large free areas stay whole.
+//! Packed CPU selection: whole NUMA nodes and sockets, then caches, then whole cores, then single CPUs.
+//! Each comes from the unit with the fewest free CPUs, so that large free areas stay whole.
 
 use super::chooser::Chooser;
 use crate::alloc::machine::{Level, Machine};
 use crate::alloc::policy::{PolicyOption, Rules};
 use crate::cpuset::{Cpu, CpuSet};
 
-/// One choice in progress.
+/// The state of one packed selection.
 pub(super) struct Packer<'a> {
     chooser: &'a Chooser,
     machine: &'a Machine,
     available: CpuSet,
-    /// What was kept, and what has been taken since.
+    /// The CPUs that a resize keeps, plus those taken so far.
     held: CpuSet,
     need: usize,
-    /// A resize grows around what it holds; an admission ignores that.
+    /// Whether this is a resize, which prefers units where it already has CPUs. An admission does not.
     resizing: bool,
 }
 
 impl<'a> Packer<'a> {
-    /// `kept` is `None` for an admission.
+    /// Starts a selection from `pool`. `kept` is the CPUs that a resize keeps, or `None` for an admission.
     pub(super) fn new(chooser: &'a Chooser, pool: &CpuSet, kept: Option<&CpuSet>) -> Self {
         let held = kept.cloned().unwrap_or_default();
         Self { chooser, machine: &chooser.machine, available: pool - &held, held, need: 0, resizing: kept.is_some() }
     }
 
-    /// What is held after taking `need` more, or all that is available if that is less.
+    /// Takes `need` more CPUs, or all that are available if fewer, and returns them with the kept ones.
     pub(super) fn pack(mut self, need: usize) -> CpuSet {
         self.need = need;
         for level in self.machine.hierarchy() {
@@ -43,7 +43,7 @@ impl<'a> Packer<'a> {
         self.held
     }
 
-    /// The units of a level that have CPUs available: each parent's ranked children, parent by parent.
+    /// The units of `level` with available CPUs, in order of preference: by parent, then by rank within the parent.
     pub(super) fn order(&self, level: Level) -> Vec<usize> {
         let Some(parent) = self.machine.parent(level) else {
             return self.ranking(level, &self.available, self.resizing);
@@ -58,6 +58,7 @@ impl<'a> Packer<'a> {
         order
     }
 
+    /// The units with CPUs in `among`: fewest free first, then quietest. `held_first` puts units already in use first.
     fn ranking(&self, level: Level, among: &CpuSet, held_first: bool) -> Vec<usize> {
         let mut units = self.machine.touched(level, among);
         units.sort_by_cached_key(|&unit| {
@@ -72,6 +73,7 @@ impl<'a> Packer<'a> {
         &self.machine.units(level)[unit] & &self.available
     }
 
+    /// Whether the unit counts as entirely free. In a resize, the container's own CPUs count as free.
     fn is_whole(&self, level: Level, unit: usize) -> bool {
         let cpus = &self.machine.units(level)[unit];
         let available = cpus.count_common(&self.available);
@@ -82,18 +84,21 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// Moves `cpus` from the available set into the selection.
     fn take(&mut self, cpus: &CpuSet) {
         self.need -= cpus.len();
         self.available -= cpus;
         self.held |= cpus;
     }
 
+    /// Takes entirely free units of `level`, in order of preference, as long as they fit the remaining need.
     fn take_whole(&mut self, level: Level) {
         if self.need > 0 {
             self.take_whole_of(level, self.order(level));
         }
     }
 
+    /// Takes each of `units` that is entirely free and fits the remaining need.
     fn take_whole_of(&mut self, level: Level, units: Vec<usize>) {
         for unit in units {
             if self.need > 0 && self.is_whole(level, unit) {
@@ -105,6 +110,7 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// For `prefer-align-cpus-by-uncorecache`: takes whole caches, then tries to fit the remainder in one cache.
     fn take_by_cache(&mut self) {
         if self.resizing {
             self.take_whole(Level::Cache);
@@ -122,6 +128,7 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// Takes the free SMT siblings of the CPUs already selected in `cache`.
     fn complete_cores(&mut self, cache: usize) {
         if self.machine.average(Level::Core) > 1 {
             let held_here = &self.machine.units(Level::Cache)[cache] & &self.held;
@@ -144,19 +151,22 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// Meets the remaining need with single CPUs, in the given order.
     fn take_singles(&mut self, order: fn(&Self) -> Vec<Cpu>) {
         if self.need > 0 {
             self.take(&order(self).into_iter().take(self.need).collect());
         }
     }
 
+    /// The available CPUs core by core, so that SMT siblings are taken together.
     fn packed_order(&self) -> Vec<Cpu> {
         self.order(Level::Core)
             .into_iter()
-            .flat_map(|core| self.listed(&self.available_in(Level::Core, core)))
+            .flat_map(|core| self.quietest_first(&self.available_in(Level::Core, core)))
             .collect()
     }
 
+    /// The available CPUs in the order of `distribute-cpus-across-cores`, socket by socket.
     fn spread_order(&self) -> Vec<Cpu> {
         let within = |socket| {
             let available = self.available_in(Level::Socket, socket);
@@ -164,7 +174,7 @@ impl<'a> Packer<'a> {
                 return available.iter().collect::<Vec<_>>();
             }
             let cores = self.ranking(Level::Core, &available, false).into_iter();
-            let threads = |core: usize| self.listed(&(&self.machine.units(Level::Core)[core] & &available));
+            let threads = |core: usize| self.quietest_first(&(&self.machine.units(Level::Core)[core] & &available));
             let mut rounds: Vec<(usize, Cpu)> = cores.flat_map(|core| threads(core).into_iter().enumerate()).collect();
             rounds.sort_by_key(|(round, _)| *round);
             rounds.into_iter().map(|(_, cpu)| cpu).collect()
@@ -172,8 +182,8 @@ impl<'a> Packer<'a> {
         self.order(Level::Socket).into_iter().flat_map(within).collect()
     }
 
-    /// A core's CPUs, quietest and then lowest first.
-    fn listed(&self, cpus: &CpuSet) -> Vec<Cpu> {
+    /// Sorts a core's CPUs: quietest first, then lowest.
+    fn quietest_first(&self, cpus: &CpuSet) -> Vec<Cpu> {
         let mut cpus: Vec<Cpu> = cpus.iter().collect();
         cpus.sort_by_key(|&cpu| self.chooser.noise_of(cpu));
         cpus

@@ -55,6 +55,7 @@ impl Chooser {
     }
 }
 
+/// The refusal for a pool with too few free CPUs.
 fn shortage(need: usize, held: usize, pool: &CpuSet) -> Refusal {
     let beyond = if held == 0 { String::new() } else { format!(" beyond the {held} that it keeps") };
     let free = match pool.len() {

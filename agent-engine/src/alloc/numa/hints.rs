@@ -13,7 +13,7 @@ use crate::cpuset::CpuSet;
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
 use crate::topology::NumaId;
 
-/// Masks compared before settling for the best so far. Sixteen nodes never have as many.
+/// The most masks to compare; past it, the best so far wins. Sixteen NUMA nodes stay under it.
 const SEARCH_LIMIT: usize = 1 << 16;
 
 /// A request as the topology manager sees it.
@@ -32,7 +32,7 @@ impl Demand {
     }
 }
 
-/// The mask to allocate within, or `None` if any node will do.
+/// Picks the NUMA nodes to allocate from, as the topology manager would. `None` if any node will do.
 pub(in crate::alloc) fn align(
     chooser: &Chooser,
     config: &KubeletConfig,
@@ -63,13 +63,13 @@ pub(in crate::alloc) fn align(
     if merger.admits(best) { Ok(best.mask) } else { Err(refusal(chooser, policy, demand, width)) }
 }
 
-/// The masks that can hold a demand.
+/// Enumerates the NUMA masks that have enough CPUs for a demand.
 struct Masks<'a> {
     chooser: &'a Chooser,
     required: NumaMask,
-    /// The other nodes in ascending order, with the CPUs available on each.
+    /// The nodes that are not required, in ascending order, with the number of CPUs available on each.
     optional: Vec<(NumaId, usize)>,
-    /// What the required nodes leave wanting.
+    /// The CPUs still needed beyond those on the required nodes.
     shortfall: usize,
     visits: usize,
 }
@@ -90,7 +90,7 @@ impl<'a> Masks<'a> {
         masks
     }
 
-    /// The narrowest hints and the narrowest preferred ones: all of them if `ties_matter`, or else the lowest.
+    /// The hints that can win, the narrowest and the narrowest preferred: all if `ties_matter`, or else the lowest.
     fn contenders(&mut self, width: usize, ties_matter: bool) -> Vec<Hint> {
         let chooser = self.chooser;
         let (nodes, sockets) = (chooser.machine.node_ids.len(), chooser.machine.units(Level::Socket));
@@ -126,8 +126,8 @@ impl<'a> Masks<'a> {
         hints
     }
 
-    /// Visits, in ascending order and for as long as `visit` asks for more, each mask that adds `extra` of the first
-    /// `among` optional nodes and covers `shortfall`. No branch is entered that cannot.
+    /// Visits, in ascending order, each mask that adds `extra` of the first `among` optional nodes and covers
+    /// `shortfall`. Prunes branches that cannot cover it, and stops when `visit` returns false.
     fn walk(
         &mut self,
         mask: NumaMask,
@@ -152,6 +152,7 @@ impl<'a> Masks<'a> {
     }
 }
 
+/// The `TopologyAffinity` refusal, which lists the free CPUs on each NUMA node.
 fn refusal(chooser: &Chooser, policy: TopologyPolicy, demand: &Demand, width: usize) -> Refusal {
     let nodes = || chooser.machine.node_ids.iter().zip(chooser.machine.units(Level::Numa));
     let limit = match width {

@@ -1,5 +1,5 @@
-//! Tells whether a set of CPUs breaks the node's policies. It pages people, so any set that kubelet could have
-//! chosen passes, however poor.
+//! Checks a set of CPUs against the node's alignment policies. The result raises alerts, so any set that kubelet could
+//! have chosen passes, however poor.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -27,6 +27,7 @@ impl fmt::Display for Misalignment {
     }
 }
 
+/// How `cpus` breaks `full-pcpus-only` or the topology policy, if it does.
 /// For a container in a pod with a pod-level set, pass the pod's set: the policies do not apply within it.
 pub(crate) fn misalignment(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Option<Misalignment> {
     // With a CPU offline, this is no longer the topology that kubelet chose from.
@@ -36,13 +37,14 @@ pub(crate) fn misalignment(cpus: &CpuSet, topology: &Topology, config: &KubeletC
     split_cores(cpus, topology, config).or_else(|| spans_nodes(cpus, topology, config))
 }
 
+/// Finds partial cores in `cpus` that kubelet could not have assigned under `full-pcpus-only`.
 fn split_cores(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Option<Misalignment> {
     if !config.cpu_policy_options.is_on("full-pcpus-only") {
         return None;
     }
     let cores = topology.grouped(|place| place.core);
     let threads = cores.values().next()?.len();
-    // Kubelet goes by the average core, so on a hybrid part it splits cores freely.
+    // Kubelet uses the average number of threads per core, so on a hybrid processor it splits cores freely.
     if cores.values().any(|core| core.len() != threads) {
         return None;
     }
@@ -56,14 +58,15 @@ fn split_cores(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Op
     if reservation_splits && config.topology_policy == TopologyPolicy::BestEffort {
         return None;
     }
-    // The siblings of reserved CPUs stay on offer, and are taken when whole cores run out.
+    // The siblings of reserved CPUs stay assignable, and are taken when whole cores run out.
     let split = cores.values().filter(|core| !core.is_subset(cpus) && !core.intersects(reserved)).collect::<CpuSet>();
     Some(&split & cpus).filter(|halves| !halves.is_empty()).map(Misalignment::SplitCores)
 }
 
+/// Finds whether `cpus` spans more NUMA nodes than the topology policy allows.
 fn spans_nodes(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Option<Misalignment> {
     let policy = config.topology_policy;
-    // These widen a preferred choice beyond what the container's own size explains.
+    // Pod scope and `align-by-socket` can prefer more nodes than the container's own size needs.
     let widened = config.topology_scope == TopologyScope::Pod || config.cpu_policy_options.is_on("align-by-socket");
     let allowed = match policy {
         TopologyPolicy::SingleNumaNode => 1,
@@ -76,7 +79,7 @@ fn spans_nodes(cpus: &CpuSet, topology: &Topology, config: &KubeletConfig) -> Op
     (used > allowed).then_some(Misalignment::SpansNodes { policy, used, allowed })
 }
 
-/// How many of the nodes with these sizes it takes to hold `count` CPUs; all of them if they cannot.
+/// The fewest NUMA nodes, of the given sizes, that hold `count` CPUs; all of them if they are too small.
 pub(in crate::alloc) fn fewest_nodes(sizes: impl Iterator<Item = usize>, count: usize) -> usize {
     let mut sizes: Vec<usize> = sizes.collect();
     sizes.sort_unstable_by(|a, b| b.cmp(a));

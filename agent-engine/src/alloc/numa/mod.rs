@@ -1,4 +1,4 @@
-//! Which NUMA nodes to take them from.
+//! NUMA alignment: picks the nodes for a request, and checks existing assignments.
 
 pub(super) mod hints;
 pub(super) mod misalignment;

@@ -20,6 +20,7 @@ const EXCLUSIVE_GATE: &str = "InPlacePodVerticalScalingExclusiveCPUs";
 /// Stands for 1.34 to 1.37, which behave alike, when the version is not known.
 const ASSUMED_MINOR: u16 = 36;
 
+/// The component that decides a resize's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -29,6 +30,7 @@ pub enum Decider {
     Pinwarden,
 }
 
+/// What this node would really do with a resize.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Forecast {
     pub decided_by: Decider,
@@ -39,7 +41,8 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    /// `node` and `tenant` have the requests that kubelet granted; `step` is the engine's answer.
+    /// Predicts the real outcome of a resize. `node` and `tenant` have the requests that kubelet granted, and `step` is
+    /// the engine's answer.
     pub(super) fn new(mode: Mode, node: &Node, tenant: &Tenant, desired: &Pod, step: &Step) -> Self {
         let config = &node.allocator.config;
         let minor = config.version.map_or(ASSUMED_MINOR, |version| version.minor);
@@ -76,7 +79,7 @@ impl Forecast {
         if guarded && blocked && !config.gate_is_on(EXCLUSIVE_GATE) {
             let message = "Kubelet refuses it as Infeasible, as it does any change to a Guaranteed pod's CPUs under the \
                            static policy. Recreate the pod with the new size.";
-            return by_kubelet(Outcome::Infeasible, &assuming(config, message));
+            return by_kubelet(Outcome::Infeasible, &note_assumed_version(config, message));
         }
         if let Err(refusal) = Load::of(desired).check_room(tenant.load, node.load.minus(tenant.load), &node.allocatable)
         {
@@ -104,16 +107,17 @@ impl Forecast {
         } else if is_strict(config.topology_policy) && !tenant.holding.containers.is_empty() {
             let message = "Kubelet leaves it Deferred for ever: its topology manager has no placement for a size other \
                            than the one that the container holds.";
-            by_kubelet(Outcome::Deferred, &assuming(config, message))
+            by_kubelet(Outcome::Deferred, &note_assumed_version(config, message))
         } else {
             let message = "Kubelet reports it as done and leaves the CPUs as they are, so the pod will claim a size that \
                            it does not have.";
-            by_kubelet(Outcome::Applied, &assuming(config, message))
+            by_kubelet(Outcome::Applied, &note_assumed_version(config, message))
         }
     }
 }
 
-fn assuming(config: &KubeletConfig, message: &str) -> String {
+/// Appends the assumed kubelet version to `message`, if the real one is not known.
+fn note_assumed_version(config: &KubeletConfig, message: &str) -> String {
     if config.version.is_some() {
         message.to_owned()
     } else {

@@ -1,4 +1,4 @@
-//! What-ifs on a live node: the engine's answer to a resize and what this node would really do, or to a new pod.
+//! What-if queries on a live node: a resize (the engine's answer, and what this node would really do), or a new pod.
 
 mod forecast;
 
@@ -20,6 +20,7 @@ use crate::status::Status;
 use crate::text::Text;
 use crate::view::NodeView;
 
+/// The resize that `plan` is asked about.
 #[derive(Clone, Debug)]
 pub struct Question {
     pub namespace: Namespace,
@@ -28,7 +29,7 @@ pub struct Question {
     pub container: Option<ContainerName>,
     pub cpus: Quantity,
     pub prefer_quiet: bool,
-    /// Kubelet's, where the view lacks it.
+    /// Kubelet's version. It overrides the view's, which may be unknown.
     pub version: Option<KubeletVersion>,
 }
 
@@ -59,8 +60,9 @@ pub enum PlanError {
     State(#[from] NodeError),
 }
 
+/// Predicts a resize on the live node, without changing anything.
 pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Plan, PlanError> {
-    let live = Live::new(view, status, question.version)?;
+    let live = LiveNode::new(view, status, question.version)?;
     let uid =
         live.find(question).ok_or_else(|| PlanError::UnknownPod(question.namespace.clone(), question.pod.clone()))?;
     let granted = live.granted(&uid);
@@ -100,7 +102,7 @@ pub fn fit(
     version: Option<KubeletVersion>,
     memory: Option<Quantity>,
 ) -> Result<Step, PlanError> {
-    let mut node = Live::new(view, status, version)?.node()?;
+    let mut node = LiveNode::new(view, status, version)?.node()?;
     node.allocatable.0.extend(memory.map(|memory| (Resource::Memory.name().into(), memory)));
     if view.prefers_quiet {
         node.prefer_quiet(&view.quietness);
@@ -110,33 +112,35 @@ pub fn fit(
     Ok(report(view, &node, Action::Admit, &uid, decision))
 }
 
+/// Turns a decision into a [`Step`], with pod names from the view.
 fn report(view: &NodeView, node: &Node, action: Action, uid: &PodUid, decision: Decision) -> Step {
     let (quietness, is_kubelet) = (&view.quietness, view.mode != Mode::Manage);
     Reporter { node, quietness, name_of: &|uid| name_of(view, uid), is_kubelet }.step(action, uid, decision, Vec::new())
 }
 
-/// A pod that counts against a node.
+/// A pod whose requests or CPUs count against a node's capacity.
 #[derive(Clone, Debug)]
 pub(crate) struct Resident {
     pub name: Text,
     pub pod: Pod,
     pub holding: Holding,
-    /// It is known only by its CPUs.
-    pub is_sketch: bool,
+    /// Whether the pod's spec is unknown, and `pod` is made up from kubelet's files.
+    pub is_placeholder: bool,
 }
 
+/// The live node's pods and their CPUs, as the starting state for a simulation.
 pub(crate) fn residents(view: &NodeView, status: &Status, config: &KubeletConfig) -> Result<Vec<Resident>, PlanError> {
-    let live = Live::with(view, status, config.clone())?;
+    let live = LiveNode::with(view, status, config.clone())?;
     let resident = |uid| Resident {
         name: name_of(view, uid),
         pod: live.granted(uid),
         holding: live.holding(uid),
-        is_sketch: !view.pods.contains_key(uid),
+        is_placeholder: !view.pods.contains_key(uid),
     };
     Ok(live.active().into_iter().map(resident).collect())
 }
 
-/// The settings by which CPUs are assigned there, by kubelet or by `manage`.
+/// The settings by which kubelet or `manage` assigns CPUs on the node.
 pub(crate) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
     let config = view.kubelet.clone()?;
     let cpu_policy =
@@ -144,7 +148,7 @@ pub(crate) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
     Some(KubeletConfig { cpu_policy, ..config })
 }
 
-/// The agent does not read the Node object, so this is worked out as kubelet does it.
+/// The node's allocatable CPU, computed as kubelet does, since the agent does not read the Node object.
 pub(crate) fn allocatable_cpu(
     view: &NodeView,
     KubeletConfig { reserved_cpus, reserved_amount, .. }: &KubeletConfig,
@@ -169,20 +173,22 @@ pub fn name_of(view: &NodeView, uid: &PodUid) -> Text {
         .map_or_else(|| uid.raw().into(), |(namespace, name)| format!("{}/{}", namespace.raw(), name.raw()).into())
 }
 
-/// The agent's view, read as the engine's state.
-struct Live<'a> {
+/// Converts the agent's view of the live node into the engine's state.
+struct LiveNode<'a> {
     view: &'a NodeView,
     status: &'a Status,
     assignments: &'a Assignments,
     config: KubeletConfig,
 }
 
-impl<'a> Live<'a> {
+impl<'a> LiveNode<'a> {
+    /// Uses the node's own configuration, with kubelet's version overridden by `version` if given.
     fn new(view: &'a NodeView, status: &'a Status, version: Option<KubeletVersion>) -> Result<Self, PlanError> {
         let config = node_config(view).ok_or(PlanError::Blind("kubelet's configuration"))?;
         Self::with(view, status, KubeletConfig { version: version.or(config.version), ..config })
     }
 
+    /// Uses `config`. Fails if the status is stale, the assignments are unknown, or another allocator is in use.
     fn with(view: &'a NodeView, status: &'a Status, config: KubeletConfig) -> Result<Self, PlanError> {
         if status.stale {
             return Err(PlanError::Blind("the node as it is now, since it has stopped judging"));
@@ -194,7 +200,7 @@ impl<'a> Live<'a> {
         Ok(Self { view, status, assignments, config })
     }
 
-    /// The pods that count against the node.
+    /// The unfinished pods, which count against the node's capacity.
     fn active(&self) -> BTreeSet<&'a PodUid> {
         // Kubelet takes back a finished pod's CPUs before it gives out any, so its checkpoint can still list them.
         let has_finished = |uid: &PodUid| {
@@ -211,13 +217,15 @@ impl<'a> Live<'a> {
             .collect()
     }
 
+    /// The UID of the active pod that `question` names.
     fn find(&self, question: &Question) -> Option<PodUid> {
         let wanted = format!("{}/{}", question.namespace.raw(), question.pod.raw());
         let named = self.active().into_iter().filter(|uid| name_of(self.view, uid).raw() == wanted);
-        // One that was deleted can linger beside its successor of the same name.
+        // A deleted pod can linger beside its successor of the same name.
         named.max_by_key(|uid| self.view.pods.contains_key(*uid)).cloned()
     }
 
+    /// Builds the engine's model of the node, with every active pod on it.
     fn node(&self) -> Result<Node, PlanError> {
         let mut node = Node::new(&self.view.topology, &self.config)?;
         node.set_allocatable(ResourceList(
@@ -236,7 +244,7 @@ impl<'a> Live<'a> {
     /// The pod with the resources that kubelet admitted, as far as they are known.
     fn granted(&self, uid: &PodUid) -> Pod {
         let admitted = self.view.allocated.get(uid);
-        let Some(known) = self.view.pods.get(uid) else { return self.sketch(uid) };
+        let Some(known) = self.view.pods.get(uid) else { return self.placeholder_pod(uid) };
         let mut pod = Pod::clone(known);
         for (_, spec) in known.containers() {
             let Some(resources) = resources_mut(&mut pod, &spec.name) else { continue };
@@ -252,9 +260,9 @@ impl<'a> Live<'a> {
         pod
     }
 
-    /// A pod that the API server has not told of, from kubelet's files. Its priority is unknown, so it is never
-    /// named for removal.
-    fn sketch(&self, uid: &PodUid) -> Pod {
+    /// A placeholder, built from kubelet's files, for a pod that the API server has not reported. Its priority is
+    /// unknown, so it is never suggested for preemption.
+    fn placeholder_pod(&self, uid: &PodUid) -> Pod {
         let mut pod = Pod::default();
         pod.spec.priority = Some(i32::MAX).filter(|_| self.view.is_up(Source::Pods));
         if let Some(admitted) = self.view.allocated.get(uid) {
@@ -274,6 +282,7 @@ impl<'a> Live<'a> {
         pod
     }
 
+    /// The pod's assigned CPUs. A baseline comes from the checkpoint, else from the status, else is the current set.
     fn holding(&self, uid: &PodUid) -> Holding {
         let mut holding =
             Holding { pod_set: self.assignments.pod_sets.get(uid).cloned().map(Grant::new), ..Holding::default() };

@@ -1,9 +1,10 @@
-//! Waiting resizes, gates, restarts and advice.
+//! Pending resizes, gates, restarts and preemption advice.
 
 use super::{SINGLE_NODE, check, kubelet, run, two_nodes};
 use crate::quantity::Quantity;
 use crate::text::Text;
 
+/// Scenario settings for a node with `cpus` allocatable.
 fn accounted(cpus: u32) -> String {
     format!("allocatable: {{cpu: {cpus}}}\n{}", kubelet(""))
 }

@@ -17,6 +17,7 @@ pub(crate) fn two_nodes() -> Topology {
     machine(1, 2, 3, 2)
 }
 
+/// Parses and runs a scenario, on `topology` unless it has its own.
 pub(crate) fn try_run(topology: &Topology, text: &str) -> Result<Vec<Step>, ScenarioError> {
     let scenario = Scenario::parse(text)?;
     let topology = scenario.topology().unwrap_or(topology).clone();
@@ -31,6 +32,7 @@ fn run(topology: &Topology, settings: &str, steps: &[&str]) -> Vec<Step> {
     try_run(topology, &format!("{settings}\nsteps: [{}]", steps.join(", "))).unwrap()
 }
 
+/// Expands a step's shorthand into YAML.
 fn expand(step: &str) -> String {
     if step.starts_with('{') {
         return step.to_owned();
@@ -55,7 +57,7 @@ fn expand(step: &str) -> String {
     format!("{{{action}: {{{}}}}}", fields.join(", "))
 }
 
-/// A step as `applied app=2-3 +other`, where `+` marks a resize that it let through.
+/// Formats a step as `applied app=2-3 +other`, where `+` marks a pending resize that it let through.
 pub(crate) fn brief(step: &Step) -> String {
     let words = std::iter::once(step.outcome.to_string())
         .chain(step.reason.map(|reason| reason.to_string()))

@@ -11,7 +11,7 @@ use crate::model::{Assignment, Assignments, Mode};
 use crate::status::Status;
 use crate::view::NodeView;
 
-/// Pod `ran/pod` was granted `granted` CPUs and holds 2-3.
+/// A view in which pod `ran/pod` was granted `granted` CPUs and has 2-3. `gate` sets the exclusive-resize gate.
 fn view(granted: u32, policy: TopologyPolicy, gate: bool) -> NodeView {
     let mut pod = guaranteed(&format!("app={granted}"));
     pod.metadata.namespace = "ran".into();
@@ -33,6 +33,7 @@ fn view(granted: u32, policy: TopologyPolicy, gate: bool) -> NodeView {
     }
 }
 
+/// Plans a resize of `pod`, in namespace `ran`, to `cpus`.
 fn ask(view: &NodeView, pod: &str, cpus: &str, version: &str) -> Result<Plan, PlanError> {
     let (cpus, version) = (cpus.parse().unwrap(), parse_version(version));
     let question =

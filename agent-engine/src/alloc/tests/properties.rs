@@ -20,6 +20,7 @@ use crate::view::Quietness;
 const SEEDS: u64 = 300;
 const STEPS: usize = 40;
 
+/// A random node, and the generator of its requests.
 struct World {
     random: Rng,
     topology: Topology,
@@ -32,6 +33,7 @@ impl World {
         Self::on(seed, |_, _| {})
     }
 
+    /// A random node with valid settings, whose topology `alter` may modify.
     fn on(seed: u64, alter: impl Fn(&mut Topology, &mut Rng)) -> Self {
         let mut random = Rng::with_seed(seed);
         loop {
@@ -61,6 +63,7 @@ impl World {
         }
     }
 
+    /// A random CPU request, sometimes fractional.
     fn amount(&mut self) -> Quantity {
         let most = *self.random.choice(&[2, 4, self.topology.cpus.len()]).unwrap();
         if self.random.u8(..8) == 0 {
@@ -70,6 +73,7 @@ impl World {
         }
     }
 
+    /// A random Guaranteed pod, sometimes with pod-level resources.
     fn new_pod(&mut self) -> Pod {
         let shape = *self.random.choice(&[&["c"][..], &["c"], &["c", "d"], &["init:i", "sidecar:s", "c"]]).unwrap();
         let words: Vec<String> = shape.iter().map(|name| format!("{name}={}", self.amount())).collect();
@@ -81,6 +85,7 @@ impl World {
         pod
     }
 
+    /// The pod with random new CPU requests.
     fn resized(&mut self, uid: &PodUid) -> Pod {
         let mut pod = self.node.tenants[uid].allocated.clone();
         if pod.has_pod_budget() {
@@ -93,10 +98,12 @@ impl World {
         pod
     }
 
+    /// A copy of every pod's assigned CPUs.
     fn holdings(&self) -> BTreeMap<PodUid, Holding> {
         self.node.holdings().map(|(uid, holding)| (uid.clone(), holding.clone())).collect()
     }
 
+    /// Admits, removes or resizes a random pod, and then retries pending resizes.
     fn step(&mut self) -> (PodUid, Outcome) {
         let uid = PodUid::from(self.random.u8(..8).to_string());
         let outcome = if self.node.holding(&uid).is_none() {
@@ -113,6 +120,7 @@ impl World {
         (uid, outcome)
     }
 
+    /// Asserts that no CPU is lost or assigned twice, and that each container has the number that it requests.
     fn check_ownership(&self) {
         let mut seen = self.node.shared().clone();
         for (uid, holding) in self.node.holdings() {
@@ -130,7 +138,7 @@ impl World {
         assert_eq!(seen, self.node.allocator.whole_pool(), "CPUs are lost");
     }
 
-    /// What the engine chooses must never page anyone.
+    /// Asserts that no set that the engine chose would raise a misalignment alert.
     fn check_alignment(&self) {
         for (uid, holding) in self.node.holdings() {
             let own = holding.containers.values().filter(|_| holding.pod_set.is_none());
@@ -146,6 +154,7 @@ impl World {
     }
 }
 
+/// The pod's container grants, followed by its pod set.
 fn grants(holding: &Holding) -> impl Iterator<Item = &Grant> {
     holding.containers.values().chain(&holding.pod_set)
 }

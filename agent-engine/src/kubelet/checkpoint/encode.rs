@@ -1,4 +1,4 @@
-//! Writes checkpoints as kubelet does, for stand-ins and benchmarks. The agent never writes kubelet's files.
+//! Encodes checkpoints as kubelet does, for fake kubelets and benchmarks. The agent never writes kubelet's files.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,12 @@ use crate::kubelet::checksum::{self, TYPE_NAME};
 use crate::kubelet::config::CpuPolicy;
 use crate::model::Assignments;
 
-/// The format of kubelets 1.18 to 1.36, which has no place for baselines or pod-level sets.
+/// Encodes in the format of kubelet 1.18 to 1.36, which has no baselines or pod-level sets.
 pub fn encode_v2(policy: CpuPolicy, assignments: &Assignments) -> String {
     object(&v2_fields(policy, assignments))
 }
 
-/// The format of kubelet 1.37 and later.
+/// Encodes in the format of kubelet 1.37 and later.
 pub fn encode_v4(policy: CpuPolicy, assignments: &Assignments) -> String {
     let pod_sets: BTreeMap<_, _> =
         assignments.pod_sets.iter().map(|(pod, cpus)| (pod.raw(), json!({"cpuSet": cpus}))).collect();
@@ -30,6 +30,7 @@ pub fn encode_v4(policy: CpuPolicy, assignments: &Assignments) -> String {
     object(&[name, shared, entries, sum, ("data", json!(data)), ("dataChecksum", json!(data_sum))])
 }
 
+/// The four fields of a v2 checkpoint, in kubelet's order.
 fn v2_fields(policy: CpuPolicy, assignments: &Assignments) -> [(&'static str, Value); 4] {
     let (policy, shared) = (policy.to_string(), assignments.shared.to_string());
     let mut entries = BTreeMap::<String, BTreeMap<String, String>>::new();
@@ -45,7 +46,7 @@ fn v2_fields(policy: CpuPolicy, assignments: &Assignments) -> [(&'static str, Va
     ]
 }
 
-/// Keeps the fields in order and leaves out empty maps.
+/// Formats a JSON object, keeping the fields in order and omitting empty maps.
 fn object(fields: &[(&str, Value)]) -> String {
     let kept = fields.iter().filter(|(_, value)| !value.as_object().is_some_and(serde_json::Map::is_empty));
     format!("{{{}}}", kept.map(|(name, value)| format!("\"{name}\":{value}")).collect::<Vec<_>>().join(","))

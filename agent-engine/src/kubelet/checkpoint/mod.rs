@@ -21,8 +21,8 @@ use crate::ids::{ContainerId, PodUid};
 use crate::model::{Assignment, Assignments};
 use crate::text::Text;
 
-/// By pod and then by container, in order: the CPU list exactly as written, which is what the checksum covers. A map for
-/// each pod would take twenty times the size of its text.
+/// CPU lists by pod and container, sorted, and exactly as written since the checksum covers that text. A map for each
+/// pod would take twenty times the size of its text.
 type Table = Vec<(String, Vec<(String, String)>)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
@@ -50,7 +50,7 @@ pub struct Checkpoint {
     pub format: Format,
     pub checksum: Checksum,
     pub policy: Text,
-    /// `modified` is for the caller to fill in.
+    /// The assignments, whose `modified` time the caller must fill in.
     pub assignments: Assignments,
     /// The entries of v1, which names no pods.
     pub by_container_id: BTreeMap<ContainerId, CpuSet>,
@@ -69,8 +69,8 @@ pub fn decode(text: &str) -> Result<Checkpoint, StateError> {
     Ok(checkpoint)
 }
 
-/// As [`decode`], but hands over the containers' entries in order, and keeps none. Format v1 has no pod, and the
-/// container's ID for its name.
+/// Like [`decode`], but passes each container's entry to `each`, in order, instead of storing it. For format v1 the pod
+/// is `None`, and the name is the container's ID.
 pub fn decode_each(text: &str, each: impl FnMut(Option<&PodUid>, &str, Assignment)) -> Result<Checkpoint, StateError> {
     let mut outer = Fields::parse(text)?;
     let stored = outer.take::<u64>("checksum")?.unwrap_or(0);
@@ -82,7 +82,7 @@ pub fn decode_each(text: &str, each: impl FnMut(Option<&PodUid>, &str, Assignmen
         let (format, checksum) = body.verify(stored);
         return body.finish(format, checksum, &[outer], each);
     }
-    // These are a copy for downgrades, which kubelet does not check.
+    // In v4 the outer fields are only a copy for downgrades, which kubelet does not check.
     for copy in ["policyName", "defaultCpuSet", "entries"] {
         outer.take::<&RawValue>(copy)?;
     }
@@ -96,6 +96,7 @@ pub fn decode_each(text: &str, each: impl FnMut(Option<&PodUid>, &str, Assignmen
     body.finish(Format::V4, checksum, &[inner, outer], each)
 }
 
+/// A checkpoint's fields before verification. `flat` has the entries of v1, and `nested` those of later formats.
 #[derive(Default)]
 struct Body {
     policy: String,
@@ -107,6 +108,7 @@ struct Body {
 }
 
 impl Body {
+    /// Takes the policy, the shared pool, and the container and pod entries out of `fields`.
     fn take_from(fields: &mut Fields) -> Result<Self, StateError> {
         let mut body =
             Self { policy: fields.require("policyName")?, shared: fields.require("defaultCpuSet")?, ..Self::default() };
@@ -126,7 +128,7 @@ impl Body {
         }
         for (pod, entry) in fields.take::<BTreeMap<String, &RawValue>>("podEntries")?.into_iter().flatten() {
             let list: String = Fields::of(entry)?.require("cpuSet")?;
-            let cpus = cpus_of(&list, &pod)?;
+            let cpus = parse_cpus(&list, &pod)?;
             body.pod_sets.get_or_insert_default().insert(pod.into(), cpus);
         }
         Ok(body)
@@ -140,14 +142,15 @@ impl Body {
             (None, true, false) => &[Format::V2, Format::V3],
             (None, true, true) => &[Format::V2, Format::V3, Format::V1],
         };
-        match shapes.iter().find(|&&format| self.sums_to(format, stored)) {
+        match shapes.iter().find(|&&format| self.checksum_matches(format, stored)) {
             Some(&format) => (format, Checksum::Valid),
             None if stored == 0 && shapes[0] != Format::V3 => (shapes[0], Checksum::Absent),
             None => (shapes[0], Checksum::Invalid),
         }
     }
 
-    fn sums_to(&self, format: Format, stored: u64) -> bool {
+    /// Whether `stored` is this body's checksum in `format`.
+    fn checksum_matches(&self, format: Format, stored: u64) -> bool {
         let nested =
             || self.nested.iter().map(|(pod, containers)| (pod, containers.iter().map(|(name, list)| (name, list))));
         let tables = match format {
@@ -163,6 +166,7 @@ impl Body {
         names.iter().any(|name| checksum::of_struct(name, &self.policy, &self.shared, &tables) == stored)
     }
 
+    /// Parses the CPU lists and builds the [`Checkpoint`]. Fails if an unknown field in `leftovers` may hide entries.
     fn finish(
         self,
         format: Format,
@@ -173,27 +177,31 @@ impl Body {
         let unknown = || leftovers.iter().flat_map(Fields::remaining);
         let pins_nothing = self.flat.is_empty() && self.nested.iter().all(|(_, containers)| containers.is_empty());
         // Kubelet ignores fields that it does not know, and so do we, unless the assignments may have moved there.
-        let telling = unknown().find(|(name, value)| {
+        let suspicious_field = unknown().find(|(name, value)| {
             name.ends_with("version") || (pins_nothing && (checksum == Checksum::Absent || could_hold_entries(value)))
         });
-        if let Some((name, _)) = telling {
+        if let Some((name, _)) = suspicious_field {
             return Err(StateError::unknown(format!("it has the field \"{}\"", Text::excerpt(name))));
         }
 
         let assignments = Assignments {
-            shared: cpus_of(&self.shared, "defaultCpuSet")?,
+            shared: parse_cpus(&self.shared, "defaultCpuSet")?,
             pod_sets: self.pod_sets.unwrap_or_default(),
             ..Assignments::default()
         };
         for (pod, containers) in self.nested {
             let uid = pod.as_str().into();
             for (name, list) in containers {
-                let baseline = self.baselines.get(&(pod.clone(), name.clone())).map(|list| cpus_of(list, &name));
-                each(Some(&uid), &name, Assignment { cpus: cpus_of(&list, &name)?, baseline: baseline.transpose()? });
+                let baseline = self.baselines.get(&(pod.clone(), name.clone())).map(|list| parse_cpus(list, &name));
+                each(
+                    Some(&uid),
+                    &name,
+                    Assignment { cpus: parse_cpus(&list, &name)?, baseline: baseline.transpose()? },
+                );
             }
         }
         for (id, list) in self.flat {
-            each(None, &id, Assignment { cpus: cpus_of(&list, &id)?, baseline: None });
+            each(None, &id, Assignment { cpus: parse_cpus(&list, &id)?, baseline: None });
         }
         Ok(Checkpoint {
             format,
@@ -206,6 +214,7 @@ impl Body {
     }
 }
 
+/// Takes the `baselines` of v4, as CPU lists by pod and container.
 fn take_baselines(fields: &mut Fields) -> Result<BTreeMap<(String, String), String>, StateError> {
     let mut baselines = BTreeMap::new();
     for (pod, containers) in fields.take::<BTreeMap<String, &RawValue>>("baselines")?.into_iter().flatten() {
@@ -218,6 +227,7 @@ fn take_baselines(fields: &mut Fields) -> Result<BTreeMap<(String, String), Stri
     Ok(baselines)
 }
 
+/// Whether a JSON value could hide assignments: a non-empty object or array, or a string that may embed an object.
 fn could_hold_entries(json: &str) -> bool {
     match json.strip_prefix(['{', '[']) {
         Some(inside) => inside.trim().len() > 1,
@@ -225,6 +235,7 @@ fn could_hold_entries(json: &str) -> bool {
     }
 }
 
-fn cpus_of(list: &str, owner: &str) -> Result<CpuSet, StateError> {
+/// Parses a CPU list, naming `owner` in the error.
+fn parse_cpus(list: &str, owner: &str) -> Result<CpuSet, StateError> {
     list.parse().map_err(|error| StateError::damaged(format!("{}: {error}", Text::excerpt(owner))))
 }

@@ -8,6 +8,7 @@ const HEAD: &str = r#""policyName":"static","defaultCpuSet":"0-1""#;
 const ENTRIES: &str = r#""entries":{"p":{"a":"2","b":"9-10"}}"#;
 const POD_ENTRIES: &str = r#""podEntries":{"p":{"cpuSet":"2,9-10"}}"#;
 
+/// Wraps `data` in a v4 checkpoint with a valid checksum.
 fn v4(data: &str) -> String {
     json!({"data": data, "dataChecksum": checksum::of_string(data)}).to_string()
 }
