@@ -1,49 +1,52 @@
-//! Notices a second writer who keeps undoing a repair, and gives way.
+//! Detects another writer that keeps undoing pinwarden's writes, and backs off.
 
 use crate::model::Cause;
 use crate::time::{Duration, Timestamp, between};
 
-/// This many repairs of the same drift within [`MEMORY`] are the last.
+/// The most repairs of one drift within [`WINDOW`], after which repair gives up.
 pub(super) const ROUNDS: usize = 5;
-/// Also how long the other writer must keep still before repair tries again.
-const MEMORY: Duration = Duration::from_mins(5);
-/// A cpuset that someone has put right, and that stays right this long, ends the contest early.
-const PEACE: Duration = Duration::from_secs(30);
+/// The period over which repairs are counted, and how long the other writer must be idle before repair retries.
+const WINDOW: Duration = Duration::from_mins(5);
+/// A contest ends early once someone has corrected the cpuset and it has stayed correct this long.
+const STABLE_PERIOD: Duration = Duration::from_secs(30);
 
+/// The recent repairs of one cpuset or shield setting, and whether pinwarden has given up on it.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Contest {
     repairs: Vec<Timestamp>,
-    /// The latest sign of the other writer since repair gave up.
-    conceded: Option<Timestamp>,
+    /// When the other writer was last active since repair gave up. `None` if repair has not given up.
+    given_up: Option<Timestamp>,
+    /// The last other process that wrote the cpuset.
     pub rival: Option<Cause>,
 }
 
 impl Contest {
-    pub(crate) fn is_conceded(&self) -> bool {
-        self.conceded.is_some()
+    pub(crate) fn has_given_up(&self) -> bool {
+        self.given_up.is_some()
     }
 
-    /// The cpuset changed or was written, and not by pinwarden.
-    pub(crate) fn stirred(&mut self, now: Timestamp) {
-        self.conceded = self.conceded.map(|_| now);
+    /// Records that someone other than pinwarden changed or wrote the cpuset, which extends the back-off.
+    pub(crate) fn record_other_write(&mut self, now: Timestamp) {
+        self.given_up = self.given_up.map(|_| now);
     }
 
-    pub(crate) fn repaired(&mut self, now: Timestamp) {
+    pub(crate) fn record_repair(&mut self, now: Timestamp) {
         self.repairs.push(now);
     }
 
-    /// Gives up if one more repair would be too many.
+    /// Whether another repair is allowed. Gives up after [`ROUNDS`] recent repairs.
     pub(crate) fn allows_another(&mut self, now: Timestamp) -> bool {
-        self.repairs.retain(|&at| between(at, now) < MEMORY);
-        if self.conceded.is_none() && self.repairs.len() >= ROUNDS {
-            self.conceded = Some(now);
+        self.repairs.retain(|&at| between(at, now) < WINDOW);
+        if self.given_up.is_none() && self.repairs.len() >= ROUNDS {
+            self.given_up = Some(now);
         }
-        self.conceded.is_none()
+        self.given_up.is_none()
     }
 
+    /// Ends the back-off once the other writer has been idle long enough. `is_right`: the cpuset is as desired.
     pub(crate) fn expire(&mut self, is_right: bool, now: Timestamp) {
-        let expiry = if is_right { PEACE } else { MEMORY };
-        if self.conceded.take_if(|stirred| between(*stirred, now) >= expiry).is_some() {
+        let expiry = if is_right { STABLE_PERIOD } else { WINDOW };
+        if self.given_up.take_if(|other_write_at| between(*other_write_at, now) >= expiry).is_some() {
             self.repairs.clear();
         }
     }

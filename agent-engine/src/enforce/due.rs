@@ -1,4 +1,4 @@
-//! The cpuset that `repair` and `manage` would give a container.
+//! The desired cpuset of a container under `repair` and `manage`, and pod predicates that both modes use.
 
 use std::borrow::Cow;
 
@@ -10,38 +10,39 @@ use crate::pod::{ContainerRole, Pod};
 use crate::runtimes::{extra_cpus_of, is_pinned_by_runtime};
 use crate::view::{Container, NodeView};
 
-/// Its own CPUs or the shared pool, with what its runtime adds. `shared_cpus` are CRI-O's.
+/// A container's desired cpuset: its promise or the shared pool, plus the CPUs that its runtime adds.
 ///
-/// A container that the runtime pins, or that is on another allocator's pool, keeps what it has, less the CPUs that are promised to others.
-pub(super) fn due_cpuset<'a>(
+/// `shared_cpus` are CRI-O's shared CPUs. A container that the runtime pins, or that is on another allocator's pool,
+/// keeps its current cpuset minus the CPUs promised to others.
+pub(super) fn desired_cpuset<'a>(
     view: &NodeView,
     assignments: &'a Assignments,
     key: &ContainerKey,
     container: &Container,
     shared_cpus: &CpuSet,
 ) -> Cow<'a, CpuSet> {
-    let (due, pod) = (assignments.due(key), view.pods.get(&key.pod).map(AsRef::as_ref));
+    let (desired, pod) = (assignments.due(key), view.pods.get(&key.pod).map(AsRef::as_ref));
     if is_pinned_by_runtime(view, pod) || (assignments.pool_is_loose && assignments.get(key).is_none()) {
-        let kept = &container.effective - &(&assignments.assigned() - due);
-        return if kept.is_empty() { Cow::Borrowed(due) } else { Cow::Owned(kept) };
+        let kept = &container.effective - &(&assignments.assigned() - desired);
+        return if kept.is_empty() { Cow::Borrowed(desired) } else { Cow::Owned(kept) };
     }
-    let may_run = |name: &ContainerName| pod.is_none_or(|pod| !has_run_once(pod, name));
+    let may_run = |name: &ContainerName| pod.is_none_or(|pod| !is_completed_init(pod, name));
     let extra = extra_cpus_of(assignments, container, shared_cpus, may_run);
-    if extra.is_empty() { Cow::Borrowed(due) } else { Cow::Owned(due | &extra) }
+    if extra.is_empty() { Cow::Borrowed(desired) } else { Cow::Owned(desired | &extra) }
 }
 
-/// Whether it is a sandbox in its pod's own cgroup, which is kubelet's and never written.
+/// Whether the container is a sandbox in the pod-level cgroup, which belongs to kubelet and is never written.
 pub(super) fn is_pod_cgroup(container: &Container) -> bool {
     !container.stands_for.is_empty() && crate::cgroup_path::container_root(&container.cgroup).is_none()
 }
 
-/// Whether it is an init container that has done its work.
-pub(super) fn has_run_once(pod: &Pod, name: &ContainerName) -> bool {
+/// Whether `name` is an init container that exited successfully.
+pub(super) fn is_completed_init(pod: &Pod, name: &ContainerName) -> bool {
     let ended = pod.report(name).and_then(|report| report.state.terminated.as_ref());
     matches!(pod.container(name), Some((ContainerRole::Init, _))) && ended.is_some_and(|end| end.exit_code == 0)
 }
 
-/// The pod as a subject, with no container named.
+/// The pod as a [`Subject`], with an empty container name.
 pub(super) fn subject_of(pod: &Pod) -> Subject {
     let (namespace, name) = (pod.metadata.namespace.clone(), pod.metadata.name.clone());
     Subject { namespace, pod: name, pod_uid: pod.kubelet_uid(), ..Subject::default() }

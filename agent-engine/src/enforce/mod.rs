@@ -1,7 +1,7 @@
-//! What `repair`, `manage` and the shield decide to write.
+//! Decides what `repair`, `manage` and the shield write.
 //!
-//! Each is a state machine that turns a view into [`Order`]s and is then told their [`OrderOutcome`]s. The agent does the
-//! writing, and the judge verifies the result as it would anyone's.
+//! Each is a state machine that turns a view into [`Order`]s and is then given their [`OrderOutcome`]s. The agent does
+//! the writing, and the judge verifies the result as it would any other writer's.
 
 mod contest;
 mod due;

@@ -1,4 +1,4 @@
-//! One cpuset to write, and what came of it.
+//! A cpuset write to perform, and its outcome.
 
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId};
@@ -13,9 +13,9 @@ pub struct Order {
     pub subject: Subject,
     pub cgroup: CgroupPath,
     pub purpose: Purpose,
-    /// The CPUs that it may be on now.
+    /// The CPUs that the container may be running on before the write.
     pub was: CpuSet,
-    /// Never empty.
+    /// The cpuset to write. Never empty.
     pub cpus: CpuSet,
 }
 
@@ -25,7 +25,7 @@ pub enum OrderOutcome {
     DryRun,
     /// The cgroup had that value already, or is gone.
     Unneeded,
-    /// The cgroup has the value, and systemd could not be told.
+    /// The cgroup has the value, but systemd could not be updated.
     Unsaved(Text),
     Failed(Text),
     /// Not tried, because a container that should have left those CPUs first could not be moved.
@@ -33,7 +33,7 @@ pub enum OrderOutcome {
 }
 
 impl Order {
-    /// The record for the journal, the Event and the metric, if there is anything to tell.
+    /// The record for the journal, the Event and the metric. `None` if the write was unneeded or blocked.
     pub fn record(&self, outcome: &OrderOutcome, at: Timestamp) -> Option<Write> {
         let (result, error) = match outcome {
             OrderOutcome::Written => (WriteResult::Ok, None),
@@ -46,12 +46,12 @@ impl Order {
     }
 }
 
-/// Has `write` carry out the orders in turn. No container is sent onto CPUs that an earlier one failed to leave.
+/// Runs `write` on each order in turn, but blocks any order onto CPUs that an earlier container failed to leave.
 pub fn carry_out(orders: Vec<Order>, mut write: impl FnMut(&Order) -> OrderOutcome) -> Vec<(Order, OrderOutcome)> {
     let mut occupied = CpuSet::new();
     let attempt = |order: Order| {
-        let outcome =
-            if (&order.cpus - &order.was).intersects(&occupied) { OrderOutcome::Blocked } else { write(&order) };
+        let enters_occupied_cpus = (&order.cpus - &order.was).intersects(&occupied);
+        let outcome = if enters_occupied_cpus { OrderOutcome::Blocked } else { write(&order) };
         if matches!(outcome, OrderOutcome::Failed(_) | OrderOutcome::Blocked) {
             occupied |= &(&order.was - &order.cpus);
         }

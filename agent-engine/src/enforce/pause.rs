@@ -20,6 +20,7 @@ pub enum Pause {
     BadConfig(crate::alloc::ConfigError),
 }
 
+/// The message for a pause caused by `source`.
 fn why_source(source: Source) -> String {
     if source == Source::Allocators {
         "another allocator assigns CPUs on this node, or may".into()
@@ -30,11 +31,12 @@ fn why_source(source: Source) -> String {
     }
 }
 
-/// Any allocator that is not understood could undo a write, or be undone by it.
-pub(super) fn need_known_allocators(view: &NodeView) -> Result<(), Pause> {
-    if view.sources.contains_key(&Source::Allocators) { need(view, &[Source::Allocators]) } else { Ok(()) }
+/// Pauses if an unsupported allocator may be present: it could undo pinwarden's writes, or have its own undone.
+pub(super) fn require_known_allocators(view: &NodeView) -> Result<(), Pause> {
+    if view.sources.contains_key(&Source::Allocators) { require_up(view, &[Source::Allocators]) } else { Ok(()) }
 }
 
-pub(super) fn need(view: &NodeView, sources: &[Source]) -> Result<(), Pause> {
+/// Pauses unless all of `sources` are up.
+pub(super) fn require_up(view: &NodeView, sources: &[Source]) -> Result<(), Pause> {
     sources.iter().find(|&&source| !view.is_up(source)).map_or(Ok(()), |&source| Err(Pause::Source(source)))
 }

@@ -14,17 +14,18 @@ use crate::time::{Duration, Shift, Timestamp, after};
 pub struct ClockReading {
     /// The kernel's ID for this boot.
     pub boot: Text,
-    /// The wall time less the time since boot.
+    /// The wall time of the boot: the current wall time minus the uptime.
     pub booted: Timestamp,
     /// The wall time.
     pub now: Timestamp,
-    /// From the judge's steady clock to the wall clock.
+    /// The offset from the judge's monotonic clock to the wall clock.
     pub to_wall: Shift,
 }
 
+/// A jump of the wall clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockStep {
-    /// When it was noticed.
+    /// When the step was noticed.
     pub at: Timestamp,
     #[serde(rename = "seconds")]
     pub by: Shift,
@@ -46,13 +47,13 @@ pub(super) struct ClockSetting {
     booted: Timestamp,
     /// When this boot's records begin. Any earlier time is an earlier boot's.
     began: Timestamp,
-    /// The last record before that, by its own boot's clock.
+    /// The time of the last record before `began`, by the clock of that record's boot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     earlier_end: Option<Timestamp>,
 }
 
 impl ClockSetting {
-    /// The setting that `reading` shows, and the step since `last`, by which the records end at `end`.
+    /// The setting that `reading` shows, and any clock step since `last`. `end` is the last record's time by `last`.
     pub(super) fn after(
         last: Option<&Self>,
         end: Option<Timestamp>,
@@ -62,7 +63,7 @@ impl ClockSetting {
         if let Some(last) = last.filter(|last| last.boot == reading.boot) {
             let step = step(Shift::between(last.booted, reading.booted), true);
             let by = step.map(|step| step.by).unwrap_or_default();
-            // A machine that was restored from an image has its boot's ID, and is younger than its records.
+            // A machine restored from an image keeps its boot ID, but its uptime is behind its records.
             let lead = Shift::between(reading.now, end.map_or(reading.now, |end| by.apply(end)));
             if lead.is_back() || !lead.is_step() {
                 return (last.stepped(by), step);
@@ -73,22 +74,24 @@ impl ClockSetting {
         (first, step)
     }
 
+    /// This setting after the wall clock is stepped by `by`.
     pub(super) fn stepped(&self, by: Shift) -> Self {
         Self { booted: by.apply(self.booted), began: by.apply(self.began), ..self.clone() }
     }
 
+    /// Whether both settings have the same boot ID and began recording at the same uptime.
     pub(super) fn is_same_boot(&self, other: &Self) -> bool {
         let uptime = |setting: &Self| Shift::between(setting.booted, setting.began);
         self.boot == other.boot && uptime(self) == uptime(other)
     }
 
-    /// How far earlier boots' times are moved, so that they end before this one's begin.
+    /// How far the times of earlier boots are moved back, so that they end before this boot's records begin.
     pub(super) fn earlier_shift(&self) -> Shift {
         let end = self.earlier_end.map(|end| after(end, Duration::from_micros(1)));
         end.map(|end| Shift::between(end, self.began)).filter(|shift| shift.is_back()).unwrap_or_default()
     }
 
-    /// Takes a time by this setting to the same moment by another setting of the same boot.
+    /// A function that converts timestamps from this setting to `to`, another setting of the same boot.
     pub(super) fn translation(&self, to: &Self) -> impl Fn(Timestamp) -> Timestamp + use<> {
         let (began, own) = (self.began, Shift::between(self.began, to.began));
         let (undo, redo) = (self.earlier_shift().reversed(), to.earlier_shift());

@@ -15,10 +15,11 @@ fn at(second: i64) -> Timestamp {
 
 #[derive(Default)]
 struct Node {
-    /// True time.
+    /// The true time, in seconds since `START`.
     second: i64,
-    /// How far the wall clock is ahead, and how far it was when the agent started.
+    /// How many seconds the wall clock is ahead.
     error: i64,
+    /// The value of `error` when the agent started.
     steady_error: i64,
     booted: i64,
     recorder: Recorder,
@@ -28,6 +29,7 @@ struct Node {
 }
 
 impl Node {
+    /// A node with a running agent, whose wall clock is `error` seconds ahead.
     fn with_error(error: i64) -> Self {
         let mut node = Self { error, booted: -100, ..Self::default() };
         node.start();
@@ -43,6 +45,7 @@ impl Node {
         }
     }
 
+    /// Reads the journal and the pulse file back, on the current clock.
     fn history(&self) -> History {
         let mut history = History::default();
         history.read(self.lines.concat().as_bytes());
@@ -53,12 +56,14 @@ impl Node {
         history
     }
 
+    /// Starts or restarts the agent from the journal.
     fn start(&mut self) -> &mut Self {
         self.steady_error = self.error;
         self.recorder = Recorder::resume(&self.history());
         self.judge(Held)
     }
 
+    /// Records one judgement with `verdict` for the node's only promise.
     fn judge(&mut self, verdict: Verdict) -> &mut Self {
         let container = ContainerStatus { verdict, promise: "2".parse().unwrap(), ..ContainerStatus::default() };
         let status =
@@ -70,6 +75,7 @@ impl Node {
         self
     }
 
+    /// Records `verdict` now and then once a second for `seconds`.
     fn run(&mut self, seconds: i64, verdict: Verdict) -> &mut Self {
         self.judge(verdict);
         for _ in 0..seconds {
@@ -78,31 +84,36 @@ impl Node {
         self
     }
 
+    /// Advances time without judging.
     fn pass(&mut self, seconds: i64) -> &mut Self {
         self.second += seconds;
         self
     }
 
+    /// Steps the wall clock by `by` seconds.
     fn step(&mut self, by: i64) -> &mut Self {
         self.error += by;
         self
     }
 
+    /// Reboots, which takes a minute, with a wall clock that is `error` seconds ahead.
     fn reboot(&mut self, error: i64) -> &mut Self {
         (self.booted, self.error) = (self.second + 50, error);
         self.pass(60).start()
     }
 
+    /// The report for the last `period` seconds.
     fn report(&self, period: i64) -> Report {
         self.history().report(at(self.second + self.error - period), self.reading().now)
     }
 
-    /// When the one promise began, and its held, broken and unknown seconds.
+    /// When the node's only promise began, and its held, broken and unknown seconds.
     fn account(&self) -> (Timestamp, [u64; 3]) {
         let [row] = &self.report(1000 * HOUR).promises[..] else { panic!("not one promise") };
         (row.from, [Held, Broken, Unknown].map(|verdict| row.seconds.of(verdict).as_secs()))
     }
 
+    /// The clock steps in the journal, as text.
     fn steps(&self) -> Vec<String> {
         self.history().clock_steps(Timestamp::MIN).iter().map(|step| step.by.to_string()).collect()
     }

@@ -16,43 +16,46 @@ const RECORD_START: &[u8] = br#"{"v":"#;
 /// Enough for any accident, while a line full of false starts still takes linear time.
 const MOST_RECORDS_IN_A_LINE: usize = 16;
 
+/// The journal's contents, with every timestamp converted to one clock.
 #[derive(Debug, Default)]
 pub struct History {
     pub(super) spans: BTreeMap<SpanId, Span>,
     pub(super) incidents: BTreeMap<IncidentId, Incident>,
-    /// Keyed, because an append that failed halfway is repeated whole.
+    /// Keyed to drop duplicates, because an append that failed halfway is repeated whole.
     pub(super) writes: BTreeMap<(Timestamp, CgroupPath), Write>,
-    /// By its place in the files.
+    /// The last heartbeat in file order.
     pub(super) latest: Option<Alive>,
-    /// The first heartbeat. Older files have nothing from after it.
+    /// The time of the first heartbeat. Older files contain nothing later.
     began: Option<Timestamp>,
+    /// The number of unreadable lines.
     pub(super) damaged: usize,
+    /// The number of lines written by a newer pinwarden.
     pub(super) newer: usize,
     steps: BTreeMap<Timestamp, ClockStep>,
     lost: BTreeMap<Timestamp, usize>,
     /// The clock that every time here is on. `None` if no line has named one.
     pub(super) clock: Option<ClockSetting>,
-    /// The reading that was last followed, and the step that it showed.
+    /// The reading last passed to [`Self::follow`], and the clock step that it revealed.
     pub(super) followed: Option<(ClockReading, Option<ClockStep>)>,
 }
 
 /// What the judge takes over from the agent's previous run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Memory {
-    /// Each with the run of the container that last had it.
+    /// Each container's baseline, with the ID of the container instance that last had it.
     pub baselines: BTreeMap<ContainerKey, (ContainerId, CpuSet)>,
-    /// On the judge's clock.
+    /// The incidents still open, with times on the judge's monotonic clock.
     pub open_incidents: Vec<Incident>,
 }
 
 impl History {
     /// Adds the records of one file. Files go in oldest first.
     pub fn read(&mut self, bytes: &[u8]) {
-        // Each line is put on the clock that the history is on, so that a step costs nothing until the end.
+        // Convert each line to the history's clock, so that clock steps retime the history only once, at the end.
         let mut newest = self.clock.clone();
         for bytes in bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
             match Line::parse(bytes) {
-                Ok(line) => self.take(line, &mut newest),
+                Ok(line) => self.add_line(line, &mut newest),
                 Err(SealError::Newer(_)) => self.newer += 1,
                 Err(_) => {
                     self.damaged += 1;
@@ -63,7 +66,7 @@ impl History {
         self.set_clock(newest);
     }
 
-    /// Adds the pulse, last. It can be older than the files' last lines, so it never sets the clock.
+    /// Adds `journal.pulse`, after the other files. It can predate their last lines, so it never sets the clock.
     pub fn read_pulse(&mut self, bytes: &[u8]) {
         match (Line::parse(bytes), self.clock.as_ref()) {
             (Ok(Line { record, clock: None }), _) | (Ok(Line { record, .. }), None) => self.add(record),
@@ -78,7 +81,7 @@ impl History {
         }
     }
 
-    /// Puts every time on the clock as it is now, which may have been stepped since the last record.
+    /// Converts every timestamp to the current wall clock, and returns any clock step since the last record.
     pub fn follow(&mut self, reading: &ClockReading) -> Option<ClockStep> {
         let (clock, step) = ClockSetting::after(self.clock.as_ref(), self.end(), reading);
         self.set_clock(Some(clock));
@@ -92,7 +95,7 @@ impl History {
         self.steps.range(since..).map(|(_, step)| *step).collect()
     }
 
-    /// How many records the agent is known to have dropped from `since` on, for lack of a disk that took them.
+    /// How many records the agent is known to have dropped from `since` on, because the disk could not be written.
     pub fn lost_records(&self, since: Timestamp) -> usize {
         self.lost.range(since..).fold(0, |sum, (_, count)| sum.saturating_add(*count))
     }
@@ -112,13 +115,14 @@ impl History {
         self.spans.values().map(|span| span.until).chain(self.latest.as_ref().map(|alive| alive.at)).max()
     }
 
+    /// The latest timestamp of any record.
     fn end(&self) -> Option<Timestamp> {
         let promises = self.spans.values().filter_map(|span| span.promise.to);
         let incidents = self.incidents.values().map(|incident| incident.closed.unwrap_or(incident.opened));
         promises.chain(incidents).chain(self.writes.keys().map(|(at, _)| *at)).chain(self.last_record()).max()
     }
 
-    /// Damage that took a newline has joined a sound record to the damaged one.
+    /// Recovers the intact records of a damaged line: a corrupted newline joins a good record to the bad one.
     fn salvage(&mut self, line: &[u8], newest: &mut Option<ClockSetting>) {
         let starts = (0..line.len()).filter(|&index| line[index..].starts_with(RECORD_START));
         let starts: Vec<_> = starts.rev().take(MOST_RECORDS_IN_A_LINE).collect();
@@ -126,12 +130,13 @@ impl History {
             let piece = &line[start..index.checked_sub(1).map_or(line.len(), |later| starts[later])];
             let close = piece.iter().rposition(|&byte| byte == b'}').map_or(0, |index| index + 1);
             if let Ok(line) = Line::parse(&piece[..close]) {
-                self.take(line, newest);
+                self.add_line(line, newest);
             }
         }
     }
 
-    fn take(&mut self, Line { mut record, clock }: Line, newest: &mut Option<ClockSetting>) {
+    /// Adds a line's record, converted to the history's clock. `newest` tracks the clock of the latest line.
+    fn add_line(&mut self, Line { mut record, clock }: Line, newest: &mut Option<ClockSetting>) {
         if let Some(clock) = clock {
             if !newest.as_ref().is_some_and(|newest| newest.is_same_boot(&clock)) {
                 self.set_clock(newest.take());
@@ -146,6 +151,7 @@ impl History {
         self.add(record);
     }
 
+    /// Switches the history to `clock`, converting every timestamp.
     fn set_clock(&mut self, clock: Option<ClockSetting>) {
         let Some(clock) = clock.filter(|clock| Some(clock) != self.clock.as_ref()) else { return };
         match self.clock.take().filter(|own| own.is_same_boot(&clock)) {
@@ -156,6 +162,7 @@ impl History {
         self.clock = Some(clock);
     }
 
+    /// Maps every timestamp through `to`.
     fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         self.spans.values_mut().for_each(|span| span.retime(to));
         self.incidents.values_mut().for_each(|incident| retime_incident(incident, to));
@@ -168,6 +175,7 @@ impl History {
         self.lost = take(&mut self.lost).into_iter().map(|(at, count)| (to(at), count)).collect();
     }
 
+    /// Merges in a record whose times are already on the history's clock.
     fn add(&mut self, record: Record) {
         match record {
             Record::Span(mut span) => {
@@ -200,6 +208,7 @@ impl History {
         }
     }
 
+    /// The baselines and open incidents that the judge resumes from after a restart.
     pub fn memory(&self) -> Memory {
         let baseline =
             |span: &Span| (span.promise.subject.key(), (span.container_id.clone(), span.promise.baseline.clone()));
@@ -214,6 +223,7 @@ impl History {
         }
     }
 
+    /// The highest span ID in use.
     pub(super) fn last_id(&self) -> SpanId {
         self.spans.keys().next_back().copied().unwrap_or_default()
     }
@@ -221,8 +231,8 @@ impl History {
     /// The latest span of each container, if its promise had not ended.
     pub(super) fn open_spans(&self) -> impl Iterator<Item = &Span> {
         let latest: BTreeMap<_, _> = self.spans.values().map(|span| (span.promise.subject.key(), span)).collect();
-        // If the record of its end was lost, later heartbeats leave it out. A span that they list and that was itself
-        // lost could be any promise's, though.
+        // A span whose end record was lost is missing from later heartbeats. That proves nothing if the heartbeat lists
+        // a span that was itself lost, since that span could belong to any promise.
         let complete = self.latest.as_ref().filter(|alive| alive.spans.iter().all(|id| self.spans.contains_key(id)));
         let dropped = move |span: &Span| complete.is_some_and(|alive| alive.at > span.until);
         latest.into_values().filter(move |span| span.promise.to.is_none() && !dropped(span))
@@ -232,7 +242,7 @@ impl History {
         self.incidents.values().filter(|incident| self.closed(incident).is_none())
     }
 
-    /// When it closed or, if that record was lost, the time by which it had.
+    /// When the incident closed or, if that record was lost, the time of the last heartbeat, which omits it.
     pub(super) fn closed(&self, incident: &Incident) -> Option<Timestamp> {
         let without_it = |alive: &&Alive| alive.at > incident.opened && !alive.incidents.contains(&incident.id);
         incident.closed.or_else(|| self.latest.as_ref().filter(without_it).map(|alive| alive.at))

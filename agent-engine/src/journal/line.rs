@@ -1,4 +1,4 @@
-//! A record as a line of the journal: with the clock that its times are on.
+//! One line of the journal: a record, and the clock that its timestamps are on.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -17,13 +17,14 @@ pub struct Line<R = Record> {
 }
 
 impl<R: Serialize> Line<R> {
+    /// Encodes the line with its version and checksum.
     pub fn sealed(&self) -> String {
         sealed::seal(VERSION, self)
     }
 }
 
 impl Line {
-    /// Decodes a line. An intact record of a kind that this version lacks is `Newer`, and not damage.
+    /// Decodes a line. An intact record of a kind unknown to this version gives `Newer`, not a damage error.
     pub fn parse(bytes: &[u8]) -> Result<Self, SealError> {
         sealed::unseal(VERSION, bytes).map_err(|error| match error {
             SealError::Shape(_) if is_of_unknown_kind(bytes) => SealError::Newer(VERSION),

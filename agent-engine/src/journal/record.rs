@@ -25,6 +25,7 @@ pub enum Record {
 }
 
 impl Record {
+    /// Encodes the record as a journal line, without a clock.
     pub fn line(&self) -> String {
         sealed::seal(VERSION, self)
     }
@@ -33,6 +34,7 @@ impl Record {
         sealed::unseal(VERSION, line)
     }
 
+    /// Maps every timestamp through `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         match self {
             Self::Span(span) => span.retime(to),
@@ -46,6 +48,7 @@ impl Record {
 /// How a sandbox, or a container that is not named yet, shows in a [`Write`]. No container can have this name.
 pub const UNNAMED: &str = "(unnamed)";
 
+/// Maps every timestamp of the incident through `to`.
 pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -> Timestamp) {
     (incident.opened, incident.closed) = (to(incident.opened), incident.closed.map(to));
     for finding in &mut incident.findings {
@@ -53,11 +56,12 @@ pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -
     }
 }
 
+/// Whether two findings have the same kind, severity and container.
 pub(super) fn is_same_finding(left: &Finding, right: &Finding) -> bool {
     (left.kind, left.severity, left.subject.key()) == (right.kind, right.severity, right.subject.key())
 }
 
-/// Takes the figures of `latest`, unless the incident has later ones. They only grow.
+/// Copies the time, CPUs and message of `latest` into the incident, if its tally is larger. Tallies only grow.
 pub(super) fn update_figures(incident: &mut Incident, latest: &Finding) {
     let figures = |finding: &Finding| finding.time.map(|tally| (tally.time, tally.count));
     let member = incident.findings.iter_mut().find(|member| is_same_finding(member, latest));
@@ -69,7 +73,7 @@ pub(super) fn update_figures(incident: &mut Incident, latest: &Finding) {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SpanId(pub u64);
 
-/// A time in which one promise had one verdict. Written when it begins and again when it ends.
+/// A period in which one promise had one verdict. Written when it begins and again when it ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub id: SpanId,
@@ -86,6 +90,7 @@ pub struct Span {
 }
 
 impl Span {
+    /// Maps every timestamp through `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.from, self.until) = (to(self.from), to(self.until));
         (self.promise.from, self.promise.to) = (to(self.promise.from), self.promise.to.map(to));
@@ -109,19 +114,19 @@ pub struct Promise {
     pub to: Option<Timestamp>,
 }
 
-/// The agent was judging at this time. It vouches for spans by ID, so a lost change of verdict never reads as `held`.
+/// A heartbeat: the agent was judging at `at`. It lists spans by ID, so a lost change of verdict never reads as `held`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Alive {
     pub at: Timestamp,
     pub spans: Vec<SpanId>,
     pub incidents: Vec<IncidentId>,
-    /// Those findings of the open incidents that count time, which grows between the incidents' own records.
+    /// The open incidents' findings that have a time tally, which grows between the incidents' own records.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub findings: Vec<Finding>,
-    /// Those noticed since the previous judgement.
+    /// The clock steps noticed since the previous judgement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clock_steps: Vec<ClockStep>,
-    /// How many records the disk failed to take before this one.
+    /// How many records could not be written to disk before this one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lost: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -129,6 +134,7 @@ pub struct Alive {
 }
 
 impl Alive {
+    /// Maps the times of the heartbeat, its findings and its clock steps through `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         let (findings, steps) = (self.findings.iter_mut(), self.clock_steps.iter_mut());
         let times = findings.map(|finding| &mut finding.since).chain(steps.map(|step| &mut step.at));
@@ -221,6 +227,7 @@ impl Seconds {
         Verdict::iter().fold(Duration::ZERO, |sum, verdict| sum.saturating_add(self.of(verdict)))
     }
 
+    /// The field that counts the time of `verdict`.
     fn slot(&mut self, verdict: Verdict) -> &mut Duration {
         match verdict {
             Verdict::Held => &mut self.held,

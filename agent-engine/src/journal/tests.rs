@@ -10,6 +10,7 @@ fn at(second: u64) -> Timestamp {
     crate::time::after("2026-01-05T00:00:00Z".parse().unwrap(), Duration::from_secs(second))
 }
 
+/// A status with one container, whose name needs escaping in JSON.
 fn status(second: u64, cpus: &str, verdict: Verdict) -> Status {
     let subject =
         Subject { namespace: "ran".into(), pod: "du\n\"7".into(), container: "l1".into(), pod_uid: "u".into() };
@@ -31,16 +32,19 @@ struct Agent {
 }
 
 impl Agent {
+    /// Records one judgement and advances one second.
     fn judge(&mut self, status: &Status, changes: &[Change]) {
         self.lines.extend(self.recorder.advance(status, changes).iter().map(Record::line));
         self.second += 1;
     }
 
+    /// Records `verdict` for a promise of `cpus`, once a second.
     fn run(&mut self, seconds: u64, cpus: &str, verdict: Verdict) -> &mut Self {
         (0..seconds).for_each(|_| self.judge(&status(self.second, cpus, verdict), &[]));
         self
     }
 
+    /// Reads back the lines written so far, and the current heartbeat.
     fn history(&self) -> History {
         let mut history = History::default();
         history.read(self.lines.concat().as_bytes());
@@ -48,19 +52,21 @@ impl Agent {
         history
     }
 
+    /// Kills the agent, and resumes it from the journal `seconds` later.
     fn kill_for(&mut self, seconds: u64) -> &mut Self {
         self.recorder = Recorder::resume(&self.history());
         self.second += seconds;
         self
     }
 
-    /// Held, settling, broken and unknown, for each promise.
+    /// Each promise's held, settling, broken and unknown seconds between `since` and `now`.
     fn seconds(&self, since: u64, now: u64) -> Vec<[u64; 4]> {
         let columns = |row: &PromiseReport| [Held, Settling, Broken, Unknown].map(|v| row.seconds.of(v).as_secs());
         self.history().report(at(since), at(now)).promises.iter().map(columns).collect()
     }
 }
 
+/// An agent whose promise was settling for 4 s, held for 100 s, broken for 20 s, then held for 50 s.
 fn eventful() -> Agent {
     let mut agent = Agent::default();
     agent.run(4, "2-3", Settling).run(100, "2-3", Held).run(20, "2-3", Broken).run(51, "2-3", Held);
@@ -161,6 +167,7 @@ fn a_sound_record_of_an_unknown_kind_is_not_damaged() {
     }
 }
 
+/// An `escape` finding that has lasted `seconds`, as JSON.
 fn escape(seconds: u64) -> Value {
     json!({"kind": "escape", "severity": "violation", "namespace": "", "pod": "", "container": "", "pod_uid": "",
         "cpus": "5", "since": at(0), "message": format!("{seconds} s"), "next_step": "", "incident": 0,

@@ -1,4 +1,4 @@
-//! What the judge cannot see. Unknown is never held.
+//! What the judge cannot see. A promise that cannot be verified is `unknown`, never `held`.
 
 use std::collections::BTreeSet;
 
@@ -11,11 +11,11 @@ use crate::pod::Phase;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, after};
 
-/// Without any one of these, a promise can be broken unseen. The others only add a name or a detail.
+/// Without any one of these sources, a promise can be broken unseen. Other sources only add a name or a detail.
 const ESSENTIAL: [Source; 5] =
     [Source::Checkpoint, Source::Cgroups, Source::Topology, Source::SchedulerProbes, Source::LifecycleProbes];
-/// How long a gap shows, so that it is not over before anyone can read it.
-const GAP_SHOWS: Duration = Duration::from_secs(2);
+/// How long a gap in the trace is reported, so that it is not over before anyone can read it.
+const GAP_REPORT_DURATION: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct BlindSpots {
@@ -37,7 +37,7 @@ impl BlindSpots {
         if let Some(gap) = &view.activity.gap {
             self.last_gap = Some((context.now, gap.clone()));
         }
-        self.last_gap.take_if(|(at, _)| after(*at, GAP_SHOWS) < context.now);
+        self.last_gap.take_if(|(at, _)| after(*at, GAP_REPORT_DURATION) < context.now);
         if !context.pins_cpus() {
             return Blindness::default();
         }
@@ -46,7 +46,7 @@ impl BlindSpots {
         let search = view.sources.contains_key(&Source::Allocators).then_some(Source::Allocators);
         let records = view.other_authorities.iter().filter_map(|authority| authority.source());
         let needed = essential.chain(search).chain(records);
-        let reasons = needed.filter_map(|source| Some((source, down(context, source)?)));
+        let reasons = needed.filter_map(|source| Some((source, down_reason(context, source)?)));
         // One cause, such as a lack of privileges, can take down several sources.
         let mut reasons: Vec<(Source, Text)> = reasons.collect();
         let sources = reasons.iter().map(|(source, _)| *source).collect();
@@ -74,7 +74,8 @@ impl BlindSpots {
     }
 }
 
-fn down(context: &RuleContext, source: Source) -> Option<Text> {
+/// Why `source` is unavailable. `None` if it is up.
+fn down_reason(context: &RuleContext, source: Source) -> Option<Text> {
     match context.view.sources.get(&source) {
         Some(SourceState::Up) => None,
         Some(SourceState::Down(reason)) => Some(reason.clone()),
@@ -82,7 +83,7 @@ fn down(context: &RuleContext, source: Source) -> Option<Text> {
     }
 }
 
-/// Why this one promise cannot be called held, on a node where others can.
+/// Why this owner's promise cannot be called held, on a node where other promises can.
 pub(super) fn unverified(context: &RuleContext, owner: &Owner) -> Option<Text> {
     if let Some(cpus) = dispute(context, context.member(owner.id)?) {
         return Some(disagreement(cpus));

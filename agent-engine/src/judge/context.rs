@@ -1,4 +1,4 @@
-//! One view, sorted for the rules: who owns which CPUs, and who the neighbours are.
+//! One view, indexed for the rules: who owns which CPUs, and who the neighbours are.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -23,7 +23,7 @@ use crate::view::{Container, Lifecycle, NodeView};
 
 static NO_CPUS: CpuSet = CpuSet::new();
 
-/// The pod-resources API knows no UIDs.
+/// A container's key in the pod-resources API, which has no pod UIDs.
 type ListedName<'a> = (&'a PodName, &'a ContainerName, &'a Namespace);
 
 pub(super) struct RuleContext<'a> {
@@ -31,6 +31,7 @@ pub(super) struct RuleContext<'a> {
     pub settings: &'a Settings,
     pub history: &'a PromiseHistory,
     pub now: Timestamp,
+    /// The settle window.
     pub settle: Duration,
     pub online: CpuSet,
     /// `None` when there is nothing to judge by: under policy `none`, or while the checkpoint cannot be trusted.
@@ -41,9 +42,11 @@ pub(super) struct RuleContext<'a> {
     pub members: Vec<NamedContainer<'a>>,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
+    /// A cache of the containers that the pod-resources API lists with exclusive CPUs.
     listed_with_cpus: OnceCell<BTreeMap<ListedName<'a>, &'a CpuSet>>,
 }
 
+/// A container whose name is known. The rules call it a member.
 pub(super) struct NamedContainer<'a> {
     pub id: &'a ContainerId,
     pub key: ContainerKey,
@@ -52,6 +55,7 @@ pub(super) struct NamedContainer<'a> {
     pub pod: Option<&'a Pod>,
     pub change: &'a CpusetChange,
     pub promise: Option<&'a CpuSet>,
+    /// The container's index in `RuleContext::owners`, if it is an owner.
     owner: Option<usize>,
 }
 
@@ -61,15 +65,16 @@ pub(super) struct Owner<'a> {
     pub key: ContainerKey,
     pub subject: Subject,
     pub container: &'a Container,
-    /// Empty if it only qualifies.
+    /// Empty if the container qualifies for a promise and has none.
     pub promise: &'a CpuSet,
     pub standing: Standing,
 }
 
+/// Whether the rules apply to an owner.
 pub(super) enum Standing {
     Judged,
     Exempt,
-    /// What it was promised is not certain, so nothing can be held against it or for it.
+    /// The promise is uncertain, for the given reason, so it can be neither held nor broken.
     InDoubt(Text),
 }
 
@@ -84,7 +89,7 @@ impl NamedContainer<'_> {
         self.container.lifecycle == Lifecycle::Running
     }
 
-    /// The CPUs on which its cpuset may still lag behind what is due, at the time `at`.
+    /// The CPUs on which the container's cpuset may still lag behind its desired cpuset at the time `at`.
     pub(super) fn settling(&self, context: &RuleContext, at: Timestamp) -> CpuSet {
         let follows_pool =
             self.container.stands_for_several() || context.terms(&self.key).is_some_and(|terms| terms.shares_pool);
@@ -92,7 +97,7 @@ impl NamedContainer<'_> {
         context.history.settling(owner, self.change.wrong_since, at)
     }
 
-    /// The CPUs that its runtime may give it beyond its due.
+    /// The CPUs that the runtime may give the container beyond its desired cpuset.
     pub(super) fn extra_cpus(&self, context: &RuleContext) -> CpuSet {
         context.assignments.map_or_else(CpuSet::new, |all| extra_cpus(all, self.container, &self.change.shared_cpus))
     }
@@ -145,7 +150,7 @@ impl<'a> RuleContext<'a> {
         context
     }
 
-    /// Lists the member among the owners, if it is one.
+    /// Adds `member` to `owners` if it is running and has, or qualifies for, a promise.
     fn add_owner(&mut self, mut member: NamedContainer<'a>) -> NamedContainer<'a> {
         if member.is_running() && (member.promise.is_some() || self.qualifies(&member)) {
             member.owner = Some(self.owners.len());
@@ -165,25 +170,27 @@ impl<'a> RuleContext<'a> {
         member
     }
 
+    /// Kubelet's CPU manager policy, if known.
     pub(super) fn policy(&self) -> Option<CpuPolicy> {
         self.view.policy.or(self.view.kubelet.as_ref().map(|kubelet| kubelet.cpu_policy))
     }
 
-    /// Whether there are promises on this node, or may be.
+    /// Whether any allocator on this node makes promises, or may.
     pub(super) fn pins_cpus(&self) -> bool {
         self.follows_kubelets_rules() || self.view.has_other_allocator()
     }
 
-    /// Whether a pod's requests alone earn it exclusive CPUs here, or may.
+    /// Whether requests alone earn a pod exclusive CPUs: under `manage`, or if kubelet's policy is static or unknown.
     pub(super) fn follows_kubelets_rules(&self) -> bool {
         self.view.mode == Mode::Manage || self.policy() != Some(CpuPolicy::None)
     }
 
-    /// `None` unless another allocator made its promise.
+    /// The terms of the container's promise, if an allocator other than kubelet or `manage` made it.
     pub(super) fn terms(&self, key: &ContainerKey) -> Option<&'a Terms> {
         self.history.known()?.terms.get(key)
     }
 
+    /// The allocator that made the container's promise.
     pub(super) fn authority(&self, key: &ContainerKey) -> Authority {
         let own = if self.view.mode == Mode::Manage { Authority::Manage } else { Authority::Kubelet };
         self.terms(key).map_or(own, |terms| terms.authority)
@@ -197,6 +204,7 @@ impl<'a> RuleContext<'a> {
         }
     }
 
+    /// The reserved CPUs: from kubelet's configured list, else its allocatable CPUs, else its reserved amount.
     pub(super) fn reserved(&self) -> Option<CpuSet> {
         let configured = Some(self.config.reserved_cpus.clone()).filter(|cpus| !cpus.is_empty());
         let allocatable = self
@@ -218,6 +226,7 @@ impl<'a> RuleContext<'a> {
         self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
     }
 
+    /// The named container with this ID.
     pub(super) fn member(&self, id: &ContainerId) -> Option<&NamedContainer<'a>> {
         self.members.binary_search_by_key(&id, |member| member.id).ok().map(|index| &self.members[index])
     }
@@ -226,25 +235,25 @@ impl<'a> RuleContext<'a> {
         member.owner.map(|index| &self.owners[index])
     }
 
-    /// The CPUs that kubelet's pod-resources API gives the container, if it lists it.
+    /// The container's exclusive CPUs according to the pod-resources API. `None` if it is not listed.
     pub(super) fn listed_cpus(&self, subject: &Subject) -> Option<&'a CpuSet> {
         fn names(subject: &Subject) -> ListedName<'_> {
             (&subject.pod, &subject.container, &subject.namespace)
         }
         let listed = &self.view.pod_resources.as_ref()?.containers;
         let all = || listed.iter().map(|(subject, cpus)| (names(subject), cpus));
-        // Nearly every question is about one of the few containers with CPUs of their own.
+        // Nearly every lookup is for one of the few containers with exclusive CPUs, so only those are cached.
         let pinned = self.listed_with_cpus.get_or_init(|| all().filter(|(_, cpus)| !cpus.is_empty()).collect());
         let wanted = names(subject);
         pinned.get(&wanted).copied().or_else(|| Some(all().find(|(name, _)| *name == wanted)?.1))
     }
 
-    /// Without the pods, `manage` can neither carry out a resize nor say that it refuses one.
+    /// Whether `manage` lacks the API server, and so can neither apply nor refuse a resize.
     pub(super) fn manage_is_paused(&self) -> bool {
         self.view.mode == Mode::Manage && !self.view.is_up(Source::Pods)
     }
 
-    /// Whether enforcement has reported this itself.
+    /// Whether `repair` or `manage` has already reported `kind` for the container.
     pub(super) fn has_notice(&self, key: &ContainerKey, kind: FindingKind) -> bool {
         self.view.notices.iter().any(|notice| notice.kind == kind && notice.container.as_ref() == Some(key))
     }
@@ -253,17 +262,18 @@ impl<'a> RuleContext<'a> {
         self.view.pods.get(&key.pod).map(AsRef::as_ref)
     }
 
+    /// The noise budget from the pod's annotation, or else the node's.
     pub(super) fn noise_budget(&self, key: &ContainerKey) -> Option<Share> {
         let own = self.pod(key).and_then(|pod| pod.annotation(NOISE_BUDGET_ANNOTATION)?.raw().parse().ok());
         own.or(self.settings.noise_budget)
     }
 
-    /// Whether its entry is the pool that it shares with others in its pod, and so has no size of its own.
+    /// Whether the container is assigned its pod's shared pool, and so has no CPU count of its own.
     pub(super) fn is_in_pod_pool(&self, key: &ContainerKey) -> bool {
         if !self.history.known().is_some_and(|known| known.pod_sets.contains_key(&key.pod)) {
             return false;
         }
-        // A pod set is proof of the settings that make one, whatever is known of kubelet's configuration.
+        // A pod set proves that kubelet's settings allow one, whatever is known of its configuration.
         let own_resources = self.pod(key).and_then(|pod| Some(&pod.container(&key.container)?.1.resources));
         let allocated = self.view.allocated.get(&key.pod).and_then(|pod| pod.containers.get(&key.container));
         !allocated.or(own_resources).is_some_and(|resources| {
@@ -273,9 +283,9 @@ impl<'a> RuleContext<'a> {
         })
     }
 
-    /// Whether a container with no entry should have one.
+    /// Whether a container with no promise qualifies for exclusive CPUs.
     fn qualifies(&self, member: &NamedContainer) -> bool {
-        // Most containers end here, before the dearer look-ups.
+        // Most containers return here, before the more expensive lookups.
         if !self.follows_kubelets_rules() || member.pod.is_some_and(|pod| qos_class(pod) != QosClass::Guaranteed) {
             return false;
         }
@@ -301,8 +311,10 @@ impl<'a> RuleContext<'a> {
         })
     }
 
-    /// The pod as kubelet admitted it. That record outlives the pod and leaves out init containers, so the pod-resources API must
-    /// still list the pod and its cgroup must be a Guaranteed one.
+    /// Rebuilds the pod from kubelet's record of allocated resources, for when the API server is down.
+    ///
+    /// That record outlives the pod and omits init containers, so the pod-resources API must still list the container
+    /// and its cgroup must be a Guaranteed one.
     fn pod_from_kubelet(&self, member: &NamedContainer) -> Option<Pod> {
         let allocated = self.view.allocated.get(&member.key.pod)?;
         if !cgroup_path::is_guaranteed(&member.container.cgroup) {
@@ -325,6 +337,7 @@ impl<'a> RuleContext<'a> {
 pub(super) const SHARES_SANDBOX: &str =
     "its pod's containers all run in one sandbox, as under gVisor or Kata, where the host cannot tell them apart";
 
+/// Whether an owner is judged, exempt or in doubt.
 fn standing(context: &RuleContext, member: &NamedContainer) -> Standing {
     match context.settings.exemptions.matches(member.subject, member.pod) {
         Some(true) => return Standing::Exempt,
@@ -334,18 +347,19 @@ fn standing(context: &RuleContext, member: &NamedContainer) -> Standing {
     if let Some(error) = &member.container.unreadable {
         return Standing::InDoubt(format!("a cgroup below its own cannot be read: {}", error.raw()).into());
     }
-    // If the cgroup follows kubelet's memory, the file is merely stale and would make every finding false.
+    // If the cgroup matches the pod-resources API, the checkpoint is just stale and every finding would be false.
     match dispute(context, member) {
         Some(cpus) if *cpus == member.container.effective => Standing::InDoubt(disagreement(cpus)),
         _ => Standing::Judged,
     }
 }
 
+/// The reason for `unknown` when the pod-resources API and the checkpoint disagree.
 pub(super) fn disagreement(listed_cpus: &CpuSet) -> Text {
     format!("kubelet's pod-resources API gives it {}, and its checkpoint says otherwise", named(listed_cpus)).into()
 }
 
-/// What kubelet holds in memory for the container, if that is newer than the checkpoint and differs from it.
+/// The container's CPUs in the pod-resources API, if that response is newer than the checkpoint and differs from it.
 pub(super) fn dispute<'a>(context: &RuleContext<'a>, member: &NamedContainer) -> Option<&'a CpuSet> {
     let is_newer = context.view.pod_resources.as_ref()?.asked > context.history.changed();
     if !is_newer
@@ -361,7 +375,7 @@ pub(super) fn dispute<'a>(context: &RuleContext<'a>, member: &NamedContainer) ->
         .filter(|&cpus| member.promise.map_or(!cpus.is_empty(), |promise| promise != cpus))
 }
 
-/// The promises in a sandbox besides the one whose name it has.
+/// The owners that share a gVisor or Kata sandbox, other than the container that the sandbox is named after.
 fn owners_in_sandboxes<'a>(context: &RuleContext<'a>) -> Vec<Owner<'a>> {
     let mut owners = Vec::new();
     for sandbox in context.members.iter().filter(|member| member.container.stands_for_several() && member.is_running())
@@ -383,7 +397,7 @@ fn owners_in_sandboxes<'a>(context: &RuleContext<'a>) -> Vec<Owner<'a>> {
     owners
 }
 
-/// Promises in pods that run more than a sandbox and in which nothing has a name. Left out, they would look fine.
+/// Owners in pods that run more than a sandbox but have no named container. If omitted, they would look healthy.
 fn nameless_owners<'a>(context: &RuleContext<'a>) -> Vec<Owner<'a>> {
     let Some(known) = context.history.known() else { return Vec::new() };
     let promised = context.members.iter().filter(|member| member.promise.is_some());

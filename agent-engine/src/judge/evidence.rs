@@ -18,7 +18,7 @@ pub(super) const CAUSES_KEPT: usize = 16;
 #[derive(Default)]
 pub(super) struct RuleOutput {
     pub evidence: Vec<Evidence>,
-    /// Owners with a difference that is still inside its window, and what it is.
+    /// The owners with a difference that is still inside its settle window, each with a description.
     pub settling: BTreeMap<ContainerKey, String>,
     pub changes: Vec<Change>,
 }
@@ -32,33 +32,35 @@ pub(super) enum Root {
     Writer(CgroupPath),
     /// A writer in the root cgroup, where every host process is on cgroup v1.
     Command(Text),
-    /// The source of a noise that is over budget.
+    /// The source of noise that is over budget.
     Noise(Text),
-    /// Kubelet's own bookkeeping. That can go wrong twice, so it joins only findings that come at about the same time.
+    /// Kubelet's checkpoint. It can go wrong twice, so this root groups only findings that open at about the same time.
     Checkpoint,
     /// Kubelet's policy, which running pods do not follow when it changes.
     Policy,
 }
 
 impl Root {
+    /// The root for a writing process: its cgroup, or its command name if it is in the root cgroup.
     pub(super) fn writer(cause: &Cause) -> Self {
         if cause.cgroup.raw() == "/" { Self::Command(cause.comm.clone()) } else { Self::Writer(cause.cgroup.clone()) }
     }
 }
 
+/// One observation by a rule. Evidence with the same kind, severity and container merges into one finding.
 pub(super) struct Evidence {
     pub kind: FindingKind,
     pub severity: Severity,
     pub subject: Subject,
     pub cpus: CpuSet,
     pub message: String,
-    /// The latest first.
+    /// The writers to blame, latest first.
     pub causes: Vec<Cause>,
     pub time: Option<Tally>,
     pub roots: Vec<Root>,
     /// How long the state must last before it is a finding.
     pub min_duration: Duration,
-    /// How many more like it were only counted.
+    /// How many similar observations were counted without evidence of their own.
     pub alike: usize,
 }
 
@@ -67,6 +69,7 @@ impl RuleOutput {
         self.evidence.push(evidence);
     }
 
+    /// Marks the owner as settling. The first reason given is kept.
     pub(super) fn mark_settling(&mut self, owner: &ContainerKey, reason: impl FnOnce() -> String) {
         self.settling.entry(owner.clone()).or_insert_with(reason);
     }
@@ -88,30 +91,35 @@ impl Evidence {
         }
     }
 
+    /// Adds a root cause, by which findings are grouped into incidents.
     pub(super) fn rooted(mut self, root: Root) -> Self {
         self.roots.push(root);
         self
     }
 
+    /// Adds a container as a root cause.
     pub(super) fn traced_to(self, key: &ContainerKey) -> Self {
         self.rooted(Root::Container(key.clone()))
     }
 
+    /// Sets the writers to blame, and adds the first as a root cause.
     pub(super) fn caused_by(mut self, causes: Vec<Cause>) -> Self {
         self.roots.extend(causes.first().map(Root::writer));
         Self { causes, ..self }
     }
 
+    /// Attaches the measured CPU time.
     pub(super) fn timed(self, time: Tally) -> Self {
         Self { time: Some(time), ..self }
     }
 
+    /// Sets how long the state must last before it becomes a finding.
     pub(super) fn after(self, min_duration: Duration) -> Self {
         Self { min_duration, ..self }
     }
 }
 
-/// `CPU 2` or `CPUs 2-3`.
+/// Formats a set for a message: `no CPUs`, `CPU 2` or `CPUs 2-3`.
 pub(super) fn named(cpus: &CpuSet) -> String {
     match cpus.len() {
         0 => "no CPUs".to_owned(),

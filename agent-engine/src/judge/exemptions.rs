@@ -10,7 +10,7 @@ use crate::model::Subject;
 use crate::pod::Pod;
 use crate::text::Text;
 
-/// `NAMESPACE` or `NAMESPACE/label=value,…`.
+/// One `--exempt` value: `NAMESPACE` or `NAMESPACE/label=value,…`.
 ///
 /// The namespace is required because a pod chooses its own labels: by labels alone, any pod could exempt itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,7 +51,7 @@ impl Exemptions {
         self.matches(subject, pod).unwrap_or(true)
     }
 
-    /// `None` when the answer depends on labels that are not known.
+    /// Whether a selector matches the container. `None` when that depends on labels that are not known.
     pub(super) fn matches(&self, subject: &Subject, pod: Option<&Pod>) -> Option<bool> {
         let mut answer = Some(false);
         for selector in self.0.iter().filter(|selector| selector.namespace == subject.namespace) {

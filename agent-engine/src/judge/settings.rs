@@ -18,11 +18,11 @@ const SETTLE_MARGIN: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    /// `None` follows kubelet's reconcile period.
+    /// The settle window. `None` derives it from kubelet's reconcile period.
     pub settle: Option<Duration>,
     /// How long a finding about an event stays after the last occurrence.
     pub clear_after: Duration,
-    /// For pods with no budget of their own.
+    /// The noise budget of pods that set none themselves.
     pub noise_budget: Option<Share>,
     pub exemptions: Exemptions,
     pub stalls: StallSettings,
@@ -63,6 +63,7 @@ pub struct Share {
 pub struct ShareError(Text);
 
 impl Share {
+    /// This percentage of `span`.
     pub(crate) fn of(self, span: Duration) -> Duration {
         span.mul_f64(self.percent / 100.0)
     }

@@ -1,4 +1,4 @@
-//! All that one judgement depends on, so that it can be made again anywhere.
+//! All the inputs of one judgement, so that it can be replayed anywhere.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub struct Snapshot {
     /// The judge as it was before it saw this view. Without one, the view is judged with no history.
     #[serde(default)]
     judge: Arc<Judge>,
-    /// From the judge's clock, which every time here is on, to the wall clock.
+    /// The offset from the judge's clock, which every time here is on, to the wall clock.
     #[serde(default)]
     to_wall_clock: Shift,
     /// Whether the agent had long stopped judging when this was taken.
@@ -46,7 +46,7 @@ impl Snapshot {
         Self { stale: true, ..self }
     }
 
-    /// For a wall clock that was stepped after the judge's began.
+    /// Sets the offset to the wall clock, which is non-zero if that clock was stepped after the judge started.
     pub fn shifted(self, to_wall_clock: Shift) -> Self {
         Self { to_wall_clock, ..self }
     }
@@ -67,6 +67,7 @@ impl Snapshot {
         &self.view
     }
 
+    /// Judges the saved view again and returns the status.
     pub fn replay(&self) -> Status {
         let status = Judge::clone(&self.judge).judge(&self.view, self.at).status.shifted(self.to_wall_clock);
         if self.stale { status.into_stale() } else { status }

@@ -11,7 +11,7 @@ use super::store::{AnnouncedShrink, Store};
 use crate::alloc::eligibility::{Placement, placement, pod_set_size, qos_class};
 use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order};
 use crate::cpuset::CpuSet;
-use crate::enforce::due::{has_run_once, is_exempt};
+use crate::enforce::due::{is_completed_init, is_exempt};
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::judge::Exemptions;
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
@@ -27,10 +27,11 @@ use crate::view::{Lifecycle, NodeView, Notice};
 const FROM_OLDER_VERSION: &str =
     "it has no exclusive CPUs, because it started under a pinwarden that ignored `spec.resources`; recreate the pod";
 
+/// One allocation pass over the node's pods, which updates a copy of the store.
 pub(super) struct Allocation<'a> {
     view: &'a NodeView,
     config: &'a KubeletConfig,
-    /// The engine with no pods.
+    /// The allocation engine with no pods loaded.
     empty: &'a Node,
     max_shrink_notice: Duration,
     now: Timestamp,
@@ -38,11 +39,11 @@ pub(super) struct Allocation<'a> {
     alive: BTreeSet<ContainerKey>,
     pub store: Store,
     pub notices: Vec<Notice>,
-    /// The containers that qualify and have no place: why not, or `None` while kubelet has yet to choose their devices.
+    /// Containers that qualify for CPUs and have none, with the reason. `None` until kubelet has chosen their devices.
     pub unplaced: BTreeMap<ContainerKey, Option<Text>>,
 }
 
-/// Why a request was not carried out, and whether it will be tried again.
+/// A refused request: the resize stage, which says whether it will be retried, and the reason.
 type Refused = (ResizeStage, String);
 
 impl<'a> Allocation<'a> {
@@ -69,18 +70,20 @@ impl<'a> Allocation<'a> {
         }
     }
 
-    /// `waiting` holds since when each resize has waited, and is kept up to date.
+    /// Frees, resizes, then admits. Updates `waiting`, the time at which each pending resize was first seen.
     pub(super) fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>) {
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
-        let is_foreign = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
-        self.store.left_alone = pods.iter().filter(|(_, pod)| is_foreign(pod)).map(|&(uid, _)| uid.clone()).collect();
+        let is_unmanaged = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
+        self.store.left_alone = pods.iter().filter(|(_, pod)| is_unmanaged(pod)).map(|&(uid, _)| uid.clone()).collect();
         self.free();
         pods.retain(|(uid, pod)| {
             qos_class(pod) == QosClass::Guaranteed && !pod.is_ending() && !self.store.left_alone.contains(*uid)
         });
         let older = self.store.older_pods.take();
         let is_older = |uid: &PodUid, pod: &Pod| {
-            older.as_ref().map_or_else(|| pod.has_pod_budget() && self.runs(uid), |older| older.contains(uid))
+            older
+                .as_ref()
+                .map_or_else(|| pod.has_pod_budget() && self.has_live_container(uid), |older| older.contains(uid))
         };
         self.store.older_pods =
             Some(pods.iter().filter(|(uid, pod)| is_older(uid, pod)).map(|&(uid, _)| uid.clone()).collect());
@@ -104,16 +107,19 @@ impl<'a> Allocation<'a> {
         self.store.shared = self.empty.shared() - &self.store.assigned();
     }
 
-    fn runs(&self, pod: &PodUid) -> bool {
+    /// Whether any container of the pod has tasks.
+    fn has_live_container(&self, pod: &PodUid) -> bool {
         self.alive.range(key(pod, &ContainerName::default())..).next().is_some_and(|key| key.pod == *pod)
     }
 
-    /// A container keeps its CPUs for as long as it runs, even if its pod has left the API. A pod set goes whole.
+    /// Frees the CPUs and memory bindings of containers that have ended or are no longer managed.
+    ///
+    /// A container keeps its CPUs while it runs, even if its pod has left the API. A pod set is freed as a whole.
     fn free(&mut self) {
         let mut store = std::mem::take(&mut self.store);
         store.pod_sets.retain(|uid, _| {
-            let goes_on = self.view.pods.get(uid).is_some_and(|pod| !has_ended(pod));
-            !store.left_alone.contains(uid) && (goes_on || self.runs(uid))
+            let is_active = self.view.pods.get(uid).is_some_and(|pod| !has_ended(pod));
+            !store.left_alone.contains(uid) && (is_active || self.has_live_container(uid))
         });
         let stays = |key: &ContainerKey| match self.view.pods.get(&key.pod) {
             _ if store.pod_sets.contains_key(&key.pod) => true,
@@ -126,16 +132,18 @@ impl<'a> Allocation<'a> {
         self.store = store;
     }
 
+    /// Whether the container has no tasks and will not be restarted.
     fn has_finished(&self, pod: &Pod, key: &ContainerKey) -> bool {
-        (has_run_once(pod, &key.container) || has_ended(pod)) && !self.alive.contains(key)
+        (is_completed_init(pod, &key.container) || has_ended(pod)) && !self.alive.contains(key)
     }
 
+    /// Applies a pod's resize to the store, announces it if it is a shrink with notice, or reports its refusal.
     fn resize(&mut self, uid: &PodUid, Resize { from, to, granted }: Resize, announced: Option<AnnouncedShrink>) {
         let before = self.store.holding(uid);
         let notice = to.shrink_notice().unwrap_or_default().min(self.max_shrink_notice);
-        let asked = self.ask(uid, &(&self.store.assigned() - &before.cpus()), |node| {
+        let asked = self.try_allocate(uid, &(&self.store.assigned() - &before.cpus()), |node| {
             if !notice.is_zero() {
-                // What was announced must be chosen again, however the noise has changed.
+                // Ignore noise, so that the CPUs of an announced shrink are chosen again.
                 node.prefer_quiet(&BTreeMap::new());
             }
             node.restore(uid, from, before.clone())?;
@@ -146,7 +154,7 @@ impl<'a> Allocation<'a> {
             Err((stage, why)) => {
                 for (key, granted) in granted {
                     let message = format!("kubelet granted {granted} CPUs, and it keeps those it has: {why}");
-                    self.notice(ResizeRefused, Some(stage), key, &message);
+                    self.add_notice(ResizeRefused, Some(stage), key, &message);
                 }
                 return;
             }
@@ -157,42 +165,42 @@ impl<'a> Allocation<'a> {
         };
         let shrunk = holding.entries().filter(|(name, cpus)| loses(name, cpus));
         let cpus: BTreeMap<_, _> = shrunk.map(|(name, cpus)| (name.clone(), cpus.clone())).collect();
-        // The earlier of the two, so that neither a step of the clock nor a longer annotation draws it out.
+        // Use the earlier deadline, so that neither a clock step nor a longer annotation delays the shrink.
         let latest = after(self.now, notice);
         let at =
             announced.filter(|announced| announced.cpus == cpus).map_or(latest, |announced| announced.at.min(latest));
         if cpus.is_empty() || at <= self.now {
-            self.store.keep(uid, holding);
+            self.store.set_holding(uid, holding);
         } else {
             self.store.shrinks.insert(uid.clone(), AnnouncedShrink { at, cpus });
         }
     }
 
-    /// Places the pod's containers that have no place yet, all or none.
+    /// Assigns CPUs to the pod's unplaced containers, all or none.
     fn admit(&mut self, uid: &PodUid, pod: &Pod) {
-        let wanting = self.wanting(uid, pod);
+        let wanting = self.unplaced_requests(uid, pod);
         if wanting.is_empty() {
             return;
         }
         if self.store.older_pods.as_ref().is_some_and(|older| older.contains(uid)) {
-            return self.notice_running(LooksPinned, wanting.into_keys(), FROM_OLDER_VERSION);
+            return self.add_notices_if_alive(LooksPinned, wanting.into_keys(), FROM_OLDER_VERSION);
         }
         let aligns_devices = self.config.topology_policy != TopologyPolicy::None && pod.asks_for_devices();
         if aligns_devices && !self.is_admitted(uid) {
             return self.unplaced.extend(wanting.into_keys().map(|key| (key, None)));
         }
         let sizes = Sizes { view: self.view, store: &self.store };
-        let newcomers = sizes.newcomers(uid, pod, &wanting, pod_set_size(pod, self.config).is_some());
+        let newcomers = sizes.pod_to_admit(uid, pod, &wanting, pod_set_size(pod, self.config).is_some());
         let asked = match self.view.sources.get(&Source::Devices).filter(|_| aligns_devices) {
             Some(SourceState::Down(why)) => Err(format!("where its devices are is not known: {}", why.raw())),
             _ => self
-                .ask(uid, &self.taken_from(pod, &wanting), |node| node.admit(uid, newcomers))
+                .try_allocate(uid, &self.unavailable_cpus(pod, &wanting), |node| node.admit(uid, newcomers))
                 .map_err(|(_, why)| why),
         };
         match asked {
             Ok(holding) => {
-                self.store.keep(uid, holding);
-                // Confining the memory of a container that runs would stall it.
+                self.store.set_holding(uid, holding);
+                // Binding the memory of a running container would stall it.
                 for key in wanting.into_keys().filter(|key| !self.alive.contains(key)) {
                     memory::bind(&mut self.store, self.view, self.config, key);
                 }
@@ -200,13 +208,15 @@ impl<'a> Allocation<'a> {
             Err(why) => {
                 self.unplaced.extend(wanting.keys().map(|key| (key.clone(), Some(why.as_str().into()))));
                 let message = format!("it could not be placed, and runs on the shared pool: {why}");
-                self.notice_running(Unpinned, wanting.into_keys(), &message);
+                self.add_notices_if_alive(Unpinned, wanting.into_keys(), &message);
             }
         }
     }
 
-    /// With the exclusive CPUs that each asks for: none, in the pool of a pod set.
-    fn wanting(&mut self, uid: &PodUid, pod: &Pod) -> BTreeMap<ContainerKey, Quantity> {
+    /// The pod's unplaced containers, each with the exclusive CPUs that it requests (zero in a pod set's pool).
+    ///
+    /// Also records in the store the containers whose request is fractional.
+    fn unplaced_requests(&mut self, uid: &PodUid, pod: &Pod) -> BTreeMap<ContainerKey, Quantity> {
         let mut wanting = BTreeMap::new();
         for (_, spec) in pod.containers().filter(|(role, _)| *role != ContainerRole::Ephemeral) {
             let key = key(uid, &spec.name);
@@ -225,9 +235,11 @@ impl<'a> Allocation<'a> {
         wanting
     }
 
-    /// The CPUs that those `wanting` cannot have. An init container that runs again, as after a reboot, may use those of
-    /// its pod's app containers, which wait for it.
-    fn taken_from(&self, pod: &Pod, wanting: &BTreeMap<ContainerKey, Quantity>) -> CpuSet {
+    /// The CPUs that the `wanting` containers cannot be given.
+    ///
+    /// An init container that runs again, as after a reboot, may use the CPUs of its pod's app containers, which wait
+    /// for it.
+    fn unavailable_cpus(&self, pod: &Pod, wanting: &BTreeMap<ContainerKey, Quantity>) -> CpuSet {
         let has_role = |key: &ContainerKey, role| pod.container(&key.container).is_some_and(|(own, _)| own == role);
         let only_init = wanting.keys().all(|key| has_role(key, ContainerRole::Init));
         let uid = pod.kubelet_uid();
@@ -239,13 +251,13 @@ impl<'a> Allocation<'a> {
         &self.store.assigned() - &idle
     }
 
-    /// Kubelet chooses a pod's devices before it records the pod or makes its sandbox.
+    /// Whether kubelet has recorded the pod or created its sandbox, by which time it has chosen the pod's devices.
     fn is_admitted(&self, uid: &PodUid) -> bool {
         self.view.allocated.contains_key(uid) || self.view.containers.values().any(|container| container.pod == *uid)
     }
 
-    /// Puts a request to an engine on which `taken` is in use, and returns what the pod would then hold.
-    fn ask(
+    /// Runs `request` on a fresh allocation engine with `taken` in use, and returns the CPUs the pod would then have.
+    fn try_allocate(
         &self,
         uid: &PodUid,
         taken: &CpuSet,
@@ -275,15 +287,16 @@ impl<'a> Allocation<'a> {
         Ok(node.holding(uid).cloned().unwrap_or_default())
     }
 
-    fn notice_running(&mut self, kind: FindingKind, keys: impl Iterator<Item = ContainerKey>, message: &str) {
+    /// Adds a notice for each container in `keys` that has tasks.
+    fn add_notices_if_alive(&mut self, kind: FindingKind, keys: impl Iterator<Item = ContainerKey>, message: &str) {
         for key in keys {
             if self.alive.contains(&key) {
-                self.notice(kind, None, key, message);
+                self.add_notice(kind, None, key, message);
             }
         }
     }
 
-    fn notice(&mut self, kind: FindingKind, stage: Option<ResizeStage>, key: ContainerKey, message: &str) {
+    fn add_notice(&mut self, kind: FindingKind, stage: Option<ResizeStage>, key: ContainerKey, message: &str) {
         let cpus = self.store.cpus_of(&key).cloned().unwrap_or_default();
         self.notices.push(Notice { kind, container: Some(key), cpus, message: message.into(), cause: None, stage });
     }

@@ -10,7 +10,7 @@ use crate::kubelet::config::KubeletConfig;
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, Pod};
 use crate::view::{Container, Lifecycle, NodeView};
 
-/// The values that a pod should have. `None` removes one.
+/// The values of a pod's CPUs and baseline annotations. `None` means absent, or to be removed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     pub cpus: Option<String>,
@@ -18,36 +18,46 @@ pub struct Annotations {
 }
 
 impl Annotations {
+    /// The annotations that the pod has now.
     pub fn of(pod: &Pod) -> Self {
         let value = |name| pod.annotation(name).map(|value| value.raw().to_owned());
         Self { cpus: value(CPUS_ANNOTATION), baseline: value(BASELINE_ANNOTATION) }
     }
 }
 
-/// The pods whose annotations do not say what the store does.
+/// The pods whose annotations differ from the store, each with the desired values.
 pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
-    let due = |uid| {
+    let desired = |uid| {
         let holding = store.holding(uid);
         let json = |lists: BTreeMap<_, _>| serde_json::to_string(&lists).ok().filter(|_| !lists.is_empty());
         let baselines = holding.containers.iter().map(|(name, grant)| (name, &grant.baseline));
         Annotations { cpus: json(holding.entries().collect()), baseline: json(baselines.collect()) }
     };
     let differing = |(uid, pod): (_, &std::sync::Arc<Pod>)| {
-        Some(due(uid)).filter(|due| *due != Annotations::of(pod)).map(|due| (PodUid::clone(uid), due))
+        Some(desired(uid))
+            .filter(|desired| *desired != Annotations::of(pod))
+            .map(|desired| (PodUid::clone(uid), desired))
     };
     view.pods.iter().filter_map(differing).collect()
 }
 
-/// The reservations that the annotations claim and the node bears out. Anyone who can edit a pod can write an annotation, so
-/// it counts only if it matches the container's cgroup and its granted size, and overlaps nothing.
-pub(super) fn believed(view: &NodeView, config: &KubeletConfig, free: &CpuSet) -> BTreeMap<ContainerKey, Reservation> {
+/// The reservations claimed in pod annotations that match the node's state, for rebuilding a lost store.
+///
+/// Anyone who can edit a pod can write an annotation, so a claim counts only if it matches the container's cgroup and
+/// granted size, and overlaps no other claim.
+pub(super) fn verified_reservations(
+    view: &NodeView,
+    config: &KubeletConfig,
+    free: &CpuSet,
+) -> BTreeMap<ContainerKey, Reservation> {
     let claim = |container: &Container| {
         let key = container.key().filter(|_| container.lifecycle != Lifecycle::Exited)?;
-        // The annotations do not hold a pod's set, so such a pod is placed afresh.
+        // The annotations do not record pod sets, so a pod with a pod set is placed from scratch.
         let pod = view.pods.get(&key.pod).filter(|pod| pod_set_size(pod, config).is_none())?;
-        let cpus = listed(pod, CPUS_ANNOTATION, &key.container)?;
+        let cpus = annotated_cpus(pod, CPUS_ANNOTATION, &key.container)?;
         let size = placement(pod, &key.container, view.granted(&key), config).count();
-        let baseline = listed(pod, BASELINE_ANNOTATION, &key.container).filter(|baseline| baseline.is_subset(&cpus));
+        let baseline =
+            annotated_cpus(pod, BASELINE_ANNOTATION, &key.container).filter(|baseline| baseline.is_subset(&cpus));
         let reservation = Reservation { baseline: baseline.unwrap_or_else(|| cpus.clone()), cpus };
         (reservation.cpus == container.configured && reservation.cpus.len() == size && reservation.cpus.is_subset(free))
             .then_some((key, reservation))
@@ -56,13 +66,13 @@ pub(super) fn believed(view: &NodeView, config: &KubeletConfig, free: &CpuSet) -
     let is_alone = |key: &ContainerKey, reservation: &Reservation| {
         claims.iter().all(|(other, theirs)| other == key || !theirs.cpus.intersects(&reservation.cpus))
     };
-    let mut believed = claims.clone();
-    believed.retain(|key, reservation| is_alone(key, reservation));
-    believed
+    let mut verified = claims.clone();
+    verified.retain(|key, reservation| is_alone(key, reservation));
+    verified
 }
 
-/// Never empty.
-fn listed(pod: &Pod, annotation: &str, container: &ContainerName) -> Option<CpuSet> {
+/// The container's CPUs in the given JSON annotation. `None` if they are missing, malformed or empty.
+fn annotated_cpus(pod: &Pod, annotation: &str, container: &ContainerName) -> Option<CpuSet> {
     let mut lists: BTreeMap<ContainerName, CpuSet> = serde_json::from_str(pod.annotation(annotation)?.raw()).ok()?;
     lists.remove(container).filter(|cpus| !cpus.is_empty())
 }

@@ -22,8 +22,9 @@ enum Reason {
     Moving,
 }
 
-/// The pods whose condition is not what it should be, each with that, or `None` to remove it. The time of a change of
-/// status is left out, for the caller to fill in.
+/// The pods whose condition is out of date, each with the desired condition, or `None` to remove it.
+///
+/// When the status changes, `last_transition_time` is left for the caller to fill in.
 pub(super) fn outdated(
     store: &Store,
     view: &NodeView,
@@ -63,22 +64,22 @@ pub(super) fn outdated(
     };
     let differing = |(uid, pod): (&PodUid, &std::sync::Arc<Pod>)| {
         let present = pod.status.conditions.iter().find(|condition| condition.kind.raw() == CPUS_ASSIGNED_CONDITION);
-        let due = state(uid, pod).map(|(reason, message)| condition(pod, present, reason, message));
-        // An API server that drops the generation would otherwise be sent it for ever.
-        let is_same = |(due, present): (&Condition, &Condition)| {
+        let desired = state(uid, pod).map(|(reason, message)| condition(pod, present, reason, message));
+        // Ignore `observed_generation` if the API server drops it, or the update would be resent forever.
+        let is_same = |(desired, present): (&Condition, &Condition)| {
             *present
                 == Condition {
-                    observed_generation: present.observed_generation.and(due.observed_generation),
-                    ..due.clone()
+                    observed_generation: present.observed_generation.and(desired.observed_generation),
+                    ..desired.clone()
                 }
         };
-        let is_right = due.as_ref().zip(present).map_or(due.is_none() && present.is_none(), is_same);
-        (!is_right && !pod.is_ending()).then(|| (uid.clone(), due))
+        let is_right = desired.as_ref().zip(present).map_or(desired.is_none() && present.is_none(), is_same);
+        (!is_right && !pod.is_ending()).then(|| (uid.clone(), desired))
     };
     view.pods.iter().filter_map(differing).collect()
 }
 
-/// With the pod's generation, by which `kubectl wait` tells an answer to the latest resize from an older one.
+/// Builds the condition. It carries the pod's generation, so `kubectl wait` can tell which resize it answers.
 fn condition(pod: &Pod, present: Option<&Condition>, reason: Reason, message: &str) -> Condition {
     let status = Text::from(if reason == Reason::Assigned { "True" } else { "False" });
     Condition {

@@ -1,7 +1,7 @@
-//! Confines a container's memory to the NUMA nodes of its CPUs, where they are sure to have room.
+//! Binds a container's memory to the NUMA nodes of its CPUs, if those nodes are sure to have room.
 //!
-//! Each node must have free the whole limit of every container that is bound to it, as if none had used any yet. That
-//! counts some memory twice, which costs a binding at worst; too bold a one would cost an OOM kill.
+//! Each node's free memory must cover the full limit of every container bound to it, as if none had used any yet. That
+//! counts some memory twice, which at worst skips a binding; overcommitting would cause an OOM kill.
 
 use std::collections::BTreeSet;
 
@@ -13,9 +13,10 @@ use crate::quantity::Quantity;
 use crate::topology::NumaId;
 use crate::view::{MemoryAmount, NodeView};
 
-/// One part in this many of a node's free memory is left to the kernel and to the pods that are not bound.
-const SPARE_PART: u64 = 10;
+/// Free memory divided by this is the headroom that each NUMA node keeps for the kernel and unbound pods.
+const HEADROOM_DIVISOR: u64 = 10;
 
+/// Binds the container's memory to the NUMA nodes of its CPUs, if kubelet's policies allow that and its limit fits.
 pub(super) fn bind(store: &mut Store, view: &NodeView, config: &KubeletConfig, key: ContainerKey) {
     if config.topology_policy == TopologyPolicy::None || config.memory_policy != MemoryPolicy::None {
         return;
@@ -28,7 +29,7 @@ pub(super) fn bind(store: &mut Store, view: &NodeView, config: &KubeletConfig, k
     }
 }
 
-/// Takes in resizes of memory. A binding stays at its old amount while there is no room for more.
+/// Updates the bindings after memory resizes. A binding keeps its old amount while there is no room for more.
 pub(super) fn follow_limits(store: &mut Store, view: &NodeView) {
     for (key, MemoryBinding { nodes, amount: old }) in store.memory.clone() {
         let Some(amount) = limit(view, &key).filter(|amount| *amount != old) else { continue };
@@ -38,6 +39,7 @@ pub(super) fn follow_limits(store: &mut Store, view: &NodeView) {
     }
 }
 
+/// Whether each of `nodes` has room for `amount` on top of the other containers bound to it.
 fn fits(store: &Store, view: &NodeView, key: &ContainerKey, nodes: &BTreeSet<NumaId>, amount: &MemoryAmount) -> bool {
     nodes.iter().all(|node| {
         let Some(free) = view.free_memory.get(node) else { return false };
@@ -46,12 +48,12 @@ fn fits(store: &Store, view: &NodeView, key: &ContainerKey, nodes: &BTreeSet<Num
         let sum =
             |part: &dyn Fn(&MemoryAmount) -> u64| bound.iter().fold(0_u64, |sum, one| sum.saturating_add(part(one)));
         let pages = |one: &MemoryAmount, size| one.huge.get(size).copied().unwrap_or(0);
-        sum(&|one| one.ordinary) <= free.ordinary - free.ordinary / SPARE_PART
+        sum(&|one| one.ordinary) <= free.ordinary - free.ordinary / HEADROOM_DIVISOR
             && amount.huge.keys().all(|size| sum(&|one| pages(one, size)) <= pages(free, size))
     })
 }
 
-/// The most that the container may use: its own limits as kubelet granted them, or else its pod's.
+/// The container's memory and huge page limits: its own as kubelet granted them, or else its pod's.
 fn limit(view: &NodeView, key: &ContainerKey) -> Option<MemoryAmount> {
     let (pod, granted) = (view.pods.get(&key.pod)?, view.allocated.get(&key.pod));
     let asked = &pod.container(&key.container)?.1.resources;

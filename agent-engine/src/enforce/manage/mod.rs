@@ -21,7 +21,7 @@ use self::placements::{ContainerPlacement, CpuPlacement, Placements};
 use self::sizes::Sizes;
 use self::writes::CpusetWrites;
 use super::due::is_exempt;
-use super::pause::need;
+use super::pause::require_up;
 use super::{Order, OrderOutcome, Pause, Store};
 use crate::alloc::Node;
 use crate::alloc::eligibility::qos_class;
@@ -37,15 +37,16 @@ use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
 use crate::view::{Container, Lifecycle, NodeView, Notice};
 
-const REBUILT_SHOWS: Duration = Duration::from_hours(1);
+/// How long the `store_rebuilt` notice is reported.
+const REBUILT_NOTICE_DURATION: Duration = Duration::from_hours(1);
 
-/// What was on disk at the start.
+/// The state of the store file: as found at startup, or as last saved.
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Stored {
     Sound(Store),
     Absent,
-    /// With what is wrong, and where the file is kept.
+    /// Unreadable. The text says what is wrong and where the damaged file is kept.
     Damaged(Text),
 }
 
@@ -57,23 +58,26 @@ pub enum Job {
     Write(Vec<Order>),
 }
 
+/// The state machine of `manage` mode.
 #[derive(Debug)]
 pub struct Manage {
     exemptions: Exemptions,
 
     stored: Stored,
-    /// What is stored, as the judge reads it.
+    /// The stored assignments, in the form that the judge reads.
     assignments: Option<Assignments>,
     writes: CpusetWrites,
+    /// When each pending resize was first seen.
     waiting: BTreeMap<PodUid, Timestamp>,
-    saving: Backoff,
+    /// Delays retries of a failed save.
+    save_backoff: Backoff,
     save_error: Option<Text>,
     rebuilt: Option<(Timestamp, Notice)>,
     notices: Vec<Notice>,
     pause: Option<Pause>,
     max_shrink_notice: Duration,
     unplaced: BTreeMap<ContainerKey, Option<Text>>,
-    /// The pods for which something is decided and not stored yet.
+    /// The pods with a decision that is not stored yet.
     unsaved: BTreeSet<PodUid>,
 }
 
@@ -87,7 +91,7 @@ impl Manage {
             assignments,
             writes: CpusetWrites::default(),
             waiting: BTreeMap::default(),
-            saving: Backoff::default(),
+            save_backoff: Backoff::default(),
             save_error: None,
             rebuilt: None,
             notices: Vec::default(),
@@ -98,7 +102,7 @@ impl Manage {
         }
     }
 
-    /// `None` until there is a store.
+    /// The stored assignments. `None` until there is a store.
     pub fn assignments(&self) -> Option<&Assignments> {
         self.assignments.as_ref()
     }
@@ -112,7 +116,7 @@ impl Manage {
         self.pause.as_ref()
     }
 
-    /// The annotations to change.
+    /// The pod annotations that need updating, with their desired values.
     pub fn annotations(&self, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
         match &self.stored {
             Stored::Sound(store) if self.pause.is_none() => annotations::outdated(store, view),
@@ -120,7 +124,7 @@ impl Manage {
         }
     }
 
-    /// The conditions to change or, with `None`, to remove.
+    /// The pod conditions that need updating. `None` removes one.
     pub fn conditions(&self, view: &NodeView) -> BTreeMap<PodUid, Option<Condition>> {
         match &self.stored {
             Stored::Sound(store) if self.pause.is_none() => {
@@ -130,9 +134,11 @@ impl Manage {
         }
     }
 
-    /// As of the last call of [`Self::decide`], with its view. `None` with no store, or beside kubelet's own allocator.
+    /// Where each container belongs, as of the last [`Self::decide`], whose `view` must be passed.
+    ///
+    /// `None` if there is no store, or if kubelet may be assigning CPUs itself.
     pub fn placements(&self, view: &NodeView) -> Option<Placements> {
-        let (Stored::Sound(store), Ok(()) | Err(Pause::Source(_))) = (&self.stored, may_write(view)) else {
+        let (Stored::Sound(store), Ok(()) | Err(Pause::Source(_))) = (&self.stored, check_may_write(view)) else {
             return None;
         };
         let unstorable = self.save_error.as_ref().map(|error| format!("nothing can be stored: {}", error.raw()));
@@ -165,6 +171,7 @@ impl Manage {
         Some(placements)
     }
 
+    /// One container's placement. `None` while it is undecided or not stored yet.
     fn placement(&self, store: &Store, view: &NodeView, key: &ContainerKey) -> Option<ContainerPlacement> {
         let is_saved = !self.unsaved.contains(&key.pod);
         let place = match (store.cpus_of(key), self.unplaced.get(key)) {
@@ -189,7 +196,7 @@ impl Manage {
     /// The cgroups of the owners that a CFS quota, their own or their pod's, could throttle.
     pub fn limited_owners<'a>(&self, view: &'a NodeView) -> impl Iterator<Item = &'a CgroupPath> {
         let store =
-            if let (Stored::Sound(store), Ok(())) = (&self.stored, may_write(view)) { Some(store) } else { None };
+            if let (Stored::Sound(store), Ok(())) = (&self.stored, check_may_write(view)) { Some(store) } else { None };
         let is_owner = move |container: &Container| {
             store.zip(container.key()).is_some_and(|(store, key)| store.exclusive.contains_key(&key))
         };
@@ -200,10 +207,10 @@ impl Manage {
         limited.filter(move |container| is_owner(container)).map(|container| &container.cgroup)
     }
 
-    /// `view.kubelet` must have the operator's overrides.
+    /// The next job: cpuset writes, or else saving a changed store. `view.kubelet` must have the operator's overrides.
     pub fn decide(&mut self, view: &NodeView, now: Timestamp) -> Option<Job> {
-        self.rebuilt.take_if(|(at, _)| between(*at, now) > REBUILT_SHOWS);
-        self.pause = may_write(view).err();
+        self.rebuilt.take_if(|(at, _)| between(*at, now) > REBUILT_NOTICE_DURATION);
+        self.pause = check_may_write(view).err();
         if self.pause.is_some() {
             self.notices.clear();
             return None;
@@ -218,33 +225,36 @@ impl Manage {
                 (stored.holding(uid), stored.shrinks.get(*uid)) != (change.holding(uid), change.shrinks.get(*uid))
             };
             self.unsaved = change.pods().into_iter().filter(differs).cloned().collect();
-            self.hold_unsaved(view, change);
+            self.report_unsaved(view, change);
         }
-        // What is stored is finished first, so that no container ever has to gain and lose CPUs in one write.
+        // Finish the stored change first, so that no container ever has to gain and lose CPUs in one write.
         let orders = self.writes.orders(view, self.assignments.as_ref(), &self.exemptions, now);
         if !orders.is_empty() {
             return Some(Job::Write(orders));
         }
-        let change = change.filter(|_| self.saving.is_over(now))?;
+        let change = change.filter(|_| self.save_backoff.is_over(now))?;
         Some(Job::Save(if let Stored::Sound(store) = &self.stored { change.replacing(store) } else { change }))
     }
 
+    /// Records the result of a [`Job::Save`]. A failed save is retried with back-off.
     pub fn saved(&mut self, store: Store, result: Result<(), Text>, now: Timestamp) {
         self.save_error = result.err();
         if self.save_error.is_some() {
-            self.saving.attempt(now);
+            self.save_backoff.attempt(now);
         } else {
             self.assignments = Some(store.assignments(now));
             self.stored = Stored::Sound(store);
         }
     }
 
+    /// Records the outcome of one order of a [`Job::Write`].
     pub fn done(&mut self, order: &Order, outcome: &OrderOutcome) {
         self.writes.done(order, outcome);
     }
 
+    /// Runs an allocation pass and returns the store that should be saved.
     fn plan(&mut self, view: &NodeView, now: Timestamp) -> Result<Store, Pause> {
-        need(view, &[Source::Pods])?;
+        require_up(view, &[Source::Pods])?;
         let config = KubeletConfig { cpu_policy: CpuPolicy::Static, ..view.kubelet.clone().ok_or(Pause::NoConfig)? };
         let mut empty = Node::new(&view.topology, &config).map_err(Pause::BadConfig)?;
         if view.prefers_quiet {
@@ -264,8 +274,9 @@ impl Manage {
         }
     }
 
+    /// Rebuilds a missing or damaged store from pod annotations, and prepares the `store_rebuilt` notice.
     fn rebuild(&mut self, view: &NodeView, config: &KubeletConfig, empty: &Node, now: Timestamp) -> Store {
-        let exclusive = annotations::believed(view, config, &(empty.shared() - empty.reserved()));
+        let exclusive = annotations::verified_reservations(view, config, &(empty.shared() - empty.reserved()));
         let mut store = Store { exclusive, older_pods: Some(BTreeSet::new()), ..Store::default() };
         if empty.shared().is_subset(&store.assigned()) {
             store.exclusive.clear();
@@ -292,8 +303,8 @@ impl Manage {
         store
     }
 
-    /// Says why the resizes and the new owners in `change` wait, if it is because the store cannot be written.
-    fn hold_unsaved(&mut self, view: &NodeView, change: &Store) {
+    /// If the last save failed, adds a notice for each resize and new owner in `change` that waits for the store.
+    fn report_unsaved(&mut self, view: &NodeView, change: &Store) {
         let Some(error) = self.save_error.as_ref().map(Text::raw) else { return };
         let stored = if let Stored::Sound(store) = &self.stored { Some(&store.exclusive) } else { None };
         // The owners in a rebuilt store are on their CPUs already.
@@ -320,8 +331,8 @@ impl Manage {
     }
 }
 
-/// Two allocators on one node would fight, so kubelet must be known not to be one.
-fn may_write(view: &NodeView) -> Result<(), Pause> {
+/// Checks that the needed sources are up and that no other allocator, kubelet included, could fight `manage`.
+fn check_may_write(view: &NodeView) -> Result<(), Pause> {
     let policies = [view.policy, view.kubelet.as_ref().map(|kubelet| kubelet.cpu_policy)];
     let is_known = view.policy.is_some() || view.is_up(Source::KubeletConfig);
     if !is_known || policies.contains(&Some(CpuPolicy::Static)) {
@@ -330,5 +341,5 @@ fn may_write(view: &NodeView) -> Result<(), Pause> {
     if view.has_other_allocator() {
         return Err(Pause::Source(Source::Allocators));
     }
-    need(view, &[Source::Cgroups, Source::Topology])
+    require_up(view, &[Source::Cgroups, Source::Topology])
 }

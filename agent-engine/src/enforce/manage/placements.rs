@@ -1,4 +1,4 @@
-//! What is stored, in the form in which the container runtime and the workloads are told it.
+//! The stored assignments, in the form given to the container runtime and the workloads.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,27 +15,27 @@ pub struct Placements {
     pub shared: CpuSet,
     /// The containers of Guaranteed pods whose place has been decided and, if it is not the shared pool, stored.
     pub containers: BTreeMap<ContainerKey, ContainerPlacement>,
-    /// Why no more will be decided for now.
+    /// Why no new placements are being decided for now.
     pub stalled: Option<Text>,
-    /// The containers whose cgroups are known to have their cpusets.
+    /// The containers whose cgroups are known to have their desired cpusets.
     pub in_place: BTreeSet<ContainerId>,
-    /// The cpusets of the others that run.
+    /// The effective cpusets of the running containers that are not `in_place`.
     pub out_of_place: BTreeMap<ContainerId, CpuSet>,
     /// CPUs that a shrink has freed, and that their owner has yet to leave.
     pub vacating: CpuSet,
-    /// Whether each pod in the API or the store is `manage`'s to place.
+    /// For each pod in the API or the store, whether `manage` places it.
     pub managed: BTreeMap<PodUid, bool>,
-    /// For the pods that are in neither.
+    /// Decides whether `manage` places a pod that is not in `managed`.
     pub exemptions: Exemptions,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ContainerPlacement {
     pub place: CpuPlacement,
-    /// The CPUs that it will have after an announced shrink, and when.
+    /// The CPUs that the container will have after an announced shrink, and when the shrink happens.
     pub coming: Option<(CpuSet, Timestamp)>,
     pub memory: Option<MemoryBinding>,
-    /// The grant that this answers, whether or not it could be carried out.
+    /// The granted CPU request that this placement responds to, whether or not it could be applied.
     pub granted: Option<Quantity>,
 }
 
@@ -44,12 +44,14 @@ pub enum CpuPlacement {
     #[default]
     Shared,
     Exclusive(CpuSet),
-    /// What the exclusive containers leave of its pod's set.
+    /// The pod's shared pool: the pod set minus the CPUs of the pod's exclusive containers.
     PodPool(CpuSet),
+    /// Why the container cannot be given its exclusive CPUs.
     NoRoom(Text),
 }
 
 impl Placements {
+    /// The container's desired cpuset: its exclusive CPUs, its pod's pool, or else the shared pool.
     pub fn due(&self, key: &ContainerKey) -> &CpuSet {
         match self.containers.get(key).map(|placed| &placed.place) {
             Some(CpuPlacement::Exclusive(cpus) | CpuPlacement::PodPool(cpus)) => cpus,

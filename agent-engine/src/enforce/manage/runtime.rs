@@ -15,13 +15,14 @@ use crate::topology::NumaId;
 
 const NOT_IN_TIME: &str = "its CPUs could not be chosen and stored in the time that the runtime allows";
 
+/// What happens to a new container that cannot be given its exclusive CPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::EnumIter)]
 #[strum(serialize_all = "snake_case")]
 pub enum OnNoRoom {
-    /// It starts on the shared pool, and is placed once there is room.
+    /// The container starts on the shared pool, and is placed once there is room.
     #[default]
     Unpinned,
-    /// Its creation fails, and kubelet tries again.
+    /// The container's creation fails, and kubelet retries.
     Reject,
 }
 
@@ -53,22 +54,23 @@ pub struct Adjustment {
     pub container: ContainerId,
     pub cpus: CpuSet,
     pub lifts_quota: bool,
-    /// Only ever at creation.
+    /// Set only when the container is created.
     pub memory_nodes: BTreeSet<NumaId>,
 }
 
-/// The containers that the runtime has, with what it has on record for each.
+/// A mirror of the runtime's containers, with the resources that it has on record for each.
 #[derive(Debug, Default)]
 pub struct RuntimeRecords(BTreeMap<ContainerId, Recorded>);
 
 #[derive(Debug)]
 struct Recorded {
     container: RuntimeContainer,
-    /// The cpuset that it was created with, if that came from here.
+    /// The cpuset that `manage` gave the container at creation, if any.
     given: Option<CpuSet>,
 }
 
 impl RuntimeContainer {
+    /// Whether `manage` places this container. For an unknown pod, the exemptions decide by the runtime's labels.
     fn is_managed(&self, placements: &Placements) -> bool {
         placements.managed.get(&self.subject.pod_uid).copied().unwrap_or_else(|| {
             let mut pod = Pod::default();
@@ -77,7 +79,7 @@ impl RuntimeContainer {
         })
     }
 
-    /// Whether to answer its creation now, and not wait for more to be decided.
+    /// Whether the runtime's create request can be answered now, without waiting for a placement decision.
     pub fn is_decided(&self, placements: &Placements) -> bool {
         !self.is_guaranteed
             || placements.stalled.is_some()
@@ -85,16 +87,16 @@ impl RuntimeContainer {
             || !self.is_managed(placements)
     }
 
-    /// The same for an update to `asked`.
+    /// Whether the runtime's update to `asked` can be answered now, without waiting for the resize.
     pub fn is_resized(&self, placements: &Placements, asked: &RuntimeResources) -> bool {
         let Some(placed) = placements.containers.get(&self.subject.key()) else { return true };
-        let has_answered =
+        let has_seen_grant =
             asked.whole_cpus.is_none() || placed.granted.and_then(crate::quantity::Quantity::whole) == asked.whole_cpus;
         let has_room = self.memory_shortfall(placements, asked).is_none();
-        placements.stalled.is_some() || (has_answered && has_room && placements.in_place.contains(&self.id))
+        placements.stalled.is_some() || (has_seen_grant && has_room && placements.in_place.contains(&self.id))
     }
 
-    /// Why its memory may not grow to `asked`: its nodes cannot be changed while it runs.
+    /// Why the memory limit may not grow to `asked`, if so. A running container's NUMA nodes cannot be changed.
     fn memory_shortfall(&self, placements: &Placements, asked: &RuntimeResources) -> Option<Text> {
         let binding = placements.containers.get(&self.subject.key())?.memory.as_ref()?;
         let grows = asked.memory_limit > self.resources.memory_limit.max(Some(binding.amount.ordinary));
@@ -113,7 +115,7 @@ impl RuntimeRecords {
         self.0.remove(id);
     }
 
-    /// `None` leaves it as it is. An error fails its creation.
+    /// Answers the runtime's create request. `None` leaves the container unchanged; an error fails the creation.
     pub fn create(
         &mut self,
         mut container: RuntimeContainer,
@@ -121,7 +123,8 @@ impl RuntimeRecords {
         on_no_room: OnNoRoom,
     ) -> Result<Option<Adjustment>, Text> {
         // Two plugins that both set the CPUs make the creation fail.
-        if !container.is_managed(placements) || !container.resources.cpus.is_empty() {
+        let already_has_cpuset = !container.resources.cpus.is_empty();
+        if !container.is_managed(placements) || already_has_cpuset {
             self.add(container);
             return Ok(None);
         }
@@ -149,16 +152,17 @@ impl RuntimeRecords {
         Ok(Some(adjustment))
     }
 
-    /// Whether its first instruction would run on its due, which can have changed since it was created, and on no CPU that
-    /// an owner is still leaving.
+    /// Whether the container would start on its desired cpuset, and on no CPU that an owner is still leaving.
+    ///
+    /// The desired cpuset can have changed since the container was created.
     pub fn may_start(&self, container: &RuntimeContainer, placements: &Placements) -> bool {
         let given = self.0.get(&container.id).and_then(|recorded| recorded.given.as_ref());
-        let due = placements.due(&container.subject.key());
-        let has_its_due = given == Some(due) || placements.in_place.contains(&container.id);
-        (has_its_due && !due.intersects(&placements.vacating)) || !container.is_managed(placements)
+        let desired = placements.due(&container.subject.key());
+        let has_desired_cpuset = given == Some(desired) || placements.in_place.contains(&container.id);
+        (has_desired_cpuset && !desired.intersects(&placements.vacating)) || !container.is_managed(placements)
     }
 
-    /// What to set along with kubelet's own update. An error fails the update.
+    /// Answers the runtime's update request with what to set alongside kubelet's values. An error fails the update.
     pub fn update(
         &mut self,
         mut container: RuntimeContainer,
@@ -166,36 +170,40 @@ impl RuntimeRecords {
         placements: &Placements,
     ) -> Result<Option<Adjustment>, Text> {
         let given = self.0.get(&container.id).and_then(|recorded| recorded.given.clone());
-        if !is_ours(&container, given.as_ref(), placements) {
+        if !may_adjust(&container, given.as_ref(), placements) {
             return Ok(None);
         }
         container.memory_shortfall(placements, asked).map_or(Ok(()), Err)?;
-        let due = placements.due(&container.subject.key());
-        // It gains CPUs only by a direct write, which waits until they are clear.
-        let kept = placements.out_of_place.get(&container.id).map(|now| now & due).filter(|kept| !kept.is_empty());
-        let adjustment = adjust(&mut container, kept.unwrap_or_else(|| due.clone()), placements);
+        let desired = placements.due(&container.subject.key());
+        // A container gains CPUs only by a direct cgroup write, which waits until others have left them.
+        let kept = placements.out_of_place.get(&container.id).map(|now| now & desired).filter(|kept| !kept.is_empty());
+        let adjustment = adjust(&mut container, kept.unwrap_or_else(|| desired.clone()), placements);
         self.0.insert(container.id.clone(), Recorded { container, given });
         Ok(Some(adjustment))
     }
 
-    /// Corrects the records that are out of date. Through these a container can leave CPUs, but it gains only those that
-    /// its cgroup has already: the direct writes know who must leave them first.
+    /// Adjustments that bring the runtime's stale records up to date.
+    ///
+    /// An adjustment can remove CPUs, but adds only CPUs that the cgroup already has, because only the direct writes
+    /// wait for other containers to leave them first.
     pub fn corrections(&mut self, placements: &Placements) -> Vec<Adjustment> {
         let mut corrections = Vec::new();
         for Recorded { container, given } in self.0.values_mut() {
             let (key, recorded) = (container.subject.key(), &container.resources);
-            let due = placements.due(&key);
+            let desired = placements.due(&key);
+            let only_gains_own_cpus = *desired != placements.shared && recorded.cpus.is_subset(desired);
             let cpus = if placements.in_place.contains(&container.id) {
-                due.clone()
-            } else if *due != placements.shared && recorded.cpus.is_subset(due) {
+                desired.clone()
+            } else if only_gains_own_cpus {
                 continue;
             } else if recorded.cpus.is_empty() {
-                due.clone()
+                desired.clone()
             } else {
-                due & &recorded.cpus
+                desired & &recorded.cpus
             };
-            let is_right = cpus == recorded.cpus && !(recorded.has_quota && placements.is_exclusive(&key));
-            if !is_right && !cpus.is_empty() && is_ours(container, given.as_ref(), placements) {
+            let has_quota_to_lift = recorded.has_quota && placements.is_exclusive(&key);
+            let is_up_to_date = cpus == recorded.cpus && !has_quota_to_lift;
+            if !is_up_to_date && !cpus.is_empty() && may_adjust(container, given.as_ref(), placements) {
                 corrections.push(adjust(container, cpus, placements));
             }
         }
@@ -203,11 +211,12 @@ impl RuntimeRecords {
     }
 }
 
-/// One that was not placed from here may be another's, unless its pod is known.
-fn is_ours(container: &RuntimeContainer, given: Option<&CpuSet>, placements: &Placements) -> bool {
+/// Whether `manage` may adjust the container. If its pod is unknown, only if `manage` placed it at creation.
+fn may_adjust(container: &RuntimeContainer, given: Option<&CpuSet>, placements: &Placements) -> bool {
     placements.managed.get(&container.subject.pod_uid).copied().unwrap_or(given.is_some())
 }
 
+/// Builds the adjustment that sets `cpus` and lifts an owner's CFS quota, and applies it to the mirrored record.
 fn adjust(container: &mut RuntimeContainer, cpus: CpuSet, placements: &Placements) -> Adjustment {
     let lifts_quota = placements.is_exclusive(&container.subject.key());
     container.resources.cpus.clone_from(&cpus);

@@ -1,4 +1,4 @@
-//! A pod as it is placed and as kubelet granted it, in the form that the allocator takes.
+//! Compares the CPU counts that a pod has with those kubelet granted, and builds the pods to give the allocator.
 
 use std::collections::BTreeMap;
 
@@ -14,23 +14,28 @@ pub(super) struct Sizes<'a> {
     pub store: &'a Store,
 }
 
+/// A pending resize: the pod with its current CPU counts, and with the granted ones.
 pub(super) struct Resize {
     pub from: Pod,
     pub to: Pod,
-    /// The containers that it is about, with what they or their pod were granted.
+    /// The affected containers, each with the CPU request granted to it or to its pod.
     pub granted: BTreeMap<ContainerKey, Quantity>,
 }
 
 impl Sizes<'_> {
-    /// Kubelet's file can be ahead of the API, and then of a gate that was set before the resize, so the file counts
-    /// only once the pod's spec or status agrees. The status alone can be several resizes old.
+    /// The CPU request that kubelet granted the container, once the pod's spec or status confirms it.
+    ///
+    /// Kubelet's state file can be ahead of the API, and so of a resize gate set before the resize. The status alone
+    /// can be several resizes old.
     pub(super) fn granted(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
         let asked = pod.container(&key.container).and_then(|(_, spec)| spec.resources.requests.cpu());
         let reported = pod.report(&key.container).and_then(|report| report.allocated_resources.cpu());
         self.view.granted(key).filter(|&granted| [asked, reported].contains(&Some(granted)))
     }
 
-    /// The same for the pod-level request. Where the status has no such field, the file is all there is.
+    /// The pod-level CPU request that kubelet granted, once the spec or status confirms it.
+    ///
+    /// If the status has no such field, kubelet's state file alone decides.
     fn granted_to_pod(&self, uid: &PodUid, pod: &Pod) -> Option<Quantity> {
         let reported = pod.status.allocated_resources.cpu();
         let recorded = self.view.allocated.get(uid).and_then(|pod| pod.budget.as_ref()?.requests.cpu());
@@ -39,17 +44,17 @@ impl Sizes<'_> {
             .filter(|&granted| reported.is_none() || [pod_request(pod), reported].contains(&Some(granted)))
     }
 
-    /// The request that the container's place answers, if it has a place of its own.
-    fn placed(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
+    /// The CPU request that the container's stored placement satisfies. `None` unless it is exclusive or fractional.
+    fn placed_request(&self, pod: &Pod, key: &ContainerKey) -> Option<Quantity> {
         if self.store.fractional.contains(key) {
-            // Any fraction stands for another.
+            // All fractional requests are placed alike, so any fraction will do.
             let granted = self.granted(pod, key).filter(|cpus| cpus.whole().is_none());
             return Some(granted.unwrap_or(Quantity::from_milli(1)));
         }
         self.store.exclusive.get(key).map(|reservation| Quantity::from_whole(reservation.cpus.len()))
     }
 
-    /// Whether the spec asks for other sizes than the pod has, granted or not.
+    /// Whether the spec requests other CPU counts than the pod has, whether or not kubelet granted them.
     pub(super) fn differs_from_spec(&self, uid: &PodUid, pod: &Pod) -> bool {
         let differs = |asked: Option<Quantity>, held: usize| asked.is_some_and(|asked| asked.whole() != Some(held));
         let holding = self.store.holding(uid);
@@ -58,11 +63,12 @@ impl Sizes<'_> {
             || holding.pod_set.as_ref().is_some_and(|set| differs(pod_request(pod), set.cpus.len()))
     }
 
+    /// The pod's pending resize, if kubelet granted other CPU counts than the store has.
     pub(super) fn resize_of(&self, uid: &PodUid, pod: &Pod) -> Option<Resize> {
         let keys = || pod.containers().map(|(_, spec)| key(uid, &spec.name));
         let changed = |key: ContainerKey| {
             let granted = self.granted(pod, &key)?;
-            (self.placed(pod, &key)? != granted).then_some((key, granted))
+            (self.placed_request(pod, &key)? != granted).then_some((key, granted))
         };
         let mut granted: BTreeMap<_, _> = keys().filter_map(changed).collect();
         let set = self.store.pod_sets.get(uid).map(|pod| Quantity::from_whole(pod.set.cpus.len()));
@@ -70,16 +76,17 @@ impl Sizes<'_> {
         if granted.is_empty() && new_set == set {
             return None;
         }
-        let from = sized(uid, pod, set, |key| self.placed(pod, key));
-        let to = sized(uid, pod, new_set, |key| granted.get(key).copied().or_else(|| self.placed(pod, key)));
+        let from = with_requests(uid, pod, set, |key| self.placed_request(pod, key));
+        let to =
+            with_requests(uid, pod, new_set, |key| granted.get(key).copied().or_else(|| self.placed_request(pod, key)));
         if let Some(cpus) = new_set.filter(|_| new_set != set) {
             granted.extend(keys().filter(|key| self.store.cpus_of(key).is_some()).map(|key| (key, cpus)));
         }
         Some(Resize { from, to, granted })
     }
 
-    /// The pod to admit for the containers that are `wanting`.
-    pub(super) fn newcomers(
+    /// The pod to pass to the allocator in order to admit the containers in `wanting`.
+    pub(super) fn pod_to_admit(
         &self,
         uid: &PodUid,
         pod: &Pod,
@@ -88,7 +95,7 @@ impl Sizes<'_> {
     ) -> Pod {
         let set = self.granted_to_pod(uid, pod).or_else(|| pod_request(pod)).filter(|_| has_set);
         let exclusive = |key: &ContainerKey| wanting.get(key).copied().filter(|&cpus| cpus > Quantity::ZERO);
-        if has_set && set.is_none() { pod.clone() } else { sized(uid, pod, set, exclusive) }
+        if has_set && set.is_none() { pod.clone() } else { with_requests(uid, pod, set, exclusive) }
     }
 }
 
@@ -96,8 +103,13 @@ fn pod_request(pod: &Pod) -> Option<Quantity> {
     pod.spec.resources.as_ref()?.requests.cpu()
 }
 
-/// The pod with the CPU requests that `size` gives. The other containers are left out, unless they share its `set`.
-fn sized(uid: &PodUid, pod: &Pod, set: Option<Quantity>, size: impl Fn(&ContainerKey) -> Option<Quantity>) -> Pod {
+/// A copy of the pod with the CPU requests from `size`. Other containers are dropped, unless there is a pod `set`.
+fn with_requests(
+    uid: &PodUid,
+    pod: &Pod,
+    set: Option<Quantity>,
+    size: impl Fn(&ContainerKey) -> Option<Quantity>,
+) -> Pod {
     let size = |name: &ContainerName| size(&key(uid, name));
     let mut sized = pod.clone();
     if let Some(cpus) = set {

@@ -39,17 +39,19 @@ pub struct Store {
     pub(super) memory: BTreeMap<ContainerKey, MemoryBinding>,
 }
 
+/// CPUs assigned to a whole pod.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct PodSet {
     pub set: Reservation,
-    /// What each container with no CPUs of its own runs on.
+    /// The cpuset of each container that has no exclusive CPUs.
     pub pooled: BTreeMap<ContainerName, CpuSet>,
 }
 
+/// A shrink that the workload has been told of, and that takes effect at `at`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct AnnouncedShrink {
     pub at: Timestamp,
-    /// What the containers that lose CPUs will have then.
+    /// The CPUs that each shrinking container will be left with.
     pub cpus: BTreeMap<ContainerName, CpuSet>,
 }
 
@@ -72,7 +74,7 @@ impl From<Grant> for Reservation {
     }
 }
 
-/// What containers had before the last change, and still have if `manage` was stopped in the middle of it.
+/// The cpusets before the store's last change, which containers still have if `manage` stopped midway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(in crate::enforce) struct Cpusets {
     shared: CpuSet,
@@ -80,6 +82,7 @@ pub(in crate::enforce) struct Cpusets {
 }
 
 impl Cpusets {
+    /// Whether `cpus` is the shared pool or the cpuset of one of the pod's containers.
     fn gives(&self, pod: &PodUid, cpus: &CpuSet) -> bool {
         self.shared == *cpus || self.exclusive.iter().any(|(key, own)| key.pod == *pod && own == cpus)
     }
@@ -104,6 +107,7 @@ impl Store {
         sealed::seal(VERSION, self)
     }
 
+    /// Parses and validates the store file.
     pub fn decode(bytes: &[u8]) -> Result<Self, StoreError> {
         let store: Self = sealed::unseal(VERSION, bytes).map_err(|error| match error {
             SealError::Newer(version) => StoreError::Newer(version),
@@ -112,7 +116,7 @@ impl Store {
         store.fault().map_or(Ok(store), |fault| Err(StoreError::Damaged(fault.into())))
     }
 
-    /// Whether a container of this pod that has the cpuset `cpus` has it from `manage`.
+    /// Whether `cpus` is a cpuset that `manage` gives a container of this pod, now or before the last change.
     pub fn gave(&self, pod: &PodUid, cpus: &CpuSet) -> bool {
         self.manages(pod) && self.previous.iter().chain([&self.cpusets()]).any(|cpusets| cpusets.gives(pod, cpus))
     }
@@ -127,6 +131,7 @@ impl Store {
         !self.left_alone.contains(pod)
     }
 
+    /// Prepares this store to replace `old`: if the cpusets differ, records the old ones as `previous`.
     pub(in crate::enforce) fn replacing(self, old: &Self) -> Self {
         let before = Some(old.cpusets()).filter(|before| *before != self.cpusets());
         Self { previous: before.or(self.previous), ..self }
@@ -138,7 +143,7 @@ impl Store {
         Cpusets { shared: self.shared.clone(), exclusive: exclusive.chain(pooled).collect() }
     }
 
-    /// The first rule that it breaks. Within a pod, an init container's CPUs are reused by those that follow it.
+    /// The first invariant that the store violates, if any. Containers of one pod may overlap, to reuse init CPUs.
     pub(in crate::enforce) fn fault(&self) -> Option<String> {
         let mut taken = self.shared.clone();
         for pod in self.pods() {
@@ -159,33 +164,36 @@ impl Store {
         self.shared.is_empty().then(|| "the shared pool is empty".to_owned())
     }
 
-    /// Those that have CPUs.
+    /// The pods that have exclusive CPUs or a pod set.
     pub(super) fn pods(&self) -> BTreeSet<&PodUid> {
         self.exclusive.keys().map(|key| &key.pod).chain(self.pod_sets.keys()).collect()
     }
 
+    /// The exclusive reservations of the pod's containers.
     fn of_pod(&self, pod: &PodUid) -> impl Iterator<Item = (&ContainerKey, &Reservation)> {
         let first = ContainerKey { pod: pod.clone(), container: ContainerName::default() };
         self.exclusive.range(first..).take_while(move |(key, _)| key.pod == *pod)
     }
 
+    /// Every container that runs on its pod's shared pool, with that pool.
     fn pooled(&self) -> impl Iterator<Item = (ContainerKey, &CpuSet)> {
         self.pod_sets.iter().flat_map(|(pod, set)| {
             set.pooled.iter().map(|(name, cpus)| (ContainerKey { pod: pod.clone(), container: name.clone() }, cpus))
         })
     }
 
-    /// The container's own CPUs, or its part of its pod's set.
+    /// The container's exclusive CPUs, or its pod's shared pool.
     pub(super) fn cpus_of(&self, key: &ContainerKey) -> Option<&CpuSet> {
         let own = self.exclusive.get(key).map(|reservation| &reservation.cpus);
         own.or_else(|| self.pod_sets.get(&key.pod)?.pooled.get(&key.container))
     }
 
-    /// What it had before the last change.
+    /// The CPUs assigned to the container before the store's last change.
     pub(super) fn previous_cpus(&self, key: &ContainerKey) -> CpuSet {
         self.previous.as_ref().and_then(|previous| previous.exclusive.get(key)).cloned().unwrap_or_default()
     }
 
+    /// The pod's CPUs, in the form that the allocation engine uses.
     pub(super) fn holding(&self, pod: &PodUid) -> Holding {
         let set = self.pod_sets.get(pod);
         Holding {
@@ -198,18 +206,20 @@ impl Store {
         }
     }
 
-    /// Containers that `holding` leaves out keep what they have.
-    pub(super) fn keep(&mut self, pod: &PodUid, Holding { containers, pod_set, pooled }: Holding) {
+    /// Stores the CPUs that the allocator gave a pod. Containers missing from the `Holding` keep their current CPUs.
+    pub(super) fn set_holding(&mut self, pod: &PodUid, Holding { containers, pod_set, pooled }: Holding) {
         let entry = |(container, grant): (_, Grant)| (ContainerKey { pod: pod.clone(), container }, grant.into());
         self.exclusive.extend(containers.into_iter().map(entry));
         self.pod_sets.extend(pod_set.map(|set| (pod.clone(), PodSet { set: set.into(), pooled })));
     }
 
+    /// All CPUs that are assigned to a container or a pod set.
     pub(in crate::enforce) fn assigned(&self) -> CpuSet {
         let sets = self.pod_sets.values().map(|pod| &pod.set);
         self.exclusive.values().chain(sets).map(|reservation| &reservation.cpus).collect()
     }
 
+    /// The store in the form that the judge reads.
     pub(in crate::enforce) fn assignments(&self, modified: Timestamp) -> Assignments {
         let mut assignments = Assignments {
             shared: self.shared.clone(),

@@ -1,5 +1,6 @@
-//! Checks kubelet's checkpoint against its memory. A failed checkpoint write leaves a file that is valid and stale, and
-//! repairing by it would undo kubelet's own work.
+//! Checks kubelet's checkpoint against its in-memory state, as the pod-resources API reports it.
+//!
+//! A failed checkpoint write leaves a valid but stale file, and repairing from it would undo kubelet's own work.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,8 +12,9 @@ use crate::view::{NodeView, PodResourcesAnswer};
 
 pub(super) struct CrossCheck<'a> {
     assignments: &'a Assignments,
-    /// The pod-resources API knows no UIDs.
+    /// The CPUs that the pod-resources API lists, by name because that API has no pod UIDs.
     listed: BTreeMap<(&'a Namespace, &'a PodName), BTreeMap<&'a ContainerName, &'a CpuSet>>,
+    /// When the pod-resources API was queried.
     pub asked: Timestamp,
     /// The CPUs that kubelet itself says are promised.
     pub confirmed: CpuSet,
@@ -21,7 +23,7 @@ pub(super) struct CrossCheck<'a> {
 }
 
 impl<'a> CrossCheck<'a> {
-    /// `None` if kubelet has promised CPUs in a way that its checkpoint does not show.
+    /// Compares the two sources. `None` if kubelet lists a promise that its checkpoint lacks.
     pub(super) fn new(
         view: &NodeView,
         assignments: &'a Assignments,
@@ -38,7 +40,7 @@ impl<'a> CrossCheck<'a> {
         }
         let confirmed: CpuSet = pod_resources.containers.iter().map(|(_, cpus)| cpus).collect();
         let mut doubtful = &assignments.assigned() - &confirmed;
-        // Init containers and pod sets are never listed, so there the pod has to do.
+        // The API never lists init containers or pod sets, so their CPUs count as confirmed if the pod is listed.
         for (uid, entries) in &assignments.containers {
             let metadata = view.pods.get(uid).map(|pod| &pod.metadata);
             let Some(names) = metadata.and_then(|pod| listed.get(&(&pod.namespace, &pod.name))) else { continue };
@@ -48,7 +50,7 @@ impl<'a> CrossCheck<'a> {
         Some(Self { assignments, listed, asked: pod_resources.asked, confirmed, doubtful })
     }
 
-    /// Whether kubelet still has the container's pod, and gives the container what the checkpoint does.
+    /// Whether the pod-resources API lists the container's pod and agrees with the checkpoint on the container's CPUs.
     pub(super) fn confirms(&self, subject: &Subject, key: &ContainerKey) -> bool {
         let Some(pod) = self.listed.get(&(&subject.namespace, &subject.pod)) else { return false };
         match (pod.get(&subject.container), self.assignments.get(key)) {

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use self::cross_check::CrossCheck;
 use super::contest::{Contest, ROUNDS};
-use super::due::{due_cpuset, is_pod_cgroup};
-use super::pause::{need, need_known_allocators};
+use super::due::{desired_cpuset, is_pod_cgroup};
+use super::pause::{require_known_allocators, require_up};
 use super::{Order, OrderOutcome, Pause};
 use crate::cgroup_path::container_root;
 use crate::cpuset::CpuSet;
@@ -23,13 +23,14 @@ use crate::status::Status;
 use crate::time::{Duration, Timestamp, after, between};
 use crate::view::{Container, CpusetWrite, Lifecycle, NodeView, Notice};
 
-/// The pods are needed for their opt-outs.
-const NEEDED: [Source; 3] = [Source::Cgroups, Source::Topology, Source::Pods];
-/// For the whole node. One eviction writes to every shared container.
-const NODE_ALLOWANCE: TokenBucket = TokenBucket::new(500, Duration::from_millis(50));
+/// The sources that `repair` always needs. `Pods` supplies the opt-out annotations.
+const REQUIRED_SOURCES: [Source; 3] = [Source::Cgroups, Source::Topology, Source::Pods];
+/// The node-wide limit on writes. The burst is large because one eviction writes to every shared container.
+const NODE_RATE_LIMIT: TokenBucket = TokenBucket::new(500, Duration::from_millis(50));
 /// The least time before the same value is written to a container again.
-const SPACING: Duration = Duration::from_secs(1);
+const MIN_REWRITE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The state machine of `repair` mode.
 #[derive(Debug)]
 pub struct Repair {
     settings: Settings,
@@ -37,52 +38,54 @@ pub struct Repair {
     states: BTreeMap<ContainerId, RepairState>,
     /// The shared pools of the last settle window, each with when it was last current. The current one is last.
     pools: Vec<(CpuSet, Timestamp)>,
-    allowance: TokenBucket,
+    rate_limit: TokenBucket,
     notices: Vec<Notice>,
     wants_pod_resources: bool,
 }
 
+/// What `repair` tracks for one container.
 #[derive(Debug, Default)]
 struct RepairState {
     effective: CpuSet,
-    due: CpuSet,
-    /// When either of those last changed.
+    desired: CpuSet,
+    /// When `effective` or `desired` last changed, or `repair` last wrote the cpuset.
     since: Timestamp,
     configured: CpuSet,
-    /// Someone has changed its cpuset since it was first seen.
+    /// Someone has changed the container's cpuset since it was first seen.
     rewritten: bool,
-    /// What CRI-O added to its promise.
+    /// The shared CPUs that CRI-O added to the container's promise.
     shared_cpus: CpuSet,
-    /// Its cpuset changed to one that was not recently the shared pool.
+    /// The container's cpuset last changed to a value that was not a recent shared pool.
     left_pool: bool,
     give_back: Option<PendingGiveBack>,
     /// The last value written.
     written: CpuSet,
-    /// When it was written, if it has been due ever since. To write it again is then to fight someone.
+    /// When `written` was written, if it has been the desired cpuset ever since. A rewrite then undoes another writer.
     written_at: Option<Timestamp>,
-    /// A dry run has logged of the present difference.
+    /// A dry run has already logged the current difference.
     dry_run_logged: bool,
     failures: Backoff,
     contest: Contest,
 }
 
-/// An eviction that kubelet knows nothing of. Kubelet sends a set only when it differs from the last that it sent, so
-/// if the pool returns to `kubelets`, nobody else will give the CPUs back.
+/// An eviction that kubelet does not know of. Kubelet sends a cpuset only when it differs from the last one it sent, so
+/// if the pool returns to `kubelet_cpuset`, only `repair` will give the CPUs back.
 #[derive(Debug)]
 struct PendingGiveBack {
-    kubelets: CpuSet,
+    kubelet_cpuset: CpuSet,
 }
 
-/// What is the same for every container in one decision.
+/// The inputs that all containers share in one call of [`Repair::decide`].
 struct RepairContext<'a> {
     view: &'a NodeView,
     status: &'a Status,
     assignments: &'a Assignments,
-    /// `None` where the promises are other allocators'.
+    /// `None` if an allocator other than kubelet made the promises.
     cross_check: Option<CrossCheck<'a>>,
     /// The promised CPUs of the pods that allow repair.
     defended: CpuSet,
     online: CpuSet,
+    /// The shared pool has not changed within the settle window.
     pool_is_steady: bool,
     settle: Duration,
     now: Timestamp,
@@ -95,7 +98,7 @@ impl Repair {
             own_pid,
             states: BTreeMap::default(),
             pools: Vec::default(),
-            allowance: NODE_ALLOWANCE,
+            rate_limit: NODE_RATE_LIMIT,
             notices: Vec::default(),
             wants_pod_resources: false,
         }
@@ -110,7 +113,7 @@ impl Repair {
         self.wants_pod_resources
     }
 
-    /// Takes in a view. Call it for every view, since each has its own writes.
+    /// Updates the per-container state. Call it for every view, since each view lists only the writes since the last.
     pub fn observe(&mut self, view: &NodeView, now: Timestamp) {
         self.states.retain(|id, _| view.containers.contains_key(id));
         let Some(assignments) = &view.assignments else { return };
@@ -122,12 +125,12 @@ impl Repair {
         self.pools.retain(|(earlier, seen)| *earlier != pool && between(*seen, now) < settle);
         self.pools.push((pool, now));
 
-        for (id, container, subject) in running(view) {
-            let state = self.states.entry(id.clone()).or_insert_with(|| RepairState::first_sight(container, now));
+        for (id, container, subject) in running_containers(view) {
+            let state = self.states.entry(id.clone()).or_insert_with(|| RepairState::new(container, now));
             state.shared_cpus = shared_cpus(view, container, &state.shared_cpus);
-            let due = &*due_cpuset(view, assignments, &subject.key(), container, &state.shared_cpus) & &online;
+            let desired = &*desired_cpuset(view, assignments, &subject.key(), container, &state.shared_cpus) & &online;
             state.note_rewrite(container, &online);
-            // systemd writes what repair has logged it, a moment later.
+            // systemd repeats repair's write a moment later, which is not another writer.
             let is_own = |write: &CpusetWrite| {
                 write.writer.pid == self.own_pid
                     || (write.writer.pid == Pid(1) && write.applied.as_ref() == Some(&(&state.written & &online)))
@@ -136,31 +139,31 @@ impl Repair {
                 view.activity.writes.iter().rev().find(|write| write.cgroup == container.cgroup && !is_own(write))
             {
                 state.contest.rival = Some(write.writer.clone());
-                state.contest.stirred(now);
+                state.contest.record_other_write(now);
                 state.give_back = None;
             }
             if state.effective != container.effective {
                 state.left_pool = !self.pools.iter().any(|(pool, _)| *pool == container.effective);
-                state.contest.stirred(now);
+                state.contest.record_other_write(now);
             }
-            if state.due != due {
+            if state.desired != desired {
                 (state.written_at, state.failures) = (None, Backoff::default());
             }
-            if (&state.effective, &state.due) != (&container.effective, &due) {
-                (state.effective, state.due, state.since, state.dry_run_logged) =
-                    (container.effective.clone(), due, now, false);
+            if (&state.effective, &state.desired) != (&container.effective, &desired) {
+                (state.effective, state.desired, state.since, state.dry_run_logged) =
+                    (container.effective.clone(), desired, now, false);
             }
-            state.contest.expire(state.effective == state.due, now);
+            state.contest.expire(state.effective == state.desired, now);
         }
-        self.notices = self.contests(view, assignments);
+        self.notices = self.contest_notices(view, assignments);
     }
 
     /// The cpusets to write now. Their outcomes must go to [`Self::done`] before the next call.
     pub fn decide(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Result<Vec<Order>, Pause> {
         self.wants_pod_resources = false;
-        let (assignments, cross_check) = trusted_record(view)?;
+        let (assignments, cross_check) = trusted_assignments(view)?;
         let exemptions = &self.settings.exemptions;
-        let defended = assignments.iter().filter(|(key, _)| consenting(view, key, exemptions).is_some());
+        let defended = assignments.iter().filter(|(key, _)| repairable_pod(view, key, exemptions).is_some());
         let context = RepairContext {
             view,
             status,
@@ -173,56 +176,60 @@ impl Repair {
             now,
         };
         let mut orders = Vec::new();
-        for (id, container, subject) in running(view) {
+        for (id, container, subject) in running_containers(view) {
             let key = subject.key();
-            let Some(state) = self.states.get_mut(id).filter(|state| state.effective != state.due) else { continue };
-            let cpus = due_cpuset(view, assignments, &key, container, &state.shared_cpus).into_owned();
-            let pod = consenting(view, &key, exemptions).filter(|_| state.needs_writing(container, &cpus, &context));
+            let Some(state) = self.states.get_mut(id).filter(|state| state.effective != state.desired) else {
+                continue;
+            };
+            let cpus = desired_cpuset(view, assignments, &key, container, &state.shared_cpus).into_owned();
+            let pod =
+                repairable_pod(view, &key, exemptions).filter(|_| state.needs_writing(container, &cpus, &context));
             let Some(purpose) = pod.and_then(|pod| context.purpose(state, container, subject, pod)) else {
                 continue;
             };
             if let Some(cross_check) = &context.cross_check
                 && !context.is_confirmed(cross_check, state, subject, purpose)
             {
-                // If a newer answer has not helped within a moment, the regular ones will have to do.
-                self.wants_pod_resources |= cross_check.asked < after(state.since, SPACING);
+                // Request extra pod-resources queries only briefly; after that, rely on the periodic ones.
+                self.wants_pod_resources |= cross_check.asked < after(state.since, MIN_REWRITE_INTERVAL);
                 continue;
             }
-            if state.may_write(purpose, now) && self.allowance.take(now) {
+            if state.may_write(purpose, now) && self.rate_limit.take(now) {
                 let (subject, cgroup, was) = (subject.clone(), container.cgroup.clone(), container.effective.clone());
                 orders.push(Order { container: id.clone(), subject, cgroup, purpose, was, cpus });
             }
         }
         // Containers leave CPUs before others enter them.
         orders.sort_by_key(|order| !order.cpus.is_subset(&order.was));
-        self.notices = self.contests(view, assignments);
+        self.notices = self.contest_notices(view, assignments);
         Ok(orders)
     }
 
+    /// Records the outcome of an order.
     pub fn done(&mut self, order: &Order, outcome: &OrderOutcome, now: Timestamp) {
         let Some(state) = self.states.get_mut(&order.container) else { return };
         match outcome {
             OrderOutcome::Written | OrderOutcome::Unsaved(_) => {
                 if order.purpose == Purpose::Mend || state.written_at.is_some() {
-                    state.contest.repaired(now);
+                    state.contest.record_repair(now);
                 }
                 if order.purpose == Purpose::Evict {
-                    state.give_back.get_or_insert_with(|| PendingGiveBack { kubelets: order.was.clone() });
+                    state.give_back.get_or_insert_with(|| PendingGiveBack { kubelet_cpuset: order.was.clone() });
                 }
                 // The other writer may be back before the next view, which must then count as a new difference.
                 (state.written, state.since) = (order.cpus.clone(), now);
-                state.written_at = state.due.is_subset(&order.cpus).then_some(now);
+                state.written_at = state.desired.is_subset(&order.cpus).then_some(now);
             }
             OrderOutcome::DryRun => state.dry_run_logged = true,
             OrderOutcome::Unneeded | OrderOutcome::Failed(_) | OrderOutcome::Blocked => state.failures.attempt(now),
         }
     }
 
-    /// One notice for each promise that a contested cpuset affects.
-    fn contests(&self, view: &NodeView, assignments: &Assignments) -> Vec<Notice> {
+    /// One `repair_contested` notice for each promise that a contested cpuset affects.
+    fn contest_notices(&self, view: &NodeView, assignments: &Assignments) -> Vec<Notice> {
         let mut notices = Vec::new();
-        for (id, _, subject) in running(view) {
-            let Some(state) = self.states.get(id).filter(|state| state.contest.is_conceded()) else { continue };
+        for (id, _, subject) in running_containers(view) {
+            let Some(state) = self.states.get(id).filter(|state| state.contest.has_given_up()) else { continue };
             let covered = assignments.iter().filter(|(_, entry)| entry.cpus.intersects(&state.effective));
             let mut affected: Vec<_> = covered.map(|(key, _)| key).collect();
             if affected.is_empty() || assignments.get(&subject.key()).is_some() {
@@ -233,7 +240,7 @@ impl Repair {
             notices.extend(affected.into_iter().map(|key| Notice {
                 kind: FindingKind::RepairContested,
                 container: Some(key),
-                cpus: &state.effective ^ &state.due,
+                cpus: &state.effective ^ &state.desired,
                 message: message.as_str().into(),
                 cause: state.contest.rival.clone(),
                 stage: None,
@@ -244,12 +251,12 @@ impl Repair {
 }
 
 impl RepairState {
-    fn first_sight(container: &Container, now: Timestamp) -> Self {
+    fn new(container: &Container, now: Timestamp) -> Self {
         let (effective, configured) = (container.effective.clone(), container.configured.clone());
         Self { effective, configured, since: now, ..Self::default() }
     }
 
-    /// A CPU that comes or goes changes the effective set too, and is nobody's write.
+    /// Sets `rewritten` if someone changed the cpuset. A change that CPU hotplug caused does not count.
     fn note_rewrite(&mut self, container: &Container, online: &CpuSet) {
         let is_overridden =
             || !container.configured.is_empty() && container.effective != &container.configured & online;
@@ -259,30 +266,34 @@ impl RepairState {
         }
     }
 
-    /// Where `cpuset.cpus` is right already, the fault is in a cgroup above. That is repair's to write only if it is the
+    /// Whether a write could fix the container's cpuset, and no back-off is running.
+    ///
+    /// If `cpuset.cpus` is already right, the fault is in an ancestor cgroup, which `repair` writes only if it is the
     /// container's own scope.
-    fn needs_writing(&self, container: &Container, due: &CpuSet, context: &RepairContext) -> bool {
+    fn needs_writing(&self, container: &Container, desired: &CpuSet, context: &RepairContext) -> bool {
         let is_subgroup = || container_root(&container.cgroup).is_some_and(|root| root != container.cgroup);
-        let write_would_help = due.intersects(&context.online) && (container.configured != *due || is_subgroup());
+        let write_would_help =
+            desired.intersects(&context.online) && (container.configured != *desired || is_subgroup());
         let is_backing_off = self.dry_run_logged || !self.failures.is_over(context.now);
         !is_pod_cgroup(container) && write_would_help && !is_backing_off
     }
 
+    /// Whether the minimum interval between writes, and the contest with any other writer, allow a write now.
     fn may_write(&mut self, purpose: Purpose, now: Timestamp) -> bool {
-        let was_just_written = self.written_at.is_some_and(|at| between(at, now) < SPACING);
+        let was_just_written = self.written_at.is_some_and(|at| between(at, now) < MIN_REWRITE_INTERVAL);
         let undoes_another_writer = purpose == Purpose::Mend || self.written_at.is_some();
         if was_just_written {
             false
         } else if undoes_another_writer {
             self.contest.allows_another(now)
         } else {
-            !self.contest.is_conceded()
+            !self.contest.has_given_up()
         }
     }
 }
 
 impl RepairContext<'_> {
-    /// Why the container's cpuset, which is not its due, should be written; `None` leaves it to kubelet.
+    /// Why a cpuset that differs from the desired one should be written. `None` leaves it to the allocator.
     fn purpose(&self, state: &RepairState, container: &Container, subject: &Subject, pod: &Pod) -> Option<Purpose> {
         if self.assignments.get(&subject.key()).is_some() {
             let mut findings = self.status.findings.iter();
@@ -290,25 +301,29 @@ impl RepairContext<'_> {
             let is_complete = self.assignments.terms.get(&subject.key()).is_none_or(|terms| terms.is_complete);
             return (drifted && is_complete).then_some(Purpose::Mend);
         }
-        let surplus = &state.effective - &state.due;
+        let surplus = &state.effective - &state.desired;
         // Other allocators move neighbours themselves, and their pools are not on record, so nothing is given back.
         if self.assignments.pool_is_loose {
             let (mut findings, taken) = (self.status.findings.iter(), &surplus & &self.defended);
             let overlaps = findings.any(|found| found.kind == FindingKind::Overlap && found.cpus.intersects(&taken));
             return overlaps.then_some(Purpose::Mend);
         }
-        if surplus.intersects(&self.defended) {
+        let is_on_defended_cpus = surplus.intersects(&self.defended);
+        if is_on_defended_cpus {
             return Some(if state.left_pool { Purpose::Mend } else { Purpose::Evict });
         }
-        if pod.is_ending() || surplus.intersects(&self.assignments.assigned()) {
+        let is_on_undefended_promise = surplus.intersects(&self.assignments.assigned());
+        if pod.is_ending() || is_on_undefended_promise {
             return None;
         }
         // Kubelet never updates an ephemeral container or a sandbox, so one that lags behind the pool has not drifted.
         let kubelet_never_updates = matches!(pod.container(&subject.container), Some((ContainerRole::Ephemeral, _)))
             || !container.stands_for.is_empty();
         let was_evicted_by_repair = (&state.written & &self.online) == state.effective;
-        let kubelet_sees_no_change =
-            state.give_back.as_ref().is_some_and(|give_back| (&give_back.kubelets & &self.online) == state.due);
+        let kubelet_sees_no_change = state
+            .give_back
+            .as_ref()
+            .is_some_and(|give_back| (&give_back.kubelet_cpuset & &self.online) == state.desired);
         let is_overdue = between(state.since, self.now) >= self.settle;
         if was_evicted_by_repair && (kubelet_sees_no_change || kubelet_never_updates || is_overdue) {
             return Some(Purpose::GiveBack);
@@ -323,37 +338,39 @@ impl RepairContext<'_> {
         (has_drifted || kubelet_missed_update).then_some(Purpose::Mend)
     }
 
-    /// An answer from before the difference arose will do only if it confirms the very promise to be cleared. That is
-    /// the answer which follows a change of the checkpoint, so an eviction needs no second question.
+    /// Whether kubelet's pod-resources API confirms the checkpoint recently enough to justify this write.
+    ///
+    /// A response from before the difference arose counts only if it confirms the promise being cleared. The API is
+    /// queried after each checkpoint change, so an eviction needs no second query.
     fn is_confirmed(&self, cross_check: &CrossCheck, state: &RepairState, subject: &Subject, purpose: Purpose) -> bool {
         let key = subject.key();
-        let surplus = &state.effective - &state.due;
-        let is_recent = cross_check.asked >= state.since
-            || (purpose == Purpose::Evict && surplus.is_subset(&cross_check.confirmed));
+        let surplus = &state.effective - &state.desired;
+        let is_fresh = cross_check.asked >= state.since;
+        let is_confirmed_eviction = purpose == Purpose::Evict && surplus.is_subset(&cross_check.confirmed);
         let is_owner = self.assignments.get(&key).is_some();
         // Kubelet stops listing a pod that is ending, while its containers can still be on promised CPUs.
         let is_leaving = !is_owner && self.view.pods.get(&key.pod).is_some_and(|pod| pod.is_ending());
-        is_recent
-            && (is_leaving || cross_check.confirms(subject, &key))
-            && (is_owner || !surplus.intersects(&cross_check.doubtful))
+        let kubelet_agrees = is_leaving || cross_check.confirms(subject, &key);
+        let clears_doubtful_cpus = !is_owner && surplus.intersects(&cross_check.doubtful);
+        (is_fresh || is_confirmed_eviction) && kubelet_agrees && !clears_doubtful_cpus
     }
 }
 
-/// The assignments if they can be written by, with kubelet's confirmation if they are kubelet's.
-fn trusted_record(view: &NodeView) -> Result<(&Assignments, Option<CrossCheck<'_>>), Pause> {
-    need_known_allocators(view)?;
+/// The assignments if they are safe to repair from, with the pod-resources cross-check if kubelet made them.
+fn trusted_assignments(view: &NodeView) -> Result<(&Assignments, Option<CrossCheck<'_>>), Pause> {
+    require_known_allocators(view)?;
     if view.other_authorities.is_empty() {
         if view.policy != Some(CpuPolicy::Static) {
             return Err(Pause::Policy(CpuPolicy::Static));
         }
-        need(view, &[Source::Checkpoint])?;
-        need(view, &NEEDED)?;
-        need(view, &[Source::PodResources])?;
+        require_up(view, &[Source::Checkpoint])?;
+        require_up(view, &REQUIRED_SOURCES)?;
+        require_up(view, &[Source::PodResources])?;
         let assignments = view.assignments.as_ref().ok_or(Pause::Source(Source::Checkpoint))?;
         let pod_resources = view.pod_resources.as_ref().ok_or(Pause::Source(Source::PodResources))?;
         return Ok((assignments, Some(CrossCheck::new(view, assignments, pod_resources).ok_or(Pause::Disputed)?)));
     }
-    need(view, &NEEDED)?;
+    require_up(view, &REQUIRED_SOURCES)?;
     for (authority, source) in view.other_authorities.iter().filter_map(|one| Some((one, one.source()?))) {
         if !view.is_up(source) || view.lagging_authorities.contains(authority) {
             return Err(Pause::Source(source));
@@ -365,13 +382,14 @@ fn trusted_record(view: &NodeView) -> Result<(&Assignments, Option<CrossCheck<'_
     if view.other_authorities.len() > 1 { Err(Pause::Source(Source::Allocators)) } else { Ok((assignments, None)) }
 }
 
-fn running(view: &NodeView) -> impl Iterator<Item = (&ContainerId, &Container, &Subject)> {
+/// The running containers that have a name.
+fn running_containers(view: &NodeView) -> impl Iterator<Item = (&ContainerId, &Container, &Subject)> {
     let running = view.containers.iter().filter(|(_, container)| container.lifecycle == Lifecycle::Running);
     running.filter_map(|(id, container)| Some((id, container.as_ref(), container.subject()?)))
 }
 
-/// The container's pod, if it is known and is neither exempt nor opted out.
-fn consenting<'a>(view: &'a NodeView, key: &ContainerKey, exemptions: &Exemptions) -> Option<&'a Pod> {
+/// The container's pod, if it is known, is not exempt and has not opted out of repair.
+fn repairable_pod<'a>(view: &'a NodeView, key: &ContainerKey, exemptions: &Exemptions) -> Option<&'a Pod> {
     let pod = view.pods.get(&key.pod)?;
     (!pod.refuses_repair() && !super::due::is_exempt(pod, exemptions)).then_some(pod)
 }

@@ -16,7 +16,7 @@ pub enum ShieldPart {
     Irqs,
 }
 
-/// A setting that says which CPUs something of the host's may use.
+/// A host setting that limits the CPUs used by services, workqueues or interrupts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Knob {
@@ -43,6 +43,7 @@ impl fmt::Display for Knob {
 }
 
 impl Knob {
+    /// The `--shield` value that covers this setting.
     pub fn part(&self) -> ShieldPart {
         match self {
             Self::Unit(_) => ShieldPart::Host,

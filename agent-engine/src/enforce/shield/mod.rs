@@ -1,6 +1,6 @@
-//! Keeps the host off the promised CPUs, by narrowing settings that the operator made and giving them back later.
+//! Keeps the host off the promised CPUs by narrowing the operator's affinity settings, and restores them later.
 //!
-//! A pass goes: read each setting and [`Shield::decide`], save [`Shield::store`], and only then write.
+//! In each pass the caller reads each setting, calls [`Shield::decide`], saves [`Shield::store`], and only then writes.
 
 mod knob;
 mod store;
@@ -18,15 +18,16 @@ use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
 
 /// irqbalance shows a new ban only after its next round, which is 10 s away by default.
-const TIME_TO_TAKE: Duration = Duration::from_secs(25);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(25);
 
+/// What to do with one setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ShieldStep {
     Nothing,
     Write(CpuSet),
-    /// It has only promised CPUs, and is never narrowed to none.
+    /// The setting allows only promised CPUs, and is left alone because it must not become empty.
     NoOtherCpu,
-    /// Another writer keeps widening it.
+    /// Another writer keeps widening the setting, so the shield has given up.
     Contested,
 }
 
@@ -34,33 +35,35 @@ pub enum ShieldStep {
 pub struct Shield {
     boot: Text,
     narrowed: BTreeMap<Knob, Narrowed>,
-    /// When each write that does not show yet was made.
+    /// The writes that are not visible yet, each with when it was made.
     pending: BTreeMap<Knob, Timestamp>,
-    /// With the value that was last read.
+    /// The settings that another writer has changed, each with the value last read.
     contests: BTreeMap<Knob, (Contest, CpuSet)>,
 }
 
 impl Shield {
+    /// Restores the shield from its store. Entries from another boot are dropped.
     pub fn resume(store: ShieldStore, boot: Text) -> Self {
         let narrowed = store.narrowed.into_iter().filter(|_| store.boot == boot);
         Self { narrowed: narrowed.map(|entry| (entry.knob.clone(), entry)).collect(), boot, ..Self::default() }
     }
 
+    /// The state to save before writing, so that the original values survive a restart.
     pub fn store(&self) -> ShieldStore {
         ShieldStore { boot: self.boot.clone(), narrowed: self.narrowed.values().cloned().collect() }
     }
 
-    /// Those that have yet to be given back.
+    /// The settings that the shield has changed and not yet restored.
     pub fn narrowed(&self) -> impl Iterator<Item = &Knob> {
         self.narrowed.keys()
     }
 
-    /// Whether a write to it has yet to show.
+    /// Whether a write to `knob` has been made and is not visible yet.
     pub fn awaits(&self, knob: &Knob) -> bool {
         self.pending.contains_key(knob)
     }
 
-    /// With no `promised` CPUs, this gives back what was taken.
+    /// Decides what to write to a setting that reads `current`. With no `promised` CPUs, restores the original value.
     pub fn decide(
         &mut self,
         knob: &Knob,
@@ -72,18 +75,18 @@ impl Shield {
         let (original, was_undone) = self.original(knob, current, now);
         let rest = &original - promised;
         let has_room = rest.intersects(online);
-        let wanted = if has_room { rest } else { original.clone() };
+        let desired = if has_room { rest } else { original.clone() };
         if let Some((contest, last)) = self.contests.get_mut(knob) {
             if std::mem::replace(last, current.clone()) != *current {
-                contest.stirred(now);
+                contest.record_other_write(now);
             }
-            contest.expire(wanted == *current, now);
+            contest.expire(desired == *current, now);
         }
         let awaited = self.pending.contains_key(knob).then(|| self.narrowed.get(knob).map(|entry| &entry.written));
         match awaited.flatten() {
-            Some(written) if *written == wanted => return ShieldStep::Nothing,
-            None if wanted == *current => {
-                if wanted == original {
+            Some(written) if *written == desired => return ShieldStep::Nothing,
+            None if desired == *current => {
+                if desired == original {
                     self.narrowed.remove(knob);
                 }
                 return if has_room || !original.intersects(promised) {
@@ -94,29 +97,29 @@ impl Shield {
             }
             _ => {}
         }
-        let narrows = wanted != original;
-        let has_rival_writer = was_undone || self.contests.get(knob).is_some_and(|(contest, _)| contest.is_conceded());
+        let narrows = desired != original;
+        let has_rival_writer = was_undone || self.contests.get(knob).is_some_and(|(contest, _)| contest.has_given_up());
         if narrows && has_rival_writer {
             let (contest, _) =
                 self.contests.entry(knob.clone()).or_insert_with(|| (Contest::default(), current.clone()));
             if !contest.allows_another(now) {
                 return ShieldStep::Contested;
             }
-            contest.repaired(now);
+            contest.record_repair(now);
         }
-        let entry = Narrowed { knob: knob.clone(), original, written: wanted.clone(), earlier: Some(current.clone()) };
+        let entry = Narrowed { knob: knob.clone(), original, written: desired.clone(), earlier: Some(current.clone()) };
         self.narrowed.insert(knob.clone(), entry);
-        ShieldStep::Write(wanted)
+        ShieldStep::Write(desired)
     }
 
-    /// What the operator has set, and whether a value of the shield's has been replaced or never took.
+    /// The operator's value of `knob`, and whether the shield's write was overwritten or never took effect.
     fn original(&mut self, knob: &Knob, current: &CpuSet, now: Timestamp) -> (CpuSet, bool) {
         let Some(entry) = self.narrowed.get_mut(knob) else { return (current.clone(), false) };
         if entry.written == *current {
             entry.earlier = None;
             self.pending.remove(knob);
         } else if entry.earlier.as_ref() == Some(current) {
-            let is_overdue = self.pending.get(knob).is_some_and(|&made| between(made, now) >= TIME_TO_TAKE);
+            let is_overdue = self.pending.get(knob).is_some_and(|&made| between(made, now) >= APPLY_TIMEOUT);
             if is_overdue {
                 self.pending.remove(knob);
             }
@@ -128,20 +131,20 @@ impl Shield {
         (entry.original.clone(), false)
     }
 
-    /// The write that was decided on has been made.
+    /// Records that the write from [`Self::decide`] succeeded.
     pub fn wrote(&mut self, knob: &Knob, now: Timestamp) {
-        let is_given_back = self.narrowed.get(knob).is_some_and(|entry| entry.written == entry.original);
+        let is_restored = self.narrowed.get(knob).is_some_and(|entry| entry.written == entry.original);
         if *knob == Knob::Irqbalance {
-            // Its old ban shows for one more round, and must not be taken for the operator's.
+            // irqbalance reports the old ban for one more round, which must not be mistaken for the operator's.
             self.pending.insert(knob.clone(), now);
-        } else if is_given_back {
+        } else if is_restored {
             self.forget(knob);
         } else if let Some(entry) = self.narrowed.get_mut(knob) {
             entry.earlier = None;
         }
     }
 
-    /// The write was refused, so the setting is as it was.
+    /// Records that the write from [`Self::decide`] failed, so the setting is unchanged.
     pub fn failed(&mut self, knob: &Knob) {
         let Some(entry) = self.narrowed.get_mut(knob) else { return };
         if let Some(earlier) = entry.earlier.take() {
@@ -152,7 +155,7 @@ impl Shield {
         }
     }
 
-    /// For a setting that is no longer there, or no longer the shield's.
+    /// Stops tracking a setting that no longer exists, or that the shield no longer controls.
     pub fn forget(&mut self, knob: &Knob) {
         self.narrowed.remove(knob);
         self.pending.remove(knob);

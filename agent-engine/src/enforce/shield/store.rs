@@ -1,4 +1,4 @@
-//! What the shield has changed, so that it can be given back.
+//! The settings that the shield has changed, saved so that they can be restored.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,15 +14,16 @@ pub(super) struct Narrowed {
     pub knob: Knob,
     /// What the operator had set.
     pub original: CpuSet,
-    /// What the shield set last, and what it had set before if that may still be in force.
+    /// The value that the shield set last.
     pub written: CpuSet,
+    /// The value before `written`, while it may still be in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier: Option<CpuSet>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShieldStore {
-    /// None of these settings outlives a boot.
+    /// The boot ID. None of these settings survives a reboot.
     pub(super) boot: Text,
     pub(super) narrowed: Vec<Narrowed>,
 }

@@ -14,7 +14,7 @@ fn at(second: u64) -> Timestamp {
     after(Timestamp::UNIX_EPOCH, Duration::from_secs(second))
 }
 
-/// Decides on a setting that reads `current`, and reports any write as made.
+/// Runs one shield pass on a setting that reads `current`, and reports any write as successful.
 fn pass(shield: &mut Shield, knob: &Knob, current: &str, promised: &str, second: u64) -> ShieldStep {
     let step = shield.decide(knob, &cpus(current), &cpus(promised), &cpus("0-7"), at(second));
     if matches!(step, Write(_)) {

@@ -7,25 +7,28 @@ use crate::judge::Exemptions;
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION};
 use crate::time::{Duration, Timestamp, after};
 
-/// `manage` with a simulated disk, systemd and cgroups, each write to which can be the agent's last.
+/// `manage` with a simulated disk, systemd and cgroups. The agent can be killed at any write.
 pub(super) struct Bench {
     pub view: NodeView,
     pub manage: Manage,
     pub disk: Option<String>,
     pub systemd: BTreeMap<ContainerId, CpuSet>,
     pub now: Timestamp,
+    /// How many more writes succeed before the agent is killed.
     pub writes_left: usize,
+    /// The pod whose cpuset writes fail, or `"disk"` to fail saves of the store.
     pub unwritable: Option<&'static str>,
     /// Every write so far.
     pub log: Vec<String>,
 }
 
+/// A `Manage` with no exemptions and a shrink notice of at most a minute.
 pub(super) fn agent(stored: Stored) -> Manage {
     Manage::new(stored, Exemptions::default(), Duration::from_mins(1), Timestamp::default())
 }
 
 impl Bench {
-    /// With `du` on 2 CPUs of its own and `web` on the shared pool.
+    /// A node with `du` on 2 exclusive CPUs and `web` on the shared pool.
     pub(super) fn new() -> Self {
         let (view, manage) = (node(CpuPolicy::None), agent(Stored::Absent));
         let mut bench = Self {
@@ -44,6 +47,7 @@ impl Bench {
         bench
     }
 
+    /// Restarts `manage` from the store on the simulated disk.
     pub(super) fn restart(&mut self) {
         self.writes_left = usize::MAX;
         self.manage = agent(match self.disk.as_ref().map(|text| Store::decode(text.as_bytes())) {
@@ -53,6 +57,7 @@ impl Bench {
         });
     }
 
+    /// Simulates `systemctl daemon-reload`, which writes systemd's cpusets back to the cgroups.
     pub(super) fn reload_systemd(&mut self) {
         for (id, cpus) in
             self.systemd.iter().filter(|(id, _)| self.view.containers.contains_key(*id)).collect::<Vec<_>>()
@@ -61,17 +66,19 @@ impl Bench {
         }
     }
 
-    pub(super) fn lives_through(&mut self, write: String) -> bool {
+    /// Logs one write and counts it against `writes_left`. Returns false if the agent was killed first.
+    pub(super) fn survives_write(&mut self, write: String) -> bool {
         let lives = self.writes_left > 0;
         self.writes_left = self.writes_left.saturating_sub(1);
         self.log.extend(lives.then_some(write));
         lives
     }
 
+    /// Applies an order to systemd and then to the cgroup, asserting that nobody enters CPUs that are still in use.
     pub(super) fn write(&mut self, order: &Order) -> OrderOutcome {
         let pod = order.container.raw();
         assert!(!order.cpus.is_empty());
-        if self.unwritable == Some(pod) || !self.lives_through(format!("systemd {pod}")) {
+        if self.unwritable == Some(pod) || !self.survives_write(format!("systemd {pod}")) {
             return OrderOutcome::Failed("no".into());
         }
         self.systemd.insert(pod.into(), order.cpus.clone());
@@ -82,13 +89,13 @@ impl Bench {
             let is_moving = is_owner(pod) && !order.was.is_subset(&order.cpus);
             assert!(is_moving || !theirs.effective.intersects(&gained), "{pod} enters {gained} while {other} is there");
         }
-        if self.lives_through(format!("{pod} {}", order.cpus)) {
+        if self.survives_write(format!("{pod} {}", order.cpus)) {
             self.view.set_cpuset(pod, &order.cpus.to_string());
         }
         OrderOutcome::Written
     }
 
-    /// Returns the cpusets written.
+    /// Runs `manage` for 20 s or until it is killed, and returns its writes to the store and the cgroups.
     pub(super) fn settle(&mut self) -> Vec<String> {
         self.log.clear();
         for _ in 0..20 {
@@ -97,7 +104,7 @@ impl Bench {
                 Some(Job::Save(store)) if self.unwritable == Some("disk") => {
                     self.manage.saved(store, Err("full".into()), self.now);
                 }
-                Some(Job::Save(store)) if self.lives_through("store".into()) => {
+                Some(Job::Save(store)) if self.survives_write("store".into()) => {
                     assert_eq!(store.fault(), None);
                     self.disk = Some(store.encode());
                     self.manage.saved(store, Ok(()), self.now);
@@ -123,11 +130,13 @@ impl Bench {
         self.log.iter().filter(|write| !write.starts_with("systemd")).cloned().collect()
     }
 
+    /// Grants the pod a new CPU request, runs `manage`, and returns its writes.
     pub(super) fn resize(&mut self, pod: &str, cpu: &str) -> Vec<String> {
         self.view.grant(pod, cpu);
         self.settle()
     }
 
+    /// The current notices, one `kind: message` per line.
     pub(super) fn notices(&self) -> String {
         self.manage
             .notices()
@@ -136,6 +145,7 @@ impl Bench {
             .join("\n")
     }
 
+    /// Asserts that every container has its desired cpuset in both its cgroup and systemd.
     pub(super) fn assert_converged(&self, context: &str) {
         let assignments = self.manage.assignments().unwrap();
         for (id, container) in &self.view.containers {

@@ -38,7 +38,7 @@ fn a_refused_resize_changes_nothing_and_says_why() {
 
 #[test]
 fn a_grant_counts_once_the_spec_or_the_status_agrees_with_kubelets_file() {
-    // It has 4 CPUs.
+    // `du` has 4 CPUs before each case.
     for (file, spec, status, size) in [("4", "2", "6", 4), ("2", "4", "6", 4), ("2", "2", "6", 2), ("6", "8", "6", 6)] {
         let mut bench = Bench::new();
         bench.resize("du", "4");

@@ -1,4 +1,4 @@
-//! A simulated node for both modes: 12 CPUs on two NUMA nodes, with CPU 0 reserved.
+//! A simulated node for `repair` and `manage`: 12 CPUs on two NUMA nodes, with CPU 0 reserved.
 
 mod bench;
 mod manage;
@@ -19,6 +19,7 @@ use crate::view::{Container, Identity, NodeView};
 
 const WORKLOAD: &str = "target.workload.openshift.io/management";
 
+/// A node with no pods and every source up.
 fn node(policy: CpuPolicy) -> NodeView {
     NodeView {
         topology: machine(2, 1, 3, 2),
@@ -37,20 +38,27 @@ fn key(pod: &str) -> ContainerKey {
     subject(pod).key()
 }
 
+/// Guaranteed resources: `cpu` and 1 GiB, as both requests and limits.
 fn resources(cpu: &str) -> Value {
     json!({"requests": {"cpu": cpu, "memory": "1Gi"}, "limits": {"cpu": cpu, "memory": "1Gi"}})
 }
 
-/// Each pod has one container, whose ID is the pod's name.
+/// Test operations on a node view. Each pod has one container, whose ID is the pod's name.
 trait Simulated {
+    /// Adds a running Guaranteed pod with the given CPU request and cpuset.
     fn start(&mut self, pod: &str, cpu: &str, cpuset: &str);
+    /// Sets the pod's CPU request in both its spec and its status, as after a granted resize.
     fn grant(&mut self, pod: &str, cpu: &str);
+    /// Removes the pod and its container.
     fn end(&mut self, pod: &str);
     fn pod(&mut self, pod: &str) -> &mut Pod;
     fn annotate(&mut self, pod: &str, name: &str, value: &str);
     fn container(&mut self, pod: &str) -> &mut Container;
+    /// Sets `cpuset.cpus` and the effective cpuset. An empty list inherits all CPUs.
     fn set_cpuset(&mut self, pod: &str, cpuset: &str);
+    /// The effective cpuset of the pod's container.
     fn cpuset(&self, pod: &str) -> String;
+    /// Turns the pod's container into a sandbox that holds the workload, as under gVisor or Kata.
     fn run_in_sandbox(&mut self, pod: &str);
 }
 

@@ -20,17 +20,19 @@ impl Bench {
         self.manage.placements(&self.view).unwrap()
     }
 
-    /// In the API, with no container yet.
+    /// Adds a pod that is in the API and has no container yet.
     fn schedule(&mut self, pod: &str, cpu: &str) -> &mut Pod {
         self.view.start(pod, cpu, "");
         self.view.containers.remove(pod);
         self.view.pod(pod)
     }
 
+    /// The reason of the pod's condition, if the condition needs updating.
     fn reason(&self, pod: &str) -> Option<String> {
         Some(self.manage.conditions(&self.view).remove(pod)??.reason.to_string())
     }
 
+    /// A bench where each NUMA node has `bytes` of ordinary memory and 1 GiB of huge pages free.
     fn with_free_memory(policy: TopologyPolicy, bytes: u64) -> Self {
         let mut bench = Self::new();
         bench.config().topology_policy = policy;
@@ -39,12 +41,14 @@ impl Bench {
         bench
     }
 
+    /// Whether the pod's memory is bound to NUMA nodes.
     fn is_bound(&self, pod: &str) -> bool {
         self.placements().containers[&key(pod)].memory.is_some()
     }
 }
 
-fn arriving(pod: &str, whole_cpus: Option<usize>) -> RuntimeContainer {
+/// A Guaranteed container as the runtime describes it at creation.
+fn runtime_container(pod: &str, whole_cpus: Option<usize>) -> RuntimeContainer {
     let resources =
         RuntimeResources { whole_cpus, has_quota: true, memory_limit: Some(GIB), ..RuntimeResources::default() };
     RuntimeContainer {
@@ -58,7 +62,7 @@ fn arriving(pod: &str, whole_cpus: Option<usize>) -> RuntimeContainer {
 
 #[test]
 fn a_shrink_is_announced_first_also_across_a_restart_and_for_a_minute_at_most() {
-    // Each settling takes 20 s.
+    // Each call of `settle` takes 20 s.
     for (notice, settlings) in [("30s", 1), ("24h", 3), ("soon", 0), ("-5s", 0)] {
         let mut bench = Bench::new();
         bench.view.annotate("du", SHRINK_NOTICE_ANNOTATION, notice);
@@ -96,7 +100,7 @@ fn cpus_go_beside_devices_once_kubelet_has_chosen_those() {
             .0
             .insert("example.com/vf".into(), "1".parse().unwrap());
         bench.settle();
-        assert!(!arriving("vf", Some(2)).is_decided(&bench.placements()));
+        assert!(!runtime_container("vf", Some(2)).is_decided(&bench.placements()));
 
         bench.view.devices.insert(key("vf"), [NumaId(1)].into());
         bench.view.allocated = Arc::new([("vf".into(), AllocatedPod::default())].into());
@@ -136,7 +140,7 @@ fn a_bound_container_keeps_its_nodes_and_may_not_outgrow_them() {
     let mut bench = Bench::with_free_memory(TopologyPolicy::SingleNumaNode, 4 * GIB);
     bench.schedule("db", "1");
     bench.settle();
-    let (mut records, mut container) = (RuntimeRecords::default(), arriving("db", Some(1)));
+    let (mut records, mut container) = (RuntimeRecords::default(), runtime_container("db", Some(1)));
     let created = records.create(container.clone(), &bench.placements(), OnNoRoom::Reject).unwrap().unwrap();
     assert_eq!(created.memory_nodes, [NumaId(0)].into());
     container.resources.memory_nodes = created.memory_nodes;
@@ -153,7 +157,8 @@ fn a_bound_container_keeps_its_nodes_and_may_not_outgrow_them() {
     }
 }
 
-fn with_budget(bench: &mut Bench, cpu: &str) {
+/// Gives pod `set` a granted pod-level request of `cpu` and a second container, and enables pod sets.
+fn set_pod_budget(bench: &mut Bench, cpu: &str) {
     let config = bench.config();
     (config.topology_policy, config.topology_scope) = (TopologyPolicy::BestEffort, TopologyScope::Pod);
     config.feature_gates.insert("PodLevelResourceManagers".into(), true);
@@ -169,7 +174,7 @@ fn a_pod_set_is_shared_out_resized_and_freed_whole() {
     bench.view.start("set", "2", "");
     let side = ContainerKey { pod: "set".into(), container: "side".into() };
     for (budget, pool, shared) in [("3", 1, 7), ("5", 3, 5), ("3", 1, 7)] {
-        with_budget(&mut bench, budget);
+        set_pod_budget(&mut bench, budget);
         bench.restart();
         bench.settle();
         let placements = bench.placements();
@@ -190,7 +195,7 @@ fn a_store_of_the_first_release_moves_no_pod_that_runs() {
     let old = json!({"shared": "0-1,4-11", "exclusive": {"du/app": {"cpus": "2-3", "baseline": "2-3"}}, "fractional": ["web/app"]});
     bench.disk = Some(crate::sealed::seal(1, &old));
     bench.view.start("set", "2", "0-1,4-11");
-    with_budget(&mut bench, "3");
+    set_pod_budget(&mut bench, "3");
     for _ in 0..2 {
         bench.restart();
         bench.settle();
@@ -227,12 +232,16 @@ fn what_cannot_be_stored_is_not_promised_to_the_runtime() {
     bench.schedule("new", "2");
     bench.settle();
     let (placements, mut records) = (bench.placements(), RuntimeRecords::default());
-    assert!(arriving("new", Some(2)).is_decided(&placements));
+    assert!(runtime_container("new", Some(2)).is_decided(&placements));
     assert!(
-        records.create(arriving("new", Some(2)), &placements, OnNoRoom::Reject).unwrap_err().raw().contains("full")
+        records
+            .create(runtime_container("new", Some(2)), &placements, OnNoRoom::Reject)
+            .unwrap_err()
+            .raw()
+            .contains("full")
     );
     for (container, choice) in
-        [(arriving("new", Some(2)), OnNoRoom::Unpinned), (arriving("small", None), OnNoRoom::Reject)]
+        [(runtime_container("new", Some(2)), OnNoRoom::Unpinned), (runtime_container("small", None), OnNoRoom::Reject)]
     {
         let started = records.create(container, &placements, choice).unwrap().unwrap();
         assert_eq!((started.cpus, started.lifts_quota), (cpus("0-1,4-11"), false));
@@ -241,7 +250,7 @@ fn what_cannot_be_stored_is_not_promised_to_the_runtime() {
 
 #[test]
 fn a_container_that_was_created_before_a_promise_does_not_start_on_it() {
-    let (mut bench, mut records, late) = (Bench::new(), RuntimeRecords::default(), arriving("late", None));
+    let (mut bench, mut records, late) = (Bench::new(), RuntimeRecords::default(), runtime_container("late", None));
     records.create(late.clone(), &bench.placements(), OnNoRoom::Unpinned).unwrap();
     assert!(records.may_start(&late, &bench.placements()));
     bench.resize("du", "4");
@@ -255,7 +264,7 @@ fn a_container_that_was_created_before_a_promise_does_not_start_on_it() {
 
 #[test]
 fn another_plugins_choice_is_not_set_a_second_time() {
-    let (bench, mut container) = (Bench::new(), arriving("claimed", Some(2)));
+    let (bench, mut container) = (Bench::new(), runtime_container("claimed", Some(2)));
     container.resources.cpus = cpus("8-9");
     let mut records = RuntimeRecords::default();
     assert_eq!(records.create(container, &bench.placements(), OnNoRoom::Reject), Ok(None));
@@ -267,7 +276,7 @@ fn the_runtime_sends_nobody_onto_cpus_that_another_has_failed_to_leave() {
     let (mut bench, mut records) = (Bench::new(), RuntimeRecords::default());
     bench.unwritable = Some("web");
     bench.resize("du", "4");
-    let update = records.update(arriving("du", Some(2)), &RuntimeResources::default(), &bench.placements());
+    let update = records.update(runtime_container("du", Some(2)), &RuntimeResources::default(), &bench.placements());
     assert_eq!(update.unwrap().unwrap().cpus, cpus("2-3"));
 
     bench.unwritable = None;
@@ -275,7 +284,7 @@ fn the_runtime_sends_nobody_onto_cpus_that_another_has_failed_to_leave() {
     assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("2-5"));
     bench.unwritable = Some("du");
     bench.resize("du", "2");
-    let late = arriving("late", None);
+    let late = runtime_container("late", None);
     records.create(late.clone(), &bench.placements(), OnNoRoom::Unpinned).unwrap();
     assert!(!records.may_start(&late, &bench.placements()));
     assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("2-3"));

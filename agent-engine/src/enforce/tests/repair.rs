@@ -18,8 +18,9 @@ struct Bench {
     judge: Judge,
     repair: Repair,
     now: Timestamp,
+    /// The outcome that every order gets.
     outcome: OrderOutcome,
-    /// What kubelet holds in memory, if that is not its checkpoint.
+    /// Kubelet's in-memory assignments, if they differ from its checkpoint.
     memory: Option<Assignments>,
 }
 
@@ -44,31 +45,36 @@ impl Bench {
         bench
     }
 
+    /// Replaces kubelet's checkpoint with these pairs of pod and CPU list.
     fn promise(&mut self, promises: &[(&str, &str)]) {
         self.view.assignments = Some(checkpoint(promises));
     }
 
+    /// Simulates process `pid` writing the pod's cpuset.
     fn write(&mut self, pod: &str, cpuset: &str, pid: Pid) {
         self.view.set_cpuset(pod, cpuset);
         let (cgroup, writer) = (format!("/{pod}").into(), Cause { pid, comm: "tuned".into(), ..Cause::default() });
         self.view.activity.writes.push(CpusetWrite { at: self.now, cgroup, applied: Some(cpus(cpuset)), writer });
     }
 
-    fn stray(&mut self, pod: &str, cpuset: &str) {
+    /// Simulates a process other than the agent writing the pod's cpuset.
+    fn foreign_write(&mut self, pod: &str, cpuset: &str) {
         self.write(pod, cpuset, Pid(7));
     }
 
+    /// Starts pod `new` with a promise of CPUs 4-5.
     fn admit(&mut self) {
         self.view.start("new", "2", "4-5");
         self.promise(&[("owner", "2-3"), ("new", "4-5")]);
     }
 
+    /// Removes pod `new` and its promise.
     fn remove(&mut self) {
         self.view.end("new");
         self.promise(&[("owner", "2-3")]);
     }
 
-    /// Judges once a second, and returns what was ordered.
+    /// Runs the judge and `repair` once a second, and returns each order as `purpose container cpus`.
     fn run(&mut self, seconds: u64) -> Vec<String> {
         let mut ordered = Vec::new();
         for _ in 0..seconds {
@@ -95,6 +101,7 @@ impl Bench {
     }
 }
 
+/// Assignments with these pairs of pod and CPU list, and all other CPUs shared.
 fn checkpoint(promises: &[(&str, &str)]) -> Assignments {
     let entry = |list| [("app".into(), Assignment { cpus: cpus(list), baseline: None })].into();
     let containers = promises.iter().map(|&(pod, list)| (pod.into(), entry(list))).collect();
@@ -108,7 +115,7 @@ fn a_drift_gets_kubelets_value_back_once() {
         [("owner", "0-11", "2-3"), ("owner", "2", "2-3"), ("web", "0-11", POOL), ("web", "8", POOL)]
     {
         let mut bench = Bench::new();
-        bench.stray(pod, cpuset);
+        bench.foreign_write(pod, cpuset);
         assert_eq!(bench.run(1), [format!("mend {pod} {due}")]);
         assert_eq!(bench.run(60), [""; 0]);
     }
@@ -135,7 +142,7 @@ fn nothing_is_written_without_consent_or_knowledge() {
         for pod in ["owner", "web"] {
             let mut bench = Bench::new();
             obstacle(&mut bench, pod);
-            bench.stray(pod, "0-11");
+            bench.foreign_write(pod, "0-11");
             assert_eq!(bench.run(60), [""; 0], "{pod}, with {name}");
         }
     }
@@ -146,11 +153,11 @@ fn an_eviction_is_the_only_write_when_a_pod_comes_and_goes() {
     let mut bench = Bench::new();
     bench.admit();
     assert_eq!(bench.run(5), ["evict web 0-1,6-11"]);
-    bench.stray("web", "0-1,6-11");
+    bench.foreign_write("web", "0-1,6-11");
     bench.run(5);
     bench.remove();
     assert_eq!(bench.run(10), [""; 0]);
-    bench.stray("web", POOL);
+    bench.foreign_write("web", POOL);
     assert_eq!(bench.run(60), [""; 0]);
 }
 
@@ -160,10 +167,10 @@ fn pods_that_take_the_same_cpus_in_turn_are_no_second_writer() {
     for _ in 0..10 {
         bench.admit();
         assert_eq!(bench.run(2), ["evict web 0-1,6-11"]);
-        bench.stray("web", "0-1,6-11");
+        bench.foreign_write("web", "0-1,6-11");
         bench.remove();
         bench.run(1);
-        bench.stray("web", POOL);
+        bench.foreign_write("web", POOL);
         bench.run(1);
     }
     assert_eq!(bench.repair.notices(), []);
@@ -199,7 +206,7 @@ fn a_persistent_writer_wins_and_is_named_until_it_stops() {
     for pod in ["owner", "web"] {
         let mut bench = Bench::new();
         let mut allocation = || {
-            bench.stray(pod, "0-11");
+            bench.foreign_write(pod, "0-11");
             bench.run(10).len()
         };
         assert_eq!((0..100).map(|_| allocation()).sum::<usize>(), 5);
@@ -215,7 +222,7 @@ fn a_persistent_writer_wins_and_is_named_until_it_stops() {
 fn a_dry_run_speaks_once_and_a_failure_is_retried_ever_less_often() {
     for (outcome, attempts) in [(OrderOutcome::DryRun, 1), (OrderOutcome::Failed("busy".into()), 8)] {
         let mut bench = Bench { outcome, ..Bench::new() };
-        bench.stray("owner", "0-11");
+        bench.foreign_write("owner", "0-11");
         assert_eq!(bench.run(64).len(), attempts);
         assert_eq!(bench.repair.notices(), []);
     }
@@ -231,7 +238,7 @@ fn whatever_happens_only_kubelets_value_is_written_and_the_node_ends_up_right() 
                 0 if bench.view.pods.contains_key("new") => bench.remove(),
                 0 => bench.admit(),
                 _ if some.is_empty() => {}
-                turn => bench.stray(if turn == 1 { "owner" } else { "web" }, &some.to_string()),
+                turn => bench.foreign_write(if turn == 1 { "owner" } else { "web" }, &some.to_string()),
             }
             for order in bench.run(random.u64(1..4)) {
                 let [_, pod, written] = order.split(' ').collect::<Vec<_>>()[..] else { panic!("{order}") };
@@ -273,9 +280,9 @@ fn a_management_pod_loses_only_promised_cpus_and_only_where_the_node_is_partitio
         bench.view.start("etcd", "100m", "0");
         bench.view.annotate("etcd", WORKLOAD, "");
         assert_eq!(bench.run(60), [""; 0]);
-        bench.stray("etcd", "0-1");
+        bench.foreign_write("etcd", "0-1");
         assert_eq!(bench.run(60), moved);
-        bench.stray("etcd", "0-3");
+        bench.foreign_write("etcd", "0-3");
         assert_eq!(bench.run(60), [widened]);
     }
 }
@@ -284,10 +291,10 @@ fn a_management_pod_loses_only_promised_cpus_and_only_where_the_node_is_partitio
 fn crios_shared_cpus_are_kept_through_a_repair() {
     let mut bench = Bench::new();
     bench.view.annotate("owner", "cpu-shared.crio.io/app", "enable");
-    bench.stray("owner", "0,2-3");
+    bench.foreign_write("owner", "0,2-3");
     assert_eq!(bench.run(60), [""; 0]);
     for cpuset in ["0,2", "0-11", "8-9"] {
-        bench.stray("owner", cpuset);
+        bench.foreign_write("owner", cpuset);
         assert_eq!(bench.run(10), ["mend owner 0,2-3"], "{cpuset}");
     }
 }
@@ -308,7 +315,7 @@ fn a_sandbox_with_the_workload_is_moved_off_promises_unless_it_is_the_pods_cgrou
     assert_eq!(bench.run(60), [""; 0]);
 }
 
-/// The same node, with the promise made by dra-driver-cpu, whose pool leaves out its reserved CPU.
+/// A bench where dra-driver-cpu made the promise. Its shared pool leaves out its reserved CPU.
 fn under_dra(is_complete: bool) -> Bench {
     let mut bench = Bench::new();
     (bench.view.policy, bench.view.other_authorities) = (Some(CpuPolicy::None), [Authority::DraDriverCpu].into());
@@ -324,7 +331,7 @@ fn under_dra(is_complete: bool) -> Bench {
 fn another_allocators_promise_is_written_back_and_its_pool_only_narrowed() {
     for (pod, cpuset, due) in [("owner", "0-11", "2-3"), ("web", "1-9", "1,4-9")] {
         let mut bench = under_dra(true);
-        bench.stray(pod, cpuset);
+        bench.foreign_write(pod, cpuset);
         assert_eq!(bench.run(60), [format!("mend {pod} {due}")]);
     }
 }
@@ -341,7 +348,7 @@ fn nothing_is_written_by_a_record_that_is_incomplete_late_or_one_of_two() {
     for (index, obstacle) in obstacles.into_iter().enumerate() {
         let mut bench = under_dra(true);
         obstacle(&mut bench);
-        bench.stray("owner", "0-11");
+        bench.foreign_write("owner", "0-11");
         assert_eq!(bench.run(60), [""; 0], "{index}");
     }
 }

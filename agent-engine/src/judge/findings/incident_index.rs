@@ -1,33 +1,34 @@
-//! Finds the open incidents that have a root or a finding, each by its place in the order of opening.
+//! Looks up open incidents by root or by finding.
 
 use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
-/// The places, in order, that have each key.
-pub(super) struct Places<K>(BTreeMap<K, SmallVec<[usize; 2]>>);
+/// Maps each key to the sorted positions, in the list of open incidents, of the incidents that have it.
+pub(super) struct IncidentIndex<K>(BTreeMap<K, SmallVec<[usize; 2]>>);
 
-impl<K> Default for Places<K> {
+impl<K> Default for IncidentIndex<K> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
 }
 
-impl<K: Ord> Places<K> {
+impl<K: Ord> IncidentIndex<K> {
+    /// The positions of the incidents that have `key`, oldest first.
     pub(super) fn of(&self, key: &K) -> &[usize] {
         self.0.get(key).map_or(&[], SmallVec::as_slice)
     }
 
-    pub(super) fn add(&mut self, key: K, place: usize) {
-        let places = self.0.entry(key).or_default();
-        if let Err(index) = places.binary_search(&place) {
-            places.insert(index, place);
+    pub(super) fn add(&mut self, key: K, position: usize) {
+        let positions = self.0.entry(key).or_default();
+        if let Err(index) = positions.binary_search(&position) {
+            positions.insert(index, position);
         }
     }
 
-    pub(super) fn remove(&mut self, key: &K, place: usize) {
-        if let Some(places) = self.0.get_mut(key) {
-            places.retain(|known| *known != place);
+    pub(super) fn remove(&mut self, key: &K, position: usize) {
+        if let Some(positions) = self.0.get_mut(key) {
+            positions.retain(|known| *known != position);
         }
     }
 }

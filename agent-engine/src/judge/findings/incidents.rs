@@ -1,10 +1,10 @@
-//! Groups findings that share a root into incidents: one cause, one story, one page.
+//! Groups findings that share a root into incidents, so that one cause raises one alert.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::incident_index::Places;
+use super::incident_index::IncidentIndex;
 use super::key::{FindingKey, key_of};
 use crate::ids::{ContainerName, PodUid};
 use crate::judge::context::RuleContext;
@@ -28,11 +28,12 @@ pub(super) struct Incidents {
 struct Open {
     incident: Incident,
     roots: BTreeSet<Root>,
-    /// Since when none of its violations has been active.
+    /// Since when none of the incident's violations has been active.
     quiet_since: Option<Timestamp>,
-    /// When one of its violations was last seen to happen or to hold.
+    /// When one of the incident's violations was last observed.
     last_seen: Timestamp,
     origin: OpenedBy,
+    /// The change to report at the end of this judgement.
     news: Option<Unreported>,
 }
 
@@ -49,18 +50,19 @@ enum Unreported {
     Grew,
 }
 
-/// The incidents while one judgement's findings are put in them.
+/// The open incidents, indexed so that one judgement's findings can be added to them.
 pub(super) struct Filing<'a> {
     incidents: &'a mut Incidents,
     by_id: BTreeMap<IncidentId, usize>,
-    by_root: Places<Root>,
-    by_member: Places<FindingKey>,
-    /// How long after it opens an incident takes in more faults of the checkpoint.
-    youth: Duration,
+    by_root: IncidentIndex<Root>,
+    by_member: IncidentIndex<FindingKey>,
+    /// How long after opening an incident accepts more findings through [`Root::Checkpoint`].
+    checkpoint_window: Duration,
     now: Timestamp,
 }
 
 impl Incidents {
+    /// Reopens the incidents that an earlier run of the agent left open.
     pub(super) fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
         for incident in incidents {
             let roots = (incident.findings.iter())
@@ -81,20 +83,31 @@ impl Incidents {
         }
     }
 
+    /// When each open incident opened.
     pub(super) fn opened(&self) -> BTreeMap<IncidentId, Timestamp> {
         self.open.iter().map(|open| (open.incident.id, open.incident.opened)).collect()
     }
 
+    /// Indexes the open incidents for adding this judgement's findings.
     pub(super) fn filing(&mut self, context: &RuleContext) -> Filing<'_> {
-        let (mut by_id, mut by_root, mut by_member) = (BTreeMap::new(), Places::default(), Places::default());
-        for (place, open) in self.open.iter().enumerate() {
-            by_id.insert(open.incident.id, place);
-            open.roots.iter().for_each(|root| by_root.add(root.clone(), place));
-            open.incident.findings.iter().for_each(|member| by_member.add(key_of(member), place));
+        let (mut by_id, mut by_root, mut by_member) =
+            (BTreeMap::new(), IncidentIndex::default(), IncidentIndex::default());
+        for (position, open) in self.open.iter().enumerate() {
+            by_id.insert(open.incident.id, position);
+            open.roots.iter().for_each(|root| by_root.add(root.clone(), position));
+            open.incident.findings.iter().for_each(|member| by_member.add(key_of(member), position));
         }
-        Filing { incidents: self, by_id, by_root, by_member, youth: context.settle.saturating_mul(2), now: context.now }
+        Filing {
+            incidents: self,
+            by_id,
+            by_root,
+            by_member,
+            checkpoint_window: context.settle.saturating_mul(2),
+            now: context.now,
+        }
     }
 
+    /// Opens an empty incident and returns its position.
     fn start(&mut self, opened: Timestamp, now: Timestamp) -> usize {
         // The time makes an ID that no earlier run of the agent has used.
         self.last_id = IncidentId(now.as_microsecond().unsigned_abs().max(self.last_id.0.saturating_add(1)));
@@ -109,7 +122,9 @@ impl Incidents {
         self.open.len() - 1
     }
 
-    /// Reports what opened or grew in this judgement, and closes what is over. The `violated` have an active violation.
+    /// Reports the incidents that opened or grew in this judgement, and closes those that are over.
+    ///
+    /// `violated` lists the incidents that have an active violation.
     pub(super) fn conclude<'a>(
         &mut self,
         context: &RuleContext,
@@ -129,14 +144,14 @@ impl Incidents {
                 Unreported::Opened => Change::IncidentOpened(open.incident.clone()),
                 Unreported::Grew => Change::IncidentGrew(open.incident.clone()),
             }));
-            // While the promises are unknown, nobody can say that it is over.
+            // While the promises are unknown, an incident cannot be known to be over.
             if violated.contains(&open.incident.id) || blind {
                 open.quiet_since = None;
                 return true;
             }
             let quiet_since = *open.quiet_since.get_or_insert(context.now);
-            // Staying open a while makes a fault that comes and goes one incident. After a restart, a fault that is
-            // still there can take a settle window to show again.
+            // Waiting before closing keeps a flapping fault in one incident. After a restart, a fault that is still
+            // there can take a settle window to show again.
             let wait = match open.origin {
                 OpenedBy::ThisRun => context.settings.clear_after,
                 OpenedBy::EarlierRun => context.settings.clear_after.max(context.settle),
@@ -151,68 +166,74 @@ impl Incidents {
 }
 
 impl Filing<'_> {
-    pub(super) fn place_of(&self, id: IncidentId) -> Option<usize> {
+    pub(super) fn position_of(&self, id: IncidentId) -> Option<usize> {
         self.by_id.get(&id).copied()
     }
 
-    /// The oldest incident that shares a root with a new finding, or else one that has had that finding before.
+    /// The position of the oldest incident that shares a root with a new finding, or else of one that already lists it.
     pub(super) fn related(&self, finding_key: &FindingKey, since: Timestamp, roots: &[Root]) -> Option<usize> {
-        let is_young = |place: &usize| after(self.incidents.open[*place].incident.opened, self.youth) >= since;
+        let is_recent =
+            |position: &usize| after(self.incidents.open[*position].incident.opened, self.checkpoint_window) >= since;
         let oldest = |root: &Root| {
-            self.by_root.of(root).iter().copied().find(|place| *root != Root::Checkpoint || is_young(place))
+            self.by_root.of(root).iter().copied().find(|position| *root != Root::Checkpoint || is_recent(position))
         };
         roots.iter().filter_map(oldest).min().or_else(|| self.by_member.of(finding_key).first().copied())
     }
 
-    pub(super) fn member(&self, place: usize, finding_key: &FindingKey) -> Option<&Finding> {
-        let findings = &self.incidents.open[place].incident.findings;
-        let is_there = self.by_member.of(finding_key).contains(&place);
+    /// The finding with this key in the incident at `position`.
+    pub(super) fn member(&self, position: usize, finding_key: &FindingKey) -> Option<&Finding> {
+        let findings = &self.incidents.open[position].incident.findings;
+        let is_there = self.by_member.of(finding_key).contains(&position);
         is_there.then(|| findings.iter().find(|member| key_of(member) == *finding_key))?
     }
 
-    /// Puts a finding in the incident at `place`. A violation that belongs to none opens one.
-    pub(super) fn file(&mut self, place: Option<usize>, finding: &mut Finding, roots: &[Root]) {
+    /// Adds a finding to the incident at `position`. A violation with no incident opens one.
+    pub(super) fn file(&mut self, position: Option<usize>, finding: &mut Finding, roots: &[Root]) {
         let is_violation = finding.severity == Severity::Violation;
-        let Some(place) = place.or_else(|| is_violation.then(|| self.incidents.start(finding.since, self.now))) else {
+        let Some(position) = position.or_else(|| is_violation.then(|| self.incidents.start(finding.since, self.now)))
+        else {
             finding.incident = None;
             return;
         };
-        let open = &mut self.incidents.open[place];
+        let open = &mut self.incidents.open[position];
         finding.incident = Some(open.incident.id);
         if is_violation {
             (open.last_seen, open.origin) = (self.now, OpenedBy::ThisRun);
             for root in roots {
                 if open.roots.len() < ROOTS_KEPT && !open.roots.contains(root) {
                     open.roots.insert(root.clone());
-                    self.by_root.add(root.clone(), place);
+                    self.by_root.add(root.clone(), position);
                 }
             }
         }
         let findings = &mut open.incident.findings;
-        let is_news = match findings.binary_search_by_key(&story_order(finding), story_order) {
+        let has_grown = match findings.binary_search_by_key(&sort_key(finding), sort_key) {
             Ok(index) => has_new_writer(finding, &findings[index]),
             Err(index) if findings.len() < FINDINGS_KEPT => {
                 findings.insert(index, finding.clone());
-                self.by_member.add(key_of(finding), place);
+                self.by_member.add(key_of(finding), position);
                 true
             }
             Err(index) => {
                 let older = findings.iter().enumerate().filter(|(_, member)| member.since < finding.since);
                 if let Some((oldest, _)) = older.min_by_key(|(_, member)| member.since) {
-                    self.by_member.remove(&key_of(&findings.remove(oldest)), place);
+                    self.by_member.remove(&key_of(&findings.remove(oldest)), position);
                     findings.insert(index - usize::from(oldest < index), finding.clone());
-                    self.by_member.add(key_of(finding), place);
+                    self.by_member.add(key_of(finding), position);
                 }
                 false
             }
         };
-        if is_news {
+        if has_grown {
             open.news.get_or_insert(Unreported::Grew);
         }
     }
 }
 
-/// A writer that was seen before a restart or a blind spell is still the cause, so a finding with none gets it here.
+/// Whether `finding` names a writer that `known` does not.
+///
+/// A finding with no writer first inherits those of `known`: a writer seen before a restart or a blind spell is still
+/// the cause.
 fn has_new_writer(finding: &mut Finding, known: &Finding) -> bool {
     if finding.cause.is_none() {
         finding.cause.clone_from(&known.cause);
@@ -222,6 +243,7 @@ fn has_new_writer(finding: &mut Finding, known: &Finding) -> bool {
     !finding.cause.iter().chain(&finding.other_causes).all(is_known)
 }
 
-fn story_order(finding: &Finding) -> (FindingKind, Severity, &PodUid, &ContainerName) {
+/// The sort key of the findings within an incident.
+fn sort_key(finding: &Finding) -> (FindingKind, Severity, &PodUid, &ContainerName) {
     (finding.kind, finding.severity, &finding.subject.pod_uid, &finding.subject.container)
 }

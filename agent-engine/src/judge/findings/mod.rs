@@ -24,7 +24,7 @@ use crate::time::{Timestamp, after, spoken};
 pub(super) struct OpenFindings {
     #[serde(with = "pairs")]
     entries: BTreeMap<FindingKey, Entry>,
-    /// States that have not lasted long enough yet, and since when.
+    /// When each state that has not yet lasted its `min_duration` was first seen.
     #[serde(with = "pairs")]
     waiting: BTreeMap<FindingKey, Timestamp>,
     incidents: Incidents,
@@ -37,11 +37,12 @@ struct Entry {
 }
 
 impl OpenFindings {
+    /// Reopens the incidents that an earlier run of the agent left open.
     pub(super) fn resume(&mut self, incidents: Vec<Incident>, now: Timestamp) {
         self.incidents.resume(incidents, now);
     }
 
-    /// Violations first. Noise that is over its budget is not also listed as an advisory.
+    /// The open findings, violations first. Noise that is over its budget is not also listed as an advisory.
     pub(super) fn active(&self) -> Vec<Finding> {
         let raised = |(severity, kind, key): &FindingKey| {
             *severity == Severity::Advisory && self.entries.contains_key(&(Severity::Violation, *kind, key.clone()))
@@ -53,6 +54,7 @@ impl OpenFindings {
             .collect()
     }
 
+    /// When each open incident opened.
     pub(super) fn incidents_opened(&self) -> BTreeMap<IncidentId, Timestamp> {
         self.incidents.opened()
     }
@@ -62,9 +64,10 @@ impl OpenFindings {
         self.entries.keys().filter(|(severity, ..)| *severity == Severity::Violation).map(|(.., key)| key).collect()
     }
 
+    /// Opens, refreshes and closes findings and incidents from one judgement's evidence, and returns the changes.
     pub(super) fn update(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Change> {
         let mut changes = std::mem::take(&mut output.changes);
-        // What the agent itself wrote was kubelet's value or its own promise, and so no cause of a fault.
+        // The agent writes only kubelet's value or its own assignment, so it is never the cause of a fault.
         for evidence in &mut output.evidence {
             evidence.causes.retain(|cause| Some(cause.pid) != context.view.enforcer);
         }
@@ -122,6 +125,7 @@ impl OpenFindings {
     }
 }
 
+/// Builds the finding for `evidence`, and adds it to its incident.
 fn file(
     filing: &mut Filing,
     finding_key: &FindingKey,
@@ -130,16 +134,16 @@ fn file(
     since: Timestamp,
     context: &RuleContext,
 ) -> Finding {
-    let own = earlier.and_then(|earlier| filing.place_of(earlier.incident?));
-    let place = own.or_else(|| filing.related(finding_key, since, &evidence.roots));
-    // It may have cleared, or the agent restarted, while its incident stayed open.
-    let mut finding = describe(evidence, earlier.or_else(|| filing.member(place?, finding_key)), since);
-    filing.file(place, &mut finding, &evidence.roots);
+    let own = earlier.and_then(|earlier| filing.position_of(earlier.incident?));
+    let position = own.or_else(|| filing.related(finding_key, since, &evidence.roots));
+    // The finding may have cleared, or the agent restarted, while its incident stayed open.
+    let mut finding = build_finding(evidence, earlier.or_else(|| filing.member(position?, finding_key)), since);
+    filing.file(position, &mut finding, &evidence.roots);
     finding.next_step = next_step(&finding, context).into();
     finding
 }
 
-/// One piece of evidence for each key, told by the first that was found.
+/// Merges the evidence for each finding key. The message comes from evidence with a writer, then with the most time.
 fn merge(found: Vec<Evidence>) -> BTreeMap<FindingKey, Evidence> {
     let mut groups = BTreeMap::<FindingKey, Vec<Evidence>>::new();
     for evidence in found {
@@ -167,7 +171,8 @@ fn merge(found: Vec<Evidence>) -> BTreeMap<FindingKey, Evidence> {
     merged.collect()
 }
 
-fn describe(evidence: &Evidence, earlier: Option<&Finding>, since: Timestamp) -> Finding {
+/// Builds a finding from `evidence`, keeping the writers of `earlier` and, for an event, its CPUs and time.
+fn build_finding(evidence: &Evidence, earlier: Option<&Finding>, since: Timestamp) -> Finding {
     let (mut cpus, mut time) = (evidence.cpus.clone(), evidence.time);
     if let Some(earlier) = earlier.filter(|_| evidence.kind.is_event()) {
         cpus |= &earlier.cpus;

@@ -38,16 +38,18 @@ pub(in crate::judge) struct Advisories {
     reported: BTreeSet<(PodUid, Text)>,
 }
 
+/// The CFS throttled time of one owner's quota, as first and last read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Throttling {
     cgroup: CgroupPath,
     first_reading: Duration,
     last_reading: Duration,
+    /// When the throttled time last increased.
     grew: Option<Timestamp>,
 }
 
 impl Advisories {
-    /// The checks that need no promises.
+    /// Runs the checks that need no promises: the checkpoint, enforcement's notices and pod annotations.
     pub(crate) fn check_node(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         if !context.pins_cpus() {
             return;
@@ -62,6 +64,7 @@ impl Advisories {
         self.check_annotations(context, output);
     }
 
+    /// Checks for `throttled`, `idle_cpus`, `stranded` and `looks_pinned`.
     pub(crate) fn check_containers(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let has_quota =
             |id: &ContainerId| context.view.containers.get(id).is_some_and(|container| container.quota.is_some());
@@ -86,6 +89,7 @@ impl Advisories {
         }
     }
 
+    /// Reports `throttled` if a CFS quota has throttled the owner recently.
     fn throttled(&mut self, context: &RuleContext, owner: &Owner) -> Option<Evidence> {
         let quota = owner.container.quota.as_ref()?;
         let reading = quota.throttled;
@@ -104,6 +108,7 @@ impl Advisories {
         Some(Evidence::new(Throttled, &owner.subject, owner.promise.clone(), message))
     }
 
+    /// Reports each malformed pinwarden annotation once.
     fn check_annotations(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let mut present = BTreeSet::new();
         for (uid, pod) in context.view.pods.iter().filter(|(_, pod)| !pod.metadata.annotations.is_empty()) {
@@ -121,6 +126,7 @@ impl Advisories {
     }
 }
 
+/// A message for each malformed pinwarden annotation of the pod. `floor` is the node's lowest stall threshold.
 fn annotation_problems(pod: &Pod, floor: Duration) -> impl Iterator<Item = String> {
     let budget = pod.annotation(NOISE_BUDGET_ANNOTATION).and_then(|value| value.raw().parse::<Share>().err());
     let repair = pod.annotation(REPAIR_ANNOTATION).filter(|value| value.raw().trim() != "off");
@@ -147,6 +153,7 @@ fn annotation_problems(pod: &Pod, floor: Duration) -> impl Iterator<Item = Strin
     budget.into_iter().chain(repair).chain(notice).chain(threshold)
 }
 
+/// Reports `checkpoint_invalid` if kubelet would refuse its checkpoint at its next start.
 fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {
     let view = context.view;
     let inconsistent = || {
@@ -160,6 +167,7 @@ fn checkpoint_invalid(context: &RuleContext) -> Option<Evidence> {
     Some(evidence.rooted(Root::Checkpoint).after(CHECKPOINT_MIN_DURATION.min(context.settle)))
 }
 
+/// Reports `idle_cpus` if promised CPUs sat idle while the owner's threads waited to run.
 fn idle_cpus(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     let threads = owner.container.threads.as_ref()?;
     let idle = &(&threads.idle & owner.promise) & &owner.container.effective;
@@ -178,6 +186,7 @@ fn idle_cpus(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     Some(Evidence::new(IdleCpus, &owner.subject, idle, message).after(IDLE_MIN_DURATION))
 }
 
+/// Reports `stranded` for CPUs that are outside the shared pool, not reserved, and used by no container.
 fn stranded(context: &RuleContext, assignments: &Assignments, output: &mut RuleOutput) {
     let alive = context.members.iter().filter(|member| member.container.lifecycle != Lifecycle::Exited);
     let in_use: CpuSet =

@@ -1,4 +1,4 @@
-//! The link from promise to effective cpuset: `cpuset_drift`, `overlap` and `cpu_offline`.
+//! Compares promises with effective cpusets: `cpuset_drift`, `overlap` and `cpu_offline`.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +11,7 @@ use crate::model::FindingKind::{CpuOffline, CpusetDrift, Overlap};
 use crate::pod::ContainerRole;
 use crate::view::Container;
 
+/// Checks every running container's cpuset against the promises.
 pub(in crate::judge) fn check(context: &RuleContext, output: &mut RuleOutput) {
     let promised: CpuSet = context.judged().map(|owner| owner.promise).collect();
     let mut crowds = Crowds::default();
@@ -26,9 +27,10 @@ pub(in crate::judge) fn check(context: &RuleContext, output: &mut RuleOutput) {
             overlap(context, member, output);
         }
     }
-    crowds.count_in(context, output);
+    crowds.add_counts(context, output);
 }
 
+/// Reports `cpu_offline` if a promised CPU is offline.
 fn offline(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
     let gone = owner.promise - &context.online;
     if !gone.is_empty() && !context.online.is_empty() {
@@ -39,6 +41,7 @@ fn offline(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
     }
 }
 
+/// Reports `cpuset_drift` if the owner's cpuset differs, or briefly differed, from its promise and is not settling.
 fn drift(context: &RuleContext, member: &NamedContainer, owner: &Owner, output: &mut RuleOutput) {
     let (promise, container, change) = (owner.promise, owner.container, member.change);
     let extra = member.extra_cpus(context);
@@ -73,7 +76,7 @@ fn drift(context: &RuleContext, member: &NamedContainer, owner: &Owner, output: 
     }
 }
 
-/// The checkpoint itself hands the CPUs to every shared container, those still to come included.
+/// Reports `overlap` if the checkpoint also has promised CPUs in the pool of all present and future shared containers.
 fn in_shared_pool(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
     let Some(assignments) = context.assignments else { return };
     let both = owner.promise & &assignments.shared;
@@ -88,6 +91,7 @@ fn in_shared_pool(context: &RuleContext, owner: &Owner, output: &mut RuleOutput)
     }
 }
 
+/// Reports `overlap` if two allocators both promise CPUs to this owner.
 fn promised_twice(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     let terms = context.terms(&owner.key)?;
     let (rival, cpus) = terms.rival.as_ref()?;
@@ -95,6 +99,7 @@ fn promised_twice(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     Some(Evidence::new(Overlap, &owner.subject, cpus.clone(), message).rooted(Root::Checkpoint))
 }
 
+/// Reports `overlap` for each owner whose promise the neighbour's cpuset or promise covers, or briefly covered.
 fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleOutput) {
     let (container, change) = (neighbour.container, neighbour.change);
     let evidence = |victim: &Owner, cpus: CpuSet, message: String| {
@@ -137,6 +142,7 @@ fn overlap(context: &RuleContext, neighbour: &NamedContainer, output: &mut RuleO
     }
 }
 
+/// A message suffix for a cpuset that belongs to the pod's sandbox. Empty for an ordinary container.
 fn sandbox_note(container: &Container) -> &'static str {
     if container.stands_for.is_empty() { "" } else { "; that is the cpuset of its pod's sandbox, in which it runs" }
 }
@@ -159,8 +165,10 @@ fn victims<'s, 'a>(
     victims.into_values().collect()
 }
 
-/// Kubelet deals one CPU to two containers of a pod on purpose: for the pod's pool, or to reuse an init container's,
-/// which can still be exiting.
+/// Whether two containers of one pod may be assigned the same CPU.
+///
+/// Kubelet does that on purpose for the pod's pool, and to reuse the CPUs of an init container that can still be
+/// exiting.
 fn may_share(context: &RuleContext, owner: &Owner, neighbour: &NamedContainer) -> bool {
     let keys = [&owner.key, &neighbour.key];
     let may_be_init = |key: &ContainerKey| {

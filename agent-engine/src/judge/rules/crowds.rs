@@ -1,7 +1,7 @@
-//! Neighbours whose cpusets cover the same promised CPUs, as after a reload that widens them all.
+//! Groups neighbours whose cpusets cover the same promised CPUs, as after a systemd reload that widens them all.
 //!
-//! Each of them overlaps every owner, and a finding tells of only one and names each writer once. So only those that
-//! could add to its words give evidence, and the rest are counted.
+//! Each such neighbour overlaps every owner, but a finding describes only one neighbour and names each writer once. So
+//! only neighbours that could add to a finding produce evidence, and the rest are only counted.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,32 +11,34 @@ use crate::judge::context::{NamedContainer, RuleContext};
 use crate::judge::evidence::{CAUSES_KEPT, Root, RuleOutput};
 use crate::model::{Cause, FindingKind};
 
-/// One of them can be the victim itself.
-const TOLD: usize = 2;
+/// How many neighbours per writer produce evidence. Two, because one of them can be the victim itself.
+const EVIDENCE_PER_WRITER: usize = 2;
 
-/// All that decides which of an owner's CPUs a neighbour wrongly covers, and whether the checkpoint is to blame.
+/// What decides which of an owner's CPUs a neighbour wrongly covers, and whether the checkpoint is to blame.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Likeness {
+struct CrowdKey {
     covered: CpuSet,
     settling: CpuSet,
     due: CpuSet,
 }
 
+/// The neighbours that have the same [`CrowdKey`].
 #[derive(Default)]
 struct Crowd<'a> {
-    /// How many of those that gave evidence named each writer. `None` is for those that named none.
-    told: Vec<(Option<Cause>, usize)>,
-    /// With their number of running containers.
+    /// How many neighbours have been seen for each writer. `None` is for neighbours with no known writer.
+    per_writer: Vec<(Option<Cause>, usize)>,
+    /// The neighbours that were only counted, each with its number of running containers.
     counted: BTreeMap<&'a ContainerKey, usize>,
+    /// The sum of `counted`.
     size: usize,
     writers: BTreeSet<Root>,
 }
 
 #[derive(Default)]
-pub(super) struct Crowds<'a>(BTreeMap<Likeness, Crowd<'a>>);
+pub(super) struct Crowds<'a>(BTreeMap<CrowdKey, Crowd<'a>>);
 
 impl<'a> Crowds<'a> {
-    /// Whether the neighbour is counted in place of giving evidence. `promised` are the judged owners' CPUs.
+    /// Counts the neighbour and returns true if it need not produce evidence. `promised` are the judged owners' CPUs.
     pub(super) fn absorbs(&mut self, context: &RuleContext, neighbour: &'a NamedContainer, promised: &CpuSet) -> bool {
         let (own, covered) =
             (neighbour.promise.cloned().unwrap_or_default(), &neighbour.container.effective & promised);
@@ -47,30 +49,30 @@ impl<'a> Crowds<'a> {
         let due = context.assignments.map(|all| &(all.due(&neighbour.key) & &covered) - &own).unwrap_or_default();
         let settling = &neighbour.settling(context, context.now) & &covered;
         let (crowd, causes) =
-            (self.0.entry(Likeness { covered, settling, due }).or_default(), neighbour.change.blame());
-        let mut is_news = causes.is_empty() && crowd.tell(None);
+            (self.0.entry(CrowdKey { covered, settling, due }).or_default(), neighbour.change.blame());
+        let mut needs_evidence = causes.is_empty() && crowd.record_writer(None);
         for cause in &causes {
-            is_news |= crowd.tell(Some(cause));
+            needs_evidence |= crowd.record_writer(Some(cause));
         }
-        if !is_news {
+        if !needs_evidence {
             *crowd.counted.entry(&neighbour.key).or_default() += 1;
             crowd.size += 1;
             crowd.writers.extend(causes.first().map(Root::writer));
         }
-        !is_news
+        !needs_evidence
     }
 
-    /// Adds those that were counted to the evidence of the others.
-    pub(super) fn count_in(self, context: &RuleContext, output: &mut RuleOutput) {
+    /// Adds the neighbours that were only counted to each victim's `overlap` evidence.
+    pub(super) fn add_counts(self, context: &RuleContext, output: &mut RuleOutput) {
         if self.0.values().all(|crowd| crowd.size == 0) {
             return;
         }
         let overlaps = output.evidence.iter_mut().filter(|evidence| evidence.kind == FindingKind::Overlap);
         let mut by_victim: BTreeMap<_, _> = overlaps.map(|evidence| (evidence.subject.key(), evidence)).collect();
-        for (Likeness { covered, settling, .. }, crowd) in self.0.into_iter().filter(|(_, crowd)| crowd.size > 0) {
+        for (CrowdKey { covered, settling, .. }, crowd) in self.0.into_iter().filter(|(_, crowd)| crowd.size > 0) {
             let wrong = &covered - &settling;
             let containers = crowd.counted.keys().map(|&key| Root::Container(key.clone()));
-            // One victim is enough: the others join its incident by the neighbours that gave evidence.
+            // One victim gets the roots: the others join its incident through the neighbours that produced evidence.
             let mut roots = Some(crowd.writers.into_iter().chain(containers));
             for victim in context.judged().filter(|victim| victim.promise.intersects(&wrong)) {
                 let Some(evidence) = by_victim.get_mut(&victim.key) else { continue };
@@ -82,18 +84,18 @@ impl<'a> Crowds<'a> {
 }
 
 impl Crowd<'_> {
-    /// Whether a finding could still have use for another neighbour with this writer.
-    fn tell(&mut self, cause: Option<&Cause>) -> bool {
+    /// Records a neighbour with this writer, and returns whether that neighbour should produce evidence.
+    fn record_writer(&mut self, cause: Option<&Cause>) -> bool {
         let is_same = |known: Option<&Cause>| match (known, cause) {
             (Some(known), Some(cause)) => known.is_same_writer(cause),
             (known, cause) => known.is_none() && cause.is_none(),
         };
-        if let Some((_, count)) = self.told.iter_mut().find(|(known, _)| is_same(known.as_ref())) {
+        if let Some((_, count)) = self.per_writer.iter_mut().find(|(known, _)| is_same(known.as_ref())) {
             *count += 1;
-            return *count <= TOLD;
+            return *count <= EVIDENCE_PER_WRITER;
         }
-        let has_room = self.told.len() < CAUSES_KEPT + TOLD;
-        self.told.extend(has_room.then(|| (cause.cloned(), 1)));
+        let has_room = self.per_writer.len() < CAUSES_KEPT + EVIDENCE_PER_WRITER;
+        self.per_writer.extend(has_room.then(|| (cause.cloned(), 1)));
         has_room
     }
 }

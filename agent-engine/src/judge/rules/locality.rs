@@ -12,26 +12,28 @@ use crate::model::Source;
 use crate::time::Duration;
 use crate::topology::{CoreId, NumaId};
 
-/// The runtime leaves a few pages wherever it started the container, so this much must be remote, and this part of all.
-const REMOTE_MIB: u64 = 4;
-const REMOTE_PART: u64 = 10;
-/// A sibling is busy from one part in this many of its time.
-const BUSY_PART: u32 = 4;
+/// The least remote memory to report, since the runtime leaves a few pages wherever it started the container.
+const MIN_REMOTE_MIB: u64 = 4;
+/// Remote memory must also be at least the container's resident memory divided by this.
+const REMOTE_DIVISOR: u64 = 10;
+/// An SMT sibling is busy when its busy time exceeds its total time divided by this.
+const BUSY_DIVISOR: u32 = 4;
 /// Longer than one sample of the load, so that a burst is not enough.
 const SIBLING_MIN_DURATION: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(in crate::judge) struct Locality {
-    /// In the last sample of the load, which only some views have.
+    /// The CPUs that were busy in the last load sample. Only some views carry a sample.
     busy: CpuSet,
 }
 
 impl Locality {
+    /// Checks each judged owner for remote memory, remote devices and busy SMT siblings.
     pub(crate) fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         let (view, load) = (context.view, &context.view.activity.load);
         if !load.is_empty() || !view.is_up(Source::CpuTimes) {
-            let busy = load.iter().filter(|(_, time)| time.busy > time.busy.saturating_add(time.idle) / BUSY_PART);
+            let busy = load.iter().filter(|(_, time)| time.busy > time.busy.saturating_add(time.idle) / BUSY_DIVISOR);
             self.busy = busy.map(|(&cpu, _)| cpu).collect();
         }
         let mut busy_by_core = BTreeMap::<CoreId, CpuSet>::new();
@@ -49,13 +51,14 @@ impl Locality {
     }
 }
 
+/// Reports `remote_memory` if the owner's memory is, or must be, outside `nodes`, the NUMA nodes of its CPUs.
 fn remote_memory(owner: &Owner, nodes: &BTreeSet<NumaId>) -> Option<Evidence> {
-    // Where its CPUs' nodes have no memory, any is remote and nothing can be done.
+    // If the CPUs' NUMA nodes have no memory, all memory is remote and nothing can be done.
     let memory = owner.container.memory.as_ref().filter(|memory| !memory.available.is_disjoint(nodes))?;
     let remote = || memory.resident.iter().filter(|&(node, &mib)| !nodes.contains(node) && mib > 0);
     let far = remote().map(|(_, &mib)| mib).fold(0, u64::saturating_add);
     let total = memory.resident.values().copied().fold(0, u64::saturating_add);
-    let message = if far >= REMOTE_MIB.max(total / REMOTE_PART) {
+    let message = if far >= MIN_REMOTE_MIB.max(total / REMOTE_DIVISOR) {
         format!("{far} MiB of its {total} MiB are on {}", named_nodes(remote().map(|(node, _)| node)))
     } else if memory.allowed.is_disjoint(nodes) {
         format!("its cpuset.mems allows only {}", named_nodes(&memory.allowed))
@@ -66,6 +69,7 @@ fn remote_memory(owner: &Owner, nodes: &BTreeSet<NumaId>) -> Option<Evidence> {
     Some(Evidence::new(RemoteMemory, &owner.subject, owner.promise.clone(), message))
 }
 
+/// Reports `remote_device` if the owner has a device outside `nodes`, the NUMA nodes of its CPUs.
 fn remote_device(context: &RuleContext, owner: &Owner, nodes: &BTreeSet<NumaId>) -> Option<Evidence> {
     let devices = context.view.devices.get(&owner.key).filter(|devices| !devices.is_subset(nodes))?;
     let (theirs, ours) = (named_nodes(devices.difference(nodes)), named_nodes(nodes));
@@ -73,6 +77,7 @@ fn remote_device(context: &RuleContext, owner: &Owner, nodes: &BTreeSet<NumaId>)
     Some(Evidence::new(RemoteDevice, &owner.subject, owner.promise.clone(), message))
 }
 
+/// Reports `busy_sibling` for the busy SMT `siblings` that are not promised to the owner's own pod.
 fn busy_sibling(context: &RuleContext, owner: &Owner, siblings: &CpuSet) -> Option<Evidence> {
     let is_anothers = |&cpu: &_| !context.owners_of(cpu).any(|other| other.key.pod == owner.key.pod);
     let siblings: CpuSet = siblings.iter().filter(is_anothers).collect();
@@ -84,6 +89,7 @@ fn busy_sibling(context: &RuleContext, owner: &Owner, siblings: &CpuSet) -> Opti
     Some(Evidence::new(BusySibling, &owner.subject, siblings, message).after(SIBLING_MIN_DURATION))
 }
 
+/// Formats nodes for a message: `NUMA node 0` or `NUMA nodes 0,1`.
 fn named_nodes<'a>(nodes: impl IntoIterator<Item = &'a NumaId>) -> String {
     let numbers: Vec<String> = nodes.into_iter().map(|node| node.0.to_string()).collect();
     format!("NUMA node{} {}", if numbers.len() == 1 { "" } else { "s" }, numbers.join(","))

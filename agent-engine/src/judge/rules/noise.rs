@@ -30,16 +30,18 @@ struct NoiseAccount {
     period_start: Timestamp,
     period_noise: BTreeMap<Cpu, Duration>,
     period_sources: Vec<NoiseShare>,
-    /// The noise of this judgement.
+    /// The CPUs that had noise in this judgement, and how much.
     #[serde(skip)]
     latest: (CpuSet, Tally),
 }
 
 impl NoiseAccounts {
+    /// The container's accumulated escaped time, foreign time, migrations and noise.
     pub(crate) fn of(&self, key: &ContainerKey) -> Effect {
         self.0.get(key).map(|record| record.effect.clone()).unwrap_or_default()
     }
 
+    /// Adds this view's runs, interrupts and migrations to the owners' accounts, and reports `noise`.
     pub(crate) fn charge(&mut self, context: &RuleContext, charges: Vec<Charge>, output: &mut RuleOutput) {
         self.0.retain(|key, _| context.history.baseline(key).is_some());
         for owner in context.owners.iter().filter(|owner| !owner.promise.is_empty()) {
@@ -66,16 +68,17 @@ impl NoiseAccounts {
         }
     }
 
+    /// Adds this view's interrupt counts and interrupt time to the owners of the interrupted CPUs.
     fn count_interrupts(&mut self, context: &RuleContext) {
         for interrupts in &context.view.activity.interrupts {
             for owner in context.owners_of(interrupts.cpu) {
                 let Some(record) = self.0.get_mut(&owner.key) else { continue };
-                record.attribute(
+                record.add_to_source(
                     NoiseKind::Interrupt,
                     &interrupts.name,
                     Tally { count: interrupts.count, ..Tally::default() },
                 );
-                // Devices have numbers. The others are the tick and the scheduler's own, which an owner causes itself.
+                // Device interrupts are numbered. The rest, the tick and scheduler IPIs, the owner causes itself.
                 if interrupts.name.raw().starts_with(|character: char| character.is_ascii_digit()) {
                     record.latest.0.insert(interrupts.cpu);
                 }
@@ -84,8 +87,8 @@ impl NoiseAccounts {
         for (&cpu, load) in context.view.activity.load.iter().filter(|(_, load)| !load.interrupted.is_zero()) {
             for owner in context.owners_of(cpu) {
                 if let Some(record) = self.0.get_mut(&owner.key) {
-                    record.disturb(cpu, Tally { time: load.interrupted, ..Tally::default() });
-                    record.attribute(
+                    record.add_noise(cpu, Tally { time: load.interrupted, ..Tally::default() });
+                    record.add_to_source(
                         NoiseKind::Interrupt,
                         &"all interrupts".into(),
                         Tally { time: load.interrupted, ..Tally::default() },
@@ -97,6 +100,7 @@ impl NoiseAccounts {
 }
 
 impl NoiseAccount {
+    /// Starts a judgement, and a new budget period if the last one is over.
     fn begin(&mut self, now: Timestamp) {
         self.latest = Default::default();
         if after(self.period_start, BUDGET_PERIOD) <= now {
@@ -106,26 +110,29 @@ impl NoiseAccount {
         }
     }
 
+    /// Adds one run's time to the escaped, foreign or noise totals.
     fn charge(&mut self, Charge { cpu, tally, account, .. }: Charge) {
         match account {
             Account::Escaped => self.effect.escaped.add(tally),
             Account::Intruded => self.effect.foreign.entry(ForeignClass::Container).or_default().add(tally),
             Account::Noise { class, kind, name } => {
                 self.effect.foreign.entry(class).or_default().add(tally);
-                self.disturb(cpu, tally);
-                self.attribute(kind, &name, tally);
+                self.add_noise(cpu, tally);
+                self.add_to_source(kind, &name, tally);
             }
         }
     }
 
-    fn disturb(&mut self, cpu: Cpu, tally: Tally) {
+    /// Counts noise on `cpu` against the budget.
+    fn add_noise(&mut self, cpu: Cpu, tally: Tally) {
         let noise = self.period_noise.entry(cpu).or_default();
         *noise = noise.saturating_add(tally.time);
         self.latest.0.insert(cpu);
         self.latest.1.add(tally);
     }
 
-    fn attribute(&mut self, kind: NoiseKind, name: &Text, tally: Tally) {
+    /// Adds noise to the named source's totals, overall and for this budget period.
+    fn add_to_source(&mut self, kind: NoiseKind, name: &Text, tally: Tally) {
         for sources in [&mut self.effect.noise, &mut self.period_sources] {
             match sources.iter_mut().find(|source| source.kind == kind && source.name == *name) {
                 Some(source) => source.tally.add(tally),
@@ -134,6 +141,7 @@ impl NoiseAccount {
         }
     }
 
+    /// Reports `noise` if this judgement saw any: a violation when over budget, otherwise an advisory.
     fn noise(&self, context: &RuleContext, owner: &Owner) -> Option<Evidence> {
         let (cpus, tally) = self.latest.clone();
         if cpus.is_empty() {
@@ -155,16 +163,17 @@ impl NoiseAccount {
     }
 }
 
-/// Largest first. Interrupts have counts and no times, so they get their own share of the places.
+/// Sorts sources largest first and truncates them. Interrupts have counts but no times, so they get half the slots.
 fn rank(sources: &mut Vec<NoiseShare>) {
     sources.sort_by_key(|source| std::cmp::Reverse((source.tally.time, source.tally.count)));
-    let mut places = [SOURCES_KEPT / 2; 2];
+    let mut slots = [SOURCES_KEPT / 2; 2];
     sources.retain(|source| {
-        let left = &mut places[usize::from(source.kind == NoiseKind::Interrupt)];
+        let left = &mut slots[usize::from(source.kind == NoiseKind::Interrupt)];
         left.checked_sub(1).inspect(|&rest| *left = rest).is_some()
     });
 }
 
+/// Formats a noise source for a message, with its time or its interrupt count.
 fn describe(source: &NoiseShare) -> String {
     if source.tally.time.is_zero() && source.kind == NoiseKind::Interrupt {
         format!("interrupt {} ({} times)", source.name, source.tally.count)

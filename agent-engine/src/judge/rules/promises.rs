@@ -1,4 +1,4 @@
-//! The link from grant to promise: `unpinned`, `size_mismatch`, `baseline_lost`, `promise_moved` and `misaligned`.
+//! Compares grants with promises: `unpinned`, `size_mismatch`, `baseline_lost`, `promise_moved` and `misaligned`.
 
 use crate::alloc::misalignment;
 use crate::cpuset::CpuSet;
@@ -8,12 +8,13 @@ use crate::model::FindingKind::{BaselineLost, Misaligned, PromiseMoved, ResizeRe
 use crate::resizes::Timelines;
 use crate::time::{Duration, after};
 
+/// Checks each judged owner's promise against its grant, its baseline and kubelet's alignment rules.
 pub(in crate::judge) fn check(context: &RuleContext, timelines: &Timelines, output: &mut RuleOutput) {
     for owner in context.judged() {
         if owner.promise.is_empty() {
             output.evidence.extend((!context.has_notice(&owner.key, Unpinned)).then(|| unpinned(context, owner)));
         } else if context.terms(&owner.key).is_some() {
-            // Sizes, baselines and alignment are kubelet's rules, and others may deal afresh at a resize.
+            // Sizes, baselines and alignment are kubelet's rules. Other allocators may pick new CPUs at a resize.
             let resizes = timelines.resizes(&owner.key);
             let mut stages = resizes.iter().flat_map(|resize| &resize.stages);
             let is_resizing = stages.any(|reached| after(reached.at, context.settle) > context.now);
@@ -26,12 +27,14 @@ pub(in crate::judge) fn check(context: &RuleContext, timelines: &Timelines, outp
     }
 }
 
+/// Reports `unpinned` for a container that qualifies for exclusive CPUs and has none.
 fn unpinned(context: &RuleContext, owner: &Owner) -> Evidence {
     let message =
         format!("it qualifies for exclusive CPUs and has none; it runs on {}", named(&owner.container.effective));
     Evidence::new(Unpinned, &owner.subject, CpuSet::new(), message).rooted(Root::Checkpoint).after(context.settle)
 }
 
+/// Reports `size_mismatch` if the promise's CPU count differs from the grant, unless `manage` accounts for that.
 fn size_mismatch(context: &RuleContext, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
     let granted = context.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
     let is_announced = context.assignments.is_some_and(|assignments| assignments.shrinking.contains(&owner.key.pod));
@@ -46,6 +49,7 @@ fn size_mismatch(context: &RuleContext, owner: &Owner, shrink_delay: Duration) -
     )
 }
 
+/// Reports `baseline_lost` if the promise no longer includes all the CPUs it had at admission.
 fn baseline_lost(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     let baseline = context.history.baseline(&owner.key).filter(|baseline| !baseline.is_subset(owner.promise))?;
     let lost = baseline - owner.promise;
@@ -53,6 +57,7 @@ fn baseline_lost(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     Some(Evidence::new(BaselineLost, &owner.subject, lost, message).traced_to(&owner.key))
 }
 
+/// Reports `promise_moved` if the running container was just given other CPUs, not by growing or shrinking.
 fn moved(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     let from = &context.history.moves.iter().find(|moved| moved.key == owner.key)?.from;
     let message = format!("its promise moved from {from} to {} while it ran, which no resize does", owner.promise);
@@ -63,6 +68,7 @@ fn moved(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     )
 }
 
+/// Reports `misaligned` if the promise breaks an alignment rule of kubelet's configuration.
 fn misaligned(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     // With a CPU offline the topology is no longer the one that kubelet allocated from.
     let assignments = context.assignments.filter(|all| all.shared.is_subset(&context.online))?;

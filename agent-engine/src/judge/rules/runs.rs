@@ -1,4 +1,4 @@
-//! The link from cpuset to where threads ran: sorts each run into `escape`, `intrusion`, settling time or noise.
+//! Checks where threads ran: classifies each run as `escape`, `intrusion`, settling time or noise.
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,7 @@ use crate::view::{Container, Join, Lifecycle, Occupant, Run};
 /// The kernel reports that a process joined a cgroup only after it has moved the process to the cgroup's CPUs.
 const JOIN_LAG: Duration = Duration::from_secs(2);
 
+/// Recent cgroup joins, and the runs that cannot be classified yet.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(in crate::judge) struct RunLog {
@@ -40,52 +41,61 @@ pub(in crate::judge) enum Account {
 
 /// How a container came to run where it should not.
 enum OffenceReason<'a> {
-    /// Its cpuset is catching up with a change of promise.
+    /// The container's cpuset is catching up with a change of promise.
     Settling,
+    /// A wrong cpuset, set by these writers, allowed the run.
     Cpuset(Vec<Cause>),
-    /// Its cpuset did not allow it, as with workers that the kernel makes.
+    /// The container's cpuset did not allow the run, as with worker threads that the kernel creates.
     DespiteCpuset,
+    /// The task was moved to this cgroup, by this process if known.
     MovedTo(&'a CgroupPath, Option<&'a Cause>),
 }
 
-struct Sorter<'s, 'a> {
+/// Turns runs into evidence and into time charged to owners.
+struct RunClassifier<'s, 'a> {
     context: &'s RuleContext<'a>,
     output: &'s mut RuleOutput,
     charges: Vec<Charge>,
 }
 
 impl RunLog {
-    /// For a view that is not judged: the joins in it are lost.
+    /// Drops the unexplained runs when a view is not judged, since the joins in that view are lost.
     pub(crate) fn skip(&mut self) {
         self.unexplained.clear();
     }
 
+    /// Classifies this view's runs and the earlier unexplained ones, and returns the time to charge to owners.
     pub(crate) fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Charge> {
         let (activity, now) = (&context.view.activity, context.now);
         self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
         self.joins.extend(activity.joins.iter().map(|join| (now, join.clone())));
-        let mut sorter = Sorter { context, output, charges: Vec::new() };
+        let mut classifier = RunClassifier { context, output, charges: Vec::new() };
         for run in &activity.runs {
-            if !sorter.sort(run) {
+            if !classifier.classify(run) {
                 self.unexplained.push((now, run.clone()));
             }
         }
         if activity.gap.is_some() {
-            // The join that explains them may be among what was lost, and the verdict is unknown already.
+            // The join that explains these runs may have been lost in the gap, and the verdict is `unknown` already.
             self.unexplained.clear();
         }
         self.unexplained.retain(|(seen, run)| {
             let Some(id) = container_of(context, &run.occupant) else { return false };
             if self.joins.iter().any(|(_, join)| join.pid == run.pid && join.container == *id) {
-                sorter.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"processes joining containers".into());
+                classifier.charge_noise(
+                    run,
+                    ForeignClass::Sandbox,
+                    NoiseKind::Sandbox,
+                    &"processes joining containers".into(),
+                );
             } else if after(*seen, JOIN_LAG) > now {
-                sorter.hold_open(run, id);
+                classifier.mark_unexplained(run, id);
                 return true;
             } else if let Some(member) = context.member(id) {
                 // Counters and cpusets are not read at one instant, so a run can belong to the cpuset before or after.
                 let changed = member.change.changed.is_some_and(|at| after(at, JOIN_LAG) > *seen);
                 let changing = changed || member.change.reach.contains(run.cpu);
-                sorter.offence(
+                classifier.charge_offence(
                     run,
                     member,
                     &if changing { OffenceReason::Cpuset(member.change.blame()) } else { OffenceReason::DespiteCpuset },
@@ -93,34 +103,37 @@ impl RunLog {
             }
             false
         });
-        sorter.charges
+        classifier.charges
     }
 }
 
-impl Sorter<'_, '_> {
-    /// Returns false for a run that cannot be sorted yet.
-    fn sort(&mut self, run: &Run) -> bool {
+impl RunClassifier<'_, '_> {
+    /// Classifies a run. Returns false if it cannot be classified yet.
+    fn classify(&mut self, run: &Run) -> bool {
         match &run.occupant {
             Occupant::KernelThread => {
-                self.noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm));
+                self.charge_noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm));
             }
-            Occupant::Host(cgroup) => self.noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm)),
+            Occupant::Host(cgroup) => {
+                self.charge_noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm))
+            }
             Occupant::Helper(_) => {
                 if let Some(id) = container_of(self.context, &run.occupant) {
-                    return self.sort_container(run, id);
+                    return self.classify_container(run, id);
                 }
-                self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
+                self.charge_noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"runtime helpers".into());
             }
-            Occupant::Container(id) => return self.sort_container(run, id),
+            Occupant::Container(id) => return self.classify_container(run, id),
             Occupant::Stray { home, now_in, mover } => match self.context.member(home) {
-                Some(member) => self.offence(run, member, &OffenceReason::MovedTo(now_in, mover.as_ref())),
-                None => self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into()),
+                Some(member) => self.charge_offence(run, member, &OffenceReason::MovedTo(now_in, mover.as_ref())),
+                None => self.charge_noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into()),
             },
         }
         true
     }
 
-    fn sort_container(&mut self, run: &Run, id: &ContainerId) -> bool {
+    /// Classifies a run by a task of container `id`. Returns false if it cannot be classified yet.
+    fn classify_container(&mut self, run: &Run, id: &ContainerId) -> bool {
         let from = self.context.view.activity.from;
         let member = self.context.member(id);
         let may_use = |member: &NamedContainer| {
@@ -131,11 +144,11 @@ impl Sorter<'_, '_> {
             return true;
         }
         if self.context.view.containers.get(id).is_some_and(|container| was_starting(container, from)) {
-            self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"starting containers".into());
+            self.charge_noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"starting containers".into());
             return true;
         }
         let Some(member) = member else {
-            self.noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into());
+            self.charge_noise(run, ForeignClass::Sandbox, NoiseKind::Sandbox, &"sandboxes".into());
             return true;
         };
         let change = member.change;
@@ -152,12 +165,12 @@ impl Sorter<'_, '_> {
         } else {
             return false;
         };
-        self.offence(run, member, &reason);
+        self.charge_offence(run, member, &reason);
         true
     }
 
-    /// A run that is not explained yet is no violation, and the promises that it touches are not held either.
-    fn hold_open(&mut self, run: &Run, id: &ContainerId) {
+    /// Marks the owners that an unexplained run affects as settling: neither broken nor held until it is explained.
+    fn mark_unexplained(&mut self, run: &Run, id: &ContainerId) {
         let context = self.context;
         let own = context.member(id).and_then(|member| context.as_owner(member));
         for owner in own.into_iter().chain(context.owners_of(run.cpu)) {
@@ -167,17 +180,20 @@ impl Sorter<'_, '_> {
         }
     }
 
-    fn noise(&mut self, run: &Run, class: ForeignClass, kind: NoiseKind, name: &Text) {
+    /// Charges the run as noise to each owner of its CPU.
+    fn charge_noise(&mut self, run: &Run, class: ForeignClass, kind: NoiseKind, name: &Text) {
         for owner in self.context.owners_of(run.cpu) {
             self.charge(owner, run, Account::Noise { class, kind, name: name.clone() });
         }
     }
 
+    /// Adds the run's time to one of the owner's accounts.
     fn charge(&mut self, owner: &Owner, run: &Run, account: Account) {
         self.charges.push(Charge { owner: owner.key.clone(), cpu: run.cpu, tally: run.tally, account });
     }
 
-    fn offence(&mut self, run: &Run, member: &NamedContainer, reason: &OffenceReason) {
+    /// Charges and reports a misplaced run: as an escape of `member`, and as an intrusion on the CPU's owners.
+    fn charge_offence(&mut self, run: &Run, member: &NamedContainer, reason: &OffenceReason) {
         let context = self.context;
         if member.promise.is_some_and(|promise| promise.contains(run.cpu)) {
             return;
@@ -192,6 +208,7 @@ impl Sorter<'_, '_> {
         }
     }
 
+    /// Adds `escape` or `intrusion` evidence for `owner`, or only marks it settling if a cpuset is catching up.
     fn report(&mut self, owner: &Owner, run: &Run, offender: &NamedContainer, reason: &OffenceReason) {
         let task = &run.comm;
         let (how, causes) = match reason {
@@ -223,6 +240,7 @@ impl Sorter<'_, '_> {
     }
 }
 
+/// The container that a task belongs to, if any.
 fn container_of<'a>(context: &'a RuleContext, occupant: &'a Occupant) -> Option<&'a ContainerId> {
     match occupant {
         Occupant::Container(id) => Some(id),
@@ -243,7 +261,7 @@ fn was_starting(container: &Container, at: Timestamp) -> bool {
     }
 }
 
-/// The systemd unit that a cgroup belongs to; outside any, the command.
+/// The systemd unit that a cgroup belongs to. Outside any unit, the cgroup's path, or `comm` in the root cgroup.
 fn unit(cgroup: &CgroupPath, comm: &Text) -> Text {
     let is_unit = |name: &&str| name.rsplit_once('.').is_some_and(|(_, suffix)| matches!(suffix, "service" | "scope"));
     match cgroup.raw().rsplit('/').find(is_unit) {

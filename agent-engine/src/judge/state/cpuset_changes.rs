@@ -1,4 +1,4 @@
-//! Follows each container's effective cpuset: whether its last change was legitimate, and who made it.
+//! Tracks each container's effective cpuset: whether its last change was legitimate, and who made it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,40 +17,41 @@ use crate::view::{Container, CpusetWrite, Lifecycle, NodeView};
 const REPORT_LAG: Duration = Duration::from_secs(2);
 const WRITERS_KEPT: usize = 4;
 
-/// Shared, because the judge is copied for snapshots at each judgement and few cpusets change.
+/// The cpuset history of each container. Copy-on-write: the judge is cloned at each judgement, and few cpusets change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(in crate::judge) struct CpusetChanges(Arc<BTreeMap<ContainerId, Arc<CpusetChange>>>);
 
+/// The recent history of one container's cpuset.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(in crate::judge) struct CpusetChange {
     effective: CpuSet,
     pub changed: Option<Timestamp>,
-    /// Whether the present value has been compared with what was due. That waits for a name and a checkpoint.
+    /// Whether the current cpuset has been compared with the desired one. That waits for a name and a checkpoint.
     #[serde(rename = "vetted")]
     checked: bool,
-    /// When it got its present cpuset, if that was never its due.
+    /// When the container got its current cpuset, if that was not a recently desired one.
     #[serde(rename = "tainted")]
     pub wrong_since: Option<Timestamp>,
     /// Whether the present cpuset was already out of date when it was written.
     late: bool,
     /// Who wrote the present cpuset.
     cause: Option<Cause>,
-    /// Everyone who has taken a turn since the first wrong value.
+    /// The recent writers since the first wrong value, oldest first.
     writers: Vec<Cause>,
-    /// Who last put a wrong value right. Only if that is undone too are they one of two controllers, and a cause.
+    /// Who last corrected a wrong value. Blamed, as one of two fighting controllers, only if that is undone too.
     mender: Option<Cause>,
     last_wrong: Option<Timestamp>,
     /// Whether the probe may yet name the writer of a wrong cpuset.
     pub awaits_writer: bool,
-    /// Every CPU that its cpuset held at some time during this view.
+    /// Every CPU that was in the cpuset at some time during this view.
     pub reach: CpuSet,
-    /// The CPUs of wrong cpusets that it had during this view and has no longer.
+    /// The wrong cpusets that the container had during this view and no longer has.
     pub lapses: Vec<Lapse>,
-    /// The last of those, for as long as runs under it can still be reported.
+    /// The latest lapse, kept for as long as runs under it can still be reported.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_lapse: Option<Lapse>,
-    /// What CRI-O added to its promise.
+    /// The shared CPUs that CRI-O added to the container's promise.
     #[serde(skip_serializing_if = "CpuSet::is_empty")]
     pub shared_cpus: CpuSet,
 }
@@ -60,22 +61,23 @@ pub(in crate::judge) struct CpusetChange {
 pub(in crate::judge) struct Lapse {
     pub cpus: CpuSet,
     pub cause: Option<Cause>,
-    /// Whether an earlier judgement saw it, so that only the runs under it are news.
+    /// Whether an earlier judgement reported this cpuset, so that only the runs under it are new.
     pub judged: bool,
 }
 
 impl CpusetChanges {
-    /// One for each container of the view that they last advanced to, in its order.
+    /// One entry for each container of the view last passed to [`Self::advance`], in that view's order.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &CpusetChange> {
         self.0.values().map(Arc::as_ref)
     }
 
+    /// Updates each container's history from a view. Writers of wrong cpusets are remembered for `memory`.
     pub(crate) fn advance(&mut self, view: &NodeView, history: &PromiseHistory, memory: Duration, now: Timestamp) {
         if !self.0.keys().eq(view.containers.keys()) {
             let cpuset_changes = Arc::make_mut(&mut self.0);
             cpuset_changes.retain(|id, _| view.containers.contains_key(id));
             for (id, container) in &view.containers {
-                cpuset_changes.entry(id.clone()).or_insert_with(|| CpusetChange::first_sight(container).into());
+                cpuset_changes.entry(id.clone()).or_insert_with(|| CpusetChange::new(container).into());
             }
         }
         let mut writes = BTreeMap::<&str, Vec<&CpusetWrite>>::new();
@@ -83,19 +85,19 @@ impl CpusetChanges {
             writes.entry(write.cgroup.raw()).or_default().push(write);
         }
         let own_writes = |container: &Container| writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
-        let stirring = (self.iter().zip(&view.containers)).filter(|(change, (_, container))| {
+        let outdated = (self.iter().zip(&view.containers)).filter(|(change, (_, container))| {
             !own_writes(container).is_empty()
-                || !change.is_at_rest(container, now)
+                || !change.is_up_to_date(container, now)
                 || shared_cpus(view, container, &change.shared_cpus) != change.shared_cpus
         });
-        for (id, container) in stirring.map(|(_, entry)| entry).collect::<Vec<_>>() {
+        for (id, container) in outdated.map(|(_, entry)| entry).collect::<Vec<_>>() {
             let Some(change) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
             let own = own_writes(container);
             let above = || {
                 let latest = |path| writes.get(path)?.last().copied();
                 ancestors(&container.cgroup).filter_map(latest).max_by_key(|write| write.at)
             };
-            change.follow(container, own, now);
+            change.record_change(container, own, now);
             let shared = shared_cpus(view, container, &change.shared_cpus);
             if shared != change.shared_cpus {
                 (change.shared_cpus, change.checked) = (shared, false);
@@ -109,13 +111,13 @@ impl CpusetChanges {
                 && view.assignments.is_some()
                 && let Some(key) = container.key()
             {
-                change.check_against_due(&key, container, own, history, now);
+                change.check_against_desired(&key, container, own, history, now);
             }
             if let Some(lapse) = change.lapses.last() {
                 change.last_lapse = Some(lapse.clone());
             }
             change.last_lapse.take_if(|_| !just_changed);
-            // What systemd puts right, it does for the agent.
+            // When the agent enforces, systemd (PID 1) corrects cpusets on its behalf.
             change.mender.take_if(|mender| view.enforcer.is_some() && mender.pid.0 == 1);
             change.awaits_writer = just_changed
                 && change.wrong_since.is_some()
@@ -128,19 +130,20 @@ impl CpusetChanges {
     }
 }
 
+/// The paths of the cgroups above `path`, from the root down.
 fn ancestors(path: &CgroupPath) -> impl Iterator<Item = &str> {
     let path = path.raw();
     path.match_indices('/').map(|(end, _)| &path[..end.max(1)])
 }
 
 impl CpusetChange {
-    fn first_sight(container: &Container) -> Self {
-        // Nothing is known of how a container from before the agent came by its cpuset.
+    fn new(container: &Container) -> Self {
+        // For a container older than the agent, nothing is known of how it got its cpuset.
         Self { effective: container.effective.clone(), checked: container.created.is_none(), ..Self::default() }
     }
 
-    /// Whether a view with no write to its cpuset would leave it as it is.
-    fn is_at_rest(&self, container: &Container, now: Timestamp) -> bool {
+    /// Whether this entry needs no update, provided that the view has no write to the container's cpuset.
+    fn is_up_to_date(&self, container: &Container, now: Timestamp) -> bool {
         let is_steady = self.effective == container.effective && self.reach == self.effective;
         let is_clean = self.wrong_since.is_none()
             && self.last_wrong.is_none()
@@ -150,11 +153,12 @@ impl CpusetChange {
         is_steady && is_clean && !awaits_check && !self.has_just_changed(now)
     }
 
+    /// Whether the cpuset changed so recently that the probe may not have reported the write yet.
     fn has_just_changed(&self, now: Timestamp) -> bool {
         self.changed.is_some_and(|at| after(at, REPORT_LAG) > now)
     }
 
-    /// Whoever wrote the present cpuset, then the other recent writers.
+    /// The writer `first`, or else the writer of the current cpuset, followed by the other recent writers.
     pub(crate) fn causes(&self, first: Option<&Cause>) -> Vec<Cause> {
         let first = first.or(self.cause.as_ref());
         let others =
@@ -162,17 +166,18 @@ impl CpusetChange {
         first.into_iter().chain(others).cloned().collect()
     }
 
-    /// A cpuset that was right when it was written and has since gone stale is not its writer's fault.
+    /// The writers to blame for the current cpuset. Empty if it was right when written and has only gone stale since.
     pub(crate) fn blame(&self) -> Vec<Cause> {
         if self.wrong_since.is_some() || self.late { self.causes(None) } else { Vec::new() }
     }
 
-    /// How long to hold back a finding about its cpuset, so that the one Event and the one page name the writer.
+    /// How long to delay a finding about this cpuset, so that its only Event and alert can name the writer.
     pub(crate) fn min_duration(&self) -> Duration {
         if self.awaits_writer { REPORT_LAG } else { Duration::ZERO }
     }
 
-    fn follow(&mut self, container: &Container, writes: &[&CpusetWrite], now: Timestamp) {
+    /// Records any change of the effective cpuset in this view, and who wrote it.
+    fn record_change(&mut self, container: &Container, writes: &[&CpusetWrite], now: Timestamp) {
         let applied = || writes.iter().filter_map(|write| write.applied.as_ref());
         self.reach = applied().chain([&self.effective, &container.effective]).collect();
         self.lapses.clear();
@@ -194,7 +199,8 @@ impl CpusetChange {
         }
     }
 
-    fn check_against_due(
+    /// Checks the cpuset and this view's writes against the recently desired cpusets, recording who wrote wrong ones.
+    fn check_against_desired(
         &mut self,
         key: &ContainerKey,
         container: &Container,
@@ -207,10 +213,11 @@ impl CpusetChange {
         if let Some(known) = history.known().filter(|known| known.shares_pool(key)) {
             may_lag = &may_lag | &(&history.settling(None, None, now) - known.due(key));
         }
-        // A sandbox with several containers has the sum of their cpusets, which no one container's history shows.
-        let was_due = |cpus: &CpuSet| container.stands_for_several() || history.was_due(key, &(cpus - &may_lag), now);
+        // A sandbox with several containers has the union of their cpusets, which no one container's history shows.
+        let was_desired =
+            |cpus: &CpuSet| container.stands_for_several() || history.was_desired(key, &(cpus - &may_lag), now);
         if !std::mem::replace(&mut self.checked, true) {
-            self.wrong_since = (!was_due(&container.effective)).then_some(now);
+            self.wrong_since = (!was_desired(&container.effective)).then_some(now);
             let own = &container.effective - &extra;
             self.late = history.known().is_some_and(|known| {
                 let is_any_part = known.pool_is_loose && known.get(key).is_none();
@@ -218,7 +225,7 @@ impl CpusetChange {
             });
         }
         for write in writes.iter().filter(|write| container.started.is_none_or(|started| write.at > started)) {
-            let Some(cpus) = write.applied.as_ref().filter(|cpus| !was_due(cpus)) else {
+            let Some(cpus) = write.applied.as_ref().filter(|cpus| !was_desired(cpus)) else {
                 self.mender = self.last_wrong.map(|_| write.writer.clone());
                 continue;
             };

@@ -1,7 +1,7 @@
-//! How the promises have changed lately: which CPUs are changing hands, and which cpusets were recently due.
+//! How the promises changed recently: which CPUs are changing hands, and which cpusets were recently desired.
 //!
 //! Kubelet changes its checkpoint first and the cgroups up to a reconcile period later, so a difference between the two
-//! means nothing without this.
+//! cannot be judged without this history.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -47,16 +47,18 @@ struct Handover {
     at: Timestamp,
 }
 
+/// Whose desired cpuset a change concerns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Party {
     Container(ContainerKey),
-    /// The first start of a container with a promise. It renews the window and changes nobody's due.
+    /// The first start of a container with a promise. It restarts the settle window and changes no desired cpuset.
     Starter(ContainerKey),
     SharedPool,
     /// CPUs that came online, or any CPU when there is no history.
     Everyone,
 }
 
+/// A cpuset that was the desired one for `party` up to `until`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct PastDue {
     party: Party,
@@ -64,12 +66,13 @@ struct PastDue {
     until: Timestamp,
 }
 
-/// Kept while its container runs even if the entry goes, since kubelet drops every entry when it loses its checkpoint.
+/// A container's promise and baseline. Kept while the container runs, even if its checkpoint entry goes, since kubelet
+/// drops every entry when it loses its checkpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct KnownPromise {
     cpus: CpuSet,
     baseline: CpuSet,
-    /// The container last seen running with it.
+    /// The container instance last seen running with this promise.
     holder: Option<ContainerId>,
 }
 
@@ -81,10 +84,12 @@ pub(in crate::judge) struct Move {
 }
 
 impl PromiseHistory {
+    /// Adds the baselines from an earlier run of the agent.
     pub(crate) fn remember(&mut self, baselines: impl IntoIterator<Item = (ContainerKey, RememberedBaseline)>) {
         self.remembered.extend(baselines);
     }
 
+    /// The last assignments that could be trusted.
     pub(crate) fn known(&self) -> Option<&Assignments> {
         self.known.as_deref()
     }
@@ -94,6 +99,7 @@ impl PromiseHistory {
         self.changed
     }
 
+    /// Whether the assignments were first read in this judgement, so that there is no history.
     pub(crate) fn is_fresh(&self) -> bool {
         self.fresh
     }
@@ -102,6 +108,7 @@ impl PromiseHistory {
         self.promises.get(key).map(|promise| &promise.baseline)
     }
 
+    /// Updates the history from a view, and drops the changes whose settle window has ended.
     pub(crate) fn advance(&mut self, view: &NodeView, settle: Duration, now: Timestamp) {
         self.settle = settle;
         self.moves.clear();
@@ -131,7 +138,7 @@ impl PromiseHistory {
                     let started = running.get(key).map(|&id| view.containers[id].started);
                     started.is_some_and(|started| started.is_none_or(|at| at < view.activity.from))
                 };
-                self.compare(&previous, current, ran_before, now);
+                self.record_differences(&previous, current, ran_before, now);
                 Arc::new(current.clone())
             }
             None => {
@@ -143,25 +150,28 @@ impl PromiseHistory {
         self.known = Some(known);
         for (key, entry) in current.iter() {
             let holder = running.get(&key).copied();
-            self.follow(key, entry, holder, view, now);
+            self.update_promise(key, entry, holder, view, now);
         }
         self.promises.retain(|key, _| current.get(key).is_some() || running.contains_key(key));
         self.remembered.clear();
     }
 
+    /// Opens a settle window for `cpus` at the time `at`.
     fn hand_over(&mut self, party: Party, cpus: CpuSet, at: Timestamp) {
         if !cpus.is_empty() {
             self.handovers.push(Handover { party, cpus, at });
         }
     }
 
-    fn change(&mut self, party: Party, from: &CpuSet, handed_over: CpuSet, now: Timestamp) {
+    /// Records that the desired cpuset of `party` is no longer `from`, and opens a settle window for `handed_over`.
+    fn record_change(&mut self, party: Party, from: &CpuSet, handed_over: CpuSet, now: Timestamp) {
         self.changed = now;
         self.past.push(PastDue { party: party.clone(), cpus: from.clone(), until: now });
         self.hand_over(party, handed_over, now);
     }
 
-    fn compare(
+    /// Records every difference between two sets of assignments. `ran_before`: the container started before this view.
+    fn record_differences(
         &mut self,
         previous: &Assignments,
         current: &Assignments,
@@ -169,26 +179,26 @@ impl PromiseHistory {
         now: Timestamp,
     ) {
         if previous.shared != current.shared {
-            self.change(Party::SharedPool, &previous.shared, &previous.shared ^ &current.shared, now);
+            self.record_change(Party::SharedPool, &previous.shared, &previous.shared ^ &current.shared, now);
         }
         for (key, entry) in previous.iter().filter(|(key, _)| current.get(key).is_none()) {
-            self.change(Party::Container(key), &entry.cpus, entry.cpus.clone(), now);
+            self.record_change(Party::Container(key), &entry.cpus, entry.cpus.clone(), now);
         }
         for (key, entry) in current.iter() {
             if previous.get(&key).is_none() && !ran_before(&key) {
-                // Not yet started, so the shared pool was never its due.
+                // The container had not started, so the shared pool was never its desired cpuset.
                 self.changed = now;
                 self.hand_over(Party::Container(key), entry.cpus.clone(), now);
             } else if *previous.due(&key) != entry.cpus {
                 let (before, last) = (previous.due(&key), self.promises.get(&key));
                 let moved = last.map_or_else(CpuSet::new, |promise| &promise.cpus ^ &entry.cpus);
-                self.change(Party::Container(key), before, &(before ^ &entry.cpus) | &moved, now);
+                self.record_change(Party::Container(key), before, &(before ^ &entry.cpus) | &moved, now);
             }
         }
     }
 
-    /// Keeps the baseline of one promise, and notices when the promise moves.
-    fn follow(
+    /// Updates the baseline of one promise, and detects when the promise moves.
+    fn update_promise(
         &mut self,
         key: ContainerKey,
         entry: &Assignment,
@@ -197,7 +207,7 @@ impl PromiseHistory {
         now: Timestamp,
     ) {
         let mut promise = self.promises.remove(&key).unwrap_or_else(|| {
-            // After a reboot the same pod can rightly have been dealt other CPUs.
+            // After a reboot the same pod can legitimately have been assigned other CPUs.
             let still_applies =
                 |old: &RememberedBaseline| Some(&old.container) == holder || old.cpus.is_subset(&entry.cpus);
             let remembered = self.remembered.remove(&key).filter(still_applies);
@@ -225,7 +235,7 @@ impl PromiseHistory {
             promise.baseline.clone_from(stored);
         }
         if let Some(id) = holder.filter(|&id| promise.holder.as_ref() != Some(id)) {
-            // Whatever held up a promise's first start, such as the runtime being away, held up kubelet's pass too.
+            // Whatever delayed the first start, such as the runtime being down, delayed kubelet's reconcile too.
             if promise.holder.is_none() && view.containers[id].created.is_some() {
                 self.hand_over(Party::Starter(key.clone()), entry.cpus.clone(), now);
             }
@@ -234,10 +244,10 @@ impl PromiseHistory {
         self.promises.insert(key, promise);
     }
 
-    /// The CPUs on which a container may still lag at the time `at`.
+    /// The CPUs on which a container's cpuset may still lag at the time `at`.
     ///
-    /// An owner is excused only by changes to its own promise. A container that was given a cpuset which was never its
-    /// due, at `wrong_since`, is excused only by later changes.
+    /// An owner is excused only by changes to its own promise. A container that was given a wrong cpuset at
+    /// `wrong_since` is excused only by later changes.
     pub(crate) fn settling(
         &self,
         owner: Option<&ContainerKey>,
@@ -258,9 +268,10 @@ impl PromiseHistory {
             .collect()
     }
 
-    /// Whether kubelet could rightly have written `value`: it reads a set and then calls the runtime, so the set can be
-    /// any that was due within the window.
-    pub(crate) fn was_due(&self, key: &ContainerKey, value: &CpuSet, now: Timestamp) -> bool {
+    /// Whether `value` was the container's desired cpuset at any time within the settle window.
+    ///
+    /// Kubelet reads a cpuset and only then calls the runtime, so it can legitimately write any of those.
+    pub(crate) fn was_desired(&self, key: &ContainerKey, value: &CpuSet, now: Timestamp) -> bool {
         let Some(known) = &self.known else { return true };
         let is_owner = known.get(key).is_some();
         let is_recent = |at: Timestamp| after(at, self.settle) > now;

@@ -1,4 +1,4 @@
-//! Unknown is never held, and exempt is never held.
+//! A promise that cannot be verified, or is exempt, is never `held`.
 
 use super::node::*;
 use crate::judge::{Exemptions, Settings};

@@ -7,7 +7,7 @@ use crate::cpuset::CpuSet;
 use crate::status::Change;
 use crate::topology::CpuPlace;
 
-/// Pods `0` to `count - 1` hold a CPU each, from CPU 8 on.
+/// A node where pods `0` to `count - 1` own one CPU each from CPU 8 on, and the set of all its CPUs.
 fn owners(count: u32) -> (Node, CpuSet) {
     let (mut node, all) = (Node::new(), cpus(&format!("0-{}", count + 7)));
     let place = node.view.topology.cpus[0];
@@ -58,7 +58,7 @@ fn an_incident_with_more_findings_than_it_lists_stays_open_for_the_last_of_them(
     node.wait(2);
     assert_eq!((node.status.findings.len(), node.status.incidents_opened.len()), (521, 1));
 
-    // Pods are listed by name, so this one is not.
+    // An incident lists a limited number of findings in name order, which leaves this pod out.
     node.write("99", "0", "systemd");
     for number in (0..260).filter(|&number| number != 99) {
         node.write(&number.to_string(), &(number + 8).to_string(), "sh");

@@ -4,10 +4,12 @@ use super::node::*;
 use crate::judge::{Judge, Settings};
 use crate::status::{Change, Incident};
 
+/// How many incidents have opened.
 fn opened(node: &Node) -> usize {
     node.changes.iter().filter(|change| matches!(change, Change::IncidentOpened(_))).count()
 }
 
+/// The incidents that have closed, in order.
 fn closed(node: &Node) -> Vec<&Incident> {
     node.changes
         .iter()
@@ -15,6 +17,7 @@ fn closed(node: &Node) -> Vec<&Incident> {
         .collect()
 }
 
+/// A settled node where `du` owns CPUs 2-3 and `cu` owns 4-5.
 fn two_owners() -> Node {
     let mut node = Node::new();
     node.pod("cu", "2").promise("cu", "4-5").start("cu", "4-5").write("web", "0-1,6-7", "runc").wait(2 * WINDOW);
@@ -105,17 +108,18 @@ fn an_incident_does_not_end_because_the_agent_went_blind() {
     assert_eq!((node.verdict("du"), closed(&node).len()), (Some(Unknown), 0));
 }
 
-/// Starts a new judge with the incident as it was last told.
+/// Restarts the judge with the incident as last reported, and returns that incident.
 fn restart(node: &mut Node) -> Incident {
-    let told = node.changes.iter().rev().find_map(|change| match change {
+    let reported = node.changes.iter().rev().find_map(|change| match change {
         Change::IncidentOpened(incident) | Change::IncidentGrew(incident) => Some(incident.clone()),
         _ => None,
     });
     node.judge = Judge::new(Settings::default());
-    node.judge.resume([], told.clone().into_iter().collect(), node.now);
-    told.unwrap()
+    node.judge.resume([], reported.clone().into_iter().collect(), node.now);
+    reported.unwrap()
 }
 
+/// The command names of the writers blamed in the incident's first finding.
 fn writers(incident: &Incident) -> Vec<&str> {
     let drift = &incident.findings[0];
     drift.cause.iter().chain(&drift.other_causes).map(|cause| cause.comm.raw()).collect()

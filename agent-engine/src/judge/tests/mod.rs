@@ -1,4 +1,4 @@
-//! The judge against a simulated node. Each fault has a twin in which nothing fires.
+//! The judge against a simulated node. Each fault is paired with a similar case in which nothing fires.
 
 mod advisories;
 mod authorities;

@@ -29,6 +29,7 @@ pub(super) fn subject(pod: &str) -> Subject {
     Subject { namespace: "ran".into(), pod: pod.into(), container: "c".into(), pod_uid: pod.into() }
 }
 
+/// A writer process named `comm`, in a systemd service of the same name.
 pub(super) fn process(comm: &str) -> Cause {
     Cause {
         pid: Pid(812),
@@ -38,7 +39,7 @@ pub(super) fn process(comm: &str) -> Cause {
     }
 }
 
-/// Each pod has one container, `c`, and its name serves as its UID and its container's ID.
+/// A simulated node and its judge. Each pod has one container, `c`, and its name is also its UID and container ID.
 pub(super) struct Node {
     pub view: NodeView,
     pub judge: Judge,
@@ -48,7 +49,7 @@ pub(super) struct Node {
 }
 
 impl Node {
-    /// Pod `du` holds CPUs 2-3 and pod `web` is on the shared pool, both since long ago. Nothing is judged yet.
+    /// A node that has not been judged yet. `du` has long owned CPUs 2-3, and `web` is on the shared pool.
     pub(super) fn unseen(settings: Settings) -> Self {
         let mut view = NodeView::default();
         view.topology.cpus = (cpus("0-7").iter())
@@ -77,6 +78,7 @@ impl Node {
         node
     }
 
+    /// The node of [`Self::unseen`] after one judgement.
     pub(super) fn with(settings: Settings) -> Self {
         let mut node = Self::unseen(settings);
         node.wait(1);
@@ -87,7 +89,7 @@ impl Node {
         Self::with(Settings::default())
     }
 
-    /// Judges once a second, through JSON, as a replayed snapshot would be.
+    /// Judges once a second for `seconds`, after a round trip of the judge through JSON, as in a replayed snapshot.
     pub(super) fn wait(&mut self, seconds: u64) -> &mut Self {
         self.judge = serde_json::from_value(serde_json::to_value(&self.judge).unwrap()).unwrap();
         for _ in 0..seconds {
@@ -105,7 +107,7 @@ impl Node {
         self.view.assignments.as_mut().unwrap()
     }
 
-    /// Changes the checkpoint as kubelet would; an empty list removes the entry.
+    /// Sets the pod's promise in the checkpoint as kubelet would. An empty list removes the entry.
     pub(super) fn promise(&mut self, pod: &str, list: &str) -> &mut Self {
         let now = self.now;
         let all = self.assignments();
@@ -117,11 +119,12 @@ impl Node {
         self
     }
 
-    /// A pod whose requests equal its limits, with that request granted.
+    /// Adds or replaces a Guaranteed pod whose request of `cpu` is granted.
     pub(super) fn pod(&mut self, name: &str, cpu: &str) -> &mut Self {
         self.pod_with(name, cpu, |_| {})
     }
 
+    /// Like [`Self::pod`], but `change` edits the pod's JSON first.
     pub(super) fn pod_with(&mut self, name: &str, cpu: &str, change: impl FnOnce(&mut Value)) -> &mut Self {
         let amounts = json!({"cpu": cpu, "memory": "64Mi"});
         let mut pod = json!({
@@ -134,6 +137,7 @@ impl Node {
         self
     }
 
+    /// Starts the pod's container now, with the cpuset `effective`.
     pub(super) fn start(&mut self, pod: &str, effective: &str) -> &mut Self {
         let container = Container {
             pod: pod.into(),
@@ -154,6 +158,7 @@ impl Node {
         Arc::make_mut(self.view.containers.get_mut(pod).unwrap())
     }
 
+    /// Simulates the process `comm` writing `list` to the pod's cpuset.
     pub(super) fn write(&mut self, pod: &str, list: &str, comm: &str) -> &mut Self {
         let container = self.container(pod);
         (container.configured, container.effective) = (cpus(list), cpus(list));
@@ -162,7 +167,7 @@ impl Node {
         self
     }
 
-    /// Half a second on one CPU.
+    /// Simulates `occupant` running on `cpu` for half a second.
     pub(super) fn occupy(&mut self, occupant: Occupant, cpu: u32) -> &mut Self {
         let time = Duration::from_millis(500);
         let tally = Tally { time, count: 1, longest: time };
@@ -176,10 +181,12 @@ impl Node {
         self
     }
 
+    /// Simulates the pod's container running on `cpu` for half a second.
     pub(super) fn run(&mut self, pod: &str, cpu: u32) -> &mut Self {
         self.occupy(Occupant::Container(ContainerId::from(pod)), cpu)
     }
 
+    /// Marks `source` as down.
     pub(super) fn fail(&mut self, source: Source) -> &mut Self {
         self.view.sources.insert(source, SourceState::Down("away".into()));
         self
@@ -189,15 +196,18 @@ impl Node {
         self.status.containers.iter().find(|status| status.subject.pod.raw() == pod).map(|status| status.verdict)
     }
 
+    /// The kinds of the open findings.
     pub(super) fn active(&self) -> Vec<FindingKind> {
         self.status.findings.iter().map(|finding| finding.kind).collect()
     }
 
+    /// The open finding of this kind. Panics if there is none.
     pub(super) fn finding(&self, kind: FindingKind) -> &Finding {
         let found = self.status.findings.iter().find(|finding| finding.kind == kind);
         found.unwrap_or_else(|| panic!("no {kind} among {:?}", self.active()))
     }
 
+    /// The command name of the process blamed for the open finding of this kind.
     pub(super) fn writer(&self, kind: FindingKind) -> Option<&str> {
         self.finding(kind).cause.as_ref().map(|cause| cause.comm.raw())
     }
@@ -211,7 +221,7 @@ impl Node {
         opened.collect()
     }
 
-    /// The end of every ordinary event: long after it, nothing was raised and every promise is held.
+    /// Waits two settle windows, then asserts that no violation ever opened and that every promise is held.
     #[track_caller]
     pub(super) fn assert_quiet(&mut self) {
         self.wait(2 * WINDOW);

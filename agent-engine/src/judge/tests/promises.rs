@@ -6,7 +6,7 @@ use super::node::*;
 use crate::judge::{RememberedBaseline, Settings};
 use crate::view::Notice;
 
-/// What a kubelet that re-pins does.
+/// Resizes `du` to `count` CPUs on `list`, as a kubelet that supports resizing exclusive CPUs would.
 fn resize(node: &mut Node, count: &str, list: &str) {
     node.pod("du", count).wait(1).promise("du", list).wait(5);
     let shared = node.assignments().shared.to_string();

@@ -9,6 +9,7 @@ use crate::status::{Change, ForeignClass};
 use crate::time::{Duration, after};
 use crate::view::{Join, Lifecycle, Occupant};
 
+/// A host process in `sshd.service`.
 fn daemon() -> Occupant {
     Occupant::Host("/system.slice/sshd.service/child".into())
 }

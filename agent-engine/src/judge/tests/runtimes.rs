@@ -11,35 +11,38 @@ const WORKLOAD: &str = "target.workload.openshift.io/management";
 const SHARED: &str = "cpu-shared.crio.io/c";
 
 impl Node {
+    /// Adds or replaces a Guaranteed pod that has one annotation.
     fn annotated(&mut self, pod: &str, cpu: &str, name: &str, value: &str) -> &mut Self {
         self.pod_with(pod, cpu, |pod| pod["metadata"]["annotations"] = json!({name: value}))
     }
 
-    /// As it has been since before the agent started.
-    fn had(&mut self, pod: &str, cpuset: &str) -> &mut Self {
+    /// Adds a container that has had `cpuset` since before the agent started.
+    fn preexisting(&mut self, pod: &str, cpuset: &str) -> &mut Self {
         self.start(pod, cpuset);
         (self.container(pod).created, self.container(pod).started) = (None, None);
         self
     }
 
+    /// Adds a sandbox, older than the agent, that holds the pod's `containers`.
     fn in_sandbox(&mut self, pod: &str, cpuset: &str, containers: &[&str]) -> &mut Self {
-        self.had(pod, cpuset).container(pod).stands_for = containers.iter().map(|&name| name.into()).collect();
+        self.preexisting(pod, cpuset).container(pod).stands_for = containers.iter().map(|&name| name.into()).collect();
         self
     }
 }
 
-/// CPU 0 is out of the shared pool, and `etcd` is pinned to it.
+/// A node where CPU 0 is outside the shared pool and the management pod `etcd` is pinned to it.
 fn openshift(is_partitioned: bool) -> Node {
     let mut node = Node::unseen(Settings::default());
     node.view.kubelet.as_mut().unwrap().workload_partitioning = is_partitioned;
     node.assignments().shared = cpus("1,4-7");
-    node.had("web", "1,4-7").annotated("etcd", "1", WORKLOAD, "{}").had("etcd", "0");
+    node.preexisting("web", "1,4-7").annotated("etcd", "1", WORKLOAD, "{}").preexisting("etcd", "0");
     node
 }
 
+/// A node where `du` asks for CRI-O's shared CPUs and has `cpuset`.
 fn with_shared_cpus(cpuset: &str) -> Node {
     let mut node = Node::unseen(Settings::default());
-    node.annotated("du", "2", SHARED, "enable").had("du", cpuset);
+    node.annotated("du", "2", SHARED, "enable").preexisting("du", cpuset);
     node
 }
 
@@ -96,7 +99,7 @@ fn with_shared_cpus_any_other_change_is_still_a_drift() {
 #[test]
 fn shared_cpus_never_include_anothers_promise() {
     let mut node = with_shared_cpus("0,2-4");
-    node.promise("cu", "4-5").pod("cu", "2").had("cu", "4-5").had("web", "0-1,6-7").wait(2 * WINDOW);
+    node.promise("cu", "4-5").pod("cu", "2").preexisting("cu", "4-5").preexisting("web", "0-1,6-7").wait(2 * WINDOW);
     node.run("du", 4).wait(1);
     assert_eq!((node.verdict("cu"), node.verdict("du")), (Some(Broken), Some(Broken)));
     assert_eq!(node.active(), [CpusetDrift, Overlap, Escape, Intrusion]);
@@ -111,7 +114,7 @@ fn a_sandbox_on_a_promise_is_an_intruder_only_if_it_holds_the_workload() {
         assert!(node.finding(Overlap).message.raw().contains("sandbox"));
 
         let mut node = Node::unseen(Settings::default());
-        node.had("web", "0-7").container("web").identity = Identity::Sandbox;
+        node.preexisting("web", "0-7").container("web").identity = Identity::Sandbox;
         node.wait(1).occupy(occupant, 2).wait(1);
         assert_eq!((node.verdict("du"), node.active()), (Some(Held), vec![Noise]));
     }
@@ -124,7 +127,7 @@ fn owners_that_share_a_sandbox_are_listed_and_never_held() {
         let entry = Assignment { cpus: cpus("4-5"), baseline: None };
         node.assignments().containers.get_mut("du").unwrap().insert("d".into(), entry);
         node.assignments().shared = cpus("0-1,6-7");
-        node.had("web", "0-1,6-7").in_sandbox("du", cpuset, &["c", "d"]).wait(1).run("du", 4).wait(2 * WINDOW);
+        node.preexisting("web", "0-1,6-7").in_sandbox("du", cpuset, &["c", "d"]).wait(1).run("du", 4).wait(2 * WINDOW);
         let verdicts: Vec<_> = node.status.containers.iter().map(|status| status.verdict).collect();
         assert_eq!(verdicts, [first, Unknown]);
         assert_eq!(node.active(), if first == Broken { vec![CpusetDrift] } else { vec![] });
