@@ -22,39 +22,43 @@ fn main() -> ExitCode {
     }
 }
 
-fn variable(name: &str) -> Result<String, String> {
+/// Reads an environment variable, naming it in the error.
+fn env_var(name: &str) -> Result<String, String> {
     env::var(name).map_err(|error| format!("{name}: {error}"))
 }
 
+/// Runs `program` and returns its trimmed stdout, or `None` if it fails.
 fn output_of(program: &str, argument: &str) -> Option<String> {
     let output = Command::new(program).arg(argument).output().ok().filter(|output| output.status.success())?;
     Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
+/// Checks for what the BPF build needs: a little-endian target, `rust-src` and `bpf-linker`.
 fn check_toolchain() -> Result<(), String> {
-    if variable("CARGO_CFG_TARGET_ENDIAN")? != "little" {
+    if env_var("CARGO_CFG_TARGET_ENDIAN")? != "little" {
         return Err("the probes need a little-endian machine".into());
     }
-    let sysroot = output_of(&variable("RUSTC")?, "--print=sysroot").ok_or("rustc does not name its sysroot")?;
+    let sysroot = output_of(&env_var("RUSTC")?, "--print=sysroot").ok_or("rustc does not name its sysroot")?;
     if !Path::new(&sysroot).join("lib/rustlib/src/rust/library/core").exists() {
         return Err(format!("the probes need the rust-src component: {SET_UP}"));
     }
     output_of("bpf-linker", "--version").map(drop).ok_or_else(|| format!("the probes need bpf-linker: {SET_UP}"))
 }
 
-/// One directory for every profile, and for clippy, so that `core` is built once. It cannot be the outer build's
-/// own, which cargo has locked.
+/// The nested build's target directory, shared by every profile and clippy so that `core` is built once.
+/// It cannot be the outer build's directory, which cargo has locked.
 fn target_dir(out_dir: &Path) -> PathBuf {
     let outer = out_dir.ancestors().take(5).find(|dir| dir.join("CACHEDIR.TAG").exists());
     outer.unwrap_or(out_dir).join("probes")
 }
 
+/// Builds the probes and copies the object to `$OUT_DIR/probes.o`.
 fn build() -> Result<(), String> {
-    let out_dir = PathBuf::from(variable("OUT_DIR")?);
+    let out_dir = PathBuf::from(env_var("OUT_DIR")?);
     let target_dir = target_dir(&out_dir);
-    let arch = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?);
+    let arch = format!("--cfg=bpf_target_arch=\"{}\"", env_var("CARGO_CFG_TARGET_ARCH")?);
 
-    let mut cargo = Command::new(variable("CARGO")?);
+    let mut cargo = Command::new(env_var("CARGO")?);
     cargo.args(["build", "--manifest-path=../agent-ebpf/Cargo.toml", "-Zbuild-std=core", "--profile=probes"]);
     cargo.args(["--target", TARGET, "--target-dir"]).arg(&target_dir);
     for setting in ["inherits='release'", "opt-level=3", "debug=2", "strip=false", "codegen-units=1", "lto=true"] {

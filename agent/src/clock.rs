@@ -1,4 +1,4 @@
-//! The agent's steady clock, and how it stands to the wall clock.
+//! The agent's steady (monotonic) clock, and its offset from the wall clock.
 //!
 //! Everything is judged on the steady clock, so a step of the wall clock neither ends a settle window nor holds one
 //! open. Times are put on the wall clock only as they leave the agent.
@@ -13,7 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use cli_common::input::{self, SizeLimit};
 
-/// How the wall clock was set at first use. The steady clock is the monotonic one from there.
+/// The clock origins at first use. The steady clock is `CLOCK_MONOTONIC` counted from this origin.
 static FIRST: LazyLock<Origins> = LazyLock::new(Origins::measure);
 static WALL: LazyLock<Mutex<WallClock>> = LazyLock::new(|| Mutex::new(WallClock { origins: *FIRST, step: None }));
 
@@ -26,24 +26,27 @@ static BOOT: LazyLock<Text> =
         }
     });
 
+/// The current time on the steady clock.
 pub fn now() -> Timestamp {
     from_monotonic(monotonic())
 }
 
-/// The clock that the probes read.
+/// Reads `CLOCK_MONOTONIC`, the clock that the probes use.
 pub fn monotonic() -> Duration {
     read(ClockId::Monotonic)
 }
 
+/// Converts a `CLOCK_MONOTONIC` reading to the steady clock.
 pub(crate) fn from_monotonic(reading: Duration) -> Timestamp {
     after(FIRST.monotonic, reading)
 }
 
-/// From the steady clock to the wall clock: zero until that is stepped.
+/// The offset from the steady clock to the wall clock: zero until the wall clock is stepped.
 pub(crate) fn to_wall() -> Shift {
     wall_clock().to_wall()
 }
 
+/// The boot ID, boot time, wall time and offset, which the journal uses to detect clock steps.
 pub fn reading() -> ClockReading {
     let boot = BOOT.clone();
     let wall = wall_clock();
@@ -51,12 +54,12 @@ pub fn reading() -> ClockReading {
     ClockReading { boot, booted: wall.origins.boot, now: to_wall.apply(now()), to_wall }
 }
 
-/// Tells of a step that came after the previous run's `last_record`, and before this run.
+/// Records a clock step that happened between the previous run's `last_record` and this run.
 pub(crate) fn remember(step: ClockStep, last_record: Timestamp) {
     wall_clock().step.get_or_insert(LatestStep { by: step.by, earliest: last_record, latest: step.at });
 }
 
-/// When a file with this modification time was written, on the steady clock.
+/// Converts a file's mtime to the steady clock, allowing for the latest clock step.
 pub(crate) fn from_file_time(stamp: Timestamp) -> Timestamp {
     let wall = wall_clock();
     let written = wall.step.map_or(stamp, |step| step.correct(stamp, wall.to_wall().apply(now())));
@@ -67,14 +70,15 @@ fn read(clock: ClockId) -> Duration {
     clock_gettime(clock).try_into().unwrap_or_default()
 }
 
+/// Locks the wall clock's state, after checking for a new step.
 fn wall_clock() -> MutexGuard<'static, WallClock> {
     let mut wall = WALL.lock().unwrap_or_else(PoisonError::into_inner);
     wall.follow(Origins::measure(), monotonic());
     wall
 }
 
-/// The wall times at which two other clocks read zero. NTP and PTP slew all three alike, so these move only by a
-/// step; the monotonic clock's also moves by the time that the machine is suspended.
+/// The wall times at which `CLOCK_MONOTONIC` and `CLOCK_BOOTTIME` read zero. NTP and PTP slew all three clocks alike,
+/// so the origins move only on a step. The monotonic origin also moves by the time spent suspended.
 #[derive(Clone, Copy)]
 struct Origins {
     monotonic: Timestamp,
@@ -82,7 +86,7 @@ struct Origins {
 }
 
 impl Origins {
-    /// The quickest of three readings, since a thread that is preempted in one would see a step.
+    /// Measures the origins three times and keeps the quickest, since preemption mid-reading would look like a step.
     fn measure() -> Self {
         let once = || {
             let (start, boot, wall) = (monotonic(), read(ClockId::Boottime), Timestamp::now());
@@ -105,11 +109,12 @@ impl WallClock {
         Shift::between(FIRST.monotonic, self.origins.monotonic)
     }
 
+    /// Adopts the `measured` origins after a clock step or a suspend, and ignores jitter.
     fn follow(&mut self, measured: Origins, monotonic: Duration) {
         let by = Shift::between(self.origins.boot, measured.boot);
         if by.is_step() {
             let latest = after(measured.monotonic, monotonic);
-            let earliest = latest.checked_sub(NOTICED_WITHIN).unwrap_or(latest);
+            let earliest = latest.checked_sub(MAX_STEP_DETECTION_DELAY).unwrap_or(latest);
             (self.origins, self.step) = (measured, Some(LatestStep { by, earliest, latest }));
         } else if Shift::between(self.origins.monotonic, measured.monotonic).is_step() {
             self.origins.monotonic = measured.monotonic;
@@ -117,10 +122,10 @@ impl WallClock {
     }
 }
 
-/// The clock is read with each judgement, and the first can wait 10 s for the API server.
-const NOTICED_WITHIN: Duration = Duration::from_secs(15);
+/// The longest a step can go unnoticed: each judgement reads the clock, and the first can wait 10 s for the API server.
+const MAX_STEP_DETECTION_DELAY: Duration = Duration::from_secs(15);
 
-/// The latest step, and between which times of the corrected clock it came.
+/// The latest wall-clock step, and the interval in which it happened, on the corrected clock.
 #[derive(Clone, Copy)]
 struct LatestStep {
     by: Shift,
@@ -129,8 +134,8 @@ struct LatestStep {
 }
 
 impl LatestStep {
-    /// A file does not say which clock dated it. If either could have, the later time is taken: a settle window may
-    /// then last longer, but never ends early.
+    /// Converts an mtime to the corrected clock. If it could date from before or after the step, takes the later time:
+    /// a settle window may then last longer, but never ends early.
     fn correct(self, stamp: Timestamp, now: Timestamp) -> Timestamp {
         let before = Some(self.by.apply(stamp)).filter(|&time| time <= self.latest);
         let since = Some(stamp).filter(|time| (self.earliest..=now).contains(time));
@@ -142,6 +147,7 @@ impl LatestStep {
 mod tests {
     use super::*;
 
+    /// A fixed test time plus `second` seconds.
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(1_800_000_000 + second).unwrap()
     }

@@ -44,7 +44,7 @@ pub struct NodeFlags {
 }
 
 impl NodeFlags {
-    /// Kubelet lowers the host name's case to get the node's name.
+    /// `--node-name`, or else the host name in lower case, as kubelet derives it.
     pub(crate) fn node_name(&self) -> NodeName {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
         self.node_name.clone().unwrap_or_else(host_name).into()
@@ -95,6 +95,7 @@ pub(crate) struct StallFlags {
 }
 
 impl StallFlags {
+    /// Returns `settings` with the stall settings from these flags.
     pub(crate) fn added_to(&self, settings: Settings) -> Settings {
         let stalls = StallSettings {
             threshold: self.stall_threshold,
@@ -105,11 +106,12 @@ impl StallFlags {
     }
 }
 
+/// A clap parser for an enum, which lists the variants as the possible values.
 pub(crate) fn one_of<T>() -> impl TypedValueParser<Value = T>
 where
     T: IntoEnumIterator + ToString + std::str::FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
 {
-    // clap wants names that live for ever, and the command line is parsed once.
+    // clap needs `'static` names. Leaking them is harmless, since the command line is parsed once.
     let names = T::iter().map(|value| &*value.to_string().leak());
     PossibleValuesParser::new(names).try_map(|name| name.parse::<T>())
 }
@@ -120,7 +122,7 @@ pub enum WriteProbe {
     // By fexit, even where attaching or detaching it can wait for a promised CPU.
     On,
     Off,
-    // By fexit where it cannot, and otherwise by fanotify.
+    // By fexit where that cannot wait for a promised CPU, and otherwise by fanotify.
     Auto,
     Fanotify,
 }

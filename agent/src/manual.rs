@@ -12,7 +12,8 @@ use crate::metrics::tests::worst_case;
 
 const MARK: &str = "<!-- Generated from here on: UPDATE_MANUAL=1 cargo test --lib manual -->\n";
 
-/// A page keeps what stands before the mark; a file without one is generated whole.
+/// Asserts that `file` has `generated` after `MARK`, or as its whole content if it has no mark.
+/// With `UPDATE_MANUAL` set, rewrites the file instead.
 fn assert_current(file: &str, generated: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file);
     let found = fs::read_to_string(&path).unwrap();
@@ -25,10 +26,12 @@ fn assert_current(file: &str, generated: &str) {
     }
 }
 
+/// Formats `items` as comma-separated Markdown code spans.
 fn code_list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| format!("`{}`", item.as_ref())).collect::<Vec<_>>().join(", ")
 }
 
+/// The flag as it appears in usage, such as `--since WHEN`.
 fn flag_name(flag: &Arg) -> String {
     let value = flag.get_value_names().map_or_else(|| flag.get_id().as_str().to_uppercase(), |names| names.join(" "));
     match flag.get_long() {
@@ -38,6 +41,7 @@ fn flag_name(flag: &Arg) -> String {
     }
 }
 
+/// The flag's row in a Markdown table.
 fn flag_row(flag: &Arg) -> String {
     let mut meaning = flag.get_help().map(ToString::to_string).unwrap_or_default();
     let mut default = String::new();
@@ -54,6 +58,7 @@ fn flag_row(flag: &Arg) -> String {
     format!("| {} |\n", cells.map(|cell| cell.replace('|', "\\|")).join(" | "))
 }
 
+/// The command's visible arguments, without `--help`.
 fn flags(command: &Command) -> impl Iterator<Item = &Arg> {
     command.get_arguments().filter(|flag| !flag.is_hide_set() && flag.get_id() != "help")
 }

@@ -1,4 +1,4 @@
-//! What the listener for queries serves to `kubectl pinwarden`. Nothing here changes the node or attaches a probe.
+//! The query port's routes, which serve `kubectl pinwarden`. Nothing here changes the node or attaches a probe.
 //!
 //! The agent works out each answer and its text, so a plugin of another version can show it.
 
@@ -31,7 +31,7 @@ use crate::config::NodeFlags;
 use crate::journal::UnwrittenStalls;
 use crate::published::{Latest, Published};
 
-/// For the pod that is to fit.
+/// The largest request body, which is the pod manifest sent to `/v1/fit`.
 const BODY_LIMIT: usize = 1 << 20;
 
 #[derive(Deserialize)]
@@ -108,7 +108,7 @@ pub fn routes(latest: &Latest, flags: &NodeFlags, state_dir: PathBuf, unwritten:
     router.layer(DefaultBodyLimit::max(BODY_LIMIT))
 }
 
-/// Then the node is unknown, and nothing was wrong with the question.
+/// Whether the query failed because the node's state is unknown, and not because the query was wrong.
 fn is_unavailable(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(PlanError::Blind(_)))
 }
@@ -117,16 +117,19 @@ fn to_json(result: &impl Serialize) -> Result<String> {
     Ok(escape_json(serde_json::to_string(result)?))
 }
 
+/// Serializes `result` together with its text rendering.
 fn json_with_text<T: Serialize>(result: &T, as_text: impl FnOnce(&T) -> String) -> Result<String> {
     to_json(&json!({"text": as_text(result), "result": result}))
 }
 
 impl Request {
+    /// The pod that the query's parameters name.
     fn pod(&self) -> Result<PodRef> {
         let named = self.parameters.namespace.clone().zip(self.parameters.pod.clone());
         named.map(|(namespace, name)| PodRef { namespace, name }).context("give namespace and pod")
     }
 
+    /// Parses the `since`, `until` and `at` parameters, in that order.
     fn moments(&self) -> Result<(Moment, Option<Moment>, Option<Moment>)> {
         let read =
             |text: &Option<String>| text.as_deref().map(parse_moment).transpose().map_err(|problem| anyhow!(problem));
@@ -155,6 +158,7 @@ impl Request {
         json_with_text(&answer, report::as_text)
     }
 
+    /// Answers whether a container's resize would succeed.
     fn plan(&self) -> Result<String> {
         let (Published { view, status, .. }, Parameters { container, cpus, kubelet, .. }) =
             (&self.published, &self.parameters);
@@ -165,6 +169,7 @@ impl Request {
         json_with_text(&plan::plan(view, status, &question)?, |plan| agent_text::allocation::plan(plan, cpus, view))
     }
 
+    /// Answers whether the pod in the request's body would be admitted.
     fn fit(&self) -> Result<String> {
         let (Published { view, status, .. }, Parameters { memory, kubelet, .. }) = (&self.published, &self.parameters);
         let (version, memory) =

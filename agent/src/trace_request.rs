@@ -19,6 +19,7 @@ pub(crate) struct TraceRequest {
 }
 
 impl TraceRequest {
+    /// Requests tracing of `pod` by creating the locked file. Fails if another request is active.
     pub(crate) fn make(state_dir: &Path, pod: &PodRef) -> Result<Self, InputError> {
         let path = state_dir.join(NAME);
         if let Some(traced) = Self::read(state_dir)? {
@@ -33,6 +34,7 @@ impl TraceRequest {
         place().map(|file| Self { _locked: file }).map_err(|error| InputError::io(&path, error))
     }
 
+    /// The pod of the active request, or `None` if no process holds the lock.
     pub(crate) fn read(state_dir: &Path) -> Result<Option<PodRef>, InputError> {
         let path = state_dir.join(NAME);
         let Some(file) = optional(File::open(&path).map_err(|error| InputError::io(&path, error)))? else {

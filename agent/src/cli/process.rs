@@ -1,5 +1,4 @@
-//! What a command that watches the node needs of its process: a runtime, a log that never blocks, and an end on any
-//! panic.
+//! Process setup for commands that watch the node: a Tokio runtime, non-blocking logging, and exit on panic.
 
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -11,17 +10,17 @@ use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuild
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// The lines that may wait for a log that nobody reads.
+/// How many lines are buffered while stderr is blocked; further lines are dropped.
 const LOG_BACKLOG: usize = 2048;
-/// How long the end of the process waits for such a log.
+/// How long the exit waits for a blocked stderr.
 const LOG_TIMEOUT_SECONDS: u32 = 2;
 const PANICKED: i32 = 101;
 
-/// Runs `work`, with logs on standard error.
+/// Sets up the process and runs `work` to completion, logging to stderr.
 pub(super) fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     exit_on_panic();
-    use_one_heap();
-    let (log, flush) = without_blocking(io::stderr());
+    use_one_malloc_arena();
+    let (log, flush) = non_blocking_writer(io::stderr());
     // Libraries log each failed request; the agent says once that a source is down.
     let targets = Targets::new().with_target("pinwarden", level).with_target("agent_ebpf", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(log).with_target(false).log_internal_errors(false);
@@ -34,7 +33,7 @@ pub(super) fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow:
     result
 }
 
-/// Otherwise a panic ends only its thread or task, and the agent goes on half dead with its health checks green.
+/// Makes any panic exit the process. Otherwise only one thread or task dies, and health checks stay green.
 fn exit_on_panic() {
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
@@ -45,8 +44,8 @@ fn exit_on_panic() {
     }));
 }
 
-/// glibc cannot be made to give back the end of a thread's own heap, where reading the kernel's BTF leaves megabytes.
-fn use_one_heap() {
+/// Limits glibc to one malloc arena. It cannot trim a per-thread arena, where parsing kernel BTF leaves megabytes.
+fn use_one_malloc_arena() {
     #[cfg(target_env = "gnu")]
     // SAFETY: no other thread has started yet.
     unsafe {
@@ -54,36 +53,37 @@ fn use_one_heap() {
     }
 }
 
-fn without_blocking(out: impl Write + Send + 'static) -> (NonBlocking, WorkerGuard) {
+/// Wraps `out` in a writer that drops lines instead of blocking. The guard flushes when dropped.
+fn non_blocking_writer(out: impl Write + Send + 'static) -> (NonBlocking, WorkerGuard) {
     let dropped = Arc::new(OnceLock::new());
-    let out = NotingDrops { out, dropped: Arc::clone(&dropped), noted: 0 };
+    let out = DropReportingWriter { out, dropped: Arc::clone(&dropped), reported: 0 };
     let (log, flush) = NonBlockingBuilder::default().buffered_lines_limit(LOG_BACKLOG).thread_name("log").finish(out);
     dropped.get_or_init(|| log.error_counter());
     (log, flush)
 }
 
-/// On another thread, because the guard prints when it gives up, which can block too.
+/// Flushes the log with a timeout. Uses another thread, because the guard prints when it gives up, which can block too.
 fn finish(flush: WorkerGuard) {
     let (running, finished) = mpsc::channel::<()>();
     thread::spawn(move || drop((flush, running)));
     let _ = finished.recv_timeout(Duration::from_secs(LOG_TIMEOUT_SECONDS.into()));
 }
 
-/// Says how many lines were dropped, once the log takes lines again.
-struct NotingDrops<W> {
+/// A log writer that reports how many lines were dropped, once the output accepts lines again.
+struct DropReportingWriter<W> {
     out: W,
     dropped: Arc<OnceLock<ErrorCounter>>,
-    noted: usize,
+    reported: usize,
 }
 
-impl<W: Write> Write for NotingDrops<W> {
+impl<W: Write> Write for DropReportingWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.out.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         let dropped = self.dropped.get().map_or(0, ErrorCounter::dropped_lines);
-        let new = dropped - std::mem::replace(&mut self.noted, dropped);
+        let new = dropped - std::mem::replace(&mut self.reported, dropped);
         if new > 0 {
             writeln!(self.out, "{new} lines were dropped while the log was not being read")?;
         }
@@ -100,14 +100,14 @@ mod tests {
     #[test]
     fn a_full_pipe_holds_up_no_logger_and_the_loss_is_told() {
         let (reader, writer) = io::pipe().unwrap();
-        let (mut log, _flush) = without_blocking(writer);
+        let (mut log, _flush) = non_blocking_writer(writer);
         for _ in 0..LOG_BACKLOG * 2 {
             log.write_all(format!("{:1000}\n", "line").as_bytes()).unwrap();
         }
         assert!(io::BufReader::new(reader).lines().any(|line| line.unwrap().contains("lines were dropped")));
     }
 
-    /// It runs itself again, as the process that is to end.
+    /// The test re-executes its own binary to get a process that can exit.
     #[test]
     fn a_panic_in_a_task_or_a_thread_ends_the_process() {
         const WHERE: &str = "PINWARDEN_TEST_PANIC_IN";

@@ -1,4 +1,4 @@
-//! The files in which containers read their current and coming CPUs, written by a thread of their own.
+//! Writes each container's `cpus.json`, which lists its current and upcoming CPUs, on a dedicated thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Permissions};
@@ -18,10 +18,10 @@ use tokio::sync::watch;
 use crate::clock;
 use cli_common::input::InputError;
 
-/// In the state directory.
+/// The subdirectory of the state directory that holds the files.
 pub(super) const DIR: &str = "cpus";
 const FILE: &str = "cpus.json";
-const DRAFT: &str = ".cpus.json.new";
+const TEMP_FILE: &str = ".cpus.json.new";
 const VERSION: u32 = 1;
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -37,14 +37,15 @@ struct CpusFile {
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct CpusFiles {
     files: BTreeMap<ContainerKey, CpusFile>,
-    /// The node's pods, if they are all known. A directory that is removed under a container is lost to it for good.
+    /// The node's pods, if all are known. Removing a directory breaks its container's bind mount for good.
     pods: Option<BTreeSet<PodUid>>,
 }
 
-/// What each file says, and its directory below [`DIR`].
+/// For each container, the CPUs in its file and the file's directory relative to [`DIR`].
 pub(super) type Written = BTreeMap<ContainerKey, (CpuSet, PathBuf)>;
 
 impl CpusFiles {
+    /// Computes the desired content of each container's file.
     pub(super) fn new(placements: &Placements, view: &NodeView) -> Self {
         let file = |(key, placed): (&ContainerKey, &agent_engine::enforce::ContainerPlacement)| {
             let (cpus, coming) = (placements.due(key).clone(), placed.coming.clone());
@@ -68,7 +69,7 @@ impl CpusFiles {
     }
 }
 
-/// The thread works from the latest files that are sent, and ends with the sender.
+/// Starts the writer thread, which applies the latest files sent and exits when the sender is dropped.
 pub(super) fn start(dir: PathBuf) -> io::Result<(watch::Sender<CpusFiles>, watch::Receiver<Written>)> {
     let ((sender, mut latest), (report, written)) =
         (watch::channel(CpusFiles::default()), watch::channel(Written::new()));
@@ -76,8 +77,8 @@ pub(super) fn start(dir: PathBuf) -> io::Result<(watch::Sender<CpusFiles>, watch
     let work = async move {
         let (mut directory, mut last_error) = (Directory { dir, on_disk: CpusFiles::default(), report }, None);
         loop {
-            let wanted = latest.borrow_and_update().clone();
-            let error = directory.catch_up(wanted).err().map(|error| error.to_string());
+            let desired = latest.borrow_and_update().clone();
+            let error = directory.reconcile(desired).err().map(|error| error.to_string());
             if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!("a container's file of CPUs is out of date: {error}");
             }
@@ -99,7 +100,8 @@ struct Directory {
 }
 
 impl Directory {
-    fn catch_up(&mut self, CpusFiles { files, pods }: CpusFiles) -> Result<(), InputError> {
+    /// Writes the files that changed, and removes the directories of pods that are gone.
+    fn reconcile(&mut self, CpusFiles { files, pods }: CpusFiles) -> Result<(), InputError> {
         let mut result = Ok(());
         for (key, file) in files {
             let Some(relative) = dir_of(&key).filter(|_| self.on_disk.files.get(&key) != Some(&file)) else { continue };
@@ -121,7 +123,7 @@ impl Directory {
     }
 }
 
-/// A mirror pod's annotation gives its UID, so that cannot be trusted as a file name.
+/// The container's relative directory, or `None` for an unsafe name: a mirror pod's UID comes from an annotation.
 fn dir_of(key: &ContainerKey) -> Option<PathBuf> {
     let is_plain =
         |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
@@ -129,15 +131,16 @@ fn dir_of(key: &ContainerKey) -> Option<PathBuf> {
     names.iter().all(is_plain).then(|| names.iter().collect())
 }
 
-/// Any user in the container may read it. It is not synced: each start of the agent writes it again.
+/// Atomically replaces `cpus.json`, readable by any user in the container. No fsync: each agent start rewrites it.
 fn replace(dir: &Path, file: &CpusFile) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o755))?;
-    fs::write(dir.join(DRAFT), serde_json::to_string(file)? + "\n")?;
-    fs::set_permissions(dir.join(DRAFT), Permissions::from_mode(0o644))?;
-    fs::rename(dir.join(DRAFT), dir.join(FILE))
+    fs::write(dir.join(TEMP_FILE), serde_json::to_string(file)? + "\n")?;
+    fs::set_permissions(dir.join(TEMP_FILE), Permissions::from_mode(0o644))?;
+    fs::rename(dir.join(TEMP_FILE), dir.join(FILE))
 }
 
+/// Removes every pod directory in `dir` except those of `pods`.
 pub(super) fn remove_all_but(dir: &Path, pods: &BTreeSet<PodUid>) -> io::Result<()> {
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -170,7 +173,7 @@ mod tests {
         };
         for coming in ["2-5", "2-3"] {
             directory
-                .catch_up(CpusFiles { files: [file("du", coming), file("../..", coming)].into(), pods: None })
+                .reconcile(CpusFiles { files: [file("du", coming), file("../..", coming)].into(), pods: None })
                 .unwrap();
         }
         let path = root.path().join("cpus/du/app/cpus.json");
@@ -180,9 +183,9 @@ mod tests {
         );
         assert_eq!(written.borrow().len(), 1);
 
-        directory.catch_up(CpusFiles::default()).unwrap();
+        directory.reconcile(CpusFiles::default()).unwrap();
         assert!(path.exists());
-        directory.catch_up(CpusFiles { pods: Some(BTreeSet::new()), ..CpusFiles::default() }).unwrap();
+        directory.reconcile(CpusFiles { pods: Some(BTreeSet::new()), ..CpusFiles::default() }).unwrap();
         assert!(!path.exists() && written.borrow().is_empty());
     }
 }

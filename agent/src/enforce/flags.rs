@@ -13,7 +13,7 @@ use clap::builder::BoolishValueParser;
 use crate::config::one_of;
 use cli_common::moment::parse_span;
 
-/// Kubelet's gate for sets of CPUs that belong to a whole pod. `manage` makes those whatever kubelet can.
+/// Kubelet's feature gate for pod-level CPU sets. `manage` turns it on whether or not kubelet supports it.
 const POD_SETS_GATE: &str = "PodLevelResourceManagers";
 
 #[derive(Args, Clone, Debug, Default)]
@@ -85,7 +85,7 @@ impl EnforceFlags {
     }
 }
 
-/// Kubelet's own form. A name alone means `name=true`.
+/// Parses `NAME=VALUE,...` as kubelet does. A name alone means `name=true`.
 fn parse_options(text: &str) -> Result<Options, String> {
     let option = |item: &str| {
         let (name, value) = item.split_once('=').unwrap_or((item, "true"));

@@ -1,4 +1,4 @@
-//! What kubelet is set to, for the checks that come before any write.
+//! Reads kubelet's CPU policy and configuration, for the checks that precede any write.
 
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 
@@ -7,7 +7,7 @@ use crate::sources::checkpoint::{self, CheckpointError};
 use crate::sources::kubelet;
 use cli_common::input::InputError;
 
-/// Kubelet's policy, which is `static` if either its checkpoint or its configuration says so, and that configuration.
+/// Kubelet's CPU policy and configuration. The policy is `static` if the checkpoint or the configuration says so.
 pub(super) fn kubelet_settings(node: &NodeFlags) -> (Result<CpuPolicy, InputError>, Option<KubeletConfig>) {
     let config = kubelet::read_config(kubelet::find(&node.proc_root).as_ref(), node.kubelet_config.as_deref()).ok();
     let policy = match (checkpoint::read(&node.kubelet_dir), config.as_ref().map(|config| config.cpu_policy)) {

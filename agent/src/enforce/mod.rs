@@ -44,9 +44,10 @@ use crate::sources::topology;
 use cli_common::input::InputError;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
-const PAUSE_WORTH_LOGGING: Duration = Duration::from_secs(5);
-/// The least time between two liftings of an owner's quota, and the time after one that failed.
+const PAUSE_LOG_DELAY: Duration = Duration::from_secs(5);
+/// The minimum interval between attempts to lift an owner's CFS quota.
 const QUOTA_SPACING: Duration = Duration::from_millis(200);
+/// The wait after a failed attempt to lift a quota.
 const QUOTA_RETRY: Duration = Duration::from_secs(16);
 
 #[derive(Debug, thiserror::Error)]
@@ -76,10 +77,10 @@ pub struct Enforcer {
     shield: Option<ShieldThread>,
     /// When each owner's quota may next be lifted.
     quota_lifts: BTreeMap<CgroupPath, Timestamp>,
-    /// Finished, and not yet handed to the caller.
+    /// Finished writes that `step` has not returned yet.
     writes: Vec<Write>,
-    paused: Paused,
-    /// The last that was known.
+    paused: PauseLogger,
+    /// Kubelet's last known CPU policy.
     kubelet_policy: Option<CpuPolicy>,
     metrics: Metrics,
 }
@@ -90,7 +91,7 @@ enum ActiveMode {
 }
 
 impl Enforcer {
-    /// Must be called on the runtime, and after the state directory has been made.
+    /// Starts the threads that the mode needs. Call it inside the Tokio runtime, once the state directory exists.
     pub(crate) fn new(
         flags: &EnforceFlags,
         node: &NodeFlags,
@@ -106,7 +107,7 @@ impl Enforcer {
             shield: None,
             quota_lifts: BTreeMap::default(),
             writes: Vec::default(),
-            paused: Paused::default(),
+            paused: PauseLogger::default(),
             kubelet_policy: None,
             metrics,
         };
@@ -171,7 +172,7 @@ impl Enforcer {
                         self.metrics.count_repair(RepairResult::Contested);
                     }
                     if let Some(orders) = orders.ok().filter(|orders| !orders.is_empty()) {
-                        worker.give(WorkItem::Job(Job::Write(orders)));
+                        worker.submit(WorkItem::Job(Job::Write(orders)));
                     }
                 }
             }
@@ -183,20 +184,20 @@ impl Enforcer {
                     ..view.clone()
                 };
                 if let Some(job) = manage.decide(self.flags.dry_run.then(configured).as_ref().unwrap_or(view), now) {
-                    worker.give(WorkItem::Job(job));
+                    worker.submit(WorkItem::Job(job));
                 }
                 self.paused.note(manage.pause(), now);
                 if let Some(outlets) = &self.outlets {
-                    outlets.show_placements(manage, view);
+                    outlets.publish_placements(manage, view);
                     // Last, so that whoever reads an annotation finds the cpusets in place.
                     if !worker.is_busy() {
-                        outlets.show_on_pods(manage, view);
+                        outlets.publish_pod_patches(manage, view);
                         self.quota_lifts.retain(|_, next| *next > now);
                         let is_due = |owner: &&CgroupPath| !self.quota_lifts.contains_key(*owner);
                         let limited: Vec<_> = manage.limited_owners(view).filter(is_due).cloned().collect();
                         self.quota_lifts.extend(limited.iter().map(|owner| (owner.clone(), after(now, QUOTA_SPACING))));
                         if !limited.is_empty() {
-                            worker.give(WorkItem::LiftQuotas(limited));
+                            worker.submit(WorkItem::LiftQuotas(limited));
                         }
                     }
                 }
@@ -206,7 +207,7 @@ impl Enforcer {
         std::mem::take(&mut self.writes)
     }
 
-    /// Resolves when a job has finished, after which the view must be refreshed and judged again. Cancel-safe.
+    /// Waits for the worker's job and applies its result. Refresh and judge the view afterwards. Cancel-safe.
     pub(crate) async fn woken(&mut self) {
         let Some((decider, worker)) = &mut self.active else { return std::future::pending().await };
         let finished = worker.finished().await;
@@ -231,7 +232,7 @@ impl Enforcer {
                         ActiveMode::Repair(repair) => repair.done(order, outcome, now),
                         ActiveMode::Manage(manage) => manage.done(order, outcome),
                     }
-                    self.writes.extend(order.record(outcome, now).inspect(|write| announce(write, &self.metrics)));
+                    self.writes.extend(order.record(outcome, now).inspect(|write| report_write(write, &self.metrics)));
                 }
             }
         }
@@ -241,8 +242,8 @@ impl Enforcer {
 impl Enforcement for Enforcer {
     /// `manage` promises nothing in a dry run, or once kubelet has taken over.
     fn mode(&self) -> Mode {
-        let stands_back = self.flags.dry_run || self.kubelet_policy == Some(CpuPolicy::Static);
-        if self.flags.mode == Mode::Manage && stands_back { Mode::Observe } else { self.flags.mode }
+        let is_passive = self.flags.dry_run || self.kubelet_policy == Some(CpuPolicy::Static);
+        if self.flags.mode == Mode::Manage && is_passive { Mode::Observe } else { self.flags.mode }
     }
 
     fn assignments(&self) -> Option<Assignments> {
@@ -283,7 +284,8 @@ impl Enforcement for Enforcer {
     }
 }
 
-fn announce(write: &Write, metrics: &Metrics) {
+/// Logs a write and counts it in the metrics.
+fn report_write(write: &Write, metrics: &Metrics) {
     metrics.count_repair(match write.result {
         WriteResult::Ok => RepairResult::Applied,
         WriteResult::Failed => RepairResult::Failed,
@@ -292,14 +294,15 @@ fn announce(write: &Write, metrics: &Metrics) {
     if write.result == WriteResult::Failed { tracing::warn!("{write}") } else { tracing::info!("{write}") }
 }
 
-/// Logs a pause that lasts, once.
+/// Tracks a pause in enforcement, to log it once if it lasts.
 #[derive(Default)]
-struct Paused {
+struct PauseLogger {
     since: Option<Timestamp>,
     logged: Option<Pause>,
 }
 
-impl Paused {
+impl PauseLogger {
+    /// Logs a pause that has lasted `PAUSE_LOG_DELAY`, and later its end.
     fn note(&mut self, pause: Option<&Pause>, now: Timestamp) {
         let Some(pause) = pause else {
             if std::mem::take(self).logged.is_some() {
@@ -307,14 +310,14 @@ impl Paused {
             }
             return;
         };
-        if between(*self.since.get_or_insert(now), now) >= PAUSE_WORTH_LOGGING && self.logged.as_ref() != Some(pause) {
+        if between(*self.since.get_or_insert(now), now) >= PAUSE_LOG_DELAY && self.logged.as_ref() != Some(pause) {
             tracing::warn!("enforcement is paused: {pause}");
             self.logged = Some(pause.clone());
         }
     }
 }
 
-/// What is not known yet is no reason to refuse: nothing is written until it is.
+/// Checks that `manage` can run on this node. Unknown settings pass, because nothing is written until they are known.
 fn check_manageable(flags: &EnforceFlags, node: &NodeFlags, cgroups: &Cgroupfs) -> Result<(), EnforceError> {
     let (policy, config) = kubelet_settings(node);
     if matches!(policy, Ok(CpuPolicy::Static)) {

@@ -1,4 +1,4 @@
-//! Everything that is told of `manage`'s decisions besides the cgroups: the runtime, the workloads and the API server.
+//! Publishes `manage`'s decisions to everything but the cgroups: the runtime, the workloads and the API server.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,17 +13,18 @@ use tokio::sync::watch;
 
 use super::cpu_files::{self, CpusFiles};
 use super::flags::EnforceFlags;
-use super::publish::{self, Outdated, PodPatch};
+use super::publish::{self, PendingPatches, PodPatch};
 use crate::nri::{self, PluginInputs, PluginState};
 
 pub(super) struct Outlets {
     placements: watch::Sender<Option<Arc<Placements>>>,
     files: watch::Sender<CpusFiles>,
-    pods: watch::Sender<Outdated>,
+    pods: watch::Sender<PendingPatches>,
     plugin: watch::Receiver<PluginState>,
 }
 
 impl Outlets {
+    /// Starts the `cpus.json` writer, the pod patcher and the NRI plugin.
     pub(super) fn start(flags: &EnforceFlags, state_dir: &Path, client: kube::Client) -> io::Result<Self> {
         let (placements, latest) = watch::channel(None);
         let (files, written) = cpu_files::start(state_dir.join(cpu_files::DIR))?;
@@ -37,7 +38,8 @@ impl Outlets {
         })
     }
 
-    pub(super) fn show_placements(&self, manage: &Manage, view: &NodeView) {
+    /// Sends the current placements to the `cpus.json` writer and the NRI plugin.
+    pub(super) fn publish_placements(&self, manage: &Manage, view: &NodeView) {
         let placements = manage.placements(view);
         if let Some(files) = placements.as_ref().map(|placements| CpusFiles::new(placements, view)) {
             replace_if_different(&self.files, files);
@@ -45,10 +47,11 @@ impl Outlets {
         replace_if_different(&self.placements, placements.map(Arc::new));
     }
 
-    pub(super) fn show_on_pods(&self, manage: &Manage, view: &NodeView) {
+    /// Queues patches for the pods whose annotations or condition are out of date.
+    pub(super) fn publish_pod_patches(&self, manage: &Manage, view: &NodeView) {
         let annotations =
             manage.annotations(view).into_iter().map(|(uid, values)| (uid, PodPatch::Annotations(values)));
-        // After the annotations, so that whoever waits for the condition finds them right.
+        // Conditions follow annotations, so that a client waiting for the condition finds the annotations current.
         let conditions =
             manage.conditions(view).into_iter().map(|(uid, condition)| (uid, PodPatch::Condition(condition)));
         let with_pod = |(uid, patch)| Some((BTreeMap::get(&view.pods, &uid)?.clone(), patch));
@@ -59,6 +62,7 @@ impl Outlets {
         self.plugin.borrow().source.clone()
     }
 
+    /// The container's namespace, pod and name, as the runtime reported them over NRI.
     pub(super) fn name_of(&self, id: &ContainerId) -> Option<Subject> {
         self.plugin.borrow().names.get(id).cloned()
     }

@@ -17,24 +17,24 @@ use tokio::time::{sleep, timeout};
 use cli_common::network_error::describe;
 
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-/// Gives the watch time to bring a patch back, and limits the rate against someone who keeps editing.
+/// The wait between rounds. It lets the pod watch see a patch, and rate-limits a fight with another editor.
 const PAUSE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(10);
 
-pub(super) type Outdated = Vec<(Arc<Pod>, PodPatch)>;
+pub(super) type PendingPatches = Vec<(Arc<Pod>, PodPatch)>;
 
 #[derive(Clone)]
 pub(super) enum PodPatch {
     Annotations(Annotations),
-    /// `None` removes it.
+    /// `None` removes the condition.
     Condition(Option<Condition>),
 }
 
-/// Send it the whole list after each judgement; it works from the latest.
-pub(super) fn start(client: kube::Client) -> watch::Sender<Outdated> {
-    let (sender, mut latest) = watch::channel(Outdated::new());
+/// Starts the task that patches pods. Send the full list after each judgement; only the latest list is used.
+pub(super) fn start(client: kube::Client) -> watch::Sender<PendingPatches> {
+    let (sender, mut latest) = watch::channel(PendingPatches::new());
     tokio::spawn(async move {
-        // By pod and sort of patch, so that one which can never be patched holds up no other.
+        // Failure times by pod and patch kind, so that a patch which always fails delays no other.
         let mut failed = HashMap::new();
         while let Ok(outdated) = latest.wait_for(|outdated| !outdated.is_empty()).await.map(|list| list.clone()) {
             let key = |pod: &Pod, change: &PodPatch| (pod.metadata.uid.clone(), mem::discriminant(change));
@@ -55,7 +55,7 @@ pub(super) fn start(client: kube::Client) -> watch::Sender<Outdated> {
     sender
 }
 
-/// A pod that is gone needs no patch.
+/// Sends one patch to the API server. A deleted pod counts as success.
 pub(super) async fn patch(client: &kube::Client, pod: &Pod, change: &PodPatch) -> Result<(), String> {
     let (name, namespace) = (&pod.metadata.name, &pod.metadata.namespace);
     let (api, params) = (Api::<ApiPod>::namespaced(client.clone(), namespace.raw()), PatchParams::default());

@@ -42,7 +42,7 @@ pub struct ReleaseFlags {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Released {
-    /// What each container was given; `None` under policy `static`, where the cpusets are kubelet's.
+    /// The cpuset given to each released container; `None` under policy `static`, where kubelet owns the cpusets.
     pub cpus: Option<CpuSet>,
     pub containers: usize,
     /// The containers that keep a cpuset which is not from `manage`.
@@ -50,7 +50,7 @@ pub struct Released {
     /// The pods that lost their annotations.
     pub pods: usize,
     pub store: StoreAfterRelease,
-    /// The settings that the shield had narrowed, and that are given back.
+    /// How many settings narrowed by the shield were restored.
     pub unshielded: usize,
     /// What is left to undo. Running the command again is safe.
     pub failures: Vec<Text>,
@@ -59,11 +59,11 @@ pub struct Released {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StoreAfterRelease {
-    /// There was none.
+    /// There was no store.
     #[default]
     Absent,
     Removed,
-    /// The next attempt needs it.
+    /// The store is kept for the next attempt.
     Kept,
 }
 
@@ -95,7 +95,7 @@ pub fn release(
     undo(node, state_dir, systemd, flags, list, clear)
 }
 
-/// `list` gives the node's pods, and `clear` removes one's annotations and condition.
+/// Implements [`release`]. `list` fetches the node's pods, and `clear` removes a pod's annotations and condition.
 fn undo(
     node: &NodeFlags,
     state_dir: &Path,
@@ -117,11 +117,11 @@ fn undo(
     let mut released = Released { unshielded, ..Released::default() };
     if policy == CpuPolicy::None {
         let is_partitioned = kubelet::find(&node.proc_root).and_then(|found| found.partitions_workloads().ok());
-        let choice = Choice { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas };
+        let choice = CpusetRelease { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas };
         choice.widen(&cgroups, &mut Writer::new(&cgroups, Some(&systemd.systemd_socket)), &online, &mut released)?;
         released.cpus = Some(online);
     }
-    // The store and the annotations are all that says what is left to undo.
+    // Only the store and the annotations record what is left to undo, so they stay after a failure.
     let is_undone = released.failures.is_empty();
     match &pods {
         _ if !is_undone => {}
@@ -150,7 +150,7 @@ fn undo(
 }
 
 /// Decides which cpusets to undo.
-struct Choice<'a> {
+struct CpusetRelease<'a> {
     stored: &'a Stored,
     flags: &'a ReleaseFlags,
     pods: &'a Pods,
@@ -160,7 +160,8 @@ struct Choice<'a> {
     has_quotas: bool,
 }
 
-impl Choice<'_> {
+impl CpusetRelease<'_> {
+    /// Resets each cpuset that is to be undone to `online`, restoring the CFS quota of former owners.
     fn widen(
         &self,
         cgroups: &Cgroupfs,
@@ -172,13 +173,13 @@ impl Choice<'_> {
             released.failures.push(why.into());
             return Ok(());
         }
-        // All are read first, since widening a child widens its scope too.
+        // Read every cpuset before writing any, since widening a child cgroup widens its scope too.
         let mut chosen = Vec::new();
         for (_, cgroup) in cgroups.walk(&"/".into())? {
             let CgroupKind::Container { pod, .. } = cgroup_path::classify(&cgroup) else { continue };
             match cgroup_path::container_root(&cgroup).map(|_| cgroups.configured(&cgroup)) {
                 Some(Ok(cpus)) if cpus.is_empty() => {}
-                Some(Ok(cpus)) if self.undoes(&pod, &cpus, online) => {
+                Some(Ok(cpus)) if self.should_widen(&pod, &cpus, online) => {
                     let had_quota =
                         self.has_quotas && self.store().is_some_and(|store| store.gave_exclusively(&pod, &cpus));
                     chosen.push((cgroup, had_quota.then(|| cpus.len())));
@@ -189,7 +190,7 @@ impl Choice<'_> {
             }
         }
         for (cgroup, quota) in chosen {
-            // Its cpuset was all that kept it to its size.
+            // Restore the quota first: only the cpuset limited this container's CPU use.
             if let Some(Err(error)) = quota.map(|cpus| writer.set_quota(&cgroup, Some(cpus))) {
                 released.failures.push(error);
             }
@@ -201,7 +202,7 @@ impl Choice<'_> {
         Ok(())
     }
 
-    /// Why there may be cpusets to undo, and no telling which.
+    /// Why the cpusets to undo cannot be identified, if there may be any.
     fn why_unknown(&self) -> Option<String> {
         let needs_pods = !self.flags.exempt.is_empty() || (self.flags.all && self.is_partitioned == Some(true));
         match (self.stored, self.pods) {
@@ -221,7 +222,8 @@ impl Choice<'_> {
         if let Stored::Sound(store) = self.stored { Some(store) } else { None }
     }
 
-    fn undoes(&self, uid: &PodUid, cpus: &CpuSet, online: &CpuSet) -> bool {
+    /// Whether to widen a container of pod `uid` whose cpuset is `cpus`.
+    fn should_widen(&self, uid: &PodUid, cpus: &CpuSet, online: &CpuSet) -> bool {
         let pod = self.pods.iter().flatten().find(|pod| pod.kubelet_uid() == *uid);
         let is_exempt = |pod: &Arc<Pod>| {
             let subject = Subject { namespace: pod.metadata.namespace.clone(), ..Subject::default() };
@@ -236,7 +238,7 @@ impl Choice<'_> {
                 None => self.is_partitioned != Some(true),
             }
         } else {
-            // An earlier attempt may have widened the cgroup and failed to tell systemd.
+            // An earlier attempt may have widened the cgroup and failed to update systemd.
             self.store().is_some_and(|store| cpus == online || store.gave(uid, cpus))
         }
     }
@@ -246,6 +248,7 @@ fn has_condition(pod: &Pod) -> bool {
     pod.status.conditions.iter().any(|condition| condition.kind.raw() == CPUS_ASSIGNED_CONDITION)
 }
 
+/// Whether the pod has any of `manage`'s annotations.
 fn is_annotated(pod: &Pod) -> bool {
     Annotations::of(pod) != Annotations::default()
 }

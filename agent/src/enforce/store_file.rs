@@ -10,12 +10,12 @@ use agent_engine::enforce::{Store, StoreError, Stored};
 use cli_common::input::{InputError, Problem, SizeLimit, read_text};
 
 const STORE: &str = "assignments.json";
-const DRAFT: &str = "assignments.json.new";
+const TEMP_FILE: &str = "assignments.json.new";
 const DAMAGED: &str = "assignments.json.damaged";
 const LOCK: &str = "assignments.lock";
 const LIMIT: SizeLimit = SizeLimit::mib(16);
 
-/// Held by one process at a time: an agent in `manage`, or `release`.
+/// The locked assignments file. One process holds it at a time: an agent in `manage`, or `release`.
 #[derive(Debug)]
 pub(super) struct StoreFile {
     dir: PathBuf,
@@ -29,8 +29,8 @@ impl StoreFile {
         Ok(Self { dir: dir.to_owned(), _lock: lock })
     }
 
-    /// A damaged file is copied aside. It stays in place until the rebuilt one replaces it, so that an agent which is
-    /// stopped in between still reports it.
+    /// Loads the store. A damaged file is also linked aside, and stays in place until the rebuilt store replaces it, so
+    /// that an agent restarted in between still reports the damage.
     pub(super) fn load(&self) -> Result<Stored, InputError> {
         let (path, aside) = (self.dir.join(STORE), self.dir.join(DAMAGED));
         let damage = match read_text(&path, LIMIT).map(|text| Store::decode(text.as_bytes())) {
@@ -41,7 +41,7 @@ impl StoreFile {
             Err(error @ InputError { problem: Problem::TooLarge(_) | Problem::Invalid(_), .. }) => error,
             Err(error) => return Err(error),
         };
-        // A link needs no free space.
+        // A hard link works on a full disk.
         remove(&aside)?;
         fs::hard_link(&path, &aside).map_err(|error| InputError::io(&aside, error))?;
         Ok(Stored::Damaged(format!("{damage}; it is kept as {DAMAGED}").into()))
@@ -51,12 +51,13 @@ impl StoreFile {
         replace(&self.dir.join(STORE), &store.encode())
     }
 
+    /// Deletes the store with its temporary, damaged and lock files.
     pub(super) fn remove(self) -> Result<(), InputError> {
-        [STORE, DRAFT, DAMAGED, LOCK].iter().try_for_each(|name| remove(&self.dir.join(name)))
+        [STORE, TEMP_FILE, DAMAGED, LOCK].iter().try_for_each(|name| remove(&self.dir.join(name)))
     }
 }
 
-/// `holder` is the error if another process has it.
+/// Takes an exclusive lock on `path`. `holder` is the error message if another process holds the lock.
 pub(super) fn lock_file(path: &Path, holder: &str) -> Result<File, InputError> {
     let lock = create(path).map_err(|error| InputError::io(path, error))?;
     lock.try_lock().map_err(|error| match error {
@@ -66,23 +67,25 @@ pub(super) fn lock_file(path: &Path, holder: &str) -> Result<File, InputError> {
     Ok(lock)
 }
 
-/// After a crash or a power cut the file holds either the old content or the new.
+/// Replaces the file atomically: after a crash or a power cut it holds either the old content or the new.
 pub(super) fn replace(path: &Path, content: &str) -> Result<(), InputError> {
-    let draft = path.with_added_extension("new");
+    let temp_path = path.with_added_extension("new");
     let replace = || {
-        let mut file = create(&draft)?;
+        let mut file = create(&temp_path)?;
         file.write_all(content.as_bytes())?;
         file.sync_all()?;
-        fs::rename(&draft, path)?;
+        fs::rename(&temp_path, path)?;
         File::open(path.parent().unwrap_or(path))?.sync_all()
     };
     replace().map_err(|error| InputError::io(path, error))
 }
 
+/// Creates or truncates a file that only its owner can access.
 fn create(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
+/// Removes the file, if it exists.
 pub(super) fn remove(path: &Path) -> Result<(), InputError> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(InputError::io(path, error)),

@@ -1,6 +1,6 @@
-//! Sets a unit's `AllowedCPUs` or CPU quota through systemd's private socket, which needs no D-Bus daemon. All of it blocks.
+//! A blocking client for systemd's private socket (no D-Bus daemon needed), to set `AllowedCPUs` or a CPU quota.
 //!
-//! The one call is encoded here because zbus cannot read the answer: on this socket systemd signs its messages with
+//! The one call is encoded by hand because zbus cannot parse the reply: on this socket systemd gives its sender as
 //! `org.freedesktop.systemd1`, where D-Bus requires a unique name.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -35,7 +35,7 @@ pub(super) enum SystemdReply {
 #[derive(Clone, Copy)]
 pub(super) enum Property<'a> {
     AllowedCpus(&'a CpuSet),
-    /// In whole CPUs.
+    /// The CFS quota in whole CPUs; `None` for no limit.
     Quota(Option<usize>),
 }
 
@@ -46,39 +46,41 @@ pub(super) struct Systemd {
 
 impl Systemd {
     pub(super) fn connect(socket: &Path) -> io::Result<Self> {
-        Self::greet(UnixStream::connect(socket)?)
+        Self::authenticate(UnixStream::connect(socket)?)
     }
 
-    fn greet(mut stream: UnixStream) -> io::Result<Self> {
+    /// Performs D-Bus's `AUTH EXTERNAL` handshake.
+    fn authenticate(mut stream: UnixStream) -> io::Result<Self> {
         stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_write_timeout(Some(TIMEOUT))?;
-        // The user ID's decimal digits in hexadecimal, where each is a 3 and itself.
+        // D-Bus wants the decimal UID hex-encoded, and the ASCII code of digit N is 0x3N.
         let user: String =
             rustix::process::geteuid().as_raw().to_string().chars().flat_map(|digit| ['3', digit]).collect();
-        // BEGIN goes with the request, so that the first call never arrives in the same read.
+        // BEGIN is sent with AUTH, so that systemd never gets it in the same read as the first call.
         stream.write_all(format!("\0AUTH EXTERNAL {user}\r\nBEGIN\r\n").as_bytes())?;
         let (mut stream, mut line) = (BufReader::new(stream), String::new());
-        stream.by_ref().take(256).read_line(&mut line).map_err(name_silence)?;
+        stream.by_ref().take(256).read_line(&mut line).map_err(describe_timeout)?;
         if !line.starts_with("OK ") {
             return Err(io::Error::new(ErrorKind::PermissionDenied, "systemd refused the connection; run as root"));
         }
         Ok(Self { stream, serial: 0 })
     }
 
-    /// Lasts until the unit ends. After an error the connection is of no more use.
+    /// Sets a runtime property, which lasts until the unit stops. After an error the connection is unusable.
     pub(super) fn set(&mut self, unit: &str, property: Property) -> io::Result<SystemdReply> {
         self.serial += 1;
-        self.stream.get_mut().write_all(&set_property(self.serial, unit, property))?;
+        self.stream.get_mut().write_all(&encode_set_property(self.serial, unit, property))?;
         let start = Instant::now();
-        // Signals come unasked on this socket. Only one call is ever open, so any answer is its own.
+        // Skip unsolicited signals. Only one call is ever pending, so any reply belongs to it.
         while start.elapsed() < TIMEOUT {
-            if let Some(answer) = self.receive().map_err(name_silence)? {
+            if let Some(answer) = self.receive().map_err(describe_timeout)? {
                 return Ok(answer);
             }
         }
-        Err(name_silence(ErrorKind::TimedOut.into()))
+        Err(describe_timeout(ErrorKind::TimedOut.into()))
     }
 
+    /// Reads one message. Returns `None` if it is not a reply, such as a signal.
     fn receive(&mut self) -> io::Result<Option<SystemdReply>> {
         let mut header = [[0; 4]; 4];
         self.stream.read_exact(header.as_flattened_mut())?;
@@ -102,15 +104,16 @@ impl Systemd {
     }
 }
 
-fn name_silence(error: io::Error) -> io::Error {
+/// Rewrites a timeout error to say that systemd did not answer.
+fn describe_timeout(error: io::Error) -> io::Error {
     match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::TimedOut => io::Error::new(ErrorKind::TimedOut, "systemd did not answer"),
         _ => error,
     }
 }
 
-/// `SetUnitProperties(unit, runtime: true, [(name, value)])`.
-fn set_property(serial: usize, unit: &str, property: Property) -> Vec<u8> {
+/// Encodes the call `SetUnitProperties(unit, runtime: true, [(name, value)])`.
+fn encode_set_property(serial: usize, unit: &str, property: Property) -> Vec<u8> {
     let property = match property {
         Property::AllowedCpus(cpus) => {
             let mask: Vec<u8> = cpus.words().iter().flat_map(|word| word.to_le_bytes()).collect();
@@ -134,7 +137,7 @@ fn set_property(serial: usize, unit: &str, property: Property) -> Vec<u8> {
     start.number(body.0.len()).number(serial).structs(&fields).align(8).bytes(&body.0).0
 }
 
-/// Values in D-Bus's encoding, from a multiple of 8 bytes on.
+/// A builder of D-Bus wire data, which must be placed at an 8-byte boundary.
 #[derive(Default)]
 struct Wire(Vec<u8>);
 
@@ -149,6 +152,7 @@ impl Wire {
         self
     }
 
+    /// Appends a `UINT32`.
     fn number(self, number: usize) -> Self {
         self.align(4).bytes(&u32::try_from(number).unwrap_or(u32::MAX).to_ne_bytes())
     }
@@ -161,10 +165,12 @@ impl Wire {
         self.bytes(&[u8::try_from(types.len()).unwrap_or(u8::MAX)]).bytes(types.as_bytes()).bytes(&[0])
     }
 
+    /// Appends an array of already encoded structs.
     fn structs(self, array: &Self) -> Self {
         self.number(array.0.len()).align(8).bytes(&array.0)
     }
 
+    /// Starts a header field with its code and its value's type. The value must follow.
     fn field(self, code: u8, value_type: &'static str) -> Self {
         self.align(8).bytes(&[code]).signature(value_type)
     }
@@ -174,6 +180,7 @@ impl Wire {
 mod tests {
     use super::*;
 
+    /// Encodes a message from systemd, with error name `name` and body `text`.
     fn message(kind: u8, name: &str, text: &str) -> Vec<u8> {
         let (fields, body) = (Wire::default().field(4, "s").string(name), Wire::default().string(text));
         let start = Wire::default().bytes(&[BYTE_ORDER, kind, 0, 1]).number(body.0.len()).number(1);
@@ -190,14 +197,14 @@ mod tests {
         ] {
             let (ours, mut theirs) = UnixStream::pair().unwrap();
             theirs.write_all(&[b"OK 00\r\n".to_vec(), message(4, "", "a signal"), reply].concat()).unwrap();
-            assert_eq!(Systemd::greet(ours).unwrap().set("c.scope", Property::Quota(None)).ok(), answer);
+            assert_eq!(Systemd::authenticate(ours).unwrap().set("c.scope", Property::Quota(None)).ok(), answer);
         }
     }
 
     #[test]
     fn the_mask_has_the_lowest_cpus_first() {
         assert!(
-            set_property(1, "c.scope", Property::AllowedCpus(&"6-11".parse().unwrap()))
+            encode_set_property(1, "c.scope", Property::AllowedCpus(&"6-11".parse().unwrap()))
                 .ends_with(&[0xc0, 0x0f, 0, 0, 0, 0, 0, 0])
         );
     }

@@ -17,7 +17,7 @@ use crate::sources::test_tree::Tree;
 pub(super) struct TestNode(pub Tree);
 
 impl TestNode {
-    /// Each pod has one container, with this cpuset.
+    /// A node with one single-container pod for each `(pod, cpuset)`.
     pub(super) fn with(pods: &[(&str, &str)]) -> Self {
         let node = Self(Tree::with(&[
             ("cgroup/cgroup.controllers", "cpuset"),
@@ -32,14 +32,17 @@ impl TestNode {
         node
     }
 
+    /// The cgroup of the pod's container.
     pub(super) fn cgroup(pod: &str) -> CgroupPath {
         format!("/kubepods/pod{pod}/{}", "a".repeat(64)).into()
     }
 
+    /// Writes a file in the cgroup of the pod's container.
     pub(super) fn write(&self, pod: &str, file: &str, content: &str) {
         self.0.write(&format!("cgroup{}/{file}", Self::cgroup(pod)), content);
     }
 
+    /// Reads `cpuset.cpus` of the pod's container.
     pub(super) fn cpuset(&self, pod: &str) -> String {
         fs::read_to_string(self.cgroups().dir(&Self::cgroup(pod)).join("cpuset.cpus")).unwrap()
     }
@@ -56,6 +59,7 @@ impl TestNode {
         Cgroupfs::open(&self.path("cgroup")).unwrap()
     }
 
+    /// Flags that point the agent at this node's directories.
     pub(super) fn flags(&self) -> NodeFlags {
         #[derive(Parser)]
         struct Line {
@@ -68,7 +72,7 @@ impl TestNode {
     }
 }
 
-/// `du` has CPUs 2-3, and `exempt` is left alone.
+/// A store in which pod `du` owns CPUs 2-3 and pod `exempt` is left alone.
 pub(super) fn store() -> Store {
     let json = r#"{"shared": "0-1,4-7", "exclusive": {"du/app": {"cpus": "2-3", "baseline": "2-3"}}, "fractional": [],
         "left_alone": ["exempt"]}"#;

@@ -1,4 +1,4 @@
-//! The thread that does the writing. A cpuset write waits for every task to move, and a save waits for the disk.
+//! The thread for blocking writes: a cpuset write waits for every task to migrate, and a save waits for the disk.
 
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -16,7 +16,7 @@ use crate::sources::cgroups::Cgroupfs;
 /// What the jobs act on.
 pub(super) enum Target {
     DryRun,
-    /// `systemd` is told where its socket is there.
+    /// `systemd` is the path of systemd's socket, used only if it exists.
     Repair {
         cgroups: Cgroupfs,
         systemd: Option<PathBuf>,
@@ -36,13 +36,13 @@ pub(super) enum WorkItem {
 
 #[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum Finished {
-    /// With those that failed.
+    /// The owners whose quota could not be lifted, and why.
     Lifted(Vec<(CgroupPath, Text)>),
     Saved(Store, Result<(), Text>),
     Wrote(Vec<(Order, OrderOutcome)>),
 }
 
-/// Takes one job at a time.
+/// A handle to the worker thread, which runs one job at a time.
 pub(super) struct Worker {
     jobs: mpsc::Sender<WorkItem>,
     finished: UnboundedReceiver<Finished>,
@@ -62,11 +62,11 @@ impl Worker {
         self.busy
     }
 
-    pub(super) fn give(&mut self, task: WorkItem) {
+    pub(super) fn submit(&mut self, task: WorkItem) {
         self.busy = self.jobs.send(task).is_ok();
     }
 
-    /// Cancel-safe.
+    /// Waits for the current job's result. Cancel-safe.
     pub(super) async fn finished(&mut self) -> Finished {
         let Some(finished) = self.finished.recv().await else { return std::future::pending().await };
         self.busy = false;
@@ -75,6 +75,7 @@ impl Worker {
 }
 
 impl Target {
+    /// Runs one work item, blocking until it is done.
     fn run(&self, task: WorkItem) -> Finished {
         let mut writer = match self {
             Self::DryRun => None,
@@ -108,14 +109,16 @@ mod tests {
     use super::*;
     use crate::enforce::test_node::{TestNode, store};
 
+    /// An order to change the pod's cpuset from `was` to `cpus`.
     fn order(pod: &str, was: &str, cpus: &str) -> Order {
         let (was, cpus, cgroup) = (was.parse().unwrap(), cpus.parse().unwrap(), TestNode::cgroup(pod));
         Order { container: pod.into(), subject: Subject::default(), cgroup, purpose: Purpose::Place, was, cpus }
     }
 
+    /// Has a worker shrink `web` and grow `du`, and returns the two outcomes.
     async fn outcomes(target: Target) -> Vec<OrderOutcome> {
         let mut worker = Worker::start(target).unwrap();
-        worker.give(WorkItem::Job(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")])));
+        worker.submit(WorkItem::Job(Job::Write(vec![order("web", "0-1,4-7", "0-1,6-7"), order("du", "2-3", "2-5")])));
         assert!(worker.is_busy());
         let Finished::Wrote(results) = worker.finished().await else { panic!("nothing was to be saved") };
         assert!(!worker.is_busy());

@@ -1,4 +1,4 @@
-//! The only code that changes a cpuset or a quota, in the cgroup or in systemd. All of it blocks.
+//! The only code that changes a container's cpuset or quota, in the cgroup or in systemd. Every call blocks.
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -16,32 +16,34 @@ use super::systemd::{Property, Systemd, SystemdReply};
 use crate::sources::cgroups::Cgroupfs;
 use cli_common::input::{InputError, Problem};
 
-/// systemd answers first and writes the cgroup afterwards. It gets two seconds.
+/// systemd replies first and writes the cgroup afterwards, so the cgroup is polled for up to two seconds.
 const SYSTEMD_POLLS: u32 = 200;
 const SYSTEMD_POLL_PERIOD: Duration = Duration::from_millis(10);
-/// Kubelet's default, in microseconds.
+/// Kubelet's default CFS period, in microseconds.
 const QUOTA_PERIOD: usize = 100_000;
 
+/// Whether a property had to be set in systemd.
 #[derive(PartialEq)]
-enum Told {
-    Yes,
-    Needless,
+enum SystemdUpdate {
+    Applied,
+    NotNeeded,
 }
 
 /// Writes one batch of cpusets.
 pub(super) struct Writer<'a> {
     cgroups: &'a Cgroupfs,
     socket: Option<&'a Path>,
-    /// Made when first needed. An error lasts for the batch, so that a hung systemd is waited for only once.
+    /// Connected on first use. An error is cached for the batch, so that a hung systemd is waited for only once.
     systemd: Option<Result<Systemd, Text>>,
 }
 
 impl<'a> Writer<'a> {
-    /// With `socket`, systemd is told too, since on a reload it writes its own value back.
+    /// With `socket`, each write also goes to systemd, which would otherwise restore its own value on a reload.
     pub(super) fn new(cgroups: &'a Cgroupfs, socket: Option<&'a Path>) -> Self {
         Self { cgroups, socket, systemd: None }
     }
 
+    /// Sets a container's cpuset, first setting the parent scope's if that lacks any of `cpus`.
     pub(super) fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> OrderOutcome {
         let Some(root) = cgroup_path::container_root(cgroup).filter(|_| !cpus.is_empty()) else {
             return OrderOutcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
@@ -68,37 +70,42 @@ impl<'a> Writer<'a> {
         subgroup.into_iter().chain([&root]).chain(&pod).try_for_each(|cgroup| self.set_quota(cgroup, None))
     }
 
-    /// `cpus` is in whole CPUs. cgroup v2 only.
+    /// Sets the CFS quota to `cpus` whole CPUs, or lifts it for `None`. cgroup v2 only.
     pub(super) fn set_quota(&mut self, cgroup: &CgroupPath, cpus: Option<usize>) -> Result<(), Text> {
-        let told = self.tell_systemd(cgroup, Property::Quota(cpus));
+        let systemd_update = self.update_systemd(cgroup, Property::Quota(cpus));
         let value = cpus.map_or_else(|| "max".to_owned(), |cpus| format!("{} {QUOTA_PERIOD}", cpus * QUOTA_PERIOD));
         match self.write_file(cgroup, "cpu.max", &value) {
             Err(error) if error.is_gone() => Ok(()),
             Err(error) => Err(error.to_string().into()),
-            Ok(()) => told.map(drop),
+            Ok(()) => systemd_update.map(drop),
         }
     }
 
+    /// Sets one cgroup's cpuset, in systemd and in `cpuset.cpus`.
     fn set_one(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> OrderOutcome {
-        let had_it = match self.cgroups.configured(cgroup) {
+        let was_already_set = match self.cgroups.configured(cgroup) {
             Err(error) if error.is_gone() => return OrderOutcome::Unneeded,
             configured => configured.is_ok_and(|configured| configured == *cpus),
         };
-        // systemd goes first, or a reload in between would undo the write. It also turns the controller on.
-        let told = self.tell_systemd(cgroup, Property::AllowedCpus(cpus));
-        let mut written = if had_it { Ok(()) } else { self.write_file(cgroup, "cpuset.cpus", &cpus.to_string()) };
-        // From a cgroup namespace of its own, a container may not write its own cpuset. systemd does it for it.
-        if written.as_ref().is_err_and(is_forbidden) && told == Ok(Told::Yes) && self.comes_to_have(cgroup, cpus) {
+        // Update systemd first, or a reload in between would undo the write. systemd also enables the controller.
+        let systemd_update = self.update_systemd(cgroup, Property::AllowedCpus(cpus));
+        let mut written =
+            if was_already_set { Ok(()) } else { self.write_file(cgroup, "cpuset.cpus", &cpus.to_string()) };
+        // A container in its own cgroup namespace may not write its own cpuset, so wait for systemd to write it.
+        if written.as_ref().is_err_and(is_forbidden)
+            && systemd_update == Ok(SystemdUpdate::Applied)
+            && self.wait_for_cpuset(cgroup, cpus)
+        {
             written = Ok(());
         }
         let is_gone = || self.cgroups.dir(cgroup).join("cgroup.procs").try_exists().is_ok_and(|exists| !exists);
-        match (written, told) {
+        match (written, systemd_update) {
             (Err(_), _) | (_, Err(_)) if is_gone() => OrderOutcome::Unneeded,
             (Err(error), _) => OrderOutcome::Failed(error.to_string().into()),
             (Ok(()), Err(error)) => {
                 OrderOutcome::Unsaved(format!("the cgroup has it, but systemd was not told: {error}").into())
             }
-            (Ok(()), Ok(_)) if had_it => OrderOutcome::Unneeded,
+            (Ok(()), Ok(_)) if was_already_set => OrderOutcome::Unneeded,
             (Ok(()), Ok(_)) => OrderOutcome::Written,
         }
     }
@@ -109,27 +116,29 @@ impl<'a> Writer<'a> {
         file.and_then(|mut file| file.write_all(value.as_bytes())).map_err(|error| InputError::io(&path, error))
     }
 
-    fn comes_to_have(&self, cgroup: &CgroupPath, cpus: &CpuSet) -> bool {
+    /// Polls until the cgroup's cpuset is `cpus`. Returns false on timeout.
+    fn wait_for_cpuset(&self, cgroup: &CgroupPath, cpus: &CpuSet) -> bool {
         (0..SYSTEMD_POLLS).any(|_| {
             thread::sleep(SYSTEMD_POLL_PERIOD);
             self.cgroups.configured(cgroup).is_ok_and(|configured| configured == *cpus)
         })
     }
 
-    fn tell_systemd(&mut self, cgroup: &CgroupPath, property: Property) -> Result<Told, Text> {
+    /// Sets `property` on the cgroup's unit, if the cgroup is a scope or a slice and there is a socket.
+    fn update_systemd(&mut self, cgroup: &CgroupPath, property: Property) -> Result<SystemdUpdate, Text> {
         let unit = cgroup
             .raw()
             .rsplit('/')
             .next()
             .filter(|name| name.strip_suffix(".scope").or(name.strip_suffix(".slice")).is_some());
-        let (Some(socket), Some(unit)) = (self.socket, unit) else { return Ok(Told::Needless) };
+        let (Some(socket), Some(unit)) = (self.socket, unit) else { return Ok(SystemdUpdate::NotNeeded) };
         let described = |error: &dyn std::fmt::Display| Text::from(format!("{}: {error}", socket.display()));
         let systemd = self.systemd.get_or_insert_with(|| Systemd::connect(socket).map_err(|error| described(&error)));
         let answer = systemd.as_mut().map_err(|error| error.clone())?.set(unit, property);
         match answer {
-            Ok(SystemdReply::Done) => Ok(Told::Yes),
-            // With no such unit the cgroup only looks like a scope, or has just ended: no reload will touch it.
-            Ok(SystemdReply::NoSuchUnit) => Ok(Told::Needless),
+            Ok(SystemdReply::Done) => Ok(SystemdUpdate::Applied),
+            // The cgroup only looks like a unit, or the unit has just stopped, so no reload will touch it.
+            Ok(SystemdReply::NoSuchUnit) => Ok(SystemdUpdate::NotNeeded),
             Ok(SystemdReply::Refused(why)) => Err(described(&why)),
             Err(error) => {
                 *systemd = Err(described(&error));

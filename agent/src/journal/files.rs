@@ -1,4 +1,4 @@
-//! The journal's files: `journal.jsonl`, its numbered predecessors, and the pulse.
+//! The journal's files: `journal.jsonl`, its rotated predecessors, and the pulse (a one-line heartbeat file).
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
@@ -35,21 +35,22 @@ impl Files {
         Self { dir: dir.to_owned(), rotate_at: ROTATE_AT }
     }
 
-    /// Age 0 is the file being written.
+    /// The path of a journal file. Age 0 is the file being written, and higher ages are rotated files.
     fn journal(&self, age: usize) -> PathBuf {
         self.dir.join(if age == 0 { "journal.jsonl".to_owned() } else { format!("journal.{age}.jsonl") })
     }
 
+    /// The path of the heartbeat file.
     fn pulse(&self) -> PathBuf {
         self.dir.join("journal.pulse")
     }
 
-    /// What could be read, and why the rest could not. It is an error if there is no journal at all.
+    /// Reads every file. Returns the history and an error for each unreadable file; having no journal is an error too.
     pub(super) fn read(&self) -> (History, Vec<InputError>) {
         self.read_newest(FILES)
     }
 
-    /// The same for only this many of the files.
+    /// Like [`Self::read`], but reads only the newest `count` journal files.
     pub(super) fn read_newest(&self, count: usize) -> (History, Vec<InputError>) {
         let Contents { pulse, journals, errors } = self.contents(count);
         let mut history = History::default();
@@ -62,12 +63,12 @@ impl Files {
         (history, errors)
     }
 
-    /// Why a file that is there cannot be read.
+    /// The error of the first file that exists and cannot be read.
     pub(super) fn unreadable(&self) -> Option<InputError> {
         self.contents(FILES).errors.into_iter().find(|error| !error.is_gone())
     }
 
-    /// A reader can catch the pulse halfway through being rewritten, or the files halfway through a rotation.
+    /// Reads the newest `count` files, retrying if the read raced with a rotation or a rewrite of the pulse.
     fn contents(&self, count: usize) -> Contents {
         let inodes =
             || (0..=OLD_FILES).map(|age| Some(fs::metadata(self.journal(age)).ok()?.ino())).collect::<Vec<_>>();
@@ -80,10 +81,12 @@ impl Files {
         self.read_once(count)
     }
 
+    /// Reads the pulse and the newest `count` files, with no check for races.
     fn read_once(&self, count: usize) -> Contents {
         let mut errors = Vec::new();
         let mut read = |path: PathBuf| read_bytes(&path, READ_LIMIT).map_err(|error| errors.push(error)).ok();
-        // Before the journal, which therefore has every span that it names. The end of a longer one can follow it.
+        // Read the pulse first, so that the journal has every span the pulse names. Only its first line counts: the
+        // tail of a longer, older pulse can follow.
         let pulse = read(self.pulse()).and_then(|bytes| Some(bytes.split(|&byte| byte == b'\n').next()?.to_vec()));
         let journals: Vec<_> = (0..count).rev().filter_map(|age| read(self.journal(age))).collect();
         if journals.is_empty() && errors.iter().all(InputError::is_gone) {
@@ -94,12 +97,12 @@ impl Files {
         Contents { pulse: pulse.filter(|line| !line.is_empty()), journals, errors }
     }
 
-    /// Whether the journal has to be started, as it has when someone deleted it to make room.
+    /// Whether the current file is missing or empty, as after someone deleted it to free space.
     pub(super) fn is_missing(&self) -> bool {
         fs::metadata(self.journal(0)).map_or(true, |file| file.len() == 0)
     }
 
-    /// Appends `lines`. A new file also gets `open()`, so that it needs no older one.
+    /// Appends `lines`, rotating first if needed. A new file also gets `open()`, so that it needs no older file.
     pub(super) fn append(&self, lines: &[String], open: impl FnOnce() -> Vec<String>) -> Result<(), InputError> {
         let path = self.journal(0);
         if fs::metadata(&path).is_ok_and(|file| file.len() >= self.rotate_at.0) {
@@ -108,8 +111,8 @@ impl Files {
         append_synced(&path, lines, open)
     }
 
-    /// Overwrites the pulse. It is never synced: the kernel's writeback turns many of these into one disk write.
-    pub(super) fn beat(&self, line: &str) -> Result<(), InputError> {
+    /// Overwrites the pulse. It is never synced, so the kernel's writeback merges many pulses into one disk write.
+    pub(super) fn write_pulse(&self, line: &str) -> Result<(), InputError> {
         let path = self.pulse();
         let overwrite = || {
             let file = options().write(true).open(&path)?;
@@ -127,7 +130,7 @@ impl Files {
     }
 }
 
-/// Appends `lines` whole or not at all. A new file also gets `first()`.
+/// Appends and syncs all of `lines` or none. A new file also gets `first()`.
 pub(super) fn append_synced(
     path: &Path,
     lines: &[String],
@@ -140,11 +143,11 @@ pub(super) fn append_synced(
         let length = file.metadata()?.len();
         let mut restated = Vec::new();
         if length == 0 {
-            // Or a power cut could take the new file's name, and the synced records with it.
+            // Sync the directory, or a power cut could lose the new file and its synced records.
             File::open(dir)?.sync_all()?;
             restated = first();
         }
-        let mut text = String::from(if ends_torn(&file, length)? { "\n" } else { "" });
+        let mut text = String::from(if ends_mid_line(&file, length)? { "\n" } else { "" });
         text.extend(lines.iter().chain(&restated).map(String::as_str));
         file.write_all(text.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| {
             // If this fails too, the next append starts a new line.
@@ -154,14 +157,15 @@ pub(super) fn append_synced(
     append().map_err(|error| InputError::io(path, error))
 }
 
-/// Records name processes, so only root may read them.
+/// Options that create a file with mode 0600: records name processes, so only root may read them.
 fn options() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.create(true).mode(0o600);
     options
 }
 
-fn ends_torn(file: &File, length: u64) -> io::Result<bool> {
+/// Whether the file's last line lacks its newline, as after an interrupted write.
+fn ends_mid_line(file: &File, length: u64) -> io::Result<bool> {
     let mut last = [b'\n'];
     if let Some(offset) = length.checked_sub(1) {
         file.read_exact_at(&mut last, offset)?;
@@ -176,11 +180,13 @@ mod tests {
 
     use super::*;
 
+    /// The journal line of an open incident.
     fn incident(id: u64) -> String {
         Record::Incident(Incident { id: IncidentId(id), opened: Timestamp::UNIX_EPOCH, closed: None, findings: vec![] })
             .line()
     }
 
+    /// The IDs of the open incidents in the files.
     fn incidents(files: &Files) -> Vec<u64> {
         files.read().0.memory().open_incidents.iter().map(|incident| incident.id.0).collect()
     }

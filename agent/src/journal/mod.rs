@@ -1,7 +1,6 @@
 //! The node's record of promises and incidents.
 //!
-//! The state task only queues records. A thread of the journal's own writes them, so a slow or full disk holds up
-//! nothing else.
+//! The state task only queues records. A dedicated thread writes them, so a slow or full disk blocks nothing else.
 
 mod files;
 pub(crate) mod stalls;
@@ -26,14 +25,14 @@ use crate::clock;
 use crate::metrics::Metrics;
 use cli_common::input::InputError;
 
-/// Records kept in memory while the disk takes none; then the oldest go.
+/// How many records are queued while the disk cannot be written; beyond that the oldest are dropped.
 const BACKLOG: usize = 2048;
 const PULSE: Duration = Duration::from_millis(900);
 
 /// How often a file that could not be read is tried again.
 const RECHECK: Duration = Duration::from_secs(30);
 
-/// Reads the journal in `state_dir`, whether or not an agent is writing it. Its times are on the clock as it is now.
+/// Reads the journal in `state_dir`, even while an agent writes it. Times are corrected to the current wall clock.
 pub fn read(state_dir: &Path) -> Result<History, InputError> {
     let (mut history, errors) = Files::new(state_dir).read();
     history.follow(&clock::reading());
@@ -59,14 +58,14 @@ pub struct Journal {
     pulsed: Timestamp,
 }
 
-/// Never locked across I/O.
+/// The state shared with the writer thread. Never locked across I/O.
 struct Backlog(Mutex<WriterState>);
 
 struct WriterState {
     recorder: Recorder,
-    /// Lines, since each names the clock as it was when its record was made.
+    /// Records are queued already serialized, since each line carries the clock as it was when the record was made.
     queue: VecDeque<String>,
-    /// Records dropped since the last append. After any, what is open must be written again.
+    /// Records dropped since the last append. After a drop, the open spans and incidents must be written again.
     lost: usize,
     /// How the last write went.
     state: SourceState,
@@ -92,6 +91,7 @@ impl WriterState {
         self.enqueue_lines(lines);
     }
 
+    /// Queues `lines`, dropping and counting the oldest beyond `BACKLOG`.
     fn enqueue_lines(&mut self, lines: impl IntoIterator<Item = String>) {
         self.queue.extend(lines);
         let excess = self.queue.len().saturating_sub(BACKLOG);
@@ -99,10 +99,12 @@ impl WriterState {
         self.queue.drain(..excess).for_each(|_| self.metrics.count_journal_failure());
     }
 
+    /// Lines that repeat everything still open, for a new file or after dropped records.
     fn restate(&self) -> Vec<String> {
         self.recorder.restate().iter().map(|record| self.recorder.line(record)).collect()
     }
 
+    /// The journal's health: down if the last write failed or a file cannot be read.
     fn state(&self) -> SourceState {
         match (&self.state, &self.unread) {
             (SourceState::Up, Some((error, _))) => {
@@ -114,8 +116,8 @@ impl WriterState {
 }
 
 impl Journal {
-    /// Reads what earlier runs left, and starts the writer. Trouble with the files shows in [`Self::state`]; this
-    /// fails only if no thread can be made.
+    /// Loads earlier runs' records and starts the writer. Fails only if the thread cannot be spawned; file errors show
+    /// in [`Self::state`].
     pub(crate) fn open(state_dir: &Path, metrics: Metrics) -> io::Result<(Self, Memory)> {
         let files = Files::new(state_dir);
         let (mut history, mut errors) = files.read();
@@ -135,6 +137,7 @@ impl Journal {
         Ok((Self { shared, writer, pulsed: Timestamp::default() }, history.memory()))
     }
 
+    /// Queues the records of one judgement, and wakes the writer if there are any or a pulse is due.
     pub(crate) fn record(&mut self, status: &Status, changes: &[Change]) {
         self.follow_clock();
         let mut pending = self.shared.lock();
@@ -154,6 +157,7 @@ impl Journal {
         self.writer.wake();
     }
 
+    /// Gives the recorder the current clock reading, and logs any step.
     fn follow_clock(&self) {
         let step = self.shared.lock().recorder.set_clock(&clock::reading());
         if let Some(step) = step {
@@ -161,12 +165,12 @@ impl Journal {
         }
     }
 
-    /// For `Source::Journal`.
+    /// The health of `Source::Journal`.
     pub(crate) fn state(&self) -> SourceState {
         self.writer.hung().unwrap_or_else(|| self.shared.lock().state())
     }
 
-    /// Writes what is left. Blocks, for a few seconds at most.
+    /// Flushes the queue and stops the writer. Blocks for a few seconds at most.
     pub(crate) fn close(self) {
         let alive = self.shared.lock().recorder.alive();
         self.shared.lock().enqueue(alive);
@@ -184,6 +188,7 @@ impl Journal {
     }
 }
 
+/// Appends the queued records and updates the pulse. If the append fails, the records are queued again.
 fn write_out(files: &Files, shared: &Backlog) {
     let (mut lines, queued, lost, alive, recheck) = {
         let mut pending = shared.lock();
@@ -209,7 +214,7 @@ fn write_out(files: &Files, shared: &Backlog) {
         let later = std::mem::take(&mut pending.queue);
         pending.enqueue_lines(lines.into_iter().chain(later));
     }
-    let state = match appended.and_then(|()| alive.map_or(Ok(()), |alive| files.beat(&alive))) {
+    let state = match appended.and_then(|()| alive.map_or(Ok(()), |alive| files.write_pulse(&alive))) {
         Ok(()) => SourceState::Up,
         Err(error) => SourceState::Down(format!("{error}; the journal resumes when it can be written again").into()),
     };
@@ -227,6 +232,7 @@ mod tests {
 
     use super::*;
 
+    /// An incident that has just opened, and a status of the same time.
     fn opened() -> (Incident, Status) {
         let at = Timestamp::now();
         (Incident { id: IncidentId(7), opened: at, closed: None, findings: vec![] }, Status { at, ..Status::default() })

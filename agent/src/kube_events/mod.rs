@@ -1,4 +1,4 @@
-//! Kubernetes Events on pods. The state task queues them; a task of their own sends them.
+//! Kubernetes Events on pods. The state task queues them, and a separate task sends them.
 
 mod notes;
 
@@ -26,45 +26,54 @@ const QUEUE: usize = 512;
 const MESSAGE_BYTES: usize = 1024;
 /// Leaves room for a suffix within the 253 bytes of an object's name.
 const NAME_BYTES: usize = 230;
-const PACE: Duration = Duration::from_millis(100);
+const SEND_INTERVAL: Duration = Duration::from_millis(100);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const RETRY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Events {
     notes: Notes,
-    /// Waiting for the first list of pods, or for the next one.
-    unaddressed: VecDeque<Note>,
-    /// Each with its time on the steady clock, since the wall clock may be corrected while it waits.
+    /// Notes whose pod is unknown, waiting for the pod watch to come up.
+    pending_notes: VecDeque<Note>,
+    /// Events with their steady-clock times, since the wall clock may be stepped while they are queued.
     queue: Option<mpsc::Sender<(Event, Timestamp)>>,
     serial: i128,
     metrics: Metrics,
 }
 
 impl Events {
-    /// Must be called on the runtime. With no client, nothing is sent. `resumed` are the journal's open incidents.
+    /// Starts the sender, inside the Tokio runtime. With no client, nothing is sent.
+    /// `resumed` are the journal's open incidents.
     pub(crate) fn start(client: Option<kube::Client>, resumed: &[Incident], metrics: Metrics) -> Self {
         let queue = client.map(|client| {
             let (queue, events) = mpsc::channel(QUEUE);
             tokio::spawn(send_all(client, events, metrics.clone()));
             queue
         });
-        Self { notes: Notes::resume(resumed, metrics.clone()), unaddressed: VecDeque::new(), queue, serial: 0, metrics }
+        Self {
+            notes: Notes::resume(resumed, metrics.clone()),
+            pending_notes: VecDeque::new(),
+            queue,
+            serial: 0,
+            metrics,
+        }
     }
 
+    /// Queues Events for a judgement's changes and for newly refused resizes.
     pub(crate) fn record(&mut self, view: &NodeView, changes: &[Change]) {
         let now = clock::now();
-        self.unaddressed.extend(changes.iter().flat_map(|change| self.notes.of_change(change, now)));
-        self.unaddressed.extend(self.notes.of_refusals(&view.notices, now));
-        self.address(view);
+        self.pending_notes.extend(changes.iter().flat_map(|change| self.notes.of_change(change, now)));
+        self.pending_notes.extend(self.notes.of_refusals(&view.notices, now));
+        self.enqueue_pending(view);
     }
 
     pub(crate) fn record_write(&mut self, view: &NodeView, write: &Write) {
-        self.unaddressed.extend(self.notes.of_write(write));
-        self.address(view);
+        self.pending_notes.extend(self.notes.of_write(write));
+        self.enqueue_pending(view);
     }
 
-    fn address(&mut self, view: &NodeView) {
-        let notes = std::mem::take(&mut self.unaddressed);
+    /// Looks up each pending note's pod and queues its Event. Notes on unknown pods wait only while the watch is down.
+    fn enqueue_pending(&mut self, view: &NodeView) {
+        let notes = std::mem::take(&mut self.pending_notes);
         let Some(queue) = &self.queue else { return };
         for note in notes {
             if let Some(pod) = view.pods.get(&note.pod) {
@@ -73,8 +82,8 @@ impl Events {
                 if queue.try_send((event(note, pod, view, self.serial), at)).is_err() {
                     self.metrics.count_event(EventResult::Dropped);
                 }
-            } else if !view.is_up(Source::Pods) && self.unaddressed.len() < QUEUE {
-                self.unaddressed.push_back(note);
+            } else if !view.is_up(Source::Pods) && self.pending_notes.len() < QUEUE {
+                self.pending_notes.push_back(note);
             } else {
                 self.metrics.count_event(EventResult::Dropped);
             }
@@ -82,13 +91,14 @@ impl Events {
     }
 }
 
+/// Builds the Event for `note`. `serial` makes its name unique.
 fn event(note: Note, pod: &Pod, view: &NodeView, serial: i128) -> Event {
     let (name, namespace) = (pod.metadata.name.raw(), Some(pod.metadata.namespace.raw().to_owned()));
     let prefix = name[..name.floor_char_boundary(NAME_BYTES)].trim_end_matches(['.', '-']);
     let mut message = note.message;
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
     Event {
-        // A fixed name makes a repeated request harmless.
+        // A fixed name makes retries idempotent.
         metadata: ObjectMeta {
             name: Some(format!("{prefix}.{serial:x}")),
             namespace: namespace.clone(),
@@ -103,7 +113,7 @@ fn event(note: Note, pod: &Pod, view: &NodeView, serial: i128) -> Event {
             uid: Some(pod.metadata.uid.raw().to_owned()),
             ..ObjectReference::default()
         },
-        type_: Some(note.tone.to_string()),
+        type_: Some(note.event_type.to_string()),
         reason: Some(note.reason.into()),
         message: Some(message),
         source: Some(EventSource { component: Some(COMPONENT.into()), host: Some(view.node.raw().to_owned()) }),
@@ -114,7 +124,7 @@ fn event(note: Note, pod: &Pod, view: &NodeView, serial: i128) -> Event {
     }
 }
 
-/// Sends in order. An Event waits while the server is away, and is dropped if the server refuses it.
+/// Sends Events in order. Retries while the API server is unavailable, and drops an Event that it rejects.
 async fn send_all(client: kube::Client, mut events: mpsc::Receiver<(Event, Timestamp)>, metrics: Metrics) {
     let (mut refused, parameters) = (None, PostParams::default());
     while let Some((mut event, at)) = events.recv().await {
@@ -143,7 +153,7 @@ async fn send_all(client: kube::Client, mut events: mpsc::Receiver<(Event, Times
             }
         };
         metrics.count_event(result);
-        tokio::time::sleep(PACE).await;
+        tokio::time::sleep(SEND_INTERVAL).await;
     }
 }
 

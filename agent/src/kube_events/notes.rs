@@ -1,4 +1,4 @@
-//! Decides which Events there are to be, and keeps their number down.
+//! Decides which Events to emit, and rate-limits them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,18 +13,19 @@ use agent_engine::view::Notice;
 use crate::clock;
 use crate::metrics::{EventResult, Metrics};
 
-/// For each pod and sort of Event.
-const ALLOWANCE: TokenBucket = TokenBucket::new(10, Duration::from_mins(1));
+/// The rate limit for each pod and category of Event.
+const RATE_LIMIT: TokenBucket = TokenBucket::new(10, Duration::from_mins(1));
 
+/// An Event's `type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
-pub(super) enum Tone {
+pub(super) enum EventType {
     Normal,
     Warning,
 }
 
-/// Each sort has its own allowance, so that a run of writes cannot silence an incident.
+/// Each category has its own rate limit, so that a burst of writes cannot silence an incident.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Sort {
+enum Category {
     Incident,
     Advice,
     Write,
@@ -34,7 +35,7 @@ enum Sort {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Note {
     pub pod: PodUid,
-    pub tone: Tone,
+    pub event_type: EventType,
     pub reason: &'static str,
     pub message: String,
     pub at: Timestamp,
@@ -42,55 +43,63 @@ pub(super) struct Note {
 
 #[derive(Debug, Default)]
 pub(super) struct Notes {
-    /// The pods that were told of each open incident.
-    told: BTreeMap<IncidentId, BTreeSet<PodUid>>,
+    /// For each open incident, the pods that got its opening Event.
+    notified: BTreeMap<IncidentId, BTreeSet<PodUid>>,
     refusals: BTreeSet<(ContainerKey, Text)>,
-    allowances: BTreeMap<(PodUid, Sort), TokenBucket>,
+    rate_limits: BTreeMap<(PodUid, Category), TokenBucket>,
     metrics: Metrics,
 }
 
 impl Notes {
-    /// The pods of incidents from an earlier run have had their first Event.
+    /// Resumes an earlier run's open incidents, whose pods already got their opening Event.
     pub(super) fn resume(open: &[Incident], metrics: Metrics) -> Self {
         let pods = |incident| by_pod(incident).into_keys().cloned().collect();
-        Self { told: open.iter().map(|incident| (incident.id, pods(incident))).collect(), metrics, ..Self::default() }
+        Self {
+            notified: open.iter().map(|incident| (incident.id, pods(incident))).collect(),
+            metrics,
+            ..Self::default()
+        }
     }
 
+    /// The Events to emit for one change in the judgement.
     pub(super) fn of_change(&mut self, change: &Change, now: Timestamp) -> Vec<Note> {
-        let note = |pod: &PodUid, tone, reason, message| Note { pod: pod.clone(), tone, reason, message, at: now };
+        let note =
+            |pod: &PodUid, event_type, reason, message| Note { pod: pod.clone(), event_type, reason, message, at: now };
         let mut advice = |pod: &PodUid, reason, message| {
-            Vec::from_iter(self.allow(pod, Sort::Advice, now).then(|| note(pod, Tone::Warning, reason, message)))
+            Vec::from_iter(
+                self.allow(pod, Category::Advice, now).then(|| note(pod, EventType::Warning, reason, message)),
+            )
         };
         match change {
             Change::BadAnnotation { pod, problem } => advice(&pod.pod_uid, "BadAnnotation", problem.to_string()),
             Change::FindingOpened(finding) if finding.kind == FindingKind::RepairContested => {
-                advice(&finding.subject.pod_uid, "RepairContested", story(&[finding]))
+                advice(&finding.subject.pod_uid, "RepairContested", event_message(&[finding]))
             }
             Change::IncidentOpened(incident) | Change::IncidentGrew(incident) => {
-                let mut told = self.told.remove(&incident.id).unwrap_or_default();
+                let mut notified = self.notified.remove(&incident.id).unwrap_or_default();
                 let mut notes = Vec::new();
                 for (pod, findings) in by_pod(incident) {
-                    if !told.contains(pod) && self.allow(pod, Sort::Incident, now) {
-                        told.insert(pod.clone());
-                        notes.push(note(pod, Tone::Warning, "CPUPromiseBroken", story(&findings)));
+                    if !notified.contains(pod) && self.allow(pod, Category::Incident, now) {
+                        notified.insert(pod.clone());
+                        notes.push(note(pod, EventType::Warning, "CPUPromiseBroken", event_message(&findings)));
                     }
                 }
-                self.told.insert(incident.id, told);
+                self.notified.insert(incident.id, notified);
                 notes
             }
-            // A pod that heard of the start always run_plugin of the end.
+            // A pod that got the opening Event always gets the closing one, whatever the rate limit.
             Change::IncidentClosed(incident) => {
                 let lasted = spoken(between(incident.opened, incident.closed.unwrap_or(now)));
                 let opened = clock::to_wall().apply(incident.opened);
                 let message = format!("The incident that opened at {opened:.0} ended after {lasted}.");
-                let told = self.told.remove(&incident.id).unwrap_or_default();
-                told.iter().map(|pod| note(pod, Tone::Normal, "CPUIncidentEnded", message.clone())).collect()
+                let notified = self.notified.remove(&incident.id).unwrap_or_default();
+                notified.iter().map(|pod| note(pod, EventType::Normal, "CPUIncidentEnded", message.clone())).collect()
             }
             _ => Vec::new(),
         }
     }
 
-    /// One for each new reason. The finding would not do: it stays open when one refused resize follows another.
+    /// One Event for each new reason to refuse a resize. The finding cannot be used: it stays open across refusals.
     pub(super) fn of_refusals(&mut self, notices: &[Notice], now: Timestamp) -> Vec<Note> {
         let refusals = notices.iter().filter(|notice| notice.kind == FindingKind::ResizeRefused);
         let refusals: BTreeSet<_> =
@@ -98,29 +107,43 @@ impl Notes {
         let earlier = std::mem::replace(&mut self.refusals, refusals.clone());
         let note = |(key, why): &(ContainerKey, Text)| {
             let message = format!("resize_refused in container {}: {why}.", key.container);
-            let note = Note { pod: key.pod.clone(), tone: Tone::Warning, reason: "ResizeRefused", message, at: now };
-            self.allow(&key.pod, Sort::Advice, now).then_some(note)
+            let note = Note {
+                pod: key.pod.clone(),
+                event_type: EventType::Warning,
+                reason: "ResizeRefused",
+                message,
+                at: now,
+            };
+            self.allow(&key.pod, Category::Advice, now).then_some(note)
         };
         refusals.difference(&earlier).filter_map(note).collect()
     }
 
+    /// The Event for a cpuset write, unless it is rate-limited.
     pub(super) fn of_write(&mut self, write: &Write) -> Option<Note> {
-        // Nobody asked for a pause container, or wants to hear of it.
+        // Users do not define pause containers, so Events about them are noise.
         if write.subject.container.raw() == UNNAMED {
             return None;
         }
-        let (tone, reason) = match write.result {
-            WriteResult::Ok => (Tone::Normal, "CPUSetWritten"),
-            WriteResult::DryRun => (Tone::Normal, "CPUSetDryRun"),
-            WriteResult::Failed => (Tone::Warning, "CPUSetWriteFailed"),
+        let (event_type, reason) = match write.result {
+            WriteResult::Ok => (EventType::Normal, "CPUSetWritten"),
+            WriteResult::DryRun => (EventType::Normal, "CPUSetDryRun"),
+            WriteResult::Failed => (EventType::Warning, "CPUSetWriteFailed"),
         };
         let (pod, at) = (write.subject.pod_uid.clone(), write.at);
-        self.allow(&pod, Sort::Write, at).then(|| Note { pod, tone, reason, message: format!("pinwarden {write}"), at })
+        self.allow(&pod, Category::Write, at).then(|| Note {
+            pod,
+            event_type,
+            reason,
+            message: format!("pinwarden {write}"),
+            at,
+        })
     }
 
-    fn allow(&mut self, pod: &PodUid, sort: Sort, now: Timestamp) -> bool {
-        self.allowances.retain(|_, allowance| !allowance.is_full(now));
-        let allowed = self.allowances.entry((pod.clone(), sort)).or_insert(ALLOWANCE).take(now);
+    /// Takes a token from the pod's rate limit for `category`. With none left, counts the Event as dropped.
+    fn allow(&mut self, pod: &PodUid, category: Category, now: Timestamp) -> bool {
+        self.rate_limits.retain(|_, bucket| !bucket.is_full(now));
+        let allowed = self.rate_limits.entry((pod.clone(), category)).or_insert(RATE_LIMIT).take(now);
         if !allowed {
             self.metrics.count_event(EventResult::Dropped);
         }
@@ -128,7 +151,7 @@ impl Notes {
     }
 }
 
-/// The violations that each pod suffers.
+/// The incident's violations, grouped by the affected pod.
 fn by_pod(incident: &Incident) -> BTreeMap<&PodUid, Vec<&Finding>> {
     let mut pods = BTreeMap::<_, Vec<_>>::new();
     for finding in &incident.findings {
@@ -139,8 +162,8 @@ fn by_pod(incident: &Incident) -> BTreeMap<&PodUid, Vec<&Finding>> {
     pods
 }
 
-/// The first finding is the cause of the others, so it is the one told in full.
-fn story(findings: &[&Finding]) -> String {
+/// An Event's message. Only the first finding is described in full, since it caused the others.
+fn event_message(findings: &[&Finding]) -> String {
     let Some((first, rest)) = findings.split_first() else { return String::new() };
     let sentence = |text: String| format!("{}.", text.trim_end_matches('.'));
     let mut sentences = vec![format!("{} in container {}: {}", first.kind, first.subject.container, first.message)];
@@ -155,6 +178,7 @@ fn story(findings: &[&Finding]) -> String {
 pub(super) mod tests {
     use super::*;
 
+    /// An open incident with one `overlap` violation for each of `pods`.
     pub(crate) fn incident(id: u64, pods: &[&str]) -> Incident {
         let finding = |pod| {
             serde_json::json!({"kind": "overlap", "severity": "violation", "pod_uid": pod, "container": "app", "cpus": "2",
@@ -164,6 +188,7 @@ pub(super) mod tests {
         Incident { id: IncidentId(id), opened: Timestamp::UNIX_EPOCH, closed: None, findings }
     }
 
+    /// The Events for `change` at time `second`, each as `POD REASON`.
     fn sent(notes: &mut Notes, change: &Change, second: i64) -> Vec<String> {
         let notes = notes.of_change(change, Timestamp::from_second(second).unwrap());
         notes.iter().map(|note| format!("{} {}", note.pod, note.reason)).collect()
@@ -199,17 +224,17 @@ pub(super) mod tests {
     #[test]
     fn each_new_reason_for_a_refusal_is_told_once() {
         let mut notes = Notes::default();
-        let told = ["too small", "too small", "gated"].map(|why| {
+        let notified = ["too small", "too small", "gated"].map(|why| {
             let notice =
                 serde_json::json!({"kind": "resize_refused", "container": "a/app", "cpus": "2", "message": why});
             notes.of_refusals(&[serde_json::from_value(notice).unwrap()], Timestamp::UNIX_EPOCH).len()
         });
-        assert_eq!(told, [1, 0, 1]);
+        assert_eq!(notified, [1, 0, 1]);
     }
 
     #[test]
     fn a_message_stays_on_one_line() {
         let incident = incident(1, &["a"]);
-        assert_eq!(story(&[&incident.findings[0]]), "overlap in container app: shared\\nwith x. Next: look.");
+        assert_eq!(event_message(&[&incident.findings[0]]), "overlap in container app: shared\\nwith x. Next: look.");
     }
 }

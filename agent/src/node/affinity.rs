@@ -7,7 +7,7 @@ use agent_engine::cpuset::{CPU_LIMIT, Cpu, CpuSet};
 const WORDS: usize = (CPU_LIMIT / u64::BITS) as usize;
 
 pub(crate) struct Affinity {
-    /// What the agent was started with, such as systemd's `CPUAffinity`.
+    /// The mask that the agent started with, such as systemd's `CPUAffinity`.
     given: CpuSet,
     avoided: CpuSet,
     /// The mask after the last attempt, to notice when the kernel resets it along with a cpuset.
@@ -19,6 +19,7 @@ impl Affinity {
         Self { given: own_mask(), avoided: CpuSet::new(), result: own_mask() }
     }
 
+    /// Moves the agent's threads off `promised`: within its original mask if possible, else to any other online CPU.
     pub(crate) fn avoid(&mut self, promised: &CpuSet, online: &CpuSet) {
         if *promised == self.avoided && own_mask() == self.result {
             return;
@@ -33,6 +34,7 @@ impl Affinity {
     }
 }
 
+/// The calling thread's affinity mask.
 fn own_mask() -> CpuSet {
     let mut words = [0u64; WORDS];
     // SAFETY: the kernel writes at most the size given, which is the array's.
@@ -42,7 +44,7 @@ fn own_mask() -> CpuSet {
     (0..CPU_LIMIT).take(highest * 64).filter(is_set).filter_map(|number| Cpu::try_from(number).ok()).collect()
 }
 
-/// Threads that start later inherit the mask.
+/// Sets every agent thread's affinity, which later threads inherit. Returns false if the kernel refuses `cpus`.
 fn move_threads(cpus: &CpuSet) -> bool {
     let mut words = [0u64; WORDS];
     words[..cpus.words().len()].copy_from_slice(cpus.words());

@@ -1,4 +1,4 @@
-//! Keeps the probes attached: tries again those that failed, and says which are up.
+//! Keeps the probes attached: retries those that failed, and reports which are up.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,13 +12,13 @@ use tokio::io::unix::AsyncFd;
 
 use crate::probes::{ProbeSetup, Probes, SOURCES};
 
-/// Loading takes a good part of a second, and most failures last.
+/// Retries are rare because loading takes a good part of a second, and most failures are permanent.
 const FIRST_RETRY: Duration = Duration::from_secs(30);
-const LAST_RETRY: Duration = Duration::from_hours(1);
+const MAX_RETRY: Duration = Duration::from_hours(1);
 
 pub(super) struct Attachment {
     setup: ProbeSetup,
-    /// Where the cgroups that have the cpusets are mounted.
+    /// The mount point of the cpuset cgroup hierarchy.
     hierarchy: PathBuf,
     attached: Result<Attached, Text>,
     retry: Retry,
@@ -39,10 +39,11 @@ impl Retry {
         Self { at: after(now, FIRST_RETRY), wait: FIRST_RETRY }
     }
 
+    /// Whether a retry is due. If so, schedules the next one with exponential backoff.
     fn is_due(&mut self, now: Timestamp) -> bool {
         let is_due = self.at <= now;
         if is_due {
-            self.wait = (self.wait * 2).min(LAST_RETRY);
+            self.wait = (self.wait * 2).min(MAX_RETRY);
             self.at = after(now, self.wait);
         }
         is_due
@@ -60,6 +61,7 @@ impl Attachment {
         self.attached.as_mut().ok().map(|attached| &mut attached.probes)
     }
 
+    /// The health of each probe source.
     pub(super) fn sources(&self) -> Vec<(Source, SourceState)> {
         match &self.attached {
             Ok(attached) => attached.probes.sources().into_iter().collect(),
@@ -67,11 +69,12 @@ impl Attachment {
         }
     }
 
-    /// Call it about once a second. Returns whether any probe may have come or gone.
+    /// Follows real-time tuning and retries failed probes; call it about once a second.
+    /// Returns whether any probe may have been attached or detached.
     pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
         let is_retuned = self.probes().is_some_and(Probes::follow_tuning);
         if is_retuned {
-            self.log_way();
+            self.log_write_method();
         }
         let is_retried = self.probes().is_none_or(|probes| probes.has_failures()) && self.retry.is_due(now);
         if is_retried {
@@ -80,7 +83,7 @@ impl Attachment {
         is_retuned || is_retried
     }
 
-    /// Returns when the probes have an event or a write. Safe to cancel.
+    /// Waits until the probes have an event or a write. Cancel-safe.
     pub(super) async fn changed(&self) {
         let Ok(Attached { events_ready, probes }) = &self.attached else { return std::future::pending().await };
         tokio::select! {
@@ -89,12 +92,13 @@ impl Attachment {
         }
     }
 
+    /// Attaches the missing probes, or all of them if none is loaded.
     fn attach(&mut self) {
         match self.probes() {
             Some(probes) => probes.attach_missing(),
             None => self.attached = self.attach_all(),
         }
-        self.log_way();
+        self.log_write_method();
     }
 
     fn attach_all(&self) -> Result<Attached, Text> {
@@ -104,13 +108,15 @@ impl Attachment {
         Ok(Attached { events_ready, probes })
     }
 
-    fn log_way(&mut self) {
+    /// Logs how cgroup writers are identified: by fexit or by fanotify.
+    fn log_write_method(&mut self) {
         if let Some(way) = self.probes().and_then(|probes| probes.describe_writes()) {
             tracing::info!("{way}");
         }
     }
 }
 
+/// Registers the probes' event descriptor with Tokio.
 fn register(probes: &Probes) -> io::Result<AsyncFd<OwnedFd>> {
     let descriptor = probes.as_fd().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` stays open and the same for as long as the `AsyncFd` owns it.

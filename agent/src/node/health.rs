@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use agent_engine::view::{NodeView, Source, SourceState};
 
+/// Sets a source's state in the view, logging any change.
 pub(super) fn set(view: &mut NodeView, source: Source, state: SourceState) {
     match (view.sources.get(&source), &state) {
         (Some(before), _) if *before == state => return,
@@ -14,6 +15,7 @@ pub(super) fn set(view: &mut NodeView, source: Source, state: SourceState) {
     view.sources.insert(source, state);
 }
 
+/// Marks `source` up or down according to `result`, and returns the value.
 pub(super) fn record<T>(view: &mut NodeView, source: Source, result: Result<T, impl Display>) -> Option<T> {
     set(
         view,

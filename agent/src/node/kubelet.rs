@@ -1,4 +1,4 @@
-//! Keeps up with kubelet: its state files, its configuration, and its pod-resources API.
+//! Tracks kubelet: its state files, its configuration, and its pod-resources API.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::sources::{allocated, pod_resources};
 use cli_common::input::InputError;
 
 const POD_RESOURCES_PERIOD: Duration = Duration::from_secs(5);
-/// Kubelet's rate limit is shared with every other client on the node.
+/// The minimum gap between queries, since kubelet's rate limit is shared with every other client on the node.
 const POD_RESOURCES_SPACING: Duration = Duration::from_millis(100);
 /// Looking for kubelet reads the name of every process, so it is frequent only while a restart is likely.
 const SEARCH_PERIOD: Duration = Duration::from_secs(15);
@@ -43,12 +43,12 @@ pub(super) struct KubeletState {
     pub config: Option<KubeletConfig>,
     /// `None` while kubelet does not answer.
     pub claims: Option<ClaimListing>,
-    /// Kubelet's root is out of reach, so only its checkpoint can show whether it partitions workloads.
+    /// Kubelet's root is inaccessible, so workload partitioning must be inferred from its checkpoint.
     infers_partitioning: bool,
     process: Option<Kubelet>,
     exited: Option<Timestamp>,
     search: Periodic,
-    ask_again: Arc<Notify>,
+    query_trigger: Arc<Notify>,
     answers: mpsc::Receiver<Answer>,
     answer: Option<Answer>,
 }
@@ -56,8 +56,8 @@ pub(super) struct KubeletState {
 impl KubeletState {
     pub(super) fn new(flags: &NodeFlags) -> Self {
         let (sender, answers) = mpsc::channel(1);
-        let ask_again = Arc::new(Notify::new());
-        tokio::spawn(ask_repeatedly(flags.kubelet_dir.clone(), ask_again.clone(), sender));
+        let query_trigger = Arc::new(Notify::new());
+        tokio::spawn(poll_pod_resources(flags.kubelet_dir.clone(), query_trigger.clone(), sender));
         Self {
             flags: flags.clone(),
             watch: DirWatch::new(flags.kubelet_dir.clone()),
@@ -70,13 +70,13 @@ impl KubeletState {
             process: None,
             exited: None,
             search: Periodic::default(),
-            ask_again,
+            query_trigger,
             answers,
             answer: None,
         }
     }
 
-    /// Returns when there is something new to read. Safe to cancel.
+    /// Waits for a change in kubelet's directory or a pod-resources reply. Cancel-safe.
     pub(super) async fn changed(&mut self) {
         tokio::select! {
             () = self.watch.changed() => self.reread.make_due(),
@@ -84,15 +84,17 @@ impl KubeletState {
         }
     }
 
-    /// One that takes longer comes as a change.
+    /// Waits up to `timeout` for a pod-resources reply. A later reply arrives through `changed`.
     pub(super) async fn wait_for_pod_resources(&mut self, timeout: Duration) {
         self.answer = tokio::time::timeout(timeout, self.answers.recv()).await.ok().flatten();
     }
 
+    /// Requests an early pod-resources query, without waiting for the reply.
     pub(super) fn query_pod_resources(&self) {
-        self.ask_again.notify_one();
+        self.query_trigger.notify_one();
     }
 
+    /// Updates the view from the latest pod-resources reply, kubelet's state files and its configuration.
     pub(super) fn refresh(&mut self, view: &mut NodeView, now: Timestamp) {
         if let Some(answer) = self.answer.take() {
             (view.pod_resources, self.claims) = health::record(view, Source::PodResources, answer).unzip();
@@ -143,7 +145,7 @@ impl KubeletState {
         self.assignments = assignments;
     }
 
-    /// Kubelet reads its configuration when it starts, so a file edited since then is not yet in force.
+    /// Finds the kubelet process and reads its configuration once for each kubelet start: later edits are not in force.
     fn follow_process(&mut self, view: &mut NodeView, now: Timestamp) {
         if self.process.take_if(|process| !process.is_running()).is_some() {
             self.exited = Some(now);
@@ -157,14 +159,14 @@ impl KubeletState {
         if self.process.is_none() {
             match kubelet::search(&self.flags.proc_root) {
                 Ok(found) => self.process = found,
-                // A given file is meant for where kubelet cannot be seen.
+                // `--kubelet-config` is meant for nodes where the kubelet process is not visible.
                 Err(_) if self.flags.kubelet_config.is_some() => {}
                 Err(error) => {
                     return health::set(view, Source::KubeletConfig, SourceState::Down(error.to_string().into()));
                 }
             }
         }
-        // While kubelet is away, its last configuration is still the one that made the promises.
+        // While kubelet is down, its last configuration is still the one that made the promises.
         if self.process.is_some() || self.exited.is_none() {
             let result = kubelet::read_config(self.process.as_ref(), self.flags.kubelet_config.as_deref());
             self.config = health::record(view, Source::KubeletConfig, result);
@@ -173,8 +175,8 @@ impl KubeletState {
     }
 }
 
-/// Whether every reserved CPU is missing from the checkpoint, though no option says so. Only OpenShift's kubelet writes
-/// such a file.
+/// Whether the checkpoint implies OpenShift's workload partitioning: it lacks every reserved CPU, though no policy
+/// option excludes them. Only OpenShift's kubelet writes such a file.
 fn shows_partitioning(assignments: &Assignments, config: &KubeletConfig, topology: &Topology) -> bool {
     let plain = KubeletConfig { workload_partitioning: false, ..config.clone() };
     let reserved = reserved_cpus(topology, &plain);
@@ -184,10 +186,11 @@ fn shows_partitioning(assignments: &Assignments, config: &KubeletConfig, topolog
         && !reserved.intersects(&(&assignments.shared | &assignments.assigned()))
 }
 
-async fn ask_repeatedly(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Answer>) {
+/// Queries the pod-resources API every `POD_RESOURCES_PERIOD`, or sooner when `again` is notified.
+async fn poll_pod_resources(dir: PathBuf, again: Arc<Notify>, answers: mpsc::Sender<Answer>) {
     while answers.send(pod_resources::query(&dir).await).await.is_ok() {
         tokio::time::sleep(POD_RESOURCES_SPACING).await;
-        // Either way it is time to ask again.
+        // A notification and a timeout both trigger the next query.
         let _ = tokio::time::timeout(POD_RESOURCES_PERIOD, again.notified()).await;
     }
 }

@@ -24,11 +24,12 @@ pub(super) struct Locality {
 }
 
 impl Locality {
-    /// Call it after reading kubelet's record of its pods, which it writes once it has chosen their devices.
+    /// Reads the NUMA nodes of devices and, if `manage` aligns placements, each node's free memory.
+    /// Call it after reading kubelet's allocated state, which kubelet writes after choosing a pod's devices.
     pub(super) fn read_node(&mut self, view: &mut NodeView, flags: &NodeFlags, now: Timestamp) {
         let places = view.mode == Mode::Manage
             && view.kubelet.as_ref().is_some_and(|config| config.topology_policy != TopologyPolicy::None);
-        if (places || (has_several_nodes(view) && self.devices.is_due(PERIOD, now)))
+        if (places || (has_several_numa_nodes(view) && self.devices.is_due(PERIOD, now)))
             && let Some(devices) = health::record(view, Source::Devices, numa::devices(&flags.kubelet_dir))
         {
             view.devices = devices;
@@ -39,6 +40,7 @@ impl Locality {
         }
     }
 
+    /// Reads which NUMA nodes hold each owner's memory, once a `PERIOD` and only on a multi-node machine.
     pub(super) fn read_owners(
         &mut self,
         view: &mut NodeView,
@@ -47,7 +49,7 @@ impl Locality {
         owners: &BTreeMap<ContainerId, OwnedCpus>,
         now: Timestamp,
     ) {
-        if !has_several_nodes(view) || !self.memory.is_due(PERIOD, now) {
+        if !has_several_numa_nodes(view) || !self.memory.is_due(PERIOD, now) {
             return;
         }
         let read = numa::nodes_with_memory(&flags.sys_root).and_then(|available| {
@@ -72,6 +74,6 @@ impl Locality {
     }
 }
 
-fn has_several_nodes(view: &NodeView) -> bool {
+fn has_several_numa_nodes(view: &NodeView) -> bool {
     view.topology.cpus.array_windows().any(|[one, next]| one.numa != next.numa)
 }

@@ -11,12 +11,12 @@ pub(super) struct Periodic {
 }
 
 impl Periodic {
-    /// Whether `period` has passed since it last said so. The first call says so.
+    /// Whether `period` has passed since the last call that returned true. The first call returns true.
     pub(super) fn is_due(&mut self, period: Duration, now: Timestamp) -> bool {
         self.lap(period, now).is_some()
     }
 
-    /// The same, with the time that has passed, which is zero on the first call.
+    /// Like [`Self::is_due`], but returns the elapsed time, which is zero on the first call.
     pub(super) fn lap(&mut self, period: Duration, now: Timestamp) -> Option<Duration> {
         if self.last.is_some_and(|last| after(last, period.saturating_sub(SLACK)) > now) {
             return None;

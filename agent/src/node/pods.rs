@@ -1,4 +1,4 @@
-//! Keeps up with the node's pods, and names containers from them or from kubelet's log links.
+//! Tracks the node's pods, and names containers from the pods or from kubelet's log links.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use super::cgroups::containers::Containers;
 use super::health;
 use super::periodic::Periodic;
-use super::view_buffer::catch_up;
+use super::view_buffer::sync_map;
 use crate::sources::log_links;
 use crate::sources::pods::{self, PodCache};
 use crate::sources::watch::DirWatch;
@@ -41,7 +41,7 @@ impl PodWatcher {
         }
     }
 
-    /// Waits a while for the API server's first answer, so that the first judgement is not made without it.
+    /// Waits up to `timeout` for the first pod list, so that the first judgement can use it.
     pub(super) async fn sync(&mut self, timeout: Duration) {
         if let Some(known) = &mut self.known {
             // With no answer, the source is down.
@@ -49,7 +49,7 @@ impl PodWatcher {
         }
     }
 
-    /// Returns when there is something new to read. Safe to cancel.
+    /// Waits for a change in the pods or the log links. Cancel-safe.
     pub(super) async fn changed(&mut self) {
         let update = async { self.known.as_mut()?.changed().await.ok() };
         tokio::select! {
@@ -58,20 +58,20 @@ impl PodWatcher {
         }
     }
 
-    /// Also starts the view's list of unverifiable pods afresh.
+    /// Copies the pod cache into the view, and resets the view's unverifiable pods to the undecodable ones.
     pub(super) fn refresh_pods(&mut self, view: &mut NodeView) {
         view.unverifiable.clear();
         let Some(known) = self.known.as_mut().map(watch::Receiver::borrow_and_update) else { return };
         self.pods_changed |= known.has_changed();
         if self.pods_changed {
-            catch_up(&mut view.pods, known.pods.iter());
+            sync_map(&mut view.pods, known.pods.iter());
         }
         view.unverifiable.clone_from(&known.undecodable);
         let unanswered = || SourceState::Down("the API server has not answered yet".into());
         health::set(view, Source::Pods, known.state.clone().unwrap_or_else(unanswered));
     }
 
-    /// `seen_late` is `None` on the first look at the node.
+    /// Names containers from log links, else `by_runtime`, else pod statuses. `seen_late` is `None` on the first scan.
     pub(super) fn name(
         &mut self,
         view: &mut NodeView,
@@ -96,6 +96,7 @@ impl PodWatcher {
     }
 }
 
+/// The name of container `id`, from the pod's container statuses.
 fn named_by(pod: &Pod, id: &ContainerId) -> Option<Subject> {
     let report =
         pod.reports().find(|report| report.container_id.as_ref().is_some_and(|uri| uri.raw().ends_with(id.raw())))?;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use agent_engine::view::NodeView;
 
-/// The last two copies that were handed out. Readers have let go of the older one by the time that it is needed, unless
-/// one of them is slow.
+/// A double buffer of published views. Only a slow reader still holds the older copy when it is reused.
 #[derive(Default)]
 pub(super) struct ViewBuffer {
     older: Arc<NodeView>,
@@ -14,13 +13,14 @@ pub(super) struct ViewBuffer {
 }
 
 impl ViewBuffer {
+    /// Returns a copy of `view`, reusing the unchanged parts of the older buffer.
     pub(super) fn of(&mut self, view: &NodeView) -> Arc<NodeView> {
         std::mem::swap(&mut self.older, &mut self.newer);
         let copy = Arc::make_mut(&mut self.newer);
         let (mut pods, mut containers) = (std::mem::take(&mut copy.pods), std::mem::take(&mut copy.containers));
-        catch_up(&mut pods, view.pods.iter());
-        catch_up(&mut containers, view.containers.iter());
-        // Each answer has its own time.
+        sync_map(&mut pods, view.pods.iter());
+        sync_map(&mut containers, view.containers.iter());
+        // The query time identifies a pod-resources reply, so the contents need no comparison.
         let asked = view.pod_resources.as_ref().map(|pod_resources| pod_resources.asked);
         let pod_resources = copy.pod_resources.take().filter(|old| Some(old.asked) == asked);
         let assignments = copy.assignments.take().filter(|old| Some(old) == view.assignments.as_ref());
@@ -51,8 +51,8 @@ impl ViewBuffer {
     }
 }
 
-/// Makes `copy` the same as `original`, which must come in order. Returns the keys that came, went or changed.
-pub(super) fn catch_up<'a, K: Ord + Clone + 'a, V: 'a>(
+/// Makes `copy` equal to `original`, which must be sorted by key. Returns the keys added, removed or changed.
+pub(super) fn sync_map<'a, K: Ord + Clone + 'a, V: 'a>(
     copy: &mut BTreeMap<K, Arc<V>>,
     original: impl Iterator<Item = (&'a K, &'a Arc<V>)>,
 ) -> Vec<K> {
@@ -87,12 +87,12 @@ mod tests {
     #[test]
     fn only_what_came_went_or_changed_is_reported() {
         let (mut original, mut copy) = (BTreeMap::from([2, 3, 4, 5, 7].map(|key| (key, Arc::new(0)))), BTreeMap::new());
-        assert_eq!(catch_up(&mut copy, original.iter()), [2, 3, 4, 5, 7]);
-        assert!(catch_up(&mut copy, original.iter()).is_empty());
+        assert_eq!(sync_map(&mut copy, original.iter()), [2, 3, 4, 5, 7]);
+        assert!(sync_map(&mut copy, original.iter()).is_empty());
 
         original.retain(|key, _| ![3, 7].contains(key));
         original.extend([1, 4, 6].map(|key| (key, Arc::new(1))));
-        assert_eq!(catch_up(&mut copy, original.iter()), [1, 3, 4, 6, 7]);
+        assert_eq!(sync_map(&mut copy, original.iter()), [1, 3, 4, 6, 7]);
         assert_eq!(copy, original);
     }
 

@@ -82,7 +82,7 @@ pub struct Synchronized {
     pub more: bool,
 }
 
-/// A creation, a stop, or an update to `asked`.
+/// The request of `CreateContainer`, `StopContainer` or `UpdateContainer`. Only an update has `asked`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct ContainerCall {
     #[prost(message, optional, tag = "1")]
@@ -101,7 +101,7 @@ pub struct Created {
     pub updates: Vec<Update>,
 }
 
-/// The answer to an update or a stop.
+/// The reply to `UpdateContainer` or `StopContainer`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Updated {
     #[prost(message, repeated, tag = "1")]

@@ -1,4 +1,4 @@
-//! `manage` as a plugin of the container runtime, on a thread of its own that touches neither disk nor API server.
+//! The NRI plugin of `manage`, on a dedicated thread that touches neither the disk nor the API server.
 pub mod api;
 mod plugin;
 #[cfg(test)]
@@ -24,14 +24,14 @@ use self::plugin::Plugin;
 pub(crate) use self::plugin::{PluginInputs, PluginState};
 use self::wire::{Channel, Direction, Packet, PacketReader};
 
-/// Late, so that it sees the CPUs that another plugin has chosen, and leaves them.
+/// A high index runs this plugin late, so that it sees the CPUs that another plugin chose, and leaves them alone.
 const PLUGIN_INDEX: &str = "90";
-/// Containers that are created in between are placed only after they have started.
+/// Short, because containers created while disconnected are placed only after they have started.
 const RECONNECT: Duration = Duration::from_millis(250);
 pub(crate) const WITHOUT_NRI: &str = "containers start on every CPU and are moved afterwards, with no file of CPUs, no \
     memory nodes and no --on-no-room; NRI is on by default from containerd 2.0 and CRI-O 1.30";
 
-/// The thread ends when the receiver is dropped.
+/// Starts the plugin's thread, which exits when the returned receiver is dropped.
 pub(crate) fn start(socket: PathBuf, inputs: PluginInputs) -> io::Result<watch::Receiver<PluginState>> {
     let source = SourceState::Down("not connected to the runtime yet".into());
     let (state, latest) = watch::channel(PluginState { source, names: BTreeMap::new() });
@@ -46,6 +46,7 @@ pub(crate) fn start(socket: PathBuf, inputs: PluginInputs) -> io::Result<watch::
     Ok(latest)
 }
 
+/// Connects to the runtime once there are placements, and reconnects after each failure.
 async fn keep_connected(socket: &Path, mut inputs: PluginInputs, state: &watch::Sender<PluginState>) {
     while inputs.placements.wait_for(Option::is_some).await.is_ok() {
         let Err(error) = run_session(socket, Plugin::new(inputs.clone(), state)).await;
@@ -55,6 +56,7 @@ async fn keep_connected(socket: &Path, mut inputs: PluginInputs, state: &watch::
     }
 }
 
+/// Connects, registers the plugin, and serves the runtime's requests until an error.
 async fn run_session(socket: &Path, mut plugin: Plugin<'_>) -> anyhow::Result<Infallible> {
     let mut runtime = UnixStream::connect(socket).await?;
     let payload = api::Registration { name: "pinwarden".into(), index: PLUGIN_INDEX.into() }.encode_to_vec();

@@ -1,5 +1,5 @@
-//! Answers the runtime's calls on one connection. It only waits, up to a deadline, for what other threads publish, and
-//! never calls the runtime: that deadlocks those with NRI before 0.12.1.
+//! Handles the runtime's NRI calls on one connection. It only waits, up to a deadline, for what other threads publish.
+//! It never calls the runtime, which deadlocks runtimes with NRI older than 0.12.1.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -18,24 +18,24 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{api, translate};
 
-/// For a runtime that does not say.
+/// The request timeout to assume if the runtime's `Configure` gives none.
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(2);
-/// Several times what any kubelet runs.
+/// The most containers accepted in a `Synchronize`: several times what any kubelet runs.
 const CONTAINER_LIMIT: usize = 16_384;
 
-/// What the plugin answers from.
+/// The data from which the plugin builds its replies.
 #[derive(Clone)]
 pub(crate) struct PluginInputs {
     /// `None` while nothing may be written.
     pub placements: watch::Receiver<Option<Arc<Placements>>>,
-    /// What each container's file of CPUs says, and its directory under `files_dir`.
+    /// The CPUs in each container's `cpus.json`, and that file's directory under `files_dir`.
     pub files: watch::Receiver<BTreeMap<ContainerKey, (CpuSet, PathBuf)>>,
-    /// As the runtime sees it.
+    /// The root of the `cpus.json` directories, as the runtime sees it.
     pub files_dir: PathBuf,
     pub on_no_room: OnNoRoom,
 }
 
-/// What the plugin has learnt.
+/// What the plugin reports to the rest of the agent.
 pub(crate) struct PluginState {
     pub source: SourceState,
     /// The runtime knows a container's name before it has a cgroup.
@@ -52,9 +52,9 @@ pub(super) struct Plugin<'a> {
 }
 
 enum Failure {
-    /// The runtime is to fail what it was doing.
+    /// The runtime must fail the operation.
     Refused(Text),
-    /// It goes ahead, since the fault is not the container's.
+    /// The request cannot be decoded. The operation goes ahead, since the container is not at fault.
     Unreadable(Text),
     Unimplemented,
 }
@@ -76,8 +76,9 @@ impl<'a> Plugin<'a> {
         }
     }
 
+    /// Dispatches one request from the runtime and builds the response.
     pub(super) async fn answer(&mut self, request: &api::Request) -> api::Response {
-        // The rest is for a busy node to get the answer there.
+        // Use 75% of the runtime's timeout, leaving a busy node time to deliver the reply.
         let (deadline, payload) = (Instant::now() + self.timeout * 3 / 4, request.payload.as_slice());
         let result = match request.method.as_str() {
             "Configure" => self.configure(payload),
@@ -102,6 +103,7 @@ impl<'a> Plugin<'a> {
         }
     }
 
+    /// Handles `Configure`: records the runtime's timeout and subscribes to container events.
     fn configure(&mut self, payload: &[u8]) -> Result<Vec<u8>, Failure> {
         let api::Configure { runtime, version, timeout_millis } = Message::decode(payload)?;
         tracing::info!("placing containers through NRI, with {} {}", Text::excerpt(&runtime), Text::excerpt(&version));
@@ -111,6 +113,7 @@ impl<'a> Plugin<'a> {
         Ok(api::Subscription { events: events.into_iter().map(|event| 1 << (event - 1)).sum() }.encode_to_vec())
     }
 
+    /// Handles `Synchronize`, which may come in parts: records the existing containers and corrects their resources.
     fn synchronize(&mut self, payload: &[u8]) -> Result<Vec<u8>, Failure> {
         let part = api::Synchronize::decode(payload)?;
         self.synchronizing.pods.extend(part.pods);
@@ -135,21 +138,23 @@ impl<'a> Plugin<'a> {
         Ok(api::Synchronized { updates: self.corrections(), more: false }.encode_to_vec())
     }
 
+    /// Handles `CreateContainer`: waits for the placement, then sets the container's CPUs and moves its neighbours.
     async fn create(&mut self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let call = api::ContainerCall::decode(payload)?;
         let (container, described) = described(call.pod, call.container)?;
         let (id, subject) = (container.id.clone(), container.subject.clone());
         let key = subject.key();
-        let Some(decided) = self.placements_once(deadline, |placements| container.is_decided(placements)).await else {
+        let Some(decided) = self.wait_for_placements(deadline, |placements| container.is_decided(placements)).await
+        else {
             self.records.add(container);
             return Ok(Vec::new());
         };
         let dir = if decided.containers.contains_key(&key) {
-            self.file_of(&key, decided.due(&key), deadline).await
+            self.wait_for_cpus_file(&key, decided.due(&key), deadline).await
         } else {
             None
         };
-        // Afresh, since more can have been promised during that wait.
+        // Reread the placements, since more CPUs may have been promised during the wait for the file.
         let placements = self.latest().unwrap_or(decided);
         let adjustment = self.records.create(container, &placements, self.inputs.on_no_room).map_err(|why| {
             tracing::warn!("refused to create {subject}: {why}");
@@ -164,10 +169,11 @@ impl<'a> Plugin<'a> {
         Ok(api::Created { adjustment, updates: updates.iter().map(translate::update).collect() }.encode_to_vec())
     }
 
+    /// Handles `UpdateContainer`: waits for the resize to be decided, then replies with the resulting updates.
     async fn update(&mut self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let call = api::ContainerCall::decode(payload)?;
         let (asked, container) = (translate::resources(call.asked.as_ref()), described(call.pod, call.container)?.0);
-        let Some(placements) = self.placements_once(deadline, |latest| container.is_resized(latest, &asked)).await
+        let Some(placements) = self.wait_for_placements(deadline, |latest| container.is_resized(latest, &asked)).await
         else {
             return Ok(Vec::new());
         };
@@ -176,18 +182,20 @@ impl<'a> Plugin<'a> {
         Ok(api::Updated { updates }.encode_to_vec())
     }
 
+    /// Handles `StopContainer`: forgets the container and corrects the others.
     fn stop(&mut self, payload: &[u8]) -> Result<Vec<u8>, Failure> {
         let call = api::ContainerCall::decode(payload)?;
         self.records.remove(&described(call.pod, call.container)?.0.id);
         Ok(api::Updated { updates: self.corrections() }.encode_to_vec())
     }
 
+    /// Handles `StateChange`: delays a start until the container is placed, and forgets a removed container.
     async fn change_state(&mut self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let change = api::StateChange::decode(payload)?;
         let container = described(change.pod, change.container)?.0;
         if change.event == api::START_EVENT {
-            // Its cgroup is there and its program has not begun, so a direct write still comes in time.
-            self.placements_once(deadline, |placements| self.records.may_start(&container, placements)).await;
+            // The cgroup exists and the program has not begun, so a direct cpuset write is still in time.
+            self.wait_for_placements(deadline, |placements| self.records.may_start(&container, placements)).await;
         } else if change.event == api::REMOVE_EVENT {
             self.records.remove(&container.id);
             self.state.send_modify(|state| drop(state.names.remove(&container.id)));
@@ -199,32 +207,34 @@ impl<'a> Plugin<'a> {
         self.inputs.placements.borrow().clone()
     }
 
+    /// Updates for the containers whose resources in the runtime differ from the latest placements.
     fn corrections(&mut self) -> Vec<api::Update> {
         let corrections = self.latest().map(|placements| self.records.corrections(&placements));
         corrections.iter().flatten().map(translate::update).collect()
     }
 
-    /// The placements as soon as they satisfy `is_enough`, or else as they are at the deadline.
-    async fn placements_once(
+    /// Waits until the placements satisfy `is_enough` or the deadline passes, and returns the latest.
+    async fn wait_for_placements(
         &self,
         deadline: Instant,
         is_enough: impl Fn(&Placements) -> bool,
     ) -> Option<Arc<Placements>> {
         let mut placements = self.inputs.placements.clone();
-        // Running out of time is an answer too.
+        // On timeout, the latest placements are used as they are.
         let _ = timeout_at(deadline, placements.wait_for(|latest| latest.as_deref().is_none_or(&is_enough))).await;
         self.latest()
     }
 
-    /// The directory of the container's file, once that says `cpus` or the time is up.
-    async fn file_of(&self, key: &ContainerKey, cpus: &CpuSet, deadline: Instant) -> Option<PathBuf> {
+    /// Waits until the container's `cpus.json` lists `cpus` or the deadline passes, and returns the file's directory.
+    async fn wait_for_cpus_file(&self, key: &ContainerKey, cpus: &CpuSet, deadline: Instant) -> Option<PathBuf> {
         let mut files = self.inputs.files.clone();
-        let _ =
-            timeout_at(deadline, files.wait_for(|files| files.get(key).is_some_and(|(said, _)| said == cpus))).await;
+        let _ = timeout_at(deadline, files.wait_for(|files| files.get(key).is_some_and(|(listed, _)| listed == cpus)))
+            .await;
         files.borrow().get(key).map(|(_, dir)| dir.clone())
     }
 }
 
+/// The request's container, in the engine's form and in NRI's. Fails if the pod or the container is missing.
 fn described(
     pod: Option<api::Sandbox>,
     container: Option<api::Container>,

@@ -1,4 +1,4 @@
-//! The plugin's thread against a runtime that these tests play.
+//! Tests the plugin's thread against a fake container runtime.
 
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -23,6 +23,7 @@ fn key(pod: &str) -> ContainerKey {
     ContainerKey { pod: pod.into(), container: "app".into() }
 }
 
+/// Placements with this shared pool and, if `owner` is given, those CPUs exclusive to pod `du`.
 fn placements(shared: &str, owner: Option<&str>) -> Arc<Placements> {
     let placed = |cpus: &str| ContainerPlacement {
         place: CpuPlacement::Exclusive(cpus.parse().unwrap()),
@@ -32,6 +33,7 @@ fn placements(shared: &str, owner: Option<&str>) -> Arc<Placements> {
     Arc::new(Placements { shared: shared.parse().unwrap(), containers, ..Placements::default() })
 }
 
+/// A request for a 2-CPU container, with this cgroup parent and this `kubernetes.io/config.source`.
 fn call(pod: &str, parent: &str, source: &str) -> api::ContainerCall {
     let cpu = api::Cpu { shares: Some(api::Number { value: 2048 }), ..api::Cpu::default() };
     let linux = Some(api::LinuxContainer { resources: Some(api::Resources { memory: None, cpu: Some(cpu) }) });
@@ -50,6 +52,7 @@ fn cpu(resources: Option<api::Resources>) -> api::Cpu {
 }
 
 impl Runtime {
+    /// Starts the plugin and takes it through registration, `Configure` and `Synchronize`.
     fn start(on_no_room: OnNoRoom, timeout_millis: i64) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let socket = dir.path().join("nri.sock");
@@ -85,6 +88,7 @@ impl Runtime {
         self.stream.write_all(&packet.frames()).unwrap();
     }
 
+    /// Sends a request to the plugin and waits for the response.
     fn ask(&mut self, method: &str, payload: &impl Message) -> api::Response {
         self.send(method, payload);
         Message::decode(&self.receive().body[..]).unwrap()

@@ -1,4 +1,4 @@
-//! Between NRI's messages and the engine's words.
+//! Converts between NRI's messages and the engine's types.
 
 use std::path::Path;
 
@@ -9,12 +9,13 @@ use agent_engine::topology::NumaId;
 
 use super::api;
 
-/// Kubelet sets this itself, whatever the pod says.
+/// Kubelet sets this annotation itself, overriding any value in the pod.
 const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
 const SHARES_PER_CPU: i64 = 1024;
 const NO_QUOTA: i64 = -1;
 const CPUS_DIR: &str = "/run/pinwarden";
 
+/// Converts an NRI pod and container to the engine's type.
 pub(super) fn container(pod: &api::Sandbox, container: &api::Container) -> RuntimeContainer {
     let parent = pod.linux.as_ref().map_or("", |linux| &linux.cgroup_parent);
     RuntimeContainer {
@@ -32,10 +33,11 @@ pub(super) fn container(pod: &api::Sandbox, container: &api::Container) -> Runti
     }
 }
 
+/// Converts NRI's resources to the engine's type.
 pub(super) fn resources(given: Option<&api::Resources>) -> RuntimeResources {
     let cpu = given.and_then(|given| given.cpu.clone()).unwrap_or_default();
     let positive = |number: Option<api::Number>| number.map(|number| number.value).filter(|&value| value > 0);
-    // A list that cannot be read is still somebody's choice.
+    // An unparsable list still means that someone set one, so it must not read as empty.
     let list = |text: &str| text.parse::<CpuSet>().or_else(|_| "0".parse()).unwrap_or_default();
     let mut found = RuntimeResources::default();
     let shares = positive(cpu.shares).filter(|shares| shares % SHARES_PER_CPU == 0);
@@ -47,20 +49,22 @@ pub(super) fn resources(given: Option<&api::Resources>) -> RuntimeResources {
     found
 }
 
+/// Builds the NRI adjustment for a container that is being created.
 pub(super) fn adjust(adjustment: &Adjustment, mount: Option<api::Mount>) -> api::Adjust {
     api::Adjust {
         mounts: Vec::from_iter(mount),
-        linux: Some(api::LinuxAdjust { resources: Some(setting(adjustment)) }),
+        linux: Some(api::LinuxAdjust { resources: Some(nri_resources(adjustment)) }),
     }
 }
 
-/// It may fail, as when the container has just exited, without failing the event that it rides on.
+/// Builds an NRI update. It may fail, as when the container has just exited, without failing the call that carries it.
 pub(super) fn update(adjustment: &Adjustment) -> api::Update {
-    let linux = Some(api::LinuxUpdate { resources: Some(setting(adjustment)) });
+    let linux = Some(api::LinuxUpdate { resources: Some(nri_resources(adjustment)) });
     api::Update { container: adjustment.container.raw().into(), linux, ignore_failure: true }
 }
 
-fn setting(adjustment: &Adjustment) -> api::Resources {
+/// The cpuset, memory nodes and quota of `adjustment`, as NRI resources.
+fn nri_resources(adjustment: &Adjustment) -> api::Resources {
     let cpu = api::Cpu {
         shares: None,
         quota: adjustment.lifts_quota.then_some(api::Number { value: NO_QUOTA }),
@@ -70,13 +74,14 @@ fn setting(adjustment: &Adjustment) -> api::Resources {
     api::Resources { memory: None, cpu: Some(cpu) }
 }
 
-/// The directory, since its file is replaced. `None` if the container's own mounts leave no place for it.
+/// A read-only bind mount of the directory of `cpus.json`; a mount of the file would miss its replacement by rename.
+/// `None` if the container's own mounts conflict with it.
 pub(super) fn mount(source: &Path, container: &api::Container) -> Option<api::Mount> {
-    let is_in_the_way = |mount: &api::Mount| {
+    let conflicts = |mount: &api::Mount| {
         let place = Path::new(mount.destination.strip_prefix("/var").unwrap_or(&mount.destination));
         place.starts_with(CPUS_DIR) || (place == Path::new("/run") && mount.kind != "tmpfs")
     };
-    (!container.mounts.iter().any(is_in_the_way)).then(|| api::Mount {
+    (!container.mounts.iter().any(conflicts)).then(|| api::Mount {
         destination: CPUS_DIR.into(),
         kind: "bind".into(),
         source: source.display().to_string(),

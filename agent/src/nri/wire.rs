@@ -24,7 +24,7 @@ pub enum Direction {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Packet {
     pub channel: Channel,
-    /// An answer repeats its request's.
+    /// The ttrpc stream ID. A response repeats its request's.
     pub stream: u32,
     pub direction: Direction,
     pub body: Vec<u8>,
@@ -41,6 +41,7 @@ pub enum WireError {
 }
 
 impl Packet {
+    /// Encodes the packet as a ttrpc message, split into multiplexer frames.
     pub fn frames(&self) -> Vec<u8> {
         let length = |bytes: &[u8]| u32::try_from(bytes.len()).unwrap_or(u32::MAX).to_be_bytes();
         let message =
@@ -50,7 +51,8 @@ impl Packet {
     }
 }
 
-/// Holds at most one unfinished frame, and one unfinished message of each channel, beyond what was last fed.
+/// Reassembles packets from bytes. Beyond the last input, it buffers at most one partial frame, and one partial message
+/// for each channel.
 #[derive(Debug, Default)]
 pub struct PacketReader {
     frames: Vec<u8>,
@@ -63,7 +65,7 @@ impl PacketReader {
         self.frames.extend_from_slice(bytes);
     }
 
-    /// `None` until more is fed. After an error the connection is of no more use.
+    /// The next complete packet, or `None` until more bytes are fed. After an error the connection is unusable.
     pub fn take(&mut self) -> Result<Option<Packet>, WireError> {
         loop {
             for (channel, bytes) in [(Channel::Runtime, &mut self.runtime), (Channel::Plugin, &mut self.plugin)] {
@@ -77,7 +79,7 @@ impl PacketReader {
                 2 => &mut self.runtime,
                 other => return Err(WireError::Channel(other)),
             };
-            let end = FRAME_HEADER + within(length, MESSAGE_HEADER + MESSAGE_LIMIT)?;
+            let end = FRAME_HEADER + checked_length(length, MESSAGE_HEADER + MESSAGE_LIMIT)?;
             if self.frames.len() < end {
                 return Ok(None);
             }
@@ -86,9 +88,10 @@ impl PacketReader {
     }
 }
 
+/// Removes the first ttrpc message from `bytes`, if it is complete.
 fn take_message(channel: Channel, bytes: &mut Vec<u8>) -> Result<Option<Packet>, WireError> {
     let Some((length, stream)) = two_words(bytes) else { return Ok(None) };
-    let end = MESSAGE_HEADER + within(length, MESSAGE_LIMIT)?;
+    let end = MESSAGE_HEADER + checked_length(length, MESSAGE_LIMIT)?;
     if bytes.len() < end {
         return Ok(None);
     }
@@ -100,12 +103,14 @@ fn take_message(channel: Channel, bytes: &mut Vec<u8>) -> Result<Option<Packet>,
     Ok(Some(Packet { channel, stream, direction, body: bytes.drain(..end).skip(MESSAGE_HEADER).collect() }))
 }
 
+/// The first two big-endian `u32`s of `bytes`.
 fn two_words(bytes: &[u8]) -> Option<(u32, u32)> {
     let [first, second, ..] = bytes.as_chunks().0 else { return None };
     Some((u32::from_be_bytes(*first), u32::from_be_bytes(*second)))
 }
 
-fn within(length: u32, limit: usize) -> Result<usize, WireError> {
+/// Returns `length`, or an error if it exceeds `limit`.
+fn checked_length(length: u32, limit: usize) -> Result<usize, WireError> {
     let length = length as usize;
     if length > limit { Err(WireError::TooLarge(length)) } else { Ok(length) }
 }
@@ -117,6 +122,7 @@ mod tests {
 
     use super::*;
 
+    /// Decodes every packet in `bytes`, feeding `at_a_time` bytes at once.
     fn read(bytes: &[u8], at_a_time: usize) -> Result<Vec<Packet>, WireError> {
         let (mut reader, mut packets) = (PacketReader::default(), Vec::new());
         for part in bytes.chunks(at_a_time) {

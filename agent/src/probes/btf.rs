@@ -80,7 +80,7 @@ impl<'a> Btf<'a> {
     /// The offset in bytes of a member such as `root.dentry`. A bit field has none.
     pub fn offset(&self, structure: &str, path: &str) -> Option<u32> {
         let mut visits = MAX_VISITS;
-        // A driver may have a structure of the same name as the one that we mean.
+        // A driver may define an unrelated structure of the same name, so try each.
         self.structures.iter().filter(|found| self.is_named(found.name, structure)).find_map(|&outermost| {
             let (mut within, mut bits) = (Some(outermost), 0_u32);
             for name in path.split('.') {
@@ -92,7 +92,7 @@ impl<'a> Btf<'a> {
         })
     }
 
-    /// BTF that has only these typedefs and functions, under the same IDs, and with no types of their own.
+    /// Builds BTF with only the named typedefs and functions, under their original IDs and with no target types.
     pub fn outline(&self, names: &[String]) -> Vec<u8> {
         const HEADER_BYTES: u32 = 24;
         let (mut words, mut strings, mut used) = (Vec::new(), vec![0], 0);
@@ -117,6 +117,7 @@ impl<'a> Btf<'a> {
         header.iter().chain(&words[..used]).flat_map(|word| word.to_le_bytes()).chain(strings).collect()
     }
 
+    /// Finds member `wanted` of `within`, also inside anonymous members. `visits` is the remaining search budget.
     fn member(&self, within: Type, wanted: &str, depth: u32, visits: &mut u32) -> Option<Member> {
         for words in within.rest.as_chunks::<3>().0.iter().take(within.count()) {
             *visits = visits.checked_sub(1)?;
@@ -151,12 +152,13 @@ impl<'a> Btf<'a> {
         None
     }
 
-    /// `None` if it is longer than `limit`.
+    /// The string at offset `name`, or `None` if it is longer than `limit`.
     fn name(&self, name: u32, limit: usize) -> Option<&'a [u8]> {
         let text = self.strings.get(name as usize..)?;
         CStr::from_bytes_until_nul(text.get(..=limit).unwrap_or(text)).ok().map(CStr::to_bytes)
     }
 
+    /// Whether the string at offset `name` is `wanted`.
     fn is_named(&self, name: u32, wanted: &str) -> bool {
         let after = self.strings.get(name as usize..).and_then(|text| text.strip_prefix(wanted.as_bytes()));
         after.is_some_and(|after| after.first() == Some(&0))
@@ -164,17 +166,19 @@ impl<'a> Btf<'a> {
 }
 
 impl<'a> Type<'a> {
+    /// Decodes the type that starts at word `start`.
     fn at(words: &'a [[u8; 4]], start: usize) -> Option<Self> {
         let (head, rest) = words.get(start..)?.split_first_chunk::<3>()?;
         let [name, info, target] = head.map(u32::from_le_bytes);
         Some(Self { name, info, target, rest })
     }
 
-    /// Newer kernels widened the kind and the count into bits that older ones leave zero.
+    /// The `BTF_KIND_*` value. Newer kernels widened the kind and the count into bits that older ones leave zero.
     fn kind(self) -> u32 {
         self.info >> 24 & 0x7f
     }
 
+    /// The `vlen` field: the number of members, parameters or values.
     fn count(self) -> usize {
         (self.info & 0xff_ffff) as usize
     }

@@ -5,6 +5,7 @@ use agent_engine::status::{Change, Finding, FindingKind, Severity, Status};
 
 use crate::metrics::PredictionResult;
 
+/// Logs each change in a judgement.
 pub(super) fn changes(changes: &[Change]) {
     for change in changes {
         match change {
@@ -32,6 +33,7 @@ pub(super) fn changes(changes: &[Change]) {
     }
 }
 
+/// Logs when the agent stops being able to verify promises, and when it recovers.
 pub(super) fn blindness(before: Option<&Status>, status: &Status) {
     let was_blind = before.is_some_and(|before| !before.blind.is_empty());
     match status.blind.first() {
@@ -41,6 +43,7 @@ pub(super) fn blindness(before: Option<&Status>, status: &Status) {
     }
 }
 
+/// Logs a mismatched or skipped prediction of kubelet's admission, and returns the result for the metrics.
 pub(super) fn prediction(agreement: &Agreement) -> PredictionResult {
     match agreement {
         Agreement::Agreed => PredictionResult::Agreed,

@@ -1,5 +1,5 @@
-//! Gives the state task a thread of its own. It reads files and waits on the kernel, and meanwhile the caller's runtime
-//! goes on with the pod watch, Events and signals.
+//! Runs the state task on a dedicated thread. The task blocks on files and the kernel, and meanwhile the caller's
+//! runtime keeps serving the pod watch, Events and signals.
 
 use std::thread;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 /// Resolves when the task should end.
 pub(super) type Stop = oneshot::Receiver<()>;
 
-/// Runs `task` until it ends. After `signalled` it is told to stop, and has `limit` to do so.
+/// Runs `task` to completion. Once `signalled` resolves, asks it to stop, and fails if that takes over `limit`.
 pub(super) async fn run_until(
     signalled: impl Future<Output = ()>,
     limit: Duration,

@@ -1,4 +1,4 @@
-//! Asks the running agent over its Unix socket, for the command line.
+//! The command line's client for the running agent's Unix socket.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -67,22 +67,24 @@ pub fn snapshot(state_dir: &Path) -> Result<Snapshot, ClientError> {
     get(state_dir, routes::SNAPSHOT)
 }
 
-/// Undecoded, so that a newer agent's snapshot is saved whole.
+/// Fetches the snapshot as raw JSON, so that a newer agent's unknown fields are kept.
 pub(crate) fn snapshot_json(state_dir: &Path) -> Result<serde_json::Value, ClientError> {
     get(state_dir, routes::SNAPSHOT)
 }
 
-/// The records of stalls that are not in their files yet.
+/// Fetches the stall records that the agent has not flushed to disk yet.
 pub(crate) fn unwritten_stalls(state_dir: &Path) -> Result<Vec<WatchRecord>, ClientError> {
     get(state_dir, routes::STALLS)
 }
 
+/// Fetches `route` from the agent and decodes its JSON.
 fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientError> {
-    let answer = ask(state_dir, route).and_then(|answer| decode(&answer));
+    let answer = http_get(state_dir, route).and_then(|answer| decode(&answer));
     answer.map_err(|problem| ClientError { state_dir: state_dir.to_owned(), problem })
 }
 
-fn ask(state_dir: &Path, route: &str) -> Result<String, ClientProblem> {
+/// Sends a GET request over the socket and returns the raw HTTP response.
+fn http_get(state_dir: &Path, route: &str) -> Result<String, ClientProblem> {
     let mut stream = UnixStream::connect(SocketDir::open(state_dir)?.socket())?;
     stream.set_read_timeout(Some(PRIVATE.lifetime))?;
     // In HTTP/1.0 the body is never chunked, and ends with the connection.
@@ -93,6 +95,7 @@ fn ask(state_dir: &Path, route: &str) -> Result<String, ClientProblem> {
     if limited.limit() == 0 { Err(ClientProblem::TooLarge) } else { Ok(answer) }
 }
 
+/// Checks an HTTP response's status and decodes its JSON body.
 fn decode<T: DeserializeOwned>(answer: &str) -> Result<T, ClientProblem> {
     let (head, body) =
         answer.split_once("\r\n\r\n").ok_or_else(|| ClientProblem::Io(ErrorKind::UnexpectedEof.into()))?;

@@ -11,7 +11,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinHandle;
 
-/// For the request line and headers.
+/// The size limit for the request line and headers.
 const REQUEST_BYTES: usize = 16 << 10;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
@@ -22,7 +22,7 @@ pub(super) struct Limits {
     pub lifetime: Duration,
 }
 
-/// Never returns. At the limit a new connection displaces the oldest: an honest request takes milliseconds, so
+/// Serves `routes` forever. At the limit a new connection evicts the oldest: a normal request takes milliseconds, so
 /// clients that hold connections open cannot lock out a scrape or a health check.
 pub(super) async fn serve<S>(accept: impl AsyncFn() -> io::Result<Option<S>>, routes: Router, limits: Limits)
 where
@@ -51,7 +51,7 @@ where
         }
         let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
         open.push_back(tokio::spawn(tokio::time::timeout(limits.lifetime, connection)));
-        // Lets this one be answered before a flood of others can displace it.
+        // Let this connection be served before a flood of others can evict it.
         tokio::task::yield_now().await;
     }
 }

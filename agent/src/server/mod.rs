@@ -1,6 +1,5 @@
-//! The agent's listeners: TCP for metrics and health, and for details, which name processes, a root-only Unix socket
-//! and if asked for a port on loopback. All run on a thread of their own and read only what was published, so no
-//! client can stall the judge.
+//! The agent's listeners. TCP serves metrics and health. Details, which name processes, go over a root-only Unix socket
+//! and an optional loopback port. All share one thread and read only published state, so no client can block the judge.
 
 pub mod client;
 mod connections;
@@ -28,10 +27,10 @@ use crate::metrics::Metrics;
 use crate::published::Latest;
 
 const PUBLIC: Limits = Limits { connections: 64, lifetime: Duration::from_secs(10) };
-/// Fewer and longer, because the view of a large node is megabytes.
+/// Fewer connections and a longer lifetime than `PUBLIC`, because the view of a large node is megabytes.
 const PRIVATE: Limits = Limits { connections: 16, lifetime: Duration::from_secs(30) };
 
-/// Listeners that are bound, and not yet answered.
+/// Listeners that are bound but not yet serving.
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
@@ -42,7 +41,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Creates the state directory if need be, and claims it until the server is dropped or the process ends.
+    /// Binds the listeners. Creates the state directory if needed, and locks it until the server is dropped.
     pub fn bind(address: SocketAddr, state_dir: &Path) -> Result<Self, ServerError> {
         let (claim, private) = SocketDir::claim(state_dir)?;
         let bound = TcpListener::bind(address).and_then(|public| Ok((public.local_addr()?, public)));
@@ -53,8 +52,8 @@ impl Server {
         Ok(Self { address, public, private, queries: None, claim })
     }
 
-    /// Binds the port for `kubectl pinwarden`, and returns its address. It is on loopback only,
-    /// so that who may forward a port to the pod decides who may ask.
+    /// Binds the port for `kubectl pinwarden`, and returns its address. The port is on loopback only, so permission to
+    /// port-forward to the pod controls access.
     pub fn listen_for_queries(&mut self, port: u16, routes: Router) -> io::Result<SocketAddr> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         listener.set_nonblocking(true)?;
@@ -68,11 +67,12 @@ impl Server {
         self.address
     }
 
-    /// Starts to answer, on a thread of its own.
+    /// Starts serving on a dedicated thread.
     pub fn serve(self, latest: Latest, metrics: Metrics, stalls: UnwrittenStalls) -> Result<Serving, ServerError> {
         self.spawn(latest, metrics, stalls, PUBLIC).map_err(ServerError::Start)
     }
 
+    /// Starts the server's thread with `limits` on the public listener, and waits until it is ready.
     fn spawn(self, latest: Latest, metrics: Metrics, stalls: UnwrittenStalls, limits: Limits) -> io::Result<Serving> {
         let Self { public, private, queries, claim, .. } = self;
         public.set_nonblocking(true)?;

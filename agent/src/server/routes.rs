@@ -19,6 +19,7 @@ pub(super) const STALLS: &str = "/v1/stalls";
 
 const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "the agent has not judged the node yet\n");
 
+/// The TCP listener's routes: metrics, health and readiness.
 pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
     let health = route(latest, |published, _| match published {
         Some(published) if published.status.stale => {
@@ -38,6 +39,7 @@ pub(super) fn public(latest: &Latest, metrics: Metrics) -> Router {
     Router::new().route("/metrics", scrape).route("/healthz", health).route("/readyz", readiness)
 }
 
+/// The Unix socket's routes, whose replies name processes.
 pub(super) fn private(latest: &Latest, stalls: UnwrittenStalls) -> Router {
     Router::new()
         .route(STATUS, json(latest, |published| published.dated_status()))
@@ -46,6 +48,7 @@ pub(super) fn private(latest: &Latest, stalls: UnwrittenStalls) -> Router {
         .route(STALLS, json(latest, move |_| stalls.records()))
 }
 
+/// A GET route that serves what `pick` takes from the latest judgement as JSON, or 503 before the first one.
 fn json<T: Serialize + 'static>(
     latest: &Latest,
     pick: impl Fn(Published) -> T + Clone + Send + Sync + 'static,
@@ -57,6 +60,7 @@ fn json<T: Serialize + 'static>(
     })
 }
 
+/// A GET route whose handler gets the latest judgement and the request's headers.
 fn route(
     latest: &Latest,
     answer: impl Fn(Option<Published>, HeaderMap) -> Response + Clone + Send + Sync + 'static,

@@ -1,4 +1,4 @@
-//! The Unix socket in the state directory, and the lock that gives that directory one agent.
+//! The Unix socket in the state directory, and the lock that limits that directory to one agent.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
@@ -18,11 +18,12 @@ pub(super) struct SocketDir {
     socket: PathBuf,
 }
 
-/// The kernel holds the lock, so it ends with the process however that ends.
+/// An `flock` on the state directory, which the kernel releases however the process ends.
 #[derive(Debug)]
 pub(super) struct StateDirLock(SocketDir);
 
 impl SocketDir {
+    /// Opens the state directory, and picks a path to its socket that fits in a socket address.
     pub(super) fn open(state_dir: &Path) -> io::Result<Self> {
         let handle = File::open(state_dir)?;
         let mut socket = state_dir.join(NAME);
@@ -37,6 +38,7 @@ impl SocketDir {
         &self.socket
     }
 
+    /// Creates and locks the state directory, and binds its socket with mode 0600.
     pub(super) fn claim(state_dir: &Path) -> Result<(StateDirLock, UnixListener), ServerError> {
         let failed = |cause| ServerError::StateDir { path: state_dir.to_owned(), cause };
         DirBuilder::new().recursive(true).mode(0o700).create(state_dir).map_err(failed)?;
@@ -54,7 +56,7 @@ impl SocketDir {
 }
 
 impl StateDirLock {
-    /// With the lock held, a socket is ours or a killed agent's. If it cannot be removed, binding says so.
+    /// Removes the socket, which under the lock is this agent's or a killed one's. A failure shows up when binding.
     fn remove_socket(&self) {
         let _ = fs::remove_file(self.0.socket());
     }
@@ -66,7 +68,7 @@ impl Drop for StateDirLock {
     }
 }
 
-/// Turns away all but root and the agent's own user, since the socket's mode is set a moment after it exists.
+/// Accepts a connection only from root or the agent's own user, since the socket's mode is set just after binding.
 pub(super) async fn accept_owner(listener: &tokio::net::UnixListener) -> io::Result<Option<tokio::net::UnixStream>> {
     let (stream, _) = listener.accept().await?;
     let user = stream.peer_cred()?.uid();

@@ -14,7 +14,7 @@ use crate::clock;
 use crate::published::Published;
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
-const PATIENT: Limits = Limits { lifetime: Duration::from_hours(1), ..PUBLIC };
+const LONG_LIFETIME: Limits = Limits { lifetime: Duration::from_hours(1), ..PUBLIC };
 
 struct Agent {
     address: SocketAddr,
@@ -33,11 +33,13 @@ impl Agent {
         }
     }
 
+    /// Publishes a judgement made at `at`.
     fn judge(&self, at: Timestamp) {
         let status = Status { node: "node1".into(), at, blind: vec!["no checkpoint".into()], ..Status::default() };
         self.publish.send_replace(Some(Published { status: Arc::new(status), ..Published::default() }));
     }
 
+    /// Opens a connection and sends `request` as it is.
     fn send(&self, request: &str) -> TcpStream {
         let mut stream = TcpStream::connect(self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_mins(1))).unwrap();
@@ -49,6 +51,7 @@ impl Agent {
         read_until_closed(self.send(&format!("GET {path} HTTP/1.1\r\nHost: node\r\n{headers}\r\n")))
     }
 
+    /// The HTTP status code of a GET of `path`.
     fn code(&self, path: &str) -> u16 {
         self.get(path, "")[9..12].parse().unwrap()
     }
@@ -65,7 +68,7 @@ fn read_until_closed(mut stream: TcpStream) -> String {
 #[test]
 fn health_follows_the_judge_and_readiness_only_its_first_judgement() {
     let dir = TempDir::new().unwrap();
-    let agent = Agent::start(dir.path(), PATIENT);
+    let agent = Agent::start(dir.path(), LONG_LIFETIME);
     let codes = || ["/healthz", "/readyz", "/metrics"].map(|path| agent.code(path));
     assert_eq!(codes(), [200, 503, 200]);
     agent.judge(clock::now());
@@ -77,7 +80,7 @@ fn health_follows_the_judge_and_readiness_only_its_first_judgement() {
 #[test]
 fn the_format_follows_the_accept_header() {
     let dir = TempDir::new().unwrap();
-    let agent = Agent::start(dir.path(), PATIENT);
+    let agent = Agent::start(dir.path(), LONG_LIFETIME);
     assert!(agent.get("/metrics", "").contains("content-type: text/plain; version=0.0.4"));
     let asked = agent.get("/metrics", "Accept: application/openmetrics-text\r\n");
     assert!(asked.contains("content-type: application/openmetrics-text") && asked.ends_with("# EOF\n"));
@@ -90,7 +93,7 @@ fn details_go_only_over_the_private_socket() {
     let problem = || client::status(&state_dir).unwrap_err().problem;
     assert!(matches!(problem(), ClientProblem::NoAgent));
 
-    let agent = Agent::start(&state_dir, PATIENT);
+    let agent = Agent::start(&state_dir, LONG_LIFETIME);
     assert!(matches!(problem(), ClientProblem::Starting));
     agent.judge(clock::now());
     assert_eq!(client::status(&state_dir).unwrap().node.raw(), "node1");
@@ -105,7 +108,7 @@ fn details_go_only_over_the_private_socket() {
 #[test]
 fn a_second_agent_is_refused_and_leaves_the_first_alone() {
     let (dir, other_dir) = (TempDir::new().unwrap(), TempDir::new().unwrap());
-    let agent = Agent::start(dir.path(), PATIENT);
+    let agent = Agent::start(dir.path(), LONG_LIFETIME);
     agent.judge(clock::now());
     assert!(matches!(Server::bind(ANY_PORT, dir.path()), Err(ServerError::StateDirInUse(_))));
     assert!(matches!(Server::bind(agent.address, other_dir.path()), Err(ServerError::AddressInUse(_))));
@@ -116,7 +119,7 @@ fn a_second_agent_is_refused_and_leaves_the_first_alone() {
 fn a_killed_agents_socket_is_no_obstacle() {
     let dir = TempDir::new().unwrap();
     drop(UnixListener::bind(dir.path().join("agent.sock")).unwrap());
-    let agent = Agent::start(dir.path(), PATIENT);
+    let agent = Agent::start(dir.path(), LONG_LIFETIME);
     agent.judge(clock::now());
     assert!(client::status(dir.path()).is_ok());
 }
@@ -124,8 +127,8 @@ fn a_killed_agents_socket_is_no_obstacle() {
 #[test]
 fn stalled_clients_are_displaced_by_a_health_check() {
     let dir = TempDir::new().unwrap();
-    let agent = Agent::start(dir.path(), PATIENT);
-    let mut stalled: Vec<_> = (0..PATIENT.connections * 2).map(|_| agent.send("GET /met")).collect();
+    let agent = Agent::start(dir.path(), LONG_LIFETIME);
+    let mut stalled: Vec<_> = (0..LONG_LIFETIME.connections * 2).map(|_| agent.send("GET /met")).collect();
     assert_eq!(agent.code("/healthz"), 200);
     assert_eq!(read_until_closed(stalled.remove(0)), "");
 }
@@ -140,7 +143,7 @@ fn a_stalled_client_is_cut_off() {
 #[test]
 fn an_oversized_request_is_refused() {
     let dir = TempDir::new().unwrap();
-    let agent = Agent::start(dir.path(), PATIENT);
+    let agent = Agent::start(dir.path(), LONG_LIFETIME);
     for (kib, code) in [(8, "200"), (20, "431")] {
         let answer = agent.get("/healthz", &format!("Padding: {}\r\n", "x".repeat(kib << 10)));
         assert_eq!(&answer[9..12], code);

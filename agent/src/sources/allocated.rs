@@ -10,7 +10,7 @@ use cli_common::input::{self, InputError};
 /// Newest first, because an upgraded kubelet leaves the older file behind.
 const FILE_NAMES: [&str; 2] = ["allocated_pods_state", "pod_status_manager_state"];
 
-/// `None` if kubelet keeps no such file, as before 1.33 without in-place resize.
+/// Reads kubelet's allocated state. `None` if there is no such file, as before 1.33 without in-place resize.
 pub(crate) fn read(kubelet_dir: &Path) -> Result<Option<AllocatedPods>, InputError> {
     for name in FILE_NAMES {
         let path = kubelet_dir.join(name);

@@ -34,8 +34,9 @@ pub(crate) async fn client(flags: &NodeFlags) -> Result<Option<Client>, InputErr
     Client::try_from(config).map(Some).map_err(|error| InputError::invalid(path, describe(&error)))
 }
 
+/// Loads a client configuration from a kubeconfig file.
 async fn from_file(path: &Path) -> Result<Config, InputError> {
-    // The library reads the file itself, to resolve the paths in it, and has no size limit.
+    // Check the size first: `kube` reads the file itself, to resolve the paths in it, and has no size limit.
     input::read_bytes(path, KUBECONFIG_LIMIT)?;
     // A YAML error quotes the lines around it, which here can hold a key.
     let invalid = |error| InputError::invalid(path, describe(&error).lines().next().unwrap_or_default());

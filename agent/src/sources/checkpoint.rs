@@ -26,14 +26,15 @@ pub(crate) struct Checkpoint {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CheckpointError {
-    /// Torn or wrongly summed: kubelet would not start with it.
+    /// Corrupt or with a wrong checksum: kubelet would refuse to start with it.
     #[error(transparent)]
     Refused(InputError),
-    /// Missing, out of reach or of an unknown format, which says nothing about kubelet.
+    /// Missing, inaccessible or of an unknown format, which says nothing about kubelet.
     #[error(transparent)]
     Unreadable(InputError),
 }
 
+/// Reads, decodes and verifies the checkpoint in `kubelet_dir`.
 pub(crate) fn read(kubelet_dir: &Path) -> Result<Checkpoint, CheckpointError> {
     let path = kubelet_dir.join(FILE_NAME);
     let refused = |cause: &str| CheckpointError::Refused(InputError::invalid(&path, cause));
@@ -66,6 +67,7 @@ fn modified(path: &Path) -> Result<Timestamp, InputError> {
     Ok(clock::from_file_time(Timestamp::try_from(written).unwrap_or_default()))
 }
 
+/// Classifies a read error, and adds advice on fixing an I/O error.
 fn with_advice(error: InputError) -> CheckpointError {
     match &error.problem {
         Problem::Io(cause) if cause.kind() == ErrorKind::PermissionDenied => {

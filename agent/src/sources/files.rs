@@ -16,6 +16,7 @@ pub(crate) struct Files<'a> {
 }
 
 impl<'a> Files<'a> {
+    /// The filesystem as seen by the process whose procfs directory is `task_dir`.
     pub(crate) fn of(task_dir: &'a Path) -> Self {
         Self { task_dir }
     }
@@ -46,7 +47,7 @@ impl<'a> Files<'a> {
         Ok(files)
     }
 
-    /// `read` is given a path at which the agent finds the same file.
+    /// Resolves `path` in the process's root or working directory, and calls `read` with a path the agent can open.
     pub(crate) fn open<T>(
         self,
         path: &Path,

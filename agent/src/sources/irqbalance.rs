@@ -1,4 +1,4 @@
-//! Asks irqbalance which CPUs it keeps interrupts off, and tells it.
+//! Reads and sets irqbalance's banned CPUs through its socket.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -12,13 +12,13 @@ use super::{list, optional, read_value};
 use cli_common::input::{InputError, SizeLimit};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Its answer lists the interrupts that it is told to leave alone.
+/// The reply lists every banned interrupt, so it can be long.
 const ANSWER_LIMIT: SizeLimit = SizeLimit::mib(1);
 
 pub(crate) struct Irqbalance(PathBuf);
 
 impl Irqbalance {
-    /// The one that is running, if it has a socket.
+    /// Finds the running irqbalance, if it has a socket.
     pub(crate) fn find(proc_root: &Path) -> Result<Option<Self>, InputError> {
         let is_live = |socket: &PathBuf| {
             let pid =
@@ -30,22 +30,24 @@ impl Irqbalance {
         Ok(entries.iter().map(std::fs::DirEntry::path).find(is_live).map(Self))
     }
 
+    /// The CPUs that irqbalance keeps interrupts off.
     pub(crate) fn banned(&self) -> Result<CpuSet, InputError> {
         let answer = self.send("setup")?;
         let mask = answer.rsplit_once("BANNED").map(|(_, mask)| mask.trim_matches(['\0', ' ', '\n']));
         mask.and_then(cpu_mask::parse).ok_or_else(|| InputError::invalid(&self.0, "its answer has no banned CPUs"))
     }
 
-    /// This replaces its own list, from its next round on.
+    /// Replaces irqbalance's list of banned CPUs, from its next round on.
     pub(crate) fn ban(&self, cpus: &CpuSet) -> Result<(), InputError> {
         self.send(&if cpus.is_empty() { "settings cpus NULL".into() } else { format!("settings cpus {cpus}") })
             .map(drop)
     }
 
+    /// Sends one command and returns the reply.
     fn send(&self, command: &str) -> Result<String, InputError> {
         let exchange = || -> io::Result<String> {
             let (mut stream, mut answer) = (UnixStream::connect(&self.0)?, String::new());
-            // It believes only a message with root's credentials, which the kernel adds with this option.
+            // irqbalance accepts only messages with root's credentials, which `SO_PASSCRED` makes the kernel attach.
             rustix::net::sockopt::set_socket_passcred(&stream, true)?;
             stream.set_read_timeout(Some(TIMEOUT))?;
             stream.write_all(command.as_bytes())?;

@@ -8,9 +8,10 @@ use agent_engine::text::Text;
 use super::{numbered, optional, read_value};
 use cli_common::input::InputError;
 
-/// Below sysfs.
+/// Relative to the sysfs root.
 pub(crate) const WORKQUEUE_MASK: &str = "devices/virtual/workqueue/cpumask";
 
+/// The numbers of the node's interrupt lines.
 pub(crate) fn lines(proc_root: &Path) -> Result<Vec<u32>, InputError> {
     numbered(&proc_root.join("irq"), "")
 }
@@ -19,7 +20,7 @@ pub(crate) fn affinity_file(proc_root: &Path, line: u32) -> PathBuf {
     proc_root.join(format!("irq/{line}/smp_affinity_list"))
 }
 
-/// The CPUs that it is delivered to, of those that it may use. None for a line that is not in use.
+/// The interrupt's effective affinity, or its allowed CPUs if the kernel shows none. Empty for an unused line.
 pub(crate) fn delivered_to(proc_root: &Path, line: u32) -> Result<CpuSet, InputError> {
     let allowed = affinity_file(proc_root, line);
     // Each handler has a directory there.
@@ -29,7 +30,7 @@ pub(crate) fn delivered_to(proc_root: &Path, line: u32) -> Result<CpuSet, InputE
     optional(read_value(&allowed.with_file_name("effective_affinity_list")))?.map_or_else(|| read_value(&allowed), Ok)
 }
 
-/// Such as `24 nvme0q1`. A line that has been freed since has only its number.
+/// The interrupt's number and handlers, such as `24 nvme0q1`. A freed line has only its number.
 pub(crate) fn name(sys_root: &Path, line: u32) -> Text {
     let devices = read_value::<String>(&sys_root.join(format!("kernel/irq/{line}/actions"))).unwrap_or_default();
     Text::excerpt(format!("{line} {devices}").trim_end())

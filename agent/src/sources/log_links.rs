@@ -19,11 +19,12 @@ pub(crate) fn dir(log_dir: &Path) -> PathBuf {
     log_dir.join("containers")
 }
 
+/// The name of every container that has a log link.
 pub(crate) fn read(log_dir: &Path) -> Result<BTreeMap<ContainerId, Subject>, InputError> {
     read_wanted(log_dir, |_| true)
 }
 
-/// Follows only the links of the containers that `is_wanted` picks.
+/// Like [`read`], but resolves only the links of the containers that `is_wanted` picks.
 pub(crate) fn read_wanted(
     log_dir: &Path,
     is_wanted: impl Fn(&ContainerId) -> bool,
@@ -33,7 +34,7 @@ pub(crate) fn read_wanted(
     Ok(links.iter().filter_map(|link| parse(&link.path(), &is_wanted)).collect())
 }
 
-/// `None` for anything else in the directory, and for a name so long that kubelet cut the ID short.
+/// Parses a log link into a container's ID and name. `None` for other files, and if kubelet truncated the ID.
 fn parse(link: &Path, is_wanted: impl Fn(&ContainerId) -> bool) -> Option<(ContainerId, Subject)> {
     let name = link.file_name()?.to_str()?.strip_suffix(".log")?;
     let id = name.rsplit('-').next().filter(|id| is_container_id(id)).map(ContainerId::from).filter(is_wanted)?;

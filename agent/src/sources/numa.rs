@@ -17,27 +17,28 @@ use cli_common::input::{self, InputError};
 
 const KIB: u64 = 1024;
 
-/// Kubelet keeps no such file until a device plugin has come.
+/// The NUMA nodes of containers' devices. Empty until a device plugin registers and kubelet creates the checkpoint.
 pub(crate) fn devices(kubelet_dir: &Path) -> Result<DeviceNodes, InputError> {
     let path = kubelet_dir.join("device-plugins/kubelet_internal_checkpoint");
     let Some(text) = optional(input::read_text(&path, STATE_FILE_LIMIT))? else { return Ok(DeviceNodes::new()) };
     devices::decode(&text).map_err(|cause| InputError::invalid(&path, cause))
 }
 
-/// A kernel without NUMA has no nodes.
+/// The free memory of each NUMA node. Empty on a kernel without NUMA.
 pub(crate) fn free_memory(sys_root: &Path) -> Result<BTreeMap<NumaId, MemoryAmount>, InputError> {
     let nodes = sys_root.join("devices/system/node");
     let numbers = optional(numbered(&nodes, "node"))?.unwrap_or_default();
     numbers.into_iter().map(|node| Ok((NumaId(node), free_on(&nodes.join(format!("node{node}")))?))).collect()
 }
 
+/// The free memory and huge pages of the NUMA node whose sysfs directory is `node`.
 fn free_on(node: &Path) -> Result<MemoryAmount, InputError> {
     let path = node.join("meminfo");
     let text: String = read_value(&path)?;
     let bytes = |name: &str| {
         kibibytes(&text, name).map(|kib| kib.saturating_mul(KIB)).map_err(|cause| InputError::invalid(&path, cause))
     };
-    // Of the page cache, only what is not in use lately.
+    // Of the page cache, only inactive pages count as free.
     let ordinary = bytes("MemFree:")?.saturating_add(bytes("Inactive(file):")?);
     let mut free = MemoryAmount { ordinary, ..MemoryAmount::default() };
     for pool in optional(list(&node.join("hugepages")))?.unwrap_or_default() {
@@ -55,12 +56,13 @@ pub(crate) fn nodes_with_memory(sys_root: &Path) -> Result<BTreeSet<NumaId>, Inp
     read_nodes(&sys_root.join("devices/system/node/has_memory"))
 }
 
-/// A list of nodes is written as one of CPUs is.
+/// Reads a list of NUMA nodes, which has the same format as a CPU list.
 fn read_nodes(path: &Path) -> Result<BTreeSet<NumaId>, InputError> {
     Ok(read_value::<CpuSet>(path)?.iter().map(|node| NumaId(node.number())).collect())
 }
 
-/// `root` is the container's topmost cgroup, and `cpuset` the one with its cpuset. No page table is walked for this.
+/// Reads on which NUMA nodes a container's memory is and may be, from cgroup files and with no page-table walk.
+/// `root` is the container's top cgroup, and `cpuset` is the cgroup that has its cpuset.
 pub(crate) fn memory_place(
     cgroupfs: &Cgroupfs,
     root: &CgroupPath,
@@ -94,6 +96,7 @@ pub(crate) fn memory_place(
     Ok(MemoryPlace { resident, allowed, available: available.clone() })
 }
 
+/// Adds the per-node counts in row `name` of a `numa_stat` file to `bytes`, at `unit` bytes each.
 fn add_by_node(path: &Path, name: &str, unit: u64, bytes: &mut BTreeMap<NumaId, u64>) -> Result<(), InputError> {
     let text = input::read_text(path, STATE_FILE_LIMIT)?;
     for (node, count) in by_node(&text, name).map_err(|cause| InputError::invalid(path, cause))? {

@@ -20,24 +20,25 @@ use cli_common::input::InputError;
 use cli_common::network_error::describe;
 
 const SOCKET: &str = "pod-resources/kubelet.sock";
-const DEADLINE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Kubelet's own client allows this much.
 const ANSWER_LIMIT: usize = 16 << 20;
 
 type Failure = Box<dyn Error + Send + Sync>;
 
-/// Makes two calls. Kubelet allows all of its clients together 100 a second.
+/// Queries the pod-resources API, in two calls. Kubelet allows 100 calls a second across all of its clients.
 pub(crate) async fn query(kubelet_dir: &Path) -> Result<(PodResourcesAnswer, ClaimListing), InputError> {
     let socket = kubelet_dir.join(SOCKET);
-    let cause = match tokio::time::timeout(DEADLINE, run_session(socket.clone())).await {
+    let cause = match tokio::time::timeout(TIMEOUT, fetch(socket.clone())).await {
         Ok(Ok(pod_resources)) => return Ok(pod_resources),
         Ok(Err(error)) => describe(&*error),
-        Err(_) => format!("nothing came in {} s", DEADLINE.as_secs()),
+        Err(_) => format!("nothing came in {} s", TIMEOUT.as_secs()),
     };
     Err(InputError::invalid(&socket, format!("kubelet does not answer: {cause}")))
 }
 
-async fn run_session(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Failure> {
+/// Connects to kubelet and calls `List` and `GetAllocatableResources`, with no timeout.
+async fn fetch(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Failure> {
     let asked = clock::now();
     let connector = tower::service_fn(move |_| {
         let socket = socket.clone();
@@ -66,6 +67,7 @@ async fn run_session(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListin
     ))
 }
 
+/// Makes one unary gRPC call with an empty request.
 async fn call<T: prost::Message + Default + 'static>(
     kubelet: &mut Grpc<Channel>,
     method: &'static str,
@@ -76,6 +78,7 @@ async fn call<T: prost::Message + Default + 'static>(
     Ok(answer.map_err(|status| status.message().to_owned())?.into_inner())
 }
 
+/// Converts the API's CPU IDs to a set.
 fn cpus(ids: &[i64]) -> Result<CpuSet, Failure> {
     ids.iter().map(|&id| Ok(Cpu::try_from(u32::try_from(id)?)?)).collect()
 }

@@ -7,12 +7,13 @@ use agent_engine::time::Timestamp;
 
 use cli_common::input::InputError;
 
+/// The metadata that changes when a file does.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Stamp {
     inode: u64,
     size: u64,
     changed: (i64, i64),
-    /// By the wall clock.
+    /// The mtime, on the wall clock.
     pub modified: Timestamp,
 }
 

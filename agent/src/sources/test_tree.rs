@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 pub(crate) struct Tree(tempfile::TempDir);
 
 impl Tree {
+    /// A temporary directory with each `(path, content)` as a file.
     pub(crate) fn with(files: &[(&str, &str)]) -> Self {
         let tree = Self(tempfile::tempdir().unwrap());
         for (name, content) in files {
@@ -37,6 +38,7 @@ impl Tree {
         }
     }
 
+    /// Creates the parent directories of `name`, and returns its full path.
     fn prepare(&self, name: &str) -> PathBuf {
         let path = self.root().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

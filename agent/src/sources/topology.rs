@@ -12,7 +12,7 @@ use cli_common::input::InputError;
 const CPUS: &str = "devices/system/cpu";
 const NODES: &str = "devices/system/node";
 
-/// One small read: compare it with [`Topology::online`] to notice hotplug.
+/// The online CPUs. One small read: compare it with [`Topology::online`] to notice hotplug.
 pub fn online(sys_root: &Path) -> Result<CpuSet, InputError> {
     read_value(&sys_root.join(CPUS).join("online"))
         .map_err(|error| advise(&error, "set --sys-root to where sysfs is mounted"))
@@ -48,7 +48,7 @@ pub fn read(sys_root: &Path) -> Result<Topology, InputError> {
     Ok(topology)
 }
 
-/// A last-level cache counts only where it is not simply the whole NUMA node's; elsewhere the socket stands for it.
+/// Sets each CPU's uncore cache ID. A last-level cache that spans its whole NUMA node keeps the socket's ID.
 fn find_uncore_caches(sys_root: &Path, topology: &mut Topology) -> Result<(), InputError> {
     let cores = topology.grouped(|place| (place.numa, place.core));
     let mut caches = BTreeMap::new();
@@ -101,6 +101,7 @@ mod tests {
         tree
     }
 
+    /// One field of each CPU, in CPU order.
     fn column(topology: &Topology, field: fn(&CpuPlace) -> u32) -> Vec<u32> {
         topology.cpus.iter().map(field).collect()
     }

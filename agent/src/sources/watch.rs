@@ -1,4 +1,4 @@
-//! Waits for changes in a directory. Kubelet replaces its files by renaming, so a watch on a file would go deaf.
+//! Waits for changes in a directory. Kubelet replaces its files by renaming, which a watch on the file would miss.
 
 use std::fs;
 use std::io;
@@ -10,20 +10,20 @@ use futures_util::{FutureExt, StreamExt};
 use inotify::{Event, EventMask, EventStream, Inotify, WatchMask};
 use tokio::time::{Interval, MissedTickBehavior};
 
-/// How often to look whether the directory has appeared or been replaced, and to poll without inotify.
+/// How often to check whether the directory has appeared or been replaced, and to poll without inotify.
 const RECHECK: Duration = Duration::from_secs(1);
 
 pub(crate) struct DirWatch {
     dir: PathBuf,
     /// The device and inode being watched; `None` while the directory is missing.
     identity: Option<(u64, u64)>,
-    /// `None` also when the host has run out of inotify instances or watches.
+    /// `None` while the directory is missing, or when the host has run out of inotify instances or watches.
     events: Option<EventStream<[u8; 4096]>>,
     recheck: Interval,
 }
 
 impl DirWatch {
-    /// Call this inside the runtime, and before the first read so that no change falls between the two.
+    /// Starts watching `dir`. Call it inside the Tokio runtime, and before the first read so that no change is missed.
     pub(crate) fn new(dir: PathBuf) -> Self {
         let mut recheck = tokio::time::interval(RECHECK);
         recheck.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -32,7 +32,7 @@ impl DirWatch {
         watch
     }
 
-    /// Returns when the directory may have changed, once for a whole burst. Safe to cancel.
+    /// Waits until the directory may have changed, returning once for a whole burst. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         loop {
             let next = async {
@@ -42,8 +42,8 @@ impl DirWatch {
                 }
             };
             let has_changed = tokio::select! {
-                event = next => self.absorb(event),
-                _ = self.recheck.tick() => self.look_again(),
+                event = next => self.drain_events(event),
+                _ = self.recheck.tick() => self.reattach_if_needed(),
             };
             if has_changed {
                 return;
@@ -51,8 +51,8 @@ impl DirWatch {
         }
     }
 
-    /// Takes `first` and every event queued behind it.
-    fn absorb(&mut self, first: Option<io::Result<Event<std::ffi::OsString>>>) -> bool {
+    /// Consumes `first` and every queued event. Returns whether any is a relevant change.
+    fn drain_events(&mut self, first: Option<io::Result<Event<std::ffi::OsString>>>) -> bool {
         let mut has_changed = false;
         let mut next = Some(first);
         while let Some(item) = next {
@@ -68,7 +68,8 @@ impl DirWatch {
         has_changed
     }
 
-    fn look_again(&mut self) -> bool {
+    /// Renews the watch if the directory appeared, was replaced or has no inotify watch. Returns whether it tried.
+    fn reattach_if_needed(&mut self) -> bool {
         let is_polling = self.identity.is_some() && self.events.is_none();
         let must_attach = is_polling || self.current_identity() != self.identity;
         if must_attach {
@@ -77,6 +78,7 @@ impl DirWatch {
         must_attach
     }
 
+    /// Creates a new inotify watch on the directory.
     fn attach(&mut self) {
         self.identity = self.current_identity();
         let mask = WatchMask::CLOSE_WRITE | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::ATTRIB;
@@ -87,6 +89,7 @@ impl DirWatch {
         self.events = events.ok();
     }
 
+    /// The directory's device and inode, if it exists.
     fn current_identity(&self) -> Option<(u64, u64)> {
         fs::metadata(&self.dir).ok().map(|dir| (dir.dev(), dir.ino()))
     }
@@ -99,10 +102,12 @@ mod tests {
     use super::*;
     use crate::sources::test_tree::Tree;
 
+    /// Whether the watch reports a change before a generous timeout.
     async fn fires(watch: &mut DirWatch) -> bool {
         timeout(RECHECK * 30, watch.changed()).await.is_ok()
     }
 
+    /// Whether the watch reports nothing for 100 ms.
     async fn is_quiet(watch: &mut DirWatch) -> bool {
         timeout(Duration::from_millis(100), watch.changed()).await.is_err()
     }

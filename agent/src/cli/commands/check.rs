@@ -36,6 +36,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
+    /// Watches the node for `--duration`. Returns the last judgement and the findings that cleared meanwhile.
     pub(super) fn run(&self) -> anyhow::Result<(Published, Vec<Finding>)> {
         crate::cli::process::block_on(
             LevelFilter::WARN,
@@ -53,7 +54,7 @@ impl Args {
     }
 }
 
-/// A check that saw a violation fails, even if the violation was over by the end.
+/// Adds the violations that cleared during the check to `status`, so that they still fail the check.
 fn add_cleared(status: &mut Status, cleared: Vec<Finding>) {
     for finding in cleared.into_iter().rev().filter(|finding| finding.severity == Severity::Violation) {
         if !status.findings.iter().any(|listed| (listed.kind, &listed.subject) == (finding.kind, &finding.subject)) {

@@ -53,7 +53,7 @@ pub(super) enum Command {
 }
 
 impl Command {
-    /// `describe` gives the whole command line, for completions.
+    /// Runs the subcommand. `describe` builds clap's definition of the whole CLI, for completions.
     pub(super) fn run(self, describe: fn() -> clap::Command) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(args) => args.run(),

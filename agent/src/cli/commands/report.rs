@@ -25,7 +25,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        // What an agent that does not answer still holds counts as time that was not watched.
+        // If the agent does not answer, its unflushed stall records count as unwatched time.
         let unwritten = client::unwritten_stalls(&self.state_dir.path).unwrap_or_default();
         self.output
             .show(&NodeReport::read(&self.state_dir.path, unwritten, self.since, self.until)?, report::as_text)?;

@@ -1,4 +1,4 @@
-//! `simulate`, which on a node can take that machine's topology.
+//! `simulate`: runs an allocation scenario, on this machine's topology if the scenario has none.
 
 use std::path::PathBuf;
 

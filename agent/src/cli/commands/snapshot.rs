@@ -1,4 +1,4 @@
-//! `snapshot`: saves the view and the judge.
+//! `snapshot`: saves the node view and the judge's state, for `replay`.
 
 use std::path::PathBuf;
 use std::process::ExitCode;

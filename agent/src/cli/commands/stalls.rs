@@ -72,9 +72,9 @@ impl Args {
     }
 }
 
-/// Returns the time for which the interrupts were timed.
+/// Has the agent trace the pod's interrupts for `length`, and returns the period that was traced.
 fn trace(state_dir: &Path, pod: &PodRef, length: Duration) -> anyhow::Result<Period> {
-    // The time of the agent's last judgement, if they were timed in it.
+    // The time of the agent's last judgement, if the pod's interrupts were being traced then.
     let timed_at = || {
         let mut status = client::status(state_dir)?;
         status.containers.retain(|one| one.subject.is_in(pod));

@@ -31,15 +31,15 @@ impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let status = client::status(&self.state_dir.path)?;
         if self.watch {
-            self.keep_showing(status)?;
+            self.watch_status(status)?;
         } else {
             self.output.show(&status, status_text)?;
         }
         Ok(ExitCode::SUCCESS)
     }
 
-    /// An agent that goes away is shown as such and waited for: a frozen screen would look like all is well.
-    fn keep_showing(&self, first: Status) -> anyhow::Result<()> {
+    /// Reprints the status every second. Reports a stopped agent and waits: a frozen screen would look healthy.
+    fn watch_status(&self, first: Status) -> anyhow::Result<()> {
         let start = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
         let mut answer = Ok(first);
         loop {

@@ -8,13 +8,14 @@ const ALL: &str = "0-7";
 const PODS: [(&str, &str); 6] =
     [("du", "2-3"), ("web", "0-1,4-7"), ("exempt", "0-1,4-7"), ("nri", "2-3"), ("etcd", "0"), ("late", "")];
 
+/// A node with `PODS` and a `manage` store.
 fn managed() -> TestNode {
     let node = TestNode::with(&PODS);
     node.0.write("state/assignments.json", &store().encode());
     node
 }
 
-/// Each pod has a namespace of its own name.
+/// `PODS` as API objects, each in a namespace named after the pod.
 fn pods(du_is_annotated: bool) -> Vec<Arc<Pod>> {
     let pod = |(name, _)| {
         let annotations = match name {
@@ -28,12 +29,14 @@ fn pods(du_is_annotated: bool) -> Vec<Arc<Pod>> {
     PODS.map(pod).into()
 }
 
+/// Runs `release` on the test node, with a fake API server that returns `pods`.
 fn run(node: &TestNode, all: bool, exempt: &[&str], pods: Pods) -> Released {
     let flags = ReleaseFlags { all, exempt: exempt.iter().map(|selector| selector.parse().unwrap()).collect() };
     let systemd = SystemdSocket { systemd_socket: node.path("systemd") };
     undo(&node.flags(), &node.path("state"), &systemd, &flags, || pods, |_| Ok(())).unwrap()
 }
 
+/// The pods whose cpusets changed. Asserts that each now has every CPU.
 fn widened(node: &TestNode) -> Vec<&'static str> {
     let changed = PODS.into_iter().filter(|(pod, before)| node.cpuset(pod) != *before);
     changed.map(|(pod, _)| pod).inspect(|pod| assert_eq!(node.cpuset(pod), ALL)).collect()

@@ -18,6 +18,7 @@ use cli_common::input::InputError;
 /// Where systemd keeps everything but pods and virtual machines.
 pub(super) const HOST_UNITS: [&str; 3] = ["system.slice", "user.slice", "init.scope"];
 
+/// Access to the shield's settings (knobs): unit cpusets, the workqueue mask, IRQ affinities and irqbalance.
 pub(super) struct Knobs<'a> {
     pub node: &'a NodeFlags,
     pub systemd: &'a Path,
@@ -26,21 +27,22 @@ pub(super) struct Knobs<'a> {
 }
 
 impl<'a> Knobs<'a> {
+    /// Reads the possible CPUs and looks for a running irqbalance.
     pub(super) fn find(node: &'a NodeFlags, systemd: &'a Path) -> Result<Self, InputError> {
         let possible = read_value(&node.sys_root.join("devices/system/cpu/possible"))?;
         Ok(Self { node, systemd, irqbalance: Irqbalance::find(&node.proc_root)?, possible })
     }
 
-    /// Every setting that a part of the shield could narrow on this node, which has these interrupt lines.
+    /// Every setting that the shield could narrow on a node with these interrupt lines.
     pub(super) fn candidates(&self, irq_lines: &[u32], units_with_pods: &BTreeSet<Text>) -> BTreeSet<Knob> {
-        // Where irqbalance runs, moving interrupts is its job.
+        // Where irqbalance runs, leave IRQ affinities to it.
         let irqs = irq_lines.iter().filter(|_| self.irqbalance.is_none()).map(|&line| Knob::Irq(line));
         let units =
             HOST_UNITS.map(Text::from).into_iter().filter(|unit| !units_with_pods.contains(unit)).map(Knob::Unit);
         [Knob::Workqueues, Knob::NewIrqs, Knob::Irqbalance].into_iter().chain(irqs).chain(units).collect()
     }
 
-    /// The CPUs that it allows, or `None` if it is not there.
+    /// The CPUs that `knob` allows, or `None` if this node has no such setting.
     pub(super) fn read(&self, knob: &Knob) -> Result<Option<CpuSet>, InputError> {
         let Some(file) = self.file(knob) else {
             return self.irqbalance.as_ref().map(|daemon| Ok(&self.possible - &daemon.banned()?)).transpose();
@@ -54,30 +56,33 @@ impl<'a> Knobs<'a> {
         })
     }
 
+    /// Sets the CPUs that `knob` allows.
     pub(super) fn write(&self, knob: &Knob, cpus: &CpuSet) -> Result<(), InputError> {
         let Some(file) = self.file(knob) else {
             return self.irqbalance.iter().try_for_each(|daemon| daemon.ban(&(&self.possible - cpus)));
         };
-        // First, or systemd would undo the write at its next reload.
+        // Update systemd first, or its next reload would undo the write.
         if let Knob::Unit(unit) = knob {
-            self.tell_systemd(unit, cpus)?;
+            self.set_allowed_cpus(unit, cpus)?;
         }
         let value =
             if matches!(knob, Knob::Workqueues | Knob::NewIrqs) { cpu_mask::format(cpus) } else { cpus.to_string() };
         fs::write(&file, value).map_err(|error| InputError::io(&file, error))
     }
 
-    /// No CPUs means no limit to systemd, as before the shield. The kernel refuses to empty a cpuset that has tasks.
-    fn tell_systemd(&self, unit: &Text, cpus: &CpuSet) -> Result<(), InputError> {
+    /// Sets the unit's `AllowedCPUs`. All CPUs are sent as an empty set, which to systemd means no limit, as before the
+    /// shield. The cgroup file cannot be reset that way: the kernel refuses to empty a cpuset that has tasks.
+    fn set_allowed_cpus(&self, unit: &Text, cpus: &CpuSet) -> Result<(), InputError> {
         let allowed = if *cpus == self.possible { &CpuSet::new() } else { cpus };
-        let told = Systemd::connect(self.systemd)
+        let reply = Systemd::connect(self.systemd)
             .and_then(|mut systemd| systemd.set(unit.raw(), Property::AllowedCpus(allowed)));
-        match told.map_err(|error| InputError::io(self.systemd, error))? {
+        match reply.map_err(|error| InputError::io(self.systemd, error))? {
             SystemdReply::Done | SystemdReply::NoSuchUnit => Ok(()),
             SystemdReply::Refused(why) => Err(InputError::invalid(self.systemd, why.raw())),
         }
     }
 
+    /// The file behind `knob`, or `None` for irqbalance, which is set through a socket.
     fn file(&self, knob: &Knob) -> Option<PathBuf> {
         let NodeFlags { cgroup_root, proc_root, sys_root, .. } = self.node;
         match knob {

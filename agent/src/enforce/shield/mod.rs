@@ -34,7 +34,7 @@ pub(super) struct ShieldThread {
 }
 
 impl ShieldThread {
-    /// `None` if there is nothing to shield and nothing to give back.
+    /// Starts the shield's thread. Returns `None` if there is nothing to shield and nothing to restore.
     pub(super) fn start(flags: &EnforceFlags, node: &NodeFlags, state_dir: &Path) -> io::Result<Option<Self>> {
         if flags.shield.is_empty() && (flags.dry_run || !state_dir.join(STORE).try_exists()?) {
             return Ok(None);
@@ -45,14 +45,14 @@ impl ShieldThread {
         Ok(Some(Self { goals, last: None, notices }))
     }
 
-    /// While the promises are not known, all stays as it is.
+    /// Sends the thread a new goal if the view changed it. While the promises are unknown, the old goal stays.
     pub(super) fn follow(&mut self, view: &NodeView) {
         let Some(assignments) = &view.assignments else { return };
         let top = view.containers.values().filter_map(|container| container.cgroup.raw().split('/').nth(1));
         let units_with_pods = top.filter(|unit| HOST_UNITS.contains(unit)).map(Text::from).collect();
         let goal = Goal { promised: assignments.assigned(), online: view.topology.online(), units_with_pods };
         if self.last.as_ref() != Some(&goal) {
-            // The thread ends once it has given everything back.
+            // The send fails if the thread has exited after restoring every setting.
             let _ = self.goals.send(goal.clone());
             self.last = Some(goal);
         }
@@ -63,6 +63,7 @@ impl ShieldThread {
     }
 }
 
+/// The shield's thread: runs a pass for each new goal, and at least every `PERIOD`.
 fn follow(
     goals: &mpsc::Receiver<Goal>,
     report: &watch::Sender<Vec<Notice>>,
@@ -93,6 +94,7 @@ fn follow(
     }
 }
 
+/// Turns the outcome of a pass into notices for the judge.
 fn notices(outcome: Result<Shortfall, InputError>, promised: &CpuSet) -> Vec<Notice> {
     let notice = |kind, message: String| Notice {
         kind,
@@ -124,7 +126,7 @@ fn notices(outcome: Result<Shortfall, InputError>, promised: &CpuSet) -> Vec<Not
     }
 }
 
-/// Gives back all that the shield took. Returns how many settings that was, and what is left.
+/// Restores every setting that the shield narrowed. Returns the number restored, and a message for each failure.
 pub(super) fn release(
     node: &NodeFlags,
     state_dir: &Path,

@@ -21,10 +21,11 @@ const STORE_LIMIT: SizeLimit = SizeLimit::mib(16);
 pub(super) struct Goal {
     pub promised: CpuSet,
     pub online: CpuSet,
-    /// Narrowing these would take the promised CPUs from their owners too.
+    /// Host units that contain pods. Narrowing one would take the promised CPUs from their owners too.
     pub units_with_pods: BTreeSet<Text>,
 }
 
+/// What a pass could not achieve.
 #[derive(Debug, Default)]
 pub(super) struct Shortfall {
     pub contested: Vec<Knob>,
@@ -32,19 +33,20 @@ pub(super) struct Shortfall {
     pub incomplete: Vec<String>,
 }
 
-/// Held by one process at a time: an agent, or `release`.
+/// The shield's state and its file. Locked by one process at a time: an agent, or `release`.
 pub(super) struct StoredShield<'a> {
     pub shield: Shield,
     saved: ShieldStore,
     dir: &'a Path,
-    /// Interrupts that the kernel would not move, with what was asked of each. Asking again is no use.
+    /// Interrupts that the kernel refused to move, each with the affinity requested, which is not retried.
     refused: BTreeMap<Knob, CpuSet>,
-    /// What a dry run has said that it would write.
-    announced: Option<BTreeMap<Knob, CpuSet>>,
+    /// In a dry run, the writes already logged; otherwise `None`.
+    dry_run_writes: Option<BTreeMap<Knob, CpuSet>>,
     _lock: Option<std::fs::File>,
 }
 
 impl<'a> StoredShield<'a> {
+    /// Locks and loads the shield's store in `dir`.
     pub(super) fn open(dir: &'a Path) -> Result<Self, InputError> {
         let lock = lock_file(
             &dir.join(LOCK),
@@ -61,21 +63,22 @@ impl<'a> StoredShield<'a> {
         let saved =
             text.map(|text| ShieldStore::decode(text.as_bytes()).map_err(damaged)).transpose()?.unwrap_or_default();
         let shield = Shield::resume(saved.clone(), clock::reading().boot);
-        Ok(Self { shield, saved, dir, refused: BTreeMap::new(), announced: None, _lock: Some(lock) })
+        Ok(Self { shield, saved, dir, refused: BTreeMap::new(), dry_run_writes: None, _lock: Some(lock) })
     }
 
+    /// A shield that only logs its writes, with no lock and no store.
     pub(super) fn dry_run(dir: &'a Path) -> Self {
         Self {
             shield: Shield::default(),
             saved: ShieldStore::default(),
             dir,
             refused: BTreeMap::default(),
-            announced: Some(BTreeMap::new()),
+            dry_run_writes: Some(BTreeMap::new()),
             _lock: None,
         }
     }
 
-    /// Whatever is narrowed and not among `parts` is given back.
+    /// Keeps the settings of `parts` off the promised CPUs, and restores any other setting that was narrowed.
     pub(super) fn pass(&mut self, knobs: &Knobs, parts: &[ShieldPart], goal: &Goal) -> Result<Shortfall, InputError> {
         let mut shortfall = Shortfall::default();
         let lines = if parts.contains(&ShieldPart::Irqs) { irqs::lines(&knobs.node.proc_root)? } else { Vec::new() };
@@ -110,26 +113,27 @@ impl<'a> StoredShield<'a> {
         if parts.contains(&ShieldPart::Host) && !goal.promised.is_empty() {
             shortfall.incomplete.extend(goal.units_with_pods.iter().map(|unit| format!("{unit}, which holds pods")));
         }
-        // A move can wait for the next interrupt, or for irqbalance's next round.
+        // An affinity change may take effect only at the next interrupt, or at irqbalance's next round.
         let is_moving = |knob: &Knob| writes.iter().any(|(written, _)| written == knob);
         let settled: Vec<u32> = lines.into_iter().filter(|&line| !is_moving(&Knob::Irq(line))).collect();
         self.write(knobs, writes, &mut shortfall)?;
-        if self.announced.is_none() && !self.shield.awaits(&Knob::Irqbalance) {
+        if self.dry_run_writes.is_none() && !self.shield.awaits(&Knob::Irqbalance) {
             shortfall.incomplete.extend(unmoved(knobs, &settled, &goal.promised)?);
         }
         Ok(shortfall)
     }
 
+    /// Saves the store and then applies `writes`, adding failures to `shortfall`. A dry run only logs them.
     fn write(
         &mut self,
         knobs: &Knobs,
         writes: Vec<(Knob, CpuSet)>,
         shortfall: &mut Shortfall,
     ) -> Result<(), InputError> {
-        if let Some(announced) = &mut self.announced {
+        if let Some(dry_run_writes) = &mut self.dry_run_writes {
             for (knob, cpus) in writes {
                 self.shield.failed(&knob);
-                if announced.insert(knob.clone(), cpus.clone()).as_ref() != Some(&cpus) {
+                if dry_run_writes.insert(knob.clone(), cpus.clone()).as_ref() != Some(&cpus) {
                     tracing::info!("the shield would keep {knob} on CPUs {cpus}");
                 }
             }
@@ -143,7 +147,7 @@ impl<'a> StoredShield<'a> {
                     tracing::info!("the shield lets {knob} use CPUs {cpus}");
                     self.shield.wrote(&knob, clock::now());
                 }
-                (Err(error), Knob::Irq(_)) if is_managed(&error) => {
+                (Err(error), Knob::Irq(_)) if is_managed_irq_error(&error) => {
                     self.shield.failed(&knob);
                     self.refused.insert(knob, cpus);
                 }
@@ -156,6 +160,7 @@ impl<'a> StoredShield<'a> {
         self.save()
     }
 
+    /// Writes the store if it changed, or removes the file if the store is empty.
     fn save(&mut self) -> Result<(), InputError> {
         let (store, path) = (self.shield.store(), self.dir.join(STORE));
         if store != self.saved {
@@ -166,12 +171,12 @@ impl<'a> StoredShield<'a> {
     }
 }
 
-/// The kernel's answer for an interrupt that only it may place depends on its version.
-fn is_managed(error: &InputError) -> bool {
+/// Whether the write failed because the IRQ is kernel-managed. The errno depends on the kernel version.
+fn is_managed_irq_error(error: &InputError) -> bool {
     matches!(&error.problem, cli_common::input::Problem::Io(cause) if matches!(cause.raw_os_error(), Some(libc::EIO | libc::EPERM | libc::EACCES)))
 }
 
-/// The interrupts that may use a promised CPU and are delivered to one.
+/// Describes each interrupt that is both allowed on and delivered to a promised CPU.
 fn unmoved(knobs: &Knobs, lines: &[u32], promised: &CpuSet) -> Result<Vec<String>, InputError> {
     let mut unmoved = Vec::new();
     for &line in lines.iter().filter(|_| !promised.is_empty()) {

@@ -4,6 +4,7 @@ use crate::enforce::test_node::TestNode;
 const WORKQUEUES: &str = "sys/devices/virtual/workqueue/cpumask";
 const PARTS: [ShieldPart; 2] = [ShieldPart::Workqueues, ShieldPart::Irqs];
 
+/// A test node with a workqueue mask and IRQs 24 and 25, and the flags that point to it.
 fn node() -> (TestNode, NodeFlags) {
     let node = TestNode::with(&[]);
     for (file, content) in [
@@ -22,11 +23,13 @@ fn node() -> (TestNode, NodeFlags) {
     (node, flags)
 }
 
+/// Runs one shield pass with these CPUs promised.
 fn pass(stored: &mut StoredShield, flags: &NodeFlags, promised: &str) -> Result<Shortfall, InputError> {
     let goal = Goal { promised: promised.parse().unwrap(), online: "0-7".parse().unwrap(), ..Goal::default() };
     stored.pass(&Knobs::find(flags, Path::new("no-systemd"))?, &PARTS, &goal)
 }
 
+/// The current workqueue mask and the affinities of IRQs 24 and 25.
 fn settings(node: &TestNode) -> [String; 3] {
     [WORKQUEUES, "proc/irq/24/smp_affinity_list", "proc/irq/25/smp_affinity_list"]
         .map(|file| std::fs::read_to_string(node.path(file)).unwrap().trim_start_matches("000000").to_owned())

@@ -8,7 +8,7 @@ use agent_engine::status::Authority;
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
 
-use super::reader::{Found, Inputs, Parsed, Reader, is_of_this_boot};
+use super::reader::{Found, Inputs, ParseCache, Reader, is_of_this_boot};
 use crate::clock;
 use crate::sources::files::Files;
 use crate::sources::stamp::Stamp;
@@ -22,8 +22,8 @@ const LISTED_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct DraReader {
-    /// `None` where no file is the driver's.
-    claims: Parsed<Result<Option<Claims>, Text>>,
+    /// `None` if no CDI file belongs to the driver.
+    claims: ParseCache<Result<Option<Claims>, Text>>,
     users: ClaimUsers,
     unlisted_since: Option<Timestamp>,
 }
@@ -56,30 +56,30 @@ impl Reader for DraReader {
     }
 }
 
-/// Other drivers keep their files here too, and a fault in one of those hides no promise.
+/// Reads the driver's claims from the CDI files. Errors in other drivers' files are ignored: those hold no promise.
 fn read_claims(host: Files) -> Result<Option<Claims>, Text> {
     let mut all: Option<Claims> = None;
     for path in host.walk(Path::new(CDI_DIR), "json").map_err(|error| Text::from(error.to_string()))? {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_its_name = name.starts_with("dra.k8s.io-cpu") || name == "dra.cpu.json";
+        let has_driver_name = name.starts_with("dra.k8s.io-cpu") || name == "dra.cpu.json";
         let parse = |file: &Path| {
             dra::claims(&input::read_text(file, FILE_LIMIT)?).map_err(|error| InputError::invalid(file, error))
         };
         match optional(host.open(&path, parse)) {
             Ok(Some(Some(claims))) => all.get_or_insert_default().extend(claims),
-            Err(error) if is_its_name => return Err(error.to_string().into()),
+            Err(error) if has_driver_name => return Err(error.to_string().into()),
             _ => {}
         }
     }
     Ok(all)
 }
 
-/// During a rolling update the socket's name has the pod's UID in it.
+/// Whether the driver has registered with kubelet in this boot. In a rolling update its socket's name has a pod UID.
 fn is_registered(kubelet_dir: &Path) -> Result<bool, InputError> {
-    let is_its_name = |socket: &&DirEntry| {
+    let has_driver_name = |socket: &&DirEntry| {
         socket.file_name().to_str().is_some_and(|name| name.starts_with("dra.cpu-") && name.ends_with("-reg.sock"))
     };
-    for socket in optional(list(&kubelet_dir.join("plugins_registry")))?.iter().flatten().filter(is_its_name) {
+    for socket in optional(list(&kubelet_dir.join("plugins_registry")))?.iter().flatten().filter(has_driver_name) {
         if optional(Stamp::of(&socket.path()))?.as_ref().is_some_and(is_of_this_boot) {
             return Ok(true);
         }

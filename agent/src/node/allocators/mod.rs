@@ -27,15 +27,16 @@ use crate::config::NodeFlags;
 use crate::sources::files::Files;
 use cli_common::input::InputError;
 
-/// For those that were not there the last time.
+/// How often to look for allocators that were absent the last time.
 const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 
+/// One reader for each supported allocator.
 fn readers() -> [Box<dyn Reader>; 2] {
     [Box::<dra::DraReader>::default(), Box::<nri::NriReader>::default()]
 }
 
 pub(crate) struct Allocators {
-    /// In procfs: a process whose root is the host's.
+    /// The procfs directory of a process whose root is the host's.
     host: PathBuf,
     kubelet_dir: PathBuf,
     followed: Vec<(Box<dyn Reader>, Found)>,
@@ -47,7 +48,7 @@ pub(crate) struct Allocators {
 impl Allocators {
     pub(crate) fn new(flags: &NodeFlags) -> Self {
         let first = flags.proc_root.join("1");
-        // Outside a pod the agent's own root is the host's, and the first process's may be hidden from it.
+        // Outside a pod the agent's own root is the host's, and PID 1's root may be inaccessible.
         let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         let uses_first = is_in_pod || Files::of(&first).exists(Path::new("/")).is_ok();
         Self {
@@ -59,13 +60,14 @@ impl Allocators {
         }
     }
 
-    /// Call it after the cgroups were read, since an allocator writes its record first.
+    /// Reads the allocators and updates the view. Call it after reading cgroups: an allocator writes its record first.
     pub(crate) fn refresh(&mut self, view: &mut NodeView, claims: Option<&ClaimListing>, now: Timestamp) {
-        self.look(view, claims, now);
-        self.show(view);
+        self.read_records(view, claims, now);
+        self.update_view(view);
     }
 
-    fn look(&mut self, view: &NodeView, claims: Option<&ClaimListing>, now: Timestamp) {
+    /// Rereads the allocators that are present, and searches for others every `SEARCH_PERIOD`.
+    fn read_records(&mut self, view: &NodeView, claims: Option<&ClaimListing>, now: Timestamp) {
         let is_searching = self.search.is_due(SEARCH_PERIOD, now);
         let inputs = Inputs { host: Files::of(&self.host), kubelet_dir: &self.kubelet_dir, claims, view, now };
         let failed = |error: InputError| Text::from(format!("cannot look for other allocators: {error}"));
@@ -76,7 +78,7 @@ impl Allocators {
         for (reader, found) in &mut self.followed {
             let was_there = !matches!(found, Found::Nothing);
             match (was_there || is_searching).then(|| reader.read(&inputs)) {
-                Some(Ok(new)) => *found = dated(new, found, now),
+                Some(Ok(new)) => *found = with_change_time(new, found, now),
                 Some(Err(error)) if was_there => *found = Found::Unreadable(error.to_string().into()),
                 Some(Err(error)) => drop(self.doubt.get_or_insert_with(|| failed(error))),
                 None => {}
@@ -84,7 +86,8 @@ impl Allocators {
         }
     }
 
-    fn show(&self, view: &mut NodeView) {
+    /// Records in the view which allocators are present, and the health of their sources.
+    fn update_view(&self, view: &mut NodeView) {
         let mut doubt = self.doubt.clone();
         view.other_authorities.clear();
         view.lagging_authorities.clear();
@@ -97,7 +100,7 @@ impl Allocators {
                     SourceState::Up
                 }
                 Found::Unreadable(why) => SourceState::Down(why.clone()),
-                Found::NotFollowed(why) => {
+                Found::Unsupported(why) => {
                     doubt = Some(why.clone());
                     view.sources.remove(&source);
                     continue;
@@ -117,12 +120,12 @@ impl Allocators {
         health::set(view, Source::Allocators, doubt.map_or(SourceState::Up, SourceState::Down));
     }
 
-    /// Looks once, and says which is there, or why that is not known.
+    /// Searches once, and describes the first allocator found, or why the search failed.
     pub(crate) fn first_found(mut self) -> Option<Text> {
-        self.look(&NodeView::default(), Some(&ClaimListing::default()), clock::now());
+        self.read_records(&NodeView::default(), Some(&ClaimListing::default()), clock::now());
         let describe = |(reader, found): (Box<dyn Reader>, Found)| match found {
             Found::Nothing => None,
-            Found::NotFollowed(why) => Some(why),
+            Found::Unsupported(why) => Some(why),
             Found::Promises { .. } | Found::Unreadable(_) => {
                 Some(format!("{} assigns CPUs here", reader.authority()).into())
             }
@@ -130,11 +133,12 @@ impl Allocators {
         self.followed.into_iter().find_map(describe).or(self.doubt)
     }
 
+    /// Whether any allocator needs a newer list of claims from the pod-resources API.
     pub(super) fn wants_claims(&self, now: Timestamp) -> bool {
         self.followed.iter().any(|(reader, found)| !matches!(found, Found::Nothing) && reader.wants_claims(now))
     }
 
-    /// Every CPU that their records give to someone, running or not.
+    /// Every CPU that these allocators have assigned, whether or not its container runs.
     pub(crate) fn set_aside(&self) -> CpuSet {
         let found = self.followed.iter().map(|(_, found)| found);
         found
@@ -142,7 +146,7 @@ impl Allocators {
             .collect()
     }
 
-    /// The promises of kubelet or `manage`, with theirs. `None` while some of those cannot be known.
+    /// Merges `own` (kubelet's or `manage`'s promises) with the other allocators'. `None` while any are unknown.
     pub(super) fn added_to<'a>(&self, own: Option<&'a Assignments>, view: &NodeView) -> Option<Cow<'a, Assignments>> {
         if !view.has_other_allocator() {
             return own.map(Cow::Borrowed);
@@ -157,15 +161,16 @@ impl Allocators {
             match found {
                 Found::Promises { record, .. } => records.push(record),
                 Found::Unreadable(_) => return None,
-                Found::Nothing | Found::NotFollowed(_) => {}
+                Found::Nothing | Found::Unsupported(_) => {}
             }
         }
         (own.is_some() || !records.is_empty()).then(|| Cow::Owned(merge(own, records, &view.topology.online())))
     }
 }
 
-/// Promises also change as containers come and go, and a record is also written when none of them changes.
-fn dated(mut new: Found, old: &Found, now: Timestamp) -> Found {
+/// Sets `new`'s modification time to when its promises last changed. The file's mtime will not do: promises also change
+/// as containers come and go, and the file is also rewritten with no change.
+fn with_change_time(mut new: Found, old: &Found, now: Timestamp) -> Found {
     if let (Found::Promises { record, .. }, Found::Promises { record: before, .. }) = (&mut new, old) {
         record.modified = if record.promises == before.promises { before.modified } else { now };
     }

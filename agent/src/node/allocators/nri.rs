@@ -6,17 +6,17 @@ use agent_engine::promises::nri::{self, Cache};
 use agent_engine::status::Authority;
 use agent_engine::text::Text;
 
-use super::reader::{Found, Inputs, Parsed, Reader, is_of_this_boot};
+use super::reader::{Found, Inputs, ParseCache, Reader, is_of_this_boot};
 use super::unfollowed;
 use crate::clock;
 use cli_common::input::{self, InputError, SizeLimit};
 
 const CACHE: &str = "/var/lib/nri-resource-policy/cache";
-/// It has each container's environment and mounts.
+/// Large, because the cache has each container's environment and mounts.
 const CACHE_LIMIT: SizeLimit = SizeLimit::mib(32);
 
 #[derive(Default)]
-pub(super) struct NriReader(Parsed<Result<Cache, InputError>>);
+pub(super) struct NriReader(ParseCache<Result<Cache, InputError>>);
 
 impl Reader for NriReader {
     fn authority(&self) -> Authority {
@@ -35,12 +35,12 @@ impl Reader for NriReader {
                 set_aside: grants.cpus(),
             },
             Ok(Cache::OtherPolicy(name)) => {
-                Found::NotFollowed(unfollowed::complaint(&format!("nri-plugins' {name} policy"), CACHE))
+                Found::Unsupported(unfollowed::unsupported_message(&format!("nri-plugins' {name} policy"), CACHE))
             }
 
             Err(error) => Found::Unreadable(Text::from(error.to_string())),
         };
-        // A promise to a container that runs is of this boot, whatever the clock said then.
+        // A promise to a running container dates from this boot, whatever the file's mtime says.
         let is_in_force = matches!(&found, Found::Promises { record, .. } if !record.promises.is_empty());
         Ok(if is_in_force || is_of_this_boot(&stamp) { found } else { Found::Nothing })
     }

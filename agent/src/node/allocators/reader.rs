@@ -1,4 +1,4 @@
-//! What the reader of one allocator's record is given, and what it finds.
+//! The interface for reading one allocator's record: the trait, its inputs and its result.
 
 use std::path::Path;
 
@@ -16,15 +16,15 @@ use crate::sources::optional;
 use crate::sources::stamp::Stamp;
 use cli_common::input::InputError;
 
-/// A file's times are coarse, so one that was written as recently as this may change again and keep them.
-const STILL_WARM: Duration = Duration::from_millis(50);
-/// For a file that is changed in place, which its directory does not show.
+/// File timestamps are coarse, so a file written this recently may change again and keep the same stamp.
+const MTIME_GRANULARITY: Duration = Duration::from_millis(50);
+/// Catches a file changed in place, which leaves its directory's stamp unchanged.
 const REREAD_PERIOD: Duration = Duration::from_secs(15);
 
 pub(super) trait Reader: Send {
     fn authority(&self) -> Authority;
 
-    /// An error means that it is not even known whether the allocator is there.
+    /// Reads the allocator's record. An error means that even its presence is unknown.
     fn read(&mut self, inputs: &Inputs) -> Result<Found, InputError>;
 
     /// Whether a newer answer from the pod-resources API would help.
@@ -51,35 +51,37 @@ pub(super) enum Found {
         set_aside: CpuSet,
     },
     Unreadable(Text),
-    /// Another allocator, which keeps its record in the same place.
-    NotFollowed(Text),
+    /// An unsupported allocator that keeps its record in the same place.
+    Unsupported(Text),
 }
 
 impl Inputs<'_> {
+    /// The stamp of a file on the host, or `None` if the file is missing.
     pub(super) fn stamp(&self, path: &Path) -> Result<Option<Stamp>, InputError> {
         optional(self.host.open(path, Stamp::of))
     }
 }
 
-/// An allocator that was removed leaves its files on the disk, and one that runs writes them again after a boot.
+/// Whether the file was written since boot. An uninstalled allocator leaves stale files; a live one rewrites them.
 pub(super) fn is_of_this_boot(stamp: &Stamp) -> bool {
     stamp.modified >= clock::reading().booted
 }
 
-/// What was last parsed, for as long as its file or directory stays the same.
-pub(super) struct Parsed<T>(Option<(Stamp, Timestamp, T)>);
+/// Caches a parsed value for as long as its file or directory is unchanged.
+pub(super) struct ParseCache<T>(Option<(Stamp, Timestamp, T)>);
 
-impl<T> Default for Parsed<T> {
+impl<T> Default for ParseCache<T> {
     fn default() -> Self {
         Self(None)
     }
 }
 
-impl<T> Parsed<T> {
+impl<T> ParseCache<T> {
+    /// The cached value, parsed again if the stamp changed, the value is old, or the file was too new to trust.
     pub(super) fn get(&mut self, stamp: Stamp, now: Timestamp, parse: impl FnOnce() -> T) -> &T {
         self.0.take_if(|(old, read, _)| {
-            let was_warm = || between(clock::from_file_time(stamp.modified), *read) < STILL_WARM;
-            *old != stamp || between(*read, now) >= REREAD_PERIOD || was_warm()
+            let was_too_new = || between(clock::from_file_time(stamp.modified), *read) < MTIME_GRANULARITY;
+            *old != stamp || between(*read, now) >= REREAD_PERIOD || was_too_new()
         });
         &self.0.get_or_insert_with(|| (stamp, now, parse())).2
     }

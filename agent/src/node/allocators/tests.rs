@@ -23,6 +23,7 @@ struct Node {
 }
 
 impl Node {
+    /// A node with these files, refreshed once.
     fn with(files: &[(&str, &str)]) -> Self {
         let tree = Tree::with(&[&[("root/etc/hostname", "")], files].concat());
         let allocators = Allocators {
@@ -36,21 +37,24 @@ impl Node {
         let pod: Pod = serde_json::from_str(r#"{"metadata":{"name":"du","namespace":"ran","uid":"90d1"}}"#).unwrap();
         view.pods.insert("90d1".into(), pod.into());
         let mut node = Self { tree, allocators, view, now: clock::now() };
-        node.look_again();
+        node.refresh_later();
         node
     }
 
-    fn look_again(&mut self) {
+    /// Advances the clock by a minute and refreshes the allocators.
+    fn refresh_later(&mut self) {
         self.now = after(self.now, Duration::from_mins(1));
         let user = Subject { namespace: "ran".into(), pod: "du".into(), container: "app".into(), ..Subject::default() };
         let listing = ClaimListing { asked: self.now, users: vec![("dra.k8s.io/cpu=claim-c1".into(), user)] };
         self.allocators.refresh(&mut self.view, Some(&listing), self.now);
     }
 
+    /// The merged promises, on a node where kubelet has made none.
     fn assignments(&self) -> Option<Assignments> {
         self.allocators.added_to(Some(&Assignments::default()), &self.view).map(Cow::into_owned)
     }
 
+    /// Why `source` is down, or an empty string if it is up.
     fn why_down(&self, source: Source) -> &str {
         match &self.view.sources[&source] {
             SourceState::Down(why) => why.raw(),
@@ -74,11 +78,11 @@ fn a_claim_is_a_promise_that_keeps_its_time_and_ends_with_its_file() {
     assert_eq!((first.due(&key).to_string(), first.terms[&key].authority), ("4-5".into(), Authority::DraDriverCpu));
 
     node.tree.write("root/var/run/cdi/gpu.json", r#"{"kind":"example.com/gpu"}"#);
-    node.look_again();
+    node.refresh_later();
     assert_eq!(node.assignments(), Some(first));
 
     std::fs::remove_file(node.tree.root().join(CLAIM_FILE)).unwrap();
-    node.look_again();
+    node.refresh_later();
     assert!(node.view.is_up(Source::DraDriverCpu) && node.assignments().unwrap().containers.is_empty());
 }
 
@@ -102,7 +106,7 @@ fn an_allocator_that_is_not_followed_is_named_unless_its_file_has_outlived_a_boo
         let mut node = Node::with(&[(file, r#"{"Version":"1","PolicyName":"balloons"}"#)]);
         assert!(node.why_down(Source::Allocators).contains(name) && node.assignments().is_none(), "{name}");
         File::open(node.tree.root().join(file)).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
-        node.look_again();
+        node.refresh_later();
         assert_eq!(node.view.has_other_allocator(), file.contains("/run/"), "{name}");
     }
 }
@@ -111,7 +115,7 @@ fn an_allocator_that_is_not_followed_is_named_unless_its_file_has_outlived_a_boo
 fn a_host_that_cannot_be_searched_does_not_pass_for_one_with_no_allocator() {
     let mut node = Node::with(&[]);
     std::fs::remove_dir_all(node.tree.root().join("root")).unwrap();
-    node.look_again();
+    node.refresh_later();
     assert!(node.why_down(Source::Allocators).starts_with("cannot look for other allocators"));
 }
 
@@ -120,6 +124,6 @@ fn manage_is_told_of_one_that_comes_later() {
     let mut node = Node::with(&[]);
     node.view.mode = Mode::Manage;
     node.tree.write(CLAIM_FILE, CLAIM);
-    node.look_again();
+    node.refresh_later();
     assert!(node.why_down(Source::Allocators).starts_with("dra-driver-cpu assigns CPUs here too"));
 }

@@ -1,4 +1,4 @@
-//! The allocators that pinwarden knows of, and whose promises it does not read.
+//! Detects the known allocators whose promises pinwarden cannot read.
 
 use std::path::Path;
 
@@ -7,24 +7,26 @@ use agent_engine::text::Text;
 use super::reader::{Inputs, is_of_this_boot};
 use cli_common::input::InputError;
 
-/// Each with a file that it makes. Koordinator's promises are in annotations, but a pod's author can set those, so they
-/// do not even show that it is there.
-const SIGNS: [(&str, &str); 3] = [
+/// Each allocator and a file that it creates. Koordinator's promises are in annotations, but a pod's author can set
+/// those, so they do not even prove that it is installed.
+const MARKER_FILES: [(&str, &str); 3] = [
     ("Koordinator", "/var/run/koordlet"),
     ("Katalyst", "/var/lib/katalyst/qrm_advisor/cpu_plugin_state"),
     ("Katalyst", "/dev/shm/qrm/state/cpu_plugin_state"),
 ];
 
+/// The message for the first unsupported allocator found on the host.
 pub(super) fn search(inputs: &Inputs) -> Result<Option<Text>, InputError> {
-    for (name, path) in SIGNS {
+    for (name, path) in MARKER_FILES {
         let is_on_disk = path.starts_with("/var/lib");
         if inputs.stamp(Path::new(path))?.is_some_and(|stamp| !is_on_disk || is_of_this_boot(&stamp)) {
-            return Ok(Some(complaint(name, path)));
+            return Ok(Some(unsupported_message(name, path)));
         }
     }
     Ok(None)
 }
 
-pub(super) fn complaint(name: &str, path: &str) -> Text {
+/// The message that allocator `name`, detected by the file `path`, cannot be verified.
+pub(super) fn unsupported_message(name: &str, path: &str) -> Text {
     format!("{name} assigns CPUs here, and pinwarden cannot verify its promises; if it is gone, remove {path}").into()
 }

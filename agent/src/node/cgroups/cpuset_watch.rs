@@ -1,4 +1,4 @@
-//! Notices writes to containers' cpusets where the write probe cannot attach. It cannot name the writer.
+//! Detects writes to containers' cpusets with inotify, where the write probe cannot attach. It cannot name the writer.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -12,7 +12,7 @@ use super::containers::Containers;
 
 pub(crate) struct CpusetWatch {
     events: EventStream<Vec<u8>>,
-    /// Each with its cgroup's directory.
+    /// Each container's cgroup directory and inotify watch.
     watches: BTreeMap<ContainerId, (PathBuf, WatchDescriptor)>,
     containers: HashMap<WatchDescriptor, ContainerId>,
     written: Vec<ContainerId>,
@@ -34,12 +34,12 @@ impl CpusetWatch {
         })
     }
 
-    /// False while a container has no watch, as when the node has run out of them.
+    /// Whether every container has a watch. False when, for example, the node has run out of inotify watches.
     pub(crate) fn is_complete(&self) -> bool {
         self.unwatched.is_empty()
     }
 
-    /// Returns after a write. Safe to cancel.
+    /// Waits for a write. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         if !self.written.is_empty() {
             return;
@@ -50,6 +50,7 @@ impl CpusetWatch {
         }
     }
 
+    /// Records which container an inotify event concerns, or that events were lost.
     fn note(&mut self, event: io::Result<EventOwned>) {
         match event {
             Ok(event) if !event.mask.contains(EventMask::Q_OVERFLOW) => {
@@ -59,6 +60,7 @@ impl CpusetWatch {
         }
     }
 
+    /// Marks stale the containers whose cpusets were written, or all containers if events were lost.
     pub(crate) fn touch_written(&mut self, containers: &mut Containers) {
         while !self.overflowed
             && let Some(Some(event)) = self.events.next().now_or_never()
@@ -73,7 +75,7 @@ impl CpusetWatch {
         }
     }
 
-    /// Watches the container's cpuset in this cgroup, or no longer.
+    /// Watches the container's `cpuset.cpus` in the directory `cgroup`, or stops watching for `None`.
     pub(crate) fn follow(&mut self, id: ContainerId, cgroup: Option<PathBuf>) {
         self.unwatched.remove(&id);
         if self.watches.get(&id).map(|(watched, _)| watched) == cgroup.as_ref() {
@@ -91,7 +93,7 @@ impl CpusetWatch {
             return;
         };
         self.containers.insert(watch.clone(), id.clone());
-        // It may have been written since it was read.
+        // The cpuset may have been written between the last read and this watch.
         self.written.push(id.clone());
         self.watches.insert(id, (cgroup, watch));
     }

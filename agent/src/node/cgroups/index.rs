@@ -19,7 +19,7 @@ pub(crate) struct Cgroup {
 #[derive(Default)]
 pub(crate) struct CgroupIndex {
     by_id: HashMap<CgroupId, Cgroup>,
-    /// Those that exist. Sorted, so that a cgroup's descendants lie together.
+    /// The cgroups that still exist, sorted by path so that a cgroup's descendants are adjacent.
     live: BTreeMap<CgroupPath, CgroupId>,
     tombstones: VecDeque<(Timestamp, CgroupId)>,
 }
@@ -49,6 +49,7 @@ impl CgroupIndex {
         }
     }
 
+    /// The live descendants of `path`.
     pub(crate) fn below(&self, path: &CgroupPath) -> impl Iterator<Item = (CgroupId, &Cgroup)> {
         let prefix = format!("{}/", path.raw().trim_end_matches('/'));
         let from: CgroupPath = prefix.as_str().into();
@@ -56,32 +57,34 @@ impl CgroupIndex {
         inside.filter_map(|(_, &id)| Some((id, self.get(id)?)))
     }
 
-    /// Returns the cgroup if it is new.
+    /// Adds a cgroup, and returns it unless it was already known.
     pub(crate) fn insert(&mut self, id: CgroupId, path: CgroupPath, now: Timestamp) -> Option<&Cgroup> {
         if self.by_id.contains_key(&id) {
             return None;
         }
         if let Some(replaced) = self.live.insert(path.clone(), id) {
-            self.bury(replaced, now);
+            self.add_tombstone(replaced, now);
         }
         Some(self.by_id.entry(id).or_insert(Cgroup { kind: classify(&path), path }))
     }
 
-    /// Returns the cgroup if it existed until now.
+    /// Marks a cgroup as removed, and returns it if it was live.
     pub(crate) fn remove(&mut self, id: CgroupId, now: Timestamp) -> Option<&Cgroup> {
         if !self.is_live(id) {
             return None;
         }
         self.live.remove(&self.by_id.get(&id)?.path);
-        self.bury(id, now);
+        self.add_tombstone(id, now);
         self.get(id)
     }
 
-    fn bury(&mut self, id: CgroupId, now: Timestamp) {
+    /// Keeps a removed cgroup's entry for `TOMBSTONE_LIFE`.
+    fn add_tombstone(&mut self, id: CgroupId, now: Timestamp) {
         self.tombstones.push_back((now, id));
         self.sweep(now);
     }
 
+    /// Drops the tombstones that have expired or exceed `TOMBSTONE_LIMIT`.
     pub(crate) fn sweep(&mut self, now: Timestamp) {
         while let Some(&(removed, id)) = self.tombstones.front()
             && (self.tombstones.len() > TOMBSTONE_LIMIT || after(removed, TOMBSTONE_LIFE) < now)

@@ -1,5 +1,5 @@
-//! Tasks that someone moved out of their container's cgroup. They are still that container's, which their mount
-//! namespace shows.
+//! Tracks tasks that were moved out of their container's cgroup. Their mount namespace shows which container they
+//! belong to: their "home".
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -21,15 +21,16 @@ pub(crate) struct MovedTasks {
     proc_root: PathBuf,
     /// The namespaces of the host's own processes.
     hosts: Vec<MountNamespace>,
-    /// One task of each container, and its namespace.
+    /// Each container's anchor: one of its tasks, with the mount namespace that identifies the container.
     anchors: BTreeMap<ContainerId, (Pid, MountNamespace)>,
     tasks: BTreeMap<Pid, Stray>,
     /// Containers that have no anchor because of an error.
     unreadable: BTreeMap<ContainerId, Text>,
-    /// A container's tasks have no IDs in the agent's PID namespace.
-    is_shut_out: bool,
+    /// Whether a container's tasks were found to be invisible in the agent's PID namespace.
+    has_hidden_tasks: bool,
 }
 
+/// A task outside its home container's cgroup.
 struct Stray {
     home: ContainerId,
     namespace: MountNamespace,
@@ -39,7 +40,7 @@ struct Stray {
 
 impl MovedTasks {
     pub(crate) fn new(proc_root: PathBuf) -> Self {
-        // Some hosts hide init's even from root. The kernel's threads have the same, or else the agent itself may.
+        // Some hosts hide PID 1's namespace even from root. `kthreadd` shares it, and the agent itself may.
         let known = [Pid(1), Pid(2), Pid(std::process::id())];
         let hosts = known.into_iter().filter_map(|pid| procfs::mount_namespace(&proc_root, pid).ok()).collect();
         Self {
@@ -48,16 +49,17 @@ impl MovedTasks {
             anchors: BTreeMap::default(),
             tasks: BTreeMap::default(),
             unreadable: BTreeMap::default(),
-            is_shut_out: Default::default(),
+            has_hidden_tasks: Default::default(),
         }
     }
 
     /// Whether tasks' namespaces can be read at all.
     pub(crate) fn can_see(&self) -> bool {
         let may_trace = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
-        may_trace && !self.hosts.is_empty() && !self.is_shut_out
+        may_trace && !self.hosts.is_empty() && !self.has_hidden_tasks
     }
 
+    /// The containers whose moved tasks cannot be detected, and why.
     pub(crate) fn unreadable(&self) -> impl Iterator<Item = (&ContainerId, &Text)> {
         self.unreadable.iter()
     }
@@ -66,19 +68,23 @@ impl MovedTasks {
         self.tasks.is_empty()
     }
 
+    /// Whether any task was moved out of the container `home`.
     pub(crate) fn has(&self, home: &ContainerId) -> bool {
         self.tasks.values().any(|stray| stray.home == *home)
     }
 
+    /// Who moved a task out of the container `home`, if known.
     pub(crate) fn mover(&self, home: &ContainerId) -> Option<Cause> {
         self.tasks.values().filter(|stray| stray.home == *home).find_map(|stray| stray.mover.clone())
     }
 
+    /// The task's mount namespace, unless it is unreadable or the host's.
     fn namespace(&self, pid: Pid) -> Option<MountNamespace> {
         // A privileged container can enter the host's namespace, which must not make every daemon look like its moved task.
         procfs::mount_namespace(&self.proc_root, pid).ok().filter(|namespace| !self.hosts.contains(namespace))
     }
 
+    /// Makes `pid` the task whose mount namespace identifies container `id`.
     pub(crate) fn anchor(&mut self, id: &ContainerId, pid: Pid) {
         if let Some(namespace) = self.namespace(pid) {
             self.anchors.insert(id.clone(), (pid, namespace));
@@ -98,6 +104,7 @@ impl MovedTasks {
         };
     }
 
+    /// Anchors the container to its lowest thread ID, or records that its tasks are invisible.
     fn find_anchor(
         &mut self,
         id: &ContainerId,
@@ -106,7 +113,7 @@ impl MovedTasks {
         cgroupfs: &Cgroupfs,
     ) -> Result<(), InputError> {
         let Some(oldest) = cgroupfs.threads(root)?.into_iter().min() else {
-            self.is_shut_out |= cgroupfs.hides_tasks(&container.cgroup)?;
+            self.has_hidden_tasks |= cgroupfs.hides_tasks(&container.cgroup)?;
             return Ok(());
         };
         procfs::mount_namespace(&self.proc_root, oldest)?;
@@ -119,18 +126,18 @@ impl MovedTasks {
         self.unreadable.remove(id);
     }
 
-    /// The kernel reuses a namespace's number as soon as its last task exits.
+    /// Whether the anchor task is still in its namespace. The kernel reuses a namespace's inode once its tasks exit.
     fn is_anchored(&self, id: &ContainerId) -> bool {
         self.anchors.get(id).is_some_and(|&(pid, namespace)| self.namespace(pid) == Some(namespace))
     }
 
-    /// The one container that has this namespace. With two, as when a debugger has entered, nobody can tell.
+    /// The only container with this mount namespace. `None` if two have it, as when a debugger has entered it.
     fn home(&self, namespace: MountNamespace) -> Option<&ContainerId> {
         let mut homes = self.anchors.iter().filter(|(id, (_, theirs))| *theirs == namespace && self.is_anchored(id));
         homes.next().filter(|_| homes.next().is_none()).map(|(id, _)| id)
     }
 
-    /// A task was put in the container `target`, or in none. Returns its home if it has one.
+    /// Records that a task was attached to container `target`, or to none. Returns the task's home container, if any.
     pub(crate) fn attached(
         &mut self,
         pid: Pid,
@@ -147,10 +154,10 @@ impl MovedTasks {
         Some(home)
     }
 
-    /// Finds the moved tasks that no event told of: those from before the agent started, and their children.
+    /// Finds the moved tasks that no event reported: those moved before the agent started, and their children.
     ///
     /// A namespace is not proof enough here, because tools such as `nsenter` enter one from outside. The process must
-    /// also be the parent or a child of one that is the container's.
+    /// also be the parent or a child of a process in the container.
     pub(crate) fn search(&mut self, containers: &Containers, cgroupfs: &Cgroupfs) -> Result<(), InputError> {
         let mut by_namespace = BTreeMap::<MountNamespace, Vec<Pid>>::new();
         for pid in procfs::processes(&self.proc_root)? {
@@ -182,8 +189,8 @@ impl MovedTasks {
         Ok(())
     }
 
-    /// Forgets what has exited, and gives each thread to follow with its home's cgroup. After an error, some may be
-    /// missing.
+    /// Maps each moved thread to its home container's cgroup, and forgets exited tasks.
+    /// After an error, some threads may be missing.
     pub(crate) fn threads(&mut self, containers: &mut Containers) -> (BTreeMap<Pid, CgroupId>, Result<(), InputError>) {
         let (mut threads, mut result) = (BTreeMap::new(), Ok(()));
         let proc_root = &self.proc_root;
@@ -205,7 +212,7 @@ impl MovedTasks {
 }
 
 impl Stray {
-    /// None if its ID is now another task's.
+    /// The threads that were moved. Empty if another task has reused `pid`.
     fn threads(&self, proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
         match self.moved {
             _ if procfs::mount_namespace(proc_root, pid)? != self.namespace => Ok(Vec::new()),
@@ -242,7 +249,7 @@ mod tests {
         {
             let (_files, moved_tasks, _) = anchored(threads);
             assert_eq!(
-                (moved_tasks.anchors.len(), moved_tasks.unreadable().count(), moved_tasks.is_shut_out),
+                (moved_tasks.anchors.len(), moved_tasks.unreadable().count(), moved_tasks.has_hidden_tasks),
                 expected,
                 "{threads}"
             );

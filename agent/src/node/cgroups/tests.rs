@@ -5,10 +5,12 @@ use crate::sources::test_tree;
 
 const START: Timestamp = Timestamp::UNIX_EPOCH;
 
+/// The path of the test container's cgroup.
 fn container() -> String {
     format!("kubepods/podu/{}", "a".repeat(64))
 }
 
+/// A scanned cgroup tree with one container on CPUs 2-3.
 fn node() -> (test_tree::Tree, Cgroups) {
     let files =
         test_tree::Tree::with(&[("cgroup.controllers", "cpuset"), ("kubepods/podu/cpuset.cpus.effective", "0-7")]);
@@ -18,6 +20,7 @@ fn node() -> (test_tree::Tree, Cgroups) {
     (files, cgroups)
 }
 
+/// The ID of the cgroup at `path`.
 fn id(cgroups: &Cgroups, path: &str) -> CgroupId {
     cgroups.cgroupfs.id(&path.into()).unwrap()
 }

@@ -10,6 +10,7 @@ const A: u32 = 13;
 const B: u32 = 15;
 const BITS: u32 = 17;
 
+/// Encodes a BTF blob with these types and `STRINGS`.
 fn encode(types: &[&[u32]]) -> Vec<u8> {
     let types = types.concat();
     let (type_bytes, string_bytes) = (u32::try_from(types.len() * 4).unwrap(), u32::try_from(STRINGS.len()).unwrap());
@@ -17,6 +18,7 @@ fn encode(types: &[&[u32]]) -> Vec<u8> {
     header.into_iter().chain(types).flat_map(u32::to_le_bytes).chain(STRINGS.iter().copied()).collect()
 }
 
+/// BTF with a duplicate structure name, a qualifier, a bit field and a self-containing anonymous union.
 fn sample() -> Vec<u8> {
     encode(&[
         // 1: an integer

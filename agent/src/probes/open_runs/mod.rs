@@ -1,7 +1,8 @@
-//! User space's half of the slot protocol: it accounts for the turns that are still in progress.
+//! The user-space half of the slot protocol: it accounts for CPU time that no context switch has ended yet.
 //!
-//! A turn is claimed when it is an open stretch, when the promises changed under it, or when its task is not what
-//! the last switch recorded. See [`Slot`] for the other half.
+//! A turn is one task's time on a CPU between two switches, and a stretch is a turn that offends a promise. User space
+//! claims a turn when it is an open stretch, when the promises changed during it, or when its task is not what the last
+//! switch recorded. See [`Slot`] for the probe's half.
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::time::Duration;
@@ -11,13 +12,16 @@ use agent_common::{Comm, RunKey, RunTotal, SchedTask, Slot, order};
 
 /// A switch lasts well under a microsecond, unless a hypervisor has taken that CPU away.
 const READ_ATTEMPTS: u32 = 1000;
-/// For that case: how often, and how long, to sleep between rounds of attempts.
+/// If every attempt fails: how many times, and for how long, to sleep between rounds of attempts.
 const SLEEPS: u32 = 10;
 const SLEEP: Duration = Duration::from_millis(1);
 
+/// The clock and the lookups that user space needs to judge a turn as the probe does.
 pub(super) trait SlotInputs {
     fn now(&self) -> u64;
+    /// The home cgroup of a thread that was moved out of its container.
     fn home(&self, tid: u32) -> Option<u64>;
+    /// Whether `cpu` is in the cgroup's promise, or `None` if the cgroup has no promise.
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
     fn comm(&self, tid: u32) -> Option<Comm>;
 }
@@ -38,7 +42,7 @@ pub(super) struct OpenRuns {
 struct Turn {
     sequence: u64,
     task: SchedTask,
-    /// The generation by which it was judged; `None` if it must be judged again.
+    /// The generation of promises by which the turn was judged; `None` if it must be judged again.
     judged: Option<u32>,
     stretch: Option<Stretch>,
 }
@@ -55,7 +59,7 @@ struct Stretch {
 }
 
 impl OpenRuns {
-    /// Charges every stretch in progress up to now, and then applies the present promises to every turn.
+    /// Charges every stretch in progress up to now, and then applies the current promises to every turn.
     pub(super) fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
         order::full();
@@ -74,12 +78,12 @@ impl OpenRuns {
         Some((turn.task, turn.stretch.as_ref()?.comm))
     }
 
-    /// A CPU that was given up on since the last call, so that some of its time may be missing.
+    /// Takes a CPU whose slot could not be read since the last call. Some of that CPU's time may be missing.
     pub(super) fn take_unread(&mut self) -> Option<u32> {
         self.unread.take()
     }
 
-    /// Whether a running task is recorded in another cgroup than `moves` gives for its thread or process.
+    /// Whether a running task's recorded cgroup differs from the one that `moves` gives for its thread or process.
     pub(super) fn any_moved(&self, slots: &[Slot], moves: &BTreeMap<u32, u64>) -> bool {
         let misplaced = |task: &SchedTask| {
             [task.tid, task.tgid].iter().any(|id| moves.get(id).is_some_and(|&to| to != task.cgroup))
@@ -91,6 +95,7 @@ impl OpenRuns {
             })
     }
 
+    /// Does `catch_up` for one CPU, claiming its turn if needed. `None` only marks an early return.
     fn catch_up_cpu(
         &mut self,
         cpu: u32,
@@ -152,6 +157,7 @@ impl OpenRuns {
 }
 
 impl Turn {
+    /// Reads a consistent copy of the slot, as with a seqlock. `None` if a switch was in progress at every attempt.
     fn read(cpu: u32, slot: &Slot) -> Option<Self> {
         (0..READ_ATTEMPTS).find_map(|_| {
             let sequence = slot.sequence.get();
@@ -181,6 +187,7 @@ impl Turn {
 }
 
 impl Claim {
+    /// Adds the stretch's uncharged time up to `until` to `charges`.
     fn charge(&mut self, until: u64, charges: &mut Charges) {
         let Some(stretch) = &mut self.0.stretch else { return };
         let from = stretch.charged_until.unwrap_or(stretch.began);
@@ -194,7 +201,7 @@ impl Claim {
         stretch.charged_until = Some(until.max(from));
     }
 
-    /// A task that stays on its CPU can exec or rename itself there.
+    /// Refreshes the stretch's `comm`, since a task can exec or rename itself without leaving its CPU.
     fn rename(&mut self, node: &impl SlotInputs) {
         if let Some(stretch) = self.0.stretch.as_mut().filter(|stretch| stretch.charged_until.is_some()) {
             stretch.comm = node.comm(self.0.task.tid).unwrap_or(stretch.comm);

@@ -14,7 +14,7 @@ const CGROUPS: u64 = 5;
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Pass(u64),
-    /// To a task of that cgroup, or to the idle task.
+    /// Switches to a task of this cgroup, or to the idle task.
     Switch(Option<u64>),
     /// Gives the CPU to that cgroup, or to nobody.
     Promise(Option<u64>),
@@ -32,10 +32,11 @@ struct Machine {
     owner: Cell<Option<u64>>,
     running: Cell<SchedTask>,
     spilled: RefCell<Charges>,
-    /// Happens when user space next reads the clock.
+    /// A switch that happens when user space next reads the clock.
     pending_switch: Cell<Option<SchedTask>>,
 }
 
+/// A task in `cgroup`, or the idle task for `None`.
 fn task(cgroup: Option<u64>) -> SchedTask {
     cgroup.map_or_else(SchedTask::default, |cgroup| SchedTask { cgroup, tid: 7, tgid: 7, ..SchedTask::default() })
 }
@@ -97,7 +98,7 @@ impl SlotInputs for Machine {
     }
 }
 
-/// The time charged to each cgroup, and the time for which it really offended.
+/// Runs `steps`. Returns the time charged to each cgroup, and the time for which each really offended.
 fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2] {
     let (machine, mut open_runs) = (Machine::default(), OpenRuns::default());
     let mut catch_up = |reseed: bool| {

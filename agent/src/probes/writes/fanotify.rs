@@ -1,7 +1,7 @@
 //! Names the writers of cgroup files with fanotify, which patches no function and waits for no CPU.
 //!
-//! An event has only a process ID and a descriptor of the file. A thread of its own reads them, so that it can ask
-//! whose the ID is, and what the file holds, before either changes.
+//! An event has only a PID and a file descriptor. A dedicated thread reads events, so that it can identify the process
+//! and read the file before either changes.
 
 use std::fs::{self, File};
 use std::io::{self, PipeReader, PipeWriter};
@@ -25,13 +25,13 @@ use crate::probes::events::{Actor, comm_text};
 use crate::probes::sys::Mapped;
 use crate::probes::tasks::TaskQueries;
 
-/// The writes that may wait for the state task.
+/// How many writes may be queued for the state task.
 const BACKLOG: usize = 8192;
 const EVENTS_PER_BATCH: usize = 256;
-/// In a storm the thread rests this many times as long as it worked, while the kernel merges like events.
+/// In a write storm the thread sleeps this many times as long as it worked, while the kernel merges identical events.
 const REST_FACTOR: u32 = 9;
 const LONGEST_REST: Duration = Duration::from_millis(100);
-/// Besides `cpuset.*`: those that the fexit probe reports too.
+/// The files besides `cpuset.*` that are reported, as by the fexit probe.
 const OTHER_FILES: [&str; 6] =
     ["cpu.max", "cpu.cfs_quota_us", "cgroup.subtree_control", "cgroup.procs", "cgroup.threads", "tasks"];
 
@@ -42,7 +42,7 @@ pub(crate) struct NoticedWrite {
     pub cgroup: CgroupId,
     pub file: Text,
     pub writer: Actor,
-    /// What a file that decides cpusets held just afterwards, unless that may be a later writer's doing.
+    /// The content of a cpuset-related file just after the write, unless a later writer may have produced it.
     pub read_back: Option<Text>,
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct NoticedWrites {
 
 pub(super) struct Fanotify {
     inbox: Arc<Inbox>,
-    /// Closing it ends the thread.
+    /// Closing this pipe stops the reader thread.
     _running: PipeWriter,
 }
 
@@ -71,11 +71,11 @@ impl Inbox {
 }
 
 impl Fanotify {
-    /// `hierarchy` is where the cgroups that have the cpusets are mounted.
+    /// Starts watching the cpuset cgroup hierarchy that is mounted at `hierarchy`.
     pub(super) fn start(hierarchy: &Path, tasks: Arc<TaskQueries>, exits: Mapped<Exit>) -> io::Result<Self> {
         let mount = File::open(hierarchy)?;
         let group = fanotify_sys::watch_filesystem(&mount)?;
-        // Fails now, and not at each write, if the agent may not do this.
+        // Fail now, and not at each write, if the agent may not open files by handle.
         fanotify_sys::reopen_under(&mount, mount.as_fd())?;
         let (inbox, (stopped, running)) = (Arc::<Inbox>::default(), io::pipe()?);
         let reader = Reader { group, mount, tasks, exits, inbox: Arc::clone(&inbox) };
@@ -83,7 +83,7 @@ impl Fanotify {
         Ok(Self { inbox, _running: running })
     }
 
-    /// Returns when there are writes to take. Safe to cancel.
+    /// Waits until there are writes to take. Cancel-safe.
     pub(super) async fn changed(&self) {
         self.inbox.arrived.notified().await;
     }
@@ -102,6 +102,7 @@ struct Reader {
 }
 
 impl Reader {
+    /// Reads and delivers batches of events until the `stopped` pipe closes.
     fn run(&self, stopped: &PipeReader) {
         loop {
             let mut waits = [PollFd::new(&self.group, PollFlags::IN), PollFd::new(stopped, PollFlags::IN)];
@@ -136,6 +137,7 @@ impl Reader {
         batch
     }
 
+    /// Queues a batch for the state task and wakes it. Writes beyond `BACKLOG` are marked as lost.
     fn deliver(&self, batch: NoticedWrites) {
         if batch.writes.is_empty() && !batch.some_lost {
             return;
@@ -147,7 +149,7 @@ impl Reader {
         self.inbox.arrived.notify_one();
     }
 
-    /// `None` for a file that changes nothing about CPUs.
+    /// Resolves an event to its cgroup, writer and value. `None` for a file that does not affect CPUs.
     fn describe(&self, file: &File, by: Pid) -> io::Result<Option<NoticedWrite>> {
         let as_opened = path_of(file)?;
         let name = as_opened.file_name().and_then(|name| name.to_str()).unwrap_or_default();
@@ -165,6 +167,7 @@ impl Reader {
         Ok(Some(NoticedWrite { at: clock::now(), cgroup, file: name.into(), writer, read_back }))
     }
 
+    /// Looks up the writer's name and cgroup, among live tasks and then among recent exits.
     fn identify(&self, pid: Pid) -> io::Result<Actor> {
         let mut known = None;
         // Zero is a process outside the agent's PID namespace.
@@ -177,7 +180,8 @@ impl Reader {
     }
 }
 
-/// Two writes in quick succession both read back as the later one, so only that writer is known to have written it.
+/// Appends `write`, and clears the same value from earlier writes to that file: two writes in quick succession both
+/// read back as the later one, so only the later writer is known to have written it.
 fn add(writes: &mut Vec<NoticedWrite>, write: NoticedWrite) {
     for earlier in writes.iter_mut().filter(|earlier| (earlier.cgroup, &earlier.file) == (write.cgroup, &write.file)) {
         earlier.read_back.take_if(|value| Some(&*value) == write.read_back.as_ref());
@@ -185,6 +189,7 @@ fn add(writes: &mut Vec<NoticedWrite>, write: NoticedWrite) {
     writes.push(write);
 }
 
+/// Whether `error` hides no relevant write: the file is gone or unreadable, or the read was interrupted.
 fn is_harmless(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESTALE | libc::EACCES | libc::EINTR))
 }
@@ -193,6 +198,7 @@ fn path_of(file: &impl AsRawFd) -> io::Result<PathBuf> {
     fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
+/// Reads the first `LONG_TEXT` bytes of the file, trimmed.
 fn contents(file: &File) -> io::Result<Text> {
     let mut bytes = [0; LONG_TEXT];
     let length = file.read_at(&mut bytes, 0)?;

@@ -12,11 +12,12 @@ pub(super) enum Notification {
     None,
 }
 
+/// Turns a system call's negative return value into the `errno` error.
 fn checked<T: Default + PartialOrd>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// A group that is told of each write to a cgroup filesystem, through whichever mount.
+/// Creates a fanotify group that reports each write to the cgroup filesystem of `mount`, through any mount.
 pub(super) fn watch_filesystem(mount: &File) -> io::Result<OwnedFd> {
     let kind = i128::from(rustix::fs::fstatfs(mount)?.f_type);
     if ![libc::CGROUP_SUPER_MAGIC, libc::CGROUP2_SUPER_MAGIC].map(i128::from).contains(&kind) {
@@ -33,7 +34,7 @@ pub(super) fn watch_filesystem(mount: &File) -> io::Result<OwnedFd> {
     }
 }
 
-/// One at a time, because the kernel drops the error of any event but the first in a read.
+/// Reads one event. Reads are not batched, because the kernel drops the error of any event but the first in a read.
 pub(super) fn next(group: BorrowedFd) -> io::Result<Notification> {
     // SAFETY: it holds only integers.
     let mut event: libc::fanotify_event_metadata = unsafe { mem::zeroed() };
@@ -51,7 +52,7 @@ pub(super) fn next(group: BorrowedFd) -> io::Result<Notification> {
     }
 }
 
-/// The same cgroup file, as reached through `mount`. It needs `CAP_DAC_READ_SEARCH`.
+/// Reopens a cgroup file through `mount`, by its file handle. Needs `CAP_DAC_READ_SEARCH`.
 pub(super) fn reopen_under(mount: &File, file: BorrowedFd) -> io::Result<OwnedFd> {
     /// The kernel's `file_handle`, with room for a cgroup file's ID.
     #[repr(C)]

@@ -29,7 +29,7 @@ impl FexitLink {
         can_detach(&self.setup, self.tasks.as_deref())
     }
 
-    /// Keeps the probe attached however the agent ends, for a node that was tuned for pollers after it attached.
+    /// Pins the link in bpffs so that no exit of the agent detaches it, on a node tuned for real time after attaching.
     pub(super) fn pin(&self) {
         let path = self.setup.proc_root.join(PINS).join(format!("{PIN_PREFIX}{}", std::process::id()));
         match sys::pin(self.link.as_fd(), &path) {
@@ -53,12 +53,13 @@ impl Drop for FexitLink {
     }
 }
 
+/// Whether detaching fexit cannot hang: real-time tasks are throttled, or none is running.
 fn can_detach(setup: &ProbeSetup, tasks: Option<&TaskQueries>) -> bool {
     let is_free = |tasks: &TaskQueries| tasks.running().is_ok_and(|running| hazard::check_tasks(&running).is_ok());
     hazard::check_starvation(setup).is_ok() || tasks.is_some_and(is_free)
 }
 
-/// Lets go of the probes that this or an earlier agent had to leave attached, if that is safe now.
+/// Unpins the probes that this or an earlier agent had to leave attached, if detaching is safe now.
 pub(super) fn remove_pins(setup: &ProbeSetup, tasks: Option<&TaskQueries>) {
     // Where the directory cannot be listed, nothing could be pinned either.
     let entries = fs::read_dir(setup.proc_root.join(PINS)).into_iter().flatten().flatten();

@@ -30,12 +30,12 @@ pub(super) enum Hazard {
     Unreadable(#[from] InputError),
 }
 
-/// Passes on a node that is not tuned for pollers.
+/// Checks that fexit is safe to attach: no real-time kernel, isolated CPUs, unthrottled or running real-time tasks.
 pub(super) fn check_node(setup: &ProbeSetup, is_realtime: bool, running: &[TaskDetails]) -> Result<(), Hazard> {
     if is_realtime {
         return Err(Hazard::RealtimeKernel);
     }
-    // With none, this file is missing, empty or `(null)`.
+    // With no tickless CPUs, this file is missing, empty or `(null)`.
     let tickless = optional(read_value::<String>(&setup.sys_root.join("devices/system/cpu/nohz_full")))?;
     let tickless = tickless.and_then(|list| list.parse().ok()).unwrap_or_default();
     let isolated = &topology::isolated(&setup.sys_root)? | &tickless;
@@ -46,16 +46,16 @@ pub(super) fn check_node(setup: &ProbeSetup, is_realtime: bool, running: &[TaskD
     check_tasks(running)
 }
 
-/// Passes while the kernel takes a CPU from a real-time task now and then.
+/// Checks that real-time tasks cannot starve kernel workers: RT throttling and every fair server must be on.
 pub(super) fn check_starvation(setup: &ProbeSetup) -> Result<(), Hazard> {
     check_throttling(&setup.proc_root)?;
-    // A container's own sysfs has no debugfs. Where neither can be listed, the sysctl is all that there is to go by.
+    // A container's own sysfs has no debugfs, so also try the host's. If neither can be listed, rely on the sysctl.
     let dirs = [setup.sys_root.clone(), setup.proc_root.join("1/root/sys")].map(|root| root.join(FAIR_SERVERS));
     let Some((cpus, dir)) = dirs.iter().find_map(|dir| Some((numbered(dir, "cpu").ok()?, dir))) else { return Ok(()) };
     for cpu in cpus {
         match read_value::<u64>(&dir.join(format!("cpu{cpu}/runtime"))) {
             Ok(0) => return Err(Hazard::FairServerOff(cpu)),
-            // Lockdown refuses these files, and so their writes too.
+            // Kernel lockdown denies reading these files, but then also writing them.
             Err(error) if !error.is_refused() => return Err(error.into()),
             _ => {}
         }
@@ -63,14 +63,14 @@ pub(super) fn check_starvation(setup: &ProbeSetup) -> Result<(), Hazard> {
     Ok(())
 }
 
-/// One small read while all is well.
+/// Checks that real-time throttling is on. Cheap enough to poll.
 pub(super) fn check_throttling(proc_root: &Path) -> Result<(), Hazard> {
     let read = |name| read_value::<i64>(&proc_root.join(format!("sys/kernel/sched_rt_{name}_us")));
     let runtime = read("runtime")?;
     if runtime < 0 || runtime >= read("period")? { Err(Hazard::ThrottlingOff) } else { Ok(()) }
 }
 
-/// Passes unless a process is on a CPU under a real-time policy.
+/// Checks that no user process is running under a real-time policy.
 pub(super) fn check_tasks(running: &[TaskDetails]) -> Result<(), Hazard> {
     const REALTIME: [i32; 3] = [libc::SCHED_FIFO, libc::SCHED_RR, libc::SCHED_DEADLINE];
     let is_realtime = |one: &&TaskDetails| one.task.kernel_thread == 0 && REALTIME.contains(&one.policy.cast_signed());
@@ -89,6 +89,7 @@ mod tests {
     const RUNTIME: &str = "proc/sys/kernel/sched_rt_runtime_us";
     const NOHZ_FULL: &str = "sys/devices/system/cpu/nohz_full";
 
+    /// The hazard's message on an untuned node with the files in `changes` overwritten.
     fn hazard(changes: &[(&str, &str)], is_realtime: bool, running: &[TaskDetails]) -> Option<String> {
         let tree = Tree::with(&[
             (RUNTIME, "950000\n"),

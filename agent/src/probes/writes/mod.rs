@@ -23,45 +23,48 @@ pub(super) struct Writes {
     setup: ProbeSetup,
     /// Where the cgroups are mounted, which fanotify needs.
     hierarchy: Option<PathBuf>,
-    way: Way,
+    method: Method,
 }
 
-enum Way {
+/// How writers are identified. `is_kept` means that fexit became unsafe to detach, and was pinned.
+enum Method {
     Fexit { link: FexitLink, is_kept: bool },
     Fanotify { watch: Fanotify, why_not_fexit: Text },
     Unnamed { why: Text },
 }
 
 impl Writes {
+    /// Attaches fexit if it is allowed and safe. Otherwise writers are unidentified until `fall_back_on` is called.
     pub(super) fn attach(setup: &ProbeSetup, programs: &mut Programs) -> Self {
         fexit::remove_pins(setup, programs.tasks().as_deref());
-        let way = match setup.write_probe {
-            WriteProbe::Off => Way::Unnamed { why: "turned off with --write-probe".into() },
+        let method = match setup.write_probe {
+            WriteProbe::Off => Method::Unnamed { why: "turned off with --write-probe".into() },
             _ => match attach_fexit(setup, programs) {
-                Ok(link) => Way::Fexit { link, is_kept: false },
-                Err(why) => Way::Unnamed { why },
+                Ok(link) => Method::Fexit { link, is_kept: false },
+                Err(why) => Method::Unnamed { why },
             },
         };
-        Self { setup: setup.clone(), hierarchy: None, way }
+        Self { setup: setup.clone(), hierarchy: None, method }
     }
 
-    /// Uses fanotify on these cgroups whenever fexit is not in use.
+    /// Falls back to fanotify on `hierarchy` whenever fexit is not in use.
     pub(super) fn fall_back_on(&mut self, hierarchy: &Path, programs: &mut Programs) {
         self.hierarchy = Some(hierarchy.to_owned());
-        let Way::Unnamed { why } = &self.way else { return };
+        let Method::Unnamed { why } = &self.method else { return };
         if self.setup.write_probe != WriteProbe::Off {
-            self.way = match start_fanotify(hierarchy, programs) {
-                Ok(watch) => Way::Fanotify { watch, why_not_fexit: why.clone() },
-                Err(cause) => Way::Unnamed { why: format!("{why}, and fanotify {cause}").into() },
+            self.method = match start_fanotify(hierarchy, programs) {
+                Ok(watch) => Method::Fanotify { watch, why_not_fexit: why.clone() },
+                Err(cause) => Method::Unnamed { why: format!("{why}, and fanotify {cause}").into() },
             };
         }
     }
 
+    /// Whether writers cannot be identified although `--write-probe` is not off.
     pub(super) fn is_missing(&self) -> bool {
-        matches!(self.way, Way::Unnamed { .. }) && self.setup.write_probe != WriteProbe::Off
+        matches!(self.method, Method::Unnamed { .. }) && self.setup.write_probe != WriteProbe::Off
     }
 
-    /// Chooses afresh.
+    /// Chooses between fexit and fanotify again.
     pub(super) fn choose_again(&mut self, programs: &mut Programs) {
         let hierarchy = self.hierarchy.take();
         *self = Self::attach(&self.setup, programs);
@@ -70,9 +73,10 @@ impl Writes {
         }
     }
 
-    /// Gives fexit up if the node has been tuned for pollers since it attached. Returns whether it did.
+    /// Gives up fexit if real-time throttling was turned off since it attached, and returns whether it did.
+    /// If detaching could hang, pins fexit instead.
     pub(super) fn follow_tuning(&mut self, programs: &mut Programs) -> bool {
-        let Way::Fexit { link, is_kept: is_kept @ false } = &mut self.way else { return false };
+        let Method::Fexit { link, is_kept: is_kept @ false } = &mut self.method else { return false };
         if self.setup.write_probe != WriteProbe::Auto || hazard::check_throttling(&self.setup.proc_root).is_ok() {
             return false;
         }
@@ -81,41 +85,45 @@ impl Writes {
             *is_kept = true;
             return false;
         }
-        self.way = Way::Unnamed { why: Text::default() };
+        self.method = Method::Unnamed { why: Text::default() };
         self.choose_again(programs);
         true
     }
 
     pub(super) fn state(&self) -> SourceState {
-        match &self.way {
-            Way::Unnamed { why } => SourceState::Down(format!("{why}; {}", unseen_without(Source::WriteProbes)).into()),
+        match &self.method {
+            Method::Unnamed { why } => {
+                SourceState::Down(format!("{why}; {}", unseen_without(Source::WriteProbes)).into())
+            }
             _ => SourceState::Up,
         }
     }
 
-    /// The way in use, and what it misses.
+    /// The method in use, and what it misses.
     pub(super) fn description(&self) -> Option<String> {
-        match &self.way {
-            Way::Fexit { .. } => Some("fexit gives each write's writer, value and result".into()),
-            Way::Fanotify { why_not_fexit, .. } => Some(format!(
+        match &self.method {
+            Method::Fexit { .. } => Some("fexit gives each write's writer, value and result".into()),
+            Method::Fanotify { why_not_fexit, .. } => Some(format!(
                 "fanotify names each writer, but misses the value written, failed writes, and a change that is undone \
                  at once; {why_not_fexit}"
             )),
-            Way::Unnamed { .. } => None,
+            Method::Unnamed { .. } => None,
         }
     }
 
-    /// Returns when fanotify has noticed a write. Safe to cancel.
+    /// Waits until fanotify has seen a write. Cancel-safe.
     pub(super) async fn changed(&self) {
-        let Way::Fanotify { watch, .. } = &self.way else { return std::future::pending().await };
+        let Method::Fanotify { watch, .. } = &self.method else { return std::future::pending().await };
         watch.changed().await;
     }
 
+    /// Takes the writes that fanotify has seen. Empty under fexit, whose writes come as probe events.
     pub(super) fn take(&self) -> NoticedWrites {
-        if let Way::Fanotify { watch, .. } = &self.way { watch.take() } else { NoticedWrites::default() }
+        if let Method::Fanotify { watch, .. } = &self.method { watch.take() } else { NoticedWrites::default() }
     }
 }
 
+/// Attaches the fexit probe, or says why it is ruled out.
 fn attach_fexit(setup: &ProbeSetup, programs: &mut Programs) -> Result<FexitLink, Text> {
     let (support, tasks) = (programs.support, programs.tasks());
     if setup.write_probe == WriteProbe::Fanotify {
@@ -137,7 +145,7 @@ fn attach_fexit(setup: &ProbeSetup, programs: &mut Programs) -> Result<FexitLink
         .map_err(|error| format!("cannot attach to {}: {error}", WRITE.hook).into())
 }
 
-/// The error goes on from "fanotify".
+/// Starts fanotify and its exit probe. An error message is worded to follow "fanotify ".
 fn start_fanotify(hierarchy: &Path, programs: &mut Programs) -> Result<Fanotify, String> {
     let tasks = programs.tasks().ok_or("needs the scheduler probes")?;
     let exits = programs.mapped("EXITS").map_err(|error| format!("needs its probe: {error}"))?;

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use cli_common::input::InputError;
 
-/// YAML or JSON. As in kubelet, only the first document counts and the last of two equal keys wins.
+/// Parses YAML or JSON. As in kubelet, only the first document counts and the last of two equal keys wins.
 pub(super) fn parse_document(text: &str, path: &Path) -> Result<Value, InputError> {
     if let Ok(document) = serde_json::from_str(text) {
         return Ok(document);

@@ -14,7 +14,7 @@ const K3S_CONFIG: &str = "/etc/rancher/k3s/config.yaml";
 const K3S_DATA: &str = "/var/lib/rancher/k3s";
 const MICROK8S_ARGUMENTS: &str = "/var/snap/microk8s/current/args/kubelet";
 
-/// The `kubelet-arg` values in k3s's configuration files and on what it leaves of its command line.
+/// Kubelet's flags under k3s: the `kubelet-arg` values in its configuration files and its visible command line.
 pub(super) fn k3s_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
     let main = own.value("config").unwrap_or(K3S_CONFIG);
     let drop_ins = optional(files.walk(Path::new(&format!("{main}.d")), "yaml"))?.unwrap_or_default();
@@ -40,7 +40,7 @@ pub(super) fn k3s_flags(own: &Flags, files: Files) -> Result<Flags, InputError> 
     Ok(flags)
 }
 
-/// MicroK8s keeps the flags in a file, with shell quotes and snap's variables.
+/// Kubelet's flags under MicroK8s, which keeps them in a file with shell quotes and snap variables.
 pub(super) fn kubelite_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
     let path = own.value("kubelet-args-file").unwrap_or(MICROK8S_ARGUMENTS);
     let data = path.strip_suffix("/args/kubelet").unwrap_or(path);
@@ -51,6 +51,7 @@ pub(super) fn kubelite_flags(own: &Flags, files: Files) -> Result<Flags, InputEr
     Ok(Flags(lines.flat_map(str::split_whitespace).map(String::from).collect()))
 }
 
+/// The strings in a value that is either one string or a list.
 fn strings(value: &Value) -> Vec<String> {
     let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     items.iter().filter_map(Value::as_str).map(String::from).collect()

@@ -20,7 +20,7 @@ use cli_common::input::InputError;
 /// OpenShift's kubelet looks for this file when it starts, and never reads it.
 const WORKLOAD_PINNING_FILE: &str = "/etc/kubernetes/openshift-workload-pinning";
 
-/// The process that kubelet runs in. A restart gives an unequal value.
+/// The process that kubelet runs in. Values from before and after a restart compare unequal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Kubelet {
     pub pid: Pid,
@@ -39,18 +39,19 @@ enum Program {
     Kubelite,
 }
 
-/// Reads the name of every process, so call it again only once [`Kubelet::is_running`] says no.
+/// Finds the running kubelet. Reads every process's name, so repeat it only once [`Kubelet::is_running`] is false.
 pub(crate) fn find(proc_root: &Path) -> Option<Kubelet> {
     search(proc_root).ok().flatten()
 }
 
-/// Like [`find`], and tells a node with no kubelet from one whose processes cannot be listed.
+/// Like [`find`], but returns an error if the processes cannot be listed.
 pub(crate) fn search(proc_root: &Path) -> Result<Option<Kubelet>, InputError> {
     let candidates = processes(proc_root)?.into_iter().filter_map(|pid| examine(proc_root, pid));
     // The oldest, since someone may be running `kubelet --version`.
     Ok(candidates.min_by_key(|kubelet| kubelet.started))
 }
 
+/// Returns process `pid` if it is a real kubelet, or a distribution's binary that embeds one.
 fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
     let dir = task_dir(proc_root, pid);
     let program = match read_task_file(&dir.join("comm")).ok()?.trim_end() {
@@ -59,7 +60,7 @@ fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
         "kubelite" => Program::Kubelite,
         _ => return None,
     };
-    // Any process can take the name. Kubelet is root's, in the node's PID namespace and in no pod.
+    // Any process can take the name. The real kubelet runs as root, in the node's PID namespace and in no pod.
     let status = read_task_file(&dir.join("status")).ok()?;
     let is_root = status_field(&status, "Uid")?.split('\t').all(|uid| uid == "0");
     let is_nested = status_field(&status, "NSpid").is_some_and(|ids| ids.contains('\t'));
@@ -73,12 +74,12 @@ fn examine(proc_root: &Path, pid: Pid) -> Option<Kubelet> {
 }
 
 impl Kubelet {
-    /// One small read.
+    /// Whether this same process still runs. Costs one small read.
     pub(crate) fn is_running(&self) -> bool {
         stat_field(&self.dir, START_TIME_FIELD).is_ok_and(|started: u64| started == self.started)
     }
 
-    /// Its `--root-dir`, as a path on the host, if it was given one.
+    /// Kubelet's `--root-dir`, as a path on the host, if it was given one.
     pub(crate) fn root_dir(&self) -> Option<PathBuf> {
         self.flags().ok()?.value("root-dir").map(PathBuf::from)
     }
@@ -88,10 +89,12 @@ impl Kubelet {
         self.files().exists(Path::new(WORKLOAD_PINNING_FILE))
     }
 
+    /// The filesystem as kubelet sees it.
     fn files(&self) -> Files<'_> {
         Files::of(&self.dir)
     }
 
+    /// Kubelet's flags, from its command line or its distribution's files.
     fn flags(&self) -> Result<Flags, InputError> {
         let path = self.dir.join("cmdline");
         let line = read_task_file(&path)?;

@@ -8,6 +8,7 @@ const ROOT: &str = "Uid:\t0\t0\t0\t0\nNSpid:\t50\n";
 const SERVICE: &str = "0::/system.slice/kubelet.service\n";
 const STATIC: &str = "kind: KubeletConfiguration\ncpuManagerPolicy: static\nreservedSystemCPUs: \"0\"\n";
 
+/// Adds a process to a fake procfs.
 fn add_process(tree: &Tree, pid: u32, command: &str, status: &str, cgroup: &str) {
     let name = command.split(' ').next().unwrap();
     tree.write(&format!("{pid}/comm"), &format!("{name}\n"));
@@ -17,12 +18,14 @@ fn add_process(tree: &Tree, pid: u32, command: &str, status: &str, cgroup: &str)
     tree.write(&format!("{pid}/cgroup"), cgroup);
 }
 
+/// A fake procfs with these files, in which root runs `command` as PID 50.
 fn node(command: &str, files: &[(&str, &str)]) -> Tree {
     let tree = Tree::with(files);
     add_process(&tree, 50, command, ROOT, SERVICE);
     tree
 }
 
+/// Reads the configuration of the kubelet in `tree`, with `given` as `--kubelet-config`.
 fn config(tree: &Tree, given: Option<&str>) -> Result<KubeletConfig, ConfigError> {
     read_config(find(tree.root()).as_ref(), given.map(|name| tree.root().join(name)).as_deref())
 }

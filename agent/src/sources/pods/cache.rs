@@ -13,9 +13,9 @@ use agent_engine::view::SourceState;
 pub(crate) struct PodCache {
     /// `None` until the server has answered, or failed to.
     pub state: Option<SourceState>,
-    /// Each as it was last decoded.
+    /// The last decodable version of each pod.
     pub pods: BTreeMap<PodUid, Arc<Pod>>,
-    /// Those whose present form cannot be decoded, and why.
+    /// The pods whose current version cannot be decoded, and why.
     pub undecodable: BTreeMap<PodUid, Text>,
 }
 

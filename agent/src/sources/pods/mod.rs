@@ -1,7 +1,7 @@
 //! Lists and watches this node's pods.
 //!
-//! Objects go from JSON straight into the slim [`Pod`], one at a time, so a pod that cannot be decoded costs only
-//! itself. The server is asked to end each watch after a while: one that stays open longer has hung.
+//! Objects are decoded one at a time from JSON into the slim [`Pod`], so an undecodable pod affects no other. Each
+//! watch has a server-side timeout, so one that stays open longer has hung.
 
 mod cache;
 #[cfg(test)]
@@ -40,27 +40,27 @@ const GONE: u16 = 410;
 #[derive(Clone, Copy)]
 struct Timing {
     watch_seconds: u32,
-    /// How late an answer may be.
+    /// The timeout of a list, and the grace period after `watch_seconds`.
     timeout: Duration,
     first_retry: Duration,
-    last_retry: Duration,
+    max_retry: Duration,
 }
 
 const TIMING: Timing = Timing {
     watch_seconds: 45,
     timeout: Duration::from_secs(15),
     first_retry: Duration::from_millis(500),
-    last_retry: Duration::from_secs(10),
+    max_retry: Duration::from_secs(10),
 };
 
-/// Watches the pods in a task of its own, until the receiver is dropped. The watch never waits for the reader.
+/// Watches the pods in a separate task, until the receiver is dropped. The watch never waits for the reader.
 pub(crate) fn follow(client: Client, node: &NodeName) -> watch::Receiver<PodCache> {
     let (known, receiver) = watch::channel(PodCache::default());
     spawn(TIMING, client, node, known);
     receiver
 }
 
-/// The node's pods, once.
+/// Lists the node's pods once, leaving out undecodable ones.
 pub(crate) async fn list(client: &Client, node: &NodeName) -> Result<Vec<Arc<Pod>>, PodsError> {
     Ok(NodePods::new(TIMING, client.clone(), node).list().await?.0.into_iter().flatten().collect())
 }
@@ -70,11 +70,11 @@ pub(crate) enum PodsError {
     #[error("the API server refuses: {0}; allow the agent to list and watch pods")]
     Forbidden(Text),
     #[error("the API server is away: {0}")]
-    Away(Text),
+    Unavailable(Text),
     #[error("the API server has stopped answering")]
-    Silent,
+    Timeout,
     #[error("the API server's answer cannot be read: {0}")]
-    Garbled(Text),
+    Malformed(Text),
     #[error("the API server's answer is larger than the limit of {} MiB", .0 >> 20)]
     TooLarge(u64),
     #[error("the API server no longer has the version being watched")]
@@ -82,16 +82,17 @@ pub(crate) enum PodsError {
 }
 
 impl PodsError {
+    /// Classifies an HTTP status code from the API server.
     fn from_code(code: u16, message: String) -> Self {
         match code {
             401 | 403 => Self::Forbidden(message.into()),
             GONE => Self::Expired,
-            _ => Self::Away(message.into()),
+            _ => Self::Unavailable(message.into()),
         }
     }
 
-    fn garbled(cause: impl std::fmt::Display) -> Self {
-        Self::Garbled(Text::excerpt(&cause.to_string()))
+    fn malformed(cause: impl std::fmt::Display) -> Self {
+        Self::Malformed(Text::excerpt(&cause.to_string()))
     }
 }
 
@@ -104,10 +105,11 @@ impl From<kube::Error> for PodsError {
 
 impl From<std::io::Error> for PodsError {
     fn from(error: std::io::Error) -> Self {
-        Self::Away(describe(&error).into())
+        Self::Unavailable(describe(&error).into())
     }
 }
 
+/// Spawns the task that keeps `cache` current until its receivers are dropped.
 fn spawn(timing: Timing, client: Client, node: &NodeName, cache: watch::Sender<PodCache>) {
     let pods = NodePods::new(timing, client, node);
     tokio::spawn(async move {
@@ -129,6 +131,7 @@ impl NodePods {
         Self { timing, client, selector: format!("spec.nodeName={}", node.raw()) }
     }
 
+    /// Lists and watches forever, retrying with exponential backoff.
     async fn follow(&self, cache: &watch::Sender<PodCache>) -> Infallible {
         let mut delay = self.timing.first_retry;
         loop {
@@ -140,23 +143,25 @@ impl NodePods {
             if began.elapsed() > self.timing.timeout * 2 {
                 delay = self.timing.first_retry;
             }
-            // Every node loses the server at once; they should not all come back at once.
+            // Add jitter: every node loses the API server at once, and they should not all reconnect at once.
             sleep(delay.mul_f64(1.0 + f64::from(clock::monotonic().subsec_micros() % 500) / 1000.0)).await;
-            delay = (delay * 2).min(self.timing.last_retry);
+            delay = (delay * 2).min(self.timing.max_retry);
         }
     }
 
+    /// Lists the pods into `cache`, and then renews the watch until an error.
     async fn sync_and_watch(&self, cache: &watch::Sender<PodCache>) -> Result<Infallible, PodsError> {
         let (pods, mut version) = self.list().await?;
         cache.send_modify(|cache| cache.apply(PodUpdate::Listed(pods)));
         let deadline = Duration::from_secs(self.timing.watch_seconds.into()) + self.timing.timeout;
         loop {
             let earliest_next = Instant::now() + self.timing.first_retry;
-            timeout(deadline, self.watch_once(&mut version, cache)).await.map_err(|_| PodsError::Silent)??;
+            timeout(deadline, self.watch_once(&mut version, cache)).await.map_err(|_| PodsError::Timeout)??;
             sleep_until(earliest_next).await;
         }
     }
 
+    /// Lists the pods, and returns them with the list's resource version.
     async fn list(&self) -> Result<(Vec<Decoded>, String), PodsError> {
         // From the server's cache, as kubelet lists: otherwise each node makes etcd scan the cluster's pods.
         let request = Request::new(PODS).list(&ListParams::default().fields(&self.selector).match_any());
@@ -167,8 +172,8 @@ impl NodePods {
             futures_util::io::copy_buf(answer.take(LIST_LIMIT), &mut body).await?;
             ensure_below(LIST_LIMIT, &body).map(|()| body)
         };
-        let body = timeout(self.timing.timeout, fetch).await.map_err(|_| PodsError::Silent)??;
-        let list: List = serde_json::from_slice(&body).map_err(PodsError::garbled)?;
+        let body = timeout(self.timing.timeout, fetch).await.map_err(|_| PodsError::Timeout)??;
+        let list: List = serde_json::from_slice(&body).map_err(PodsError::malformed)?;
         let mut pods = Vec::new();
         for item in list.items.unwrap_or_default() {
             pods.push(decode(item)?);
@@ -177,6 +182,7 @@ impl NodePods {
         Ok((pods, list.metadata.resource_version))
     }
 
+    /// Applies one watch request's events to `cache`, advancing the resource version in `version`.
     async fn watch_once(&self, version: &mut String, cache: &watch::Sender<PodCache>) -> Result<(), PodsError> {
         let parameters = WatchParams::default().fields(&self.selector).timeout(self.timing.watch_seconds);
         let request = Request::new(PODS).watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
@@ -187,8 +193,8 @@ impl NodePods {
                 return Ok(());
             }
             ensure_below(EVENT_LIMIT, &line)?;
-            let event: WatchEvent = serde_json::from_slice(&line).map_err(PodsError::garbled)?;
-            let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::garbled)?;
+            let event: WatchEvent = serde_json::from_slice(&line).map_err(PodsError::malformed)?;
+            let header: Header = serde_json::from_str(event.object.get()).map_err(PodsError::malformed)?;
             let update = match event.kind {
                 WatchEventKind::Added | WatchEventKind::Modified => Some(PodUpdate::Changed(decode(event.object)?)),
                 WatchEventKind::Deleted => Some(PodUpdate::Deleted(header.metadata.kubelet_uid())),
@@ -203,18 +209,18 @@ impl NodePods {
     }
 }
 
-/// Reading stops at the limit, so an answer that reaches it was cut short.
+/// Fails if `answer` reached `limit`, where reading stops, so that it was truncated.
 fn ensure_below(limit: u64, answer: &[u8]) -> Result<(), PodsError> {
     if (answer.len() as u64) < limit { Ok(()) } else { Err(PodsError::TooLarge(limit)) }
 }
 
-/// Fails only for an object that does not even say which pod it is.
+/// Decodes a pod. The outer error is only for an object whose metadata cannot be decoded either.
 fn decode(object: &RawValue) -> Result<Decoded, PodsError> {
     let why = match serde_json::from_str(object.get()) {
         Ok(pod) => return Ok(Ok(pod)),
         Err(error) => Text::message(error),
     };
-    let metadata = serde_json::from_str::<Header>(object.get()).map_err(PodsError::garbled)?.metadata;
+    let metadata = serde_json::from_str::<Header>(object.get()).map_err(PodsError::malformed)?.metadata;
     tracing::warn!("pod {}/{} cannot be decoded: {why}", metadata.namespace, metadata.name);
     Ok(Err(Undecodable { uid: metadata.kubelet_uid(), why }))
 }
@@ -244,7 +250,7 @@ enum WatchEventKind {
     Error,
 }
 
-/// What the protocol needs of a pod, a bookmark or an error.
+/// The fields that the watch needs from a pod, a bookmark or an error.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Header {

@@ -5,7 +5,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
-/// An API server on loopback that the test answers for, one request at a time.
+/// A fake API server on loopback, whose replies the test scripts one request at a time.
 struct Server {
     listener: TcpListener,
     cache: watch::Receiver<PodCache>,
@@ -20,7 +20,7 @@ impl Server {
         Self { listener, cache }
     }
 
-    /// The answer ends when the returned connection is dropped.
+    /// Replies to the next request, which must contain `expected_query`. Dropping the result ends the response.
     async fn answer(&self, expected_query: &str, status: u16, lines: &[Value]) -> TcpStream {
         let mut connection = BufReader::new(self.listener.accept().await.unwrap().0);
         let mut request = String::new();
@@ -36,6 +36,7 @@ impl Server {
         connection.into_inner()
     }
 
+    /// Replies to a list request with `pods`, and returns how many reached the cache.
     async fn sync(&mut self, pods: &[Value]) -> usize {
         self.answer("resourceVersion=0", 200, &[json!({"metadata": {"resourceVersion": "10"}, "items": pods})]).await;
         self.cache.wait_for(|cache| cache.state == Some(SourceState::Up)).await.unwrap().pods.len()
@@ -48,6 +49,7 @@ impl Server {
     }
 }
 
+/// A pod's JSON, with one container that requests `cpu`.
 fn pod(uid: &str, cpu: &str) -> Value {
     json!({"metadata": {"uid": uid, "resourceVersion": "11"},
            "spec": {"containers": [{"name": "c", "resources": {"requests": {"cpu": cpu}}}]}})
@@ -72,7 +74,7 @@ async fn a_watch_that_hangs_is_down_until_the_next_list() {
     let mut server = Server::start(Timing { watch_seconds: 1, timeout: Duration::from_secs(3), ..TIMING }).await;
     server.sync(&[]).await;
     let _hanging = server.answer("watch=true", 200, &[]).await;
-    assert_eq!(server.wait_until_down().await.raw(), PodsError::Silent.to_string());
+    assert_eq!(server.wait_until_down().await.raw(), PodsError::Timeout.to_string());
     assert_eq!(server.sync(&[pod("a", "2")]).await, 1);
 }
 

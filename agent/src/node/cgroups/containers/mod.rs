@@ -1,4 +1,4 @@
-//! Each container's cgroup, cpuset and lifecycle. Only the containers that something touched are read again.
+//! Tracks each container's cgroup, cpuset and lifecycle. Only containers marked stale ("touched") are reread.
 
 mod sandboxes;
 
@@ -16,21 +16,22 @@ use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycl
 pub(crate) use self::sandboxes::SandboxSearch;
 use super::index::CgroupIndex;
 use crate::node::periodic::Periodic;
-use crate::node::view_buffer::catch_up;
+use crate::node::view_buffer::sync_map;
 use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
 use cli_common::input::InputError;
 
-/// Long enough for the runs of a container's last moments to be sorted.
+/// How long an exited container is kept, so that its last CPU time can still be attributed.
 const EXITED_KEPT: Duration = Duration::from_secs(10);
 /// A workload can make any number of child cgroups; the view lists the first few.
 const CHILDREN_LISTED: usize = 64;
 
+/// A container, with the state needed to track it.
 pub(crate) struct Tracked {
-    /// The top of the container's cgroups. The view names the one that has its cpuset, which can be a child.
+    /// The container's top cgroup. The view names the cgroup that has its cpuset, which can be a child.
     pub cgroup: CgroupId,
     pub root: CgroupPath,
-    /// Those below `root`, as of the last read. Each that comes or goes brings a read about.
+    /// The cgroups below `root` at the last read. Creating or removing one triggers a read.
     pub below: Vec<CgroupId>,
     pub container: Arc<Container>,
     /// When the workload's first exec was seen.
@@ -40,7 +41,7 @@ pub(crate) struct Tracked {
     has_tasks: bool,
     /// It had no task by the end of the settle window, as with the cgroups that gVisor makes only for show.
     stayed_empty: bool,
-    /// For a sandbox: what its pod's containers have shown of where they run.
+    /// For a sandbox: where its pod's containers have been seen to run.
     workload: Workload,
 }
 
@@ -48,7 +49,7 @@ pub(crate) struct Tracked {
 enum Workload {
     #[default]
     Unseen,
-    /// They are said to run, and have had no task in a cgroup of their own since then.
+    /// Kubelet reports the containers as running, but since this time none has had a task in its own cgroup.
     MissingSince(Timestamp),
     InOwnCgroups,
 }
@@ -59,7 +60,7 @@ pub(crate) struct Containers {
     stale: BTreeSet<ContainerId>,
     /// The last container that the rolling scan reached.
     cursor: ContainerId,
-    /// Which owners were last given as suspects.
+    /// Selects which owners `suspects` returned last.
     round: usize,
     has_newcomers: bool,
     sandbox_search: Periodic,
@@ -69,7 +70,7 @@ pub(crate) struct Containers {
 #[derive(Clone, Copy)]
 pub(crate) enum StartsWith<'a> {
     Exec,
-    /// In `manage`, it must also have the cpuset that these assignments give it.
+    /// In `manage`, the container must also have the cpuset that these assignments give it.
     Placement(Option<&'a Assignments>),
 }
 
@@ -88,7 +89,7 @@ impl Containers {
         }
     }
 
-    /// A cgroup has appeared: at `created`, or else before the agent started.
+    /// Handles a new cgroup, tracking it if it is a container's root. `created` is `None` if it predates the agent.
     pub(crate) fn add(&mut self, cgroup: CgroupId, path: &CgroupPath, kind: &CgroupKind, created: Option<Timestamp>) {
         let CgroupKind::Container { pod, id, root } = kind else { return };
         if root == path {
@@ -115,6 +116,7 @@ impl Containers {
         self.touch(id);
     }
 
+    /// Marks the container stale, so that the next `read` rereads it.
     pub(crate) fn touch(&mut self, id: &ContainerId) {
         if !self.stale.contains(id) {
             self.stale.insert(id.clone());
@@ -125,8 +127,8 @@ impl Containers {
         self.stale.extend(self.all.keys().cloned());
     }
 
-    /// The containers that are on a CPU promised to another, the owners that are not on their promise, and the next few
-    /// other owners, so that all are given once in `rounds` calls.
+    /// The containers to check now: neighbours on a promised CPU, owners whose cpuset is not their promise, and a
+    /// rotating share of the other owners, so that each owner is returned at least once in `rounds` calls.
     pub(crate) fn suspects(
         &mut self,
         owners: &BTreeMap<ContainerId, OwnedCpus>,
@@ -151,8 +153,8 @@ impl Containers {
         suspects
     }
 
-    /// Touches the container unless it was running and readable, and still has tasks and the same CPUs. That takes two
-    /// files, however many children it has.
+    /// Marks the container stale unless it was running and readable, and still has tasks and the same CPUs.
+    /// Reads only two files, however many child cgroups there are.
     pub(crate) fn touch_if_changed(&mut self, id: &ContainerId, cgroupfs: &Cgroupfs) {
         let Some(Tracked { container, root, .. }) = self.all.get(id) else { return };
         let has_same_cpus = cgroupfs.effective(&container.cgroup).is_ok_and(|cpus| cpus == container.effective);
@@ -162,8 +164,8 @@ impl Containers {
         }
     }
 
-    /// The next few containers, so that all are given once in `rounds` calls. Sandboxes are passed over, since their
-    /// cpusets are not judged.
+    /// The rolling scan's next batch, which covers every container once in `rounds` calls.
+    /// Sandboxes are skipped, since their cpusets are not judged.
     pub(crate) fn next_few(&mut self, rounds: usize) -> Vec<ContainerId> {
         let after_cursor = self.all.range(self.cursor.clone()..).filter(|(id, _)| **id != self.cursor);
         let next: Vec<_> = after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).collect();
@@ -177,22 +179,23 @@ impl Containers {
         std::mem::take(&mut self.has_newcomers)
     }
 
-    /// Brings the view's containers up to date, and returns those that came, went or changed.
+    /// Updates the view's containers, and returns the IDs that were added, removed or changed.
     pub(crate) fn copy_to(&self, shown: &mut BTreeMap<ContainerId, Arc<Container>>) -> Vec<ContainerId> {
-        catch_up(shown, self.all.iter().map(|(id, tracked)| (id, &tracked.container)))
+        sync_map(shown, self.all.iter().map(|(id, tracked)| (id, &tracked.container)))
     }
 
+    /// Records the container's first exec, and marks its pod's containers stale.
     pub(crate) fn executed(&mut self, id: &ContainerId, at: Timestamp) {
         if let Some(tracked) = self.all.get_mut(id) {
             tracked.executed.get_or_insert(at);
-            // The one before it in the pod, such as an init container, has just exited.
+            // The pod's previous container, such as an init container, has just exited.
             let pod = tracked.container.pod.clone();
             self.stale
                 .extend(self.all.iter().filter(|(_, other)| other.container.pod == pod).map(|(id, _)| id.clone()));
         }
     }
 
-    /// Names what can be named. `seen_late` is the time, unless this is the first look at the node.
+    /// Names the unnamed containers that `lookup` knows. `seen_late` is the current time, or `None` on the first scan.
     pub(crate) fn name(
         &mut self,
         mut lookup: impl FnMut(&ContainerId, &PodUid) -> Option<Subject>,
@@ -205,14 +208,14 @@ impl Containers {
             container.identity = Identity::Named(Subject { pod_uid: container.pod.clone(), ..subject });
             container.stands_for.clear();
             if container.created.is_none() {
-                // It may have been in the middle of starting when the agent did.
+                // The container may still have been starting when the agent started.
                 container.started = seen_late;
             }
             self.stale.insert(id.clone());
         }
     }
 
-    /// Reads the touched containers, and returns them. `has_strays` says whose tasks are alive in other cgroups.
+    /// Rereads the stale containers and returns their IDs. `has_strays` says if one has live tasks in other cgroups.
     pub(crate) fn read(
         &mut self,
         cgroupfs: &Cgroupfs,
@@ -245,7 +248,7 @@ impl Containers {
         failure.map_or(Ok(stale), Err)
     }
 
-    /// Ends the starting of those that have started or run out of time, and forgets those long gone.
+    /// Advances lifecycles: ends `Starting` on a start or after `settle`, and forgets containers that exited long ago.
     pub(crate) fn advance(&mut self, tree: &CgroupIndex, starts_with: StartsWith, settle: Duration, now: Timestamp) {
         self.all.retain(|_, tracked| {
             tracked.exited.is_none_or(|at| after(at, EXITED_KEPT) > now) || tree.is_live(tracked.cgroup)
@@ -254,7 +257,7 @@ impl Containers {
             let container = &tracked.container;
             let overdue = container.created.is_none_or(|created| after(created, settle) <= now);
             if overdue && tracked.awaits_first_task() && !tracked.has_tasks {
-                // The next read tells whether it has started unseen or never will.
+                // The next read shows whether the container started unnoticed or never will.
                 tracked.stayed_empty = true;
                 self.stale.insert(id.clone());
             } else if container.lifecycle == Lifecycle::Starting {
@@ -278,7 +281,7 @@ impl Containers {
 }
 
 impl Tracked {
-    /// A sandbox that stands for its pod only borrows one.
+    /// Whether the container is named, and is not a sandbox that borrows the name of a container in its pod.
     fn has_own_name(&self) -> bool {
         self.container.subject().is_some() && self.container.stands_for.is_empty()
     }
@@ -287,7 +290,7 @@ impl Tracked {
         self.container.lifecycle == Lifecycle::Starting && self.executed.is_none()
     }
 
-    /// Returns whether it has tasks.
+    /// Reads the cpusets of the container and its child cgroups. Returns whether the container has tasks.
     fn read(&mut self, cgroupfs: &Cgroupfs, tree: &CgroupIndex) -> Result<bool, InputError> {
         self.below = tree.below(&self.root).map(|(id, _)| id).collect();
         // A workload can lock its own child cgroups, which must not blind the agent to the other containers.
@@ -298,14 +301,14 @@ impl Tracked {
         for (_, below) in tree.below(path).take(CHILDREN_LISTED) {
             match cgroupfs.effective(&below.path) {
                 Ok(effective) => children.push(ChildCgroup { effective, cgroup: below.path.clone() }),
-                // One further down can be too deep to name, and no runtime makes a partition there.
+                // A deeper descendant's path can be too long to open, and no runtime makes a partition there.
                 Err(error) if error.is_gone() || parent(&below.path).as_ref() != Some(path) => {}
                 Err(error) => failure = Some(error),
             }
         }
         let unreadable = failure.map(|error| Text::from(error.to_string()));
         let effective = with_partitions(&configured, effective, &children);
-        // Last, so that a cpuset read after the container has gone is never judged.
+        // Read last, so that a cpuset read after the container has gone is never judged.
         let populated = cgroupfs.populated(&self.root)?;
         let known = &self.container;
         if (&configured, &effective, &children, &unreadable)
@@ -318,8 +321,8 @@ impl Tracked {
         Ok(populated)
     }
 
-    /// crun makes a child of the scope for the container, and sets the cpuset there and not always on the scope. A child
-    /// that the workload makes later is only a child, whatever its name.
+    /// Switches to the child cgroup that crun makes, where it sets the cpuset (and not always on the scope).
+    /// A child that the workload makes later is an ordinary child, whatever its name.
     fn find_subgroup(&mut self, cgroupfs: &Cgroupfs, tree: &CgroupIndex) -> Result<(), InputError> {
         let Container { lifecycle, effective, unreadable, .. } = &*self.container;
         let is_settled = *lifecycle == Lifecycle::Running && !effective.is_empty() && unreadable.is_none();
@@ -336,6 +339,7 @@ impl Tracked {
         Ok(())
     }
 
+    /// Moves the lifecycle to `Exited`, or back from it if the container has tasks again.
     fn set_alive(&mut self, alive: bool, now: Timestamp) {
         if alive == self.exited.is_none() {
             return;
@@ -355,8 +359,10 @@ impl Tracked {
     }
 }
 
-/// A child that is a partition, as CRI-O makes to turn load balancing off, takes its CPUs out of the container's own
-/// effective set. If that leaves none, the kernel shows the parent's there, where no task can be.
+/// The container's effective CPUs, including those of child cpuset partitions.
+///
+/// A partition, which CRI-O makes to turn load balancing off, takes its CPUs out of the container's own effective set.
+/// If that leaves none, the kernel shows the parent's CPUs there, though no task can run on them.
 fn with_partitions(configured: &CpuSet, effective: CpuSet, children: &[ChildCgroup]) -> CpuSet {
     let taken: CpuSet =
         children.iter().map(|child| &child.effective).filter(|cpus| !cpus.intersects(&effective)).collect();

@@ -10,6 +10,7 @@ fn id(number: u64) -> ContainerId {
     format!("{number:064x}").into()
 }
 
+/// Adds a container that predates the agent.
 fn add(containers: &mut Containers, number: u64) {
     let path = format!("/{POD}/{}", id(number)).into();
     containers.add(CgroupId(number), &path, &classify(&path), None);

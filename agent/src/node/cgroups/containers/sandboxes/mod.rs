@@ -1,4 +1,4 @@
-//! Finds the sandboxes that hold their pod's workload, and has each stand for its pod.
+//! Finds the sandboxes that contain their pod's whole workload, so that each is judged in place of its containers.
 //!
 //! Under gVisor and Kata a container has no task in a cgroup of its own: all of the pod runs where the pause container
 //! would. An ordinary sandbox is one process, beside containers that have their own.
@@ -24,19 +24,20 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(1);
 /// Room for every possible process ID.
 const PROCESSES_LIMIT: SizeLimit = SizeLimit::mib(32);
 
-/// What a search for such sandboxes goes by.
+/// The inputs of a search for sandboxes that contain their pod's workload.
 pub(crate) struct SandboxSearch<'a> {
     pub view: &'a NodeView,
     pub cgroupfs: &'a Cgroupfs,
     pub tree: &'a CgroupIndex,
     pub log_dir: &'a Path,
     pub settle: Duration,
-    /// The time, unless this is the first look at the node.
+    /// The current time, or `None` on the first scan of the node.
     pub seen_late: Option<Timestamp>,
     pub now: Timestamp,
 }
 
 impl Containers {
+    /// Names each sandbox that contains its pod's workload after one of the pod's containers, once a `SEARCH_PERIOD`.
     pub(crate) fn name_sandboxes(&mut self, search: &SandboxSearch) -> Result<(), InputError> {
         if !self.sandbox_search.is_due(SEARCH_PERIOD, search.now) {
             return Ok(());
@@ -48,7 +49,7 @@ impl Containers {
         for (id, tracked) in self.all.iter_mut().filter(|(_, tracked)| !tracked.has_own_name()) {
             if ordinary.contains(&tracked.container.pod) {
                 tracked.workload = Workload::InOwnCgroups;
-                tracked.stand_down();
+                tracked.revert_to_sandbox();
                 continue;
             }
             match search.examine(tracked, &mut links) {
@@ -62,7 +63,7 @@ impl Containers {
 }
 
 impl SandboxSearch<'_> {
-    /// Returns whether the sandbox has a new name. `links` are read when they are first needed.
+    /// Names one sandbox if it contains the workload, and returns whether it changed. `links` caches the log links.
     fn examine(&self, tracked: &mut Tracked, links: &mut Option<Vec<Subject>>) -> Result<bool, InputError> {
         let pod = self.view.pods.get(&tracked.container.pod).map(AsRef::as_ref);
         let is_new = tracked.container.stands_for.is_empty();
@@ -71,11 +72,11 @@ impl SandboxSearch<'_> {
         let cgroup = match (is_new, may_be_container) {
             (true, true) => None,
             (true, false) => self.cgroup_with_workload(tracked, pod)?,
-            // Its pod can gain a container or a promise.
+            // Recheck a named sandbox, since its pod can gain a container or a promise.
             (false, _) => pod.map(|_| tracked.root.clone()),
         };
         let Some(cgroup) = cgroup else { return Ok(false) };
-        let containers = pod.map_or_else(|| self.logged(&tracked.container.pod, links), started);
+        let containers = pod.map_or_else(|| self.containers_with_logs(&tracked.container.pod, links), started);
         let has_promise = |subject: &&Subject| {
             let is_init =
                 matches!(pod.and_then(|pod| pod.container(&subject.container)), Some((ContainerRole::Init, _)));
@@ -95,11 +96,11 @@ impl SandboxSearch<'_> {
         let container = Arc::make_mut(&mut tracked.container);
         (container.identity, container.stands_for) = (Identity::Named(subject.clone()), names);
         if let Some(now) = self.seen_late {
-            // It starts anew under that name, which gives `manage` the time to place it.
+            // The sandbox restarts its lifecycle under the new name, which gives `manage` time to place it.
             (container.lifecycle, container.created, container.started) = (Lifecycle::Starting, Some(now), None);
             tracked.executed = Some(now);
         }
-        // The rolling scan has passed it over until now.
+        // Read it now, since the rolling scan skips sandboxes.
         tracked.has_tasks = tracked.read(self.cgroupfs, self.tree)?;
         tracked.set_alive(tracked.has_tasks, self.now);
         Ok(true)
@@ -113,16 +114,16 @@ impl SandboxSearch<'_> {
             else {
                 return Ok(None);
             };
-            return Ok((self.processes(&above)? > 1).then_some(above));
+            return Ok((self.process_count(&above)? > 1).then_some(above));
         }
-        // Kata can put nothing there but the vCPU threads of one process. A container that has just exited looks the
-        // same until kubelet says so, which it cannot while it is away.
-        let is_said_to_run = |pod: &Pod| {
+        // Kata may put only one process's vCPU threads in the sandbox's cgroup. A pod whose container has just exited
+        // looks the same until kubelet reports the exit, which it cannot do while it is down.
+        let is_reported_running = |pod: &Pod| {
             pod.spec.runtime_class_name.is_some()
                 && !pod.is_ending()
                 && pod.reports().any(|report| report.state.running.is_some())
         };
-        let is_missing = pod.is_some_and(is_said_to_run)
+        let is_missing = pod.is_some_and(is_reported_running)
             && [Source::Pods, Source::PodResources].iter().all(|&source| self.view.is_up(source));
         tracked.workload = match tracked.workload {
             Workload::Unseen if is_missing => Workload::MissingSince(self.now),
@@ -131,15 +132,15 @@ impl SandboxSearch<'_> {
         };
         let is_overdue =
             matches!(tracked.workload, Workload::MissingSince(since) if after(since, self.settle) <= self.now);
-        Ok((is_overdue || self.processes(&tracked.root)? > 1).then(|| tracked.root.clone()))
+        Ok((is_overdue || self.process_count(&tracked.root)? > 1).then(|| tracked.root.clone()))
     }
 
-    fn processes(&self, cgroup: &CgroupPath) -> Result<usize, InputError> {
+    fn process_count(&self, cgroup: &CgroupPath) -> Result<usize, InputError> {
         Ok(read_text(&self.cgroupfs.dir(cgroup).join("cgroup.procs"), PROCESSES_LIMIT)?.lines().count())
     }
 
-    /// The pod's containers that have a log.
-    fn logged(&self, pod: &PodUid, links: &mut Option<Vec<Subject>>) -> Vec<Subject> {
+    /// The pod's containers that have a log link. `links` caches the links of all pods.
+    fn containers_with_logs(&self, pod: &PodUid, links: &mut Option<Vec<Subject>>) -> Vec<Subject> {
         // Links that cannot be read are reported as their own source.
         let read = || log_links::read(self.log_dir).map(|links| links.into_values().collect()).unwrap_or_default();
         let own = links.get_or_insert_with(read).iter().filter(|subject| subject.pod_uid == *pod);
@@ -148,8 +149,8 @@ impl SandboxSearch<'_> {
 }
 
 impl Tracked {
-    /// Its pod's containers have turned out to have tasks of their own.
-    fn stand_down(&mut self) {
+    /// Makes a named sandbox an ordinary one again, once its pod's containers turn out to have their own tasks.
+    fn revert_to_sandbox(&mut self) {
         if !self.container.stands_for.is_empty() {
             let container = Arc::make_mut(&mut self.container);
             (container.identity, container.stands_for) = (Identity::Sandbox, Vec::new());
@@ -157,7 +158,7 @@ impl Tracked {
     }
 }
 
-/// All of the pod's containers, once one has been made. Until then Kata has given the sandbox no cpuset.
+/// All of the pod's containers, or none until one has been created. Before that, Kata gives the sandbox no cpuset.
 fn started(pod: &Pod) -> Vec<Subject> {
     if pod.reports().all(|report| report.container_id.is_none()) {
         return Vec::new();
@@ -172,6 +173,7 @@ fn started(pod: &Pod) -> Vec<Subject> {
     pod.containers().map(|(_, spec)| subject(&spec.name)).collect()
 }
 
+/// Whether `name` is an app container of the pod. True if the pod is unknown.
 fn is_app(pod: Option<&Pod>, name: &ContainerName) -> bool {
     pod.is_none_or(|pod| matches!(pod.container(name), Some((ContainerRole::App, _))))
 }

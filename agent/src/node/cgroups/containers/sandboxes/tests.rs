@@ -11,7 +11,7 @@ const SETTLE: Duration = Duration::from_secs(5);
 const SANDBOX: u64 = 1;
 const APP: u64 = 2;
 
-/// One pod, whose container `app` is said to run.
+/// A node with one pod, whose container `app` is reported as running.
 struct Node {
     files: test_tree::Tree,
     view: NodeView,
@@ -45,6 +45,7 @@ impl Node {
         node
     }
 
+    /// Writes the files of a cgroup that has this many processes.
     fn fill(&self, cgroup: &str, processes: usize) {
         let events = format!("populated {}", processes.min(1));
         for (file, content) in
@@ -54,6 +55,7 @@ impl Node {
         }
     }
 
+    /// Adds a container's cgroup with this many processes.
     fn cgroup(&mut self, number: u64, processes: usize, created: Option<Timestamp>) -> &mut Self {
         let path = CgroupPath::from(format!("{POD}/{}", id(number)));
         self.fill(path.raw(), processes);
@@ -65,7 +67,7 @@ impl Node {
         Arc::make_mut(self.view.pods.get_mut("u").unwrap())
     }
 
-    /// Refreshes once a second, as the agent does.
+    /// Simulates `seconds` seconds, refreshing once a second as the agent does.
     fn wait(&mut self, seconds: u64) -> &mut Self {
         let (cgroupfs, tree) = (&Cgroupfs::open(self.files.root()).unwrap(), &CgroupIndex::default());
         for _ in 0..seconds {
@@ -85,7 +87,7 @@ impl Node {
         &self.containers.get(&id(number)).unwrap().container
     }
 
-    /// The container that the sandbox runs as.
+    /// The name of the container that the running sandbox stands for.
     fn stand_in(&self) -> Option<&str> {
         let sandbox = self.container(SANDBOX);
         sandbox.subject().filter(|_| sandbox.lifecycle == Lifecycle::Running).map(|subject| subject.container.raw())
