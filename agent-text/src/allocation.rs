@@ -1,4 +1,4 @@
-//! The engine's answers as text.
+//! Formats the allocation engine's plans and steps as text.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -18,14 +18,14 @@ const WIDTH: usize = 100;
 /// With more CPUs than this, only the noisiest are listed.
 const NOISY_CPUS: usize = 8;
 
-/// What this node would do with a resize to `cpus`. If the engine would do otherwise, that follows as a what-if.
+/// Formats this node's forecast for a resize to `cpus`, then the engine's result as a what-if when the two differ.
 pub fn plan(plan: &Plan, cpus: Quantity, view: &NodeView) -> String {
     let Forecast { outcome, cpus: promises, message, decided_by } = &plan.this_node;
-    let is_the_engines = *outcome == plan.step.outcome && *promises == plan.step.cpus;
+    let matches_engine = *outcome == plan.step.outcome && *promises == plan.step.cpus;
     let answer =
-        if *outcome == Outcome::Applied && !is_the_engines { "only claimed".into() } else { outcome.to_string() };
+        if *outcome == Outcome::Applied && !matches_engine { "only claimed".into() } else { outcome.to_string() };
     let mut text = format!("Resize {}/{} to {cpus} CPUs\n\nOn this node: ", plan.step.pod, plan.container);
-    if is_the_engines && *decided_by == Decider::Pinwarden {
+    if matches_engine && *decided_by == Decider::Pinwarden {
         text.extend([step(&plan.step), wrapped(message)]);
     } else {
         text.extend([format!(
@@ -36,7 +36,7 @@ pub fn plan(plan: &Plan, cpus: Quantity, view: &NodeView) -> String {
     }
     let nodes = plan.step.cpus.get(&plan.container).map(|cpus| view.topology.nodes_of(cpus)).unwrap_or_default();
     if nodes.len() > 1 {
-        let nodes = listed(nodes.iter().map(|node| node.0));
+        let nodes = comma_separated(nodes.iter().map(|node| node.0));
         text.push_str(&wrapped(&format!(
             "warning: these CPUs span NUMA nodes {nodes}, so some of its memory accesses are remote"
         )));
@@ -45,7 +45,7 @@ pub fn plan(plan: &Plan, cpus: Quantity, view: &NodeView) -> String {
     format!("{text}\n{}", change(&before, &after, &view.topology).unwrap_or_else(|| before.draw(&view.topology)))
 }
 
-/// The outcome, and the details on indented lines.
+/// Formats one allocation step: its outcome, then the details on indented lines.
 pub fn step(step: &Step) -> String {
     let mut lines: Vec<String> = step.message.iter().cloned().collect();
     for (name, requests) in &step.requests {
@@ -62,7 +62,7 @@ pub fn step(step: &Step) -> String {
     }
     lines.extend(step.pod_set.iter().map(|set| format!("pod set: {set}")));
     for retry in step.retried.iter().chain(&step.refused) {
-        let promises = || listed(retry.cpus.iter().map(|(name, cpus)| format!("{name} has CPUs {cpus}")));
+        let promises = || comma_separated(retry.cpus.iter().map(|(name, cpus)| format!("{name} has CPUs {cpus}")));
         let detail = retry.message.clone().unwrap_or_else(promises);
         let line =
             format!("the waiting resize of {} is now {}: {detail}", retry.pod, outcome(retry.outcome, retry.reason));
@@ -72,7 +72,7 @@ pub fn step(step: &Step) -> String {
         let doubt = if fewest { "" } else { " (fewer might do)" };
         lines.push(format!(
             "it would fit without these pods of lower priority{doubt}: {}",
-            listed(&step.would_fit_without)
+            comma_separated(&step.would_fit_without)
         ));
     }
     lines.extend(step.inexact_reason.iter().map(|reason| format!("not exact: {reason}")));
@@ -80,14 +80,16 @@ pub fn step(step: &Step) -> String {
     format!("{}\n{}", outcome(step.outcome, step.reason), lines.iter().map(|line| wrapped(line)).collect::<String>())
 }
 
+/// Formats an outcome, with its reason in parentheses.
 fn outcome(outcome: Outcome, reason: Option<Reason>) -> String {
     reason.map_or_else(|| outcome.to_string(), |reason| format!("{outcome} ({reason})"))
 }
 
-fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+fn comma_separated(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// One line for each of the noisiest CPUs, and one that lists the other CPUs.
 fn noise(quietness: &BTreeMap<Cpu, Quietness>) -> Vec<String> {
     let mut noisiest: Vec<_> = quietness.iter().collect();
     noisiest.sort_by(|(_, a), (_, b)| {
@@ -101,7 +103,7 @@ fn noise(quietness: &BTreeMap<Cpu, Quietness>) -> Vec<String> {
     noisiest.into_iter().take(NOISY_CPUS).map(line).chain(rest).collect()
 }
 
-/// Indented, and broken between words to fit the width.
+/// Indents `text` and word-wraps it to `WIDTH` columns.
 pub(crate) fn wrapped(text: &str) -> String {
     let mut lines = vec![String::from(" ")];
     for word in text.split(' ') {
@@ -115,6 +117,7 @@ pub(crate) fn wrapped(text: &str) -> String {
     lines.join("\n") + "\n"
 }
 
+/// Builds the CPU map of `node`, labelling each pod with `name_of`.
 pub fn map(node: &Node, name_of: impl Fn(&PodUid) -> Text) -> CpuMap {
     let mut map = CpuMap::new(node.shared(), node.reserved());
     for (uid, _) in node.holdings() {
@@ -128,7 +131,7 @@ pub fn map(node: &Node, name_of: impl Fn(&PodUid) -> Text) -> CpuMap {
     map
 }
 
-/// `None` if nothing moved.
+/// Draws the before and after maps, or returns `None` if they are equal.
 pub fn change(before: &CpuMap, after: &CpuMap, topology: &Topology) -> Option<String> {
     (before != after).then(|| before.draw_change(after, topology))
 }

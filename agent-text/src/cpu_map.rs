@@ -12,9 +12,9 @@ use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::topology::Topology;
 
 const WIDTH: usize = 100;
-/// Up to this many cores, each is headed by its first CPU's number; past it, each row is.
+/// Up to this many cores, each core is headed by its first CPU's number. With more cores, only each row is.
 const NUMBERED_CORES: usize = 64;
-/// Without the letters and digits that look alike.
+/// The symbols for owners, without the letters and digits that look alike.
 const OWNER_SYMBOLS: &str = "ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz23456789";
 const FURTHER_OWNER: char = '*';
 const CONTESTED: char = '!';
@@ -43,16 +43,17 @@ impl CpuMap {
         }
     }
 
-    /// The map and its legend.
+    /// Draws the map and its legend.
     pub fn draw(&self, topology: &Topology) -> String {
         Drawing::new(&[("", self)]).render(topology)
     }
 
-    /// This map with `after` beneath each row, under one legend.
+    /// Draws this map with `after` beneath each row, under one legend.
     pub fn draw_change(&self, after: &Self, topology: &Topology) -> String {
         Drawing::new(&[("before", self), ("after", after)]).render(topology)
     }
 
+    /// The character drawn for `cpu`. `symbols` maps each owner's label to its character.
     fn symbol(&self, cpu: Cpu, symbols: &BTreeMap<&str, char>) -> char {
         let mut owners = self.owners.iter().filter(|(_, cpus)| cpus.contains(cpu));
         match (owners.next(), owners.next()) {
@@ -89,6 +90,7 @@ impl<'a> Drawing<'a> {
         Self { maps, labels, symbols }
     }
 
+    /// Renders the grid of CPUs and then the legend.
     fn render(&self, topology: &Topology) -> String {
         let mut lines = self.grid(topology);
         lines.push(String::new());
@@ -96,6 +98,7 @@ impl<'a> Drawing<'a> {
         lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect()
     }
 
+    /// The map's lines: rows of cores, grouped by socket and NUMA node.
     fn grid(&self, topology: &Topology) -> Vec<String> {
         let cores = topology.grouped(|place| (place.socket, place.numa, place.core));
         let mut nodes = BTreeMap::<_, Vec<&CpuSet>>::new();
@@ -139,6 +142,7 @@ impl<'a> Drawing<'a> {
         lines
     }
 
+    /// One line for each symbol in use, with its label and its CPUs.
     fn legend(&self, topology: &Topology) -> Vec<String> {
         let online = topology.online();
         let drawn_as = |symbol: char| {
@@ -162,7 +166,7 @@ impl<'a> Drawing<'a> {
             .collect()
     }
 
-    /// A set through the maps, such as `2-3 -> 2-5`; `None` if it is empty in all.
+    /// Formats how a CPU set changes from map to map, such as `2-3 -> 2-5`. `None` if it is empty in every map.
     fn history(&self, set: impl Fn(&CpuMap) -> CpuSet) -> Option<String> {
         let mut sets: Vec<CpuSet> = self.maps.iter().map(|(_, map)| set(map)).collect();
         sets.dedup();
@@ -171,6 +175,7 @@ impl<'a> Drawing<'a> {
     }
 }
 
+/// Truncates `text` to `limit` characters, ending with an ellipsis.
 fn shortened(text: &str, limit: usize) -> String {
     if text.chars().count() <= limit { text.to_owned() } else { text.chars().take(limit - 1).chain(['…']).collect() }
 }
@@ -181,6 +186,7 @@ mod tests {
 
     use super::*;
 
+    /// A topology of `count` CPUs, with `per_node` CPUs in each NUMA node and `threads` in each core.
     fn machine(count: u32, per_node: u32, threads: u32) -> Topology {
         let place = |cpu: u32| CpuPlace {
             cpu: cpu.try_into().unwrap(),
@@ -192,6 +198,7 @@ mod tests {
         Topology { cpus: (0..count).map(place).collect(), ..Topology::default() }
     }
 
+    /// A map with CPU 0 reserved. Each owner is a label and a CPU list.
     fn map(shared: &str, owners: &[(&str, &str)]) -> CpuMap {
         let mut map = CpuMap::new(&shared.parse().unwrap(), &"0".parse().unwrap());
         for (label, cpus) in owners {

@@ -7,20 +7,21 @@ use agent_engine::status::{Cause, Finding, IncidentId};
 use agent_engine::text::Text;
 use agent_engine::time::{Timestamp, between, spoken};
 
-/// More would push the rest off the screen; JSON has them all.
+/// Findings shown of each kind. More would push the rest off the screen; the JSON output has them all.
 const SHOWN_PER_KIND: usize = 3;
 const CAUSES_SHOWN: usize = 3;
 
+/// Formats a CPU list, with `none` for the empty set.
 pub fn cpus(set: &CpuSet) -> String {
     if set.is_empty() { "none".into() } else { set.to_string() }
 }
 
-/// Printed before anything else, so that no verdict is read without it.
+/// The `CANNOT VERIFY` lines. They are printed first, so that no verdict is read without them.
 pub fn blindness(reasons: &[Text]) -> impl Iterator<Item = String> {
     reasons.iter().map(|reason| format!("CANNOT VERIFY: {reason}"))
 }
 
-/// One story for each incident and then one for the advisories outside any, each after a blank line.
+/// Formats findings as one paragraph for each incident, then one for the advisories outside any incident.
 pub(crate) fn stories<'a>(
     findings: impl IntoIterator<Item = &'a Finding>,
     opened: &BTreeMap<IncidentId, Timestamp>,
@@ -32,7 +33,7 @@ pub(crate) fn stories<'a>(
     for group in findings.chunk_by(|a, b| a.incident == b.incident) {
         lines.push(String::new());
         if let Some(id) = group[0].incident {
-            // An older agent does not say.
+            // An older agent does not report when an incident opened.
             let opened = opened.get(&id).copied().or(group.iter().map(|finding| finding.since).min()).unwrap_or(now);
             lines.push(format!("Incident {}", period(opened, None, now)));
             lines.extend(story(group));
@@ -44,6 +45,7 @@ pub(crate) fn stories<'a>(
     lines
 }
 
+/// Formats when an incident opened and how long it lasted, or has lasted so far.
 pub(crate) fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestamp) -> String {
     match closed {
         Some(closed) => format!("at {opened:.0}, over after {}", spoken(between(opened, closed))),
@@ -51,10 +53,10 @@ pub(crate) fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestam
     }
 }
 
-/// Cause, evidence and next step for findings that belong together, given in the order of their kinds.
+/// Formats the causes, evidence and next step of related findings, which must be sorted by kind.
 pub(crate) fn story(findings: &[&Finding]) -> Vec<String> {
     let mut causes: Vec<String> = Vec::new();
-    for cause in findings.iter().flat_map(|finding| finding.cause.iter().chain(&finding.other_causes)).map(act) {
+    for cause in findings.iter().flat_map(|finding| finding.cause.iter().chain(&finding.other_causes)).map(cause_text) {
         if !causes.contains(&cause) {
             causes.push(cause);
         }
@@ -64,23 +66,25 @@ pub(crate) fn story(findings: &[&Finding]) -> Vec<String> {
         let evidence = alike.iter().map(|finding| format!("{}: {}", finding.subject, finding.message));
         lines.extend(first_few(alike[0].kind.into(), evidence, SHOWN_PER_KIND));
     }
-    // Mending the first link mends those that follow from it.
+    // The first finding is the root cause: fixing it fixes the findings that follow from it.
     lines.extend(findings.first().map(|first| field("next step", &first.next_step)));
     lines
 }
 
+/// Formats an indented `label  value` line, with the values aligned.
 pub(crate) fn field(label: &str, value: impl std::fmt::Display) -> String {
     format!("  {label:<13}  {value}")
 }
 
-/// The label stands on the first line only.
+/// Formats up to `limit` values, one a line, then a count of the rest. Only the first line has the label.
 pub(crate) fn first_few(label: &str, values: impl ExactSizeIterator<Item = String>, limit: usize) -> Vec<String> {
     let more = (values.len() > limit).then(|| format!("and {} more, in --output json", values.len() - limit));
     let labels = std::iter::once(label).chain(std::iter::repeat(""));
     labels.zip(values.take(limit).chain(more)).map(|(label, value)| field(label, value)).collect()
 }
 
-fn act(cause: &Cause) -> String {
+/// Formats a cause: the process, the value that it wrote, and when.
+fn cause_text(cause: &Cause) -> String {
     let value = cause.value.as_ref().map(|value| format!(" wrote \"{}\"", Text::excerpt(value.raw())));
     let time = cause.at.map(|at| format!(" at {at:.0}"));
     format!("{cause}{}{}", value.unwrap_or_default(), time.unwrap_or_default())

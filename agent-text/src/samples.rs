@@ -1,8 +1,9 @@
-//! Statuses for the tests of what is printed.
+//! Sample statuses and findings for the tests of text output.
 
 use agent_engine::status::{Finding, Status};
 use serde_json::{Value, json};
 
+/// The status of an 8-CPU node with one container, whose promise of CPUs 2-3 is held.
 pub(crate) fn held() -> Status {
     let cpus: Vec<Value> =
         (0..8).map(|cpu| json!({"cpu": cpu, "core": cpu & !1, "socket": 0, "numa": 0, "uncore": 0})).collect();
@@ -13,6 +14,7 @@ pub(crate) fn held() -> Status {
     serde_json::from_value(status).unwrap()
 }
 
+/// A sample finding: a violation with a cause if it has an `incident`, and otherwise an advisory.
 pub(crate) fn finding(kind: &str, pod: &str, incident: Option<u64>) -> Finding {
     let severity = if incident.is_some() { "violation" } else { "advisory" };
     let cause = json!({"pid": 812, "comm": "tuned\x1b[2J", "cgroup": "/system.slice/tuned.service", "value": "0-7"});

@@ -1,9 +1,9 @@
 //! Lines up text in columns.
 
-/// A longer cell sticks out of its own row, and does not pad all the others.
+/// A cell longer than this overflows in its own row instead of widening the whole column.
 const WIDEST_COLUMN: usize = 100;
 
-/// One line for each row.
+/// Aligns `rows` in columns, and returns one line for each row.
 pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUMNS]>) -> Vec<String> {
     let rows: Vec<_> = rows.into_iter().collect();
     let widths: [usize; COLUMNS] = std::array::from_fn(|column| {

@@ -16,13 +16,14 @@ const HELD: &str = include_str!("snapshots/held.json");
 const OWNER: &str = "namespace=default&pod=owner&since=1h";
 const STALE: Duration = Status::STALE_AFTER.saturating_mul(2);
 
+/// The JSON of a GET from the query port, which must succeed.
 fn query(agent: &Agent, route: &str) -> Value {
     let (code, body) = agent.query(route, None);
     assert_eq!(code, 200, "{route}: {body}");
     serde_json::from_str(&body).unwrap()
 }
 
-/// The exit status and the JSON of `pinwarden ARGUMENTS`.
+/// Runs `pinwarden ARGUMENTS` against `agent`, and returns the exit status and the JSON output.
 fn run(agent: &Agent, arguments: &str) -> (i32, Value) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pinwarden"));
     command
@@ -33,10 +34,12 @@ fn run(agent: &Agent, arguments: &str) -> (i32, Value) {
     (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).unwrap_or_default())
 }
 
+/// Replays `snapshot` and returns its first container's verdict.
 fn replayed(snapshot: &Value) -> Verdict {
     Snapshot::parse(&snapshot.to_string()).unwrap().replay().containers[0].verdict
 }
 
+/// The manifest of a Guaranteed pod that requests `cpus`.
 fn pod(cpus: u32) -> String {
     let amounts = json!({"cpu": cpus.to_string(), "memory": "64Mi"});
     let container = json!({"name": "app", "resources": {"requests": amounts, "limits": amounts}});

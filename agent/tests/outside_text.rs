@@ -1,4 +1,4 @@
-//! Names and values from outside neither steer a terminal nor flood it, in any command that reads a file.
+//! Untrusted names and values can neither inject terminal escapes nor flood the output of commands that read a file.
 
 use std::io::{Seek, Write};
 use std::process::Command;
@@ -6,9 +6,9 @@ use std::process::Command;
 use serde_json::{Map, Value, json};
 
 const HELD: &str = include_str!("snapshots/held.json");
-const HIDDEN: &str = "a\u{7f}\u{9b}\u{202e}\u{ad}\u{e0041}";
+const INVISIBLE_CHARACTERS: &str = "a\u{7f}\u{9b}\u{202e}\u{ad}\u{e0041}";
 
-/// Standard output and standard error.
+/// Runs `pinwarden` with `input` on standard input, and returns its standard output and standard error together.
 fn run(arguments: &[&str], input: &Value) -> anyhow::Result<String> {
     let mut file = tempfile::tempfile()?;
     // YAML allows these characters only as escapes.
@@ -18,18 +18,21 @@ fn run(arguments: &[&str], input: &Value) -> anyhow::Result<String> {
     Ok(String::from_utf8([output.stdout, output.stderr].concat())?)
 }
 
+/// A kubelet checkpoint with `name` as its policy and as one pod and container.
 fn checkpoint(name: &str) -> Value {
     let mut entries: Map<_, _> = (1..100).map(|cpu| (format!("p{cpu}"), json!({"c": cpu.to_string()}))).collect();
     entries.insert(name.into(), json!({name: "100"}));
     json!({"policyName": name, "defaultCpuSet": "0", "entries": entries})
 }
 
+/// The `HELD` snapshot with one field of its view set to `value`.
 fn snapshot(key: &str, value: &str) -> Value {
     let mut snapshot: Value = serde_json::from_str(HELD).unwrap_or_default();
     snapshot["view"][key] = value.into();
     snapshot
 }
 
+/// A `simulate` scenario that admits one pod, with `name` for the pod and its container.
 fn scenario(name: &str) -> Value {
     let cpu = |cpu| json!({"cpu": cpu, "core": cpu, "socket": 0, "numa": 0, "uncore": 0});
     let admit = json!({"pod": name, "containers": [{"name": name, "cpu": "1"}]});
@@ -38,12 +41,14 @@ fn scenario(name: &str) -> Value {
 
 #[test]
 fn json_has_escapes_for_what_is_not_seen() {
-    for (command, input) in
-        [("checkpoint", checkpoint(HIDDEN)), ("replay", snapshot("node", HIDDEN)), ("simulate", scenario(HIDDEN))]
-    {
+    for (command, input) in [
+        ("checkpoint", checkpoint(INVISIBLE_CHARACTERS)),
+        ("replay", snapshot("node", INVISIBLE_CHARACTERS)),
+        ("simulate", scenario(INVISIBLE_CHARACTERS)),
+    ] {
         let output = run(&[command, "-", "--output", "json"], &input).unwrap();
         assert!(output.contains(r"a\u007f\u009b\u202e\u00ad\udb40\udc41"), "{command}: {output}");
-        assert!(!output.contains(|character| HIDDEN[1..].contains(character)), "{command}: {output}");
+        assert!(!output.contains(|character| INVISIBLE_CHARACTERS[1..].contains(character)), "{command}: {output}");
     }
 }
 

@@ -7,6 +7,7 @@ use agent_engine::view::NodeView;
 const STATIC: &str = include_str!("snapshots/held.json");
 const MANAGED: &str = include_str!("compatibility/9205618/snapshots/manage-resized.json");
 
+/// The text that `plan` prints for resizing the snapshot's first container to `cpus`.
 fn text(snapshot: &str, cpus: &str) -> anyhow::Result<String> {
     let view: NodeView = serde_json::from_value(serde_json::from_str::<serde_json::Value>(snapshot)?["view"].take())?;
     let status = Snapshot::parse(snapshot)?.replay();

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 const HELD: &str = include_str!("snapshots/held.json");
 const WIDENED_NEIGHBOUR: &str = include_str!("snapshots/widened-neighbour.json");
 
+/// Runs `pinwarden replay` with `snapshot` on standard input.
 fn replay(snapshot: &str) -> std::io::Result<Output> {
     let mut input = tempfile::tempfile()?;
     input.write_all(snapshot.as_bytes())?;
@@ -16,7 +17,7 @@ fn replay(snapshot: &str) -> std::io::Result<Output> {
     Command::new(env!("CARGO_BIN_EXE_pinwarden")).args(["replay", "-", "--output", "json"]).stdin(input).output()
 }
 
-/// The exit status, the first container's verdict and the kinds of the violations.
+/// Replays `snapshot`, and returns the exit status, the first container's verdict and the kinds of the violations.
 fn outcome(snapshot: &str) -> anyhow::Result<Value> {
     let output = replay(snapshot)?;
     let status: Value = serde_json::from_slice(&output.stdout)?;
@@ -38,7 +39,7 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
     assert_eq!(outcome(&format!("\u{feff}{}", indented.replace('\n', "\r\n"))).unwrap(), json!([0, "held", []]));
 }
 
-/// No kernel in the lab has this fault, so the run is put into a real snapshot.
+/// No kernel in the lab has this fault, so the worker's run is injected into a real snapshot.
 #[test]
 fn a_kernel_made_worker_that_ignores_a_right_cpuset_is_an_escape() {
     let mut snapshot: Value = serde_json::from_str(HELD).unwrap();
@@ -49,7 +50,7 @@ fn a_kernel_made_worker_that_ignores_a_right_cpuset_is_an_escape() {
     snapshot["view"]["activity"]["runs"] = json!([run]);
     assert_eq!(outcome(&snapshot.to_string()).unwrap(), json!([3, "settling", []]));
 
-    // Once no join has come to explain it.
+    // The run is an escape once it has waited in vain for a cgroup join that would explain it.
     snapshot["judge"]["runs"]["unexplained"] = json!([["2026-12-25T09:00:00Z", run]]);
     assert_eq!(outcome(&snapshot.to_string()).unwrap(), json!([1, "broken", ["escape"]]));
 }

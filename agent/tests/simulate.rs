@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 const EXAMPLE: &str = include_str!("../../examples/resize.yaml");
 
+/// Runs `pinwarden simulate` with `scenario` on standard input.
 fn simulate(scenario: &str, format: &str) -> std::io::Result<Output> {
     let mut input = tempfile::tempfile()?;
     input.write_all(scenario.as_bytes())?;

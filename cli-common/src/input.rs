@@ -45,16 +45,17 @@ impl InputError {
         Self { path: path.to_owned(), problem: Problem::Io(error) }
     }
 
-    /// The file was read, and what it holds is wrong.
+    /// An error for a file that was read but has invalid contents.
     pub fn invalid(path: &Path, cause: impl std::fmt::Display) -> Self {
         Self { path: path.to_owned(), problem: Problem::Invalid(Text::message(cause)) }
     }
 
-    /// Whether the file is not there, or went with its cgroup or process while it was being read.
+    /// Whether the file does not exist, or vanished with its cgroup or process while it was being read.
     pub fn is_gone(&self) -> bool {
         matches!(&self.problem, Problem::Io(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH)))
     }
 
+    /// Whether permission to read the file was denied.
     pub fn is_refused(&self) -> bool {
         matches!(&self.problem, Problem::Io(error) if error.kind() == io::ErrorKind::PermissionDenied)
     }
@@ -68,7 +69,7 @@ pub fn read_text(path: &Path, limit: SizeLimit) -> Result<String, InputError> {
     decode(&read_bytes(path, limit)?, path)
 }
 
-/// What to call a file from the command line.
+/// The name of a file argument in messages: its path, or `standard input` for `-`.
 pub(crate) fn argument_name(path: &Path) -> &Path {
     if path == Path::new("-") { Path::new("standard input") } else { path }
 }
@@ -91,6 +92,7 @@ pub(crate) fn read_argument(path: &Path, limit: SizeLimit) -> Result<String, Inp
     })
 }
 
+/// Reads `reader` to its end, and fails past `limit`. `path` names it in errors.
 fn read_from(reader: impl Read, path: &Path, limit: SizeLimit) -> Result<Vec<u8>, InputError> {
     // Room for most files in /proc and /sys, whose size is not known beforehand.
     let mut bytes = Vec::with_capacity(1024);

@@ -8,13 +8,14 @@ use jiff::tz::TimeZone;
 
 const DAY: Duration = Duration::from_hours(24);
 
-/// A span such as `500ms`, `5s`, `1h30m` or `7d`.
+/// Parses a duration such as `500ms`, `5s`, `1h30m` or `7d`.
 pub fn parse_span(text: &str) -> Result<Duration, String> {
     let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
     let span = text.parse::<jiff::Span>().and_then(|span| span.to_duration(days_are_24_hours));
     span.ok().and_then(|span| span.try_into().ok()).ok_or_else(|| "write a span such as 500ms, 5s, 1h30m or 7d".into())
 }
 
+/// A time on the command line: relative to the present, or absolute.
 #[derive(Clone, Copy, Debug)]
 pub enum Moment {
     Ago(Duration),
@@ -22,7 +23,7 @@ pub enum Moment {
 }
 
 impl Moment {
-    /// `present` is the time of the answer, which for an agent is its last judgement.
+    /// Resolves to a timestamp. `present` is the time of the answer, which for an agent is its last judgement.
     pub fn time(self, present: Timestamp) -> Timestamp {
         match self {
             Self::Ago(span) => present.checked_sub(span).unwrap_or_default().max(Timestamp::UNIX_EPOCH),
@@ -31,19 +32,20 @@ impl Moment {
     }
 }
 
-/// A time of day is the latest such. With no offset a time is in UTC, as in the output.
+/// Parses a time or a duration. A time of day means its latest occurrence. With no offset it is UTC, as in the output.
 pub fn parse_moment(text: &str) -> Result<Moment, &'static str> {
     moment(text.trim(), Timestamp::now())
         .ok_or("write a time such as 02:14:07 or 2026-01-05T02:14:07+01:00, or a span such as 90m")
 }
 
+/// Parses `text` as a date and time, else as a time of day up to `now`, else as a duration ago.
 fn moment(text: &str, now: Timestamp) -> Option<Moment> {
     let dated = |text: &str| {
         let in_utc = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
         text.parse().ok().or_else(in_utc)
     };
     let of_day = || {
-        // A bare number would be an hour.
+        // Require a colon, since a bare number would parse as an hour.
         text.get(..5).filter(|start| start.contains(':'))?.parse::<Time>().ok()?;
         let on_the_day_of = |day: Timestamp| dated(&format!("{}T{text}", TimeZone::UTC.to_datetime(day).date()));
         [now + DAY, now, now - DAY, now - 2 * DAY].into_iter().filter_map(on_the_day_of).find(|&time| time <= now)
@@ -51,13 +53,14 @@ fn moment(text: &str, now: Timestamp) -> Option<Moment> {
     dated(text).or_else(of_day).map(Moment::At).or_else(|| parse_span(text).ok().map(Moment::Ago))
 }
 
-/// `at` goes before the other two.
+/// The period that `--at` selects or, without it, `--since` and `--until`. Fails if `--at` is in the future.
 pub fn when_at(at: Option<Moment>, since: Moment, until: Option<Moment>, present: Timestamp) -> anyhow::Result<When> {
     let Some(at) = at.map(|at| at.time(present)) else { return when(since, until, present) };
     anyhow::ensure!(at <= Timestamp::now(), "--at, {at:.0}, is yet to come; a time with no offset is in UTC");
     Ok(When::Around(at))
 }
 
+/// The period that `--since` and `--until` select. Fails if it would start after its end.
 pub fn when(since: Moment, until: Option<Moment>, present: Timestamp) -> anyhow::Result<When> {
     let (from, to) = (since.time(present), until.map(|until| until.time(present)));
     let end = to.unwrap_or_else(|| Timestamp::now().max(present));

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 
-/// The error with its root cause, which such libraries bury under several layers, or the API server's own message.
+/// Formats the API server's own message, or else the error with its root cause, which network libraries nest deeply.
 pub fn describe(error: &(dyn Error + 'static)) -> String {
     if let Some(kube::Error::Api(status)) = error.downcast_ref() {
         return format!("{} ({})", status.message, status.code);

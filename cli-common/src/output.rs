@@ -23,6 +23,7 @@ pub struct Output {
 }
 
 impl Output {
+    /// Prints `result` as JSON, or as the text that `as_text` makes of it.
     pub fn show<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
         let text = match self.format {
             Format::Text => as_text(result),
@@ -32,7 +33,8 @@ impl Output {
     }
 }
 
-/// For a snapshot, which names processes: readable by its owner only. `None` and `-` are standard output.
+/// Writes `text` to `path`, or to standard output for `None` and `-`.
+/// A new file gets mode 0600, because a snapshot names processes.
 pub fn save(path: Option<&Path>, text: &str) -> anyhow::Result<()> {
     let Some(path) = path.filter(|&path| path != Path::new("-")) else { return Ok(print(text)?) };
     let mut options = File::options();
@@ -43,7 +45,7 @@ pub fn save(path: Option<&Path>, text: &str) -> anyhow::Result<()> {
     written.with_context(|| path.display().to_string())
 }
 
-/// A reader that has had enough, such as `head`, is no error.
+/// Writes to standard output, ignoring a broken pipe such as `head` causes.
 pub fn print(text: &str) -> io::Result<()> {
     match io::stdout().lock().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -8,11 +8,11 @@ use agent_engine::text::Text;
 
 use crate::input::{self, InputError, SizeLimit};
 
-/// A snapshot can be this large. The engine holds any other file to less.
+/// The size of all files together. A snapshot can be this large; the engine has a lower limit for other files.
 const TOTAL_LIMIT: SizeLimit = SizeLimit::mib(64);
 const FILE_COUNT_LIMIT: usize = 2048;
 
-/// With all that was left out of it.
+/// Reads a scenario from files and directories. Also returns a note on each file or object that was left out.
 pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
     let (mut chosen, mut left_out) = (Vec::new(), Vec::new());
     for path in paths {
@@ -51,6 +51,7 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
     Ok((scenario, left_out))
 }
 
+/// Why a directory entry is skipped, or `None` if it is to be read.
 fn why_left_out(entry: &Path) -> Option<&'static str> {
     let name = entry.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_known = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end))

@@ -1,4 +1,4 @@
-//! Asks one agent, over a port-forward that opens no local port.
+//! Queries one agent, over a port-forward that opens no local port.
 
 use std::time::Duration;
 
@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use crate::from_metrics;
 use cli_common::network_error::describe;
 
-const ANSWER_MIB: usize = 256;
-/// Kubelet says why it could not reach the port only after it has closed the stream.
+const RESPONSE_LIMIT_MIB: usize = 256;
+/// How long to wait for kubelet's error, which it sends only after closing the stream of a port it cannot reach.
 const REASON_TIMEOUT: Duration = Duration::from_millis(500);
 pub(crate) const ONLY_METRICS: &str = "its agent is older, or has queries turned off, and gives only its metrics";
 
@@ -25,9 +25,9 @@ pub(crate) const ONLY_METRICS: &str = "its agent is older, or has queries turned
 pub(crate) enum Failure {
     /// The user may not forward ports, to this agent or any other.
     Forbidden(String),
-    /// The agent understood, and says why it cannot answer.
+    /// The agent rejected the query, with this reason.
     Refused(String),
-    /// Nothing is known of the node.
+    /// The agent gave no usable answer, so the node's state is unknown.
     Unknown(String),
 }
 
@@ -38,14 +38,14 @@ impl Failure {
     }
 }
 
-/// An answer that the agent has also put in words.
+/// A query's result as JSON, with the agent's own text for it.
 #[derive(Deserialize)]
 pub(crate) struct TextAndResult {
     pub text: String,
     pub result: serde_json::Value,
 }
 
-/// A route, with the parameters that have a value.
+/// Builds the URL path `/v1/NAME`, with a query string of the parameters that have a value.
 pub(crate) fn route(name: &str, parameters: &[(&str, Option<&str>)]) -> String {
     let given = parameters.iter().filter_map(|&(name, value)| Some((name, value?)));
     format!("/v1/{name}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
@@ -78,11 +78,12 @@ impl Agent {
         pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running")
     }
 
+    /// Whether the agent's pod has a query port.
     pub(crate) fn takes_queries(&self) -> bool {
         self.queries.is_some()
     }
 
-    /// From its metrics, if it takes no queries.
+    /// Fetches the node's status, or reconstructs it from the metrics if the agent has no query port.
     pub(crate) async fn status(&self, node: &str) -> Result<Status, Failure> {
         match self.metrics.filter(|_| !self.takes_queries()) {
             Some(port) => {
@@ -93,6 +94,7 @@ impl Agent {
         }
     }
 
+    /// Sends a query to the agent's query port, and parses the JSON response.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, route: &str, body: Option<&str>) -> Result<T, Failure> {
         let port = self
             .queries
@@ -105,13 +107,14 @@ impl Agent {
         serde_json::from_slice(&self.request(port, route, body).await?).map_err(unreadable)
     }
 
+    /// Sends a GET, or with a `body` a POST, over a new port-forward, and returns the response's body.
     async fn request(&self, port: u16, route: &str, body: Option<&str>) -> Result<Bytes, Failure> {
         let unreached = |why: String| Failure::Unknown(format!("its agent {} cannot be reached: {why}", self.name));
         if !self.is_running {
             return Err(Failure::Unknown(format!("its agent {} is not running", self.name)));
         }
         let mut forwarder = self.api.portforward(&self.name, &[port]).await.map_err(|error| match &error {
-            // Kubelet can refuse the API server too, and that refusal names no pod.
+            // Kubelet can also refuse the API server with a 403, but that one names no pod.
             kube::Error::Api(status)
                 if status.code == StatusCode::FORBIDDEN
                     && status.details.as_ref().is_some_and(|details| details.kind == "pods") =>
@@ -133,7 +136,7 @@ impl Agent {
             let (head, body) = sender.send_request(request).await?.into_parts();
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>((
                 head.status,
-                Limited::new(body, ANSWER_MIB << 20).collect().await?.to_bytes(),
+                Limited::new(body, RESPONSE_LIMIT_MIB << 20).collect().await?.to_bytes(),
             ))
         };
         let (code, answer) = match exchange.await {
@@ -144,12 +147,12 @@ impl Agent {
             }
         };
         forwarder.abort();
-        let said = || String::from_utf8_lossy(&answer).trim().to_owned();
+        let body_text = || String::from_utf8_lossy(&answer).trim().to_owned();
         match code {
             StatusCode::OK => Ok(answer),
-            StatusCode::UNPROCESSABLE_ENTITY => Err(Failure::Refused(said())),
+            StatusCode::UNPROCESSABLE_ENTITY => Err(Failure::Refused(body_text())),
             StatusCode::NOT_FOUND => Err(Failure::Unknown("its agent is too old for this question; upgrade it".into())),
-            _ => Err(Failure::Unknown(format!("its agent answers {code}: {}", said()))),
+            _ => Err(Failure::Unknown(format!("its agent answers {code}: {}", body_text()))),
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::agent::Agent;
 
 const AGENT_LABEL: &str = "app.kubernetes.io/name=pinwarden";
 const KUBECONFIG_LIMIT: SizeLimit = SizeLimit::mib(16);
-/// A list of every node can take a while.
+/// The least timeout for an API request, since listing every node can be slow.
 const API_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, clap::Args)]
@@ -47,7 +47,7 @@ pub(crate) struct ClusterFlags {
 }
 
 impl ClusterFlags {
-    /// The one that was asked for by name.
+    /// The namespace given with `--namespace`, unless `--all-namespaces` overrides it.
     pub(crate) fn only_namespace(&self) -> Option<&str> {
         self.namespace.as_deref().filter(|_| !self.all_namespaces)
     }
@@ -69,6 +69,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
+    /// Builds a client from the kubeconfig or, failing that and with neither flag given, the in-cluster configuration.
     pub(crate) async fn connect(flags: &ClusterFlags) -> Result<Self> {
         let options = KubeConfigOptions { context: flags.context.clone(), ..KubeConfigOptions::default() };
         let config = match &flags.kubeconfig {
@@ -80,7 +81,7 @@ impl Cluster {
         };
         let in_a_pod = || Config::incluster().ok().filter(|_| flags.kubeconfig.is_none() && flags.context.is_none());
         let config = config.or_else(|error| in_a_pod().ok_or(error)).map_err(|error| {
-            // A YAML error quotes the lines around it, which here can hold a key.
+            // Keep only the first line: a YAML error quotes the lines around it, which here can hold a private key.
             anyhow!(
                 "cannot use the kubeconfig: {}; check `kubectl config get-contexts`, or give --kubeconfig",
                 describe(&error).lines().next().unwrap_or_default()
@@ -89,7 +90,7 @@ impl Cluster {
         Ok(Self { client: Client::try_from(config).map_err(|error| anyhow!(describe(&error)))?, flags: flags.clone() })
     }
 
-    /// `doing` completes "cannot …".
+    /// Awaits an API request with a timeout. `doing` completes the error message "cannot …".
     pub(crate) async fn call<T>(&self, doing: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
         let answer = tokio::time::timeout(API_TIMEOUT.max(self.flags.request_timeout), request).await;
         let answer =
@@ -101,7 +102,7 @@ impl Cluster {
         })
     }
 
-    /// By name.
+    /// The chosen nodes, sorted by name. Fails if there is none.
     pub(crate) async fn nodes(&self, choice: &NodeChoice) -> Result<Vec<Node>> {
         let api = Api::<Node>::all(self.client.clone());
         if let Some(name) = &choice.node {
@@ -114,7 +115,7 @@ impl Cluster {
         Ok(nodes)
     }
 
-    /// By node.
+    /// The agent of each node, keyed by the node's name.
     pub(crate) async fn agents(&self) -> Result<BTreeMap<String, Agent>> {
         let (namespace, selection) = (&self.flags.agent_namespace, ListParams::default().labels(AGENT_LABEL));
         let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
@@ -126,13 +127,14 @@ impl Cluster {
         let mut pods = listed
             .map_err(|error| if is_forbidden { anyhow!("{error}{}", self.ask_for_the_role()) } else { error })?
             .items;
-        // During a rollout a node can have two. The last one here is kept.
+        // During a rollout a node can have two agents. Sort the better one last, since the map keeps the last.
         pods.sort_by_key(|pod| (Agent::is_running(pod), pod.metadata.deletion_timestamp.is_none()));
         let placed =
             pods.iter().filter_map(|pod| Some((pod.spec.as_ref()?.node_name.clone()?, Agent::new(api.clone(), pod))));
         Ok(placed.collect())
     }
 
+    /// The advice to append to a "forbidden" error: which Role the user needs.
     pub(crate) fn ask_for_the_role(&self) -> String {
         format!("; ask to be bound to the Role pinwarden-reader in the namespace {}", self.flags.agent_namespace)
     }
@@ -142,6 +144,7 @@ pub(crate) fn kubelet_version(node: &Node) -> Option<&str> {
     Some(&node.status.as_ref()?.node_info.as_ref()?.kubelet_version)
 }
 
+/// The name of a pod's node. Fails if the pod is not scheduled yet.
 pub(crate) fn node_of(pod: &Pod) -> Result<String> {
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.clone());
     node.with_context(|| {

@@ -1,4 +1,4 @@
-//! As much of a status as an agent's metrics tell, for one that takes no queries.
+//! Reconstructs a partial status from the metrics of an agent that has no query port.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ struct Sample<'a> {
     value: &'a str,
 }
 
-/// The agent's labels are Kubernetes names and CPU lists, so none holds a quotation mark.
+/// Parses a `pinwarden_` sample. Label values are Kubernetes names and CPU lists, so none has a quotation mark.
 fn sample(line: &str) -> Option<Sample<'_>> {
     let (series, value) = line.strip_prefix("pinwarden_")?.rsplit_once(' ')?;
     let (name, labels) = series.split_once('{').unwrap_or((series, ""));
@@ -20,6 +20,7 @@ fn sample(line: &str) -> Option<Sample<'_>> {
     Some(Sample { name, labels: pairs.collect(), value })
 }
 
+/// Builds the status of `node` from a `/metrics` page.
 pub(crate) fn status(node: &str, page: &str) -> Result<Status, String> {
     let samples: Vec<_> = page.lines().filter_map(sample).collect();
     let named = |name| samples.iter().filter(move |sample| sample.name == name);
@@ -30,11 +31,11 @@ pub(crate) fn status(node: &str, page: &str) -> Result<Status, String> {
     let at = agent_engine::time::after(Timestamp::UNIX_EPOCH, at.unwrap_or_default());
 
     let container = |verdict: &Sample| {
-        let is_its = |info: &&Sample| {
+        let is_same_container = |info: &&Sample| {
             ["namespace", "pod", "container"].iter().all(|key| info.labels.get(key) == verdict.labels.get(key))
         };
         let mut labels = verdict.labels.clone();
-        labels.extend(set("container_cpuset_info").filter(is_its).flat_map(|info| info.labels.clone()));
+        labels.extend(set("container_cpuset_info").filter(is_same_container).flat_map(|info| info.labels.clone()));
         json!(labels)
     };
     let finding = |active: &Sample| {

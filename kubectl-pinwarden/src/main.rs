@@ -28,7 +28,7 @@ fn main() -> ExitCode {
     cli_common::exit::run(|cli: Cli| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let result = runtime.block_on(Box::pin(cli.command.run(&cli.cluster, Cli::command)));
-        // A name look-up that hangs must not hold up the exit.
+        // A DNS look-up that hangs must not delay the exit.
         runtime.shutdown_background();
         result
     })

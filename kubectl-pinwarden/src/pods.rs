@@ -1,4 +1,4 @@
-//! Finds the pods that a command line names, with no right but that to read pods.
+//! Finds the pods that a command line names. It needs no permission but to read pods.
 
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
@@ -31,6 +31,7 @@ pub(crate) struct PodChoice {
 type Named<'a> = (Option<&'a str>, &'static str, Option<&'a str>);
 
 impl PodChoice {
+    /// Splits the `POD` argument into namespace, kind and name.
     fn named(&self) -> Named<'_> {
         let Some((prefix, name)) = self.pod.as_deref().and_then(|pod| pod.split_once('/')) else {
             return (None, "Pod", self.pod.as_deref());
@@ -41,12 +42,13 @@ impl PodChoice {
         kind.map_or((Some(prefix), "Pod", Some(name)), |(kind, _)| (None, kind, Some(name)))
     }
 
+    /// The namespace to search: from the argument, the flag or the context. `None` for all namespaces.
     fn namespace<'a>(&'a self, cluster: &'a Cluster) -> Option<&'a str> {
         let usual = || cluster.flags.namespace.as_deref().unwrap_or(cluster.client.default_namespace());
         self.named().0.or_else(|| (!cluster.flags.all_namespaces).then(usual))
     }
 
-    /// For a pod that the API server may no longer have.
+    /// The pod's namespace and name without an API look-up, for a pod that may have been deleted.
     pub(crate) fn as_written(&self, cluster: &Cluster) -> Result<(String, String)> {
         match (self.namespace(cluster), self.named()) {
             (Some(namespace), (_, "Pod", Some(name))) => Ok((namespace.into(), name.into())),
@@ -54,11 +56,12 @@ impl PodChoice {
         }
     }
 
-    /// Whether it can stand for several.
+    /// Whether the choice is a selector or a workload, which can match several pods.
     pub(crate) fn is_plural(&self) -> bool {
         !matches!(self.named(), (_, "Pod", Some(_)))
     }
 
+    /// Lists the matching pods. Fails if there is none, or if a single name is ambiguous.
     pub(crate) async fn find(&self, cluster: &Cluster) -> Result<Vec<Pod>> {
         let ((_, kind, name), namespace, client) = (self.named(), self.namespace(cluster), cluster.client.clone());
         let api: Api<Pod> =
@@ -82,7 +85,7 @@ impl PodChoice {
         Ok(pods)
     }
 
-    /// A workload keeps the pods that were rejected or have ended, and those cannot be resized.
+    /// Lists the matching pods that run. A workload keeps its rejected and finished pods, which cannot be resized.
     pub(crate) async fn find_running(&self, cluster: &Cluster) -> Result<Vec<Pod>> {
         let mut pods = self.find(cluster).await?;
         let names = full_names(&pods);
@@ -94,6 +97,7 @@ impl PodChoice {
         Ok(pods)
     }
 
+    /// Finds the one matching pod that runs. Fails if there are several.
     pub(crate) async fn find_one(&self, cluster: &Cluster) -> Result<Pod> {
         let mut pods = self.find_running(cluster).await?;
         ensure!(pods.len() == 1, "that is several pods; name one of {}", full_names(&pods));
@@ -101,6 +105,7 @@ impl PodChoice {
     }
 }
 
+/// Joins the pods' `NAMESPACE/NAME` with commas.
 fn full_names(pods: &[Pod]) -> String {
     pods.iter()
         .map(|pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any()))
@@ -108,7 +113,7 @@ fn full_names(pods: &[Pod]) -> String {
         .join(", ")
 }
 
-/// A Deployment names each of its replica sets by its own name and the hash in their pods' labels.
+/// Whether the workload owns `pod`. A Deployment's replica sets are named after it and the `pod-template-hash` label.
 fn belongs_to(pod: &Pod, kind: &str, name: &str) -> bool {
     let owner = match pod.labels().get("pod-template-hash") {
         Some(hash) if kind == "Deployment" => ("ReplicaSet", format!("{name}-{hash}")),

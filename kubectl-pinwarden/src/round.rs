@@ -1,4 +1,4 @@
-//! Asks many agents side by side.
+//! Queries many agents concurrently.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
-/// One answer for each question, in their order. `node_of` says whom to ask.
+/// Calls `ask` for each question with the agent on `node_of(question)`, under a timeout. Keeps the questions' order.
 pub(crate) async fn ask_each<'q, Q, T>(
     cluster: &Cluster,
     questions: &'q [Q],
@@ -50,17 +50,19 @@ pub(crate) async fn ask_each<'q, Q, T>(
     Ok(answers.into_iter().map(|(_, answer)| answer).collect())
 }
 
-/// A line on a terminal, which goes when this is dropped.
+/// A progress line on the terminal, if enabled. It is erased on drop.
 struct Progress(bool);
 
 impl Progress {
+    /// Shows how many agents have answered.
     fn show(&self, done: usize, total: usize) {
         self.write(&format!("Asking the agents: {done} of {total}"));
     }
 
+    /// Replaces the progress line with `line`.
     fn write(&self, line: &str) {
         if self.0 {
-            // It is no part of the answer.
+            // A failure to show progress does not affect the result.
             let _ = write!(io::stderr(), "{ERASE_LINE}{line}");
         }
     }

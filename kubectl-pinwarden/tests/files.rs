@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-/// The exit status, and all that was printed, with the files given as arguments in this order.
+/// Runs `command` on files with these contents, in this order. Returns the exit status and all the output.
 fn run(command: &str, files: &[&str], format: &str) -> (i32, String) {
     let dir = tempfile::tempdir().expect("a directory");
     let names: Vec<_> = (0..files.len()).map(|index| format!("{index}.yaml")).collect();
@@ -15,41 +15,47 @@ fn run(command: &str, files: &[&str], format: &str) -> (i32, String) {
     (ended.status.code().unwrap_or(-1), String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into())
 }
 
+/// The JSON output of `simulate` on files with these contents.
 fn simulate(files: &[&str]) -> Value {
-    let (_, told) = run("simulate", files, "json");
-    serde_json::from_str(&told).unwrap_or_else(|_| panic!("{files:?}: {told}"))
+    let (_, output) = run("simulate", files, "json");
+    serde_json::from_str(&output).unwrap_or_else(|_| panic!("{files:?}: {output}"))
 }
 
-/// Each step's CPUs, or its reason.
+/// Simulates, and returns each step's CPUs, or its refusal reason, or `shared`.
 fn answers(files: &[&str]) -> Vec<String> {
     let answer = |step: &Value| step["cpus"]["app"].as_str().or(step["reason"].as_str()).unwrap_or("shared").to_owned();
     simulate(files)["steps"].as_array().into_iter().flatten().map(answer).collect()
 }
 
+/// Asserts that `simulate` exits 2 with an error that contains each of `words`.
 #[track_caller]
 fn assert_refused(files: &[&str], words: &[&str]) {
-    let (code, told) = run("simulate", files, "text");
-    assert!(code == 2 && words.iter().all(|word| told.contains(word)), "{words:?}: {told}");
+    let (code, output) = run("simulate", files, "text");
+    assert!(code == 2 && words.iter().all(|word| output.contains(word)), "{words:?}: {output}");
 }
 
-/// Six cores, with CPUs N and N+6 on core N.
+/// Concatenates `row(cpu, core)` for 12 CPUs on six cores, with CPUs N and N+6 on core N.
 fn rows(row: impl Fn(u32, u32) -> String) -> String {
     (0..12).map(|cpu| row(cpu, cpu % 6)).collect()
 }
 
+/// The output of `lscpu -p` on a 12-CPU machine.
 fn machine() -> String {
     "# The following is the parsable format\n# CPU,Core,Socket,Node,,L1d,L1i,L2,L3\n".to_owned()
         + &rows(|cpu, core| format!("{cpu},{core},0,0,,{core},{core},{core},0\n"))
 }
 
+/// The spec of a Guaranteed pod with `cpus` CPUs.
 fn spec(cpus: u32) -> Value {
     json!({"containers": [{"name": "app", "resources": {"limits": {"cpu": cpus, "memory": "1Gi"}}}]})
 }
 
+/// The manifest of a Guaranteed pod with `cpus` CPUs.
 fn pod(name: &str, cpus: u32) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec(cpus)})
 }
 
+/// A Kubernetes `List` of `items`, as JSON.
 fn list(items: &[Value]) -> String {
     json!({"kind": "List", "items": items}).to_string()
 }
@@ -196,9 +202,9 @@ fn checkpoint_says_which_kubelets_would_refuse_a_sound_file() {
         ),
         (r#"{"policyName":"static","defaultCpuSet":"0-2","entries":{"9f":"3"},"checksum":0}"#, "from 1.37 on"),
     ] {
-        let (_, told) = run("checkpoint", &[file], "text");
-        assert!(told.contains("refuse") && told.contains(words), "{told}");
+        let (_, output) = run("checkpoint", &[file], "text");
+        assert!(output.contains("refuse") && output.contains(words), "{output}");
     }
-    let (code, told) = run("checkpoint", &[r#"{"policyName":"static","defaultCpuSet":"0-3","checksum":0}"#], "text");
-    assert!(code == 0 && !told.contains("refuse"), "{told}");
+    let (code, output) = run("checkpoint", &[r#"{"policyName":"static","defaultCpuSet":"0-3","checksum":0}"#], "text");
+    assert!(code == 0 && !output.contains("refuse"), "{output}");
 }

@@ -1,4 +1,4 @@
-//! The plugin against a simulated cluster. The lab has it against a real one.
+//! Tests the plugin against a simulated cluster. The lab tests it against a real one.
 
 mod cluster;
 
@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use self::cluster::{Agent, Cluster, status};
 
-/// What the first release serves for a container that is broken.
+/// The metrics that the first release serves for a broken container.
 const OLDER: &str = include_str!("../../agent/tests/compatibility/9205618/sample.prom");
 
+/// A mock agent that answers at once, with one container that has `verdict`.
 fn answering(verdict: &str) -> Agent {
     Agent::Answering(status(1, verdict), Duration::ZERO)
 }
@@ -51,8 +52,8 @@ fn an_older_agent_gives_its_verdicts_and_names_stay_text() {
 #[test]
 fn a_user_without_the_role_is_told_what_to_ask_for() {
     let output = Cluster::start(vec![Agent::Forbidden]).run("status");
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(2) && said.contains("Role pinwarden-reader"), "{said}");
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(2) && stderr.contains("Role pinwarden-reader"), "{stderr}");
 }
 
 #[test]

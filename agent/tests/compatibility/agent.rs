@@ -1,4 +1,4 @@
-//! Today's routes, with a release's snapshot behind them.
+//! Tests the current HTTP routes while they serve a snapshot from an earlier release.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The chart still takes a release's values.
+//! The chart still accepts the values of earlier releases.
 
 use std::path::Path;
 
@@ -9,15 +9,17 @@ use crate::release;
 
 const CHART: &str = "deploy/helm/pinwarden";
 
+/// Parses the `values.yaml` in `dir`.
 fn values(dir: &Path) -> Value {
     serde_saphyr::from_str(&release::text(&dir.join("values.yaml"))).unwrap()
 }
 
-/// Follows a reference to one of the schema's definitions.
+/// Returns the definition that `rule` refers to with `$ref`, or else `rule` itself.
 fn resolved<'a>(schema: &'a Value, rule: &'a Value) -> &'a Value {
     rule["$ref"].as_str().map_or(rule, |target| schema.pointer(target.trim_start_matches('#')).unwrap())
 }
 
+/// Asserts that `value` passes `rule` of the chart's schema.
 /// Helm refuses a value that the schema does not name, and `--reuse-values` brings no default for a new one.
 fn assert_accepted(schema: &Value, rule: &Value, value: &Value, path: &str) {
     let rule = resolved(schema, rule);

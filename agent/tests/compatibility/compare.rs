@@ -1,4 +1,4 @@
-//! Finds what a release's JSON has and today's lacks. New keys are always allowed.
+//! Finds what an earlier release's JSON has and the current JSON lacks. New keys are always allowed.
 
 use std::fmt::Debug;
 use std::mem::discriminant;
@@ -8,22 +8,25 @@ use serde_json::Value;
 /// Keys whose values are sentences for people.
 const PROSE: [&str; 6] = ["message", "next_step", "detail", "consequence", "not_covered", "unknown_because"];
 
+/// How much of a release's JSON must be unchanged.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Keep {
     /// Every key and value.
     Everything,
-    /// The same, but sentences may be reworded.
+    /// Every key and value, except that prose may be reworded.
     Results,
-    /// Every key, with the type of its value. Each item of a list must have a like one.
+    /// Every key, with the type of its value. Each list item must have a current item of the same shape.
     Keys,
 }
 
+/// Asserts that `today` preserves as much of `released` as `keep` requires. `what` labels a failure.
 #[track_caller]
 pub fn assert_kept(keep: Keep, released: &Value, today: &Value, what: impl Debug) {
     let losses = losses(keep, released, today, "");
     assert!(losses.is_empty(), "{what:?}:\n{}", losses.join("\n"));
 }
 
+/// Describes each key or value of `released`, under `path`, that `today` has dropped or changed.
 fn losses(keep: Keep, released: &Value, today: &Value, path: &str) -> Vec<String> {
     match (released, today) {
         (Value::Object(released), Value::Object(today)) => {
@@ -54,7 +57,7 @@ fn losses(keep: Keep, released: &Value, today: &Value, path: &str) -> Vec<String
     }
 }
 
-/// Seconds are whole nanoseconds, and parsing them as floats can change their last bit.
+/// Compares two times in seconds to the nanosecond, since parsing them as floats can change their last bit.
 fn is_same_time(released: &Value, today: &Value) -> bool {
     today.is_f64() && released.as_f64().zip(today.as_f64()).is_some_and(|(old, new)| (old - new).abs() < 0.5e-9)
 }

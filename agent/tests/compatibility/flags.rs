@@ -10,7 +10,7 @@ use crate::release;
 #[serde(deny_unknown_fields)]
 struct Flag {
     commands: Vec<String>,
-    /// An argument with no name has its `position` instead, from 1.
+    /// The long name. A positional argument has its `position` instead, counted from 1.
     long: Option<String>,
     position: Option<usize>,
     short: Option<char>,
@@ -23,6 +23,7 @@ struct Flag {
 }
 
 impl Flag {
+    /// Whether `argument` is the current definition of this released flag.
     fn is(&self, argument: &Arg) -> bool {
         match &self.long {
             Some(long) => {
@@ -32,7 +33,7 @@ impl Flag {
         }
     }
 
-    /// How `argument` would refuse what this flag took.
+    /// Names what `argument` has changed incompatibly from this released flag, if anything.
     fn broken_by(&self, argument: &Arg) -> Option<&'static str> {
         let choices = argument.get_possible_values();
         let is_allowed =

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::release;
 
 /// Labels whose values come from the node or the build. Queries may rely on the values of all others.
-const FREE: [&str; 4] = ["namespace", "pod", "container", "version"];
+const UNSTABLE_LABELS: [&str; 4] = ["namespace", "pod", "container", "version"];
 
 #[derive(Debug, Default)]
 struct Page {
@@ -15,6 +15,7 @@ struct Page {
     labels: BTreeMap<String, BTreeMap<String, BTreeSet<String>>>,
 }
 
+/// Collects the metric types, labels and label values from Prometheus text.
 fn parse(text: &str) -> Page {
     let mut page = Page::default();
     page.types.extend(text.lines().filter_map(|line| line.strip_prefix("# TYPE ")).map(String::from));
@@ -23,7 +24,7 @@ fn parse(text: &str) -> Page {
         let labels = page.labels.entry(name.into()).or_default();
         let pairs = rest.rsplit_once("\"}").map_or("", |(pairs, _)| pairs);
         for (label, value) in pairs.split("\",").filter_map(|pair| pair.split_once("=\"")) {
-            labels.entry(label.into()).or_default().extend((!FREE.contains(&label)).then(|| value.into()));
+            labels.entry(label.into()).or_default().extend((!UNSTABLE_LABELS.contains(&label)).then(|| value.into()));
         }
     }
     page

@@ -46,7 +46,7 @@ fn commands_answer_as_before() {
     }
 }
 
-/// The command itself changes the node, so it runs only in the lab.
+/// Checks only the output's keys: `pinwarden release` changes the node, so it runs only in the lab.
 #[test]
 fn release_keeps_its_keys() {
     let today = serde_json::to_value(pinwarden::enforce::Released::default()).unwrap();

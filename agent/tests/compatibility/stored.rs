@@ -1,5 +1,5 @@
-//! Journals, stores and snapshots open whole. Opening alone proves little, because `#[serde(default)]` hides a renamed
-//! field by dropping its state. So each is written again, and must still have every key and value.
+//! Journals, stores and snapshots from earlier releases load without loss. Each is written again and compared,
+//! because `#[serde(default)]` would let a renamed field load and silently lose its value.
 
 use agent_engine::enforce::{ShieldStore, Store};
 use agent_engine::journal::Line;
@@ -10,8 +10,8 @@ use serde_json::Value;
 use crate::compare::{Keep, assert_kept};
 use crate::release;
 
-/// A new key would change the checksum, so that is left out.
-fn unsealed(line: &str) -> Value {
+/// Parses a stored line and drops its checksum, which any new key would change.
+fn without_checksum(line: &str) -> Value {
     let mut record: Value = serde_json::from_str(line).unwrap();
     record.as_object_mut().unwrap().remove("sum").unwrap();
     record
@@ -32,7 +32,7 @@ fn a_journal_keeps_every_key_and_value() {
     for file in ["journal.jsonl", "journal.pulse"].into_iter().flat_map(in_state_dirs) {
         for (index, line) in release::text(&file).lines().enumerate() {
             let rewritten = Line::parse(line.as_bytes()).unwrap().sealed();
-            assert_kept(Keep::Everything, &unsealed(line), &unsealed(&rewritten), (&file, index + 1));
+            assert_kept(Keep::Everything, &without_checksum(line), &without_checksum(&rewritten), (&file, index + 1));
         }
     }
 }
@@ -42,7 +42,7 @@ fn a_store_keeps_every_key_and_value() {
     for file in release::files("manage", "assignments.json") {
         let line = release::text(&file);
         let rewritten = Store::decode(line.as_bytes()).unwrap().encode();
-        assert_kept(Keep::Everything, &unsealed(&line), &unsealed(&rewritten), &file);
+        assert_kept(Keep::Everything, &without_checksum(&line), &without_checksum(&rewritten), &file);
     }
 }
 
@@ -53,7 +53,7 @@ fn a_stall_journal_keeps_every_key_and_value() {
             let mut records = WatchRecords::default();
             records.read(line.as_bytes());
             let rewritten = records.iter().next().unwrap().line();
-            assert_kept(Keep::Everything, &unsealed(line), &unsealed(&rewritten), (&file, index + 1));
+            assert_kept(Keep::Everything, &without_checksum(line), &without_checksum(&rewritten), (&file, index + 1));
         }
     }
 }
@@ -63,11 +63,11 @@ fn a_shield_store_keeps_every_key_and_value() {
     for file in release::files_of_any("repair", "shield.json") {
         let line = release::text(&file);
         let rewritten = ShieldStore::decode(line.as_bytes()).unwrap().encode();
-        assert_kept(Keep::Everything, &unsealed(&line), &unsealed(&rewritten), &file);
+        assert_kept(Keep::Everything, &without_checksum(&line), &without_checksum(&rewritten), &file);
     }
 }
 
-/// The command takes its period from the clock; this gives the release's own.
+/// Calls the library with the release's own period, because `pinwarden report` takes its period from the clock.
 #[test]
 fn a_journal_gives_the_same_report() {
     for file in ["repair", "manage"].into_iter().flat_map(|dir| release::files(dir, "report.json")) {

@@ -1,4 +1,4 @@
-//! A server with a saved snapshot behind it, for the tests that ask an agent.
+//! An agent's HTTP server that serves a saved snapshot, for the tests that query an agent.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
@@ -31,7 +31,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Serves the snapshot as the latest judgement, with a clock that stands `age` after it.
+    /// Serves the snapshot as the latest judgement, with the clock frozen `age` after it.
     pub fn serve(snapshot: &str, age: Duration) -> Self {
         let state_dir = tempfile::tempdir().unwrap();
         let mut parts: Value = serde_json::from_str(snapshot).unwrap();
@@ -62,7 +62,7 @@ impl Agent {
         request(TcpStream::connect(self.metrics_address).unwrap(), route, None)
     }
 
-    /// The same from the query port. With a body it is a POST.
+    /// The status code and body of a GET from the query port, or of a POST if there is a `body`.
     pub fn query(&self, route: &str, body: Option<&str>) -> (u16, String) {
         request(TcpStream::connect(self.query_address).unwrap(), route, body)
     }
@@ -75,6 +75,7 @@ impl Agent {
     }
 }
 
+/// Sends one HTTP request over `stream`, and returns the status code and body.
 fn request(mut stream: impl Read + Write, route: &str, body: Option<&str>) -> (u16, String) {
     let (method, body) = body.map_or(("GET", ""), |body| ("POST", body));
     let request = format!("{method} {route} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());

@@ -33,21 +33,22 @@ struct Decoded {
     assignments: Vec<Row>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pod_sets: BTreeMap<PodUid, CpuSet>,
-    /// Why kubelet would not start with it, though the checksum is right.
+    /// Why kubelet would refuse to start with this checkpoint, even with a valid checksum.
     refusals: Vec<FileRefusal>,
 }
 
-/// Format v1 has no pod, and the container's ID for its name.
+/// One container's assignment. In format v1 the pod is empty and the container's ID stands for its name.
 #[derive(Serialize)]
 struct Row {
     pod: PodUid,
     container: ContainerName,
-    /// As a list, since a set takes a bit for every CPU below its highest.
+    /// The CPU list as text, to save memory: a `CpuSet` takes a bit for every CPU below its highest.
     cpus: Box<str>,
     baseline: Option<Box<str>>,
 }
 
 impl Args {
+    /// Prints the decoded checkpoint. Exits 1 if its checksum is invalid.
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let text = input::read_argument(&self.file, STATE_FILE_LIMIT)?;
         let decoded = Decoded::read(&text).map_err(|cause| {
@@ -63,6 +64,7 @@ impl Args {
 }
 
 impl Decoded {
+    /// Decodes the text of a checkpoint, and finds why kubelet would refuse it.
     fn read(text: &str) -> Result<Self, StateError> {
         let (mut rows, mut assigned) = (Vec::new(), CpuSet::new());
         let mut checkpoint = checkpoint::decode_each(text, |pod, container, entry| {
@@ -71,7 +73,7 @@ impl Decoded {
             rows.push(Row { pod: pod.cloned().unwrap_or_default(), container: container.into(), cpus, baseline });
             assigned |= &entry.cpus;
         })?;
-        // One entry stands for them all, since no refusal tells them apart.
+        // One entry with every assigned CPU is enough, since no refusal depends on which container has which.
         checkpoint.by_container_id.extend((!rows.is_empty()).then(|| (ContainerId::default(), assigned)));
         let refusals = file_refusals(&checkpoint);
         let Checkpoint { format, checksum, policy, assignments: Assignments { shared, pod_sets, .. }, .. } = checkpoint;
@@ -79,6 +81,7 @@ impl Decoded {
     }
 }
 
+/// Formats the checkpoint's header, kubelet's refusals and the table of assignments.
 fn as_text(decoded: &Decoded) -> String {
     let remark = match decoded.checksum {
         Checksum::Valid => "",

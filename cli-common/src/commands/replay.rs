@@ -21,6 +21,7 @@ pub struct Args {
 }
 
 impl Args {
+    /// Judges the snapshot and prints its status.
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let json = input::read_argument(&self.file, SNAPSHOT_LIMIT)?;
         let snapshot = Snapshot::parse(&json).map_err(|error| {
@@ -33,6 +34,7 @@ impl Args {
     }
 }
 
+/// Prints `status`, and returns the exit status that `check` gives for it.
 pub fn conclude(status: &Status, output: Output) -> anyhow::Result<ExitCode> {
     output.show(status, agent_text::status_text)?;
     Ok(exit::code_for(status).into())

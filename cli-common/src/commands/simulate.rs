@@ -18,7 +18,7 @@ use serde::Serialize;
 use crate::output::Output;
 use crate::scenario_files;
 
-/// A longer scenario gets one map, from its start to its end.
+/// Up to this many steps, each gets a CPU map. A longer scenario gets one map, from its start to its end.
 const MAPPED_STEPS: usize = 20;
 
 #[derive(clap::Args)]
@@ -38,11 +38,11 @@ struct Results {
     notes: Vec<Text>,
 }
 
-/// A topology, with the noise that was seen there.
+/// A topology, with the noise measured on each CPU.
 pub type Machine = (Topology, BTreeMap<Cpu, Quietness>);
 
 impl Args {
-    /// `this_machine` is for a scenario with no topology.
+    /// Runs the scenario and prints its steps. `this_machine` supplies the topology if the scenario has none.
     pub fn run(self, output: Output, this_machine: impl FnOnce() -> anyhow::Result<Machine>) -> anyhow::Result<()> {
         let (scenario, left_out) = scenario_files::read(&self.files)?;
         let (topology, observed) =
@@ -65,12 +65,12 @@ impl Args {
             }
         }
         output.show(&Results { steps, left_out, notes }, |results| {
-            remarks(results) + &story(&results.steps, &maps, &topology)
+            remarks(results) + &steps_text(&results.steps, &maps, &topology)
         })
     }
 }
 
-/// First, since they bear on every answer.
+/// Formats the `Left out` and `Note` lines. They are printed first, since they affect every step.
 fn remarks(Results { left_out, notes, .. }: &Results) -> String {
     let lines: Vec<_> = left_out
         .iter()
@@ -80,8 +80,8 @@ fn remarks(Results { left_out, notes, .. }: &Results) -> String {
     lines.concat() + if lines.is_empty() { "" } else { "\n" }
 }
 
-/// `maps` has the start, and then either the state after each step or only the last.
-fn story(steps: &[Step], maps: &[CpuMap], topology: &Topology) -> String {
+/// Formats the steps with their CPU maps. `maps` has the initial map, then one for each step or only the final one.
+fn steps_text(steps: &[Step], maps: &[CpuMap], topology: &Topology) -> String {
     let mut paragraphs = Vec::new();
     for (index, step) in steps.iter().enumerate() {
         paragraphs.push(format!("Step {}: {} {}: {}", index + 1, step.action, step.pod, allocation::step(step)));

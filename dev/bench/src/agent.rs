@@ -1,4 +1,4 @@
-//! A running agent, and what the kernel says that it costs.
+//! Starts an agent, and reads its CPU and memory use from the kernel.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -23,7 +23,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Returns once every promise is `held`.
+    /// Starts an agent on `node`, and waits until every promise is `held`.
     pub fn start(node: &Node) -> Result<Self> {
         let state = tempfile::tempdir()?;
         let log = state.path().join("log");
@@ -55,7 +55,7 @@ impl Agent {
         Ok(serde_json::to_value(pinwarden::server::client::snapshot(&self.state.path().join("state"))?)?)
     }
 
-    /// An agent that cannot read a source has less to do. Only the write probe is excused, which some kernels refuse.
+    /// Fails if a source is down, which would understate the cost. The write probe is exempt: some kernels refuse it.
     pub fn ensure_sources_up(&self) -> Result<()> {
         let Status { mut sources, blind, .. } = self.status()?;
         sources.retain(|&source, state| source != Source::WriteProbes && *state != SourceState::Up);
@@ -81,6 +81,7 @@ impl Agent {
         wait_until_tracing(false).and(measured)
     }
 
+    /// Fetches `/metrics` once, as Prometheus would.
     pub fn scrape(&self) -> Result<()> {
         let mut stream = TcpStream::connect(self.address)?;
         stream.set_read_timeout(Some(Duration::from_secs(10)))?;
@@ -91,7 +92,7 @@ impl Agent {
         Ok(())
     }
 
-    /// Of all its threads, those that have ended too.
+    /// The CPU time of all the agent's threads, including those that have exited.
     pub fn cpu_time(&self) -> Result<Duration> {
         let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
         // SAFETY: each call writes one value, to a place of that type.
@@ -107,21 +108,22 @@ impl Agent {
         Ok(self.counter("status", "VmRSS")? / 1024.0)
     }
 
-    /// The part that is not mapped from a file or from the kernel.
+    /// The agent's resident memory that is not mapped from a file or from the kernel.
     pub fn anonymous_mib(&self) -> Result<f64> {
         Ok(self.counter("status", "RssAnon")? / 1024.0)
     }
 
-    /// The highest since it started, which is while it reads the kernel's BTF.
+    /// The agent's peak resident memory, which it reaches while reading the kernel's BTF.
     pub fn peak_mib(&self) -> Result<f64> {
         Ok(self.counter("status", "VmHWM")? / 1024.0)
     }
 
+    /// How many read system calls the agent has made.
     pub fn read_calls(&self) -> Result<f64> {
         self.counter("io", "syscr")
     }
 
-    /// The kernel's memory for every map that its programs use.
+    /// The kernel memory of every BPF map that the agent's programs use.
     pub fn maps_mib(&self) -> Result<f64> {
         let programs = descriptors(self.process.pid(), "prog_id")?;
         let mut maps = std::collections::BTreeSet::new();
@@ -130,19 +132,20 @@ impl Agent {
                 maps.extend(program.map_ids()?.unwrap_or_default());
             }
         }
-        // The size shows only on a descriptor, and the agent keeps none for the maps that it has mapped.
+        // A map's size shows only in `fdinfo`, and the agent keeps no descriptor for its memory-mapped maps.
         let _open = maps.iter().map(|&id| aya::maps::MapData::from_id(id)).collect::<Result<Vec<_>, _>>()?;
         let sizes = descriptors(agent_engine::ids::Pid(std::process::id()), "map_id")?;
         Ok(real(sizes.values().filter_map(|info| field(info, "memlock")).sum()) / f64::from(1 << 20))
     }
 
+    /// The number in the field `name` of the agent's `/proc/PID/FILE`.
     fn counter(&self, file: &str, name: &str) -> Result<f64> {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.process.pid()))?;
         field(&text, name).map(real).with_context(|| format!("no {name}"))
     }
 }
 
-/// The agent binds port 0 itself, since a port chosen for it could be given to another socket first.
+/// Finds the metrics address in the agent's log. The agent binds port 0, since a port chosen for it could be taken.
 fn served_address(log: &str) -> Option<SocketAddr> {
     log.split_once(" serves http://")?.1.split_once("/metrics")?.0.parse().ok()
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-/// The milliseconds that it takes to end with this status.
+/// Runs `binary` and returns the elapsed milliseconds. Fails unless it exits with `status`.
 pub fn millis(binary: &Path, arguments: &[&str], status: i32) -> Result<f64> {
     let start = Instant::now();
     let output = Command::new(binary).args(arguments).stdout(Stdio::null()).output()?;

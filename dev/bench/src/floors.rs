@@ -1,4 +1,4 @@
-//! What the agent cannot do with less: the barest programs for the switch probe's job, and the making of a loader.
+//! Lower bounds on the agent's cost: minimal BPF programs that do the switch probe's job, and aya's loader alone.
 
 use std::fs;
 use std::os::fd::AsRawFd;
@@ -15,6 +15,7 @@ use crate::report::real;
 
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
+// BPF opcodes.
 const LOAD: u8 = 0x79;
 const STORE: u8 = 0x7b;
 const STORE_HALF: u8 = 0x63;
@@ -26,29 +27,33 @@ const SKIP_IF_EQUAL: u8 = 0x15;
 const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 
+// BPF helper IDs.
 const LOOK_UP: i32 = 1;
 const CLOCK: i32 = 5;
 const THIS_CPU: i32 = 8;
 
+/// The frame pointer, `r10`.
 const STACK: u8 = 10;
-/// As the source of `SET_WIDE`: its operand is a map's descriptor.
+/// `BPF_PSEUDO_MAP_FD`: as the source register of `SET_WIDE`, it marks the operand as a map's descriptor.
 const MAP: u8 = 1;
 
-/// Assembled here, so that no compiler adds to it.
+/// A minimal `sched_switch` program, assembled here so that no compiler adds instructions.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Floor {
-    /// Keeps the incoming task's cgroup in the CPU's entry of an array.
+    /// Stores the incoming task's cgroup ID in the CPU's entry of an array.
     LookUp,
-    /// And the time, as an offence needs.
+    /// Stores the cgroup ID and a timestamp, as timing an offence needs.
     Timed,
 }
 
+/// Encodes one BPF instruction.
 fn instruction(opcode: u8, target: u8, source: u8, offset: i16, operand: i32) -> [u8; 8] {
     let ([low, high], [first, second, third, fourth]) = (offset.to_le_bytes(), operand.to_le_bytes());
     [opcode, source << 4 | target, low, high, first, second, third, fourth]
 }
 
 impl Floor {
+    /// Assembles this program and loads it into the kernel.
     pub fn load(self) -> Result<SwitchProgram> {
         let entries = bpf(bpf_cmd::BPF_MAP_CREATE, |create| {
             create.__bindgen_anon_1.map_type = bpf_map_type::BPF_MAP_TYPE_ARRAY as u32;
@@ -95,13 +100,14 @@ fn path_to_cgroup_id() -> Result<Vec<i16>> {
     [&[Field::TaskCgroups], in_set, &[Field::CgroupNode, Field::NodeId]].concat().into_iter().map(offset).collect()
 }
 
-/// What making aya's loader adds to a fresh process's peak of memory. It parses all of the kernel's BTF, unasked.
+/// How much creating aya's loader adds to a fresh process's peak memory. It always parses all of the kernel's BTF.
 pub fn loader_mib() -> Result<f64> {
     let output = lab_tools::workload::this_program()?.arg("loader").output()?;
     let kib = String::from_utf8_lossy(&output.stdout).trim().parse().with_context(|| format!("{output:?}"))?;
     Ok(real(kib) / 1024.0)
 }
 
+/// The child process of `loader_mib`: creates a loader, and prints the growth of peak memory in KiB.
 pub fn make_loader() -> Result<()> {
     let kib = |name| field(&fs::read_to_string("/proc/self/status")?, name).with_context(|| format!("no {name}"));
     let before = kib("VmRSS")?;

@@ -14,10 +14,11 @@ use crate::report::{Report, percentile, real};
 
 const ROUNDS: usize = 31;
 const SPIN: Duration = Duration::from_millis(500);
-/// Two readings of the clock are never this far apart unless something came between.
+/// A gap this long between two clock readings means that the spinning task was interrupted.
 const INTERRUPTED: Duration = Duration::from_nanos(700);
 const PROGRAMS: [&str; 5] = ["pw_timer_in", "pw_hard_out", "pw_send_ipi", "pw_send_work", "pw_work"];
 
+/// Measures the time that `stalls --trace` adds to an interrupt, and the run time of each of its BPF programs.
 pub fn tracing(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
     let gap = || -> Result<f64> {
@@ -51,7 +52,7 @@ pub fn tracing(node: &RealNode, report: &mut Report) -> Result<()> {
     })
 }
 
-/// Spins, and prints the median length of its interruptions, which is that of a tick.
+/// Spins, and prints the median length of its interruptions in nanoseconds, which is the length of a timer tick.
 pub fn gaps() {
     let (start, mut gaps) = (Instant::now(), Vec::with_capacity(1 << 16));
     let mut last = start;

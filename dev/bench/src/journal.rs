@@ -1,4 +1,4 @@
-//! What the journal takes, and what reading it does. The engine's own recorders write it, on a clock that is played.
+//! Measures the journal's size and read time. The engine's own recorders write it, on a simulated clock.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -16,9 +16,10 @@ use crate::report::{Report, in_turns, ratios, real};
 
 const MIB: usize = 1 << 20;
 const DAY: u64 = 24 * 3600;
-/// What fills the node's share of the disk, with sixteen files each.
+/// This many pods, with sixteen files each, fill the node's disk quota for stalls.
 const PODS: u32 = 8;
 
+/// Measures a day's stall records, and times `report` and `explain` on a full journal and on its newest files alone.
 pub fn measure(binary: &Path, report: &mut Report) -> Result<()> {
     let clock = pinwarden::clock::reading();
     let day = stall_records(0, DAY, &clock)?;
@@ -45,6 +46,7 @@ pub fn measure(binary: &Path, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// The status of a container whose promise of one CPU is held.
 fn owner(pod: u32) -> Result<ContainerStatus> {
     let name = format!("pod-{pod}");
     let subject =
@@ -57,7 +59,7 @@ fn owner(pod: u32) -> Result<ContainerStatus> {
     })
 }
 
-/// The lines, each with its time, for a pod with twenty stalls in each of the last `seconds`.
+/// The timestamped journal lines of a pod with twenty stalls in each of the last `seconds`.
 fn stall_records(pod: u32, seconds: u64, clock: &ClockReading) -> Result<Vec<(Timestamp, String)>> {
     let (mut log, mut lines, owner) = (WatchLog::default(), Vec::new(), owner(pod)?);
     let mut culprit = Culprit::of_class(CulpritClass::Host);
@@ -83,7 +85,7 @@ fn stall_records(pod: u32, seconds: u64, clock: &ClockReading) -> Result<Vec<(Ti
     Ok(lines)
 }
 
-/// Into the first directory as much as the agent keeps, and into the second only each pod's newest file.
+/// Writes stall files: as many as the agent retains into `dirs[0]`, and only each pod's newest into `dirs[1]`.
 fn write_stalls(dirs: [&Path; 2], clock: &ClockReading) -> Result<()> {
     for pod in 0..PODS {
         let (lines, subject) = (stall_records(pod, DAY, clock)?, owner(pod)?.subject);
@@ -101,7 +103,7 @@ fn write_stalls(dirs: [&Path; 2], clock: &ClockReading) -> Result<()> {
     Ok(())
 }
 
-/// The same for the journal's four files, under a pod whose verdict changes every other second.
+/// Writes the journal's four files into `dirs[0]` and only the newest into `dirs[1]`. One verdict flips every 2 s.
 fn write_verdicts(dirs: [&Path; 2], clock: &ClockReading) -> Result<()> {
     const SECONDS_PER_FILE: u64 = 2 * 3600;
     let (mut recorder, mut status) = (Recorder::default(), Status::default());

@@ -12,11 +12,12 @@ use crate::report::Report;
 
 const WRITES: u64 = 600;
 
+/// Measures the latency from a cpuset write until the agent reports the drift.
 pub fn write_to_finding(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
     let mut millis = Vec::new();
     for write in 0..WRITES {
-        // Uneven, so that the writes fall in every phase of the agent's timers.
+        // Vary the pause, so that the writes fall in every phase of the agent's timers.
         thread::sleep(Duration::from_millis(20 + write * 37 % 80));
         let start = Instant::now();
         node.owner().write("cpuset.cpus", &node.online)?;
@@ -27,12 +28,12 @@ pub fn write_to_finding(node: &RealNode, report: &mut Report) -> Result<()> {
     }
     report.add_p99("write_to_finding_p99_ms", &millis);
     report.add("write_to_finding_ms", &millis);
-    report.note("write_seen_by", way_of_seeing(node, &agent)?);
+    report.note("write_seen_by", write_detection_method(node, &agent)?);
     Ok(())
 }
 
-/// Told by what the agent knows of one more write.
-fn way_of_seeing(node: &RealNode, agent: &Agent) -> Result<&'static str> {
+/// Finds how the agent detects writes (fexit, fanotify or inotify) from the cause that it gives for one more write.
+fn write_detection_method(node: &RealNode, agent: &Agent) -> Result<&'static str> {
     node.owner().write("cpuset.cpus", &node.online)?;
     wait_for_drifts(agent, 1)?;
     thread::sleep(Duration::from_millis(500));
@@ -45,6 +46,7 @@ fn way_of_seeing(node: &RealNode, agent: &Agent) -> Result<&'static str> {
     })
 }
 
+/// Polls until the agent reports exactly `wanted` cpuset drifts.
 fn wait_for_drifts(agent: &Agent, wanted: usize) -> Result<()> {
     let start = Instant::now();
     while agent.status()?.findings.iter().filter(|finding| finding.kind == FindingKind::CpusetDrift).count() != wanted {

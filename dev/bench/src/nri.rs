@@ -1,5 +1,5 @@
-//! How long the runtime waits for `manage` to place a new owner. The node is simulated and this plays its runtime, so
-//! the agent writes only plain files.
+//! Measures how long the runtime waits for `manage` to place a new owner. The node is simulated and this module
+//! mocks its runtime, so the agent writes only plain files.
 
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -26,8 +26,8 @@ struct Runtime {
     reader: PacketReader,
 }
 
-/// The worst case: the pod reaches the agent only as its container is created, so that choosing its CPUs and syncing the
-/// store are inside the wait, and the answer moves every shared container.
+/// Times `CreateContainer` in the worst case: the agent learns of the pod only as its container is created, so the
+/// time includes choosing CPUs and syncing the store, and the response moves every shared container.
 pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
     let mut node = SimulatedNode::new(binary, PODS, CPUS)?;
     let listener = UnixListener::bind(node.hand_to_manage()?)?;
@@ -64,6 +64,7 @@ pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
 }
 
 impl Runtime {
+    /// Calls an NRI method of the agent, and returns the response's payload.
     fn ask(&mut self, method: &str, payload: &impl Message) -> Result<Vec<u8>> {
         let body = api::Request { service: String::new(), method: method.into(), payload: payload.encode_to_vec() }
             .encode_to_vec();
@@ -74,6 +75,7 @@ impl Runtime {
         Ok(answer.payload)
     }
 
+    /// Blocks until the agent sends a whole packet.
     fn receive(&mut self) -> Result<Packet> {
         let mut buffer = [0; 4096];
         loop {

@@ -1,4 +1,4 @@
-//! How the commands that read a file grow with it: `replay`, `simulate` and `checkpoint`.
+//! How `replay`, `simulate` and `checkpoint` scale with the size of their input.
 
 use std::fs;
 use std::path::Path;
@@ -17,7 +17,7 @@ use crate::report::{Report, in_turns, ratios, real};
 
 const ROUNDS: usize = 41;
 
-/// Every pod of these nodes is an owner.
+/// Times `replay` with 250 promises held, with all 250 drifted, and with 25 held. Every pod is an owner.
 pub fn replay(binary: &Path, report: &mut Report) -> Result<()> {
     let snapshot = |owners: u32, cpus| Agent::start(&SimulatedNode::new(binary, owners, cpus)?.node)?.snapshot();
     let (held, tenth) = (snapshot(250, 668)?, snapshot(25, 68)?);
@@ -52,7 +52,7 @@ pub fn replay(binary: &Path, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// A full node on which every pod waits to grow, and then changes what it asks for and leaves.
+/// Times `simulate` on full nodes of 200 and 2,000 pods, where every pod is admitted, waits to grow, and is removed.
 pub fn deferred_resizes(binary: &Path, report: &mut Report) -> Result<()> {
     let dir = tempfile::tempdir()?;
     let scenario = |pods: u32| -> Result<_> {
@@ -81,12 +81,13 @@ pub fn deferred_resizes(binary: &Path, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// Measures the peak memory of `checkpoint` on a file with 250,000 entries.
 pub fn large_checkpoint(binary: &Path, report: &mut Report) -> Result<()> {
     let entry = |pod: u32| (format!("{pod:036}"), json!({"app": (1 + pod % 8191).to_string()}));
     let entries: Map<_, _> = (0..250_000).map(entry).collect();
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, json!({"policyName": "static", "defaultCpuSet": "0", "entries": entries}).to_string())?;
-    // A child's peak starts from its parent's, so a fresh process must start it.
+    // A child inherits its parent's peak memory, so a fresh process must start the command.
     let mut timed = Command::new("/usr/bin/time");
     timed.args(["--format=%M"]).arg(binary).arg("checkpoint").arg(file.path()).stdout(Stdio::null());
     let output = timed.output().context("cannot run GNU time")?;

@@ -11,27 +11,29 @@ use anyhow::{Context, Result, ensure};
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 use lab_tools::workload::{Process, wait_for};
 
-/// What someone would type to learn what the agent knows: time by cgroup and CPU.
+/// The bpftrace script that someone would write to get the agent's data: run time by cgroup and CPU.
 const TIME_BY_CGROUP: &str = "tracepoint:sched:sched_switch {
     $now = nsecs; $since = @since[cpu];
     if ($since) { @time[cgroup, cpu] = sum($now - $since); }
     @since[cpu] = $now;
 }";
 
+/// Starts bpftrace with `TIME_BY_CGROUP`.
 pub fn bpftrace() -> Result<Process> {
     tracer("bpftrace", &["-e", TIME_BY_CGROUP], 1)
 }
 
+/// Starts `runqlat` from libbpf-tools.
 pub fn runqlat() -> Result<Process> {
     tracer("runqlat", &[], 3)
 }
 
-/// It times each turn of each task, which is the agent's work for an offence.
+/// Starts `cpudist`, which times each run of each task, as the agent does for an offence.
 pub fn cpudist() -> Result<Process> {
     tracer("cpudist", &[], 1)
 }
 
-/// Starts a tracer in a mount namespace of its own, so that tracefs can be mounted for it alone.
+/// Starts a tracer and waits until `probes` of its programs have run. A private mount namespace holds its tracefs.
 fn tracer(program: &str, arguments: &[&str], probes: usize) -> Result<Process> {
     let script = r#"[ -d /sys/kernel/debug/tracing ] || mount -t debugfs debugfs /sys/kernel/debug; exec "$@""#;
     let mut command = Command::new("unshare");
@@ -48,15 +50,15 @@ fn tracer(program: &str, arguments: &[&str], probes: usize) -> Result<Process> {
     Ok(process)
 }
 
-/// A program for `sched_switch` that this process holds, so that it can be attached and detached in a moment.
+/// A `sched_switch` program whose descriptor this process holds, so that it can be attached and detached quickly.
 pub struct SwitchProgram {
     program: OwnedFd,
-    /// `None` if it was loaded for the tracepoint.
+    /// The raw tracepoint's name; `None` if the program was bound to its tracepoint at load time.
     hook: Option<&'static CStr>,
 }
 
 impl SwitchProgram {
-    /// `return 0`.
+    /// Loads a program that only returns 0.
     pub fn empty() -> Result<Self> {
         const RETURN_ZERO: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
         let instructions = RETURN_ZERO;
@@ -69,7 +71,7 @@ impl SwitchProgram {
         Ok(Self { program, hook: Some(c"sched_switch") })
     }
 
-    /// One that may follow the pointers of the tracepoint whose type has this ID.
+    /// Loads a `tp_btf` program, which may dereference its arguments. `hook` is the BTF ID of the tracepoint's type.
     pub fn typed(instructions: &[[u8; 8]], hook: u32) -> Result<Self> {
         let count = instructions.len().try_into()?;
         let program = bpf(bpf_cmd::BPF_PROG_LOAD, |load| {
@@ -83,7 +85,7 @@ impl SwitchProgram {
         Ok(Self { program, hook: None })
     }
 
-    /// It keeps its maps, as the agent last wrote them, when the agent is gone.
+    /// Opens a running agent's switch probe. The probe keeps its maps, as last written, after the agent exits.
     pub fn of_agent(agent: Pid) -> Result<Self> {
         let own = descriptors(agent, "prog_id")?;
         let mut loaded = aya::programs::loaded_programs().flatten();
@@ -94,7 +96,7 @@ impl SwitchProgram {
         })
     }
 
-    /// Until the descriptor is closed.
+    /// Attaches the program until the returned descriptor is closed.
     pub fn attach(&self) -> Result<OwnedFd> {
         bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |open| {
             open.raw_tracepoint.name = self.hook.map_or(0, |hook| hook.as_ptr() as u64);
@@ -102,14 +104,14 @@ impl SwitchProgram {
         })
     }
 
-    /// Its nanoseconds and its runs.
+    /// The program's total run time in nanoseconds, and its run count.
     pub fn time(&self) -> Result<(u64, u64)> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.program.as_raw_fd()))?;
         field(&info, "run_time_ns").zip(field(&info, "run_cnt")).context("the kernel keeps no statistics")
     }
 }
 
-/// A command that only reads its attributes, and returns a descriptor.
+/// Calls `bpf(2)` with a command that only reads its attributes and returns a descriptor.
 pub fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> Result<OwnedFd> {
     // SAFETY: the attributes are all integers, the kernel checks each address in them, and the descriptor is new.
     unsafe {
@@ -122,22 +124,22 @@ pub fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> Result<OwnedFd
     }
 }
 
-/// The `fdinfo` of a process's programs or maps, by the ID that the field `id` has.
+/// The `fdinfo` of a process's BPF programs or maps, keyed by the field `id`: `prog_id` or `map_id`.
 pub fn descriptors(pid: Pid, id: &str) -> Result<BTreeMap<u64, String>> {
     let infos =
         fs::read_dir(format!("/proc/{pid}/fdinfo"))?.filter_map(|entry| fs::read_to_string(entry.ok()?.path()).ok());
-    // A link names its program too.
+    // Skip BPF links, whose `fdinfo` has a `prog_id` too.
     Ok(infos.filter(|info| !info.contains("link_id")).filter_map(|info| Some((field(&info, id)?, info))).collect())
 }
 
-/// The nanoseconds that all of a process's programs have taken, and the runs of the busiest.
+/// The total run time in nanoseconds of a process's BPF programs, and the run count of the busiest one.
 pub fn program_time(pid: Pid) -> Result<(u64, u64)> {
     let programs = descriptors(pid, "prog_id")?;
     let each = |name| programs.values().filter_map(move |info| field(info, name));
     Ok((each("run_time_ns").sum(), each("run_cnt").max().context("it has no programs")?))
 }
 
-/// The number on the line `name: number`.
+/// Parses the number on the line `name: number` of a procfs file.
 pub fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-/// The most that each of these figures may be.
+/// The upper limit for each figure that has a target.
 const TARGETS: [(&str, f64); 21] = [
     ("switch_vs_empty", 1.25),
     ("unpromised_switch_vs_empty", 1.2),
@@ -43,15 +43,14 @@ struct Figure {
     samples: usize,
 }
 
-/// By nearest rank.
+/// A percentile of `samples`, by the nearest-rank method.
 pub fn percentile(samples: &[f64], percent: usize) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
 }
 
-/// Where the true percentile lies, 19 times in 20, whatever the distribution: the ranks are binomial. `None` with too few
-/// samples.
+/// The distribution-free 95% confidence interval of a percentile, from binomial ranks. `None` with too few samples.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "ranks among the samples")]
 fn interval(samples: &[f64], percent: usize) -> Option<[f64; 2]> {
     let mut sorted = samples.to_vec();
@@ -62,7 +61,7 @@ fn interval(samples: &[f64], percent: usize) -> Option<[f64; 2]> {
     Some([at_rank(count * share - reach)?, at_rank(count * share + reach + 1.0)?])
 }
 
-/// The samples of each contender. They take turns at going first.
+/// Samples each contender once a round, rotating which goes first. Returns each contender's samples.
 pub fn in_turns<const COUNT: usize>(
     rounds: usize,
     contenders: [&dyn Fn() -> Result<f64>; COUNT],
@@ -76,11 +75,12 @@ pub fn in_turns<const COUNT: usize>(
     Ok(samples)
 }
 
-/// Sample by sample, since each pair was taken together.
+/// Divides `above` by `below` sample by sample, since each pair was measured together.
 pub fn ratios(above: &[f64], below: &[f64]) -> Vec<f64> {
     above.iter().zip(below).map(|(above, below)| above / below).collect()
 }
 
+/// Converts a count to `f64`.
 #[expect(clippy::cast_precision_loss, reason = "no count here comes near 2^53")]
 pub fn real(count: u64) -> f64 {
     count as f64
@@ -92,17 +92,20 @@ impl Report {
         Self { figures: Vec::new(), notes: vec![("kernel", kernel)] }
     }
 
+    /// Adds a figure: the median of `samples`, with quartiles and a confidence interval.
     pub fn add(&mut self, key: &str, samples: &[f64]) {
         let [low, median, high] = [25, 50, 75].map(|percent| percentile(samples, percent));
         let interval = interval(samples, 50);
         self.figures.push(Figure { key: key.into(), median, quartiles: [low, high], interval, samples: samples.len() });
     }
 
+    /// Adds a figure: the 99th percentile of `samples`, with a confidence interval.
     pub fn add_p99(&mut self, key: &str, samples: &[f64]) {
         let (median, interval) = (percentile(samples, 99), interval(samples, 99));
         self.figures.push(Figure { key: key.into(), median, quartiles: [median; 2], interval, samples: samples.len() });
     }
 
+    /// Adds a line of text that is not a measurement.
     pub fn note(&mut self, key: &'static str, text: &str) {
         self.notes.push((key, text.into()));
     }

@@ -17,8 +17,8 @@ const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
 const WARM_UP: Duration = Duration::from_secs(5);
 const CHANGES: u32 = 50;
 
-/// For each agent, the percentage of one CPU that it uses in each of a few windows. A window has two scrapes, and one
-/// turn of the work that an agent does every 30 s.
+/// Each agent's use of one CPU, in percent, in each of three windows. A window has two scrapes, and one round of the
+/// work that an agent does every 30 s.
 fn cpu_percents(agents: &[Agent]) -> Result<Vec<Vec<f64>>> {
     thread::sleep(WARM_UP);
     let mut percents = vec![Vec::new(); agents.len()];
@@ -35,6 +35,7 @@ fn cpu_percents(agents: &[Agent]) -> Result<Vec<Vec<f64>>> {
     Ok(percents)
 }
 
+/// Measures an idle agent's CPU and memory use on the real node.
 pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     let agent = Agent::start(&node.node)?;
     report.add("idle_cpu_percent", &cpu_percents(slice::from_ref(&agent))?.concat());
@@ -46,7 +47,7 @@ pub fn idle(node: &RealNode, report: &mut Report) -> Result<()> {
     agent.ensure_sources_up()
 }
 
-/// Side by side, on simulated nodes, where there are only plain files to write.
+/// Measures idle CPU use in `observe`, `repair` and `manage` side by side, on simulated nodes of plain files.
 pub fn enforcing(binary: &Path, report: &mut Report) -> Result<()> {
     let usual = || SimulatedNode::new(binary, 250, 104);
     let mut nodes = [usual()?, usual()?, usual()?];
@@ -59,7 +60,7 @@ pub fn enforcing(binary: &Path, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The two nodes take turns or run side by side, so that they meet the same noise.
+/// Compares the agent's costs on 250 and 2,500 pods. The two alternate or run together, so they see the same noise.
 pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     let nodes = [SimulatedNode::new(binary, 250, 104)?, SimulatedNode::new(binary, 2500, 1024)?];
     let mut compare = |name: &str, unit: &str, samples: &[Vec<f64>]| {
@@ -81,7 +82,7 @@ pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     };
     compare("scrape", "_ms", &by_turns(21, scrape)?);
 
-    // The agent's periodic work falls in only a few of these windows, so the medians leave it out.
+    // The agent's periodic work falls in only a few of these windows, so the medians exclude it.
     let per_change = |counter: fn(&Agent) -> Result<f64>| {
         by_turns(CHANGES, |which, change| {
             let before = counter(&agents[which])?;
@@ -96,8 +97,8 @@ pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     agents.iter().try_for_each(Agent::ensure_sources_up)
 }
 
-/// The floor of each agent's cost: the one pure pass that it makes each second, and for each piece of news. It runs here,
-/// after a pause like the agent's, in which the caches cool.
+/// Times one judgement of each agent's snapshot: the minimum that an agent spends each second and on each event.
+/// It runs in this process, after a pause like the agent's that lets the CPU caches go cold.
 fn cold_judgements(agents: &[Agent; 2]) -> Result<[Vec<f64>; 2]> {
     let parsed = |agent: &Agent| -> Result<_> { Ok(Snapshot::parse(&agent.snapshot()?.to_string())?) };
     let snapshots = [parsed(&agents[0])?, parsed(&agents[1])?];
@@ -109,7 +110,7 @@ fn cold_judgements(agents: &[Agent; 2]) -> Result<[Vec<f64>; 2]> {
     })
 }
 
-/// The samples of the usual node and of the large one. `sample` is given the node's index and the round.
+/// Samples the usual node and the large one alternately. `sample` gets the node's index and the round.
 fn by_turns(rounds: u32, sample: impl Fn(usize, u32) -> Result<f64>) -> Result<[Vec<f64>; 2]> {
     let mut samples = [Vec::new(), Vec::new()];
     for round in 0..rounds {

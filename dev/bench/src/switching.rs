@@ -17,9 +17,10 @@ use crate::node::RealNode;
 use crate::peers::{self, SwitchProgram};
 use crate::report::{Report, in_turns, ratios, real};
 
-/// Few, so that the contenders of a round meet the same noise.
+/// Kept low, so that the contenders of a round see the same noise.
 const ROUND_TRIPS: u32 = 4_000;
 
+/// The cgroups of the two ping-pong processes, and the CPU that they share.
 #[derive(Clone, Copy)]
 struct Pair<'a> {
     cgroups: [&'a Cgroup; 2],
@@ -27,24 +28,28 @@ struct Pair<'a> {
 }
 
 impl<'a> Pair<'a> {
+    /// Both processes belong to the owner, and run on its promised CPU.
     fn conforming(node: &'a RealNode) -> Self {
         Self { cgroups: [node.owner(); 2], cpu: node.promised }
     }
 
+    /// A host process shares the promised CPU with one of the owner's.
     fn offending(node: &'a RealNode) -> Self {
         Self { cgroups: [node.owner(), &node.stranger], cpu: node.promised }
     }
 
+    /// Two shared containers run on a CPU that is promised to nobody.
     fn unpromised(node: &'a RealNode) -> Self {
         Self { cgroups: node.neighbours(), cpu: node.shared }
     }
 }
 
+/// Measures the switch probe's cost for each context switch, against empty and minimal programs and other tracers.
 pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
     const ROUNDS: usize = 200;
     const PEER_ROUNDS: usize = 11;
     let (probe, empty) = (agents_probe(node)?, SwitchProgram::empty()?);
-    // They stay on only while this is open, unlike with the sysctl.
+    // BPF statistics stay on only while this descriptor is open, unlike with the sysctl.
     let _statistics = enable_stats(Stats::RunTime)?;
     let cost = |time: &dyn Fn() -> Result<(u64, u64)>, pair| -> Result<f64> {
         let before = time()?;
@@ -81,7 +86,7 @@ pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// From an agent that has just shown that it counts offences and records stalls.
+/// Starts an agent, checks that it counts offences and records stalls, and returns its switch probe.
 fn agents_probe(node: &RealNode) -> Result<SwitchProgram> {
     let agent = Agent::start(&node.node)?;
     ping_pong(Pair::offending(node))?;
@@ -93,6 +98,7 @@ fn agents_probe(node: &RealNode) -> Result<SwitchProgram> {
     SwitchProgram::of_agent(agent.process.pid())
 }
 
+/// The total foreign time that the agent has counted on promised CPUs.
 fn foreign(agent: &Agent) -> Result<Tally> {
     let mut total = Tally::default();
     for &tally in agent.status()?.containers.iter().flat_map(|container| container.effect.foreign.values()) {
@@ -101,7 +107,7 @@ fn foreign(agent: &Agent) -> Result<Tally> {
     Ok(total)
 }
 
-/// With BPF statistics off, since their two clock reads cost more than the probe.
+/// Times a pipe round trip with the probe, an empty program and none. BPF statistics, which cost more, stay off.
 pub fn pipe(node: &RealNode, report: &mut Report) -> Result<()> {
     const ROUNDS: usize = 900;
     let (probe, empty, pair) = (agents_probe(node)?, SwitchProgram::empty()?, Pair::conforming(node));
@@ -114,7 +120,7 @@ pub fn pipe(node: &RealNode, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The nanoseconds for a round trip, which is two switches.
+/// Runs the ping-pong, and returns the nanoseconds for a round trip, which is two context switches.
 fn ping_pong(Pair { cgroups: [first, partner], cpu }: Pair) -> Result<f64> {
     let mut echo = this_program()?;
     echo.arg("pong").stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -126,10 +132,11 @@ fn ping_pong(Pair { cgroups: [first, partner], cpu }: Pair) -> Result<f64> {
     String::from_utf8_lossy(&output.stderr).trim().parse().with_context(|| format!("the ping-pong failed: {output:?}"))
 }
 
+/// The timing child of `ping_pong`: prints the mean round trip in nanoseconds to standard error.
 pub fn ping(round_trips: u32) -> Result<()> {
     let (input, output) = (io::stdin(), io::stdout());
     let round_trip = || rustix::io::write(&output, &[0]).and_then(|_| rustix::io::read(&input, &mut [0]));
-    // The first waits for the partner to start.
+    // The first round trip is not timed, since it waits for the partner to start.
     round_trip()?;
     let start = Instant::now();
     for _ in 0..round_trips {
@@ -139,6 +146,7 @@ pub fn ping(round_trips: u32) -> Result<()> {
     Ok(())
 }
 
+/// The echoing child of `ping_pong`: answers each byte until its input closes.
 pub fn pong() -> Result<()> {
     let (input, output) = (io::stdin(), io::stdout());
     while rustix::io::read(&input, &mut [0])? == 1 {

@@ -1,7 +1,7 @@
 //! Looking up offsets in any BTF neither panics nor hangs, and its outline is BTF too.
 #![no_main]
 
-// The one file, so that the rest of the agent need not be built with instrumentation.
+// Include only this file, so that the rest of the agent need not be built with instrumentation.
 #[path = "../../../agent/src/probes/btf.rs"]
 #[allow(dead_code, reason = "the agent uses more of it")]
 mod btf;

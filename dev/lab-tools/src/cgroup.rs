@@ -10,10 +10,12 @@ use pinwarden::probes::{CgroupVersion, ProbeSetup, WriteProbe};
 
 pub const MOUNT: &str = "/sys/fs/cgroup";
 
+/// Whether this machine uses cgroup v1 or v2.
 pub fn hierarchy() -> CgroupVersion {
     if Path::new(MOUNT).join("cgroup.controllers").exists() { CgroupVersion::V2 } else { CgroupVersion::V1 }
 }
 
+/// The settings for attaching every probe on this machine.
 pub fn probe_setup() -> ProbeSetup {
     ProbeSetup {
         sys_root: "/sys".into(),
@@ -30,14 +32,17 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
+    /// Creates a cgroup at the root of the cpuset hierarchy.
     pub fn at_root(name: &str) -> Result<Self> {
         Self::make(&Path::new(MOUNT).join(if hierarchy() == CgroupVersion::V1 { "cpuset" } else { "" }), name)
     }
 
+    /// Creates a child cgroup.
     pub fn child(&self, name: &str) -> Result<Self> {
         Self::make(&self.dir, name)
     }
 
+    /// Creates a cgroup under `parent`, with a usable cpuset.
     fn make(parent: &Path, name: &str) -> Result<Self> {
         let dir = parent.join(name);
         fs::create_dir(&dir).with_context(|| format!("cannot make {}", dir.display()))?;
@@ -53,6 +58,7 @@ impl Cgroup {
         Ok(cgroup)
     }
 
+    /// Writes `value` to one of the cgroup's files.
     pub fn write(&self, file: &str, value: impl std::fmt::Display) -> Result<()> {
         let path = self.dir.join(file);
         fs::write(&path, value.to_string()).with_context(|| format!("cannot write {}", path.display()))

@@ -29,6 +29,7 @@ pub enum Work {
 }
 
 impl Work {
+    /// Runs this workload in the current process, forever.
     pub fn run(self) -> Result<()> {
         if matches!(self, Self::Poll) {
             // SAFETY: it holds only integers, and the call reads nothing else.
@@ -63,12 +64,14 @@ impl Work {
         }
     }
 
+    /// Starts a copy of this program that runs this workload in `cgroup`, pinned to `cpu`.
     pub fn start(self, cgroup: &Cgroup, cpu: Cpu) -> Result<Process> {
         let mut command = this_program()?;
         Process::start(placed(command.args(["work", &format!("{self:?}").to_lowercase()]), cgroup, cpu)?)
     }
 }
 
+/// A command that runs the current executable.
 pub fn this_program() -> Result<Command> {
     Ok(Command::new(env::current_exe()?))
 }
@@ -80,7 +83,7 @@ pub fn placed<'a>(command: &'a mut Command, cgroup: &Cgroup, cpu: Cpu) -> Result
     Ok(unsafe { command.pre_exec(move || members.write_all(b"0").and_then(|()| pin(None, cpu))) })
 }
 
-/// Pins a thread, or else the calling one.
+/// Sets the affinity of `thread`, or with `None` of the calling thread, to one CPU.
 pub fn pin(thread: Option<Pid>, cpu: Cpu) -> io::Result<()> {
     let mut mask = CpuSet::new();
     mask.set(cpu.index());
@@ -101,7 +104,7 @@ impl Process {
         Pid(self.0.id())
     }
 
-    /// The scheduler's own account of the time that its threads have run.
+    /// The run time of the process's threads, from the scheduler's `schedstat`.
     pub fn cpu_time(&self) -> Result<Duration> {
         let mut total = Duration::ZERO;
         for thread in fs::read_dir(format!("/proc/{}/task", self.pid()))? {
@@ -119,7 +122,7 @@ impl Drop for Process {
     }
 }
 
-/// Polls until `ready` gives a value.
+/// Polls until `ready` gives a value, with a timeout of one minute.
 pub fn wait_for<T>(what: &str, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let deadline = Instant::now() + Duration::from_mins(1);
     while Instant::now() < deadline {

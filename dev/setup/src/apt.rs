@@ -15,6 +15,7 @@ pub fn is_installed(package: &str) -> bool {
     state.is_ok_and(|state| state == "installed")
 }
 
+/// Installs `packages` as root, updating the package lists first if this process has not.
 pub fn install(packages: &[impl AsRef<str>]) -> Result<()> {
     let packages: Vec<_> = packages.iter().map(AsRef::as_ref).collect();
     if packages.is_empty() {
@@ -29,7 +30,7 @@ pub fn install(packages: &[impl AsRef<str>]) -> Result<()> {
             update()?;
             *updated = true;
         }
-        // With a terminal of its own, dpkg would put ours in raw mode while others print to it.
+        // With a pty of its own, dpkg would put our terminal in raw mode while other jobs print to it.
         let command =
             "DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends -o Dpkg::Use-Pty=0";
         output(as_root("env")?.args(command.split(' ')).args(&packages).stdin(Stdio::null())).map(drop)
@@ -37,6 +38,7 @@ pub fn install(packages: &[impl AsRef<str>]) -> Result<()> {
     install().with_context(|| format!("cannot install {list}"))
 }
 
+/// Runs `apt-get update` as root.
 pub fn update() -> Result<()> {
     run(as_root("apt-get")?.args(["-qq", "update"]))
 }

@@ -18,7 +18,7 @@ const KUBERNETES: &[&str] = &[
     "runc=1.4.1",
 ];
 
-/// The directory that `fill` makes from `recipe`. It is made again if the recipe changes or `fill` was interrupted.
+/// Returns a cached directory, which `fill` builds. It is rebuilt if `recipe` changes or `fill` was interrupted.
 pub fn entry(name: &str, recipe: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let entry = dir()?.join(format!("{name}-{}", &sha256(recipe.as_bytes())[..8]));
     let lock = File::create(entry.with_extension("lock"))?;
@@ -39,7 +39,7 @@ pub fn sha256(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat()
 }
 
-/// The prefix that holds these packages from conda-forge.
+/// Installs `packages` from conda-forge unless they are cached, and returns their prefix.
 pub fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let recipe = packages.join(" ");
     let entry = entry(name, &recipe, |entry| {

@@ -11,11 +11,11 @@ use crate::dirs::workspace;
 use crate::process;
 use crate::progress::{Job, Progress};
 
-/// Makes Cargo draw its bar into a pipe too.
+/// Makes Cargo draw its progress bar even into a pipe.
 const WITH_BAR: [&str; 3] =
     ["--color=never", "--config=term.progress.when='always'", "--config=term.progress.width=100"];
 
-/// Without what `cargo run` says about this package, which would make build scripts that watch it run again.
+/// A command without the package variables that `cargo run` sets, which would rerun build scripts that watch them.
 pub fn command_outside_run(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     let about_package = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.starts_with(start));
@@ -38,7 +38,7 @@ pub fn build(name: &'static str, programs: &[&str], progress: &Progress) -> Resu
     follow(&mut cargo, &progress.start(name, "starting")).with_context(|| format!("cannot build {name}"))
 }
 
-/// Runs a command of Cargo's that compiles. Its bar becomes the job's state, and its warnings and errors are printed.
+/// Runs a Cargo build. Its progress bar becomes the job's state, and its warnings and errors are printed.
 pub(crate) fn follow(cargo: &mut Command, job: &Job) -> Result<()> {
     let mut child = cargo.args(WITH_BAR).stderr(Stdio::piped()).spawn().context("cannot run cargo")?;
     // Each drawing of the bar ends with a carriage return.
@@ -64,6 +64,7 @@ enum Line {
 }
 
 impl Line {
+    /// Classifies a line of Cargo's standard error as progress, routine output or a message to print.
     fn parse(line: &str) -> Self {
         // Cargo's own lines have a verb that ends in column 12.
         let Some((verb, rest)) = line.split_at_checked(12) else { return Self::Message };

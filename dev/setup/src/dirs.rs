@@ -15,6 +15,7 @@ pub fn target_dir() -> PathBuf {
     workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// The lab's cache directory, created if missing: `PINWARDEN_LAB_CACHE`, or `pinwarden-lab` in the user's cache.
 pub fn cache() -> Result<PathBuf> {
     let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache = || var("XDG_CACHE_HOME").or_else(|| Some(var("HOME")?.join(".cache")));
@@ -24,7 +25,7 @@ pub fn cache() -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Programs that set-up has unpacked.
+/// The directory of the programs that set-up has unpacked.
 pub fn tools() -> Result<PathBuf> {
     Ok(cache()?.join("tools"))
 }

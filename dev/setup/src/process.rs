@@ -23,18 +23,19 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Looks on `PATH`, in the `sbin` directories that Debian leaves off a user's, and among what set-up has unpacked.
+/// Finds a program on `PATH`, in the `sbin` directories that Debian leaves off a user's, or among the unpacked tools.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]).chain(dirs::tools());
     dirs.map(|dir| dir.join(program)).find(|file| file.is_file())
 }
 
+/// A command for an installed program. If it is missing, the error says to run set-up.
 pub fn tool(program: &str) -> Result<Command> {
     find(program).map(Command::new).with_context(|| format!("{program} is not installed; run `cargo xtask setup`"))
 }
 
-/// Through `sudo`, unless this is root.
+/// A command that runs `program` as root, through `sudo` unless this process is root.
 pub fn as_root(program: &str) -> Result<Command> {
     if is_root() {
         return Ok(Command::new(program));
@@ -44,15 +45,17 @@ pub fn as_root(program: &str) -> Result<Command> {
     Ok(sudo)
 }
 
-/// A process's directory in procfs belongs to its effective user.
+/// Whether the effective user is root, judged by the owner of `/proc/self`.
 pub(crate) fn is_root() -> bool {
     fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
 }
 
+/// The file name of a command's program, for messages.
 pub fn name(command: &Command) -> String {
     Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string()
 }
 
+/// A command with its arguments, for messages.
 fn line(command: &Command) -> String {
     command.get_args().fold(name(command), |line, argument| format!("{line} {}", argument.display()))
 }

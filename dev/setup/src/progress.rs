@@ -9,7 +9,7 @@ use std::{panic, thread};
 
 use anyhow::Result;
 
-/// The first line comes soon, and yet not for work that is already done.
+/// The delay before the first line: short, but long enough that work already done prints nothing.
 const FIRST_LINE_AFTER: Duration = Duration::from_secs(2);
 const LINE_PERIOD: Duration = Duration::from_secs(10);
 
@@ -17,13 +17,14 @@ const LINE_PERIOD: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Progress(Mutex<BTreeMap<&'static str, String>>);
 
-/// Shown until it is dropped.
+/// A running job, which is listed in the progress line until it is dropped.
 pub struct Job<'a> {
     progress: &'a Progress,
     name: &'static str,
 }
 
 impl Progress {
+    /// Adds a job to the progress line.
     pub fn start(&self, name: &'static str, state: &str) -> Job<'_> {
         let job = Job { progress: self, name };
         job.set(state);
@@ -34,6 +35,7 @@ impl Progress {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The progress line, or `None` if no job is running.
     fn line(&self, elapsed: Duration) -> Option<String> {
         let jobs: Vec<_> = self.jobs().iter().map(|(name, state)| format!("{name}: {state}")).collect();
         let seconds = elapsed.as_secs();
@@ -42,6 +44,7 @@ impl Progress {
 }
 
 impl Job<'_> {
+    /// Sets the state shown for this job.
     pub fn set(&self, state: &str) {
         self.progress.jobs().insert(self.name, state.to_owned());
     }
@@ -53,7 +56,7 @@ impl Drop for Job<'_> {
     }
 }
 
-/// Prints the progress of `work` until it ends. It runs on this thread, since the lab's servers die with theirs.
+/// Runs `work` and prints its progress. `work` stays on this thread: the lab's servers die with their parent thread.
 pub fn show<T>(work: impl FnOnce(&Progress) -> T) -> T {
     let (progress, start) = (&Progress::default(), Instant::now());
     thread::scope(|scope| {
@@ -71,11 +74,11 @@ pub fn show<T>(work: impl FnOnce(&Progress) -> T) -> T {
     })
 }
 
-/// Runs both to their end: an installation that is cut short is worse than a wait.
+/// Runs two tasks in parallel. Both finish even if one fails: an interrupted installation is worse than a wait.
 pub fn side_by_side(here: impl FnOnce() -> Result<()>, beside: impl FnOnce() -> Result<()> + Send) -> Result<()> {
     let one_has_ended = AtomicBool::new(false);
     let end = |result: Result<()>| {
-        // The other may take minutes more, so a failure is told at once.
+        // The other task may take minutes more, so print a failure at once.
         if let (false, Err(error)) = (one_has_ended.swap(true, Ordering::Relaxed), &result) {
             eprintln!("Stopping once the other work has ended, because of this: {error:#}");
         }

@@ -27,8 +27,8 @@ pub enum Step {
 }
 
 impl Plan {
-    /// `xtask` parses the command line. This only knows the forms that are sure to need tools, so that nothing is
-    /// installed for a request for help.
+    /// Recognises the command lines that are sure to need tools, so that nothing is installed for a request for help.
+    /// `xtask` does the full parsing.
     pub fn of(arguments: &[&str]) -> Option<Self> {
         if arguments.iter().any(|argument| ["-h", "--help", "--list", "--no-build"].contains(argument)) {
             return None;
@@ -44,6 +44,7 @@ impl Plan {
         }
     }
 
+    /// Which set of tools this command needs.
     pub fn purpose(self) -> Purpose {
         match self {
             Self::Setup(purpose) => purpose,
@@ -52,10 +53,12 @@ impl Plan {
         }
     }
 
+    /// Prints the heading of `step`.
     pub fn announce(self, step: Step) {
         eprintln!("{}", self.heading(step));
     }
 
+    /// The description of `step`, numbered if it is one of this command's steps.
     fn heading(self, step: Step) -> String {
         let steps = self.steps();
         match steps.iter().position(|&other| other == step) {
@@ -97,6 +100,7 @@ impl Step {
 mod tests {
     use super::*;
 
+    /// The plan for a command line.
     fn plan(line: &str) -> Option<Plan> {
         Plan::of(&line.split_whitespace().collect::<Vec<_>>())
     }

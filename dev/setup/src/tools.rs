@@ -18,7 +18,7 @@ const LAB_PROGRAMS: &[(&str, &str)] =
     &[("qemu-system-x86_64", "qemu-system-x86"), ("mke2fs", "e2fsprogs"), ("openssl", "openssl")];
 const TEST_PROGRAMS: &[(&str, &str)] = &[("bpftool", "bpftool"), ("node", "nodejs"), ("npm", "npm")];
 
-/// Each has the needs of the one before it too.
+/// What the tools are installed for. Each purpose also needs the tools of the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
     /// `cargo build`
@@ -32,6 +32,7 @@ pub enum Purpose {
 impl Purpose {
     pub const NAMES: [(&str, Self); 3] = [("build", Self::Build), ("demo", Self::Demo), ("test", Self::Test)];
 
+    /// Parses the argument of `cargo xtask setup`.
     pub fn named(name: &str) -> Option<Self> {
         Self::NAMES.into_iter().find(|entry| entry.0 == name).map(|entry| entry.1)
     }
@@ -42,7 +43,7 @@ impl Purpose {
     }
 }
 
-/// Lets `sudo` ask for its password now, before lines of progress can bury the question.
+/// Makes `sudo` ask for its password now, if it will be needed, before progress lines can bury the prompt.
 pub fn ask_for_root(purpose: Purpose) -> Result<()> {
     if is_root() || find("apt-get").is_none() {
         return Ok(());
@@ -57,10 +58,11 @@ pub fn ask_for_root(purpose: Purpose) -> Result<()> {
     as_root("true").and_then(|mut sudo| run(&mut sudo)).with_context(|| format!("cannot install {list}"))
 }
 
+/// Installs the missing tools for `purpose`, from Debian and conda-forge in parallel.
 pub fn install(purpose: Purpose, progress: &Progress) -> Result<()> {
     ensure!(purpose == Purpose::Build || cfg!(target_arch = "x86_64"), "the lab needs an x86-64 machine");
     let from_conda = || {
-        rust_source(progress)?;
+        install_rust_source(progress)?;
         if purpose >= Purpose::Demo {
             let _job = progress.start("Kubernetes", "downloading");
             cache::kubernetes()?;
@@ -68,7 +70,7 @@ pub fn install(purpose: Purpose, progress: &Progress) -> Result<()> {
         Ok(())
     };
     let from_debian = || {
-        bpf_linker(progress)?;
+        install_bpf_linker(progress)?;
         let _job = progress.start("Debian's packages", "installing");
         apt::install(&purpose.missing_packages())
     };
@@ -80,18 +82,20 @@ pub fn programs(programs: &[(&str, &str)]) -> Result<()> {
     apt::install(&packages_of_missing(programs))
 }
 
+/// The Debian packages of the programs that are not installed.
 fn packages_of_missing<'a>(programs: &[(&str, &'a str)]) -> Vec<&'a str> {
     programs.iter().filter(|(name, _)| find(name).is_none()).map(|entry| entry.1).collect()
 }
 
-/// A line of `rustc -vV`.
+/// The value of the field `name` in `rustc -vV`.
 fn rustc_detail(name: &str) -> Result<String> {
     let details = output(Command::new("rustc").arg("-vV"))?;
     let value = details.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
     value.map(str::to_owned).with_context(|| format!("`rustc -vV` gives no {name}"))
 }
 
-fn rust_source(progress: &Progress) -> Result<()> {
+/// Installs `rust-src` if it is missing, with rustup or else from conda-forge.
+fn install_rust_source(progress: &Progress) -> Result<()> {
     let rustlib = PathBuf::from(output(Command::new("rustc").arg("--print=sysroot"))?.trim()).join("lib/rustlib");
     let present = || rustlib.join("src/rust/library/core").exists();
     if present() {
@@ -114,7 +118,7 @@ fn is_writable(dir: &Path) -> bool {
     output(Command::new("test").arg("-w").arg(dir)).is_ok()
 }
 
-/// What building `bpf-linker` needs, if it has to be built.
+/// The missing packages that building `bpf-linker` needs; none if it is installed.
 fn missing_llvm_packages() -> Vec<String> {
     if find("bpf-linker").is_some() {
         return Vec::new();
@@ -123,7 +127,8 @@ fn missing_llvm_packages() -> Vec<String> {
     needed.into_iter().filter(|package| !apt::is_installed(package)).collect()
 }
 
-fn bpf_linker(progress: &Progress) -> Result<()> {
+/// Builds and installs `bpf-linker` if it is missing.
+fn install_bpf_linker(progress: &Progress) -> Result<()> {
     if find("bpf-linker").is_some() {
         return Ok(());
     }

@@ -26,6 +26,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Prints the completions of the last word, one a line, and then the directive for the shell.
     pub(crate) async fn run(self, flags: &ClusterFlags, mut root: clap::Command) -> Result<ExitCode> {
         root.build();
         let (typed, earlier) = self.words.split_last().map_or(("", &[][..]), |(typed, earlier)| (typed, earlier));
@@ -55,7 +56,7 @@ impl Args {
         let awaited = earlier.last().and_then(|word| flag_named(word));
         let argument = awaited.or(command.get_positionals().next()).filter(|_| !typed.starts_with('-'));
         let candidates = match argument {
-            // With no cluster at hand there is nothing to offer, and nowhere to say why.
+            // Ignore errors: with no cluster there is nothing to offer, and nowhere to print why.
             Some(argument) => tokio::time::timeout(TIMEOUT, values(argument, &flags))
                 .await
                 .ok()
@@ -78,6 +79,7 @@ impl Args {
     }
 }
 
+/// The candidate values of `argument`: names from the cluster or the kubeconfig, or else its fixed choices.
 async fn values(argument: &clap::Arg, flags: &ClusterFlags) -> Result<Vec<String>> {
     let client = async || Ok::<_, anyhow::Error>(Cluster::connect(flags).await?.client);
     match argument.get_id().as_str() {
@@ -100,6 +102,7 @@ async fn values(argument: &clap::Arg, flags: &ClusterFlags) -> Result<Vec<String
     }
 }
 
+/// Lists the names of the objects in `api`.
 async fn names<K: Resource<DynamicType = ()> + Clone + serde::de::DeserializeOwned + std::fmt::Debug>(
     api: Api<K>,
 ) -> Result<Vec<String>> {

@@ -49,7 +49,7 @@ enum FitOutcome {
     Unknown,
 }
 
-/// The parts of the allocator's step that matter here.
+/// One node's answer: the fields of the allocator's step that `fit` shows.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Fit {
@@ -74,6 +74,7 @@ struct Answer {
 }
 
 impl Args {
+    /// Filters the nodes as the scheduler would, queries the agents of the rest, and prints each node's answer.
     pub(crate) async fn run(self, flags: &ClusterFlags) -> Result<ExitCode> {
         let (scenario, left_out) = scenario_files::read(&self.files)?;
         let count = scenario.templates().len();
@@ -84,7 +85,7 @@ impl Args {
         let template = &scenario.templates()[0];
         let pod = Text::from(template["metadata"]["name"].as_str().unwrap_or("the pod"));
         let spec = scheduling_spec(&template["spec"]).with_context(|| format!("{pod}: spec"))?;
-        // Only what the allocator reads leaves this machine: an environment can hold secrets.
+        // Send only the fields that the allocator reads: a pod's environment can hold secrets.
         let sent: agent_engine::pod::Pod =
             serde_json::from_value(json!({"metadata": {"name": pod}, "spec": template["spec"]}))?;
         let body = serde_json::to_string(&sent)?;
@@ -152,7 +153,7 @@ impl From<Answer> for Fit {
     }
 }
 
-/// YAML reads `cpu: 2` as a number, and the API's types want text.
+/// Parses the scheduling fields of a pod spec. Quantities are quoted first, since YAML reads `cpu: 2` as a number.
 fn scheduling_spec(spec: &Value) -> serde_json::Result<PodSpec> {
     let container = |one: &Value| {
         let as_text = |amounts: &Value| -> Value {
@@ -173,6 +174,7 @@ fn scheduling_spec(spec: &Value) -> serde_json::Result<PodSpec> {
     serde_json::from_value(kept)
 }
 
+/// Formats the number of nodes that would admit the pod, and a table of each node's answer.
 fn as_text(Fits { pod, nodes, left_out }: &Fits) -> String {
     let row = |fit: &Fit| {
         let placed = fit

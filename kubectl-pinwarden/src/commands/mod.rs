@@ -1,4 +1,4 @@
-//! One module for each command, or for those that are asked alike.
+//! One module for each command, or for a group of commands that query the agents in the same way.
 
 mod complete;
 mod fit;
@@ -61,7 +61,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    /// `describe` gives the whole command line, for completions.
+    /// Runs the command. `describe` builds the definition of the whole command line, for completions.
     pub(crate) async fn run(self, flags: &ClusterFlags, describe: fn() -> clap::Command) -> Result<ExitCode> {
         let cluster = async || Cluster::connect(flags).await;
         match self {
@@ -75,7 +75,7 @@ impl Command {
             Self::Doctor(args) => args.run(&cluster().await?).await,
             Self::Snapshot(args) => args.run(&cluster().await?).await,
             Self::Simulate { scenario, output } => {
-                // This machine is not the one that is meant.
+                // Never fall back to the local topology: the plugin does not run on the node.
                 let no_machine = || {
                     anyhow::bail!(
                         "no file gives the node's topology; add the output of `lscpu -p` there, or `kubectl pinwarden snapshot --node NAME`"

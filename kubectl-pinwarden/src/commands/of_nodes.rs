@@ -1,4 +1,4 @@
-//! `report`, `doctor` and `snapshot`: one question to each node.
+//! `report`, `doctor` and `snapshot`: one query to each node.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -48,10 +48,12 @@ pub(crate) struct Snapshot {
     output: Output,
 }
 
+/// The names of the chosen nodes.
 async fn names(cluster: &Cluster, nodes: &NodeChoice) -> Result<Vec<String>> {
     Ok(cluster.nodes(nodes).await?.iter().map(ResourceExt::name_any).collect())
 }
 
+/// Sends the same query to the agent of each chosen node.
 async fn ask_all(cluster: &Cluster, nodes: &NodeChoice, route: &str) -> Result<Vec<Reply>> {
     let names = names(cluster, nodes).await?;
     let answers =
@@ -60,6 +62,7 @@ async fn ask_all(cluster: &Cluster, nodes: &NodeChoice, route: &str) -> Result<V
 }
 
 impl Report {
+    /// Prints the report of each chosen node.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let route = route(
             "report",
@@ -74,6 +77,7 @@ impl Report {
 }
 
 impl Doctor {
+    /// Prints the diagnosis of each chosen node. Exits 1 if any has failed.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let all = ask_all(cluster, &self.nodes, &route("doctor", &[])).await?;
         let code = replies::show(&all, self.nodes.node.is_none(), self.output)?;
@@ -83,6 +87,7 @@ impl Doctor {
 }
 
 impl Snapshot {
+    /// Saves the snapshot of the one chosen node.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let names = names(cluster, &self.nodes).await?;
         ensure!(names.len() == 1, "a snapshot is of one node, and there are {}; choose one with --node", names.len());

@@ -1,4 +1,4 @@
-//! `explain` and `stalls`: one question about each pod, to its node.
+//! `explain` and `stalls`: one query about each pod, to the agent on its node.
 
 use std::process::ExitCode;
 
@@ -66,12 +66,14 @@ struct Target {
 }
 
 impl Target {
+    /// The URL path of the query `name` about this pod, with the parameters in `times`.
     fn route(&self, name: &str, times: &[(&str, Option<&str>)]) -> String {
         route(name, &[&[("namespace", Some(&*self.namespace)), ("pod", Some(&self.pod))], times].concat())
     }
 }
 
 impl About {
+    /// Finds the chosen pods, and calls `ask` for each with the agent on its node.
     async fn ask(
         &self,
         cluster: &Cluster,
@@ -98,20 +100,21 @@ impl About {
 }
 
 impl Explain {
+    /// Prints each pod's explanation, or its status from the metrics if its agent has no query port.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let times = [("since", Some(&*self.since)), ("until", self.about.until.as_deref()), ("at", self.at.as_deref())];
-        // Metrics are of the present only.
+        // The fallback to metrics can describe only the present.
         let is_of_now = self.at.is_none() && self.about.until.is_none();
         let ask = async |agent: &Agent, target: &Target| {
             if agent.takes_queries() || !is_of_now {
                 return agent.ask(&target.route("explain", &times), None).await;
             }
             let mut status = agent.status(&target.node).await?;
-            let is_its = |subject: &agent_engine::status::Subject| {
+            let is_target = |subject: &agent_engine::status::Subject| {
                 (subject.namespace.raw(), subject.pod.raw()) == (&target.namespace, &target.pod)
             };
-            status.containers.retain(|one| is_its(&one.subject));
-            status.findings.retain(|one| is_its(&one.subject));
+            status.containers.retain(|one| is_target(&one.subject));
+            status.findings.retain(|one| is_target(&one.subject));
             if status.containers.is_empty() {
                 return Err(Failure::Unknown(format!("{ONLY_METRICS}, which have no promise of this pod")));
             }
@@ -125,6 +128,7 @@ impl Explain {
 }
 
 impl Stalls {
+    /// Prints each pod's stalls, or one pod's Perfetto trace.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let (times, is_trace) = (
             [("since", Some(&*self.since)), ("until", self.about.until.as_deref())],

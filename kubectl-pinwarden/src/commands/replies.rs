@@ -13,22 +13,22 @@ use crate::agent::{Failure, TextAndResult};
 
 pub(super) struct Reply {
     pub node: String,
-    /// `NAMESPACE/NAME`, if the question was about a pod.
+    /// `NAMESPACE/NAME`, if the query was about a pod.
     pub pod: Option<String>,
     pub answer: Result<TextAndResult, Failure>,
 }
 
-/// The agent reads the time, by its own clock. It is only checked here.
+/// Validates a time argument and keeps it as text, since the agent resolves it by its own clock.
 pub(super) fn checked_moment(text: &str) -> Result<String, &'static str> {
     parse_moment(text).map(|_| text.to_owned())
 }
 
-/// An agent escapes what it quotes, and is not relied on to.
+/// Escapes each line of an agent's text for the terminal. The agent should have done so, but is not trusted to.
 pub(super) fn safe(text: &str) -> String {
     text.lines().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
 }
 
-/// One that was asked for by name is printed as the node's own command prints it, and several as a list.
+/// Prints a single reply as the node's own command would or, if `is_plural`, a list. Exits 3 if any query failed.
 pub(super) fn show(replies: &[Reply], is_plural: bool, output: Output) -> Result<ExitCode> {
     if let ([Reply { answer: Err(refusal @ Failure::Refused(_)), node, .. }], false) = (replies, is_plural) {
         bail!("{node}: {}", refusal.reason().raw());

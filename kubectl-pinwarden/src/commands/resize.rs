@@ -1,4 +1,4 @@
-//! `plan`, and `resize`, which plans, asks, patches and follows.
+//! `plan`, and `resize`, which plans, asks for confirmation, patches the pod and follows the resize.
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -53,6 +53,7 @@ pub(crate) struct Resize {
 }
 
 impl Plan {
+    /// Prints the resize plan of each chosen pod that is running.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         replies::show(
             &self.ask(cluster, &self.pods.find_running(cluster).await?).await?,
@@ -61,6 +62,7 @@ impl Plan {
         )
     }
 
+    /// Queries the agent on each pod's node for the plan of the resize.
     async fn ask(&self, cluster: &Cluster, pods: &[Pod]) -> Result<Vec<Reply>> {
         let names = pods.iter().map(node_of).collect::<Result<Vec<_>>>()?;
         let only = (names.len() == 1).then(|| names[0].clone());
@@ -88,12 +90,13 @@ impl Plan {
 }
 
 impl Resize {
+    /// Plans the resize, confirms it, patches the pod, and polls the agent until the resize ends or times out.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let pod = self.plan.pods.find_one(cluster).await?;
         let planned = self.plan.ask(cluster, std::slice::from_ref(&pod)).await?;
-        let Ok(told) = &planned[0].answer else { return replies::show(&planned, false, self.plan.output) };
-        let (plan, cpus) = (&told.result, self.plan.cpus);
-        self.say(&format!("{}\n", told.text.trim_end()))?;
+        let Ok(reply) = &planned[0].answer else { return replies::show(&planned, false, self.plan.output) };
+        let (plan, cpus) = (&reply.result, self.plan.cpus);
+        self.say(&format!("{}\n", reply.text.trim_end()))?;
         let container = plan["container"].as_str().context("the plan names no container")?;
         let promised: CpuSet = serde_json::from_value(plan["this_node"]["cpus"][container].clone()).unwrap_or_default();
         let end = |code: u8, message: &str, resize: Option<status::Resize>| {
@@ -161,7 +164,7 @@ impl Resize {
         )
     }
 
-    /// Beside JSON, on standard error.
+    /// Prints progress to standard output or, with JSON output, to standard error.
     fn say(&self, text: &str) -> io::Result<()> {
         let text = safe(text) + if text.ends_with('\n') { "\n\n" } else { "\n" };
         match self.plan.output.format {
@@ -171,6 +174,7 @@ impl Resize {
     }
 }
 
+/// Prompts the user to confirm the resize. Fails if there is no terminal and no input.
 fn confirmed() -> Result<bool> {
     eprint!("Resize it? [y/N] ");
     let mut answer = String::new();
@@ -179,7 +183,7 @@ fn confirmed() -> Result<bool> {
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
-/// `None` if it would change nothing. The UID keeps it off a successor of the same name.
+/// The patch that resizes `container`, or `None` if it changes nothing. The UID guards against a recreated pod.
 fn patch(pod: &Pod, container: &str, cpus: Quantity) -> Option<Value> {
     let spec = pod.spec.as_ref()?;
     let lists =
@@ -193,24 +197,25 @@ fn patch(pod: &Pod, container: &str, cpus: Quantity) -> Option<Value> {
     (requested != Some(cpus)).then(|| json!({"metadata": {"uid": pod.uid()}, "spec": change}))
 }
 
+/// Tracks one resize through the agent's statuses.
 struct Follower<'a> {
     pod: &'a Pod,
     container: &'a str,
     cpus: Quantity,
-    /// The agent's last judgement before the patch.
+    /// The time of the agent's last judgement before the patch.
     since: Timestamp,
     resize: Option<status::Resize>,
-    /// Why it is not over.
+    /// What the resize is waiting for, to print on a timeout.
     waiting: String,
 }
 
 impl Follower<'_> {
-    /// Says each new stage. Returns the exit status and the last words, once it is over.
+    /// Prints each new stage with `say`. Once the resize has ended, returns the exit status and the final message.
     fn follow(&mut self, status: &Status, say: impl Fn(&str) -> io::Result<()>) -> Result<Option<(u8, String)>> {
-        let is_it = |subject: &status::Subject| {
+        let is_target = |subject: &status::Subject| {
             Some(subject.pod_uid.raw()) == self.pod.metadata.uid.as_deref() && subject.container.raw() == self.container
         };
-        let Some(container) = status.containers.iter().find(|one| is_it(&one.subject)) else {
+        let Some(container) = status.containers.iter().find(|one| is_target(&one.subject)) else {
             self.waiting = "the container is not running".into();
             return Ok(None);
         };
@@ -221,15 +226,15 @@ impl Follower<'_> {
             self.waiting = "the agent has not seen the request".into();
             return Ok(None);
         };
-        let said = self.resize.replace(resize.clone()).map_or(0, |earlier| earlier.stages.len());
-        for reached in resize.stages.iter().skip(said) {
+        let stages_printed = self.resize.replace(resize.clone()).map_or(0, |earlier| earlier.stages.len());
+        for reached in resize.stages.iter().skip(stages_printed) {
             say(&format!(
                 "  {:>9}  {}",
                 format!("+{}", spoken(between(resize.stages[0].at, reached.at))),
                 reached.stage
             ))?;
         }
-        let finding = |kind| status.findings.iter().find(|one| one.kind == kind && is_it(&one.subject));
+        let finding = |kind| status.findings.iter().find(|one| one.kind == kind && is_target(&one.subject));
         let has_moved =
             resize.to < resize.from || resize.stages.iter().any(|reached| reached.stage == ResizeStage::ThreadsMoved);
         let reason = resize.reason.as_ref().map(|reason| format!(": {}", reason.raw())).unwrap_or_default();

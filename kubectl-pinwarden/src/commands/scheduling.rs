@@ -6,7 +6,7 @@ use agent_engine::quantity::Quantity;
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint};
 use kube::ResourceExt;
 
-/// A code, and the same in words. Affinity to other pods, spreading and volumes are left to the scheduler.
+/// Why the scheduler would filter out `node`, as a code and a message. Pod affinity, spreading and volumes are ignored.
 pub(super) fn obstacle(spec: &PodSpec, node: &Node) -> Option<(&'static str, String)> {
     let (name, labels) = (node.name_any(), node.labels());
     if let Some(wanted) = spec.node_name.as_ref().filter(|wanted| **wanted != name) {
@@ -22,7 +22,7 @@ pub(super) fn obstacle(spec: &PodSpec, node: &Node) -> Option<(&'static str, Str
     if required.is_some_and(|selector| !selector.node_selector_terms.iter().any(|term| matches(term, node))) {
         return Some(("node_affinity", "it matches no term of the pod's node affinity".into()));
     }
-    // A pod that names its node passes the scheduler by.
+    // A pod with `nodeName` bypasses the scheduler, so `NoSchedule` does not apply to it.
     let repels =
         |taint: &&Taint| taint.effect == "NoExecute" || (taint.effect == "NoSchedule" && spec.node_name.is_none());
     if let Some(taint) = node
@@ -41,23 +41,24 @@ pub(super) fn obstacle(spec: &PodSpec, node: &Node) -> Option<(&'static str, Str
         .flatten();
     let lacking = amounts.find(|(resource, amount)| {
         let has = allocatable(node, resource).and_then(|amount| amount.parse::<Quantity>().ok()).unwrap_or_default();
-        is_counted_elsewhere(resource) && amount.0.parse::<Quantity>().is_ok_and(|wanted| wanted > has)
+        is_extended_or_hugepages(resource) && amount.0.parse::<Quantity>().is_ok_and(|wanted| wanted > has)
     });
     lacking.map(|(resource, amount)| ("exceeds_allocatable", format!("it does not have {} of {resource}", amount.0)))
 }
 
-fn is_counted_elsewhere(resource: &str) -> bool {
+/// Whether this is an extended resource or huge pages, which the agent's allocator does not count.
+fn is_extended_or_hugepages(resource: &str) -> bool {
     resource.contains('/') || resource.starts_with("hugepages-")
 }
 
-/// What could still keep the pod off a node that has the CPUs.
+/// Why an admission is uncertain: something unknown here could still keep the pod off a node that has the CPUs.
 pub(super) fn doubt(spec: &PodSpec) -> Option<String> {
     let amounts = spec
         .containers
         .iter()
         .flat_map(|one| &one.resources)
         .flat_map(|resources| resources.limits.iter().chain(&resources.requests));
-    let resource = amounts.flat_map(BTreeMap::keys).find(|resource| is_counted_elsewhere(resource));
+    let resource = amounts.flat_map(BTreeMap::keys).find(|resource| is_extended_or_hugepages(resource));
     let in_use = resource.map(|resource| format!("how much {resource} other pods have left is not known"));
     in_use.or(spec
         .runtime_class_name
@@ -65,19 +66,22 @@ pub(super) fn doubt(spec: &PodSpec) -> Option<String> {
         .map(|class| format!("the overhead and node selector of the runtime class {class} are not known")))
 }
 
+/// The node's allocatable quantity of `resource`.
 pub(super) fn allocatable<'a>(node: &'a Node, resource: &str) -> Option<&'a str> {
     Some(&node.status.as_ref()?.allocatable.as_ref()?.get(resource)?.0)
 }
 
+/// Whether `node` matches a node selector term. An empty term matches no node.
 fn matches(term: &NodeSelectorTerm, node: &Node) -> bool {
     let fields = BTreeMap::from([("metadata.name".to_owned(), node.name_any())]);
-    let by_label = term.match_expressions.iter().flatten().map(|rule| holds(rule, node.labels()));
+    let by_label = term.match_expressions.iter().flatten().map(|rule| satisfies(rule, node.labels()));
     let verdicts: Vec<bool> =
-        by_label.chain(term.match_fields.iter().flatten().map(|rule| holds(rule, &fields))).collect();
+        by_label.chain(term.match_fields.iter().flatten().map(|rule| satisfies(rule, &fields))).collect();
     !verdicts.is_empty() && !verdicts.contains(&false)
 }
 
-fn holds(rule: &NodeSelectorRequirement, labels: &BTreeMap<String, String>) -> bool {
+/// Whether `labels` satisfy one node selector requirement.
+fn satisfies(rule: &NodeSelectorRequirement, labels: &BTreeMap<String, String>) -> bool {
     let (value, values) = (labels.get(&rule.key), rule.values.as_deref().unwrap_or_default());
     let number = |text: Option<&String>| text?.parse::<i64>().ok();
     let order = number(value).zip(number(values.first())).map(|(value, bound)| value.cmp(&bound));
@@ -96,7 +100,7 @@ fn tolerates(spec: &PodSpec, taint: &Taint) -> bool {
     let fits = |wanted: &Option<String>, actual: &str| {
         wanted.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == actual)
     };
-    // The API server adds these two to every pod.
+    // The API server adds tolerations for these two taints to every pod.
     let is_by_default = taint.effect == "NoExecute"
         && ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].contains(&taint.key.as_str());
     is_by_default

@@ -33,9 +33,9 @@ struct Nodes {
 #[derive(Serialize)]
 struct NodeStatus {
     node: Text,
-    /// The worst on it; `None` if it promises nothing.
+    /// The worst verdict on the node; `None` if it has no promises.
     verdict: Option<Verdict>,
-    /// Why it is unknown, or why its status is not whole.
+    /// Why the node is unknown, or why its status is incomplete.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(rename = "note")]
     remark: Option<Text>,
@@ -47,13 +47,16 @@ struct NodeStatus {
 }
 
 impl Args {
+    /// Prints the status of each chosen node, and returns the worst exit status.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let names: Vec<String> = cluster.nodes(&self.nodes).await?.iter().map(ResourceExt::name_any).collect();
         let ask =
             async |agent: &crate::agent::Agent, node: &String| Ok((agent.status(node).await?, agent.takes_queries()));
         let answers = ask_each(cluster, &names, String::clone, ask).await?;
         let node = |(name, answer): (String, Result<(Status, bool), crate::agent::Failure>)| match answer {
-            Ok((status, is_whole)) => NodeStatus::new(name.into(), status, is_whole, cluster.flags.only_namespace()),
+            Ok((status, is_complete)) => {
+                NodeStatus::new(name.into(), status, is_complete, cluster.flags.only_namespace())
+            }
             Err(failure) => NodeStatus {
                 node: name.into(),
                 verdict: Some(Verdict::Unknown),
@@ -77,7 +80,8 @@ impl Args {
 }
 
 impl NodeStatus {
-    fn new(node: Text, mut status: Status, is_whole: bool, namespace: Option<&str>) -> Self {
+    /// Narrows `status` to `namespace`, if one is given, and derives the node's verdict.
+    fn new(node: Text, mut status: Status, is_complete: bool, namespace: Option<&str>) -> Self {
         if let Some(namespace) = namespace {
             status.containers.retain(|one| one.subject.namespace.raw() == namespace);
             status.findings.retain(|one| one.subject.is_node() || one.subject.namespace.raw() == namespace);
@@ -88,11 +92,12 @@ impl NodeStatus {
             _ if !status.blind.is_empty() => Some(Verdict::Unknown),
             _ => Verdict::worst(status.containers.iter().map(|one| one.verdict)),
         };
-        let remark = status.blind.first().cloned().or((!is_whole).then(|| ONLY_METRICS.into()));
-        Self { node, verdict, remark, status: Some(status), is_from_metrics: !is_whole }
+        let remark = status.blind.first().cloned().or((!is_complete).then(|| ONLY_METRICS.into()));
+        Self { node, verdict, remark, status: Some(status), is_from_metrics: !is_complete }
     }
 }
 
+/// Formats a table of the nodes, and a table of the promises that are not held.
 fn as_text(Nodes { nodes }: &Nodes) -> String {
     let node_row = |NodeStatus { node, verdict, remark, status, .. }: &NodeStatus| {
         let count = |verdict| {
@@ -142,6 +147,7 @@ fn as_text(Nodes { nodes }: &Nodes) -> String {
     lines.join("\n")
 }
 
+/// The `WHY` column: the kinds of the container's violations, and the reason for its verdict.
 fn why(status: &Status, container: &ContainerStatus) -> String {
     let violations =
         status.findings.iter().filter(|one| one.severity == Severity::Violation && one.subject == container.subject);

@@ -13,12 +13,12 @@ use serde_json::{Value, json};
 use tungstenite::protocol::Role;
 use tungstenite::{Message, WebSocket};
 
-/// What a node has.
+/// How a node's mock agent behaves.
 #[derive(Clone)]
 pub enum Agent {
-    /// It takes queries, and gives this status after that time.
+    /// Has a query port, and returns this status after this delay.
     Answering(String, Duration),
-    /// It has only these metrics.
+    /// Has no query port, and serves only these metrics.
     Older(String),
     Silent,
     Forbidden,
@@ -28,7 +28,7 @@ pub enum Agent {
 pub struct Cluster(tempfile::NamedTempFile);
 
 impl Cluster {
-    /// The nodes are `n0`, `n1` and so on.
+    /// Starts a mock API server with one node for each agent. The nodes are `n0`, `n1` and so on.
     pub fn start(agents: Vec<Agent>) -> Self {
         let (listener, agents) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), Arc::new(agents));
         let config = json!({
@@ -46,13 +46,14 @@ impl Cluster {
         Self(file)
     }
 
+    /// Runs the plugin against this cluster.
     pub fn run(&self, arguments: &str) -> Output {
         let mut plugin = Command::new(env!("CARGO_BIN_EXE_kubectl-pinwarden"));
         plugin.env_clear().env("KUBECONFIG", self.0.path()).args(arguments.split(' ')).output().unwrap()
     }
 }
 
-/// A node with that many promises, all with that verdict.
+/// The JSON status of a node with `promises` containers, all with `verdict`.
 pub fn status(promises: usize, verdict: &str) -> String {
     let container = |nth: usize| json!({"namespace": "ran", "pod": format!("du-{nth}\x1b[2J"), "container": "l1", "verdict": verdict, "promise": "2-3", "effective": "2-3"});
     let finding = json!({"kind": "cpuset_drift", "severity": "violation", "namespace": "ran", "pod": "du-0\x1b[2J", "container": "l1", "cpus": "", "since": "2026-01-05T03:02:11Z", "message": "", "next_step": ""});
@@ -61,6 +62,7 @@ pub fn status(promises: usize, verdict: &str) -> String {
         .to_string()
 }
 
+/// Serves one connection: a list of nodes or pods, or a port-forward to a mock agent.
 fn serve(mut stream: TcpStream, agents: &[Agent]) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let head: Vec<String> =
@@ -106,6 +108,7 @@ fn serve(mut stream: TcpStream, agents: &[Agent]) -> Option<()> {
     socket.read().ok().map(drop)
 }
 
+/// The agent's pod on the node `index`; `None` for `Agent::Absent`.
 fn pod(index: usize, agent: &Agent) -> Option<Value> {
     let port = match agent {
         Agent::Absent => return None,
@@ -116,6 +119,7 @@ fn pod(index: usize, agent: &Agent) -> Option<Value> {
     Some(json!({"metadata": {"name": format!("agent-{index}")}, "spec": spec, "status": {"phase": "Running"}}))
 }
 
+/// Formats an HTTP response.
 fn reply(code: &str, body: &str) -> String {
     format!("HTTP/1.1 {code}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len())
 }

@@ -8,7 +8,7 @@ use crate::host::process::cargo;
 use crate::host::setup::{Purpose, programs, set_up};
 use crate::host::target_dir;
 
-/// Each tracer that the agent is compared with, the meter of memory, and the Debian package that has it.
+/// The tracers that the agent is compared with and GNU time, which measures memory, each with its Debian package.
 const PEERS: &[(&str, &str)] = &[("bpftrace", "bpftrace"), ("runqlat", "libbpf-tools"), ("time", "time")];
 
 #[derive(clap::Subcommand)]
@@ -23,6 +23,7 @@ pub enum Subcommand {
 }
 
 impl Subcommand {
+    /// Builds the agent and the benchmark in release mode, and runs the benchmark as root.
     pub fn run(self) -> Result<()> {
         let Self::Bench { arguments } = self;
         set_up(Purpose::Build)?;

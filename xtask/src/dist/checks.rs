@@ -1,4 +1,4 @@
-//! What can be checked of the chart, the alerts and the dashboards without a node.
+//! The checks of the chart, the alerts and the dashboards that need no node.
 
 use std::fs::{self, File};
 
@@ -12,7 +12,7 @@ use crate::host::workspace;
 
 const SAMPLE: &str = "dashboards/sample.prom";
 
-/// Every value that adds something to what the chart renders.
+/// Helm flags that turn on everything that the chart can render.
 const EVERYTHING: &str = "--set mode=manage,dryRun=true,privileged=false,kubeletConfig=/etc/kubelet.yaml \
     --set exempt={kubevirt,ran/app=du},noiseBudget=0.5%,settle=30s,clearAfter=1m30s,listen.address=:: \
     --set manage.reservedCpus=0,manage.policyOptions.full-pcpus-only=true,manage.topologyPolicy=restricted \
@@ -20,9 +20,10 @@ const EVERYTHING: &str = "--set mode=manage,dryRun=true,privileged=false,kubelet
     --set dashboards.enabled=true,resizeGates.enabled=true,writeProbe=fanotify,securityContextConstraints=true \
     --set queries.subjects[0].kind=Group,queries.subjects[0].name=on-call";
 
+/// Checks that the generated files are current, and runs every check of the chart, the alerts and the dashboards.
 pub fn check() -> Result<()> {
-    generated::each(|path, due| {
-        let current = fs::read_to_string(path).is_ok_and(|found| found == due);
+    generated::each(|path, expected| {
+        let current = fs::read_to_string(path).is_ok_and(|found| found == expected);
         ensure!(current, "{} is out of date: run `cargo xtask generate`", path.display());
         Ok(())
     })?;
@@ -36,6 +37,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
+/// Lints the chart, and checks its `appVersion` and that `docs/cli.md` has every variable that it sets.
 fn chart_is_sound() -> Result<()> {
     for flags in ["", EVERYTHING] {
         output(helm()?.args(["lint", "--strict", CHART]).args(flags.split_whitespace()))?;
@@ -49,6 +51,7 @@ fn chart_is_sound() -> Result<()> {
     Ok(())
 }
 
+/// Checks that the chart rejects each invalid value with an error that names it.
 fn bad_values_are_refused_by_name() -> Result<()> {
     for setting in [
         "mode=enforce",
@@ -77,6 +80,7 @@ fn bad_values_are_refused_by_name() -> Result<()> {
     Ok(())
 }
 
+/// Checks that the chart grants write access to cgroups, pods and systemd only in the modes that need it.
 fn write_access_follows_the_mode() -> Result<()> {
     for (values, cgroups, pods) in [
         ("mode=observe", false, false),
@@ -106,6 +110,7 @@ fn write_access_follows_the_mode() -> Result<()> {
     Ok(())
 }
 
+/// Runs promtool on the metrics and alerts, and checks that each alert has a runbook, a test and a schema entry.
 fn alerts_pass_their_tests() -> Result<()> {
     let promtool = |arguments: &str| {
         let mut command = tool("promtool")?;
@@ -129,6 +134,7 @@ fn alerts_pass_their_tests() -> Result<()> {
     Ok(())
 }
 
+/// Checks that the dashboards and alerts use only metrics that the agent exports.
 fn queries_name_real_metrics() -> Result<()> {
     let sample = read_source(SAMPLE)?;
     let mut sources: Vec<_> = dashboards::queries()?.into_iter().map(|query| (query.place, query.expression)).collect();
@@ -141,6 +147,7 @@ fn queries_name_real_metrics() -> Result<()> {
     Ok(())
 }
 
+/// Splits `text` into identifiers.
 fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|character: char| !character.is_alphanumeric() && character != '_')
 }

@@ -11,7 +11,7 @@ use crate::host::workspace;
 
 const NAMES: [&str; 3] = ["fleet", "node", "pod"];
 
-/// The dashboards by name. Compiling them is what checks them against `@grafana/schema`.
+/// Compiles the dashboards, which checks them against `@grafana/schema`, and returns their JSON by name.
 pub(super) fn build() -> Result<BTreeMap<String, Value>> {
     let dir = workspace().join("dashboards");
     output(tool("npm")?.args(["ci", "--ignore-scripts", "--no-audit", "--prefer-offline"]).current_dir(&dir))?;
@@ -22,11 +22,11 @@ pub(super) fn build() -> Result<BTreeMap<String, Value>> {
 pub struct Query {
     /// The dashboard, and the panel or variable.
     pub place: String,
-    /// With Grafana's variables still in it.
+    /// The query, with Grafana's variables not yet substituted.
     pub expression: String,
 }
 
-/// Every query of the committed dashboards. A variable's becomes one that has data if the variable has a choice.
+/// Every query of the committed dashboards. A variable's query is rewritten to have data if the variable has a value.
 pub fn queries() -> Result<Vec<Query>> {
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let mut queries = Vec::new();

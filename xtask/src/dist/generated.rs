@@ -32,7 +32,7 @@ const MANIFESTS: [(&str, &str, &str); 4] = [
     ("resize-gates", "", "--set resizeGates.enabled=true --show-only templates/resize-gates.yaml"),
 ];
 
-/// Gives each file's path and due contents, in an order in which none depends on a later one.
+/// Calls `visit` with each generated file's path and expected contents. No file depends on a later one.
 pub(super) fn each(visit: impl Fn(&Path, &str) -> Result<()>) -> Result<()> {
     let file = |path: &str, text: &str| visit(&workspace().join(path), &format!("{}\n", text.trim_end()));
     // Helm reads nothing outside a chart's directory.

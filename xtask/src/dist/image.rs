@@ -18,8 +18,8 @@ const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 /// Contents and mode by path.
 type Files = BTreeMap<PathBuf, (Vec<u8>, u32)>;
 
-/// The image `localhost/pinwarden:VERSION`, for `ctr images import`, `skopeo`, `podman load` or `docker load`.
-/// It is an index of this machine's `binary` and, if that is given, a static one for arm64.
+/// Builds the image `localhost/pinwarden:VERSION`, for `ctr images import`, `skopeo`, `podman load` or `docker load`.
+/// Its index has this machine's `binary` and, if given, the static binary `arm64`.
 pub fn archive(binary: &Path, arm64: Option<&Path>) -> Result<Vec<u8>> {
     let (name, mut files) = (format!("localhost/pinwarden:{VERSION}"), Files::new());
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
@@ -49,6 +49,7 @@ struct Image {
     layer: Value,
 }
 
+/// Adds the layer, config and manifest of one architecture's image to `files`.
 fn add_image(files: &mut Files, architecture: &str, root: &Files) -> Result<Image> {
     let layer = add_blob(files, "application/vnd.oci.image.layer.v1.tar", tar(root)?);
     let config = json!({
@@ -71,6 +72,7 @@ fn add_image(files: &mut Files, architecture: &str, root: &Files) -> Result<Imag
     Ok(Image { manifest, config, layer })
 }
 
+/// Adds a blob to `files`, and returns its OCI descriptor.
 fn add_blob(files: &mut Files, media_type: &str, bytes: Vec<u8>) -> Value {
     let descriptor =
         json!({"mediaType": media_type, "digest": format!("sha256:{}", sha256(&bytes)), "size": bytes.len()});
@@ -85,6 +87,7 @@ pub fn libraries(binary: &Path) -> Result<Vec<PathBuf>> {
     Ok(String::from_utf8(listing)?.split_whitespace().filter(|word| word.starts_with('/')).map(Into::into).collect())
 }
 
+/// The image's root file system: the binary, the licences and `libraries`.
 fn root_files(binary: &Path, libraries: &[PathBuf]) -> Result<Files> {
     let mut files = Files::from([("usr/local/bin/pinwarden".into(), (read(binary)?, 0o755))]);
     for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
@@ -103,6 +106,7 @@ fn blob_path(descriptor: &Value) -> String {
     format!("blobs/{}", descriptor["digest"].as_str().unwrap_or_default().replace(':', "/"))
 }
 
+/// Packs `files` into a reproducible tar archive.
 fn tar(files: &Files) -> Result<Vec<u8>> {
     let parents = files.keys().flat_map(|path| path.ancestors().skip(1));
     let dirs: BTreeSet<_> = parents.filter(|dir| !dir.as_os_str().is_empty()).collect();

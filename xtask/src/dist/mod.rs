@@ -66,6 +66,7 @@ pub fn debug_binary() -> PathBuf {
     target_dir().join("debug/pinwarden")
 }
 
+/// Installs the build's tools, builds the agent as a static release binary, and returns its path.
 pub fn build_static() -> Result<PathBuf> {
     set_up(Purpose::Build)?;
     build_program("pinwarden")
@@ -76,12 +77,13 @@ fn build_for_arm64() -> Result<PathBuf> {
     Ok(cross::output_dir("release").join("pinwarden"))
 }
 
-/// The flag goes to the final crate alone: procedural macros cannot be built with it, and the dependencies stay
-/// those of a plain release build.
+/// The `cargo rustc` arguments for a static build. `crt-static` goes to the final crate alone: procedural macros cannot
+/// be built with it, and the dependencies stay those of a plain release build.
 fn static_build(name: &str) -> String {
     format!("--locked --release --package {name} --bin {name} -- -C target-feature=+crt-static")
 }
 
+/// Builds a static release binary, checks that it needs no shared library, and returns its path.
 fn build_program(name: &str) -> Result<PathBuf> {
     run(Command::new("cargo").arg("rustc").args(static_build(name).split(' ')).current_dir(workspace()))?;
     let binary = target_dir().join("release").join(name);
@@ -90,7 +92,7 @@ fn build_program(name: &str) -> Result<PathBuf> {
     Ok(binary)
 }
 
-/// Returns a list of what it wrote.
+/// Writes the release's files and their checksums into `dir`, and returns a listing of them.
 fn pack(binary: &Path, arm64: Option<&Path>, plugin: &[(String, Vec<u8>)], dir: &Path) -> Result<String> {
     let mut files = vec![
         ("pinwarden", read(binary)?),

@@ -8,6 +8,7 @@ use super::sources::render;
 const POD: &str = "/spec/template/spec";
 const OPENSHIFT: &str = "--api-versions security.openshift.io/v1";
 
+/// Runs the checks of the chart for other platforms.
 pub(super) fn check() -> Result<()> {
     a_quota_permits_the_priority_class()?;
     the_constraints_admit_the_pod()?;
@@ -17,17 +18,19 @@ pub(super) fn check() -> Result<()> {
     runbook_links_lead_somewhere()
 }
 
-/// A part of the object of that kind; null if there is none.
+/// Renders the chart, and returns the value at the JSON `pointer` in the object of `kind`; null if there is none.
 fn rendered(flags: &str, kind: &str, pointer: &str) -> Result<Value> {
     let objects: Vec<Value> = serde_saphyr::from_multiple(&render(flags)?)?;
     let object = objects.iter().find(|object| object["kind"] == kind);
     Ok(object.and_then(|object| object.pointer(pointer)).cloned().unwrap_or_default())
 }
 
+/// The elements of a JSON array; none for any other value.
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// Checks that the chart renders a `ResourceQuota` only for a system priority class outside `kube-system`.
 fn a_quota_permits_the_priority_class() -> Result<()> {
     for (flags, classes) in [
         ("", json!(["system-node-critical"])),
@@ -42,6 +45,7 @@ fn a_quota_permits_the_priority_class() -> Result<()> {
     Ok(())
 }
 
+/// Checks that the query port is on by default, except with `hostNetwork`.
 fn queries_are_off_on_the_hosts_network() -> Result<()> {
     for (values, is_on) in [
         ("hostNetwork=false", true),
@@ -60,6 +64,7 @@ fn queries_are_off_on_the_hosts_network() -> Result<()> {
     Ok(())
 }
 
+/// Checks that the `SecurityContextConstraints` allow exactly what the agent's pod needs, and only on OpenShift.
 fn the_constraints_admit_the_pod() -> Result<()> {
     const KIND: &str = "SecurityContextConstraints";
     for flags in [String::new(), format!("{OPENSHIFT} --set securityContextConstraints=false")] {
@@ -101,6 +106,7 @@ fn the_constraints_admit_the_pod() -> Result<()> {
     Ok(())
 }
 
+/// Checks that the node affinity limits the agent to the image's architectures, on top of the user's own terms.
 fn pods_keep_to_the_images_architectures() -> Result<()> {
     const REQUIRED: &str = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
     let only = |names: &[&str]| json!({"key": "kubernetes.io/arch", "operator": "In", "values": names});
@@ -124,12 +130,13 @@ fn pods_keep_to_the_images_architectures() -> Result<()> {
     Ok(())
 }
 
+/// Checks that `writeProbe` reaches the agent's environment, and that fanotify gets `CAP_SYS_ADMIN`.
 fn the_write_probe_is_passed_on() -> Result<()> {
     for (values, setting, has_sys_admin) in [
         ("writeProbe=auto", None, false),
         ("writeProbe=on", Some("on"), false),
         ("writeProbe=off", Some("off"), false),
-        // What a bare `off` in a file of values becomes.
+        // YAML parses a bare `off` in a values file as `false`.
         ("writeProbe=false", Some("off"), false),
         ("writeProbe=fanotify", Some("fanotify"), true),
         ("sysAdmin=true", None, true),
@@ -147,15 +154,17 @@ fn the_write_probe_is_passed_on() -> Result<()> {
     Ok(())
 }
 
+/// Checks that alerts link to their runbooks only when `runbookUrl` is an absolute URL.
 fn runbook_links_lead_somewhere() -> Result<()> {
     for (url, is_linked) in [("", false), ("docs/alerts.md", false), ("https://example.org/alerts", true)] {
         let flags = format!("--set prometheusRule.enabled=true,prometheusRule.runbookUrl={url}");
         let rules = rendered(&flags, "PrometheusRule", "/spec/groups/0/rules")?;
         ensure!(!items(&rules).is_empty(), "the chart has no alerts");
         for rule in items(&rules) {
-            let due = is_linked.then(|| format!("{url}#{}", rule["alert"].as_str().unwrap_or_default().to_lowercase()));
+            let expected =
+                is_linked.then(|| format!("{url}#{}", rule["alert"].as_str().unwrap_or_default().to_lowercase()));
             let link = &rule["annotations"]["runbook_url"];
-            ensure!(*link == json!(due), "with runbookUrl={url}, {} links to {link}", rule["alert"]);
+            ensure!(*link == json!(expected), "with runbookUrl={url}, {} links to {link}", rule["alert"]);
         }
     }
     Ok(())

@@ -12,13 +12,13 @@ use crate::host::process::tool;
 use crate::host::{cache, workspace};
 
 pub(super) const PROGRAM: &str = "kubectl-pinwarden";
-const BESIDE_IT: [(&str, &str); 3] = [
+const EXTRA_FILES: [(&str, &str); 3] = [
     ("kubectl_complete-pinwarden", "kubectl-pinwarden/kubectl_complete-pinwarden"),
     ("LICENSE-APACHE", "LICENSE-APACHE"),
     ("LICENSE-MIT", "LICENSE-MIT"),
 ];
 
-/// Each file's name and contents. `url` is where they will be published.
+/// The name and contents of the plugin's archive and of its krew manifest. `url` is where they will be published.
 pub(super) fn files(binary: &Path, url: &str) -> Result<[(String, Vec<u8>); 2]> {
     let arch = if ARCH == "x86_64" { "amd64" } else { "arm64" };
     let (name, archive) = (format!("{PROGRAM}-v{VERSION}-linux-{arch}.tar.gz"), archive(binary)?);
@@ -38,10 +38,11 @@ pub(super) fn files(binary: &Path, url: &str) -> Result<[(String, Vec<u8>); 2]> 
     Ok([(name, archive), ("pinwarden.yaml".into(), serde_saphyr::to_string(&manifest)?.into())])
 }
 
+/// Packs the plugin, its completion script and the licences into a `.tar.gz`.
 fn archive(binary: &Path) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(tempfile::NamedTempFile::new()?);
     append(&mut archive, PROGRAM, &read(binary)?)?;
-    for (name, source) in BESIDE_IT {
+    for (name, source) in EXTRA_FILES {
         append(&mut archive, name, &read(&workspace().join(source))?)?;
     }
     let plain = archive.into_inner()?;

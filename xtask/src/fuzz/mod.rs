@@ -12,7 +12,7 @@ const FUZZ_DIR: &str = "dev/fuzz";
 const CARGO_FUZZ: &str = "cargo-fuzz@0.13.2";
 /// The parsers have no `unsafe` for a sanitizer to check, and without one the stable compiler will do.
 const BUILD_FLAGS: [&str; 4] = ["--sanitizer=none", "--release", "--debug-assertions", "--codegen-units=16"];
-/// Seconds for one input, past which it counts as a hang.
+/// The timeout in seconds for one input, past which it counts as a hang.
 const HANG: u32 = 10;
 
 #[derive(clap::Subcommand)]
@@ -28,6 +28,7 @@ pub enum Subcommand {
 }
 
 impl Subcommand {
+    /// Builds and runs each chosen fuzz target, and fails if any finds a bad input.
     pub fn run(self) -> Result<()> {
         let Self::Fuzz { mut targets, seconds } = self;
         let tool = cache::entry("cargo-fuzz", CARGO_FUZZ, |root| {

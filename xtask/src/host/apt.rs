@@ -11,7 +11,7 @@ use setup::apt::update;
 use super::cache;
 use super::process::{find, output, tool};
 
-/// Tries `task`, and once more with fresh package lists if it fails. Only that needs root.
+/// Runs `task`, and on failure retries once after `apt-get update`. Only the update needs root.
 pub fn with_current_lists<T>(mut task: impl FnMut() -> Result<T>) -> Result<T> {
     ensure!(find("apt-get").is_some(), "the lab's guest is made of Debian 12's packages, so it needs such a host");
     task().or_else(|error| {
@@ -21,11 +21,12 @@ pub fn with_current_lists<T>(mut task: impl FnMut() -> Result<T>) -> Result<T> {
     })
 }
 
-/// These packages and everything that they depend on.
+/// Lists `packages` and all their transitive dependencies.
 pub fn closure(packages: &str) -> Result<Vec<String>> {
     closure_by(tool("apt-get")?, packages)
 }
 
+/// Lists `packages` and all their transitive dependencies, as resolved by the command `apt_get`.
 pub fn closure_by(mut apt_get: Command, packages: &str) -> Result<Vec<String>> {
     // With no package counted as installed, the plan lists them all.
     let plan = output(
@@ -67,6 +68,7 @@ pub fn unpack(packages: &[String], tree: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Extracts a `.deb` into `tree`, without its documentation and locales.
 pub fn extract(deb: &Path, tree: &Path) -> Result<()> {
     let mut contents = tool("dpkg-deb")?.arg("--fsys-tarfile").arg(deb).stdout(Stdio::piped()).spawn()?;
     // Without root the files are the user's, so set-user-ID bits would take root's rights away in the guest.

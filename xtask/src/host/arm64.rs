@@ -22,7 +22,7 @@ const INIT: &str = "#!/bin/busybox sh\nset -e\n/bin/busybox --install -s /bin\n\
                     ip link set lo up\nip link set eth0 up\nip address add 10.0.2.15/24 dev eth0\n\
                     hostname node1\nlab-guest serve &\nwhile :; do wait; done\n";
 
-/// Writes `initramfs` in `dir`, with this checkout's programs and `files`. Returns the kernel.
+/// Writes `initramfs` in `dir`, with this checkout's programs and `files`. Returns the kernel's path.
 pub fn prepare(root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<PathBuf> {
     programs(&[("qemu-system-aarch64", "qemu-system-arm")])?;
     let (base, tree) = (cache::entry("arm64", PACKAGES, build_base)?, dir.join("tree"));
@@ -42,6 +42,7 @@ pub fn prepare(root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<Path
     Ok(base.join("vmlinuz"))
 }
 
+/// Fills a cache entry with the arm64 kernel and the Debian packages of the initramfs.
 fn build_base(entry: &Path) -> Result<()> {
     let (tree, stable) = (entry.join("tree"), Suite::open("bookworm", "arm64")?);
     apt::new_tree(&tree)?;

@@ -11,11 +11,12 @@ use super::suite::Suite;
 pub const PROGRAMS: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
 const SUITE: &str = "sid";
 
-/// The directory that has [`PROGRAMS`].
+/// Downloads containerd 2 unless it is cached, and returns the directory that has [`PROGRAMS`].
 pub fn with_nri() -> Result<PathBuf> {
     cache::entry("containerd", SUITE, fetch)
 }
 
+/// Fills a cache entry with [`PROGRAMS`] from Debian's package.
 fn fetch(entry: &Path) -> Result<()> {
     let tree = tempfile::tempdir_in(entry)?;
     Suite::open(SUITE, "amd64")?.unpack(&["containerd".into()], tree.path())?;

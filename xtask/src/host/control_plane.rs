@@ -17,12 +17,12 @@ use super::ports::free_port;
 use super::process::{Daemon, output, tool};
 use crate::host::wait::wait_until;
 
-/// Where the guest finds the API server. As the first address of the service range it is also what pods are told.
+/// The API server's address in the guest. As the first address of the service range, it is also the one pods get.
 pub const API_IN_GUEST: &str = "10.0.2.97";
 const SERVICE_RANGE: &str = "10.0.2.96/27";
 const CONTROLLERS: &str = "daemonset,deployment,replicaset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount,resourceclaim-controller";
 
-/// A socket in the private directory that leads to the API server, as its administrator.
+/// The Unix socket of `kubectl proxy`, in the private directory. It has the administrator's rights.
 const PROXY: &str = "api.sock";
 
 pub struct ControlPlane {
@@ -34,7 +34,7 @@ pub struct ControlPlane {
     bin: PathBuf,
     logs: PathBuf,
     pub api_port: u16,
-    /// The same on the host's loopback address and in the guest, since the API server dials what kubelet announces.
+    /// Kubelet's port, the same on the host's loopback as in the guest: the API server dials what kubelet announces.
     pub kubelet_port: u16,
     etcd_url: String,
     admin_token: String,
@@ -42,7 +42,7 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Returns at once, so that the guest can boot meanwhile; `finish_starting` waits.
+    /// Starts etcd and the API server without waiting, so that the guest can boot meanwhile. `finish_starting` waits.
     pub fn start(logs: &Path) -> Result<Self> {
         let mut plane = Self {
             others: Vec::new(),
@@ -71,6 +71,7 @@ impl ControlPlane {
         Ok(plane)
     }
 
+    /// Waits for the API server, then starts the scheduler, the controller manager and the proxy.
     pub fn finish_starting(&mut self) -> Result<()> {
         self.wait_for_api_server()?;
         let common = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0";
@@ -81,7 +82,7 @@ impl ControlPlane {
         wait_until("the API's proxy answers", || Ok(self.read("/readyz").is_ok()))
     }
 
-    /// As `kubectl get --raw`. Starting kubectl for each poll would take a third of a core.
+    /// Reads an API path, like `kubectl get --raw`. Starting kubectl for each poll would take a third of a core.
     pub fn read(&self, path: &str) -> Result<String> {
         let mut stream = UnixStream::connect(self.private.path().join(PROXY))?;
         stream.set_read_timeout(Some(Duration::from_mins(1)))?;
@@ -123,7 +124,7 @@ impl ControlPlane {
         self.api_server = None;
     }
 
-    /// `kubectl` or `helm`, as the cluster's administrator and with none of the user's own settings.
+    /// A `kubectl` or `helm` command that acts as the cluster's administrator, with none of the user's own settings.
     pub fn client(&self, program: &str) -> Command {
         let mut command = Command::new(self.bin.join(program));
         command.env_clear().env("HOME", self.private.path()).env("KUBECONFIG", self.kubeconfig());
@@ -137,6 +138,7 @@ impl ControlPlane {
         Ok(path)
     }
 
+    /// The path of the administrator's kubeconfig.
     pub fn kubeconfig(&self) -> PathBuf {
         self.private.path().join("kubeconfig")
     }
@@ -150,15 +152,17 @@ impl ControlPlane {
         ])
     }
 
+    /// Starts a control-plane program in the private directory, with its own log file.
     fn daemon(&self, program: &str, flags: &str) -> Result<Daemon> {
         let mut command = Command::new(self.bin.join(program));
         command.env_clear().current_dir(self.private.path()).args(flags.split_whitespace());
         Daemon::start(&mut command, &self.logs.join(format!("{program}.log")))
     }
 
+    /// Generates the certificates, the token file and the administrator's kubeconfig.
     fn write_credentials(&self) -> Result<()> {
         let dir = self.private.path();
-        // rustls refuses a server whose certificate is itself an authority's.
+        // A separate CA is needed: rustls refuses a server certificate that is itself a CA's.
         let server = format!(
             "-subj /CN=lab -keyout api.key -out api.crt -CA ca.crt -CAkey ca.key \
              -addext basicConstraints=critical,CA:FALSE -addext subjectAltName=IP:127.0.0.1,IP:{API_IN_GUEST}"
@@ -186,6 +190,7 @@ impl ControlPlane {
     }
 }
 
+/// A random 256-bit token, in hexadecimal.
 pub fn secret() -> Result<String> {
     let mut bytes = [0; 32];
     fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;

@@ -12,12 +12,12 @@ use crate::host::{target_dir, workspace};
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 const PACKAGES: [&str; 2] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"];
 
-/// Where a profile's programs are put. Build scripts that watch `RUSTC_BOOTSTRAP` would run again in a shared directory.
+/// Where a profile's arm64 programs go. In a shared directory, build scripts that watch `RUSTC_BOOTSTRAP` would rerun.
 pub fn output_dir(profile: &str) -> PathBuf {
     target_dir().join("arm64").join(TARGET).join(profile)
 }
 
-/// The standard library is built from source, as the probes' is, so no other toolchain is needed.
+/// Runs Cargo for arm64. The standard library is built from source, as for the probes, so no other toolchain is needed.
 pub fn cargo(subcommand: &str, arguments: &str) -> Result<()> {
     apt::install(&PACKAGES.into_iter().filter(|package| !apt::is_installed(package)).collect::<Vec<_>>())?;
     let mut cargo = command_outside_run("cargo");

@@ -21,7 +21,7 @@ const PACKAGES: &str = "base-files bash bpftool busybox-static containerd contai
                         dash dbus findutils grep iproute2 irqbalance kmod libc-bin mawk mount procps runc sed strace systemd \
                         util-linux";
 const KERNELS: [&str; 2] = ["6.12", "6.1"];
-/// The root disk is NVMe, whose driver is built in. The payload is not: two would be named in any order.
+/// The init script. The root disk is NVMe, whose driver is built in. The payload is virtio: two NVMe disks could swap.
 const INIT: &str = "#!/bin/sh -e\nmount -t devtmpfs dev /dev || true\nmodprobe -a virtio_pci virtio_blk\n\
                     until [ -b /dev/vda ]; do sleep 0.1; done\ntar -xmf /dev/vda -C /\nexec /etc/lab/boot\n";
 /// What `lab-guest` is linked against, for its container image.
@@ -31,6 +31,7 @@ const LIBRARIES: [&str; 3] = ["ld-linux-x86-64.so.2", "libc.so.6", "libgcc_s.so.
 pub struct Root(PathBuf);
 
 impl Root {
+    /// Returns the cached root disk, building it first if needed.
     pub fn get() -> Result<Self> {
         let kubernetes = cache::kubernetes()?;
         let recipe = format!("{PACKAGES}\n{KERNELS:?}\n{LIBRARIES:?}\n{INIT}\n{}", kubernetes.display());
@@ -45,7 +46,7 @@ impl Root {
         self.0.join(format!("vmlinuz-{series}"))
     }
 
-    /// Statically linked, so it runs on the host too.
+    /// The path of busybox, which is statically linked and so runs on the host too.
     pub fn busybox(&self) -> PathBuf {
         self.0.join("busybox")
     }
@@ -77,6 +78,7 @@ impl Root {
         Ok(file.set_len(file.metadata()?.len().next_multiple_of(1 << 20))?)
     }
 
+    /// Builds the archive of `WORK_IMAGE`.
     fn work_image(&self) -> Result<Vec<u8>> {
         let mut image = Image::with_busybox(&fs::read(self.busybox())?)?;
         for program in ["lab-guest", "follow-cpus"] {
@@ -89,12 +91,13 @@ impl Root {
     }
 }
 
+/// Reads a program from `target/debug`.
 fn built(program: &str) -> Result<Vec<u8>> {
     let path = target_dir().join("debug").join(program);
     fs::read(&path).with_context(|| format!("cannot read {}; run `cargo build`", path.display()))
 }
 
-/// Needs no privileges: packages are unpacked and their install scripts never run.
+/// Fills a cache entry with the root disk and kernels. It needs no privileges, since no install script runs.
 fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
     let scratch = tempfile::tempdir_in(entry)?;
     let tree = scratch.path().join("tree");
@@ -121,7 +124,7 @@ fn build_root(entry: &Path, kubernetes: &Path) -> Result<()> {
     fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
     fs::copy(kubernetes.join("bin/kubelet"), tree.join("usr/local/bin/kubelet"))?;
     fs::copy(kubernetes.join("bin/runc"), tree.join("opt/runc/bin/runc"))?;
-    // That runc needs a newer libseccomp than Debian's.
+    // The runc from conda-forge needs a newer libseccomp than Debian's.
     fs::copy(kubernetes.join("lib/libseccomp.so.2"), tree.join("usr/lib/x86_64-linux-gnu/libseccomp.so.2"))?;
     fs::copy(tree.join("usr/bin/busybox"), entry.join("busybox"))?;
     for library in LIBRARIES {

@@ -1,6 +1,6 @@
 //! The ways to boot the node.
 
-/// Each has 12 CPUs: siblings 0-1, 2-3 and so on, and NUMA nodes 0-5 and 6-11.
+/// A kind of lab node. Each has 12 CPUs: siblings 0-1, 2-3 and so on, and NUMA nodes 0-5 and 6-11.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Guest {
     Default,
@@ -8,26 +8,26 @@ pub enum Guest {
     Isolcpus,
     /// With containerd 2 in place of 1.6.
     Nri,
-    /// The same with the cgroupfs driver, which kubelet learns from containerd.
+    /// With containerd 2 and the cgroupfs driver, which kubelet learns from containerd.
     NriCgroupfs,
     /// Tuned for pollers on CPUs 6-11. The guest's boot script turns the fair server off.
     Realtime,
-    /// The same tuning on Linux 6.1, where attaching fexit waits for every CPU too.
+    /// Linux 6.1 with the tuning of `Realtime`. There too, attaching fexit waits for every CPU.
     OldTuned,
-    /// As Talos is with Secure Boot.
+    /// With kernel lockdown, like Talos under Secure Boot.
     LockedDown,
-    /// As a node of kind is: the boot script starts systemd in PID and cgroup namespaces of its own.
+    /// Like a kind node: the boot script starts systemd in its own PID and cgroup namespaces.
     Nested,
-    /// One row of the matrix.
+    /// One row of the version matrix.
     Of(Parts),
-    /// With no runtime and no kubelet, of which there is no build here.
+    /// An arm64 machine with no runtime and no kubelet, since the lab has no arm64 build of them.
     Arm64,
 }
 
 /// What a node is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Parts {
-    /// The release, unless it is the control plane's.
+    /// Kubelet's version; `None` for the same as the control plane.
     pub kubelet: Option<&'static str>,
     pub kernel: KernelBuild,
     pub cgroups: Cgroups,
@@ -85,6 +85,7 @@ impl Parts {
 }
 
 impl Guest {
+    /// This guest's kubelet version, kernel, cgroup set-up and containerd version.
     pub fn parts(self) -> Parts {
         let (usual, old) = (Parts::USUAL, KernelBuild::Cloud("6.1"));
         match self {
@@ -98,6 +99,7 @@ impl Guest {
         }
     }
 
+    /// A one-line summary of this guest, for the lab's output.
     pub fn description(self) -> String {
         let Parts { kubelet, kernel, cgroups, driver, .. } = self.parts();
         let kernel = match kernel {
@@ -128,7 +130,7 @@ impl Guest {
         self.parts().containerd == Containerd::V2
     }
 
-    /// Before 1.32, kubelet keeps the CPUs of the pod that it last admitted until it admits another, even if that is gone.
+    /// Whether kubelet is before 1.32, and so keeps the last admitted pod's CPUs, even if it is gone, until the next.
     pub fn keeps_last_admission(self) -> bool {
         self.parts().kubelet.is_some_and(|release| release < "1.32")
     }

@@ -12,7 +12,7 @@ const APPLETS: &str = "cat cut echo grep ls mkdir sh sleep taskset true wget";
 pub struct Image(tar::Builder<Vec<u8>>);
 
 impl Image {
-    /// Starts with a shell and a few tools.
+    /// Starts an image that has a shell and a few tools.
     pub fn with_busybox(busybox: &[u8]) -> Result<Self> {
         let mut layer = tar::Builder::new(Vec::new());
         append(&mut layer, "bin/busybox", busybox)?;
@@ -33,6 +33,7 @@ impl Image {
         append(&mut self.0, &format!("{dir}/{name}"), bytes)
     }
 
+    /// Finishes the image under `tag`, and returns its archive.
     pub fn save_as(self, tag: &str) -> Result<Vec<u8>> {
         let layer = self.0.into_inner()?;
         let config = json!({
@@ -54,6 +55,7 @@ pub fn append(archive: &mut tar::Builder<impl Write>, name: &str, bytes: &[u8]) 
     Ok(archive.append_data(&mut header(bytes.len()), name, bytes)?)
 }
 
+/// A tar header for an executable file that root owns.
 fn header(size: usize) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_size(size as u64);

@@ -13,9 +13,9 @@ use super::process::{output, run};
 use super::suite::Suite;
 use super::{apt, cache};
 
-/// Those that the guests' scripts load, and `dummy`, for a scenario to load. Not every kernel has the first.
+/// The modules that the guests' scripts load, and `dummy` for a scenario. Not every kernel has `crc32c_generic`.
 const MODULES: &str = "crc32c_generic dummy ext4 nvme overlay veth virtio_blk virtio_net virtio_pci virtio_rng";
-/// These kernels may have no disk driver built in. The root disk gets its modules from here.
+/// The initramfs's init script. These kernels may have no disk driver built in. It copies the modules to the root disk.
 const INIT: &str = "#!/busybox sh\nset -e\n/busybox mkdir -p /bin /dev /disk\n/busybox --install -s /bin\n\
                     mount -t devtmpfs dev /dev\n\
                     for module in crc32c_generic ext4 nvme virtio_rng; do modprobe $module || true; done\n\
@@ -25,7 +25,7 @@ const INIT: &str = "#!/busybox sh\nset -e\n/busybox mkdir -p /bin /dev /disk\n/b
 pub struct Kernel(PathBuf);
 
 impl Kernel {
-    /// The newest of a series such as `6.12`, and of a flavour such as `rt`.
+    /// Downloads, unless it is cached, the newest kernel of a series such as `6.12` and a flavour such as `rt`.
     pub fn get(root: &Root, suite: &str, series: &str, flavour: &str) -> Result<Self> {
         let build = |entry: &Path| {
             let files = tempfile::tempdir_in(entry)?;
@@ -51,7 +51,7 @@ pub fn unpack(suite: &Suite, series: &str, flavour: &str, entry: &Path, files: &
     let tree = scratch.path();
     let image = apt::newest_kernel(suite.tool("apt-cache")?, series, flavour)?;
     let release = image.trim_start_matches("linux-image-");
-    // From Linux 7 on, that package only depends on these.
+    // From Linux 7 on, `linux-image` is a metapackage that depends on the other parts.
     let listed = output(suite.tool("apt-cache")?.args(["pkgnames", "linux-"]))?;
     let parts = ["image", "base", "binary", "modules"].map(|part| format!("linux-{part}-{release}"));
     let parts: Vec<_> = parts.into_iter().filter(|part| listed.lines().any(|name| name == part)).collect();
@@ -69,7 +69,7 @@ pub fn unpack(suite: &Suite, series: &str, flavour: &str, entry: &Path, files: &
     };
     output(kmod("depmod").arg("-b").arg(tree).arg(release))?;
     let flags = ["--all", "--show-depends", "--set-version", release, "--dirname"];
-    // It fails for a module that this kernel lacks, and still lists the others.
+    // Ignore the exit status: `modprobe` fails for a module that this kernel lacks, but still lists the others.
     let needed = String::from_utf8(kmod("modprobe").args(flags).arg(tree).args(MODULES.split(' ')).output()?.stdout)?;
     let modules = files.join("lib/modules").join(release);
     fs::create_dir_all(&modules)?;

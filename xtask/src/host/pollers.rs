@@ -1,4 +1,4 @@
-//! An image of real pollers.
+//! A container image of real busy-polling programs: DPDK's testpmd and oslat.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,26 +13,27 @@ use super::process::output;
 use super::{apt, cache};
 
 pub const POLLERS_IMAGE: &str = "lab.invalid/pollers:1";
-/// It forwards from a null device to itself, with no huge pages.
+/// Makes testpmd forward from a null device to itself, with no huge pages.
 pub const TESTPMD_ARGUMENTS: &str = "--no-huge -m 64 --no-pci --no-shconf --no-telemetry -d librte_net_null.so.23 \
                                      -d librte_mempool_ring.so.23 --vdev net_null0 \
                                      -- --total-num-mbufs 2048 --forward-mode io --auto-start --stats-period 5";
 
 const POLLER_PACKAGES: &str = "dpdk-dev rt-tests util-linux";
 const PROGRAMS: [&str; 3] = ["dpdk-testpmd", "oslat", "chrt"];
-/// DPDK loads these as it starts.
+/// The drivers that DPDK loads at run time.
 const DRIVERS: [&str; 2] = ["librte_net_null.so.23", "librte_mempool_ring.so.23"];
 
-/// The archive of [`POLLERS_IMAGE`].
+/// Builds the archive of [`POLLERS_IMAGE`] unless it is cached, and returns its path.
 pub fn pollers_image() -> Result<PathBuf> {
     let recipe = format!("{POLLER_PACKAGES}\n{PROGRAMS:?}\n{DRIVERS:?}");
     Ok(cache::entry("pollers", &recipe, build_pollers)?.join("image.tar"))
 }
 
+/// Fills a cache entry with the image: the programs, and the libraries that they need.
 fn build_pollers(entry: &Path) -> Result<()> {
     let tree = tempfile::tempdir_in(entry)?;
     let mut packages = apt::with_current_lists(|| apt::closure(POLLER_PACKAGES))?;
-    // The rest is for building programs with DPDK.
+    // The other dependencies are only for compiling against DPDK.
     packages.retain(|name| POLLER_PACKAGES.split(' ').any(|own| own == name) || is_runtime_library(name));
     apt::new_tree(tree.path())?;
     apt::unpack(&packages, tree.path())?;

@@ -10,10 +10,10 @@ use anyhow::{Context, Result};
 /// Below the kernel's ephemeral ports, any of which it may give to another socket before the server binds.
 const PORTS: Range<u16> = 20_000..30_000;
 
-/// Starts at random, so that two labs on one machine keep apart.
+/// The index of the next port to try. It starts at random, so that two labs on one machine rarely collide.
 static NEXT: LazyLock<AtomicUsize> = LazyLock::new(|| fastrand::usize(..PORTS.len()).into());
 
-/// A port that is free now. It is not given again until all the others have been.
+/// Finds a port that is free now. No port is returned twice until the whole range has been tried.
 pub fn free_port() -> Result<u16> {
     PORTS
         .filter_map(|_| PORTS.clone().nth(NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len()))

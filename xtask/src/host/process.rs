@@ -23,6 +23,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// Starts a server, with its output appended to `log`.
     pub fn start(command: &mut Command, log: &Path) -> Result<Self> {
         let file = File::options().create(true).append(true).open(log)?;
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
@@ -32,6 +33,7 @@ impl Daemon {
         Ok(Self { child, log: log.to_owned() })
     }
 
+    /// Fails, quoting the end of the log, if the server has exited.
     pub fn ensure_running(&mut self) -> Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };
         let log = fs::read_to_string(&self.log).unwrap_or_default();
@@ -41,7 +43,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        // These fail only if it has ended already.
+        // Both calls fail only if the server has exited already.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

@@ -11,13 +11,14 @@ use super::disks::Root;
 use super::process::find;
 use super::{apt, cache, containerd};
 
+/// Installs and unpacks whatever `purpose` needs and this machine lacks.
 pub fn set_up(purpose: Purpose) -> Result<()> {
     set_up_beside(purpose, |_| Ok(()))
 }
 
-/// Runs `build` as soon as it has its tools, beside the rest of set-up.
+/// Installs the tools, then runs `build` in parallel with the rest of set-up.
 pub fn set_up_beside(purpose: Purpose, build: impl FnOnce(&Progress) -> Result<()>) -> Result<()> {
-    // `cargo xtask` has installed the tools for most commands by now, and then this takes no time.
+    // For most commands `cargo xtask` has installed the tools already, and then this takes no time.
     tools::ask_for_root(purpose)?;
     progress::show(|progress| {
         tools::install(purpose, progress)?;
@@ -25,6 +26,7 @@ pub fn set_up_beside(purpose: Purpose, build: impl FnOnce(&Progress) -> Result<(
     })
 }
 
+/// Unpacks the guest's disk, containerd 2 and Prometheus, as far as `purpose` needs them.
 fn unpack(purpose: Purpose, progress: &Progress) -> Result<()> {
     if purpose >= Purpose::Demo {
         let _job = progress.start("the guest's disk", "unpacking packages");
@@ -38,7 +40,7 @@ fn unpack(purpose: Purpose, progress: &Progress) -> Result<()> {
     Ok(())
 }
 
-/// Unpacked and not installed, because Debian would start it as a service.
+/// Unpacks Prometheus if it is missing. It is not installed, because Debian would start it as a service.
 fn prometheus() -> Result<()> {
     const PROGRAMS: [&str; 2] = ["prometheus", "promtool"];
     if PROGRAMS.into_iter().all(|program| find(program).is_some()) {

@@ -15,7 +15,7 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 pub struct Suite(TempDir);
 
 impl Suite {
-    /// From the mirror that the host uses.
+    /// Downloads the package lists of the suite `name`, from the mirror that the host uses.
     pub fn open(name: &str, architecture: &str) -> Result<Self> {
         let suite = Self(tempfile::tempdir_in(cache::dir()?)?);
         let dir = suite.0.path();
@@ -36,14 +36,14 @@ impl Suite {
         Ok(suite)
     }
 
-    /// `apt-get` or `apt-cache`, with this suite's lists.
+    /// An `apt-get` or `apt-cache` command that uses this suite's package lists.
     pub fn tool(&self, program: &str) -> Result<Command> {
         let mut command = tool(program)?;
         command.arg("-c").arg(self.0.path().join("apt.conf"));
         Ok(command)
     }
 
-    /// As [`apt::unpack`].
+    /// Downloads packages from this suite and extracts them under `tree`, like [`apt::unpack`].
     pub fn unpack(&self, packages: &[String], tree: &Path) -> Result<()> {
         let debs = tempfile::tempdir_in(&self.0)?;
         output(self.tool("apt-get")?.current_dir(&debs).args(["-qq", "download"]).args(packages))?;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 const MEASURED_OVER: Duration = Duration::from_millis(50);
 
+/// Measures the frequency of the host's TSC, in kHz.
 pub fn khz() -> Result<u128> {
     let first = Reading::take()?;
     std::thread::sleep(MEASURED_OVER);
@@ -23,7 +24,7 @@ struct Reading {
 }
 
 impl Reading {
-    /// Tries again if the thread was held up between the clock and the counter.
+    /// Reads the clock and the TSC together, retrying if the thread was delayed between the two.
     fn take() -> Result<Self> {
         loop {
             let reading = Self { at: Instant::now(), ticks: ticks().context("the lab needs an x86-64 machine")? };
@@ -34,6 +35,7 @@ impl Reading {
     }
 }
 
+/// Reads the TSC; `None` on other architectures than x86-64.
 #[allow(clippy::unnecessary_wraps, reason = "other architectures have no such counter")]
 fn ticks() -> Option<u64> {
     #[cfg(target_arch = "x86_64")]

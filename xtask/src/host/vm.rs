@@ -29,10 +29,10 @@ const BOOT_TIMEOUT: Duration = Duration::from_mins(4);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 const KVM_TRIAL_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// With fixed addresses the emulator can reuse the code that it has translated for an earlier process.
+/// With `norandmaps`, the emulator can reuse the code that it has translated for an earlier process.
 const KERNEL_ARGUMENTS: &str = "quiet panic=-1 oops=panic mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests";
 const X86_ARGUMENTS: &str = "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 tsc=reliable";
-/// With a thread for each CPU, the emulated kernel panics when probes are attached and detached repeatedly.
+/// Single-threaded: with a thread for each CPU, the emulated kernel panics on repeated attaching and detaching.
 const EMULATION: &str = "tcg,thread=single";
 const HEADLESS: [&str; 6] = ["-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"];
 
@@ -47,7 +47,7 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// Returns at once; `wait_for_boot` waits. The guest can reach the API server and nothing else.
+    /// Starts QEMU without waiting; `wait_for_boot` waits. The guest can reach the API server and nothing else.
     pub fn start(guest: Guest, plane: &ControlPlane, logs: &Path) -> Result<Self> {
         let root = Root::get()?;
         let scratch = tempfile::Builder::new().prefix("guest-").tempdir_in(logs)?;
@@ -55,7 +55,7 @@ impl Vm {
         let (token, command_port, agent_port) = (secret()?, free_port()?, free_port()?);
         let mut files = plane.guest_files()?;
         files.push((lab_guest::TOKEN_FILE, token.clone()));
-        // Links keep paths, in which QEMU would read commas and spaces as syntax, out of its options.
+        // Use symbolic links, because QEMU would read commas and spaces in a path as option syntax.
         std::os::unix::fs::symlink(root.busybox(), scratch.path().join("busybox"))?;
 
         let network = format!(
@@ -98,6 +98,7 @@ impl Vm {
         self.qemu.borrow_mut().ensure_running()
     }
 
+    /// Sends a request to the guest's `lab-guest` server. On failure, reports a kernel panic or QEMU's exit first.
     pub fn request(&self, operation: Operation, argument: &str, body: &[u8]) -> Result<Reply> {
         self.exchange(operation, argument, body, REPLY_TIMEOUT).or_else(|error| {
             self.ensure_healthy()?;
@@ -105,6 +106,7 @@ impl Vm {
         })
     }
 
+    /// Sends one request and reads its reply on a new connection, with `limit` as the timeout.
     fn exchange(&self, operation: Operation, argument: &str, body: &[u8], limit: Duration) -> io::Result<Reply> {
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, self.command_port))?;
         stream.set_nodelay(true)?;
@@ -115,7 +117,7 @@ impl Vm {
     }
 }
 
-/// Its files go to `dir`, in which QEMU must run.
+/// The QEMU command for an x86-64 guest. Its disks go in `dir`, in which QEMU must run.
 fn x86_machine(guest: Guest, root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<Command> {
     let disks = "-drive if=none,id=root,format=raw,file=root.img,snapshot=on \
                  -drive if=none,id=payload,format=raw,file=payload.tar \
@@ -136,7 +138,7 @@ fn x86_machine(guest: Guest, root: &Root, dir: &Path, files: &[(&str, String)]) 
     Ok(qemu)
 }
 
-/// With the cores of a Graviton 2.
+/// The QEMU command for the arm64 guest, with the CPU model of a Graviton 2.
 fn arm64_machine(root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<Command> {
     let kernel = arm64::prepare(root, dir, files)?;
     let mut qemu = tool("qemu-system-aarch64")?;
@@ -145,7 +147,7 @@ fn arm64_machine(root: &Root, dir: &Path, files: &[(&str, String)]) -> Result<Co
     Ok(qemu)
 }
 
-/// An Intel CPU model, because with QEMU's `max` Linux 6.1 sees no SMT siblings.
+/// The base QEMU command for x86-64. The CPU model is Intel's, because with `max` Linux 6.1 sees no SMT siblings.
 fn qemu(accelerator: &str, kernel: &Path, arguments: &str) -> Result<Command> {
     let mut qemu = tool("qemu-system-x86_64")?;
     qemu.args(["-machine", "q35", "-cpu", "Nehalem,vendor=GenuineIntel"]);
@@ -153,19 +155,20 @@ fn qemu(accelerator: &str, kernel: &Path, arguments: &str) -> Result<Command> {
     Ok(qemu)
 }
 
-/// In a nested machine `/dev/kvm` may open and still not run a guest, so this boots a kernel as far as its search
-/// for a root disk. The answer holds until the host restarts.
+/// Whether KVM can run a guest. In a nested VM `/dev/kvm` may open and still not work, so this boots a kernel as far
+/// as its search for a root disk. The result is cached until the host restarts.
 fn kvm_works(root: &Root) -> Result<bool> {
-    // Without the CPU's help it is a hypervisor in software, which is made for guests with kernels of its own.
-    let cpu_helps = fs::read_to_string("/proc/cpuinfo")?.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"));
-    if !cpu_helps || fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
+    // Without VMX or SVM, `/dev/kvm` is a software hypervisor, which is made for guests with special kernels.
+    let has_virtualization =
+        fs::read_to_string("/proc/cpuinfo")?.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"));
+    if !has_virtualization || fs::File::options().read(true).write(true).open("/dev/kvm").is_err() {
         return Ok(false);
     }
     let trial = cache::entry("kvm", &fs::read_to_string("/proc/sys/kernel/random/boot_id")?, |entry| {
         let console = entry.join("console.log");
         let mut command = qemu("kvm", &root.kernel("6.12"), "console=ttyS0 quiet panic=-1")?;
         let mut qemu = Daemon::start(command.args(HEADLESS).args(["-smp", "2", "-m", "512M"]), &console)?;
-        // Running out of time is an answer too.
+        // A timeout is no error: the console log decides.
         let _ = wait_within(KVM_TRIAL_TIMEOUT, "the trial has ended", || Ok(qemu.ensure_running().err()));
         Ok(())
     })?;

@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-const LIMIT: Duration = Duration::from_mins(1);
+const DEFAULT_TIMEOUT: Duration = Duration::from_mins(1);
 const POLL_PERIOD: Duration = Duration::from_millis(250);
 
 /// Waits for `probe` to give a value. `what` completes "waited until …".
 pub fn wait_for<T>(what: &str, probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    wait_within(LIMIT, what, probe)
+    wait_within(DEFAULT_TIMEOUT, what, probe)
 }
 
+/// Polls `probe` until it gives a value, with `limit` as the timeout.
 pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     loop {
@@ -25,10 +26,12 @@ pub fn wait_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Re
     }
 }
 
+/// Polls until `condition` is true, with the default timeout.
 pub fn wait_until(what: &str, condition: impl FnMut() -> Result<bool>) -> Result<()> {
-    wait_until_within(LIMIT, what, condition)
+    wait_until_within(DEFAULT_TIMEOUT, what, condition)
 }
 
+/// Polls until `condition` is true, with `limit` as the timeout.
 pub fn wait_until_within(limit: Duration, what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
     wait_within(limit, what, || Ok(condition()?.then_some(())))
 }

@@ -15,16 +15,19 @@ pub struct Build {
 }
 
 impl Build {
+    /// Sets up and builds for `plan`, unless `--no-build` was given.
     pub(super) fn run(&self, plan: Plan) -> Result<()> {
         if self.no_build { Ok(()) } else { build(plan) }
     }
 
+    /// Cross-compiles the arm64 guest's programs, unless `--no-build` was given.
     pub(super) fn run_for_arm64(&self) -> Result<()> {
         let programs = arm64::PROGRAMS.map(|program| format!("--bin={program}")).join(" ");
         if self.no_build { Ok(()) } else { cross::cargo("build", &programs) }
     }
 }
 
+/// Builds the programs that `plan` needs, in parallel with set-up.
 pub(super) fn build(plan: Plan) -> Result<()> {
     plan.announce(Step::AgentAndGuest);
     // Scenarios also run the other programs, such as `probe-check`.

@@ -7,17 +7,19 @@ use setup::steps::{Plan, Step};
 
 use super::{APP, Guest, Kubelet, Lab, Pod, Scenario, runner, wait_until};
 
-pub const SCENARIO: Scenario = Scenario::new("demo", tell).on(Guest::Nri).kubelet(Kubelet::CLAIMS_RESIZES);
+pub const SCENARIO: Scenario = Scenario::new("demo", demonstrate).on(Guest::Nri).kubelet(Kubelet::CLAIMS_RESIZES);
 
+/// Boots a node and runs the demo on it.
 pub fn run() -> Result<()> {
     Plan::Demo.announce(Step::Boot);
     let lab = runner::boot(SCENARIO.guest, SCENARIO.kubelet, &runner::new_log_dir()?)?;
     Plan::Demo.announce(Step::Demo);
-    tell(&lab)?;
+    demonstrate(&lab)?;
     lab.ensure_healthy()
 }
 
-fn tell(lab: &Lab) -> Result<()> {
+/// Demonstrates a held promise, a cpuset drift, a resize that kubelet only claims, and a real resize.
+fn demonstrate(lab: &Lab) -> Result<()> {
     println!("\n## 1. A Guaranteed pod asks for two CPUs, and holds them");
     let owner = lab.run(&Pod::exclusive("radio", 2, "--threads 3"))?;
     lab.start_agent("")?;
@@ -45,6 +47,7 @@ fn tell(lab: &Lab) -> Result<()> {
     resize_in_place(lab)
 }
 
+/// Demonstrates `manage` growing and shrinking a running pod, whose workload follows its CPUs.
 fn resize_in_place(lab: &Lab) -> Result<()> {
     println!("\n## 4. With kubelet's policy set to none, pinwarden assigns the CPUs. Now a resize really happens");
     lab.stop_agent()?;
@@ -66,6 +69,7 @@ fn resize_in_place(lab: &Lab) -> Result<()> {
     show(lab, "explain default/du")
 }
 
+/// Runs `pinwarden ARGUMENTS`, which must succeed, and prints the command and its output.
 fn show(lab: &Lab, arguments: &str) -> Result<()> {
     let output = lab.pinwarden(arguments)?;
     ensure!(output.code == 0, "`pinwarden {arguments}` failed: {}", output.stderr);

@@ -90,6 +90,7 @@ impl Subcommand {
 }
 
 impl Selection {
+    /// Lists the selected scenarios, or builds and runs them.
     fn run(mut self) -> Result<()> {
         self.names.extend(self.matrix.then(|| "matrix-".into()));
         let scenarios = if self.names.is_empty() { scenarios::all() } else { scenarios::starting_with(&self.names)? };
@@ -114,6 +115,7 @@ fn purpose_parser() -> impl TypedValueParser<Value = Purpose> {
         .try_map(|name| Purpose::named(&name).ok_or("unknown"))
 }
 
+/// `cargo xtask test`: runs the unit tests, the chart's checks and the core scenarios.
 fn test() -> Result<()> {
     build(Plan::Test)?;
     Plan::Test.announce(Step::UnitTests);
@@ -125,7 +127,7 @@ fn test() -> Result<()> {
     run_and_exit_on_failure(&core, Passes::start)
 }
 
-/// Exits with no message, so that the count stays the last line.
+/// Runs the scenarios. On a failure it exits with no message, so that the count of failures stays the last line.
 fn run_and_exit_on_failure(scenarios: &[Scenario], open: fn(&Path, &str) -> Result<Passes>) -> Result<()> {
     let target = crate::host::target_dir();
     let mut passes = open(&target.join("lab-passed.txt"), &resume::fingerprint(&target.join("debug"))?)?;

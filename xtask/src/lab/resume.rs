@@ -18,13 +18,13 @@ pub struct Passes {
 }
 
 impl Passes {
-    /// Begins a new run at `path`, which forgets the last.
+    /// Begins a new run at `path`, discarding the record of the last run.
     pub fn start(path: &Path, build: &str) -> Result<Self> {
         fs::write(path, format!("{build}\n")).with_context(|| format!("cannot write {}", path.display()))?;
         Self::resume(path, build)
     }
 
-    /// Goes on with the run that is recorded at `path`.
+    /// Continues the run that is recorded at `path`. Fails if that was of another build.
     pub fn resume(path: &Path, build: &str) -> Result<Self> {
         let text =
             fs::read_to_string(path).with_context(|| format!("there is no run to resume in {}", path.display()))?;
@@ -40,6 +40,7 @@ impl Passes {
         self.names.contains(scenario)
     }
 
+    /// Appends a scenario that has passed to the file.
     pub fn record(&mut self, scenario: &str) -> Result<()> {
         Ok(writeln!(self.file, "{scenario}")?)
     }

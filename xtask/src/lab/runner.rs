@@ -73,6 +73,7 @@ pub fn new_log_dir() -> Result<PathBuf> {
     Ok(dir)
 }
 
+/// Boots a node and starts kubelet on it, printing progress.
 pub fn boot(guest: Guest, kubelet: Kubelet, logs: &Path) -> Result<Lab> {
     println!("Booting a node: {}", guest.description());
     let start = Instant::now();
@@ -86,6 +87,7 @@ pub fn boot(guest: Guest, kubelet: Kubelet, logs: &Path) -> Result<Lab> {
     Ok(lab)
 }
 
+/// Runs one scenario and saves the agent's log. A panic of the scenario or of the guest's kernel becomes an error.
 fn attempt(lab: &mut Lab, scenario: &Scenario, logs: &Path) -> Result<()> {
     lab.prepare(scenario.kubelet, logs)?;
     let outcome = catch_unwind(AssertUnwindSafe(|| (scenario.run)(lab)));

@@ -19,15 +19,17 @@ impl Scenario {
         Self { name, run, guest: Guest::Default, kubelet: Kubelet::STATIC, core: false }
     }
 
+    /// Sets the guest that the scenario runs on.
     pub const fn on(self, guest: Guest) -> Self {
         Self { guest, ..self }
     }
 
+    /// Sets the kubelet configuration that the scenario starts with.
     pub const fn kubelet(self, kubelet: Kubelet) -> Self {
         Self { kubelet, ..self }
     }
 
-    /// Makes it part of `cargo xtask test`.
+    /// Makes the scenario part of `cargo xtask test`.
     pub const fn core(self) -> Self {
         Self { core: true, ..self }
     }

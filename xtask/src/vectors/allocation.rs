@@ -13,7 +13,7 @@ use serde_json::json;
 
 pub struct Topologies(BTreeMap<String, Topology>);
 
-/// What every case gives.
+/// The fields that every case has.
 #[derive(Deserialize)]
 struct Setting {
     topology: String,
@@ -21,7 +21,7 @@ struct Setting {
     rules: Option<String>,
 }
 
-/// CPUs, or else a reason code.
+/// A case's expected result: CPUs, or else a reason code.
 #[derive(Debug, PartialEq, Deserialize)]
 struct Answer {
     expected: Option<CpuSet>,
@@ -83,6 +83,7 @@ struct Step {
 }
 
 impl Answer {
+    /// Fails unless `result` is this expected answer.
     fn check(&self, result: Result<Option<CpuSet>, Reason>) -> Result<()> {
         let got = Self { error: result.as_ref().err().map(Reason::to_string), expected: result.ok().flatten() };
         ensure!(got == *self, "wanted {self:?}, got {got:?}");
@@ -103,18 +104,21 @@ impl Topologies {
         self.0.get(&setting.topology).with_context(|| format!("topologies.json has no {}", setting.topology))
     }
 
+    /// The CPU chooser for a case's topology, rules and options.
     fn chooser(&self, setting: &Setting) -> Result<Chooser> {
         let rules = setting.rules.as_deref().map_or(Ok(Rules::V1_38), str::parse).context("rules")?;
         let options: Result<BTreeSet<PolicyOption>, _> = setting.options.iter().map(|name| name.parse()).collect();
         Ok(Chooser::new(self.topology(setting)?, rules, options.context("options")?))
     }
 
+    /// Checks a case that picks CPUs from an available set.
     pub fn take(&self, case: &Take) -> Result<()> {
         let chooser = self.chooser(&case.setting)?.in_groups_of(case.group_size);
         let taken = chooser.take(&case.available, None, case.count, 0, &mut Caveats::new());
         case.answer.check(taken.map(Some).map_err(|refusal| refusal.reason))
     }
 
+    /// Checks a case that picks CPUs for a resize, given the current CPUs and the baseline.
     pub fn retake(&self, case: &Retake) -> Result<()> {
         let Take { setting, available, count, group_size, answer } = &case.take;
         let chooser = self.chooser(setting)?.in_groups_of(*group_size);
@@ -136,6 +140,7 @@ impl Topologies {
         Ok(())
     }
 
+    /// Checks a case that admits a container, with SMT alignment and an optional NUMA mask.
     pub fn admit(&self, case: &Admit) -> Result<()> {
         let chooser = self.chooser(&case.setting)?;
         let mask = case.numa_mask.as_ref().map(|nodes| nodes.iter().copied().collect());
@@ -145,7 +150,7 @@ impl Topologies {
         case.answer.check(taken.map(Some).map_err(|refusal| refusal.reason))
     }
 
-    /// Each container is a pod of its own.
+    /// Checks a sequence of admissions, resizes and removals. Each container is a pod of its own.
     pub fn scenario(&self, case: &Scenario) -> Result<()> {
         let options = case.setting.options.iter().map(|name| (name.as_str().into(), "true".into()));
         let rules = case.setting.rules.as_deref().map_or(Ok(Rules::V1_38), str::parse).context("rules")?;
@@ -166,6 +171,7 @@ impl Topologies {
 }
 
 impl Step {
+    /// Applies this step to `node`, and checks the container's CPUs and the shared pool.
     fn run(&self, node: &mut Node) -> Result<()> {
         let uid = self.container.as_str().into();
         let limits = json!({"cpu": format!("{}m", self.millicpu), "memory": "1Gi"});

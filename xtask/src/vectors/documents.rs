@@ -30,11 +30,13 @@ struct WrittenHint {
 }
 
 impl WrittenHint {
+    /// Converts to the engine's `Hint`.
     fn hint(&self) -> Hint {
         Hint { mask: self.numa.as_ref().map(|nodes| nodes.iter().copied().collect()), preferred: self.preferred }
     }
 }
 
+/// Checks a case of merging topology hints: the best hint, and whether the policy admits it.
 pub fn merge(case: &Merge) -> Result<()> {
     let distances = case.distances.clone().map(|rows| case.nodes.iter().copied().zip(rows).collect());
     let all_nodes = case.nodes.iter().copied().collect();
@@ -60,7 +62,7 @@ struct Held {
     baseline: CpuSet,
 }
 
-/// A state predicts nothing. It must keep the invariants, and come back unchanged from a checkpoint.
+/// Checks that a state keeps the invariants and round-trips through a checkpoint. A state predicts nothing.
 pub fn state(case: &State) -> Result<()> {
     let mut assignments = Assignments { shared: case.shared.clone(), ..Assignments::default() };
     let mut seen = case.shared.clone();
@@ -85,7 +87,7 @@ pub struct Summed {
     checksum: u32,
 }
 
-/// The document must verify in its own form with the given checksum, and not with another.
+/// Checks that a checkpoint verifies in its own format with the given checksum, and not with another.
 pub fn checksum(mut case: Summed) -> Result<()> {
     let (field, format) = match case.form.as_str() {
         "v1" => ("checksum", Format::V1),

@@ -22,6 +22,7 @@ pub enum Subcommand {
 }
 
 impl Subcommand {
+    /// Checks every case in the directory. Fails if any fails, or if there is none.
     pub fn run(self) -> Result<()> {
         let Self::Vectors { dir } = self;
         let topologies = Topologies::new(read(&dir, "topologies.json")?.unwrap_or_default());
@@ -57,6 +58,7 @@ struct Tally {
 }
 
 impl Tally {
+    /// Runs `check` on each case, prints the failures and the count, and adds them to the tally.
     fn check<C: DeserializeOwned>(&mut self, name: &str, cases: Option<Vec<Value>>, check: impl Fn(C) -> Result<()>) {
         let Some(cases) = cases else { return println!("{name:24} not present") };
         let mut passed = 0;
@@ -72,7 +74,7 @@ impl Tally {
     }
 }
 
-/// `None` if there is no such file.
+/// Parses the JSON file `name` in `dir`; `None` if there is no such file.
 fn read<T: DeserializeOwned>(dir: &Path, name: &str) -> Result<Option<T>> {
     let path = dir.join(name);
     let parse = || Ok::<_, anyhow::Error>(serde_json::from_str(&std::fs::read_to_string(&path)?)?);

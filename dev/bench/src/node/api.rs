@@ -20,14 +20,14 @@ struct State {
 }
 
 impl Server {
-    /// It serves until this process ends.
+    /// Starts a server that lists `pods`. It runs until this process exits.
     pub fn start(pods: &[Value]) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let state = Arc::new(Mutex::new(State { pods: pods.to_vec(), watches: Vec::new() }));
         let server = Self { address: listener.local_addr()?, state: Arc::clone(&state) };
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                // An agent that is stopped breaks off its request.
+                // An agent that is stopped aborts its request, which is no error.
                 let _ = answer(stream, &state);
             }
         });
@@ -43,18 +43,20 @@ impl Server {
         })
     }
 
+    /// Sends a watch event of type `kind`, such as `ADDED`, to every open watch.
     pub fn announce(&self, kind: &str, pod: &Value) {
         self.state.lock().unwrap_or_else(PoisonError::into_inner).announce(kind, pod);
     }
 }
 
 impl State {
+    /// Sends a watch event to every open watch, and drops the watches that have closed.
     fn announce(&mut self, kind: &str, pod: &Value) {
         let event = format!("{}\n", json!({"type": kind, "object": pod}));
         self.watches.retain_mut(|watch| watch.write_all(event.as_bytes()).is_ok());
     }
 
-    /// Without this, `manage` would never be idle: it patches a pod until the watch shows the result.
+    /// Applies a patch and sends its watch event. `manage` repeats a patch until it sees that, so would never be idle.
     fn patch(&mut self, patch: &Value) {
         let Some(pod) = self.pods.iter_mut().find(|pod| pod["metadata"]["uid"] == patch["metadata"]["uid"]) else {
             return;
@@ -69,6 +71,7 @@ impl State {
     }
 }
 
+/// Serves one HTTP request: a watch, a pod list or a patch. The body of any other request is echoed.
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut reader = BufReader::new(&stream);
     let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
@@ -78,7 +81,7 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut state = state.lock().unwrap_or_else(PoisonError::into_inner);
     match head.first() {
         Some(request) if request.contains("watch=") => {
-            end_in_time(stream.try_clone()?, request);
+            close_at_timeout(stream.try_clone()?, request);
             state.watches.push(stream);
             Ok(())
         }
@@ -94,8 +97,8 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     }
 }
 
-/// The agent takes a watch that outlasts its timeout for a dead connection.
-fn end_in_time(watch: TcpStream, request: &str) {
+/// Closes a watch at its `timeoutSeconds`. The agent treats a watch that lasts longer as a dead connection.
+fn close_at_timeout(watch: TcpStream, request: &str) {
     let seconds = request.split(['?', '&', ' ']).find_map(|part| part.strip_prefix("timeoutSeconds=")?.parse().ok());
     thread::spawn(move || {
         thread::sleep(seconds.map_or(Duration::MAX, Duration::from_secs));

@@ -25,18 +25,19 @@ use self::pod::{APP, NAMESPACE, Pod};
 pub use self::real::RealNode;
 pub use self::simulated::SimulatedNode;
 
-/// What it takes to start an agent on a node.
+/// The binary, flags, files and mock servers needed to start an agent.
 pub struct Node {
     pub agent: PathBuf,
     pub flags: Vec<String>,
     pub owners: usize,
-    /// What `manage` starts from.
+    /// The initial assignment store, for `manage`.
     pub store: Option<agent_engine::enforce::Store>,
     api: api::Server,
     files: TempDir,
 }
 
 impl Node {
+    /// Writes kubelet's files for `pods`, and starts the mock API server and pod-resources socket.
     fn new(agent: &Path, pods: &[Pod], shared: &CpuSet) -> Result<Self> {
         let api = api::Server::start(&pods.iter().map(Pod::object).collect::<Vec<_>>())?;
         let owners = pods.iter().filter(|pod| !pod.promise.is_empty());
@@ -54,7 +55,7 @@ impl Node {
         let containers = owners.map(|pod| (pod.uid().into(), entry(pod))).collect();
         let assignments = Assignments { shared: shared.clone(), containers, ..Assignments::default() };
         let checkpoint = node.write("kubelet/cpu_manager_state", encode_v2(CpuPolicy::Static, &assignments))?;
-        // Long settled.
+        // Backdate the checkpoint, so that no promise is still settling.
         fs::File::open(checkpoint)?
             .set_modified(SystemTime::UNIX_EPOCH + std::time::Duration::from_hours(24 * 365 * 50))?;
         let granted = pods.iter().map(|pod| Ok((pod.uid().into(), pod.allocated()?))).collect::<Result<_>>()?;
@@ -85,10 +86,12 @@ impl Node {
         Ok(node)
     }
 
+    /// Resolves `relative` in the node's temporary directory.
     fn path(&self, relative: &str) -> PathBuf {
         self.files.path().join(relative)
     }
 
+    /// Writes a file in the node's temporary directory, creating its parents.
     fn write(&self, relative: &str, content: impl std::fmt::Display) -> Result<PathBuf> {
         let path = self.path(relative);
         fs::create_dir_all(path.parent().unwrap_or(&path))?;
@@ -96,6 +99,7 @@ impl Node {
         Ok(path)
     }
 
+    /// Adds the agent flag `--FLAG=PATH`, for a path in the node's temporary directory.
     fn point(&mut self, flag: &str, relative: &str) {
         self.flags.push(format!("--{flag}={}", self.path(relative).display()));
     }

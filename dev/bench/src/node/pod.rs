@@ -12,7 +12,7 @@ pub(super) const APP: &str = "app";
 /// A pod with a sandbox and one container.
 pub(super) struct Pod {
     pub number: u32,
-    /// Empty on the shared pool.
+    /// The pod's exclusive CPUs; empty for a pod in the shared pool.
     pub promise: CpuSet,
 }
 
@@ -21,7 +21,7 @@ impl Pod {
         format!("pod-{}", self.number)
     }
 
-    /// Eight hexadecimal digits, so that IDs come in no order, as a real node's do.
+    /// Eight hexadecimal digits hashed from the pod's number, so that IDs are unordered, as on a real node.
     fn scrambled(&self) -> String {
         format!("{:08x}", (self.number + 1).wrapping_mul(0x9e37_79b9))
     }
@@ -30,6 +30,7 @@ impl Pod {
         format!("{}-0000-4000-8000-{:012}", self.scrambled(), self.number)
     }
 
+    /// The container ID of the pod's one container.
     pub(super) fn app_id(&self) -> String {
         format!("{}{:a<56}", self.scrambled(), "")
     }
@@ -38,6 +39,7 @@ impl Pod {
         format!("{}{:b<56}", self.scrambled().chars().rev().collect::<String>(), "")
     }
 
+    /// The container's `resources`: Guaranteed if the pod has a promise, and otherwise Burstable.
     pub(super) fn resources(&self) -> Value {
         let amounts = |cpu: String| json!({"cpu": cpu, "memory": "64Mi"});
         match self.promise.len() {
@@ -46,10 +48,12 @@ impl Pod {
         }
     }
 
+    /// The pod's entry in kubelet's `allocated_pods_state`.
     pub(super) fn allocated(&self) -> Result<AllocatedPod> {
         Ok(AllocatedPod { containers: [(APP.into(), serde_json::from_value(self.resources())?)].into(), budget: None })
     }
 
+    /// The pod's sandbox and container, as the runtime sends them over NRI.
     pub(super) fn for_nri(&self) -> (api::Sandbox, api::Container) {
         let cgroup_parent = if self.promise.is_empty() { "/kubepods/burstable" } else { "/kubepods" }.into();
         let (id, linux) = (self.sandbox_id(), Some(api::LinuxSandbox { cgroup_parent }));
@@ -68,6 +72,7 @@ impl Pod {
         )
     }
 
+    /// The pod as the API server would return it, padded to a realistic size.
     pub(super) fn object(&self) -> Value {
         let (resources, class) = (self.resources(), if self.promise.is_empty() { "Burstable" } else { "Guaranteed" });
         let started = "2026-01-05T01:00:00Z";

@@ -1,4 +1,4 @@
-//! Just enough of kubelet's pod-resources API, on a Unix socket: the same two answers to every client.
+//! A mock of kubelet's pod-resources API on a Unix socket, with two fixed responses.
 
 use std::os::unix::net::UnixListener;
 use std::path::Path;
@@ -47,7 +47,7 @@ struct Answers {
     allocatable: Bytes,
 }
 
-/// It serves until this process ends.
+/// Serves the pod-resources API on `socket` from a new thread, until this process exits.
 pub fn serve(socket: &Path, pods: &[Pod], allocatable: &CpuSet) -> Result<()> {
     let listed = |pod: &Pod| ListedPod {
         name: pod.name(),
@@ -62,7 +62,7 @@ pub fn serve(socket: &Path, pods: &[Pod], allocatable: &CpuSet) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            // An agent that is killed hangs up in mid-call.
+            // An agent that is killed disconnects in mid-call, which is no error.
             let _ = runtime.block_on(async {
                 stream.set_nonblocking(true)?;
                 answer(tokio::net::UnixStream::from_std(stream)?, &answers).await
@@ -72,6 +72,7 @@ pub fn serve(socket: &Path, pods: &[Pod], allocatable: &CpuSet) -> Result<()> {
     Ok(())
 }
 
+/// Serves every gRPC call on one connection.
 async fn answer(stream: tokio::net::UnixStream, answers: &Answers) -> Result<()> {
     let mut connection = h2::server::handshake(stream).await?;
     // Dropping a request before its body has come would reset the stream.
@@ -87,7 +88,7 @@ async fn answer(stream: tokio::net::UnixStream, answers: &Answers) -> Result<()>
     Ok(())
 }
 
-/// As gRPC sends it: a flag for compression, the length, and the message.
+/// Encodes a gRPC frame: the compression flag, the length and the message.
 fn framed(message: &impl Message) -> Result<Bytes> {
     let message = message.encode_to_vec();
     Ok([&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat().into())

@@ -21,12 +21,12 @@ pub struct RealNode {
     pub online: CpuSet,
     pub promised: Cpu,
     pub shared: Cpu,
-    // The rest is dropped in this order: tasks, then cgroups from the leaves up.
+    // The fields below are dropped in this order: tasks, then cgroups from the leaves up.
     tasks: Vec<Process>,
     apps: Vec<Cgroup>,
     sandboxes: Vec<Cgroup>,
     pods: Vec<Cgroup>,
-    /// A cgroup of the host's, free to run anywhere.
+    /// A host cgroup outside `kubepods`, which may run on any CPU.
     pub stranger: Cgroup,
     above: [Cgroup; 2],
 }
@@ -63,14 +63,17 @@ impl RealNode {
         Ok(real)
     }
 
+    /// The cgroup of the container that has the promise.
     pub fn owner(&self) -> &Cgroup {
         &self.apps[0]
     }
 
+    /// The cgroups of two containers in the shared pool.
     pub fn neighbours(&self) -> [&Cgroup; 2] {
         [&self.apps[1], &self.apps[2]]
     }
 
+    /// Creates a pod's cgroups, and starts a sleeping process in its sandbox and in its container.
     fn start(&mut self, pod: &Pod, cpus: &CpuSet, shared_cpu: Cpu) -> Result<()> {
         let parent = self.above[0].child(&format!("pod{}", pod.uid()))?;
         let (sandbox, app) = (parent.child(&pod.sandbox_id())?, parent.child(&pod.app_id())?);
@@ -86,7 +89,7 @@ impl RealNode {
     }
 }
 
-/// In a mount namespace of its own, by which the agent tells a container's tasks.
+/// Starts a sleeping process in its own mount namespace, by which the agent recognises a container's tasks.
 fn contained_sleeper(cgroup: &Cgroup, cpu: Cpu) -> Result<Process> {
     let mut command = this_program()?;
     // SAFETY: the closure makes one system call, which leaves the table of descriptors alone.

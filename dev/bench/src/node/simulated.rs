@@ -19,7 +19,7 @@ use super::Node;
 use super::pod::{APP, Pod};
 
 const THREADS_PER_POD: u32 = 20;
-/// Above the kernel's highest, so that no simulated thread is a real one.
+/// Above the kernel's highest PID, so that no simulated thread ID is a real one.
 const FIRST_THREAD: u32 = 5_000_000;
 const NUMA_NODES: u32 = 4;
 const DEVICE_INTERRUPTS: u32 = 200;
@@ -49,24 +49,25 @@ impl SimulatedNode {
         Ok(simulated)
     }
 
-    /// Tells the agent that one owner has a new label, and writes its cpuset again.
+    /// Changes one owner: sends a watch event with a new label, and rewrites its cpuset.
     pub fn change_one_pod(&self, change: u32) -> Result<()> {
         let pod = &self.pods[0];
         let mut object = pod.object();
         object["metadata"]["labels"]["change"] = change.to_string().into();
         self.node.api.announce("MODIFIED", &object);
         let cpuset = self.node.path(&format!("cgroup/kubepods/pod{}/{}/cpuset.cpus", pod.uid(), pod.app_id()));
-        // In place, since the kernel's file is never seen empty.
+        // Write without truncating, since the kernel's file is never seen empty.
         let mut file = fs::File::options().write(true).open(cpuset)?;
         Ok(std::io::Write::write_all(&mut file, pod.promise.to_string().as_bytes())?)
     }
 
+    /// Sets the agent's flags for `repair` mode.
     pub fn hand_to_repair(&mut self) {
         self.node.flags.push("--mode=repair".into());
         self.node.point("systemd-socket", "no-systemd");
     }
 
-    /// Turns kubelet's promises into `manage`'s store. Returns where the agent will look for the runtime.
+    /// Sets up `manage` mode, with kubelet's promises moved to its store. Returns the path of the NRI socket.
     pub fn hand_to_manage(&mut self) -> Result<PathBuf> {
         let node = &mut self.node;
         let owners = self.pods.iter().filter(|pod| !pod.promise.is_empty());
@@ -82,17 +83,19 @@ impl SimulatedNode {
         Ok(node.path("nri.sock"))
     }
 
+    /// Every pod's sandbox and container, as the runtime sends them over NRI.
     pub fn as_the_runtime_has_it(&self) -> Vec<(api::Sandbox, api::Container)> {
         self.pods.iter().map(Pod::for_nri).collect()
     }
 
-    /// Tells the agent of a new pod that wants one CPU.
+    /// Sends the watch event for a new pod that requests one exclusive CPU, and returns its NRI objects.
     pub fn schedule_owner(&self, number: u32) -> (api::Sandbox, api::Container) {
         let pod = Pod { number, promise: cpu_range(0..1) };
         self.node.api.announce("ADDED", &pod.object());
         pod.for_nri()
     }
 
+    /// Sends the watch event that deletes a pod from `schedule_owner`.
     pub fn delete_owner(&self, number: u32) {
         self.node.api.announce("DELETED", &Pod { number, promise: cpu_range(0..1) }.object());
     }
@@ -143,7 +146,7 @@ impl SimulatedNode {
             self.node.write(&format!("proc/3/{file}"), content)?;
         }
 
-        // Every thread is a link to this one.
+        // Every thread's directory in procfs is a symbolic link to `proc/thread`.
         self.node.write("proc/thread/schedstat", "1000 1000 1")?;
         self.node.write("proc/thread/stat", stat("app"))?;
         self.node.write("proc/thread/status", format!("Cpus_allowed_list:\t{}", cpu_range(0..cpus)))?;
@@ -190,6 +193,7 @@ impl SimulatedNode {
     }
 }
 
+/// The IDs of a pod's simulated threads.
 fn threads(pod: &Pod) -> Range<u32> {
     let first = FIRST_THREAD + pod.number * THREADS_PER_POD;
     first..first + THREADS_PER_POD

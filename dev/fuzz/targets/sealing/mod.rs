@@ -1,4 +1,4 @@
-//! For the targets of stored formats.
+//! Shared by the fuzz targets of stored formats, whose lines have checksums.
 
 /// Ends a line with its checksum, which a fuzzer would never guess.
 pub fn sealed(content: &[u8]) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! The agent in the guest, and what it says.
+//! Starts, stops and queries the agent in the guest.
 
 use std::fs;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::host::wait::{wait_for, wait_until_within};
 
 const LOG: &str = "/var/log/pinwarden.log";
 const SOCKET: &str = "/var/lib/pinwarden/agent.sock";
-/// Each task that is runnable or cannot be woken, with its CPU and where it is in the kernel.
+/// A script that lists each runnable or uninterruptible task, with its CPU and its kernel stack.
 const WAITING_TASKS: &str = "ps -eLo tid=,psr=,s=,comm= | while read -r tid cpu state name; do case $state in [DR])
                              echo $tid $name $state on CPU $cpu; cat /proc/$tid/stack || true; esac; done";
 const CREDENTIALS: &str = "PINWARDEN_KUBECONFIG=/etc/kubernetes/admin.kubeconfig";
@@ -59,13 +59,13 @@ impl Lab {
         self.try_sh(&format!("{CREDENTIALS} exec pinwarden {arguments}"))
     }
 
-    /// The parsed result of a command that must succeed.
+    /// Runs `pinwarden ARGUMENTS`, which must succeed, and parses its JSON output.
     pub fn pinwarden_json<T: DeserializeOwned>(&self, arguments: &str) -> Result<T> {
         let json = self.sh(&format!("{CREDENTIALS} exec pinwarden {arguments} --output json"))?;
         serde_json::from_str(&json).with_context(|| format!("`pinwarden {arguments}` printed {json}"))
     }
 
-    /// Asks the agent's socket, as `pinwarden status` does: polling with that command would slow the guest.
+    /// Reads the status from the agent's socket. Polling with `pinwarden status` would slow the guest.
     pub fn status(&self) -> Result<Status> {
         let answer = self.file_request(Operation::Ask, SOCKET, b"GET /v1/status HTTP/1.0\r\n\r\n");
         let answer = String::from_utf8(answer.context("cannot ask the agent")?)?;
@@ -87,6 +87,7 @@ impl Lab {
         Ok(request.call().with_context(|| format!("GET {path}"))?.body_mut().read_to_string()?)
     }
 
+    /// Scrapes the agent's metrics.
     pub fn metrics(&self) -> Result<Metrics> {
         self.http("/metrics").map(Metrics)
     }
@@ -96,7 +97,7 @@ impl Lab {
         wait_for(what, || Ok(pick(self.status()?)))
     }
 
-    /// Until then a status may be from before the scenario's last step.
+    /// Waits for a judgement made after this call. Until then a status may predate the scenario's last step.
     pub fn wait_for_next_judgement(&self) -> Result<()> {
         let now: jiff::Timestamp = self.sh("date -u +%FT%T.%NZ")?.parse()?;
         self.wait_for_status("the agent has judged again", |status| (status.at > now).then_some(()))
@@ -108,7 +109,7 @@ impl Lab {
         })
     }
 
-    /// A finding about the node has the pod `""`.
+    /// Waits for an active finding of `kind` on `pod`. For a finding about the node, pass `""`.
     pub fn wait_for_finding(&self, pod: &str, kind: FindingKind) -> Result<Finding> {
         self.wait_for_status(&format!("{pod:?} has the finding {kind}"), |status| {
             status.findings.into_iter().find(|finding| finding.subject.pod.raw() == pod && finding.kind == kind)
@@ -120,6 +121,7 @@ impl Lab {
         self.ensure_no_violation_but(&[])
     }
 
+    /// Fails if the agent has raised a violation since it started, other than of the `expected` kinds.
     pub fn ensure_no_violation_but(&self, expected: &[FindingKind]) -> Result<()> {
         const NAME: &str = "pinwarden_findings_total";
         let metrics = self.metrics()?;
@@ -137,7 +139,7 @@ impl Lab {
         Ok(self.agent_log().map_or(Ok(()), |log| fs::write(self.logs.join("agent.log"), log + "\n"))?)
     }
 
-    /// Saves what explains a failure, and returns the part to print.
+    /// Saves logs and state for diagnosing a failure, and returns the part to print.
     pub(in crate::lab) fn save_evidence(&self) -> Result<String> {
         let text = |output: Output| output.stdout + &output.stderr;
         let status = text(self.pinwarden("status")?);
@@ -160,12 +162,13 @@ impl Lab {
         Ok(format!("--- the agent's log\n{log}\n--- its last status\n{}", status.trim_end()))
     }
 
+    /// Starts the agent's unit with this environment and these flags, and waits until it is ready.
     fn launch_agent(&self, credentials: &str, flags: &str) -> Result<()> {
         let defaults = format!("PINWARDEN_LISTEN={NODE_IP}:{AGENT_PORT}\nPINWARDEN_CLEAR_AFTER=2s");
         self.write("/etc/lab/agent.env", format!("{credentials}\n{defaults}\nFLAGS={flags}\n"))?;
         self.sh("systemctl start pinwarden")?;
         let pid = self.agent_pid()?;
-        // It shares one emulated thread with whatever the runtime still has to clear up from the last scenario.
+        // A long timeout: the agent shares one emulator thread with the runtime's clean-up of the last scenario.
         wait_until_within(Duration::from_mins(3), "the agent is ready", || {
             self.read(&format!("/proc/{pid}/comm")).context("the agent exited")?;
             Ok(self.http("/readyz").is_ok())

@@ -1,4 +1,4 @@
-//! Kubelet's life and its checkpoint.
+//! Starts, stops and configures kubelet, and reads its checkpoint.
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ const UPDATES_IN_FLIGHT: &str = "awk '/starting containerd/ { count = 0 }
     END { print count + 0 }' /var/log/containerd.log";
 
 impl Lab {
-    /// Unless kubelet already runs this way, restarts it so with no checkpoint. Running pods stay.
+    /// Restarts kubelet with this configuration and no checkpoint, unless it has it already. Running pods stay.
     pub fn configure_kubelet(&self, kubelet: Kubelet) -> Result<()> {
         if self.kubelet.get() == Some(kubelet) {
             return Ok(());
@@ -38,7 +38,7 @@ impl Lab {
         Ok(())
     }
 
-    /// The API server then dials the host's loopback, where QEMU forwards kubelet's port.
+    /// Sets the node's `ExternalIP` to the host's loopback, so that the API server dials kubelet's forwarded port.
     fn announce_forwarded_port(&self) -> Result<()> {
         let addresses =
             json!([{"type": "InternalIP", "address": NODE_IP}, {"type": "ExternalIP", "address": "127.0.0.1"}]);
@@ -53,7 +53,7 @@ impl Lab {
         })
     }
 
-    /// After this, the next scenario gets a kubelet with fresh state, so this one may tamper with its files.
+    /// Stops kubelet. The next scenario then gets fresh kubelet state, so this scenario may tamper with its files.
     pub fn stop_kubelet(&self) -> Result<()> {
         self.kubelet.set(None);
         self.sh("systemctl stop kubelet").map(drop)
@@ -77,24 +77,24 @@ impl Lab {
         Ok(())
     }
 
-    /// Leaves kubelet's process there but doing nothing, so that the scenario can act in its place.
+    /// Stops kubelet with SIGSTOP, so that the scenario can act in its place while its process remains.
     pub fn freeze_kubelet(&self) -> Result<()> {
         self.kubelet.set(None);
         self.sh("systemctl kill --signal=STOP kubelet")?;
         self.wait_for_updates_in_flight()
     }
 
-    /// An update that kubelet sent before it was stopped would undo the scenario's next write.
+    /// Waits until containerd has applied kubelet's pending updates, which could undo the scenario's next write.
     pub fn wait_for_updates_in_flight(&self) -> Result<()> {
         wait_until("the runtime has finished kubelet's updates", || Ok(self.sh(UPDATES_IN_FLIGHT)? == "0"))
     }
 
-    /// Kubelet's `cpu_manager_state`.
+    /// Parses kubelet's `cpu_manager_state`.
     pub fn checkpoint(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.read(CHECKPOINT)?)?)
     }
 
-    /// No pod has a process or a promise.
+    /// Whether no pod has a process or a promise.
     pub(super) fn is_empty(&self) -> Result<bool> {
         let unassigned = self.checkpoint()?["entries"].as_object().is_none_or(serde_json::Map::is_empty);
         if self.guest.has_cgroup_v1() && self.guest.parts().driver == Driver::Cgroupfs {
@@ -106,7 +106,7 @@ impl Lab {
         Ok(unassigned && self.read(&format!("{unified}/{pods}/cgroup.events"))?.contains("populated 0"))
     }
 
-    /// The next kubelet clears up what remains.
+    /// Kills kubelet and every container. The next kubelet cleans up what remains.
     pub(super) fn remove_kubelet_and_its_pods(&self) -> Result<()> {
         self.sh("systemctl kill --signal=KILL kubelet || true")?;
         self.stop_kubelet()?;

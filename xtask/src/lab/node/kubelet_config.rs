@@ -35,39 +35,42 @@ impl Kubelet {
     /// Reports the resize of an exclusive container as complete, and leaves its CPUs as they were.
     pub const CLAIMS_RESIZES: Self = Self::STATIC.gates(&["InPlacePodVerticalScalingExclusiveCPUs"]);
 
-    /// The `cpuManagerPolicyOptions` to turn on.
+    /// Sets the `cpuManagerPolicyOptions` to turn on.
     pub const fn options(self, options: &'static [&'static str]) -> Self {
         Self { options, ..self }
     }
 
-    /// The feature gates to turn on.
+    /// Sets the feature gates to turn on.
     pub const fn gates(self, gates: &'static [&'static str]) -> Self {
         Self { gates, ..self }
     }
 
+    /// Sets the topology manager's policy and scope.
     pub const fn topology(self, topology_policy: &'static str, topology_scope: &'static str) -> Self {
         Self { topology_policy, topology_scope, ..self }
     }
 
+    /// Sets `reservedSystemCPUs`.
     pub const fn reserved(self, reserved: &'static str) -> Self {
         Self { reserved, ..self }
     }
 
-    /// More fields of `KubeletConfiguration`, as YAML. They replace the lab's own.
+    /// Sets more fields of `KubeletConfiguration`, as YAML. They override the lab's own.
     pub const fn extra(self, extra: &'static str) -> Self {
         Self { extra, ..self }
     }
 
-    /// Serves the API server, as a port-forward needs.
+    /// Turns on kubelet's server, which the API server needs for a port-forward.
     pub const fn reachable(self) -> Self {
         Self { is_reachable: true, ..self }
     }
 
-    /// A cloud provider is expected to set the node's addresses, so kubelet leaves the lab's in place.
+    /// Kubelet's environment file. With an external cloud provider, kubelet keeps the node addresses that the lab sets.
     pub(super) fn environment(self) -> &'static str {
         if self.is_reachable { "FLAGS=--cloud-provider=external" } else { "" }
     }
 
+    /// Renders the `KubeletConfiguration` file.
     pub(super) fn file(self, port: u16, driver: Driver) -> Result<String> {
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",

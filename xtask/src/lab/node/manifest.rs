@@ -11,13 +11,13 @@ pub const APP: &str = "app";
 pub struct Container(Value);
 
 impl Container {
-    /// Requests and limits are equal, as a Guaranteed pod needs. It idles until it is given `work`.
+    /// A container with equal requests and limits, as a Guaranteed pod needs. It idles until it is given `work`.
     pub fn new(name: &str, cpu: impl std::fmt::Display) -> Self {
         let amounts = json!({"cpu": cpu.to_string(), "memory": "64Mi"});
         Self::unlimited(name).set("resources", json!({"requests": amounts, "limits": amounts}))
     }
 
-    /// With no requests or limits.
+    /// An idle container with no requests or limits.
     pub fn unlimited(name: &str) -> Self {
         Self(json!({"name": name, "image": WORK_IMAGE, "imagePullPolicy": "Never"})).work("")
     }
@@ -32,6 +32,7 @@ impl Container {
         self.set("command", json!(["sh", "-ec", script]))
     }
 
+    /// Sets a field of the container's spec.
     pub fn set(mut self, field: &str, value: Value) -> Self {
         self.0[field] = value;
         self
@@ -59,27 +60,28 @@ impl Pod {
         }))
     }
 
-    /// Guaranteed, with whole CPUs. `work` is the flags of `lab-guest work`; with none it idles.
+    /// A Guaranteed pod with whole CPUs. `work` is the flags of `lab-guest work`; with none it idles.
     pub fn exclusive(name: &str, cpus: u32, work: &str) -> Self {
         Self::new(name, [Container::new(APP, cpus).work(work)])
     }
 
-    /// Burstable, with no CPU limit.
+    /// A Burstable pod with no CPU limit, which runs in the shared pool.
     pub fn shared(name: &str, work: &str) -> Self {
         Self::new(name, [Container::unlimited(APP).work(work).set("resources", json!({"requests": {"cpu": "10m"}}))])
     }
 
-    /// `examples/follow_cpus.rs` with two exclusive CPUs, and five seconds' notice of a shrink.
+    /// A pod that runs `examples/follow_cpus.rs` on two exclusive CPUs, with five seconds' notice of a shrink.
     pub fn follower(name: &str) -> Self {
         Self::new(name, [Container::new(APP, 2).set("command", json!(["follow-cpus"]))])
             .annotation("pinwarden.io/shrink-notice", "5s")
     }
 
+    /// Sets the init containers.
     pub fn init(self, containers: impl IntoIterator<Item = Container>) -> Self {
         self.spec("initContainers", containers.into_iter().map(|container| container.0).collect())
     }
 
-    /// `crun`, `old-runc` for runc 1.1, or `no-cpusets` for one that sets none. The default is runc 1.4.
+    /// Sets the runtime class: `crun`, `old-runc` (1.1), or `no-cpusets`, which sets none. The default is runc 1.4.
     pub fn runtime(self, class: &str) -> Self {
         self.spec("runtimeClassName", class.into())
     }
@@ -94,6 +96,7 @@ impl Pod {
         self
     }
 
+    /// Sets a field of the pod's spec.
     pub fn spec(mut self, field: &str, value: Value) -> Self {
         self.0["spec"][field] = value;
         self

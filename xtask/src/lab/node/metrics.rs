@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-/// In Prometheus's text format.
+/// The agent's metrics, in Prometheus's text format.
 pub struct Metrics(pub String);
 
 impl Metrics {

@@ -1,5 +1,5 @@
-//! The running node, as a scenario sees it. This file has its life and its shell; the others add kubelet, pods and
-//! the agent.
+//! The running node, as a scenario sees it. This file boots and cleans it, and gives access to its shell and files.
+//! The submodules add kubelet, pods and the agent.
 
 pub mod agent;
 pub mod kubelet;
@@ -27,7 +27,7 @@ pub struct Lab {
     vm: Vm,
     plane: RefCell<ControlPlane>,
     guest: Guest,
-    /// How kubelet was last started; none before that, and once a scenario has tampered with its state.
+    /// Kubelet's current configuration; `None` before it starts, and once a scenario has tampered with its state.
     kubelet: Cell<Option<Kubelet>>,
     undo: RefCell<Vec<String>>,
     logs: PathBuf,
@@ -72,7 +72,7 @@ impl Lab {
         if self.guest == Guest::Arm64 { Ok(()) } else { self.configure_kubelet(kubelet) }
     }
 
-    /// Removes what a scenario left, before one that needs the `next` kubelet.
+    /// Removes what a scenario left behind. `next` is the kubelet configuration that the next scenario needs.
     pub(super) fn clean(&self, next: Kubelet) -> Result<()> {
         let undo = || self.undo.take().iter().rev().try_for_each(|script| self.sh(script).map(drop));
         if self.guest == Guest::Arm64 {
@@ -97,6 +97,7 @@ impl Lab {
         wait_until("the pods are gone", || self.is_empty())
     }
 
+    /// Fails if the guest's kernel has panicked or QEMU has exited.
     pub(super) fn ensure_healthy(&self) -> Result<()> {
         self.vm.ensure_healthy()
     }
@@ -117,13 +118,14 @@ impl Lab {
         Ok(stdout.trim().to_owned())
     }
 
+    /// Runs a script in the guest, like `sh`, and returns its exit status and output even if it fails.
     pub fn try_sh(&self, script: &str) -> Result<Output> {
         let Reply { code, stdout, stderr } = self.vm.request(Operation::Shell, script, &[])?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         Ok(Output { code, stdout: text(&stdout), stderr: text(&stderr) })
     }
 
-    /// A file of the guest, trimmed. Much cheaper than `cat`.
+    /// Reads a file of the guest, trimmed. Much cheaper than `cat`.
     pub fn read(&self, path: &str) -> Result<String> {
         let bytes = self.file_request(Operation::Read, path, &[]).with_context(|| format!("cannot read {path}"))?;
         Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
@@ -157,7 +159,7 @@ impl Lab {
         self.undo.borrow_mut().push(script.to_owned());
     }
 
-    /// `helm`, set up for this cluster.
+    /// A `helm` command for this cluster.
     pub fn helm(&self) -> Command {
         self.plane.borrow().client("helm")
     }
@@ -172,6 +174,7 @@ impl Lab {
         plane.wait_for_api_server()
     }
 
+    /// Asks the guest's server for an operation on `path`, which must succeed, and returns its output.
     fn file_request(&self, operation: Operation, path: &str, body: &[u8]) -> Result<Vec<u8>> {
         let reply = self.vm.request(operation, path, body)?;
         ensure!(reply.code == 0, "{}", String::from_utf8_lossy(&reply.stderr));

@@ -33,12 +33,12 @@ impl Running {
         format!("{}/{name}", self.cgroup)
     }
 
-    /// A CPU that it has.
+    /// The container's lowest CPU.
     pub fn cpu(&self) -> Result<Cpu> {
         self.cpus.first().with_context(|| format!("{} has no CPUs", self.pod))
     }
 
-    /// Its systemd unit.
+    /// The name of the container's systemd scope.
     pub fn scope(&self) -> String {
         format!("cri-containerd-{}.scope", self.id)
     }
@@ -49,7 +49,7 @@ impl Lab {
         output(self.plane.borrow().client("kubectl").args(arguments))
     }
 
-    /// `kubectl get ARGUMENTS`, parsed.
+    /// Runs `kubectl get ARGUMENTS`, and parses its JSON.
     pub fn get(&self, arguments: &[&str]) -> Result<Value> {
         Ok(serde_json::from_str(&self.kubectl(&[&["get", "--output=json"], arguments].concat())?)?)
     }
@@ -80,6 +80,7 @@ impl Lab {
         running.try_into().ok().context("a pod is missing")
     }
 
+    /// Fetches a pod of the namespace `default` from the API server.
     pub fn pod(&self, name: &str) -> Result<Value> {
         let pod = self.plane.borrow().read(&format!("/api/v1/namespaces/default/pods/{name}"))?;
         Ok(serde_json::from_str(&pod)?)
@@ -117,7 +118,7 @@ impl Lab {
         self.patch(pod, "resize", &json!({"spec": {"containers": [container]}}))
     }
 
-    /// Waits until kubelet says that the first container has been given this many CPUs.
+    /// Waits until kubelet reports `cpus` in the first container's `allocatedResources`.
     pub fn wait_for_grant(&self, pod: &str, cpus: u32) -> Result<()> {
         let cpus = cpus.to_string();
         wait_until(&format!("kubelet grants {pod} {cpus} CPUs"), || {
@@ -130,11 +131,12 @@ impl Lab {
         self.kubectl(&["wait", "--for=condition=pinwarden.io/CPUsAssigned", "--timeout=90s", &format!("pod/{pod}")])
     }
 
-    /// The lines that a container has printed, each after its time.
+    /// A container's log, with a timestamp at the start of each line.
     pub fn log_of(&self, pod: &str, container: &str) -> Result<String> {
         Ok(self.try_sh(&format!("cat /var/log/pods/default_{pod}_*/{container}/*.log"))?.stdout)
     }
 
+    /// Patches a subresource of a pod.
     pub fn patch(&self, pod: &str, subresource: &str, patch: &Value) -> Result<()> {
         self.kubectl(&["patch", "pod", pod, "--subresource", subresource, "--patch", &patch.to_string()]).map(drop)
     }
@@ -166,6 +168,7 @@ impl Lab {
         wait_until("pods can be created", || Ok(self.get(&["serviceaccount", "default"]).is_ok()))
     }
 
+    /// Waits until the pod's first container runs and, if it is shared, until kubelet has first updated its cpuset.
     pub fn first_container(&self, pod: &Pod) -> Result<Running> {
         let name = pod.json()["spec"]["containers"][0]["name"].as_str().unwrap_or_default();
         let running = self.container(pod.name(), name)?;
@@ -176,7 +179,7 @@ impl Lab {
         Ok(running)
     }
 
-    /// Kubelet's first pass sends a new shared container its cpuset again, which would undo a scenario's write.
+    /// Waits for kubelet's first reconcile of a new shared container, which would undo a scenario's cpuset write.
     fn wait_for_first_update(&self, container: &Running) -> Result<()> {
         let Running { id, cgroup, pod, .. } = container;
         let updated = format!("grep -q 'UpdateContainerResources.*{id}.*successfully' /var/log/containerd.log");

@@ -1,4 +1,4 @@
-//! People with few rights, who run the real `kubectl` with the plugin on its path.
+//! Users with few RBAC permissions, who run the real `kubectl` with the plugin on its path.
 
 use std::path::PathBuf;
 
@@ -15,6 +15,7 @@ pub struct User<'a> {
 }
 
 impl Lab {
+    /// Creates a service account that may read pods and nodes, with its own kubeconfig.
     pub fn user(&self, name: &str) -> Result<User<'_>> {
         self.kubectl(&["create", "serviceaccount", name])?;
         self.grant(name, "get,list", "pods,nodes")?;
@@ -22,7 +23,7 @@ impl Lab {
         Ok(User { lab: self, kubeconfig })
     }
 
-    /// In every namespace.
+    /// Grants `user` these verbs on these resources, in every namespace.
     pub fn grant(&self, user: &str, verbs: &str, resources: &str) -> Result<()> {
         let (role, account) = (format!("{user}-{}", verbs.replace(',', "-")), format!("default:{user}"));
         self.kubectl(&["create", "clusterrole", &role, "--verb", verbs, "--resource", resources])?;
@@ -32,7 +33,7 @@ impl Lab {
 }
 
 impl User<'_> {
-    /// `kubectl ARGUMENTS`, in the scenario's directory.
+    /// Runs `kubectl ARGUMENTS` as this user, in the scenario's log directory.
     pub fn kubectl<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Result<Output> {
         let path =
             std::env::join_paths([target_dir().join("debug"), workspace().join("kubectl-pinwarden"), "/bin".into()])?;
@@ -47,18 +48,19 @@ impl User<'_> {
         })
     }
 
-    /// Runs `kubectl pinwarden ARGUMENTS`, which must exit so and print each of `words`. Returns its standard output.
+    /// Runs `kubectl pinwarden ARGUMENTS`, which must exit with `code` and print each of `words`. Returns its stdout.
     pub fn run_plugin(&self, arguments: &str, code: u8, words: &[&str]) -> Result<String> {
         let Output { code: exited, stdout, stderr } =
             self.kubectl(["pinwarden"].into_iter().chain(arguments.split(' ')))?;
-        let told = format!("$ kubectl pinwarden {arguments}\n{stdout}{stderr}[{exited}]\n\n");
+        let entry = format!("$ kubectl pinwarden {arguments}\n{stdout}{stderr}[{exited}]\n\n");
         let transcript = std::fs::File::options().create(true).append(true).open(self.lab.logs().join("kubectl.txt"));
-        std::io::Write::write_all(&mut transcript?, told.as_bytes())?;
+        std::io::Write::write_all(&mut transcript?, entry.as_bytes())?;
         let has = |word: &&str| stdout.contains(word) || stderr.contains(word);
-        ensure!(exited == code && words.iter().all(has), "expected exit status {code} and {words:?}:\n{told}");
+        ensure!(exited == code && words.iter().all(has), "expected exit status {code} and {words:?}:\n{entry}");
         Ok(stdout)
     }
 
+    /// Runs the plugin with `-o json`, which must exit with `code`, and parses its output.
     pub fn json(&self, arguments: &str, code: u8) -> Result<Value> {
         Ok(serde_json::from_str(&self.run_plugin(&format!("{arguments} -o json"), code, &[])?)?)
     }

@@ -23,7 +23,7 @@ pub const SCENARIOS: &[Scenario] = &[
 const PODS: &str = "/sys/fs/cgroup/kubepods";
 const POOL: &str = "0-1,4-11";
 
-/// Returns the cgroups of `owner`, which is promised 2-3 and keeps CPU 2 busy, and of `web`.
+/// Fakes a checkpoint and two containers. Returns the cgroups of `owner` (promised 2-3, busy on CPU 2) and `web`.
 fn construct(lab: &Lab) -> Result<[String; 2]> {
     lab.undo_later(&format!(
         "killall -9 pinwarden || true; echo 1 > {PODS}/cgroup.kill
@@ -51,6 +51,7 @@ fn construct(lab: &Lab) -> Result<[String; 2]> {
     Ok([start("owner", "1", "2-3", "--threads 1 --pin 2")?, start("web", "2", POOL, "")?])
 }
 
+/// Runs `pinwarden check`, which must exit with `code` and report a finding of each of `kinds`.
 fn ensure_check_gives(lab: &Lab, code: u8, kinds: &[FindingKind]) -> Result<()> {
     let output = lab.try_sh("pinwarden check --duration 4s --settle 1s --output json")?;
     let status: Status = serde_json::from_str(&output.stdout).with_context(|| format!("{output:?}"))?;
@@ -59,6 +60,7 @@ fn ensure_check_gives(lab: &Lab, code: u8, kinds: &[FindingKind]) -> Result<()> 
     Ok(())
 }
 
+/// Proves that `check` on arm64 passes a sound node, and finds an overlap, an intrusion, a drift and an escape.
 fn finds_faults(lab: &Lab) -> Result<()> {
     ensure!(lab.sh("uname -m")? == "aarch64", "this is not arm64");
     let [owner, web] = construct(lab)?;
@@ -70,6 +72,7 @@ fn finds_faults(lab: &Lab) -> Result<()> {
     ensure_check_gives(lab, 1, &[CpusetDrift, Escape])
 }
 
+/// Proves that the agent on arm64 names the culprits of stalls and the writer of a cpuset.
 fn names_culprits(lab: &Lab) -> Result<()> {
     let [owner, _] = construct(lab)?;
     lab.sh("pinwarden run --settle 1s --stall-threshold 10us > /var/log/pinwarden.log 2>&1 &")?;

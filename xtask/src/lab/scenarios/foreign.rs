@@ -12,8 +12,8 @@ use crate::lab::{Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 const ALL_CPUS: &str = "0-11";
 const REPAIR: &str = "--mode repair --settle 3s";
-/// Well past that settle window.
-const LONG_ENOUGH: Duration = Duration::from_secs(8);
+/// How long to watch for an unwanted write: well past the settle window in `REPAIR`.
+const WATCH_PERIOD: Duration = Duration::from_secs(8);
 const PINNING_FILE: &str = "/etc/kubernetes/openshift-workload-pinning";
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -23,6 +23,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("foreign-sandbox", sandbox),
 ];
 
+/// Proves that `release` leaves alone a cpuset that `manage` did not set, and needs `--all` once the store is lost.
 fn release(lab: &Lab) -> Result<()> {
     const EXEMPT: &str = "--exempt default/pinned=yes";
     let [owner, pinned] = lab.run_all([Pod::exclusive("owner", 2, ""), Pod::shared("pinned", "")])?;
@@ -30,7 +31,10 @@ fn release(lab: &Lab) -> Result<()> {
     pin(lab, &pinned, "10-11")?;
     let released = |flags: &str| {
         lab.pinwarden_json::<Value>(&format!("release {flags}"))?;
-        ensure!(has(lab, &owner, ALL_CPUS)? && has(lab, &pinned, "10-11")?, "wrong cpusets after `release {flags}`");
+        ensure!(
+            has_cpus(lab, &owner, ALL_CPUS)? && has_cpus(lab, &pinned, "10-11")?,
+            "wrong cpusets after `release {flags}`"
+        );
         Ok(())
     };
     let manage_for_a_while = || {
@@ -45,11 +49,12 @@ fn release(lab: &Lab) -> Result<()> {
     manage_for_a_while()?;
     lab.sh("rm /var/lib/pinwarden/assignments.json")?;
     let refusal = lab.pinwarden("release")?;
-    ensure!(refusal.code == 1 && refusal.stdout.contains("--all") && !has(lab, &owner, ALL_CPUS)?, "{refusal:?}");
+    ensure!(refusal.code == 1 && refusal.stdout.contains("--all") && !has_cpus(lab, &owner, ALL_CPUS)?, "{refusal:?}");
     released(&format!("--all {EXEMPT}"))
 }
 
-/// The option makes kubelet write the checkpoint that OpenShift's would, and the agent is not shown the option.
+/// Proves that OpenShift's management pods stay on the reserved CPU under `repair`, with no false finding.
+/// `strict-cpu-reservation` makes kubelet write the checkpoint that OpenShift's would; the agent is not shown it.
 fn openshift(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     let management =
@@ -62,14 +67,14 @@ fn openshift(lab: &Lab) -> Result<()> {
     let flags = format!("{REPAIR} --kubelet-config /tmp/kubelet.yaml");
     lab.start_agent(&flags)?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
-    stays_true(LONG_ENOUGH, "etcd stays on CPU 0", || {
+    stays_true(WATCH_PERIOD, "etcd stays on CPU 0", || {
         let findings = lab.status()?.findings;
         ensure!(findings.iter().all(|finding| finding.kind == FindingKind::Noise), "{findings:#?}");
-        has(lab, &etcd, "0")
+        has_cpus(lab, &etcd, "0")
     })?;
 
     lab.write(&etcd.file("cpuset.cpus"), format!("0,{}", owner.cpus))?;
-    wait_until("etcd has lost the promised CPUs, and gained none", || has(lab, &etcd, "0"))?;
+    wait_until("etcd has lost the promised CPUs, and gained none", || has_cpus(lab, &etcd, "0"))?;
 
     lab.stop_agent()?;
     lab.sh(&format!("rm {PINNING_FILE}"))?;
@@ -77,6 +82,7 @@ fn openshift(lab: &Lab) -> Result<()> {
     lab.wait_for_finding("", FindingKind::CheckpointInvalid).map(drop)
 }
 
+/// Proves that CRI-O's shared CPUs and isolated partitions are held, and are kept by `repair`.
 /// `mixed` has shared CPUs and a partition below it; `isolated` runs under crun and is a partition itself.
 fn crio(lab: &Lab) -> Result<()> {
     let unbalanced =
@@ -92,13 +98,13 @@ fn crio(lab: &Lab) -> Result<()> {
     make_partition(lab, &child, &mixed.cpus)?;
     let subgroup = isolated.file("container");
     make_partition(lab, &subgroup, &lab.effective(&subgroup)?)?;
-    ensure!(has(lab, &mixed, "0")?, "mixed's own thread is not on the shared CPU");
+    ensure!(has_cpus(lab, &mixed, "0")?, "mixed's own thread is not on the shared CPU");
 
     lab.start_agent(REPAIR)?;
     lab.wait_for_verdict("mixed", Verdict::Held)?;
     lab.wait_for_verdict("isolated", Verdict::Held)?;
     let is_as_made = || Ok(lab.read(&mixed.file("cpuset.cpus"))?.parse::<CpuSet>()? == with_shared);
-    stays_true(LONG_ENOUGH, "mixed keeps its shared CPU", is_as_made)?;
+    stays_true(WATCH_PERIOD, "mixed keeps its shared CPU", is_as_made)?;
     lab.ensure_no_violation()?;
     ensure!(lab.metrics()?.sum("pinwarden_repairs_total", &[])? == 0.0, "something was repaired");
 
@@ -106,7 +112,7 @@ fn crio(lab: &Lab) -> Result<()> {
     wait_until("the drift is mended, and the shared CPU kept", is_as_made)
 }
 
-/// A remote partition, as CRI-O makes: each cgroup on the way down lists the CPUs as exclusive.
+/// Makes `cgroup` an isolated remote partition, as CRI-O does: each of its ancestors lists the CPUs as exclusive.
 fn make_partition(lab: &Lab, cgroup: &str, cpus: &CpuSet) -> Result<()> {
     let ends = cgroup.match_indices('/').map(|(end, _)| end).chain([cgroup.len()]);
     for dir in ends.map(|end| &cgroup[..end]).filter(|dir| dir.contains("kubepods")) {
@@ -121,6 +127,7 @@ fn make_partition(lab: &Lab, cgroup: &str, cpus: &CpuSet) -> Result<()> {
     Ok(())
 }
 
+/// Proves that a sandbox cgroup is judged and repaired as its container only if the container has no task of its own.
 fn sandbox(lab: &Lab) -> Result<()> {
     let [owner, boxed] = lab.run_all([Pod::exclusive("owner", 2, ""), Pod::exclusive("boxed", 2, "")])?;
     let [guest, plain] = lab.run_all([Pod::shared("guest", ""), Pod::shared("plain", "")])?;
@@ -149,28 +156,30 @@ fn sandbox(lab: &Lab) -> Result<()> {
     })?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     lab.wait_for_verdict("boxed", Verdict::Held)?;
-    ensure!(has(lab, &sandbox_of(lab, &plain)?, ALL_CPUS)?, "an ordinary pause container was moved");
+    ensure!(has_cpus(lab, &sandbox_of(lab, &plain)?, ALL_CPUS)?, "an ordinary pause container was moved");
     Ok(())
 }
 
+/// The sandbox (pause container) of the container's pod.
 fn sandbox_of(lab: &Lab, container: &Running) -> Result<Running> {
     let Running { cgroup, id, .. } = container;
     Ok(Running { cgroup: lab.sh(&format!("ls -d $(dirname {cgroup})/*.scope | grep -v {id}"))?, ..container.clone() })
 }
 
-/// Leaves the container with no task of its own, as gVisor and Kata do.
+/// Moves the container's process to its sandbox's cgroup, leaving it with no task, as gVisor and Kata do.
 fn move_to_sandbox(lab: &Lab, container: &Running) -> Result<Running> {
     let sandbox = sandbox_of(lab, container)?;
     lab.write(&sandbox.file("cgroup.procs"), lab.read(&container.file("cgroup.procs"))?)?;
     Ok(sandbox)
 }
 
-/// Through systemd, as a runtime does.
+/// Sets a container's cpuset through systemd, as a runtime does, and waits until it applies.
 fn pin(lab: &Lab, container: &Running, cpus: &str) -> Result<()> {
     lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs={cpus}", container.scope()))?;
-    wait_until(&format!("{} has CPUs {cpus}", container.pod), || has(lab, container, cpus))
+    wait_until(&format!("{} has CPUs {cpus}", container.pod), || has_cpus(lab, container, cpus))
 }
 
-fn has(lab: &Lab, container: &Running, cpus: &str) -> Result<bool> {
+/// Whether the container's effective cpuset is `cpus`.
+fn has_cpus(lab: &Lab, container: &Running, cpus: &str) -> Result<bool> {
     Ok(lab.effective(&container.cgroup)? == cpus.parse()?)
 }

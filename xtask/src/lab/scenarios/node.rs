@@ -11,6 +11,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("node-v1-pins-a-pod", pins_a_pod).on(Guest::CgroupV1),
 ];
 
+/// Proves that the guest has the expected topology, and that kubelet pins a Guaranteed pod.
 fn pins_a_pod(lab: &Lab) -> Result<()> {
     let siblings = lab.read("/sys/devices/system/cpu/cpu10/topology/thread_siblings_list")?;
     let second_node = lab.read("/sys/devices/system/node/node1/cpulist")?;
@@ -21,6 +22,7 @@ fn pins_a_pod(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that a pod on the pod network can reach the API server.
 fn pod_network(lab: &Lab) -> Result<()> {
     let connect = format!("[ $KUBERNETES_SERVICE_HOST = {API_IN_GUEST} ]; busybox nc -w 5 {API_IN_GUEST} 443 -e true");
     let pod = Pod::shared("client", "").init([Container::unlimited("connect").script(&connect)]);

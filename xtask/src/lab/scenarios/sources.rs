@@ -12,12 +12,13 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("sources-v1-doctor", doctor).on(Guest::CgroupV1),
 ];
 
+/// Proves that `doctor` finds the real kubelet despite a decoy and fails on a wrong directory, and `checkpoint` works.
 fn doctor(lab: &Lab) -> Result<()> {
     lab.run_all([Pod::exclusive("owner", 2, ""), Pod::shared("decoy", "--name kubelet")])?;
     // Now the decoy is the oldest process with that name.
     lab.restart_kubelet()?;
     lab.start_agent("")?;
-    let text = tell(lab, "doctor", "doctor")?;
+    let text = run_and_save(lab, "doctor", "doctor")?;
     ensure!(text.contains("reserved CPUs 0;") && text.contains("cores: 6; NUMA nodes: 2"), "{text}");
     let diagnosis: Value = lab.pinwarden_json("doctor")?;
     let checks = diagnosis["checks"].as_array().into_iter().flatten();
@@ -32,17 +33,18 @@ fn doctor(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that `explain` follows a pod from held to broken, healed and gone, and works with the agent stopped.
 fn explain(lab: &Lab) -> Result<()> {
     let [owner, _] = lab.run_all([Pod::exclusive("owner", 2, "--threads 4 --duty 30"), Pod::shared("web", "")])?;
     lab.start_agent("")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     ensure!(conclusion(lab, "web")? == "no_promise" && lab.pinwarden("explain default/nobody")?.code == 2);
-    tell(lab, "explain default/owner", "held")?;
+    run_and_save(lab, "explain default/owner", "held")?;
 
     lab.write(&owner.file("cpuset.cpus"), "0-11")?;
     lab.wait_for_finding("owner", FindingKind::Escape)?;
     for (command, file) in [("explain default/owner", "broken"), ("status", "status")] {
-        let text = tell(lab, command, file)?;
+        let text = run_and_save(lab, command, file)?;
         ensure!(text.matches("Incident since").count() == 1 && text.contains("wrote \"0-11\""), "{text}");
     }
 
@@ -51,7 +53,7 @@ fn explain(lab: &Lab) -> Result<()> {
     lab.delete("owner")?;
     wait_until("the pod is gone", || Ok(conclusion(lab, "owner")? == "gone"))?;
     lab.stop_agent()?;
-    let text = tell(lab, "explain default/owner", "gone")?;
+    let text = run_and_save(lab, "explain default/owner", "gone")?;
     ensure!(
         text.starts_with("CANNOT VERIFY") && text.contains("Earlier incident") && text.contains("lab-guest"),
         "{text}"
@@ -59,12 +61,13 @@ fn explain(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// The `conclusion` field of `explain` for `pod`.
 fn conclusion(lab: &Lab, pod: &str) -> Result<Value> {
     Ok(lab.pinwarden_json::<Value>(&format!("explain default/{pod}"))?["conclusion"].take())
 }
 
-/// A command's text, which is also kept with the logs.
-fn tell(lab: &Lab, command: &str, name: &str) -> Result<String> {
+/// Runs `pinwarden COMMAND`, saves its output with the logs as `NAME.txt`, and returns that output.
+fn run_and_save(lab: &Lab, command: &str, name: &str) -> Result<String> {
     let text = lab.pinwarden(command)?.stdout;
     std::fs::write(lab.logs().join(format!("{name}.txt")), &text)?;
     Ok(text)

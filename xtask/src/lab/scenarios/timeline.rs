@@ -20,6 +20,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("timeline-grow-and-shrink", grow_and_shrink).kubelet(Kubelet::CLAIMS_RESIZES),
 ];
 
+/// Proves that the timeline records a resize that kubelet refuses as infeasible, with kubelet's reason.
 fn infeasible(lab: &Lab) -> Result<()> {
     lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.start_agent("")?;
@@ -31,6 +32,7 @@ fn infeasible(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Proves that the timeline records each stage of a deferred growth, in order, and of a shrink.
 fn grow_and_shrink(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 4 --duty 30"))?;
     let [neighbour, _] = lab.run_all([Pod::shared("neighbour", ""), Pod::exclusive("filler", 8, "")])?;
@@ -48,7 +50,7 @@ fn grow_and_shrink(lab: &Lab) -> Result<()> {
     lab.wait_for_updates_in_flight()?;
     let grown = &owner.cpus | &"10-11".parse()?;
     let shared = promise(lab, &owner, &grown)?;
-    // Kubelet may have left the neighbour off the filler's CPUs, and this is about it leaving ours.
+    // Put the neighbour on the new CPUs, so that it must leave: kubelet may have kept it off the filler's.
     lab.write(&neighbour.file("cpuset.cpus"), (&shared | &(&grown - &owner.cpus)).to_string())?;
     wait_for_stage(lab, 1, PromiseChanged)?;
     lab.write(&owner.file("cpuset.cpus"), grown.to_string())?;
@@ -76,13 +78,13 @@ fn grow_and_shrink(lab: &Lab) -> Result<()> {
 
     let timed = lab.metrics()?.sum("pinwarden_resize_stage_seconds_count", &[("stage", "cpuset_written")])?;
     ensure!((timed - 2.0).abs() < 0.5, "{timed} resizes were timed to cpuset_written");
-    let told = lab.pinwarden("explain default/owner")?.stdout;
-    std::fs::write(lab.logs().join("explain.txt"), &told)?;
-    ensure!(told.contains("2 → 4 CPUs, done") && told.contains("4 → 2 CPUs, done"), "{told}");
+    let explanation = lab.pinwarden("explain default/owner")?.stdout;
+    std::fs::write(lab.logs().join("explain.txt"), &explanation)?;
+    ensure!(explanation.contains("2 → 4 CPUs, done") && explanation.contains("4 → 2 CPUs, done"), "{explanation}");
     lab.ensure_no_violation()
 }
 
-/// Gives `owner` these CPUs in a v4 checkpoint, put in place as kubelet would. Returns the shared pool.
+/// Gives `owner` these CPUs in a v4 checkpoint, renamed into place as kubelet would. Returns the shared pool.
 fn promise(lab: &Lab, owner: &Running, cpus: &CpuSet) -> Result<CpuSet> {
     let mut assignments = decode(&lab.read(CHECKPOINT)?)?.assignments;
     let key = ContainerKey { pod: owner.pod_uid.as_str().into(), container: APP.into() };

@@ -14,16 +14,16 @@ use fastrand::Rng;
 use self::realtime::Poller;
 use super::{APP, Container, Guest, Kubelet, Lab, Pod, Running, runner, wait_until};
 
-/// With at most two CPUs each, these always fit on the node.
+/// The limit on exclusive pods. With at most two CPUs each, this many always fit on the node.
 const OWNERS: usize = 4;
-/// The same beside the poller, where half of the CPUs are reserved.
+/// The limit on exclusive pods with `--realtime`, where half of the CPUs are reserved.
 const REALTIME_OWNERS: usize = 2;
 const NEIGHBOURS: usize = 3;
 const STEPS_PER_FAULT: u32 = 8;
-/// Light, since under emulation all the guest's CPUs share one thread of the host.
+/// A light workload, since under emulation all the guest's CPUs share one thread of the host.
 const WORK: &str = "--threads 1 --duty 2";
-/// The window that the agent takes beside a kubelet with the default reconcile period. The lab's is shorter than an
-/// emulated kubelet needs for a pass over this many containers.
+/// The agent's settle window beside a kubelet with the default reconcile period. The lab's usual window is shorter than
+/// an emulated kubelet needs to reconcile this many containers.
 const SETTLE: Duration = Duration::from_secs(25);
 /// How much the agent's own memory may grow between the second and the last quarter of the run.
 const GROWTH_LIMIT_KIB: u64 = 1024;
@@ -60,6 +60,7 @@ enum Step {
     Stall,
 }
 
+/// The steps that must raise no violation, each with its weight.
 const ORDINARY: [(Step, usize); 6] = [
     (Step::ReplaceOwner, 10),
     (Step::ReplaceNeighbour, 6),
@@ -71,6 +72,7 @@ const ORDINARY: [(Step, usize); 6] = [
 const MANAGE_ONLY: [Step; 7] =
     [Step::Resize, Step::Resize, Step::Resize, Step::Resize, Step::Resize, Step::Resize, Step::RestartContainerd];
 
+/// Boots a node and runs the soak, saving the evidence if it fails.
 pub fn run(options: &Options) -> Result<()> {
     let seed = options.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let logs = runner::new_log_dir()?;
@@ -106,11 +108,12 @@ struct Soak<'a> {
 
 struct Member {
     running: Running,
-    /// A second crash would mean waiting out kubelet's back-off.
+    /// Each container is crashed only once, since a second crash would mean waiting out kubelet's back-off.
     has_crashed: bool,
 }
 
 impl Soak<'_> {
+    /// Takes random steps for `span`, checking the verdicts after each and the agent's memory at the end.
     fn run(&mut self, span: Duration) -> Result<()> {
         let manages = self.lab.guest().has_nri();
         let is_realtime = self.lab.guest() == Guest::Realtime;
@@ -165,6 +168,7 @@ impl Soak<'_> {
         Ok(())
     }
 
+    /// Performs one step, on a random owner or neighbour.
     fn take(&mut self, step: Step) -> Result<()> {
         let lab = self.lab;
         let owner = self.owners[self.rng.usize(..self.owners.len())].running.clone();
@@ -173,7 +177,7 @@ impl Soak<'_> {
             Step::ReplaceOwner => self.replace_owner(),
             Step::ReplaceNeighbour => self.replace_neighbour(),
             Step::CrashContainer => self.crash_container(),
-            // Kubelet grants the neighbour's, and under `static` refuses the owner's unless it asks for what it has.
+            // Kubelet grants the neighbour's resize. Under `static` it refuses the owner's, unless that is a no-op.
             Step::Resize => {
                 lab.resize(&owner.pod, self.rng.u32(1..=if lab.guest().has_nri() { 2 } else { 3 }))?;
                 lab.resize(&neighbour.pod, format!("{}m", self.rng.u32(100..=300)))
@@ -181,8 +185,8 @@ impl Soak<'_> {
             Step::ReloadSystemd => lab.sh("systemctl daemon-reload").map(drop),
             Step::RestartKubelet => lab.restart_kubelet(),
             Step::RestartContainerd => lab.sh("systemctl restart containerd").map(drop),
-            Step::Drift => self.widen(&owner, &self.due(None)?, &owner, [CpusetDrift, Escape]),
-            Step::Overlap => self.widen(&neighbour, &self.due(Some(&owner))?, &owner, [Overlap, Intrusion]),
+            Step::Drift => self.widen(&owner, &self.expected_cpus(None)?, &owner, [CpusetDrift, Escape]),
+            Step::Overlap => self.widen(&neighbour, &self.expected_cpus(Some(&owner))?, &owner, [Overlap, Intrusion]),
             Step::Stall => self.poller.as_ref().context("there is no poller")?.stall(lab),
         }
     }
@@ -205,6 +209,7 @@ impl Soak<'_> {
         format!("{role}-{}", self.pods_made)
     }
 
+    /// Kills a random container that has not crashed yet, and waits for its restart.
     fn crash_container(&mut self) -> Result<()> {
         let members = self.owners.iter_mut().chain(&mut self.neighbours);
         let Some(member) = self.rng.choice(members.filter(|member| !member.has_crashed).collect::<Vec<_>>()) else {
@@ -219,7 +224,8 @@ impl Soak<'_> {
         })
     }
 
-    /// Adds `extra` to the cpuset of `target`, which must raise the first of `kinds` for `victim`, and then mends it.
+    /// Adds `extra` to the cpuset of `target`, then restores it.
+    /// That must raise `kinds[0]` for `victim`, and nothing outside `kinds`.
     fn widen(&self, target: &Running, extra: &CpuSet, victim: &Running, kinds: [FindingKind; 2]) -> Result<()> {
         let lab = self.lab;
         let others = || -> Result<f64> {
@@ -227,7 +233,7 @@ impl Soak<'_> {
             Ok(self.raised(&[])? - own?)
         };
         if self.poller.is_some() {
-            // Within the window, `repair` mends a cpuset that was lately due before it can be a finding.
+            // Within the settle window, `repair` undoes a change to a recently expected cpuset before it is a finding.
             std::thread::sleep(SETTLE);
         }
         let others_before = others()?;
@@ -236,18 +242,18 @@ impl Soak<'_> {
         cgroups.retain(|cgroup| lab.effective(cgroup).is_ok());
         let innermost = cgroups.last().context("the container has no cgroup")?;
         // Kubelet may still owe a neighbour a write, which would mend the fault before it is seen.
-        let due = self.due(Some(target))?;
-        wait_until("kubelet has caught up", || Ok(lab.effective(innermost)? == due))?;
+        let expected_cpus = self.expected_cpus(Some(target))?;
+        wait_until("kubelet has caught up", || Ok(lab.effective(innermost)? == expected_cpus))?;
 
         let files = cgroups.iter().map(|cgroup| format!("{cgroup}/cpuset.cpus"));
         let mut saved = files.map(|file| Ok((lab.read(&file)?, file))).collect::<Result<Vec<_>>>()?;
-        // An empty one limits nothing, and the kernel would not let it be emptied again.
+        // Skip empty cpusets: they limit nothing, and the kernel would not let them be emptied again.
         saved.retain(|(cpus, _)| !cpus.is_empty());
         let caught = || self.raised(&[("kind", kinds[0].into())]);
         let caught_before = caught()?;
-        saved.iter().try_for_each(|(_, file)| lab.write(file, (&due | extra).to_string()))?;
+        saved.iter().try_for_each(|(_, file)| lab.write(file, (&expected_cpus | extra).to_string()))?;
         if self.poller.is_some() {
-            // `repair` can have closed the finding before anyone asks.
+            // Use the counter, since `repair` can close the finding before the next poll.
             wait_until("the fault is caught", || Ok(caught()? > caught_before))?;
         } else {
             lab.wait_for_finding(&victim.pod, kinds[0])?;
@@ -258,8 +264,8 @@ impl Soak<'_> {
         Ok(())
     }
 
-    /// The container's promise if it has one, and otherwise the shared pool.
-    fn due(&self, container: Option<&Running>) -> Result<CpuSet> {
+    /// The cpuset that kubelet's checkpoint gives the container: its promise, or else the shared pool.
+    fn expected_cpus(&self, container: Option<&Running>) -> Result<CpuSet> {
         let checkpoint = self.lab.checkpoint()?;
         let promise = container.and_then(|container| checkpoint["entries"][&container.pod_uid][APP].as_str());
         Ok(promise.or(checkpoint["defaultCpuSet"].as_str()).context("the checkpoint has no shared pool")?.parse()?)
@@ -298,6 +304,7 @@ fn replace(lab: &Lab, rng: &mut Rng, members: &mut Vec<Member>, limit: usize, po
     Ok(())
 }
 
+/// The median of one quarter of `samples`, with quarters counted from 0.
 fn median_of_quarter(samples: &[u64], quarter: usize) -> u64 {
     let mut part = samples[samples.len() * quarter / 4..samples.len() * (quarter + 1) / 4].to_vec();
     part.sort_unstable();

@@ -13,6 +13,7 @@ pub const FLAGS: &str = "--mode repair --shield host,workqueues,irqs";
 pub struct Poller(Running);
 
 impl Poller {
+    /// Starts a pod with a `SCHED_FIFO` busy loop, and waits until it polls.
     pub fn start(lab: &Lab) -> Result<Self> {
         // Not oslat, which has no spin hint: under emulation a pod can take minutes to start beside it.
         let container = Container::new(APP, 2)
@@ -23,7 +24,7 @@ impl Poller {
         Ok(Self(poller))
     }
 
-    /// Takes its CPU from the root cgroup, which the shield cannot narrow. The agent must list that, with the culprit.
+    /// Stalls the poller from the root cgroup, which the shield cannot narrow. The agent must list the stall's culprit.
     pub fn stall(&self, lab: &Lab) -> Result<()> {
         let cpu = self.0.cpus.first().context("no CPUs")?;
         let job = format!(
@@ -38,6 +39,7 @@ impl Poller {
         })
     }
 
+    /// Checks that the poller still runs, and waits until `system.slice` is off every promised CPU.
     pub fn ensure_shielded(&self, lab: &Lab, status: &Status) -> Result<()> {
         ensure!(is_polling(lab, &self.0)?, "the poller has gone");
         wait_until("the host is off every promised CPU", || {

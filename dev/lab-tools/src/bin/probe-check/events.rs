@@ -1,4 +1,4 @@
-//! The events: each has the right fields, nothing else sends one, and none interrupts a promised CPU.
+//! Checks the probes' events: each has the right fields, nothing else sends one, and none interrupts a promised CPU.
 
 use std::ffi::CString;
 use std::os::fd::AsFd;
@@ -28,8 +28,8 @@ crate::checks![
     a_promised_cpu_wakes_the_reader_without_an_interrupt,
 ];
 
-/// The events about one cgroup; the node's own daemons cause others.
-fn about(rig: &mut Rig, wanted: agent_engine::ids::CgroupId) -> Vec<EventKind> {
+/// Drains the events and keeps those about one cgroup, since the node's own daemons cause others.
+fn events_about(rig: &mut Rig, wanted: agent_engine::ids::CgroupId) -> Vec<EventKind> {
     let mut events = rig.events();
     events.retain(|event| match event {
         EventKind::Write { cgroup, .. }
@@ -42,6 +42,7 @@ fn about(rig: &mut Rig, wanted: agent_engine::ids::CgroupId) -> Vec<EventKind> {
     events
 }
 
+/// Checks that creating and removing a cgroup sends one event each, with the full path even if it is long.
 fn a_cgroups_life_is_reported(rig: &mut Rig) -> Result<()> {
     let long = "x".repeat(200);
     let parent = rig.top.child(&long)?;
@@ -50,7 +51,7 @@ fn a_cgroups_life_is_reported(rig: &mut Rig) -> Result<()> {
         (Some(&parent), &long, format!("/probe-check/{long}/{long}")),
     ] {
         let cgroup = under.unwrap_or(&rig.top).child(name)?.id;
-        let mut events = about(rig, cgroup);
+        let mut events = events_about(rig, cgroup);
         events.retain(|event| !matches!(event, EventKind::Write { .. }));
         let parent = under.unwrap_or(&rig.top).id;
         let expected = [EventKind::Created { cgroup, parent, path: path.into() }, EventKind::Removed { cgroup }];
@@ -59,13 +60,14 @@ fn a_cgroups_life_is_reported(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that a `cpuset.cpus` write sends an event with its value, its result and the writing process.
 fn a_write_names_its_value_result_and_writer(rig: &mut Rig) -> Result<()> {
     let cgroup = rig.top.child("written")?;
     rig.events();
     let long = format!("{}1", "0,".repeat(200));
     for (written, expected) in [("0-1\n", Ok(())), (&long, Ok(())), ("nonsense", Err(Errno::INVAL))] {
         ensure!(cgroup.write("cpuset.cpus", written).is_ok() == expected.is_ok());
-        let events = about(rig, cgroup.id);
+        let events = events_about(rig, cgroup.id);
         let as_written = matches!(&events[..], [EventKind::Write { file, value, result, writer, .. }]
             if file.raw() == "cpuset.cpus" && value.raw() == written.trim() && *result == expected
                 && writer.pid == Pid(process::id()) && writer.comm.raw() == "probe-check");
@@ -74,6 +76,7 @@ fn a_write_names_its_value_result_and_writer(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that writes to other cgroup files, and cgroups in other v1 hierarchies, send no event.
 fn other_files_and_hierarchies_are_silent(rig: &mut Rig) -> Result<()> {
     let cgroup = rig.top.child("quiet")?;
     rig.events();
@@ -95,6 +98,7 @@ fn other_files_and_hierarchies_are_silent(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that moving a process or a thread to a cgroup sends an event that names it and the process that moved it.
 fn a_move_names_the_task_and_the_mover(rig: &mut Rig) -> Result<()> {
     let (from, to) = (rig.top.child("from")?, rig.top.child("to")?);
     let task = Work::Sleep.start(&from, rig.far)?;
@@ -102,7 +106,7 @@ fn a_move_names_the_task_and_the_mover(rig: &mut Rig) -> Result<()> {
     let threads = if hierarchy() == CgroupVersion::V2 { "cgroup.threads" } else { "tasks" };
     for (written, expected) in [("cgroup.procs", Moved::Process), (threads, Moved::Thread)] {
         to.write(written, task.pid())?;
-        let events = about(rig, to.id);
+        let events = events_about(rig, to.id);
         let as_moved = matches!(&events[..], [EventKind::Attached { pid, moved, by, .. }, EventKind::Write { file, .. }]
             if *pid == task.pid() && *moved == expected && by.pid == Pid(process::id()) && file.raw() == written);
         ensure!(as_moved, "{events:?}");
@@ -110,6 +114,7 @@ fn a_move_names_the_task_and_the_mover(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that a cgroup gets one exec event, for a process under a container's root and not for the runtime's own.
 fn only_the_first_exec_under_a_new_root_is_the_workloads(rig: &mut Rig) -> Result<()> {
     let (cgroup, root) = (rig.top.child("starting")?, tempfile::tempdir()?);
     let runtime = Work::Sleep.start(&cgroup, rig.far)?;
@@ -120,7 +125,7 @@ fn only_the_first_exec_under_a_new_root_is_the_workloads(rig: &mut Rig) -> Resul
         let syscall = format!("/proc/{}/wchan", process.pid());
         lab_tools::workload::wait_for("an exec", || Ok(fs::read_to_string(&syscall)?.contains("futex").then_some(())))?;
     }
-    let mut events = about(rig, cgroup.id);
+    let mut events = events_about(rig, cgroup.id);
     events.retain(|event| matches!(event, EventKind::Exec { .. }));
     let either = [&workload, &later].map(|process| vec![EventKind::Exec { cgroup: cgroup.id, pid: process.pid() }]);
     ensure!(either.contains(&events), "{events:?}");
@@ -152,11 +157,12 @@ fn start_under_root(root: &Path, cgroup: &Cgroup, cpu: Cpu) -> Result<Process> {
     Process::start(placed(&mut command, cgroup, cpu)?)
 }
 
+/// Checks that an event on a promised CPU wakes the ring's reader without `irq_work`, which a shared CPU does use.
 fn a_promised_cpu_wakes_the_reader_without_an_interrupt(rig: &mut Rig) -> Result<()> {
     const WRITES: u64 = 50;
     let (own, [promised, shared]) = (rig.top.child("own")?, rig.near);
     promise(&mut rig.probes, &own, &[promised]);
-    // Edge-triggered, as in the agent: only a wake-up makes it ready.
+    // Edge-triggered, as in the agent: only a wake-up makes the descriptor ready.
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     epoll::add(
         &poller,
@@ -181,13 +187,14 @@ fn a_promised_cpu_wakes_the_reader_without_an_interrupt(rig: &mut Rig) -> Result
                 Ok(())
             })?;
         }
-        // The kernel raises a few of its own; a wake-up from the probe would raise one for each write.
+        // The kernel raises a few IRQ work interrupts of its own; a wake-up from the probe would raise one per write.
         let raised = irq_work_interrupts(cpu)? - before;
         ensure!((raised < WRITES / 5) == (cpu == promised), "{raised} interrupts on CPU {cpu} for {WRITES} writes");
     }
     Ok(())
 }
 
+/// The count of IRQ work interrupts on `cpu`, from `/proc/interrupts`.
 fn irq_work_interrupts(cpu: Cpu) -> Result<u64> {
     let table = fs::read_to_string("/proc/interrupts")?;
     // Each architecture has its own label for the line.

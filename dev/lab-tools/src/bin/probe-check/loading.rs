@@ -1,4 +1,4 @@
-//! What the probes need in order to load, and what they say when they lack it.
+//! Checks what the probes need in order to load, and the errors when something is missing.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -28,7 +28,7 @@ pub enum Confinement {
     Unprivileged,
 }
 
-/// Attaches as the agent's container would, and prints how many sources are up or why none is.
+/// Attaches the probes with a container's capabilities and cgroup namespace. Prints the sources down, or the error.
 pub fn attach_confined(confinement: Confinement) -> Result<()> {
     // SAFETY: a new cgroup namespace changes nothing that this process holds.
     ensure!(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) } == 0, io::Error::last_os_error());
@@ -38,12 +38,13 @@ pub fn attach_confined(confinement: Confinement) -> Result<()> {
     };
     set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() })?;
     match Probes::attach(&probe_setup()) {
-        Ok(mut probes) => println!("down: {:?}, gap: {:?}", down(&probes), probes.collect().gap),
+        Ok(mut probes) => println!("down: {:?}, gap: {:?}", sources_down(&probes), probes.collect().gap),
         Err(error) => println!("{error}"),
     }
     Ok(())
 }
 
+/// Prints this kernel's BTF, patched so that the ring buffer's lock is a `spinlock_t`, which sleeps on `PREEMPT_RT`.
 pub fn print_btf_with_sleeping_ring() -> Result<()> {
     fn find(bytes: &[u8], wanted: &[u8]) -> Vec<usize> {
         bytes.windows(wanted.len()).enumerate().filter(|(_, found)| *found == wanted).map(|(at, _)| at).collect()
@@ -62,35 +63,40 @@ pub fn print_btf_with_sleeping_ring() -> Result<()> {
     Ok(io::Write::write_all(&mut io::stdout(), &bytes)?)
 }
 
-fn down(probes: &Probes) -> Vec<(Source, SourceState)> {
+/// The probe sources that are down, other than those that this kernel is too old for.
+fn sources_down(probes: &Probes) -> Vec<(Source, SourceState)> {
     // Linux 6.1 has no tracepoint for the senders of IPIs.
     let is_fault =
         |state: &SourceState| matches!(state, SourceState::Down(why) if !why.raw().contains("came in Linux 6.5"));
     probes.sources().into_iter().filter(|(_, state)| is_fault(state)).collect()
 }
 
+/// Checks that `CAP_BPF` and `CAP_PERFMON` suffice in a cgroup namespace, and that the error without them names both.
 fn two_capabilities_are_enough_in_a_cgroup_namespace(rig: &mut Rig) -> Result<()> {
     let cgroup = rig.top.child("agent")?;
     for (confinement, expected) in [("minimal", "down: [], gap: None"), ("unprivileged", "CAP_BPF and CAP_PERFMON")] {
         let output = placed(this_program()?.args(["attach", confinement]), &cgroup, rig.shared)?.output()?;
-        let said = String::from_utf8_lossy(&output.stdout);
-        ensure!(said.contains(expected) && said.lines().count() == 1, "{confinement}: {output:?}");
+        let output_text = String::from_utf8_lossy(&output.stdout);
+        ensure!(output_text.contains(expected) && output_text.lines().count() == 1, "{confinement}: {output:?}");
     }
     Ok(())
 }
 
+/// Checks that missing BTF gives a one-line error that names the kernel option and the file.
 fn no_btf_is_one_sentence(_: &mut Rig) -> Result<()> {
     let sys_root = tempfile::tempdir()?;
     let setup = ProbeSetup { sys_root: sys_root.path().into(), ..probe_setup() };
-    let said = Probes::attach(&setup).err().context("it attached")?.to_string();
+    let output_text = Probes::attach(&setup).err().context("it attached")?.to_string();
     ensure!(
-        said.contains("CONFIG_DEBUG_INFO_BTF") && said.contains("kernel/btf/vmlinux") && !said.contains('\n'),
-        said
+        output_text.contains("CONFIG_DEBUG_INFO_BTF")
+            && output_text.contains("kernel/btf/vmlinux")
+            && !output_text.contains('\n'),
+        output_text
     );
     Ok(())
 }
 
-/// Gives the loader a copy of this kernel's BTF in which one name is misspelt.
+/// Checks that only the write probes go down when their hook is missing, by misspelling its name in a copy of the BTF.
 fn a_missing_hook_takes_down_only_its_source(_: &mut Rig) -> Result<()> {
     let sys_root = tempfile::tempdir()?;
     fs::create_dir_all(sys_root.path().join("kernel/btf"))?;
@@ -101,7 +107,7 @@ fn a_missing_hook_takes_down_only_its_source(_: &mut Rig) -> Result<()> {
     btf[at + 1] = b'x';
     fs::write(sys_root.path().join("kernel/btf/vmlinux"), btf)?;
 
-    let down = down(&Probes::attach(&ProbeSetup { sys_root: sys_root.path().into(), ..probe_setup() })?);
+    let down = sources_down(&Probes::attach(&ProbeSetup { sys_root: sys_root.path().into(), ..probe_setup() })?);
     let explained =
         matches!(&down[..], [(Source::WriteProbes, SourceState::Down(why))] if why.raw().contains("who wrote"));
     ensure!(explained, "{down:?}");
@@ -127,6 +133,7 @@ fn every_offset_agrees_with_bpftool(_: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// The bit offset of the member at the dotted `path` in `structure`, according to bpftool's dump.
 fn dumped_bits(types: &BTreeMap<&str, &str>, structure: &str, path: &str) -> Option<u32> {
     let (first, rest) = path.split_once('.').unwrap_or((path, ""));
     structure.lines().skip(1).find_map(|member| {

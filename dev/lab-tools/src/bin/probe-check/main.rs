@@ -1,4 +1,4 @@
-//! Checks the real probes against the kernel's own accounts. It takes over CPUs, so it is for the lab's guest only.
+//! Checks the real probes against the kernel's own accounting. It takes over CPUs, so it is for the lab's guest only.
 
 mod events;
 mod loading;
@@ -17,7 +17,7 @@ use self::rig::Rig;
 
 type Check = (&'static str, fn(&mut Rig) -> Result<()>);
 
-/// Names each check after its function.
+/// Defines a module's `CHECKS`, naming each check after its function.
 macro_rules! checks {
     ($($check:ident),* $(,)?) => {
         pub const CHECKS: &[crate::Check] = &[$((stringify!($check), $check)),*];

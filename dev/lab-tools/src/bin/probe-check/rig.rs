@@ -15,11 +15,11 @@ use pinwarden::probes::{EventKind, OwnedCpus, Probes, RawRun};
 pub struct Rig {
     pub probes: Probes,
     pub top: Cgroup,
-    /// Where the checks themselves run.
+    /// The CPU on which the checks themselves run.
     pub shared: Cpu,
     /// Two CPUs of the second NUMA node.
     pub near: [Cpu; 2],
-    /// A CPU of the first.
+    /// A CPU of the first NUMA node.
     pub far: Cpu,
 }
 
@@ -35,6 +35,7 @@ impl Rig {
         Ok(Self { probes: Probes::attach(&probe_setup())?, top: Cgroup::at_root("probe-check")?, shared, near, far })
     }
 
+    /// Clears all promises and followed threads, and discards pending events and runs.
     pub fn reset(&mut self) {
         self.probes.publish(&[], &CpuSet::new());
         self.probes.follow(&BTreeMap::new());
@@ -42,11 +43,13 @@ impl Rig {
         self.probes.collect();
     }
 
+    /// Drains the probes' pending events.
     pub fn events(&mut self) -> Vec<EventKind> {
         self.probes.events().into_iter().map(|event| event.kind).collect()
     }
 }
 
+/// Tells the probes that `cpus` are promised to `cgroup`, replacing any earlier promise.
 pub fn promise(probes: &mut Probes, cgroup: &Cgroup, cpus: &[Cpu]) {
     let cpus: CpuSet = cpus.iter().copied().collect();
     probes.publish(&[OwnedCpus { cgroups: vec![cgroup.id], cpus: cpus.clone() }], &cpus);
@@ -56,12 +59,12 @@ pub fn promise(probes: &mut Probes, cgroup: &Cgroup, cpus: &[Cpu]) {
 pub struct Observed {
     pub runs: Vec<RawRun>,
     pub tally: Tally,
-    /// The scheduler's account of the same process.
+    /// The same process's CPU time according to the scheduler.
     used: Duration,
 }
 
 impl Observed {
-    /// Collects again and again, so that a stretch counted twice would show.
+    /// Observes until `process` has run for a second. It collects repeatedly, so that time counted twice would show.
     pub fn over_a_second(probes: &mut Probes, cgroup: &Cgroup, process: &Process) -> Result<Self> {
         probes.collect();
         let before = process.cpu_time()?;
@@ -80,19 +83,21 @@ impl Observed {
         Ok(Self { runs, tally, used })
     }
 
+    /// Fails unless the probes charged the process's CPU time to within 10%.
     pub fn all_charged(&self) -> Result<()> {
         let (charged, used) = (self.tally.time, self.used);
         ensure!(charged.abs_diff(used) < used / 10, "charged {charged:?}, but the scheduler counts {used:?}");
         Ok(())
     }
 
+    /// Fails if the probes charged any run to the cgroup.
     pub fn none_charged(&self) -> Result<()> {
         ensure!(self.runs.is_empty(), "charged {:?}", self.runs);
         Ok(())
     }
 }
 
-/// Waits until a process is past its start-up and at its work.
+/// Waits until a process has finished starting and is running its workload.
 pub fn busy(process: Process) -> Result<Process> {
     let start = process.cpu_time()?;
     wait_for("the workload to start", || Ok((process.cpu_time()? > start + Duration::from_millis(400)).then_some(())))?;

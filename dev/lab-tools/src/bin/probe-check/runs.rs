@@ -1,4 +1,4 @@
-//! Time on promised CPUs and off them, above all by tasks that never switch out.
+//! Checks how the probes charge run time on and off promised CPUs, above all for tasks that never switch out.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,6 +22,7 @@ crate::checks![
     migrations_are_counted_by_scope,
 ];
 
+/// Checks that a task that sleeps and wakes is charged only on another's promised CPU, or off its own.
 fn a_switching_task_is_charged_only_where_it_offends(rig: &mut Rig) -> Result<()> {
     let (own, other, [cpu, elsewhere]) = (rig.top.child("own")?, rig.top.child("other")?, rig.near);
     let task = busy(Work::Burst.start(&own, cpu)?)?;
@@ -42,18 +43,20 @@ fn a_switching_task_is_charged_only_where_it_offends(rig: &mut Rig) -> Result<()
     Ok(())
 }
 
+/// Checks that a poller is charged even if it has not switched since before the probes were attached.
 fn a_poller_that_was_there_before_the_probes_is_charged(rig: &mut Rig) -> Result<()> {
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
     let task = busy(Work::Poll.start(&other, cpu)?)?;
     let mut probes = Probes::attach(&probe_setup())?;
     promise(&mut probes, &own, &[cpu]);
     let seen = Observed::over_a_second(&mut probes, &other, &task)?;
-    // Longer than three collections. It need be no more, since kernel threads take the CPU a few times a second.
+    // The longest run outlasts three collections. Expect no more: kernel threads take the CPU a few times a second.
     ensure!(seen.tally.longest > Duration::from_millis(100), "{:?}", seen.tally);
     ensure!(seen.runs.iter().all(|run| run.pid == task.pid() && run.comm.raw() == "probe-check"), "{:?}", seen.runs);
     seen.all_charged()
 }
 
+/// Checks that a running poller starts and stops being charged as its CPU's promise changes owner.
 fn a_poller_follows_the_promises_that_change_under_it(rig: &mut Rig) -> Result<()> {
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
     promise(&mut rig.probes, &own, &[cpu]);
@@ -65,6 +68,7 @@ fn a_poller_follows_the_promises_that_change_under_it(rig: &mut Rig) -> Result<(
     Observed::over_a_second(&mut rig.probes, &own, &task)?.none_charged()
 }
 
+/// Checks that a running poller is charged once moved out of the owner's cgroup, unless followed as the owner's.
 fn a_poller_follows_its_moves_between_cgroups(rig: &mut Rig) -> Result<()> {
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
     for cgroup in [&own, &other] {
@@ -79,6 +83,7 @@ fn a_poller_follows_its_moves_between_cgroups(rig: &mut Rig) -> Result<()> {
     Observed::over_a_second(&mut rig.probes, &other, &task)?.none_charged()
 }
 
+/// Checks that a followed thread outside its cgroup and its promise is charged as a stray of its home cgroup.
 fn a_followed_thread_escapes_as_its_home(rig: &mut Rig) -> Result<()> {
     let (own, other, [cpu, elsewhere]) = (rig.top.child("own")?, rig.top.child("other")?, rig.near);
     promise(&mut rig.probes, &own, &[cpu]);
@@ -91,6 +96,7 @@ fn a_followed_thread_escapes_as_its_home(rig: &mut Rig) -> Result<()> {
     Observed::over_a_second(&mut rig.probes, &other, &task)?.none_charged()
 }
 
+/// Checks that cgroups created under an owner count as the owner's before the promises are published again.
 fn a_new_child_cgroup_is_the_owners_at_once(rig: &mut Rig) -> Result<()> {
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
     promise(&mut rig.probes, &own, &[cpu]);
@@ -102,6 +108,7 @@ fn a_new_child_cgroup_is_the_owners_at_once(rig: &mut Rig) -> Result<()> {
     Observed::over_a_second(&mut rig.probes, &grandchild, &task)?.all_charged()
 }
 
+/// Checks that neither of two owners is charged on a CPU that is promised to both.
 fn owners_may_overlap(rig: &mut Rig) -> Result<()> {
     let (first, second, cpu) = (rig.top.child("first")?, rig.top.child("second")?, rig.near[0]);
     let owners = [&first, &second].map(|cgroup| OwnedCpus { cgroups: vec![cgroup.id], cpus: cpu.into() });
@@ -113,6 +120,7 @@ fn owners_may_overlap(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that a migration is counted as inside the promise, across NUMA nodes or outside the promise.
 fn migrations_are_counted_by_scope(rig: &mut Rig) -> Result<()> {
     let (own, [first, second]) = (rig.top.child("own")?, rig.near);
     promise(&mut rig.probes, &own, &[first, second, rig.far]);

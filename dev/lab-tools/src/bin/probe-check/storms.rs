@@ -19,9 +19,10 @@ crate::checks![
     a_fork_storm_is_one_run,
 ];
 
-/// The entries in each hash map where a check means to fill it.
+/// The capacity of each hash map in the checks that fill one.
 const SMALL: u32 = 32;
 
+/// Checks that a full ring buffer counts and reports every dropped event, keeps charging run time, and recovers.
 fn a_full_ring_counts_every_loss_and_spares_the_totals(rig: &mut Rig) -> Result<()> {
     const WRITES: u64 = 100_000;
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
@@ -48,6 +49,7 @@ fn a_full_ring_counts_every_loss_and_spares_the_totals(rig: &mut Rig) -> Result<
     Ok(())
 }
 
+/// Checks that overflowing the map of runs is reported as a gap, and that charging then resumes.
 fn a_full_map_of_runs_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     let (own, cpu) = (rig.top.child("own")?, rig.near[0]);
     let crowd = (0..2 * SMALL).map(|number| rig.top.child(&number.to_string())).collect::<Result<Vec<_>>>()?;
@@ -62,6 +64,7 @@ fn a_full_map_of_runs_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     Observed::over_a_second(&mut probes, &crowd[0], &task)?.all_charged()
 }
 
+/// Checks that overflowing the map of owners is reported as a gap until the owners fit again.
 fn a_full_map_of_owners_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     let mut probes = Probes::attach_with_capacity(&probe_setup(), SMALL)?;
     let cpus = rig.near[0].into();
@@ -74,6 +77,7 @@ fn a_full_map_of_owners_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that removed cgroups free their map entries.
 fn cgroups_made_and_removed_leave_nothing_behind(rig: &mut Rig) -> Result<()> {
     let own = rig.top.child("own")?;
     let mut probes = Probes::attach_with_capacity(&probe_setup(), SMALL)?;
@@ -88,6 +92,7 @@ fn cgroups_made_and_removed_leave_nothing_behind(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that the short-lived children of one cgroup on one CPU are aggregated into a single run.
 fn a_fork_storm_is_one_run(rig: &mut Rig) -> Result<()> {
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
     promise(&mut rig.probes, &own, &[cpu]);

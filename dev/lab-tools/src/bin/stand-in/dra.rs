@@ -1,4 +1,4 @@
-//! Prepares kubelet's claims as CDI files, and pins the container that has a claim's variable.
+//! Mocks dra-driver-cpu: prepares kubelet's claims as CDI files, and pins the container that has a claim's variable.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -69,6 +69,7 @@ struct Driver {
     prepared: Arc<Mutex<BTreeMap<String, CpuSet>>>,
 }
 
+/// Registers with kubelet as a DRA driver, and serves kubelet and the runtime, allocating from `cpus`.
 pub fn run(cpus: CpuSet) -> Result<()> {
     let driver = Driver { cpus, prepared: Arc::default() };
     let (for_kubelet, claims, registration) = (driver.clone(), grpc::listen(SOCKET)?, grpc::listen(REGISTRATION)?);
@@ -84,10 +85,12 @@ pub fn run(cpus: CpuSet) -> Result<()> {
 }
 
 impl Driver {
+    /// Locks the CPUs of each prepared claim, keyed by the claim's UID.
     fn prepared(&self) -> MutexGuard<'_, BTreeMap<String, CpuSet>> {
         self.prepared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Handles kubelet's `NodePrepareResources` or `NodeUnprepareResources` call.
     fn answer(&self, method: &str, request: &[u8]) -> Result<Vec<u8>> {
         let mut response = Response::default();
         for Claim { uid } in Request::decode(request)?.claims {
@@ -118,7 +121,7 @@ impl Policy for Driver {
         Ok((!cpus.is_empty()).then_some(cpus))
     }
 
-    /// The real driver leaves the pool narrow until its next update.
+    /// Like the real driver, does not widen the shared pool until its next update.
     fn stop(&mut self, _: &str) -> Result<bool> {
         Ok(false)
     }

@@ -8,14 +8,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use http::{HeaderMap, HeaderValue, Response};
 
-/// A flag for compression, and the length.
+/// The size of a gRPC message's prefix: the compression flag and the length.
 const PREFIX: usize = 5;
 
+/// Binds a Unix socket, creating its directory.
 pub fn listen(socket: &str) -> Result<UnixListener> {
     fs::create_dir_all(Path::new(socket).parent().context("no directory")?)?;
     Ok(UnixListener::bind(socket)?)
 }
 
+/// Serves unary gRPC calls forever. `answer` maps a method's path and a request to the response.
 pub fn serve(listener: &UnixListener, answer: impl Fn(&str, &[u8]) -> Result<Vec<u8>> + Clone + Send + 'static) {
     for stream in listener.incoming().flatten() {
         let run_session = async {
@@ -46,7 +48,7 @@ pub fn serve(listener: &UnixListener, answer: impl Fn(&str, &[u8]) -> Result<Vec
     }
 }
 
-/// Gives every call the same reply. Kubelet's registration has a path for its authority, which `h2` refuses.
+/// Gives every call the same reply, without `h2`: it refuses kubelet's registration, whose `:authority` is a path.
 pub fn repeat(listener: &UnixListener, reply: &[u8]) {
     for stream in listener.incoming().flatten() {
         let Err(error) = repeat_to(stream, reply);
@@ -54,12 +56,13 @@ pub fn repeat(listener: &UnixListener, reply: &[u8]) {
     }
 }
 
+/// Speaks minimal HTTP/2 on one connection, answering each call with `reply`, until the connection fails.
 fn repeat_to(mut kubelet: UnixStream, reply: &[u8]) -> Result<std::convert::Infallible> {
     const DATA: u8 = 0;
     const HEADERS: u8 = 1;
     const SETTINGS: u8 = 4;
     const PING: u8 = 6;
-    /// The end of a stream, or an acknowledgement.
+    /// The flag `END_STREAM`, or `ACK` on `SETTINGS` and `PING`.
     const LAST: u8 = 1;
     const END_OF_HEADERS: u8 = 4;
     let frame = |kind: u8, flags: u8, stream: &[u8], body: &[u8]| {
@@ -87,6 +90,7 @@ fn repeat_to(mut kubelet: UnixStream, reply: &[u8]) -> Result<std::convert::Infa
     }
 }
 
+/// Prepends gRPC's compression flag and length to `message`.
 fn prefixed(message: &[u8]) -> Result<Vec<u8>> {
     Ok([&[0][..], &u32::try_from(message.len())?.to_be_bytes(), message].concat())
 }

@@ -23,7 +23,7 @@ enum Command {
 
 fn main() -> Result<()> {
     let online: CpuSet = fs::read_to_string("/sys/devices/system/cpu/online")?.trim().parse()?;
-    // Both keep a reserved CPU out of the shared pool.
+    // Both real allocators keep a reserved CPU out of the shared pool.
     let cpus = online.iter().skip(1).collect();
     match Command::parse() {
         Command::Dra => dra::run(cpus),
@@ -31,12 +31,12 @@ fn main() -> Result<()> {
     }
 }
 
-/// Whole cores first, as the lab numbers them.
+/// Picks the lowest `count` free CPUs outside core 0, which in the lab's numbering fills whole cores first.
 fn pick(free: &CpuSet, count: usize) -> CpuSet {
     free.iter().filter(|cpu| cpu.number() > 1).take(count).collect()
 }
 
-/// By a rename, as both allocators do.
+/// Replaces a JSON file atomically by a rename, as both real allocators do.
 fn replace(path: &Path, content: &serde_json::Value) -> Result<()> {
     let draft = path.with_extension("saving");
     fs::create_dir_all(path.parent().context("no directory")?)?;

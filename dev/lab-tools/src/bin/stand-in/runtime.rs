@@ -17,10 +17,11 @@ pub struct Creation {
 }
 
 pub trait Policy {
-    /// The container's own CPUs, or `None` for the shared pool.
+    /// Allocates for a new container. Returns its cpuset, or `None` for the shared pool.
     fn create(&mut self, creation: &Creation) -> Result<Option<CpuSet>>;
-    /// Whether the others get its CPUs back at once.
+    /// Handles a container's stop. Returns whether the shared containers get its CPUs back at once.
     fn stop(&mut self, id: &str) -> Result<bool>;
+    /// The CPUs of the shared pool.
     fn pool(&self) -> CpuSet;
 }
 
@@ -36,6 +37,7 @@ struct Environment {
     entries: Vec<String>,
 }
 
+/// Registers with the runtime as an NRI plugin, and applies `policy` until the connection closes.
 pub fn serve(mut policy: impl Policy) -> Result<()> {
     let mut runtime = UnixStream::connect("/var/run/nri/nri.sock")?;
     let payload = api::Registration { name: "stand-in".into(), index: "10".into() }.encode_to_vec();
@@ -61,6 +63,7 @@ pub fn serve(mut policy: impl Policy) -> Result<()> {
     }
 }
 
+/// Handles one NRI request and returns the encoded response. `on_pool` tracks the IDs of the shared containers.
 fn answer(request: &api::Request, policy: &mut impl Policy, on_pool: &mut BTreeSet<String>) -> Result<Vec<u8>> {
     let payload = &request.payload[..];
     Ok(match request.method.as_str() {
@@ -92,6 +95,7 @@ fn answer(request: &api::Request, policy: &mut impl Policy, on_pool: &mut BTreeS
     })
 }
 
+/// The NRI updates that set each container's cpuset to `pool`.
 fn updates(containers: &BTreeSet<String>, pool: &CpuSet) -> Vec<api::Update> {
     let linux = Some(api::LinuxUpdate { resources: Some(resources(pool)) });
     containers
@@ -100,6 +104,7 @@ fn updates(containers: &BTreeSet<String>, pool: &CpuSet) -> Vec<api::Update> {
         .collect()
 }
 
+/// NRI resources that set only the cpuset.
 fn resources(cpus: &CpuSet) -> api::Resources {
     api::Resources { memory: None, cpu: Some(api::Cpu { cpus: cpus.to_string(), ..api::Cpu::default() }) }
 }

@@ -1,4 +1,4 @@
-//! Gives each Guaranteed container its whole CPUs, and the shared pool too if it asks for a part of one more.
+//! Mocks the topology-aware policy: a Guaranteed container gets its whole CPUs, and the shared pool for any fraction.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -17,10 +17,11 @@ struct TopologyAware {
     cpus: CpuSet,
     pods: BTreeMap<String, Value>,
     containers: BTreeMap<String, Value>,
-    /// Exclusive CPUs, and millicores of the pool.
+    /// By container ID: its exclusive CPUs, and its millicores of the shared pool.
     grants: BTreeMap<String, (CpuSet, usize)>,
 }
 
+/// Writes an empty cache file, and serves the runtime, allocating from `cpus`.
 pub fn run(cpus: CpuSet) -> Result<()> {
     let policy = TopologyAware { cpus, ..TopologyAware::default() };
     policy.save()?;
@@ -28,6 +29,7 @@ pub fn run(cpus: CpuSet) -> Result<()> {
 }
 
 impl TopologyAware {
+    /// Writes the policy's cache file, from which the agent reads the promises.
     fn save(&self) -> Result<()> {
         let grants = self.grants.iter().map(|(id, (cpus, part))| (id, json!({"Exclusive": cpus, "Part": part})));
         let allocations = serde_json::to_string(&grants.collect::<BTreeMap<_, _>>())?;

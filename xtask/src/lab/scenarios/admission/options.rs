@@ -1,4 +1,4 @@
-//! Draws options that a kubelet of some release accepts.
+//! Picks random CPU manager options that a given kubelet release accepts.
 
 use anyhow::Result;
 use fastrand::Rng;
@@ -11,13 +11,13 @@ const NUMA: &str = "distribute-cpus-across-numa";
 const UNCORE: &str = "prefer-align-cpus-by-uncorecache";
 const WHOLE: &str = "full-pcpus-only";
 const SOCKET: &str = "align-by-socket";
-/// Each with the first minor release here that has it.
+/// Each policy option, with the first minor release in the lab that has it.
 const OPTIONS: [(&str, u64); 6] =
     [(WHOLE, 29), (NUMA, 29), (SOCKET, 29), (CORES, 31), (UNCORE, 32), ("strict-cpu-reservation", 32)];
 const CONFLICTS: [[&str; 2]; 5] =
     [[CORES, WHOLE], [CORES, NUMA], [UNCORE, CORES], [UNCORE, NUMA], [SOCKET, "single-numa-node"]];
 
-/// Thirty steps, seeded by the release.
+/// Proves that the allocator predicts kubelet 1.`minor` over thirty random steps, under options seeded by `minor`.
 pub fn with_random_options(lab: &Lab, minor: u64) -> Result<()> {
     let mut random = Rng::with_seed(minor);
     let policy = ["none", "best-effort", "restricted", "single-numa-node"][random.usize(..4)];

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::lab::{Lab, Pod, wait_until};
 
+/// Proves that `plan` forecasts `infeasible` for a resize that kubelet then refuses.
 pub fn refused(lab: &Lab) -> Result<()> {
     plan_and_resize(lab, "infeasible", |status| {
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
@@ -13,10 +14,12 @@ pub fn refused(lab: &Lab) -> Result<()> {
     })
 }
 
+/// Proves that `plan` forecasts a resize that kubelet reports as applied without changing the CPUs.
 pub fn claimed(lab: &Lab) -> Result<()> {
     plan_and_resize(lab, "applied", |status| status["containerStatuses"][0]["resources"]["requests"]["cpu"] == "4")
 }
 
+/// Checks that `plan` gives `forecast` for growing to 4 CPUs, then resizes and waits until the pod's status agrees.
 fn plan_and_resize(lab: &Lab, forecast: &str, came_true: fn(&Value) -> bool) -> Result<()> {
     lab.start_agent("")?;
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;

@@ -8,7 +8,7 @@ use crate::lab::{Container, Lab, Pod, wait_for};
 
 const PREDICTIONS: &str = "pinwarden_admission_predictions_total";
 
-/// `allocatable` is what kubelet's reservation leaves of the CPUs.
+/// Proves that `simulate` matches kubelet over `count` random steps. `allocatable` is the CPU left after reservation.
 pub fn compare(lab: &Lab, seed: u64, count: usize, allocatable: &str) -> Result<()> {
     // Admission comes before the sandbox, so a runtime that does not exist saves starting anything.
     let runtime = format!("absent-{seed}");
@@ -60,7 +60,7 @@ fn random_pod(name: &str, random: &mut Rng) -> Pod {
     }
 }
 
-/// What kubelet made of a pod, in the shape of a step. A rejected pod is deleted again.
+/// Submits a pod, and returns kubelet's decision in the form of a `simulate` step. A rejected pod is deleted.
 fn admit(lab: &Lab, pod: &Pod, runtime: &str) -> Result<Value> {
     let decided = decide(lab, pod)?;
     if decided["status"]["phase"] == "Failed" {
@@ -71,6 +71,7 @@ fn admit(lab: &Lab, pod: &Pod, runtime: &str) -> Result<Value> {
     Ok(json!({"outcome": "applied", "cpus": if entries.is_null() { json!({}) } else { entries }}))
 }
 
+/// Creates a pod, and returns its object once kubelet has admitted or rejected it.
 fn decide(lab: &Lab, pod: &Pod) -> Result<Value> {
     lab.create(pod)?;
     wait_for(&format!("kubelet decides on {}", pod.name()), || {
@@ -78,7 +79,7 @@ fn decide(lab: &Lab, pod: &Pod) -> Result<Value> {
     })
 }
 
-/// Returns once its CPUs are back in the pool.
+/// Deletes a pod, and waits until its CPUs are back in the shared pool.
 fn remove(lab: &Lab, name: &str, runtime: &str) -> Result<()> {
     if lab.guest().keeps_last_admission() {
         let next = Pod::new(&format!("after-{name}"), [Container::unlimited("app")]).runtime(runtime);
@@ -87,7 +88,7 @@ fn remove(lab: &Lab, name: &str, runtime: &str) -> Result<()> {
     lab.delete(name)
 }
 
-/// Kubelet drops an entry and returns its CPUs in two writes.
+/// The shared pool once the checkpoint stops changing. Kubelet drops an entry and returns its CPUs in two writes.
 fn settled_pool(lab: &Lab) -> Result<Value> {
     let mut last = Value::Null;
     wait_for("the checkpoint is at rest", || {
@@ -96,9 +97,10 @@ fn settled_pool(lab: &Lab) -> Result<Value> {
     })
 }
 
+/// Fails unless the predicted step is exact, and matches what kubelet did.
 fn check_step(seen: &Value, predicted: &Value) -> Result<()> {
     let same = ["outcome", "cpus", "shared"].iter().all(|field| seen[field] == predicted[field]);
-    // Kubelet does its request accounting last and the engine first, so they can name different causes for that.
+    // Kubelet checks requests last and the engine first, so for a full node they can give different reasons.
     let same_reason = match predicted["reason"].as_str() {
         Some("smt_alignment") => seen["kubelet_reason"] == "SMTAlignmentError",
         Some("topology_affinity") => seen["kubelet_reason"] == "TopologyAffinityError",
@@ -109,7 +111,8 @@ fn check_step(seen: &Value, predicted: &Value) -> Result<()> {
     Ok(())
 }
 
-/// A pod that is deleted at once can come and go between two of the agent's views, so not every one is counted.
+/// Checks that the agent's live predictions matched kubelet for at least half of the pinned pods, and never differed.
+/// A short-lived pod can come and go between two of the agent's views, so not every one is counted.
 fn check_audit(lab: &Lab, pinned: usize) -> Result<()> {
     let at_least = f64::from(u32::try_from(pinned.div_ceil(2))?);
     let metrics = wait_for("the agent has audited the admissions", || {

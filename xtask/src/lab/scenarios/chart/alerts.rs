@@ -15,14 +15,17 @@ use crate::lab::{Lab, Pod, wait_until};
 const GRAFANA_VARIABLES: [(&str, &str); 5] =
     [("$nodes", ".+"), ("$node", "node1"), ("$namespace", "default"), ("$pod", "owner"), ("$__rate_interval", "5m")];
 
+/// The labels of the alert `PinwardenBlind`.
 fn blind() -> Value {
     json!({"alertname": "PinwardenBlind", "node": "node1"})
 }
 
+/// The labels of the alert `name` about the pod `owner`.
 fn owner_alert(name: &str) -> Value {
     json!({"alertname": name, "node": "node1", "namespace": "default", "pod": "owner", "container": "app"})
 }
 
+/// Proves that alerts fire, dashboards have data, and the journal survives an upgrade and a clean uninstall.
 pub fn from_install_to_uninstall(lab: &Lab) -> Result<()> {
     let programs = || lab.sh("bpftool prog show | grep -c ': tracing ' || true");
     let programs_before = programs()?;
@@ -73,6 +76,7 @@ fn every_dashboard_query_has_data(prometheus: &Prometheus) -> Result<()> {
     Ok(())
 }
 
+/// Proves that a wrong `kubeletDir` fires `PinwardenBlind`, and that the agent's log names the value to fix.
 pub fn wrong_kubelet_dir(lab: &Lab) -> Result<()> {
     define_operator_resources(lab)?;
     lab.undo_later("rm -rf /var/lib/k0s");

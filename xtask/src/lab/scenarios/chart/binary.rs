@@ -10,6 +10,7 @@ use crate::host::process::run;
 use crate::host::{target_dir, workspace};
 use crate::lab::{Lab, Pod};
 
+/// Proves that the static image, installed from the least-privilege manifest, catches a drift.
 pub fn static_image_from_plain_manifests(lab: &Lab) -> Result<()> {
     import_image(lab, &dist::build_static()?)?;
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
@@ -21,9 +22,9 @@ pub fn static_image_from_plain_manifests(lab: &Lab) -> Result<()> {
     outcome
 }
 
-/// Installs what is committed, from outside the checkout so that its cargo configuration does not apply.
+/// Proves that `cargo install --git` builds a working agent. It runs outside the checkout, to avoid its Cargo config.
 pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
-    // Cargo takes a git checkout's files never to change, so in a used target directory it would link old crates.
+    // Use a fresh target directory: Cargo assumes that git sources never change, and would link stale crates.
     let scratch = tempfile::tempdir_in(target_dir())?;
     let root = scratch.path().join("installed");
     let mut cargo = Command::new("cargo");
@@ -35,12 +36,13 @@ pub fn installed_from_git_under_systemd(lab: &Lab) -> Result<()> {
     catches_a_drift_under_the_unit(lab, "")
 }
 
+/// Proves that the shipped systemd unit lets the agent name writers with fanotify.
 pub fn unit_allows_fanotify(lab: &Lab) -> Result<()> {
     lab.sh("ln -sf pinwarden /usr/local/bin/installed")?;
     catches_a_drift_under_the_unit(lab, "PINWARDEN_WRITE_PROBE=fanotify")
 }
 
-/// The lab has a unit and a binary of the usual names, so these are called `installed`.
+/// Checks that the agent catches a drift under the shipped unit. Both are named `installed`: the lab uses `pinwarden`.
 fn catches_a_drift_under_the_unit(lab: &Lab, setting: &str) -> Result<()> {
     let unit = std::fs::read_to_string(workspace().join(dist::sources::UNIT))?;
     lab.undo_later("rm /etc/systemd/system/lab-installed.service /etc/default/pinwarden; systemctl daemon-reload");

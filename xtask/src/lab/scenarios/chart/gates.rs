@@ -7,6 +7,7 @@ use crate::lab::{Lab, Pod, wait_for};
 
 const GATES: &str = "pinwarden.io/resize-gates";
 
+/// Proves that the admission policy refuses a pod's resize until all its resize gates are removed.
 pub fn hold_a_resize(lab: &Lab) -> Result<()> {
     let release = Release::without_image(lab, "resizeGates.enabled=true,nodeSelector.lab=no-node")?;
     // Bound to no real node, since only the API server's answer matters.

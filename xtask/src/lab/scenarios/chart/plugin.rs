@@ -1,4 +1,4 @@
-//! `kubectl pinwarden`, through the real API server and kubelet, as people with few rights.
+//! `kubectl pinwarden`, through the real API server and kubelet, as users with few permissions.
 
 use agent_engine::status::{FindingKind, Verdict};
 use anyhow::{Result, ensure};
@@ -17,6 +17,7 @@ fn install_for<'a>(lab: &'a Lab, user: &str, values: &str) -> Result<(Release<'a
     Ok((release, lab.user(user)?))
 }
 
+/// Proves that the plugin's read-only commands work with the reader Role, and reveal nothing without it.
 pub fn asks(lab: &Lab) -> Result<()> {
     let (_release, reader) = install_for(lab, "reader", "privileged=false")?;
     let owner = lab.run(&Pod::exclusive("owner", 2, "").label("app", "du"))?;
@@ -61,8 +62,8 @@ pub fn asks(lab: &Lab) -> Result<()> {
         "snapshot",
         "fit -f even.json",
     ] {
-        let told = stranger.run_plugin(question, 2, &["pinwarden-reader"])?;
-        ensure!(told.is_empty(), "without the Role, `{question}` tells {told}");
+        let stdout = stranger.run_plugin(question, 2, &["pinwarden-reader"])?;
+        ensure!(stdout.is_empty(), "without the Role, `{question}` tells {stdout}");
     }
     let entered = reader.kubectl(["auth", "can-i", "create", "pods", "--subresource=exec", "--namespace=pinwarden"])?;
     ensure!(entered.stdout.trim() == "no", "the Role allows exec: {entered:?}");
@@ -76,7 +77,7 @@ pub fn asks(lab: &Lab) -> Result<()> {
     unanswered.map(drop)
 }
 
-/// Blocks the `state` thread in opening a FIFO, as a hung disk would.
+/// Checks that a stuck agent gives `unknown`. Its `state` thread is blocked opening a FIFO, as on a hung disk.
 fn a_stuck_agent_is_unknown(lab: &Lab, reader: &User) -> Result<()> {
     const FIFO: &str = "/var/lib/pinwarden/trace.request";
     const STALE: &str = "has not judged the node";
@@ -93,7 +94,7 @@ fn a_stuck_agent_is_unknown(lab: &Lab, reader: &User) -> Result<()> {
     wait_until("the agent judges again", || Ok(!lab.status()?.stale))
 }
 
-/// The node has two NUMA nodes of three cores, and one pod and the reserved CPU are on the first.
+/// Checks `fit` against kubelet. There are two NUMA nodes of three cores; the first has one pod and the reserved CPU.
 fn fit_agrees_with_kubelet(lab: &Lab, reader: &User) -> Result<()> {
     for (name, cpus, refusal) in
         [("odd", 3, Some("SMTAlignmentError")), ("wide", 8, Some("TopologyAffinityError")), ("even", 4, None)]
@@ -124,6 +125,7 @@ fn fit_agrees_with_kubelet(lab: &Lab, reader: &User) -> Result<()> {
     Ok(())
 }
 
+/// Checks that `explain deploy/NAME` finds a Deployment's pod.
 fn finds_a_deployment(lab: &Lab, reader: &User) -> Result<()> {
     let labels = json!({"app": "upf"});
     let template = json!({"metadata": {"labels": labels}, "spec": Pod::exclusive("upf", 2, "").json()["spec"]});
@@ -132,12 +134,13 @@ fn finds_a_deployment(lab: &Lab, reader: &User) -> Result<()> {
         "spec": {"selector": {"matchLabels": labels}, "template": template},
     }))?;
     lab.wait_for_status("its pod is held", |status| {
-        let is_it = |one: &&agent_engine::status::ContainerStatus| one.subject.pod.raw().starts_with("upf-");
-        status.containers.iter().find(is_it).filter(|one| one.verdict == Verdict::Held).map(drop)
+        let is_upf = |one: &&agent_engine::status::ContainerStatus| one.subject.pod.raw().starts_with("upf-");
+        status.containers.iter().find(is_upf).filter(|one| one.verdict == Verdict::Held).map(drop)
     })?;
     reader.run_plugin("explain deploy/upf", 0, &["default/upf-", "held"]).map(drop)
 }
 
+/// Proves that `kubectl pinwarden resize` grows and shrinks a pod as planned, and changes nothing when it refuses.
 pub fn resizes(lab: &Lab) -> Result<()> {
     let (_release, tuner) = install_for(lab, "tuner", "mode=manage,manage.reservedCpus=0-1")?;
     let owner = lab.run(&Pod::follower("owner"))?;

@@ -23,6 +23,7 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
+    /// Starts Prometheus with the release's scrape settings and rules, and waits for its first scrape.
     pub fn start(lab: &Lab, release: &Release<'_>) -> Result<Self> {
         let data = TempDir::new()?;
         let endpoint = &release.object("podmonitor")?["spec"]["podMetricsEndpoints"][0];
@@ -56,6 +57,7 @@ impl Prometheus {
         Ok(prometheus)
     }
 
+    /// Whether a query returns any sample that is not NaN.
     pub fn has_data(&self, expression: &str) -> Result<bool> {
         Ok(self.query(expression)?.iter().any(|series| series["value"][1] != "NaN"))
     }
@@ -71,6 +73,7 @@ impl Prometheus {
         waited.with_context(|| format!("expected {}, firing {}", json!(expected), json!(firing)))
     }
 
+    /// Runs an instant query, and returns its series.
     fn query(&self, expression: &str) -> Result<Vec<Value>> {
         let request = ureq::get(format!("http://127.0.0.1:{}/api/v1/query", self.port)).query("query", expression);
         let request = request.config().proxy(None).http_status_as_error(false).build();

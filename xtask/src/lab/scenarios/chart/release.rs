@@ -27,6 +27,7 @@ impl<'a> Release<'a> {
         Ok(release)
     }
 
+    /// Installs the chart without importing the image or waiting for an agent.
     pub fn without_image(lab: &'a Lab, values: &str) -> Result<Self> {
         let release = Self(lab);
         let flags = format!("--create-namespace --set image.pullPolicy=Never,clearAfter=2s,{values}");
@@ -60,6 +61,7 @@ impl<'a> Release<'a> {
         self.0.sh(&format!("ctr -n k8s.io tasks exec --exec-id lab-$$ {id} pinwarden {arguments}"))
     }
 
+    /// Runs `helm ARGUMENTS` in the release's namespace.
     fn helm(&self, arguments: &str) -> Result<()> {
         output(self.0.helm().current_dir(workspace()).args(arguments.split(' ')).arg(NAMESPACE)).map(drop)
     }
@@ -67,25 +69,27 @@ impl<'a> Release<'a> {
 
 impl Drop for Release<'_> {
     fn drop(&mut self) {
-        // The pod's log goes with it, and the scenario's own error matters more than one here.
+        // Save the pod's log before the pod goes. Ignore errors, since the scenario's own error matters more.
         let _ = std::fs::write(self.0.logs().join("pod.log"), self.agent_log().unwrap_or_default());
         let _ = self.uninstall();
     }
 }
 
+/// Packs `binary` as the agent's image, and imports that into the guest's containerd.
 pub fn import_image(lab: &Lab, binary: &Path) -> Result<()> {
     let mut archive = tempfile::NamedTempFile::new()?;
     std::io::Write::write_all(&mut archive, &dist::image::archive(binary, None)?)?;
     lab.import_image(archive.path())
 }
 
+/// Waits until the agent's `DaemonSet` has rolled out.
 pub fn wait_for_agent(lab: &Lab) -> Result<()> {
     let rollout = lab.kubectl(&["rollout", "status", "daemonset/pinwarden", NAMESPACE, "--timeout=120s"]);
     let pods = || lab.get(&["pods", NAMESPACE]).map(|pods| pods["items"][0]["status"].clone()).unwrap_or_default();
     rollout.map(drop).with_context(|| format!("the agent's pod is not ready: {}", pods()))
 }
 
-/// Stand-ins for the Prometheus Operator's, which accept any contents.
+/// Creates stand-ins for the Prometheus Operator's custom resource definitions, which accept any contents.
 pub fn define_operator_resources(lab: &Lab) -> Result<()> {
     for kind in ["PodMonitor", "PrometheusRule"] {
         let plural = format!("{}s", kind.to_lowercase());
@@ -105,7 +109,7 @@ pub fn define_operator_resources(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// A missing mount, capability or permission shows as a source that is down.
+/// Waits until the agent's sources are up. A missing mount, capability or permission shows as a source that is down.
 pub fn wait_for_every_source(lab: &Lab) -> Result<()> {
     let mut last = None;
     let waited = wait_until("every source is up", || {
@@ -118,7 +122,7 @@ pub fn wait_for_every_source(lab: &Lab) -> Result<()> {
     waited.with_context(|| format!("{last:?}"))
 }
 
-/// Leaves the owner's cpuset drifted.
+/// Widens the owner's cpuset, and checks that the agent reports the drift with its writer. The drift is left in place.
 pub fn catches_a_drift(lab: &Lab, owner: &Running) -> Result<()> {
     wait_for_every_source(lab)?;
     lab.wait_for_verdict(&owner.pod, Verdict::Held)?;

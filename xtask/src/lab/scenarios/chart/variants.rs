@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use super::release::{EVERY_CPU, NAMESPACE, Release, catches_a_drift, wait_for_every_source};
 use crate::lab::{Lab, Pod, wait_until};
 
+/// Proves that the unprivileged agent catches a drift and posts an Event, and repairs it after an upgrade to `repair`.
 pub fn repairs(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     let release = Release::install(lab, "privileged=false")?;
@@ -22,7 +23,7 @@ pub fn repairs(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
-/// The quota that GKE needs, the capability that fanotify needs, and a node that the image is not for.
+/// Proves that the chart gives GKE its quota and fanotify its capability, and skips nodes of other architectures.
 pub fn other_platforms(lab: &Lab) -> Result<()> {
     const CAP_SYS_ADMIN: u64 = 1 << 21;
     let release = Release::install(lab, "privileged=false,sysAdmin=true")?;
@@ -39,6 +40,7 @@ pub fn other_platforms(lab: &Lab) -> Result<()> {
     })
 }
 
+/// Proves that the unprivileged agent pins a pod in `manage`, and that `release` undoes that.
 pub fn manages_and_releases(lab: &Lab) -> Result<()> {
     let release = Release::install(lab, "privileged=false,mode=manage,manage.reservedCpus=0-1")?;
     wait_for_every_source(lab)?;

@@ -10,15 +10,16 @@ use anyhow::{Context, Result, ensure};
 
 use crate::lab::{Container, Lab, Pod, Running};
 
-/// When each pod is created after the previous eviction. These spread evenly over kubelet's 10 s between passes.
+/// Seconds from the previous eviction to each pod's creation, spread evenly over kubelet's 10 s reconcile period.
 const OFFSETS: [u64; 5] = [1, 3, 5, 7, 9];
 const POLL: Duration = Duration::from_millis(20);
 const LIMIT: Duration = Duration::from_mins(1);
 
+/// Times five evictions by kubelet alone and five with `repair`, and prints the ratio of the medians.
 pub fn benchmark(lab: &Lab) -> Result<()> {
-    // It requests nothing, since the others will take every allocatable CPU.
+    // `web` requests nothing, since the other pods will take every allocatable CPU.
     let web = lab.run(&Pod::new("web", [Container::unlimited("app")]))?;
-    // This one only finds the moment of a pass.
+    // The first eviction is discarded: it only synchronises with kubelet's reconcile loop.
     time_eviction(lab, &web, "first")?;
     let mut kubelet = Vec::new();
     for offset in OFFSETS {
@@ -40,7 +41,7 @@ pub fn benchmark(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// From the last look that found no promise to the first that found `web` off it, so never less than the true time.
+/// Creates an exclusive pod, and times how long `web` stays on its CPU. Polling can only overestimate the time.
 fn time_eviction(lab: &Lab, web: &Running, pod: &str) -> Result<Duration> {
     let pool = || Ok::<CpuSet, anyhow::Error>(lab.checkpoint()?["defaultCpuSet"].as_str().context("no pool")?.parse()?);
     let (before, start) = (pool()?, Instant::now());

@@ -13,6 +13,7 @@ use crate::lab::{Lab, Pod, Running, stays_true, wait_for, wait_until};
 const STATE_DIR: &str = "/var/lib/pinwarden";
 const GAP: Duration = Duration::from_secs(4);
 
+/// Proves that an incident survives SIGKILL and a torn record, is announced once, and that the downtime is `unknown`.
 pub fn outlives_the_agent(lab: &Lab) -> Result<()> {
     lab.sh(&format!("mkdir -p {STATE_DIR}; mount -t tmpfs -o size=256k,mode=700 small {STATE_DIR}"))?;
     lab.undo_later(&format!("umount -l {STATE_DIR}"));
@@ -45,7 +46,7 @@ pub fn outlives_the_agent(lab: &Lab) -> Result<()> {
     full_disk(lab, &owner)
 }
 
-/// `manage` undoes each write at once, so the second writer's finding is a new one in a resumed incident.
+/// Proves that an incident keeps its writers over a restart. `manage` undoes each write, so each is a new finding.
 pub fn keeps_every_writer(lab: &Lab) -> Result<()> {
     const FLAGS: &str = "--mode manage --reserved-cpus 0-1 --clear-after 2m";
     let writers = || {
@@ -69,8 +70,9 @@ pub fn keeps_every_writer(lab: &Lab) -> Result<()> {
     wait_until("both writers are on record", || Ok(writers()? == ["lab-guest", "tee"]))
 }
 
+/// Checks that the journal reports a full disk, and catches up once there is space.
 fn full_disk(lab: &Lab, owner: &Running) -> Result<()> {
-    // Blank lines up to the end of the page, so that the next record needs a new one.
+    // Pad the journal with blank lines to the end of its page, so that the next record needs a new page.
     lab.try_sh(&format!("cd {STATE_DIR}; cat /dev/zero > filler || yes '' | dd bs=1 >> journal.jsonl"))?;
     drift(lab, owner)?;
     lab.wait_for_status("the journal says that the disk is full", |status| {
@@ -88,20 +90,24 @@ fn full_disk(lab: &Lab, owner: &Running) -> Result<()> {
     Ok(())
 }
 
+/// Widens the owner's cpuset, and waits until its promise is broken.
 pub(super) fn drift(lab: &Lab, owner: &Running) -> Result<()> {
     lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
     lab.wait_for_verdict("owner", Verdict::Broken).map(drop)
 }
 
+/// Restores the owner's cpuset, and waits until its promise is held.
 pub(super) fn mend(lab: &Lab, owner: &Running) -> Result<()> {
     lab.write(&owner.file("cpuset.cpus"), owner.cpus.to_string())?;
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
+/// The JSON of `pinwarden report`.
 pub(super) fn report(lab: &Lab) -> Result<Value> {
     lab.pinwarden_json("report")
 }
 
+/// Checks that the report counts the agent's downtime as `unknown`.
 fn ensure_gap_is_unknown(report: &Value) -> Result<()> {
     let seconds = |verdict: &str| report["promises"][0]["seconds"][verdict].as_f64().unwrap_or_default();
     let is_whole = list(&report["promises"]).len() == 1 && seconds("held") > 0.0;

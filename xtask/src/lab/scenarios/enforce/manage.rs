@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use super::steps::{ALL_CPUS, allowed_cpus, annotate, crash, wait_for_cpus, wait_for_event, wait_for_split};
 use crate::lab::{Lab, Pod, Running, stays_true, wait_until};
 
-/// With the settle window of a default kubelet: under emulation a container can take longer to start than the lab's.
+/// Flags for `manage`, with a default kubelet's settle window: an emulated container can outlast the lab's to start.
 pub const MANAGE: &str = "--mode manage --settle 25s";
 pub const STORE: &str = "/var/lib/pinwarden/assignments.json";
 
+/// Proves that `manage` resizes in place and keeps the baseline, and refuses a gated resize or one below the baseline.
 pub fn resizes(lab: &Lab) -> Result<()> {
     let (owner, web) = start(lab, "--threads 1 --duty 5")?;
     let (mut before, mut migrations) = (owner.cpus.clone(), 0);
@@ -55,6 +56,7 @@ pub fn resizes(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Proves that assignments survive a systemd reload, restarts of the container, kubelet and agent, and a bad store.
 pub fn survives(lab: &Lab) -> Result<()> {
     let (first_run, web) = start(lab, "")?;
     lab.resize("du", 4)?;
@@ -93,6 +95,7 @@ pub fn survives(lab: &Lab) -> Result<()> {
     releases(lab, [&owner, &web, &big])
 }
 
+/// Checks that `release` refuses beside a running agent, and otherwise undoes the cpusets, annotations and store.
 fn releases(lab: &Lab, containers: [&Running; 3]) -> Result<()> {
     ensure!(lab.pinwarden("release")?.stderr.contains("an agent in manage"), "release ran beside the agent");
     lab.stop_agent()?;
@@ -117,6 +120,7 @@ pub fn start(lab: &Lab, work: &str) -> Result<(Running, Running)> {
     Ok((Running { cpus, ..owner }, web))
 }
 
+/// Waits until the annotation `name` of the pod `du` gives `cpus` for its container.
 fn wait_for_annotation(lab: &Lab, name: &str, cpus: &CpuSet) -> Result<()> {
     let value = json!({"app": cpus}).to_string();
     wait_until(&format!("{name} is {value}"), || Ok(lab.pod("du")?["metadata"]["annotations"][name] == value))

@@ -12,8 +12,8 @@ mod stops;
 
 use crate::lab::{Guest, Kubelet, Scenario};
 
-/// With kubelet's own reconcile period, so that whatever happens at once is not kubelet's doing.
-const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 10s");
+/// Kubelet with its default reconcile period, so that an immediate change cannot be kubelet's doing.
+const SLOW_RECONCILE: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 10s");
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("journal-outlives-the-agent", journal::outlives_the_agent),
@@ -24,7 +24,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("repair-outlasts-reloads", repair::outlasts_reloads),
     Scenario::new("repair-holds-back", repair::holds_back),
     Scenario::new("repair-ordinary-events", repair::ordinary_events),
-    Scenario::new("repair-eviction-time", eviction::benchmark).kubelet(UNHURRIED),
+    Scenario::new("repair-eviction-time", eviction::benchmark).kubelet(SLOW_RECONCILE),
     Scenario::new("repair-v1", repair::on_cgroup_v1).on(Guest::CgroupV1),
     Scenario::new("shield-follows-a-resize", shield::follows_a_resize).kubelet(Kubelet::NONE).core(),
     Scenario::new("shield-with-irqbalance", shield::with_irqbalance),

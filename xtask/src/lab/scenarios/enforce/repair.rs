@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 use super::steps::{ALL_CPUS, annotate, crash, list, wait_for_cpus, wait_for_event, wait_for_split};
 use crate::lab::{Container, Lab, Pod, Running, stays_true, wait_until};
 
-/// With the settle window of a default kubelet: under emulation a container can take longer to start than the lab's.
+/// Flags for `repair`, with a default kubelet's settle window: an emulated container can outlast the lab's to start.
 const REPAIR: &str = "--mode repair --settle 25s";
-/// Several times what a repair takes.
-const LONG_ENOUGH: Duration = Duration::from_secs(4);
+/// How long to watch for an unwanted write: several times what a repair takes.
+const WATCH_PERIOD: Duration = Duration::from_secs(4);
 
+/// Proves that `repair` undoes drifts, overlaps and systemd overrides, moves a debug container, and counts each write.
 pub fn mends(lab: &Lab) -> Result<()> {
     let (owner, web) = start(lab, REPAIR)?;
     mends_both(lab, &owner, &web)?;
@@ -38,6 +39,7 @@ pub fn mends(lab: &Lab) -> Result<()> {
     ensure_manage_refuses(lab, "policy is static")
 }
 
+/// Proves that a repaired systemd override does not come back on `daemon-reload`.
 pub fn outlasts_reloads(lab: &Lab) -> Result<()> {
     let (owner, _) = start(lab, &format!("{REPAIR} --clear-after 60s"))?;
     override_is_mended(lab, &owner, "8-9")?;
@@ -53,14 +55,17 @@ pub fn outlasts_reloads(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that `repair` undoes a drift and an overlap on cgroup v1.
 pub fn on_cgroup_v1(lab: &Lab) -> Result<()> {
     let (owner, web) = start(lab, REPAIR)?;
     mends_both(lab, &owner, &web)
 }
 
+/// Proves that `repair` writes nothing in a dry run or for a pod that opts out, and yields to a persistent writer.
 pub fn holds_back(lab: &Lab) -> Result<()> {
     let (owner, _) = start(lab, "--mode repair --dry-run")?;
-    let stays_wide = |why: &str| stays_true(LONG_ENOUGH, why, || Ok(lab.read(&owner.file("cpuset.cpus"))? == ALL_CPUS));
+    let stays_wide =
+        |why: &str| stays_true(WATCH_PERIOD, why, || Ok(lab.read(&owner.file("cpuset.cpus"))? == ALL_CPUS));
     lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
     wait_for_event(lab, &owner, "CPUSetDryRun", "would set")?;
     stays_wide("a dry run changes nothing")?;
@@ -82,6 +87,7 @@ pub fn holds_back(lab: &Lab) -> Result<()> {
     lab.wait_for_finding("owner", FindingKind::CpusetDrift).map(drop)
 }
 
+/// Proves that through ordinary pod events and restarts, `repair` only moves shared containers off promised CPUs.
 pub fn ordinary_events(lab: &Lab) -> Result<()> {
     let (owner, _) = start(lab, REPAIR)?;
     let probe = json!({"exec": {"command": ["true"]}, "periodSeconds": 5, "timeoutSeconds": 20});
@@ -104,7 +110,7 @@ pub fn ordinary_events(lab: &Lab) -> Result<()> {
     lab.sh("systemctl daemon-reload")?;
     lab.restart_kubelet()?;
     lab.wait_for_verdict("next", Verdict::Held)?;
-    stays_true(LONG_ENOUGH, "every write was an eviction", || {
+    stays_true(WATCH_PERIOD, "every write was an eviction", || {
         let others: Vec<_> = writes(lab)?.into_iter().filter(|write| write["purpose"] != "evict").collect();
         ensure!(others.is_empty(), "repair also wrote {others:#?}");
         Ok(true)
@@ -112,6 +118,7 @@ pub fn ordinary_events(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Starts the pods `owner` and `web`, then the agent with `flags`, and waits until the promise is held.
 fn start(lab: &Lab, flags: &str) -> Result<(Running, Running)> {
     let [owner, web] = lab.run_all([Pod::exclusive("owner", 2, "--threads 1 --duty 5"), Pod::shared("web", "")])?;
     wait_for_split(lab, &owner, 2, &web)?;
@@ -120,7 +127,7 @@ fn start(lab: &Lab, flags: &str) -> Result<(Running, Running)> {
     Ok((owner, web))
 }
 
-/// A stray write to an owner, and a widened neighbour.
+/// Widens the owner's cpuset and then its neighbour's, and checks that each is repaired.
 fn mends_both(lab: &Lab, owner: &Running, web: &Running) -> Result<()> {
     for container in [owner, web] {
         lab.write(&container.file("cpuset.cpus"), ALL_CPUS)?;
@@ -129,18 +136,21 @@ fn mends_both(lab: &Lab, owner: &Running, web: &Running) -> Result<()> {
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
+/// Sets the owner's `AllowedCPUs` to `cpus` through systemd, and checks that this is repaired.
 fn override_is_mended(lab: &Lab, owner: &Running, cpus: &str) -> Result<()> {
     lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs={cpus}", owner.scope()))?;
     wait_until("the override is mended", || Ok(writes(lab)?.iter().any(|write| write["was"] == cpus)))?;
     wait_for_cpus(lab, owner, &owner.cpus)
 }
 
+/// Checks that `manage` refuses to start, with `why` in its error.
 fn ensure_manage_refuses(lab: &Lab, why: &str) -> Result<()> {
     let refusal = lab.pinwarden("run --mode manage --listen 127.0.0.1:0 --state-dir /tmp/refused")?;
     ensure!(refusal.stderr.contains(why), "manage said: {}", refusal.stderr);
     Ok(())
 }
 
+/// The cpuset writes that the agent has recorded in its journal.
 fn writes(lab: &Lab) -> Result<Vec<Value>> {
     Ok(list(&lab.pinwarden_json::<Value>("report")?["writes"]).to_vec())
 }

@@ -16,9 +16,10 @@ const SYSTEM: &str = "/sys/fs/cgroup/system.slice";
 const SETTINGS: &str = "cat /sys/devices/virtual/workqueue/cpumask /proc/irq/default_smp_affinity /proc/irq/*/smp_affinity_list \
                         /sys/fs/cgroup/*.s*/cpuset.cpus.effective; systemctl show -p AllowedCPUs system.slice init.scope";
 
+/// Proves that the shield keeps host services, workqueues and IRQs off a resized promise, and `release` restores them.
 pub fn follows_a_resize(lab: &Lab) -> Result<()> {
     lab.undo_later(&format!("pinwarden release > /dev/null || true; echo fff > {WORKQUEUES}"));
-    // The operator's own choice, which is never widened.
+    // An operator's own mask, which the shield must never widen.
     lab.write(WORKQUEUES, "7ff")?;
     lab.start_agent(MANAGE)?;
     let before = lab.sh(SETTINGS)?;
@@ -40,7 +41,7 @@ pub fn follows_a_resize(lab: &Lab) -> Result<()> {
                 .find(|one| one.promise.len() == count && one.verdict == Verdict::Held)
                 .map(|one| one.promise)
         })?;
-        let (rest, line) = (&ALL_CPUS.parse::<CpuSet>()? - &promise, network_line(lab)?);
+        let (rest, line) = (&ALL_CPUS.parse::<CpuSet>()? - &promise, network_irq(lab)?);
         wait_until("all three have followed", || {
             let irq: CpuSet = lab.read(&format!("/proc/irq/{line}/smp_affinity_list"))?.parse()?;
             Ok(lab.effective(SYSTEM)? == rest
@@ -70,6 +71,7 @@ pub fn follows_a_resize(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that the shield bans promised CPUs through irqbalance, and yields to a rival writer of the workqueue mask.
 pub fn with_irqbalance(lab: &Lab) -> Result<()> {
     lab.undo_later("pinwarden release > /dev/null || true; for irq in /proc/irq/*/; do echo 0-11 > $irq/smp_affinity_list || true; done");
     lab.sh("mkdir -p /run/irqbalance")?;
@@ -79,7 +81,7 @@ pub fn with_irqbalance(lab: &Lab) -> Result<()> {
     lab.start_agent("--mode repair --shield irqs,workqueues")?;
     let says = |words: &str| Ok(lab.pinwarden("doctor")?.stdout.contains(words));
     wait_until("irqbalance has the ban", || says("all are banned to it"))?;
-    let affinity = format!("/proc/irq/{}/smp_affinity_list", network_line(lab)?);
+    let affinity = format!("/proc/irq/{}/smp_affinity_list", network_irq(lab)?);
     wait_until("it has moved the interrupt", || Ok(!lab.read(&affinity)?.parse::<CpuSet>()?.intersects(&owner.cpus)))?;
     let store = lab.read("/var/lib/pinwarden/shield.json")?;
     ensure!(store.contains(r#""irqbalance","original":"0-10""#) && !store.contains(r#"{"irq":"#), "{store}");
@@ -94,10 +96,12 @@ pub fn with_irqbalance(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-fn network_line(lab: &Lab) -> Result<String> {
+/// The IRQ number of the guest's network input queue.
+fn network_irq(lab: &Lab) -> Result<String> {
     lab.sh("grep -l -e -input.0 /sys/kernel/irq/*/actions | cut -d / -f 5")
 }
 
+/// The time that `lab-hog.service` has run on the owner's promised CPUs.
 fn taken_by_hog(lab: &Lab) -> Result<Duration> {
     let owner = lab.status()?.containers.pop().context("there is no owner")?;
     Ok(owner

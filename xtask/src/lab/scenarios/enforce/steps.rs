@@ -8,6 +8,7 @@ use crate::lab::{Lab, Running, wait_for, wait_until};
 
 pub(super) const ALL_CPUS: &str = "0-11";
 
+/// Waits until the container's effective cpuset is `cpus`.
 pub(super) fn wait_for_cpus(lab: &Lab, container: &Running, cpus: &CpuSet) -> Result<()> {
     wait_until(&format!("{} has CPUs {cpus}", container.pod), || Ok(lab.effective(&container.cgroup)? == *cpus))
 }
@@ -27,17 +28,19 @@ pub(super) fn events(lab: &Lab, container: &Running, reason: &str) -> Result<Vec
     Ok(list(&lab.get(&["events", &selector])?["items"]).iter().map(|event| event["message"].to_string()).collect())
 }
 
+/// Waits until the container's pod has an Event with `reason` whose message contains `words`.
 pub(super) fn wait_for_event(lab: &Lab, container: &Running, reason: &str, words: &str) -> Result<()> {
     wait_until(&format!("{} has an Event {reason} that says {words:?}", container.pod), || {
         Ok(events(lab, container, reason)?.iter().any(|message| message.contains(words)))
     })
 }
 
+/// Runs `kubectl annotate` with `change`: `KEY=VALUE` to set, or `KEY-` to remove.
 pub(super) fn annotate(lab: &Lab, pod: &str, change: &str) -> Result<()> {
     lab.kubectl(&["annotate", "pod", pod, "--overwrite", change]).map(drop)
 }
 
-/// The CPUs that systemd would write on a reload.
+/// The container's `AllowedCPUs`, which systemd would write to its cpuset on a reload.
 pub(super) fn allowed_cpus(lab: &Lab, container: &Running) -> Result<CpuSet> {
     Ok(lab.sh(&format!("systemctl show --value -p AllowedCPUs {}", container.scope()))?.replace(' ', ",").parse()?)
 }
@@ -50,6 +53,7 @@ pub(super) fn crash(lab: &Lab, container: &Running) -> Result<Running> {
     })
 }
 
+/// The elements of a JSON array; none for any other value.
 pub(super) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

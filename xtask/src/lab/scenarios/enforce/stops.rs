@@ -12,9 +12,10 @@ use super::manage::{MANAGE, STORE, start};
 use super::steps::{allowed_cpus, wait_for_split};
 use crate::lab::{Lab, Running, wait_for, wait_until};
 
-/// The store's draft and each cgroup are written, the draft is renamed, and systemd is sent a message.
+/// The system calls of a resize: `write` for the temporary store and cgroups, its `rename`, and `sendto` for systemd.
 const CALLS: [&str; 3] = ["rename", "write", "sendto"];
 
+/// Proves that killing the agent at any write of a resize leaves no overlap, and that a restart completes the resize.
 pub fn at_each_write(lab: &Lab) -> Result<()> {
     let (owner, web) = start(lab, "")?;
     for call in CALLS {
@@ -32,12 +33,12 @@ pub fn at_each_write(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("du", Verdict::Held).map(drop)
 }
 
-/// Whether the agent was stopped before the resize was complete.
+/// Resizes to `count` CPUs, killing the agent at its `nth` `call`. Returns whether it died before the resize ended.
 fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth: usize) -> Result<bool> {
     let agent = format!("/proc/{}", lab.agent_pid()?);
     let thread = lab.sh(&format!("grep -lx enforce {agent}/task/*/comm"))?;
     let thread = thread.split('/').nth(4).context("the agent has no writing thread")?;
-    // Its other writes only wake the agent's main thread.
+    // Trace only these files: the thread's other writes only wake the agent's main thread.
     let files = format!("-P {STORE}.new -P {} -P {}", owner.file("cpuset.cpus"), web.file("cpuset.cpus"));
     let files = if call == "write" { &files } else { "" };
     let trace = format!("strace -p {thread} {files} -e trace={call} -e inject={call}:signal=KILL:when={nth}");
@@ -62,7 +63,7 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
     })?;
     let (theirs, ours) = (lab.effective(&web.cgroup)?, lab.effective(&owner.cgroup)?);
     ensure!(!theirs.intersects(&ours), "stopped at {call} {nth}, du has {ours} and web has {theirs}");
-    // A write that mends a late update from the runtime can still be stopped, until strace has gone.
+    // Until strace has detached, it can still kill the agent at a write that corrects a late update from the runtime.
     lab.try_sh(&format!("kill {tracer}"))?;
     wait_until("strace has let go", || Ok(!is_traced()))?;
     if stopped || lab.status().is_err() {
@@ -72,7 +73,7 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
     let cpus = wait_for_split(lab, owner, count as usize, web)?;
     ensure!(owner.cpus.is_subset(&cpus), "stopped at {call} {nth}, du has {cpus}, without its baseline");
     wait_until("the resize is published", is_published)?;
-    // Kubelet's update can still be on its way through the runtime, with the cpuset from before. The agent then writes again.
+    // Kubelet's update can still be in flight with the old cpuset. The agent then writes again.
     wait_until(&format!("systemd has {cpus}, after a stop at {call} {nth}"), || Ok(allowed_cpus(lab, owner)? == cpus))?;
     Ok(stopped)
 }

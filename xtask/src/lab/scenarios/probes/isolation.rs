@@ -1,4 +1,4 @@
-//! The agent neither runs on a promised CPU nor interrupts one. The pod-resources API is ftrace, not the agent's own probes.
+//! The agent neither runs on a promised CPU nor interrupts one. The evidence is from ftrace, not the agent's probes.
 
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::status::{FindingKind, Verdict};
@@ -8,6 +8,7 @@ use crate::lab::{Lab, Pod, Running};
 
 const TRACE: &str = "/sys/kernel/tracing/instances/isolation";
 
+/// Proves that the agent neither runs on nor sends an IPI to a promised CPU, as promises come and go.
 pub fn the_agent_leaves_promised_cpus_alone(lab: &Lab) -> Result<()> {
     let busy = |name, cpus| Pod::exclusive(name, cpus, &format!("--threads {cpus} --spread --duty 5"));
     let first = lab.run(&busy("first", 4))?;
@@ -52,7 +53,7 @@ fn exercise(lab: &Lab, owner: &Running) -> Result<()> {
     lab.wait_for_verdict(&owner.pod, Verdict::Held).map(drop)
 }
 
-/// Judges the trace since the last call.
+/// Fails if the trace since the last call shows the agent running on or interrupting a `promised` CPU.
 fn ensure_untouched(lab: &Lab, promised: &CpuSet) -> Result<()> {
     let trace = lab.sh(&format!("cd {TRACE}; grep -v '^#' trace; : > trace"))?;
     ensure!(trace.contains("sched_switch"), "ftrace did not see the agent run at all");
@@ -63,14 +64,14 @@ fn ensure_untouched(lab: &Lab, promised: &CpuSet) -> Result<()> {
     Ok(())
 }
 
-/// The CPU that a record was made on, and those that it interrupts.
+/// The CPU that an ftrace record was made on, and the CPUs that it interrupts.
 fn touched_cpus(line: &str) -> Option<CpuSet> {
     let field = |name| line.split_whitespace().find_map(|word| word.strip_prefix(name));
     let mut cpus =
         CpuSet::from(line.split_once(" [")?.1.split_once(']')?.0.parse::<u32>().ok().map(Cpu::try_from)?.ok()?);
     // Flags such as `d.h1.`: in an interrupt, the agent only happens to be the current task.
     let in_interrupt = line.split_once("] ")?.1.chars().nth(2)? != '.';
-    // To wake another task, such as the log's reader, is no choice of its CPU; that task is `noise` there.
+    // The agent does not choose the CPU of a task that it wakes, such as the log's reader; that task is `noise`.
     let wakes_another = field("callback=") == Some("0x0") || line.contains("ttwu_queue_wakelist");
     if in_interrupt || wakes_another {
         return Some(cpus);

@@ -17,8 +17,8 @@ pub(crate) fn install_probe_check(lab: &Lab) -> Result<()> {
 /// Runs one group of the checks in `dev/lab-tools/src/bin/probe-check`.
 pub(crate) fn check(lab: &Lab, group: &str) -> Result<()> {
     install_probe_check(lab)?;
-    // Real-time throttling would switch a poller out every second. Without any, it starves kernel workers that the
-    // checks end up waiting for.
+    // Default RT throttling would switch a poller out every second. With no throttling, the poller starves kernel
+    // workers that the checks wait for.
     let [period, runtime] = ["period", "runtime"].map(|name| format!("/proc/sys/kernel/sched_rt_{name}_us"));
     lab.undo_later(&format!("echo {} > {runtime}; echo {} > {period}", lab.read(&runtime)?, lab.read(&period)?));
     lab.sh(&format!("echo 5000000 > {period}; echo 4950000 > {runtime}"))?;

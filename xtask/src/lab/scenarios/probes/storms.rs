@@ -9,7 +9,8 @@ use crate::lab::{Lab, Pod, Running, wait_until};
 /// How much the agent's heap may have grown at the worst moment of a storm.
 const GROWTH_LIMIT_KIB: u64 = 16 << 10;
 
-fn writes(lab: &Lab, owner: &Running) -> Result<()> {
+/// Floods the owner's cpuset with writes until the ring buffer overflows, and checks that the drops are counted.
+fn write_storm(lab: &Lab, owner: &Running) -> Result<()> {
     let (pid, cpus, file) = (lab.agent_pid()?, &owner.cpus, owner.file("cpuset.cpus"));
     let line = cpus.to_string().len() + 1;
     let write = |count: u32| format!("yes {cpus} | dd bs={line} count={count} iflag=fullblock of={file}");
@@ -18,13 +19,14 @@ fn writes(lab: &Lab, owner: &Running) -> Result<()> {
     }
     // An agent that keeps up loses nothing, so hold it back until the ring is sure to overflow.
     lab.sh(&format!("kill -STOP {pid}; {} || true; kill -CONT {pid}", write(10_000)))?;
-    // Until then the ring is still full.
+    // The ring stays full until the agent's next judgement.
     lab.wait_for_next_judgement()?;
     wait_until("the lost events are counted", || {
         Ok(lab.metrics()?.sum("pinwarden_probe_drops_total", &[("reason", "ring_full")])? > 0.0)
     })
 }
 
+/// Runs a fork storm in the owner, while creating and removing cgroups in it and in `system.slice`.
 fn cgroups_and_forks(lab: &Lab, owner: &Running) -> Result<()> {
     install_probe_check(lab)?;
     let join = format!("echo 0 > {}", owner.file("cgroup.procs"));
@@ -36,16 +38,17 @@ fn cgroups_and_forks(lab: &Lab, owner: &Running) -> Result<()> {
     Ok(())
 }
 
+/// Proves that storms of writes, cgroups and forks raise no violation, use bounded memory, and hide no later drift.
 pub fn the_agent_weathers_them(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 1 --duty 5"))?;
     lab.start_agent("")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
-    // Forgets the peak from reading the kernel's BTF.
+    // Reset the peak RSS, which dates from reading the kernel's BTF.
     lab.write(&format!("/proc/{}/clear_refs", lab.agent_pid()?), "5")?;
     let before = peak_kib(lab)?;
 
     cgroups_and_forks(lab, &owner)?;
-    writes(lab, &owner)?;
+    write_storm(lab, &owner)?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     lab.ensure_no_violation()?;
     let growth = peak_kib(lab)?.saturating_sub(before);
@@ -59,6 +62,7 @@ pub fn the_agent_weathers_them(lab: &Lab) -> Result<()> {
     })
 }
 
+/// The agent's peak resident memory.
 fn peak_kib(lab: &Lab) -> Result<u64> {
     let status = lab.read(&format!("/proc/{}/status", lab.agent_pid()?))?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());

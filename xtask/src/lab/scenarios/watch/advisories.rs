@@ -16,6 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("advisory-idle-under-isolcpus", idle_under_isolcpus).on(Guest::Isolcpus),
 ];
 
+/// Proves that a host service on a promised CPU is reported as noise, and is a violation only past a noise budget.
 fn noise(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     lab.spawn("daemon", &format!("lab-guest work --threads 1 --duty 50 --pin {}", owner.cpu()?))?;
@@ -34,6 +35,7 @@ fn noise(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Noise])
 }
 
+/// Proves that CFS throttling of an owner is an advisory, and leaves its promise held.
 fn throttled(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("--threads 1")])?;
     lab.write(&owner.file("cpu.max"), "20000 100000")?;
@@ -41,6 +43,7 @@ fn throttled(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that an init container's CPUs that no container reuses are reported as stranded.
 fn stranded(lab: &Lab) -> Result<()> {
     // A whole core, so that kubelet reuses two of the init container's CPUs and not the reserved CPU's sibling.
     let [owner] = watch(lab, [owner("").init([Container::new("prepare", 4).script("true")])])?;
@@ -50,6 +53,7 @@ fn stranded(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that a pod that an init container keeps out of Guaranteed QoS is reported as only looking pinned.
 fn looks_pinned(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.run(&Pod::new("hopeful", [Container::new(APP, 2)]).init([Container::unlimited("prepare").script("true")]))?;
@@ -57,6 +61,7 @@ fn looks_pinned(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &[])
 }
 
+/// Proves that promised CPUs left idle because `isolcpus` turns off load balancing are reported.
 fn idle_under_isolcpus(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [Pod::exclusive("owner", 6, "--threads 4")])?;
     ensure!(owner.cpus.to_string() == "6-11", "kubelet gave {}, not the isolated CPUs", owner.cpus);

@@ -1,4 +1,4 @@
-//! The agent's own life: how it starts, stops, dies and keeps its records.
+//! The agent's lifecycle: how it starts, stops, dies and keeps its records.
 
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("agent-under-policy-none", under_policy_none).kubelet(Kubelet::NONE),
 ];
 
+/// Proves that incidents and broken time survive SIGKILL, and that the downtime is reported as `unknown`.
 fn survives_sigkill(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     write_cpuset_as(lab, "tuner", &owner, ALL_CPUS)?;
@@ -40,13 +41,14 @@ fn survives_sigkill(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// The seconds that all promises have spent with `verdict`, according to `report`.
 fn reported_seconds(lab: &Lab, verdict: &str) -> Result<f64> {
     let report: Value = lab.pinwarden_json("report")?;
     let promises = report["promises"].as_array().context("the report has no promises")?;
     Ok(promises.iter().filter_map(|promise| promise["seconds"][verdict].as_f64()).sum())
 }
 
-/// `explain`, Events and a replayed snapshot agree, and a writer's name cannot act on a terminal.
+/// Proves that `explain`, Events and a replayed snapshot agree, and that a writer's name cannot inject escapes.
 fn tells_one_story(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     lab.sh(&format!(r#"printf 'odd\033[2J\n"name' > /proc/$$/comm; echo {ALL_CPUS} > {}"#, owner.file("cpuset.cpus")))?;
@@ -76,6 +78,7 @@ fn tells_one_story(lab: &Lab) -> Result<()> {
     })
 }
 
+/// Proves that with a full disk the agent still catches a drift, and reports its journal as down.
 fn with_full_disk(lab: &Lab) -> Result<()> {
     lab.sh("mkdir /var/lib/pinwarden; mount -t tmpfs -o size=64k,mode=700 none /var/lib/pinwarden")?;
     lab.undo_later("umount /var/lib/pinwarden");
@@ -88,7 +91,7 @@ fn with_full_disk(lab: &Lab) -> Result<()> {
     })
 }
 
-/// Without probes nothing can be called held, though every file looks right.
+/// Proves that without the privileges to load probes the verdict is `unknown`, though every file looks right.
 fn without_privileges(lab: &Lab) -> Result<()> {
     lab.run(&owner(""))?;
     let check =
@@ -99,6 +102,7 @@ fn without_privileges(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that the agent raises nothing under policy `none`, follows a change to `static`, and unloads its probes.
 fn under_policy_none(lab: &Lab) -> Result<()> {
     let tracers = || lab.sh("bpftool prog show | grep -c tracing || true");
     let tracers_before = tracers()?;

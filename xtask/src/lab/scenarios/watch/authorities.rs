@@ -13,11 +13,12 @@ use crate::lab::{APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, wa
 
 const STAND_IN: &str = "/usr/local/bin/stand-in";
 const CACHE: &str = "/var/lib/nri-resource-policy/cache";
-/// In every owner's environment, and so in the policy's cache.
+/// A value in every owner's environment, and so in the policy's cache, which the agent must never print.
 const SECRET: &str = "hunter2";
-/// Under emulation a container can take longer to start than the lab's settle window.
+/// A longer settle window: under emulation a container can take longer to start than the lab's usual one.
 const SETTLE: &str = "--settle 25s";
 
+/// A scenario on containerd 2, under kubelet's policy `none`.
 const fn scenario(name: &'static str, run: fn(&Lab) -> Result<()>) -> Scenario {
     Scenario::new(name, run).on(Guest::Nri).kubelet(Kubelet::NONE)
 }
@@ -33,6 +34,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("authority-two-on-one-cpu", two_on_one_cpu).on(Guest::Nri),
 ];
 
+/// Starts the stand-in for `authority`, with any DRA objects that it needs, and waits until it has connected.
 fn install(lab: &Lab, authority: Authority) -> Result<()> {
     lab.put(&target_dir().join("debug/stand-in"), STAND_IN)?;
     lab.undo_later("rm -rf /var/run/cdi/* /var/lib/nri-resource-policy /var/lib/kubelet/plugins*/dra.cpu*");
@@ -46,7 +48,7 @@ fn install(lab: &Lab, authority: Authority) -> Result<()> {
         let requests = json!([{"name": "cpus", "exactly": {"deviceClassName": "dra.cpu"}}]);
         for (kind, spec) in [
             ("DeviceClass", json!({})),
-            // Kubelet would delete one with the node's name whenever the driver is away.
+            // Use `allNodes`: kubelet would delete a slice with the node's name whenever the driver is down.
             ("ResourceSlice", json!({"driver": "dra.cpu", "allNodes": true, "pool": pool, "devices": devices})),
             ("ResourceClaimTemplate", json!({"spec": {"devices": {"requests": requests}}})),
         ] {
@@ -56,7 +58,7 @@ fn install(lab: &Lab, authority: Authority) -> Result<()> {
             )?;
         }
     }
-    // A pod that comes sooner waits over a minute for kubelet's next try.
+    // A pod created before kubelet knows the driver waits over a minute for a retry.
     if authority == DraDriverCpu {
         let latest = "grep 'Connection changed.*dra.cpu' /var/log/kubelet.log | tail -n 1";
         wait_until("kubelet knows the driver", || Ok(lab.try_sh(latest)?.stdout.contains("connected=true")))?;
@@ -67,7 +69,7 @@ fn install(lab: &Lab, authority: Authority) -> Result<()> {
     })
 }
 
-/// With two CPUs. One with a claim is best-effort, and the scheduler places it.
+/// A pod that gets two CPUs from `authority`. With a DRA claim it is best-effort, and the scheduler places it.
 fn owner(name: &str, authority: Authority, work: &str) -> Pod {
     let secret = json!([{"name": "PASSWORD", "value": SECRET}]);
     if authority == NriTopologyAware {
@@ -79,6 +81,7 @@ fn owner(name: &str, authority: Authority, work: &str) -> Pod {
         .spec("nodeName", Value::Null)
 }
 
+/// Starts the allocator, the agent and two pods, and waits until the promise is held. Returns `owner` and `web`.
 fn start(lab: &Lab, authority: Authority, flags: &str, work: &str) -> Result<[Running; 2]> {
     install(lab, authority)?;
     lab.start_agent(&format!("{SETTLE} {flags}"))?;
@@ -89,6 +92,7 @@ fn start(lab: &Lab, authority: Authority, flags: &str, work: &str) -> Result<[Ru
     Ok([owner, web])
 }
 
+/// Runs `pinwarden COMMAND`, which must exit with `code`, print `words`, and not print `SECRET`.
 fn ensure_says(lab: &Lab, command: &str, code: u8, words: &str) -> Result<()> {
     let output = lab.pinwarden(command)?;
     let text = output.stdout + &output.stderr;
@@ -100,6 +104,7 @@ fn ensure_says(lab: &Lab, command: &str, code: u8, words: &str) -> Result<()> {
     Ok(())
 }
 
+/// Proves that drifts, overlaps, intrusions and stalls are caught for a promise from `authority`.
 fn faults(lab: &Lab, authority: Authority) -> Result<()> {
     // A thread that may sleep or move can keep out of the intruder's way, and then has no stall.
     let [owner, web] = start(lab, authority, "", "--threads 2 --spread")?;
@@ -123,6 +128,7 @@ fn faults(lab: &Lab, authority: Authority) -> Result<()> {
     lab.ensure_no_violation_but(&[CpusetDrift, Escape, Overlap, Intrusion])
 }
 
+/// Proves that ordinary events under `authority` raise no violation, and that a torn record gives `unknown`.
 fn quiet(lab: &Lab, authority: Authority) -> Result<()> {
     start(lab, authority, "", "--threads 2 --duty 20")?;
     lab.run(&Pod::shared("busy", "--threads 4 --duty 20"))?;
@@ -146,14 +152,17 @@ fn quiet(lab: &Lab, authority: Authority) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Proves that `repair` and the shield enforce a promise from `authority`, and that `manage` refuses to start.
 fn repair(lab: &Lab, authority: Authority) -> Result<()> {
     lab.undo_later("pinwarden release > /dev/null || true");
     let [owner, web] = start(lab, authority, "--mode repair --shield host", "")?;
     let rest = &ALL_CPUS.parse()? - &owner.cpus;
     wait_until("the host is kept off", || Ok(lab.effective("/sys/fs/cgroup/system.slice")? == rest))?;
-    for (container, due) in [(&owner, &owner.cpus), (&web, &rest)] {
+    for (container, expected) in [(&owner, &owner.cpus), (&web, &rest)] {
         write_cpuset_as(lab, "tuner", container, ALL_CPUS)?;
-        wait_until(&format!("{} is back on {due}", container.pod), || Ok(lab.effective(&container.cgroup)? == *due))?;
+        wait_until(&format!("{} is back on {expected}", container.pod), || {
+            Ok(lab.effective(&container.cgroup)? == *expected)
+        })?;
     }
     lab.wait_for_verdict("owner", Verdict::Held)?;
     ensure_says(lab, "doctor --mode repair", 0, &format!("found {authority}"))?;
@@ -161,6 +170,7 @@ fn repair(lab: &Lab, authority: Authority) -> Result<()> {
     ensure_says(lab, manage, 2, &format!("{authority} assigns CPUs here"))
 }
 
+/// Proves that an unsupported allocator makes the node `unknown`, and that a pod's annotation alone does not.
 fn not_followed(lab: &Lab) -> Result<()> {
     // A pod's author cannot make the node unknown.
     lab.run(&Pod::shared("web", "").annotation("scheduling.koordinator.sh/resource-status", r#"{"cpuset":"4-7"}"#))?;
@@ -178,7 +188,7 @@ fn not_followed(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Kubelet's policy is static, and both begin with the first free core.
+/// Proves that CPUs promised by both kubelet's static policy and DRA are an overlap. Both take the first free core.
 fn two_on_one_cpu(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     let first = lab.run(&Pod::exclusive("owner", 2, ""))?;

@@ -21,6 +21,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("overlap-by-debug-container", debug_container),
 ];
 
+/// Proves that a script's cpuset write gives one incident, with a drift, an escape and the writer, and then clears.
 fn by_script(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     let file = owner.file("cpuset.cpus");
@@ -47,16 +48,17 @@ fn by_script(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[CpusetDrift, Escape])
 }
 
+/// Proves that a drift through `AllowedCPUs` is blamed on systemd.
 fn by_systemd(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs=8-9", owner.scope()))?;
     ensure_systemd_is_blamed(lab)
 }
 
-/// runc 1.1 swaps the bytes of the mask that it gives systemd, which applies its own copy when it reloads.
+/// Proves that runc 1.1's bug is caught: it byte-swaps the mask that it gives systemd, which applies it on a reload.
 fn by_old_runc(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
-    // These leave the owner 8-9, which becomes 0-1. The kernel would refuse a mask with CPUs that do not exist.
+    // These two pods leave the owner 8-9, which swaps to 0-1. The kernel would refuse CPUs that do not exist.
     lab.run(&Pod::exclusive("first", 4, ""))?;
     lab.run(&Pod::exclusive("second", 2, ""))?;
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 1").runtime("old-runc"))?;
@@ -73,6 +75,7 @@ fn ensure_systemd_is_blamed(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[CpusetDrift, Escape])
 }
 
+/// Proves that two alternating writers give one incident and one finding, which names both.
 fn by_two_writers(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     let mut incidents = Vec::new();
@@ -88,6 +91,7 @@ fn by_two_writers(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that a drift of 200 ms is counted and reported with its writer, though no scrape saw it.
 fn between_scrapes(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     let (file, promise) = (owner.file("cpuset.cpus"), &owner.cpus);
@@ -102,6 +106,7 @@ fn between_scrapes(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
+/// Proves that a runtime that never sets the cpuset gives a drift, with no writer.
 fn with_no_write(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     let owner = lab.run(&owner("").runtime("no-cpusets"))?;
@@ -119,6 +124,7 @@ fn with_no_write(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that widening a shared container gives one incident, with an overlap and then an intrusion.
 fn widened_neighbour(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
     write_cpuset_as(lab, "tuner", &neighbour, ALL_CPUS)?;
@@ -136,7 +142,7 @@ fn widened_neighbour(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Overlap, Intrusion])
 }
 
-/// Kubelet never updates an ephemeral container's cpuset.
+/// Proves that an ephemeral container gives an overlap, since kubelet never updates its cpuset.
 fn debug_container(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.run(&Pod::shared("debugged", ""))?;

@@ -23,6 +23,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("kernel-of-a-nested-node-moved-process", tasks::moved_process).on(Guest::Nested),
 ];
 
+/// Proves that fanotify names a cpuset's writer on cgroup v1.
 fn on_cgroup_v1(lab: &Lab) -> Result<()> {
     lab.start_agent("--write-probe fanotify")?;
     let owner = lab.run(&owner(""))?;
@@ -31,7 +32,7 @@ fn on_cgroup_v1(lab: &Lab) -> Result<()> {
     lab.stop_agent()
 }
 
-/// Debian's kernels have the raw lock, so the agent is shown BTF that says otherwise.
+/// Proves that events use the queue map if the ring buffer's lock can sleep. Debian's cannot, so the BTF is patched.
 fn ring_sleeps(lab: &Lab) -> Result<()> {
     const BTF: &str = "/sys/kernel/btf/vmlinux";
     install_probe_check(lab)?;
@@ -43,10 +44,10 @@ fn ring_sleeps(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// A promise is held, a drift has its writer, and an intruder has its process ID, with every source up.
-fn catches_faults(lab: &Lab, flags: &str, way: &str) -> Result<()> {
+/// Proves that a drift, an overlap and an intrusion get their culprits, with all probes up. The log must name `method`.
+fn catches_faults(lab: &Lab, flags: &str, method: &str) -> Result<()> {
     lab.start_agent(flags)?;
-    wait_until(&format!("the agent's log says {way:?}"), || Ok(lab.agent_log()?.contains(way)))?;
+    wait_until(&format!("the agent's log says {method:?}"), || Ok(lab.agent_log()?.contains(method)))?;
     let [owner, neighbour] = lab.run_all([owner(""), Pod::shared("neighbour", "")])?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     lab.ensure_no_violation()?;

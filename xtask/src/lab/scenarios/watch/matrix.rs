@@ -36,6 +36,7 @@ rows! {
     34: None, NEWEST, V2, Systemd, V2;
 }
 
+/// The guest for one row of the matrix.
 const fn row(
     kubelet: Option<&'static str>,
     kernel: KernelBuild,
@@ -46,6 +47,7 @@ const fn row(
     Guest::Of(Parts { kubelet, kernel, cgroups, driver, containerd })
 }
 
+/// Proves that on this guest a promise is held, a drift and an intrusion are caught, and `repair` restores cpusets.
 fn core(lab: &Lab) -> Result<()> {
     std::fs::write(
         lab.logs().join("versions.txt"),
@@ -72,6 +74,7 @@ fn core(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
+/// Proves that on Linux 5.10 `check`, `doctor` and the agent say that the kernel is too old, and verify nothing.
 fn too_old(lab: &Lab) -> Result<()> {
     const WORDS: &str = "is too old for the probes: use 6.1 or later";
     lab.run(&owner(""))?;

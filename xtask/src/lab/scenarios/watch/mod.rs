@@ -54,16 +54,19 @@ fn run_as(lab: &Lab, unit: &str, script: &str) -> Result<()> {
     lab.sh(&format!("systemd-run --quiet --wait --collect --unit=lab-{unit} sh -ec '{script}'")).map(drop)
 }
 
+/// Writes a container's cpuset from `lab-UNIT.service`.
 fn write_cpuset_as(lab: &Lab, unit: &str, container: &Running, cpus: &str) -> Result<()> {
     run_as(lab, unit, &format!("echo {cpus} > {}", container.file("cpuset.cpus")))
 }
 
+/// Whether `lab-UNIT.service` is among the finding's causes.
 fn blames(finding: &Finding, unit: &str) -> bool {
     let cgroup = format!("/system.slice/lab-{unit}.service");
     finding.cause.iter().chain(&finding.other_causes).any(|cause| cause.cgroup.raw() == cgroup)
 }
 
-/// The kernel applies a write a moment before the probe reports it, so a finding can be there before its cause.
+/// Waits for a finding of `kind` on the pod `owner` that passes `is_culprit`.
+/// The kernel applies a write a moment before the probe reports it, so a finding can appear before its cause.
 fn wait_for_blame(lab: &Lab, kind: FindingKind, is_culprit: impl Fn(&Finding) -> bool) -> Result<Finding> {
     lab.wait_for_status(&format!("the owner has the finding {kind}, with the right cause"), |status| {
         let of_owner = |finding: &Finding| finding.subject.pod.raw() == "owner" && finding.kind == kind;
@@ -71,24 +74,26 @@ fn wait_for_blame(lab: &Lab, kind: FindingKind, is_culprit: impl Fn(&Finding) ->
     })
 }
 
+/// Fails unless the finding's message contains each of `words`.
 fn ensure_mentions(finding: &Finding, words: &[&str]) -> Result<()> {
     let message = finding.message.raw();
     ensure!(words.iter().all(|word| message.contains(word)), "{} leaves out one of {words:?}: {message}", finding.kind);
     Ok(())
 }
 
-/// For findings whose subject is not the point.
+/// Waits for a finding of `kind`, whatever its subject.
 fn wait_for_kind(lab: &Lab, kind: FindingKind) -> Result<Finding> {
     lab.wait_for_status(&format!("there is a finding {kind}"), |status| {
         status.findings.into_iter().find(|finding| finding.kind == kind)
     })
 }
 
+/// Fails if the agent has raised a violation, or raises one during `span`.
 fn stay_quiet(lab: &Lab, span: Duration) -> Result<()> {
     stays_true(span, "nothing is raised", || lab.ensure_no_violation().map(|()| true))
 }
 
-/// The end of every ordinary event: these pods, and no others, have verdicts; all are held; nothing was raised.
+/// Waits until exactly `pods` have verdicts and all are held, then checks that no violation was ever raised.
 fn ensure_all_held(lab: &Lab, pods: &[&str]) -> Result<()> {
     lab.wait_for_status(&format!("exactly {pods:?} are held"), |status| {
         let judged: Vec<_> = status.containers.iter().map(|entry| entry.subject.pod.raw()).collect();

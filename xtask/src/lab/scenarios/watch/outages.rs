@@ -13,6 +13,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("outage-of-checkpoint", checkpoint_is_damaged),
 ];
 
+/// Proves that the agent raises nothing while the API server, kubelet and containerd are down, and then recovers.
 fn everything_goes(lab: &Lab) -> Result<()> {
     let [owner, _] = watch(lab, [owner("--threads 1"), Pod::shared("neighbour", "--threads 2 --duty 50")])?;
     lab.stop_api_server();
@@ -35,6 +36,7 @@ fn everything_goes(lab: &Lab) -> Result<()> {
     lab.wait_for_finding("owner", CpusetDrift).map(drop)
 }
 
+/// Proves that a truncated, corrupt or missing checkpoint gives `unknown` until it is restored.
 fn checkpoint_is_damaged(lab: &Lab) -> Result<()> {
     watch(lab, [owner("")])?;
     let good = lab.read(CHECKPOINT)?;

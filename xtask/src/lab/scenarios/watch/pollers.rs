@@ -29,6 +29,7 @@ pub const SCENARIOS: &[Scenario] = &[
 pub const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --rtprio 1 --duration 1h";
 const PINS: &str = "ls /sys/fs/bpf";
 
+/// Proves that beside an unthrottled poller the agent starts, names writers with fanotify, and exits.
 fn with_throttling_off(lab: &Lab) -> Result<()> {
     let owner = lab.run(&owner(""))?;
     never_throttle(lab, owner.cpu()?)?;
@@ -43,9 +44,10 @@ fn with_throttling_off(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that on Linux 6.1 the agent works beside a poller, whereas forcing fexit hangs until the poller ends.
 fn on_an_old_kernel(lab: &Lab) -> Result<()> {
     with_throttling_off(lab)?;
-    // What `auto` avoids.
+    // Force fexit, to show the hang that `--write-probe auto` avoids.
     lab.spawn("forced", "pinwarden doctor --write-probe on")?;
     let stacks = "cat /proc/$(systemctl show --value -p MainPID lab-forced)/task/*/stack";
     let is_stuck = || Ok(lab.try_sh(stacks)?.stdout.contains("ftrace"));
@@ -55,7 +57,7 @@ fn on_an_old_kernel(lab: &Lab) -> Result<()> {
     wait_until("it has gone on", || Ok(!is_stuck()?))
 }
 
-/// The agent chooses fexit on an ordinary node, which is then tuned under it.
+/// Proves that when a node is tuned after fexit was attached, the agent pins it or changes to fanotify, and can exit.
 fn after_the_agent(lab: &Lab) -> Result<()> {
     let owner = lab.run(&owner(""))?;
     let logs = |words: &str| wait_until(&format!("the agent logs {words:?}"), || Ok(lab.agent_log()?.contains(words)));
@@ -73,7 +75,7 @@ fn after_the_agent(lab: &Lab) -> Result<()> {
     logs("fexit gives")?;
     ensure!(!lab.sh(PINS)?.contains("pinwarden"), "the pin is still there");
 
-    // With no poller yet, it can still let go.
+    // With no poller running yet, the agent can still detach fexit.
     never_throttle(lab, owner.cpu()?)?;
     logs("fanotify names")?;
     start_poller(lab, &owner)?;
@@ -81,6 +83,7 @@ fn after_the_agent(lab: &Lab) -> Result<()> {
     lab.stop_agent()
 }
 
+/// Proves that on `PREEMPT_RT`, beside testpmd and oslat, the agent verifies, traces, repairs and exits cleanly.
 fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     ensure!(lab.sh("uname -v")?.contains("PREEMPT_RT"), "this is no real-time kernel");
     ensure!(lab.read("/sys/devices/system/cpu/nohz_full")? == "6-11", "the tick is on");
@@ -118,12 +121,13 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
 
     ensure_check_passes(lab)?;
     ensure_way_is(lab, "fanotify")?;
-    // This takes the locks that a stuck detach would hold.
+    // Loading a module takes the locks that a stuck detach would hold.
     lab.sh("modprobe dummy")?;
     ensure!(are_polling()?, "a poller has gone");
     Ok(())
 }
 
+/// A two-CPU pod that runs `command` from the pollers' image, with its CPU list in `$cpus`.
 pub fn poller_pod(name: &str, command: &str) -> Pod {
     let amounts = json!({"cpu": "2", "memory": "256Mi"});
     let container = Container::unlimited(APP)
@@ -134,12 +138,14 @@ pub fn poller_pod(name: &str, command: &str) -> Pod {
     Pod::new(name, [container])
 }
 
+/// Checks that `pinwarden check` exits 0 with a promise held.
 fn ensure_check_passes(lab: &Lab) -> Result<()> {
     let check = lab.pinwarden("check")?;
     ensure!(check.code == 0 && check.stdout.contains("held"), "{check:?}");
     Ok(())
 }
 
+/// Starts a `SCHED_FIFO` busy loop in the owner's cgroup, and waits until it runs.
 fn start_poller(lab: &Lab, owner: &Running) -> Result<()> {
     lab.undo_later(&format!("echo 1 > {} || true", owner.file("cgroup.kill")));
     intrude(lab, owner, owner.cpu()?, "--fifo 50 --seconds 600")?;
@@ -158,7 +164,7 @@ pub fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
     })
 }
 
-/// Turns off the kernel's ways to take a CPU from a real-time task. Linux 6.1 has no fair server.
+/// Turns off RT throttling and the fair server of `cpu` until the scenario ends. Linux 6.1 has no fair server.
 pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
     lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
     let fair_server = (lab.guest() != Guest::OldTuned).then(|| (fair_server(cpu), "0"));
@@ -169,8 +175,9 @@ pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
     if lab.guest() == Guest::Default { rescue_srcu(lab, cpu) } else { Ok(()) }
 }
 
-/// A busy CPU outside `nohz_full` runs idle CPUs' timers, and so can be left with the work that ends an SRCU grace period.
-/// Every process on the node then hangs in closing inotify. As stalld would, this lets the CPU's workers run, but only then.
+/// Starts a watchdog that boosts the kernel workers of `cpu`, as stalld would, but only while SRCU is stuck.
+/// A busy CPU outside `nohz_full` runs idle CPUs' timers, and so can be left with the work that ends a grace period.
+/// Every process on the node then hangs in closing inotify.
 fn rescue_srcu(lab: &Lab, cpu: Cpu) -> Result<()> {
     let script = format!(
         r#"while sleep 2; do
@@ -188,6 +195,7 @@ fn rescue_srcu(lab: &Lab, cpu: Cpu) -> Result<()> {
     lab.spawn("rescuer", "sh /run/rescue-srcu")
 }
 
+/// The debugfs file with the runtime of the fair server on `cpu`.
 fn fair_server(cpu: Cpu) -> String {
     format!("/sys/kernel/debug/sched/fair_server/cpu{cpu}/runtime")
 }

@@ -21,6 +21,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("promise-misaligned", misaligned).kubelet(ALIGNED),
 ];
 
+/// Proves that taking a promised CPU offline is reported, and clears when the CPU returns.
 fn offline_cpu(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     let cpu = owner.cpu()?;
@@ -36,6 +37,7 @@ fn offline_cpu(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[CpuOffline, CpusetDrift])
 }
 
+/// Proves that promised CPUs that are also in the shared pool give an overlap and an invalid checkpoint.
 fn returned_to_pool(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
     let mut kubelet = StandIn::take_over(lab)?;
@@ -48,6 +50,7 @@ fn returned_to_pool(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Overlap, Intrusion])
 }
 
+/// Proves that an owner that kubelet drops from its checkpoint is reported as unpinned.
 fn missing(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     let mut kubelet = StandIn::take_over(lab)?;
@@ -59,6 +62,7 @@ fn missing(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Unpinned, PromiseMoved])
 }
 
+/// Proves that a promise that moves when kubelet loses its checkpoint is reported.
 fn moved(lab: &Lab) -> Result<()> {
     lab.run(&Pod::exclusive("earlier", 2, ""))?;
     let [owner] = watch(lab, [owner("")])?;
@@ -72,6 +76,7 @@ fn moved(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[PromiseMoved])
 }
 
+/// Proves that promises that split cores or span NUMA nodes, against kubelet's policy, are reported as misaligned.
 fn misaligned(lab: &Lab) -> Result<()> {
     let [halves, spanning] = watch(lab, [Pod::exclusive("halves", 2, ""), Pod::exclusive("spanning", 4, "")])?;
     ensure_all_held(lab, &["halves", "spanning"])?;

@@ -9,15 +9,15 @@ use serde_json::json;
 use super::{ALL_CPUS, PAST_SETTLING, ensure_all_held, owner, stay_quiet, watch};
 use crate::lab::{APP, Container, Kubelet, Lab, Pod, Scenario, wait_until, wait_until_within};
 
-/// Longer than a pod takes to start under emulation, so that neighbours are still on a new owner's CPUs.
-const UNHURRIED: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 30s");
+/// A reconcile period longer than an emulated pod's start, so that neighbours are still on a new owner's CPUs.
+const SLOW_RECONCILE: Kubelet = Kubelet::STATIC.extra("cpuManagerReconcilePeriod: 30s");
 
 const BUSY: &str = "--threads 2 --duty 50";
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("quiet-agent-starts-late", agent_starts_late).core(),
     Scenario::new("quiet-shared-pods-and-reload", shared_pods_and_reload),
-    Scenario::new("quiet-exclusive-pod-starts", exclusive_pod_starts).kubelet(UNHURRIED),
+    Scenario::new("quiet-exclusive-pod-starts", exclusive_pod_starts).kubelet(SLOW_RECONCILE),
     Scenario::new("quiet-cpus-change-hands", cpus_change_hands),
     Scenario::new("quiet-init-and-sidecar", init_and_sidecar),
     Scenario::new("quiet-crash-loop", crash_loop),
@@ -27,6 +27,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("quiet-crun", crun),
 ];
 
+/// Proves that `check` and the agent find a promise held when they start after the pods.
 fn agent_starts_late(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = lab.run_all([owner("--threads 2"), Pod::shared("neighbour", BUSY)])?;
     wait_until("the neighbour has left", || Ok(!lab.effective(&neighbour.cgroup)?.intersects(&owner.cpus)))?;
@@ -38,6 +39,7 @@ fn agent_starts_late(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that Burstable and fractional pods and a systemd reload raise no violation.
 fn shared_pods_and_reload(lab: &Lab) -> Result<()> {
     watch(lab, [owner("")])?;
     let fractional = Pod::new("fractional", [Container::new(APP, "1500m").work(BUSY)]);
@@ -47,6 +49,7 @@ fn shared_pods_and_reload(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that a new owner is `settling`, not broken, while a neighbour is still on its CPUs.
 fn exclusive_pod_starts(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.run(&Pod::shared("neighbour", "--threads 6 --spread --duty 10"))?;
@@ -67,6 +70,7 @@ fn exclusive_pod_starts(lab: &Lab) -> Result<()> {
     bail!("no pod was seen to settle with its neighbour's time counted")
 }
 
+/// Proves that CPUs passing from a deleted pod to a job and then to a new pod raise no violation.
 fn cpus_change_hands(lab: &Lab) -> Result<()> {
     // Six CPUs fit only once, so each pod gets those of the one before it.
     let [deleted] = watch(lab, [Pod::exclusive("deleted", 6, BUSY)])?;
@@ -80,6 +84,7 @@ fn cpus_change_hands(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["heir"])
 }
 
+/// Proves that init containers raise no violation, and that a sidecar gets a verdict of its own.
 fn init_and_sidecar(lab: &Lab) -> Result<()> {
     let init = [
         Container::new("brief", 4).script("true"),
@@ -93,6 +98,7 @@ fn init_and_sidecar(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that containers in a crash loop raise no violation.
 fn crash_loop(lab: &Lab) -> Result<()> {
     watch(lab, [owner("")])?;
     lab.create(&Pod::exclusive("crasher", 2, "--threads 2 --seconds 1 --exit 1"))?;
@@ -104,6 +110,7 @@ fn crash_loop(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that exec readiness probes raise no violation.
 fn exec_probes(lab: &Lab) -> Result<()> {
     let exec = json!({"command": ["sh", "-c", "echo >> /probed"]});
     let probe = json!({"exec": exec, "periodSeconds": 1, "timeoutSeconds": 20});
@@ -116,6 +123,7 @@ fn exec_probes(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that an owner's child cgroup counts as the owner: held inside the promise, and an escape outside it.
 fn child_cgroups(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("--threads 2")])?;
     lab.sh(&format!(
@@ -132,6 +140,7 @@ fn child_cgroups(lab: &Lab) -> Result<()> {
     lab.wait_for_finding("owner", FindingKind::Escape).map(drop)
 }
 
+/// Proves that a static pod's promise is held.
 fn static_pod(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.write("/etc/kubernetes/manifests/static.json", Pod::exclusive("static", 2, BUSY).json().to_string())?;
@@ -140,7 +149,7 @@ fn static_pod(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["static-node1"])
 }
 
-/// crun puts the workload in a child of the container's cgroup.
+/// Proves that crun, which puts the workload in a child of the container's cgroup, raises no violation.
 fn crun(lab: &Lab) -> Result<()> {
     watch(lab, [owner(BUSY).runtime("crun")])?;
     lab.run(&Pod::shared("neighbour", BUSY).runtime("crun"))?;

@@ -18,6 +18,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("resize-loses-baseline", loses_baseline).kubelet(Kubelet::CLAIMS_RESIZES),
 ];
 
+/// Proves that an infeasible resize raises no violation, even after kubelet restarts.
 fn infeasible(lab: &Lab) -> Result<()> {
     watch(lab, [owner("")])?;
     lab.resize("owner", 4)?;
@@ -27,6 +28,7 @@ fn infeasible(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that a deferred resize raises no violation.
 fn deferred(lab: &Lab) -> Result<()> {
     watch(lab, [owner(""), Pod::exclusive("other", 6, "")])?;
     lab.resize("owner", 8)?;
@@ -35,6 +37,7 @@ fn deferred(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner", "other"])
 }
 
+/// Proves that a resize that kubelet grants without adding CPUs is a size mismatch, even with no API server.
 fn only_claimed(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     lab.resize("owner", 4)?;
@@ -53,6 +56,7 @@ fn only_claimed(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
+/// Proves that a real growth passes its stages in order, and leaves the promise held with its baseline.
 fn followed(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     let grown = grow(lab, &owner)?;
@@ -69,6 +73,7 @@ fn followed(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that new CPUs that the threads' affinity masks exclude are reported as idle.
 fn leaves_masks_behind(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("--threads 4 --spread")])?;
     let grown = grow(lab, &owner)?;
@@ -77,6 +82,7 @@ fn leaves_masks_behind(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner"])
 }
 
+/// Proves that a shrink that takes away baseline CPUs is reported.
 fn loses_baseline(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [Pod::exclusive("owner", 4, "")])?;
     let shrunk = owner.cpus.iter().take(2).collect();
@@ -86,13 +92,14 @@ fn loses_baseline(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[BaselineLost])
 }
 
+/// Grows the owner by CPUs 10-11, and returns its new cpuset.
 fn grow(lab: &Lab, owner: &Running) -> Result<CpuSet> {
     let grown = &owner.cpus | &"10-11".parse()?;
     repin(lab, owner, &grown)?;
     Ok(grown)
 }
 
-/// Kubelet grants the resize; the stand-in does what a kubelet with KEP-5554 would do next.
+/// Resizes the owner to `cpus`: kubelet grants it, and the stand-in re-pins it as a kubelet with KEP-5554 would.
 fn repin(lab: &Lab, owner: &Running, cpus: &CpuSet) -> Result<()> {
     let count = cpus.len().try_into()?;
     lab.resize("owner", count)?;
@@ -103,6 +110,7 @@ fn repin(lab: &Lab, owner: &Running, cpus: &CpuSet) -> Result<()> {
     kubelet.apply(owner, cpus)
 }
 
+/// Waits until any resize has reached `stage`, and returns that resize.
 fn wait_for_stage(lab: &Lab, stage: ResizeStage) -> Result<Resize> {
     lab.wait_for_status(&format!("a resize has reached the stage {stage}"), |status| {
         let mut resizes = status.containers.into_iter().flat_map(|container| container.resizes);

@@ -23,13 +23,14 @@ impl<'a> StandIn<'a> {
         Ok(Self { lab, assignments: checkpoint::decode(&lab.read(CHECKPOINT)?)?.assignments })
     }
 
-    /// With a baseline, the checkpoint is saved as v4, which stores it.
+    /// Assigns `cpus` to the container. With a baseline, `save` writes format v4, which stores it.
     pub fn promise(&mut self, container: &Running, cpus: &CpuSet, baseline: Option<&CpuSet>) -> Result<()> {
         let entry = Assignment { cpus: cpus.clone(), baseline: baseline.cloned() };
         self.assignments.containers.insert(container.pod_uid.as_str().into(), [(APP.into(), entry)].into());
         self.share_the_rest()
     }
 
+    /// Removes the pod's assignment, and returns its CPUs to the shared pool.
     pub fn forget(&mut self, container: &Running) -> Result<()> {
         self.assignments.containers.remove(&PodUid::from(container.pod_uid.as_str()));
         self.share_the_rest()
@@ -48,6 +49,7 @@ impl<'a> StandIn<'a> {
         self.lab.sh(&format!("systemctl set-property --runtime {} AllowedCPUs={cpus}", container.scope())).map(drop)
     }
 
+    /// Sets the shared pool to every CPU that is not assigned.
     fn share_the_rest(&mut self) -> Result<()> {
         self.assignments.shared = &ALL_CPUS.parse::<CpuSet>()? - &self.assignments.assigned();
         Ok(())

@@ -16,6 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("intrusion-time-is-accurate", time_is_accurate),
 ];
 
+/// Proves that a process moved out of its container's cgroup is an escape, even after that cgroup is removed.
 pub(super) fn moved_process(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [crowded_owner()])?;
     let pid = lab.read(&owner.file("cgroup.procs"))?;
@@ -33,7 +34,7 @@ pub(super) fn moved_process(lab: &Lab) -> Result<()> {
     lab.write(&owner.file("cgroup.procs"), &pid)?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
 
-    // Now it is the only process, so the container's cgroup goes away while it runs on.
+    // Now the moved process is the only one, so the container's cgroup is removed while it runs on.
     lab.sh("systemctl stop lab-stayer")?;
     lab.write(&outside, &pid)?;
     wait_until("systemd has removed the scope", || Ok(lab.effective(&owner.cgroup).is_err()))?;
@@ -44,6 +45,7 @@ pub(super) fn moved_process(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Escape])
 }
 
+/// Proves that a `SCHED_FIFO` intruder that never switches out is counted, whether it or the agent started first.
 fn never_yields(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = lab.run_all([owner(""), Pod::shared("neighbour", "")])?;
     let cpu = owner.cpu()?;
@@ -65,12 +67,14 @@ fn never_yields(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation_but(&[Overlap, Intrusion])
 }
 
+/// Waits for an intrusion on the owner, and for two more seconds of it to be counted.
 fn ensure_intrusion_grows(lab: &Lab) -> Result<()> {
     lab.wait_for_finding("owner", Intrusion)?;
     let start = foreign_seconds(lab)?;
     wait_until("two more seconds of intrusion are counted", || Ok(foreign_seconds(lab)? > start + 2.0))
 }
 
+/// Proves that the foreign time is within 10% of the intruder's own `cpu.stat`.
 fn time_is_accurate(lab: &Lab) -> Result<()> {
     let [owner, neighbour] = watch(lab, [owner(""), Pod::shared("neighbour", "")])?;
     // All that the neighbour runs from now on is on a promised CPU.
@@ -89,10 +93,12 @@ fn time_is_accurate(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// The time that other containers have run on the owner's CPUs, from the agent's metrics.
 fn foreign_seconds(lab: &Lab) -> Result<f64> {
     lab.metrics()?.sum("pinwarden_foreign_seconds_total", &[("pod", "owner"), ("class", "container")])
 }
 
+/// The container's CPU time, from its `cpu.stat`.
 fn used_seconds(lab: &Lab, container: &Running) -> Result<f64> {
     let stat = lab.read(&container.file("cpu.stat"))?;
     let used = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).context("cpu.stat has no usage")?;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{blames, wait_for_blame};
 use crate::lab::{Lab, Running};
 
-/// The writer exits at once, and must still be named, by the ID that it had on the node.
+/// Drifts the owner's cpuset from a shell that exits at once, checks that its node PID is named, and undoes the drift.
 pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
     let script = format!("echo $$$$ > /tmp/writer; echo 0,{} > {}", owner.cpus, owner.file("cpuset.cpus"));
     super::run_as(lab, "tuner", &script)?;
@@ -21,11 +21,11 @@ pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
     lab.wait_for_verdict(&owner.pod, Verdict::Held).map(drop)
 }
 
-/// Runs `doctor`, which must end and say that writers are named in this way.
-pub(super) fn ensure_way_is(lab: &Lab, way: &str) -> Result<()> {
+/// Runs `doctor`, which must finish and report that writers are named by `method`, such as `fanotify`.
+pub(super) fn ensure_way_is(lab: &Lab, method: &str) -> Result<()> {
     let diagnosis: Value = lab.pinwarden_json("doctor")?;
     let mut checks = diagnosis["checks"].as_array().into_iter().flatten();
     let check = checks.find(|check| check["name"] == "write_probes").context("doctor has no write_probes")?;
-    ensure!(check["detail"].as_str().is_some_and(|detail| detail.starts_with(way)), "{check}");
+    ensure!(check["detail"].as_str().is_some_and(|detail| detail.starts_with(method)), "{check}");
     Ok(())
 }

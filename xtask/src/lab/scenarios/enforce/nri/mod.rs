@@ -9,6 +9,7 @@ mod variants;
 
 use crate::lab::{Guest, Kubelet, Lab, Scenario};
 
+/// A scenario on containerd 2, under kubelet's policy `none`.
 const fn scenario(name: &'static str, run: fn(&Lab) -> anyhow::Result<()>) -> Scenario {
     Scenario::new(name, run).on(Guest::Nri).kubelet(Kubelet::NONE)
 }

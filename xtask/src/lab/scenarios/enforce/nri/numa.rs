@@ -11,6 +11,7 @@ use crate::lab::{APP, Container, Lab, Pod, wait_until};
 const DEVICES: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
 const ALLOCATED: &str = "/var/lib/kubelet/allocated_pods_state";
 
+/// Proves that CPUs and memory are placed on the NUMA node of a container's device.
 /// The lab has no device plugin, so this records a device on node 1 as kubelet would, before kubelet admits the pod.
 pub(super) fn devices_and_memory(lab: &Lab) -> Result<()> {
     start_plugin(lab, "--topology-policy single-numa-node")?;
@@ -30,7 +31,7 @@ pub(super) fn devices_and_memory(lab: &Lab) -> Result<()> {
     ensure!(first_cpus(lab, "du", APP)?.1.is_subset(&second_node), "its CPUs are not beside its device");
     ensure!(lab.read(&du.file("cpuset.mems"))? == "1", "its memory does not follow its CPUs");
 
-    // More than a node has.
+    // More memory than one NUMA node has.
     let large = lab.run(&sized("large", json!({"cpu": "1", "memory": "2500Mi"})))?;
     wait_for_promise(lab, "large", APP, 1)?;
     ensure!(lab.read(&large.file("cpuset.mems.effective"))? == "0-1", "it is confined to a node that is too small");
@@ -44,7 +45,8 @@ pub(super) fn devices_and_memory(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// This kubelet cannot resize a pod's own resources, so it is frozen and its record of the grant is changed for it.
+/// Proves that a pod-level CPU set is split among its containers, and follows resizes of the pod.
+/// This kubelet cannot resize pod-level resources, so it is frozen and its `allocated_pods_state` is edited.
 pub(super) fn pod_set(lab: &Lab) -> Result<()> {
     start_plugin(lab, "--topology-policy best-effort --topology-scope pod")?;
     let amounts = |cpus: u32| json!({"cpu": cpus.to_string(), "memory": "256Mi"});

@@ -10,6 +10,7 @@ use super::steps::{start_plugin, wait_for_condition, wait_for_no_quota, wait_for
 use crate::lab::scenarios::enforce::steps::{list, wait_for_split};
 use crate::lab::{APP, Lab, Pod, Running, stays_true, wait_until};
 
+/// Proves that the example workload follows a growth and a shrink, gets its notice, and never runs off its promise.
 pub(super) fn example_follows(lab: &Lab) -> Result<()> {
     start_plugin(lab, "")?;
     let [du, web] = lab.run_all([Pod::follower("du"), Pod::shared("web", "")])?;
@@ -40,6 +41,7 @@ pub(super) fn example_follows(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Proves that a refused shrink leaves no CFS quota, and that the runtime's record of the cpuset stays current.
 pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
     start_plugin(lab, "")?;
     let [du, web] = lab.run_all([Pod::exclusive("du", 2, ""), Pod::shared("web", "")])?;
@@ -58,7 +60,7 @@ pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
     let cpus = wait_for_split(lab, &du, 4, &web)?;
     lab.ensure_no_violation()?;
 
-    // With the agent away, kubelet's update writes whatever the runtime has on record.
+    // With the agent stopped, kubelet's update writes whatever cpuset the runtime has on record.
     lab.stop_agent()?;
     let amounts = json!({"memory": "96Mi"});
     let container = json!({"name": APP, "resources": {"requests": amounts, "limits": amounts}});
@@ -72,6 +74,7 @@ pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Waits until the status of the pod `du` has `amount` of `resource`, and no resize is pending.
 fn wait_for_kubelet(lab: &Lab, resource: &str, amount: &str) -> Result<()> {
     wait_until("kubelet has finished the resize", || {
         let status = &lab.pod("du")?["status"];
@@ -80,7 +83,7 @@ fn wait_for_kubelet(lab: &Lab, resource: &str, amount: &str) -> Result<()> {
     })
 }
 
-/// Until each of these CPUs has a thread pinned to it, and no thread may run elsewhere.
+/// Waits until each of `cpus` has a thread pinned to it, and no thread may run elsewhere.
 fn wait_for_threads_on(lab: &Lab, container: &Running, cpus: &CpuSet) -> Result<()> {
     let process = lab.read(&container.file("cgroup.procs"))?;
     wait_until(&format!("the threads are on CPUs {cpus}"), || {

@@ -1,4 +1,4 @@
-//! Where containers are at their first instruction.
+//! Which CPUs containers have at their first instruction.
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::status::{FindingKind, Verdict};
@@ -11,9 +11,10 @@ use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::scenarios::enforce::steps::wait_for_event;
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 
-/// Of five containers each, which start together while those of the wave before still run.
+/// Each wave starts five containers together, while those of the previous wave still run.
 const WAVES: usize = 10;
 
+/// Proves that an owner starts on exactly its promise, and that a shared container never starts on a promised CPU.
 pub(super) fn first_instruction(lab: &Lab) -> Result<()> {
     start_plugin(lab, "")?;
     let (mut rng, mut earlier) = (Rng::with_seed(13), Vec::new());
@@ -50,7 +51,7 @@ pub(super) fn first_instruction(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// With no list of cores, DPDK takes one for each CPU that it may use when it starts.
+/// Proves that testpmd starts on its promise. With no core list, DPDK takes every CPU in its initial affinity mask.
 pub(super) fn testpmd(lab: &Lab) -> Result<()> {
     lab.import_image(&pollers_image()?)?;
     start_plugin(lab, "")?;
@@ -73,6 +74,7 @@ pub(super) fn testpmd(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Proves that with no free CPUs a pod starts unpinned or, with `--on-no-room reject`, waits unless it is static.
 pub(super) fn no_room(lab: &Lab) -> Result<()> {
     const TWO_FREE: &str = "--reserved-cpus 0-9";
     let owner = |name| Pod::new(name, [telling(Container::new(APP, 2))]);

@@ -9,12 +9,13 @@ use crate::lab::scenarios::enforce::manage::MANAGE;
 use crate::lab::scenarios::enforce::steps::list;
 use crate::lab::{Container, Lab, Running, wait_for, wait_until};
 
+/// Starts the agent in `manage`, and waits until it is connected as an NRI plugin.
 pub(super) fn start_plugin(lab: &Lab, flags: &str) -> Result<()> {
     lab.start_agent(&format!("{MANAGE} {flags}"))?;
     wait_for_nri(lab)
 }
 
-/// Also waits for the runtime to apply the agent's first answer, which can undo a direct write for a moment.
+/// Waits until NRI is up and the runtime has applied the agent's first reply, which can briefly undo a direct write.
 pub(super) fn wait_for_nri(lab: &Lab) -> Result<()> {
     lab.wait_for_status("NRI is up", |status| {
         (status.sources.get(&Source::Nri) == Some(&SourceState::Up)).then_some(())
@@ -27,12 +28,12 @@ pub(super) fn wait_for_nri(lab: &Lab) -> Result<()> {
     lab.wait_for_next_judgement()
 }
 
-/// It prints its CPUs as it starts, and waits for nothing.
+/// Makes `container` print its allowed CPUs as soon as it starts, and then sleep.
 pub(super) fn telling(container: Container) -> Container {
     container.script("grep Cpus_allowed_list /proc/self/status; exec sleep inf")
 }
 
-/// What a `telling` container printed, and when.
+/// Waits for a `telling` container's first line, and returns its time and the CPUs that the container started on.
 pub(super) fn first_cpus(lab: &Lab, pod: &str, container: &str) -> Result<(jiff::Timestamp, CpuSet)> {
     let line = wait_for(&format!("{pod}/{container} has printed its CPUs"), || {
         Ok(lab.log_of(pod, container)?.lines().next().map(str::to_owned))
@@ -41,24 +42,26 @@ pub(super) fn first_cpus(lab: &Lab, pod: &str, container: &str) -> Result<(jiff:
     Ok((words.next().context("no time")?.parse()?, words.last().context("no CPUs")?.parse()?))
 }
 
+/// Waits until the container holds a promise of `count` CPUs, and returns them.
 pub(super) fn wait_for_promise(lab: &Lab, pod: &str, container: &str, count: usize) -> Result<CpuSet> {
     lab.wait_for_status(&format!("{pod}/{container} holds {count} CPUs"), |status| {
-        let is_it = |one: &&agent_engine::status::ContainerStatus| {
+        let is_wanted = |one: &&agent_engine::status::ContainerStatus| {
             (one.subject.pod.raw(), one.subject.container.raw()) == (pod, container)
         };
-        let found = status.containers.iter().find(is_it)?;
+        let found = status.containers.iter().find(is_wanted)?;
         (found.verdict == Verdict::Held && found.promise.len() == count).then(|| found.promise.clone())
     })
 }
 
+/// Waits until the pod's `pinwarden.io/CPUsAssigned` condition has `reason`.
 pub(super) fn wait_for_condition(lab: &Lab, pod: &str, reason: &str) -> Result<()> {
     wait_until(&format!("the condition of {pod} has the reason {reason}"), || {
-        let is_it = |one: &serde_json::Value| one["type"] == "pinwarden.io/CPUsAssigned" && one["reason"] == reason;
-        Ok(list(&lab.pod(pod)?["status"]["conditions"]).iter().any(is_it))
+        let is_wanted = |one: &serde_json::Value| one["type"] == "pinwarden.io/CPUsAssigned" && one["reason"] == reason;
+        Ok(list(&lab.pod(pod)?["status"]["conditions"]).iter().any(is_wanted))
     })
 }
 
-/// Neither the container nor its pod has a CFS quota.
+/// Waits until neither the container nor its pod has a CFS quota.
 pub(super) fn wait_for_no_quota(lab: &Lab, owner: &Running) -> Result<()> {
     wait_until(&format!("{} has no quota", owner.pod), || {
         Ok(lab.read(&owner.file("cpu.max"))?.starts_with("max")
@@ -66,6 +69,7 @@ pub(super) fn wait_for_no_quota(lab: &Lab, owner: &Running) -> Result<()> {
     })
 }
 
+/// Fails if a promise overlaps another or the shared pool.
 pub(super) fn ensure_promises_are_apart(lab: &Lab) -> Result<()> {
     let status = lab.status()?;
     let mut taken = status.shared.clone();

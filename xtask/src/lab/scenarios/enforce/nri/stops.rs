@@ -6,9 +6,9 @@ use super::steps::{ensure_promises_are_apart, first_cpus, start_plugin, telling,
 use crate::lab::scenarios::enforce::manage::STORE;
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 
-/// The thread, and the system call that it is about to make for the Nth time.
+/// Where to kill the agent: a thread's name, a system call, and which occurrence of that call.
 const STEPS: [(&str, &str, u32); 8] = [
-    // Syncing the store's draft, replacing the store, and syncing its directory.
+    // Syncing the store's temporary file, renaming it, and syncing its directory.
     ("enforce", "fsync", 1),
     ("enforce", "rename", 1),
     ("enforce", "fsync", 2),
@@ -21,6 +21,7 @@ const STEPS: [(&str, &str, u32); 8] = [
     ("nri", "sendto", 2),
 ];
 
+/// Proves that promises stay disjoint and stable when the agent is killed at each step of a container's creation.
 pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
     let owner = |name: &str| Pod::new(name, [telling(Container::new(APP, 1))]);
     start_plugin(lab, "")?;
@@ -36,7 +37,7 @@ pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
         let (pod, agent) = (format!("owner-{index}"), kill_at(lab, thread, call, nth)?);
         lab.run(&owner(&pod))?;
         wait_until(&format!("{thread} has made {call} {nth}"), || Ok(lab.read(&format!("{agent}/comm")).is_err()))?;
-        // A container that was answered has a promise that outlives the agent.
+        // If the agent replied to the runtime before it died, the container's promise must have survived.
         let (first, stored) = (first_cpus(lab, &pod, APP)?.1, lab.read(STORE)?);
         start_plugin(lab, "")?;
         let promise = is_sound(&pod).with_context(|| format!("stopped at {thread} {call} {nth} with {stored}"))?;
@@ -54,7 +55,7 @@ pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// Returns the agent's directory in `/proc`.
+/// Attaches strace to kill the agent at the `nth` `call` of `thread`. Returns the agent's directory in `/proc`.
 fn kill_at(lab: &Lab, thread: &str, call: &str, nth: u32) -> Result<String> {
     let agent = format!("/proc/{}", lab.agent_pid()?);
     let id = lab.sh(&format!("grep -lx {thread} {agent}/task/*/comm"))?;

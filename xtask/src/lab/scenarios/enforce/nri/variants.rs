@@ -13,6 +13,7 @@ use crate::lab::scenarios::enforce::manage::{MANAGE, STORE};
 use crate::lab::scenarios::enforce::steps::wait_for_event;
 use crate::lab::{APP, Container, Lab, Pod, stays_true, wait_until};
 
+/// Proves that `manage` places and resizes under crun, and changes nothing in a dry run or for an exempt pod.
 pub(super) fn crun_exemptions_and_dry_run(lab: &Lab) -> Result<()> {
     let owner = |name| Pod::new(name, [telling(Container::new(APP, 2))]);
     lab.start_agent(&format!("{MANAGE} --dry-run --on-no-room reject"))?;
@@ -46,7 +47,7 @@ pub(super) fn crun_exemptions_and_dry_run(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// The store is the first release's own, with this pod's UID and so with another checksum.
+/// Proves that `manage` adopts the first release's store and moves nothing. Only the pod's UID and checksum are edited.
 pub(super) fn older_store(lab: &Lab) -> Result<()> {
     let written =
         std::fs::read_to_string(workspace().join("agent/tests/compatibility/9205618/manage/assignments.json"))?;
