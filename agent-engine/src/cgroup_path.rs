@@ -73,7 +73,11 @@ pub fn is_within(path: &CgroupPath, ancestor: &CgroupPath) -> bool {
 
 /// Whether a pod's cgroup, or one below it, is a Guaranteed pod's: the other QoS classes have a level of their own.
 pub fn is_guaranteed(path: &CgroupPath) -> bool {
-    !QOS_LEVELS.iter().any(|level| path.raw().contains(level))
+    let words = path.raw().split(['/', '-', '.']);
+    !words
+        .clone()
+        .zip(words.skip(1))
+        .any(|(above, level)| matches!(above, "kubepods" | "") && QOS_LEVELS.contains(&level))
 }
 
 pub fn is_container_id(text: &str) -> bool {
@@ -121,6 +125,17 @@ fn within(pod: PodUid, name: &str, root: &str) -> CgroupKind {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_level_below_kubepods_tells_the_qos_class() {
+        let paths = [
+            "/burstable-nodes/kubepods/pod12",
+            "/kubepods/burstable/pod12",
+            "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-besteffort.slice",
+            "kubepods-burstable-pod12.slice",
+        ];
+        assert_eq!(paths.map(|path| is_guaranteed(&path.into())), [true, false, false, false]);
+    }
 
     const UID: &str = "0b5e7c1e-41aa-4c0f-9d55-6f2f0c1d9e77";
 

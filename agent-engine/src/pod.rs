@@ -205,8 +205,6 @@ pub struct Terminated {
     pub exit_code: i32,
 }
 
-impl ContainerReport {}
-
 /// What part a container plays in its pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

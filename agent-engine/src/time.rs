@@ -60,7 +60,7 @@ impl std::fmt::Display for Shift {
         // Rounded, or a step of an hour that was measured a microsecond short would read as 59 min 59 s.
         let millis = self.0.unsigned_abs().saturating_add(Duration::from_micros(500)).as_millis();
         let size = Duration::from_millis(millis.try_into().unwrap_or(u64::MAX));
-        write!(out, "{} by {}", if self.is_back() { "back" } else { "forward" }, spoken(size))
+        write!(out, "{} by {}", if self.is_back() { "back" } else { "forward" }, format_duration(size))
     }
 }
 
@@ -75,7 +75,7 @@ pub fn after(start: Timestamp, span: Duration) -> Timestamp {
 }
 
 /// Formats a duration for people: `340 µs`, `1.2 s`, `6 min 4 s`.
-pub fn spoken(span: Duration) -> String {
+pub fn format_duration(span: Duration) -> String {
     let seconds = span.as_secs();
     match span.as_micros() {
         0 => "0 s".to_owned(),
@@ -111,7 +111,7 @@ mod tests {
         for (micros, said) in
             [(0, "0 s"), (340, "340 µs"), (2_500, "2.5 ms"), (364_000_000, "6 min 4 s"), (7_260_000_000, "2 h 1 min")]
         {
-            assert_eq!(spoken(Duration::from_micros(micros)), said);
+            assert_eq!(format_duration(Duration::from_micros(micros)), said);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::status::{Cause, Finding, IncidentId};
 use agent_engine::text::Text;
-use agent_engine::time::{Timestamp, between, spoken};
+use agent_engine::time::{Timestamp, between, format_duration};
 
 /// Findings shown of each kind. More would push the rest off the screen; the JSON output has them all.
 const SHOWN_PER_KIND: usize = 3;
@@ -48,8 +48,8 @@ pub(crate) fn stories<'a>(
 /// Formats when an incident opened and how long it lasted, or has lasted so far.
 pub(crate) fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestamp) -> String {
     match closed {
-        Some(closed) => format!("at {opened:.0}, over after {}", spoken(between(opened, closed))),
-        None => format!("since {opened:.0} ({})", spoken(between(opened, now))),
+        Some(closed) => format!("at {opened:.0}, over after {}", format_duration(between(opened, closed))),
+        None => format!("since {opened:.0} ({})", format_duration(between(opened, now))),
     }
 }
 

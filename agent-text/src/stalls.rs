@@ -6,7 +6,7 @@ use agent_engine::explain::Explanation;
 use agent_engine::stalls::{
     Acquittal, ContainerStall, CulpritTotal, NotSeen, Period, Sent, SentKind, Stall, StallReport,
 };
-use agent_engine::time::{Duration, after, between, spoken};
+use agent_engine::time::{Duration, after, between, format_duration};
 
 use crate::findings::{blindness, field, first_few};
 use crate::table::table;
@@ -50,7 +50,7 @@ pub fn stalls_text(explanation: &Explanation) -> String {
     section("Stalls, worst first", table([header].into_iter().chain(rows)), report.stalls.len(), STALLS_SHOWN);
     let header = ["LOST", "STALLS", "LONGEST", "CULPRIT"].map(String::from);
     let rows = report.culprits.iter().take(NAMES_SHOWN).map(|CulpritTotal { culprit, tally, .. }| {
-        [spoken(tally.time), tally.count.to_string(), spoken(tally.longest), culprit.to_string()]
+        [format_duration(tally.time), tally.count.to_string(), format_duration(tally.longest), culprit.to_string()]
     });
     section("By culprit", table([header].into_iter().chain(rows)), report.culprits.len(), NAMES_SHOWN);
     section("Timeline", timeline(report), report.stalls.len().min(1), 1);
@@ -99,7 +99,12 @@ pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
 
 /// Such as `no stall over 20 µs from … to …; not seen: interrupts, firmware`.
 pub(crate) fn acquittal(cleared: &Acquittal) -> String {
-    format!("no stall over {} {}{}", spoken(cleared.threshold), periods(&cleared.watched), not_seen(&cleared.not_seen))
+    format!(
+        "no stall over {} {}{}",
+        format_duration(cleared.threshold),
+        periods(&cleared.watched),
+        not_seen(&cleared.not_seen)
+    )
 }
 
 /// For a column of a table.
@@ -117,14 +122,14 @@ fn total(report: &StallReport) -> String {
         1 => "1 stall".to_owned(),
         count => format!("{count} stalls"),
     };
-    let shorter =
-        (!report.shorter.is_zero()).then(|| format!(", {} of it in shorter stretches", spoken(report.shorter)));
+    let shorter = (!report.shorter.is_zero())
+        .then(|| format!(", {} of it in shorter stretches", format_duration(report.shorter)));
     let watched =
         if report.watched.is_empty() { format!("from {from:.0} to {to:.0}") } else { periods(&report.watched) };
     format!(
         "{count} over {} {watched}; {} lost{}{}",
-        spoken(if report.stalled.count == 0 { report.threshold } else { report.lowest_threshold }),
-        spoken(report.lost()),
+        format_duration(if report.stalled.count == 0 { report.threshold } else { report.lowest_threshold }),
+        format_duration(report.lost()),
         shorter.unwrap_or_default(),
         not_seen(&report.not_seen)
     )
@@ -153,7 +158,7 @@ fn not_timed(explanation: &Explanation) -> Option<String> {
 }
 
 fn length(stall: &Stall) -> String {
-    format!("{}{}", spoken(stall.length), if stall.ongoing { " or more" } else { "" })
+    format!("{}{}", format_duration(stall.length), if stall.ongoing { " or more" } else { "" })
 }
 
 fn sent(sent: &Sent) -> String {
@@ -196,7 +201,8 @@ fn timeline(report: &StallReport) -> Vec<String> {
         [format!("CPU {cpu}"), format!("|{}|", (0..COLUMNS).map(|column| cell(cpu, column)).collect::<String>())]
     });
     let axis = [String::new(), format!("{:<31}{:>31}", format!("{:.0}", whole.from), format!("{:.0}", whole.to))];
-    let key: Vec<_> = (0..).zip(BARS).map(|(power, bar)| format!("{bar} {}", spoken(scale(report, power)))).collect();
+    let key: Vec<_> =
+        (0..).zip(BARS).map(|(power, bar)| format!("{bar} {}", format_duration(scale(report, power)))).collect();
     table(rows.chain([axis, [String::new(), format!("over {}; · none; blank: not watched", key.join(", "))]]))
 }
 

@@ -3,7 +3,7 @@
 use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::status::{Authority, ContainerStatus, ResizeState, StallStatus, Status, Verdict};
 use agent_engine::text::Text;
-use agent_engine::time::spoken;
+use agent_engine::time::format_duration;
 use agent_engine::view::{Mode, SourceState};
 use strum::IntoEnumIterator;
 
@@ -81,7 +81,7 @@ fn row(container: &ContainerStatus) -> [String; 8] {
         container.authority.map_or("-".into(), |authority| authority.to_string()),
         cpus(&container.promise),
         cpus(&container.effective),
-        container.stalls.as_ref().map_or("-".into(), |stalls| spoken(stalls.lost())),
+        container.stalls.as_ref().map_or("-".into(), |stalls| format_duration(stalls.lost())),
         container.stalls.as_ref().and_then(StallStatus::longest).map_or("-".into(), brief_stall),
         notes.join("; "),
     ]

@@ -56,7 +56,7 @@ impl InputError {
     }
 
     /// Whether permission to read the file was denied.
-    pub fn is_refused(&self) -> bool {
+    pub fn is_permission_denied(&self) -> bool {
         matches!(&self.problem, Problem::Io(error) if error.kind() == io::ErrorKind::PermissionDenied)
     }
 }

@@ -34,7 +34,7 @@ impl Output {
 }
 
 /// Writes `text` to `path`, or to standard output for `None` and `-`.
-/// A new file gets mode 0600, because a snapshot names processes.
+/// A new file gets mode 0600, because a snapshot names processes. One that exists keeps the mode that its owner gave it.
 pub fn save(path: Option<&Path>, text: &str) -> anyhow::Result<()> {
     let Some(path) = path.filter(|&path| path != Path::new("-")) else { return Ok(print(text)?) };
     let mut options = File::options();

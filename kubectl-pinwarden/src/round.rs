@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use agent_engine::time::spoken;
+use agent_engine::time::format_duration;
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
 
@@ -31,7 +31,7 @@ pub(crate) async fn ask_each<'q, Q, T>(
         let late = |_| {
             Err(Failure::Unknown(format!(
                 "its agent did not answer within {}; see --request-timeout",
-                spoken(flags.request_timeout)
+                format_duration(flags.request_timeout)
             )))
         };
         (index, tokio::time::timeout(flags.request_timeout, ask(agent, question)).await.unwrap_or_else(late))

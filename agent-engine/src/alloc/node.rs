@@ -8,7 +8,7 @@ use super::outcome::Outcome;
 use super::policy::ConfigError;
 use super::refusal::{Caveats, Reason, Refusal};
 use super::request::{self, Load};
-use super::tenants::{Pending, Rank, Tenant, Tenants};
+use super::tenants::{Pending, PodState, Rank, Tenants};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
 use crate::kubelet::config::{KubeletConfig, MemoryPolicy};
@@ -234,7 +234,7 @@ impl Node {
     /// The pod's CPUs after a trial resize on `draft`. `load` is the total of all requests on the node.
     pub(super) fn fit(
         &self,
-        tenant: &Tenant,
+        tenant: &PodState,
         desired: &Pod,
         draft: &mut Draft<'_>,
         load: Load,
@@ -255,7 +255,7 @@ impl Node {
         let (load, gates) = (Load::of(&allocated), allocated.resize_gates().collect());
         self.shared -= &holding.cpus();
         self.load = self.load.plus(load);
-        self.tenants.insert(uid, Tenant { allocated, load, holding, gates, pending: None });
+        self.tenants.insert(uid, PodState { allocated, load, holding, gates, pending: None });
     }
 
     fn check_absent(&self, uid: &PodUid) -> Result<(), NodeError> {
@@ -263,12 +263,12 @@ impl Node {
     }
 
     /// The state of a pod on the node.
-    pub(crate) fn tenant(&self, uid: &PodUid) -> Result<&Tenant, NodeError> {
+    pub(crate) fn tenant(&self, uid: &PodUid) -> Result<&PodState, NodeError> {
         self.tenants.get(uid).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 
     /// Applies `change` to a pod's state, and reindexes the pod.
-    pub(crate) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Result<T, NodeError> {
+    pub(crate) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut PodState) -> T) -> Result<T, NodeError> {
         self.tenants.update(uid, change).ok_or_else(|| NodeError::UnknownPod(uid.clone()))
     }
 }

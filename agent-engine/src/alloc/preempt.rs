@@ -17,7 +17,7 @@ use super::numa_mask::is_strict;
 use super::outcome::Outcome;
 use super::policy::PolicyOption;
 use super::request::Load;
-use super::tenants::Tenant;
+use super::tenants::PodState;
 use crate::cpuset::CpuSet;
 use crate::ids::PodUid;
 use crate::kubelet::config::TopologyPolicy;
@@ -69,7 +69,7 @@ struct Candidate<'a> {
 /// The state of the search for victims.
 struct Search<'a> {
     node: &'a Node,
-    tenant: &'a Tenant,
+    tenant: &'a PodState,
     desired: &'a Pod,
     /// The allocator for trial resizes.
     allocator: Allocator,
@@ -102,12 +102,12 @@ impl Node {
 
 impl<'a> Search<'a> {
     /// Collects the candidates: non-static pods of lower priority whose removal frees something.
-    fn new(node: &'a Node, tenant: &'a Tenant, desired: &'a Pod) -> Self {
+    fn new(node: &'a Node, tenant: &'a PodState, desired: &'a Pod) -> Self {
         let nodes = node.allocator.chooser.machine.units(Level::Numa);
         let mut lower: Vec<_> = node.tenants.below(tenant.priority()).collect();
         lower.retain(|(_, other)| !other.allocated.is_static());
         lower.sort_by_key(|(_, other)| (other.priority(), Reverse(other.load)));
-        let candidate = |(uid, other): (&'a PodUid, &Tenant)| {
+        let candidate = |(uid, other): (&'a PodUid, &PodState)| {
             let cpus = &other.holding.cpus() - &node.allocator.reserved;
             let by_node = nodes.iter().map(|unit| unit.count_common(&cpus)).collect();
             // Only resources with an allocatable amount distinguish candidates.
@@ -208,7 +208,7 @@ impl<'a> Search<'a> {
 
 /// The CPU sets to search in: the whole machine, unless `restricted` confines one growing set to a known number of
 /// NUMA nodes. Each choice of those nodes is then a zone, and counting CPUs in it prunes nearly every branch.
-fn zones(node: &Node, tenant: &Tenant, desired: &Pod) -> Vec<Zone> {
+fn zones(node: &Node, tenant: &PodState, desired: &Pod) -> Vec<Zone> {
     let (allocator, holding) = (&node.allocator, &tenant.holding);
     let wanted = match allocator.rule(desired) {
         PodRule::PodSet(size) => size,

@@ -9,7 +9,7 @@ use super::eligibility::Resource;
 use super::node::{Decision, Node};
 use super::outcome::Outcome;
 use super::refusal::{Caveat, Reason};
-use super::tenants::Tenant;
+use super::tenants::PodState;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
 use crate::pod::{ContainerRole, Pod};
@@ -139,9 +139,9 @@ impl Reporter<'_> {
             cpus,
             baselines: holding.containers.iter().map(|(name, grant)| (name.clone(), grant.baseline.clone())).collect(),
             pod_set: holding.pod_set.as_ref().map(|grant| grant.cpus.clone()),
-            pod_shared: tenant.and_then(Tenant::pod_shared),
+            pod_shared: tenant.and_then(PodState::pod_shared),
             shared: self.node.shared().clone(),
-            requests: tenant.map(Tenant::requests).unwrap_or_default(),
+            requests: tenant.map(PodState::requests).unwrap_or_default(),
             restarts,
             exact: inexact_reason.is_none(),
             inexact_reason,
@@ -184,7 +184,7 @@ impl Node {
     }
 }
 
-impl Tenant {
+impl PodState {
     /// The exclusive CPUs of each container that runs for the pod's whole life.
     fn long_running_promises(&self) -> impl Iterator<Item = (&ContainerName, &CpuSet)> {
         let lasting = self.allocated.containers().filter(|(role, _)| *role != ContainerRole::Init);

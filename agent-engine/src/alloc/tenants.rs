@@ -15,7 +15,7 @@ use crate::text::Text;
 
 /// A pod on the node, with its requests, its CPUs and any pending resize.
 #[derive(Clone, Debug)]
-pub(crate) struct Tenant {
+pub(crate) struct PodState {
     /// The pod with the resources that it was granted.
     pub allocated: Pod,
     pub load: Load,
@@ -56,7 +56,7 @@ impl Rank {
 /// A unique position in the retry queue.
 type QueuePosition = (Rank, u64);
 
-impl Tenant {
+impl PodState {
     /// Whether the pod's resize is deferred and still does not fit. `all` is the total of the node's requests.
     fn still_lacks_room(&self, all: Load, limits: Limits) -> bool {
         let deferred = self.pending.as_ref().filter(|pending| pending.outcome == Outcome::Deferred);
@@ -83,14 +83,14 @@ impl Tenant {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tenants {
-    all: BTreeMap<PodUid, Tenant>,
+    all: BTreeMap<PodUid, PodState>,
     by_priority: BTreeSet<(i32, PodUid)>,
     retry_queue: BTreeMap<QueuePosition, PodUid>,
     by_awaited_cpus: BTreeSet<(Quantity, PodUid)>,
 }
 
 impl Deref for Tenants {
-    type Target = BTreeMap<PodUid, Tenant>;
+    type Target = BTreeMap<PodUid, PodState>;
 
     fn deref(&self) -> &Self::Target {
         &self.all
@@ -99,14 +99,14 @@ impl Deref for Tenants {
 
 impl Tenants {
     /// Adds a pod and indexes it. The UID must be new.
-    pub(super) fn insert(&mut self, uid: &PodUid, tenant: Tenant) {
+    pub(super) fn insert(&mut self, uid: &PodUid, tenant: PodState) {
         self.by_priority.insert((tenant.priority(), uid.clone()));
         self.retry_queue.extend(tenant.queue_position().map(|position| (position, uid.clone())));
         self.by_awaited_cpus.extend(tenant.awaited_cpus().map(|cpus| (cpus, uid.clone())));
         self.all.insert(uid.clone(), tenant);
     }
 
-    pub(super) fn remove(&mut self, uid: &PodUid) -> Option<Tenant> {
+    pub(super) fn remove(&mut self, uid: &PodUid) -> Option<PodState> {
         let tenant = self.all.remove(uid)?;
         self.by_priority.remove(&(tenant.priority(), uid.clone()));
         if let Some((position, cpus)) = tenant.queue_position().zip(tenant.awaited_cpus()) {
@@ -117,7 +117,7 @@ impl Tenants {
     }
 
     /// Applies `change` to a pod, and reindexes it.
-    pub(super) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut Tenant) -> T) -> Option<T> {
+    pub(super) fn update<T>(&mut self, uid: &PodUid, change: impl FnOnce(&mut PodState) -> T) -> Option<T> {
         let mut tenant = self.remove(uid)?;
         let result = change(&mut tenant);
         self.insert(uid, tenant);
@@ -125,7 +125,7 @@ impl Tenants {
     }
 
     /// The pods whose priority is lower than `priority`.
-    pub(super) fn below(&self, priority: i32) -> impl Iterator<Item = (&PodUid, &Tenant)> {
+    pub(super) fn below(&self, priority: i32) -> impl Iterator<Item = (&PodUid, &PodState)> {
         self.by_priority.iter().take_while(move |(own, _)| *own < priority).map(|(_, uid)| (uid, &self.all[uid]))
     }
 

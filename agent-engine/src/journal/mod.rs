@@ -169,7 +169,7 @@ impl Recorder {
     }
 
     /// All that is open. A file that starts with these needs no earlier one.
-    pub fn restate(&self) -> Vec<Record> {
+    pub fn open_records(&self) -> Vec<Record> {
         let spans = self.open.values().cloned().map(Record::Span);
         spans.chain(self.incidents.values().cloned().map(Record::Incident)).collect()
     }

@@ -127,7 +127,7 @@ fn exempt_time_is_never_held() {
 #[test]
 fn an_open_promise_stays_whole_when_older_files_go() {
     let mut agent = eventful();
-    agent.lines = agent.recorder.restate().iter().map(Record::line).collect();
+    agent.lines = agent.recorder.open_records().iter().map(Record::line).collect();
     assert_eq!(agent.seconds(0, 174), [[150, 4, 20, 0]]);
     // It can no longer be told which verdicts the first 10 s had.
     assert_eq!(agent.seconds(10, 174), [[140, 0, 10, 14]]);

@@ -76,7 +76,7 @@ pub struct ClaimUsers(BTreeMap<Text, BTreeSet<ContainerKey>>);
 
 impl ClaimUsers {
     /// Whether some claim has no known container yet.
-    pub fn is_short_of(&self, claims: &Claims) -> bool {
+    pub fn has_unowned_claims(&self, claims: &Claims) -> bool {
         claims.keys().any(|claim| !self.0.contains_key(claim))
     }
 
@@ -115,7 +115,7 @@ impl ClaimUsers {
                 *promise = &*promise | cpus;
             }
         }
-        record.is_current &= !self.is_short_of(claims);
+        record.is_current &= !self.has_unowned_claims(claims);
         Ok(record)
     }
 }

@@ -8,7 +8,7 @@ use crate::model::ResizeStage;
 use crate::quantity::Quantity;
 use crate::status::{Change, Resize, ResizeState, StageReached};
 use crate::text::Text;
-use crate::time::{Duration, Timestamp, between, seconds, spoken};
+use crate::time::{Duration, Timestamp, between, format_duration, seconds};
 
 /// Without `observedGeneration`, kubelet's condition is attributed to the previous request for this long.
 const STALE_CONDITION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -144,7 +144,7 @@ impl Progress {
             return self.record_blocker(blocker, reading);
         }
         let reason = if self.time_since(ResizeStage::Allocated, reading.now) < shrink_delay {
-            Some(format!("it waits out the scale-down delay of {}", spoken(shrink_delay)).into())
+            Some(format!("it waits out the scale-down delay of {}", format_duration(shrink_delay)).into())
         } else if reading.is_reported_complete(self.resize.to) {
             Some(format!("kubelet reports it complete, but the promise is still {}", reading.promise).into())
         } else {

@@ -9,7 +9,7 @@ use agent_engine::stalls::ContainerResize;
 use agent_engine::status::{
     ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseKind, NoiseShare, Resize, Tally,
 };
-use agent_engine::time::{Duration, between, spoken};
+use agent_engine::time::{Duration, between, format_duration};
 
 use crate::findings::{blindness, cpus, field, first_few, period, stories, story};
 use crate::stalls;
@@ -78,7 +78,7 @@ fn headline(explanation: &Explanation) -> String {
         Conclusion::Healed if is_past => "its CPU promise was broken in that time.",
         Conclusion::Hindered if is_past => "its CPU promise held, but it was slowed in that time.",
         Conclusion::Noisy if report.stalled.count > 0 => {
-            let (held, longest) = (if is_past { "held" } else { "holds" }, spoken(report.stalled.longest));
+            let (held, longest) = (if is_past { "held" } else { "holds" }, format_duration(report.stalled.longest));
             return format!("its CPU promise {held}, but it was stalled, for {longest} at the longest; see `pinwarden stalls`.");
         }
         Conclusion::Noisy if report.many_interrupts => "its CPU promise was not broken, but its CPUs took enough interrupts to matter; time them with `pinwarden stalls --trace 30s`.",
@@ -118,7 +118,7 @@ fn all_clear(explanation: &Explanation) -> String {
     let unwatched =
         total(&mut { gaps }).max(total(&mut { unknown })).max(asked.saturating_sub(explanation.stalls.watched_time()));
     let limit = (unwatched >= Duration::from_secs(1))
-        .then(|| format!("\nNothing is known of {} that went unwatched.", spoken(unwatched)));
+        .then(|| format!("\nNothing is known of {} that went unwatched.", format_duration(unwatched)));
     format!(
         "it was not the CPUs, as far as they were watched: {}.{}\nIf it is slow, look at I/O, the network or the workload itself.",
         stalls::acquittal(cleared),
@@ -158,15 +158,21 @@ fn effects(effect: &Effect) -> Vec<String> {
         let Tally { time, longest, .. } = effect.escaped;
         lines.push(format!(
             "it ran outside its promise for {} in all, {} at the longest",
-            spoken(time),
-            spoken(longest)
+            format_duration(time),
+            format_duration(longest)
         ));
     }
     let Tally { time, longest, .. } = others(effect);
     if !time.is_zero() {
         let classes = effect.foreign.iter().filter(|(_, tally)| !tally.time.is_zero());
-        let classes = classes.map(|(class, tally)| format!("{class} {}", spoken(tally.time))).collect::<Vec<_>>();
-        lines.push(format!("others took {} ({}); longest turn {}", spoken(time), classes.join(", "), spoken(longest)));
+        let classes =
+            classes.map(|(class, tally)| format!("{class} {}", format_duration(tally.time))).collect::<Vec<_>>();
+        lines.push(format!(
+            "others took {} ({}); longest turn {}",
+            format_duration(time),
+            classes.join(", "),
+            format_duration(longest)
+        ));
     }
     for (scope, how) in [(MigrationScope::CrossNuma, "across NUMA nodes"), (MigrationScope::Outside, "off its CPUs")] {
         let count = effect.migrations.get(&scope).filter(|&&count| count > 0);
@@ -185,9 +191,9 @@ fn noise(share: &NoiseShare) -> String {
         format!("{source}: {count} times")
     } else if share.kind == NoiseKind::Interrupt {
         // The kernel times interrupts only in total.
-        format!("{}: {}", share.name, spoken(time))
+        format!("{}: {}", share.name, format_duration(time))
     } else {
-        format!("{source}: {}, longest {}", spoken(time), spoken(longest))
+        format!("{source}: {}, longest {}", format_duration(time), format_duration(longest))
     }
 }
 
@@ -195,7 +201,8 @@ fn resize(resize: &Resize) -> Vec<String> {
     let reason = resize.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
     let mut lines = vec![field("resize", format!("{} → {} CPUs, {}{reason}", resize.from, resize.to, resize.state))];
     if let Some((first, later)) = resize.stages.split_first() {
-        let later = later.iter().map(|next| format!(", {} +{}", next.stage, spoken(between(first.at, next.at))));
+        let later =
+            later.iter().map(|next| format!(", {} +{}", next.stage, format_duration(between(first.at, next.at))));
         lines.push(field("", format!("{} {:.0}{}", first.stage, first.at, later.collect::<Vec<_>>().concat())));
     }
     lines
@@ -213,7 +220,7 @@ fn record(promise: &PromiseReport) -> String {
     let parts = parts
         .iter()
         .filter(|(_, span)| !span.is_zero())
-        .map(|(verdict, span)| format!(", {verdict} {}", spoken(*span)));
+        .map(|(verdict, span)| format!(", {verdict} {}", format_duration(*span)));
     format!(
         "{} on {} from {:.0}{}",
         promise.subject.container,

@@ -6,7 +6,7 @@ use agent_engine::ids::{Namespace, NodeName};
 use agent_engine::journal::{ClockStep, History, PromiseReport, Report};
 use agent_engine::stalls::{Period, Stall, StallReport, WatchRecord, WatchRecords};
 use agent_engine::status::{Incident, Subject, Tally};
-use agent_engine::time::{Duration, Timestamp, between, seconds, spoken};
+use agent_engine::time::{Duration, Timestamp, between, format_duration, seconds};
 use agent_text::table;
 use cli_common::moment::{self, Moment};
 
@@ -55,7 +55,7 @@ impl NodeReport {
                 error if error.is_gone() => {
                     "there is no journal, since no agent has run with this state directory; start one with `pinwarden run`, or name its directory with --state-dir"
                 }
-                error if error.is_refused() => "only root may read the journal; try again with sudo",
+                error if error.is_permission_denied() => "only root may read the journal; try again with sudo",
                 _ => return error,
             };
             InputError::invalid(&error.path, advice)
@@ -115,7 +115,7 @@ pub(crate) fn as_text(NodeReport { node, report, losses, clock_steps, lost_recor
     section("Incidents", report.incidents.iter().flat_map(incident).collect());
     let exemptions = report.exemptions.iter().map(|exemption| {
         let reason = exemption.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        format!("{} was not judged for {}{reason}", exemption.subject, spoken(exemption.seconds))
+        format!("{} was not judged for {}{reason}", exemption.subject, format_duration(exemption.seconds))
     });
     section("Exemptions", exemptions.collect());
     let (earlier, latest) = report.writes.split_at(report.writes.len().saturating_sub(WRITES_SHOWN));
@@ -139,11 +139,11 @@ fn promises(rows: &[PromiseReport], losses: &[Loss]) -> Vec<String> {
             if row.cpus.is_empty() { "none".to_owned() } else { row.cpus.to_string() },
             format!("{:.0}", row.from),
             row.to.map_or("-".to_owned(), |to| format!("{to:.0}")),
-            spoken(time.held),
-            spoken(time.settling),
-            spoken(time.broken),
-            spoken(time.unknown),
-            if is_known { spoken(loss.lost) } else { "not watched".to_owned() },
+            format_duration(time.held),
+            format_duration(time.settling),
+            format_duration(time.broken),
+            format_duration(time.unknown),
+            if is_known { format_duration(loss.lost) } else { "not watched".to_owned() },
             worst,
         ]
     };
@@ -155,8 +155,9 @@ fn promises(rows: &[PromiseReport], losses: &[Loss]) -> Vec<String> {
 }
 
 fn incident(incident: &Incident) -> Vec<String> {
-    let end =
-        incident.closed.map_or("still open".to_owned(), |at| format!("for {}", spoken(between(incident.opened, at))));
+    let end = incident
+        .closed
+        .map_or("still open".to_owned(), |at| format!("for {}", format_duration(between(incident.opened, at))));
     let mut lines = vec![format!("{:.0}, {end}", incident.opened)];
     let mut causes = Vec::new();
     for finding in &incident.findings {

@@ -100,8 +100,8 @@ impl WriterState {
     }
 
     /// Lines that repeat everything still open, for a new file or after dropped records.
-    fn restate(&self) -> Vec<String> {
-        self.recorder.restate().iter().map(|record| self.recorder.line(record)).collect()
+    fn open_records(&self) -> Vec<String> {
+        self.recorder.open_records().iter().map(|record| self.recorder.line(record)).collect()
     }
 
     /// The journal's health: down if the last write failed or a file cannot be read.
@@ -196,7 +196,7 @@ fn write_out(files: &Files, shared: &Backlog) {
         let mut lines = Vec::from(std::mem::take(&mut pending.queue));
         let queued = lines.len();
         if pending.lost > 0 {
-            lines.extend(pending.restate());
+            lines.extend(pending.open_records());
             lines.extend(pending.recorder.alive_after_losing(pending.lost).map(|alive| pending.recorder.line(&alive)));
         }
         let alive = pending.recorder.alive().map(|alive| pending.recorder.line(&alive));
@@ -204,7 +204,7 @@ fn write_out(files: &Files, shared: &Backlog) {
     };
     let mut appended = Ok(());
     if !lines.is_empty() || files.is_missing() {
-        appended = files.append(&lines, || shared.lock().restate());
+        appended = files.append(&lines, || shared.lock().open_records());
     }
     if appended.is_ok() {
         shared.lock().lost -= lost;

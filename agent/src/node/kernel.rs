@@ -194,9 +194,9 @@ impl KernelState {
             // No event tells that a container has exited while its cgroup stays, so these are looked at afresh.
             suspects = containers.suspects(owners, if sees_every_event { OWNER_TICKS } else { 1 });
             if sees_writes {
-                suspects.extend(containers.next_few(FULL_CHECK_TICKS));
+                suspects.extend(containers.next_scan_batch(FULL_CHECK_TICKS));
             } else {
-                containers.next_few(1).iter().for_each(|id| containers.touch(id));
+                containers.next_scan_batch(1).iter().for_each(|id| containers.touch(id));
             }
             for id in &suspects {
                 containers.touch_if_changed(id, cgroupfs);

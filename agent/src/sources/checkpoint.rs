@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn errors_tell_what_kubelet_would_refuse_from_what_cannot_be_read() {
-        for (content, is_refused) in [
+        for (content, is_permission_denied) in [
             (SOUND[..30].to_owned(), true),
             (SOUND.replace("690", "691"), true),
             (
@@ -108,7 +108,7 @@ mod tests {
             ("{}".into(), false),
         ] {
             let error = read(Tree::with(&[(FILE_NAME, &content)]).root()).unwrap_err();
-            assert_eq!(matches!(error, CheckpointError::Refused(_)), is_refused, "{error}");
+            assert_eq!(matches!(error, CheckpointError::Refused(_)), is_permission_denied, "{error}");
         }
     }
 

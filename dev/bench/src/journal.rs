@@ -110,7 +110,7 @@ fn write_verdicts(dirs: [&Path; 2], clock: &ClockReading) -> Result<()> {
     status.containers = (0..PODS).map(owner).collect::<Result<_>>()?;
     recorder.set_clock(&ClockReading { now: clock.now - Duration::from_secs(DAY), ..clock.clone() });
     for age in (0..4).rev() {
-        let mut text: String = recorder.restate().iter().map(|record| recorder.line(record)).collect();
+        let mut text: String = recorder.open_records().iter().map(|record| recorder.line(record)).collect();
         for ago in (age * SECONDS_PER_FILE..(age + 1) * SECONDS_PER_FILE).rev() {
             status.at = clock.now - Duration::from_secs(ago);
             status.containers[1].verdict = if ago % 4 < 2 { Verdict::Held } else { Verdict::Settling };

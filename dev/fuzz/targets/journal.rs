@@ -16,5 +16,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = history.memory();
     let mut ledger = Recorder::resume(&history);
     let records = ledger.advance(&Status { at: now, ..Status::default() }, &[]);
-    records.iter().chain(&ledger.restate()).for_each(|record| drop(record.line()));
+    records.iter().chain(&ledger.open_records()).for_each(|record| drop(record.line()));
 });

@@ -16,7 +16,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::scheduling::{allocatable, doubt, obstacle};
+use super::scheduling::{allocatable, inexact_reason, obstacle};
 use crate::agent::{Agent, route};
 use crate::cluster::{Cluster, ClusterFlags, NodeChoice, kubelet_version};
 use crate::round::ask_each;
@@ -120,7 +120,7 @@ impl Args {
         for (node, answer) in candidates.iter().zip(answers) {
             let mut fit =
                 answer.map_or_else(|failure| Fit { message: Some(failure.reason()), ..Fit::default() }, Fit::from);
-            if let Some(doubt) = doubt(&spec).filter(|_| fit.outcome == FitOutcome::Applied && fit.exact) {
+            if let Some(doubt) = inexact_reason(&spec).filter(|_| fit.outcome == FitOutcome::Applied && fit.exact) {
                 (fit.exact, fit.inexact_reason) = (false, Some(doubt.into()));
             }
             nodes.push(Fit { node: node.name_any().into(), ..fit });

@@ -7,7 +7,7 @@ use std::time::Duration;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::quantity::Quantity;
 use agent_engine::status::{self, FindingKind, ResizeStage, ResizeState, Status};
-use agent_engine::time::{Timestamp, between, spoken};
+use agent_engine::time::{Timestamp, between, format_duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use cli_common::exit::{UNDECIDED, VIOLATED};
 use cli_common::moment::parse_span;
@@ -157,7 +157,7 @@ impl Resize {
             UNDECIDED,
             &format!(
                 "After {}: {}. The resize stands; `kubectl pinwarden explain` follows it further.",
-                spoken(self.timeout),
+                format_duration(self.timeout),
                 follower.waiting
             ),
             follower.resize,
@@ -230,7 +230,7 @@ impl Follower<'_> {
         for reached in resize.stages.iter().skip(stages_printed) {
             say(&format!(
                 "  {:>9}  {}",
-                format!("+{}", spoken(between(resize.stages[0].at, reached.at))),
+                format!("+{}", format_duration(between(resize.stages[0].at, reached.at))),
                 reached.stage
             ))?;
         }

@@ -52,10 +52,11 @@ fn is_extended_or_hugepages(resource: &str) -> bool {
 }
 
 /// Why an admission is uncertain: something unknown here could still keep the pod off a node that has the CPUs.
-pub(super) fn doubt(spec: &PodSpec) -> Option<String> {
+pub(super) fn inexact_reason(spec: &PodSpec) -> Option<String> {
     let amounts = spec
         .containers
         .iter()
+        .chain(spec.init_containers.iter().flatten())
         .flat_map(|one| &one.resources)
         .flat_map(|resources| resources.limits.iter().chain(&resources.requests));
     let resource = amounts.flat_map(BTreeMap::keys).find(|resource| is_extended_or_hugepages(resource));

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::alloc::eligibility::{Resource, qos_class};
 use crate::alloc::numa_mask::is_strict;
 use crate::alloc::request::{Load, changes, check_change};
-use crate::alloc::tenants::Tenant;
+use crate::alloc::tenants::PodState;
 use crate::alloc::{Node, Outcome, Reason, Step};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerName;
@@ -43,7 +43,7 @@ pub struct Forecast {
 impl Forecast {
     /// Predicts the real outcome of a resize. `node` and `tenant` have the requests that kubelet granted, and `step` is
     /// the engine's answer.
-    pub(super) fn new(mode: Mode, node: &Node, tenant: &Tenant, desired: &Pod, step: &Step) -> Self {
+    pub(super) fn new(mode: Mode, node: &Node, tenant: &PodState, desired: &Pod, step: &Step) -> Self {
         let config = &node.allocator.config;
         let minor = config.version.map_or(ASSUMED_MINOR, |version| version.minor);
         let unmoved = |decided_by, outcome, message: String| Self {

@@ -261,7 +261,7 @@ impl<'a> LiveNode<'a> {
     }
 
     /// A placeholder, built from kubelet's files, for a pod that the API server has not reported. Its priority is
-    /// unknown, so it is never suggested for preemption.
+    /// unknown: beside pods whose priority is known, it is never suggested for preemption.
     fn placeholder_pod(&self, uid: &PodUid) -> Pod {
         let mut pod = Pod::default();
         pod.spec.priority = Some(i32::MAX).filter(|_| self.view.is_up(Source::Pods));

@@ -17,7 +17,7 @@ use super::evidence::{CAUSES_KEPT, Evidence, RuleOutput, named};
 use crate::ids::ContainerKey;
 use crate::model::{Cause, Severity};
 use crate::status::{Change, Finding, Incident, IncidentId};
-use crate::time::{Timestamp, after, spoken};
+use crate::time::{Timestamp, after, format_duration};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -184,10 +184,10 @@ fn build_finding(evidence: &Evidence, earlier: Option<&Finding>, since: Timestam
         Some(tally) => format!(
             "{}: {} on {}, at most {} at a stretch",
             evidence.message,
-            spoken(tally.time),
+            format_duration(tally.time),
             named(&cpus),
             // The longest stretch can have begun while settling.
-            spoken(tally.longest.min(tally.time))
+            format_duration(tally.longest.min(tally.time))
         ),
         None => evidence.message.clone(),
     };

@@ -20,7 +20,7 @@ use crate::pod::{
 use crate::runtimes::is_pinned_by_runtime;
 use crate::status::Change;
 use crate::text::Text;
-use crate::time::{Duration, Timestamp, after, spoken};
+use crate::time::{Duration, Timestamp, after, format_duration};
 use crate::view::Lifecycle;
 
 /// Kubelet writes its checkpoint after each step of an operation, so a valid file can be briefly inconsistent.
@@ -103,7 +103,7 @@ impl Advisories {
             seen.grew = Some(context.now);
         }
         seen.grew.filter(|&at| after(at, context.settings.clear_after) >= context.now)?;
-        let total = spoken(reading.saturating_sub(seen.first_reading));
+        let total = format_duration(reading.saturating_sub(seen.first_reading));
         let message = format!("a CFS quota of {} CPUs on {} has throttled it for {total}", quota.cpus, quota.cgroup);
         Some(Evidence::new(Throttled, &owner.subject, owner.promise.clone(), message))
     }
@@ -147,7 +147,10 @@ fn annotation_problems(pod: &Pod, floor: Duration) -> impl Iterator<Item = Strin
             Text::excerpt(value.raw())
         )),
         Ok(own) => own.filter(|&own| own < floor).map(|_| {
-            format!("{STALL_THRESHOLD_ANNOTATION}: it is below the node's floor of {}, which applies", spoken(floor))
+            format!(
+                "{STALL_THRESHOLD_ANNOTATION}: it is below the node's floor of {}, which applies",
+                format_duration(floor)
+            )
         }),
     };
     budget.into_iter().chain(repair).chain(notice).chain(threshold)
@@ -181,7 +184,7 @@ fn idle_cpus(context: &RuleContext, owner: &Owner) -> Option<Evidence> {
     } else {
         String::new()
     };
-    let (queued, interval) = (spoken(threads.queued), spoken(threads.interval));
+    let (queued, interval) = (format_duration(threads.queued), format_duration(threads.interval));
     let message = format!("{} went unused while its threads queued for {queued} in {interval}{why}", named(&idle));
     Some(Evidence::new(IdleCpus, &owner.subject, idle, message).after(IDLE_MIN_DURATION))
 }

@@ -13,7 +13,7 @@ use crate::judge::evidence::{Evidence, Root, RuleOutput};
 use crate::model::{FindingKind, Severity, Tally};
 use crate::status::{Effect, ForeignClass, NoiseKind, NoiseShare};
 use crate::text::Text;
-use crate::time::{Duration, Timestamp, after, spoken};
+use crate::time::{Duration, Timestamp, after, format_duration};
 
 /// A budget is a share of this much time on each CPU.
 const BUDGET_PERIOD: Duration = Duration::from_secs(10);
@@ -178,6 +178,6 @@ fn describe(source: &NoiseShare) -> String {
     if source.tally.time.is_zero() && source.kind == NoiseKind::Interrupt {
         format!("interrupt {} ({} times)", source.name, source.tally.count)
     } else {
-        format!("{} ({})", source.name, spoken(source.tally.time))
+        format!("{} ({})", source.name, format_duration(source.tally.time))
     }
 }

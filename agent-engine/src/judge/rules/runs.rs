@@ -115,7 +115,7 @@ impl RunClassifier<'_, '_> {
                 self.charge_noise(run, ForeignClass::Kernel, NoiseKind::KernelThread, &thread_family(&run.comm));
             }
             Occupant::Host(cgroup) => {
-                self.charge_noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm))
+                self.charge_noise(run, ForeignClass::Host, NoiseKind::Unit, &unit(cgroup, &run.comm));
             }
             Occupant::Helper(_) => {
                 if let Some(id) = container_of(self.context, &run.occupant) {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use agent_engine::explain::When;
 use agent_engine::ids::PodRef;
 use agent_engine::stalls::Period;
-use agent_engine::time::{Duration, Timestamp, spoken};
+use agent_engine::time::{Duration, Timestamp, format_duration};
 use anyhow::{bail, ensure};
 
 use crate::answers::AgentState;
@@ -95,7 +95,7 @@ fn trace(state_dir: &Path, pod: &PodRef, length: Duration) -> anyhow::Result<Per
         ensure!(asked.elapsed() < ATTACH_TIMEOUT, "the agent has not begun to time interrupts; see `pinwarden status`");
         sleep(POLL);
     };
-    eprintln!("Timing the interrupts of {pod} for {}", spoken(length));
+    eprintln!("Timing the interrupts of {pod} for {}", format_duration(length));
     sleep(length);
     let (to, ended) = (Timestamp::now(), Instant::now());
     while ended.elapsed() < ATTACH_TIMEOUT && client::status(state_dir)?.at <= to {

@@ -44,7 +44,7 @@ impl Reader for DraReader {
         };
         let modified = stamp.map_or(inputs.now, |stamp| clock::from_file_time(stamp.modified));
         let record = self.users.record(claims, modified, inputs.claims, inputs.view);
-        self.unlisted_since = self.users.is_short_of(claims).then_some(modified);
+        self.unlisted_since = self.users.has_unowned_claims(claims).then_some(modified);
         Ok(match record {
             Ok(record) => Found::Promises { record, set_aside: claims.values().collect() },
             Err(error) => Found::Unreadable(InputError::invalid(dir, error).to_string().into()),

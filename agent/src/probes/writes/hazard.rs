@@ -56,7 +56,7 @@ pub(super) fn check_starvation(setup: &ProbeSetup) -> Result<(), Hazard> {
         match read_value::<u64>(&dir.join(format!("cpu{cpu}/runtime"))) {
             Ok(0) => return Err(Hazard::FairServerOff(cpu)),
             // Kernel lockdown denies reading these files, but then also writing them.
-            Err(error) if !error.is_refused() => return Err(error.into()),
+            Err(error) if !error.is_permission_denied() => return Err(error.into()),
             _ => {}
         }
     }

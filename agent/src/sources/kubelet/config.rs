@@ -76,6 +76,7 @@ fn add_file(settings: &mut Settings, text: &str, path: &Path) -> Result<KubeletC
 
 /// Whether the file is missing, forbidden, or behind a filtered system call: the failures `--kubelet-config` excuses.
 fn is_inaccessible(error: &InputError) -> bool {
-    let is_refused = |code| matches!(code, libc::EACCES | libc::EPERM | libc::ENOSYS);
-    error.is_gone() || matches!(&error.problem, Problem::Io(error) if error.raw_os_error().is_some_and(is_refused))
+    let is_permission_denied = |code| matches!(code, libc::EACCES | libc::EPERM | libc::ENOSYS);
+    error.is_gone()
+        || matches!(&error.problem, Problem::Io(error) if error.raw_os_error().is_some_and(is_permission_denied))
 }

@@ -119,7 +119,7 @@ fn describe_config(config: &KubeletConfig) -> String {
     } else {
         format!("reserved CPUs {}", config.reserved_cpus)
     };
-    let period = agent_engine::time::spoken(config.reconcile_period);
+    let period = agent_engine::time::format_duration(config.reconcile_period);
     format!("{reserved}; topology policy {}; reconcile period {period}", config.topology_policy)
 }
 

@@ -166,7 +166,7 @@ impl Containers {
 
     /// The rolling scan's next batch, which covers every container once in `rounds` calls.
     /// Sandboxes are skipped, since their cpusets are not judged.
-    pub(crate) fn next_few(&mut self, rounds: usize) -> Vec<ContainerId> {
+    pub(crate) fn next_scan_batch(&mut self, rounds: usize) -> Vec<ContainerId> {
         let after_cursor = self.all.range(self.cursor.clone()..).filter(|(id, _)| **id != self.cursor);
         let next: Vec<_> = after_cursor.chain(&self.all).take(self.all.len().div_ceil(rounds)).collect();
         self.cursor = next.last().map(|&(id, _)| id.clone()).unwrap_or_default();

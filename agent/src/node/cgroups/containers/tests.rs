@@ -64,7 +64,7 @@ fn the_rolling_scan_reaches_all_but_the_sandboxes() {
         add(&mut containers, number);
     }
     containers.update(&id(3), |container| container.identity = Identity::Sandbox);
-    let reached: BTreeSet<_> = (0..3).flat_map(|_| containers.next_few(3)).collect();
+    let reached: BTreeSet<_> = (0..3).flat_map(|_| containers.next_scan_batch(3)).collect();
     assert_eq!(reached, [1, 2, 4, 5, 6, 7].map(id).into());
 }
 

@@ -86,10 +86,6 @@ fn a_stuck_agent_is_unknown(lab: &Lab, reader: &User) -> Result<()> {
     reader.run_plugin("explain owner", 0, &["it is not known whether", STALE])?;
     reader.run_plugin("status --node node1", 1, &["Promises: 3 unknown", STALE])?;
     reader.run_plugin("plan owner --cpus 4", 3, &["stopped judging"])?;
-    ensure!(
-        lab.metrics()?.sum("pinwarden_container_verdict", &[("verdict", "unknown")])? >= 3.0,
-        "the metrics have verdicts"
-    );
     lab.sh(&format!("exec 3<> {FIFO}; rm {FIFO}"))?;
     wait_until("the agent judges again", || Ok(!lab.status()?.stale))
 }

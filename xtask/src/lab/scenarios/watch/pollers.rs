@@ -8,7 +8,7 @@ use agent_engine::status::Verdict;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::writers::{ensure_way_is, names_a_writer};
+use super::writers::{ensure_write_probe_is, names_a_writer};
 use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
 use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{
@@ -36,7 +36,7 @@ fn with_throttling_off(lab: &Lab) -> Result<()> {
     start_poller(lab, &owner)?;
     lab.start_agent("")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
-    ensure_way_is(lab, "fanotify")?;
+    ensure_write_probe_is(lab, "fanotify")?;
     names_a_writer(lab, &owner)?;
     lab.stop_agent()?;
     ensure_check_passes(lab)?;
@@ -120,7 +120,7 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     lab.stop_agent()?;
 
     ensure_check_passes(lab)?;
-    ensure_way_is(lab, "fanotify")?;
+    ensure_write_probe_is(lab, "fanotify")?;
     // Loading a module takes the locks that a stuck detach would hold.
     lab.sh("modprobe dummy")?;
     ensure!(are_polling()?, "a poller has gone");

@@ -22,7 +22,7 @@ pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
 }
 
 /// Runs `doctor`, which must finish and report that writers are named by `method`, such as `fanotify`.
-pub(super) fn ensure_way_is(lab: &Lab, method: &str) -> Result<()> {
+pub(super) fn ensure_write_probe_is(lab: &Lab, method: &str) -> Result<()> {
     let diagnosis: Value = lab.pinwarden_json("doctor")?;
     let mut checks = diagnosis["checks"].as_array().into_iter().flatten();
     let check = checks.find(|check| check["name"] == "write_probes").context("doctor has no write_probes")?;
