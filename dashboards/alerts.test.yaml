@@ -293,3 +293,30 @@ tests:
     promql_expr_test:
       - {eval_time: 1m, exp_samples: [], expr: *firing}
       - {eval_time: 3m, exp_samples: [], expr: *firing}
+
+  - name: lost pins have their own alert, and no second one
+    interval: 1m
+    input_series:
+      - *up
+      - series: 'pinwarden_incident_active{node="n1", namespace="ran", pod="du", container="l1", kind="thread_pins_lost"}'
+        values: 1x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - labels: '{alertname="PinwardenThreadPinsLost", node="n1", namespace="ran", pod="du", container="l1", severity="critical"}'
+            value: 1
+
+  - name: kernel work must stay starved for minutes
+    interval: 1m
+    input_series:
+      - *up
+      - series: 'pinwarden_finding_active{node="n1", namespace="ran", pod="du", container="l1", kind="kernel_work_starved"}'
+        values: 1 1 stale 1x10
+    promql_expr_test:
+      - {eval_time: 3m, exp_samples: [], expr: *firing}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - labels: '{alertname="PinwardenKernelWorkStarved", node="n1", namespace="ran", pod="du", container="l1", severity="warning"}'
+            value: 1

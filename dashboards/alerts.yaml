@@ -7,7 +7,7 @@ groups:
       # By incident, so a drift and the intrusions that it causes in other pods are one alert.
       - alert: PinwardenPromiseBroken
         expr: |
-          max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!="size_mismatch"})
+          max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!~"size_mismatch|thread_pins_lost"})
           unless on (cluster, node, namespace, pod, container) pinwarden_finding_active{kind="repair_contested"}
         for: 1m
         labels: {severity: critical}
@@ -27,6 +27,29 @@ groups:
           description: >-
             Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}.
             To name the writer, on {{ $labels.node }} run: pinwarden status
+
+      # By incident too: where a drift took the pins, the drift's alert stands for both.
+      - alert: PinwardenThreadPinsLost
+        expr: |
+          max by (cluster, node, namespace, pod, container) (pinwarden_incident_active{kind="thread_pins_lost"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Threads that had pinned themselves were given other masks.
+          description: >-
+            For the threads and who did it, on {{ $labels.node }} run:
+            pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+
+      - alert: PinwardenKernelWorkStarved
+        expr: |
+          max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="kernel_work_starved"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A poller keeps kernel work from running, which can hang runc and kubelet.
+          description: >-
+            For the work and its sender, on {{ $labels.node }} run:
+            pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
 
       - alert: PinwardenResizeOnlyClaimed
         expr: |

@@ -13,6 +13,7 @@ mod shared;
 mod slot;
 pub mod stalls;
 mod tasks;
+pub mod threads;
 
 pub use self::event::{EventHeader, EventTag, LONG_TEXT};
 pub use self::offsets::{

@@ -58,10 +58,26 @@ macro_rules! with_fields {
             CallFlags: "__call_single_data" "node.u_flags";
             CallFunction: "__call_single_data" "func";
             WorkFunction: "work_struct" "func";
-            DelayedQueue: "delayed_work" "wq";
             QueuePool: "pool_workqueue" "pool";
-            QueueOwner: "pool_workqueue" "wq";
             PoolCpu: "worker_pool" "cpu";
+            TaskStack: "task_struct" "stack";
+            RegistersSyscall: "pt_regs" "orig_ax" | "syscallno";
+            RegistersFirstArgument: "pt_regs" "di" | "regs";
+            TaskState: "task_struct" "__state";
+            TaskMask: "task_struct" "cpus_mask";
+            TaskPrio: "task_struct" "prio";
+            TaskDeadlineRuntime: "task_struct" "dl.runtime";
+            TaskFairQueue: "task_struct" "se.cfs_rq";
+            FairQueueThrottles: "cfs_rq" "throttle_count";
+            FairQueueRunQueue: "cfs_rq" "rq";
+            RunQueueClock: "rq" "clock";
+            RunQueueFairServer: "rq" "fair_server";
+            TaskRunDelay: "task_struct" "sched_info.run_delay";
+            TaskArrivals: "task_struct" "sched_info.pcount";
+            TaskRuntime: "task_struct" "se.sum_exec_runtime";
+            TaskMajorFaults: "task_struct" "maj_flt";
+            TaskStarted: "task_struct" "start_time";
+            TaskJobControl: "task_struct" "jobctl";
         }
     };
 }

@@ -80,7 +80,9 @@ pub struct Slot {
     pub numa_node: Shared<u32>,
     /// By half: non-zero if the hash map has stretches from this CPU.
     spilled: [Shared<u32>; 2],
-    padding: [u32; 3],
+    /// Non-zero while a thread of the owner is throttled here. Only the probes use it.
+    pub throttled: Shared<u32>,
+    padding: [u32; 2],
 
     verdict_cache: [CachedVerdict; 1 << CACHE_BITS],
     /// By half.

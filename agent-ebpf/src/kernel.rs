@@ -4,8 +4,11 @@ use agent_common::stalls::{CulpritKind, RawCulprit};
 use agent_common::{
     CGROUP_V1, Comm, FIELD_MARK, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, SchedTask, USES_RING,
 };
+use aya_ebpf::helpers::generated::bpf_task_pt_regs;
 use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_probe_read_kernel};
 
+pub const PF_EXITING: u32 = 0x4;
+pub const PF_WQ_WORKER: u32 = 0x20;
 const PF_KTHREAD: u32 = 0x0020_0000;
 /// Cpuset is the first controller in every kernel that has it.
 const CPUSET_BIT: u8 = 1;
@@ -118,6 +121,20 @@ pub fn this_cpu() -> u32 {
     unsafe { bpf_get_smp_processor_id() }
 }
 
+/// Whether the current task itself reached the tracepoint, and not an interrupt or a softirq that it merely suffered.
+///
+/// Those run on the CPU's interrupt stack, or else came from user mode and so outside any system call. `arguments` is
+/// the tracepoint's context, which lies on the stack in use.
+pub fn is_in_task(arguments: *const u8) -> bool {
+    let task = Typed::current_task();
+    // SAFETY: the argument is the current task.
+    let registers = Typed(unsafe { bpf_task_pt_regs(task.0.cast_mut().cast()) } as *const u8);
+    // The saved registers are at the top of the task's stack.
+    arguments >= task.get(Field::TaskStack)
+        && arguments < registers.0
+        && registers.get::<i32>(Field::RegistersSyscall) != -1
+}
+
 /// A pointer whose type the verifier knows, so that a field costs one load.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -177,27 +194,11 @@ impl Typed {
 
     /// Of a task: its ID in the agent's PID namespace, or zero if it is outside that.
     pub fn local_tid(self) -> u32 {
-        if is_nested() { self.nested_tid() } else { self.get(Field::TaskPid) }
-    }
-
-    #[inline(never)]
-    fn nested_tid(self) -> u32 {
-        #[expect(clippy::cast_possible_truncation, reason = "the instruction extends the sign of 32 bits")]
-        let namespace = constant::<PID_NAMESPACE>() as u32;
-        let ids = Untyped::from(self).follow(Field::TaskIds);
-        let deepest = ids.get::<u32>(Field::IdsLevel) as usize;
-        #[expect(clippy::range_plus_one, reason = "a half-open range compiles to a plainer loop for the verifier")]
-        for level in (1..NAMESPACE_LEVELS + 1).take_while(|&level| level <= deepest) {
-            let id: LevelId = Untyped(ids.0 + level * size_of::<LevelId>()).get(Field::IdsNumbers);
-            if id.namespace.get::<u32>(Field::NamespaceInode) == namespace {
-                return id.number;
-            }
-        }
-        0
+        if is_nested() { Untyped::from(self).nested_tid() } else { self.get(Field::TaskPid) }
     }
 
     pub fn local_tgid(self) -> u32 {
-        if is_nested() { self.follow(Field::TaskLeader).nested_tid() } else { self.get(Field::TaskTgid) }
+        if is_nested() { Untyped::from(self.follow(Field::TaskLeader)).nested_tid() } else { self.get(Field::TaskTgid) }
     }
 
     /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.
@@ -233,6 +234,38 @@ impl Untyped {
 
     pub fn follow(self, field: Field) -> Self {
         self.get(field)
+    }
+
+    /// As [`Typed::task_cgroup`].
+    pub fn task_cgroup(self) -> u64 {
+        let set = self.follow(Field::TaskCgroups);
+        let cgroup = if constant::<CGROUP_V1>() == 0 {
+            set.follow(Field::SetDefault)
+        } else {
+            set.follow(Field::SetControllers).follow(Field::StateCgroup)
+        };
+        cgroup.follow(Field::CgroupNode).get(Field::NodeId)
+    }
+
+    /// As [`Typed::local_tid`].
+    pub fn local_tid(self) -> u32 {
+        if is_nested() { self.nested_tid() } else { self.get(Field::TaskPid) }
+    }
+
+    #[inline(never)]
+    fn nested_tid(self) -> u32 {
+        #[expect(clippy::cast_possible_truncation, reason = "the instruction extends the sign of 32 bits")]
+        let namespace = constant::<PID_NAMESPACE>() as u32;
+        let ids = self.follow(Field::TaskIds);
+        let deepest = ids.get::<u32>(Field::IdsLevel) as usize;
+        #[expect(clippy::range_plus_one, reason = "a half-open range compiles to a plainer loop for the verifier")]
+        for level in (1..NAMESPACE_LEVELS + 1).take_while(|&level| level <= deepest) {
+            let id: LevelId = Untyped(ids.0 + level * size_of::<LevelId>()).get(Field::IdsNumbers);
+            if id.namespace.get::<u32>(Field::NamespaceInode) == namespace {
+                return id.number;
+            }
+        }
+        0
     }
 
     /// As [`Typed::is_watched`].

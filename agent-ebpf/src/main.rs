@@ -11,6 +11,8 @@ mod maps;
 mod scheduler;
 mod senders;
 mod tasks;
+mod threads;
+mod throttling;
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "license")]

@@ -1,6 +1,7 @@
 //! The maps. User space sizes those that depend on the number of CPUs.
 
 use agent_common::stalls::{MAX_SENDERS, SendKey, SendTotal, StallSlot};
+use agent_common::threads::{EventQuotas, THREAD_EVENTS, ThreadEvent};
 use agent_common::{
     EXIT_PLACES, EventHeader, Exit, MAP_ENTRIES, MAX_OWNERS, Migrations, Ownership, RING_BYTES, RunKey, RunTotal,
     Shared, Signals, Slot,
@@ -43,6 +44,12 @@ pub static EXITS: Array<Exit> = Array::with_max_entries(EXIT_PLACES, BPF_F_MMAPA
 pub static STALLS: Array<StallSlot> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static SENDERS: HashMap<SendKey, SendTotal> = HashMap::with_max_entries(MAX_SENDERS, 0);
+
+#[map]
+pub static THREAD_QUEUE: Queue<ThreadEvent> = Queue::with_max_entries(THREAD_EVENTS, 0);
+/// By the owner's row.
+#[map]
+pub static EVENT_QUOTAS: Array<EventQuotas> = Array::with_max_entries(MAX_OWNERS, BPF_F_MMAPABLE);
 
 #[unsafe(no_mangle)]
 static ROW_WORDS: Global<u32> = Global::new(0);

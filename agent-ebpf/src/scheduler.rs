@@ -1,4 +1,4 @@
-//! The probes on the scheduler's paths. They count, and send nothing.
+//! The probes on the scheduler's paths. They wake nobody.
 
 use agent_common::stalls::{Handover, RawCulprit, Switching};
 use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, SchedTask, Shared, order};
@@ -6,9 +6,9 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::events;
 use crate::kernel::{self, Typed, this_cpu};
 use crate::maps::{self, MIGRATIONS, RUNS_0, RUNS_1, SLOTS, STALLS};
+use crate::{events, threads, throttling};
 
 struct Switch<'a> {
     context: &'a BtfTracePointContext,
@@ -100,19 +100,25 @@ fn pw_switch(context: BtfTracePointContext) {
     slot.switch(&switch.incoming.task(cpu), &switch);
     if slot.promised.get() == 0 {
         events::announce();
+    } else if slot.throttled.get() != 0
+        || (switch.outgoing_is_runnable() && (switch.incoming_is_idle() || slot.since.get() != 0))
+    {
+        core::hint::cold_path();
+        throttling::on_switch(slot, cpu, switch.previous(), switch.outgoing_is_runnable(), switch.incoming);
     }
 }
 
 #[btf_tracepoint(function = "sched_migrate_task")]
 fn pw_migrate(context: BtfTracePointContext) {
-    count_migration(Typed(context.arg(0)), context.arg(1));
+    let (task, to) = (Typed(context.arg(0)), context.arg(1));
+    let from = task.get(Field::TaskCpu);
+    if from != to {
+        end_wait(task.get(Field::TaskPid), from);
+        count_migration(task, from, to);
+    }
 }
 
-fn count_migration(task: Typed, to: u32) -> Option<()> {
-    let from: u32 = task.get(Field::TaskCpu);
-    if from == to {
-        return None;
-    }
+fn count_migration(task: Typed, from: u32, to: u32) -> Option<()> {
     let destination = SLOTS.get(to)?;
     let home = if destination.following.get() == 0 { None } else { maps::home(task.get(Field::TaskPid)) };
     let owner = maps::ownership(home.unwrap_or_else(|| task.task_cgroup()))?;
@@ -125,7 +131,18 @@ fn count_migration(task: Typed, to: u32) -> Option<()> {
         &migrations.inside
     };
     counter.add(1);
-    let source = SLOTS.get(from)?;
+    threads::send_migration(task, owner.row, to);
+    Some(())
+}
+
+/// Ends the stall of a thread that is moved off the CPU for which it was waiting.
+#[inline(never)]
+fn end_wait(tid: u32, from: u32) -> Option<()> {
+    let (source, stalls) = (SLOTS.get(from)?, STALLS.get(from)?);
+    if stalls.throttle.holds(tid) {
+        stalls.end_throttle(kernel::now());
+        source.throttled.set(0);
+    }
     let running = || RawCulprit {
         kind: kernel::task_kind(source.kernel_thread.get()),
         number: if kernel::is_nested() { 0 } else { source.tgid.get() },
@@ -133,6 +150,6 @@ fn count_migration(task: Typed, to: u32) -> Option<()> {
         comm: [source.comm[0].get(), source.comm[1].get()],
         function: 0,
     };
-    STALLS.get(from)?.migrated(task.get(Field::TaskPid), kernel::now, source.tid.get(), running);
+    stalls.migrated(tid, kernel::now, source.tid.get(), running);
     Some(())
 }

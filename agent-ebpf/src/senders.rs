@@ -2,11 +2,12 @@
 
 use agent_common::stalls::{SendKey, SendKind, SendTotal, StallSlot};
 use agent_common::{Field, Shared};
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::kernel::{Typed, Untyped, may_read_kernel, now, this_cpu};
+use crate::kernel::{PF_WQ_WORKER, Typed, is_in_task, now, this_cpu};
 use crate::maps::{SENDERS, SIGNALS, STALLS};
 
 const CALL_TYPE: u32 = 0xf0;
@@ -37,18 +38,17 @@ fn pw_send_work(context: BtfTracePointContext) {
     // An unbound pool's is -1, which no CPU has.
     let cpu = queue.follow(Field::QueuePool).get(Field::PoolCpu);
     let Some(stalls) = watched(cpu) else { return };
-    // A timer queues delayed work, and an interrupt may be what queues work on its own CPU.
-    let is_by_task = cpu != this_cpu()
-        && may_read_kernel()
-        && Untyped::from(work).follow(Field::DelayedQueue) != Untyped::from(queue).follow(Field::QueueOwner);
-    count(stalls, cpu, SendKind::Work, work.get(Field::WorkFunction), is_by_task);
+    count(stalls, cpu, SendKind::Work, work.get(Field::WorkFunction), is_in_task(context.as_ptr().cast()));
 }
 
 #[btf_tracepoint(function = "workqueue_execute_start")]
 fn pw_work(context: BtfTracePointContext) {
     let Some(stalls) = watched(this_cpu()) else { return };
     let (worker, function) = (Typed::current_task(), Typed(context.arg(0)).get(Field::WorkFunction));
-    stalls.begin_work(now(), worker.get(Field::TaskPid), function, || worker.culprit());
+    // A BH workqueue runs its work in a softirq, on top of whichever task is there.
+    if worker.get::<u32>(Field::TaskFlags) & PF_WQ_WORKER != 0 && is_in_task(context.as_ptr().cast()) {
+        stalls.begin_work(now(), worker.get(Field::TaskPid), function, || worker.culprit());
+    }
 }
 
 fn count(stalls: &StallSlot, cpu: u32, kind: SendKind, function: u64, is_by_task: bool) {

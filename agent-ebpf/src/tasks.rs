@@ -11,9 +11,18 @@ use crate::maps::{EXITS, SIGNALS};
 
 /// The kernel's `bpf_iter__task`, whose `meta` begins with the output file.
 #[repr(C)]
-struct TaskVisit {
+pub struct TaskVisit {
     meta: *const *mut seq_file,
-    task: Typed,
+    pub task: Typed,
+}
+
+impl TaskVisit {
+    /// Adds a record to the iterator's output.
+    #[expect(clippy::cast_possible_truncation, reason = "a few words")]
+    pub fn write<T>(&self, record: &T) {
+        // SAFETY: the kernel passes a valid `meta`, and the length is that of the value.
+        unsafe { generated::bpf_seq_write(*self.meta, core::ptr::from_ref(record).cast(), size_of::<T>() as u32) };
+    }
 }
 
 /// Lists the tasks that are on a CPU now.
@@ -58,11 +67,7 @@ fn describe(visit: &TaskVisit, task: Typed) {
         local_tid: task.local_tid(),
         policy: task.get(Field::TaskPolicy),
     };
-    #[expect(clippy::cast_possible_truncation, reason = "a few words")]
-    // SAFETY: the kernel passes a valid `meta`, and the length is that of the value.
-    unsafe {
-        generated::bpf_seq_write(*visit.meta, (&raw const details).cast(), size_of::<TaskDetails>() as u32);
-    }
+    visit.write(&details);
 }
 
 /// fanotify gives only a writer's ID, and a script can be gone before the agent asks whose that is.

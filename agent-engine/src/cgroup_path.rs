@@ -73,11 +73,12 @@ pub fn is_within(path: &CgroupPath, ancestor: &CgroupPath) -> bool {
 
 /// Whether a pod's cgroup, or one below it, is a Guaranteed pod's: the other QoS classes have a level of their own.
 pub fn is_guaranteed(path: &CgroupPath) -> bool {
-    let words = path.raw().split(['/', '-', '.']);
-    !words
-        .clone()
-        .zip(words.skip(1))
-        .any(|(above, level)| matches!(above, "kubepods" | "") && QOS_LEVELS.contains(&level))
+    // A systemd slice repeats the names of the levels above it.
+    let is_level = |name: &str| {
+        let below_kubepods = name.split_once("kubepods-").and_then(|(_, rest)| rest.split(['-', '.']).next());
+        QOS_LEVELS.contains(&below_kubepods.unwrap_or(name))
+    };
+    !path.raw().split('/').any(is_level)
 }
 
 pub fn is_container_id(text: &str) -> bool {

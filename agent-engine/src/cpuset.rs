@@ -79,6 +79,14 @@ impl CpuSet {
         Self { words: SmallVec::new_const() }
     }
 
+    /// The set of the bits in a kernel `cpumask`.
+    pub fn from_words(words: &[u64]) -> Self {
+        let bits =
+            |(base, &word): (u32, &u64)| (0..WORD).filter(move |bit| word >> bit & 1 != 0).map(move |bit| base + bit);
+        let numbers = (0..).step_by(WORD as usize).zip(words).filter(|(_, word)| **word != 0).flat_map(bits);
+        numbers.filter_map(|number| Cpu::try_from(number).ok()).collect()
+    }
+
     pub fn insert(&mut self, cpu: Cpu) {
         let word = (cpu.0 / WORD) as usize;
         if self.words.len() <= word {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::account::{Account, Migration};
 use crate::ids::{Namespace, PodName, PodRef};
 use crate::journal::{History, PromiseReport, Report};
 use crate::model::{FindingKind, Source, SourceState, Subject, Tally};
-use crate::stalls::{Acquittal, Period, StallReport, WatchRecords};
+use crate::stalls::{Acquittal, CulpritClass, EDGE, Period, StallReport, WatchRecords};
 use crate::status::{ContainerStatus, Finding, ForeignClass, Incident, IncidentId, Status, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, after};
@@ -21,8 +22,9 @@ const NOISY_PART: u128 = 100;
 const AROUND: Duration = Duration::from_mins(1);
 /// People give a moment to the second, so this much on either side must have been watched.
 const MARGIN: Duration = Duration::from_secs(1);
-/// These show interrupts, throttling and idle CPUs, which slow a pod whose promise holds.
-const NEEDED_TO_CLEAR: [Source; 3] = [Source::CpuTimes, Source::Interrupts, Source::OwnerCounters];
+/// These show waits, interrupts, throttling and idle CPUs, which slow a pod whose promise holds.
+const NEEDED_TO_CLEAR: [Source; 4] =
+    [Source::CpuTimes, Source::Interrupts, Source::OwnerCounters, Source::ThreadProbes];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,7 +35,7 @@ pub enum Conclusion {
     Exempt,
     /// Held now, and broken within the period.
     Healed,
-    /// Held, but slowed by something that an advisory names.
+    /// Held, but slowed by its own tasks, or by something that an advisory names.
     Hindered,
     /// Held, but stalled, or with enough noise to matter.
     Noisy,
@@ -72,6 +74,9 @@ pub struct Explanation {
     pub is_past: bool,
     /// For the period.
     pub stalls: StallReport,
+    /// These two are as in `stalls`.
+    pub account: Account,
+    pub migrations: Vec<Migration>,
     /// Only if the CPUs are cleared.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub acquittal: Option<Acquittal>,
@@ -164,13 +169,18 @@ pub fn explain(
     let unseen: Vec<Text> = NEEDED_TO_CLEAR.into_iter().filter_map(down).collect();
     let was_held = report.promises.iter().any(|promise| !promise.seconds.held.is_zero());
     let covers = |moment| {
-        stalls.watched.iter().any(|part| after(part.from, MARGIN) <= moment && after(moment, MARGIN) <= part.to)
+        stalls.accounted.iter().any(|part| after(part.from, MARGIN) <= moment && after(moment, MARGIN) <= part.to)
     };
     let may_clear = conclusion == Conclusion::Held
         && was_held
         && unseen.is_empty()
         && missing_records + stalls.skipped_records == 0;
-    let acquittal = stalls.acquittal().filter(|_| may_clear && around.is_none_or(covers));
+    let is_covered = match when {
+        When::Since(_) => true,
+        When::Between(_) => !is_past || period.length().saturating_sub(stalls.accounted_time()) <= EDGE,
+        When::Around(moment) => covers(moment),
+    };
+    let acquittal = stalls.acquittal().filter(|_| may_clear && is_covered);
     let Status { at, blind, containers, findings, incidents_opened, .. } = status;
     Ok(Explanation {
         namespace,
@@ -188,6 +198,8 @@ pub fn explain(
         journal_error,
         around,
         is_past,
+        account: stalls.account,
+        migrations: stalls.migrations.clone(),
         stalls,
         acquittal,
     })
@@ -203,6 +215,8 @@ fn from_records(otherwise: Conclusion, report: &Report, stalls: &StallReport, st
         otherwise
     } else if was_broken {
         Conclusion::Healed
+    } else if !stalls.causes.is_empty() && stalls.causes.iter().all(|cause| cause.culprit.class == CulpritClass::Own) {
+        Conclusion::Hindered
     } else if stalls.is_disturbed() || status.containers.iter().any(has_noise) {
         Conclusion::Noisy
     } else if stalls.advisories.is_empty() {

@@ -3,6 +3,7 @@
 
 #![warn(unreachable_pub)]
 
+pub mod account;
 pub mod alloc;
 pub mod cgroup_path;
 pub mod cpu_mask;

@@ -2,6 +2,7 @@
 
 #![warn(unreachable_pub)]
 
+mod account;
 pub mod allocation;
 pub mod cpu_map;
 mod explanation;

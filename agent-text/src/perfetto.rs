@@ -1,4 +1,4 @@
-//! A pod's stalls in the Trace Event format, which Perfetto opens.
+//! A pod's stalls and migrations in the Trace Event format, which Perfetto opens.
 
 use std::collections::BTreeSet;
 
@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 const PROCESS: u32 = 1;
 /// Tracks are threads to Perfetto, which treats thread 0, and one with its process's ID, as special.
 const WATCHED: u32 = 2;
-const THROTTLING: u32 = 3;
+const WHOLE_CONTAINER: u32 = 3;
 const FIRST_CPU: u32 = 1000;
 
 pub fn perfetto_trace(explanation: &Explanation) -> String {
     let report = &explanation.stalls;
-    let track = |cpu: Option<Cpu>| cpu.map_or(THROTTLING, |cpu| FIRST_CPU + cpu.number());
+    let track = |cpu: Option<Cpu>| cpu.map_or(WHOLE_CONTAINER, |cpu| FIRST_CPU + cpu.number());
     let name = |what: &str, tid: u32, name: String| json!({"ph": "M", "name": what, "pid": PROCESS, "tid": tid, "args": {"name": name}});
     let slice = |tid: u32, name: String, from: Timestamp, to: Timestamp, args: Value| {
         let micros = between(from, to).as_secs_f64() * 1e6;
@@ -26,9 +26,15 @@ pub fn perfetto_trace(explanation: &Explanation) -> String {
         name("process_name", PROCESS, format!("{}/{}", explanation.namespace, explanation.pod)),
         name("thread_name", WATCHED, "watched".into()),
     ];
-    let cpus: BTreeSet<_> = report.cpus.iter().map(Some).chain(report.stalls.iter().map(|one| one.stall.cpu)).collect();
+    let cpus: BTreeSet<_> = report
+        .cpus
+        .iter()
+        .chain(report.migrations.iter().map(|one| one.to))
+        .map(Some)
+        .chain(report.stalls.iter().map(|one| one.stall.cpu))
+        .collect();
     for cpu in cpus {
-        events.push(name("thread_name", track(cpu), cpu.map_or("throttling".into(), |cpu| format!("CPU {cpu}"))));
+        events.push(name("thread_name", track(cpu), cpu.map_or("all CPUs".into(), |cpu| format!("CPU {cpu}"))));
     }
     let details = json!({"not_seen": report.not_seen, "threshold_seconds": report.threshold.as_secs_f64()});
     events.extend(
@@ -42,6 +48,10 @@ pub fn perfetto_trace(explanation: &Explanation) -> String {
             one.stall.end(),
             json!(one),
         ));
+    }
+    for one in &report.migrations {
+        let (name, at) = (format!("{} migrated from CPU {}", one.comm, one.from), one.at.as_microsecond());
+        events.push(json!({"ph": "i", "s": "t", "name": name, "pid": PROCESS, "tid": track(Some(one.to)), "ts": at, "args": one}));
     }
     escape_json(json!({"traceEvents": events}).to_string()) + "\n"
 }

@@ -8,6 +8,7 @@ use agent_engine::stalls::{
 };
 use agent_engine::time::{Duration, after, between, format_duration};
 
+use crate::account;
 use crate::findings::{blindness, field, first_few};
 use crate::table::table;
 
@@ -53,6 +54,13 @@ pub fn stalls_text(explanation: &Explanation) -> String {
         [format_duration(tally.time), tally.count.to_string(), format_duration(tally.longest), culprit.to_string()]
     });
     section("By culprit", table([header].into_iter().chain(rows)), report.culprits.len(), NAMES_SHOWN);
+    let told = account::summary(report, NAMES_SHOWN);
+    section(
+        "Account",
+        told.iter().map(|line| line.strip_prefix("  ").unwrap_or(line).to_owned()).collect(),
+        told.len().min(1),
+        1,
+    );
     section("Timeline", timeline(report), report.stalls.len().min(1), 1);
     section(
         "Sent to its CPUs",
@@ -74,6 +82,7 @@ pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
     if explanation.acquittal.is_none() {
         lines.push(field("stalls", total(report)));
     }
+    lines.extend(account::summary(report, SUMMARY_SHOWN));
     let mut stalls: Vec<&Stall> = report.stalls.iter().map(|one| &one.stall).collect();
     if let Some(moment) = explanation.around {
         stalls.sort_by_key(|stall| between(moment, stall.at).max(between(stall.end(), moment)));

@@ -41,6 +41,11 @@ pub(crate) fn from_monotonic(reading: Duration) -> Timestamp {
     after(FIRST.monotonic, reading)
 }
 
+/// The same of a probe's time, in nanoseconds.
+pub(crate) fn from_nanos(reading: u64) -> Timestamp {
+    from_monotonic(Duration::from_nanos(reading))
+}
+
 /// The offset from the steady clock to the wall clock: zero until the wall clock is stepped.
 pub(crate) fn to_wall() -> Shift {
     wall_clock().to_wall()

@@ -10,6 +10,9 @@ const nodes = 'node=~"$nodes"';
 const containers = (verdict: string) =>
   `sum(pinwarden_container_verdict{${nodes}, verdict="${verdict}"}) or sum(pinwarden_blind{${nodes}}) * 0`;
 
+const owner = 'node, namespace, pod, container';
+const promisedTime = (filter: string) => rate('promised_cpu_seconds_total', nodes + filter, owner);
+
 export const fleet = dashboard(
   'fleet',
   [
@@ -42,9 +45,18 @@ export const fleet = dashboard(
     [
       8,
       graph(['Noisiest promises', 'The ten containers that lose the most time to others while they are runnable, in CPUs.'], 'percentunit', {
-        '{{node}} {{namespace}}/{{pod}}/{{container}}': `topk(10, ${rate('lost_seconds_total', nodes, 'node, namespace, pod, container')})`,
+        '{{node}} {{namespace}}/{{pod}}/{{container}}': `topk(10, ${rate('lost_seconds_total', nodes, owner)})`,
       }),
       graph(['Stalls', 'By the class of their culprit.'], 'none', { '{{class}}': increase('stall_seconds_count', nodes, 'class') }),
+    ],
+    [
+      8,
+      graph(['Idlest promises', 'The ten containers that leave the largest share of their promised CPUs idle.'], 'percentunit', {
+        '{{node}} {{namespace}}/{{pod}}/{{container}}': `topk(10, ${promisedTime(', state="idle"')} / (${promisedTime('')} > 0))`,
+      }),
+      graph(['Who waits, and why', 'The ten largest waits for a promised CPU, by culprit. 100% is one thread.'], 'percentunit', {
+        '{{node}} {{namespace}}/{{pod}}/{{container}} {{class}}': `topk(10, ${rate('waited_seconds_total', nodes, `${owner}, class`)} > 0)`,
+      }),
     ],
     [9, timeline(['Nodes over time', 'A gap means that the node had no agent.'], { '{{node}}': nodeStates(nodes) }, NODE_STATES)],
     [

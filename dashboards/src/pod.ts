@@ -57,6 +57,15 @@ export const pod = dashboard(
     ],
     [
       8,
+      graph(['Promised CPU time', 'Used by the pod, idle, or taken from it. 100% is one CPU.'], 'percentunit', {
+        '{{container}} {{state}}': rate('promised_cpu_seconds_total', here, 'container, state'),
+      }),
+      graph(['Waiting', 'Its threads runnable and not running, by culprit. 100% is one thread.'], 'percentunit', {
+        '{{container}} {{class}}': `${rate('waited_seconds_total', here, 'container, class')} > 0`,
+      }),
+    ],
+    [
+      8,
       graph(['Foreign and escaped time', 'Others on its CPUs, and the pod off them. 100% is one CPU.'], 'percentunit', {
         '{{container}} foreign: {{class}}': rate('foreign_seconds_total', here, 'container, class'),
         '{{container}} escaped': rate('escaped_seconds_total', here, 'container'),

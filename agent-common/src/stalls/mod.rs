@@ -6,11 +6,13 @@ mod episode;
 mod interrupts;
 mod senders;
 mod table;
+mod throttle;
 
 pub use self::episode::{Episode, Handover, Switching};
 pub use self::interrupts::InterruptLevel;
 pub use self::senders::{MAX_SENDERS, SendKey, SendKind, SendTotal};
 pub use self::table::{CulpritKind, RawCulprit, StallRecord, StallTable, Unlisted};
+pub use self::throttle::Throttle;
 use crate::Shared;
 
 #[derive(Default)]
@@ -29,6 +31,7 @@ pub struct StallSlot {
     pub tasks: StallTable,
     pub soft: InterruptLevel,
     pub hard: InterruptLevel,
+    pub throttle: Throttle,
     /// IPIs and work for this CPU that found the map of senders full.
     pub unnamed_sends: Shared<u64>,
 }

@@ -13,11 +13,23 @@ pub enum CulpritKind {
     Timer,
     Ipi,
     Softirq,
+    CfsQuota,
+    /// `sched_rt_runtime_us`.
+    RealTime,
+    /// A `SCHED_DEADLINE` task has used its runtime.
+    Deadline,
+    /// From Linux 6.12 it runs a waiting normal task ahead of a real-time one.
+    FairServer,
+    /// The CPU went idle for no reason that the task shows, as under core scheduling or `sched_ext`.
+    ForcedIdle,
 }
 
 impl CulpritKind {
     pub fn from_raw(raw: u32) -> Option<Self> {
-        [Self::Process, Self::KernelThread, Self::Device, Self::Timer, Self::Ipi, Self::Softirq]
+        use CulpritKind::{
+            CfsQuota, Deadline, Device, FairServer, ForcedIdle, Ipi, KernelThread, Process, RealTime, Softirq, Timer,
+        };
+        [Process, KernelThread, Device, Timer, Ipi, Softirq, CfsQuota, RealTime, Deadline, FairServer, ForcedIdle]
             .into_iter()
             .find(|&kind| kind as u32 == raw)
     }
@@ -39,7 +51,7 @@ pub struct RawCulprit {
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct SharedCulprit {
-    kind: Shared<u32>,
+    pub kind: Shared<u32>,
     number: Shared<u32>,
     cgroup: Shared<u64>,
     comm: [Shared<u64>; 2],

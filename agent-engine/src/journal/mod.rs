@@ -26,7 +26,7 @@ pub use self::report::{PromiseReport, Report};
 
 use crate::ids::{ContainerKey, NodeName};
 use crate::model::{Authority, Source, SourceState};
-use crate::status::{Change, ContainerStatus, Incident, IncidentId, Status, Verdict};
+use crate::status::{Change, ContainerStatus, Incident, IncidentId, Started, Status, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Shift, Timestamp, between};
 
@@ -34,10 +34,14 @@ use crate::time::{Duration, Shift, Timestamp, between};
 const HEARTBEAT: Duration = Duration::from_mins(5);
 /// Judgements further apart than this leave the time between them unknown.
 const STALL: Duration = Duration::from_secs(10);
+/// The agent sees a new container within this time, unless something is wrong.
+const FIRST_SIGHT: Duration = Duration::from_secs(1);
 
 /// The open promises and incidents. It is given times on the judge's steady clock, and keeps them on the wall clock.
 #[derive(Debug, Default)]
 pub struct Recorder {
+    /// No new promise is dated before this, since the time up to it may be on record already.
+    settled: Timestamp,
     open: BTreeMap<ContainerKey, Span>,
     incidents: BTreeMap<IncidentId, Incident>,
     last_id: SpanId,
@@ -60,6 +64,7 @@ impl Recorder {
             open: history.open_spans().map(|span| (span.promise.subject.key(), span.clone())).collect(),
             incidents: history.open_incidents().map(|incident| (incident.id, incident.clone())).collect(),
             last_id: history.last_id(),
+            settled: history.last_record().unwrap_or_default(),
             clock: history.clock.clone(),
             reading,
             steps: step.flatten().into_iter().collect(),
@@ -121,6 +126,10 @@ impl Recorder {
             }
             let span = match earlier.remove(&key) {
                 Some(span) if watched && continues(&span, container) => span,
+                None => {
+                    let unseen = self.unseen_start(container, watched, now, &mut records);
+                    self.begin(unseen, container, now, &mut records)
+                }
                 previous => self.begin(previous, container, now, &mut records),
             };
             self.open.insert(key, span);
@@ -130,6 +139,9 @@ impl Recorder {
         let kept: Vec<_> = earlier.values().filter_map(|span| out_of_sight(span, status)).collect();
         for container in &kept {
             carry_on(container, &mut earlier);
+        }
+        if !earlier.is_empty() {
+            self.settled = now;
         }
         records.extend(earlier.into_values().map(|span| end_promise(span, now)));
         records.extend(changes.iter().filter_map(|change| self.follow(change)));
@@ -172,6 +184,28 @@ impl Recorder {
     pub fn open_records(&self) -> Vec<Record> {
         let spans = self.open.values().cloned().map(Record::Span);
         spans.chain(self.incidents.values().cloned().map(Record::Incident)).collect()
+    }
+
+    /// The `unknown` span from a container's start to the agent's first sight of it, if there was such a time.
+    fn unseen_start(
+        &mut self,
+        container: &ContainerStatus,
+        watched: bool,
+        now: Timestamp,
+        records: &mut Vec<Record>,
+    ) -> Option<Span> {
+        let started = match container.started? {
+            Started::Seen(at) => self.to_wall().apply(at),
+            Started::Reported(at) => at,
+        };
+        // A container that the agent has long been watching has only now been given its promise.
+        if watched && between(started, now) > STALL {
+            return None;
+        }
+        let from = Some(started.max(self.settled)).filter(|&from| between(from, now) >= FIRST_SIGHT)?;
+        let reason = Some("the agent had not seen the container yet".into());
+        let unseen = ContainerStatus { verdict: Verdict::Unknown, reason, ..container.clone() };
+        Some(Span { until: now, ..self.begin(None, &unseen, from, records) })
     }
 
     fn begin(

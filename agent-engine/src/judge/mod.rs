@@ -32,6 +32,7 @@ use self::rules::locality::Locality;
 use self::rules::noise::NoiseAccounts;
 use self::rules::runs::RunLog;
 use self::rules::stalls::StallAccounts;
+use self::rules::threads::ThreadWatch;
 pub use self::settings::{Settings, Share};
 pub use self::snapshot::Snapshot;
 use self::state::cpuset_changes::CpusetChanges;
@@ -39,7 +40,7 @@ use self::state::promise_history::PromiseHistory;
 pub use self::state::promise_history::RememberedBaseline;
 use crate::ids::ContainerKey;
 use crate::resizes::Timelines;
-use crate::status::{Change, ContainerStatus, Incident, Status, Verdict};
+use crate::status::{Change, ContainerStatus, Incident, Started, Status, Verdict};
 use crate::text::Text;
 use crate::time::Timestamp;
 use crate::view::NodeView;
@@ -63,6 +64,7 @@ pub struct Judge {
     timelines: Timelines,
     locality: Locality,
     stalls: StallAccounts,
+    threads: ThreadWatch,
 }
 
 #[derive(Clone, Debug)]
@@ -103,6 +105,7 @@ impl Judge {
             rules::cpusets::check(&context, &mut output);
             self.advisories.check_containers(&context, &mut output);
             self.locality.check(&context, &mut output);
+            self.threads.check(&context, &mut output);
             let charges = self.runs.check(&context, &mut output);
             self.noise.charge(&context, charges, &mut output);
         } else {
@@ -130,6 +133,7 @@ impl Judge {
                 effect: self.noise.of(&owner.key),
                 resizes: self.timelines.resizes(&owner.key),
                 stalls,
+                started: started(&context, owner),
             }
         };
         let mut containers: Vec<_> = context.owners.iter().zip(stalls).map(status_of).collect();
@@ -151,6 +155,14 @@ impl Judge {
             topology: view.topology.clone(),
         };
         Judgement { status, changes }
+    }
+}
+
+fn started(context: &RuleContext, owner: &Owner) -> Option<Started> {
+    let reported = || context.pod(&owner.key)?.report(&owner.key.container)?.state.running.as_ref()?.started_at;
+    match owner.container.created {
+        Some(_) => owner.container.started.map(Started::Seen),
+        None => reported().map(Started::Reported),
     }
 }
 

@@ -11,7 +11,6 @@ use super::tally::Tally;
 use crate::text::Text;
 use crate::time::{Duration, seconds};
 
-const STALLS_LISTED: usize = 16;
 /// Of culprits, of senders and of interrupt sources.
 const NAMES_LISTED: usize = 8;
 
@@ -65,11 +64,14 @@ pub struct Sent {
     pub count: u64,
 }
 
-impl Disturbances {
-    pub(crate) fn is_empty(&self) -> bool {
-        *self == Self::default()
+impl Sent {
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        (self.kind, &self.function) == (other.kind, &other.function)
+            && is_same_sender(self.sender.as_ref(), other.sender.as_ref())
     }
+}
 
+impl Disturbances {
     pub fn add_stall(&mut self, stall: Stall) {
         match self.stalls.iter_mut().find(|known| known.ongoing && known.is_same(&stall)) {
             Some(known) => *known = stall,
@@ -82,11 +84,7 @@ impl Disturbances {
     }
 
     pub fn add_sent(&mut self, sent: Sent) {
-        let is_same = |known: &&mut Sent| {
-            (known.kind, &known.function) == (sent.kind, &sent.function)
-                && is_same_sender(known.sender.as_ref(), sent.sender.as_ref())
-        };
-        match self.senders.iter_mut().find(is_same) {
+        match self.senders.iter_mut().find(|known| known.is_same(&sent)) {
             Some(known) => *known = Sent { count: known.count.saturating_add(sent.count), ..sent },
             None => self.senders.push(sent),
         }
@@ -105,13 +103,8 @@ impl Disturbances {
         self.shorter = self.shorter.saturating_add(later.shorter);
     }
 
-    /// Cuts each list to its limit, worst first. No total changes.
+    /// Cuts each list of names to its limit, worst first. No total changes.
     pub(crate) fn trim(&mut self) {
-        self.stalls.sort_by_key(|stall| Reverse(stall.length));
-        // One that is still growing is counted when it ends.
-        for stall in cut(&mut self.stalls, STALLS_LISTED).iter().filter(|stall| !stall.ongoing) {
-            self.add_unlisted(&stall.culprit, Tally::of(stall.length));
-        }
         self.unlisted.sort_by_key(|total| Reverse(total.tally.time));
         for total in cut(&mut self.unlisted, NAMES_LISTED) {
             self.add_unlisted(&Culprit::of_class(CulpritClass::Unlisted), total.tally);

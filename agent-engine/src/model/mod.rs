@@ -1,5 +1,6 @@
 //! The words that the view, the status and the parsers share. Outside this crate they are `status::`, `stalls::` and `view::`.
 
+mod account;
 mod assignments;
 mod authority;
 mod cause;
@@ -13,6 +14,7 @@ mod subject;
 mod tally;
 mod watch;
 
+pub use self::account::{Account, AccountSlice, Charge, Migration, MigrationReason};
 pub use self::assignments::{AllocatedPod, Assignment, Assignments};
 pub use self::authority::Authority;
 pub(crate) use self::authority::Terms;
@@ -23,7 +25,7 @@ pub use self::mode::Mode;
 pub use self::resize_stage::ResizeStage;
 pub(crate) use self::source::sources;
 pub use self::source::{Source, SourceState};
-pub use self::stall::{Culprit, CulpritClass, Stall, Task};
+pub use self::stall::{Culprit, CulpritClass, Mechanism, Stall, Task};
 pub use self::subject::Subject;
 pub use self::tally::{MigrationScope, Tally};
 pub use self::watch::{NotSeen, Watch};

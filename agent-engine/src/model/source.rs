@@ -33,7 +33,7 @@ pub enum Source {
     CpuTimes,
     /// `/proc/interrupts`.
     Interrupts,
-    /// The owners' CFS quotas, and their threads' time in the run queue.
+    /// The owners' CFS quotas and memory pressure, and the packets steered to their CPUs.
     OwnerCounters,
     /// The container runtime's plugin socket. It applies only to `manage`.
     Nri,
@@ -57,6 +57,12 @@ pub enum Source {
     NriTopologyAware,
     /// Down while the search for allocators fails, or finds one that pinwarden cannot work beside.
     Allocators,
+    /// The `schedstat` counters of owners' threads, and their exits, stops and freezes.
+    ThreadProbes,
+    /// Who sets those threads' masks.
+    AffinityProbes,
+    /// perf's count of SMIs. It applies only where the CPU has one.
+    SmiCounter,
     /// One that only a newer pinwarden knows.
     #[serde(other)]
     #[strum(disabled)]

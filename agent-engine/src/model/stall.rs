@@ -17,7 +17,7 @@ use crate::time::{Duration, Timestamp, after, seconds};
 #[serde(default)]
 pub struct Stall {
     pub at: Timestamp,
-    /// `None` for throttling, which the kernel does not count by CPU.
+    /// `None` if it was not of one CPU, as when the container was frozen.
     pub cpu: Option<Cpu>,
     #[serde(rename = "seconds", with = "seconds")]
     pub length: Duration,
@@ -65,6 +65,18 @@ pub enum CulpritClass {
     Ipi,
     Softirq,
     Throttling,
+    /// By the cgroup freezer.
+    Frozen,
+    /// By a signal or a debugger.
+    Stopped,
+    /// Another task of the same container.
+    Own,
+    /// The hypervisor.
+    Steal,
+    Memory,
+    Firmware,
+    /// A wait that the kernel counted, and that no culprit accounts for.
+    Unexplained,
     /// Counted in a storm, with no room to say whose it was.
     #[default]
     Unlisted,
@@ -76,10 +88,61 @@ pub enum CulpritClass {
 
 named_with_other!(CulpritClass);
 
+impl CulpritClass {
+    /// Whether a stall can have this class. The others show only in counters.
+    pub fn can_stall(self) -> bool {
+        !matches!(self, Self::Own | Self::Steal | Self::Memory | Self::Firmware | Self::Unexplained)
+    }
+
+    /// Whether a wait in a run queue can have this class.
+    pub fn can_cause_wait(self) -> bool {
+        !matches!(self, Self::Ipi | Self::Frozen | Self::Stopped | Self::Memory | Self::Firmware)
+    }
+}
+
+/// How a culprit took the time, where its class has several ways.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+pub enum Mechanism {
+    #[strum(to_string = "throttling by a CFS quota")]
+    CfsQuota,
+    #[strum(to_string = "real-time throttling")]
+    RealTime,
+    #[strum(to_string = "deadline throttling")]
+    Deadline,
+    #[strum(to_string = "throttling by the fair server")]
+    FairServer,
+    #[strum(to_string = "throttling by forced idle")]
+    ForcedIdle,
+    #[strum(to_string = "a task exec'd in its container")]
+    Exec,
+    #[strum(to_string = "its own threads sharing a CPU while another is idle")]
+    Stacked,
+    #[strum(to_string = "more busy threads than CPUs")]
+    Oversubscribed,
+    #[strum(to_string = "a tick that did not stop")]
+    Tick,
+    #[strum(to_string = "NMIs")]
+    Nmi,
+    #[strum(to_string = "SMIs")]
+    Smi,
+    #[strum(to_string = "memory reclaim")]
+    Reclaim,
+    #[strum(to_string = "major page faults")]
+    MajorFaults,
+    #[strum(to_string = "packets steered to its CPUs by RPS")]
+    Rps,
+    #[serde(other)]
+    #[strum(to_string = "something that only a newer pinwarden knows")]
+    Other,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Culprit {
     pub class: CulpritClass,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mechanism: Option<Mechanism>,
     #[serde(flatten)]
     pub task: Task,
     /// An interrupt's line and device, or a softirq's name.
@@ -88,7 +151,7 @@ pub struct Culprit {
     /// The kernel function of the work or the IPI.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<Text>,
-    /// Who queued that work or sent that IPI.
+    /// Who queued that work, sent that IPI, or froze or stopped the owner.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sender: Option<Task>,
 }
@@ -120,8 +183,13 @@ impl Culprit {
         Self { class, ..Self::default() }
     }
 
+    pub fn by(class: CulpritClass, mechanism: Mechanism) -> Self {
+        Self { mechanism: Some(mechanism), ..Self::of_class(class) }
+    }
+
     pub(crate) fn is_same(&self, other: &Self) -> bool {
-        (self.class, &self.name, &self.function) == (other.class, &other.name, &other.function)
+        (self.class, self.mechanism, &self.name, &self.function)
+            == (other.class, other.mechanism, &other.name, &other.function)
             && self.task.is_same(&other.task)
             && is_same_sender(self.sender.as_ref(), other.sender.as_ref())
     }
@@ -143,12 +211,16 @@ impl fmt::Display for Task {
 /// Such as `kernel kworker/2:1 (pid 61), running refresh_vm_stats, sent by sysctl (pid 812, /cron.service)`.
 impl fmt::Display for Culprit {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}", self.class)?;
+        match self.mechanism {
+            Some(mechanism) => write!(out, "{mechanism}{}", if self.task.comm.is_some() { ":" } else { "" })?,
+            None => write!(out, "{}", self.class)?,
+        }
         self.name.iter().try_for_each(|name| write!(out, " {name}"))?;
         if self.task != Task::default() {
             write!(out, "{} {}", if self.name.is_some() { ", in" } else { "" }, self.task)?;
         }
         self.function.iter().try_for_each(|function| write!(out, ", running {function}"))?;
-        self.sender.iter().try_for_each(|sender| write!(out, ", sent by {sender}"))
+        let how = if matches!(self.class, CulpritClass::Frozen | CulpritClass::Stopped) { " by" } else { ", sent by" };
+        self.sender.iter().try_for_each(|sender| write!(out, "{how} {sender}"))
     }
 }

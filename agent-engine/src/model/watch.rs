@@ -13,7 +13,7 @@ use crate::time::{Duration, Timestamp, seconds};
 #[serde(default)]
 pub struct Watch {
     /// Every stall between these two times is here, or in a later watch if it had not ended. They are equal if nothing
-    /// can be vouched for.
+    /// is covered.
     pub from: Timestamp,
     pub until: Timestamp,
     pub cpus: CpuSet,
@@ -50,10 +50,37 @@ pub enum NotSeen {
     Locality,
     #[strum(to_string = "busy siblings")]
     Siblings,
-    /// With NMIs and a hypervisor. No probe can see these.
+    /// The kernel's own count, without which nothing is acquitted.
+    #[strum(to_string = "how long its threads waited")]
+    Waits,
+    #[strum(to_string = "whether it was frozen or stopped")]
+    Halts,
+    #[strum(to_string = "idle time and steal")]
+    Steal,
+    #[strum(to_string = "memory reclaim")]
+    Reclaim,
+    #[strum(to_string = "steered packets")]
+    Packets,
+    /// How long SMIs and NMIs take. No probe can time these.
     #[strum(to_string = "firmware")]
     Firmware,
     #[serde(other)]
     #[strum(to_string = "something that only a newer pinwarden knows")]
     Other,
+}
+
+impl NotSeen {
+    /// Whether something is missing that the agent should have seen, so that it may not acquit.
+    pub fn bars_acquittal(self) -> bool {
+        matches!(
+            self,
+            Self::InterruptCounts
+                | Self::Throttling
+                | Self::Siblings
+                | Self::Waits
+                | Self::Halts
+                | Self::Steal
+                | Self::Other
+        )
+    }
 }

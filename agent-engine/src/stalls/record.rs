@@ -7,15 +7,18 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::ledger::Ledger;
+use super::report::Period;
 use crate::ids::{Namespace, PodName};
 use crate::journal::ClockReading;
-use crate::model::{FindingKind, Subject, Watch};
+use crate::model::{FindingKind, Migration, Subject, Watch};
 use crate::sealed::{self, SealError};
 use crate::status::Resize;
 use crate::text::Text;
 use crate::time::{Duration, Shift, Timestamp, after};
 
-const VERSION: u32 = 1;
+/// Version 1 has no ledger: its counts are in `watch` and `advisories`, for the whole record.
+const VERSION: u32 = 2;
 /// How long a record stays open while nothing happens.
 pub(super) const QUIET_LIFE: Duration = Duration::from_mins(5);
 
@@ -28,7 +31,12 @@ pub struct WatchRecord {
     /// The last judgement in it.
     pub judged: Timestamp,
     pub watch: Watch,
-    /// Those that can slow it, each with its last message.
+    #[serde(skip_serializing_if = "Ledger::is_empty")]
+    pub ledger: Ledger,
+    /// In a storm, only a sample.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub migrations: Vec<Migration>,
+    /// Only in version 1.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub advisories: BTreeMap<FindingKind, Text>,
     /// Those that got further in this time.
@@ -56,6 +64,10 @@ impl WatchRecord {
         Self { boot: clock.boot.clone(), booted: clock.booted, ..self }
     }
 
+    pub fn pod_hash(&self) -> PodHash {
+        PodHash::of(&self.subject.namespace, &self.subject.pod)
+    }
+
     pub fn line(&self) -> String {
         sealed::seal(VERSION, self)
     }
@@ -68,6 +80,7 @@ impl WatchRecord {
     fn shift(&mut self, by: Shift) {
         (self.opened, self.judged) = (by.apply(self.opened), by.apply(self.judged));
         self.watch.retime(&|time| by.apply(time));
+        self.migrations.iter_mut().for_each(|migration| migration.at = by.apply(migration.at));
         let stages = self.resizes.iter_mut().flat_map(|resize| &mut resize.stages);
         stages.for_each(|reached| reached.at = by.apply(reached.at));
     }
@@ -89,6 +102,15 @@ impl WatchRecords {
                 Err(SealError::Newer(_) | SealError::Checksum | SealError::Shape(_)) => self.skipped += 1,
             }
         }
+    }
+
+    /// Keeps only the totals of the records after the first `known` that lie well inside `period`. That bounds the memory
+    /// of a reader that wants a day of every pod.
+    pub fn keep_totals(&mut self, known: usize, period: Period) {
+        let is_inside = |record: &&mut WatchRecord| {
+            after(period.from, QUIET_LIFE) < record.opened && after(record.judged, QUIET_LIFE) < period.to
+        };
+        self.records.iter_mut().skip(known).filter(is_inside).for_each(|record| record.ledger.merge_rows());
     }
 
     /// Whether the records after the first `known`, which are one pod's, show that its later ones have nothing from

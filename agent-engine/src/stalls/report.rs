@@ -5,18 +5,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::causes::{CauseTotal, CauseTotals};
+use super::ledger::{Key, RowPart};
 use super::record::{WatchRecord, WatchRecords};
+use crate::account::{MATERIAL_PART, share};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerName;
-use crate::model::{CulpritTotal, Disturbances, FindingKind, NotSeen, Sent, Stall, Subject, Tally};
+use crate::model::{
+    Account, CulpritClass, CulpritTotal, Disturbances, FindingKind, Migration, NotSeen, Sent, Stall, Subject, Tally,
+};
 use crate::status::Resize;
 use crate::text::Text;
-use crate::time::{Duration, Timestamp, between, seconds};
+use crate::time::{Duration, Timestamp, after, between, seconds};
 
-/// Stretches too short to be stalls still keep the CPUs from being cleared, from one part in this many of their time.
-const NOISY_PART: u128 = 100;
-/// Without these, something is missing that the agent should have seen.
-const NEEDED_TO_CLEAR: [NotSeen; 3] = [NotSeen::InterruptCounts, NotSeen::Throttling, NotSeen::Siblings];
+/// How far beyond each end of its period a figure can reach.
+pub(crate) const EDGE: Duration = Duration::from_secs(2);
+/// Rows are dated to the millisecond, so adjoining ones of two records can be this far apart.
+const ROUNDING: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Period {
@@ -33,7 +38,11 @@ impl Period {
         from <= self.to && to >= self.from
     }
 
-    fn within(self, outer: Self) -> Option<Self> {
+    fn widened(self, by: Duration) -> Self {
+        Self { from: self.from.checked_sub(by).unwrap_or(self.from), to: after(self.to, by) }
+    }
+
+    pub(super) fn within(self, outer: Self) -> Option<Self> {
         Some(Self { from: self.from.max(outer.from), to: self.to.min(outer.to) }).filter(|part| part.from < part.to)
     }
 }
@@ -52,7 +61,7 @@ pub struct ContainerResize {
     pub resize: Resize,
 }
 
-/// Counts are of whole records, so they can include up to five minutes beyond each end of the period.
+/// Every figure is of the period, to within 2 s at each end.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct StallReport {
     #[serde(flatten)]
@@ -66,7 +75,7 @@ pub struct StallReport {
     pub culprits: Vec<CulpritTotal>,
     pub senders: Vec<Sent>,
     pub interrupts: BTreeMap<Text, u64>,
-    /// Whether interrupts or IPIs came so thick at some time that they could be the trouble.
+    /// Whether interrupts or IPIs are among the `causes`, by their rate.
     pub many_interrupts: bool,
     pub advisories: BTreeMap<FindingKind, Text>,
     pub resizes: Vec<ContainerResize>,
@@ -81,9 +90,31 @@ pub struct StallReport {
     pub not_seen: BTreeSet<NotSeen>,
     /// Damaged, or from a newer pinwarden. Their time is not in `watched`.
     pub skipped_records: usize,
+    pub account: Account,
+    /// `account.waited` by culprit, worst first.
+    pub waits: Vec<CauseTotal>,
+    /// All that is large enough to blame, worst first.
+    pub causes: Vec<CauseTotal>,
+    pub also_seen: Vec<CauseTotal>,
+    /// Oldest first. In a storm they are a sample of `migration_count`.
+    pub migrations: Vec<Migration>,
+    pub migration_count: u64,
+    /// The part of `watched` for which the kernel's own count was read too.
+    pub accounted: Vec<Period>,
 }
 
-/// There was no stall, and no other sign of trouble, in the time that was watched.
+/// The sums of a report that is being made.
+#[derive(Default)]
+struct Sums<'a> {
+    counts: Disturbances,
+    waits: CauseTotals,
+    slowdowns: CauseTotals,
+    stalls: CauseTotals,
+    watched: BTreeMap<&'a Subject, Vec<Period>>,
+    accounted: BTreeMap<&'a Subject, Vec<Period>>,
+}
+
+/// There was no stall in the time that was watched, no other sign of trouble, and the kernel's count of waits agrees.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Acquittal {
     pub watched: Vec<Period>,
@@ -95,28 +126,94 @@ pub struct Acquittal {
 impl StallReport {
     pub fn new(records: &WatchRecords, period: Period, wanted: impl Fn(&WatchRecord) -> bool) -> Self {
         let mut report = Self { period, skipped_records: records.skipped, ..Self::default() };
-        let (mut counts, mut watched) = (Disturbances::default(), BTreeMap::<&Subject, Vec<Period>>::new());
+        let mut sums = Sums::default();
         for record in records.iter().filter(|record| wanted(record)) {
             let (watch, container) = (&record.watch, &record.subject.container);
             for stall in watch.seen.stalls.iter().filter(|stall| period.touches(stall.at, stall.end())) {
                 report.stalls.push(ContainerStall { container: container.clone(), stall: stall.clone() });
             }
-            watched.entry(&record.subject).or_default().push(Period { from: watch.from, to: watch.until });
+            sums.watched.entry(&record.subject).or_default().push(Period { from: watch.from, to: watch.until });
             if period.touches(watch.from.min(record.opened), record.judged) {
-                counts.add_counts(&watch.seen);
+                sums.counts.add_counts(&watch.seen);
                 report.add_details(record);
             }
+            for row in record.ledger.within(record.opened, period.widened(ROUNDING)) {
+                sums.accounted
+                    .entry(&record.subject)
+                    .or_default()
+                    .extend(row.account.map(|_| row.period.widened(ROUNDING)));
+            }
+            record.ledger.within(record.opened, period).for_each(|row| report.add_row(&row, &mut sums));
+            report.migrations.extend(record.migrations.iter().filter(|one| period.touches(one.at, one.at)).cloned());
         }
-        // The last word on a stall that was ongoing is its end, or else its longest.
-        report.stalls.sort_by_key(|one| (one.stall.at, one.stall.cpu, one.stall.ongoing, Reverse(one.stall.length)));
-        report.stalls.dedup_by(|later, kept| later.stall.ongoing && later.stall.is_same(&kept.stall));
-        report.stalls.sort_by_key(|one| Reverse(one.stall.length));
-        counts.stalls = report.stalls.iter().map(|one| one.stall.clone()).collect();
-        counts.senders.sort_by_key(|sent| Reverse(sent.count));
-        (report.stalled, report.culprits) = (counts.stalled(), counts.culprits());
-        (report.shorter, report.senders, report.interrupts) = (counts.shorter, counts.senders, counts.interrupts);
-        report.watched = watched_for_all(watched.into_values()).filter_map(|part| part.within(period)).collect();
+        report.migrations.sort_by_key(|migration| migration.at);
+        report.migration_count = report.migration_count.max(report.migrations.len() as u64);
+        report.settle_stalls();
+        report.finish(sums);
         report
+    }
+
+    /// Keeps the last word on each stall that was ongoing, which is its end or else its longest, and cuts it to the period.
+    fn settle_stalls(&mut self) {
+        self.stalls.sort_by_key(|one| (one.stall.at, one.stall.cpu, one.stall.ongoing, Reverse(one.stall.length)));
+        self.stalls.dedup_by(|later, kept| later.stall.ongoing && later.stall.is_same(&kept.stall));
+        self.stalls.iter_mut().for_each(|one| clip(&mut one.stall, self.period));
+        self.stalls.sort_by_key(|one| Reverse(one.stall.length));
+    }
+
+    fn add_row(&mut self, row: &RowPart, sums: &mut Sums) {
+        row.account.iter().for_each(|account| self.account.add(account));
+        for &(key, tally) in &row.figures {
+            match key {
+                Key::Stalls(culprit) => {
+                    sums.counts.add_unlisted(culprit, tally);
+                    sums.stalls.add(culprit, tally, row.period, true);
+                }
+                Key::Shorter => sums.counts.shorter = sums.counts.shorter.saturating_add(tally.time),
+                Key::Sent(sent) => sums.counts.add_sent(Sent { count: tally.count, ..sent.clone() }),
+                Key::Interrupts(name) => sums.counts.add_interrupts(name, tally.count),
+                Key::Wait { culprit, matters } => {
+                    let unexplained =
+                        if culprit.class == CulpritClass::Unexplained { tally.time } else { Duration::ZERO };
+                    self.account.add(&Account { waited: tally.time, unexplained, ..Account::default() });
+                    sums.waits.add(culprit, tally, row.period, *matters);
+                }
+                Key::Slowdown { culprit, matters } => {
+                    self.many_interrupts |= *matters
+                        && matches!(culprit.class, CulpritClass::Interrupt | CulpritClass::Ipi | CulpritClass::Softirq);
+                    sums.slowdowns.add(culprit, tally, row.period, *matters);
+                }
+                Key::Migrations => self.migration_count = self.migration_count.saturating_add(tally.count),
+                Key::Advisory(kind, message) => drop(self.advisories.insert(*kind, message.clone())),
+                Key::NotSeen(what) => drop(self.not_seen.insert(*what)),
+            }
+        }
+    }
+
+    fn finish(&mut self, Sums { mut counts, waits, slowdowns, stalls: mut causes, watched, accounted }: Sums) {
+        for ContainerStall { stall, .. } in &self.stalls {
+            causes.add(&stall.culprit, Tally::of(stall.length), Period { from: stall.at, to: stall.end() }, true);
+            counts.stalls.push(stall.clone());
+        }
+        counts.senders.sort_by_key(|sent| Reverse(sent.count));
+        (self.stalled, self.culprits) = (counts.stalled(), counts.culprits());
+        (self.shorter, self.senders, self.interrupts) = (counts.shorter, counts.senders, counts.interrupts);
+        self.waits = waits.sorted();
+        causes.merge(waits);
+        causes.merge(slowdowns);
+        (self.causes, self.also_seen) = causes.sorted().into_iter().partition(|cause| cause.next_step.is_some());
+
+        // A container that was watched and never sampled leaves the whole pod without an account.
+        let is_in_period = |parts: &[Period]| {
+            parts.iter().any(|part| part.within(self.period).is_some_and(|part| part.length() > 2 * EDGE))
+        };
+        let has_all = watched
+            .iter()
+            .all(|(subject, parts)| accounted.contains_key(subject) || !is_in_period(&joined(parts.clone())));
+        self.watched = watched_for_all(watched.into_values()).filter_map(|part| part.within(self.period)).collect();
+        let accounted = watched_for_all(accounted.into_values()).filter(|_| has_all);
+        self.accounted =
+            accounted.flat_map(|part| self.watched.iter().filter_map(move |watched| watched.within(part))).collect();
     }
 
     fn add_details(&mut self, record: &WatchRecord) {
@@ -125,10 +222,15 @@ impl StallReport {
         self.cpus |= &record.watch.cpus;
         self.threshold = self.threshold.max(record.watch.threshold);
         self.not_seen.extend(&record.watch.not_seen);
-        self.many_interrupts |= record.has_many_interrupts();
+
         self.advisories.extend(record.advisories.clone());
         let container = &record.subject.container;
-        for resize in &record.resizes {
+        let near = self.period.widened(EDGE);
+        for resize in record
+            .resizes
+            .iter()
+            .filter(|resize| resize.stages.last().is_none_or(|last| near.touches(last.at, last.at)))
+        {
             self.resizes.retain(|known| known.container != *container || !known.resize.is_same(resize));
             self.resizes.push(ContainerResize { container: container.clone(), resize: resize.clone() });
         }
@@ -140,27 +242,46 @@ impl StallReport {
     }
 
     pub fn watched_time(&self) -> Duration {
-        self.watched.iter().map(|part| part.length()).fold(Duration::ZERO, Duration::saturating_add)
+        total_length(&self.watched)
+    }
+
+    pub fn accounted_time(&self) -> Duration {
+        total_length(&self.accounted)
     }
 
     /// Whether others took enough of the CPUs to be the trouble.
     pub(crate) fn is_disturbed(&self) -> bool {
         let promised = self.watched_time().as_micros() * self.cpus.len() as u128;
-        let is_nibbled = promised > 0 && self.shorter.as_micros() * NOISY_PART >= promised;
-        self.stalled.count > 0 || self.many_interrupts || is_nibbled
+        let is_nibbled = promised > 0 && self.shorter.as_micros() * u128::from(MATERIAL_PART) >= promised;
+        self.stalled.count > 0 || !self.causes.is_empty() || is_nibbled
     }
 
     pub fn acquittal(&self) -> Option<Acquittal> {
-        let is_clear = !self.watched.is_empty()
+        let is_clear = !self.accounted.is_empty()
             && !self.is_disturbed()
             && self.advisories.is_empty()
-            && !NEEDED_TO_CLEAR.iter().any(|needed| self.not_seen.contains(needed));
+            && !self.not_seen.iter().any(|what| what.bars_acquittal());
         is_clear.then(|| Acquittal {
-            watched: self.watched.clone(),
+            watched: self.accounted.clone(),
             threshold: self.threshold,
             not_seen: self.not_seen.clone(),
         })
     }
+}
+
+/// Cuts a stall to the period where it reaches more than [`EDGE`] beyond it, so that one which goes on growing does not
+/// change an answer about the past.
+fn clip(stall: &mut Stall, period: Period) {
+    let (whole, near) = (Period { from: stall.at, to: stall.end() }, period.widened(EDGE));
+    let from = if whole.from < near.from { period.from } else { whole.from };
+    let to = if whole.to > near.to { period.to } else { whole.to };
+    stall.length = share(stall.length, between(from, to), whole.length());
+    (stall.at, stall.until) = (from, stall.until.map(|_| to));
+    stall.ongoing |= to < whole.to;
+}
+
+fn total_length(parts: &[Period]) -> Duration {
+    parts.iter().map(|part| part.length()).fold(Duration::ZERO, Duration::saturating_add)
 }
 
 /// The time in which some container was watched, and none was between two of its own watches.

@@ -163,6 +163,17 @@ pub struct ContainerStatus {
     /// `None` while its CPUs are not watched for stalls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalls: Option<StallStatus>,
+    /// When the container started, for the journal.
+    #[serde(skip)]
+    pub started: Option<Started>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Started {
+    /// While the agent ran, at this time on its steady clock.
+    Seen(Timestamp),
+    /// Before that, at this wall time by the pod's status.
+    Reported(Timestamp),
 }
 
 /// What happened on a container's CPUs since the agent first saw it, across its restarts and while settling too.

@@ -1,8 +1,10 @@
 //! What a container has lost to stalls.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Stall, Tally, Watch};
+use crate::model::{Account, AccountSlice, CulpritClass, Stall, Tally, Watch};
 use crate::text::Text;
 use crate::time::{Duration, seconds};
 
@@ -28,6 +30,13 @@ pub struct StallStatus {
     /// The longest that has not ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ongoing: Option<Stall>,
+    pub account: Account,
+    /// `account.waited` by the class of its culprit.
+    #[serde(skip)]
+    pub waits: BTreeMap<CulpritClass, Duration>,
+    /// The account that this judgement closed, if it had a sample.
+    #[serde(skip)]
+    pub latest_slice: Option<AccountSlice>,
     /// This judgement's part, for the journal and the metrics.
     #[serde(skip)]
     pub latest: Option<Watch>,

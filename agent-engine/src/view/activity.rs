@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::sample::OwnerSample;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{CgroupPath, ContainerId, Pid};
-use crate::model::{Cause, MigrationScope, Tally, Watch};
+use crate::model::{Cause, Culprit, MigrationScope, Tally, Watch};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, seconds};
 
@@ -25,6 +26,11 @@ pub struct Activity {
     /// The owners whose CPUs were watched for stalls.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub watches: BTreeMap<ContainerId, Watch>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub throttling: Vec<UnlistedThrottling>,
+    /// The owners' counters. They come about every two seconds, in the same view as `load` and `interrupts`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub samples: BTreeMap<ContainerId, OwnerSample>,
     /// Why some of what happened was not seen, such as a full map.
     pub gap: Option<Text>,
 }
@@ -55,6 +61,14 @@ pub enum Occupant {
     Helper(CgroupPath),
     Host(CgroupPath),
     KernelThread,
+}
+
+/// Throttling on a promised CPU that is in no listed stall, being too short or one of too many.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnlistedThrottling {
+    pub cpu: Cpu,
+    pub culprit: Culprit,
+    pub tally: Tally,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +103,17 @@ pub struct Interrupts {
     pub count: u64,
 }
 
+impl Interrupts {
+    /// On arm64 the timer is a numbered line, like a device's.
+    pub(crate) fn is_timer(&self) -> bool {
+        self.name.raw() == "LOC" || self.name.raw().ends_with(" arch_timer")
+    }
+
+    pub(crate) fn is_device(&self) -> bool {
+        self.name.raw().starts_with(|first: char| first.is_ascii_digit()) && !self.name.raw().ends_with("timer")
+    }
+}
+
 /// One CPU's time, from `/proc/stat`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CpuLoad {
@@ -99,4 +124,7 @@ pub struct CpuLoad {
     /// In hard and soft interrupts; part of `busy`.
     #[serde(with = "seconds")]
     pub interrupted: Duration,
+    /// Taken by the hypervisor.
+    #[serde(default, with = "seconds")]
+    pub stolen: Duration,
 }

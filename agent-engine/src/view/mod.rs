@@ -3,15 +3,19 @@
 mod activity;
 mod container;
 mod numa;
+mod sample;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::activity::{Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run};
+pub use self::activity::{
+    Activity, CpuLoad, CpusetWrite, Interrupts, Join, Migrations, Occupant, Run, UnlistedThrottling,
+};
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
 pub use self::numa::{MemoryAmount, MemoryPlace};
+pub use self::sample::{MaskSetter, OwnerSample, StarvedWork, ThreadSample};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};

@@ -12,7 +12,7 @@ use agent_engine::status::{
 use agent_engine::time::{Duration, between, format_duration};
 
 use crate::findings::{blindness, cpus, field, first_few, period, stories, story};
-use crate::stalls;
+use crate::{account, stalls};
 
 const NOISE_SHOWN: usize = 4;
 const RESIZES_SHOWN: usize = 3;
@@ -73,15 +73,22 @@ pub fn explanation_text(explanation: &Explanation) -> String {
 
 fn headline(explanation: &Explanation) -> String {
     let (is_past, report) = (explanation.is_past || explanation.containers.is_empty(), &explanation.stalls);
+    let held = if is_past { "held" } else { "holds" };
+    if let (Conclusion::Noisy | Conclusion::Hindered, Some(cause)) =
+        (explanation.conclusion, account::main_cause(report))
+    {
+        return format!("its CPU promise {held}, but {cause}.");
+    }
     match explanation.conclusion {
         Conclusion::Unknown if explanation.is_past => "it is not known what happened then: its CPUs were not watched.",
         Conclusion::Healed if is_past => "its CPU promise was broken in that time.",
         Conclusion::Hindered if is_past => "its CPU promise held, but it was slowed in that time.",
         Conclusion::Noisy if report.stalled.count > 0 => {
-            let (held, longest) = (if is_past { "held" } else { "holds" }, format_duration(report.stalled.longest));
-            return format!("its CPU promise {held}, but it was stalled, for {longest} at the longest; see `pinwarden stalls`.");
+            let longest = format_duration(report.stalled.longest);
+            return format!(
+                "its CPU promise {held}, but it was stalled, for {longest} at the longest; see `pinwarden stalls`."
+            );
         }
-        Conclusion::Noisy if report.many_interrupts => "its CPU promise was not broken, but its CPUs took enough interrupts to matter; time them with `pinwarden stalls --trace 30s`.",
         Conclusion::Noisy if is_past => "its CPU promise held, but others used its CPUs enough to matter.",
         Conclusion::Broken => "its CPU promise is broken.",
         Conclusion::Unknown => "it is not known whether its CPU promise holds.",
@@ -104,7 +111,18 @@ fn all_clear(explanation: &Explanation) -> String {
             return "its CPU promise holds now. Nothing earlier is on record.".into();
         }
         let state = if explanation.is_past { "was not seen broken" } else { "holds" };
-        let unseen = explanation.unseen.iter().map(|source| format!("\nNot seen: {source}"));
+        let report = &explanation.stalls;
+        let missing = report.not_seen.iter().filter(|what| what.bars_acquittal()).map(ToString::to_string);
+        let uncounted = report.period.length().saturating_sub(report.accounted_time());
+        let uncounted = (explanation.is_past && uncounted >= Duration::from_secs(1))
+            .then(|| format!("the kernel's count of waits, for {}", format_duration(uncounted)));
+        let unseen = explanation
+            .unseen
+            .iter()
+            .map(ToString::to_string)
+            .chain(missing)
+            .chain(uncounted)
+            .map(|what| format!("\nNot seen: {what}"));
         return unseen
             .fold(format!("its CPU promise {state}, but too much is missing to clear the CPUs."), |all, line| {
                 all + &line
@@ -115,8 +133,9 @@ fn all_clear(explanation: &Explanation) -> String {
     let total = |spans: &mut dyn Iterator<Item = Duration>| spans.fold(Duration::ZERO, Duration::saturating_add);
     // A period that ends now mostly begins before the pod did.
     let asked = if explanation.is_past { explanation.stalls.period.length() } else { Duration::ZERO };
-    let unwatched =
-        total(&mut { gaps }).max(total(&mut { unknown })).max(asked.saturating_sub(explanation.stalls.watched_time()));
+    let unwatched = total(&mut { gaps })
+        .max(total(&mut { unknown }))
+        .max(asked.saturating_sub(explanation.stalls.accounted_time()));
     let limit = (unwatched >= Duration::from_secs(1))
         .then(|| format!("\nNothing is known of {} that went unwatched.", format_duration(unwatched)));
     format!(

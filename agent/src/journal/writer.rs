@@ -11,8 +11,8 @@ use agent_engine::view::SourceState;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 /// A write that takes longer than this has hung.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How often the writer runs when nothing wakes it, to retry what the disk refused.
-const RETRY_PERIOD: Duration = Duration::from_secs(10);
+/// How often the writer runs when nothing wakes it, to retry what the disk refused and to save what is open.
+const RETRY_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) struct WriterThread {
     wake: SyncSender<()>,

@@ -70,6 +70,11 @@ catalog! {
     STALL_LENGTHS: Histogram stall_seconds {class}
         "The node's stalls, by the class of their culprit. Those that a storm left unlisted count at their mean length.";
 
+    ACCOUNT: Counter promised_cpu_seconds {.. state}
+        "The CPU time of the container's promise, by whether it was used, idle or taken. This and the next are absent while it is not watched.";
+    WAITED: Counter waited_seconds {.. class}
+        "Time for which the container's threads were runnable and not running, by the class of the culprit. What has none is `unexplained`.";
+
     RESIZE_STATE: Gauge resize_state {.. state stage}
         "1 for the state of the container's latest resize and the last stage that it reached.";
     RESIZE_TARGET: Gauge resize_target_cpus {..}

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::CpuPolicy;
+use agent_engine::stalls::CulpritClass;
 use agent_engine::status::{
     ContainerStatus, ForeignClass, MigrationScope, Resize, ResizeState, Severity, Status, Subject, Verdict,
 };
@@ -124,6 +125,18 @@ fn export_container(container: &ContainerStatus, series: &mut About<'_>) {
             &[],
             stalls.ongoing.as_ref().map_or(0.0, |stall| stall.length.as_secs_f64()),
         );
+        for (state, time) in
+            [("used", stalls.account.used), ("idle", stalls.account.idle), ("taken", stalls.account.taken)]
+        {
+            series.set(catalog::ACCOUNT, &[state], time.as_secs_f64());
+        }
+        for class in CulpritClass::iter().filter(|class| class.can_cause_wait()) {
+            series.set(
+                catalog::WAITED,
+                &[class.into()],
+                stalls.waits.get(&class).copied().unwrap_or_default().as_secs_f64(),
+            );
+        }
         let set_by = if stalls.own_threshold { "pod" } else { "node" };
         series.set(catalog::STALL_THRESHOLD, &[set_by], stalls.threshold.as_secs_f64());
     }

@@ -30,7 +30,7 @@ impl StallLengths {
     }
 
     pub(super) fn export(&self, scrape: &mut Scrape) {
-        for class in CulpritClass::iter() {
+        for class in CulpritClass::iter().filter(|class| class.can_stall()) {
             let (total, counts) = self.0.get(&class).copied().unwrap_or_default();
             scrape.set(
                 catalog::STALL_LENGTHS,

@@ -67,10 +67,10 @@ pub(crate) fn worst_case(containers: u64) -> String {
 }
 
 #[test]
-fn a_large_node_with_everything_wrong_stays_under_1500_series() {
+fn a_large_node_with_everything_wrong_stays_under_2000_series() {
     let page = worst_case(20);
     let count = series(&page, "").len();
-    assert!(count <= 1500, "{count} series");
+    assert!(count <= 2000, "{count} series");
     assert_eq!(page.matches("# TYPE").count(), catalog::ALL.len(), "some metric is never exported");
 }
 

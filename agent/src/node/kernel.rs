@@ -9,6 +9,7 @@ use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Container, Lifecycle, NodeView, Source, SourceState};
 
+use super::account::Reading;
 use super::attachment::Attachment;
 use super::cgroups::Cgroups;
 use super::cgroups::cpuset_watch::CpusetWatch;
@@ -18,7 +19,7 @@ use super::periodic::Periodic;
 use super::stalls::StallWatcher;
 use crate::config::NodeFlags;
 use crate::metrics::{CgroupWriteResult, Metrics, WrittenFile};
-use crate::probes::{Event, EventKind, NoticedWrite, OwnedCpus, ProbeSetup, TakenStalls};
+use crate::probes::{Event, EventKind, NoticedWrite, OwnedCpus, ProbeSetup, Probes, TakenStalls};
 use crate::sources::cgroups::Cgroupfs;
 use cli_common::input::InputError;
 
@@ -119,6 +120,14 @@ impl KernelState {
         }
     }
 
+    /// Reads the owners' threads. After a failure there are none, and the view has a gap.
+    pub(super) fn read_threads(&mut self, view: &mut NodeView, now: Timestamp) -> Reading {
+        let read = self.attachment.probes().map(Probes::read_threads).transpose();
+        let read = read
+            .inspect_err(|error| view.activity.gap = Some(format!("cannot read the owners' threads: {error}").into()));
+        Reading { at: now, threads: read.ok().flatten().unwrap_or_default() }
+    }
+
     /// Takes what the probes have seen.
     pub(super) fn observe(&mut self, view: &mut NodeView, now: Timestamp) -> Result<(), InputError> {
         // Events last: then they name every cgroup in the counters and the writes.
@@ -140,7 +149,7 @@ impl KernelState {
         if let Err(error) = self.cgroups.apply(events, noticed.writes, &mut view.activity, now) {
             self.lost_events = Some(format!("a new cgroup could not be found: {error}").into());
         }
-        view.activity.gap.clone_from(&self.lost_events);
+        view.activity.gap = self.lost_events.clone().or(view.activity.gap.take());
         self.cgroups.attribute(collected, &mut view.activity);
         if let Some(watch) = &mut self.cpuset_watch {
             watch.touch_written(&mut self.cgroups.containers);

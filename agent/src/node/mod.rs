@@ -1,5 +1,6 @@
 //! Keeps the node view up to date.
 
+mod account;
 mod affinity;
 mod allocators;
 mod attachment;
@@ -24,8 +25,9 @@ use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
+use self::account::{AccountSampler, Reading};
 pub(crate) use self::affinity::Affinity;
 pub(crate) use self::allocators::Allocators;
 use self::cgroups::containers::{SandboxSearch, StartsWith};
@@ -44,6 +46,8 @@ use crate::sources::topology;
 use cli_common::input::InputError;
 
 const TICK: Duration = Duration::from_secs(1);
+/// How often the kernel's counters are read, and so how finely the account is dated.
+const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
 /// How long the first judgement waits for the API server.
 const POD_SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 /// And for kubelet, without which a claim has no container.
@@ -65,7 +69,9 @@ pub(crate) struct ViewKeeper {
     /// `None` while the cgroups cannot be opened.
     kernel: Option<KernelState>,
     reopen: Periodic,
+    sample_pace: Periodic,
     counters: Sampler,
+    accounts: AccountSampler,
     locality: Locality,
     affinity: Affinity,
     /// As last told to the probes. They stay in force while the checkpoint cannot be read.
@@ -105,6 +111,8 @@ impl ViewKeeper {
             buffer: ViewBuffer::default(),
             kernel: None,
             reopen: Periodic::default(),
+            sample_pace: Periodic::default(),
+            accounts: AccountSampler::new(flags),
             counters: Sampler::new(flags.proc_root.clone(), clock::now()),
             locality: Locality::default(),
             affinity: Affinity::new(),
@@ -129,6 +137,7 @@ impl ViewKeeper {
     pub(crate) async fn changed(&mut self) {
         let Some((_, began)) = self.refreshed else { return };
         let rested = Instant::now() + (began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
+        let next_sample = self.sample_pace.time_left(SAMPLE_PERIOD, clock::now());
         let in_kernel = async {
             sleep_until(rested).await;
             self.kernel.as_mut()?.changed().await;
@@ -136,6 +145,7 @@ impl ViewKeeper {
         };
         tokio::select! {
             () = sleep_until(began + TICK) => {}
+            () = sleep(next_sample) => {}
             () = self.kubelet.changed() => {}
             () = self.names.changed() => {}
             Some(()) = in_kernel => {}
@@ -176,14 +186,21 @@ impl ViewKeeper {
         self.names.refresh_pods(&mut self.view);
 
         // The order matters; docs/dev/architecture.md says why, under "One judgement".
+        let reading = self.read_threads(began);
         let drained = self.drain_probes(began);
         self.read_cgroups(drained, settings, enforcement, previous.map(|_| began), began);
         self.read_promises(enforcement, began);
         self.keep_off_promises();
         let now = clock::now();
         self.update_probes(settings, now);
-        self.sample_counters(now);
+        self.sample_counters(reading, now);
         (self.buffer.of(&self.view), now)
+    }
+
+    /// Step 0, if a sample is due: reads the owners' threads. With the reading comes the time since the last.
+    fn read_threads(&mut self, now: Timestamp) -> Option<(Reading, Duration)> {
+        let interval = self.sample_pace.lap(SAMPLE_PERIOD, now)?;
+        Some((self.kernel.as_mut()?.read_threads(&mut self.view, now), interval))
     }
 
     /// Step 1: takes the probes' counters, and then their events.
@@ -301,10 +318,16 @@ impl ViewKeeper {
     }
 
     /// Step 5: samples the kernel's own counters for the owners and their CPUs.
-    fn sample_counters(&mut self, now: Timestamp) {
+    fn sample_counters(&mut self, reading: Option<(Reading, Duration)>, now: Timestamp) {
         let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
         self.locality.read_owners(view, &self.flags, &mut kernel.cgroups, &self.owners, now);
-        self.counters.sample(view, &mut kernel.cgroups, &self.owners, now);
+        self.counters.note(view, &mut kernel.cgroups, &self.owners);
+        if let Some((reading, interval)) = reading {
+            let sampled = self.accounts.sample(view, reading, &kernel.cgroups, &kernel.stalls, &self.owners);
+            let counted = self.counters.sample(view, &mut kernel.cgroups, &self.owners, interval, now);
+            health::record(view, Source::OwnerCounters, sampled.and(counted));
+        }
+        self.accounts.show_halts(view);
         kernel.show_containers(view);
     }
 }

@@ -24,6 +24,11 @@ impl Periodic {
         Some(self.last.replace(now).map_or(Duration::ZERO, |last| between(last, now)))
     }
 
+    /// How long it is until the job is due.
+    pub(super) fn time_left(&self, period: Duration, now: Timestamp) -> Duration {
+        self.last.map_or(Duration::ZERO, |last| between(now, after(last, period)))
+    }
+
     pub(super) fn make_due(&mut self) {
         self.last = None;
     }

@@ -1,32 +1,31 @@
-//! Samples the kernel's own counters, which cost the scheduler nothing: CPU time, interrupts, quotas and run queues.
+//! Samples the kernel's own counters, which cost the scheduler nothing: CPU time, interrupts and quotas.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
-use agent_engine::ids::{CgroupPath, ContainerId, Pid};
+use agent_engine::ids::{CgroupPath, ContainerId};
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
-use agent_engine::view::{CpuLoad, Interrupts, Mode, NodeView, Quietness, Quota, Source, Threads};
+use agent_engine::view::{
+    Activity, CpuLoad, Interrupts, Mode, NodeView, OwnerSample, Quietness, Quota, Source, Threads,
+};
 
 use super::cgroups::Cgroups;
 use super::health;
 use super::periodic::Periodic;
 use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
-use crate::sources::{optional, procfs};
+use crate::sources::procfs;
 use cli_common::input::InputError;
 
-const LOAD_PERIOD: Duration = Duration::from_secs(2);
-/// `/proc/interrupts` has a column for each CPU, and takes milliseconds to read on a large machine.
-const INTERRUPT_PERIOD: Duration = Duration::from_secs(4);
 /// How often an owner with no CFS quota is checked for one. A quota that it has is read with each sample.
 const QUOTA_SEARCH_PERIOD: Duration = Duration::from_secs(10);
 /// Quietness forgets over about this long.
 const QUIETNESS_MEMORY: Duration = Duration::from_mins(1);
 /// After a resize, the threads are watched this long for whether they use the new CPUs.
 const RESIZE_WATCH: Duration = Duration::from_mins(5);
-const THREADS_SAMPLED: usize = 1024;
+
 /// A CPU is nearly idle when it is busy for less than this share of the time.
 const IDLE_SHARE: f64 = 0.1;
 /// Threads cannot be queueing unless some CPU is busy for this share.
@@ -34,8 +33,7 @@ const BUSY_SHARE: f64 = 0.4;
 
 pub(super) struct Sampler {
     proc_root: PathBuf,
-    load_pace: Periodic,
-    interrupt_pace: Periodic,
+
     times: BTreeMap<Cpu, CpuLoad>,
     interrupts: HashMap<(Cpu, Text), u64>,
     /// Foreign time on promised CPUs since the last sample.
@@ -48,7 +46,7 @@ pub(super) struct Sampler {
 struct Sampled {
     promise: CpuSet,
     resized: Option<Timestamp>,
-    queued: BTreeMap<Pid, Duration>,
+
     quota_search: Periodic,
 }
 
@@ -56,8 +54,7 @@ impl Sampler {
     pub(super) fn new(proc_root: PathBuf, now: Timestamp) -> Self {
         Self {
             proc_root,
-            load_pace: Periodic::default(),
-            interrupt_pace: Periodic::default(),
+
             times: BTreeMap::new(),
             interrupts: HashMap::new(),
             foreign: BTreeMap::new(),
@@ -66,13 +63,8 @@ impl Sampler {
         }
     }
 
-    pub(super) fn sample(
-        &mut self,
-        view: &mut NodeView,
-        cgroups: &mut Cgroups,
-        owners: &BTreeMap<ContainerId, OwnedCpus>,
-        now: Timestamp,
-    ) {
+    /// Takes in one judgement's runs and quota writes.
+    pub(super) fn note(&mut self, view: &NodeView, cgroups: &mut Cgroups, owners: &BTreeMap<ContainerId, OwnedCpus>) {
         for run in &view.activity.runs {
             *self.foreign.entry(run.cpu).or_default() += run.tally.time;
         }
@@ -86,28 +78,34 @@ impl Sampler {
                 }
             }
         }
-        if let Some(interval) = self.load_pace.lap(LOAD_PERIOD, now) {
-            let load = self.load();
-            view.activity.load = health::record(view, Source::CpuTimes, load).unwrap_or_default();
-            let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
-            let weight = self.weight(interval, now);
-            for (&cpu, load) in &view.activity.load {
-                let foreign = self.foreign.get(&cpu).copied().unwrap_or_default();
-                let noise = if promised.contains(cpu) { foreign + load.interrupted } else { load.busy };
-                let quietness: &mut Quietness = view.quietness.entry(cpu).or_default();
-                quietness.noise += weight * (noise.div_duration_f64(interval).min(1.0) - quietness.noise);
-            }
-            self.foreign.clear();
-            self.owners.retain(|id, _| owners.contains_key(id));
-            let mut sampled = Ok(());
-            for (id, owner) in owners {
-                sampled = sampled.and(self.sample_owner(id, &owner.cpus, cgroups, &view.activity.load, interval, now));
-            }
-            health::record(view, Source::OwnerCounters, sampled);
+    }
+
+    /// Reads the counters, `interval` after the last time. The error is of an owner's quota.
+    pub(super) fn sample(
+        &mut self,
+        view: &mut NodeView,
+        cgroups: &mut Cgroups,
+        owners: &BTreeMap<ContainerId, OwnedCpus>,
+        interval: Duration,
+        now: Timestamp,
+    ) -> Result<(), InputError> {
+        let load = self.load();
+        view.activity.load = health::record(view, Source::CpuTimes, load).unwrap_or_default();
+        let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
+        let weight = self.weight(interval, now);
+        for (&cpu, load) in &view.activity.load {
+            let foreign = self.foreign.get(&cpu).copied().unwrap_or_default();
+            let noise = if promised.contains(cpu) { foreign + load.interrupted } else { load.busy };
+            let quietness: &mut Quietness = view.quietness.entry(cpu).or_default();
+            quietness.noise += weight * (noise.div_duration_f64(interval).min(1.0) - quietness.noise);
         }
-        if let Some(interval) = self.interrupt_pace.lap(INTERRUPT_PERIOD, now) {
-            self.sample_interrupts(view, owners, interval, now);
-        }
+        self.foreign.clear();
+        self.sample_interrupts(view, owners, interval, now);
+        self.owners.retain(|id, _| owners.contains_key(id));
+        owners
+            .iter()
+            .map(|(id, owner)| self.sample_owner(id, &owner.cpus, cgroups, &view.activity, interval, now))
+            .fold(Ok(()), Result::and)
     }
 
     /// A plain average at first, so that early samples are not dragged toward zero.
@@ -123,11 +121,20 @@ impl Sampler {
         let since = |(&cpu, total): (&Cpu, &CpuLoad)| {
             let before = before.get(&cpu)?;
             let (busy, idle) = (total.busy.saturating_sub(before.busy), total.idle.saturating_sub(before.idle));
-            Some((cpu, CpuLoad { busy, idle, interrupted: total.interrupted.saturating_sub(before.interrupted) }))
+            Some((
+                cpu,
+                CpuLoad {
+                    busy,
+                    idle,
+                    interrupted: total.interrupted.saturating_sub(before.interrupted),
+                    stolen: total.stolen.saturating_sub(before.stolen),
+                },
+            ))
         };
         Ok(self.times.iter().filter_map(since).collect())
     }
 
+    /// Records new interrupts on promised CPUs, and updates every online CPU's smoothed rate.
     fn sample_interrupts(
         &mut self,
         view: &mut NodeView,
@@ -161,12 +168,13 @@ impl Sampler {
         }
     }
 
+    /// Reads an owner's CFS quota, and sums its threads if they may be leaving a CPU unused.
     fn sample_owner(
         &mut self,
         id: &ContainerId,
         promise: &CpuSet,
         cgroups: &mut Cgroups,
-        load: &BTreeMap<Cpu, CpuLoad>,
+        activity: &Activity,
         interval: Duration,
         now: Timestamp,
     ) -> Result<(), InputError> {
@@ -178,17 +186,13 @@ impl Sampler {
             (sampled.promise, sampled.resized) = (promise.clone(), Some(now));
         }
         // By idle time, because a CPU without a tick reports its busy time late.
-        let busy_share = |cpu: Cpu| load.get(&cpu).map(|load| 1.0 - load.idle.div_duration_f64(interval));
+        let busy_share = |cpu: Cpu| activity.load.get(&cpu).map(|load| 1.0 - load.idle.div_duration_f64(interval));
         let idle: CpuSet =
             promise.iter().filter(|&cpu| busy_share(cpu).is_some_and(|share| share < IDLE_SHARE)).collect();
         let lopsided = !idle.is_empty() && promise.iter().filter_map(busy_share).any(|share| share > BUSY_SHARE);
-        let threads = if lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now) {
-            let all = optional(cgroups.cgroupfs.threads(&root)).map(Option::unwrap_or_default);
-            all.and_then(|all| sampled.sum_threads(&self.proc_root, &all, idle, interval, now)).map(Some)
-        } else {
-            sampled.queued.clear();
-            Ok(None)
-        };
+        let is_wanted = lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now);
+        let sample = activity.samples.get(id).filter(|sample| is_wanted && !sample.threads.is_empty());
+        let threads = sample.map(|sample| sum_threads(sample, idle, interval, now));
         let mut quota = Ok(None);
         if container.quota.is_some() || sampled.quota_search.is_due(QUOTA_SEARCH_PERIOD, now) {
             quota = tightest_quota(&cgroups.cgroupfs, &container.cgroup, &root);
@@ -196,44 +200,25 @@ impl Sampler {
                 sampled.quota_search.make_due();
             }
         }
-        let known = (quota.as_ref().ok().cloned().flatten(), threads.as_ref().ok().cloned().flatten());
+        let known = (quota.as_ref().ok().cloned().flatten(), threads);
         if (&known.0, &known.1) != (&container.quota, &container.threads) {
             cgroups.containers.update(id, |container| (container.quota, container.threads) = known);
         }
-        quota.and(threads).map(drop)
+        quota.map(drop)
     }
 }
 
-impl Sampled {
-    fn sum_threads(
-        &mut self,
-        proc_root: &Path,
-        all: &[Pid],
-        idle: CpuSet,
-        interval: Duration,
-        now: Timestamp,
-    ) -> Result<Threads, InputError> {
-        let before = std::mem::take(&mut self.queued);
-        let mut sum = Threads {
-            sampled: now,
-            interval,
-            count: all.len(),
-            queued: Duration::ZERO,
-            queued_masks: CpuSet::default(),
-            used: CpuSet::default(),
-            idle,
-        };
-        for &pid in all.iter().take(THREADS_SAMPLED) {
-            let Some(thread) = optional(procfs::thread(proc_root, pid))? else { continue };
-            let waited = before.get(&pid).map_or(Duration::ZERO, |&before| thread.queued.saturating_sub(before));
-            self.queued.insert(pid, thread.queued);
-            sum.used.insert(thread.last_cpu);
-            sum.queued += waited;
-            if waited > interval.mul_f64(IDLE_SHARE) {
-                sum.queued_masks |= &optional(procfs::mask(proc_root, pid))?.unwrap_or_default();
-            }
-        }
-        Ok(sum)
+fn sum_threads(sample: &OwnerSample, idle: CpuSet, interval: Duration, now: Timestamp) -> Threads {
+    let living = || sample.threads.iter().filter(|thread| thread.mask.is_some());
+    let queueing = living().filter(|thread| thread.waited > interval.mul_f64(IDLE_SHARE));
+    Threads {
+        sampled: now,
+        interval,
+        count: living().count(),
+        queued: living().map(|thread| thread.waited).sum(),
+        queued_masks: queueing.filter_map(|thread| thread.mask.as_ref()).collect(),
+        used: living().map(|thread| &thread.cpus).collect(),
+        idle,
     }
 }
 

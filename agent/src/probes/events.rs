@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use agent_common::{Comm, EventHeader, EventTag, Signals};
 use agent_engine::ids::{CgroupId, CgroupPath, Pid};
 use agent_engine::text::Text;
-use agent_engine::time::{Duration, Timestamp};
+use agent_engine::time::Timestamp;
 use aya::maps::{MapData, RingBuf};
 use rustix::io::Errno;
 
@@ -96,7 +96,8 @@ impl EventReader {
                 let Some(record) = self.records.next() else { return Ok(()) };
                 sys::from_bytes(&record).and_then(|header| decode(&header, &record[size_of::<EventHeader>()..]))
             } else {
-                let Some(header) = sys::pop_event(self.queue.fd().as_fd())? else { return Ok(()) };
+                // SAFETY: `QUEUE` holds headers.
+                let Some(header) = unsafe { sys::pop_event(self.queue.fd().as_fd()) }? else { return Ok(()) };
                 decode(&header, &[])
             };
             events.push(decoded.ok_or(io::ErrorKind::InvalidData)?);
@@ -146,7 +147,7 @@ fn decode(header: &EventHeader, room: &[u8]) -> Option<Event> {
         EventTag::ThreadAttached => attached(Moved::Thread),
         EventTag::Exec => EventKind::Exec { cgroup, pid: Pid(header.actor_tgid) },
     };
-    Some(Event { at: clock::from_monotonic(Duration::from_nanos(header.at)), kind })
+    Some(Event { at: clock::from_nanos(header.at), kind })
 }
 
 fn text(room: &[u8], whole_length: u64) -> String {

@@ -19,8 +19,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::btf::Btf;
 use super::object::{fitted, offsets};
 use super::programs::{
-    FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, PROGRAMS, ProgramInfo, RUNNING_TASKS,
-    X86_INTERRUPT_PROGRAMS, unseen_without,
+    FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, OWNER_THREADS, PROGRAMS, ProgramInfo, RUNNING_TASKS,
+    SET_AFFINITY, X86_INTERRUPT_PROGRAMS, unseen_without,
 };
 use super::setup::ProbeSetup;
 use super::support::{KernelSupport, too_old};
@@ -65,7 +65,7 @@ impl ProbeError {
 }
 
 pub(super) struct Programs {
-    /// Each attached program's link, by its name. An iterator has none.
+    /// Each attached program's link, by its name. An iterator or a kprobe has none.
     working: BTreeMap<&'static str, Option<OwnedFd>>,
     ebpf: Ebpf,
     btf_path: PathBuf,
@@ -102,6 +102,10 @@ impl Programs {
         constants[MAY_READ_KERNEL] = support.may_read_kernel.into();
         constants[PID_NAMESPACE] = support.nested_in.filter(|_| support.may_read_kernel).unwrap_or(0);
         unsupported.extend(support.pid_mismatch(&setup.proc_root).map(|why| (Source::LifecycleProbes, why.into())));
+
+        if !support.may_read_kernel {
+            unsupported.insert(Source::AffinityProbes, "the kernel's lockdown forbids kprobes".into());
+        }
 
         let possible = read_cpus(&setup.sys_root.join("devices/system/cpu/possible")).map_err(ProbeError::NoCpus)?;
         let cpus = possible.iter().last().map_or(1, |cpu| cpu.number() + 1);
@@ -160,12 +164,28 @@ impl Programs {
     }
 
     pub(super) fn attach(&mut self, program: ProgramInfo) -> Result<(), Text> {
-        if !self.working.contains_key(program.name) {
+        if program == SET_AFFINITY && !self.working.contains_key(program.name) {
+            self.attach_kprobe(program)?;
+        } else if !self.working.contains_key(program.name) {
             let loaded = self.loaded(program)?;
-            let link =
-                (![RUNNING_TASKS, ONE_TASK, FUNCTION_NAME].contains(&program)).then(|| sys::attach_tracing(loaded));
+            let link = (![RUNNING_TASKS, ONE_TASK, FUNCTION_NAME, OWNER_THREADS].contains(&program))
+                .then(|| sys::attach_tracing(loaded));
             self.working.insert(program.name, link.transpose().map_err(|error| refusal(program, &error))?);
         }
+        Ok(())
+    }
+
+    /// Attaches a kprobe, whose link aya keeps. A refusal is final, since each try can patch the kernel's code.
+    fn attach_kprobe(&mut self, info: ProgramInfo) -> Result<(), Text> {
+        if let Some(why) = self.unsupported.get(&info.source) {
+            return Err(why.clone());
+        }
+        let attached = match self.ebpf.program_mut(info.name) {
+            Some(Program::KProbe(program)) => program.load().and_then(|()| program.attach(info.hook, 0)),
+            _ => Err(ProgramError::UnexpectedProgramType),
+        };
+        attached.map_err(|error| self.unsupported.entry(info.source).or_insert(refusal(info, &error)).clone())?;
+        self.working.insert(info.name, None);
         Ok(())
     }
 
@@ -216,7 +236,7 @@ impl Programs {
         }
     }
 
-    /// The runs that the kernel has skipped so far, by source.
+    /// The runs that the kernel has skipped so far, by source, except those of the IPI and work probes.
     pub(super) fn recursion_misses(&self) -> io::Result<BTreeMap<Source, u64>> {
         let mut misses = BTreeMap::new();
         // A sender that an interrupt catches in its probe is no loss worth the name: it costs one from a count.
@@ -251,7 +271,7 @@ impl Programs {
         Table::new(self.take_map(name)?).map_err(|error| ProbeError::load(&error))
     }
 
-    /// The culprit must keep it open: a program that is loaded later refers to it by its descriptor.
+    /// The caller must keep it open: a program that is loaded later refers to it by its descriptor.
     pub(super) fn take_map(&mut self, name: &str) -> Result<MapData, ProbeError> {
         match self.ebpf.take_map(name) {
             Some(Map::HashMap(map) | Map::RingBuf(map) | Map::Queue(map)) => Ok(map),

@@ -13,6 +13,7 @@ mod stalls;
 mod support;
 mod sys;
 mod tasks;
+mod threads;
 mod writes;
 
 use std::collections::BTreeMap;
@@ -45,6 +46,8 @@ pub use self::setup::ProbeSetup;
 use self::stalls::Stalls;
 pub(crate) use self::stalls::{TakenStalls, WatchedCpu};
 use self::sys::{Mapped, Table};
+use self::threads::ThreadReader;
+pub(crate) use self::threads::{OwnerThreads, ThreadReadings};
 use self::writes::Writes;
 pub(crate) use self::writes::{NoticedWrite, NoticedWrites};
 use crate::clock;
@@ -97,6 +100,7 @@ pub struct Probes {
     owners: Owners,
     open_runs: OpenRuns,
     stalls: Stalls,
+    threads: ThreadReader,
     ring: events::EventReader,
     losses: Losses,
 }
@@ -119,6 +123,7 @@ impl Probes {
             owners: Owners::new(&mut programs)?,
             open_runs: OpenRuns::default(),
             stalls: Stalls::new(&mut programs)?,
+            threads: ThreadReader::new(&mut programs)?,
             ring: events::EventReader::new(&mut programs)?,
             losses: Losses::new(programs.mapped("SIGNALS")?),
             writes: Writes::attach(setup, &mut programs),
@@ -215,6 +220,12 @@ impl Probes {
         let mut taken = self.stalls.take(|cpu| foreign_task(&self.open_runs, cpu, is_nested), now());
         let named = self.stalls.add_names(&mut taken, self.losses.signals(), &self.programs);
         (taken, named)
+    }
+
+    /// Reads every owner's threads, and takes their events. Call it before [`Self::collect`], which then has the culprit
+    /// of each wait in them.
+    pub(crate) fn read_threads(&mut self) -> io::Result<ThreadReadings> {
+        self.threads.read(&self.programs, &self.owners)
     }
 
     /// Counts these threads as their home cgroups', wherever they are. It replaces the earlier list.

@@ -122,6 +122,11 @@ impl Owners {
         counts
     }
 
+    /// Each owner's own cgroup, and its row in the maps.
+    pub(super) fn rows(&self) -> impl Iterator<Item = (CgroupId, u32)> {
+        self.rows.iter().map(|(&owner, row)| (owner, row.number))
+    }
+
     /// Why the kernel's copy is short of the agent's, for as long as it is.
     pub(super) fn gap(&self) -> Option<Text> {
         let missing = if !self.all_have_rows {

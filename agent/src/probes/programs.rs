@@ -2,7 +2,8 @@
 
 use agent_common::Field;
 use agent_engine::view::Source::{
-    self, InterruptProbes, IpiProbes, LifecycleProbes, MigrationProbes, SchedulerProbes, WorkProbes, WriteProbes,
+    self, AffinityProbes, InterruptProbes, IpiProbes, LifecycleProbes, MigrationProbes, SchedulerProbes, ThreadProbes,
+    WorkProbes, WriteProbes,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,11 +21,13 @@ const fn program(name: &'static str, hook: &'static str, source: Source) -> Prog
 pub(super) const RUNNING_TASKS: ProgramInfo = program("pw_running", "task", SchedulerProbes);
 pub(super) const ONE_TASK: ProgramInfo = program("pw_task", "task", SchedulerProbes);
 pub(super) const FUNCTION_NAME: ProgramInfo = program("pw_name", "task", WorkProbes);
+pub(super) const OWNER_THREADS: ProgramInfo = program("pw_threads", "task", ThreadProbes);
+pub(super) const SET_AFFINITY: ProgramInfo = program("pw_affinity", "cpuset_cpus_allowed", AffinityProbes);
 pub(super) const WRITE: ProgramInfo = program("pw_write", "cgroup_file_write", WriteProbes);
 pub(super) const EXIT: ProgramInfo = program("pw_exit", "sched_process_exit", WriteProbes);
 
 /// In the order in which they attach. `writes` chooses among those of its source.
-pub(super) const PROGRAMS: [ProgramInfo; 14] = [
+pub(super) const PROGRAMS: [ProgramInfo; 21] = [
     program("pw_switch", "sched_switch", SchedulerProbes),
     RUNNING_TASKS,
     ONE_TASK,
@@ -37,6 +40,13 @@ pub(super) const PROGRAMS: [ProgramInfo; 14] = [
     program("pw_work", "workqueue_execute_start", WorkProbes),
     program("pw_send_work", "workqueue_queue_work", WorkProbes),
     program("pw_send_ipi", "csd_queue_cpu", IpiProbes),
+    OWNER_THREADS,
+    program("pw_thread_exit", "sched_process_exit", ThreadProbes),
+    program("pw_thread_join", "cgroup_attach_task", ThreadProbes),
+    program("pw_signal", "signal_generate", ThreadProbes),
+    program("pw_thaw", "cgroup_unfreeze", ThreadProbes),
+    program("pw_freeze", "cgroup_freeze", ThreadProbes),
+    SET_AFFINITY,
     WRITE,
     EXIT,
 ];
@@ -67,23 +77,45 @@ pub(super) const X86_INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
 pub(super) const IPI_FUNCTION: ProgramInfo = program("pw_call", "csd_function_entry", InterruptProbes);
 
 /// Those that are always wanted.
-pub(crate) const SOURCES: [Source; 6] =
-    [SchedulerProbes, MigrationProbes, WriteProbes, LifecycleProbes, WorkProbes, IpiProbes];
+pub(crate) const SOURCES: [Source; 8] = [
+    SchedulerProbes,
+    MigrationProbes,
+    WriteProbes,
+    LifecycleProbes,
+    WorkProbes,
+    IpiProbes,
+    ThreadProbes,
+    AffinityProbes,
+];
 
 /// The sources that cannot do without this field.
 pub(super) fn readers_of(field: Field) -> &'static [Source] {
     match field {
-        Field::TaskOnCpu | Field::TaskFlags | Field::TaskPolicy => &[SchedulerProbes],
+        Field::TaskOnCpu | Field::TaskFlags => &[SchedulerProbes, ThreadProbes],
+        Field::TaskPolicy | Field::TaskPrio | Field::TaskDeadlineRuntime => &[SchedulerProbes],
+        Field::TaskMask => &[MigrationProbes],
+        Field::TaskState => &[MigrationProbes, ThreadProbes],
+        Field::TaskFairQueue
+        | Field::FairQueueRunQueue
+        | Field::RunQueueClock
+        | Field::TaskRunDelay
+        | Field::TaskArrivals
+        | Field::TaskRuntime
+        | Field::TaskMajorFaults
+        | Field::TaskStarted
+        | Field::TaskJobControl => &[ThreadProbes],
+        Field::RegistersFirstArgument => &[AffinityProbes],
         Field::TaskCpu => &[SchedulerProbes, MigrationProbes],
         Field::TaskParent | Field::TaskFs | Field::FsRoot => &[LifecycleProbes],
         Field::NodeName | Field::NodePrivate | Field::FileNode => &[WriteProbes],
         Field::CgroupRoot | Field::RootId | Field::RootControllers | Field::NodeParent | Field::TaskLeader => {
             &[WriteProbes, LifecycleProbes]
         }
-        // Without them, a stall of an owner that was asleep counts from when the other task came.
-        Field::TaskQueued | Field::TaskArrived => &[],
+        // Without the first two, a stall of an owner that was asleep counts from when the other task came. The others
+        // exist only where their kind of throttling does.
+        Field::TaskQueued | Field::TaskArrived | Field::FairQueueThrottles | Field::RunQueueFairServer => &[],
         Field::CallFlags | Field::CallFunction => &[IpiProbes],
-        Field::WorkFunction | Field::DelayedQueue | Field::QueuePool | Field::QueueOwner | Field::PoolCpu => {
+        Field::WorkFunction | Field::TaskStack | Field::RegistersSyscall | Field::QueuePool | Field::PoolCpu => {
             &[WorkProbes]
         }
         _ => &SOURCES,
@@ -97,6 +129,8 @@ pub(super) fn unseen_without(source: Source) -> &'static str {
         WriteProbes => "a changed cpuset is still found, but not who wrote it",
         IpiProbes => "IPIs are counted, but their senders are not named",
         WorkProbes => "kernel work is not named, nor who queued it",
+        ThreadProbes => "the time that threads wait is not counted, so no pod is acquitted",
+        AffinityProbes => "a mask that another process sets is taken for the thread's own choice",
         InterruptProbes => "interrupts are counted, but not timed",
         _ => "new cgroups are found late, and tasks moved between cgroups not at all",
     }

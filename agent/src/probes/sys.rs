@@ -11,6 +11,7 @@ use std::ptr::{self, NonNull};
 use std::{io, mem, slice};
 
 use agent_common::stalls::{SendKey, SendTotal, StallSlot};
+use agent_common::threads::{EventQuotas, ThreadEvent};
 use agent_common::{
     Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal, Shared, Signals, Slot, TaskDetails,
 };
@@ -33,7 +34,7 @@ macro_rules! plain {
     )*};
 }
 plain!(u32, u64, Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal);
-plain!(SendKey, SendTotal, Shared<u64>, Signals, Slot, StallSlot, TaskDetails);
+plain!(SendKey, SendTotal, Shared<u64>, Signals, Slot, StallSlot, TaskDetails, EventQuotas, ThreadEvent);
 
 /// The value at the start of `bytes`.
 pub(super) fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
@@ -151,17 +152,22 @@ fn is_found<T>(result: io::Result<T>) -> io::Result<bool> {
     }
 }
 
-/// The oldest event in a queue of them.
-pub(super) fn pop_event(queue: BorrowedFd) -> io::Result<Option<EventHeader>> {
-    let (mut header, mut attributes) = (EventHeader::default(), no_attributes());
+/// Takes the oldest event from a BPF queue.
+///
+/// # Safety
+///
+/// The queue's values must be of type `T`.
+pub(super) unsafe fn pop_event<T: Plain>(queue: BorrowedFd) -> io::Result<Option<T>> {
+    let (mut event, mut attributes) = (T::default(), no_attributes());
     attributes.__bindgen_anon_2.map_fd = descriptor(queue);
-    attributes.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut header as u64;
-    // SAFETY: the queue was made for this type, from the same source.
-    Ok(is_found(unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, &mut attributes) })?.then_some(header))
+    attributes.__bindgen_anon_2.__bindgen_anon_1.value = &raw mut event as u64;
+    // SAFETY: the caller's promise.
+    Ok(is_found(unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, &mut attributes) })?.then_some(event))
 }
 
-pub(super) fn iterate_tasks(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<TaskDetails>> {
-    Ok(iterate(program, only)?.chunks(size_of::<TaskDetails>()).filter_map(from_bytes).collect())
+/// Like [`iterate`], for an iterator that writes records of type `T`.
+pub(super) fn iterate_tasks<T: Plain>(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<T>> {
+    Ok(iterate(program, only)?.chunks(size_of::<T>()).filter_map(from_bytes).collect())
 }
 
 /// Runs an iterator over every task, or only one, and returns what it wrote.

@@ -23,6 +23,8 @@ impl TaskQueries {
     /// The task that has this ID in the agent's PID namespace, unless it is gone.
     pub(super) fn find(&self, tid: Pid) -> io::Result<Option<TaskDetails>> {
         // A kernel that cannot visit one task visits all.
-        Ok(sys::iterate_tasks(self.one.as_fd(), Some(tid))?.into_iter().find(|task| task.local_tid == tid.0))
+        Ok(sys::iterate_tasks::<TaskDetails>(self.one.as_fd(), Some(tid))?
+            .into_iter()
+            .find(|task| task.local_tid == tid.0))
     }
 }

@@ -34,6 +34,15 @@ pub(crate) struct Cgroupfs {
     cpu_root: PathBuf,
 }
 
+/// What a cgroup has lost to memory reclaim in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemoryStalls {
+    /// By PSI: the time for which some task was stalled.
+    Time(Duration),
+    /// Where PSI is off: how often the cgroup met a limit.
+    LimitHits(u64),
+}
+
 pub(crate) struct Walk {
     pub found: Vec<(CgroupId, CgroupPath)>,
     /// Cgroups that are there, and whose children are not known.
@@ -163,6 +172,28 @@ impl Cgroupfs {
             quotas.extend(optional(self.own_quota(cgroup))?.flatten());
         }
         Ok(quotas.into_iter().min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled))))
+    }
+
+    /// `None` if the cgroup is gone, or has neither PSI nor the memory controller.
+    pub(crate) fn memory_stalls(&self, path: &CgroupPath) -> Result<Option<MemoryStalls>, InputError> {
+        let dir = self.dir_of("memory", path);
+        if self.version == CgroupVersion::V1 {
+            return Ok(optional(read_value(&dir.join("memory.failcnt")))?.map(MemoryStalls::LimitHits));
+        }
+        // With PSI off the file is missing, or before Linux 6.1 unreadable.
+        let pressure: Option<String> = match optional(read_value(&dir.join("memory.pressure"))) {
+            Err(_) if !Path::new("/proc/pressure").exists() => None,
+            read => read?,
+        };
+        let total = pressure
+            .and_then(|text| text.split_ascii_whitespace().find_map(|word| word.strip_prefix("total=")?.parse().ok()));
+        if let Some(micros) = total {
+            return Ok(Some(MemoryStalls::Time(Duration::from_micros(micros))));
+        }
+        let events: Option<String> = optional(read_value(&dir.join("memory.events")))?;
+        Ok(events.map(|events| {
+            MemoryStalls::LimitHits(["high", "max"].iter().filter_map(|name| counter(&events, name)).sum())
+        }))
     }
 
     fn own_quota(&self, path: &CgroupPath) -> Result<Option<Quota>, InputError> {

@@ -16,6 +16,7 @@ mod numa_text;
 pub(crate) mod pod_resources;
 pub(crate) mod pods;
 pub(crate) mod procfs;
+pub(crate) mod smi;
 pub(crate) mod stamp;
 #[cfg(test)]
 pub(crate) mod test_tree;

@@ -10,7 +10,7 @@ use agent_engine::ids::Pid;
 use agent_engine::time::Duration;
 use agent_engine::view::{CpuLoad, Interrupts};
 
-use super::{numbered, optional};
+use super::numbered;
 use cli_common::input::{self, InputError, SizeLimit};
 
 const STAT_LIMIT: SizeLimit = SizeLimit::mib(4);
@@ -20,14 +20,9 @@ const TASK_FILE_LIMIT: SizeLimit = SizeLimit::mib(2);
 /// Fields of `/proc/PID/stat`, numbered as in proc(5).
 const PARENT_FIELD: usize = 4;
 pub(super) const START_TIME_FIELD: usize = 22;
-const LAST_CPU_FIELD: usize = 39;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Thread {
-    /// Time spent waiting for a CPU in its life.
-    pub queued: Duration,
-    pub last_cpu: Cpu,
-}
+/// Columns of `/proc/net/softnet_stat`, from 0.
+const RPS_COLUMN: usize = 9;
+const CPU_COLUMN: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct MountNamespace(u64);
@@ -42,9 +37,12 @@ pub(crate) fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, Inpu
         let (cpu, counts) = line.strip_prefix("cpu")?.split_once(' ')?;
         let counts: Vec<u128> =
             counts.split(' ').filter_map(|count| count.parse::<u64>().ok()).map(u128::from).collect();
-        let &[user, nice, system, idle, iowait, hard, soft] = counts.first_chunk()?;
+        let &[user, nice, system, idle, iowait, hard, soft, steal] = counts.first_chunk()?;
         let busy = span(user + nice + system + hard + soft);
-        Some((cpu.parse().ok()?, CpuLoad { busy, idle: span(idle + iowait), interrupted: span(hard + soft) }))
+        Some((
+            cpu.parse().ok()?,
+            CpuLoad { busy, idle: span(idle + iowait), interrupted: span(hard + soft), stolen: span(steal) },
+        ))
     });
     let times: BTreeMap<_, _> = rows.collect();
     if times.is_empty() { Err(InputError::invalid(&path, "it lists no CPU")) } else { Ok(times) }
@@ -94,21 +92,14 @@ pub(crate) fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrup
     Ok(all)
 }
 
-pub(crate) fn thread(proc_root: &Path, thread: Pid) -> Result<Thread, InputError> {
-    let dir = thread_dir(proc_root, thread);
-    let schedstat = dir.join("schedstat");
-    let queued = optional(read_task_file(&schedstat))?.and_then(|text| text.split(' ').nth(1)?.parse().ok());
-    // Second, so that a thread that has gone is not taken for a kernel that lacks the file.
-    let last_cpu = stat_field(&dir, LAST_CPU_FIELD)?;
-    let queued = queued.ok_or_else(|| InputError::invalid(&schedstat, "this kernel gives no waiting time"))?;
-    Ok(Thread { queued: Duration::from_nanos(queued), last_cpu })
-}
-
-/// A thread's own affinity. It is dearer than [`thread`], so ask only about threads that waited.
-pub(crate) fn mask(proc_root: &Path, thread: Pid) -> Result<CpuSet, InputError> {
-    let path = task_dir(proc_root, thread).join("status");
-    let list = status_field(&read_task_file(&path)?, "Cpus_allowed_list").map(str::parse);
-    list.and_then(Result::ok).ok_or_else(|| InputError::invalid(&path, "it has no Cpus_allowed_list"))
+/// How often RPS has interrupted each CPU with packets, modulo 2^32. Every network namespace shows the same counts.
+pub(crate) fn rps_interrupts(proc_root: &Path) -> Result<BTreeMap<Cpu, u32>, InputError> {
+    let text = input::read_text(&proc_root.join("1/net/softnet_stat"), STAT_LIMIT)?;
+    let row = |line: &str| {
+        let column = |index| u32::from_str_radix(line.split(' ').nth(index)?, 16).ok();
+        Some((column(CPU_COLUMN)?.try_into().ok()?, column(RPS_COLUMN)?))
+    };
+    Ok(text.lines().filter_map(row).collect())
 }
 
 pub(crate) fn mount_namespace(proc_root: &Path, pid: Pid) -> Result<MountNamespace, InputError> {
@@ -161,12 +152,14 @@ mod tests {
     use crate::sources::test_tree::Tree;
 
     #[test]
-    fn cpu_times_leave_out_the_total_and_stolen_time() {
+    fn cpu_times_leave_out_the_total() {
         let tree = Tree::with(&[("stat", "cpu  9 9 9 9 9 9 9 9\ncpu3 100 0 50 700 100 20 30 500 0 0\nintr 5\n")]);
         let times = cpu_times(tree.root()).unwrap();
-        let loads: Vec<_> =
-            times.values().map(|load| [load.busy, load.idle, load.interrupted].map(|t| t.as_millis())).collect();
-        assert_eq!(loads, [[2000, 8000, 500]]);
+        let loads: Vec<_> = times
+            .values()
+            .map(|load| [load.busy, load.idle, load.interrupted, load.stolen].map(|t| t.as_millis()))
+            .collect();
+        assert_eq!(loads, [[2000, 8000, 500, 5000]]);
     }
 
     #[test]
@@ -188,22 +181,16 @@ mod tests {
     }
 
     #[test]
-    fn a_kernel_with_no_waiting_times_is_not_a_thread_that_has_gone() {
-        let tree = Tree::with(&[("7/task/7/stat", &format!("7 (a) {}", "0 ".repeat(50)))]);
-        assert_eq!([7, 8].map(|id| thread(tree.root(), Pid(id)).unwrap_err().is_gone()), [false, true]);
+    fn steered_packets_go_by_the_cpu_in_each_row() {
+        let row = |rps, cpu| format!("{}{rps:08x} 00000000 00000000 {cpu:08x}\n", "00000009 ".repeat(9));
+        let found = rps_interrupts(Tree::with(&[("1/net/softnet_stat", &(row(3, 0) + &row(255, 18)))]).root()).unwrap();
+        assert_eq!(found.iter().map(|(cpu, &count)| (cpu.number(), count)).collect::<Vec<_>>(), [(0, 3), (18, 255)]);
     }
 
     #[test]
     fn a_threads_name_cannot_shift_its_fields() {
         let fields: Vec<String> = (3..=52).map(|number| number.to_string()).collect();
-        let tree = Tree::with(&[
-            ("7/task/7/stat", &format!("7 (a) 1 2\n) {}\n", fields.join(" "))),
-            ("7/task/7/schedstat", "900 1500 3\n"),
-            ("7/status", "Name:\tCpus_allowed_list: 9\nCpus_allowed:\t0c\nCpus_allowed_list:\t2-3\n"),
-        ]);
-        let thread = thread(tree.root(), Pid(7)).unwrap();
-        assert_eq!((thread.queued.as_nanos(), thread.last_cpu.index()), (1500, LAST_CPU_FIELD));
-        assert_eq!(mask(tree.root(), Pid(7)).unwrap().to_string(), "2-3");
+        let tree = Tree::with(&[("7/task/7/stat", &format!("7 (a) 1 2\n) {}\n", fields.join(" ")))]);
         assert_eq!(parent(tree.root(), Pid(7)).unwrap(), Pid(4));
         assert_eq!(threads_of(tree.root(), Pid(7)).unwrap(), [Pid(7)]);
     }

@@ -23,6 +23,12 @@ pub fn isolated(sys_root: &Path) -> Result<CpuSet, InputError> {
     Ok(optional(read_value(&sys_root.join(CPUS).join("isolated")))?.unwrap_or_default())
 }
 
+/// The `nohz_full` CPUs. With none, the file is missing, empty or `(null)`.
+pub(crate) fn tickless(sys_root: &Path) -> Result<CpuSet, InputError> {
+    let list = optional(read_value::<String>(&sys_root.join("devices/system/cpu/nohz_full")))?;
+    Ok(list.and_then(|list| list.parse().ok()).unwrap_or_default())
+}
+
 pub fn read(sys_root: &Path) -> Result<Topology, InputError> {
     let mut topology = Topology::default();
     let mut numa_of = BTreeMap::new();

@@ -52,8 +52,11 @@ fn a_stall_journal_keeps_every_key_and_value() {
         for (index, line) in release::text(&file).lines().enumerate() {
             let mut records = WatchRecords::default();
             records.read(line.as_bytes());
-            let rewritten = records.iter().next().unwrap().line();
-            assert_kept(Keep::Everything, &without_checksum(line), &without_checksum(&rewritten), (&file, index + 1));
+            let (stored, mut rewritten) =
+                (without_checksum(line), without_checksum(&records.iter().next().unwrap().line()));
+            // A later version only adds keys.
+            rewritten["v"] = stored["v"].clone();
+            assert_kept(Keep::Everything, &stored, &rewritten, (&file, index + 1));
         }
     }
 }

@@ -11,6 +11,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 const DUTY_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Work {
     /// How many threads are busy; with none, the process only waits
     #[arg(long, default_value_t = 0)]
@@ -30,6 +31,18 @@ pub struct Work {
     /// Makes the first thread change the protection of a page over and over, which shoots down the others' TLBs
     #[arg(long)]
     remap: bool,
+    /// Makes the first thread pin itself to each of its CPUs in turn, a second each
+    #[arg(long)]
+    repin: bool,
+    /// Adds a thread on the first one's CPU, which each SIGUSR1 makes busy for this many seconds
+    #[arg(long)]
+    helper: Option<u64>,
+    /// Adds a thread that sends packets over the loopback device as fast as it can
+    #[arg(long)]
+    flood: bool,
+    /// Prints its threads' nanoseconds in the run queue after --seconds
+    #[arg(long)]
+    print_wait: bool,
     /// Fills this many MiB of memory
     #[arg(long, default_value_t = 0)]
     memory: usize,
@@ -53,25 +66,94 @@ impl Work {
         if let Some(name) = &self.name {
             fs::write("/proc/self/comm", name).context("cannot take the name")?;
         }
+        let waited_outside = run_delay()?;
         if let Some(cgroup) = &self.cgroup {
             fs::write(cgroup.join("cgroup.procs"), "0").context("cannot join the cgroup")?;
         }
         let cpus = if self.spread { own_cpus()? } else { self.pin.clone() };
+        if let Some(seconds) = self.helper {
+            start_helper(cpus.first().copied(), Duration::from_secs(seconds));
+        }
+        if self.flood {
+            spawn(flood);
+        }
         let mut cpus = cpus.into_iter().cycle();
         let _memory = hint::black_box(vec![1_u8; self.memory << 20]);
         for nth in 0..self.threads {
             let remaps = self.remap && nth == 0;
             let (cpu, fifo, duty) = (cpus.next(), self.fifo, self.duty);
-            thread::spawn(move || {
-                if let Err(error) = place(cpu, fifo).and_then(|()| if remaps { keep_remapping() } else { Ok(()) }) {
-                    eprintln!("{error:#}");
-                    process::exit(1);
+            let turns = (self.repin && nth == 0).then(|| cpus.clone());
+            spawn(move || {
+                place(cpu, fifo)?;
+                for cpu in turns.into_iter().flatten() {
+                    spin(Duration::from_secs(1));
+                    place(Some(cpu), None)?;
                 }
-                keep_busy(duty);
+                if remaps { keep_remapping() } else { keep_busy(duty) }
             });
         }
         thread::sleep(self.seconds.map_or(Duration::MAX, Duration::from_secs_f64));
+        if self.print_wait {
+            println!("{}", run_delay()? - waited_outside);
+        }
         process::exit(self.exit)
+    }
+}
+
+/// Runs `job` in a thread, whose failure ends the process.
+fn spawn(job: impl FnOnce() -> anyhow::Result<()> + Send + 'static) {
+    thread::spawn(move || {
+        if let Err(error) = job() {
+            eprintln!("{error:#}");
+            process::exit(1);
+        }
+    });
+}
+
+/// The nanoseconds that this process's threads have waited for a CPU.
+fn run_delay() -> anyhow::Result<u64> {
+    let mut total = 0;
+    // A sandbox's kernel may have no `schedstat`.
+    for counters in fs::read_dir("/proc/self/task")?
+        .flatten()
+        .filter_map(|task| fs::read_to_string(task.path().join("schedstat")).ok())
+    {
+        total += counters.split(' ').nth(1).context("no run delay")?.parse::<u64>()?;
+    }
+    Ok(total)
+}
+
+/// Call it before any other thread starts, so that all of them block the signal.
+fn start_helper(cpu: Option<usize>, busy: Duration) {
+    // SAFETY: a set of signals holds only integers, and outlives both calls.
+    let wake = unsafe {
+        let mut wake = std::mem::zeroed();
+        libc::sigaddset(&raw mut wake, libc::SIGUSR1);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const wake, std::ptr::null_mut());
+        wake
+    };
+    spawn(move || {
+        rustix::thread::set_name(c"helper")?;
+        place(cpu, None)?;
+        loop {
+            // SAFETY: both pointers are to values on this stack.
+            unsafe { libc::sigwait(&raw const wake, &mut 0) };
+            spin(busy);
+        }
+    });
+}
+
+fn flood() -> anyhow::Result<()> {
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+    loop {
+        socket.send_to(b"x", socket.local_addr()?)?;
+    }
+}
+
+fn spin(length: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < length {
+        hint::spin_loop();
     }
 }
 
@@ -118,7 +200,7 @@ fn keep_remapping() -> anyhow::Result<()> {
 }
 
 /// The spin hint matters: on it, QEMU's emulator turns to the next virtual CPU, so a busy thread starves no other.
-fn keep_busy(duty: u32) {
+fn keep_busy(duty: u32) -> ! {
     let busy = DUTY_PERIOD * duty / 100;
     let rest = DUTY_PERIOD.saturating_sub(busy);
     loop {

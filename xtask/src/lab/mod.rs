@@ -128,6 +128,7 @@ fn test() -> Result<()> {
 }
 
 /// Runs the scenarios. On a failure it exits with no message, so that the count of failures stays the last line.
+/// `open` starts or resumes the record of the scenarios that have passed.
 fn run_and_exit_on_failure(scenarios: &[Scenario], open: fn(&Path, &str) -> Result<Passes>) -> Result<()> {
     let target = crate::host::target_dir();
     let mut passes = open(&target.join("lab-passed.txt"), &resume::fingerprint(&target.join("debug"))?)?;

@@ -270,6 +270,7 @@ impl RepairState {
     ///
     /// If `cpuset.cpus` is already right, the fault is in an ancestor cgroup, which `repair` writes only if it is the
     /// container's own scope.
+    /// False for a pod-level cgroup, and once a dry run has logged the write.
     fn needs_writing(&self, container: &Container, desired: &CpuSet, context: &RepairContext) -> bool {
         let is_subgroup = || container_root(&container.cgroup).is_some_and(|root| root != container.cgroup);
         let write_would_help =

@@ -57,6 +57,12 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
         FindingKind::Noise => {
             "Keep the source on the reserved CPUs: AllowedCPUs for a unit, smp_affinity for an interrupt, the workqueue cpumask for kworkers. --shield does all three."
         }
+        FindingKind::ThreadPinsLost => {
+            "Have the workload pin its threads again, or restart it; the kernel does not restore a mask."
+        }
+        FindingKind::KernelWorkStarved => {
+            "Let the work run: allow real-time throttling or the fair server, run stalld, or have the poller sleep now and then. Until then, whoever waits for that work hangs."
+        }
         FindingKind::IdleCpus => "Have the workload set its threads' masks to use every promised CPU, or restart it.",
         FindingKind::Throttled => {
             "Lift the quota: kubelet does so for exclusive CPUs from 1.33, and for every pod with cpuCFSQuota: false."

@@ -8,3 +8,4 @@ pub(super) mod noise;
 pub(super) mod promises;
 pub(super) mod runs;
 pub(super) mod stalls;
+pub(super) mod threads;

@@ -1,18 +1,20 @@
-//! Each owner's account of stalls. It adds to what the probes saw the things that only counters show.
+//! Each owner's running totals: its stalls, and the account of its time.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::account::{self, Blockers, Interval};
 use crate::ids::{CgroupPath, ContainerKey};
 use crate::judge::context::{Owner, RuleContext};
-use crate::model::{Culprit, CulpritClass, NotSeen, Source, SourceState, Stall, Tally, Watch};
+use crate::model::{
+    Account, AccountSlice, Culprit, CulpritClass, NotSeen, Source, SourceState, Stall, Tally, Task, Watch,
+};
 use crate::stalls::own_threshold;
 use crate::status::StallStatus;
 use crate::time::{Duration, Timestamp, seconds};
+use crate::view::{NodeView, Occupant, Run};
 
-/// A quota is read at least this often.
-const QUOTA_READ_WITHIN: Duration = Duration::from_secs(3);
 /// What goes unseen while each of these is down.
 const SEEN_BY: [(Source, NotSeen); 7] = [
     (Source::Interrupts, NotSeen::InterruptCounts),
@@ -34,8 +36,11 @@ struct StallAccount {
     #[serde(with = "seconds")]
     shorter: Duration,
     worst: Option<Stall>,
-    /// The cgroup with its quota, the time throttled there, and when that last grew.
+    /// The cgroup with its quota, the time throttled there, and when that was read.
     throttled: Option<(CgroupPath, Duration, Timestamp)>,
+    blockers: Blockers,
+    account: Account,
+    waits: BTreeMap<CulpritClass, Duration>,
 }
 
 impl StallAccounts {
@@ -53,7 +58,7 @@ impl StallAccounts {
         count_interrupts(context, &mut watch);
 
         let account = self.0.entry(owner.key.clone()).or_default();
-        account.note_throttling(owner, &mut watch, context.now);
+        let latest_slice = account.settle(context, owner, &watch);
         let (ongoing, ended): (Vec<&Stall>, Vec<&Stall>) = watch.seen.stalls.iter().partition(|stall| stall.ongoing);
         let tallies = ended.iter().map(|stall| Tally::of(stall.length));
         tallies.chain(watch.seen.unlisted.iter().map(|total| total.tally)).for_each(|tally| account.stalled.add(tally));
@@ -71,39 +76,84 @@ impl StallAccounts {
             shorter: account.shorter,
             worst: account.worst.clone(),
             ongoing: ongoing.into_iter().max_by_key(|stall| stall.length).cloned(),
+            account: account.account,
+            waits: account.waits.clone(),
+            latest_slice,
             latest: Some(watch),
         })
     }
 }
 
 impl StallAccount {
-    /// The kernel gives only a total, so all of it between two readings is one stall.
-    fn note_throttling(&mut self, owner: &Owner, watch: &mut Watch, now: Timestamp) {
-        let Some(quota) = &owner.container.quota else { return };
-        match &mut self.throttled {
-            Some((cgroup, total, grew)) if *cgroup == quota.cgroup && *total <= quota.throttled => {
-                let length = quota.throttled.saturating_sub(std::mem::replace(total, quota.throttled));
-                if length > watch.threshold {
-                    let at = std::mem::replace(grew, now).max(now.checked_sub(QUOTA_READ_WITHIN).unwrap_or(now));
-                    let mut culprit = Culprit::of_class(CulpritClass::Throttling);
-                    culprit.task.cgroup = Some(quota.cgroup.clone());
-                    watch.seen.add_stall(Stall { until: Some(now), ..Stall::new(at, None, length, culprit) });
-                } else {
-                    watch.seen.shorter = watch.seen.shorter.saturating_add(length);
-                }
+    /// Notes what had the owner's CPUs, and closes the interval's account if the view has a sample.
+    fn settle(&mut self, context: &RuleContext, owner: &Owner, watch: &Watch) -> Option<AccountSlice> {
+        let activity = &context.view.activity;
+        self.blockers.add_stalls(&watch.seen);
+        for run in activity.runs.iter().filter(|run| watch.cpus.contains(run.cpu)) {
+            self.blockers.add_run(run.cpu, &culprit_of(context.view, run), run.tally);
+        }
+        activity
+            .throttling
+            .iter()
+            .filter(|one| watch.cpus.contains(one.cpu))
+            .for_each(|one| self.blockers.add_throttling(one));
+        let sample = activity.samples.get(owner.id)?;
+        let interval = Interval {
+            sample,
+            watch,
+            container: Task {
+                cgroup: Some(owner.container.cgroup.clone()),
+                pod: Some(owner.subject.clone()),
+                ..Task::default()
+            },
+            load: &activity.load,
+            interrupts: &activity.interrupts,
+            quota_throttled: self.quota_throttled(owner, context.now),
+        };
+        let slice = account::settle(&interval, &mut self.blockers);
+        self.account.add(&slice.account);
+        for wait in &slice.waits {
+            let total = self.waits.entry(wait.culprit.class).or_default();
+            *total = total.saturating_add(wait.time);
+        }
+        Some(slice)
+    }
+
+    /// How long the owner's CFS quota has throttled it since the last sample.
+    fn quota_throttled(&mut self, owner: &Owner, now: Timestamp) -> Duration {
+        let reading = owner.container.quota.as_ref().map(|quota| (quota.cgroup.clone(), quota.throttled, now));
+        match (std::mem::replace(&mut self.throttled, reading), &self.throttled) {
+            (Some((earlier, before, _)), Some((cgroup, total, _))) if earlier == *cgroup => {
+                total.saturating_sub(before)
             }
-            unknown => *unknown = Some((quota.cgroup.clone(), quota.throttled, now)),
+            _ => Duration::ZERO,
         }
     }
 }
 
-/// Devices' interrupts and TLB shootdowns. The tick is always there, and most other IPIs wake the owner's own threads.
+/// Names a run's task as a stall would.
+fn culprit_of(view: &NodeView, run: &Run) -> Culprit {
+    let in_container = |id| {
+        let container = view.containers.get(id);
+        let pod = container.and_then(|container| container.subject()).cloned();
+        let class = if pod.is_some() { CulpritClass::Container } else { CulpritClass::Sandbox };
+        (class, container.map(|container| container.cgroup.clone()), pod)
+    };
+    let (class, cgroup, pod) = match &run.occupant {
+        Occupant::Container(id) | Occupant::Stray { home: id, .. } => in_container(id),
+        Occupant::Helper(cgroup) => (CulpritClass::Sandbox, Some(cgroup.clone()), None),
+        Occupant::Host(cgroup) => (CulpritClass::Host, Some(cgroup.clone()), None),
+        Occupant::KernelThread => (CulpritClass::Kernel, None, None),
+    };
+    Culprit { task: Task { comm: Some(run.comm.clone()), pid: Some(run.pid), cgroup, pod }, ..Culprit::of_class(class) }
+}
+
+/// Lists devices' interrupts and TLB shootdowns. The tick is always there, and most other IPIs wake the owner's own threads.
 fn count_interrupts(context: &RuleContext, watch: &mut Watch) {
     for interrupts in context.view.activity.interrupts.iter().filter(|counted| watch.cpus.contains(counted.cpu)) {
         let name = interrupts.name.raw();
-        let is_device = name.starts_with(|first: char| first.is_ascii_digit()) && !name.ends_with("timer");
         let is_unnamed_call = matches!(name, "CAL" | "IPI1") && watch.not_seen.contains(&NotSeen::IpiSenders);
-        if is_device || is_unnamed_call || name == "TLB" {
+        if interrupts.is_device() || is_unnamed_call || name == "TLB" {
             watch.seen.add_interrupts(&interrupts.name, interrupts.count);
         }
     }

@@ -11,3 +11,4 @@ mod promises;
 mod runs;
 mod runtimes;
 mod stalls;
+mod threads;

@@ -7,7 +7,9 @@ use crate::explain::{Conclusion, Explanation, When, explain};
 use crate::ids::PodRef;
 use crate::journal::{History, Record, Recorder};
 use crate::model::{Source, SourceState};
-use crate::stalls::{CulpritClass, Period, Tracing, TracingPolicy, WatchLog, WatchRecord, WatchRecords};
+use crate::stalls::{
+    CulpritClass, NotSeen, Period, StallReport, Tracing, TracingPolicy, WatchLog, WatchRecord, WatchRecords,
+};
 use crate::time::{Duration, Timestamp, after};
 use crate::topology::NumaId;
 use crate::view::{CpuLoad, Interrupts, Quota};
@@ -20,6 +22,8 @@ struct Watched {
     recorder: Recorder,
     journal: String,
     lines: Vec<String>,
+    /// The counters of the next second, beside those of a quiet one.
+    sample: Value,
 }
 
 impl Watched {
@@ -30,16 +34,27 @@ impl Watched {
             recorder: Recorder::default(),
             journal: String::default(),
             lines: Vec::default(),
+            sample: json!({}),
         }
     }
 
     /// One second, in which the probes saw this.
     fn see(&mut self, mut seen: Value) {
-        let watch =
-            json!({"from": self.node.now, "until": self.node.now + SECOND, "cpus": "2-3", "threshold_seconds": 0.001});
+        let watch = json!({"from": self.node.now, "until": self.node.now + SECOND, "cpus": "2-3", "threshold_seconds": 0.001, "not_seen": ["interrupts"]});
         seen.as_object_mut().unwrap().extend(watch.as_object().unwrap().clone());
         self.node.view.activity.watches.insert("du".into(), serde_json::from_value(seen).unwrap());
+        let mut sample = std::mem::replace(&mut self.sample, json!({}));
+        (sample["from"], sample["until"]) = (json!(self.node.now), json!(self.node.now + SECOND));
+        let activity = &mut self.node.view.activity;
+        activity.samples.insert("du".into(), serde_json::from_value(sample).unwrap());
+        activity.load.extend(cpus("2-3").iter().map(|cpu| (cpu, CpuLoad { busy: SECOND, ..CpuLoad::default() })));
         self.unwatched();
+    }
+
+    /// One second, in which its thread waited for that long.
+    fn wait(&mut self, seconds: f64) {
+        self.sample = json!({"threads": [{"tid": 41, "comm": "poller", "waited": seconds, "cpus": "2"}]});
+        self.quiet(1);
     }
 
     fn unwatched(&mut self) {
@@ -61,7 +76,7 @@ impl Watched {
         let (mut history, mut records) = (History::default(), WatchRecords::default());
         history.read((self.journal.clone() + &self.recorder.alive().unwrap().line()).as_bytes());
         records.read(self.lines.concat().as_bytes());
-        records.extend(self.log.open().cloned());
+        records.extend(self.log.open());
         explain(
             PodRef { namespace: "ran".into(), name: "du".into() },
             self.node.status.clone(),
@@ -176,16 +191,84 @@ fn a_sibling_is_busy_only_with_anothers_work() {
 }
 
 #[test]
-fn throttling_is_a_stall() {
+fn a_quotas_own_counter_explains_a_wait() {
     let mut du = Watched::new();
-    for millis in [9000, 9040] {
+    for (millis, waited) in [(9000, 0.0), (9040, 0.04)] {
         let quota =
             Quota { cgroup: "/pod".into(), cpus: "1".parse().unwrap(), throttled: Duration::from_millis(millis) };
         du.node.container("du").quota = Some(quota);
-        du.quiet(1);
+        du.wait(waited);
     }
-    let stall = du.all().stalls.stalls.remove(0).stall;
-    assert_eq!((stall.culprit.class, stall.length.as_millis()), (CulpritClass::Throttling, 40));
+    let cause = du.all().stalls.causes.remove(0);
+    assert_eq!((cause.culprit.class, cause.time.as_millis()), (CulpritClass::Throttling, 40));
+}
+
+#[test]
+fn a_wait_with_no_culprit_is_not_acquitted() {
+    let mut du = Watched::new();
+    du.quiet(5).wait(0.7);
+    let all = du.quiet(5).all();
+    assert_eq!((all.conclusion, all.acquittal, all.account.unexplained.as_millis()), (Conclusion::Noisy, None, 700));
+}
+
+#[test]
+fn a_missing_source_is_named_and_bars_an_acquittal() {
+    for missing in [NotSeen::Waits, NotSeen::Halts, NotSeen::Steal, NotSeen::Throttling] {
+        let mut du = Watched::new();
+        du.quiet(5).sample = json!({"not_seen": [missing]});
+        let all = du.quiet(5).all();
+        assert!(all.acquittal.is_none() && all.stalls.not_seen.contains(&missing), "{missing}");
+    }
+}
+
+#[test]
+fn an_answer_is_of_its_period_and_never_changes() {
+    let mut du = Watched::new();
+    let from = du.quiet(10).node.now;
+    let disturb = |du: &mut Watched, second: u32| {
+        let migration = json!({"at": du.node.now + SECOND / 2, "tid": 41, "comm": "poller", "from": 2, "to": 3, "reason": "balancer"});
+        du.sample = json!({"threads": [{"waited": 0.25}], "migrations": [migration], "migration_count": 2});
+        let stall = json!({"at": from, "seconds": second, "ongoing": true, "culprit": {"class": "frozen"}});
+        du.see(
+            json!({"stalls": [stall], "senders": [{"kind": "work", "function": format!("work_{second}"), "count": 3}]}),
+        );
+    };
+    (1..=10).for_each(|second| disturb(&mut du, second));
+    let period = When::Between(Period { from, to: from + 7 * SECOND });
+    let first = du.explain(period).stalls;
+    let figures = (
+        first.account.waited.as_millis(),
+        first.lost().as_secs(),
+        first.senders.len(),
+        first.migrations.len(),
+        first.migration_count,
+    );
+    assert_eq!(figures, (1750, 7, 7, 7, 14));
+    (11..400).for_each(|second| disturb(&mut du, second));
+    assert_eq!(du.explain(period).stalls, first);
+}
+
+#[test]
+fn merging_rows_keeps_a_records_totals() {
+    let mut du = Watched::new();
+    (0..1500).for_each(|second| du.wait(f64::from(second % 3) / 10.0));
+    let (mut records, period) = (WatchRecords::default(), Period { from: Timestamp::UNIX_EPOCH, to: du.node.now });
+    records.read(du.lines.concat().as_bytes());
+    let size = |records: &WatchRecords| records.iter().map(|record| record.line().len()).sum::<usize>();
+    let (whole, before) = (StallReport::new(&records, period, |_| true), size(&records));
+    records.keep_totals(0, period);
+    assert!(size(&records) < before / 2);
+    assert_eq!(StallReport::new(&records, period, |_| true).account, whole.account);
+}
+
+#[test]
+fn time_before_the_agent_first_saw_a_container_is_unknown() {
+    let mut du = Watched::new();
+    let started = du.node.now - 90 * SECOND;
+    let status = json!([{"name": "c", "state": {"running": {"startedAt": started}}}]);
+    du.node.pod_with("du", "2", |pod| pod["status"]["containerStatuses"] = status).container("du").created = None;
+    let promise = du.quiet(10).all().promises.remove(0);
+    assert_eq!((promise.from, promise.seconds.unknown.as_secs(), promise.seconds.held.as_secs()), (started, 91, 9));
 }
 
 #[test]

@@ -7,11 +7,13 @@ use agent_engine::cpuset::{Cpu, CpuSet};
 
 use super::check::{Check, Health};
 use crate::sources::irqbalance::Irqbalance;
-use crate::sources::{irqs, numbered, optional, read_mask, read_value, topology};
+use crate::sources::{irqs, list, numbered, optional, procfs, read_mask, read_value, topology};
 use cli_common::input::InputError;
 
 /// Waking from an idle state with a longer exit, in microseconds, is felt.
 const SLOW_WAKE: u64 = 10;
+/// Steal is worth a warning from one part in this many of a CPU's time.
+const STEAL_PART: u32 = 1000;
 const NAMES_SHOWN: usize = 6;
 
 /// What is as it should be, or what is not.
@@ -37,7 +39,7 @@ pub(super) fn all(sys_root: &Path, proc_root: &Path, promised: &CpuSet) -> Vec<C
         ),
         (
             "nohz_full",
-            node.tickless().map(|cpus| node.covered_by(&cpus, "free of the tick")),
+            topology::tickless(sys_root).map(|cpus| node.covered_by(&cpus, "free of the tick")),
             "boot with nohz_full=CPUS",
         ),
         ("rcu_nocbs", node.rcu(), "boot with rcu_nocbs=CPUS"),
@@ -57,6 +59,15 @@ pub(super) fn all(sys_root: &Path, proc_root: &Path, promised: &CpuSet) -> Vec<C
             node.throttling(),
             "for real-time pollers, set kernel.sched_rt_runtime_us=-1, once nothing else needs their CPUs",
         ),
+        (
+            "fair_server",
+            node.fair_server(),
+            "keep normal tasks off a real-time poller's CPUs; with a runtime of 0, kernel work there starves",
+        ),
+        ("rps", node.packet_steering(), "write the other CPUs to each such queue's rps_cpus"),
+        ("nmi_watchdog", node.nmi_watchdog(), "set kernel.nmi_watchdog=0, or take them out of kernel.watchdog_cpumask"),
+        ("steal", node.steal(), "pin the virtual CPUs to dedicated cores on the hypervisor"),
+        ("psi", Ok(node.pressure()), "memory reclaim is counted and not timed; boot with psi=1"),
         ("governor", node.governor(), "set the performance governor on them"),
         (
             "idle_states",
@@ -65,6 +76,11 @@ pub(super) fn all(sys_root: &Path, proc_root: &Path, promised: &CpuSet) -> Vec<C
         ),
     ];
     if promised.is_empty() { Vec::new() } else { audits.map(check).into() }
+}
+
+fn first_few(names: Vec<String>) -> String {
+    let more = (names.len() > NAMES_SHOWN).then(|| format!("and {} more", names.len() - NAMES_SHOWN));
+    names.into_iter().take(NAMES_SHOWN).chain(more).collect::<Vec<_>>().join(", ")
 }
 
 impl Node<'_> {
@@ -82,12 +98,6 @@ impl Node<'_> {
         }
     }
 
-    /// With none, the file is missing, empty or `(null)`.
-    fn tickless(&self) -> Result<CpuSet, InputError> {
-        let list = optional(read_value::<String>(&self.sys_root.join("devices/system/cpu/nohz_full")))?;
-        Ok(list.and_then(|list| list.parse().ok()).unwrap_or_default())
-    }
-
     /// The kernel shows this nowhere but on its command line. `nohz_full` implies it.
     fn rcu(&self) -> Audit {
         let path = self.proc_root.join("cmdline");
@@ -101,7 +111,7 @@ impl Node<'_> {
                 .parse()
                 .map_err(|cause| InputError::invalid(&path, format!("rcu_nocbs: {cause}")))?,
         };
-        Ok(self.covered_by(&(&listed | &self.tickless()?), "free of RCU callbacks"))
+        Ok(self.covered_by(&(&listed | &topology::tickless(self.sys_root)?), "free of RCU callbacks"))
     }
 
     fn interrupts(&self) -> Audit {
@@ -111,12 +121,11 @@ impl Node<'_> {
                 names.push(irqs::name(self.sys_root, line).raw().to_owned());
             }
         }
-        let more = (names.len() > NAMES_SHOWN).then(|| format!("and {} more", names.len() - NAMES_SHOWN));
-        let names: Vec<_> = names.into_iter().take(NAMES_SHOWN).chain(more).collect();
+
         Ok(if names.is_empty() {
             Ok("no device's interrupt goes to them".into())
         } else {
-            Err(format!("these go to them: {}", names.join(", ")))
+            Err(format!("these go to them: {}", first_few(names)))
         })
     }
 
@@ -137,6 +146,73 @@ impl Node<'_> {
         } else {
             Err(format!("a real-time task can be stopped for {} µs in every {period}", period - runtime))
         })
+    }
+
+    /// From Linux 6.12 it, and not the sysctl, stops a real-time task for a waiting normal one. Only debugfs shows it.
+    fn fair_server(&self) -> Audit {
+        let (mut served, mut longest) = (CpuSet::new(), 0);
+        let dir = self.sys_root.join("kernel/debug/sched");
+        if !dir.exists() {
+            return Ok(Ok("not known, since debugfs is not mounted".into()));
+        }
+        for cpu in self.promised.iter() {
+            let runtime = optional(read_value::<u64>(&dir.join(format!("fair_server/cpu{cpu}/runtime"))))?;
+            if let Some(nanos @ 1..) = runtime {
+                served.insert(cpu);
+                longest = longest.max(nanos / 1000);
+            }
+        }
+        Ok(if served.is_empty() {
+            Ok("off".into())
+        } else {
+            Err(format!("it can take {longest} µs in each period from a real-time task on CPUs {served}"))
+        })
+    }
+
+    /// Of the devices in this network namespace.
+    fn packet_steering(&self) -> Audit {
+        let mut queues = Vec::new();
+        for device in optional(list(&self.sys_root.join("class/net")))?.unwrap_or_default() {
+            let dir = device.path().join("queues");
+            for queue in if dir.is_dir() { numbered(&dir, "rx-")? } else { Vec::new() } {
+                if optional(read_mask(&dir.join(format!("rx-{queue}/rps_cpus"))))?
+                    .is_some_and(|cpus| cpus.intersects(self.promised))
+                {
+                    queues.push(format!("{} rx-{queue}", device.file_name().to_string_lossy()));
+                }
+            }
+        }
+        Ok(if queues.is_empty() {
+            Ok("no queue steers packets to them".into())
+        } else {
+            Err(format!("these steer packets to them: {}", first_few(queues)))
+        })
+    }
+
+    fn nmi_watchdog(&self) -> Audit {
+        let sysctl = |name| self.proc_root.join("sys/kernel").join(name);
+        if optional(read_value::<u8>(&sysctl("nmi_watchdog")))?.unwrap_or(0) == 0 {
+            return Ok(Ok("off".into()));
+        }
+        Ok(self.clear_of(&read_value(&sysctl("watchdog_cpumask"))?, "its NMIs"))
+    }
+
+    fn steal(&self) -> Audit {
+        let (mut robbed, times) = (CpuSet::new(), procfs::cpu_times(self.proc_root)?);
+        for (&cpu, load) in times.iter().filter(|&(&cpu, _)| self.promised.contains(cpu)) {
+            if load.stolen > (load.busy + load.idle) / STEAL_PART {
+                robbed.insert(cpu);
+            }
+        }
+        Ok(if robbed.is_empty() {
+            Ok("none to speak of".into())
+        } else {
+            Err(format!("a hypervisor has taken over 0.1% of CPUs {robbed} since boot"))
+        })
+    }
+
+    fn pressure(&self) -> Result<String, String> {
+        if self.proc_root.join("pressure/memory").exists() { Ok("on".into()) } else { Err("off".into()) }
     }
 
     fn cpu_file(&self, cpu: Cpu, name: &str) -> std::path::PathBuf {
@@ -209,6 +285,10 @@ mod tests {
                 "powersave",
                 "2 have powersave",
             ),
+            ("fair_server", "sys/kernel/debug/sched/fair_server/cpu3/runtime".into(), "0", "50000000", "50000 µs"),
+            ("rps", "sys/class/net/eth0/queues/rx-1/rps_cpus".into(), "03", "08", "eth0 rx-1"),
+            ("nmi_watchdog", "proc/sys/kernel/watchdog_cpumask".into(), "0-1", "0-2", "may use CPUs 2"),
+            ("steal", "proc/stat".into(), "cpu2 900 0 0 100 0 0 0 0", "cpu2 900 0 0 100 0 0 0 9", "of CPUs 2"),
             ("idle_states", format!("{cpu}/cpu3/cpuidle/state2/disable"), "1", "0", "up to 170 µs"),
         ];
         let tree = Tree::with(&[
@@ -216,6 +296,8 @@ mod tests {
             ("sys/devices/system/cpu/cpu3/cpuidle/state2/latency", "170"),
             ("proc/sys/kernel/sched_rt_period_us", "1000000"),
             ("proc/irq/24/eth0/.keep", ""),
+            ("proc/sys/kernel/nmi_watchdog", "1"),
+            ("proc/pressure/memory", ""),
         ]);
         let audit = || all(&tree.root().join("sys"), &tree.root().join("proc"), &"2-3".parse().unwrap());
         for (_, file, tuned, ..) in &settings {

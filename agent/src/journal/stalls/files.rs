@@ -2,21 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io;
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use agent_engine::journal::ClockReading;
-use agent_engine::stalls::{Period, PodHash, WatchRecords};
-use agent_engine::time::{Timestamp, between};
+use agent_engine::stalls::{Period, PodHash, WatchRecord, WatchRecords};
+use agent_engine::time::{Duration, Timestamp, between};
 
 use crate::journal::files::append_synced;
 use crate::sources::optional;
 use cli_common::input::{InputError, SizeLimit, read_bytes};
 
 const DIR: &str = "stalls";
+/// The records that were open a few seconds ago, so that a killed agent loses no more than that.
+const CHECKPOINT: &str = "open.jsonl";
 /// A file can pass its size by one batch of records.
 const READ_LIMIT: SizeLimit = SizeLimit::mib(32);
+/// Over a longer period, one pod's records too are read as totals.
+const DETAILED_PERIOD: Duration = Duration::from_hours(6);
 /// What even the smallest file takes on the disk.
 const BLOCK: u64 = 4096;
 
@@ -37,7 +42,7 @@ struct Entry {
 
 impl StallFiles {
     pub(super) fn new(state_dir: &Path) -> Self {
-        Self { dir: state_dir.join(DIR), file_size: SizeLimit::kib(512), files_per_pod: 16, total: SizeLimit::mib(64) }
+        Self { dir: state_dir.join(DIR), file_size: SizeLimit::kib(512), files_per_pod: 64, total: SizeLimit::mib(256) }
     }
 
     /// Leaves out the files that were last written before the period, and those of a pod after one that ends it.
@@ -47,6 +52,8 @@ impl StallFiles {
         period: Period,
         clock: &ClockReading,
     ) -> Result<WatchRecords, InputError> {
+        // Before the files, to which a record moves from here.
+        let checkpoint = self.checkpoint()?;
         let mut entries = self.entries(pod)?;
         entries.retain(|entry| entry.modified >= SystemTime::UNIX_EPOCH + between(Timestamp::UNIX_EPOCH, period.from));
         entries.sort_by_key(|entry| (entry.modified, entry.number));
@@ -58,9 +65,35 @@ impl StallFiles {
                 if records.has_passed(known, period.to, clock) {
                     ended.insert(entry.pod, entry.number);
                 }
+                if pod.is_none() || period.length() > DETAILED_PERIOD {
+                    records.keep_totals(known, period);
+                }
             }
         }
+        records.extend(checkpoint.into_iter().filter(|record| pod.is_none_or(|pod| pod == record.pod_hash())));
         Ok(records)
+    }
+
+    /// The records in the checkpoint. It is not synced, so a crash of the node can leave it empty or torn; its time is
+    /// then unwatched.
+    pub(super) fn checkpoint(&self) -> Result<Vec<WatchRecord>, InputError> {
+        let mut records = WatchRecords::default();
+        records.read(&optional(read_bytes(&self.dir.join(CHECKPOINT), READ_LIMIT))?.unwrap_or_default());
+        Ok(records.iter().cloned().collect())
+    }
+
+    pub(super) fn write_checkpoint(&self, open: &[WatchRecord]) -> Result<(), InputError> {
+        let (path, new) = (self.dir.join(CHECKPOINT), self.dir.join("open.new"));
+        if open.is_empty() {
+            return optional(fs::remove_file(&path).map_err(|error| InputError::io(&path, error))).map(drop);
+        }
+        let write = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+            let mut file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
+            file.write_all(open.iter().map(WatchRecord::line).collect::<String>().as_bytes())?;
+            fs::rename(&new, &path)
+        };
+        write().map_err(|error| InputError::io(&path, error))
     }
 
     pub(super) fn append(&self, pod: PodHash, lines: &[String]) -> Result<(), InputError> {
@@ -116,7 +149,7 @@ fn parse_name(name: &str) -> Option<(PodHash, u64)> {
 
 #[cfg(test)]
 mod tests {
-    use agent_engine::stalls::{Stall, WatchRecord};
+    use agent_engine::stalls::Stall;
 
     use super::*;
 

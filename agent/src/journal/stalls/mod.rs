@@ -57,25 +57,32 @@ impl UnwrittenStalls {
 
     pub(crate) fn records(&self) -> Vec<WatchRecord> {
         let (clock, pending) = (clock::reading(), self.lock());
-        pending.closed.iter().cloned().chain(pending.log.open().map(|open| open.clone().dated(&clock))).collect()
+        pending.closed.iter().cloned().chain(pending.log.open().map(|open| open.dated(&clock))).collect()
     }
 
-    fn write_out(&self, files: &StallFiles) {
+    /// Takes over what a killed agent left open, before the checkpoint is written again.
+    fn recover(&self, files: &StallFiles) -> Result<(), InputError> {
+        let left_open = files.checkpoint()?;
+        self.lock().closed.splice(..0, left_open);
+        Ok(())
+    }
+
+    fn write_out(&self, files: &StallFiles) -> Result<(), InputError> {
         let mut by_pod = BTreeMap::<PodHash, Vec<String>>::new();
-        let closed = self.lock().closed.clone();
-        if closed.is_empty() {
-            return;
-        }
+        let (clock, pending) = (clock::reading(), self.lock());
+        let (closed, open): (_, Vec<_>) =
+            (pending.closed.clone(), pending.log.open().map(|open| open.dated(&clock)).collect());
+        drop(pending);
         for record in &closed {
-            by_pod.entry(PodHash::of(&record.subject.namespace, &record.subject.pod)).or_default().push(record.line());
+            by_pod.entry(record.pod_hash()).or_default().push(record.line());
         }
         // A record that is written twice is read once.
         let written = by_pod.iter().try_for_each(|(&pod, lines)| files.append(pod, lines));
         if written.is_ok() {
             self.lock().closed.drain(..closed.len());
         }
-        let failure = written.and(files.prune()).err().map(|error| error.to_string().into());
-        self.lock().failure = failure;
+        let pruned = if closed.is_empty() { Ok(()) } else { files.prune() };
+        written.and_then(|()| files.write_checkpoint(&open)).and(pruned)
     }
 }
 
@@ -88,7 +95,12 @@ pub(crate) struct StallJournal {
 impl StallJournal {
     pub(crate) fn open(state_dir: &Path, unwritten: UnwrittenStalls, metrics: Metrics) -> io::Result<Self> {
         let (files, shared) = (StallFiles::new(state_dir), unwritten.clone());
-        let writer = WriterThread::spawn("stalls", move || shared.write_out(&files))?;
+        let mut is_first = true;
+        let writer = WriterThread::spawn("stalls", move || {
+            let recovered = if std::mem::take(&mut is_first) { shared.recover(&files) } else { Ok(()) };
+            let written = recovered.and(shared.write_out(&files));
+            shared.lock().failure = written.err().map(|error| error.to_string().into());
+        })?;
         Ok(Self { unwritten, metrics, writer })
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use agent_common::Comm;
 use agent_common::stalls::{CulpritKind, SendKey, SendKind, SendTotal, StallRecord};
+use agent_engine::account::Mechanism;
 use agent_engine::cgroup_path::CgroupKind;
 use agent_engine::cpuset::Cpu;
 use agent_engine::ids::{CgroupId, Pid};
@@ -18,6 +19,8 @@ use crate::sources::irqs;
 /// Work can wait this long, in nanoseconds, behind a task of higher priority and still be matched to its sender.
 const SENT_WITHIN: u64 = 5_000_000_000;
 const SENDS_KEPT: usize = 1024;
+/// The scheduler's kick to an idle CPU, which delays nobody.
+pub(super) const IDLE_KICK: &str = "nohz_csd_func";
 /// By vector.
 const SOFTIRQS: [&str; 10] =
     ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
@@ -54,13 +57,17 @@ impl Culprits<'_> {
     pub(super) fn of(&self, cpu: Cpu, stall: &StallRecord) -> Culprit {
         let raw = &stall.culprit;
         let mut culprit = Culprit::default();
+        let throttled = |mechanism| Culprit {
+            task: self.cgroups.task(raw.comm, raw.number, raw.cgroup),
+            ..Culprit::by(CulpritClass::Throttling, mechanism)
+        };
         (culprit.class, culprit.name) = match CulpritKind::from_raw(raw.kind) {
             Some(CulpritKind::Process) => {
-                culprit.task = self.task(raw.comm, raw.number, raw.cgroup);
+                culprit.task = self.cgroups.task(raw.comm, raw.number, raw.cgroup);
                 (self.class_of_process(CgroupId(raw.cgroup), &culprit.task), None)
             }
             Some(CulpritKind::KernelThread) => {
-                culprit.task = self.task(raw.comm, raw.number, 0);
+                culprit.task = self.cgroups.task(raw.comm, raw.number, 0);
                 self.kernel_thread(comm_text(raw.comm).raw())
             }
             Some(CulpritKind::Device) => numbered_line(irqs::name(self.sys_root, raw.number)),
@@ -69,7 +76,12 @@ impl Culprits<'_> {
             Some(CulpritKind::Softirq) => {
                 (CulpritClass::Softirq, SOFTIRQS.get(raw.number as usize).map(|&name| name.into()))
             }
-            _ => (CulpritClass::Unlisted, None),
+            Some(CulpritKind::CfsQuota) => return throttled(Mechanism::CfsQuota),
+            Some(CulpritKind::RealTime) => return throttled(Mechanism::RealTime),
+            Some(CulpritKind::Deadline) => return throttled(Mechanism::Deadline),
+            Some(CulpritKind::FairServer) => return throttled(Mechanism::FairServer),
+            Some(CulpritKind::ForcedIdle) => return throttled(Mechanism::ForcedIdle),
+            None => (CulpritClass::Unlisted, None),
         };
         if raw.function != 0 {
             culprit.function = self.functions.get(&raw.function).cloned();
@@ -93,18 +105,7 @@ impl Culprits<'_> {
     }
 
     fn sender(&self, key: &SendKey, total: &SendTotal) -> Option<Task> {
-        (key.cgroup != 0).then(|| self.task(key.comm, total.tgid.try_into().unwrap_or(0), key.cgroup))
-    }
-
-    /// Zero stands for an ID that is not known.
-    fn task(&self, comm: Comm, pid: u32, cgroup: u64) -> Task {
-        let Cgroups { tree, containers, .. } = self.cgroups;
-        Task {
-            comm: Some(comm_text(comm)),
-            pid: (pid != 0).then_some(Pid(pid)),
-            cgroup: (cgroup != 0).then(|| tree.path(CgroupId(cgroup))),
-            pod: tree.container(CgroupId(cgroup)).and_then(|id| containers.get(id)?.container.subject().cloned()),
-        }
+        (key.cgroup != 0).then(|| self.cgroups.task(key.comm, total.tgid.try_into().unwrap_or(0), key.cgroup))
     }
 
     fn class_of_process(&self, cgroup: CgroupId, task: &Task) -> CulpritClass {
@@ -124,6 +125,19 @@ impl Culprits<'_> {
             }
             Some(("ksoftirqd" | "ktimers", _)) => (CulpritClass::Softirq, None),
             _ => (CulpritClass::Kernel, None),
+        }
+    }
+}
+
+impl Cgroups {
+    /// Names a task that the probes saw. Zero stands for an ID that is not known.
+    pub(in crate::node) fn task(&self, comm: Comm, pid: u32, cgroup: u64) -> Task {
+        let Self { tree, containers, .. } = self;
+        Task {
+            comm: Some(comm_text(comm)),
+            pid: (pid != 0).then_some(Pid(pid)),
+            cgroup: (cgroup != 0).then(|| tree.path(CgroupId(cgroup))),
+            pod: tree.container(CgroupId(cgroup)).and_then(|id| containers.get(id)?.container.subject().cloned()),
         }
     }
 }

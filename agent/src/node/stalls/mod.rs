@@ -2,21 +2,26 @@
 
 mod culprits;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 
 use agent_common::stalls::StallRecord;
 use agent_engine::cpuset::Cpu;
 use agent_engine::ids::{ContainerId, PodRef};
-use agent_engine::stalls::{Culprit, CulpritClass, NotSeen, Stall, StallSettings, Tracing, Watch};
+use agent_engine::stalls::{Culprit, CulpritClass, NotSeen, Sent, SentKind, Stall, StallSettings, Tracing, Watch};
 use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::{NodeView, Source, SourceState};
+use agent_engine::view::{NodeView, Source, SourceState, UnlistedThrottling};
 
-use self::culprits::{Culprits, RecentSends};
+use self::culprits::{Culprits, IDLE_KICK, RecentSends};
 use super::cgroups::Cgroups;
 use super::health;
-use crate::clock;
+use crate::clock::{self, from_nanos};
 use crate::probes::{OwnedCpus, Probes, TakenStalls, WatchedCpu};
+
+/// Of the work items that were last queued for each CPU.
+const WORK_KEPT: usize = 16;
+/// A kworker's wait is dated by the scheduler's clock, which can lag by this many nanoseconds.
+const CLOCK_SLACK: u64 = 100_000_000;
 
 pub(super) struct StallWatcher {
     sys_root: PathBuf,
@@ -26,6 +31,8 @@ pub(super) struct StallWatcher {
     /// Where each owner's last watch ended.
     until: BTreeMap<ContainerId, Timestamp>,
     sends: RecentSends,
+    /// Each with the time when it was queued, in nanoseconds.
+    queued_work: BTreeMap<Cpu, VecDeque<(u64, Sent)>>,
 }
 
 impl StallWatcher {
@@ -36,6 +43,7 @@ impl StallWatcher {
             requested: None,
             until: BTreeMap::default(),
             sends: RecentSends::default(),
+            queued_work: BTreeMap::new(),
         }
     }
 
@@ -70,7 +78,13 @@ impl StallWatcher {
         probes.watch(cpus);
     }
 
-    /// `owners` are those of the last plan.
+    /// The work that was queued for a CPU from this monotonic time on, oldest first.
+    pub(super) fn work_queued_since(&self, cpu: Cpu, nanos: u64) -> Vec<Sent> {
+        let queued = self.queued_work.get(&cpu).into_iter().flatten().rev();
+        queued.filter(|(at, _)| at.saturating_add(CLOCK_SLACK) >= nanos).map(|(_, sent)| sent.clone()).collect()
+    }
+
+    /// Puts each owner's stalls in the view. `owners` are those of the last plan.
     pub(super) fn show(
         &mut self,
         view: &mut NodeView,
@@ -105,17 +119,35 @@ impl StallWatcher {
                 if found.unlisted.count > 0 {
                     watch.seen.add_unlisted(&Culprit::of_class(CulpritClass::Unlisted), found.unlisted);
                 }
-                watch.seen.shorter += found.shorter;
+                let mut tally = found.unlisted_throttling;
+                tally.time += found.shorter_throttling;
+                if !tally.time.is_zero() {
+                    let culprit =
+                        culprits.of(cpu, &StallRecord { culprit: found.latest_throttle, ..StallRecord::default() });
+                    if tally.count > 0 {
+                        watch.seen.add_unlisted(&culprit, found.unlisted_throttling);
+                    }
+                    view.activity.throttling.push(UnlistedThrottling { cpu, culprit, tally });
+                }
+                watch.seen.shorter += found.shorter + found.shorter_throttling;
                 for (key, total) in taken.sends.iter().filter(|(key, _)| key.cpu == cpu.number()) {
-                    watch.seen.add_sent(culprits.sent(key, total));
+                    let sent = culprits.sent(key, total);
+                    if sent.kind == SentKind::Work {
+                        let queued = self.queued_work.entry(cpu).or_default();
+                        queued.push_front((total.last_at, sent.clone()));
+                        queued.truncate(WORK_KEPT);
+                    }
+                    if sent.function.as_ref().is_none_or(|function| function.raw() != IDLE_KICK) {
+                        watch.seen.add_sent(sent);
+                    }
                 }
             }
             let earlier = self.until.get(id).copied();
             (watch.from, watch.until) = match covered.filter(|_| view.activity.gap.is_none()) {
                 _ if watch.cpus.is_empty() => continue,
                 Some((since, until)) => {
-                    let from = earlier.map_or(time(since), |earlier| earlier.max(time(since)));
-                    (from, time(until).max(from))
+                    let from = earlier.map_or(from_nanos(since), |earlier| earlier.max(from_nanos(since)));
+                    (from, from_nanos(until).max(from))
                 }
                 None => {
                     let now = clock::now();
@@ -130,12 +162,8 @@ impl StallWatcher {
 
 fn stall(cpu: Cpu, record: &StallRecord, ongoing: bool, culprits: &Culprits) -> Stall {
     let mut stall =
-        Stall::new(time(record.began), Some(cpu), Duration::from_nanos(record.nanos), culprits.of(cpu, record));
-    stall.until = (record.ended.saturating_sub(record.began) > record.nanos).then(|| time(record.ended));
+        Stall::new(from_nanos(record.began), Some(cpu), Duration::from_nanos(record.nanos), culprits.of(cpu, record));
+    stall.until = (record.ended.saturating_sub(record.began) > record.nanos).then(|| from_nanos(record.ended));
     stall.ongoing = ongoing;
     stall
-}
-
-fn time(nanos: u64) -> Timestamp {
-    clock::from_monotonic(Duration::from_nanos(nanos))
 }

@@ -15,6 +15,11 @@ pub(crate) struct CpuStalls {
     pub ongoing: Vec<StallRecord>,
     pub unlisted: Tally,
     pub shorter: Duration,
+    /// The throttling that is not in `ended`: the stalls for which there was no room, and the shorter stretches.
+    pub unlisted_throttling: Tally,
+    pub shorter_throttling: Duration,
+    /// Stands for the culprits of both.
+    pub latest_throttle: RawCulprit,
     /// From the start of the unbroken watch, to when a stall may have begun that is not known yet.
     pub covered: Option<(u64, u64)>,
 }
@@ -26,7 +31,7 @@ pub(super) type ForeignTask = Option<(u32, RawCulprit)>;
 pub(super) struct CpuReader {
     /// `None` while a foreign task that came before the watch may still have the CPU.
     covered_since: Option<u64>,
-    tables: [TableReader; 3],
+    tables: [TableReader; 4],
 }
 
 #[derive(Default)]
@@ -55,13 +60,22 @@ impl CpuReader {
     pub(super) fn read(&mut self, slot: &StallSlot, foreign_task: ForeignTask, now: u64) -> CpuStalls {
         let (mut found, threshold) = (CpuStalls::default(), slot.threshold.get());
         let open_before = slot.episode.began.get();
-        let [tasks, soft, hard] = &mut self.tables;
+        let [tasks, soft, hard, throttles] = &mut self.tables;
+        let open_throttle = slot.throttle.ongoing(now);
         // A burst goes from its place to the table, so read in that order it cannot be missed.
         let mut is_whole = soft.read_burst(&slot.soft, threshold, now, &mut found);
         is_whole &= hard.read_burst(&slot.hard, threshold, now, &mut found);
         for (reader, table) in [(tasks, &slot.tasks), (soft, &slot.soft.table), (hard, &slot.hard.table)] {
             is_whole &= reader.read(table, &mut found);
         }
+
+        let mut throttling = CpuStalls::default();
+        is_whole &= throttles.read(&slot.throttle.table, &mut throttling);
+        let has_ended = |stall: &StallRecord| throttling.ended.iter().any(|ended| ended.began == stall.began);
+        found.ongoing.extend(open_throttle.filter(|stall| stall.nanos > threshold && !has_ended(stall)));
+        found.ended.append(&mut throttling.ended);
+        (found.unlisted_throttling, found.shorter_throttling) = (throttling.unlisted, throttling.shorter);
+        found.latest_throttle = slot.throttle.latest_culprit();
 
         let (mut until, began) = (now, slot.episode.began.get());
         if began != 0 && slot.has_episode() {

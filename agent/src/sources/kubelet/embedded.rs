@@ -15,6 +15,7 @@ const K3S_DATA: &str = "/var/lib/rancher/k3s";
 const MICROK8S_ARGUMENTS: &str = "/var/snap/microk8s/current/args/kubelet";
 
 /// Kubelet's flags under k3s: the `kubelet-arg` values in its configuration files and its visible command line.
+/// Adds `--config-dir` if k3s's `kubelet.conf.d` exists.
 pub(super) fn k3s_flags(own: &Flags, files: Files) -> Result<Flags, InputError> {
     let main = own.value("config").unwrap_or(K3S_CONFIG);
     let drop_ins = optional(files.walk(Path::new(&format!("{main}.d")), "yaml"))?.unwrap_or_default();

@@ -1,5 +1,6 @@
 //! Every scenario, by topic, and which ones a command line selects.
 
+mod account;
 mod admission;
 mod arm64;
 mod chart;
@@ -33,6 +34,7 @@ const LISTS: &[&[Scenario]] = &[
     watch::agent::SCENARIOS,
     sources::SCENARIOS,
     stalls::SCENARIOS,
+    account::SCENARIOS,
     timeline::SCENARIOS,
     admission::SCENARIOS,
     enforce::SCENARIOS,

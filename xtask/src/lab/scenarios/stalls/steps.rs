@@ -46,7 +46,7 @@ pub(super) fn is_the_job(stall: &Stall) -> bool {
 }
 
 /// The command's text, which is also kept with the logs. It must have all of `words`.
-pub(super) fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String> {
+pub fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String> {
     let text = lab.pinwarden(command).map(|output| output.stdout + &output.stderr)?;
     let transcript = lab.logs().join("transcript.txt");
     std::fs::write(
@@ -57,7 +57,7 @@ pub(super) fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<
     Ok(text)
 }
 
-pub(super) fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
+pub fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
     let text = ensure_prints(lab, &format!("explain default/owner {flags}"), words)?;
     ensure!(!text.contains("not the CPUs"), "{text}");
     Ok(())
@@ -67,7 +67,7 @@ pub(super) fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Resu
 /// tries, since under emulation even the kernel's routine work takes over a millisecond at times.
 pub(super) fn wait_for_acquittal(lab: &Lab, words: &[&str]) -> Result<()> {
     let period = wait_for("some quiet time is cleared", || {
-        let answer: Value = lab.pinwarden_json("stalls default/owner --since 5s --until 2s")?;
+        let answer: Value = lab.pinwarden_json("stalls default/owner --since 6s --until 3s")?;
         let time = |end: &str| answer[end].as_str().unwrap_or_default().to_owned();
         let period = format!("--since {} --until {}", time("from"), time("to"));
         Ok((answer["acquittal"]["watched"] == json!([{"from": time("from"), "to": time("to")}])).then_some(period))

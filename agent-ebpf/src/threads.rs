@@ -1,0 +1,214 @@
+//! Reports the counters of owners' threads, and what happens to them: exits, migrations, stops and new masks.
+//!
+//! The events go through a queue that wakes nobody, so none of this interrupts a promised CPU.
+
+use core::hint::black_box;
+
+use agent_common::threads::{EventGroup, TaskName, ThreadCounters, ThreadEvent, ThreadEventKind};
+use agent_common::{Field, Ownership};
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::{btf_tracepoint, kprobe};
+use aya_ebpf::programs::{BtfTracePointContext, ProbeContext};
+
+use crate::kernel::{PF_EXITING, PF_WQ_WORKER, Typed, Untyped, may_read_kernel, now};
+use crate::maps::{self, EVENT_QUOTAS, SLOTS, THREAD_QUEUE};
+use crate::tasks::TaskVisit;
+
+const TASK_RUNNING: u32 = 0;
+/// `__TASK_STOPPED | __TASK_TRACED`.
+const TASK_STOPPED: u32 = 0xc;
+const TASK_WAKING: u32 = 0x200;
+/// Set by cgroup v1's freezer.
+const TASK_FROZEN: u32 = 0x8000;
+/// Set by cgroup v2's.
+const JOBCTL_TRAP_FREEZE: u64 = 1 << 23;
+const TRACE_SIGNAL_DELIVERED: u32 = 0;
+const SIGCONT: u32 = 18;
+const SIGSTOP: u32 = 19;
+/// How far up a thread's ancestry its container's first process is looked for.
+const ANCESTORS: usize = 8;
+
+/// Lists every owner's threads, and the kworkers that are waiting for a promised CPU.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn pw_threads(visit: &TaskVisit) -> i32 {
+    let task = visit.task;
+    if task.0.is_null() || task.get::<u32>(Field::TaskFlags) & PF_EXITING != 0 {
+        return 0;
+    }
+    let (kind, row) = match owner_of(task) {
+        Some(owner) => (ThreadEventKind::Sample, owner.row),
+        None if is_waiting_worker(task) => (ThreadEventKind::WaitingWorker, 0),
+        None => return 0,
+    };
+    let mut event = event_about(task, kind, row);
+    read_counters(task, &mut event.counters);
+    visit.write(&event);
+    0
+}
+
+#[btf_tracepoint(function = "sched_process_exit")]
+fn pw_thread_exit(context: BtfTracePointContext) {
+    send_counters(Typed(context.arg(0)), ThreadEventKind::Exit);
+}
+
+/// What a task waited before it joined the container is not the container's.
+#[btf_tracepoint(function = "cgroup_attach_task")]
+fn pw_thread_join(context: BtfTracePointContext) {
+    if Typed(context.arg(0)).is_watched() {
+        send_counters(Typed(context.arg(2)), ThreadEventKind::Join);
+    }
+}
+
+#[btf_tracepoint(function = "signal_generate")]
+fn pw_signal(context: BtfTracePointContext) {
+    let kind = match context.arg(0) {
+        SIGSTOP if context.arg::<u32>(4) == TRACE_SIGNAL_DELIVERED => ThreadEventKind::Stop,
+        SIGCONT => ThreadEventKind::Continue,
+        _ => return,
+    };
+    let task = Typed(context.arg(2));
+    let Some(owner) = owner_of(task) else { return };
+    let mut event = event_about(task, kind, owner.row);
+    read_counters(task, &mut event.counters);
+    event.actor = name_of(Typed::current_task());
+    send(EventGroup::Halt, &event);
+}
+
+#[btf_tracepoint(function = "cgroup_freeze")]
+fn pw_freeze(context: BtfTracePointContext) {
+    send_freeze(Typed(context.arg(0)), ThreadEventKind::Freeze);
+}
+
+#[btf_tracepoint(function = "cgroup_unfreeze")]
+fn pw_thaw(context: BtfTracePointContext) {
+    send_freeze(Typed(context.arg(0)), ThreadEventKind::Thaw);
+}
+
+/// On `cpuset_cpus_allowed`, which `sched_setaffinity` calls with its target. There is no tracepoint, and attaching an
+/// fentry program can hang beside a real-time poller.
+#[kprobe]
+fn pw_affinity(context: ProbeContext) -> u32 {
+    let task: Untyped = Typed(context.as_ptr().cast()).get(Field::RegistersFirstArgument);
+    if let Some(owner) = maps::ownership(task.task_cgroup()) {
+        let mut event = new_event(ThreadEventKind::SetAffinity, owner.row);
+        event.thread.tid = task.local_tid();
+        read_counters(Typed::current_task(), &mut event.counters);
+        event.actor = name_of(Typed::current_task());
+        send(EventGroup::Affinity, &event);
+    }
+    0
+}
+
+/// Queues a migration of an owner's thread, with its reason.
+#[inline(never)]
+pub fn send_migration(task: Typed, row: u32, to: u32) {
+    let kind = if !is_allowed_on(task, task.get(Field::TaskCpu)) {
+        ThreadEventKind::Evicted
+    } else if task.get::<u32>(Field::TaskState) == TASK_WAKING {
+        ThreadEventKind::Woken
+    } else {
+        ThreadEventKind::Balanced
+    };
+    let mut event = event_about(task, kind, row);
+    event.to_cpu = to;
+    send(EventGroup::Migration, &event);
+}
+
+/// Whether the task's mask has `cpu`. Under lockdown only the first 64 CPUs can be read, and the others count as allowed.
+fn is_allowed_on(task: Typed, cpu: u32) -> bool {
+    let word: u64 = if cpu < u64::BITS {
+        task.get(Field::TaskMask)
+    } else if may_read_kernel() {
+        Untyped(Untyped::from(task).0 + (cpu / u64::BITS) as usize * size_of::<u64>()).get(Field::TaskMask)
+    } else {
+        u64::MAX
+    };
+    word >> (cpu % u64::BITS) & 1 != 0
+}
+
+fn owner_of(task: Typed) -> Option<Ownership> {
+    maps::ownership(maps::home(task.get(Field::TaskPid)).unwrap_or_else(|| task.task_cgroup()))
+}
+
+fn is_waiting_worker(task: Typed) -> bool {
+    task.get::<u32>(Field::TaskFlags) & PF_WQ_WORKER != 0
+        && task.get::<u64>(Field::TaskQueued) != 0
+        && SLOTS.get(task.get(Field::TaskCpu)).is_some_and(|slot| slot.promised.get() != 0)
+}
+
+fn send_counters(task: Typed, kind: ThreadEventKind) {
+    let Some(owner) = owner_of(task) else { return };
+    let mut event = event_about(task, kind, owner.row);
+    read_counters(task, &mut event.counters);
+    send(EventGroup::Lifetime, &event);
+}
+
+fn send_freeze(cgroup: Typed, kind: ThreadEventKind) {
+    let Some(owner) = maps::ownership(cgroup.cgroup_id()).filter(|_| cgroup.is_watched()) else { return };
+    let mut event = new_event(kind, owner.row);
+    event.thread.cgroup = cgroup.cgroup_id();
+    event.actor = name_of(Typed::current_task());
+    send(EventGroup::Halt, &event);
+}
+
+/// Queues the event unless its owner is over the group's limit.
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "the group must be a constant index")]
+fn send(group: EventGroup, event: &ThreadEvent) {
+    let Some(quota) = EVENT_QUOTAS.get(event.row).map(|quotas| &quotas[group as usize]) else { return };
+    quota.seen.add(1);
+    if quota.seen.get().wrapping_sub(quota.sampled.get()) > group.limit() || THREAD_QUEUE.push(event, 0).is_err() {
+        quota.dropped.add(1);
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "BPF cannot return a structure")]
+fn new_event(kind: ThreadEventKind, row: u32) -> ThreadEvent {
+    ThreadEvent { at: now(), kind: kind as u32, row, ..ThreadEvent::default() }
+}
+
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "as above")]
+fn event_about(task: Typed, kind: ThreadEventKind, row: u32) -> ThreadEvent {
+    ThreadEvent { thread: name_of(task), cpu: task.get(Field::TaskCpu), ..new_event(kind, row) }
+}
+
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "as above")]
+fn name_of(task: Typed) -> TaskName {
+    TaskName { cgroup: task.task_cgroup(), comm: task.comm(), tid: task.local_tid(), tgid: task.local_tgid() }
+}
+
+fn read_counters(task: Typed, counters: &mut ThreadCounters) {
+    // The kernel clears `last_queued` and then adds to `run_delay`. Read in the other order, no wait counts twice.
+    counters.run_delay = black_box(task.get(Field::TaskRunDelay));
+    let task = black_box(task);
+    let (state, queued): (u32, u64) = (task.get(Field::TaskState), task.get(Field::TaskQueued));
+    // This CPU's scheduler clock. That of a CPU with no tick can be a second old.
+    let clock: u64 =
+        Typed::current_task().follow(Field::TaskFairQueue).follow(Field::FairQueueRunQueue).get(Field::RunQueueClock);
+    if task.get::<u8>(Field::TaskOnCpu) != 0 {
+        counters.running = clock.saturating_sub(task.get(Field::TaskArrived));
+    } else if state == TASK_RUNNING && queued != 0 {
+        counters.waiting = clock.saturating_sub(queued);
+    }
+    counters.runtime = task.get(Field::TaskRuntime);
+    counters.arrivals = task.get(Field::TaskArrivals);
+    counters.major_faults = task.get(Field::TaskMajorFaults);
+    counters.started = task.get(Field::TaskStarted);
+    counters.is_stopped = state & TASK_STOPPED;
+    counters.is_frozen =
+        u32::from(state & TASK_FROZEN != 0 || task.get::<u64>(Field::TaskJobControl) & JOBCTL_TRAP_FREEZE != 0);
+    let mut ancestor = task.follow(Field::TaskLeader);
+    for _ in 0..ANCESTORS {
+        counters.ancestor_started = ancestor.get(Field::TaskStarted);
+        ancestor = ancestor.follow(Field::TaskParent).follow(Field::TaskLeader);
+        if maps::ownership(ancestor.task_cgroup()).is_none() {
+            return;
+        }
+    }
+    // Too deep to tell, so it counts as the workload's.
+    counters.ancestor_started = 0;
+}

@@ -1,0 +1,69 @@
+//! Times the throttling of an owner's thread, and tells its kinds apart.
+
+use agent_common::stalls::{CulpritKind, RawCulprit, StallSlot};
+use agent_common::{Field, Slot};
+
+use crate::kernel::{self, Typed};
+use crate::maps::{self, STALLS};
+
+const SCHED_FIFO: u32 = 1;
+const SCHED_RR: u32 = 2;
+const SCHED_DEADLINE: u32 = 6;
+/// `MAX_RT_PRIO`: from here on, a task's `prio` is not real-time.
+const FIRST_NORMAL_PRIO: i32 = 100;
+
+/// Handles a switch on a promised CPU that may begin or end throttling. The slot already has the incoming task.
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "with a frame of its own, its calls would pass the verifier's stack limit")]
+pub fn on_switch(slot: &Slot, cpu: u32, outgoing: Typed, is_runnable: bool, incoming: Typed) {
+    let Some(stalls) = STALLS.get(cpu) else { return };
+    if slot.throttled.get() != 0 {
+        let incoming_tid = slot.tid.get();
+        // The CPU can change hands, and then its last owner's thread may never come back.
+        let is_stale = stalls.throttle.began.get() < stalls.watched_since.get();
+        if is_stale || (incoming_tid != 0 && slot.since.get() == 0 && stalls.throttle.ends_with(incoming_tid)) {
+            stalls.end_throttle(kernel::now());
+            slot.throttled.set(0);
+        }
+        if !is_stale {
+            // Whatever runs meanwhile is not what keeps the owner waiting.
+            stalls.episode.began.set(0);
+        }
+    } else if is_runnable {
+        begin_if_throttled(slot, stalls, cpu, outgoing, incoming);
+    }
+}
+
+#[inline(never)]
+fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed, incoming: Typed) {
+    let tid: u32 = outgoing.get(Field::TaskPid);
+    if tid != 0
+        && let Some(kind) = kind_of(outgoing, incoming)
+        && maps::ownership(outgoing.task_cgroup()).is_some_and(|owner| maps::owns(owner, cpu))
+    {
+        let named = if kind == CulpritKind::FairServer { incoming } else { outgoing };
+        stalls.begin_throttle(kernel::now(), tid, &RawCulprit { kind: kind as u32, ..named.culprit() });
+        stalls.episode.began.set(0);
+        slot.throttled.set(1);
+    }
+}
+
+/// Why a runnable task lost the CPU to `incoming`, which is foreign or the idle task. `None` if it was only preempted.
+fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
+    let goes_idle = incoming.get::<u32>(Field::TaskPid) == 0;
+    match task.get(Field::TaskPolicy) {
+        // With runtime left, it has yielded the rest of its period or was preempted.
+        SCHED_DEADLINE => (task.get::<i64>(Field::TaskDeadlineRuntime) <= 0).then_some(CulpritKind::Deadline),
+        SCHED_FIFO | SCHED_RR if goes_idle => Some(CulpritKind::RealTime),
+        SCHED_FIFO | SCHED_RR if incoming.get::<i32>(Field::TaskPrio) < FIRST_NORMAL_PRIO => None,
+        SCHED_FIFO | SCHED_RR if kernel::has(Field::RunQueueFairServer) => Some(CulpritKind::FairServer),
+        SCHED_FIFO | SCHED_RR => Some(CulpritKind::RealTime),
+        _ if is_over_quota(task) => Some(CulpritKind::CfsQuota),
+        _ => goes_idle.then_some(CulpritKind::ForcedIdle),
+    }
+}
+
+fn is_over_quota(task: Typed) -> bool {
+    kernel::has(Field::FairQueueThrottles)
+        && task.follow(Field::TaskFairQueue).get::<u32>(Field::FairQueueThrottles) != 0
+}

@@ -1,0 +1,80 @@
+//! Sums a period's charges by culprit, and parts those to blame from those that were only seen.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+
+use super::report::Period;
+use crate::account::next_step;
+use crate::model::{Culprit, Tally};
+use crate::time::{Duration, seconds};
+
+/// What one culprit cost in a period.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct CauseTotal {
+    pub culprit: Culprit,
+    /// Zero where the kernel only counts.
+    #[serde(rename = "seconds", with = "seconds")]
+    pub time: Duration,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub count: u64,
+    /// From when it was first seen to when it was last seen.
+    #[serde(flatten)]
+    pub period: Period,
+    /// Only for a cause that is blamed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_step: Option<&'static str>,
+}
+
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+#[derive(Default)]
+pub(super) struct CauseTotals(Vec<CauseTotal>);
+
+impl CauseTotals {
+    pub(super) fn add(&mut self, culprit: &Culprit, tally: Tally, period: Period, matters: bool) {
+        let next_step = matters.then(|| next_step(culprit));
+        let Some(total) = self.0.iter_mut().find(|total| total.culprit.is_same(culprit)) else {
+            return self.0.push(CauseTotal {
+                culprit: culprit.clone(),
+                time: tally.time,
+                count: tally.count,
+                period,
+                next_step,
+            });
+        };
+        (total.time, total.count) = (total.time.saturating_add(tally.time), total.count.saturating_add(tally.count));
+        // A blamed cause is dated by the times at which it mattered.
+        total.period = match (total.next_step, next_step) {
+            (None, Some(_)) => period,
+            (Some(_), None) => total.period,
+            _ => Period { from: total.period.from.min(period.from), to: total.period.to.max(period.to) },
+        };
+        total.next_step = total.next_step.or(next_step);
+    }
+
+    /// Adds another view of the same time. A culprit that both have keeps its larger figure.
+    pub(super) fn merge(&mut self, other: Self) {
+        for theirs in other.0 {
+            match self.0.iter_mut().find(|ours| ours.culprit.is_same(&theirs.culprit)) {
+                Some(ours) => {
+                    (ours.time, ours.count) = (ours.time.max(theirs.time), ours.count.max(theirs.count));
+                    if ours.next_step.is_none() && theirs.next_step.is_some() {
+                        (ours.period, ours.next_step) = (theirs.period, theirs.next_step);
+                    }
+                }
+                None => self.0.push(theirs),
+            }
+        }
+    }
+
+    /// Worst first.
+    pub(super) fn sorted(&self) -> Vec<CauseTotal> {
+        let mut totals = self.0.clone();
+        totals.sort_by_key(|total| Reverse((total.time, total.count)));
+        totals
+    }
+}

@@ -1,0 +1,101 @@
+//! When an owner was frozen or stopped, and by whom. Its threads are not runnable then, so `schedstat` counts no wait.
+//!
+//! Events give the times and the sender. The threads' states catch what has no event: cgroup v1's freezer, SIGTSTP, a
+//! debugger, and anything that began before the agent did.
+
+use std::collections::BTreeMap;
+
+use agent_common::threads::{TaskName, ThreadEvent, ThreadEventKind};
+use agent_engine::stalls::{Culprit, CulpritClass, Stall};
+use agent_engine::time::{Duration, Timestamp, between};
+use agent_engine::view::OwnerSample;
+
+use super::threads::exec_test;
+use crate::clock::from_nanos;
+use crate::node::cgroups::Cgroups;
+use crate::probes::OwnerThreads;
+
+/// A signal can take this long to stop a thread, so a sample that soon after it proves nothing.
+const TAKES_EFFECT: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Halted {
+    Container,
+    /// By its ID.
+    Process(u32),
+}
+
+struct Halt {
+    since: Timestamp,
+    /// When it was last known to hold.
+    until: Timestamp,
+    /// It has a sender only if an event gave the true start.
+    culprit: Culprit,
+}
+
+#[derive(Default)]
+pub(super) struct Halts {
+    open: BTreeMap<Halted, Halt>,
+    ended: Vec<Halt>,
+}
+
+impl Halts {
+    pub(super) fn advance(&mut self, read: &OwnerThreads, sample: &OwnerSample, cgroups: &Cgroups) {
+        let is_exec = exec_test(read);
+        // Someone's suspended editor in a `kubectl exec` is no stall of the workload.
+        let workload = || read.living.iter().map(|(thread, _)| thread).filter(|thread| !is_exec(&thread.counters));
+        let begin = |halted, name: TaskName, sender, since| {
+            let culprit = match halted {
+                Halted::Container => Culprit::of_class(CulpritClass::Frozen),
+                Halted::Process(_) => Culprit {
+                    task: cgroups.task(name.comm, name.tgid, name.cgroup),
+                    ..Culprit::of_class(CulpritClass::Stopped)
+                },
+            };
+            Halt { since, until: since, culprit: Culprit { sender, ..culprit } }
+        };
+        for (kind, ThreadEvent { at, thread, actor, counters, .. }) in &read.events {
+            let (halted, begins) = match kind {
+                ThreadEventKind::Stop if !is_exec(counters) => (Halted::Process(thread.tgid), true),
+                ThreadEventKind::Continue => (Halted::Process(thread.tgid), false),
+                ThreadEventKind::Freeze | ThreadEventKind::Thaw
+                    if workload().any(|one| one.thread.cgroup == thread.cgroup) =>
+                {
+                    (Halted::Container, *kind == ThreadEventKind::Freeze)
+                }
+                _ => continue,
+            };
+            if begins {
+                let sender = cgroups.task(actor.comm, actor.tgid, actor.cgroup);
+                self.open.entry(halted).or_insert_with(|| begin(halted, *thread, Some(sender), from_nanos(*at)));
+            } else {
+                self.ended.extend(self.open.remove(&halted).map(|halt| Halt { until: from_nanos(*at), ..halt }));
+            }
+        }
+        for thread in workload().filter(|thread| thread.counters.is_frozen != 0 || thread.counters.is_stopped != 0) {
+            let halted =
+                if thread.counters.is_frozen == 0 { Halted::Process(thread.thread.tgid) } else { Halted::Container };
+            // It may have been resumed between the reading of its state and that of the events.
+            if self.open.contains_key(&halted) || self.ended.iter().all(|halt| halt.until < sample.until) {
+                let has_run = sample.threads.iter().any(|one| one.tid.0 == thread.thread.tid && !one.ran.is_zero());
+                let since = if has_run { sample.until } else { sample.from };
+                let halt = self.open.entry(halted).or_insert_with(|| begin(halted, thread.thread, None, since));
+                halt.until = halt.until.max(sample.until);
+            }
+        }
+        let is_over = |halt: &Halt| halt.until < sample.until && between(halt.since, sample.until) > TAKES_EFFECT;
+        self.ended.extend(self.open.extract_if(.., |_, halt| is_over(halt)).map(|(_, halt)| halt));
+    }
+
+    /// The halts that have ended since the last call, and those that go on.
+    pub(super) fn take_stalls(&mut self, threshold: Duration) -> Vec<Stall> {
+        let ended = std::mem::take(&mut self.ended);
+        let halts = ended.iter().map(|halt| (halt, false)).chain(self.open.values().map(|halt| (halt, true)));
+        let stall = |(halt, ongoing): (&Halt, bool)| Stall {
+            ongoing,
+            ..Stall::new(halt.since, None, between(halt.since, halt.until), halt.culprit.clone())
+        };
+        // With no sender its start is not known, so it may have been longer than it seems.
+        halts.map(stall).filter(|stall| stall.length > threshold || stall.culprit.sender.is_none()).collect()
+    }
+}
