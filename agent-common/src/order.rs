@@ -25,14 +25,14 @@ pub fn full() {
     fence(Ordering::SeqCst);
 }
 
-/// A probe's full barrier.
+/// Adds to `word` and acts as a full barrier, which is how a probe gets one.
 #[inline]
 pub fn add_then_full(word: &Shared<u64>, amount: u64) {
     word.add(amount);
     fence(Ordering::SeqCst);
 }
 
-/// Between two attempts to read what a probe is writing.
+/// Spins briefly between two attempts to read what a probe is writing.
 #[cfg(not(target_arch = "bpf"))]
 pub fn pause() {
     core::hint::spin_loop();
@@ -41,7 +41,7 @@ pub fn pause() {
 #[cfg(not(target_arch = "bpf"))]
 use core::sync::atomic::fence;
 
-/// The compiler keeps volatile accesses in order.
+/// No fence is needed on x86, where it is enough that the compiler keeps volatile accesses in order.
 #[cfg(all(target_arch = "bpf", bpf_target_arch = "x86_64"))]
 #[inline]
 fn fence(_: Ordering) {}

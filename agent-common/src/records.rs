@@ -23,7 +23,7 @@ pub struct RunTotal {
     pub nanos: u64,
     pub count: u64,
     pub longest: u64,
-    /// Of the last task.
+    /// The name of the last task.
     pub comm: Comm,
     pub tgid: u64,
 }
@@ -39,7 +39,7 @@ impl RunTotal {
     }
 }
 
-/// Makes a cgroup an owner's.
+/// The map entry that marks a cgroup as an owner's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Ownership {
@@ -76,7 +76,7 @@ pub struct Signals {
     pub function_to_name: Shared<u64>,
 }
 
-/// The rule that the probes apply. An owner offends off its own CPUs, and anyone else on a promised one.
+/// Whether a task is on the wrong CPU: an owner off its own CPUs, or anyone else on a promised one.
 #[inline]
 pub fn offends(owns_this_cpu: Option<bool>, promised: bool) -> bool {
     owns_this_cpu.map_or(promised, |owns| !owns)

@@ -26,7 +26,7 @@ macro_rules! shared_words {
                 unsafe { self.0.get().write_volatile(value) }
             }
 
-            /// Reads and clears it, in two steps. A word that is zero is not written, which spares its cache line.
+            /// Reads and clears the word, in two steps. A zero is not written back, which spares the cache line.
             #[inline]
             pub fn take(&self) -> $word {
                 let value = self.get();
@@ -46,7 +46,7 @@ macro_rules! shared_words {
 shared_words!(u32, u64);
 
 impl Shared<u64> {
-    /// In a probe this is an atomic addition.
+    /// Adds to the word, atomically only in a probe.
     #[inline]
     pub fn add(&self, amount: u64) {
         #[cfg(target_arch = "bpf")]

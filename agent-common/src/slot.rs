@@ -24,7 +24,7 @@ pub struct SchedTask {
     pub cpu: u32,
 }
 
-/// What a switch needs from its surroundings. A conforming switch between familiar cgroups calls none of it.
+/// The clock, maps and tasks that a context switch may need. A routine switch calls none of these.
 pub trait Kernel {
     fn now(&self) -> u64;
     /// Makes the earlier stores to `word` visible before any later load.
@@ -38,12 +38,12 @@ pub trait Kernel {
     /// Adds stretches for which the slot has no more room to the hash map of that half of the double buffer.
     fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal);
 
-    /// For a turn that the slot has not judged by the present promises.
+    /// Reads the outgoing task, for a turn that the slot has not judged by the present promises.
     fn outgoing_task(&self, _cpu: u32) -> SchedTask {
         SchedTask::default()
     }
 
-    /// Told of each switch on a promised CPU that ends or begins another's turn there.
+    /// Called for each switch on a promised CPU that ends or begins a foreign task's turn, to track stalls.
     fn hand_over(&self, _cpu: u32, _handover: Handover) {}
 }
 
@@ -85,7 +85,7 @@ pub struct Slot {
     padding: [u32; 2],
 
     verdict_cache: [CachedVerdict; 1 << CACHE_BITS],
-    /// By half.
+    /// The totals of closed stretches, for each half of the double buffer.
     tallies: [[ClosedRuns; 1 << TALLY_BITS]; 2],
 }
 
@@ -116,7 +116,7 @@ impl ClosedRuns {
     }
 }
 
-/// Fibonacci hashing: cgroup IDs advance in even strides, so their low bits would collide.
+/// A table index by Fibonacci hashing: cgroup IDs advance in even strides, so their low bits would collide.
 #[inline]
 fn spread(value: u64, bits: u32) -> usize {
     #[expect(clippy::cast_possible_truncation, reason = "only a few bits are left")]
@@ -172,13 +172,13 @@ impl Slot {
         self.sequence.set(switching.wrapping_add(1));
     }
 
-    /// For user space, once it has changed the maps or `promised`.
+    /// Invalidates the cached verdicts. User space calls this after changing the maps or `promised`.
     pub fn advance_generation(&self) {
         order::release();
         self.generation.set(self.generation.get().wrapping_add(1));
     }
 
-    /// For user space, once it has emptied that half.
+    /// Makes the probe fill this half of the double buffer. User space must have emptied it.
     pub fn fill_half(&self, half: u32) {
         order::release();
         self.half.set(half);
@@ -210,7 +210,7 @@ impl Slot {
         }
     }
 
-    /// Whether the outgoing task is a stranger to this promised CPU, by the promises as they are now.
+    /// Whether the outgoing task is neither idle nor this CPU's owner, by the promises as they are now.
     #[inline]
     fn was_foreign(cpu: u32, kernel: &impl Kernel) -> bool {
         cold_path();
@@ -224,7 +224,7 @@ impl Slot {
         RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
     }
 
-    /// Returns the time, if it had to be read.
+    /// Charges the ending stretch, or notes when a claimed turn ended. Returns the time if it read the clock.
     #[inline]
     fn end_turn(&self, switching: u64, cpu: u32, kernel: &impl Kernel) -> Option<u64> {
         let since = self.since.get();
@@ -244,6 +244,7 @@ impl Slot {
         Some(now)
     }
 
+    /// Adds a closed stretch to the slot's totals. A total with a colliding key spills to the hash map.
     #[inline]
     fn charge(&self, key: &RunKey, nanos: u64, kernel: &impl Kernel) {
         let (half, comm) = (self.half.get() as usize & 1, kernel.outgoing_comm());
@@ -283,6 +284,7 @@ impl Slot {
         self.spilled[half].take() != 0
     }
 
+    /// Whether the tasks of `cgroup` do not belong on `cpu`, from the cache or else from the maps.
     #[inline]
     fn offends(&self, cgroup: u64, generation: u32, cpu: u32, kernel: &impl Kernel) -> bool {
         let cached = self.cached(cgroup);
@@ -296,6 +298,7 @@ impl Slot {
         })
     }
 
+    /// The cache entry that `cgroup` hashes to, which may hold another cgroup's verdict.
     #[inline]
     fn cached(&self, cgroup: u64) -> &CachedVerdict {
         &self.verdict_cache[spread(cgroup, CACHE_BITS)]

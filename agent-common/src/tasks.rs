@@ -1,4 +1,4 @@
-//! What the probes tell user space about one task.
+//! The probes' records of single tasks.
 
 use crate::{Comm, SchedTask, Shared, order};
 

@@ -15,7 +15,7 @@ use crate::maps::{self, OWNERS, STARTING};
 /// The size of the buffer in which the kernel gives tracepoints a cgroup's path.
 const PATH_BYTES: u32 = 1024;
 
-/// Never read, so all CPUs can share it: the one way to measure a kernel string is to copy it.
+/// Scratch space for measuring a path, which takes a copy. It is never read, so all CPUs can share it.
 #[map]
 static PATH: Array<[u8; PATH_BYTES as usize]> = Array::with_max_entries(1, 0);
 
@@ -41,6 +41,7 @@ fn matters(file: &[u8; 32]) -> bool {
         || is(b"cgroup.s")
 }
 
+/// Reports a write to a cgroup file that affects CPUs, with its value and result.
 #[fexit(function = "cgroup_file_write")]
 fn pw_write(context: FExitContext) {
     let node = Untyped(context.arg(0)).follow(Field::FileNode);
@@ -64,11 +65,12 @@ fn watched_cgroup(context: &BtfTracePointContext) -> Option<u64> {
     cgroup.is_watched().then(|| cgroup.cgroup_id())
 }
 
+/// Reports a new cgroup, marks it as starting, and gives it its parent's owner.
 #[btf_tracepoint(function = "cgroup_mkdir")]
 fn pw_mkdir(context: BtfTracePointContext) {
     let Some(cgroup) = watched_cgroup(&context) else { return };
     let parent = Typed(context.arg(0)).follow(Field::CgroupNode).follow(Field::NodeParent).get(Field::NodeId);
-    // No task can join before this returns, so an owner's child is never taken for a stranger.
+    // No task can join before this returns, so a task in an owner's child cgroup never counts as foreign.
     let inherited = maps::ownership(parent)
         .map_or(Ok(()), |owner| OWNERS.insert(cgroup, Ownership { inherited: 1, ..owner }, BPF_ANY.into()));
     if inherited.and(STARTING.insert(cgroup, 0, BPF_ANY.into())).is_err()
@@ -90,6 +92,7 @@ fn pw_mkdir(context: BtfTracePointContext) {
     }
 }
 
+/// Reports a removed cgroup, and deletes the map entries that `pw_mkdir` made for it.
 #[btf_tracepoint(function = "cgroup_rmdir")]
 fn pw_rmdir(context: BtfTracePointContext) {
     let Some(cgroup) = watched_cgroup(&context) else { return };
@@ -100,6 +103,7 @@ fn pw_rmdir(context: BtfTracePointContext) {
     events::send(&events::header(EventTag::Removed, cgroup));
 }
 
+/// Reports that a process or thread was moved into a cgroup.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn pw_attach(context: BtfTracePointContext) {
     let Some(cgroup) = watched_cgroup(&context) else { return };

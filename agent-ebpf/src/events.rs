@@ -43,6 +43,7 @@ pub fn on_shared_cpu() -> bool {
     SLOTS.get(this_cpu()).is_some_and(|slot| slot.promised.get() == 0)
 }
 
+/// Sends an event with no text, through the ring buffer or else the queue.
 pub fn send(header: &EventHeader) {
     if uses_ring() {
         send_record::<0>(header, Untyped(0));
@@ -51,7 +52,7 @@ pub fn send(header: &EventHeader) {
     }
 }
 
-/// Sends `header.text_len` bytes from `text` too, through the ring. A record's size must be a constant, so there are three.
+/// Sends an event with its text through the ring buffer. A record's size must be a constant, so there are three.
 #[expect(clippy::cast_possible_truncation, reason = "a small constant")]
 pub fn send_with_text(header: &EventHeader, text: Untyped) {
     match header.text_len {

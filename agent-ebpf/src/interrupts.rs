@@ -18,7 +18,7 @@ fn traced() -> Option<(&'static StallSlot, u64)> {
     Some((STALLS.get(cpu).filter(|stalls| stalls.traced.get() != 0)?, SLOTS.get(cpu)?.sequence.get()))
 }
 
-/// An interrupt of another task is part of that task's stall, and one of the idle task delays nobody.
+/// Whether this CPU runs its owner. Any other task's interrupts are part of its stall, or delay nobody if it is idle.
 fn owner_is_running() -> bool {
     SLOTS.get(this_cpu()).is_some_and(|slot| slot.since.get() == 0)
         && Typed::current_task().get::<u32>(Field::TaskPid) != 0
@@ -34,6 +34,7 @@ fn culprit(kind: CulpritKind, context: &RawTracePointContext) -> RawCulprit {
     RawCulprit { kind: kind as u32, number: first_argument(context) as u32, cgroup: 0, comm: [0; 2], function: 0 }
 }
 
+/// Starts timing a hard interrupt, if this CPU is traced and runs its owner.
 fn enter_hard(kind: CulpritKind, context: &RawTracePointContext) -> u32 {
     if let Some((stalls, turn)) = traced().filter(|_| owner_is_running()) {
         stalls.hard.enter(now(), turn, 0, &culprit(kind, context));
@@ -56,6 +57,7 @@ fn pw_ipi_in(context: RawTracePointContext) -> u32 {
     enter_hard(CulpritKind::Ipi, &context)
 }
 
+/// Records which function the IPI in progress calls.
 #[raw_tracepoint]
 fn pw_call(context: RawTracePointContext) -> u32 {
     if let Some((stalls, _)) = traced() {
@@ -64,6 +66,7 @@ fn pw_call(context: RawTracePointContext) -> u32 {
     0
 }
 
+/// Stops timing a hard interrupt of any kind.
 #[raw_tracepoint]
 fn pw_hard_out(_: RawTracePointContext) -> u32 {
     if let Some((stalls, turn)) = traced() {
@@ -72,6 +75,7 @@ fn pw_hard_out(_: RawTracePointContext) -> u32 {
     0
 }
 
+/// Starts timing a softirq, if this CPU is traced and runs its owner.
 #[raw_tracepoint]
 fn pw_soft_in(context: RawTracePointContext) -> u32 {
     if let Some((stalls, turn)) = traced().filter(|_| owner_is_running()) {
@@ -80,6 +84,7 @@ fn pw_soft_in(context: RawTracePointContext) -> u32 {
     0
 }
 
+/// Stops timing a softirq, leaving out the hard interrupts within it.
 #[raw_tracepoint]
 fn pw_soft_out(_: RawTracePointContext) -> u32 {
     if let Some((stalls, turn)) = traced() {

@@ -28,14 +28,14 @@ pub static FOLLOWED: HashMap<u32, u64> = HashMap::with_max_entries(MAP_ENTRIES, 
 /// Cgroups made since the probes were attached, in which no workload has started.
 #[map]
 pub static STARTING: HashMap<u64, u8> = HashMap::with_max_entries(MAP_ENTRIES, 0);
-/// What the slots have no room for. The probe fills one half while user space empties the other.
+/// Totals of stretches that overflow the slots. The probe fills one map while user space empties the other.
 #[map]
 pub static RUNS_0: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENTRIES, 0);
 #[map]
 pub static RUNS_1: HashMap<RunKey, RunTotal> = HashMap::with_max_entries(MAP_ENTRIES, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
-/// Takes the ring's place where that has a lock which can sleep. This one's never does.
+/// Carries the events where the ring buffer's lock can sleep. A queue's lock never does.
 #[map]
 pub static QUEUE: Queue<EventHeader> = Queue::with_max_entries(1, 0);
 #[map]
@@ -47,7 +47,7 @@ pub static SENDERS: HashMap<SendKey, SendTotal> = HashMap::with_max_entries(MAX_
 
 #[map]
 pub static THREAD_QUEUE: Queue<ThreadEvent> = Queue::with_max_entries(THREAD_EVENTS, 0);
-/// By the owner's row.
+/// The limits on each owner's thread events, by its row.
 #[map]
 pub static EVENT_QUOTAS: Array<EventQuotas> = Array::with_max_entries(MAX_OWNERS, BPF_F_MMAPABLE);
 
@@ -59,6 +59,7 @@ pub fn ownership(cgroup: u64) -> Option<Ownership> {
     unsafe { OWNERS.get(cgroup) }.copied()
 }
 
+/// The cgroup that a followed thread was moved out of.
 pub fn home(tid: u32) -> Option<u64> {
     // SAFETY: as above.
     unsafe { FOLLOWED.get(tid) }.copied()

@@ -37,7 +37,7 @@ extern "C" fn pw_running(visit: &TaskVisit) -> i32 {
     0
 }
 
-/// User space has the kernel visit one task.
+/// Describes each task visited. User space limits the iterator to the one that it looks up.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn pw_task(visit: &TaskVisit) -> i32 {
@@ -60,6 +60,7 @@ extern "C" fn pw_name(visit: &TaskVisit) -> i32 {
     0
 }
 
+/// Writes the task's `TaskDetails` to the iterator's output.
 fn describe(visit: &TaskVisit, task: Typed) {
     let details = TaskDetails {
         task: task.task(task.get(Field::TaskCpu)),
@@ -70,7 +71,7 @@ fn describe(visit: &TaskVisit, task: Typed) {
     visit.write(&details);
 }
 
-/// fanotify gives only a writer's ID, and a script can be gone before the agent asks whose that is.
+/// Records an exiting process's cgroup and name: fanotify gives only a writer's PID, and a script may be gone by then.
 #[btf_tracepoint(function = "sched_process_exit")]
 fn pw_exit(context: BtfTracePointContext) {
     let task = Typed(context.arg(0));

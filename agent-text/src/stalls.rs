@@ -15,10 +15,10 @@ use crate::table::table;
 const STALLS_SHOWN: usize = 30;
 const NAMES_SHOWN: usize = 8;
 const PERIODS_SHOWN: usize = 3;
-/// In `explain`, of each list.
+/// How many entries of each list `explain` shows.
 const SUMMARY_SHOWN: usize = 3;
 const COLUMNS: u32 = 60;
-/// Each is for stalls ten times as long as the one before, from the threshold up.
+/// The timeline's bars. Each is for stalls ten times as long as the one before, from the threshold up.
 const BARS: [char; 4] = ['▂', '▄', '▆', '█'];
 
 pub fn stalls_text(explanation: &Explanation) -> String {
@@ -75,7 +75,7 @@ pub fn stalls_text(explanation: &Explanation) -> String {
     lines.join("\n")
 }
 
-/// The same in a few lines, for `explain`. About a moment, the stalls nearest to it come first.
+/// A pod's stalls in a few lines, for `explain`. When asked about a moment, it lists the nearest stalls first.
 pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
     let report = &explanation.stalls;
     let mut lines = Vec::new();
@@ -106,7 +106,7 @@ pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
     lines
 }
 
-/// Such as `no stall over 20 µs from … to …; not seen: interrupts, firmware`.
+/// An acquittal as text, such as `no stall over 20 µs from … to …; not seen: interrupts, firmware`.
 pub(crate) fn acquittal(cleared: &Acquittal) -> String {
     format!(
         "no stall over {} {}{}",
@@ -116,13 +116,14 @@ pub(crate) fn acquittal(cleared: &Acquittal) -> String {
     )
 }
 
-/// For a column of a table.
+/// A stall's length and culprit, short enough for a table's column.
 pub fn brief_stall(stall: &Stall) -> String {
     let culprit = &stall.culprit;
     let name = culprit.name.as_ref().or(culprit.function.as_ref()).or(culprit.task.comm.as_ref());
     format!("{} ({}{})", length(stall), culprit.class, name.map(|name| format!(" {name}")).unwrap_or_default())
 }
 
+/// One line with the number of stalls, the time watched and the time lost.
 fn total(report: &StallReport) -> String {
     let Period { from, to } = report.period;
     let count = match report.stalled.count {
@@ -144,6 +145,7 @@ fn total(report: &StallReport) -> String {
     )
 }
 
+/// The latest watched periods as text, with a count of the earlier ones.
 fn periods(watched: &[Period]) -> String {
     let (earlier, latest) = watched.split_at(watched.len().saturating_sub(PERIODS_SHOWN));
     // In whole seconds, rounded inward so that no more is claimed than was watched.
@@ -156,11 +158,13 @@ fn periods(watched: &[Period]) -> String {
     latest.join(" and ") + &earlier.unwrap_or_default()
 }
 
+/// The `; not seen: …` suffix, or nothing if all was seen.
 fn not_seen(unseen: &BTreeSet<NotSeen>) -> String {
     let names: Vec<_> = unseen.iter().map(ToString::to_string).collect();
     if names.is_empty() { String::new() } else { format!("; not seen: {}", names.join(", ")) }
 }
 
+/// The sentence on why a pod's interrupts are not timed, if timing was refused.
 fn not_timed(explanation: &Explanation) -> Option<String> {
     let why = explanation.containers.iter().find_map(|one| one.stalls.as_ref()?.not_timed_because.as_ref())?;
     Some(format!("Its interrupts are not timed: {why}."))
@@ -170,6 +174,7 @@ fn length(stall: &Stall) -> String {
     format!("{}{}", format_duration(stall.length), if stall.ongoing { " or more" } else { "" })
 }
 
+/// One line on the IPIs or work items from one sender.
 fn sent(sent: &Sent) -> String {
     let what = match sent.kind {
         SentKind::Ipi => "IPI",
@@ -181,6 +186,7 @@ fn sent(sent: &Sent) -> String {
     format!("{} × {what}{function}, from {sender}", sent.count)
 }
 
+/// A line for each interrupt source, most frequent first.
 fn interrupts(report: &StallReport) -> Vec<String> {
     let mut counts: Vec<_> = report.interrupts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
@@ -192,7 +198,7 @@ fn interrupts(report: &StallReport) -> Vec<String> {
     told.collect()
 }
 
-/// A row for each CPU, from when it was first watched.
+/// Draws the stalls over time, with a row for each CPU, from the first watch or stall in the period.
 fn timeline(report: &StallReport) -> Vec<String> {
     let starts = report.watched.iter().map(|part| part.from).chain(report.stalls.iter().map(|one| one.stall.at));
     let whole = Period { from: starts.min().unwrap_or(report.period.from).max(report.period.from), ..report.period };
@@ -215,6 +221,7 @@ fn timeline(report: &StallReport) -> Vec<String> {
     table(rows.chain([axis, [String::new(), format!("over {}; · none; blank: not watched", key.join(", "))]]))
 }
 
+/// The stall length at which the bar with index `power` starts.
 fn scale(report: &StallReport, power: u32) -> Duration {
     report.lowest_threshold.saturating_mul(10_u32.pow(power))
 }

@@ -53,6 +53,7 @@ fn with_verdict(status: &Status, verdict: Verdict) -> impl Iterator<Item = &Cont
     status.containers.iter().filter(move |container| container.verdict == verdict)
 }
 
+/// One line that counts the promises by verdict, or says why there are none.
 fn summary(status: &Status) -> String {
     if !status.containers.is_empty() {
         let counts = Verdict::WORST_FIRST.map(|verdict| (with_verdict(status, verdict).count(), verdict));

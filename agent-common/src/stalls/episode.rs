@@ -13,7 +13,7 @@ pub struct Handover {
     pub to_foreign: bool,
 }
 
-/// What the two tasks of a switch can tell.
+/// Reads the outgoing and incoming tasks of a context switch.
 pub trait Switching {
     fn outgoing_tid(&self) -> u32;
     fn outgoing_is_runnable(&self) -> bool;
@@ -59,6 +59,7 @@ impl Episode {
         if self.worker.get() == tid { self.work.get() } else { 0 }
     }
 
+    /// Ends the present turn or work item, and keeps its culprit if it is the episode's longest.
     #[inline]
     fn end_part(&self, now: u64, tid: u32, culprit: impl FnOnce() -> RawCulprit) {
         let length = now.saturating_sub(self.part_began.get());
@@ -78,6 +79,7 @@ impl StallSlot {
         self.episode.began.get() > self.watched_since.get() && self.threshold.get() != 0
     }
 
+    /// Begins, continues or ends an episode at a context switch to or from a foreign task.
     #[inline]
     pub fn hand_over(&self, Handover { now, from_foreign, to_foreign }: Handover, switch: &impl Switching) {
         let episode = &self.episode;
@@ -102,7 +104,7 @@ impl StallSlot {
         }
     }
 
-    /// A thread has been moved to another CPU. If it was waiting for this one, the caller holds this one's run queue.
+    /// Ends a preempted owner's wait when it migrates away. The caller then holds this CPU's run queue lock.
     #[inline]
     pub fn migrated(
         &self,
@@ -119,7 +121,7 @@ impl StallSlot {
         }
     }
 
-    /// A kernel worker begins a work item on this CPU.
+    /// Records that a kernel worker begins a work item on this CPU, so that a stall can name its function.
     #[inline]
     pub fn begin_work(&self, now: u64, tid: u32, function: u64, worker: impl FnOnce() -> RawCulprit) {
         if self.has_episode() {
@@ -129,6 +131,7 @@ impl StallSlot {
         self.episode.work.set(function);
     }
 
+    /// Records the owner's wait as a stall, or as shorter lost time if it is within the threshold.
     #[inline]
     fn end_wait(&self, began: u64, now: u64, tid: u32, culprit: impl FnOnce() -> RawCulprit) {
         let (episode, nanos) = (&self.episode, now.saturating_sub(began));

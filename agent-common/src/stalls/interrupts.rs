@@ -24,7 +24,7 @@ pub struct InterruptLevel {
     pub total: Shared<u64>,
     /// Odd while the burst changes.
     pub sequence: Shared<u64>,
-    /// The latest. It goes to the table only when the next begins, which on a CPU with no tick may be never.
+    /// The latest burst. It goes to the table only when the next begins, which on a tickless CPU may be never.
     burst: SharedRecord,
     last: Shared<u64>,
     longest: Shared<u64>,
@@ -32,6 +32,7 @@ pub struct InterruptLevel {
 }
 
 impl InterruptLevel {
+    /// Starts timing an interrupt. `nested` is the total time so far of the level that can interrupt this one.
     #[inline]
     pub fn enter(&self, now: u64, turn: u64, nested: u64, culprit: &RawCulprit) {
         self.turn.set(turn);
@@ -40,12 +41,13 @@ impl InterruptLevel {
         self.entered.set(now);
     }
 
-    /// The interrupt in progress runs a function for another CPU.
+    /// Records the function that the interrupt in progress runs for another CPU.
     #[inline]
     pub fn call(&self, function: u64) {
         self.current.function.set(function);
     }
 
+    /// Stops timing an interrupt and adds it to the burst, unless a context switch came in between.
     #[inline]
     pub fn leave(&self, now: u64, turn: u64, nested: u64, threshold: u64) {
         let entered = self.entered.get();
@@ -61,6 +63,7 @@ impl InterruptLevel {
         self.entered.set(0);
     }
 
+    /// Adds an interrupt to the latest burst. After a long pause, it records that burst and starts another.
     #[inline]
     fn extend_burst(&self, entered: u64, now: u64, nanos: u64, threshold: u64) {
         let (burst, mut earlier) = (&self.burst, self.burst.nanos.get());
@@ -84,7 +87,7 @@ impl InterruptLevel {
         }
     }
 
-    /// Whole only if `sequence` was even and the same before and after.
+    /// Copies the latest burst. The copy is consistent only if `sequence` was even and the same before and after.
     pub fn latest_burst(&self) -> StallRecord {
         self.burst.get()
     }

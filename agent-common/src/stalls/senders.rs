@@ -11,7 +11,7 @@ pub enum SendKind {
     Work,
 }
 
-/// The sender is all zeros where the task that was running may have had nothing to do with it.
+/// Who sent which function to which CPU. The sender is all zeros where the running task may be unrelated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct SendKey {
@@ -29,6 +29,6 @@ pub struct SendTotal {
     pub count: u64,
     pub first_at: u64,
     pub last_at: u64,
-    /// Of the last sender, in the agent's PID namespace.
+    /// The last sender's process ID, in the agent's PID namespace.
     pub tgid: u64,
 }

@@ -80,7 +80,7 @@ impl SharedCulprit {
 pub struct StallRecord {
     pub began: u64,
     pub ended: u64,
-    /// Less than the time between those two if it was lost in pieces.
+    /// The time lost, which is less than `ended - began` if it was lost in pieces.
     pub nanos: u64,
     pub culprit: RawCulprit,
 }
@@ -129,7 +129,7 @@ struct Half {
 pub struct StallTable {
     /// Odd while a probe writes.
     pub sequence: Shared<u64>,
-    /// The half that it writes to.
+    /// The half that the probe writes to.
     pub half: Shared<u64>,
     /// All the time that was taken for no longer than the threshold. It only grows.
     pub shorter: Shared<u64>,
@@ -137,11 +137,13 @@ pub struct StallTable {
 }
 
 impl StallTable {
+    /// Counts lost time that was too short to be a stall.
     #[inline]
     pub(super) fn add_shorter(&self, nanos: u64) {
         self.shorter.set(self.shorter.get().wrapping_add(nanos));
     }
 
+    /// Records a stall. When the table is full, the shortest one is only counted.
     #[inline]
     pub(super) fn add(&self, stall: &StallRecord) {
         // User space writes `half` and then reads `sequence`, so at least one side sees the other's write.
@@ -169,7 +171,7 @@ impl StallTable {
         self.sequence.add(1);
     }
 
-    /// For user space, once it has emptied the other half.
+    /// Swaps the halves. User space must have emptied the one that the probe fills next.
     pub fn flip(&self) {
         order::release();
         self.half.set(self.half.get() ^ 1);

@@ -47,7 +47,7 @@ pub struct PromiseReport {
     pub cpus: CpuSet,
     pub from: Timestamp,
     pub to: Option<Timestamp>,
-    /// Within the report's period.
+    /// The time under each verdict, within the report's period.
     pub seconds: Seconds,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub unknown_because: BTreeSet<Text>,
@@ -85,6 +85,7 @@ impl Report {
 }
 
 impl History {
+    /// Sums the promises, incidents and writes from `since` to `now`, or to a running agent's last record.
     pub fn report(&self, since: Timestamp, now: Timestamp) -> Report {
         let last_record = self.last_record();
         let to = last_record.filter(|&last| between(last, now) <= FRESH).map_or(now, |last| last.min(now));
@@ -108,6 +109,7 @@ impl History {
         }
     }
 
+    /// A row for each promise in `period`, with its time under each verdict.
     fn promises(&self, period: Period) -> Vec<PromiseReport> {
         let open: BTreeSet<_> = self.open_spans().map(|span| span.id).collect();
         let mut by_promise = BTreeMap::<_, Vec<&Span>>::new();

@@ -19,7 +19,7 @@ pub struct Account {
     pub used: Duration,
     #[serde(rename = "idle_seconds", with = "seconds")]
     pub idle: Duration,
-    /// By other tasks, interrupts, throttling and the hypervisor.
+    /// Time taken by other tasks, interrupts, throttling and the hypervisor.
     #[serde(rename = "taken_seconds", with = "seconds")]
     pub taken: Duration,
     /// How long the threads were runnable and not running, by the kernel's `schedstat`.
@@ -54,7 +54,7 @@ pub struct Charge {
     pub culprit: Culprit,
     /// Zero where the kernel only counts.
     pub time: Duration,
-    /// Zero where it only times.
+    /// Zero where the kernel only measures time.
     pub count: u64,
     /// Whether it is large enough, against the pod's threshold, to be blamed.
     pub matters: bool,

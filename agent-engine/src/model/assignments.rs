@@ -20,7 +20,7 @@ pub struct Assignments {
     /// The pods whose shrink `manage` has announced and not yet carried out.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub shrinking: BTreeSet<PodUid>,
-    /// For each promise that neither kubelet nor `manage` made.
+    /// The terms of each promise that neither kubelet nor `manage` made.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub terms: BTreeMap<ContainerKey, Terms>,
     /// Only other allocators deal out the shared pool, and a container may rightly have any part of it.

@@ -24,7 +24,7 @@ pub struct Cause {
 }
 
 impl Cause {
-    /// A script is a new process for each write, so the process ID does not count.
+    /// Whether both have the same name and cgroup. The PID is ignored, since a script has a new one for each write.
     pub(crate) fn is_same_writer(&self, other: &Self) -> bool {
         self.comm == other.comm && self.cgroup == other.cgroup
     }

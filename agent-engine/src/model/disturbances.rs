@@ -11,7 +11,7 @@ use super::tally::Tally;
 use crate::text::Text;
 use crate::time::{Duration, seconds};
 
-/// Of culprits, of senders and of interrupt sources.
+/// The most culprits, senders or interrupt sources that are listed by name.
 const NAMES_LISTED: usize = 8;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -72,6 +72,7 @@ impl Sent {
 }
 
 impl Disturbances {
+    /// Lists a stall, replacing any earlier report of it as ongoing.
     pub fn add_stall(&mut self, stall: Stall) {
         match self.stalls.iter_mut().find(|known| known.ongoing && known.is_same(&stall)) {
             Some(known) => *known = stall,
@@ -130,7 +131,7 @@ impl Disturbances {
         total
     }
 
-    /// The same by culprit, worst first.
+    /// The totals of all stalls by culprit, worst first.
     pub(crate) fn culprits(&self) -> Vec<CulpritTotal> {
         let mut totals = self.unlisted.clone();
         self.stalls.iter().for_each(|stall| add_to(&mut totals, &stall.culprit, Tally::of(stall.length)));
@@ -139,10 +140,12 @@ impl Disturbances {
     }
 }
 
+/// Truncates `list` to `limit`, and returns the rest.
 fn cut<T>(list: &mut Vec<T>, limit: usize) -> Vec<T> {
     list.split_off(limit.min(list.len()))
 }
 
+/// Adds `tally` to this culprit's total.
 fn add_to(totals: &mut Vec<CulpritTotal>, culprit: &Culprit, tally: Tally) {
     match totals.iter_mut().find(|total| total.culprit.is_same(culprit)) {
         Some(total) => total.tally.add(tally),

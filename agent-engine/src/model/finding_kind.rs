@@ -15,7 +15,7 @@ pub enum Severity {
     Advisory,
 }
 
-/// In the order that a story is told: causes before their effects.
+/// The kinds of finding, in the order that they are shown: causes before their effects.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, EnumIter, strum::VariantNames,
 )]

@@ -1,4 +1,4 @@
-//! The words that the view, the status and the parsers share. Outside this crate they are `status::`, `stalls::` and `view::`.
+//! Types shared by the view, the status and the parsers, and exported through `status`, `stalls` and `view`.
 
 mod account;
 mod assignments;

@@ -45,21 +45,21 @@ pub enum Source {
     OwnerMemory,
     /// Who sends IPIs to promised CPUs.
     IpiProbes,
-    /// Who queues kernel work for them, and which work runs there.
+    /// Who queues kernel work for promised CPUs, and which work runs there.
     WorkProbes,
-    /// How long their interrupts take. It applies only while that is asked for.
+    /// How long interrupts on promised CPUs take. It applies only while that is asked for.
     InterruptProbes,
     /// The files of stalls.
     StallJournal,
-    /// That driver's CDI files, joined with the pod-resources API. It applies only where the driver is found.
+    /// The DRA CPU driver's CDI files, joined with the pod-resources API. It applies only where the driver is found.
     DraDriverCpu,
-    /// That policy's cache. It applies only where the policy is found.
+    /// The NRI topology-aware policy's cache. It applies only where the policy is found.
     NriTopologyAware,
     /// Down while the search for allocators fails, or finds one that pinwarden cannot work beside.
     Allocators,
     /// The `schedstat` counters of owners' threads, and their exits, stops and freezes.
     ThreadProbes,
-    /// Who sets those threads' masks.
+    /// Who sets the affinity masks of owners' threads.
     AffinityProbes,
     /// perf's count of SMIs. It applies only where the CPU has one.
     SmiCounter,
@@ -92,7 +92,7 @@ impl<'de> Deserialize<'de> for SourceState {
     }
 }
 
-/// `other` is down if any source that it stands for is, and its reason names them.
+/// Deserializes the sources' states. Unknown ones merge into `other`, which is down if any of them is, and names them.
 pub(crate) fn sources<'de, D: Deserializer<'de>>(reader: D) -> Result<BTreeMap<Source, SourceState>, D::Error> {
     let mut states = BTreeMap::new();
     for (name, state) in BTreeMap::<Text, SourceState>::deserialize(reader)? {

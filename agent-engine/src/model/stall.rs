@@ -24,7 +24,7 @@ pub struct Stall {
     /// Set if the time was lost in pieces, between `at` and this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
-    /// It was not over when it was last seen.
+    /// Whether the stall had not ended when it was last seen.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub ongoing: bool,
     pub culprit: Culprit,
@@ -39,11 +39,12 @@ impl Stall {
         self.until.unwrap_or_else(|| after(self.at, self.length))
     }
 
-    /// An ongoing stall is told again as it grows.
+    /// Whether both are reports of one stall, since an ongoing one is reported again as it grows.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         (self.at, self.cpu) == (other.at, other.cpu)
     }
 
+    /// Converts the stall's times to another clock.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.at, self.until) = (to(self.at), self.until.map(to));
     }
@@ -172,7 +173,7 @@ pub struct Task {
 }
 
 impl Task {
-    /// A script is a new process each time, so the process ID does not count.
+    /// Whether both have the same name and cgroup. The PID is ignored, since a script has a new one each time.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         (&self.comm, &self.cgroup) == (&other.comm, &other.cgroup)
     }

@@ -16,7 +16,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Of one stretch.
+    /// The tally of a single stretch.
     pub fn of(time: Duration) -> Self {
         Self { time, count: 1, longest: time }
     }

@@ -25,6 +25,7 @@ pub struct Watch {
 }
 
 impl Watch {
+    /// Converts the times of the watch and its stalls to another clock.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.from, self.until) = (to(self.from), to(self.until));
         self.seen.stalls.iter_mut().for_each(|stall| stall.retime(to));
@@ -35,7 +36,7 @@ impl Watch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum NotSeen {
-    /// How long they took.
+    /// How long interrupts took.
     #[strum(to_string = "interrupts")]
     Interrupts,
     #[strum(to_string = "the number of interrupts")]
@@ -50,7 +51,7 @@ pub enum NotSeen {
     Locality,
     #[strum(to_string = "busy siblings")]
     Siblings,
-    /// The kernel's own count, without which nothing is acquitted.
+    /// The kernel's count of run queue waits, without which nothing is acquitted.
     #[strum(to_string = "how long its threads waited")]
     Waits,
     #[strum(to_string = "whether it was frozen or stopped")]

@@ -31,9 +31,9 @@ pub enum TracingPolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StallSettings {
-    /// For pods with none of their own.
+    /// The stall threshold for pods with none of their own.
     pub threshold: Duration,
-    /// The least that a pod may ask for.
+    /// The lowest threshold that a pod may ask for.
     pub floor: Duration,
     pub tracing: TracingPolicy,
 }
@@ -49,12 +49,13 @@ impl Default for StallSettings {
 }
 
 impl StallSettings {
-    /// Never zero.
+    /// A pod's stall threshold: its own, raised to the floor, or else the node's. Never zero.
     pub fn threshold_of(&self, pod: Option<&Pod>) -> Duration {
         own_threshold(pod).map_or(self.threshold, |own| own.max(self.floor)).max(Duration::from_nanos(1))
     }
 }
 
+/// The stall threshold in the pod's annotation, if that is valid.
 pub(crate) fn own_threshold(pod: Option<&Pod>) -> Option<Duration> {
     pod?.stall_threshold().ok().flatten()
 }
@@ -63,7 +64,7 @@ pub(crate) fn own_threshold(pod: Option<&Pod>) -> Option<Duration> {
 pub struct TracingPlan {
     /// The pods whose interrupts are to be timed. With none, the probes are detached.
     pub pods: BTreeSet<PodUid>,
-    /// Why some that ask are not among them.
+    /// Why the pods that ask for timing do not get it.
     pub refused: Option<Text>,
     /// Whether the operator's own request, by `stalls --trace`, is among what was planned or refused.
     pub has_manual_request: bool,
@@ -76,7 +77,7 @@ pub struct Tracing {
 }
 
 impl Tracing {
-    /// `requested` is the pod that the operator is tracing by hand.
+    /// Decides whose interrupts to time, under `policy`. `requested` is the pod that the operator is tracing by hand.
     pub fn plan(
         &mut self,
         view: &NodeView,
@@ -111,7 +112,7 @@ impl Tracing {
     }
 }
 
-/// By their containers, which have names without the API server too.
+/// The UIDs of pods with this name and a promise, found by their containers so that no API server is needed.
 fn pods_named(view: &NodeView, pod: &PodRef) -> BTreeSet<PodUid> {
     let named =
         view.containers.values().filter(|container| container.subject().is_some_and(|subject| subject.is_in(pod)));

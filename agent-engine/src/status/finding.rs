@@ -39,6 +39,7 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// Converts the times of the finding and its causes to another clock.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         self.since = to(self.since);
         for cause in self.cause.iter_mut().chain(&mut self.other_causes) {
@@ -62,7 +63,7 @@ pub enum Change {
     FindingOpened(Finding),
     FindingClosed(Finding),
     IncidentOpened(Incident),
-    /// It gained a finding or a cause.
+    /// The incident gained a finding or a cause.
     IncidentGrew(Incident),
     IncidentClosed(Incident),
     /// Given once for each bad value.

@@ -78,7 +78,7 @@ impl Status {
         self.blind.len().max(self.blind_sources.len()) > by_checkpoint
     }
 
-    /// The same status with each time moved by `shift`, as from the judge's steady clock to the wall clock.
+    /// Moves each time in the status by `shift`, as from the judge's steady clock to the wall clock.
     pub fn shifted(mut self, shift: Shift) -> Self {
         let stages = self.containers.iter_mut().flat_map(|one| &mut one.resizes).flat_map(|resize| &mut resize.stages);
         for time in

@@ -8,16 +8,16 @@ use crate::model::{Account, AccountSlice, CulpritClass, Stall, Tally, Watch};
 use crate::text::Text;
 use crate::time::{Duration, seconds};
 
-/// The totals are since the agent first saw the container.
+/// One container's stalls and account, totalled since the agent first saw it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StallStatus {
     #[serde(rename = "threshold_seconds", with = "seconds")]
     pub threshold: Duration,
-    /// Whether that is the pod's, and not the node's.
+    /// Whether the threshold is the pod's, and not the node's.
     pub own_threshold: bool,
     pub interrupts_timed: bool,
-    /// Why they are not, though the pod asks.
+    /// Why interrupts are not timed, though the pod asks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_timed_because: Option<Text>,
     /// The stalls that have ended.
@@ -27,7 +27,7 @@ pub struct StallStatus {
     pub shorter: Duration,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worst: Option<Stall>,
-    /// The longest that has not ended.
+    /// The longest stall that has not ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ongoing: Option<Stall>,
     pub account: Account,
@@ -43,7 +43,7 @@ pub struct StallStatus {
 }
 
 impl StallStatus {
-    /// All the time in which it was runnable and did not have a CPU of its promise.
+    /// All the time in which the container was runnable and did not have a CPU of its promise.
     pub fn lost(&self) -> Duration {
         let ongoing = self.ongoing.as_ref().map(|stall| stall.length).unwrap_or_default();
         self.stalled.time.saturating_add(self.shorter).saturating_add(ongoing)

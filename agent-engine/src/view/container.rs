@@ -28,9 +28,9 @@ pub struct Container {
     pub children: Vec<ChildCgroup>,
     /// The tighter of its own CFS quota and its pod's. Read for owners only.
     pub quota: Option<Quota>,
-    /// Sampled for owners only.
+    /// What its threads did lately. Sampled for owners only.
     pub threads: Option<Threads>,
-    /// Read for owners only, on a machine with several NUMA nodes.
+    /// The NUMA placement of its memory. Read for owners only, on a machine with several NUMA nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<MemoryPlace>,
     /// For a sandbox that holds its pod's workload, as gVisor's and Kata's do: the pod's containers. It goes by the name

@@ -47,7 +47,7 @@ pub struct NodeView {
     /// What kubelet holds in memory, by which a stale checkpoint is noticed.
     #[serde(rename = "witness")]
     pub pod_resources: Option<PodResourcesAnswer>,
-    /// By kubelet's UID. Kept, though stale, while the API server is away.
+    /// The node's pods, by kubelet's UID. Kept, though stale, while the API server is unreachable.
     pub pods: BTreeMap<PodUid, Arc<Pod>>,
     /// Pods about which something cannot be read, with what and why. Their promises can be broken, and are never held.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -70,7 +70,7 @@ pub struct NodeView {
     /// The agent's own process, if it writes cpusets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enforcer: Option<Pid>,
-    /// Read on a machine with several NUMA nodes, and by `manage` under a topology policy.
+    /// The NUMA nodes of containers' devices. Read on a machine with several, and by `manage` under a topology policy.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: DeviceNodes,
     /// What each node could still give, with the caches that it could drop. Read only by `manage`.
@@ -85,7 +85,7 @@ pub struct NodeView {
     /// The allocators on the node besides kubelet and `manage`, of those whose promises can be verified.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub other_authorities: BTreeSet<Authority>,
-    /// Those of them whose records may lag behind the node, so that nothing is written by them.
+    /// The other allocators whose records may lag behind the node, so that no write is based on them.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub lagging_authorities: BTreeSet<Authority>,
 }
@@ -93,7 +93,7 @@ pub struct NodeView {
 /// What kubelet holds in memory, by the pod-resources API. Its subjects have no UID.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PodResourcesAnswer {
-    /// When the question was sent, so the answer is at least this new.
+    /// When the query was sent, so the answer is at least this new.
     pub asked: Timestamp,
     /// Each listed container, with no CPUs if it is on the shared pool.
     pub containers: Vec<(Subject, CpuSet)>,

@@ -11,7 +11,7 @@ use crate::topology::NumaId;
 #[serde(default)]
 pub struct MemoryAmount {
     pub ordinary: u64,
-    /// By the size of a page.
+    /// Bytes in huge pages, by page size.
     pub huge: BTreeMap<u64, u64>,
 }
 
@@ -21,7 +21,7 @@ pub struct MemoryAmount {
 pub struct MemoryPlace {
     /// Its anonymous and huge pages, in MiB. File pages are left out, since another reader may have placed them.
     pub resident: BTreeMap<NumaId, u64>,
-    /// By `cpuset.mems`.
+    /// The nodes that `cpuset.mems` allows.
     pub allowed: BTreeSet<NumaId>,
     /// The machine's nodes that have any memory.
     pub available: BTreeSet<NumaId>,

@@ -12,7 +12,7 @@ use crate::published::Published;
 use crate::server::client::{self, ClientError, ClientProblem};
 
 pub(crate) struct AgentState {
-    /// On the wall clock.
+    /// The latest status, with its times on the wall clock.
     pub status: Status,
     pub view: Arc<NodeView>,
     /// The stall journal's records that are not in its files yet.
@@ -20,12 +20,12 @@ pub(crate) struct AgentState {
 }
 
 impl AgentState {
-    /// For an answer that the agent works out itself.
+    /// Takes the state from within the agent, to answer a query.
     pub(crate) fn of(published: &Published, unwritten: &UnwrittenStalls) -> Self {
         Self { status: published.dated_status(), view: Arc::clone(&published.view), unwritten: unwritten.records() }
     }
 
-    /// For a command: queries the agent that runs with this state directory.
+    /// Queries the agent that runs with this state directory, for a command.
     pub(crate) fn query(state_dir: &Path) -> Result<Self, ClientError> {
         let status = client::status(state_dir)?;
         Ok(Self { status, view: query_view(state_dir)?.into(), unwritten: client::unwritten_stalls(state_dir)? })

@@ -30,7 +30,7 @@ pub(crate) fn parse_pod(text: &str) -> Result<PodArgument, &'static str> {
 }
 
 impl PodArgument {
-    /// With no namespace, it is the one pod of that name that the agent or else the journal knows.
+    /// Resolves the pod's name. With no namespace, the agent or else the journal must know exactly one such pod.
     pub(crate) fn find(self, state_dir: &Path) -> anyhow::Result<PodRef> {
         let Self(None, name) = self else { return Ok(self.in_default()) };
         let (mut found, view) = (BTreeSet::new(), query_view(state_dir));
@@ -59,6 +59,7 @@ impl PodArgument {
         }
     }
 
+    /// The pod, in namespace `default` if the user named none.
     pub(crate) fn in_default(&self) -> PodRef {
         PodRef { namespace: self.0.clone().unwrap_or_else(|| "default".into()), name: self.1.clone() }
     }
@@ -83,7 +84,7 @@ impl<'a> From<&'a Explanation> for Stalls<'a> {
     }
 }
 
-/// What is known when the agent does not answer.
+/// A blind status, for when the agent does not answer.
 pub(crate) fn unanswered(error: &ClientError) -> Status {
     Status { at: Timestamp::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }

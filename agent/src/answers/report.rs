@@ -13,7 +13,7 @@ use cli_common::moment::{self, Moment};
 use crate::journal;
 use cli_common::input::InputError;
 
-/// The text shows only the latest; JSON has them all.
+/// How many of the latest writes the text shows; JSON has them all.
 const WRITES_SHOWN: usize = 20;
 const STEPS_SHOWN: usize = 5;
 
@@ -126,6 +126,7 @@ pub(crate) fn as_text(NodeReport { node, report, losses, clock_steps, lost_recor
     lines.join("\n")
 }
 
+/// The table of promises, followed by the reasons for any unknown time.
 fn promises(rows: &[PromiseReport], losses: &[Loss]) -> Vec<String> {
     if rows.is_empty() {
         return Vec::new();
@@ -154,6 +155,7 @@ fn promises(rows: &[PromiseReport], losses: &[Loss]) -> Vec<String> {
     aligned.chain(reasons.iter().map(|reason| format!("unknown: {reason}"))).collect()
 }
 
+/// The lines for one incident: when it was, its findings and their causes.
 fn incident(incident: &Incident) -> Vec<String> {
     let end = incident
         .closed

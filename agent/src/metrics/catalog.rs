@@ -13,7 +13,7 @@ pub(super) struct Metric {
 
 pub(super) const PREFIX: &str = "pinwarden";
 
-/// `..` before the labels stands for those of a container.
+/// Declares each metric's constant, and `ALL`. `..` before the labels stands for those of a container.
 macro_rules! catalog {
     (@labels .. $($label:ident)*) => { catalog!(@labels namespace pod container $($label)*) };
     (@labels $($label:ident)*) => { &[$(stringify!($label)),*] };

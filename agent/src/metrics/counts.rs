@@ -12,7 +12,7 @@ use super::labels::{CgroupWriteResult, EventResult, PredictionResult, RepairResu
 use super::scrape::{Scrape, Value};
 use super::stalls::StallLengths;
 
-/// From a write that follows at once, past kubelet's reconcile period, to a resize that waited for room.
+/// Buckets in seconds for resize stages: from an immediate write, past kubelet's reconcile period, to a wait for room.
 const STAGE_BUCKETS: [f64; 11] = [0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0];
 
 /// The finding that heads each open incident. It is remembered because a cause can clear before its effects do,
@@ -78,6 +78,7 @@ impl Counts {
     }
 }
 
+/// An empty histogram of resize stages.
 fn no_resizes() -> Histogram {
     Histogram::new(STAGE_BUCKETS)
 }

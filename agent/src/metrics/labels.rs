@@ -65,6 +65,6 @@ pub enum EventResult {
     Sent,
     /// The API server refused it or could not be reached.
     Failed,
-    /// It was over the rate limit, or the queue was full.
+    /// The Event was over the rate limit, or the queue was full.
     Dropped,
 }

@@ -61,12 +61,12 @@ impl Metrics {
         self.counts().journal_failures += 1;
     }
 
-    /// Takes the probes' totals by reason. Give the zeros too, so that each series starts at 0.
+    /// Sets the probes' totals of drops by reason. Give the zeros too, so that each series starts at 0.
     pub(crate) fn set_probe_drops(&self, totals: impl IntoIterator<Item = (impl Into<&'static str>, u64)>) {
         self.counts().probe_drops.extend(totals.into_iter().map(|(reason, total)| (reason.into(), total)));
     }
 
-    /// `status` is `None` before the first judgement.
+    /// Renders the page for one scrape. `status` is `None` before the first judgement.
     pub(crate) fn render(&self, status: Option<&Status>, now: Timestamp, format: Format) -> String {
         let counts = self.counts().clone();
         let mut scrape = Scrape::default();

@@ -54,11 +54,12 @@ impl About<'_> {
     }
 }
 
+/// The values of the `namespace`, `pod` and `container` labels.
 fn names(subject: &Subject) -> [&str; 3] {
     [subject.namespace.raw(), subject.pod.raw(), subject.container.raw()]
 }
 
-/// A pod can be replaced by one of the same name before its containers stop. The one that is worse off is shown.
+/// Keeps the container with the worst verdict for each name, since a pod's replacement can overlap with it.
 fn one_per_name(containers: &[ContainerStatus]) -> impl Iterator<Item = &ContainerStatus> {
     let mut sorted: Vec<_> = containers.iter().collect();
     sorted.sort_by_key(|container| container.verdict.badness());
@@ -88,8 +89,8 @@ fn export_node(status: &Status, scrape: &mut Scrape) {
     }
 }
 
-/// An incident is exported through its quiet spells too, so that a fault that comes and goes can outlast an alert's
-/// delay. One whose lead has stopped running, or was never seen, goes by its first active violation.
+/// Exports each open incident, also between its faults, so that a flapping fault can outlast an alert's delay. If its
+/// lead finding's container has stopped, or was never seen, its first active violation gives the labels.
 fn export_incidents(status: &Status, leads: &Leads, scrape: &mut Scrape) {
     let running: BTreeSet<_> = status.containers.iter().map(|container| &container.subject).collect();
     let leads = leads.iter().map(|(incident, (subject, kind))| (*incident, (subject, *kind)));

@@ -21,7 +21,7 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    /// OpenMetrics only for an `Accept` header that names it, and ranks it no lower than plain text.
+    /// Picks the format for an `Accept` header: OpenMetrics only if it is named, and ranked no lower than plain text.
     pub(crate) fn accepted(header: &str) -> Self {
         let quality = |media_type: &str| {
             let offers = header.split(',').map(|offer| offer.split(';').map(str::trim));
@@ -90,12 +90,12 @@ impl Value {
     }
 }
 
-/// By metric and then by label values, so no series can appear twice.
+/// The series of one scrape, by metric and then by label values, so that none can appear twice.
 #[derive(Debug, Default)]
 pub(super) struct Scrape(BTreeMap<&'static str, BTreeMap<Vec<String>, Value>>);
 
 impl Scrape {
-    /// `labels` holds a value for each of the metric's labels, in their order.
+    /// Sets one series. `labels` holds a value for each of the metric's labels, in their order.
     pub(super) fn set(&mut self, metric: &Metric, labels: &[&str], value: impl Into<Value>) {
         debug_assert_eq!(labels.len(), metric.labels.len(), "{}", metric.name);
         let labels = labels.iter().map(|&label| label.to_owned()).collect();

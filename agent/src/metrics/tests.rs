@@ -46,7 +46,7 @@ fn series<'a>(page: &'a str, prefix: &str) -> Vec<&'a str> {
     page.lines().filter_map(|line| line.strip_prefix("pinwarden_")).filter(|line| line.starts_with(prefix)).collect()
 }
 
-/// `expected` has no prefix, and `…` for the labels of the container in pod `du`.
+/// Asserts that the page has this series, written with no prefix and with `…` for the labels of pod `du`'s container.
 #[track_caller]
 fn assert_has(page: &str, expected: &str) {
     let expected = expected.replace('…', r#"namespace="ran",pod="du",container="l1""#);

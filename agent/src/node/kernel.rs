@@ -24,7 +24,7 @@ use crate::sources::cgroups::Cgroupfs;
 use cli_common::input::InputError;
 
 const TICK: Duration = Duration::from_secs(1);
-/// Every container is looked at within this many ticks, and every owner within the lesser, for what comes with no event.
+/// For changes that raise no event, each container is checked within this many ticks, and each owner in `OWNER_TICKS`.
 const FULL_CHECK_TICKS: usize = 60;
 const OWNER_TICKS: usize = 5;
 const SCAN_PERIOD: Duration = Duration::from_mins(5);
@@ -37,10 +37,10 @@ const CANNOT_SEE_TASKS: &str = "other processes' namespaces cannot be read, so a
 pub(super) struct KernelState {
     pub cgroups: Cgroups,
     pub stalls: StallWatcher,
-    /// Until their culprits have names.
+    /// Stalls from the probes, kept until their culprits can be named.
     taken_stalls: TakenStalls,
     attachment: Attachment,
-    /// Only while no writer is named, and then only if inotify can be had.
+    /// An inotify watch of cpusets, the fallback while the write probes are down.
     cpuset_watch: Option<CpusetWatch>,
     metrics: Metrics,
     tick: Periodic,
@@ -85,6 +85,7 @@ impl KernelState {
         Ok(kernel)
     }
 
+    /// Puts the probes' states in the view, and falls back on inotify while the write probes are down.
     fn show_sources(&mut self, view: &mut NodeView) {
         for (source, mut state) in self.attachment.sources() {
             if source == Source::LifecycleProbes && state == SourceState::Up && !self.cgroups.moved_tasks.can_see() {
@@ -128,7 +129,7 @@ impl KernelState {
         Reading { at: now, threads: read.ok().flatten().unwrap_or_default() }
     }
 
-    /// Takes what the probes have seen.
+    /// Applies the probes' counters and events to the cgroups and the view, and walks the hierarchy when that is due.
     pub(super) fn observe(&mut self, view: &mut NodeView, now: Timestamp) -> Result<(), InputError> {
         // Events last: then they name every cgroup in the counters and the writes.
         let taken = self.attachment.probes().map(|probes| {
@@ -166,6 +167,7 @@ impl KernelState {
         Ok(())
     }
 
+    /// Counts cgroup writes in the metrics, and notes whether events were lost.
     fn count(&mut self, events: &[Event], noticed: &[NoticedWrite]) {
         for event in events {
             match &event.kind {
@@ -200,7 +202,7 @@ impl KernelState {
             let Cgroups { cgroupfs, tree, containers, .. } = &mut self.cgroups;
             tree.sweep(now);
             let sees_every_event = sees_writes && view.is_up(Source::LifecycleProbes);
-            // No event tells that a container has exited while its cgroup stays, so these are looked at afresh.
+            // No event shows that a container has exited while its cgroup stays, so these are looked at afresh.
             suspects = containers.suspects(owners, if sees_every_event { OWNER_TICKS } else { 1 });
             if sees_writes {
                 suspects.extend(containers.next_scan_batch(FULL_CHECK_TICKS));
@@ -250,12 +252,12 @@ impl KernelState {
         view.unverifiable.extend(self.cgroups.unverifiable());
     }
 
-    /// `owners` are those that were last published.
+    /// Puts the latest stalls in the view, with their culprits named. `owners` are those that were last published.
     pub(super) fn show_stalls(&mut self, view: &mut NodeView, owners: &BTreeMap<ContainerId, OwnedCpus>) {
         self.stalls.show(view, &std::mem::take(&mut self.taken_stalls), &self.cgroups, owners);
     }
 
-    /// Tells the probes whose each CPU and each moved thread is, and how closely to watch.
+    /// Gives the probes the owner of each CPU and each moved thread, and the settings for stalls.
     pub(super) fn publish(
         &mut self,
         view: &mut NodeView,

@@ -88,7 +88,7 @@ impl EventReader {
         Ok(Self { records, queue, uses_ring: programs.support.uses_ring, logger: programs.logger()? })
     }
 
-    /// Adds the events so far. After an error, one is missing.
+    /// Appends the pending events, up to a limit. After an error, one is missing.
     pub(super) fn read(&mut self, signals: &Signals, events: &mut Vec<Event>) -> io::Result<()> {
         self.logger.flush();
         for _ in 0..EVENTS_PER_READ {
@@ -150,6 +150,7 @@ fn decode(header: &EventHeader, room: &[u8]) -> Option<Event> {
     Some(Event { at: clock::from_nanos(header.at), kind })
 }
 
+/// Decodes a record's text, ending it in `…` if it was truncated.
 fn text(room: &[u8], whole_length: u64) -> String {
     match usize::try_from(whole_length).ok().and_then(|length| room.get(..length)) {
         Some(whole) => String::from_utf8_lossy(whole).into_owned(),

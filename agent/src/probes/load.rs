@@ -69,11 +69,11 @@ pub(super) struct Programs {
     working: BTreeMap<&'static str, Option<OwnedFd>>,
     ebpf: Ebpf,
     btf_path: PathBuf,
-    /// Parsed while programs are being loaded, since it takes megabytes.
+    /// The kernel's BTF, kept only while programs are being loaded, since it takes megabytes.
     btf: Option<aya::Btf>,
     /// The sources that can never work on this node, and why.
     unsupported: BTreeMap<Source, Text>,
-    /// Those that failed when they were last tried.
+    /// The sources that failed when they were last tried, and why.
     failures: BTreeMap<Source, Text>,
     tasks: Option<Arc<TaskQueries>>,
     pub(super) support: KernelSupport,
@@ -236,10 +236,10 @@ impl Programs {
         }
     }
 
-    /// The runs that the kernel has skipped so far, by source, except those of the IPI and work probes.
+    /// How often the kernel has skipped the probes for recursion, by source, leaving out the IPI and work probes.
     pub(super) fn recursion_misses(&self) -> io::Result<BTreeMap<Source, u64>> {
         let mut misses = BTreeMap::new();
-        // A sender that an interrupt catches in its probe is no loss worth the name: it costs one from a count.
+        // A skipped IPI or work probe only leaves a count of sends one short, so it is not a loss.
         let matters = |program: &ProgramInfo| !matches!(program.source, Source::IpiProbes | Source::WorkProbes);
         for ProgramInfo { name, source, .. } in PROGRAMS.into_iter().filter(matters) {
             if let Some(Ok(fd)) = self.ebpf.program(name).map(Program::fd) {
@@ -249,7 +249,7 @@ impl Programs {
         Ok(misses)
     }
 
-    /// `None` while the iterators are not loaded.
+    /// The iterators for task queries, or `None` while they are not loaded.
     pub(super) fn tasks(&self) -> Option<Arc<TaskQueries>> {
         self.tasks.clone()
     }
@@ -262,16 +262,18 @@ impl Programs {
         Map::RingBuf(self.take_map(name)?).try_into().map_err(|error| ProbeError::load(&error))
     }
 
+    /// Maps the named BPF array into this process's memory.
     pub(super) fn mapped<T: Plain>(&self, name: &str) -> Result<Mapped<T>, ProbeError> {
         let Some(Map::Array(map)) = self.ebpf.map(name) else { return Err(no_map(name)) };
         Mapped::new(map).map_err(|error| ProbeError::load(&error))
     }
 
+    /// Takes the named BPF hash map.
     pub(super) fn table<K: Plain + Copy, V: Plain + Copy>(&mut self, name: &str) -> Result<Table<K, V>, ProbeError> {
         Table::new(self.take_map(name)?).map_err(|error| ProbeError::load(&error))
     }
 
-    /// The caller must keep it open: a program that is loaded later refers to it by its descriptor.
+    /// Takes a map from the object. The caller must keep it open: programs loaded later refer to its descriptor.
     pub(super) fn take_map(&mut self, name: &str) -> Result<MapData, ProbeError> {
         match self.ebpf.take_map(name) {
             Some(Map::HashMap(map) | Map::RingBuf(map) | Map::Queue(map)) => Ok(map),
@@ -284,12 +286,13 @@ fn no_map(name: &str) -> ProbeError {
     ProbeError::Load(format!("no map {name}").into())
 }
 
+/// Logs the full error of a failed load or attach, and returns a short message for users.
 fn refusal(program: ProgramInfo, error: &(dyn Error + 'static)) -> Text {
     tracing::debug!("{}: {error}", program.name);
     format!("cannot attach to {}: {}", program.hook, brief(error)).into()
 }
 
-/// Aya only looks up the hooks' IDs, and would take 20 MiB for the whole.
+/// Parses only the hooks' part of the kernel's BTF. Aya needs just their IDs, and would take 20 MiB for the whole.
 fn parse_btf(path: &Path) -> Result<aya::Btf, InputError> {
     let hooks = [&PROGRAMS, INTERRUPT_PROGRAMS, X86_INTERRUPT_PROGRAMS, &[IPI_FUNCTION]].concat();
     let names =
@@ -300,7 +303,7 @@ fn parse_btf(path: &Path) -> Result<aya::Btf, InputError> {
     aya::Btf::parse(&outline, Endianness::default()).map_err(|error| InputError::invalid(path, error))
 }
 
-/// Making a loader parses all of the kernel's BTF, for relocations that the probes do not have.
+/// Makes a loader, and frees the kernel's BTF that it parses for relocations which the probes do not have.
 fn new_loader() -> EbpfLoader<'static> {
     let mut loader = EbpfLoader::new();
     loader.btf(None);

@@ -24,7 +24,7 @@ pub enum DropReason {
 
 pub(super) struct Losses {
     signals: Mapped<Signals>,
-    /// As of the last collection, since asking for them takes a system call for each program.
+    /// Recursion misses by source, cached at each collection since the query takes a system call for each program.
     misses: BTreeMap<Source, u64>,
     reported_runs_full: u64,
     reported_events: u64,

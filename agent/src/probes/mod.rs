@@ -111,7 +111,7 @@ impl Probes {
         Self::attach_with_capacity(setup, MAP_ENTRIES)
     }
 
-    /// With that many entries in each hash map, so that a test can fill them.
+    /// Like [`Self::attach`], with `entries` entries in each hash map, so that a test can fill them.
     pub fn attach_with_capacity(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
         let mut programs = Programs::prepare(setup, entries)?;
         programs.attach_missing();
@@ -151,7 +151,7 @@ impl Probes {
         self.writes.description()
     }
 
-    /// Changes that way if the node has been tuned for pollers since. Returns whether it did.
+    /// Stops naming writers by fexit if real-time throttling has since been turned off. Returns whether it did.
     pub(crate) fn follow_tuning(&mut self) -> bool {
         let changed = self.writes.follow_tuning(&mut self.programs);
         if changed {
@@ -179,7 +179,7 @@ impl Probes {
         self.programs.has_failures() || self.writes.is_missing()
     }
 
-    /// Tries again those that failed, and leaves the others as they are.
+    /// Retries the probes that failed to attach, and leaves the others as they are.
     pub(crate) fn attach_missing(&mut self) {
         let was_blind = self.programs.state(Source::SchedulerProbes) != SourceState::Up;
         self.programs.attach_missing();
@@ -209,12 +209,14 @@ impl Probes {
         self.stalls.watch(cpus, now());
     }
 
-    /// Attaches or detaches the probes that time interrupts, which interrupts every CPU. `None` when they are not wanted.
+    /// Attaches or detaches the probes that time interrupts, which interrupts every CPU. Returns their state, or `None`
+    /// if they are not wanted.
     pub(crate) fn time_interrupts(&mut self, is_wanted: bool) -> Option<SourceState> {
         self.stalls.time_interrupts(is_wanted, &mut self.programs)
     }
 
-    /// Call it right after [`Self::collect`]. The error is why some senders or functions are not named.
+    /// Takes the recorded stalls; call it right after [`Self::collect`]. The error is why some senders or functions are
+    /// not named.
     pub(crate) fn take_stalls(&mut self) -> (TakenStalls, io::Result<()>) {
         let is_nested = self.is_nested();
         let mut taken = self.stalls.take(|cpu| foreign_task(&self.open_runs, cpu, is_nested), now());
@@ -248,6 +250,7 @@ impl Probes {
         Ok(tasks.find(tid)?.map(|found| Pid(found.task.tid)))
     }
 
+    /// Takes the runs and migrations counted since the last call, including the stretches still in progress.
     pub fn collect(&mut self) -> Collected {
         let filled = self.half;
         self.half ^= 1;
@@ -294,11 +297,12 @@ impl Probes {
         events
     }
 
-    /// Totals since the probes were attached.
+    /// How many observations the probes have dropped since they were attached, by reason.
     pub fn drops(&self) -> BTreeMap<DropReason, u64> {
         self.losses.totals()
     }
 
+    /// Empties one half of the double buffer of closed stretches, from the slots and the overflow map.
     fn take_closed(&mut self, half: usize) -> BTreeMap<RunKey, RunTotal> {
         let mut totals: BTreeMap<_, _> =
             (0..).zip(self.slots.iter()).flat_map(|(cpu, slot)| slot.take_closed(half, cpu)).collect();
@@ -311,7 +315,7 @@ impl Probes {
         totals
     }
 
-    /// Asks the kernel what each CPU is running, for the tasks that no switch has told us about.
+    /// Asks the kernel what each CPU is running, to account for tasks that no context switch has shown.
     fn reseed(&mut self) {
         let sequences: Vec<u64> = self.slots.iter().map(|slot| slot.sequence.get()).collect();
         let Some(tasks) = self.programs.tasks() else { return };
@@ -325,6 +329,7 @@ impl Probes {
         }
     }
 
+    /// Invalidates the probes' cached verdicts, and judges the running tasks by the present promises.
     fn rejudge(&mut self) {
         for slot in self.slots.iter() {
             slot.advance_generation();
@@ -332,12 +337,13 @@ impl Probes {
         self.catch_up(&open_runs::RunningTasks::new());
     }
 
+    /// Brings the accounting of each CPU's turn in progress up to now.
     fn catch_up(&mut self, running: &open_runs::RunningTasks) {
         let inputs = ProbeInputs { setup: &self.setup, owners: &self.owners, programs: &self.programs };
         self.open_runs.catch_up(&self.slots, running, &inputs);
     }
 
-    /// Read again with each change, because a node lists only the CPUs that are online.
+    /// Writes each CPU's NUMA node to its slot. This is repeated at each change, since sysfs lists only online CPUs.
     fn note_numa_nodes(&self) {
         let nodes = std::fs::read_dir(self.setup.sys_root.join("devices/system/node")).into_iter().flatten().flatten();
         for entry in nodes {
@@ -393,7 +399,8 @@ fn now() -> u64 {
     clock::monotonic().as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// On a nested node, the slot has a process ID that would mean another process here.
+/// The foreign task on `cpu`, as a thread ID and a culprit. On a nested node its PID is left out, since that would mean
+/// another process here.
 fn foreign_task(open_runs: &OpenRuns, cpu: Cpu, is_nested: bool) -> Option<(u32, RawCulprit)> {
     let (task, comm) = open_runs.offender(cpu.number())?;
     let kind = if task.kernel_thread == 0 { CulpritKind::Process } else { CulpritKind::KernelThread } as u32;

@@ -17,7 +17,7 @@ const JUMP_TO_NEXT: Instruction = [0x05, 0, 0, 0, 0, 0, 0, 0];
 /// A load has 15 bits for an offset, to which a probe adds at most one word.
 const LARGEST_OFFSET: u32 = 0x7fff - 8;
 
-/// Instructions are so aligned in the object.
+/// One BPF instruction. In the object they are aligned to their size.
 type Instruction = [u8; 8];
 
 /// Which constant the instruction asks for, if it has this opcode and an operand that counts from `base`.
@@ -27,6 +27,7 @@ fn wanted(instruction: Instruction, opcode: u8, base: usize, constants: &Constan
     constants.get(index).copied()
 }
 
+/// A copy of the embedded object, with `constants` patched into its instructions.
 pub(super) fn fitted(constants: &Constants) -> Vec<u8> {
     let mut object = OBJECT.to_vec();
     let mut marked = None;
@@ -43,7 +44,7 @@ pub(super) fn fitted(constants: &Constants) -> Vec<u8> {
     object
 }
 
-/// The offsets, and the sources that must do without one.
+/// Finds the fields' offsets in the kernel's BTF, and the sources that cannot work for lack of one.
 pub(super) fn offsets(btf: &Btf) -> (Constants, BTreeMap<Source, Text>) {
     let (mut offsets, mut failures) = ([0; _], BTreeMap::new());
     for &field in Field::ALL {

@@ -28,7 +28,7 @@ pub(super) struct Owners {
     migrations: Mapped<Migrations>,
     /// By the owner's own cgroup.
     rows: BTreeMap<CgroupId, Row>,
-    /// Oldest first, so that a row rests for as long as it can before it is used again.
+    /// The unused rows, oldest first, so that each is reused as late as possible.
     free_rows: VecDeque<u32>,
     /// What was last asked for, and whether every owner in it has a row.
     published: (Vec<OwnedCpus>, CpuSet),
@@ -56,7 +56,7 @@ impl Owners {
         })
     }
 
-    /// Returns whether anything may have changed, as it may have after an error.
+    /// Writes the promises to the maps and slots. Returns whether anything may have changed, as it may after an error.
     pub(super) fn publish(&mut self, owners: &[OwnedCpus], promised: &CpuSet, slots: &[Slot]) -> io::Result<bool> {
         if self.published.0 == owners && self.published.1 == *promised && self.cgroups.complete {
             return Ok(false);
@@ -86,7 +86,7 @@ impl Owners {
         removed.map(|()| true)
     }
 
-    /// Returns whether anything changed.
+    /// Replaces the followed threads in the kernel's map. Returns whether anything changed.
     pub(super) fn follow(&mut self, threads: &BTreeMap<Pid, CgroupId>, slots: &[Slot]) -> bool {
         let changed = self.followed.sync(threads.iter().map(|(tid, home)| (tid.0, home.0)).collect());
         if changed {
@@ -97,11 +97,13 @@ impl Owners {
         changed
     }
 
+    /// The cgroup that a followed thread was moved out of.
     pub(super) fn home(&self, tid: u32) -> Option<u64> {
         self.followed.entries.get(&tid).copied()
     }
 
-    /// Asks the kernel, which also knows the children that are too new to have been published.
+    /// Whether the owner of `cgroup`, if any, has `cpu`. Reads the kernel's map, which also has children not yet
+    /// published.
     pub(super) fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool> {
         let published = |_| self.cgroups.entries.get(&cgroup).copied();
         let word =
@@ -145,6 +147,7 @@ impl Owners {
         self.owned_cpus.chunks(self.row_words).nth(row as usize).unwrap_or_default()
     }
 
+    /// The owner's row in the maps, allocated if it has none. `None` when all rows are taken.
     fn row_for(&mut self, root: CgroupId) -> Option<u32> {
         if !self.rows.contains_key(&root) {
             let number = self.free_rows.pop_front()?;

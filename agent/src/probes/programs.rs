@@ -26,7 +26,7 @@ pub(super) const SET_AFFINITY: ProgramInfo = program("pw_affinity", "cpuset_cpus
 pub(super) const WRITE: ProgramInfo = program("pw_write", "cgroup_file_write", WriteProbes);
 pub(super) const EXIT: ProgramInfo = program("pw_exit", "sched_process_exit", WriteProbes);
 
-/// In the order in which they attach. `writes` chooses among those of its source.
+/// The programs, in the order in which they attach. `writes` chooses among those of its source.
 pub(super) const PROGRAMS: [ProgramInfo; 21] = [
     program("pw_switch", "sched_switch", SchedulerProbes),
     RUNNING_TASKS,
@@ -51,7 +51,7 @@ pub(super) const PROGRAMS: [ProgramInfo; 21] = [
     EXIT,
 ];
 
-/// These are attached only while interrupts are timed. Each exit comes before its entry, so that no interrupt is left open.
+/// The programs that time interrupts, attached on request. Each exit precedes its entry, so no interrupt is left open.
 pub(super) const INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
     program("pw_hard_out", "irq_handler_exit", InterruptProbes),
     program("pw_device_in", "irq_handler_entry", InterruptProbes),
@@ -59,7 +59,7 @@ pub(super) const INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
     program("pw_soft_in", "softirq_entry", InterruptProbes),
 ];
 
-/// Elsewhere the timer and IPIs are numbered lines, like a device's.
+/// The hooks for x86's timer and IPIs. Elsewhere those are numbered lines, like a device's.
 pub(super) const X86_INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
     program("pw_hard_out", "local_timer_exit", InterruptProbes),
     program("pw_timer_in", "local_timer_entry", InterruptProbes),
@@ -73,10 +73,10 @@ pub(super) const X86_INTERRUPT_PROGRAMS: &[ProgramInfo] = &[
     program("pw_ipi_in", "irq_work_entry", InterruptProbes),
 ];
 
-/// Its hook came with that of [`IpiProbes`].
+/// Records the function that an IPI calls. Its hook exists on the same kernels as that of [`IpiProbes`].
 pub(super) const IPI_FUNCTION: ProgramInfo = program("pw_call", "csd_function_entry", InterruptProbes);
 
-/// Those that are always wanted.
+/// The probes' sources that are always wanted, which is all but the timing of interrupts.
 pub(crate) const SOURCES: [Source; 8] = [
     SchedulerProbes,
     MigrationProbes,
@@ -122,6 +122,7 @@ pub(super) fn readers_of(field: Field) -> &'static [Source] {
     }
 }
 
+/// What the user loses while this source is down.
 pub(super) fn unseen_without(source: Source) -> &'static str {
     match source {
         SchedulerProbes => "who runs on which CPU is not seen",

@@ -1,4 +1,4 @@
-//! What the probes must be told about the node.
+//! The node's paths and settings that loading the probes needs.
 
 use std::path::PathBuf;
 

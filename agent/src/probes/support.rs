@@ -52,7 +52,7 @@ impl KernelSupport {
     }
 }
 
-/// Ask only once a probe has been refused: vendors bring newer BPF to kernels with older numbers.
+/// The message for a kernel before 6.1. Use it only once a probe has been refused, since vendors backport BPF.
 pub(super) fn too_old(release: &str) -> Option<Text> {
     let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(str::parse::<u32>);
     let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);

@@ -113,6 +113,7 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
         self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH)
     }
 
+    /// Runs a `bpf()` command on one key of the map.
     fn on_entry(&self, command: bpf_cmd, key: K, value: *mut V) -> io::Result<()> {
         let mut attributes = no_attributes();
         attributes.__bindgen_anon_2.map_fd = descriptor(self.map.fd().as_fd());
@@ -122,6 +123,7 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
         unsafe { bpf(command, &mut attributes) }.map(drop)
     }
 
+    /// Runs a batch lookup command over the whole map, and returns the entries.
     fn in_batches(&self, command: bpf_cmd) -> io::Result<Vec<(K, V)>> {
         const BATCH: u32 = 256;
         let (mut keys, mut values) = ([K::default(); BATCH as usize], [V::default(); BATCH as usize]);
@@ -145,6 +147,7 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
     }
 }
 
+/// Turns `ENOENT` into `false` and success into `true`, and passes other errors on.
 fn is_found<T>(result: io::Result<T>) -> io::Result<bool> {
     match result {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),

@@ -31,7 +31,7 @@ use crate::server::Server;
 use crate::sources::api;
 use crate::trace_request::TraceRequest;
 
-/// Well within the grace that kubelet and systemd give by default.
+/// The timeout for shutting down, well within the grace period that kubelet and systemd give by default.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Watcher {
@@ -40,6 +40,7 @@ struct Watcher {
 }
 
 impl Watcher {
+    /// Refreshes the view and judges it once.
     fn step(&mut self, enforcement: Option<&dyn Enforcement>) -> (Published, Vec<Change>) {
         let (view, now) = self.node.refresh(self.judge.settings(), enforcement);
         let judge = Arc::new(self.judge.clone());
@@ -76,7 +77,7 @@ pub(crate) async fn once(
     }
 }
 
-/// What `pinwarden run` was told to do.
+/// The options of `pinwarden run`.
 pub(crate) struct AgentOptions {
     pub flags: NodeFlags,
     pub enforce: EnforceFlags,

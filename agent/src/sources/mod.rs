@@ -34,7 +34,7 @@ use agent_engine::cpuset::CpuSet;
 use cli_common::input::STATE_FILE_LIMIT;
 use cli_common::input::{self, InputError, SizeLimit};
 
-/// Above the longest CPU list, which is the longest single value in sysfs or a cgroup.
+/// The size limit for one value in sysfs or a cgroup, which is above the longest CPU list.
 const VALUE_LIMIT: SizeLimit = SizeLimit::kib(64);
 
 const SET_KUBELET_DIR: &str = "set --kubelet-dir (chart value kubeletDir) to kubelet's root directory";
@@ -61,7 +61,7 @@ pub(crate) fn numbered(dir: &Path, prefix: &str) -> Result<Vec<u32>, InputError>
     Ok(numbers)
 }
 
-/// `None` for a file that is not there.
+/// Turns the error for a missing file into `None`.
 pub(crate) fn optional<T>(result: Result<T, InputError>) -> Result<Option<T>, InputError> {
     match result {
         Err(error) if error.is_gone() => Ok(None),

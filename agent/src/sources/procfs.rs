@@ -48,7 +48,7 @@ pub(crate) fn cpu_times(proc_root: &Path) -> Result<BTreeMap<Cpu, CpuLoad>, Inpu
     if times.is_empty() { Err(InputError::invalid(&path, "it lists no CPU")) } else { Ok(times) }
 }
 
-/// A runtime masks some of these for an unprivileged container, which then reads the node's own.
+/// Reads a file in procfs. If the runtime has masked it, as in an unprivileged container, reads PID 1's instead.
 fn read_table(proc_root: &Path, name: &str, limit: SizeLimit) -> Result<(PathBuf, Vec<u8>), InputError> {
     let path = proc_root.join(name);
     let mut bytes = input::read_bytes(&path, limit)?;
@@ -123,12 +123,12 @@ pub(super) fn task_dir(proc_root: &Path, pid: Pid) -> PathBuf {
     proc_root.join(pid.to_string())
 }
 
-/// Its `stat` is for the one thread, where `/proc/TID/stat` sums over every thread of the process.
+/// A thread's own directory, whose `stat` is for it alone; `/proc/TID/stat` sums over the whole process.
 fn thread_dir(proc_root: &Path, thread: Pid) -> PathBuf {
     proc_root.join(format!("{thread}/task/{thread}"))
 }
 
-/// A task chooses its own name and arguments, which need not be UTF-8.
+/// Reads a task's file as lossy UTF-8, since a task chooses its own name and arguments.
 pub(super) fn read_task_file(path: &Path) -> Result<String, InputError> {
     Ok(String::from_utf8_lossy(&input::read_bytes(path, TASK_FILE_LIMIT)?).into_owned())
 }

@@ -36,12 +36,13 @@ pub(crate) fn add_then_full(word: &Shared<u64>, amount: u64) {
     fence(Ordering::SeqCst);
 }
 
-/// An attempt that failed leaves nothing behind, so what can follow it also follows some later first attempt.
+/// Prunes a retry from loom's search: a failed attempt changes nothing, so a later first attempt covers it.
 pub(crate) fn pause() {
     loom::skip_branch();
     loom::thread::yield_now();
 }
 
+/// Notes the caller's location, and fences unless that is the barrier being left out.
 #[track_caller]
 fn fence(ordering: Ordering) {
     let site = Location::caller();

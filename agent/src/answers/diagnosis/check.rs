@@ -22,13 +22,13 @@ pub(crate) struct Check {
     pub result: Health,
     /// What was found, or what is wrong and how to mend it.
     pub detail: Text,
-    /// What that costs.
+    /// What is lost while the problem lasts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub consequence: Option<&'static str>,
 }
 
 impl Check {
-    /// `otherwise` is what an error means.
+    /// Makes a check from an outcome. `otherwise` is the health and the consequence if that is an error.
     pub(crate) fn new(
         name: &'static str,
         outcome: Result<impl Display, impl Display>,

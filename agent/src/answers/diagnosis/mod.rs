@@ -25,7 +25,7 @@ pub(crate) struct Diagnosis {
     checks: Vec<Check>,
     /// The CPUs that `tuning` is about.
     promised: CpuSet,
-    /// These do not count in `result`, and each `consequence` is what to change.
+    /// The checks of kernel tuning. They do not count in `result`, and each `consequence` is what to change.
     tuning: Vec<Check>,
 }
 
@@ -36,7 +36,7 @@ impl Diagnosis {
         Self { node: node.node_name(), mode, result, checks, promised, tuning }
     }
 
-    /// By what a running agent has found. It tries no probe, since attaching one interrupts every CPU.
+    /// Diagnoses the node from a running agent's status. It tries no probe, since attaching one interrupts every CPU.
     pub(crate) fn of_agent(node: &NodeFlags, status: &Status) -> Self {
         let reasons: Vec<_> = status.blind.iter().map(Text::raw).collect();
         let sight =
@@ -51,7 +51,7 @@ impl Diagnosis {
     }
 }
 
-/// Only where it is a danger.
+/// A warning if cores have different numbers of threads under kubelet's static policy.
 pub(crate) fn core_sizes(topology: &Topology, policy: CpuPolicy) -> Option<Check> {
     let cores = topology.grouped(|place| place.core);
     let is_uneven = cores.values().zip(cores.values().skip(1)).any(|(one, next)| one.len() != next.len());

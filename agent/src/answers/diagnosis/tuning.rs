@@ -10,13 +10,13 @@ use crate::sources::irqbalance::Irqbalance;
 use crate::sources::{irqs, list, numbered, optional, procfs, read_mask, read_value, topology};
 use cli_common::input::InputError;
 
-/// Waking from an idle state with a longer exit, in microseconds, is felt.
+/// An idle state's exit latency, in microseconds, above which it gets a warning.
 const SLOW_WAKE: u64 = 10;
 /// Steal is worth a warning from one part in this many of a CPU's time.
 const STEAL_PART: u32 = 1000;
 const NAMES_SHOWN: usize = 6;
 
-/// What is as it should be, or what is not.
+/// An audit's message, `Ok` if tuned and `Err` if not, unless the setting cannot be read.
 type Audit = Result<Result<String, String>, InputError>;
 
 struct Node<'a> {
@@ -25,6 +25,7 @@ struct Node<'a> {
     promised: &'a CpuSet,
 }
 
+/// Runs every tuning check, or none if no CPU is promised.
 pub(super) fn all(sys_root: &Path, proc_root: &Path, promised: &CpuSet) -> Vec<Check> {
     let node = Node { sys_root, proc_root, promised };
     let check = |(name, audit, change): (&'static str, Audit, &'static str)| match audit {
@@ -84,11 +85,13 @@ fn first_few(names: Vec<String>) -> String {
 }
 
 impl Node<'_> {
+    /// Passes if every promised CPU is in `cpus`, which `state` describes.
     fn covered_by(&self, cpus: &CpuSet, state: &str) -> Result<String, String> {
         let rest = self.promised - cpus;
         if rest.is_empty() { Ok(format!("all are {state}")) } else { Err(format!("CPUs {rest} are not {state}")) }
     }
 
+    /// Passes if no promised CPU is in `allowed`, where `what` may run.
     fn clear_of(&self, allowed: &CpuSet, what: &str) -> Result<String, String> {
         let common = self.promised & allowed;
         if common.is_empty() {
@@ -98,7 +101,7 @@ impl Node<'_> {
         }
     }
 
-    /// The kernel shows this nowhere but on its command line. `nohz_full` implies it.
+    /// Checks that RCU callbacks are offloaded, by `rcu_nocbs` on the kernel's command line or by `nohz_full`.
     fn rcu(&self) -> Audit {
         let path = self.proc_root.join("cmdline");
         let line: String = read_value(&path)?;
@@ -138,6 +141,7 @@ impl Node<'_> {
         Ok(self.clear_of(&read_mask(&self.sys_root.join(irqs::WORKQUEUE_MASK))?, "unbound work"))
     }
 
+    /// Checks that real-time throttling is off.
     fn throttling(&self) -> Audit {
         let read = |name| read_value::<i64>(&self.proc_root.join(format!("sys/kernel/sched_rt_{name}_us")));
         let (runtime, period) = (read("runtime")?, read("period")?);
@@ -148,7 +152,7 @@ impl Node<'_> {
         })
     }
 
-    /// From Linux 6.12 it, and not the sysctl, stops a real-time task for a waiting normal one. Only debugfs shows it.
+    /// Checks in debugfs that the fair server is off. From Linux 6.12 it preempts real-time tasks for normal ones.
     fn fair_server(&self) -> Audit {
         let (mut served, mut longest) = (CpuSet::new(), 0);
         let dir = self.sys_root.join("kernel/debug/sched");
@@ -169,7 +173,7 @@ impl Node<'_> {
         })
     }
 
-    /// Of the devices in this network namespace.
+    /// Checks that RPS steers no packets to promised CPUs, for the devices in this network namespace.
     fn packet_steering(&self) -> Audit {
         let mut queues = Vec::new();
         for device in optional(list(&self.sys_root.join("class/net")))?.unwrap_or_default() {
@@ -211,6 +215,7 @@ impl Node<'_> {
         })
     }
 
+    /// Checks that the kernel keeps pressure stall information (PSI).
     fn pressure(&self) -> Result<String, String> {
         if self.proc_root.join("pressure/memory").exists() { Ok("on".into()) } else { Err("off".into()) }
     }

@@ -1,4 +1,4 @@
-//! Follows the node's cgroups from the probes' events, with scans to catch what no event tells.
+//! Follows the node's cgroups from the probes' events, with scans to catch changes that raise no event.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -20,7 +20,7 @@ use crate::sources::optional;
 use cli_common::input::InputError;
 
 pub(super) struct Cgroups {
-    /// Any cgroup's, since this was last taken.
+    /// Whether any cgroup's `cpu.max` was written since this was last cleared.
     pub quota_was_written: bool,
     pub cgroupfs: Cgroupfs,
     pub tree: CgroupIndex,
@@ -37,7 +37,7 @@ type Parents = BTreeMap<CgroupPath, Option<CpuSet>>;
 /// Each parent's children, listed once for a batch of events.
 type Families = HashMap<CgroupId, HashMap<CgroupId, CgroupPath>>;
 
-/// A successful write, by either way of seeing one.
+/// A successful write, seen by the probes or by fanotify.
 struct SeenWrite {
     at: Timestamp,
     cgroup: CgroupId,
@@ -113,8 +113,8 @@ impl Cgroups {
         }
     }
 
-    /// The probes give a path from the hierarchy's true root. On a node that is itself a container, as in kind, only a
-    /// part of the hierarchy is mounted.
+    /// Makes a path from the probes, which starts at the hierarchy's true root, relative to the mount. They differ on a
+    /// node that is itself a container, as in kind.
     fn as_mounted(&mut self, id: CgroupId, path: &CgroupPath) -> CgroupPath {
         let whole = path.raw();
         if self.mounted_at.is_none() {
@@ -132,7 +132,7 @@ impl Cgroups {
         }
     }
 
-    /// After an error, a new cgroup is missing until the next walk.
+    /// Applies the probes' events and fanotify's writes. After an error, a new cgroup is missing until the next walk.
     pub(super) fn apply(
         &mut self,
         events: Vec<Event>,
@@ -196,6 +196,7 @@ impl Cgroups {
         result
     }
 
+    /// Adds cpuset writes to `activity`, and marks the containers that they affect to be read again.
     fn apply_writes(&mut self, writes: Vec<SeenWrite>, activity: &mut Activity) {
         let (mut parents, mut written) = (Parents::new(), HashSet::new());
         for write in writes {
@@ -245,7 +246,8 @@ impl Cgroups {
         Some(CpusetWrite { at, cgroup: target.path.clone(), applied, writer })
     }
 
-    /// What the kernel makes of a value. On cgroup v2, one that shares nothing with the parent's gives all of those.
+    /// The effective cpuset that writing `value` gives. On cgroup v2, a value disjoint from the parent's CPUs gives
+    /// those.
     fn applied(&self, cgroup: CgroupId, value: Option<&Text>, parents: &mut Parents) -> Option<CpuSet> {
         let value = written_cpus(value?)?;
         let known = &self.containers.get(self.tree.container(cgroup)?)?.container;
@@ -258,7 +260,7 @@ impl Cgroups {
         common.or_else(|| (self.cgroupfs.version() == CgroupVersion::V2).then(|| parent.clone()))
     }
 
-    /// Says whose each run and migration was.
+    /// Attributes each run and migration to a container, the host or the kernel, and puts them in `activity`.
     pub(super) fn attribute(&self, collected: Collected, activity: &mut Activity) {
         let run = |raw: RawRun| Run {
             occupant: self.occupant(&raw),
@@ -276,6 +278,7 @@ impl Cgroups {
         activity.gap = activity.gap.take().or(collected.gap);
     }
 
+    /// Whose task had the CPU in this run.
     fn occupant(&self, run: &RawRun) -> Occupant {
         let home = match run.who {
             Who::KernelThread => return Occupant::KernelThread,
@@ -310,7 +313,7 @@ impl Cgroups {
     }
 }
 
-/// The kernel takes spaces between ranges as well as commas, and systemd writes them.
+/// Parses a written CPU list. The kernel takes spaces between ranges as well as commas, and systemd writes them.
 fn written_cpus(value: &Text) -> Option<CpuSet> {
     let ranges = value.raw().split(|character: char| character == ',' || character.is_whitespace());
     ranges.filter(|range| !range.is_empty()).collect::<Vec<_>>().join(",").parse().ok()

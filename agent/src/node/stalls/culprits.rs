@@ -21,7 +21,7 @@ const SENT_WITHIN: u64 = 5_000_000_000;
 const SENDS_KEPT: usize = 1024;
 /// The scheduler's kick to an idle CPU, which delays nobody.
 pub(super) const IDLE_KICK: &str = "nohz_csd_func";
-/// By vector.
+/// The names of the softirqs, by vector.
 const SOFTIRQS: [&str; 10] =
     ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
 
@@ -54,6 +54,7 @@ pub(super) struct Culprits<'a> {
 }
 
 impl Culprits<'_> {
+    /// Classifies and names the culprit of a stall on `cpu`.
     pub(super) fn of(&self, cpu: Cpu, stall: &StallRecord) -> Culprit {
         let raw = &stall.culprit;
         let mut culprit = Culprit::default();
@@ -90,6 +91,7 @@ impl Culprits<'_> {
         culprit
     }
 
+    /// Names the function and the sender of a count of IPIs or work items.
     pub(super) fn sent(&self, key: &SendKey, total: &SendTotal) -> Sent {
         let kind = match key.kind {
             kind if kind == SendKind::Ipi as u32 => SentKind::Ipi,
@@ -116,7 +118,7 @@ impl Culprits<'_> {
         }
     }
 
-    /// A real-time kernel handles interrupts and softirqs in threads.
+    /// Classifies a kernel thread by its name, since a real-time kernel handles interrupts and softirqs in threads.
     fn kernel_thread(&self, comm: &str) -> (CulpritClass, Option<Text>) {
         match comm.split_once('/') {
             Some(("irq", rest)) => {
@@ -142,7 +144,7 @@ impl Cgroups {
     }
 }
 
-/// On arm64 the timer and IPIs are numbered lines, like a device's.
+/// Classifies a numbered interrupt line by its name. On arm64 the timer and IPIs have such lines, like devices.
 fn numbered_line(name: Text) -> (CulpritClass, Option<Text>) {
     match name.raw().split_once(' ') {
         Some((_, "arch_timer")) => (CulpritClass::Interrupt, Some("timer".into())),

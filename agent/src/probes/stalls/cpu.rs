@@ -5,10 +5,10 @@ use agent_common::stalls::{InterruptLevel, RawCulprit, StallRecord, StallSlot, S
 use agent_engine::status::Tally;
 use agent_engine::time::Duration;
 
-/// A probe writes for well under a microsecond. If a hypervisor has taken its CPU, the next reading will do.
+/// How often to retry while a probe writes, which takes under a microsecond unless a hypervisor has taken its CPU.
 const READ_ATTEMPTS: u32 = 1000;
 
-/// Times are those of the monotonic clock, in nanoseconds.
+/// One reading of a CPU's stalls. Times are on the monotonic clock, in nanoseconds.
 #[derive(Debug, Default)]
 pub(crate) struct CpuStalls {
     pub ended: Vec<StallRecord>,
@@ -18,7 +18,7 @@ pub(crate) struct CpuStalls {
     /// The throttling that is not in `ended`: the stalls for which there was no room, and the shorter stretches.
     pub unlisted_throttling: Tally,
     pub shorter_throttling: Duration,
-    /// Stands for the culprits of both.
+    /// The latest throttling's culprit, which stands in for those of the two totals above.
     pub latest_throttle: RawCulprit,
     /// From the start of the unbroken watch, to when a stall may have begun that is not known yet.
     pub covered: Option<(u64, u64)>,
@@ -44,13 +44,14 @@ struct TableReader {
 }
 
 impl CpuReader {
-    /// For a new owner, who is reported nothing that came before.
+    /// Starts the watch afresh for a new owner, and discards the stalls from before.
     pub(super) fn restart(&mut self, slot: &StallSlot, now: u64) {
         slot.watched_since.set(now);
         self.read(slot, None, now);
         self.covered_since = None;
     }
 
+    /// Starts the time in which every stall is recorded, once no foreign task from before the watch has the CPU.
     pub(super) fn update_coverage(&mut self, slot: &StallSlot, foreign_task: ForeignTask, now: u64) {
         if foreign_task.is_none() || slot.has_episode() {
             self.covered_since.get_or_insert(now);
@@ -103,7 +104,7 @@ impl CpuReader {
 }
 
 impl TableReader {
-    /// Returns whether it could be read.
+    /// Moves the table's stalls to `found`. Returns false if some may be left for the next reading.
     fn read(&mut self, table: &StallTable, found: &mut CpuStalls) -> bool {
         let shorter = table.shorter.get();
         found.shorter += Duration::from_nanos(shorter.wrapping_sub(std::mem::replace(&mut self.shorter, shorter)));
@@ -135,11 +136,12 @@ impl TableReader {
         self.reported.contains(&(burst.began, burst.nanos))
     }
 
-    /// Once the whole table has been read, only the latest can still come to it.
+    /// Forgets the reported bursts but the latest, the only one that can still reach a table that was read in full.
     fn forget_all_but_the_latest(&mut self) {
         self.reported.drain(..self.reported.len().saturating_sub(1));
     }
 
+    /// Adds the latest burst to `found` if it is a stall not yet reported. Returns whether it could be read.
     fn read_burst(&mut self, level: &InterruptLevel, threshold: u64, now: u64, found: &mut CpuStalls) -> bool {
         let read = with_retries(|| {
             let sequence = level.sequence.get();

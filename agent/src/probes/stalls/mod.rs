@@ -22,7 +22,7 @@ use super::load::{ProbeError, Programs};
 use super::programs::{FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, X86_INTERRUPT_PROGRAMS, unseen_without};
 use super::sys::{self, Mapped, Table};
 
-/// A kernel has a few hundred functions that are queued as work or called by IPI.
+/// The size of the cache of function names. A kernel has a few hundred that are queued as work or called by IPI.
 const NAMES_KEPT: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,8 @@ pub(super) struct Stalls {
     readers: BTreeMap<Cpu, CpuReader>,
     unnamed_sends: BTreeMap<Cpu, u64>,
     functions: HashMap<u64, Option<Text>>,
-    /// `None` while no interrupts are to be timed. A failure stays until then, since each try interrupts every CPU.
+    /// The interrupt probes' links, while they are wanted. A failure is not retried, since each try interrupts every
+    /// CPU.
     interrupt_links: Option<Result<Vec<OwnedFd>, Text>>,
 }
 
@@ -66,7 +67,7 @@ impl Stalls {
         })
     }
 
-    /// `None` when they are not wanted.
+    /// Attaches or detaches the probes that time interrupts. Returns their state, or `None` if they are not wanted.
     pub(super) fn time_interrupts(&mut self, is_wanted: bool, programs: &mut Programs) -> Option<SourceState> {
         if !is_wanted {
             self.interrupt_links = None;
@@ -83,6 +84,7 @@ impl Stalls {
         })
     }
 
+    /// Sets which CPUs the probes watch for stalls, and each one's threshold and interrupt timing.
     pub(super) fn watch(&mut self, mut wanted: BTreeMap<Cpu, WatchedCpu>, now: u64) {
         wanted.retain(|cpu, _| cpu.index() < self.slots.len());
         for cpu in self.watched.keys().filter(|cpu| !wanted.contains_key(cpu)) {
@@ -100,13 +102,14 @@ impl Stalls {
         self.watched = wanted;
     }
 
-    /// Call it once the promises are in force too.
+    /// Starts each watched CPU's time of full coverage, where it can. Call it once the promises are in force.
     pub(super) fn update_coverage(&mut self, foreign_task: impl Fn(Cpu) -> ForeignTask, now: u64) {
         for &cpu in self.watched.keys() {
             self.readers.entry(cpu).or_default().update_coverage(&self.slots[cpu.index()], foreign_task(cpu), now);
         }
     }
 
+    /// Reads the stalls of each watched CPU since the last call.
     pub(super) fn take(&mut self, foreign_task: impl Fn(Cpu) -> ForeignTask, now: u64) -> TakenStalls {
         let mut taken = TakenStalls::default();
         for (&cpu, &watched) in &self.watched {
@@ -120,7 +123,8 @@ impl Stalls {
         taken
     }
 
-    /// After the stalls, so that whoever sent their work is there.
+    /// Adds the senders and kernel functions' names. Call it after taking the stalls, so that their senders are in the
+    /// map.
     pub(super) fn add_names(
         &mut self,
         taken: &mut TakenStalls,

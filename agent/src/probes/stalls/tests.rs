@@ -10,7 +10,7 @@ const MS: u64 = 1_000_000;
 const OWNER: u32 = 1;
 const IDLE: u32 = 0;
 
-/// Threads other than the two above are strangers.
+/// A fake context switch. Threads other than `OWNER` and `IDLE` are foreign.
 struct Switch {
     from: u32,
     to: u32,

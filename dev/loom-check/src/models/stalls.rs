@@ -14,7 +14,7 @@ fn watched() -> Arc<StallSlot> {
     Arc::new(slot)
 }
 
-/// The owner's thread waits for `nanos`, from that time on, and is then moved.
+/// Records a stall that begins at time `nanos`, lasts as long, and ends with a migration.
 fn stall(slot: &StallSlot, nanos: u64) {
     slot.episode.began.set(nanos);
     slot.episode.preempted.set(7);
@@ -30,6 +30,7 @@ fn told_once(slot: &StallSlot, mut reader: CpuReader, mut reported: Vec<StallRec
     last.unlisted.count == 0 && reported.iter().map(|stall| (stall.began, stall.ended, stall.nanos)).eq(expected)
 }
 
+/// Whether a stall that ends while the agent swaps the table's halves is reported once.
 pub(super) fn flipped_table() -> bool {
     let (slot, mut reader) = (watched(), CpuReader::default());
     stall(&slot, 10);
@@ -37,6 +38,7 @@ pub(super) fn flipped_table() -> bool {
     first.unlisted.count == 0 && told_once(&slot, reader, first.ended, &[10, 20])
 }
 
+/// Whether a stall that ends while the agent empties a half and swaps back to it is reported once.
 pub(super) fn emptied_table() -> bool {
     let slot = watched();
     stall(&slot, 10);

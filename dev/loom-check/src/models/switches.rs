@@ -12,7 +12,7 @@ use crate::{Comm, Kernel, RunKey, RunTotal, SchedTask, Shared, Slot, order};
 
 const OWNER: u64 = 1;
 const FOREIGN_TASK: u64 = 2;
-/// Of each turn.
+/// The length of each turn.
 const LENGTH: u64 = 10;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ struct Cpu {
 }
 
 impl Cpu {
-    /// Promised to [`OWNER`], and with these turns behind it, of which the last is in progress.
+    /// A CPU promised to [`OWNER`] that has run these cgroups in turn, and still runs the last.
     fn after(turns: &[u64]) -> Arc<Self> {
         let cpu = Self::default();
         cpu.owner.set(OWNER);
@@ -109,20 +109,21 @@ impl SlotInputs for Cpu {
     }
 }
 
-/// A torn turn has one task's cgroup and the other's thread, and so looks as if that had been moved.
+/// Whether the agent never reads a torn turn, whose mix of two tasks would look like a moved thread.
 pub(super) fn turn_is_read_whole() -> bool {
     let cpu = Cpu::after(&[OWNER]);
     let to_idle = |cpu: &Cpu| cpu.slot.switch(&SchedTask::default(), cpu);
     !side_by_side(&cpu, to_idle, |cpu| OpenRuns::default().any_moved(slice::from_ref(&cpu.slot), &[(7, OWNER)].into()))
 }
 
+/// Whether a stretch that ends while the agent claims it is charged once.
 pub(super) fn claimed_stretch() -> bool {
     let (cpu, mut runs) = (Cpu::after(&[OWNER, FOREIGN_TASK]), OpenRuns::default());
     side_by_side(&cpu, |cpu| cpu.switch(OWNER), |cpu| cpu.catch_up(&mut runs));
     cpu.charged(runs, Vec::new()) == [(FOREIGN_TASK, LENGTH)]
 }
 
-/// What closed before the flip must be there by the time that the agent has caught up.
+/// Whether a stretch that closes while the halves are swapped is charged once, and none is left in the old half.
 pub(super) fn flipped_half() -> bool {
     let (cpu, mut runs) = (Cpu::after(&[OWNER]), OpenRuns::default());
     let visit = |cpu: &Cpu| [FOREIGN_TASK, OWNER].into_iter().for_each(|cgroup| cpu.switch(cgroup));
@@ -134,6 +135,7 @@ pub(super) fn flipped_half() -> bool {
     cpu.take_closed(0).is_empty() && cpu.charged(runs, taken) == [(FOREIGN_TASK, LENGTH)]
 }
 
+/// Whether no time is lost or doubled when the agent empties a half and hands it back during a switch.
 pub(super) fn emptied_half() -> bool {
     let cpu = Cpu::after(&[FOREIGN_TASK, OWNER, FOREIGN_TASK]);
     cpu.slot.fill_half(1);
@@ -149,7 +151,7 @@ pub(super) fn emptied_half() -> bool {
     cpu.charged(OpenRuns::default(), taken) == [(FOREIGN_TASK, 2 * LENGTH)]
 }
 
-/// The CPU goes to the stranger, whose next turn must then be no stretch.
+/// Whether no stale verdict is cached when the CPU is promised to the foreign task during a switch.
 pub(super) fn changed_promise() -> bool {
     let cpu = Cpu::after(&[OWNER]);
     side_by_side(

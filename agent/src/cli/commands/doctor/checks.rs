@@ -24,6 +24,7 @@ use cli_common::input::InputError;
 
 const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
 
+/// Runs every check of whether the node is ready for `mode`.
 pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_socket: &Path) -> Vec<Check> {
     let process = kubelet::find(&flags.proc_root);
     let config = kubelet::read_config(process.as_ref(), flags.kubelet_config.as_deref());
@@ -91,7 +92,7 @@ fn describe_topology(sys_root: &Path) -> Result<String, InputError> {
     Ok(format!("CPUs {}; cores: {cores}; NUMA nodes: {nodes}{isolcpus}", topology.online()))
 }
 
-/// A container's own `/sys/fs/cgroup` is a sound hierarchy too, but has no pods in it.
+/// Counts containers' cgroups. None beside assigned CPUs is an error: the mount is then likely a container's own.
 fn count_containers(cgroupfs: &Cgroupfs, checkpoint: Option<&Checkpoint>) -> Result<String, String> {
     let root = "/".into();
     let all = cgroupfs.effective(&root).and_then(|_| cgroupfs.walk(&root)).map_err(|error| error.to_string())?;
@@ -123,6 +124,7 @@ fn describe_config(config: &KubeletConfig) -> String {
     format!("{reserved}; topology policy {}; reconcile period {period}", config.topology_policy)
 }
 
+/// Checks that kubelet's CPU manager policy suits `mode`.
 fn policy(policy: CpuPolicy, mode: Mode) -> Check {
     let set_static = "kubelet's policy is none; set cpuManagerPolicy: static, or use --mode manage";
     let (problem, otherwise) = match (policy, mode) {
@@ -137,6 +139,7 @@ fn policy(policy: CpuPolicy, mode: Mode) -> Check {
     Check::new("policy", problem.map_or_else(|| Ok(format!("{policy}, which suits {mode}")), Err), otherwise)
 }
 
+/// Checks that kubelet's CPU manager policy is `none`, as another allocator needs.
 fn policy_beside_others(policy: CpuPolicy) -> Check {
     let outcome = match policy {
         CpuPolicy::None => Ok("none, which suits another allocator"),
@@ -145,7 +148,7 @@ fn policy_beside_others(policy: CpuPolicy) -> Check {
     Check::new("policy", outcome, (Warning, "both may promise the same CPU, and repair holds back"))
 }
 
-/// `view` has no sources but theirs.
+/// A check for each source about other allocators. `view` must have no other sources.
 fn other_allocators(view: &NodeView) -> impl Iterator<Item = Check> {
     view.sources.iter().map(|(&source, state)| {
         let names: Vec<_> = view.other_authorities.iter().map(ToString::to_string).collect();
@@ -159,14 +162,15 @@ fn other_allocators(view: &NodeView) -> impl Iterator<Item = Check> {
     })
 }
 
-/// Only where `manage` is asked for, or is the one way to exclusive CPUs.
+/// Says whether kubelet enforces CFS quotas, if `manage` is asked for or is the only way to exclusive CPUs.
 fn cfs_quota(config: &KubeletConfig, mode: Mode) -> Option<Check> {
     let found = if config.cfs_quota { "on; manage lifts it for exclusive CPUs" } else { "off" };
     (mode == Mode::Manage || config.cpu_policy == CpuPolicy::None)
         .then(|| Check::new("cfs_quota", Ok::<_, &str>(found), UNKNOWN))
 }
 
-/// A second plugin would hold up the runtime, so NRI is not tried: the running agent is asked, or the socket looked for.
+/// Checks what `manage` needs to place containers: NRI, devices and NUMA memory. A second NRI plugin would hold up the
+/// runtime, so this only asks the running agent or looks for the socket.
 fn placement(flags: &NodeFlags, state_dir: &Path, nri_socket: &Path) -> [Check; 3] {
     let check = |outcome: Result<String, String>| Check::new(Source::Nri.into(), outcome, (Warning, WITHOUT_NRI));
     let nri = match client::status(state_dir).ok().and_then(|mut status| status.sources.remove(&Source::Nri)) {
@@ -198,7 +202,7 @@ fn placement(flags: &NodeFlags, state_dir: &Path, nri_socket: &Path) -> [Check; 
     ]
 }
 
-/// Attaches the probes with no promises in force, and detaches them again.
+/// Checks the probes by attaching them with no promises in force, and detaching them again.
 fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
     let setup = ProbeSetup::for_node(flags, cgroupfs.map_or(CgroupVersion::V2, Cgroupfs::version));
     let (sources, way) = match Probes::attach(&setup) {
@@ -221,6 +225,7 @@ fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
     sources.into_iter().map(check).collect()
 }
 
+/// Checks that `/proc/stat` and `/proc/interrupts` can be read.
 fn counters(proc_root: &Path) -> [Check; 2] {
     let times = procfs::cpu_times(proc_root).map(|times| format!("CPUs listed: {}", times.len()));
     let interrupts = procfs::interrupts(proc_root, &CpuSet::new()).map(|_| "can be read");
@@ -231,7 +236,7 @@ fn counters(proc_root: &Path) -> [Check; 2] {
     ]
 }
 
-/// Either source is enough to name containers.
+/// Checks that containers can be named, by the API server or kubelet's log links. Either is enough.
 async fn names(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> [Check; 2] {
     let (pods, links) = (count_pods(flags, state_dir).await, log_links::read(&flags.log_dir));
     let (without_pods, without_links) = match (&pods, &links) {
@@ -263,6 +268,7 @@ async fn count_pods(flags: &NodeFlags, state_dir: &Path) -> anyhow::Result<Strin
     Ok(format!("pods on {node}: {count}{doubt}"))
 }
 
+/// Checks kubelet's `allocated_pods_state` and its pod-resources API.
 fn kubelet_records(kubelet_dir: &Path, pod_resources: Result<PodResourcesAnswer, InputError>) -> [Check; 2] {
     let allocated = allocated::read(kubelet_dir).map(|pods| match pods {
         Some(pods) => format!("pods on record: {}", pods.len()),

@@ -9,11 +9,11 @@ use crate::host::pollers::pollers_image;
 use crate::lab::scenarios::watch::pollers::poller_pod;
 use crate::lab::{Lab, wait_until};
 
-/// Not under a real-time policy, or no kernel worker could take its CPU.
+/// The `oslat` command. It has no real-time policy, or no kernel worker could take its CPU.
 const OSLAT: &str = "oslat --cpu-main-thread ${cpus%-*} --cpu-list ${cpus#*-} --duration 1h";
 const TRACING: &str = "/sys/kernel/tracing";
 const MILLIS: u32 = 20;
-/// As `lab-guest` sends them.
+/// How many IPIs `lab-guest` sends in one storm.
 const IPIS_IN_A_STORM: u32 = 6;
 const TOLERANCE: f64 = 0.2;
 
@@ -27,6 +27,7 @@ struct Noise {
     length: f64,
 }
 
+/// Injects stalls by tasks, work, interrupts and IPIs, and checks their culprits and their times against osnoise.
 pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
     lab.import_image(&pollers_image()?)?;
     // First, since oslat leaves the emulator little time for the other CPUs.
@@ -99,6 +100,7 @@ fn start_osnoise(lab: &Lab, cpu: Cpu) -> Result<()> {
     .map(drop)
 }
 
+/// Reads and clears osnoise's trace, and saves it in the logs under `name`.
 fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
     let trace = lab.sh(&format!("grep _noise: {TRACING}/trace; : > {TRACING}/trace"))?;
     std::fs::write(lab.logs().join(format!("osnoise-{name}.txt")), &trace)?;

@@ -6,7 +6,7 @@ mod stories;
 
 use crate::lab::{Guest, Kubelet, Lab, Scenario};
 
-/// On isolated CPUs, since on the others the guest's own daemons leave no quiet time.
+/// A scenario on isolated CPUs, since on the others the guest's own daemons leave no quiet time.
 const fn isolated(name: &'static str, run: fn(&Lab) -> anyhow::Result<()>) -> Scenario {
     Scenario::new(name, run).on(Guest::Isolcpus).kubelet(Kubelet::STATIC.reserved("0-5"))
 }

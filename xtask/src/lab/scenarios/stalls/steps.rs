@@ -21,6 +21,7 @@ pub struct Injection {
 }
 
 impl Injection {
+    /// Whether the stall overlaps this injection in time.
     pub fn covers(&self, stall: &Stall) -> bool {
         seconds(stall.end()) >= self.from && seconds(stall.at) <= self.to
     }
@@ -37,15 +38,17 @@ pub(super) fn disturb(lab: &Lab, by: &str, cpu: Cpu, millis: u32, times: u32) ->
     printed.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
 }
 
+/// The stalls that `pinwarden stalls` lists for the pod `owner`.
 pub fn stalls(lab: &Lab, flags: &str) -> Result<Vec<Stall>> {
     Ok(serde_json::from_value(lab.pinwarden_json::<Value>(&format!("stalls default/owner {flags}"))?["stalls"].take())?)
 }
 
+/// Whether the stall has ended and its culprit is in [`JOB`].
 pub(super) fn is_the_job(stall: &Stall) -> bool {
     stall.culprit.task.cgroup.as_ref().is_some_and(|cgroup| cgroup.raw() == JOB) && !stall.ongoing
 }
 
-/// The command's text, which is also kept with the logs. It must have all of `words`.
+/// Runs a `pinwarden` command, checks that it prints all of `words`, and logs and returns its output.
 pub fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String> {
     let text = lab.pinwarden(command).map(|output| output.stdout + &output.stderr)?;
     let transcript = lab.logs().join("transcript.txt");
@@ -57,14 +60,15 @@ pub fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String>
     Ok(text)
 }
 
+/// Checks that `explain` prints `words` and does not acquit the CPUs.
 pub fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
     let text = ensure_prints(lab, &format!("explain default/owner {flags}"), words)?;
     ensure!(!text.contains("not the CPUs"), "{text}");
     Ok(())
 }
 
-/// The quiet twin: three seconds with no fault are cleared, in words that say what was looked at. It can take several
-/// tries, since under emulation even the kernel's routine work takes over a millisecond at times.
+/// Waits until three seconds with no fault are acquitted, and checks that `explain` prints `words` for them. It can
+/// take several tries, since under emulation even the kernel's routine work takes over a millisecond at times.
 pub(super) fn wait_for_acquittal(lab: &Lab, words: &[&str]) -> Result<()> {
     let period = wait_for("some quiet time is cleared", || {
         let answer: Value = lab.pinwarden_json("stalls default/owner --since 6s --until 3s")?;

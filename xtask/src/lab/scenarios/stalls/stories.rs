@@ -1,4 +1,4 @@
-//! What the person on call is told.
+//! Scenarios that check what the commands print about stalls.
 
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ const BUSY: &str = "--threads 2 --spread";
 const THRESHOLD: &str = "pinwarden.io/stall-threshold";
 const BY_DEFAULT: &[&str] = &["no stall over 1.0 ms from", "not seen: interrupts, firmware"];
 
+/// Runs the pod and the agent, and waits until the pod is held and watched for stalls.
 fn watch(lab: &Lab, flags: &str, pod: &Pod) -> Result<Running> {
     let owner = lab.run(pod)?;
     lab.start_agent(flags)?;
@@ -30,6 +31,7 @@ fn wait_for_watch(lab: &Lab, what: &str, holds: impl Fn(&StallStatus) -> bool) -
     })
 }
 
+/// Checks that a stall can still be explained after the agent is killed, and after both it and the pod are gone.
 pub(super) fn outlive_the_agent(lab: &Lab) -> Result<()> {
     let owner = watch(lab, "", &Pod::exclusive("owner", 2, BUSY))?;
     wait_for_acquittal(lab, BY_DEFAULT)?;
@@ -90,6 +92,7 @@ pub(super) fn shootdowns_and_remote_memory(lab: &Lab) -> Result<()> {
     ensure_not_cleared(lab, "--since 10s", &["TLB shootdown", "remote_memory"])
 }
 
+/// Checks that twenty 4 ms stalls are each listed, and that a 20 µs threshold shows the tick.
 pub(super) fn short_and_often(lab: &Lab) -> Result<()> {
     let owner = watch(lab, "", &Pod::exclusive("owner", 2, BUSY))?;
     wait_for_acquittal(lab, BY_DEFAULT)?;
@@ -152,6 +155,7 @@ pub(super) fn busy_sibling_and_throttling(lab: &Lab) -> Result<()> {
     ensure_prints(lab, "doctor", &["all are isolated", "are not free of the tick", "boot with nohz_full"]).map(drop)
 }
 
+/// Checks that stalls and work are still named on a kernel with no IPI tracepoint.
 pub(super) fn on_an_old_kernel(lab: &Lab) -> Result<()> {
     let owner = watch(lab, "", &Pod::exclusive("owner", 2, &format!("{BUSY} --remap")))?;
     ensure!(
