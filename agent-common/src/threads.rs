@@ -75,7 +75,7 @@ pub struct EventQuota {
     pub dropped: Shared<u64>,
 }
 
-/// By [`EventGroup`].
+/// One owner's rate limits, by [`EventGroup`].
 pub type EventQuotas = [EventQuota; 4];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

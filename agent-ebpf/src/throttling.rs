@@ -52,8 +52,9 @@ fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed
 fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
     let goes_idle = incoming.get::<u32>(Field::TaskPid) == 0;
     match task.get(Field::TaskPolicy) {
-        // With runtime left, it has yielded the rest of its period or was preempted.
-        SCHED_DEADLINE => (task.get::<i64>(Field::TaskDeadlineRuntime) <= 0).then_some(CulpritKind::Deadline),
+        SCHED_DEADLINE if task.get::<i64>(Field::TaskDeadlineRuntime) <= 0 => Some(CulpritKind::Deadline),
+        // With runtime left, it has yielded unless an earlier deadline or the stop task preempts it.
+        SCHED_DEADLINE => (incoming.get::<i32>(Field::TaskPrio) > 0).then_some(CulpritKind::DeadlineYield),
         SCHED_FIFO | SCHED_RR if goes_idle => Some(CulpritKind::RealTime),
         SCHED_FIFO | SCHED_RR if incoming.get::<i32>(Field::TaskPrio) < FIRST_NORMAL_PRIO => None,
         SCHED_FIFO | SCHED_RR if kernel::has(Field::RunQueueFairServer) => Some(CulpritKind::FairServer),

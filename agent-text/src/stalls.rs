@@ -54,11 +54,11 @@ pub fn stalls_text(explanation: &Explanation) -> String {
         [format_duration(tally.time), tally.count.to_string(), format_duration(tally.longest), culprit.to_string()]
     });
     section("By culprit", table([header].into_iter().chain(rows)), report.culprits.len(), NAMES_SHOWN);
-    let told = account::summary(report, NAMES_SHOWN);
+    let described = account::summary(report, NAMES_SHOWN);
     section(
         "Account",
-        told.iter().map(|line| line.strip_prefix("  ").unwrap_or(line).to_owned()).collect(),
-        told.len().min(1),
+        described.iter().map(|line| line.strip_prefix("  ").unwrap_or(line).to_owned()).collect(),
+        described.len().min(1),
         1,
     );
     section("Timeline", timeline(report), report.stalls.len().min(1), 1);
@@ -87,11 +87,11 @@ pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
     if let Some(moment) = explanation.around {
         stalls.sort_by_key(|stall| between(moment, stall.at).max(between(stall.end(), moment)));
     }
-    let told = stalls.into_iter().map(|stall| {
+    let described = stalls.into_iter().map(|stall| {
         let cpu = stall.cpu.map(|cpu| format!(" on CPU {cpu}")).unwrap_or_default();
         format!("{:.3}, {}{cpu}: {}", stall.at, length(stall), stall.culprit)
     });
-    lines.extend(first_few(if explanation.around.is_some() { "nearest" } else { "worst" }, told, SUMMARY_SHOWN));
+    lines.extend(first_few(if explanation.around.is_some() { "nearest" } else { "worst" }, described, SUMMARY_SHOWN));
     lines.extend(first_few("sent", report.senders.iter().map(sent), SUMMARY_SHOWN));
     lines.extend(first_few("interrupts", interrupts(report).into_iter(), SUMMARY_SHOWN));
     let is_over = |kind| !explanation.findings.iter().any(|finding| finding.kind == kind);
@@ -149,11 +149,11 @@ fn total(report: &StallReport) -> String {
 fn periods(watched: &[Period]) -> String {
     let (earlier, latest) = watched.split_at(watched.len().saturating_sub(PERIODS_SHOWN));
     // In whole seconds, rounded inward so that no more is claimed than was watched.
-    let told = |&Period { from, to }: &Period| match after(from, Duration::from_nanos(999_999_999)) {
+    let described = |&Period { from, to }: &Period| match after(from, Duration::from_nanos(999_999_999)) {
         start if start.as_second() < to.as_second() => format!("from {start:.0} to {to:.0}"),
         _ => format!("from {from:.3} to {to:.3}"),
     };
-    let latest: Vec<_> = latest.iter().map(told).collect();
+    let latest: Vec<_> = latest.iter().map(described).collect();
     let earlier = (!earlier.is_empty()).then(|| format!(" and in {} earlier periods", earlier.len()));
     latest.join(" and ") + &earlier.unwrap_or_default()
 }
@@ -190,12 +190,12 @@ fn sent(sent: &Sent) -> String {
 fn interrupts(report: &StallReport) -> Vec<String> {
     let mut counts: Vec<_> = report.interrupts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
-    let told = counts.into_iter().map(|(name, count)| match name.raw() {
+    let described = counts.into_iter().map(|(name, count)| match name.raw() {
         "TLB" => format!("{count} × TLB shootdown"),
         "CAL" | "IPI1" => format!("{count} × function call IPI"),
         _ => format!("{count} × {name}"),
     });
-    told.collect()
+    described.collect()
 }
 
 /// Draws the stalls over time, with a row for each CPU, from the first watch or stall in the period.

@@ -118,7 +118,7 @@ Advisories
     }
 
     #[test]
-    fn blindness_comes_first_and_is_never_told_as_nothing_pinned() {
+    fn blindness_comes_first_and_is_never_shown_as_nothing_pinned() {
         let sources = [(Source::Checkpoint, "torn"), (Source::Pods, "away")];
         let sources = sources.map(|(source, reason)| (source, SourceState::Down(reason.into()))).into();
         let text = status_text(&Status {

@@ -43,7 +43,7 @@ spec:
               }}/{{ $labels.pod }}'
             summary: A container does not have the exclusive CPUs that it was promised.
           expr: |
-            max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!="size_mismatch"})
+            max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!~"size_mismatch|thread_pins_lost"})
             unless on (cluster, node, namespace, pod, container) pinwarden_finding_active{kind="repair_contested"}
           for: 1m
           labels:
@@ -59,6 +59,26 @@ spec:
           for: 1m
           labels:
             severity: critical
+        - alert: PinwardenThreadPinsLost
+          annotations:
+            description: 'For the threads and who did it, on {{ $labels.node }} run: pinwarden
+              explain {{ $labels.namespace }}/{{ $labels.pod }}'
+            summary: Threads that had pinned themselves were given other masks.
+          expr: |
+            max by (cluster, node, namespace, pod, container) (pinwarden_incident_active{kind="thread_pins_lost"})
+          for: 1m
+          labels:
+            severity: critical
+        - alert: PinwardenKernelWorkStarved
+          annotations:
+            description: 'For the work and its sender, on {{ $labels.node }} run: pinwarden
+              explain {{ $labels.namespace }}/{{ $labels.pod }}'
+            summary: A poller keeps kernel work from running, which can hang runc and kubelet.
+          expr: |
+            max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="kernel_work_starved"})
+          for: 2m
+          labels:
+            severity: warning
         - alert: PinwardenResizeOnlyClaimed
           annotations:
             description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}

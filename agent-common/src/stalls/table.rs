@@ -18,6 +18,8 @@ pub enum CulpritKind {
     RealTime,
     /// A `SCHED_DEADLINE` task has used its runtime.
     Deadline,
+    /// It has given up the rest of its period, which is no stall.
+    DeadlineYield,
     /// From Linux 6.12 it runs a waiting normal task ahead of a real-time one.
     FairServer,
     /// The CPU went idle for no reason that the task shows, as under core scheduling or `sched_ext`.
@@ -27,11 +29,25 @@ pub enum CulpritKind {
 impl CulpritKind {
     pub fn from_raw(raw: u32) -> Option<Self> {
         use CulpritKind::{
-            CfsQuota, Deadline, Device, FairServer, ForcedIdle, Ipi, KernelThread, Process, RealTime, Softirq, Timer,
+            CfsQuota, Deadline, DeadlineYield, Device, FairServer, ForcedIdle, Ipi, KernelThread, Process, RealTime,
+            Softirq, Timer,
         };
-        [Process, KernelThread, Device, Timer, Ipi, Softirq, CfsQuota, RealTime, Deadline, FairServer, ForcedIdle]
-            .into_iter()
-            .find(|&kind| kind as u32 == raw)
+        [
+            Process,
+            KernelThread,
+            Device,
+            Timer,
+            Ipi,
+            Softirq,
+            CfsQuota,
+            RealTime,
+            Deadline,
+            DeadlineYield,
+            FairServer,
+            ForcedIdle,
+        ]
+        .into_iter()
+        .find(|&kind| kind as u32 == raw)
     }
 }
 

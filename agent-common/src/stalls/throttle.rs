@@ -12,6 +12,8 @@ pub struct Throttle {
     tid: Shared<u64>,
     culprit: SharedCulprit,
     pub table: StallTable,
+    /// All the time that deadline threads have yielded. It only grows.
+    pub yielded: Shared<u64>,
 }
 
 impl Throttle {
@@ -57,7 +59,9 @@ impl StallSlot {
     pub fn end_throttle(&self, now: u64) {
         let began = self.throttle.began.get();
         let nanos = if began > self.watched_since.get() { now.saturating_sub(began) } else { 0 };
-        if nanos > self.threshold.get() {
+        if self.throttle.culprit.kind.get() == CulpritKind::DeadlineYield as u32 {
+            self.throttle.yielded.set(self.throttle.yielded.get().wrapping_add(nanos));
+        } else if nanos > self.threshold.get() {
             self.throttle.table.add(&StallRecord { began, ended: now, nanos, culprit: self.throttle.culprit.get() });
         } else {
             self.throttle.table.add_shorter(nanos);

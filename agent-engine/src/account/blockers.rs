@@ -6,7 +6,7 @@ use super::{share, sum};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::model::{Culprit, CulpritClass, Disturbances, Mechanism, Stall, Tally};
 use crate::time::{Duration, Timestamp, between};
-use crate::view::UnlistedThrottling;
+use crate::view::{ThreadSample, UnlistedThrottling};
 
 /// Of each list, between two samples. Past it, runs lose their names and stalls count only as runs.
 const KEPT: usize = 512;
@@ -36,6 +36,7 @@ pub(super) struct Blocked {
     pub stalls: Vec<Blocker>,
     /// Foreign time outside those stalls.
     pub runs: Vec<Blocker>,
+    yields: Vec<Blocker>,
 }
 
 impl Blockers {
@@ -68,6 +69,7 @@ impl Blockers {
         });
         let (mut throttling, stalls): (Vec<_>, Vec<_>) =
             clipped.partition(|stall| stall.culprit.class == CulpritClass::Throttling);
+        let yields = self.throttling.extract_if(.., |one| one.culprit.mechanism == Some(Mechanism::Yield)).collect();
         throttling.append(&mut self.throttling);
         self.stalls.retain(|stall| stall.end() > until);
 
@@ -78,7 +80,7 @@ impl Blockers {
             Blocker { time: share(run.time, ran.saturating_sub(stalled), ran), ..run.clone() }
         };
         let runs = all_runs.iter().map(outside_stalls).collect();
-        Blocked { throttling, stalls, runs }
+        Blocked { throttling, stalls, runs, yields }
     }
 }
 
@@ -89,6 +91,15 @@ impl Blocker {
 }
 
 impl Blocked {
+    /// The rest of each period that a deadline thread gave up. It chose that, though `schedstat` counts it as a wait.
+    pub(super) fn yielded_by(&self, thread: &ThreadSample) -> Duration {
+        let its_own = self
+            .yields
+            .iter()
+            .filter(|one| one.is_on(&thread.cpus) && one.culprit.task.comm.as_ref() == Some(&thread.comm));
+        sum(its_own.map(|one| one.time))
+    }
+
     pub(super) fn foreign_time(&self, cpu: Cpu) -> Duration {
         sum(self.stalls.iter().chain(&self.runs).filter(|one| one.cpu == cpu).map(|one| one.time))
     }

@@ -84,7 +84,7 @@ pub(crate) fn settle(interval: &Interval, blockers: &mut Blockers) -> AccountSli
         until: sample.until,
         account,
         waits,
-        slowdowns: slowdowns::find(interval, &blocked),
+        slowdowns: slowdowns::find(interval),
         migrations: sample.migrations.clone(),
         migration_count: sample.migration_count,
         not_seen,

@@ -14,7 +14,7 @@ fn for_mechanism(mechanism: Mechanism) -> &'static str {
         Mechanism::RealTime => {
             "Set kernel.sched_rt_runtime_us=-1 once nothing else needs these CPUs, or run the poller under SCHED_OTHER."
         }
-        Mechanism::Deadline => "Give the SCHED_DEADLINE thread more runtime for each period.",
+        Mechanism::Deadline | Mechanism::Yield => "Give the SCHED_DEADLINE thread more runtime for each period.",
         Mechanism::FairServer => {
             "Keep normal tasks off these CPUs, or lower the runtime in /sys/kernel/debug/sched/fair_server/cpuN/."
         }

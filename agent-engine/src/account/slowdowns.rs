@@ -3,7 +3,6 @@
 //! For most of these the kernel has only a count. A typical cost then decides whether they are blamed, and is never
 //! reported as a length.
 
-use super::blockers::Blocked;
 use super::{Interval, add_charge, share};
 use crate::cpuset::Cpu;
 use crate::model::{Charge, Culprit, CulpritClass, Mechanism, NotSeen};
@@ -18,7 +17,7 @@ const MEMORY_COST: Duration = Duration::from_millis(1);
 /// A `nohz_full` CPU with more timer interrupts in each busy second than this has not stopped its tick.
 const TICKLESS_RATE: u32 = 50;
 
-pub(super) fn find(interval: &Interval, blocked: &Blocked) -> Vec<Charge> {
+pub(super) fn find(interval: &Interval) -> Vec<Charge> {
     let (sample, mut charges) = (interval.sample, Vec::new());
     let mut add = |charge| add_charge(&mut charges, charge);
     for cpu in interval.watch.cpus.iter() {
@@ -30,10 +29,6 @@ pub(super) fn find(interval: &Interval, blocked: &Blocked) -> Vec<Charge> {
             matters: interval.is_material(time),
         });
         interrupts(interval, cpu).into_iter().for_each(&mut add);
-    }
-    // A deadline task is off the run queue while it is throttled.
-    for one in blocked.throttling.iter().filter(|one| one.culprit.mechanism == Some(Mechanism::Deadline)) {
-        add(Charge { culprit: one.culprit.clone(), time: one.time, count: 0, matters: interval.is_material(one.time) });
     }
     let counted = |culprit, count: u64, cost: Duration| {
         let matters = cost > interval.watch.threshold || interval.is_material(times(cost, count));

@@ -98,13 +98,14 @@ fn throttling(mechanism: &str) -> Value {
 #[test]
 fn each_wait_goes_to_its_culprit_and_without_that_evidence_is_unexplained() {
     let short_runs = Tally { time: Duration::from_millis(500), count: 1000, longest: Duration::from_micros(500) };
-    let evidence: [(Change, &str); 9] = [
+    let evidence: [(Change, &str); 10] = [
         (&|case| case.stall(2, 300, 0.5, json!({"class": "host", "comm": "cron"})), "host cron"),
         (&|case| case.runs.push((Culprit::of_class(CulpritClass::Kernel), short_runs)), "kernel"),
         (&|case| case.stall(2, 300, 0.5, throttling("real_time")), "real-time throttling"),
         (&|case| case.stall(2, 300, 0.5, throttling("fair_server")), "throttling by the fair server"),
         (&|case| case.stall(2, 300, 0.5, throttling("forced_idle")), "throttling by forced idle"),
         (&|case| case.stall(2, 300, 0.5, throttling("cfs_quota")), "throttling by a CFS quota"),
+        (&|case| case.stall(2, 300, 0.5, throttling("deadline")), "deadline throttling"),
         (&|case| case.quota_throttled = Duration::from_millis(500), "throttling by a CFS quota"),
         (
             &|case| case.add_thread(thread(11, "logger", 0.0, 0.5)),
@@ -164,14 +165,23 @@ fn a_long_wait_in_pieces_below_the_threshold_is_still_blamed() {
 }
 
 #[test]
+fn an_exec_probe_is_not_hidden_by_a_thread_that_wakes_often() {
+    let case = Case::waited(0.009).with(|case| {
+        case.sample["threads"][0]["arrivals"] = 2000.into();
+        case.add_thread(json!({"tid": 12, "comm": "curl", "ran": 0.009, "arrivals": 3, "cpus": "2", "is_exec": true}));
+    });
+    assert_eq!(case.blamed(), ["a task exec'd in its container: curl (pid 12) 9"]);
+}
+
+#[test]
 fn steal_and_throttling_are_taken_time() {
-    let case = Case::waited(0.0).with(|case| {
+    let case = Case::waited(0.25).with(|case| {
         case.load["2"] = load(0.25, 0.5);
         case.stall(2, 0, 0.25, throttling("deadline"));
     });
     let Account { promised, used, idle, taken, .. } = case.settle().account;
     assert_eq!([promised, used, idle, taken].map(|time| time.as_millis()), [4000, 1250, 2000, 750]);
-    assert_eq!(case.blamed(), ["steal 500", "deadline throttling 250"]);
+    assert_eq!(case.blamed(), ["deadline throttling 250", "steal 500"]);
     assert!(case.with(|case| case.load = json!({})).settle().not_seen.contains(&NotSeen::Steal));
 }
 

@@ -32,7 +32,12 @@ pub(super) fn attribute(interval: &Interval, blocked: &Blocked) -> Vec<Charge> {
     runners.sort_by_key(|thread| Reverse(thread.ran));
     let mut charges = Vec::new();
     for thread in interval.sample.threads.iter().filter(|thread| !thread.waited.is_zero()) {
-        let mut wait = Wait { interval, thread, left: thread.waited, charges: &mut charges };
+        let mut wait = Wait {
+            interval,
+            thread,
+            left: thread.waited.saturating_sub(blocked.yielded_by(thread)),
+            charges: &mut charges,
+        };
         wait.charge_blockers(&blocked.throttling);
         wait.charge_blockers(&blocked.stalls);
         wait.charge_blockers(&blocked.runs);
@@ -98,9 +103,11 @@ impl Wait<'_> {
             let mut culprit = self.interval.own(CulpritClass::Own, mechanism);
             (culprit.task.comm, culprit.task.pid) = (Some(named.comm.clone()), Some(named.tid));
             let threshold = self.interval.watch.threshold;
-            self.charge(culprit, share(explained, rival.ran, named_ran), |time| {
-                matters && (rank == 0 || time > threshold)
-            });
+            // An exec'd task whose turns are over the threshold has stalled the thread, however often that arrives.
+            let has_long_turns =
+                rival.is_exec && rival.ran > threshold.saturating_mul(rival.arrivals.try_into().unwrap_or(u32::MAX));
+            let is_blamed = |time| (matters && rank == 0) || (time > threshold && (matters || has_long_turns));
+            self.charge(culprit, share(explained, rival.ran, named_ran), is_blamed);
         }
     }
 

@@ -111,6 +111,9 @@ pub enum Mechanism {
     RealTime,
     #[strum(to_string = "deadline throttling")]
     Deadline,
+    /// It is never a cause, and only takes time out of a wait.
+    #[strum(to_string = "a deadline thread's own yield")]
+    Yield,
     #[strum(to_string = "throttling by the fair server")]
     FairServer,
     #[strum(to_string = "throttling by forced idle")]

@@ -62,6 +62,9 @@ pub enum NotSeen {
     Reclaim,
     #[strum(to_string = "steered packets")]
     Packets,
+    /// cgroup v1's freezer has no tracepoint.
+    #[strum(to_string = "freezes of under 2 s")]
+    ShortFreezes,
     /// How long SMIs and NMIs take. No probe can time these.
     #[strum(to_string = "firmware")]
     Firmware,

@@ -127,7 +127,13 @@ impl ContainerLog {
         let record = self.open.get_or_insert_with(|| {
             self.row.from = watch.from.clamp(now.checked_sub(LONGEST_ROW).unwrap_or(now), now);
             let first = Watch { seen: Disturbances::default(), ..watch.clone() };
-            WatchRecord { subject: container.subject.clone(), opened: now, watch: first, ..WatchRecord::default() }
+            WatchRecord {
+                subject: container.subject.clone(),
+                container_id: Some(container.id.clone()),
+                opened: now,
+                watch: first,
+                ..WatchRecord::default()
+            }
         });
         (record.judged, record.watch.until) = (now, watch.until);
         self.row.counts.add_counts(&watch.seen);

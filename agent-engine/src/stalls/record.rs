@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ledger::Ledger;
 use super::report::Period;
-use crate::ids::{Namespace, PodName};
+use crate::ids::{ContainerId, Namespace, PodName};
 use crate::journal::ClockReading;
 use crate::model::{FindingKind, Migration, Subject, Watch};
 use crate::sealed::{self, SealError};
@@ -26,6 +26,9 @@ pub(super) const QUIET_LIFE: Duration = Duration::from_mins(5);
 #[serde(default)]
 pub struct WatchRecord {
     pub subject: Subject,
+    /// Tells one run of the container from the next, so that the time between them is no gap in the watch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_id: Option<ContainerId>,
     /// When the record was begun, which tells it from the container's others.
     pub opened: Timestamp,
     /// The last judgement in it.

@@ -10,7 +10,7 @@ use super::ledger::{Key, RowPart};
 use super::record::{WatchRecord, WatchRecords};
 use crate::account::{MATERIAL_PART, share};
 use crate::cpuset::CpuSet;
-use crate::ids::ContainerName;
+use crate::ids::{ContainerId, ContainerName};
 use crate::model::{
     Account, CulpritClass, CulpritTotal, Disturbances, FindingKind, Migration, NotSeen, Sent, Stall, Subject, Tally,
 };
@@ -103,6 +103,9 @@ pub struct StallReport {
     pub accounted: Vec<Period>,
 }
 
+/// One run of one container.
+type ContainerRun<'a> = (&'a Subject, Option<&'a ContainerId>);
+
 /// The sums of a report that is being made.
 #[derive(Default)]
 struct Sums<'a> {
@@ -110,8 +113,8 @@ struct Sums<'a> {
     waits: CauseTotals,
     slowdowns: CauseTotals,
     stalls: CauseTotals,
-    watched: BTreeMap<&'a Subject, Vec<Period>>,
-    accounted: BTreeMap<&'a Subject, Vec<Period>>,
+    watched: BTreeMap<ContainerRun<'a>, Vec<Period>>,
+    accounted: BTreeMap<ContainerRun<'a>, Vec<Period>>,
 }
 
 /// There was no stall in the time that was watched, no other sign of trouble, and the kernel's count of waits agrees.
@@ -132,16 +135,15 @@ impl StallReport {
             for stall in watch.seen.stalls.iter().filter(|stall| period.touches(stall.at, stall.end())) {
                 report.stalls.push(ContainerStall { container: container.clone(), stall: stall.clone() });
             }
-            sums.watched.entry(&record.subject).or_default().push(Period { from: watch.from, to: watch.until });
+            let run = (&record.subject, record.container_id.as_ref());
+            sums.watched.entry(run).or_default().push(Period { from: watch.from, to: watch.until });
             if period.touches(watch.from.min(record.opened), record.judged) {
                 sums.counts.add_counts(&watch.seen);
                 report.add_details(record);
             }
-            for row in record.ledger.within(record.opened, period.widened(ROUNDING)) {
-                sums.accounted
-                    .entry(&record.subject)
-                    .or_default()
-                    .extend(row.account.map(|_| row.period.widened(ROUNDING)));
+            for row in record.ledger.within(record.opened, period.widened(ROUNDING)).filter(|row| row.account.is_some())
+            {
+                sums.accounted.entry(run).or_default().push(row.period.widened(ROUNDING));
             }
             record.ledger.within(record.opened, period).for_each(|row| report.add_row(&row, &mut sums));
             report.migrations.extend(record.migrations.iter().filter(|one| period.touches(one.at, one.at)).cloned());
@@ -207,9 +209,8 @@ impl StallReport {
         let is_in_period = |parts: &[Period]| {
             parts.iter().any(|part| part.within(self.period).is_some_and(|part| part.length() > 2 * EDGE))
         };
-        let has_all = watched
-            .iter()
-            .all(|(subject, parts)| accounted.contains_key(subject) || !is_in_period(&joined(parts.clone())));
+        let has_all =
+            watched.iter().all(|(run, parts)| accounted.contains_key(run) || !is_in_period(&joined(parts.clone())));
         self.watched = watched_for_all(watched.into_values()).filter_map(|part| part.within(self.period)).collect();
         let accounted = watched_for_all(accounted.into_values()).filter(|_| has_all);
         self.accounted =

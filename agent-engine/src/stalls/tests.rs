@@ -38,6 +38,13 @@ fn a_pod_is_watched_only_while_none_of_its_containers_has_a_gap() {
 }
 
 #[test]
+fn the_time_between_two_runs_of_a_container_is_no_gap() {
+    let run = |id: &str, from, until| WatchRecord { container_id: Some(id.into()), ..record("b", from, until) };
+    let lines = [record("a", 0, 40), run("1", 0, 10), run("2", 20, 40)].map(|record| record.line()).concat();
+    assert_eq!(report(lines.as_bytes(), -100).watched, [Period { from: at(0), to: at(40) }]);
+}
+
+#[test]
 fn a_record_that_is_written_twice_counts_once_and_follows_a_step_of_the_clock() {
     let mut stalled = record("a", 0, 30);
     stalled.watch.seen.add_stall(Stall::new(at(7), None, Duration::from_secs(1), Culprit::default()));

@@ -113,8 +113,9 @@ fn all_clear(explanation: &Explanation) -> String {
         let state = if explanation.is_past { "was not seen broken" } else { "holds" };
         let report = &explanation.stalls;
         let missing = report.not_seen.iter().filter(|what| what.bars_acquittal()).map(ToString::to_string);
-        let uncounted = report.period.length().saturating_sub(report.accounted_time());
-        let uncounted = (explanation.is_past && uncounted >= Duration::from_secs(1))
+        let asked = if explanation.is_past { report.period.length() } else { report.watched_time() };
+        let uncounted = asked.saturating_sub(report.accounted_time());
+        let uncounted = (uncounted >= Duration::from_secs(1))
             .then(|| format!("the kernel's count of waits, for {}", format_duration(uncounted)));
         let unseen = explanation
             .unseen

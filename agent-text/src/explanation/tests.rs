@@ -20,12 +20,18 @@ fn journal(changes: &[Change]) -> History {
     history
 }
 
+/// A ledger with one row for those five seconds, in which one of the two CPUs was idle.
+fn ledger(keys: &serde_json::Value, figures: &serde_json::Value) -> serde_json::Value {
+    json!({"keys": keys, "rows": [[0, 5000, [10_000_000, 5_000_000, 0], figures]]})
+}
+
 /// Those five seconds were watched for stalls, and this was seen.
 fn watched(mut seen: serde_json::Value) -> WatchRecords {
     let (from, until) = (held().at - Duration::from_secs(5), held().at);
     let watch = json!({"from": from, "until": until, "cpus": "2-3", "threshold_seconds": 0.000_02, "not_seen": ["interrupts", "firmware"]});
     seen.as_object_mut().unwrap().extend(watch.as_object().unwrap().clone());
-    let record = json!({"subject": held().containers[0].subject, "opened": from, "judged": until, "watch": seen});
+    let ledger = seen.as_object_mut().unwrap().remove("ledger").unwrap_or(ledger(&json!([]), &json!([])));
+    let record = json!({"subject": held().containers[0].subject, "opened": from, "judged": until, "watch": seen, "ledger": ledger});
     let mut records = WatchRecords::default();
     records.extend([serde_json::from_value(record).unwrap()]);
     records
@@ -62,6 +68,26 @@ fn stalls_are_listed_with_their_culprits_as_text() {
     let timeline = format!("CPU 2  |{}▆{}|", "·".repeat(24), "·".repeat(35));
     assert!(list.contains("03:08:12.031200Z  4.0 ms  2") && list.contains(named) && list.contains(&timeline), "{list}");
     assert!(!crate::perfetto_trace(&explanation).contains('\x1b'));
+}
+
+#[test]
+fn the_headline_has_the_worst_cause_or_says_that_it_is_unknown() {
+    let exec = json!({"class": "own", "mechanism": "exec", "comm": "curl\x1b[2J"});
+    for (culprit, expected) in [
+        (json!({"class": "unexplained"}), "but it waited 3.3 s, cause unknown."),
+        (exec, r"but its threads waited 3.3 s because of a task exec'd in its container: curl\u{1b}[2J."),
+    ] {
+        let ledger = ledger(&json!([{"wait": {"culprit": culprit, "matters": true}}]), &json!([[0, 3_300_000, 0, 0]]));
+        let text = explanation_text(&explained(held(), Ok(journal(&[])), &watched(json!({"ledger": ledger}))));
+        assert!(text.lines().next().unwrap().ends_with(expected), "{text}");
+        assert!(text.contains("10.0 s promised: 5.0 s used, 5.0 s idle") && text.contains("next step"), "{text}");
+    }
+}
+
+#[test]
+fn a_record_without_the_kernels_count_clears_nothing() {
+    let text = explanation_text(&explained(held(), Ok(journal(&[])), &watched(json!({"ledger": {}}))));
+    assert!(text.contains("Not seen: the kernel's count of waits") && !text.contains("not the CPUs"), "{text}");
 }
 
 #[test]

@@ -44,7 +44,7 @@ use self::owners::Owners;
 pub(crate) use self::programs::SOURCES;
 pub use self::setup::ProbeSetup;
 use self::stalls::Stalls;
-pub(crate) use self::stalls::{TakenStalls, WatchedCpu};
+pub(crate) use self::stalls::{CpuStalls, TakenStalls, WatchedCpu};
 use self::sys::{Mapped, Table};
 use self::threads::ThreadReader;
 pub(crate) use self::threads::{OwnerThreads, ThreadReadings};

@@ -37,6 +37,9 @@ pub struct Work {
     /// Adds a thread on the first one's CPU, which each SIGUSR1 makes busy for this many seconds
     #[arg(long)]
     helper: Option<u64>,
+    /// Makes each thread call `sched_yield` after every millisecond of work, as a periodic deadline task does
+    #[arg(long)]
+    yields: bool,
     /// Adds a thread that sends packets over the loopback device as fast as it can
     #[arg(long)]
     flood: bool,
@@ -82,6 +85,7 @@ impl Work {
         for nth in 0..self.threads {
             let remaps = self.remap && nth == 0;
             let (cpu, fifo, duty) = (cpus.next(), self.fifo, self.duty);
+            let yields = self.yields;
             let turns = (self.repin && nth == 0).then(|| cpus.clone());
             spawn(move || {
                 place(cpu, fifo)?;
@@ -89,7 +93,13 @@ impl Work {
                     spin(Duration::from_secs(1));
                     place(Some(cpu), None)?;
                 }
-                if remaps { keep_remapping() } else { keep_busy(duty) }
+                if remaps {
+                    keep_remapping()
+                } else if yields {
+                    keep_yielding()
+                } else {
+                    keep_busy(duty)
+                }
             });
         }
         thread::sleep(self.seconds.map_or(Duration::MAX, Duration::from_secs_f64));
@@ -147,6 +157,13 @@ fn flood() -> anyhow::Result<()> {
     let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
     loop {
         socket.send_to(b"x", socket.local_addr()?)?;
+    }
+}
+
+fn keep_yielding() -> ! {
+    loop {
+        spin(Duration::from_millis(1));
+        thread::yield_now();
     }
 }
 

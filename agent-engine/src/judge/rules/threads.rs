@@ -12,7 +12,7 @@ use crate::judge::evidence::{Evidence, RuleOutput, named};
 use crate::model::Cause;
 use crate::model::FindingKind::{KernelWorkStarved, ThreadPinsLost};
 use crate::text::Text;
-use crate::time::{Duration, format_duration};
+use crate::time::{Duration, Timestamp, format_duration};
 use crate::view::{MaskSetter, OwnerSample, StarvedWork, ThreadSample};
 
 /// Time for a program to pin its threads again, as after a resize. It is two samples.
@@ -33,8 +33,12 @@ struct OwnerThreads {
     writer: Option<Cause>,
     /// Whether the cpuset or the online CPUs changed in that time.
     was_reset: bool,
+    /// Whether the container wrote a cpuset of its own children in that time.
+    has_own_writer: bool,
     effective: CpuSet,
     starved: Vec<StarvedWork>,
+    /// The end of the last sample that had its threads.
+    sampled: Timestamp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,7 +67,7 @@ impl ThreadWatch {
             let threads = self.0.entry(owner.id.clone()).or_default();
             threads.note_cpuset_changes(context, owner);
             if let Some(sample) = context.view.activity.samples.get(owner.id) {
-                threads.advance(sample);
+                threads.advance(sample, owner.promise);
             }
             if owner.is_judged() {
                 output.evidence.extend(threads.pins_lost(owner));
@@ -80,24 +84,32 @@ impl OwnerThreads {
         let write = writes.rfind(|write| {
             cgroup_path::is_within(cgroup, &write.cgroup) || cgroup_path::is_within(&write.cgroup, cgroup)
         });
+        let is_own = write.is_some_and(|write| cgroup_path::is_within(&write.writer.cgroup, cgroup));
+        let write = write.filter(|_| !is_own);
+        self.has_own_writer |= is_own;
         self.was_reset |= write.is_some() || self.effective != owner.container.effective;
         self.writer = write.map(|write| write.writer.clone()).or(self.writer.take());
         self.effective.clone_from(&owner.container.effective);
     }
 
-    fn advance(&mut self, sample: &OwnerSample) {
+    fn advance(&mut self, sample: &OwnerSample, promise: &CpuSet) {
         self.starved = sample.starved_work.iter().filter(|work| work.waiting >= STARVED_AFTER).cloned().collect();
         // A sample with no threads is a source that is down, and says nothing of their masks.
         if sample.threads.is_empty() {
             return;
         }
+        // The calls in a sample that was missed are not known.
+        let sees_calls =
+            std::mem::replace(&mut self.sampled, sample.until) == sample.from && sample.sees_affinity_calls;
         let mut earlier = std::mem::take(&mut self.masks);
         for thread in sample.threads.iter().filter(|thread| !thread.is_exec) {
             let Some(mask) = &thread.mask else { continue };
-            let next = self.next_state(earlier.remove(&thread.tid), thread, mask, sample.sees_affinity_calls);
+            let next = self.next_state(earlier.remove(&thread.tid), thread, mask, sees_calls && !self.has_own_writer);
+            // A mask off the promise was inherited, as from systemd's `CPUAffinity`, before the container was placed.
+            let next = next.filter(|state| matches!(state, NarrowMask::Lost(_)) || mask.is_subset(promise));
             self.masks.extend(next.map(|state| (thread.tid, state)));
         }
-        (self.writer, self.was_reset) = (None, false);
+        (self.writer, self.was_reset, self.has_own_writer) = (None, false, false);
     }
 
     fn next_state(

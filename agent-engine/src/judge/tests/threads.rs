@@ -60,6 +60,21 @@ fn a_mask_that_was_never_the_threads_own_cannot_be_lost() {
 }
 
 #[test]
+fn a_mask_that_changed_while_samples_were_missed_is_the_threads_own() {
+    let mut node = pinned(true);
+    let later = json!({"from": node.now, "threads": [{"tid": 41, "mask": "3"}], "sees_affinity_calls": true});
+    node.view.activity.samples.insert("du".into(), serde_json::from_value(later).unwrap());
+    assert_eq!(sample(node.wait(2), 4, "3", Value::Null, true).active(), []);
+}
+
+#[test]
+fn a_mask_from_before_the_container_was_placed_is_no_pin() {
+    let mut node = Node::new();
+    sample(node.write("du", "0-7", "runc"), 3, "0-1", Value::Null, true).write("du", "2-3", "runc");
+    assert!(!sample(&mut node, 4, "2-3", Value::Null, true).active().contains(&ThreadPinsLost));
+}
+
+#[test]
 fn work_is_starved_only_after_seconds() {
     let mut node = Node::new();
     for (waiting, expected) in [(0.95, vec![]), (4.0, vec![KernelWorkStarved])] {

@@ -174,6 +174,17 @@ mod tests {
     }
 
     #[test]
+    fn an_open_record_is_read_from_the_checkpoint_until_none_is_open() {
+        let dir = tempfile::tempdir().unwrap();
+        let (files, open) = (StallFiles::new(dir.path()), WatchRecord::default());
+        let count = |pod| files.read(Some(pod), Period::default(), &ClockReading::default()).unwrap().iter().count();
+        files.write_checkpoint(std::slice::from_ref(&open)).unwrap();
+        assert_eq!((count(open.pod_hash()), count(PodHash(1))), (1, 0));
+        files.write_checkpoint(&[]).unwrap();
+        assert_eq!(count(open.pod_hash()), 0);
+    }
+
+    #[test]
     fn later_files_are_read_only_while_they_can_tell_of_the_period() {
         let hour = |hour: i64| Timestamp::from_second(3600 * hour).unwrap();
         let clock = ClockReading { boot: "now".into(), ..ClockReading::default() };

@@ -67,7 +67,8 @@ impl UnwrittenStalls {
         Ok(())
     }
 
-    fn write_out(&self, files: &StallFiles) -> Result<(), InputError> {
+    /// Appends the closed records to their files, and returns those that were open at the same moment.
+    fn write_closed(&self, files: &StallFiles) -> Result<Vec<WatchRecord>, InputError> {
         let mut by_pod = BTreeMap::<PodHash, Vec<String>>::new();
         let (clock, pending) = (clock::reading(), self.lock());
         let (closed, open): (_, Vec<_>) =
@@ -82,7 +83,7 @@ impl UnwrittenStalls {
             self.lock().closed.drain(..closed.len());
         }
         let pruned = if closed.is_empty() { Ok(()) } else { files.prune() };
-        written.and_then(|()| files.write_checkpoint(&open)).and(pruned)
+        written.and(pruned).map(|()| open)
     }
 }
 
@@ -95,10 +96,13 @@ pub(crate) struct StallJournal {
 impl StallJournal {
     pub(crate) fn open(state_dir: &Path, unwritten: UnwrittenStalls, metrics: Metrics) -> io::Result<Self> {
         let (files, shared) = (StallFiles::new(state_dir), unwritten.clone());
-        let mut is_first = true;
+        let mut is_recovered = false;
         let writer = WriterThread::spawn("stalls", move || {
-            let recovered = if std::mem::take(&mut is_first) { shared.recover(&files) } else { Ok(()) };
-            let written = recovered.and(shared.write_out(&files));
+            let recovered = if is_recovered { Ok(()) } else { shared.recover(&files) };
+            is_recovered = recovered.is_ok();
+            // Until the last agent's checkpoint has been read, it is not written over.
+            let written =
+                shared.write_closed(&files).and_then(|open| recovered.and_then(|()| files.write_checkpoint(&open)));
             shared.lock().failure = written.err().map(|error| error.to_string().into());
         })?;
         Ok(Self { unwritten, metrics, writer })

@@ -18,6 +18,9 @@ use crate::probes::OwnerThreads;
 /// A signal can take this long to stop a thread, so a sample that soon after it proves nothing.
 const TAKES_EFFECT: Duration = Duration::from_millis(200);
 
+/// An exec'd thread counts as the workload's once it has run for this many nanoseconds.
+const WORKLOAD_RUNTIME: u64 = 1_000_000_000;
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Halted {
     Container,
@@ -29,8 +32,9 @@ struct Halt {
     since: Timestamp,
     /// When it was last known to hold.
     until: Timestamp,
-    /// It has a sender only if an event gave the true start.
     culprit: Culprit,
+    /// Whether events gave both its start and its end. Otherwise it was longer than it seems.
+    is_exact: bool,
 }
 
 #[derive(Default)]
@@ -42,8 +46,10 @@ pub(super) struct Halts {
 impl Halts {
     pub(super) fn advance(&mut self, read: &OwnerThreads, sample: &OwnerSample, cgroups: &Cgroups) {
         let is_exec = exec_test(read);
-        // Someone's suspended editor in a `kubectl exec` is no stall of the workload.
-        let workload = || read.living.iter().map(|(thread, _)| thread).filter(|thread| !is_exec(&thread.counters));
+        // Someone's suspended editor in a `kubectl exec` is no stall of the workload, but a poller that was started so is.
+        let is_workload =
+            |thread: &&ThreadEvent| !is_exec(&thread.counters) || thread.counters.runtime >= WORKLOAD_RUNTIME;
+        let workload = || read.living.iter().map(|(thread, _)| thread).filter(is_workload);
         let begin = |halted, name: TaskName, sender, since| {
             let culprit = match halted {
                 Halted::Container => Culprit::of_class(CulpritClass::Frozen),
@@ -52,11 +58,13 @@ impl Halts {
                     ..Culprit::of_class(CulpritClass::Stopped)
                 },
             };
-            Halt { since, until: since, culprit: Culprit { sender, ..culprit } }
+            Halt { since, until: since, culprit: Culprit { sender, ..culprit }, is_exact: false }
         };
         for (kind, ThreadEvent { at, thread, actor, counters, .. }) in &read.events {
             let (halted, begins) = match kind {
-                ThreadEventKind::Stop if !is_exec(counters) => (Halted::Process(thread.tgid), true),
+                ThreadEventKind::Stop if !is_exec(counters) || workload().any(|one| one.thread.tgid == thread.tgid) => {
+                    (Halted::Process(thread.tgid), true)
+                }
                 ThreadEventKind::Continue => (Halted::Process(thread.tgid), false),
                 ThreadEventKind::Freeze | ThreadEventKind::Thaw
                     if workload().any(|one| one.thread.cgroup == thread.cgroup) =>
@@ -69,7 +77,11 @@ impl Halts {
                 let sender = cgroups.task(actor.comm, actor.tgid, actor.cgroup);
                 self.open.entry(halted).or_insert_with(|| begin(halted, *thread, Some(sender), from_nanos(*at)));
             } else {
-                self.ended.extend(self.open.remove(&halted).map(|halt| Halt { until: from_nanos(*at), ..halt }));
+                self.ended.extend(self.open.remove(&halted).map(|halt| Halt {
+                    until: from_nanos(*at),
+                    is_exact: halt.culprit.sender.is_some(),
+                    ..halt
+                }));
             }
         }
         for thread in workload().filter(|thread| thread.counters.is_frozen != 0 || thread.counters.is_stopped != 0) {
@@ -95,7 +107,26 @@ impl Halts {
             ongoing,
             ..Stall::new(halt.since, None, between(halt.since, halt.until), halt.culprit.clone())
         };
-        // With no sender its start is not known, so it may have been longer than it seems.
-        halts.map(stall).filter(|stall| stall.length > threshold || stall.culprit.sender.is_none()).collect()
+        let is_stall = |&(halt, _): &(&Halt, bool)| !halt.is_exact || between(halt.since, halt.until) > threshold;
+        halts.filter(is_stall).map(stall).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_halt_that_is_known_to_be_short_is_no_stall() {
+        let halt = |is_exact| Halt {
+            since: Timestamp::UNIX_EPOCH,
+            until: Timestamp::UNIX_EPOCH,
+            culprit: Culprit::default(),
+            is_exact,
+        };
+        let stalls = |is_exact| {
+            Halts { ended: vec![halt(is_exact)], ..Halts::default() }.take_stalls(Duration::from_millis(1)).len()
+        };
+        assert_eq!([true, false].map(stalls), [0, 1]);
     }
 }

@@ -20,7 +20,7 @@ use super::health;
 use super::stalls::StallWatcher;
 use crate::config::NodeFlags;
 use crate::probes::{OwnedCpus, OwnerThreads, ThreadReadings, comm_text};
-use crate::sources::cgroups::MemoryStalls;
+use crate::sources::cgroups::{CgroupVersion, MemoryStalls};
 use crate::sources::smi::SmiCounter;
 use crate::sources::{optional, procfs, topology};
 use cli_common::input::InputError;
@@ -43,6 +43,8 @@ pub(super) struct AccountSampler {
 #[derive(Default)]
 struct OwnerCounters {
     at: Option<Timestamp>,
+    /// Whether that reading had no threads, so that there is nothing to count from.
+    was_blind: bool,
     threads: ThreadTracker,
     halts: Halts,
     memory: Option<MemoryStalls>,
@@ -98,11 +100,12 @@ impl AccountSampler {
                 .extend(steered.iter().flatten().filter(|&(&cpu, &count)| count > 0 && owned.cpus.contains(cpu)));
             sample.smis = smis.unwrap_or_default();
             // A running container has a thread, so with none the agent cannot see them.
-            let is_blind = threads.living.is_empty();
+            let is_blind = std::mem::replace(&mut counters.was_blind, threads.living.is_empty()) || counters.was_blind;
             let unseen = [
                 (NotSeen::Waits, is_blind || threads.dropped(EventGroup::Lifetime) > 0),
                 (NotSeen::Halts, is_blind || threads.dropped(EventGroup::Halt) > 0),
                 (NotSeen::Packets, steered.is_err()),
+                (NotSeen::ShortFreezes, cgroups.cgroupfs.version() == CgroupVersion::V1),
             ];
             sample.not_seen.extend(unseen.into_iter().filter_map(|(what, is_unseen)| is_unseen.then_some(what)));
             view.activity.samples.extend(earlier.map(|_| (id.clone(), sample)));
@@ -142,6 +145,8 @@ impl OwnerCounters {
             }
             Some((MemoryStalls::LimitHits(before), MemoryStalls::LimitHits(now))) => {
                 sample.memory_limit_hits = now.saturating_sub(before);
+                // Reclaim for the whole node leaves no count in the cgroup.
+                sample.not_seen.insert(NotSeen::Reclaim);
             }
             _ => drop(sample.not_seen.insert(NotSeen::Reclaim)),
         }

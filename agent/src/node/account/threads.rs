@@ -41,6 +41,8 @@ impl ThreadTracker {
         let sees_migrations = view.is_up(Source::MigrationProbes) && read.dropped(EventGroup::Migration) == 0;
         let is_exec = exec_test(read);
         let mut setters = std::mem::take(&mut self.setters);
+        // A thread that is moved to a child cgroup, as KubeVirt's are, gets that one's cpuset by design.
+        setters.extend(of_kind(read, ThreadEventKind::Join).map(|join| (join.thread.tid, MaskSetter::Itself)));
         for call in of_kind(read, ThreadEventKind::SetAffinity) {
             // For this event the counters are the caller's.
             let is_own = owned.cgroups.contains(&CgroupId(call.actor.cgroup)) && !is_exec(&call.counters);
@@ -52,6 +54,8 @@ impl ThreadTracker {
         setters.extend(self.setters.clone());
 
         let mut earlier = std::mem::take(&mut self.last);
+        // A thread that is exiting during one reading is in neither list, and its exit comes with the next.
+        self.last.extend(earlier.iter().filter(|(_, thread)| from_nanos(thread.at) >= sample.from));
         for join in of_kind(read, ThreadEventKind::Join) {
             self.last.insert(identity(join), *earlier.entry(identity(join)).or_insert(*join));
         }

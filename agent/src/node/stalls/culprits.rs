@@ -79,7 +79,7 @@ impl Culprits<'_> {
             }
             Some(CulpritKind::CfsQuota) => return throttled(Mechanism::CfsQuota),
             Some(CulpritKind::RealTime) => return throttled(Mechanism::RealTime),
-            Some(CulpritKind::Deadline) => return throttled(Mechanism::Deadline),
+            Some(CulpritKind::Deadline | CulpritKind::DeadlineYield) => return throttled(Mechanism::Deadline),
             Some(CulpritKind::FairServer) => return throttled(Mechanism::FairServer),
             Some(CulpritKind::ForcedIdle) => return throttled(Mechanism::ForcedIdle),
             None => (CulpritClass::Unlisted, None),

@@ -6,9 +6,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 
 use agent_common::stalls::StallRecord;
+use agent_engine::account::Mechanism;
 use agent_engine::cpuset::Cpu;
 use agent_engine::ids::{ContainerId, PodRef};
 use agent_engine::stalls::{Culprit, CulpritClass, NotSeen, Sent, SentKind, Stall, StallSettings, Tracing, Watch};
+use agent_engine::status::Tally;
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{NodeView, Source, SourceState, UnlistedThrottling};
 
@@ -16,7 +18,7 @@ use self::culprits::{Culprits, IDLE_KICK, RecentSends};
 use super::cgroups::Cgroups;
 use super::health;
 use crate::clock::{self, from_nanos};
-use crate::probes::{OwnedCpus, Probes, TakenStalls, WatchedCpu};
+use crate::probes::{CpuStalls, OwnedCpus, Probes, TakenStalls, WatchedCpu};
 
 /// Of the work items that were last queued for each CPU.
 const WORK_KEPT: usize = 16;
@@ -119,16 +121,7 @@ impl StallWatcher {
                 if found.unlisted.count > 0 {
                     watch.seen.add_unlisted(&Culprit::of_class(CulpritClass::Unlisted), found.unlisted);
                 }
-                let mut tally = found.unlisted_throttling;
-                tally.time += found.shorter_throttling;
-                if !tally.time.is_zero() {
-                    let culprit =
-                        culprits.of(cpu, &StallRecord { culprit: found.latest_throttle, ..StallRecord::default() });
-                    if tally.count > 0 {
-                        watch.seen.add_unlisted(&culprit, found.unlisted_throttling);
-                    }
-                    view.activity.throttling.push(UnlistedThrottling { cpu, culprit, tally });
-                }
+                add_unlisted_throttling(cpu, found, &culprits, &mut watch, &mut view.activity.throttling);
                 watch.seen.shorter += found.shorter + found.shorter_throttling;
                 for (key, total) in taken.sends.iter().filter(|(key, _)| key.cpu == cpu.number()) {
                     let sent = culprits.sent(key, total);
@@ -157,6 +150,28 @@ impl StallWatcher {
             self.until.insert(id.clone(), watch.until);
             view.activity.watches.insert(id.clone(), watch);
         }
+    }
+}
+
+/// Gives the account the throttling that is in no listed stall. The latest throttling stands for its culprit.
+fn add_unlisted_throttling(
+    cpu: Cpu,
+    found: &CpuStalls,
+    culprits: &Culprits,
+    watch: &mut Watch,
+    all: &mut Vec<UnlistedThrottling>,
+) {
+    let latest = || culprits.of(cpu, &StallRecord { culprit: found.latest_throttle, ..StallRecord::default() });
+    let tally = Tally { time: found.unlisted_throttling.time + found.shorter_throttling, ..found.unlisted_throttling };
+    if tally.count > 0 {
+        watch.seen.add_unlisted(&latest(), found.unlisted_throttling);
+    }
+    if !tally.time.is_zero() {
+        all.push(UnlistedThrottling { cpu, culprit: latest(), tally });
+    }
+    if !found.yielded.is_zero() {
+        let culprit = Culprit { mechanism: Some(Mechanism::Yield), ..latest() };
+        all.push(UnlistedThrottling { cpu, culprit, tally: Tally::of(found.yielded) });
     }
 }
 

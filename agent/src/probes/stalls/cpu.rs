@@ -1,7 +1,7 @@
 //! Reads one CPU's stalls from its slot, and works out for what time they are all there.
 
 use agent_common::order;
-use agent_common::stalls::{InterruptLevel, RawCulprit, StallRecord, StallSlot, StallTable};
+use agent_common::stalls::{CulpritKind, InterruptLevel, RawCulprit, StallRecord, StallSlot, StallTable};
 use agent_engine::status::Tally;
 use agent_engine::time::Duration;
 
@@ -20,6 +20,8 @@ pub(crate) struct CpuStalls {
     pub shorter_throttling: Duration,
     /// The latest throttling's culprit, which stands in for those of the two totals above.
     pub latest_throttle: RawCulprit,
+    /// What deadline threads gave up of their periods.
+    pub yielded: Duration,
     /// From the start of the unbroken watch, to when a stall may have begun that is not known yet.
     pub covered: Option<(u64, u64)>,
 }
@@ -32,6 +34,8 @@ pub(super) struct CpuReader {
     /// `None` while a foreign task that came before the watch may still have the CPU.
     covered_since: Option<u64>,
     tables: [TableReader; 4],
+    /// The yielded time that has been reported.
+    yielded: u64,
 }
 
 #[derive(Default)]
@@ -62,7 +66,11 @@ impl CpuReader {
         let (mut found, threshold) = (CpuStalls::default(), slot.threshold.get());
         let open_before = slot.episode.began.get();
         let [tasks, soft, hard, throttles] = &mut self.tables;
-        let open_throttle = slot.throttle.ongoing(now);
+        let (yielded, mut open_throttle) = (slot.throttle.yielded.get(), slot.throttle.ongoing(now));
+        let open_yield = open_throttle.take_if(|open| open.culprit.kind == CulpritKind::DeadlineYield as u32);
+        let open_yield = open_yield.filter(|open| open.began > slot.watched_since.get()).map_or(0, |open| open.nanos);
+        let yielded = yielded.saturating_add(open_yield).max(self.yielded);
+        found.yielded = Duration::from_nanos(yielded - std::mem::replace(&mut self.yielded, yielded));
         // A burst goes from its place to the table, so read in that order it cannot be missed.
         let mut is_whole = soft.read_burst(&slot.soft, threshold, now, &mut found);
         is_whole &= hard.read_burst(&slot.hard, threshold, now, &mut found);

@@ -80,7 +80,7 @@ fn reported(stalls: &[StallRecord]) -> Vec<(u64, u64, u32)> {
 }
 
 #[test]
-fn strangers_in_a_row_are_one_stall_and_the_longest_is_the_culprit() {
+fn foreign_tasks_in_a_row_are_one_stall_and_the_longest_is_the_culprit() {
     let mut cpu = Cpu::running(OWNER);
     for (at, to) in [(10, 7), (11, 8), (19, 9)] {
         cpu.switch(at * MS, to, None);
@@ -114,7 +114,7 @@ fn a_stall_ends_when_the_owner_is_moved_to_another_cpu() {
 }
 
 #[test]
-fn nothing_is_vouched_for_while_a_stranger_from_before_the_watch_runs() {
+fn nothing_is_covered_while_a_foreign_task_from_before_the_watch_runs() {
     let mut cpu = Cpu::running(7);
     assert_eq!(cpu.read(10 * MS).covered, None);
     cpu.switch(15 * MS, OWNER, None);
@@ -122,7 +122,7 @@ fn nothing_is_vouched_for_while_a_stranger_from_before_the_watch_runs() {
 }
 
 #[test]
-fn a_burst_of_interrupts_is_told_once_though_no_other_follows() {
+fn a_burst_of_interrupts_is_reported_once_though_no_other_follows() {
     let mut cpu = Cpu::running(OWNER);
     (0..100).map(|nth| 10 * MS + nth * 40_000).for_each(|at| cpu.interrupt(24, at, at + 30_000));
     assert_eq!(reported(&cpu.read(14 * MS).ongoing), [(10, 3, 24)]);
@@ -136,7 +136,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn each_burst_is_told_once_whenever_it_is_read(reads in prop::collection::vec(0..3_u64, 1..8)) {
+    fn each_burst_is_reported_once_whenever_it_is_read(reads in prop::collection::vec(0..3_u64, 1..8)) {
         let (mut cpu, mut listed, mut expected) = (Cpu::running(OWNER), Vec::new(), Vec::new());
         for (began, reads) in (10..).step_by(10).zip(reads) {
             cpu.interrupt(24, began * MS, (began + 2) * MS);

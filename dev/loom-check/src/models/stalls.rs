@@ -22,7 +22,7 @@ fn stall(slot: &StallSlot, nanos: u64) {
 }
 
 /// Whether, once the probe is at rest, the stalls of these lengths were each reported once and whole.
-fn told_once(slot: &StallSlot, mut reader: CpuReader, mut reported: Vec<StallRecord>, lengths: &[u64]) -> bool {
+fn reported_once(slot: &StallSlot, mut reader: CpuReader, mut reported: Vec<StallRecord>, lengths: &[u64]) -> bool {
     let last = reader.read(slot, None, NOW);
     reported.extend(last.ended);
     reported.sort_by_key(|stall| stall.nanos);
@@ -35,7 +35,7 @@ pub(super) fn flipped_table() -> bool {
     let (slot, mut reader) = (watched(), CpuReader::default());
     stall(&slot, 10);
     let first = side_by_side(&slot, |slot| stall(slot, 20), |slot| reader.read(slot, None, NOW));
-    first.unlisted.count == 0 && told_once(&slot, reader, first.ended, &[10, 20])
+    first.unlisted.count == 0 && reported_once(&slot, reader, first.ended, &[10, 20])
 }
 
 /// Whether a stall that ends while the agent empties a half and swaps back to it is reported once.
@@ -53,7 +53,7 @@ pub(super) fn emptied_table() -> bool {
         },
     );
     let elsewhere = slot.tasks.take(|stall| reported.push(stall));
-    elsewhere.count == 0 && told_once(&slot, CpuReader::default(), reported, &[10, 20])
+    elsewhere.count == 0 && reported_once(&slot, CpuReader::default(), reported, &[10, 20])
 }
 
 pub(super) fn burst_is_read_whole() -> bool {

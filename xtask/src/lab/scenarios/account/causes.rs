@@ -40,7 +40,7 @@ pub(super) fn each_with_its_twin(lab: &Lab) -> Result<()> {
             Fault::Freeze | Fault::Stop => {
                 ensure!((worst.seconds / f64::from(SECONDS) - 1.0).abs() < AGREEMENT, "{worst:?}");
             }
-            Fault::Deadline => ensure!(worst.seconds > 0.4 * f64::from(SECONDS), "{worst:?}"),
+
             _ => ensure_agrees(lab, &format!("{fault:?}"), &staged, &answer)?,
         }
     }
@@ -125,9 +125,7 @@ pub(super) fn random_mix(lab: &Lab) -> Result<()> {
         );
         waited += answer.account.waited.as_secs_f64();
         kernels += staged.waited.as_secs_f64();
-        if fault.is_in_schedstat() {
-            right += answer.stalls.waits.iter().filter(is_right).map(|wait| wait.seconds).sum::<f64>();
-        }
+        right += answer.stalls.waits.iter().filter(is_right).map(|wait| wait.seconds).sum::<f64>();
     }
     let figures =
         format!("waited {waited:.1} s, schedstat {kernels:.1} s, to the right culprit {:.1}%", 100.0 * right / waited);

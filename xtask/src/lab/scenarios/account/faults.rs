@@ -83,10 +83,6 @@ impl Fault {
         Self::Stop,
     ];
 
-    pub(super) fn is_in_schedstat(self) -> bool {
-        !matches!(self, Self::Deadline | Self::Freeze | Self::Stop)
-    }
-
     pub(super) fn is_blamed_by(self, culprit: &Culprit, guest: Guest) -> bool {
         let is = |comm: &str| culprit.task.comm == Some(comm.into());
         let by_shell = culprit.sender.as_ref().is_some_and(|sender| sender.comm == Some("sh".into()));

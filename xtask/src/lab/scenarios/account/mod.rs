@@ -20,6 +20,8 @@ pub const SCENARIOS: &[Scenario] = &[
     tuned("account-counters-on-rt", Guest::Realtime, causes::counted),
     tuned("account-threads-on-6.1", Guest::OldTuned, threads::pins_and_starved_work),
     tuned("account-threads-on-rt", Guest::Realtime, threads::pins_and_starved_work),
+    tuned("account-yield-on-6.1", Guest::OldTuned, quiet::deadline_thread_that_yields),
+    tuned("account-yield-on-rt", Guest::Realtime, quiet::deadline_thread_that_yields),
     tuned("account-random-mix", Guest::OldTuned, causes::random_mix),
     tuned("account-quiet-pods", Guest::Realtime, quiet::are_acquitted),
     tuned("account-outlives-the-agent", Guest::Isolcpus, quiet::outlives_the_agent),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::faults::{AGENT_FLAGS, Fault, Poller, Staged, note, start_agent};
+use super::faults::{AGENT_FLAGS, Fault, Poller, Staged, ensure_acquitted, note, stage, start_agent};
 use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 
@@ -42,6 +42,19 @@ pub(super) fn are_acquitted(lab: &Lab) -> Result<()> {
         ensure!(answers.len() <= 1, "{pod}: {answers:#?}");
     }
     lab.ensure_no_violation()
+}
+
+/// `schedstat` counts the rest of each period that such a thread yields, though the thread chose that.
+pub(super) fn deadline_thread_that_yields(lab: &Lab) -> Result<()> {
+    let pod = lab.run(&Pod::exclusive("owner", 2, "--threads 1 --spread --yields"))?;
+    start_agent(lab, "", &["owner"])?;
+    let pid = lab.read(&pod.file("cgroup.procs"))?;
+    lab.sh(&format!("chrt -d -T 250000000 -P 500000000 -p 0 $(ls /proc/{pid}/task | grep -vx {pid})"))?;
+    let staged = stage(lab, &pid, "sleep 4")?;
+    let answer = staged.explain(lab, "owner")?;
+    note(lab, &format!("schedstat {:?}, waited {:?}", staged.waited, answer.account.waited))?;
+    ensure!(answer.account.idle > answer.account.promised.mul_f64(0.7), "it does not yield: {answer:#?}");
+    ensure_acquitted(lab, "owner")
 }
 
 pub(super) fn outlives_the_agent(lab: &Lab) -> Result<()> {
