@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::SystemTime;
 
+use agent_engine::account::{Account, AccountSlice, Charge};
 use agent_engine::journal::{ClockReading, Recorder};
 use agent_engine::stalls::{Culprit, CulpritClass, PodHash, Stall, Watch, WatchLog};
 use agent_engine::status::{ContainerStatus, StallStatus, Status, Subject, Verdict};
@@ -16,15 +17,16 @@ use crate::report::{Report, in_turns, ratios, real};
 
 const MIB: usize = 1 << 20;
 const DAY: u64 = 24 * 3600;
-/// This many pods, with sixteen files each, fill the node's disk quota for stalls.
+/// This many pods, each with a day of stalls, are the full journal.
 const PODS: u32 = 8;
 
 /// Measures a day's stall records, and times `report` and `explain` on a full journal and on its newest files alone.
 pub fn measure(binary: &Path, report: &mut Report) -> Result<()> {
     let clock = pinwarden::clock::reading();
-    let day = stall_records(0, DAY, &clock)?;
-    let bytes: usize = day.iter().map(|(_, line)| line.len()).sum();
-    report.add("stalls_mib_per_day", &[real(bytes as u64) / real(MIB as u64)]);
+    for (key, stalls_each_second) in [("account_mib_per_day", 0), ("stalls_mib_per_day", 20)] {
+        let bytes: usize = stall_records(0, stalls_each_second, &clock)?.iter().map(|(_, line)| line.len()).sum();
+        report.add(key, &[real(bytes as u64) / real(MIB as u64)]);
+    }
 
     let (full, newest) = (tempfile::tempdir()?, tempfile::tempdir()?);
     write_stalls([full.path(), newest.path()], &clock)?;
@@ -59,13 +61,13 @@ fn owner(pod: u32) -> Result<ContainerStatus> {
     })
 }
 
-/// The timestamped journal lines of a pod with twenty stalls in each of the last `seconds`.
-fn stall_records(pod: u32, seconds: u64, clock: &ClockReading) -> Result<Vec<(Timestamp, String)>> {
+/// The timestamped journal lines of a pod over the last day.
+fn stall_records(pod: u32, stalls_each_second: u64, clock: &ClockReading) -> Result<Vec<(Timestamp, String)>> {
     let (mut log, mut lines, owner) = (WatchLog::default(), Vec::new(), owner(pod)?);
     let mut culprit = Culprit::of_class(CulpritClass::Host);
     (culprit.task.comm, culprit.task.cgroup) =
         (Some("logrotate".into()), Some("/system.slice/logrotate.service".into()));
-    for at in (0..seconds).rev().map(|ago| clock.now - Duration::from_secs(ago)) {
+    for at in (0..DAY).rev().map(|ago| clock.now - Duration::from_secs(ago)) {
         let (mut watch, mut stalls) = (Watch::default(), StallStatus::default());
         (watch.from, watch.until, watch.cpus) = (at - Duration::from_secs(1), at, owner.promise.clone());
         let stall = |nth: u64| {
@@ -76,8 +78,9 @@ fn stall_records(pod: u32, seconds: u64, clock: &ClockReading) -> Result<Vec<(Ti
                 culprit.clone(),
             )
         };
-        watch.seen.stalls.extend((1..=20).map(stall));
+        watch.seen.stalls.extend((1..=stalls_each_second).map(stall));
         stalls.latest = Some(watch);
+        stalls.latest_slice = (at.as_second() % 2 == 0).then(|| quiet_slice(at));
         let containers = vec![ContainerStatus { stalls: Some(stalls), ..owner.clone() }];
         let closed = log.advance(&Status { at, containers, ..Status::default() });
         lines.extend(closed.into_iter().map(|record| (at, record.dated(clock).line())));
@@ -85,16 +88,29 @@ fn stall_records(pod: u32, seconds: u64, clock: &ClockReading) -> Result<Vec<(Ti
     Ok(lines)
 }
 
-/// Writes stall files: as many as the agent retains into `dirs[0]`, and only each pod's newest into `dirs[1]`.
+/// Two seconds of a pod that waited briefly for a kworker, and for its own wake-ups.
+fn quiet_slice(until: Timestamp) -> AccountSlice {
+    let (length, wait) = (Duration::from_secs(2), Duration::from_micros(120));
+    let charge = |class| Charge { culprit: Culprit::of_class(class), time: wait, ..Charge::default() };
+    AccountSlice {
+        from: until - length,
+        until,
+        account: Account { promised: length, idle: length / 3, taken: wait, ..Account::default() },
+        waits: [CulpritClass::Kernel, CulpritClass::Unexplained].map(charge).into(),
+        ..AccountSlice::default()
+    }
+}
+
+/// Writes stall files: all of a day's into `dirs[0]`, and only each pod's newest into `dirs[1]`.
 fn write_stalls(dirs: [&Path; 2], clock: &ClockReading) -> Result<()> {
     for pod in 0..PODS {
-        let (lines, subject) = (stall_records(pod, DAY, clock)?, owner(pod)?.subject);
+        let (lines, subject) = (stall_records(pod, 20, clock)?, owner(pod)?.subject);
         let per_file = MIB / 2 / lines[lines.len() - 1].1.len();
-        for (age, chunk) in lines.rchunks(per_file).take(16).enumerate() {
+        for (age, chunk) in lines.rchunks(per_file).take(64).enumerate() {
             for dir in &dirs[..if age == 0 { 2 } else { 1 }] {
                 fs::create_dir_all(dir.join("stalls"))?;
                 let hash = PodHash::of(&subject.namespace, &subject.pod).0;
-                let mut file = File::create(dir.join(format!("stalls/{hash:08x}.{}.jsonl", 15 - age)))?;
+                let mut file = File::create(dir.join(format!("stalls/{hash:08x}.{}.jsonl", 63 - age)))?;
                 chunk.iter().try_for_each(|(_, line)| file.write_all(line.as_bytes()))?;
                 file.set_modified(SystemTime::UNIX_EPOCH + between(Timestamp::UNIX_EPOCH, chunk[chunk.len() - 1].0))?;
             }
