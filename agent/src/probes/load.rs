@@ -56,8 +56,7 @@ pub enum ProbeError {
 
 impl ProbeError {
     fn load(error: &(dyn Error + 'static)) -> Self {
-        let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
-        if causes(error).any(|cause| cause.downcast_ref().is_some_and(denied)) {
+        if is_denied(error) {
             return Self::NotPermitted;
         }
         Self::Load(brief(error))
@@ -184,7 +183,12 @@ impl Programs {
             Some(Program::KProbe(program)) => program.load().and_then(|()| program.attach(info.hook, 0)),
             _ => Err(ProgramError::UnexpectedProgramType),
         };
-        attached.map_err(|error| self.unsupported.entry(info.source).or_insert(refusal(info, &error)).clone())?;
+        let explain = |error: ProgramError| match refusal(info, &error) {
+            // Debian's and Ubuntu's kernel.perf_event_paranoid above 2 refuses perf events to CAP_PERFMON.
+            why if is_denied(&error) => format!("{why}: on this kernel a kprobe needs CAP_SYS_ADMIN").into(),
+            why => why,
+        };
+        attached.map_err(|error| self.unsupported.entry(info.source).or_insert(explain(error)).clone())?;
         self.working.insert(info.name, None);
         Ok(())
     }
@@ -338,6 +342,11 @@ fn load_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), Pro
 
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
+}
+
+fn is_denied(error: &(dyn Error + 'static)) -> bool {
+    let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
+    causes(error).any(|cause| cause.downcast_ref().is_some_and(denied))
 }
 
 /// The innermost cause, with the verifier's objection if it had one.

@@ -18,7 +18,8 @@ shield: []
 
 # false keeps only the capabilities that the agent uses.
 privileged: true
-# With `privileged: false`, also grants CAP_SYS_ADMIN, so that a cpuset's writer is named on real-time nodes too.
+# With `privileged: false`, also grants CAP_SYS_ADMIN, so that a cpuset's writer is named on real-time nodes too, and
+# whoever changes a thread's mask on Debian and Ubuntu.
 sysAdmin: false
 # How the writer of a cpuset is named.
 #   auto      fexit where it cannot wait on a promised CPU; else fanotify; else the writer is not named

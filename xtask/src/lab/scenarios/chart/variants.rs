@@ -1,6 +1,7 @@
 //! The least-privilege variant, on the pod network, in the modes that write.
 
 use agent_engine::status::Verdict;
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 
 use super::release::{EVERY_CPU, NAMESPACE, Release, catches_a_drift, wait_for_every_source};
@@ -33,6 +34,7 @@ pub fn other_platforms(lab: &Lab) -> Result<()> {
     let held = lab.sh("for p in /proc/[0-9]*; do grep -qsx pinwarden $p/comm && grep CapEff $p/status; done; true")?;
     let capabilities = u64::from_str_radix(held.split_whitespace().last().unwrap_or_default(), 16)?;
     ensure!(capabilities & CAP_SYS_ADMIN != 0 && capabilities.count_ones() == 5, "the agent has {held}");
+    wait_until("the kprobe is attached", || Ok(lab.status()?.sources[&Source::AffinityProbes] == SourceState::Up))?;
 
     release.upgrade("image.architectures={s390x}")?;
     wait_until("the node has no agent", || {
