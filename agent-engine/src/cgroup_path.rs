@@ -3,6 +3,8 @@
 //! The match is on the pod's component, not on a prefix or a depth, which differ with the cgroup driver, the runtime
 //! and kubelet's `cgroupRoot`. The outermost pod wins: whatever a workload names its own cgroups, they stay its own.
 
+use serde::{Deserialize, Serialize};
+
 use crate::ids::{CgroupPath, ContainerId, PodUid};
 
 const CONTAINER_ID_DIGITS: usize = 64;
@@ -20,6 +22,14 @@ pub enum CgroupKind {
     Helper(PodUid),
     /// A container's cgroup, which is `root`, or one below it. Sandboxes look the same.
     Container { pod: PodUid, id: ContainerId, root: CgroupPath },
+}
+
+/// The cgroup that holds all pods of a `QoS` class. Guaranteed pods have none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum QosSlice {
+    Burstable,
+    BestEffort,
 }
 
 /// Finds the pod and the container that a cgroup belongs to, if any.
@@ -73,12 +83,28 @@ pub fn is_within(path: &CgroupPath, ancestor: &CgroupPath) -> bool {
 
 /// Whether a pod's cgroup, or one below it, is a Guaranteed pod's: the other QoS classes have a level of their own.
 pub fn is_guaranteed(path: &CgroupPath) -> bool {
-    // A systemd slice repeats the names of the levels above it.
-    let is_level = |name: &str| {
+    qos_slice(path).is_none()
+}
+
+/// The `QoS` slice that `path` is, or lies in.
+pub fn qos_slice(path: &CgroupPath) -> Option<QosSlice> {
+    path.raw().split('/').find_map(|name| {
+        // A systemd slice repeats the names of the levels above it.
         let below_kubepods = name.split_once("kubepods-").and_then(|(_, rest)| rest.split(['-', '.']).next());
-        QOS_LEVELS.contains(&below_kubepods.unwrap_or(name))
-    };
-    !path.raw().split('/').any(is_level)
+        let level = QOS_LEVELS.iter().position(|&level| level == below_kubepods.unwrap_or(name))?;
+        Some([QosSlice::Burstable, QosSlice::BestEffort][level])
+    })
+}
+
+/// Whether `path` is a `QoS` slice itself, directly below `kubepods`.
+pub fn is_qos_slice(path: &CgroupPath) -> bool {
+    let is_kubepods = |above: CgroupPath| above.raw().trim_end_matches(".slice").ends_with("kubepods");
+    qos_slice(path).is_some() && parent(path).is_some_and(is_kubepods) && classify(path) == CgroupKind::Host
+}
+
+/// Whether CRI-O made the container whose cgroup this is.
+pub fn is_crios(path: &CgroupPath) -> bool {
+    path.raw().contains("/crio-")
 }
 
 pub fn is_container_id(text: &str) -> bool {

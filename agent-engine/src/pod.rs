@@ -16,6 +16,7 @@ pub(crate) const NOISE_BUDGET_ANNOTATION: &str = "pinwarden.io/noise-budget";
 pub(crate) const REPAIR_ANNOTATION: &str = "pinwarden.io/repair";
 pub(crate) const SHRINK_NOTICE_ANNOTATION: &str = "pinwarden.io/shrink-notice";
 pub(crate) const STALL_THRESHOLD_ANNOTATION: &str = "pinwarden.io/stall-threshold";
+const BIND_MEMORY_ANNOTATION: &str = "pinwarden.io/bind-memory";
 pub const CPUS_ASSIGNED_CONDITION: &str = "pinwarden.io/CPUsAssigned";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
@@ -23,8 +24,11 @@ const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 /// OpenShift's annotation prefix, followed by the name of a workload such as `management`.
 const WORKLOAD_TARGET_PREFIX: &str = "target.workload.openshift.io/";
 /// CRI-O's annotation prefix, followed by the name of a container.
-const SHARED_CPUS_PREFIX: &str = "cpu-shared.crio.io/";
-const SHARED_CPUS_ON: &str = "enable";
+pub const SHARED_CPUS_PREFIX: &str = "cpu-shared.crio.io/";
+pub const SHARED_CPUS_ON: &str = "enable";
+/// The annotations for which CRI-O tunes a container's CPUs as it starts. Each may end in `/CONTAINER`.
+const CRIO_TUNING: [&str; 4] =
+    ["cpu-load-balancing.crio.io", "irq-load-balancing.crio.io", "cpu-c-states.crio.io", "cpu-freq-governor.crio.io"];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -67,7 +71,11 @@ pub struct PodSpec {
     pub priority: Option<i32>,
     pub scale_down_grace_period_seconds: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub termination_grace_period_seconds: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_class_name: Option<Text>,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub resource_claims: Vec<PodClaim>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -109,6 +117,24 @@ pub struct Resources {
     pub requests: ResourceList,
     #[serde(deserialize_with = "or_default")]
     pub limits: ResourceList,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<ClaimUse>,
+}
+
+/// A pod's name for a `ResourceClaim`. For a claim from a template, only the pod's status has the claim's own name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodClaim {
+    pub name: Text,
+    pub resource_claim_name: Option<Text>,
+}
+
+/// A container's use of a claim: of one request in it, or else of all.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClaimUse {
+    pub name: Text,
+    pub request: Option<Text>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,6 +164,8 @@ pub struct PodStatus {
     pub ephemeral_container_statuses: Vec<ContainerReport>,
     /// What kubelet granted of the pod-level budget.
     pub allocated_resources: ResourceList,
+    #[serde(deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub resource_claim_statuses: Vec<PodClaim>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -242,6 +270,16 @@ impl Pod {
         })
     }
 
+    /// The first annotation by which the pod has CRI-O tune its CPUs, if any.
+    pub(crate) fn crio_tuning(&self) -> Option<&Text> {
+        self.metadata.annotations.keys().find(|name| is_crio_tuning(name.raw()))
+    }
+
+    /// Whether the pod asks for its memory to be bound to the NUMA nodes of its CPUs.
+    pub(crate) fn asks_to_bind_memory(&self) -> bool {
+        self.annotation(BIND_MEMORY_ANNOTATION).is_some_and(|value| value.raw().trim() == "true")
+    }
+
     /// Whether the pod opts out of repair with `pinwarden.io/repair: off`.
     pub(crate) fn refuses_repair(&self) -> bool {
         self.annotation(REPAIR_ANNOTATION).is_some_and(|value| value.raw().trim() == "off")
@@ -318,6 +356,10 @@ impl Pod {
     }
 }
 
+fn is_crio_tuning(annotation: &str) -> bool {
+    CRIO_TUNING.contains(&annotation.split('/').next().unwrap_or(annotation))
+}
+
 /// Deserializes `null` as the default, since manifests often have a key with no value.
 fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
@@ -333,6 +375,11 @@ fn known_annotations<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTree
             true
         }
         name if name.starts_with(SHARED_CPUS_PREFIX) => value.raw() == SHARED_CPUS_ON,
+        name if is_crio_tuning(name) => {
+            // Load balancing that stays on is no tuning.
+            let value = std::mem::take(value);
+            !(name.contains("load-balancing") && ["enable", "false"].contains(&value.raw()))
+        }
         name => name.starts_with("pinwarden.io/") || name == MIRROR_ANNOTATION,
     });
     Ok(annotations)

@@ -4,13 +4,11 @@
 //! A pod's author sets its annotations, so nothing here ever allows a CPU that is promised to another pod.
 
 use crate::cpuset::CpuSet;
+use crate::ids::PodUid;
 use crate::ids::{ContainerKey, ContainerName};
 use crate::model::{Assignments, Subject};
 use crate::pod::Pod;
 use crate::view::{Container, Lifecycle, NodeView};
-
-/// The child that CRI-O makes on cgroup v2 for the exclusive part of a container with shared CPUs.
-const CRIO_EXCLUSIVE_CHILD: &str = "/cgroup-child";
 
 /// Whether kubelet leaves the pod's cpusets to the runtime. On a partitioned node this is assumed of an unknown pod,
 /// since the control plane's static pods run before the API server does.
@@ -29,19 +27,45 @@ pub(crate) fn is_pinned_by_runtime(view: &NodeView, pod: Option<&Pod>) -> bool {
 /// Only CRI-O's configuration lists them. They are fixed when the container is created, so the first extra CPUs seen
 /// are taken to be the shared ones, and any gained later are a drift.
 pub(crate) fn shared_cpus(view: &NodeView, container: &Container, known: &CpuSet) -> CpuSet {
-    let Some(assignments) = &view.assignments else { return known.clone() };
+    match &view.assignments {
+        Some(assignments) if container.lifecycle == Lifecycle::Running || !known.is_empty() => {
+            shared_cpus_beside(view, assignments, container, known)
+        }
+        _ => known.clone(),
+    }
+}
+
+/// Why `manage` cannot resize the pod, if the runtime set up its CPUs at the start and would not do so again.
+pub(crate) fn why_cpus_are_fixed(view: &NodeView, uid: &PodUid) -> Option<String> {
+    let tuning = view.pods.get(uid).and_then(|pod| pod.crio_tuning());
+    let mut alive = view.containers.values().filter(|one| one.pod == *uid && one.lifecycle != Lifecycle::Exited);
+    let why = alive.find_map(|container| match tuning.filter(|_| crate::cgroup_path::is_crios(&container.cgroup)) {
+        Some(annotation) => Some(format!("CRI-O tuned its CPUs for {annotation}")),
+        None if container.has_crio_child() => Some("CRI-O added its shared CPUs for cpu-shared.crio.io".into()),
+        None if container.has_partition => Some("its CPUs are a cpuset partition".into()),
+        None => None,
+    })?;
+    Some(format!("{why}, which only a new pod can change (runtime_tuning)"))
+}
+
+/// Like [`shared_cpus`], also for a container that is still starting.
+pub(crate) fn shared_cpus_beside(
+    view: &NodeView,
+    assignments: &Assignments,
+    container: &Container,
+    known: &CpuSet,
+) -> CpuSet {
     let entry = |subject: &Subject| assignments.containers.get(&container.pod)?.get_key_value(&subject.container);
     let Some((name, entry)) = container.subject().and_then(entry) else {
         return CpuSet::new();
     };
-    let has_child = container.children.iter().any(|child| child.cgroup.raw().ends_with(CRIO_EXCLUSIVE_CHILD));
+    let has_child = container.has_crio_child();
     let has_asked = view.pods.get(&container.pod).map(|pod| pod.asks_for_shared_cpus(name));
     if !has_asked.unwrap_or(has_child || !known.is_empty()) {
         return CpuSet::new();
     }
-    let is_unpinned = !has_child && view.topology.online().is_subset(&container.configured);
-    let is_as_made = container.lifecycle == Lifecycle::Running && container.configured.intersects(&entry.cpus);
-    if known.is_empty() && is_as_made && !is_unpinned {
+    let is_unpinned = !has_child && assignments.shared.is_subset(&container.configured);
+    if known.is_empty() && container.configured.intersects(&entry.cpus) && !is_unpinned {
         &container.configured - &assignments.assigned()
     } else {
         known.clone()

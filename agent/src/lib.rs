@@ -2,7 +2,9 @@
 
 #![warn(unreachable_pub)]
 
+mod affinity;
 mod answers;
+mod background;
 pub mod cli;
 pub mod clock;
 pub mod config;
@@ -18,6 +20,10 @@ pub mod probes;
 pub mod published;
 pub mod queries;
 mod run;
+mod selinux;
 pub mod server;
 pub mod sources;
+mod store_file;
+mod systemd;
 mod trace_request;
+mod uninstall;

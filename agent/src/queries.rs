@@ -33,6 +33,8 @@ use crate::published::{Latest, Published};
 
 /// The largest request body, which is the pod manifest sent to `/v1/fit`.
 const BODY_LIMIT: usize = 1 << 20;
+/// How many queries may wait or run. Others are refused at once.
+const QUEUE_LIMIT: usize = 16;
 
 #[derive(Deserialize)]
 struct Parameters {
@@ -83,9 +85,14 @@ pub fn routes(latest: &Latest, flags: &NodeFlags, state_dir: PathBuf, unwritten:
     ];
     // One at a time, since an answer can hold the whole journal in memory.
     let (node, permit) = (Arc::new(Node { flags: flags.clone(), state_dir, unwritten }), Arc::new(Semaphore::new(1)));
+    let places = Arc::new(Semaphore::new(QUEUE_LIMIT));
     let router = ROUTES.into_iter().fold(Router::new(), |router, (path, method, answer)| {
-        let (latest, node, permit) = (latest.clone(), node.clone(), permit.clone());
+        let (latest, node, permit, places) = (latest.clone(), node.clone(), permit.clone(), places.clone());
         let handler = move |Query(parameters): Query<Parameters>, body: Bytes| async move {
+            let Ok(_place) = places.try_acquire() else {
+                let why = "the agent is busy with other queries; try again in a moment";
+                return (StatusCode::SERVICE_UNAVAILABLE, [(header::RETRY_AFTER, "1")], why).into_response();
+            };
             let permit = permit.acquire_owned().await;
             let Some(published) = latest.get() else {
                 return (

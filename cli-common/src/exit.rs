@@ -1,5 +1,6 @@
 //! Exit statuses, and the printing of errors.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -13,8 +14,11 @@ pub const UNDECIDED: u8 = 3;
 const ERROR_CHARS: usize = 1500;
 
 /// Parses the command line and runs `command`. On an error, prints it and returns `BAD_INPUT`.
-pub fn run<C: Parser>(command: impl FnOnce(C) -> anyhow::Result<ExitCode>) -> ExitCode {
-    match C::try_parse() {
+pub fn run<C: Parser>(
+    arguments: impl IntoIterator<Item = OsString>,
+    command: impl FnOnce(C) -> anyhow::Result<ExitCode>,
+) -> ExitCode {
+    match C::try_parse_from(arguments) {
         Ok(parsed) => command(parsed).unwrap_or_else(|error| report_error(&format!("pinwarden: {error:#}"))),
         Err(error) if error.use_stderr() && !is_safe_to_print(&error.to_string()) => report_error(&error.to_string()),
         Err(error) => error.exit(),

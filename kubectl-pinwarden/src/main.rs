@@ -25,7 +25,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    cli_common::exit::run(|cli: Cli| {
+    cli_common::exit::run(std::env::args_os(), |cli: Cli| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let result = runtime.block_on(Box::pin(cli.command.run(&cli.cluster, Cli::command)));
         // A DNS look-up that hangs must not delay the exit.

@@ -56,6 +56,13 @@ impl Resource {
     }
 }
 
+/// The CFS quota that kubelet gives a Guaranteed pod's own cgroup.
+pub fn pod_quota(pod: &Pod) -> Quantity {
+    let containers = || peak(pod, |spec| Resource::Cpu.limit(&spec.resources));
+    let budget = pod.spec.resources.as_ref().and_then(|budget| budget.limits.cpu());
+    budget.unwrap_or_else(containers) + pod.spec.overhead.cpu().unwrap_or_default()
+}
+
 /// The pod's peak total of `amount`: init containers run one at a time, and sidecars keep running.
 pub(super) fn peak(pod: &Pod, amount: impl Fn(&ContainerSpec) -> Quantity) -> Quantity {
     let (mut running, mut highest) = (Quantity::ZERO, Quantity::ZERO);

@@ -30,6 +30,7 @@ pub(crate) mod tests;
 
 pub use self::allocator::{Grant, Holding, reserved_cpus};
 pub use self::audit::{Agreement, Audit};
+pub use self::eligibility::pod_quota;
 pub use self::node::Node;
 pub(crate) use self::node::with_pod_cpus;
 pub(crate) use self::node::{Decision, NodeError, resize_order, with_cpus};

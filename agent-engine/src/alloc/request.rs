@@ -111,7 +111,7 @@ pub(crate) fn guaranteed_container(name: ContainerName, cpu: Quantity, memory: O
 /// Resources whose requests equal their limits.
 pub(crate) fn guaranteed_resources(cpu: Quantity, memory: Quantity) -> Resources {
     let amounts = ResourceList([(Resource::Cpu.name().into(), cpu), (Resource::Memory.name().into(), memory)].into());
-    Resources { requests: amounts.clone(), limits: amounts }
+    Resources { requests: amounts.clone(), limits: amounts, claims: Vec::new() }
 }
 
 /// Sets each container's CPU request to the number of exclusive CPUs that it holds.

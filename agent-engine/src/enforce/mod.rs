@@ -6,6 +6,7 @@
 mod contest;
 mod due;
 mod manage;
+mod masks;
 mod order;
 mod pause;
 
@@ -15,10 +16,12 @@ mod shield;
 mod tests;
 
 pub use self::manage::annotations::Annotations;
-pub use self::manage::placements::{ContainerPlacement, CpuPlacement, Placements};
-pub use self::manage::runtime::{Adjustment, OnNoRoom, RuntimeContainer, RuntimeRecords, RuntimeResources};
+pub use self::manage::placements::{ContainerPlacement, CpuPlacement, Placements, SliceState};
+pub use self::manage::runtime::{Adjustment, OnNoRoom, RuntimeContainer, RuntimeResources};
+pub use self::manage::stopping::{KillingEvent, stopping_pod};
 pub use self::manage::store::{Store, StoreError};
-pub use self::manage::{Job, Manage, Stored};
+pub use self::manage::{Job, Manage, ManageSettings, Stored};
+pub use self::masks::{FoundMask, OwnMasks, ThreadMask};
 pub use self::order::{Order, OrderOutcome, carry_out};
 pub use self::pause::Pause;
 

@@ -9,6 +9,7 @@ use crate::time::Timestamp;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Order {
+    /// Empty for a `QoS` slice, as is `subject`.
     pub container: ContainerId,
     pub subject: Subject,
     pub cgroup: CgroupPath,

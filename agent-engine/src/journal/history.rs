@@ -100,6 +100,11 @@ impl History {
         self.lost.range(since..).fold(0, |sum, (_, count)| sum.saturating_add(*count))
     }
 
+    /// Adds records that were lost at `at`, and that the journal itself does not count.
+    pub fn add_loss(&mut self, at: Timestamp, count: usize) {
+        self.lost.insert(at, count);
+    }
+
     /// Whether older files can add nothing about the time from `since` on.
     pub fn reaches_back_to(&self, since: Timestamp) -> bool {
         self.began.is_some_and(|began| began < since)

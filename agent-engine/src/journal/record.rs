@@ -180,6 +180,13 @@ pub enum WriteResult {
     DryRun,
 }
 
+impl Write {
+    /// Whether it is to a `QoS` slice, and so has no subject.
+    pub fn is_to_slice(&self) -> bool {
+        crate::cgroup_path::is_qos_slice(&self.cgroup)
+    }
+}
+
 impl std::fmt::Display for Write {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let verb = match self.result {
@@ -193,7 +200,8 @@ impl std::fmt::Display for Write {
             Purpose::GiveBack => "to give back CPUs that are shared again",
             Purpose::Place => "as assigned",
         };
-        write!(out, "{verb} the cpuset of {} to {} (from {}) {why}", self.subject, self.cpus, self.was)?;
+        let target: &dyn std::fmt::Display = if self.is_to_slice() { &self.cgroup } else { &self.subject };
+        write!(out, "{verb} the cpuset of {target} to {} (from {}) {why}", self.cpus, self.was)?;
         self.error.iter().try_for_each(|error| write!(out, ": {error}"))
     }
 }

@@ -20,6 +20,9 @@ pub struct Assignments {
     /// The pods whose shrink `manage` has announced and not yet carried out.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub shrinking: BTreeSet<PodUid>,
+    /// CPUs of the shared pool that `manage` does not promise, because someone else pinned a container to them.
+    #[serde(skip_serializing_if = "CpuSet::is_empty")]
+    pub withheld: CpuSet,
     /// The terms of each promise that neither kubelet nor `manage` made.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub terms: BTreeMap<ContainerKey, Terms>,

@@ -26,6 +26,7 @@ pub enum FindingKind {
     PromiseMoved,
     BaselineLost,
     Unpinned,
+    StartedUnplaced,
     SizeMismatch,
     Misaligned,
     CpusetDrift,

@@ -67,6 +67,86 @@ pub fn is_claim(device: &str) -> bool {
 pub struct ClaimListing {
     pub asked: Timestamp,
     pub users: Vec<(Text, Subject)>,
+    /// By the name of each claim's CDI device. Empty if kubelet's `dra_manager_state` cannot be read.
+    pub requests: BTreeMap<Text, ClaimRequests>,
+}
+
+/// A claim's name, and those of its requests that the CPUs answer. No requests means all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ClaimRequests {
+    claim: Text,
+    requests: BTreeSet<Text>,
+}
+
+/// Parses kubelet's `dra_manager_state`, for [`ClaimListing::requests`].
+pub fn requests(json: &str) -> Result<BTreeMap<Text, ClaimRequests>, RecordError> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Envelope {
+        data: String,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Checkpoint {
+        claim_info_state_list: Option<Vec<Claim>>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Claim {
+        claim_name: Text,
+        driver_state: BTreeMap<Text, Driver>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Driver {
+        devices: Option<Vec<Prepared>>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Prepared {
+        request_names: Option<Vec<Text>>,
+        #[serde(rename = "CDIDeviceIDs")]
+        cdi_devices: Option<Vec<Text>>,
+    }
+    let mut all = BTreeMap::<_, ClaimRequests>::new();
+    for claim in decode::<Checkpoint>(&decode::<Envelope>(json)?.data)?.claim_info_state_list.into_iter().flatten() {
+        for prepared in claim.driver_state.into_values().filter_map(|driver| driver.devices).flatten() {
+            for device in prepared.cdi_devices.into_iter().flatten().filter(|device| is_claim(device.raw())) {
+                let entry = all.entry(device).or_default();
+                entry.claim.clone_from(&claim.claim_name);
+                entry.requests.extend(prepared.request_names.iter().flatten().cloned());
+            }
+        }
+    }
+    Ok(all)
+}
+
+impl ClaimListing {
+    /// Whether the container takes the claim's CPUs. Kubelet lists it even if it takes only another request, as of a NIC.
+    fn takes_cpus(&self, claim: &Text, cpus: &CpuSet, key: &ContainerKey, view: &NodeView) -> bool {
+        let by_spec = || {
+            let pod = view.pods.get(&key.pod)?;
+            let uses = &pod.container(&key.container)?.1.resources.claims;
+            if uses.iter().all(|used| used.request.is_none()) {
+                return Some(true);
+            }
+            let ClaimRequests { claim, requests } = self.requests.get(claim)?;
+            let names = pod.spec.resource_claims.iter().chain(&pod.status.resource_claim_statuses);
+            let names: Vec<_> = names.filter(|one| one.resource_claim_name.as_ref() == Some(claim)).collect();
+            let mut uses = uses.iter().filter(|used| names.iter().any(|one| one.name == used.name));
+            Some(uses.any(|used| used.request.as_ref().is_none_or(|one| requests.is_empty() || requests.contains(one))))
+        };
+        by_spec().unwrap_or_else(|| {
+            let sharers: BTreeSet<_> =
+                self.users.iter().filter(|(used, _)| used == claim).map(|(_, user)| &user.container).collect();
+            let is_on_them = |one: &Container| {
+                one.key().as_ref() == Some(key)
+                    && one.effective.intersects(cpus)
+                    && one.effective != view.topology.online()
+            };
+            sharers.len() == 1 || view.containers.values().any(|one| is_on_them(one))
+        })
+    }
 }
 
 /// Caches each claim's containers for as long as the claim is prepared. Kubelet lists nothing while it restarts, and
@@ -92,12 +172,16 @@ impl ClaimUsers {
         let alive = || view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         self.0.retain(|claim, _| claims.contains_key(claim));
         for (claim, subject) in listing.iter().flat_map(|listing| &listing.users) {
-            let Some(pod) = uid_of(subject, view).filter(|_| claims.contains_key(claim)) else { continue };
+            let Some((pod, cpus)) = uid_of(subject, view).zip(claims.get(claim)) else { continue };
+            let key = ContainerKey { pod: pod.clone(), container: subject.container.clone() };
+            if !listing.is_some_and(|listing| listing.takes_cpus(claim, cpus, &key, view)) {
+                continue;
+            }
             let users = self.0.entry(claim.clone()).or_default();
             // A pod can be replaced by one of the same name while it still runs on its claim.
             users.retain(|user| user.pod == pod || alive().any(|container| container.pod == user.pod));
             if users.iter().all(|user| user.pod == pod) {
-                users.insert(ContainerKey { pod, container: subject.container.clone() });
+                users.insert(key);
             }
         }
 

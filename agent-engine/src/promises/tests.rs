@@ -31,7 +31,7 @@ fn radio() -> Subject {
 /// A pod-resources listing in which `ran/radio/l1` uses all of `claims`.
 fn listing(claims: &[&str]) -> ClaimListing {
     let users = claims.iter().map(|claim| (format!("dra.k8s.io/cpu=claim-{claim}").into(), radio())).collect();
-    ClaimListing { asked: Timestamp::MAX, users }
+    ClaimListing { asked: Timestamp::MAX, users, ..ClaimListing::default() }
 }
 
 /// A view with the container `77be` of the pod `90d1` on the CPUs `effective`.
@@ -105,6 +105,32 @@ fn a_pod_of_the_same_name_takes_over_a_claim_only_when_the_old_one_has_stopped()
 }
 
 #[test]
+fn a_sidecar_that_takes_only_the_nic_of_a_claim_is_not_promised_its_cpus() {
+    let device = json!({"RequestNames": ["cpus"], "CDIDeviceIDs": ["dra.k8s.io/cpu=claim-a"]});
+    let claim = json!({"ClaimName": "radio-x7", "DriverState": {"dra.cpu": {"Devices": [device]}}});
+    let state = json!({"Data": json!({"ClaimInfoStateList": [claim]}).to_string()}).to_string();
+    let mut listing = listing(&["a"]);
+    listing.users.push((listing.users[0].0.clone(), Subject { container: "side".into(), ..radio() }));
+    for (request, has_api, has_state, owners) in
+        [("nic", true, true, 1), ("cpus", true, true, 2), ("nic", true, false, 1), ("nic", false, true, 1)]
+    {
+        let container =
+            |name, request| json!({"name": name, "resources": {"claims": [{"name": "all", "request": request}]}});
+        let pod = json!({
+            "metadata": {"namespace": "ran", "name": "radio"},
+            "spec": {"containers": [container("l1", "cpus"), container("side", request)]},
+            "status": {"resourceClaimStatuses": [{"name": "all", "resourceClaimName": "radio-x7"}]},
+        });
+        let mut view = node("2-3");
+        let uid = view.containers.values().next().unwrap().pod.clone();
+        view.pods.extend(has_api.then(|| (uid, serde_json::from_value::<crate::pod::Pod>(pod).unwrap().into())));
+        listing.requests = dra::requests(&state).unwrap().into_iter().filter(|_| has_state).collect();
+        let record = ClaimUsers::default().record(&claims(&[("a", "2-3")]), Timestamp::MIN, Some(&listing), &view);
+        assert_eq!(record.unwrap().promises.len(), owners, "{request} {has_api} {has_state}");
+    }
+}
+
+#[test]
 fn another_drivers_file_is_passed_over_and_a_claim_without_cpus_is_not() {
     assert_eq!(dra::claims(r#"{"kind": "nvidia.com/gpu", "devices": [{"name": "0"}]}"#), Ok(None));
     for cpus in ["", "many"] {
@@ -155,7 +181,7 @@ proptest! {
         for mut file in [cdi("a", "2-3"), cache("4-5", 0, &json!({"a": SECRET})).to_string()] {
             let start = place.index(file.len());
             file.replace_range(start..file.len().min(start + length), &format!("\"{SECRET}\""));
-            for error in dra::claims(&file).err().into_iter().chain(nri::cache(&file).err()) {
+            for error in dra::claims(&file).err().into_iter().chain(dra::requests(&file).err()).chain(nri::cache(&file).err()) {
                 prop_assert!(!error.to_string().contains("hunter2"), "{}", error);
             }
         }

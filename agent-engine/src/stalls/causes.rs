@@ -61,10 +61,16 @@ impl CauseTotals {
         for theirs in other.0 {
             match self.0.iter_mut().find(|ours| ours.culprit.is_same(&theirs.culprit)) {
                 Some(ours) => {
-                    (ours.time, ours.count) = (ours.time.max(theirs.time), ours.count.max(theirs.count));
                     if ours.next_step.is_none() && theirs.next_step.is_some() {
                         (ours.period, ours.next_step) = (theirs.period, theirs.next_step);
+                    } else if theirs.time > ours.time.saturating_mul(2) {
+                        // Most of the time was in stretches too short to be stalls, whose times alone would mislead.
+                        ours.period = Period {
+                            from: ours.period.from.min(theirs.period.from),
+                            to: ours.period.to.max(theirs.period.to),
+                        };
                     }
+                    (ours.time, ours.count) = (ours.time.max(theirs.time), ours.count.max(theirs.count));
                 }
                 None => self.0.push(theirs),
             }
@@ -76,5 +82,27 @@ impl CauseTotals {
         let mut totals = self.0.clone();
         totals.sort_by_key(|total| Reverse((total.time, total.count)));
         totals
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::Timestamp;
+
+    #[test]
+    fn one_stall_does_not_date_a_cause_that_went_on_in_shorter_stretches() {
+        let totals = |millis, from, to| {
+            let [from, to] = [from, to].map(|second| Timestamp::from_second(second).unwrap());
+            let (mut totals, tally) =
+                (CauseTotals::default(), Tally { time: Duration::from_millis(millis), ..Tally::default() });
+            totals.add(&Culprit::default(), tally, Period { from, to }, true);
+            totals
+        };
+        for (waited, seconds) in [(2800, 6), (190, 0)] {
+            let mut stalls = totals(180, 5, 5);
+            stalls.merge(totals(waited, 4, 10));
+            assert_eq!(stalls.sorted()[0].period.length().as_secs(), seconds);
+        }
     }
 }

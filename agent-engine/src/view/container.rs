@@ -9,6 +9,9 @@ use crate::model::Subject;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, seconds};
 
+/// The child that CRI-O makes on cgroup v2 for the exclusive part of a container with shared CPUs.
+const CRIO_EXCLUSIVE_CHILD: &str = "/cgroup-child";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Container {
@@ -40,6 +43,12 @@ pub struct Container {
     /// Why a child cgroup could not be read. That may be the one with its CPUs, so `effective` is in doubt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unreadable: Option<Text>,
+    /// No task has joined it yet. CRI-O's cgroup for a dropped infra container stays so.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_empty: bool,
+    /// It, or a child, is a cpuset partition.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_partition: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -109,6 +118,16 @@ impl Container {
     /// Whether it is a sandbox in which the host cannot tell one container's tasks from another's.
     pub(crate) fn stands_for_several(&self) -> bool {
         self.stands_for.len() > 1
+    }
+
+    /// Whether CRI-O added its shared CPUs to this container's.
+    pub(crate) fn has_crio_child(&self) -> bool {
+        self.children.iter().any(|child| child.cgroup.raw().ends_with(CRIO_EXCLUSIVE_CHILD))
+    }
+
+    /// Whether it runs on `cpus`, and on no others but CRI-O's shared ones.
+    pub fn is_on(&self, cpus: &CpuSet) -> bool {
+        self.effective == *cpus || (self.has_crio_child() && cpus.is_subset(&self.effective))
     }
 
     pub fn key(&self) -> Option<ContainerKey> {

@@ -17,7 +17,7 @@ pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Th
 pub use self::numa::{MemoryAmount, MemoryPlace};
 pub use self::sample::{MaskSetter, OwnerSample, StarvedWork, ThreadSample};
 use crate::cpuset::{Cpu, CpuSet};
-use crate::ids::{ContainerId, ContainerKey, NodeName, Pid, PodUid};
+use crate::ids::{CgroupPath, ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 pub use crate::kubelet::devices::DeviceNodes;
 pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, Source, SourceState};
@@ -56,6 +56,9 @@ pub struct NodeView {
     pub allocated: Arc<BTreeMap<PodUid, AllocatedPod>>,
     /// Every container cgroup, sandboxes included, and for a short while those that have exited.
     pub containers: BTreeMap<ContainerId, Arc<Container>>,
+    /// `cpuset.cpus` of each `QoS` slice. Read only by `manage`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub qos_slices: BTreeMap<CgroupPath, CpuSet>,
     /// A source that is left out does not apply to this run.
     #[serde(deserialize_with = "sources")]
     pub sources: BTreeMap<Source, SourceState>,

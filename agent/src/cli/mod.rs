@@ -17,5 +17,10 @@ pub struct Cli {
 }
 
 pub fn main() -> ExitCode {
-    cli_common::exit::run(|cli: Cli| cli.command.run(Cli::command))
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    // The runtime starts its plugins with no arguments.
+    if arguments.len() == 1 && std::env::var_os(crate::nri::CONNECTED_SOCKET).is_some() {
+        arguments.push("relay".into());
+    }
+    cli_common::exit::run(arguments, |cli: Cli| cli.command.run(Cli::command))
 }

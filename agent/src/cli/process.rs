@@ -24,6 +24,8 @@ pub(super) fn block_on<T>(level: LevelFilter, work: impl Future<Output = anyhow:
     // Libraries log each failed request; the agent says once that a source is down.
     let targets = Targets::new().with_target("pinwarden", level).with_target("agent_ebpf", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(log).with_target(false).log_internal_errors(false);
+    // Another crate of the workspace can turn the feature for colours on.
+    let lines = lines.with_ansi(false);
     tracing_subscriber::registry().with(lines).with(targets).try_init()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);

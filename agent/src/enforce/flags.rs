@@ -43,6 +43,9 @@ pub(crate) struct EnforceFlags {
     /// For manage: among CPUs that rank alike, take those with the least noise
     #[arg(long, env = "PINWARDEN_PREFER_QUIET", value_parser = BoolishValueParser::new())]
     pub prefer_quiet: bool,
+    /// For manage: bind each new owner's memory to the NUMA nodes of its CPUs, as pinwarden.io/bind-memory does for one pod
+    #[arg(long, env = "PINWARDEN_BIND_MEMORY", value_parser = BoolishValueParser::new())]
+    pub bind_memory: bool,
     /// For manage: whether a container that cannot be placed starts on the shared pool, or fails to be created
     #[arg(long, env = "PINWARDEN_ON_NO_ROOM", value_name = "CHOICE", default_value = "unpinned", value_parser = one_of::<OnNoRoom>())]
     pub on_no_room: OnNoRoom,

@@ -1,14 +1,13 @@
 //! Carries out what `repair`, `manage` and the shield decide.
 
-mod cpu_files;
 mod flags;
 mod kubelet_settings;
+mod masks;
 mod outlets;
 mod publish;
 mod release;
 mod shield;
-mod store_file;
-mod systemd;
+
 #[cfg(test)]
 mod test_node;
 mod worker;
@@ -16,9 +15,10 @@ mod writer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use agent_engine::alloc::{ConfigError, Node};
-use agent_engine::enforce::{Job, Manage, Pause, Repair, Stored};
+use agent_engine::enforce::{Job, Manage, ManageSettings, Pause, Repair, Stored};
 use agent_engine::ids::{CgroupPath, ContainerId, Pid};
 use agent_engine::journal::{Write, WriteResult};
 use agent_engine::judge::Settings;
@@ -33,7 +33,7 @@ use self::outlets::Outlets;
 pub(crate) use self::release::{ReleaseFlags, StoreAfterRelease};
 pub use self::release::{Released, release};
 use self::shield::ShieldThread;
-use self::store_file::StoreFile;
+
 use self::worker::{Finished, Target, WorkItem, Worker};
 use crate::clock;
 use crate::config::NodeFlags;
@@ -41,6 +41,7 @@ use crate::metrics::{Metrics, RepairResult};
 use crate::node::{Allocators, Enforcement};
 use crate::sources::cgroups::{CgroupVersion, Cgroupfs};
 use crate::sources::topology;
+use crate::store_file::StoreFile;
 use cli_common::input::InputError;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
@@ -111,6 +112,13 @@ impl Enforcer {
             kubelet_policy: None,
             metrics,
         };
+        // With no agent to keep the store current, the relay would hold new pods to it for ever.
+        if flags.mode != Mode::Manage
+            && !flags.dry_run
+            && let Err(error) = crate::nri::uninstall(state_dir, &node.proc_root)
+        {
+            tracing::warn!("manage's NRI relay cannot be removed: {error}");
+        }
         if flags.mode == Mode::Observe {
             return Ok(enforcer);
         }
@@ -121,15 +129,16 @@ impl Enforcer {
         let client = client.ok_or(EnforceError::NoApi(flags.mode))?;
 
         let manage = |stored| {
-            ActiveMode::Manage(
-                Manage::new(stored, settings.exemptions.clone(), flags.max_shrink_notice, clock::now()).into(),
-            )
+            let (exemptions, max_shrink_notice) = (settings.exemptions.clone(), flags.max_shrink_notice);
+            let settings = ManageSettings { exemptions, max_shrink_notice, binds_memory: flags.bind_memory };
+            ActiveMode::Manage(Manage::new(stored, settings, clock::now()).into())
         };
         let (decider, target) = match (flags.mode, flags.dry_run) {
             (Mode::Manage, true) => (manage(Stored::Absent), Target::DryRun),
             (Mode::Manage, false) => {
                 let store = StoreFile::lock(state_dir)?;
-                enforcer.outlets = Some(Outlets::start(flags, state_dir, client).map_err(EnforceError::Thread)?);
+                enforcer.outlets =
+                    Some(Outlets::start(flags, node, state_dir, settings, client).map_err(EnforceError::Thread)?);
                 (
                     manage(store.load()?),
                     Target::Manage { cgroups, store, systemd: flags.systemd.systemd_socket.clone() },
@@ -156,10 +165,14 @@ impl Enforcer {
     }
 
     /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
-    pub(crate) fn step(&mut self, view: &NodeView, status: &Status, now: Timestamp) -> Vec<Write> {
+    pub(crate) fn step(&mut self, view: &Arc<NodeView>, status: &Status, now: Timestamp) -> Vec<Write> {
         self.kubelet_policy = view.policy.or(self.kubelet_policy);
         if let Some(shield) = &mut self.shield {
             shield.follow(view);
+        }
+        if let (Some(outlets), Some((ActiveMode::Manage(manage), _))) = (&self.outlets, &mut self.active) {
+            outlets.publish_view(view);
+            manage.note_unplaced_starts(outlets.unplaced_starts());
         }
         match &mut self.active {
             Some((ActiveMode::Repair(repair), worker)) => {
@@ -181,7 +194,7 @@ impl Enforcer {
                 let configured = || NodeView {
                     kubelet: self.flags.override_config(view.kubelet.clone()),
                     prefers_quiet: self.flags.prefer_quiet,
-                    ..view.clone()
+                    ..NodeView::clone(view)
                 };
                 if let Some(job) = manage.decide(self.flags.dry_run.then(configured).as_ref().unwrap_or(view), now) {
                     worker.submit(WorkItem::Job(job));
@@ -263,6 +276,10 @@ impl Enforcement for Enforcer {
 
     fn writes_cpusets(&self) -> bool {
         self.mode() != Mode::Observe && !self.flags.dry_run
+    }
+
+    fn sets_slices(&self) -> bool {
+        self.flags.mode == Mode::Manage
     }
 
     fn nri_state(&self) -> Option<SourceState> {

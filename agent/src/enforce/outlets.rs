@@ -1,5 +1,6 @@
 //! Publishes `manage`'s decisions to everything but the cgroups: the runtime, the workloads and the API server.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
@@ -7,35 +8,65 @@ use std::sync::Arc;
 
 use agent_engine::enforce::{Manage, Placements};
 use agent_engine::ids::ContainerId;
+use agent_engine::judge::Settings;
 use agent_engine::status::Subject;
 use agent_engine::view::{NodeView, SourceState};
 use tokio::sync::watch;
 
-use super::cpu_files::{self, CpusFiles};
 use super::flags::EnforceFlags;
 use super::publish::{self, PendingPatches, PodPatch};
-use crate::nri::{self, PluginInputs, PluginState};
+use crate::config::NodeFlags;
+use crate::nri::cpu_files::{self, CpusFiles};
+use crate::nri::{self, Installation, Launcher, LinkInputs, PluginState};
 
 pub(super) struct Outlets {
     placements: watch::Sender<Option<Arc<Placements>>>,
     files: watch::Sender<CpusFiles>,
     pods: watch::Sender<PendingPatches>,
     plugin: watch::Receiver<PluginState>,
+    view: watch::Sender<Arc<NodeView>>,
+    has_published: Cell<bool>,
 }
 
 impl Outlets {
     /// Starts the `cpus.json` writer, the pod patcher and the NRI plugin.
-    pub(super) fn start(flags: &EnforceFlags, state_dir: &Path, client: kube::Client) -> io::Result<Self> {
-        let (placements, latest) = watch::channel(None);
+    pub(super) fn start(
+        flags: &EnforceFlags,
+        node: &NodeFlags,
+        state_dir: &Path,
+        settings: &Settings,
+        client: kube::Client,
+    ) -> io::Result<Self> {
+        let ((placements, latest), (view, latest_view)) = (watch::channel(None), watch::channel(Arc::default()));
         let (files, written) = cpu_files::start(state_dir.join(cpu_files::DIR))?;
-        let files_dir = std::path::absolute(flags.host_state_dir.as_deref().unwrap_or(state_dir))?.join(cpu_files::DIR);
-        let inputs = PluginInputs { placements: latest, files: written, files_dir, on_no_room: flags.on_no_room };
-        Ok(Self {
-            placements,
-            files,
-            pods: publish::start(client),
-            plugin: nri::start(flags.nri.nri_socket.clone(), inputs)?,
-        })
+        let installation = Installation {
+            state_dir: state_dir.to_owned(),
+            host_state_dir: std::path::absolute(flags.host_state_dir.as_deref().unwrap_or(state_dir))?,
+            proc_root: node.proc_root.clone(),
+            exemptions: settings.exemptions.clone(),
+        };
+        let launcher = Launcher {
+            nri_socket: flags.nri.nri_socket.clone(),
+            systemd_socket: flags.systemd.systemd_socket.clone(),
+            state_dir: state_dir.to_owned(),
+            sys_root: node.sys_root.clone(),
+            client: Some(client.clone()),
+            view: latest_view,
+        };
+        let inputs =
+            LinkInputs { placements: latest, files: written, on_no_room: flags.on_no_room, installation, launcher };
+        let (pods, plugin) = (publish::start(client), nri::start(inputs)?);
+        Ok(Self { placements, files, pods, plugin, view, has_published: Cell::default() })
+    }
+
+    /// Shows the node to the relay's launcher, which must know whether a container is stopping.
+    pub(super) fn publish_view(&self, view: &Arc<NodeView>) {
+        self.view.send_replace(Arc::clone(view));
+    }
+
+    /// The containers that the relay saw start without their CPUs.
+    pub(super) fn unplaced_starts(&self) -> Vec<ContainerId> {
+        self.plugin.borrow().unplaced_starts().collect()
     }
 
     /// Sends the current placements to the `cpus.json` writer and the NRI plugin.
@@ -45,6 +76,10 @@ impl Outlets {
             replace_if_different(&self.files, files);
         }
         replace_if_different(&self.placements, placements.map(Arc::new));
+        // The relay must also learn that there are no placements, as under kubelet's static policy.
+        if !self.has_published.replace(true) {
+            self.placements.send_modify(|_| ());
+        }
     }
 
     /// Queues patches for the pods whose annotations or condition are out of date.
@@ -64,7 +99,7 @@ impl Outlets {
 
     /// The container's namespace, pod and name, as the runtime reported them over NRI.
     pub(super) fn name_of(&self, id: &ContainerId) -> Option<Subject> {
-        self.plugin.borrow().names.get(id).cloned()
+        self.plugin.borrow().name_of(id).cloned()
     }
 }
 

@@ -9,9 +9,9 @@ use agent_engine::ids::CgroupPath;
 use agent_engine::text::Text;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::store_file::StoreFile;
 use super::writer::Writer;
 use crate::sources::cgroups::Cgroupfs;
+use crate::store_file::StoreFile;
 
 /// What the jobs act on.
 pub(super) enum Target {

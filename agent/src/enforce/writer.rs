@@ -1,26 +1,31 @@
-//! The only code that changes a container's cpuset or quota, in the cgroup or in systemd. Every call blocks.
+//! The only code that changes the cpuset or quota of a container or a `QoS` slice, in the cgroup or in systemd. Every call blocks.
 
 use std::fs::OpenOptions;
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 use agent_engine::cgroup_path::{self, CgroupKind};
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::OrderOutcome;
+use agent_engine::enforce::{OrderOutcome, OwnMasks};
 use agent_engine::ids::CgroupPath;
+use agent_engine::quantity::Quantity;
 use agent_engine::text::Text;
 
-use super::systemd::{Property, Systemd, SystemdReply};
+use super::masks;
 use crate::sources::cgroups::Cgroupfs;
+use crate::sources::{optional, read_value};
+use crate::systemd::{self, Property, Systemd, SystemdReply};
 use cli_common::input::{InputError, Problem};
 
 /// systemd replies first and writes the cgroup afterwards, so the cgroup is polled for up to two seconds.
 const SYSTEMD_POLLS: u32 = 200;
 const SYSTEMD_POLL_PERIOD: Duration = Duration::from_millis(10);
 /// Kubelet's default CFS period, in microseconds.
-const QUOTA_PERIOD: usize = 100_000;
+const QUOTA_PERIOD: u128 = 100_000;
+/// systemd keeps a quota in steps of this share of a CPU.
+const QUOTA_STEP_MILLI: u128 = 10;
 
 /// Whether a property had to be set in systemd.
 #[derive(PartialEq)]
@@ -34,7 +39,7 @@ pub(super) struct Writer<'a> {
     cgroups: &'a Cgroupfs,
     socket: Option<&'a Path>,
     /// Connected on first use. An error is cached for the batch, so that a hung systemd is waited for only once.
-    systemd: Option<Result<Systemd, Text>>,
+    systemd: Option<io::Result<Systemd>>,
 }
 
 impl<'a> Writer<'a> {
@@ -43,19 +48,59 @@ impl<'a> Writer<'a> {
         Self { cgroups, socket, systemd: None }
     }
 
-    /// Sets a container's cpuset, first setting the parent scope's if that lacks any of `cpus`.
+    /// Sets the cpuset of a container or a `QoS` slice, and keeps its threads' pins.
     pub(super) fn set(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> OrderOutcome {
-        let Some(root) = cgroup_path::container_root(cgroup).filter(|_| !cpus.is_empty()) else {
-            return OrderOutcome::Failed("only a container's cpuset is ever written, and never an empty one".into());
+        let slice = || cgroup_path::is_qos_slice(cgroup).then(|| cgroup.clone());
+        let Some(root) = cgroup_path::container_root(cgroup).or_else(slice).filter(|_| !cpus.is_empty()) else {
+            return OrderOutcome::Failed(
+                "only the cpuset of a container or a QoS slice is written, and never an empty one".into(),
+            );
         };
+        let outcome = self.keeping_masks(&root, |writer| writer.set_with_scope(&root, cgroup, cpus));
+        // A cpuset that its parent leaves no CPU of gets the parent's.
+        match optional(self.cgroups.effective(cgroup)) {
+            _ if matches!(outcome, OrderOutcome::Failed(_)) || !self.cgroups.is_mounted() => outcome,
+            Ok(Some(effective)) if !effective.is_subset(cpus) => {
+                OrderOutcome::Failed(format!("it is written, and the kernel gives the cgroup {effective}").into())
+            }
+            Ok(_) => outcome,
+            Err(error) => OrderOutcome::Failed(error.to_string().into()),
+        }
+    }
+
+    /// Gives a `QoS` slice every CPU again, and has systemd forget its `AllowedCPUs`.
+    pub(super) fn reset_slice(&mut self, slice: &CgroupPath, online: &CpuSet) -> Result<(), Text> {
+        match self.set(slice, online) {
+            OrderOutcome::Failed(error) | OrderOutcome::Unsaved(error) => Err(error),
+            _ => self.update_systemd(slice, &[Property::AllowedCpus(&CpuSet::new())]).map(drop),
+        }
+    }
+
+    /// Runs `write`, and then puts back the masks below `root` that it made the kernel reset.
+    pub(super) fn keeping_masks<T>(&mut self, root: &CgroupPath, write: impl FnOnce(&mut Self) -> T) -> T {
+        let before = masks::read(self.cgroups, root);
+        let outcome = write(self);
+        let restored = before.and_then(|before| {
+            let mut own = OwnMasks::default();
+            own.update(&before);
+            masks::restore(self.cgroups, root, &own, &before)
+        });
+        if let Err(error) = restored {
+            tracing::warn!("threads may have lost their pins: {error}");
+        }
+        outcome
+    }
+
+    /// Sets a cpuset, first setting that of the container's scope, `root`, if that lacks any of `cpus`.
+    fn set_with_scope(&mut self, root: &CgroupPath, cgroup: &CgroupPath, cpus: &CpuSet) -> OrderOutcome {
         // crun keeps the cpuset in a child of the scope, and a child gets no CPU that its parent lacks.
         let is_narrower = |above: CpuSet| !above.is_empty() && !cpus.is_subset(&above);
-        match (root != *cgroup).then(|| self.cgroups.configured(&root).map(is_narrower)) {
+        match (root != cgroup).then(|| self.cgroups.configured(root).map(is_narrower)) {
             Some(Ok(true)) => {}
             Some(Err(error)) if !error.is_gone() => return OrderOutcome::Failed(error.to_string().into()),
             _ => return self.set_one(cgroup, cpus),
         }
-        match (self.set_one(&root, cpus), self.set_one(cgroup, cpus)) {
+        match (self.set_one(root, cpus), self.set_one(cgroup, cpus)) {
             (failure @ (OrderOutcome::Failed(_) | OrderOutcome::Unsaved(_)), _) => failure,
             (above, OrderOutcome::Unneeded) => above,
             (_, own) => own,
@@ -70,10 +115,11 @@ impl<'a> Writer<'a> {
         subgroup.into_iter().chain([&root]).chain(&pod).try_for_each(|cgroup| self.set_quota(cgroup, None))
     }
 
-    /// Sets the CFS quota to `cpus` whole CPUs, or lifts it for `None`. cgroup v2 only.
-    pub(super) fn set_quota(&mut self, cgroup: &CgroupPath, cpus: Option<usize>) -> Result<(), Text> {
-        let systemd_update = self.update_systemd(cgroup, Property::Quota(cpus));
-        let value = cpus.map_or_else(|| "max".to_owned(), |cpus| format!("{} {QUOTA_PERIOD}", cpus * QUOTA_PERIOD));
+    /// Sets the CFS quota to `cpus`, or lifts it for `None`. cgroup v2 only.
+    pub(super) fn set_quota(&mut self, cgroup: &CgroupPath, cpus: Option<Quantity>) -> Result<(), Text> {
+        let systemd_update = self.update_systemd(cgroup, &[Property::Quota(cpus)]);
+        let value = cpus
+            .map_or_else(|| "max".to_owned(), |cpus| format!("{} {QUOTA_PERIOD}", cpus.milli() * QUOTA_PERIOD / 1000));
         match self.write_file(cgroup, "cpu.max", &value) {
             Err(error) if error.is_gone() => Ok(()),
             Err(error) => Err(error.to_string().into()),
@@ -88,7 +134,7 @@ impl<'a> Writer<'a> {
             configured => configured.is_ok_and(|configured| configured == *cpus),
         };
         // Update systemd first, or a reload in between would undo the write. systemd also enables the controller.
-        let systemd_update = self.update_systemd(cgroup, Property::AllowedCpus(cpus));
+        let systemd_update = self.set_allowed_cpus(cgroup, cpus);
         let mut written =
             if was_already_set { Ok(()) } else { self.write_file(cgroup, "cpuset.cpus", &cpus.to_string()) };
         // A container in its own cgroup namespace may not write its own cpuset, so wait for systemd to write it.
@@ -110,6 +156,30 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Sets the unit's `AllowedCPUs` and keeps its quota, which systemd then writes from its own record too.
+    ///
+    /// That record can be wrong: crun 1.11 to 1.21 gives an overflowing one for no quota, which becomes 1% of a CPU.
+    fn set_allowed_cpus(&mut self, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<SystemdUpdate, Text> {
+        let (cgroups, text) = (self.cgroups, |error: InputError| Text::from(error.to_string()));
+        let quota =
+            || optional(cgroups.own_quota(cgroup)).map(|quota| quota.flatten().map(|quota| quota.cpus)).map_err(text);
+        let written: Option<String> = optional(read_value(&cgroups.dir(cgroup).join("cpu.max"))).map_err(text)?;
+        let before = quota()?;
+        let properties = [Property::AllowedCpus(cpus), Property::Quota(None)];
+        let is_unlimited = written.is_some() && before.is_none();
+        let update = self.update_systemd(cgroup, &properties[..=usize::from(is_unlimited)])?;
+        // A larger change of a quota is kubelet's, for a resize.
+        let is_systemds = |after: Quantity| {
+            before.is_none_or(|before| before != after && before.milli().abs_diff(after.milli()) <= QUOTA_STEP_MILLI)
+        };
+        if let Some(written) = written.filter(|_| update == SystemdUpdate::Applied)
+            && quota()?.is_some_and(is_systemds)
+        {
+            self.write_file(cgroup, "cpu.max", &written).map_err(text)?;
+        }
+        Ok(update)
+    }
+
     fn write_file(&self, cgroup: &CgroupPath, name: &str, value: &str) -> Result<(), InputError> {
         let path = self.cgroups.dir(cgroup).join(name);
         let file = OpenOptions::new().write(true).truncate(true).open(&path);
@@ -124,8 +194,8 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// Sets `property` on the cgroup's unit, if the cgroup is a scope or a slice and there is a socket.
-    fn update_systemd(&mut self, cgroup: &CgroupPath, property: Property) -> Result<SystemdUpdate, Text> {
+    /// Sets `properties` on the cgroup's unit, if the cgroup is a scope or a slice and there is a socket.
+    fn update_systemd(&mut self, cgroup: &CgroupPath, properties: &[Property]) -> Result<SystemdUpdate, Text> {
         let unit = cgroup
             .raw()
             .rsplit('/')
@@ -133,16 +203,24 @@ impl<'a> Writer<'a> {
             .filter(|name| name.strip_suffix(".scope").or(name.strip_suffix(".slice")).is_some());
         let (Some(socket), Some(unit)) = (self.socket, unit) else { return Ok(SystemdUpdate::NotNeeded) };
         let described = |error: &dyn std::fmt::Display| Text::from(format!("{}: {error}", socket.display()));
-        let systemd = self.systemd.get_or_insert_with(|| Systemd::connect(socket).map_err(|error| described(&error)));
-        let answer = systemd.as_mut().map_err(|error| error.clone())?.set(unit, property);
+        let systemd = self.systemd.get_or_insert_with(|| Systemd::connect(socket));
+        let answer = match systemd {
+            Ok(systemd) => systemd.set(unit, properties).and_then(|reply| systemd.flush().map(|_| reply)),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(SystemdReply::Refused(described(error))),
+            Err(error) => return Err(described(error)),
+        };
         match answer {
             Ok(SystemdReply::Done) => Ok(SystemdUpdate::Applied),
             // The cgroup only looks like a unit, or the unit has just stopped, so no reload will touch it.
             Ok(SystemdReply::NoSuchUnit) => Ok(SystemdUpdate::NotNeeded),
-            Ok(SystemdReply::Refused(why)) => Err(described(&why)),
+            Ok(SystemdReply::Refused(why)) => {
+                systemd::note_refusal(&why);
+                Ok(SystemdUpdate::NotNeeded)
+            }
             Err(error) => {
-                *systemd = Err(described(&error));
-                Err(described(&error))
+                let why = described(&error);
+                *systemd = Err(error);
+                Err(why)
             }
         }
     }
@@ -194,5 +272,21 @@ mod tests {
         // With its scope's cpuset unknown, a write to the child may have no effect.
         fs::write(cgroups.dir(&plain).join("cpuset.cpus"), "torn").unwrap();
         assert!(matches!(writer.set(&subgroup, &"4-5".parse().unwrap()), OrderOutcome::Failed(_)));
+    }
+
+    #[test]
+    fn where_systemd_refuses_the_cgroup_is_written_and_nothing_is_left_to_retry() {
+        let node = crate::enforce::test_node::TestNode::with(&[]);
+        let scope = CgroupPath::from(format!("/kubepods/podu/{}.scope", "a".repeat(64)));
+        node.0.write(&format!("cgroup{scope}/cgroup.procs"), "");
+        node.0.write(&format!("cgroup{scope}/cpuset.cpus"), "0-7");
+        let (cgroups, socket) = (node.cgroups(), node.path("systemd"));
+        let systemd = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+        let refusing = thread::spawn(move || {
+            let mut client = systemd.accept().unwrap().0;
+            client.write_all(b"REJECTED\r\n").map(|()| client)
+        });
+        assert_eq!(Writer::new(&cgroups, Some(&socket)).set(&scope, &"2-3".parse().unwrap()), OrderOutcome::Written);
+        refusing.join().unwrap().unwrap();
     }
 }

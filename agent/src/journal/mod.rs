@@ -3,6 +3,7 @@
 //! The state task only queues records. A dedicated thread writes them, so a slow or full disk blocks nothing else.
 
 mod files;
+mod loss_note;
 pub(crate) mod stalls;
 mod writer;
 
@@ -19,6 +20,7 @@ use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;
 
 use self::files::{FILES, Files};
+use self::loss_note::{LossNote, RUN_DIR};
 pub use self::stalls::UnwrittenStalls;
 use self::writer::WriterThread;
 use crate::clock;
@@ -34,17 +36,25 @@ const RECHECK: Duration = Duration::from_secs(30);
 
 /// Reads the journal in `state_dir`, even while an agent writes it. Times are corrected to the current wall clock.
 pub fn read(state_dir: &Path) -> Result<History, InputError> {
-    let (mut history, errors) = Files::new(state_dir).read();
+    let (history, errors) = Files::new(state_dir).read();
+    errors.into_iter().next().map_or_else(|| complete(history, state_dir), Err)
+}
+
+/// Corrects the history's times, and adds a loss that no agent has been able to record yet.
+fn complete(mut history: History, state_dir: &Path) -> Result<History, InputError> {
     history.follow(&clock::reading());
-    errors.into_iter().next().map_or(Ok(history), Err)
+    if let Some(loss) = LossNote::of(Path::new(RUN_DIR), state_dir).read()? {
+        history.add_loss(loss.at, loss.records);
+    }
+    Ok(history)
 }
 
 /// As [`read`], but leaves out older files that end before `since`.
 pub(crate) fn read_since(state_dir: &Path, since: Timestamp) -> Result<History, InputError> {
     // Only the newest records say how the clock of the older ones was stepped since.
     for count in [1, FILES / 2] {
-        let (mut history, errors) = Files::new(state_dir).read_newest(count);
-        history.follow(&clock::reading());
+        let (history, errors) = Files::new(state_dir).read_newest(count);
+        let history = complete(history, state_dir)?;
         if errors.is_empty() && history.reaches_back_to(since) {
             return Ok(history);
         }
@@ -56,6 +66,7 @@ pub struct Journal {
     shared: Arc<Backlog>,
     writer: WriterThread,
     pulsed: Timestamp,
+    loss_note: LossNote,
 }
 
 /// The state shared with the writer thread. Never locked across I/O.
@@ -119,6 +130,10 @@ impl Journal {
     /// Loads earlier runs' records and starts the writer. Fails only if the thread cannot be spawned; file errors show
     /// in [`Self::state`].
     pub(crate) fn open(state_dir: &Path, metrics: Metrics) -> io::Result<(Self, Memory)> {
+        Self::open_with(state_dir, LossNote::of(Path::new(RUN_DIR), state_dir), metrics)
+    }
+
+    fn open_with(state_dir: &Path, loss_note: LossNote, metrics: Metrics) -> io::Result<(Self, Memory)> {
         let files = Files::new(state_dir);
         let (mut history, mut errors) = files.read();
         errors.retain(|error| !error.is_gone());
@@ -130,11 +145,14 @@ impl Journal {
             clock::remember(step, history.last_record().unwrap_or(step.at));
         }
         let unread = errors.pop().map(|error| (error, Instant::now()));
-        let pending = WriterState { unread, ..WriterState::new(Recorder::resume(&history), metrics) };
+        let noted =
+            loss_note.take().inspect_err(|error| tracing::warn!("a count of lost records is left out: {error}"));
+        let lost = noted.ok().flatten().map_or(0, |loss| loss.records);
+        let pending = WriterState { lost, unread, ..WriterState::new(Recorder::resume(&history), metrics) };
         let shared = Arc::new(Backlog(Mutex::new(pending)));
         let for_writer = Arc::clone(&shared);
         let writer = WriterThread::spawn("journal", move || write_out(&files, &for_writer))?;
-        Ok((Self { shared, writer, pulsed: Timestamp::default() }, history.memory()))
+        Ok((Self { shared, writer, pulsed: Timestamp::default(), loss_note }, history.memory()))
     }
 
     /// Queues the records of one judgement, and wakes the writer if there are any or a pulse is due.
@@ -174,16 +192,20 @@ impl Journal {
     pub(crate) fn close(self) {
         let alive = self.shared.lock().recorder.alive();
         self.shared.lock().enqueue(alive);
-        if !self.writer.finish() {
-            tracing::warn!("the disk did not take the journal's last records in time");
-            return;
-        }
-        let (unwritten, state) = {
-            let pending = self.shared.lock();
-            (pending.queue.len() + pending.lost, pending.state.clone())
-        };
-        if let (1.., SourceState::Down(why)) = (unwritten, state) {
+        let is_finished = self.writer.finish();
+        let pending = self.shared.lock();
+        // The batch that a hung disk has not taken has at least the last heartbeat.
+        let unwritten = pending.queue.len() + pending.lost + usize::from(!is_finished);
+        if unwritten > 0 {
+            let why = if let SourceState::Down(why) = &pending.state {
+                why.raw()
+            } else {
+                "the disk did not take them in time"
+            };
             tracing::warn!("the journal's last {unwritten} records are lost: {why}");
+            if let Err(error) = self.loss_note.write(unwritten) {
+                tracing::warn!("`report` will not count them: {RUN_DIR}: {error}");
+            }
         }
     }
 }
@@ -282,6 +304,24 @@ mod tests {
             (0..2).for_each(|_| write_out(&Files::new(dir.path()), &shared));
             assert_eq!(read(dir.path()).unwrap().lost_records(Timestamp::MIN), dropped);
         }
+    }
+
+    #[test]
+    fn records_that_are_lost_at_a_stop_are_counted_by_the_next_agent() {
+        let (dir, run) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (path, (incident, status)) = (dir.path().join("journal.jsonl"), opened());
+        let run_once = |changes: &[Change]| {
+            let note = LossNote::of(run.path(), dir.path());
+            let mut journal = Journal::open_with(dir.path(), note, Metrics::default()).unwrap().0;
+            journal.record(&status, changes);
+            journal.close();
+        };
+        std::fs::create_dir(&path).unwrap();
+        run_once(&[Change::IncidentOpened(incident)]);
+        std::fs::remove_dir(&path).unwrap();
+        run_once(&[]);
+        assert!(read(dir.path()).unwrap().lost_records(Timestamp::MIN) >= 2);
+        assert_eq!(LossNote::of(run.path(), dir.path()).read().unwrap(), None);
     }
 
     #[test]

@@ -121,8 +121,8 @@ impl Notes {
 
     /// The Event for a cpuset write, unless it is rate-limited.
     pub(super) fn of_write(&mut self, write: &Write) -> Option<Note> {
-        // Users do not define pause containers, so Events about them are noise.
-        if write.subject.container.raw() == UNNAMED {
+        // Users do not define pause containers or slices, so Events about them are noise.
+        if write.subject.container.raw() == UNNAMED || write.is_to_slice() {
             return None;
         }
         let (event_type, reason) = match write.result {

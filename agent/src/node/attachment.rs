@@ -76,7 +76,8 @@ impl Attachment {
         if is_retuned {
             self.log_write_method();
         }
-        let is_retried = self.probes().is_none_or(|probes| probes.has_failures()) && self.retry.is_due(now);
+        let is_retried = self.probes().is_some_and(|probes| probes.has_late_outcome())
+            || (self.probes().is_none_or(|probes| probes.has_failures()) && self.retry.is_due(now));
         if is_retried {
             self.attach();
         }

@@ -1,7 +1,7 @@
 //! Keeps the node view up to date.
 
 mod account;
-mod affinity;
+
 mod allocators;
 mod attachment;
 mod cgroups;
@@ -28,7 +28,7 @@ use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, 
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::account::{AccountSampler, Reading};
-pub(crate) use self::affinity::Affinity;
+
 pub(crate) use self::allocators::Allocators;
 use self::cgroups::containers::{SandboxSearch, StartsWith};
 use self::kernel::KernelState;
@@ -38,6 +38,7 @@ use self::periodic::Periodic;
 use self::pods::PodWatcher;
 use self::samples::Sampler;
 use self::view_buffer::ViewBuffer;
+use crate::affinity::Affinity;
 use crate::clock;
 use crate::config::NodeFlags;
 use crate::metrics::Metrics;
@@ -90,6 +91,9 @@ pub(crate) trait Enforcement {
     fn prefers_quiet(&self) -> bool;
 
     fn writes_cpusets(&self) -> bool;
+
+    /// Whether the view needs the cpusets of the `QoS` slices.
+    fn sets_slices(&self) -> bool;
 
     /// `None` where NRI is not wanted.
     fn nri_state(&self) -> Option<SourceState>;
@@ -224,7 +228,9 @@ impl ViewKeeper {
         let self::cgroups::Cgroups { containers, cgroupfs, tree, .. } = &mut kernel.cgroups;
         let (log_dir, settle) = (&self.flags.log_dir, settings.settle_window(view));
         let named = containers.name_sandboxes(&SandboxSearch { view, cgroupfs, tree, log_dir, settle, seen_late, now });
-        health::record(view, Source::Cgroups, drained.and(read).and(named));
+        let slices = enforcement.filter(|enforcement| enforcement.sets_slices()).map(|_| kernel.cgroups.qos_slices());
+        let slices = slices.transpose().map(|slices| view.qos_slices = slices.unwrap_or_default());
+        health::record(view, Source::Cgroups, drained.and(read).and(named).and(slices));
         kernel.show_stalls(view, &self.owners);
     }
 

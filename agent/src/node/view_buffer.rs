@@ -32,6 +32,7 @@ impl ViewBuffer {
             node: view.node.clone(),
             topology: view.topology.clone(),
             isolated: view.isolated.clone(),
+            qos_slices: view.qos_slices.clone(),
             kubelet: view.kubelet.clone(),
             checkpoint_fault: view.checkpoint_fault.clone(),
             allocated: Arc::clone(&view.allocated),

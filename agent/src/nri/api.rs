@@ -7,12 +7,8 @@ pub const RUNTIME_SERVICE: &str = "nri.pkg.api.v1alpha1.Runtime";
 pub const CREATE_EVENT: i32 = 4;
 pub const START_EVENT: i32 = 6;
 pub const UPDATE_EVENT: i32 = 8;
-pub const STOP_EVENT: i32 = 10;
-pub const REMOVE_EVENT: i32 = 11;
-pub const STOPPED_STATE: i32 = 4;
 
 pub const RESOURCE_EXHAUSTED: i32 = 8;
-pub const UNIMPLEMENTED: i32 = 12;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Request {
@@ -66,23 +62,17 @@ pub struct Subscription {
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Synchronize {
-    #[prost(message, repeated, tag = "1")]
-    pub pods: Vec<Sandbox>,
-    #[prost(message, repeated, tag = "2")]
-    pub containers: Vec<Container>,
     #[prost(bool, tag = "3")]
     pub more: bool,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Synchronized {
-    #[prost(message, repeated, tag = "1")]
-    pub updates: Vec<Update>,
     #[prost(bool, tag = "2")]
     pub more: bool,
 }
 
-/// The request of `CreateContainer`, `StopContainer` or `UpdateContainer`. Only an update has `asked`.
+/// The request of `CreateContainer`, `StartContainer` or `UpdateContainer`. Only an update has `asked`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct ContainerCall {
     #[prost(message, optional, tag = "1")]
@@ -97,11 +87,9 @@ pub struct ContainerCall {
 pub struct Created {
     #[prost(message, optional, tag = "1")]
     pub adjustment: Option<Adjust>,
-    #[prost(message, repeated, tag = "2")]
-    pub updates: Vec<Update>,
 }
 
-/// The reply to `UpdateContainer` or `StopContainer`.
+/// The reply to `UpdateContainer`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Updated {
     #[prost(message, repeated, tag = "1")]
@@ -110,12 +98,16 @@ pub struct Updated {
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct StateChange {
-    #[prost(int32, tag = "1")]
-    pub event: i32,
     #[prost(message, optional, tag = "2")]
     pub pod: Option<Sandbox>,
     #[prost(message, optional, tag = "3")]
     pub container: Option<Container>,
+}
+
+impl From<StateChange> for ContainerCall {
+    fn from(StateChange { pod, container }: StateChange) -> Self {
+        Self { pod, container, asked: None }
+    }
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -150,8 +142,7 @@ pub struct Container {
     pub sandbox: String,
     #[prost(string, tag = "3")]
     pub name: String,
-    #[prost(int32, tag = "4")]
-    pub state: i32,
+
     #[prost(message, repeated, tag = "9")]
     pub mounts: Vec<Mount>,
     #[prost(message, optional, tag = "11")]

@@ -1,22 +1,78 @@
-//! Tests the plugin's thread against a fake container runtime.
+//! Tests the link and the relay against a fake container runtime.
 
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
-use agent_engine::enforce::{ContainerPlacement, CpuPlacement, OnNoRoom, Placements};
+use agent_engine::enforce::{ContainerPlacement, CpuPlacement, OnNoRoom, Placements, Store};
 use agent_engine::ids::ContainerKey;
+use agent_engine::judge::Exemptions;
+use agent_engine::view::{NodeView, Source, SourceState};
+use prost::Message;
+use serde_json::json;
+use tokio::sync::watch;
 
+use super::wire::{Channel, Direction, Packet, PacketReader};
 use super::*;
+use crate::sources::test_tree::Tree;
+
+/// The agent's ends of the link's channels.
+struct Agent {
+    placements: watch::Sender<Option<Arc<Placements>>>,
+    view: watch::Sender<Arc<NodeView>>,
+    _files: watch::Sender<cpu_files::Written>,
+    state: watch::Receiver<PluginState>,
+}
 
 struct Runtime {
     stream: UnixStream,
     reader: PacketReader,
     listener: UnixListener,
-    placements: watch::Sender<Option<Arc<Placements>>>,
-    _files: watch::Sender<BTreeMap<ContainerKey, (agent_engine::cpuset::CpuSet, PathBuf)>>,
-    state: watch::Receiver<PluginState>,
-    _dir: tempfile::TempDir,
+    node: Tree,
+}
+
+/// A node whose sources are up, with one pod, which may be in its grace period.
+fn view(is_stopping: bool) -> Arc<NodeView> {
+    let identity = json!({"named": {"namespace": "ns", "pod": "old", "container": "app", "pod_uid": "old"}});
+    let pod = json!({"metadata": {"deletionTimestamp": is_stopping.then_some("2026-01-01T00:00:00Z")}});
+    let view = json!({"containers": {"old": {"pod": "old", "identity": identity}}, "pods": {"old": pod}});
+    let sources = [Source::Pods, Source::Cgroups].map(|source| (source, SourceState::Up)).into();
+    Arc::new(NodeView { sources, ..serde_json::from_value(view).unwrap() })
+}
+
+impl Agent {
+    fn start(node: &Tree, on_no_room: OnNoRoom, is_stopping: bool) -> Self {
+        let ((placements, latest), (view, seen)) = (watch::channel(None), watch::channel(view(is_stopping)));
+        let (files, written) = watch::channel([(key("du"), ("2-3".parse().unwrap(), "du/app".into()))].into());
+        let path = |name| node.root().join(name);
+        let (state_dir, exemptions) = (path("state"), Exemptions::default());
+        let installation =
+            Installation { state_dir, host_state_dir: "/state".into(), proc_root: path("proc"), exemptions };
+        let (nri_socket, systemd_socket, state_dir, sys_root) =
+            (path("nri.sock"), path("systemd"), path("state"), path("sys"));
+        let launcher = Launcher { nri_socket, systemd_socket, state_dir, sys_root, client: None, view: seen };
+        let state =
+            start(LinkInputs { placements: latest, files: written, on_no_room, installation, launcher }).unwrap();
+        placements.send_replace(Some(self::placements("0-7", None)));
+        Self { placements, view, _files: files, state }
+    }
+
+    fn wait_for(&mut self, is_reached: impl FnMut(&PluginState) -> bool) {
+        let tasks = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        tasks.block_on(self.state.wait_for(is_reached)).unwrap();
+    }
+}
+
+fn node() -> (Tree, UnixListener) {
+    let node = Tree::with(&[("sys/devices/system/cpu/possible", "0-7")]);
+    let listener = UnixListener::bind(node.root().join("nri.sock")).unwrap();
+    (node, listener)
+}
+
+/// The CPUs in the answer to a `CreateContainer`.
+fn given(answer: &api::Response) -> Option<String> {
+    let adjustment = api::Created::decode(&answer.payload[..]).unwrap().adjustment;
+    adjustment.map(|adjustment| cpu(adjustment.linux.unwrap().resources).cpus)
 }
 
 fn key(pod: &str) -> ContainerKey {
@@ -53,20 +109,18 @@ fn cpu(resources: Option<api::Resources>) -> api::Cpu {
 
 impl Runtime {
     /// Starts the plugin and takes it through registration, `Configure` and `Synchronize`.
-    fn start(on_no_room: OnNoRoom, timeout_millis: i64) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let socket = dir.path().join("nri.sock");
-        let listener = UnixListener::bind(&socket).unwrap();
-        let (placements, latest) = watch::channel(Some(placements("0-7", None)));
-        let (files, written) = watch::channel([(key("du"), ("2-3".parse().unwrap(), "du/app".into()))].into());
-        let inputs = PluginInputs { placements: latest, files: written, files_dir: "/state".into(), on_no_room };
-        let state = start(socket, inputs).unwrap();
+    fn start(on_no_room: OnNoRoom, timeout_millis: i64) -> (Self, Agent) {
+        let (node, listener) = node();
+        let mut agent = Agent::start(&node, on_no_room, false);
         let (stream, reader) = (listener.accept().unwrap().0, PacketReader::default());
-        let mut runtime = Self { stream, reader, listener, placements, _files: files, state, _dir: dir };
+        let mut runtime = Self { stream, reader, listener, node };
         assert_eq!(runtime.receive().channel, Channel::Runtime);
         runtime.ask("Configure", &api::Configure { timeout_millis, ..api::Configure::default() });
         runtime.ask("Synchronize", &api::Synchronize::default());
-        runtime
+        agent.wait_for(|state| state.source == SourceState::Up);
+        // The relay has the first briefing once a new container gets the shared pool.
+        while given(&runtime.ask("CreateContainer", &call("web", "/kubepods/burstable/pod1", "api"))).is_none() {}
+        (runtime, agent)
     }
 
     fn receive(&mut self) -> Packet {
@@ -96,21 +150,19 @@ impl Runtime {
 }
 
 #[test]
-fn an_owner_is_answered_once_it_is_stored_and_its_neighbour_moves_in_that_answer() {
-    let mut runtime = Runtime::start(OnNoRoom::Unpinned, 600_000);
-    runtime.ask("CreateContainer", &call("web", "/kubepods/burstable/pod1", "api"));
+fn an_owner_is_answered_once_it_is_stored_and_no_other_container_is_updated() {
+    let (mut runtime, mut agent) = Runtime::start(OnNoRoom::Unpinned, 600_000);
     runtime.send("CreateContainer", &call("du", "/kubepods/pod2", "api"));
-    runtime.placements.send_replace(Some(placements("0-1,4-7", Some("2-3"))));
+    agent.placements.send_replace(Some(placements("0-1,4-7", Some("2-3"))));
     let answer = api::Response::decode(&runtime.receive().body[..]).unwrap();
-    let mut created = api::Created::decode(&answer.payload[..]).unwrap();
+    let created = api::Created::decode(&answer.payload[..]).unwrap();
+    assert_eq!(created.encode_to_vec(), answer.payload, "it has more than an adjustment");
 
     let adjustment = created.adjustment.unwrap();
     let own = cpu(adjustment.linux.unwrap().resources);
     assert_eq!((own.cpus.as_str(), own.quota.unwrap().value), ("2-3", -1));
-    assert_eq!(adjustment.mounts[0].source, "/state/du/app");
-    let update = created.updates.remove(0);
-    assert_eq!((update.container.as_str(), cpu(update.linux.unwrap().resources).cpus.as_str()), ("web", "0-1,4-7"));
-    assert_eq!(runtime.state.borrow().names.len(), 2);
+    assert_eq!(adjustment.mounts[0].source, "/state/cpus/du/app");
+    agent.wait_for(|state| state.name_of(&"du".into()).is_some());
 }
 
 #[test]
@@ -118,23 +170,56 @@ fn what_is_never_stored_has_no_room_and_a_static_pod_still_starts() {
     for (on_no_room, source, starts) in
         [(OnNoRoom::Unpinned, "api", true), (OnNoRoom::Reject, "api", false), (OnNoRoom::Reject, "file", true)]
     {
-        let answer = Runtime::start(on_no_room, 40).ask("CreateContainer", &call("du", "/kubepods/pod2", source));
-        let created = api::Created::decode(&answer.payload[..]).unwrap();
-        let cpus = created.adjustment.map(|adjustment| cpu(adjustment.linux.unwrap().resources).cpus);
-        assert_eq!(cpus.as_deref(), starts.then_some("0-7"));
+        let (mut runtime, _agent) = Runtime::start(on_no_room, 40);
+        let answer = runtime.ask("CreateContainer", &call("du", "/kubepods/pod2", source));
+        assert_eq!(given(&answer).as_deref(), starts.then_some("0-7"));
         assert_eq!(answer.status.is_some_and(|status| status.message.contains("stored in the time")), !starts);
     }
 }
 
 #[test]
-fn a_call_that_cannot_be_read_fails_no_container_and_a_new_runtime_is_found() {
-    let mut runtime = Runtime::start(OnNoRoom::Reject, 40);
+fn no_other_call_fails_a_container_and_a_new_runtime_is_found() {
+    let (mut runtime, mut agent) = Runtime::start(OnNoRoom::Reject, 40);
     assert_eq!(runtime.ask("CreateContainer", &api::Number { value: 7 }), api::Response::default());
-    assert_eq!(runtime.ask("StartContainer", &()).status.unwrap().code, api::UNIMPLEMENTED);
-    assert_eq!(runtime.state.borrow().source, SourceState::Up);
+    for method in ["StartContainer", "PostStartContainer"] {
+        assert_eq!(runtime.ask(method, &call("du", "/kubepods/pod2", "api")), api::Response::default());
+    }
+    agent.wait_for(|state| state.unplaced_starts().eq(["du".into()]));
 
     runtime.stream.shutdown(std::net::Shutdown::Both).unwrap();
+    agent.wait_for(|state| state.source != SourceState::Up);
     runtime.stream = runtime.listener.accept().unwrap().0;
     assert_eq!(runtime.receive().channel, Channel::Runtime);
-    assert!(matches!(&runtime.state.borrow().source, SourceState::Down(why) if why.raw().contains("nri.sock")));
+}
+
+#[test]
+fn while_the_agent_is_away_the_store_answers_at_once_and_the_next_agent_does_not_register() {
+    let (mut runtime, agent) = Runtime::start(OnNoRoom::Reject, 600_000);
+    let store =
+        json!({"shared": "0-1,4-7", "exclusive": {"du/app": {"cpus": "2-3", "baseline": "2-3"}}, "fractional": []});
+    runtime.node.write("state/assignments.json", &serde_json::from_value::<Store>(store).unwrap().encode());
+    drop(agent);
+    for (pod, cpus) in [("new", "0-1,4-7"), ("du", "2-3")] {
+        assert_eq!(given(&runtime.ask("CreateContainer", &call(pod, "/kubepods/pod2", "api"))).unwrap(), cpus);
+    }
+
+    Agent::start(&runtime.node, OnNoRoom::Reject, false).wait_for(|state| state.source == SourceState::Up);
+    runtime.listener.set_nonblocking(true).unwrap();
+    assert!(runtime.listener.accept().is_err());
+    uninstall(&runtime.node.root().join("state"), &runtime.node.root().join("proc")).unwrap();
+    assert_eq!(runtime.stream.read(&mut [0]).unwrap(), 0);
+    assert!(!runtime.node.root().join("state/nri").exists());
+}
+
+#[test]
+fn the_plugin_does_not_register_beside_a_pod_in_its_grace_period() {
+    let (node, listener) = node();
+    let mut agent = Agent::start(&node, OnNoRoom::Unpinned, true);
+    agent
+        .wait_for(|state| matches!(&state.source, SourceState::Down(why) if why.raw().contains("pod old has stopped")));
+    listener.set_nonblocking(true).unwrap();
+    assert!(listener.accept().is_err());
+    listener.set_nonblocking(false).unwrap();
+    agent.view.send_replace(view(false));
+    listener.accept().unwrap();
 }

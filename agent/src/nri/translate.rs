@@ -4,6 +4,8 @@ use std::path::Path;
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{Adjustment, RuntimeContainer, RuntimeResources};
+use agent_engine::ids::ContainerId;
+use agent_engine::pod::{SHARED_CPUS_ON, SHARED_CPUS_PREFIX};
 use agent_engine::status::Subject;
 use agent_engine::topology::NumaId;
 
@@ -27,7 +29,9 @@ pub(super) fn container(pod: &api::Sandbox, container: &api::Container) -> Runti
             pod_uid: pod.uid.as_str().into(),
         },
         labels: pod.labels.iter().map(|(name, value)| (name.as_str().into(), value.as_str().into())).collect(),
-        is_guaranteed: agent_engine::cgroup_path::is_guaranteed(&parent.into()),
+        slice: agent_engine::cgroup_path::qos_slice(&parent.into()),
+        asks_for_shared_cpus: (pod.annotations.get(&format!("{SHARED_CPUS_PREFIX}{}", container.name)))
+            .is_some_and(|value| value == SHARED_CPUS_ON),
         is_static: pod.annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api"),
         resources: resources(container.linux.as_ref().and_then(|linux| linux.resources.as_ref())),
     }
@@ -42,7 +46,7 @@ pub(super) fn resources(given: Option<&api::Resources>) -> RuntimeResources {
     let mut found = RuntimeResources::default();
     let shares = positive(cpu.shares).filter(|shares| shares % SHARES_PER_CPU == 0);
     found.whole_cpus = shares.and_then(|shares| (shares / SHARES_PER_CPU).try_into().ok());
-    found.has_quota = positive(cpu.quota).is_some();
+
     found.memory_limit = positive(given.and_then(|given| given.memory.as_ref()?.limit)).map(i64::cast_unsigned);
     found.cpus = list(&cpu.cpus);
     found.memory_nodes = list(&cpu.mems).iter().map(|node| NumaId(node.number())).collect();
@@ -57,10 +61,10 @@ pub(super) fn adjust(adjustment: &Adjustment, mount: Option<api::Mount>) -> api:
     }
 }
 
-/// Builds an NRI update. It may fail, as when the container has just exited, without failing the call that carries it.
-pub(super) fn update(adjustment: &Adjustment) -> api::Update {
+/// Builds the NRI update of the container that the runtime asked about.
+pub(super) fn update(container: &ContainerId, adjustment: &Adjustment) -> api::Update {
     let linux = Some(api::LinuxUpdate { resources: Some(nri_resources(adjustment)) });
-    api::Update { container: adjustment.container.raw().into(), linux, ignore_failure: true }
+    api::Update { container: container.raw().into(), linux, ignore_failure: true }
 }
 
 /// The cpuset, memory nodes and quota of `adjustment`, as NRI resources.

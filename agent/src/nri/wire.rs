@@ -65,6 +65,11 @@ impl PacketReader {
         self.frames.extend_from_slice(bytes);
     }
 
+    /// Whether it holds no part of a packet.
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty() && self.plugin.is_empty() && self.runtime.is_empty()
+    }
+
     /// The next complete packet, or `None` until more bytes are fed. After an error the connection is unusable.
     pub fn take(&mut self) -> Result<Option<Packet>, WireError> {
         loop {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use agent_common::{CGROUP_V1, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, QUEUE_EVENTS, USES_RING};
 use agent_engine::cpuset::CpuSet;
@@ -17,6 +18,7 @@ use aya::{BtfError, Ebpf, EbpfLoader, Endianness};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
+use super::link::{Link, STILL_ATTACHING};
 use super::object::{fitted, offsets};
 use super::programs::{
     FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, OWNER_THREADS, PROGRAMS, ProgramInfo, RUNNING_TASKS,
@@ -27,10 +29,12 @@ use super::support::{KernelSupport, too_old};
 use super::sys::{self, Mapped, Plain, Table};
 use super::tasks::TaskQueries;
 use crate::sources::cgroups::CgroupVersion;
+use crate::sources::read_value;
 use cli_common::input::{self, InputError, SizeLimit};
 
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
+const FIRST_ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 const HASH_MAPS: [&str; 5] = ["OWNERS", "FOLLOWED", "STARTING", "RUNS_0", "RUNS_1"];
 
 static PRIMED_LOADER: Mutex<Option<EbpfLoader<'static>>> = Mutex::new(None);
@@ -64,8 +68,13 @@ impl ProbeError {
 }
 
 pub(super) struct Programs {
-    /// Each attached program's link, by its name. An iterator or a kprobe has none.
-    working: BTreeMap<&'static str, Option<OwnedFd>>,
+    /// By the program's name. An iterator has none.
+    links: BTreeMap<&'static str, Link>,
+    /// The programs that had not attached yet when they were last tried.
+    awaited: Vec<&'static str>,
+    /// Until when an attach is waited for. That is only as the probes first load, before anything is judged.
+    pub(super) attach_deadline: Instant,
+    sys_root: PathBuf,
     ebpf: Ebpf,
     btf_path: PathBuf,
     /// The kernel's BTF, kept only while programs are being loaded, since it takes megabytes.
@@ -121,7 +130,10 @@ impl Programs {
             .load(&fitted(&constants))
             .map_err(|error| ProbeError::load(&error))?;
         Ok(Self {
-            working: BTreeMap::default(),
+            links: BTreeMap::default(),
+            awaited: Vec::new(),
+            attach_deadline: Instant::now() + FIRST_ATTACH_TIMEOUT,
+            sys_root: setup.sys_root.clone(),
             ebpf,
             btf_path,
             btf: None,
@@ -136,13 +148,17 @@ impl Programs {
     /// Attaches the programs that are not attached yet, but for those that name writers.
     pub(super) fn attach_missing(&mut self) {
         self.failures.clear();
+        self.awaited.clear();
         for program in PROGRAMS.into_iter().filter(|program| program.source != Source::WriteProbes) {
             if !self.failures.contains_key(&program.source)
                 && let Err(why) = self.attach(program)
             {
                 let release = rustix::system::uname().release().to_string_lossy().into_owned();
                 let is_essential = matches!(program.source, Source::SchedulerProbes | Source::LifecycleProbes);
-                self.failures.insert(program.source, too_old(&release).filter(|_| is_essential).unwrap_or(why));
+                self.failures.insert(
+                    program.source,
+                    too_old(&release).filter(|_| is_essential && !self.awaited.contains(&program.name)).unwrap_or(why),
+                );
             }
         }
         let descriptor = |program: ProgramInfo| self.ebpf.program(program.name)?.fd().ok()?.try_clone().ok();
@@ -162,39 +178,53 @@ impl Programs {
         sys::release_free_heap();
     }
 
+    /// Whether an attach has returned that had not when it was last tried.
+    pub(super) fn has_late_outcome(&self) -> bool {
+        self.awaited.iter().any(|name| self.links.get(name).is_none_or(|link| link.outcome().is_some()))
+    }
+
+    /// Loads the program and has it attached, unless that is done. It is an error if the attach has not returned yet.
     pub(super) fn attach(&mut self, program: ProgramInfo) -> Result<(), Text> {
-        if program == SET_AFFINITY && !self.working.contains_key(program.name) {
-            self.attach_kprobe(program)?;
-        } else if !self.working.contains_key(program.name) {
+        if !self.links.contains_key(program.name) {
+            let deadline = self.attach_deadline;
+            let kprobes = self.sys_root.join("bus/event_source/devices/kprobe/type");
             let loaded = self.loaded(program)?;
-            let link = (![RUNNING_TASKS, ONE_TASK, FUNCTION_NAME, OWNER_THREADS].contains(&program))
-                .then(|| sys::attach_tracing(loaded));
-            self.working.insert(program.name, link.transpose().map_err(|error| refusal(program, &error))?);
+            let link = match program {
+                RUNNING_TASKS | ONE_TASK | FUNCTION_NAME | OWNER_THREADS => return Ok(()),
+                SET_AFFINITY => {
+                    let source = move || read_value(&kprobes).map_err(io::Error::other);
+                    Link::open(
+                        loaded,
+                        move |loaded| sys::attach_kprobe(loaded.as_fd(), source()?, program.hook),
+                        deadline,
+                    )
+                }
+                _ => Link::open(loaded, |loaded| sys::attach_tracing(loaded.as_fd()), deadline),
+            };
+            self.links.insert(program.name, link);
         }
-        Ok(())
+        let mut why = match self.links[program.name].outcome() {
+            Some(Ok(_)) => return Ok(()),
+            Some(Err(error)) if program == SET_AFFINITY && is_denied(error) => {
+                // Debian's and Ubuntu's kernel.perf_event_paranoid above 2 refuses perf events to CAP_PERFMON.
+                format!("{}: on this kernel a kprobe needs CAP_SYS_ADMIN", refusal(program, error)).into()
+            }
+            Some(Err(error)) => refusal(program, error),
+            None => {
+                self.awaited.push(program.name);
+                return Err(STILL_ATTACHING.into());
+            }
+        };
+        self.links.remove(program.name);
+        // A kprobe's refusal is final, since each try can patch the kernel's code.
+        if program == SET_AFFINITY {
+            why = self.unsupported.entry(program.source).or_insert(why).clone();
+        }
+        Err(why)
     }
 
-    /// Attaches a kprobe, whose link aya keeps. A refusal is final, since each try can patch the kernel's code.
-    fn attach_kprobe(&mut self, info: ProgramInfo) -> Result<(), Text> {
-        if let Some(why) = self.unsupported.get(&info.source) {
-            return Err(why.clone());
-        }
-        let attached = match self.ebpf.program_mut(info.name) {
-            Some(Program::KProbe(program)) => program.load().and_then(|()| program.attach(info.hook, 0)),
-            _ => Err(ProgramError::UnexpectedProgramType),
-        };
-        let explain = |error: ProgramError| match refusal(info, &error) {
-            // Debian's and Ubuntu's kernel.perf_event_paranoid above 2 refuses perf events to CAP_PERFMON.
-            why if is_denied(&error) => format!("{why}: on this kernel a kprobe needs CAP_SYS_ADMIN").into(),
-            why => why,
-        };
-        attached.map_err(|error| self.unsupported.entry(info.source).or_insert(explain(error)).clone())?;
-        self.working.insert(info.name, None);
-        Ok(())
-    }
-
-    /// Attaches a program that serves several hooks to one of them, until the link is dropped.
-    pub(super) fn attach_raw(&mut self, info: ProgramInfo) -> Result<OwnedFd, Text> {
+    /// Starts to attach a program that serves several hooks to one of them.
+    pub(super) fn attach_raw(&mut self, info: ProgramInfo) -> Result<Link, Text> {
         let Some(Program::RawTracePoint(program)) = self.ebpf.program_mut(info.name) else {
             return Err(refusal(info, &ProgramError::UnexpectedProgramType));
         };
@@ -202,7 +232,7 @@ impl Programs {
             program.load().map_err(|error| refusal(info, &error))?;
         }
         let loaded = program.fd().map_err(|error| refusal(info, &error))?;
-        sys::attach_raw(loaded.as_fd(), info.hook).map_err(|error| refusal(info, &error))
+        Ok(Link::open(loaded.as_fd(), move |loaded| sys::attach_raw(loaded.as_fd(), info.hook), Instant::now()))
     }
 
     pub(super) fn descriptor(&self, info: ProgramInfo) -> Option<BorrowedFd<'_>> {
@@ -291,7 +321,7 @@ fn no_map(name: &str) -> ProbeError {
 }
 
 /// Logs the full error of a failed load or attach, and returns a short message for users.
-fn refusal(program: ProgramInfo, error: &(dyn Error + 'static)) -> Text {
+pub(super) fn refusal(program: ProgramInfo, error: &(dyn Error + 'static)) -> Text {
     tracing::debug!("{}: {error}", program.name);
     format!("cannot attach to {}: {}", program.hook, brief(error)).into()
 }
@@ -336,6 +366,7 @@ fn load_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), Pro
         Program::BtfTracePoint(program) => program.load(hook, btf),
         Program::FExit(program) => program.load(hook, btf),
         Program::Iter(program) => program.load(hook, btf),
+        Program::KProbe(program) => program.load(),
         _ => Err(ProgramError::UnexpectedProgramType),
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod btf;
 mod events;
+mod link;
 mod load;
 mod losses;
 mod object;
@@ -143,6 +144,7 @@ impl Probes {
     /// Has fanotify name the writers of the cgroups mounted here, whenever fexit does not.
     pub(crate) fn watch_writes(&mut self, hierarchy: &Path) {
         self.writes.fall_back_on(hierarchy, &mut self.programs);
+        self.programs.attach_deadline = std::time::Instant::now();
         self.programs.finish_loading();
     }
 
@@ -151,7 +153,7 @@ impl Probes {
         self.writes.description()
     }
 
-    /// Stops naming writers by fexit if real-time throttling has since been turned off. Returns whether it did.
+    /// Stops naming writers by fexit if real-time tasks can now starve kernel work. Returns whether the way has changed.
     pub(crate) fn follow_tuning(&mut self) -> bool {
         let changed = self.writes.follow_tuning(&mut self.programs);
         if changed {
@@ -177,6 +179,11 @@ impl Probes {
 
     pub(crate) fn has_failures(&self) -> bool {
         self.programs.has_failures() || self.writes.is_missing()
+    }
+
+    /// Whether an attach has returned late, so that [`Self::attach_missing`] has something to do.
+    pub(crate) fn has_late_outcome(&self) -> bool {
+        self.programs.has_late_outcome()
     }
 
     /// Retries the probes that failed to attach, and leaves the others as they are.
@@ -210,7 +217,7 @@ impl Probes {
     }
 
     /// Attaches or detaches the probes that time interrupts, which interrupts every CPU. Returns their state, or `None`
-    /// if they are not wanted.
+    /// if they are not wanted or still attaching.
     pub(crate) fn time_interrupts(&mut self, is_wanted: bool) -> Option<SourceState> {
         self.stalls.time_interrupts(is_wanted, &mut self.programs)
     }

@@ -1,5 +1,5 @@
 //! The few things that aya does not wrap: mapped arrays, batched reads, a program's missed runs, an iterator over one
-//! task, and a link that can be pinned without being given up.
+//! task, and links that are plain descriptors, to pin or to make on another thread.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -17,7 +17,7 @@ use agent_common::{
 };
 use agent_engine::ids::Pid;
 use aya::maps::MapData;
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info, perf_event_attr};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// A type that the kernel may fill.
@@ -207,6 +207,28 @@ pub(super) fn attach_raw(program: BorrowedFd, tracepoint: &str) -> io::Result<Ow
     attributes.raw_tracepoint.name = name.as_ptr() as u64;
     // SAFETY: the name ends in NUL.
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
+}
+
+/// Attaches a program to a kprobe on `function`, until the perf event is closed. `source` is the kprobe PMU's type.
+pub(super) fn attach_kprobe(program: BorrowedFd, source: u32, function: &str) -> io::Result<OwnedFd> {
+    const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
+    const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = 0x4004_2408;
+    let name = CString::new(function)?;
+    // SAFETY: it holds only integers.
+    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
+    (attributes.type_, attributes.size) = (source, size_of_val(&attributes).try_into().unwrap_or_default());
+    attributes.__bindgen_anon_3.kprobe_func = name.as_ptr() as u64;
+    // SAFETY: the size is that of `attributes`, the name ends in NUL, and the new descriptor is nobody else's.
+    unsafe {
+        let opened = libc::syscall(libc::SYS_perf_event_open, &raw const attributes, -1, 0, -1, PERF_FLAG_FD_CLOEXEC);
+        let event = OwnedFd::from_raw_fd(
+            opened.try_into().ok().filter(|&event| event >= 0).ok_or_else(io::Error::last_os_error)?,
+        );
+        if libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(event)
+    }
 }
 
 pub(super) fn pin(link: BorrowedFd, path: &Path) -> io::Result<()> {

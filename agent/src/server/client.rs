@@ -85,7 +85,7 @@ fn get<T: DeserializeOwned>(state_dir: &Path, route: &str) -> Result<T, ClientEr
 
 /// Sends a GET request over the socket and returns the raw HTTP response.
 fn http_get(state_dir: &Path, route: &str) -> Result<String, ClientProblem> {
-    let mut stream = UnixStream::connect(SocketDir::open(state_dir)?.socket())?;
+    let mut stream = UnixStream::connect(SocketDir::open(state_dir, super::socket::AGENT_SOCKET)?.socket())?;
     stream.set_read_timeout(Some(PRIVATE.lifetime))?;
     // In HTTP/1.0 the body is never chunked, and ends with the connection.
     stream.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes())?;

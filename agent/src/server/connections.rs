@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -22,8 +24,8 @@ pub(super) struct Limits {
     pub lifetime: Duration,
 }
 
-/// Serves `routes` forever. At the limit a new connection evicts the oldest: a normal request takes milliseconds, so
-/// clients that hold connections open cannot lock out a scrape or a health check.
+/// Serves `routes` forever. At the limit a new connection evicts the oldest that is not being answered, so clients
+/// that hold connections open cannot lock out a scrape or a health check, and a flood cancels no work.
 pub(super) async fn serve<S>(accept: impl AsyncFn() -> io::Result<Option<S>>, routes: Router, limits: Limits)
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -31,7 +33,7 @@ where
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).header_read_timeout(None);
     http.max_buf_size(REQUEST_BYTES).max_header_size(REQUEST_BYTES);
-    let mut open = VecDeque::<JoinHandle<_>>::new();
+    let mut open = VecDeque::<(JoinHandle<_>, Arc<()>)>::new();
     loop {
         let stream = match accept().await {
             Ok(Some(stream)) => stream,
@@ -43,14 +45,20 @@ where
                 continue;
             }
         };
-        open.retain(|connection| !connection.is_finished());
-        if open.len() >= limits.connections
-            && let Some(oldest) = open.pop_front()
-        {
-            oldest.abort();
+        open.retain(|(connection, _)| !connection.is_finished());
+        if open.len() >= limits.connections {
+            let idle = open.iter().position(|(_, handlers)| Arc::strong_count(handlers) == 1);
+            open.remove(idle.unwrap_or(0)).inspect(|(oldest, _)| oldest.abort());
         }
-        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
-        open.push_back(tokio::spawn(tokio::time::timeout(limits.lifetime, connection)));
+        // Each running handler holds a reference.
+        let handlers = Arc::new(());
+        let (service, count) = (TowerToHyperService::new(routes.clone()), Arc::downgrade(&handlers));
+        let counted = service_fn(move |request| {
+            let (response, running) = (service.call(request), count.upgrade());
+            async move { (response.await, running).0 }
+        });
+        let connection = http.serve_connection(TokioIo::new(stream), counted);
+        open.push_back((tokio::spawn(tokio::time::timeout(limits.lifetime, connection)), handlers));
         // Let this connection be served before a flood of others can evict it.
         tokio::task::yield_now().await;
     }

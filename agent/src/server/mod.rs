@@ -5,46 +5,61 @@ pub mod client;
 mod connections;
 mod error;
 mod routes;
-mod socket;
+pub(crate) mod socket;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use axum::Router;
+use rustix::net;
 use tokio::sync::oneshot;
 
 use self::connections::Limits;
 pub(crate) use self::error::ServerError;
-use self::socket::SocketDir;
+use self::socket::{AGENT_SOCKET, StateDirLock};
 use crate::journal::stalls::UnwrittenStalls;
 use crate::metrics::Metrics;
 use crate::published::Latest;
 
+const BACKLOG: i32 = 128;
 const PUBLIC: Limits = Limits { connections: 64, lifetime: Duration::from_secs(10) };
 /// Fewer connections and a longer lifetime than `PUBLIC`, because the view of a large node is megabytes.
 const PRIVATE: Limits = Limits { connections: 16, lifetime: Duration::from_secs(30) };
+
+/// Far more connections than queries can wait, so that a flood evicts only those that have asked nothing.
+const QUERIES: Limits = Limits { connections: 256, ..PRIVATE };
 
 /// Listeners that are bound but not yet serving.
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
     public: TcpListener,
-    private: UnixListener,
+    /// `None` if the state directory is read-only.
+    private: Option<UnixListener>,
     queries: Option<(TcpListener, Router)>,
-    claim: socket::StateDirLock,
+    claim: StateDirLock,
 }
 
 impl Server {
     /// Binds the listeners. Creates the state directory if needed, and locks it until the server is dropped.
     pub fn bind(address: SocketAddr, state_dir: &Path) -> Result<Self, ServerError> {
-        let (claim, private) = SocketDir::claim(state_dir)?;
-        let bound = TcpListener::bind(address).and_then(|public| Ok((public.local_addr()?, public)));
+        let claim = StateDirLock::take(state_dir, AGENT_SOCKET)?;
+        let private = match claim.bind() {
+            Ok(listener) => Some(listener),
+            // A disk that has failed is no reason to stop watching the CPUs.
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::StorageFull) => {
+                tracing::warn!("`status` and `explain` cannot reach the agent: {}: {cause}", state_dir.display());
+                None
+            }
+            Err(cause) => return Err(ServerError::StateDir { path: state_dir.to_owned(), cause }),
+        };
+        let bound = listen_on(address).and_then(|public| Ok((public.local_addr()?, public)));
         let (address, public) = bound.map_err(|cause| match cause.kind() {
             io::ErrorKind::AddrInUse => ServerError::AddressInUse(address),
             _ => ServerError::Listen { address, cause },
@@ -76,7 +91,7 @@ impl Server {
     fn spawn(self, latest: Latest, metrics: Metrics, stalls: UnwrittenStalls, limits: Limits) -> io::Result<Serving> {
         let Self { public, private, queries, claim, .. } = self;
         public.set_nonblocking(true)?;
-        private.set_nonblocking(true)?;
+        private.iter().try_for_each(|private| private.set_nonblocking(true))?;
         let (stop, stopped) = oneshot::channel();
         let (report_start, start) = std::sync::mpsc::channel();
         // The runtime is made and dropped on its own thread, since the caller may be inside another.
@@ -84,7 +99,7 @@ impl Server {
             let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
                 runtime.block_on(async {
                     let public = tokio::net::TcpListener::from_std(public)?;
-                    let private = tokio::net::UnixListener::from_std(private)?;
+                    let private = private.map(tokio::net::UnixListener::from_std).transpose()?;
                     let queries = queries
                         .map(|(listener, routes)| {
                             tokio::net::TcpListener::from_std(listener).map(|listener| (listener, routes))
@@ -92,12 +107,15 @@ impl Server {
                         .transpose()?;
                     let answer_queries = async {
                         let (listener, routes) = queries?;
-                        connections::serve(async || Ok(Some(listener.accept().await?.0)), routes, PRIVATE).await;
+                        connections::serve(async || Ok(Some(listener.accept().await?.0)), routes, QUERIES).await;
                         Some(())
                     };
                     let _ = report_start.send(Ok(()));
                     let accept_public = async || Ok(Some(public.accept().await?.0));
-                    let accept_private = async || socket::accept_owner(&private).await;
+                    let accept_private = async || match &private {
+                        Some(private) => socket::accept_owner(private).await,
+                        None => std::future::pending().await,
+                    };
                     tokio::select! {
                         () = connections::serve(accept_public, routes::public(&latest, metrics), limits) => {}
                         () = connections::serve(accept_private, routes::private(&latest, stalls), PRIVATE) => {}
@@ -114,12 +132,29 @@ impl Server {
     }
 }
 
+/// Binds `address`. `[::]` means every address of both families, also on a node that has no IPv6.
+fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
+    if address.ip() != Ipv6Addr::UNSPECIFIED {
+        return TcpListener::bind(address);
+    }
+    let socket =
+        match net::socket_with(net::AddressFamily::INET6, net::SocketType::STREAM, net::SocketFlags::CLOEXEC, None) {
+            Err(rustix::io::Errno::AFNOSUPPORT) => return TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())),
+            socket => socket?,
+        };
+    net::sockopt::set_ipv6_v6only(&socket, false)?;
+    net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, BACKLOG)?;
+    Ok(socket.into())
+}
+
 /// Dropping this closes the listeners, removes the socket and frees the state directory.
 #[derive(Debug)]
 #[must_use = "the server stops when this is dropped"]
 pub struct Serving {
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-    _claim: socket::StateDirLock,
+    _claim: StateDirLock,
 }
 
 impl Drop for Serving {

@@ -149,3 +149,24 @@ fn an_oversized_request_is_refused() {
         assert_eq!(&answer[9..12], code);
     }
 }
+
+#[test]
+fn under_a_flood_each_query_is_answered_or_refused() {
+    let node = TempDir::new().unwrap();
+    let mut server = Server::bind(ANY_PORT, node.path()).unwrap();
+    let (publish, latest) = Latest::channel(clock::now);
+    publish.send_replace(Some(Published::default()));
+    let flags = <crate::config::NodeFlags as clap::FromArgMatches>::from_arg_matches(
+        &<crate::config::NodeFlags as clap::Args>::augment_args(clap::Command::new("test")).get_matches_from(["test"]),
+    );
+    let routes = crate::queries::routes(&latest, &flags.unwrap(), node.path().into(), UnwrittenStalls::default());
+    let address = server.listen_for_queries(0, routes).unwrap();
+    let _serving = server.serve(latest, Metrics::default(), UnwrittenStalls::default()).unwrap();
+    let mut clients: Vec<_> = (0..100).map(|_| TcpStream::connect(address).unwrap()).collect();
+    for client in &mut clients {
+        client.write_all(b"GET /v1/snapshot HTTP/1.0\r\n\r\n").unwrap();
+    }
+    let codes: Vec<_> = clients.into_iter().map(|client| read_until_closed(client)[9..12].to_owned()).collect();
+    assert!(codes.iter().all(|code| code == "200" || code == "503"), "{codes:?}");
+    assert!(codes.iter().filter(|&code| code == "200").count() >= 16);
+}

@@ -67,6 +67,18 @@ impl Cgroupfs {
         self.version
     }
 
+    /// Whether this is the kernel's own hierarchy, and not a copy in ordinary files.
+    pub(crate) fn is_mounted(&self) -> bool {
+        const MAGIC_NUMBERS: [rustix::fs::FsWord; 2] = [0x0027_e0eb, 0x6367_7270];
+        rustix::fs::statfs(&self.cpuset_root).is_ok_and(|found| MAGIC_NUMBERS.contains(&found.f_type))
+    }
+
+    /// Whether the cgroup is a cpuset partition, valid or not.
+    pub(crate) fn is_partition(&self, path: &CgroupPath) -> Result<bool, InputError> {
+        let kind: Option<String> = optional(read_value(&self.dir(path).join("cpuset.cpus.partition")))?;
+        Ok(kind.is_some_and(|kind| kind != "member"))
+    }
+
     pub(crate) fn dir(&self, path: &CgroupPath) -> PathBuf {
         self.cpuset_root.join(path.raw().trim_start_matches('/'))
     }
@@ -196,7 +208,8 @@ impl Cgroupfs {
         }))
     }
 
-    fn own_quota(&self, path: &CgroupPath) -> Result<Option<Quota>, InputError> {
+    /// The CFS quota of the cgroup itself.
+    pub(crate) fn own_quota(&self, path: &CgroupPath) -> Result<Option<Quota>, InputError> {
         let dir = self.cpu_root.join(path.raw().trim_start_matches('/'));
         let limit: String = read_value(&dir.join(self.by_version("cpu.cfs_quota_us", "cpu.max")))?;
         let mut numbers = limit.split(' ').map(str::parse::<u64>);

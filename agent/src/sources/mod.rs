@@ -7,6 +7,8 @@ pub(crate) mod api;
 pub(crate) mod cgroups;
 pub(crate) mod checkpoint;
 pub(crate) mod files;
+pub(crate) mod grpc;
+pub(crate) mod inotify;
 pub(crate) mod irqbalance;
 pub(crate) mod irqs;
 pub(crate) mod kubelet;

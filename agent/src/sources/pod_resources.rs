@@ -1,54 +1,55 @@
 //! Asks kubelet's pod-resources API which CPUs it holds in memory, as a cross-check of its checkpoint, and which
 //! containers use dra-driver-cpu's claims.
 
-use std::error::Error;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use agent_engine::cpuset::{Cpu, CpuSet};
-use agent_engine::promises::dra::{ClaimListing, is_claim};
+use agent_engine::promises::dra::{self, ClaimListing, ClaimRequests, is_claim};
 use agent_engine::status::Subject;
+use agent_engine::text::Text;
 use agent_engine::view::PodResourcesAnswer;
-use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
-use tonic::client::Grpc;
-use tonic::codegen::http::uri::PathAndQuery;
-use tonic::transport::{Channel, Endpoint};
 
+use super::grpc::{Client, Failure};
 use crate::clock;
-use cli_common::input::InputError;
+use cli_common::input::{self, InputError, SizeLimit};
 use cli_common::network_error::describe;
 
 const SOCKET: &str = "pod-resources/kubelet.sock";
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Kubelet's own client allows this much.
-const ANSWER_LIMIT: usize = 16 << 20;
 
-type Failure = Box<dyn Error + Send + Sync>;
+const DRA_STATE_LIMIT: SizeLimit = SizeLimit::mib(16);
 
 /// Queries the pod-resources API, in two calls. Kubelet allows 100 calls a second across all of its clients.
 pub(crate) async fn query(kubelet_dir: &Path) -> Result<(PodResourcesAnswer, ClaimListing), InputError> {
     let socket = kubelet_dir.join(SOCKET);
     let cause = match tokio::time::timeout(TIMEOUT, fetch(socket.clone())).await {
-        Ok(Ok(pod_resources)) => return Ok(pod_resources),
+        Ok(Ok((answer, mut listing))) => {
+            if !listing.users.is_empty() {
+                let unread = |error: &_| tracing::debug!("a claim's users are told by their cpusets: {error}");
+                listing.requests = claim_requests(kubelet_dir).inspect_err(unread).unwrap_or_default();
+            }
+            return Ok((answer, listing));
+        }
         Ok(Err(error)) => describe(&*error),
         Err(_) => format!("nothing came in {} s", TIMEOUT.as_secs()),
     };
     Err(InputError::invalid(&socket, format!("kubelet does not answer: {cause}")))
 }
 
+/// Reads which requests of each claim are for CPUs, which the API leaves out.
+fn claim_requests(kubelet_dir: &Path) -> Result<BTreeMap<Text, ClaimRequests>, InputError> {
+    let path = kubelet_dir.join("dra_manager_state");
+    dra::requests(&input::read_text(&path, DRA_STATE_LIMIT)?).map_err(|error| InputError::invalid(&path, error))
+}
+
 /// Connects to kubelet and calls `List` and `GetAllocatableResources`, with no timeout.
 async fn fetch(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Failure> {
     let asked = clock::now();
-    let connector = tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-    });
-    // The connector ignores the address.
-    let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await?;
-    let mut kubelet = Grpc::new(channel).max_decoding_message_size(ANSWER_LIMIT);
-    let list: ListResponse = call(&mut kubelet, "/v1.PodResourcesLister/List").await?;
-    let allocatable: AllocatableResponse = call(&mut kubelet, "/v1.PodResourcesLister/GetAllocatableResources").await?;
+    let mut kubelet = Client::connect(socket).await?;
+    let list: ListResponse = kubelet.call("/v1.PodResourcesLister/List", ()).await?;
+    let allocatable: AllocatableResponse = kubelet.call("/v1.PodResourcesLister/GetAllocatableResources", ()).await?;
 
     let (mut containers, mut users) = (Vec::new(), Vec::new());
     for pod in list.pods {
@@ -63,19 +64,8 @@ async fn fetch(socket: PathBuf) -> Result<(PodResourcesAnswer, ClaimListing), Fa
     }
     Ok((
         PodResourcesAnswer { asked, containers, allocatable: cpus(&allocatable.cpu_ids)? },
-        ClaimListing { asked, users },
+        ClaimListing { asked, users, ..ClaimListing::default() },
     ))
-}
-
-/// Makes one unary gRPC call with an empty request.
-async fn call<T: prost::Message + Default + 'static>(
-    kubelet: &mut Grpc<Channel>,
-    method: &'static str,
-) -> Result<T, Failure> {
-    kubelet.ready().await?;
-    let codec = tonic_prost::ProstCodec::<(), T>::default();
-    let answer = kubelet.unary(tonic::Request::new(()), PathAndQuery::from_static(method), codec).await;
-    Ok(answer.map_err(|status| status.message().to_owned())?.into_inner())
 }
 
 /// Converts the API's CPU IDs to a set.

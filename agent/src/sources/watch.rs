@@ -7,8 +7,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt};
-use inotify::{Event, EventMask, EventStream, Inotify, WatchMask};
+use inotify::{Event, EventMask, WatchMask};
 use tokio::time::{Interval, MissedTickBehavior};
+
+use super::inotify::Events;
 
 /// How often to check whether the directory has appeared or been replaced, and to poll without inotify.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -18,7 +20,8 @@ pub(crate) struct DirWatch {
     /// The device and inode being watched; `None` while the directory is missing.
     identity: Option<(u64, u64)>,
     /// `None` while the directory is missing, or when the host has run out of inotify instances or watches.
-    events: Option<EventStream<[u8; 4096]>>,
+    events: Option<Events>,
+    spare: Option<Events>,
     recheck: Interval,
 }
 
@@ -27,7 +30,7 @@ impl DirWatch {
     pub(crate) fn new(dir: PathBuf) -> Self {
         let mut recheck = tokio::time::interval(RECHECK);
         recheck.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut watch = Self { dir, identity: None, events: None, recheck };
+        let mut watch = Self { dir, identity: None, events: None, spare: None, recheck };
         watch.attach();
         watch
     }
@@ -82,11 +85,11 @@ impl DirWatch {
     fn attach(&mut self) {
         self.identity = self.current_identity();
         let mask = WatchMask::CLOSE_WRITE | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::ATTRIB;
-        let events = Inotify::init().and_then(|inotify| {
-            inotify.watches().add(&self.dir, mask | WatchMask::ONLYDIR)?;
-            inotify.into_event_stream([0; 4096])
-        });
-        self.events = events.ok();
+        // An instance with no watch is kept for the next try, so that closes cannot pile up.
+        let events = self.spare.take().or_else(|| Events::new().ok());
+        let is_watching =
+            events.as_ref().is_some_and(|events| events.watches().add(&self.dir, mask | WatchMask::ONLYDIR).is_ok());
+        (self.events, self.spare) = if is_watching { (events, None) } else { (None, events) };
     }
 
     /// The directory's device and inode, if it exists.

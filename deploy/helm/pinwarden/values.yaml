@@ -64,6 +64,8 @@ manage:
   topologyPolicy: ""
   topologyScope: ""
   preferQuiet: false
+  # Binds every new owner's memory to the NUMA nodes of its CPUs. A pod can ask with pinwarden.io/bind-memory: "true".
+  bindMemory: false
   # A container that cannot be placed starts on the shared pool (unpinned), or fails to be created (reject).
   onNoRoom: unpinned
   # The longest that a pod's pinwarden.io/shrink-notice may hold back a shrink. Empty means one minute.
@@ -71,9 +73,9 @@ manage:
   # Keeps manage's mounts and permissions in another mode, for as long as `pinwarden release` needs them.
   keepAccess: false
 
-# Serves /metrics, /healthz and /readyz. Use "::" in an IPv6 cluster.
+# Serves /metrics, /healthz and /readyz. "::" is every address, IPv4 or IPv6.
 listen:
-  address: 0.0.0.0
+  address: "::"
   port: 9757
 hostNetwork: false
 

@@ -15,6 +15,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             let mut again = wire::PacketReader::default();
             again.feed(&packet.frames());
             assert_eq!(again.take(), Ok(Some(packet)));
+            assert!(again.is_empty());
         }
     }
 });

@@ -16,7 +16,7 @@ const SAMPLE: &str = "dashboards/sample.prom";
 const EVERYTHING: &str = "--set mode=manage,dryRun=true,privileged=false,kubeletConfig=/etc/kubelet.yaml \
     --set exempt={kubevirt,ran/app=du},noiseBudget=0.5%,settle=30s,clearAfter=1m30s,listen.address=:: \
     --set manage.reservedCpus=0,manage.policyOptions.full-pcpus-only=true,manage.topologyPolicy=restricted \
-    --set manage.topologyScope=pod,manage.preferQuiet=true,podMonitor.enabled=true,prometheusRule.enabled=true \
+    --set manage.topologyScope=pod,manage.preferQuiet=true,manage.bindMemory=true,podMonitor.enabled=true,prometheusRule.enabled=true \
     --set dashboards.enabled=true,resizeGates.enabled=true,writeProbe=fanotify,securityContextConstraints=true \
     --set queries.subjects[0].kind=Group,queries.subjects[0].name=on-call";
 
@@ -89,7 +89,7 @@ fn write_access_follows_the_mode() -> Result<()> {
         ("mode=manage,dryRun=true", false, false),
         ("mode=observe,manage.keepAccess=true", true, true),
     ] {
-        let yaml = render(&format!("--set {values}"))?;
+        let yaml = render(&format!("--set privileged=false,{values}"))?;
         let objects: Vec<Value> = serde_saphyr::from_multiple(&yaml)?;
         let list = |kind: &str, pointer| {
             let object = objects.iter().find(|object| object["kind"] == kind);
@@ -105,6 +105,9 @@ fn write_access_follows_the_mode() -> Result<()> {
         );
         ensure!(mount("nri").is_some() == (values == "mode=manage"), "{values} is wrong about the NRI socket");
         ensure!(granted == (cgroups, pods, cgroups), "{values} gives cgroups, pods, systemd: {granted:?}");
+        let capabilities = list("DaemonSet", "/spec/template/spec/containers/0/securityContext/capabilities/add")?;
+        ensure!(capabilities.contains(&"SYS_NICE".into()) == cgroups, "{values} gives {capabilities:?}");
+        ensure!(yaml.contains("post-delete") == pods, "{values} is wrong about the uninstall hook");
         ensure!(!yaml.contains("nodes/proxy") && !yaml.contains(".sock"), "{values} reaches kubelet or the runtime");
     }
     Ok(())

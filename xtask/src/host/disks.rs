@@ -17,7 +17,7 @@ use super::{apt, cache, containerd, target_dir, workspace};
 /// The container image of the lab's pods and of their sandboxes.
 pub const WORK_IMAGE: &str = "lab.invalid/work:1";
 
-const PACKAGES: &str = "base-files bash bpftool busybox-static containerd containernetworking-plugins coreutils crun \
+pub(super) const PACKAGES: &str = "base-files bash bpftool busybox-static containerd containernetworking-plugins coreutils crun \
                         dash dbus findutils grep iproute2 irqbalance kmod libc-bin mawk mount procps runc sed strace systemd \
                         util-linux";
 const KERNELS: [&str; 2] = ["6.12", "6.1"];

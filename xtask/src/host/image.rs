@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::cache;
 
-const APPLETS: &str = "cat cut echo grep ls mkdir sh sleep taskset true wget";
+const APPLETS: &str = "cat cut echo false grep ls mkdir sh sleep taskset true wget";
 
 pub struct Image(tar::Builder<Vec<u8>>);
 

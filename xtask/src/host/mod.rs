@@ -15,6 +15,7 @@ pub mod process;
 pub mod setup;
 pub mod suite;
 mod tsc;
+pub mod tuned;
 pub mod vm;
 pub mod wait;
 

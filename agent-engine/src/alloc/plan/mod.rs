@@ -10,12 +10,13 @@ pub use self::forecast::{Decider, Forecast};
 use super::eligibility::{Placement, Resource, placement};
 use super::request::{guaranteed_container, match_holding, resources_mut};
 use super::step::Reporter;
-use super::{Action, ConfigError, Decision, Grant, Holding, Node, NodeError, Step, with_cpus};
+use super::{Action, ConfigError, Decision, Grant, Holding, Node, NodeError, Outcome, Step, with_cpus};
 use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig, KubeletVersion};
 use crate::model::{Assignments, Mode, Source};
 use crate::pod::{ContainerSpec, Phase, Pod, ResourceList};
 use crate::quantity::Quantity;
+use crate::runtimes::why_cpus_are_fixed;
 use crate::status::Status;
 use crate::text::Text;
 use crate::view::NodeView;
@@ -90,7 +91,15 @@ pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Pla
     let mut after = before.clone();
     let decision = after.resize(&uid, desired.clone())?;
     let step = report(view, &after, Action::Resize, &uid, decision);
-    let this_node = Forecast::new(view.mode, &as_kubelet_has_it, as_kubelet_has_it.tenant(&uid)?, &desired, &step);
+    let tenant = as_kubelet_has_it.tenant(&uid)?;
+    let mut this_node = Forecast::new(view.mode, &as_kubelet_has_it, tenant, &desired, &step);
+    let cpus = tenant.holding.promises();
+    if let Some(why) =
+        why_cpus_are_fixed(view, &uid).filter(|_| this_node.decided_by == Decider::Pinwarden && this_node.cpus != cpus)
+    {
+        let message = format!("Kubelet grants it, but pinwarden reports resize_refused: {why}.");
+        this_node = Forecast { outcome: Outcome::Infeasible, cpus, message, ..this_node };
+    }
     Ok(Plan { step, container, this_node, before, after })
 }
 
@@ -237,6 +246,11 @@ impl<'a> LiveNode<'a> {
             let online = &node.allocator.chooser.machine.online;
             holding.containers.values_mut().chain(&mut holding.pod_set).for_each(|grant| grant.cpus &= online);
             node.restore(uid, self.granted(uid), holding)?;
+        }
+        let withheld = &(&self.assignments.withheld & node.shared()) - node.reserved();
+        if !withheld.is_empty() {
+            let containers = [(ContainerName::default(), Grant::new(withheld))].into();
+            node.restore(&"(exempt pods)".into(), Pod::default(), Holding { containers, ..Holding::default() })?;
         }
         Ok(node)
     }

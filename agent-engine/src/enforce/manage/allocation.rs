@@ -5,23 +5,25 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::ManageSettings;
+use super::left_alone::LeftAlone;
 use super::memory;
 use super::sizes::{Resize, Sizes, key};
 use super::store::{AnnouncedShrink, Store};
+
 use crate::alloc::eligibility::{Placement, placement, pod_set_size, qos_class};
 use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order};
 use crate::cpuset::CpuSet;
 use crate::enforce::due::{is_completed_init, is_exempt};
 use crate::ids::{ContainerKey, ContainerName, PodUid};
-use crate::judge::Exemptions;
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
 use crate::model::FindingKind::{self, LooksPinned, ResizeRefused, Unpinned};
 use crate::model::{ResizeStage, Source, SourceState};
 use crate::pod::{ContainerRole, Phase, Pod, QosClass};
 use crate::quantity::Quantity;
-use crate::runtimes::is_pinned_by_runtime;
+use crate::runtimes::{is_pinned_by_runtime, why_cpus_are_fixed};
 use crate::text::Text;
-use crate::time::{Duration, Timestamp, after};
+use crate::time::{Timestamp, after};
 use crate::view::{Lifecycle, NodeView, Notice};
 
 const FROM_OLDER_VERSION: &str =
@@ -33,7 +35,7 @@ pub(super) struct Allocation<'a> {
     config: &'a KubeletConfig,
     /// The allocation engine with no pods loaded.
     empty: &'a Node,
-    max_shrink_notice: Duration,
+    settings: &'a ManageSettings,
     now: Timestamp,
     /// The containers that have a cgroup with tasks in it.
     alive: BTreeSet<ContainerKey>,
@@ -52,30 +54,24 @@ impl<'a> Allocation<'a> {
         config: &'a KubeletConfig,
         empty: &'a Node,
         store: Store,
-        max_shrink_notice: Duration,
+        settings: &'a ManageSettings,
         now: Timestamp,
     ) -> Self {
         let alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         let alive = alive.filter_map(|container| container.key()).collect();
-        Self {
-            view,
-            config,
-            empty,
-            max_shrink_notice,
-            now,
-            alive,
-            store,
-            notices: Vec::new(),
-            unplaced: BTreeMap::new(),
-        }
+        Self { view, config, empty, settings, now, alive, store, notices: Vec::new(), unplaced: BTreeMap::new() }
     }
 
     /// Frees, resizes, then admits. Updates `waiting`, the time at which each pending resize was first seen.
-    pub(super) fn run(&mut self, exemptions: &Exemptions, waiting: &mut BTreeMap<PodUid, Timestamp>) {
+    pub(super) fn run(&mut self, waiting: &mut BTreeMap<PodUid, Timestamp>) {
+        let exemptions = &self.settings.exemptions;
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
         let is_unmanaged = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
         self.store.left_alone = pods.iter().filter(|(_, pod)| is_unmanaged(pod)).map(|&(uid, _)| uid.clone()).collect();
         self.free();
+        let left_alone = LeftAlone { view: self.view, exemptions };
+        self.store.former_pools = left_alone.former_pools(&self.store);
+        self.store.withheld = left_alone.withheld(&self.store);
         pods.retain(|(uid, pod)| {
             qos_class(pod) == QosClass::Guaranteed && !pod.is_ending() && !self.store.left_alone.contains(*uid)
         });
@@ -105,6 +101,7 @@ impl<'a> Allocation<'a> {
             self.admit(uid, pod);
         }
         self.store.shared = self.empty.shared() - &self.store.assigned();
+        self.store.slices = left_alone.slices(&self.store, self.empty.reserved());
     }
 
     /// Whether any container of the pod has tasks.
@@ -140,7 +137,7 @@ impl<'a> Allocation<'a> {
     /// Applies a pod's resize to the store, announces it if it is a shrink with notice, or reports its refusal.
     fn resize(&mut self, uid: &PodUid, Resize { from, to, granted }: Resize, announced: Option<AnnouncedShrink>) {
         let before = self.store.holding(uid);
-        let notice = to.shrink_notice().unwrap_or_default().min(self.max_shrink_notice);
+        let notice = to.shrink_notice().unwrap_or_default().min(self.settings.max_shrink_notice);
         let asked = self.try_allocate(uid, &(&self.store.assigned() - &before.cpus()), |node| {
             if !notice.is_zero() {
                 // Ignore noise, so that the CPUs of an announced shrink are chosen again.
@@ -149,7 +146,8 @@ impl<'a> Allocation<'a> {
             node.restore(uid, from, before.clone())?;
             node.resize(uid, to)
         });
-        let holding = match asked {
+        let fixed = why_cpus_are_fixed(self.view, uid).map(|why| Err((ResizeStage::Infeasible, why)));
+        let holding = match fixed.unwrap_or(asked) {
             Ok(holding) => holding,
             Err((stage, why)) => {
                 for (key, granted) in granted {
@@ -201,7 +199,8 @@ impl<'a> Allocation<'a> {
             Ok(holding) => {
                 self.store.set_holding(uid, holding);
                 // Binding the memory of a running container would stall it.
-                for key in wanting.into_keys().filter(|key| !self.alive.contains(key)) {
+                let binds = self.settings.binds_memory || pod.asks_to_bind_memory();
+                for key in wanting.into_keys().filter(|key| binds && !self.alive.contains(key)) {
                     memory::bind(&mut self.store, self.view, self.config, key);
                 }
             }
@@ -265,7 +264,8 @@ impl<'a> Allocation<'a> {
     ) -> Result<Holding, Refused> {
         let mut node = self.empty.clone();
         node.follow_devices(uid, &self.view.devices);
-        let others = [(ContainerName::default(), Grant::new(taken & &self.view.topology.online()))].into();
+        let taken = taken | &(&(&self.store.withheld & node.shared()) - node.reserved());
+        let others = [(ContainerName::default(), Grant::new(&taken & &self.view.topology.online()))].into();
         let decision = node
             .restore(&PodUid::default(), Pod::default(), Holding { containers: others, ..Holding::default() })
             .and_then(|()| request(&mut node))

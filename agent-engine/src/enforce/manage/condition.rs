@@ -31,10 +31,10 @@ pub(super) fn outdated(
     unplaced: &BTreeMap<ContainerKey, Option<Text>>,
     notices: &[Notice],
 ) -> BTreeMap<PodUid, Option<Condition>> {
-    let is_off_its_cpus = |key: &ContainerKey, effective| store.cpus_of(key).is_some_and(|cpus| cpus != effective);
     let alive = view.containers.values().filter(|container| container.lifecycle == Lifecycle::Running);
-    let moving =
-        alive.filter(|container| container.key().is_some_and(|key| is_off_its_cpus(&key, &container.effective)));
+    let moving = alive.filter(|container| {
+        container.key().and_then(|key| store.cpus_of(&key)).is_some_and(|cpus| !container.is_on(cpus))
+    });
     let (moving, placed): (BTreeSet<_>, _) = (moving.map(|container| &container.pod).collect(), store.pods());
 
     let state = |uid: &PodUid, pod: &Pod| {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::store::{MemoryBinding, Store};
 use crate::ids::ContainerKey;
-use crate::kubelet::config::{KubeletConfig, MemoryPolicy, TopologyPolicy};
+use crate::kubelet::config::{KubeletConfig, MemoryPolicy};
 use crate::pod::ResourceList;
 use crate::quantity::Quantity;
 use crate::topology::NumaId;
@@ -16,9 +16,9 @@ use crate::view::{MemoryAmount, NodeView};
 /// Free memory divided by this is the headroom that each NUMA node keeps for the kernel and unbound pods.
 const HEADROOM_DIVISOR: u64 = 10;
 
-/// Binds the container's memory to the NUMA nodes of its CPUs, if kubelet's policies allow that and its limit fits.
+/// Binds the container's memory to the NUMA nodes of its CPUs, unless kubelet does that or its limit would not fit.
 pub(super) fn bind(store: &mut Store, view: &NodeView, config: &KubeletConfig, key: ContainerKey) {
-    if config.topology_policy == TopologyPolicy::None || config.memory_policy != MemoryPolicy::None {
+    if config.memory_policy != MemoryPolicy::None {
         return;
     }
     let set = store.pod_sets.get(&key.pod).map(|pod| &pod.set.cpus);

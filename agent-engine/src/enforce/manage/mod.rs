@@ -6,11 +6,14 @@
 mod allocation;
 pub(super) mod annotations;
 mod condition;
+mod left_alone;
 mod memory;
 pub(super) mod placements;
 pub(super) mod runtime;
 mod sizes;
+pub(super) mod stopping;
 pub(super) mod store;
+mod unplaced_starts;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,14 +22,15 @@ use self::allocation::Allocation;
 use self::annotations::Annotations;
 use self::placements::{ContainerPlacement, CpuPlacement, Placements};
 use self::sizes::Sizes;
-use self::writes::CpusetWrites;
+use self::unplaced_starts::UnplacedStarts;
+use self::writes::{CpusetWrites, Desired};
 use super::due::is_exempt;
 use super::pause::require_up;
 use super::{Order, OrderOutcome, Pause, Store};
 use crate::alloc::Node;
 use crate::alloc::eligibility::qos_class;
 use crate::cpuset::CpuSet;
-use crate::ids::{CgroupPath, ContainerKey, PodUid};
+use crate::ids::{CgroupPath, ContainerId, ContainerKey, PodUid};
 use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::model::{Assignments, FindingKind, ResizeStage, Source};
@@ -58,11 +62,19 @@ pub enum Job {
     Write(Vec<Order>),
 }
 
+/// What the operator sets for `manage`, besides the allocator's configuration.
+#[derive(Clone, Debug, Default)]
+pub struct ManageSettings {
+    pub exemptions: Exemptions,
+    pub max_shrink_notice: Duration,
+    /// Whether every owner's memory is bound to the NUMA nodes of its CPUs, and not only that of pods which ask.
+    pub binds_memory: bool,
+}
+
 /// The state machine of `manage` mode.
 #[derive(Debug)]
 pub struct Manage {
-    exemptions: Exemptions,
-
+    settings: ManageSettings,
     stored: Stored,
     /// The stored assignments, in the form that the judge reads.
     assignments: Option<Assignments>,
@@ -75,20 +87,22 @@ pub struct Manage {
     rebuilt: Option<(Timestamp, Notice)>,
     notices: Vec<Notice>,
     pause: Option<Pause>,
-    max_shrink_notice: Duration,
+    unplaced_starts: UnplacedStarts,
+    started_unplaced: Vec<Notice>,
     unplaced: BTreeMap<ContainerKey, Option<Text>>,
     /// The pods with a decision that is not stored yet.
     unsaved: BTreeSet<PodUid>,
 }
 
 impl Manage {
-    pub fn new(stored: Stored, exemptions: Exemptions, max_shrink_notice: Duration, now: Timestamp) -> Self {
-        let assignments = if let Stored::Sound(store) = &stored { Some(store.assignments(now)) } else { None };
-
+    pub fn new(stored: Stored, settings: ManageSettings, now: Timestamp) -> Self {
+        let store = if let Stored::Sound(store) = &stored { Some(store) } else { None };
         Self {
-            exemptions,
+            settings,
+            assignments: store.map(|store| store.assignments(now)),
+            unplaced_starts: UnplacedStarts::resume(store),
+            started_unplaced: Vec::new(),
             stored,
-            assignments,
             writes: CpusetWrites::default(),
             waiting: BTreeMap::default(),
             save_backoff: Backoff::default(),
@@ -96,7 +110,6 @@ impl Manage {
             rebuilt: None,
             notices: Vec::default(),
             pause: None,
-            max_shrink_notice,
             unplaced: BTreeMap::default(),
             unsaved: BTreeSet::default(),
         }
@@ -108,7 +121,12 @@ impl Manage {
     }
 
     pub fn notices(&self) -> impl Iterator<Item = &Notice> {
-        self.notices.iter().chain(self.rebuilt.iter().map(|(_, notice)| notice))
+        self.notices.iter().chain(&self.started_unplaced).chain(self.rebuilt.iter().map(|(_, notice)| notice))
+    }
+
+    /// Notes containers that the runtime started before they had their CPUs.
+    pub fn note_unplaced_starts(&mut self, containers: impl IntoIterator<Item = ContainerId>) {
+        self.unplaced_starts.add(containers);
     }
 
     /// Why no new assignments are being made.
@@ -143,17 +161,15 @@ impl Manage {
         };
         let unstorable = self.save_error.as_ref().map(|error| format!("nothing can be stored: {}", error.raw()));
         let mut placements = Placements {
-            shared: store.shared.clone(),
             stalled: self.pause.as_ref().map(ToString::to_string).or(unstorable).map(Text::from),
             in_place: self.writes.in_place.clone(),
-            managed: store.pods().into_iter().map(|uid| (uid.clone(), true)).collect(),
-            exemptions: self.exemptions.clone(),
-            ..Placements::default()
+            slices: self.writes.slices.clone(),
+            crowded: self.writes.crowded.clone(),
+            ..Placements::stored(store, self.settings.exemptions.clone())
         };
-        placements.managed.extend(store.left_alone.iter().map(|uid| (uid.clone(), false)));
         let mut keys: BTreeSet<_> = self.assignments.iter().flat_map(Assignments::iter).map(|(key, _)| key).collect();
         for (uid, pod) in &view.pods {
-            let is_managed = !is_exempt(pod, &self.exemptions) && !is_pinned_by_runtime(view, Some(pod));
+            let is_managed = !is_exempt(pod, &self.settings.exemptions) && !is_pinned_by_runtime(view, Some(pod));
             placements.managed.insert(uid.clone(), is_managed);
             if is_managed && self.pause.is_none() && qos_class(pod) == QosClass::Guaranteed {
                 keys.extend(pod.containers().map(|(_, spec)| sizes::key(uid, &spec.name)));
@@ -215,6 +231,10 @@ impl Manage {
             self.notices.clear();
             return None;
         }
+        if let Stored::Sound(store) = &self.stored {
+            self.unplaced_starts.observe(view, store, &self.unplaced);
+            self.started_unplaced = self.unplaced_starts.owners(view, store).map(|(_, notice)| notice).collect();
+        }
         // Without the API server nothing new is decided, while what is stored is still enforced.
         let plan = self.plan(view, now).inspect_err(|pause| self.pause = Some(pause.clone())).ok();
         let change = plan.filter(|plan| !matches!(&self.stored, Stored::Sound(store) if store == plan));
@@ -228,7 +248,12 @@ impl Manage {
             self.report_unsaved(view, change);
         }
         // Finish the stored change first, so that no container ever has to gain and lose CPUs in one write.
-        let orders = self.writes.orders(view, self.assignments.as_ref(), &self.exemptions, now);
+        let orders = match (&self.stored, &self.assignments) {
+            (Stored::Sound(store), Some(assignments)) => {
+                self.writes.orders(&Desired { view, store, assignments, exemptions: &self.settings.exemptions }, now)
+            }
+            _ => Vec::new(),
+        };
         if !orders.is_empty() {
             return Some(Job::Write(orders));
         }
@@ -264,8 +289,10 @@ impl Manage {
             Stored::Sound(store) => store.clone(),
             Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
         };
-        let mut allocation = Allocation::new(view, &config, &empty, store, self.max_shrink_notice, now);
-        allocation.run(&self.exemptions, &mut self.waiting);
+        let mut allocation = Allocation::new(view, &config, &empty, store, &self.settings, now);
+        allocation.run(&mut self.waiting);
+        allocation.store.started_unplaced =
+            self.unplaced_starts.owners(view, &allocation.store).map(|(id, _)| id.clone()).collect();
         (self.notices, self.unplaced) = (allocation.notices, allocation.unplaced);
         // If every shared CPU has gone offline, the old pool is the only one that is not empty.
         match &self.stored {

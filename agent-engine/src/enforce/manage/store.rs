@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::alloc::{Grant, Holding};
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerKey, ContainerName, PodUid};
+use crate::ids::{CgroupPath, ContainerId, ContainerKey, ContainerName, PodUid};
 use crate::model::{Assignment, Assignments};
 use crate::sealed::{self, SealError};
 use crate::text::Text;
@@ -37,6 +37,18 @@ pub struct Store {
     pub(super) shrinks: BTreeMap<PodUid, AnnouncedShrink>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) memory: BTreeMap<ContainerKey, MemoryBinding>,
+    /// The cpuset of each `QoS` slice that `manage` sets.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) slices: BTreeMap<CgroupPath, CpuSet>,
+    /// CPUs of the shared pool that are not promised, because someone else pinned a container to them.
+    #[serde(default, skip_serializing_if = "CpuSet::is_empty")]
+    pub(super) withheld: CpuSet,
+    /// For a pod that was exempted while on the shared pool: that pool, which is no pin.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) former_pools: BTreeMap<PodUid, CpuSet>,
+    /// The owners that started before they had their CPUs.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) started_unplaced: BTreeSet<ContainerId>,
 }
 
 /// CPUs assigned to a whole pod.
@@ -126,6 +138,16 @@ impl Store {
         self.of_pod(pod).any(|(_, reservation)| reservation.cpus == *cpus)
     }
 
+    /// Whether `cpus` is the shared pool, now or before the last change.
+    pub(super) fn is_pool(&self, cpus: &CpuSet) -> bool {
+        self.shared == *cpus || self.previous.as_ref().is_some_and(|previous| previous.shared == *cpus)
+    }
+
+    /// Whether `manage` sets the cpuset of this `QoS` slice.
+    pub fn confines(&self, slice: &CgroupPath) -> bool {
+        self.slices.contains_key(slice)
+    }
+
     /// Whether `manage` sets the pod's cpusets.
     pub fn manages(&self, pod: &PodUid) -> bool {
         !self.left_alone.contains(pod)
@@ -176,7 +198,7 @@ impl Store {
     }
 
     /// Every container that runs on its pod's shared pool, with that pool.
-    fn pooled(&self) -> impl Iterator<Item = (ContainerKey, &CpuSet)> {
+    pub(super) fn pooled(&self) -> impl Iterator<Item = (ContainerKey, &CpuSet)> {
         self.pod_sets.iter().flat_map(|(pod, set)| {
             set.pooled.iter().map(|(name, cpus)| (ContainerKey { pod: pod.clone(), container: name.clone() }, cpus))
         })
@@ -225,6 +247,7 @@ impl Store {
             shared: self.shared.clone(),
             pod_sets: self.pod_sets.iter().map(|(uid, pod)| (uid.clone(), pod.set.cpus.clone())).collect(),
             shrinking: self.shrinks.keys().cloned().collect(),
+            withheld: self.withheld.clone(),
             modified,
             ..Assignments::default()
         };

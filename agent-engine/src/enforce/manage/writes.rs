@@ -2,24 +2,40 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::placements::SliceState;
+use super::store::Store;
+use crate::cgroup_path::{self, QosSlice};
 use crate::cpuset::CpuSet;
 use crate::enforce::due::{desired_cpuset, is_completed_init, is_exempt, is_pod_cgroup, subject_of};
 use crate::enforce::{Order, OrderOutcome};
-use crate::ids::{ContainerId, ContainerName};
+use crate::ids::{CgroupPath, ContainerId, ContainerName};
 use crate::journal::{Purpose, UNNAMED};
 use crate::judge::Exemptions;
 use crate::model::{Assignments, Subject};
 use crate::pod::Pod;
 use crate::rate_limit::Backoff;
-use crate::runtimes::is_pinned_by_runtime;
+use crate::runtimes::{is_pinned_by_runtime, shared_cpus_beside};
 use crate::time::Timestamp;
 use crate::view::{Container, Identity, Lifecycle, NodeView};
 
+/// The node as it is, and the assignments that it should have.
+pub(super) struct Desired<'a> {
+    pub view: &'a NodeView,
+    pub store: &'a Store,
+    pub assignments: &'a Assignments,
+    pub exemptions: &'a Exemptions,
+}
+
+/// The public fields are as of the last call of [`Self::orders`].
 #[derive(Debug, Default)]
 pub(super) struct CpusetWrites {
-    progress: BTreeMap<ContainerId, WriteProgress>,
-    /// The containers that already had their desired cpuset at the last call of [`Self::orders`].
+    containers: BTreeMap<ContainerId, WriteProgress>,
+    slice_writes: BTreeMap<CgroupPath, WriteProgress>,
+    /// The containers that have their desired cpuset.
     pub in_place: BTreeSet<ContainerId>,
+    pub slices: BTreeMap<QosSlice, SliceState>,
+    /// Promised CPUs that a neighbour has yet to leave.
+    pub crowded: CpuSet,
 }
 
 #[derive(Debug, Default)]
@@ -32,6 +48,8 @@ struct WriteProgress {
     was_dry_run: bool,
     /// Delays retries of the same value, after a failed write or against another writer.
     retry_backoff: Backoff,
+    /// The CPUs that CRI-O added to the container's promise.
+    crio_shared: CpuSet,
 }
 
 /// The order of writes, in which containers leave CPUs before others enter them.
@@ -39,76 +57,132 @@ struct WriteProgress {
 enum WritePhase {
     OwnerLosesCpus,
     SharedContainer,
+    /// After its containers, which need cpusets of their own before it widens for an exempt pod.
+    Slice,
     OwnerOnlyGains,
+}
+
+impl WriteProgress {
+    /// Whether this run of the agent set `cpus`, and `configured` shows that nobody has changed them since.
+    fn has_set(&self, cpus: &CpuSet, configured: &CpuSet) -> bool {
+        self.confirmed == *cpus && (self.was_dry_run || configured == cpus)
+    }
+
+    /// Starts on a write of `cpus`. Returns the CPUs that the cgroup may have until then.
+    fn aim_at(&mut self, cpus: &CpuSet, effective: &CpuSet, online: &CpuSet) -> CpuSet {
+        if self.ordered != *cpus {
+            (self.ordered, self.retry_backoff) = (cpus.clone(), Backoff::default());
+        }
+        // The view may not show the last write yet.
+        if self.was_dry_run { self.confirmed.clone() } else { effective | &(&self.confirmed & online) }
+    }
 }
 
 impl CpusetWrites {
     /// The writes that would make each cpuset match the store, sorted by [`WritePhase`].
-    pub(super) fn orders(
-        &mut self,
-        view: &NodeView,
-        assignments: Option<&Assignments>,
-        exemptions: &Exemptions,
-        now: Timestamp,
-    ) -> Vec<Order> {
-        self.progress.retain(|id, _| view.containers.contains_key(id));
-        self.in_place.clear();
-        let Some(assignments) = assignments else { return Vec::new() };
-        let online = view.topology.online();
-        let (mut orders, mut any_backoff_is_over) = (Vec::new(), false);
-        for (id, container) in &view.containers {
-            let Some(subject) = managed_subject(view, container, assignments, exemptions) else { continue };
-            let cpus = &*desired_cpuset(view, assignments, &subject.key(), container, &CpuSet::new());
-            let is_correctly_pinned_by_runtime = *cpus == container.effective
-                && is_pinned_by_runtime(view, view.pods.get(&container.pod).map(AsRef::as_ref));
-            if is_correctly_pinned_by_runtime {
-                continue;
+    pub(super) fn orders(&mut self, desired: &Desired, now: Timestamp) -> Vec<Order> {
+        self.containers.retain(|id, _| desired.view.containers.contains_key(id));
+        (self.in_place, self.slices, self.crowded) = Default::default();
+        let (online, promised) = (desired.view.topology.online(), desired.assignments.assigned());
+        let mut orders = self.slice_orders(desired, &online);
+        for (id, container) in &desired.view.containers {
+            orders.extend(self.container_order(desired, id, container, &online));
+        }
+        for (phase, order) in &orders {
+            if matches!(phase, WritePhase::SharedContainer | WritePhase::Slice)
+                && order.subject.container.raw() != UNNAMED
+            {
+                self.crowded |= &(&(&order.was - &order.cpus) & &promised);
             }
-            let progress = self.progress.entry(id.clone()).or_default();
-            let was_written = progress.confirmed == *cpus;
-            let is_still_set = progress.was_dry_run || container.configured == *cpus;
-            let is_placed = was_written && is_still_set;
-            self.in_place.extend(is_placed.then(|| id.clone()));
-            let has_online_cpu = cpus.intersects(&online);
-            if is_placed || !has_online_cpu {
-                continue;
-            }
-            if progress.ordered != *cpus {
-                (progress.ordered, progress.retry_backoff) = (cpus.clone(), Backoff::default());
-            }
-            any_backoff_is_over |= progress.retry_backoff.is_over(now);
-            // The view may not show the last write yet.
-            let was = if progress.was_dry_run {
-                progress.confirmed.clone()
-            } else {
-                &container.effective | &(&progress.confirmed & &online)
-            };
-            let is_owner = assignments.get(&subject.key()).is_some();
-            let phase = match (is_owner, was.is_subset(cpus)) {
-                (true, false) => WritePhase::OwnerLosesCpus,
-                (false, _) => WritePhase::SharedContainer,
-                (true, true) => WritePhase::OwnerOnlyGains,
-            };
-            let (cgroup, cpus) = (container.cgroup.clone(), cpus.clone());
-            orders.push((phase, Order { container: id.clone(), subject, cgroup, purpose: Purpose::Place, was, cpus }));
         }
         // Retry all orders together: a container in the way must be seen to fail before another takes its CPUs.
-        if !any_backoff_is_over {
+        if !orders.iter().any(|(_, order)| self.progress(order).is_some_and(|one| one.retry_backoff.is_over(now))) {
             return Vec::new();
         }
         orders.sort_by_key(|&(phase, _)| phase);
         for (_, order) in &orders {
-            self.progress.entry(order.container.clone()).or_default().retry_backoff.attempt(now);
+            self.progress(order).into_iter().for_each(|progress| progress.retry_backoff.attempt(now));
         }
         orders.into_iter().map(|(_, order)| order).collect()
     }
 
     /// Records the outcome of an order.
     pub(super) fn done(&mut self, order: &Order, outcome: &OrderOutcome) {
-        let Some(progress) = self.progress.get_mut(&order.container) else { return };
+        let Some(progress) = self.progress(order) else { return };
         if matches!(outcome, OrderOutcome::Written | OrderOutcome::Unneeded | OrderOutcome::DryRun) {
             (progress.confirmed, progress.was_dry_run) = (order.cpus.clone(), *outcome == OrderOutcome::DryRun);
         }
+    }
+
+    fn progress(&mut self, order: &Order) -> Option<&mut WriteProgress> {
+        self.slice_writes.get_mut(&order.cgroup).or_else(|| self.containers.get_mut(&order.container))
+    }
+
+    /// The writes to the `QoS` slices. Also notes each slice's state.
+    fn slice_orders(&mut self, Desired { view, store, .. }: &Desired, online: &CpuSet) -> Vec<(WritePhase, Order)> {
+        let mut orders = Vec::new();
+        for (cgroup, cpus) in &store.slices {
+            let Some((slice, configured)) = cgroup_path::qos_slice(cgroup).zip(view.qos_slices.get(cgroup)) else {
+                continue;
+            };
+            let progress = self.slice_writes.entry(cgroup.clone()).or_default();
+            let is_untouched = configured.is_empty() && progress.confirmed.is_empty() && online.is_subset(cpus);
+            if is_untouched || progress.has_set(cpus, configured) {
+                self.slices.extend((*cpus == store.shared).then_some((slice, SliceState::Confined)));
+                continue;
+            }
+            self.slices.insert(slice, SliceState::Changing);
+            let was = progress.aim_at(cpus, if configured.is_empty() { online } else { configured }, online);
+            let (container, subject) = Default::default();
+            let (cgroup, cpus) = (cgroup.clone(), cpus.clone());
+            orders.push((WritePhase::Slice, Order { container, subject, cgroup, purpose: Purpose::Place, was, cpus }));
+        }
+        orders
+    }
+
+    /// The write that the container needs, if any. Also notes whether it is in place.
+    fn container_order(
+        &mut self,
+        desired: &Desired,
+        id: &ContainerId,
+        container: &Container,
+        online: &CpuSet,
+    ) -> Option<(WritePhase, Order)> {
+        let Desired { view, store, assignments, exemptions } = *desired;
+        let inherits = container.configured.is_empty() || online.is_subset(&container.configured);
+        let is_inside = |slice| cgroup_path::is_within(&container.cgroup, slice);
+        if inherits && store.slices.iter().any(|(slice, cpus)| *cpus == store.shared && is_inside(slice)) {
+            let state = cgroup_path::qos_slice(&container.cgroup).and_then(|slice| self.slices.get(&slice));
+            self.in_place.extend((state == Some(&SliceState::Confined)).then(|| id.clone()));
+            return None;
+        }
+        let subject = managed_subject(view, container, assignments, exemptions)?;
+        let progress = self.containers.entry(id.clone()).or_default();
+        // The runtime may pin pause containers, as with CRI-O's `infra_ctr_cpuset`.
+        let is_ours = [&progress.ordered, &progress.confirmed].contains(&&container.configured);
+        if container.subject().is_none() && !(inherits || is_ours || store.gave(&container.pod, &container.configured))
+        {
+            return None;
+        }
+        progress.crio_shared = shared_cpus_beside(view, assignments, container, &progress.crio_shared);
+        let cpus = &*desired_cpuset(view, assignments, &subject.key(), container, &progress.crio_shared);
+        let is_correctly_pinned_by_runtime = *cpus == container.effective
+            && is_pinned_by_runtime(view, view.pods.get(&container.pod).map(AsRef::as_ref));
+        if is_correctly_pinned_by_runtime || !cpus.intersects(online) {
+            return None;
+        }
+        if progress.has_set(cpus, &container.configured) {
+            self.in_place.insert(id.clone());
+            return None;
+        }
+        let was = progress.aim_at(cpus, &container.effective, online);
+        let phase = match (assignments.get(&subject.key()).is_some(), was.is_subset(cpus)) {
+            (true, false) => WritePhase::OwnerLosesCpus,
+            (false, _) => WritePhase::SharedContainer,
+            (true, true) => WritePhase::OwnerOnlyGains,
+        };
+        let (cgroup, cpus) = (container.cgroup.clone(), cpus.clone());
+        Some((phase, Order { container: id.clone(), subject, cgroup, purpose: Purpose::Place, was, cpus }))
     }
 }
 
@@ -124,6 +198,7 @@ fn managed_subject(
     match &container.identity {
         _ if container.lifecycle == Lifecycle::Exited || is_pod_cgroup(container) => None,
         Identity::Named(subject) => (!exemptions.covers(subject, pod)).then(|| subject.clone()),
+        Identity::Unnamed | Identity::Sandbox if container.is_empty => None,
         // An unnamed container from before the agent started may be an owner that is on its CPUs already.
         Identity::Unnamed if has_owners && container.created.is_none() => None,
         Identity::Unnamed | Identity::Sandbox => {

@@ -13,6 +13,7 @@ pub use self::knob::{Knob, ShieldPart};
 use self::store::Narrowed;
 pub use self::store::ShieldStore;
 use super::contest::Contest;
+use super::masks::FoundMask;
 use crate::cpuset::CpuSet;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between};
@@ -58,6 +59,18 @@ impl Shield {
         self.narrowed.keys()
     }
 
+    /// The masks that a unit's threads had before the shield narrowed it.
+    pub fn masks(&self, knob: &Knob) -> &[FoundMask] {
+        self.narrowed.get(knob).map_or(&[], |entry| &entry.masks)
+    }
+
+    /// Replaces those masks, between [`Self::decide`] and saving the store.
+    pub fn set_masks(&mut self, knob: &Knob, masks: Vec<FoundMask>) {
+        if let Some(entry) = self.narrowed.get_mut(knob) {
+            entry.masks = masks;
+        }
+    }
+
     /// Whether a write to `knob` has been made and is not visible yet.
     pub fn awaits(&self, knob: &Knob) -> bool {
         self.pending.contains_key(knob)
@@ -72,7 +85,7 @@ impl Shield {
         online: &CpuSet,
         now: Timestamp,
     ) -> ShieldStep {
-        let (original, was_undone) = self.original(knob, current, now);
+        let (original, was_undone) = self.original(knob, current, promised, now);
         let rest = &original - promised;
         let has_room = rest.intersects(online);
         let desired = if has_room { rest } else { original.clone() };
@@ -88,6 +101,8 @@ impl Shield {
             None if desired == *current => {
                 if desired == original {
                     self.narrowed.remove(knob);
+                } else if let Some(entry) = self.narrowed.get_mut(knob) {
+                    entry.promised.clone_from(promised);
                 }
                 return if has_room || !original.intersects(promised) {
                     ShieldStep::Nothing
@@ -107,13 +122,14 @@ impl Shield {
             }
             contest.record_repair(now);
         }
-        let entry = Narrowed { knob: knob.clone(), original, written: desired.clone(), earlier: Some(current.clone()) };
+        let (written, earlier, masks) = (desired.clone(), Some(current.clone()), self.masks(knob).to_vec());
+        let entry = Narrowed { knob: knob.clone(), original, written, earlier, promised: promised.clone(), masks };
         self.narrowed.insert(knob.clone(), entry);
         ShieldStep::Write(desired)
     }
 
     /// The operator's value of `knob`, and whether the shield's write was overwritten or never took effect.
-    fn original(&mut self, knob: &Knob, current: &CpuSet, now: Timestamp) -> (CpuSet, bool) {
+    fn original(&mut self, knob: &Knob, current: &CpuSet, promised: &CpuSet, now: Timestamp) -> (CpuSet, bool) {
         let Some(entry) = self.narrowed.get_mut(knob) else { return (current.clone(), false) };
         if entry.written == *current {
             entry.earlier = None;
@@ -125,8 +141,13 @@ impl Shield {
             }
             return (entry.original.clone(), is_overdue);
         } else {
-            self.forget(knob);
-            return (current.clone(), true);
+            // CRI-O and TuneD read a mask, flip some CPUs and write it back, with the shield's narrowing in it.
+            let flipped = &entry.written ^ current;
+            let is_edit = flipped.len() == 1 || flipped.is_subset(&(promised | &entry.promised));
+            let hidden = if is_edit { &entry.original - &entry.written } else { CpuSet::new() };
+            (entry.original, entry.written, entry.earlier) = (current | &hidden, current.clone(), None);
+            self.pending.remove(knob);
+            return (entry.original.clone(), true);
         }
         (entry.original.clone(), false)
     }

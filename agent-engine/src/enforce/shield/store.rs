@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::knob::Knob;
 use crate::cpuset::CpuSet;
+use crate::enforce::masks::FoundMask;
 use crate::sealed::{self, SealError};
 use crate::text::Text;
 
@@ -19,6 +20,12 @@ pub(super) struct Narrowed {
     /// The value before `written`, while it may still be in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier: Option<CpuSet>,
+    /// The CPUs that were promised when the setting was last read.
+    #[serde(default, skip_serializing_if = "CpuSet::is_empty")]
+    pub promised: CpuSet,
+    /// For a unit: its threads whose own masks a cpuset write would reset.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub masks: Vec<FoundMask>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -98,3 +98,17 @@ fn it_stops_narrowing_what_another_writer_keeps_widening() {
     assert_eq!(gave_up, Some(6));
     assert_eq!(pass(&mut shield, &KNOB, "0-5", "", 20), Nothing);
 }
+
+#[test]
+fn a_writer_that_flips_bits_does_not_make_the_narrowing_the_operators() {
+    // It clears the CPUs of a new promise, and then of none; it sets them again as the promise ends.
+    for (flipped, promised, restored) in [("0-1", "2-5", "0-1,4-5"), ("0-1,4", "2-3", "0-1,4-5")] {
+        let mut shield = narrowed(&KNOB);
+        assert_eq!(pass(&mut shield, &KNOB, flipped, promised, 1), Nothing);
+        assert_eq!(pass(&mut shield, &KNOB, restored, "2-3", 2), Nothing);
+        assert_eq!(pass(&mut shield, &KNOB, restored, "", 3), Write(cpus("0-5")));
+    }
+    let mut shield = narrowed(&KNOB);
+    assert_eq!(pass(&mut shield, &KNOB, "0-1", "2-3", 1), Nothing);
+    assert_eq!(pass(&mut shield, &KNOB, "0-1", "", 2), Nothing, "a whole new value is the operator's");
+}

@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
 
 use super::*;
+use crate::cgroup_path::is_within;
 use crate::cpuset::CpuSet;
-use crate::enforce::{Job, Manage, Order, OrderOutcome, Store, Stored, carry_out};
-use crate::judge::Exemptions;
+use crate::enforce::{Job, Manage, ManageSettings, Order, OrderOutcome, Store, Stored, carry_out};
+
 use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION};
 use crate::time::{Duration, Timestamp, after};
 
@@ -20,17 +21,15 @@ pub(super) struct Bench {
     pub unwritable: Option<&'static str>,
     /// Every write so far.
     pub log: Vec<String>,
-}
-
-/// A `Manage` with no exemptions and a shrink notice of at most a minute.
-pub(super) fn agent(stored: Stored) -> Manage {
-    Manage::new(stored, Exemptions::default(), Duration::from_mins(1), Timestamp::default())
+    pub settings: ManageSettings,
 }
 
 impl Bench {
     /// A node with `du` on 2 exclusive CPUs and `web` on the shared pool.
     pub(super) fn new() -> Self {
-        let (view, manage) = (node(CpuPolicy::None), agent(Stored::Absent));
+        let settings = ManageSettings { max_shrink_notice: Duration::from_mins(1), ..ManageSettings::default() };
+        let (view, manage) =
+            (node(CpuPolicy::None), Manage::new(Stored::Absent, settings.clone(), Timestamp::default()));
         let mut bench = Self {
             view,
             manage,
@@ -40,6 +39,7 @@ impl Bench {
             writes_left: usize::MAX,
             unwritable: None,
             log: Vec::default(),
+            settings,
         };
         bench.view.start("du", "2", "");
         bench.view.start("web", "100m", "");
@@ -50,11 +50,12 @@ impl Bench {
     /// Restarts `manage` from the store on the simulated disk.
     pub(super) fn restart(&mut self) {
         self.writes_left = usize::MAX;
-        self.manage = agent(match self.disk.as_ref().map(|text| Store::decode(text.as_bytes())) {
+        let stored = match self.disk.as_ref().map(|text| Store::decode(text.as_bytes())) {
             None => Stored::Absent,
             Some(Ok(store)) => Stored::Sound(store),
             Some(Err(error)) => Stored::Damaged(error.to_string().into()),
-        });
+        };
+        self.manage = Manage::new(stored, self.settings.clone(), Timestamp::default());
     }
 
     /// Simulates `systemctl daemon-reload`, which writes systemd's cpusets back to the cgroups.
@@ -78,6 +79,15 @@ impl Bench {
     pub(super) fn write(&mut self, order: &Order) -> OrderOutcome {
         let pod = order.container.raw();
         assert!(!order.cpus.is_empty());
+        if let Some(slice) = self.view.qos_slices.get_mut(&order.cgroup) {
+            slice.clone_from(&order.cpus);
+            let inside = self.view.containers.values_mut().filter(|one| is_within(&one.cgroup, &order.cgroup));
+            for container in inside.filter(|one| one.configured.is_empty()) {
+                Arc::make_mut(container).effective = order.cpus.clone();
+            }
+            self.log.push(format!("slice {}", order.cpus));
+            return OrderOutcome::Written;
+        }
         if self.unwritable == Some(pod) || !self.survives_write(format!("systemd {pod}")) {
             return OrderOutcome::Failed("no".into());
         }

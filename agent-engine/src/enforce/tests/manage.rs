@@ -86,7 +86,10 @@ fn a_container_that_does_not_fit_shares_until_it_does() {
     assert!(bench.notices().starts_with("unpinned"), "{}", bench.notices());
     bench.view.end("du");
     bench.settle();
-    assert_eq!((bench.view.containers["big"].effective.len(), bench.notices()), (10, String::new()));
+    assert_eq!(
+        (bench.view.containers["big"].effective.len(), bench.notices()),
+        (10, "started_unplaced: it started on other CPUs, before it was given 2-11".into())
+    );
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod bench;
 mod manage;
+mod other_writers;
 mod placement;
 mod repair;
 

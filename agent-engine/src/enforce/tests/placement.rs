@@ -2,7 +2,7 @@
 
 use super::bench::Bench;
 use super::*;
-use crate::enforce::{OnNoRoom, Placements, RuntimeContainer, RuntimeRecords, RuntimeResources};
+use crate::enforce::{OnNoRoom, Placements, RuntimeContainer, RuntimeResources};
 use crate::kubelet::config::{MemoryPolicy, TopologyScope};
 use crate::model::AllocatedPod;
 use crate::pod::SHRINK_NOTICE_ANNOTATION;
@@ -16,12 +16,12 @@ impl Bench {
         self.view.kubelet.as_mut().unwrap()
     }
 
-    fn placements(&self) -> Placements {
+    pub(super) fn placements(&self) -> Placements {
         self.manage.placements(&self.view).unwrap()
     }
 
     /// Adds a pod that is in the API and has no container yet.
-    fn schedule(&mut self, pod: &str, cpu: &str) -> &mut Pod {
+    pub(super) fn schedule(&mut self, pod: &str, cpu: &str) -> &mut Pod {
         self.view.start(pod, cpu, "");
         self.view.containers.remove(pod);
         self.view.pod(pod)
@@ -41,6 +41,13 @@ impl Bench {
         bench
     }
 
+    /// Like `schedule`, for a pod that asks for its memory to be bound.
+    fn schedule_bound(&mut self, pod: &str) -> &mut Pod {
+        self.schedule(pod, "1");
+        self.view.annotate(pod, "pinwarden.io/bind-memory", "true");
+        self.view.pod(pod)
+    }
+
     /// Whether the pod's memory is bound to NUMA nodes.
     fn is_bound(&self, pod: &str) -> bool {
         self.placements().containers[&key(pod)].memory.is_some()
@@ -48,16 +55,9 @@ impl Bench {
 }
 
 /// A Guaranteed container as the runtime describes it at creation.
-fn runtime_container(pod: &str, whole_cpus: Option<usize>) -> RuntimeContainer {
-    let resources =
-        RuntimeResources { whole_cpus, has_quota: true, memory_limit: Some(GIB), ..RuntimeResources::default() };
-    RuntimeContainer {
-        id: pod.into(),
-        subject: subject(pod),
-        is_guaranteed: true,
-        resources,
-        ..RuntimeContainer::default()
-    }
+pub(super) fn runtime_container(pod: &str, whole_cpus: Option<usize>) -> RuntimeContainer {
+    let resources = RuntimeResources { whole_cpus, memory_limit: Some(GIB), ..RuntimeResources::default() };
+    RuntimeContainer { id: pod.into(), subject: subject(pod), resources, ..RuntimeContainer::default() }
 }
 
 #[test]
@@ -112,20 +112,21 @@ fn cpus_go_beside_devices_once_kubelet_has_chosen_those() {
 }
 
 #[test]
-fn memory_is_bound_only_before_the_start_and_while_all_that_is_bound_fits() {
+fn memory_is_bound_only_on_request_before_the_start_and_while_all_that_is_bound_fits() {
     let mut bench = Bench::with_free_memory(TopologyPolicy::SingleNumaNode, 2 * GIB);
+    bench.schedule("unasked", "1");
     for pod in ["first", "second"] {
-        bench.schedule(pod, "1");
+        bench.schedule_bound(pod);
         bench.settle();
     }
-    assert_eq!(["du", "first", "second"].map(|pod| bench.is_bound(pod)), [false, true, false]);
+    assert_eq!(["du", "unasked", "first", "second"].map(|pod| bench.is_bound(pod)), [false, false, true, false]);
 
     for (huge, memory_policy, is_bound) in
         [("1Gi", MemoryPolicy::None, true), ("2Gi", MemoryPolicy::None, false), ("1Gi", MemoryPolicy::Static, false)]
     {
         let mut bench = Bench::with_free_memory(TopologyPolicy::BestEffort, 8 * GIB);
         bench.config().memory_policy = memory_policy;
-        bench.schedule("dpdk", "1").spec.containers[0]
+        bench.schedule_bound("dpdk").spec.containers[0]
             .resources
             .limits
             .0
@@ -138,12 +139,12 @@ fn memory_is_bound_only_before_the_start_and_while_all_that_is_bound_fits() {
 #[test]
 fn a_bound_container_keeps_its_nodes_and_may_not_outgrow_them() {
     let mut bench = Bench::with_free_memory(TopologyPolicy::SingleNumaNode, 4 * GIB);
-    bench.schedule("db", "1");
+    bench.schedule_bound("db");
     bench.settle();
-    let (mut records, mut container) = (RuntimeRecords::default(), runtime_container("db", Some(1)));
-    let created = records.create(container.clone(), &bench.placements(), OnNoRoom::Reject).unwrap().unwrap();
+    let mut container = runtime_container("db", Some(1));
+    let created = container.create(&bench.placements(), OnNoRoom::Reject).unwrap().unwrap();
     assert_eq!(created.memory_nodes, [NumaId(0)].into());
-    container.resources.memory_nodes = created.memory_nodes;
+    (container.resources.cpus, container.resources.memory_nodes) = (created.cpus, created.memory_nodes);
     for (gib, fits) in [(2, true), (4, false)] {
         bench.view.pod("db").spec.containers[0]
             .resources
@@ -152,7 +153,7 @@ fn a_bound_container_keeps_its_nodes_and_may_not_outgrow_them() {
             .insert("memory".into(), format!("{gib}Gi").parse().unwrap());
         bench.settle();
         let asked = RuntimeResources { memory_limit: Some(gib * GIB), ..RuntimeResources::default() };
-        let updated = records.update(container.clone(), &asked, &bench.placements());
+        let updated = container.update(&asked, &bench.placements());
         assert_eq!(updated.ok().map(|update| update.unwrap().memory_nodes.len()), fits.then_some(0));
     }
 }
@@ -231,63 +232,63 @@ fn what_cannot_be_stored_is_not_promised_to_the_runtime() {
     bench.unwritable = Some("disk");
     bench.schedule("new", "2");
     bench.settle();
-    let (placements, mut records) = (bench.placements(), RuntimeRecords::default());
+    let placements = bench.placements();
     assert!(runtime_container("new", Some(2)).is_decided(&placements));
     assert!(
-        records
-            .create(runtime_container("new", Some(2)), &placements, OnNoRoom::Reject)
-            .unwrap_err()
-            .raw()
-            .contains("full")
+        runtime_container("new", Some(2)).create(&placements, OnNoRoom::Reject).unwrap_err().raw().contains("full")
     );
     for (container, choice) in
         [(runtime_container("new", Some(2)), OnNoRoom::Unpinned), (runtime_container("small", None), OnNoRoom::Reject)]
     {
-        let started = records.create(container, &placements, choice).unwrap().unwrap();
+        let started = container.create(&placements, choice).unwrap().unwrap();
         assert_eq!((started.cpus, started.lifts_quota), (cpus("0-1,4-11"), false));
     }
 }
 
 #[test]
 fn a_container_that_was_created_before_a_promise_does_not_start_on_it() {
-    let (mut bench, mut records, late) = (Bench::new(), RuntimeRecords::default(), runtime_container("late", None));
-    records.create(late.clone(), &bench.placements(), OnNoRoom::Unpinned).unwrap();
-    assert!(records.may_start(&late, &bench.placements()));
+    let (mut bench, mut late) = (Bench::new(), runtime_container("late", None));
+    late.resources.cpus = late.create(&bench.placements(), OnNoRoom::Unpinned).unwrap().unwrap().cpus;
+    assert!(late.may_start(&bench.placements()));
     bench.resize("du", "4");
-    assert!(!records.may_start(&late, &bench.placements()));
-    assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("0-1,6-11"));
-    assert_eq!(records.corrections(&bench.placements()), []);
+    assert!(!late.may_start(&bench.placements()));
     bench.view.start("late", "100m", "0-1,4-11");
     bench.settle();
-    assert!(records.may_start(&late, &bench.placements()));
+    assert!(late.may_start(&bench.placements()));
+    let update = late.update(&RuntimeResources::default(), &bench.placements());
+    assert_eq!(update.unwrap().unwrap().cpus, cpus("0-1,6-11"), "the runtime's record is corrected as it is used");
 }
 
 #[test]
 fn another_plugins_choice_is_not_set_a_second_time() {
     let (bench, mut container) = (Bench::new(), runtime_container("claimed", Some(2)));
     container.resources.cpus = cpus("8-9");
-    let mut records = RuntimeRecords::default();
-    assert_eq!(records.create(container, &bench.placements(), OnNoRoom::Reject), Ok(None));
-    assert_eq!(records.corrections(&bench.placements()), []);
+    assert_eq!(container.create(&bench.placements(), OnNoRoom::Reject), Ok(None));
 }
 
 #[test]
 fn the_runtime_sends_nobody_onto_cpus_that_another_has_failed_to_leave() {
-    let (mut bench, mut records) = (Bench::new(), RuntimeRecords::default());
+    let mut bench = Bench::new();
+    let updated = |bench: &Bench| {
+        runtime_container("du", Some(2))
+            .update(&RuntimeResources::default(), &bench.placements())
+            .unwrap()
+            .unwrap()
+            .cpus
+    };
     bench.unwritable = Some("web");
     bench.resize("du", "4");
-    let update = records.update(runtime_container("du", Some(2)), &RuntimeResources::default(), &bench.placements());
-    assert_eq!(update.unwrap().unwrap().cpus, cpus("2-3"));
+    assert_eq!(updated(&bench), cpus("2-3"));
 
     bench.unwritable = None;
     bench.settle();
-    assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("2-5"));
+    assert_eq!(updated(&bench), cpus("2-5"));
     bench.unwritable = Some("du");
     bench.resize("du", "2");
-    let late = runtime_container("late", None);
-    records.create(late.clone(), &bench.placements(), OnNoRoom::Unpinned).unwrap();
-    assert!(!records.may_start(&late, &bench.placements()));
-    assert_eq!(records.corrections(&bench.placements())[0].cpus, cpus("2-3"));
+    let mut late = runtime_container("late", None);
+    late.resources.cpus = late.create(&bench.placements(), OnNoRoom::Unpinned).unwrap().unwrap().cpus;
+    assert!(!late.may_start(&bench.placements()));
+    assert_eq!(updated(&bench), cpus("2-3"));
 }
 
 #[test]

@@ -44,6 +44,9 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
         FindingKind::Unpinned => {
             "Recreate the pod so that it is admitted again, and check that the node has enough free CPUs."
         }
+        FindingKind::StartedUnplaced => {
+            "Restart the container: it has its CPUs now, but a program that read them as it started is using the wrong ones."
+        }
         FindingKind::BaselineLost => {
             "Restart the workload if it pinned threads to the CPUs that it lost, and report the resize as a fault."
         }
@@ -68,7 +71,7 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
             "Lift the quota: kubelet does so for exclusive CPUs from 1.33, and for every pod with cpuCFSQuota: false."
         }
         FindingKind::RemoteMemory => {
-            "Bind its memory to its CPUs' node, with kubelet's memory manager or `manage` under a topology policy, and recreate the pod."
+            "Bind its memory to its CPUs' node, with kubelet's memory manager or, under `manage`, pinwarden.io/bind-memory, and recreate the pod."
         }
         FindingKind::RemoteDevice => "Recreate the pod under the topology policy single-numa-node or restricted.",
         FindingKind::BusySibling => "Give it whole cores: ask for an even number of CPUs, or set full-pcpus-only.",

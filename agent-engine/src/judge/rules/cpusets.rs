@@ -51,7 +51,8 @@ fn drift(context: &RuleContext, member: &NamedContainer, owner: &Owner, output: 
         Evidence::new(CpusetDrift, &owner.subject, wrong, message).traced_to(&owner.key)
     };
 
-    let wrong = difference(&container.effective);
+    let lost_shared = &(&(&change.shared_cpus & &extra) - &container.effective) & &context.online;
+    let wrong = &difference(&container.effective) | &lost_shared;
     let settling = member.settling(context, context.now);
     if !wrong.is_subset(&settling) {
         let mut message = format!("its cpuset is {} and its promise is {promise}", container.effective);
@@ -61,11 +62,19 @@ fn drift(context: &RuleContext, member: &NamedContainer, owner: &Owner, output: 
         message.push_str(sandbox_note(container));
         if container.configured.is_empty() {
             message.push_str("; its cpuset.cpus is empty, so it has its parent's CPUs");
+        } else if container.configured == *promise && container.has_crio_child() {
+            message.push_str("; its cpuset.cpus has lost CRI-O's shared CPUs");
         } else if container.configured == *promise {
             message.push_str("; its cpuset.cpus is right, so a cgroup above it is narrower");
         }
         output.add(evidence(wrong, message).caused_by(change.blame()).after(change.min_duration()));
         return;
+    }
+    // They may have been lost before the agent could see which they were.
+    let asked_for_shared = member.pod.is_some_and(|pod| pod.asks_for_shared_cpus(&owner.key.container));
+    if asked_for_shared && container.has_crio_child() && container.configured == *promise {
+        let message = format!("its cpuset is its promise {promise} alone, without the shared CPUs that CRI-O added");
+        output.add(evidence(CpuSet::new(), message).caused_by(change.blame()).after(change.min_duration()));
     }
     if !wrong.is_empty() {
         output.mark_settling(&owner.key, || format!("its cpuset is still {}", container.effective));

@@ -4,6 +4,7 @@ mod check;
 mod doctor;
 mod explain;
 mod plan;
+mod relay;
 mod release;
 mod report;
 mod run;
@@ -11,6 +12,7 @@ mod simulate;
 mod snapshot;
 mod stalls;
 mod status;
+mod uninstall_hook;
 
 use std::process::ExitCode;
 
@@ -48,6 +50,12 @@ pub(super) enum Command {
     Report(report::Args),
     /// Undo manage and the shield on this node: give back what they took, and remove the annotations and the stores
     Release(Box<release::Args>),
+    /// Hold manage's NRI connection; the agent and the runtime start this
+    #[command(hide = true)]
+    Relay(relay::Args),
+    /// The steps of the chart's hook for `helm uninstall`
+    #[command(hide = true, subcommand)]
+    UninstallHook(Box<uninstall_hook::Step>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -69,6 +77,8 @@ impl Command {
             Self::Simulate(args) => args.run().map(|()| ExitCode::SUCCESS),
             Self::Report(args) => args.run(),
             Self::Release(args) => args.run(),
+            Self::Relay(args) => args.run(),
+            Self::UninstallHook(step) => step.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut describe(), "pinwarden", &mut script);

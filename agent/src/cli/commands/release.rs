@@ -21,7 +21,11 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+    pub(super) fn state_dir(&self) -> &std::path::Path {
+        &self.state_dir.path
+    }
+
+    pub(crate) fn run(&self) -> anyhow::Result<ExitCode> {
         let released = enforce::release(&self.node, &self.state_dir.path, &self.systemd, &self.flags)?;
         self.output.show(&released, as_text)?;
         Ok(if released.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

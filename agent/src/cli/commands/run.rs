@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
+use agent_engine::view::Mode;
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tracing::level_filters::LevelFilter;
 
 use crate::config::{JudgeFlags, NodeFlags, StallFlags, StateDir};
@@ -34,6 +36,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        if self.enforce.mode == Mode::Observe || self.enforce.dry_run {
+            drop_sys_nice()?;
+        }
         let agent = crate::run::agent(AgentOptions {
             settings: self.stalls.added_to(self.judge.settings()),
             flags: self.node,
@@ -45,4 +50,12 @@ impl Args {
         crate::cli::process::block_on(self.log_level, agent)?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Gives up the right to set other processes' masks, which the systemd unit has in every mode. No other thread runs yet.
+fn drop_sys_nice() -> std::io::Result<()> {
+    let mut sets = capabilities(None)?;
+    sets.effective.remove(CapabilitySet::SYS_NICE);
+    sets.permitted.remove(CapabilitySet::SYS_NICE);
+    Ok(set_capabilities(None, sets)?)
 }

@@ -31,7 +31,11 @@ fn pods(du_is_annotated: bool) -> Vec<Arc<Pod>> {
 
 /// Runs `release` on the test node, with a fake API server that returns `pods`.
 fn run(node: &TestNode, all: bool, exempt: &[&str], pods: Pods) -> Released {
-    let flags = ReleaseFlags { all, exempt: exempt.iter().map(|selector| selector.parse().unwrap()).collect() };
+    let flags = ReleaseFlags {
+        all,
+        exempt: exempt.iter().map(|selector| selector.parse().unwrap()).collect(),
+        runtime_socket: None,
+    };
     let systemd = SystemdSocket { systemd_socket: node.path("systemd") };
     undo(&node.flags(), &node.path("state"), &systemd, &flags, || pods, |_| Ok(())).unwrap()
 }
@@ -101,4 +105,6 @@ fn the_cpusets_are_undone_without_the_api_server() {
     let released = run(&node, false, &[], Err("away".into()));
     assert_eq!(widened(&node), ["du", "web"]);
     assert!(released.failures[0].raw().contains("annotations"), "{released:?}");
+    let again = run(&node, false, &[], Ok(pods(true)));
+    assert_eq!((again.pods, again.store, again.failures), (1, StoreAfterRelease::Removed, vec![]));
 }

@@ -10,9 +10,10 @@ use agent_engine::enforce::Knob;
 use agent_engine::text::Text;
 
 use crate::config::NodeFlags;
-use crate::enforce::systemd::{Property, Systemd, SystemdReply};
+
 use crate::sources::irqbalance::Irqbalance;
 use crate::sources::{irqs, optional, read_mask, read_value};
+use crate::systemd::{self, Property, Systemd, SystemdReply};
 use cli_common::input::InputError;
 
 /// Where systemd keeps everything but pods and virtual machines.
@@ -34,12 +35,19 @@ impl<'a> Knobs<'a> {
     }
 
     /// Every setting that the shield could narrow on a node with these interrupt lines.
-    pub(super) fn candidates(&self, irq_lines: &[u32], units_with_pods: &BTreeSet<Text>) -> BTreeSet<Knob> {
+    pub(super) fn candidates(
+        &self,
+        irq_lines: &[u32],
+        units_with_pods: &BTreeSet<Text>,
+        has_crio: bool,
+    ) -> BTreeSet<Knob> {
         // Where irqbalance runs, leave IRQ affinities to it.
         let irqs = irq_lines.iter().filter(|_| self.irqbalance.is_none()).map(|&line| Knob::Irq(line));
         let units =
             HOST_UNITS.map(Text::from).into_iter().filter(|unit| !units_with_pods.contains(unit)).map(Knob::Unit);
-        [Knob::Workqueues, Knob::NewIrqs, Knob::Irqbalance].into_iter().chain(irqs).chain(units).collect()
+        // CRI-O stores the inverse of the default affinity in irqbalance's file, where a narrowing would outlive us.
+        let new_irqs = (!has_crio).then_some(Knob::NewIrqs);
+        [Knob::Workqueues, Knob::Irqbalance].into_iter().chain(new_irqs).chain(irqs).chain(units).collect()
     }
 
     /// The CPUs that `knob` allows, or `None` if this node has no such setting.
@@ -48,7 +56,11 @@ impl<'a> Knobs<'a> {
             return self.irqbalance.as_ref().map(|daemon| Ok(&self.possible - &daemon.banned()?)).transpose();
         };
         optional(match knob {
-            Knob::Workqueues | Knob::NewIrqs => read_mask(&file),
+            // From Linux 6.8 `cpumask` shows the effective mask, which a cpuset partition narrows.
+            Knob::Workqueues => {
+                optional(read_mask(&file.with_file_name("cpumask_requested")))?.map_or_else(|| read_mask(&file), Ok)
+            }
+            Knob::NewIrqs => read_mask(&file),
             Knob::Unit(_) => {
                 read_value(&file).map(|cpus: CpuSet| if cpus.is_empty() { self.possible.clone() } else { cpus })
             }
@@ -74,12 +86,16 @@ impl<'a> Knobs<'a> {
     /// shield. The cgroup file cannot be reset that way: the kernel refuses to empty a cpuset that has tasks.
     fn set_allowed_cpus(&self, unit: &Text, cpus: &CpuSet) -> Result<(), InputError> {
         let allowed = if *cpus == self.possible { &CpuSet::new() } else { cpus };
-        let reply = Systemd::connect(self.systemd)
-            .and_then(|mut systemd| systemd.set(unit.raw(), Property::AllowedCpus(allowed)));
-        match reply.map_err(|error| InputError::io(self.systemd, error))? {
-            SystemdReply::Done | SystemdReply::NoSuchUnit => Ok(()),
-            SystemdReply::Refused(why) => Err(InputError::invalid(self.systemd, why.raw())),
+        let reply = Systemd::connect(self.systemd).and_then(|mut systemd| {
+            systemd.set(unit.raw(), &[Property::AllowedCpus(allowed)]).and_then(|reply| systemd.flush().map(|_| reply))
+        });
+        match reply {
+            Ok(SystemdReply::Done | SystemdReply::NoSuchUnit) => {}
+            Ok(SystemdReply::Refused(why)) => systemd::note_refusal(&why),
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => systemd::note_refusal(&error),
+            Err(error) => return Err(InputError::io(self.systemd, error)),
         }
+        Ok(())
     }
 
     /// The file behind `knob`, or `None` for irqbalance, which is set through a socket.

@@ -1,5 +1,6 @@
 //! Runs the shield on a thread of its own, since each of its writes can wait for systemd or the kernel.
 
+mod host_threads;
 mod knobs;
 mod pass;
 #[cfg(test)]
@@ -9,6 +10,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{io, thread};
 
+use agent_engine::cgroup_path;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::ShieldPart;
 use agent_engine::status::FindingKind;
@@ -50,7 +52,8 @@ impl ShieldThread {
         let Some(assignments) = &view.assignments else { return };
         let top = view.containers.values().filter_map(|container| container.cgroup.raw().split('/').nth(1));
         let units_with_pods = top.filter(|unit| HOST_UNITS.contains(unit)).map(Text::from).collect();
-        let goal = Goal { promised: assignments.assigned(), online: view.topology.online(), units_with_pods };
+        let has_crio = view.containers.values().any(|container| cgroup_path::is_crios(&container.cgroup));
+        let goal = Goal { promised: assignments.assigned(), online: view.topology.online(), units_with_pods, has_crio };
         if self.last.as_ref() != Some(&goal) {
             // The send fails if the thread has exited after restoring every setting.
             let _ = self.goals.send(goal.clone());

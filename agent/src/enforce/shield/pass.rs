@@ -7,10 +7,11 @@ use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{Knob, Shield, ShieldPart, ShieldStep, ShieldStore};
 use agent_engine::text::Text;
 
+use super::host_threads::HostThreads;
 use super::knobs::{HOST_UNITS, Knobs};
 use crate::clock;
-use crate::enforce::store_file::{lock_file, remove, replace};
 use crate::sources::{irqs, optional};
+use crate::store_file::{lock_file, remove, replace};
 use cli_common::input::{InputError, SizeLimit, read_text};
 
 pub(super) const STORE: &str = "shield.json";
@@ -23,6 +24,7 @@ pub(super) struct Goal {
     pub online: CpuSet,
     /// Host units that contain pods. Narrowing one would take the promised CPUs from their owners too.
     pub units_with_pods: BTreeSet<Text>,
+    pub has_crio: bool,
 }
 
 /// What a pass could not achieve.
@@ -42,6 +44,7 @@ pub(super) struct StoredShield<'a> {
     refused: BTreeMap<Knob, CpuSet>,
     /// In a dry run, the writes already logged; otherwise `None`.
     dry_run_writes: Option<BTreeMap<Knob, CpuSet>>,
+    has_read_masks: bool,
     _lock: Option<std::fs::File>,
 }
 
@@ -63,7 +66,15 @@ impl<'a> StoredShield<'a> {
         let saved =
             text.map(|text| ShieldStore::decode(text.as_bytes()).map_err(damaged)).transpose()?.unwrap_or_default();
         let shield = Shield::resume(saved.clone(), clock::reading().boot);
-        Ok(Self { shield, saved, dir, refused: BTreeMap::new(), dry_run_writes: None, _lock: Some(lock) })
+        Ok(Self {
+            shield,
+            saved,
+            dir,
+            refused: BTreeMap::new(),
+            dry_run_writes: None,
+            has_read_masks: false,
+            _lock: Some(lock),
+        })
     }
 
     /// A shield that only logs its writes, with no lock and no store.
@@ -74,6 +85,7 @@ impl<'a> StoredShield<'a> {
             dir,
             refused: BTreeMap::default(),
             dry_run_writes: Some(BTreeMap::new()),
+            has_read_masks: false,
             _lock: None,
         }
     }
@@ -82,7 +94,7 @@ impl<'a> StoredShield<'a> {
     pub(super) fn pass(&mut self, knobs: &Knobs, parts: &[ShieldPart], goal: &Goal) -> Result<Shortfall, InputError> {
         let mut shortfall = Shortfall::default();
         let lines = if parts.contains(&ShieldPart::Irqs) { irqs::lines(&knobs.node.proc_root)? } else { Vec::new() };
-        let mut shielded = knobs.candidates(&lines, &goal.units_with_pods);
+        let mut shielded = knobs.candidates(&lines, &goal.units_with_pods, goal.has_crio);
         shielded.extend(self.shield.narrowed().filter(|knob| matches!(knob, Knob::Irq(_))).cloned());
         shielded.retain(|knob| parts.contains(&knob.part()));
 
@@ -139,9 +151,15 @@ impl<'a> StoredShield<'a> {
             }
             return Ok(());
         }
-        self.save().inspect_err(|_| writes.iter().for_each(|(knob, _)| self.shield.failed(knob)))?;
+        let threads = self.store_masks(knobs, &writes);
+        let mut threads = threads.inspect_err(|_| writes.iter().for_each(|(knob, _)| self.shield.failed(knob)))?;
         for (knob, cpus) in writes {
-            match (knobs.write(&knob, &cpus), &knob) {
+            let written = knobs.write(&knob, &cpus);
+            // Even after a failure, since systemd may have written the cpuset.
+            if let Some(Err(error)) = threads.remove(&knob).map(|threads| threads.restore()) {
+                shortfall.incomplete.push(format!("the threads of {knob} ({error})"));
+            }
+            match (written, &knob) {
                 (Ok(()), Knob::Irq(_)) => self.shield.wrote(&knob, clock::now()),
                 (Ok(()), _) => {
                     tracing::info!("the shield lets {knob} use CPUs {cpus}");
@@ -157,7 +175,32 @@ impl<'a> StoredShield<'a> {
                 }
             }
         }
+        for (knob, threads) in threads {
+            shortfall
+                .incomplete
+                .extend(threads.restore().err().map(|error| format!("the threads of {knob} ({error})")));
+        }
         self.save()
+    }
+
+    /// Reads the masks of the threads in each unit that is about to be written, and saves the store with them.
+    ///
+    /// The first time it takes every narrowed unit, in case the last agent stopped between a write and the masks.
+    fn store_masks(
+        &mut self,
+        knobs: &Knobs,
+        writes: &[(Knob, CpuSet)],
+    ) -> Result<BTreeMap<Knob, HostThreads>, InputError> {
+        let is_first = !std::mem::replace(&mut self.has_read_masks, true);
+        let is_wanted = |knob: &&Knob| is_first || writes.iter().any(|(written, _)| written == *knob);
+        let mut all = BTreeMap::new();
+        for knob in self.shield.narrowed().filter(is_wanted).cloned().collect::<Vec<_>>() {
+            let Knob::Unit(unit) = &knob else { continue };
+            let threads = HostThreads::read(knobs.node, unit, self.shield.masks(&knob).to_vec())?;
+            self.shield.set_masks(&knob, threads.found().to_vec());
+            all.insert(knob, threads);
+        }
+        self.save().map(|()| all)
     }
 
     /// Writes the store if it changed, or removes the file if the store is empty.

@@ -75,3 +75,15 @@ fn it_stops_at_a_second_writer_whose_value_then_stays() {
     pass(&mut stored, &flags, "").unwrap();
     assert_eq!(settings(&node)[0], "0f");
 }
+
+#[test]
+fn the_operators_workqueue_mask_is_the_requested_one_and_crios_default_affinity_is_left() {
+    let (node, flags) = node();
+    node.0.write(&format!("{WORKQUEUES}_requested"), "ff");
+    let dir = node.path("state");
+    let (promised, online) = ("2-3".parse().unwrap(), "0-7".parse().unwrap());
+    let goal = Goal { promised, online, has_crio: true, ..Goal::default() };
+    StoredShield::open(&dir).unwrap().pass(&Knobs::find(&flags, &dir).unwrap(), &PARTS, &goal).unwrap();
+    assert_eq!(settings(&node)[0], "f3");
+    assert_eq!(std::fs::read_to_string(node.path("proc/irq/default_smp_affinity")).unwrap(), "ff");
+}

@@ -45,7 +45,11 @@ impl Node {
     fn refresh_later(&mut self) {
         self.now = after(self.now, Duration::from_mins(1));
         let user = Subject { namespace: "ran".into(), pod: "du".into(), container: "app".into(), ..Subject::default() };
-        let listing = ClaimListing { asked: self.now, users: vec![("dra.k8s.io/cpu=claim-c1".into(), user)] };
+        let listing = ClaimListing {
+            asked: self.now,
+            users: vec![("dra.k8s.io/cpu=claim-c1".into(), user)],
+            ..ClaimListing::default()
+        };
         self.allocators.refresh(&mut self.view, Some(&listing), self.now);
     }
 

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use agent_engine::ids::ContainerId;
 use futures_util::{FutureExt, StreamExt};
-use inotify::{EventMask, EventOwned, EventStream, Inotify, WatchDescriptor, WatchMask};
+use inotify::{EventMask, EventOwned, WatchDescriptor, WatchMask};
 
 use super::containers::Containers;
+use crate::sources::inotify::Events;
 
 pub(crate) struct CpusetWatch {
-    events: EventStream<Vec<u8>>,
+    events: Events,
     /// Each container's cgroup directory and inotify watch.
     watches: BTreeMap<ContainerId, (PathBuf, WatchDescriptor)>,
     containers: HashMap<WatchDescriptor, ContainerId>,
@@ -23,7 +24,7 @@ pub(crate) struct CpusetWatch {
 
 impl CpusetWatch {
     pub(crate) fn new() -> io::Result<Self> {
-        let events = Inotify::init()?.into_event_stream(vec![0; 4096])?;
+        let events = Events::new()?;
         Ok(Self {
             events,
             watches: BTreeMap::default(),

@@ -1,8 +1,8 @@
 //! Every cgroup by its ID, because the probes count by ID.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
-use agent_engine::cgroup_path::{CgroupKind, classify};
+use agent_engine::cgroup_path::{CgroupKind, classify, is_qos_slice};
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId};
 use agent_engine::time::{Duration, Timestamp, after};
 
@@ -22,6 +22,8 @@ pub(crate) struct CgroupIndex {
     /// The cgroups that still exist, sorted by path so that a cgroup's descendants are adjacent.
     live: BTreeMap<CgroupPath, CgroupId>,
     tombstones: VecDeque<(Timestamp, CgroupId)>,
+    /// Every `QoS` slice that has been seen.
+    pub qos_slices: BTreeSet<CgroupPath>,
 }
 
 impl CgroupIndex {
@@ -61,6 +63,9 @@ impl CgroupIndex {
     pub(crate) fn insert(&mut self, id: CgroupId, path: CgroupPath, now: Timestamp) -> Option<&Cgroup> {
         if self.by_id.contains_key(&id) {
             return None;
+        }
+        if is_qos_slice(&path) {
+            self.qos_slices.insert(path.clone());
         }
         if let Some(replaced) = self.live.insert(path.clone(), id) {
             self.add_tombstone(replaced, now);

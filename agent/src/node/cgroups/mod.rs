@@ -85,6 +85,14 @@ impl Cgroups {
         result
     }
 
+    /// Reads `cpuset.cpus` of each `QoS` slice that still exists.
+    pub(super) fn qos_slices(&self) -> Result<BTreeMap<CgroupPath, CpuSet>, InputError> {
+        let read = |slice: &CgroupPath| {
+            Some(optional(self.cgroupfs.configured(slice)).transpose()?.map(|cpus| (slice.clone(), cpus)))
+        };
+        self.tree.qos_slices.iter().filter_map(read).collect()
+    }
+
     /// The pods in which a task could go unseen, and why.
     pub(super) fn unverifiable(&self) -> impl Iterator<Item = (PodUid, Text)> {
         let reasons = self.unlisted.iter().chain(self.moved_tasks.unreadable());

@@ -6,7 +6,6 @@ mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::os::fd::OwnedFd;
 
 use agent_common::Signals;
 use agent_common::stalls::{SendKey, SendTotal, StallSlot};
@@ -18,8 +17,11 @@ use agent_engine::view::{Source, SourceState};
 
 pub(crate) use self::cpu::CpuStalls;
 use self::cpu::{CpuReader, ForeignTask};
-use super::load::{ProbeError, Programs};
-use super::programs::{FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, X86_INTERRUPT_PROGRAMS, unseen_without};
+use super::link::Link;
+use super::load::{ProbeError, Programs, refusal};
+use super::programs::{
+    FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ProgramInfo, X86_INTERRUPT_PROGRAMS, unseen_without,
+};
 use super::sys::{self, Mapped, Table};
 
 /// The size of the cache of function names. A kernel has a few hundred that are queued as work or called by IPI.
@@ -50,7 +52,7 @@ pub(super) struct Stalls {
     functions: HashMap<u64, Option<Text>>,
     /// The interrupt probes' links, while they are wanted. A failure is not retried, since each try interrupts every
     /// CPU.
-    interrupt_links: Option<Result<Vec<OwnedFd>, Text>>,
+    interrupt_links: Option<Result<Vec<(ProgramInfo, Link)>, Text>>,
 }
 
 impl Stalls {
@@ -67,7 +69,8 @@ impl Stalls {
         })
     }
 
-    /// Attaches or detaches the probes that time interrupts. Returns their state, or `None` if they are not wanted.
+    /// Attaches or detaches the probes that time interrupts. Returns their state, or `None` if they are not wanted
+    /// or still attaching.
     pub(super) fn time_interrupts(&mut self, is_wanted: bool, programs: &mut Programs) -> Option<SourceState> {
         if !is_wanted {
             self.interrupt_links = None;
@@ -76,10 +79,19 @@ impl Stalls {
         let links = self.interrupt_links.get_or_insert_with(|| {
             let x86 = X86_INTERRUPT_PROGRAMS.iter().filter(|_| cfg!(target_arch = "x86_64"));
             let function = (programs.state(Source::IpiProbes) == SourceState::Up).then_some(&IPI_FUNCTION);
-            INTERRUPT_PROGRAMS.iter().chain(x86).chain(function).map(|&info| programs.attach_raw(info)).collect()
+            INTERRUPT_PROGRAMS
+                .iter()
+                .chain(x86)
+                .chain(function)
+                .map(|&info| Ok((info, programs.attach_raw(info)?)))
+                .collect()
         });
+        let failure = |(info, link): &(_, Link)| Some(refusal(*info, link.outcome()?.as_ref().err()?));
+        if let Some(why) = links.iter().flatten().find_map(failure) {
+            *links = Err(why);
+        }
         Some(match links {
-            Ok(_) => SourceState::Up,
+            Ok(links) => links.iter().all(|(_, link)| link.outcome().is_some()).then_some(SourceState::Up)?,
             Err(why) => SourceState::Down(format!("{why}; {}", unseen_without(Source::InterruptProbes)).into()),
         })
     }

@@ -17,6 +17,7 @@ use agent_engine::ids::{CgroupId, Pid};
 use agent_engine::text::Text;
 use agent_engine::time::Timestamp;
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::thread::{CapabilitySet, capabilities};
 use tokio::sync::Notify;
 
 use super::fanotify_sys::{self, Notification};
@@ -71,12 +72,19 @@ impl Inbox {
 }
 
 impl Fanotify {
-    /// Starts watching the cpuset cgroup hierarchy that is mounted at `hierarchy`.
-    pub(super) fn start(hierarchy: &Path, tasks: Arc<TaskQueries>, exits: Mapped<Exit>) -> io::Result<Self> {
+    /// Opens the cgroup hierarchy's mount, if the agent may use fanotify and open files by handle.
+    pub(super) fn open_mount(hierarchy: &Path) -> io::Result<File> {
+        if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         let mount = File::open(hierarchy)?;
-        let group = fanotify_sys::watch_filesystem(&mount)?;
-        // Fail now, and not at each write, if the agent may not open files by handle.
         fanotify_sys::reopen_under(&mount, mount.as_fd())?;
+        Ok(mount)
+    }
+
+    /// Starts watching the cpuset cgroup hierarchy.
+    pub(super) fn start(mount: File, tasks: Arc<TaskQueries>, exits: Mapped<Exit>) -> io::Result<Self> {
+        let group = fanotify_sys::watch_filesystem(&mount)?;
         let (inbox, (stopped, running)) = (Arc::<Inbox>::default(), io::pipe()?);
         let reader = Reader { group, mount, tasks, exits, inbox: Arc::clone(&inbox) };
         thread::Builder::new().name("fanotify".into()).spawn(move || reader.run(&stopped))?;

@@ -29,8 +29,14 @@ pub(super) fn watch_filesystem(mount: &File) -> io::Result<OwnedFd> {
         let group = checked(libc::fanotify_init(flags, (libc::O_RDONLY | libc::O_CLOEXEC).cast_unsigned()))?;
         let group = OwnedFd::from_raw_fd(group);
         let mark = libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM;
-        checked(libc::fanotify_mark(group.as_raw_fd(), mark, libc::FAN_MODIFY, mount.as_raw_fd(), c".".as_ptr()))?;
-        Ok(group)
+        match checked(libc::fanotify_mark(group.as_raw_fd(), mark, libc::FAN_MODIFY, mount.as_raw_fd(), c".".as_ptr()))
+        {
+            Ok(_) => Ok(group),
+            Err(error) => {
+                crate::background::close(group);
+                Err(error)
+            }
+        }
     }
 }
 

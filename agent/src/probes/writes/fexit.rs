@@ -1,11 +1,13 @@
 //! The link that keeps the fexit probe attached. Closing its last descriptor detaches the probe, and must never hang.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 use std::{fs, io};
 
 use super::hazard;
+use crate::probes::link::Link;
 use crate::probes::setup::ProbeSetup;
 use crate::probes::sys;
 use crate::probes::tasks::TaskQueries;
@@ -15,14 +17,20 @@ const PINS: &str = "1/root/sys/fs/bpf";
 const PIN_PREFIX: &str = "pinwarden-write-probe-";
 
 pub(super) struct FexitLink {
-    link: OwnedFd,
+    pub link: Link,
     setup: ProbeSetup,
     tasks: Option<Arc<TaskQueries>>,
 }
 
 impl FexitLink {
-    pub(super) fn attach(program: BorrowedFd, setup: &ProbeSetup, tasks: Option<Arc<TaskQueries>>) -> io::Result<Self> {
-        Ok(Self { link: sys::attach_tracing(program)?, setup: setup.clone(), tasks })
+    pub(super) fn attach(
+        program: BorrowedFd,
+        setup: &ProbeSetup,
+        tasks: Option<Arc<TaskQueries>>,
+        deadline: Instant,
+    ) -> Self {
+        let link = Link::open(program, |program| sys::attach_tracing(program.as_fd()), deadline);
+        Self { link, setup: setup.clone(), tasks }
     }
 
     pub(super) fn can_detach(&self) -> bool {
@@ -32,7 +40,8 @@ impl FexitLink {
     /// Pins the link in bpffs so that no exit of the agent detaches it, on a node tuned for real time after attaching.
     pub(super) fn pin(&self) {
         let path = self.setup.proc_root.join(PINS).join(format!("{PIN_PREFIX}{}", std::process::id()));
-        match sys::pin(self.link.as_fd(), &path) {
+        let Some(Ok(link)) = self.link.outcome() else { return };
+        match sys::pin(link.as_fd(), &path) {
             Ok(()) => tracing::warn!(
                 "detaching the write probe would wait for a real-time task, so it stays pinned at {}",
                 path.display()
@@ -68,9 +77,12 @@ pub(super) fn remove_pins(setup: &ProbeSetup, tasks: Option<&TaskQueries>) {
     if pins.is_empty() || !can_detach(setup, tasks) {
         return;
     }
-    for pin in pins {
-        if let Err(error) = fs::remove_file(&pin) {
-            tracing::warn!("cannot remove {}: {error}", pin.display());
+    // Removing the last reference detaches the probe.
+    crate::background::run(move || {
+        for pin in pins {
+            if let Err(error) = fs::remove_file(&pin) {
+                tracing::warn!("cannot remove {}: {error}", pin.display());
+            }
         }
-    }
+    });
 }

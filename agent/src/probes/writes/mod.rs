@@ -7,6 +7,7 @@ mod hazard;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use agent_engine::text::Text;
 use agent_engine::view::{Source, SourceState};
@@ -14,23 +15,41 @@ use agent_engine::view::{Source, SourceState};
 use self::fanotify::Fanotify;
 pub(crate) use self::fanotify::{NoticedWrite, NoticedWrites};
 use self::fexit::FexitLink;
-use super::load::Programs;
+use super::link::STILL_ATTACHING;
+use super::load::{Programs, refusal};
 use super::programs::{EXIT, WRITE, unseen_without};
 use super::setup::ProbeSetup;
 use crate::config::WriteProbe;
+
+/// Reading the fair servers takes a file for each CPU.
+const STARVATION_CHECK_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) struct Writes {
     setup: ProbeSetup,
     /// Where the cgroups are mounted, which fanotify needs.
     hierarchy: Option<PathBuf>,
     method: Method,
+    /// When the fair servers were last read.
+    starvation_checked: Instant,
 }
 
 /// How writers are identified. `is_kept` means that fexit became unsafe to detach, and was pinned.
 enum Method {
+    Attaching { link: FexitLink },
     Fexit { link: FexitLink, is_kept: bool },
     Fanotify { watch: Fanotify, why_not_fexit: Text },
     Unnamed { why: Text },
+}
+
+impl Method {
+    /// The method that an attach of fexit has led to so far.
+    fn of(link: FexitLink) -> Self {
+        match link.link.outcome() {
+            None => Self::Attaching { link },
+            Some(Ok(_)) => Self::Fexit { link, is_kept: false },
+            Some(Err(error)) => Self::Unnamed { why: refusal(WRITE, error) },
+        }
+    }
 }
 
 impl Writes {
@@ -40,11 +59,11 @@ impl Writes {
         let method = match setup.write_probe {
             WriteProbe::Off => Method::Unnamed { why: "turned off with --write-probe".into() },
             _ => match attach_fexit(setup, programs) {
-                Ok(link) => Method::Fexit { link, is_kept: false },
+                Ok(link) => Method::of(link),
                 Err(why) => Method::Unnamed { why },
             },
         };
-        Self { setup: setup.clone(), hierarchy: None, method }
+        Self { setup: setup.clone(), hierarchy: None, method, starvation_checked: Instant::now() }
     }
 
     /// Falls back to fanotify on `hierarchy` whenever fexit is not in use.
@@ -73,11 +92,29 @@ impl Writes {
         }
     }
 
-    /// Gives up fexit if real-time throttling was turned off since it attached, and returns whether it did.
-    /// If detaching could hang, pins fexit instead.
+    /// Gives up fexit if real-time throttling or a fair server was turned off since it attached. If detaching could
+    /// hang, pins fexit instead. Returns whether the method has changed, as it also does when a late attach returns.
     pub(super) fn follow_tuning(&mut self, programs: &mut Programs) -> bool {
+        if matches!(&self.method, Method::Attaching { link } if link.link.outcome().is_some()) {
+            if let Method::Attaching { link } =
+                std::mem::replace(&mut self.method, Method::Unnamed { why: Text::default() })
+            {
+                self.method = Method::of(link);
+            }
+            self.hierarchy.clone().inspect(|hierarchy| self.fall_back_on(hierarchy, programs));
+            return true;
+        }
         let Method::Fexit { link, is_kept: is_kept @ false } = &mut self.method else { return false };
-        if self.setup.write_probe != WriteProbe::Auto || hazard::check_throttling(&self.setup.proc_root).is_ok() {
+        if self.setup.write_probe != WriteProbe::Auto {
+            return false;
+        }
+        let checked = if self.starvation_checked.elapsed() >= STARVATION_CHECK_PERIOD {
+            self.starvation_checked = Instant::now();
+            hazard::check_starvation(&self.setup)
+        } else {
+            hazard::check_throttling(&self.setup.proc_root)
+        };
+        if checked.is_ok() {
             return false;
         }
         if !link.can_detach() {
@@ -95,6 +132,9 @@ impl Writes {
             Method::Unnamed { why } => {
                 SourceState::Down(format!("{why}; {}", unseen_without(Source::WriteProbes)).into())
             }
+            Method::Attaching { .. } => {
+                SourceState::Down(format!("{STILL_ATTACHING}; {}", unseen_without(Source::WriteProbes)).into())
+            }
             _ => SourceState::Up,
         }
     }
@@ -107,7 +147,7 @@ impl Writes {
                 "fanotify names each writer, but misses the value written, failed writes, and a change that is undone \
                  at once; {why_not_fexit}"
             )),
-            Method::Unnamed { .. } => None,
+            Method::Attaching { .. } | Method::Unnamed { .. } => None,
         }
     }
 
@@ -141,18 +181,20 @@ fn attach_fexit(setup: &ProbeSetup, programs: &mut Programs) -> Result<FexitLink
         hazard::check_node(setup, support.is_realtime, &running)
             .map_err(|hazard| format!("fexit could wait for a promised CPU, because {hazard}"))?;
     }
-    FexitLink::attach(programs.loaded(WRITE)?, setup, tasks)
-        .map_err(|error| format!("cannot attach to {}: {error}", WRITE.hook).into())
+    let deadline = programs.attach_deadline;
+    Ok(FexitLink::attach(programs.loaded(WRITE)?, setup, tasks, deadline))
 }
 
 /// Starts fanotify and its exit probe. An error message is worded to follow "fanotify ".
 fn start_fanotify(hierarchy: &Path, programs: &mut Programs) -> Result<Fanotify, String> {
     let tasks = programs.tasks().ok_or("needs the scheduler probes")?;
     let exits = programs.mapped("EXITS").map_err(|error| format!("needs its probe: {error}"))?;
-    let watch = Fanotify::start(hierarchy, tasks, exits).map_err(|error| match error.kind() {
+    let explain = |error: io::Error| match error.kind() {
         io::ErrorKind::PermissionDenied => "needs CAP_SYS_ADMIN and CAP_DAC_READ_SEARCH".to_owned(),
         _ => format!("cannot watch {}: {error}", hierarchy.display()),
-    })?;
+    };
+    // Check first, so that no probe is attached and no group closed for nothing.
+    let mount = Fanotify::open_mount(hierarchy).map_err(explain)?;
     programs.attach(EXIT).map_err(|error| format!("needs its probe: {error}"))?;
-    Ok(watch)
+    Fanotify::start(mount, tasks, exits).map_err(explain)
 }

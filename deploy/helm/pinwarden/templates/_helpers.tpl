@@ -24,6 +24,14 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- if .Values.manage.keepAccess }}manage{{ else if .Values.dryRun }}observe{{ else }}{{ .Values.mode }}{{ end -}}
 {{- end }}
 
+{{/* Not empty if this release has ever been set to change nodes in ways that outlast the agent. */}}
+{{- define "pinwarden.needsRelease" -}}
+{{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "pinwarden.name" .) | default dict -}}
+{{- $earlier := dig "metadata" "annotations" "pinwarden.io/needs-release" "" $installed -}}
+{{- $access := include "pinwarden.access" . -}}
+{{- if or $earlier (eq $access "manage") (and (eq $access "repair") .Values.shield) }}true{{ end -}}
+{{- end }}
+
 {{/* The port of the listener for queries, or nothing. An upgrade with --reuse-values has no `queries`. */}}
 {{- define "pinwarden.queryPort" -}}
 {{- $queries := .Values.queries | default dict -}}
@@ -32,7 +40,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 
 {{/* Those of the least-privilege variant. */}}
 {{- define "pinwarden.capabilities" -}}
-[BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH{{ if or .Values.sysAdmin (eq (toString .Values.writeProbe) "fanotify") }}, SYS_ADMIN{{ end }}]
+[BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH{{ if or .Values.sysAdmin (eq (toString .Values.writeProbe) "fanotify") }}, SYS_ADMIN{{ end }}{{ if ne (include "pinwarden.access" .) "observe" }}, SYS_NICE{{ end }}]
 {{- end }}
 
 {{/* Not empty if the release has SecurityContextConstraints. */}}
@@ -105,6 +113,7 @@ POLICY_OPTIONS: {{ join "," $options | quote }}
 TOPOLOGY_POLICY: {{ .manage.topologyPolicy | quote }}
 TOPOLOGY_SCOPE: {{ .manage.topologyScope | quote }}
 PREFER_QUIET: {{ .manage.preferQuiet }}
+BIND_MEMORY: {{ .manage.bindMemory | default false }}
 ON_NO_ROOM: {{ .manage.onNoRoom | default "" | quote }}
 MAX_SHRINK_NOTICE: {{ .manage.maxShrinkNotice | default "" | quote }}
 HOST_STATE_DIR: {{ clean .stateDir | quote }}

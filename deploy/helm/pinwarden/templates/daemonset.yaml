@@ -7,6 +7,10 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "pinwarden.labels" . | nindent 4 }}
+  {{- if include "pinwarden.needsRelease" . }}
+  annotations:
+    pinwarden.io/needs-release: "true"
+  {{- end }}
 spec:
   selector:
     matchLabels:

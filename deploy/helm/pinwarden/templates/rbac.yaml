@@ -24,7 +24,7 @@ rules:
   {{- end }}
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create{{ if and (eq .Values.mode "manage") (not .Values.dryRun) }}, list{{ end }}]
   {{- if include "pinwarden.constrained" . }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]

@@ -85,6 +85,9 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
             state.watches.push(stream);
             Ok(())
         }
+        Some(request) if request.starts_with("GET /api/v1/events") => {
+            stream.write_all(br#"{"metadata": {}, "items": []}"#)
+        }
         Some(request) if request.starts_with("GET") => {
             let list = json!({"kind": "PodList", "metadata": {"resourceVersion": "1"}, "items": state.pods});
             stream.write_all(list.to_string().as_bytes())

@@ -83,9 +83,14 @@ impl SimulatedNode {
         Ok(node.path("nri.sock"))
     }
 
-    /// Every pod's sandbox and container, as the runtime sends them over NRI.
-    pub fn as_the_runtime_has_it(&self) -> Vec<(api::Sandbox, api::Container)> {
-        self.pods.iter().map(Pod::for_nri).collect()
+    /// A new container in a pod on the shared pool, as the runtime sends it over NRI.
+    pub fn neighbour(&self) -> (api::Sandbox, api::Container) {
+        let (pod, container) = self.pods[self.pods.len() - 1].for_nri();
+        // No such slice exists here, so the container is given the pool and does not inherit it.
+        (
+            api::Sandbox { linux: Some(api::LinuxSandbox { cgroup_parent: "/kubepods/besteffort".into() }), ..pod },
+            container,
+        )
     }
 
     /// Sends the watch event for a new pod that requests one exclusive CPU, and returns its NRI objects.

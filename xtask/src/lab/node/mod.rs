@@ -23,6 +23,15 @@ use crate::host::guest::Guest;
 use crate::host::vm::Vm;
 use crate::host::wait::wait_until;
 
+/// Stops the NRI relay, and widens the `QoS` slices, which outlive their pods.
+const FORGET_MANAGE: &str = "rm -f /opt/nri/plugins/90-pinwarden; pkill -x pinwarden-nri || true
+    for slice in /sys/fs/cgroup/kubepods*/*burstable* /sys/fs/cgroup/kubepods*/*besteffort*; do
+      if grep -qs . $slice/cpuset.cpus; then
+        case $slice in *.slice) systemctl set-property --runtime ${slice##*/} AllowedCPUs=0-11;; esac
+        echo 0-11 > $slice/cpuset.cpus
+      fi
+    done";
+
 pub struct Lab {
     vm: Vm,
     plane: RefCell<ControlPlane>,
@@ -80,12 +89,13 @@ impl Lab {
         }
         self.sh("systemctl kill --signal=KILL pinwarden 2> /dev/null || true; systemctl stop pinwarden 'lab-*'")?;
         undo()?;
+        self.sh(FORGET_MANAGE)?;
         self.start_api_server()?;
         self.sh("systemctl reset-failed; systemctl start containerd
                  rm -rf /var/lib/pinwarden /var/log/pinwarden.log /etc/kubernetes/manifests/*")?;
         self.kubectl(&[
             "delete",
-            "daemonsets,deployments,replicasets,pods,events",
+            "daemonsets,deployments,jobs,replicasets,pods,events",
             "--all",
             "-A",
             "--force",

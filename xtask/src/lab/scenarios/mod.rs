@@ -3,8 +3,8 @@
 mod account;
 mod admission;
 mod arm64;
-mod chart;
-mod enforce;
+pub(super) mod chart;
+pub(super) mod enforce;
 mod foreign;
 mod node;
 mod probes;
@@ -39,6 +39,7 @@ const LISTS: &[&[Scenario]] = &[
     admission::SCENARIOS,
     enforce::SCENARIOS,
     enforce::nri::SCENARIOS,
+    enforce::other_writers::SCENARIOS,
     foreign::SCENARIOS,
     chart::SCENARIOS,
     arm64::SCENARIOS,

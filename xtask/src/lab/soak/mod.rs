@@ -1,6 +1,7 @@
 //! `cargo xtask soak`: seeded churn on a real node, with a fault now and then. Every fault must be caught, nothing
 //! else may be raised, and the agent's memory must stay flat.
 
+mod other_writers;
 mod realtime;
 
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 
 use self::realtime::Poller;
+use super::scenarios::enforce::other_writers::OLD_WITH_NRI;
 use super::{APP, Container, Guest, Kubelet, Lab, Pod, Running, runner, wait_until};
 
 /// The limit on exclusive pods. With at most two CPUs each, this many always fit on the node.
@@ -42,6 +44,9 @@ pub struct Options {
     /// Soaks repair and the shield on the real-time kernel, beside a poller that is also stalled now and then
     #[arg(long, conflicts_with = "manage")]
     realtime: bool,
+    /// Soaks the chart in manage with the shield, beside `TuneD` and irqbalance, through upgrades, kills and an uninstall
+    #[arg(long, conflicts_with_all = ["manage", "realtime"])]
+    other_writers: bool,
     #[command(flatten)]
     pub build: super::build::Build,
 }
@@ -78,6 +83,7 @@ pub fn run(options: &Options) -> Result<()> {
     let logs = runner::new_log_dir()?;
     println!("Soaking for {} min with --seed {seed}; logs are in {}", options.minutes, logs.display());
     let (guest, kubelet) = match options {
+        Options { other_writers: true, .. } => (OLD_WITH_NRI, Kubelet::NONE),
         Options { manage: true, .. } => (Guest::Nri, Kubelet::NONE),
         Options { realtime: true, .. } => (Guest::Realtime, Kubelet::STATIC.reserved("0-5")),
         _ => (Guest::Default, Kubelet::STATIC),
@@ -91,7 +97,8 @@ pub fn run(options: &Options) -> Result<()> {
         poller: None,
         pods_made: Default::default(),
     };
-    let outcome = soak.run(Duration::from_mins(options.minutes));
+    let span = Duration::from_mins(options.minutes);
+    let outcome = if options.other_writers { other_writers::run(&lab, soak.rng, span) } else { soak.run(span) };
     lab.ensure_healthy()?;
     lab.save_agent_log()?;
     outcome.inspect_err(|_| println!("{}", lab.save_evidence().unwrap_or_default()))

@@ -9,11 +9,12 @@ use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
 use agent_engine::view::{Mode, NodeView, PodResourcesAnswer, Source, SourceState};
 
+use crate::affinity::Affinity;
 use crate::answers::diagnosis::Health::{self, Failed, Warning};
 use crate::answers::diagnosis::{Check, core_sizes};
 use crate::clock;
 use crate::config::NodeFlags;
-use crate::node::{Affinity, Allocators};
+use crate::node::Allocators;
 use crate::nri::WITHOUT_NRI;
 use crate::probes::{ProbeSetup, Probes};
 use crate::server::client;

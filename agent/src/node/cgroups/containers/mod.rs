@@ -265,7 +265,7 @@ impl Containers {
                     StartsWith::Exec => tracked.executed,
                     StartsWith::Placement(assignments) => {
                         let due = container.key().zip(assignments).map(|(key, assignments)| assignments.due(&key));
-                        tracked.executed.filter(|_| due == Some(&container.effective)).map(|_| now)
+                        tracked.executed.filter(|_| due.is_some_and(|cpus| container.is_on(cpus))).map(|_| now)
                     }
                 };
                 if let Some(started) = started.or(overdue.then_some(now)) {
@@ -307,7 +307,10 @@ impl Tracked {
             }
         }
         let unreadable = failure.map(|error| Text::from(error.to_string()));
-        let effective = with_partitions(&configured, effective, &children);
+        let has_child_partition = children.iter().any(|child| !child.effective.intersects(&effective));
+        let has_own_tasks = has_child_partition && !cgroupfs.own_threads(path)?.is_empty();
+        let effective = with_partitions(&configured, effective, &children, has_own_tasks);
+        let has_partition = has_child_partition || (!configured.is_empty() && cgroupfs.is_partition(path)?);
         // Read last, so that a cpuset read after the container has gone is never judged.
         let populated = cgroupfs.populated(&self.root)?;
         let known = &self.container;
@@ -317,6 +320,10 @@ impl Tracked {
             let container = Arc::make_mut(&mut self.container);
             (container.configured, container.effective, container.children) = (configured, effective, children);
             container.unreadable = unreadable;
+        }
+        if (self.container.is_empty, self.container.has_partition) != (!populated, has_partition) {
+            let container = Arc::make_mut(&mut self.container);
+            (container.is_empty, container.has_partition) = (!populated, has_partition);
         }
         Ok(populated)
     }
@@ -362,13 +369,13 @@ impl Tracked {
 /// The container's effective CPUs, including those of child cpuset partitions.
 ///
 /// A partition, which CRI-O makes to turn load balancing off, takes its CPUs out of the container's own effective set.
-/// If that leaves none, the kernel shows the parent's CPUs there, though no task can run on them.
-fn with_partitions(configured: &CpuSet, effective: CpuSet, children: &[ChildCgroup]) -> CpuSet {
+/// If that leaves none, the kernel gives it its parent's CPUs, which count if it has tasks of its own.
+fn with_partitions(configured: &CpuSet, effective: CpuSet, children: &[ChildCgroup], has_own_tasks: bool) -> CpuSet {
     let taken: CpuSet =
         children.iter().map(|child| &child.effective).filter(|cpus| !cpus.intersects(&effective)).collect();
     if taken.is_empty() {
         effective
-    } else if configured.is_subset(&taken) && !configured.is_empty() {
+    } else if configured.is_subset(&taken) && !configured.is_empty() && !has_own_tasks {
         taken
     } else {
         &effective | &taken

@@ -79,8 +79,15 @@ fn a_childs_partition_is_still_the_containers() {
         ("", "0-1,4-7", "2-3", "0-7"),
     ] {
         let children = [ChildCgroup { cgroup: "/child".into(), effective: cpus(child) }];
-        assert_eq!(with_partitions(&cpus(configured), cpus(shown), &children), cpus(expected), "{configured} {shown}");
+        assert_eq!(
+            with_partitions(&cpus(configured), cpus(shown), &children, false),
+            cpus(expected),
+            "{configured} {shown}"
+        );
     }
+    // From CRI-O 1.36.3, with the container's main process in the partition's parent.
+    let children = [ChildCgroup { cgroup: "/cgroup-child".into(), effective: cpus("4-5") }];
+    assert_eq!(with_partitions(&cpus("4-5"), cpus("0-1,6-11"), &children, true), cpus("0-1,4-11"));
 }
 
 #[test]

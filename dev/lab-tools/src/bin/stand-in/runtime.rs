@@ -63,12 +63,23 @@ pub fn serve(mut policy: impl Policy) -> Result<()> {
     }
 }
 
+const STOP_EVENT: i32 = 10;
+
+/// The answer to `CreateContainer`, with the updates of other containers that the agent never sends.
+#[derive(prost::Message)]
+struct Created {
+    #[prost(message, optional, tag = "1")]
+    adjustment: Option<api::Adjust>,
+    #[prost(message, repeated, tag = "2")]
+    updates: Vec<api::Update>,
+}
+
 /// Handles one NRI request and returns the encoded response. `on_pool` tracks the IDs of the shared containers.
 fn answer(request: &api::Request, policy: &mut impl Policy, on_pool: &mut BTreeSet<String>) -> Result<Vec<u8>> {
     let payload = &request.payload[..];
     Ok(match request.method.as_str() {
         "Configure" => {
-            api::Subscription { events: 1 << (api::CREATE_EVENT - 1) | 1 << (api::STOP_EVENT - 1) }.encode_to_vec()
+            api::Subscription { events: 1 << (api::CREATE_EVENT - 1) | 1 << (STOP_EVENT - 1) }.encode_to_vec()
         }
         "Synchronize" => {
             println!("connected to the runtime");
@@ -83,7 +94,7 @@ fn answer(request: &api::Request, policy: &mut impl Policy, on_pool: &mut BTreeS
             let updates = if own.is_some() { updates(on_pool, &policy.pool()) } else { Vec::new() };
             on_pool.extend(own.is_none().then_some(creation.container.id));
             let linux = Some(api::LinuxAdjust { resources: Some(resources(&own.unwrap_or_else(|| policy.pool()))) });
-            api::Created { adjustment: Some(api::Adjust { mounts: Vec::new(), linux }), updates }.encode_to_vec()
+            Created { adjustment: Some(api::Adjust { mounts: Vec::new(), linux }), updates }.encode_to_vec()
         }
         "StopContainer" => {
             let id = api::ContainerCall::decode(payload)?.container.unwrap_or_default().id;

@@ -5,7 +5,7 @@ mod binary;
 mod gates;
 mod plugin;
 mod prometheus;
-mod release;
+pub(in crate::lab) mod release;
 mod variants;
 
 use crate::lab::{Guest, Kubelet, Scenario};

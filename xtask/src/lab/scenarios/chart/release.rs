@@ -36,8 +36,13 @@ impl<'a> Release<'a> {
     }
 
     pub fn upgrade(&self, values: &str) -> Result<()> {
-        self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::sources::CHART))?;
+        self.start_upgrade(values)?;
         wait_for_agent(self.0)
+    }
+
+    /// Like `upgrade`, without waiting for the new agent.
+    pub fn start_upgrade(&self, values: &str) -> Result<()> {
+        self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::sources::CHART))
     }
 
     pub fn uninstall(&self) -> Result<()> {
@@ -71,7 +76,7 @@ impl Drop for Release<'_> {
     fn drop(&mut self) {
         // Save the pod's log before the pod goes. Ignore errors, since the scenario's own error matters more.
         let _ = std::fs::write(self.0.logs().join("pod.log"), self.agent_log().unwrap_or_default());
-        let _ = self.uninstall();
+        let _ = self.helm("uninstall pinwarden --ignore-not-found --no-hooks");
     }
 }
 

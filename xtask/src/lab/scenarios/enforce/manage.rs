@@ -103,7 +103,7 @@ fn releases(lab: &Lab, containers: [&Running; 3]) -> Result<()> {
     let all: CpuSet = ALL_CPUS.parse()?;
     for container in containers {
         let found = (lab.effective(&container.cgroup)?, allowed_cpus(lab, container)?);
-        ensure!(found == (all.clone(), all.clone()), "{} still has {found:?}", container.pod);
+        ensure!(found.0 == all && (found.1 == all || found.1.is_empty()), "{} still has {found:?}", container.pod);
     }
     ensure!(lab.pod("du")?["metadata"]["annotations"].is_null(), "du keeps its annotations");
     ensure!(!lab.sh("ls /var/lib/pinwarden")?.contains("assignments"), "the store is still there");

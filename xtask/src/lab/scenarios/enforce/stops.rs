@@ -12,6 +12,7 @@ use super::manage::{MANAGE, STORE, start};
 use super::steps::{allowed_cpus, wait_for_split};
 use crate::lab::{Lab, Running, wait_for, wait_until};
 
+const SLICE_CPUSET: &str = "/sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice/cpuset.cpus";
 /// The system calls of a resize: `write` for the temporary store and cgroups, its `rename`, and `sendto` for systemd.
 const CALLS: [&str; 3] = ["rename", "write", "sendto"];
 
@@ -39,7 +40,7 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
     let thread = lab.sh(&format!("grep -lx enforce {agent}/task/*/comm"))?;
     let thread = thread.split('/').nth(4).context("the agent has no writing thread")?;
     // Trace only these files: the thread's other writes only wake the agent's main thread.
-    let files = format!("-P {STORE}.new -P {} -P {}", owner.file("cpuset.cpus"), web.file("cpuset.cpus"));
+    let files = format!("-P {STORE}.new -P {} -P {}", owner.file("cpuset.cpus"), SLICE_CPUSET);
     let files = if call == "write" { &files } else { "" };
     let trace = format!("strace -p {thread} {files} -e trace={call} -e inject={call}:signal=KILL:when={nth}");
     let tracer = lab.sh(&format!("{trace} > /dev/null 2> /tmp/strace.log & echo $!"))?;

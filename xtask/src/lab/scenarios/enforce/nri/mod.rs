@@ -3,7 +3,7 @@
 mod numa;
 mod resizes;
 mod starts;
-mod steps;
+pub(in crate::lab) mod steps;
 mod stops;
 mod variants;
 

@@ -14,7 +14,7 @@ const ALLOCATED: &str = "/var/lib/kubelet/allocated_pods_state";
 /// Proves that CPUs and memory are placed on the NUMA node of a container's device.
 /// The lab has no device plugin, so this records a device on node 1 as kubelet would, before kubelet admits the pod.
 pub(super) fn devices_and_memory(lab: &Lab) -> Result<()> {
-    start_plugin(lab, "--topology-policy single-numa-node")?;
+    start_plugin(lab, "--topology-policy single-numa-node --bind-memory")?;
     let sized = |name, amounts: serde_json::Value| {
         Pod::new(
             name,

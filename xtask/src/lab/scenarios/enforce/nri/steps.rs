@@ -10,31 +10,31 @@ use crate::lab::scenarios::enforce::steps::list;
 use crate::lab::{Container, Lab, Running, wait_for, wait_until};
 
 /// Starts the agent in `manage`, and waits until it is connected as an NRI plugin.
-pub(super) fn start_plugin(lab: &Lab, flags: &str) -> Result<()> {
+pub fn start_plugin(lab: &Lab, flags: &str) -> Result<()> {
     lab.start_agent(&format!("{MANAGE} {flags}"))?;
     wait_for_nri(lab)
 }
 
-/// Waits until NRI is up and the runtime has applied the agent's first reply, which can briefly undo a direct write.
-pub(super) fn wait_for_nri(lab: &Lab) -> Result<()> {
+/// Waits until NRI is up, and the runtime has finished synchronizing the plugin.
+pub fn wait_for_nri(lab: &Lab) -> Result<()> {
     lab.wait_for_status("NRI is up", |status| {
         (status.sources.get(&Source::Nri) == Some(&SourceState::Up)).then_some(())
     })?;
-    wait_until("containerd has applied the agent's corrections", || {
+    wait_until("containerd has synchronized the plugin", || {
         let latest =
-            lab.sh("grep 'pinwarden.* synchronized\\|synchronizing.*pinwarden' /var/log/containerd.log | tail -n 1")?;
-        Ok(latest.contains("connected and synchronized"))
+            lab.sh("grep -i 'pinwarden.* synchroniz\\|synchronizing.*pinwarden' /var/log/containerd.log | tail -n 1")?;
+        Ok(!latest.contains("synchronizing"))
     })?;
     lab.wait_for_next_judgement()
 }
 
 /// Makes `container` print its allowed CPUs as soon as it starts, and then sleep.
-pub(super) fn telling(container: Container) -> Container {
+pub fn telling(container: Container) -> Container {
     container.script("grep Cpus_allowed_list /proc/self/status; exec sleep inf")
 }
 
 /// Waits for a `telling` container's first line, and returns its time and the CPUs that the container started on.
-pub(super) fn first_cpus(lab: &Lab, pod: &str, container: &str) -> Result<(jiff::Timestamp, CpuSet)> {
+pub fn first_cpus(lab: &Lab, pod: &str, container: &str) -> Result<(jiff::Timestamp, CpuSet)> {
     let line = wait_for(&format!("{pod}/{container} has printed its CPUs"), || {
         Ok(lab.log_of(pod, container)?.lines().next().map(str::to_owned))
     })?;
@@ -43,7 +43,7 @@ pub(super) fn first_cpus(lab: &Lab, pod: &str, container: &str) -> Result<(jiff:
 }
 
 /// Waits until the container holds a promise of `count` CPUs, and returns them.
-pub(super) fn wait_for_promise(lab: &Lab, pod: &str, container: &str, count: usize) -> Result<CpuSet> {
+pub fn wait_for_promise(lab: &Lab, pod: &str, container: &str, count: usize) -> Result<CpuSet> {
     lab.wait_for_status(&format!("{pod}/{container} holds {count} CPUs"), |status| {
         let is_wanted = |one: &&agent_engine::status::ContainerStatus| {
             (one.subject.pod.raw(), one.subject.container.raw()) == (pod, container)
@@ -54,7 +54,7 @@ pub(super) fn wait_for_promise(lab: &Lab, pod: &str, container: &str, count: usi
 }
 
 /// Waits until the pod's `pinwarden.io/CPUsAssigned` condition has `reason`.
-pub(super) fn wait_for_condition(lab: &Lab, pod: &str, reason: &str) -> Result<()> {
+pub fn wait_for_condition(lab: &Lab, pod: &str, reason: &str) -> Result<()> {
     wait_until(&format!("the condition of {pod} has the reason {reason}"), || {
         let is_wanted = |one: &serde_json::Value| one["type"] == "pinwarden.io/CPUsAssigned" && one["reason"] == reason;
         Ok(list(&lab.pod(pod)?["status"]["conditions"]).iter().any(is_wanted))
@@ -62,7 +62,7 @@ pub(super) fn wait_for_condition(lab: &Lab, pod: &str, reason: &str) -> Result<(
 }
 
 /// Waits until neither the container nor its pod has a CFS quota.
-pub(super) fn wait_for_no_quota(lab: &Lab, owner: &Running) -> Result<()> {
+pub fn wait_for_no_quota(lab: &Lab, owner: &Running) -> Result<()> {
     wait_until(&format!("{} has no quota", owner.pod), || {
         Ok(lab.read(&owner.file("cpu.max"))?.starts_with("max")
             && lab.read(&owner.file("../cpu.max"))?.starts_with("max"))
@@ -70,7 +70,7 @@ pub(super) fn wait_for_no_quota(lab: &Lab, owner: &Running) -> Result<()> {
 }
 
 /// Fails if a promise overlaps another or the shared pool.
-pub(super) fn ensure_promises_are_apart(lab: &Lab) -> Result<()> {
+pub fn ensure_promises_are_apart(lab: &Lab) -> Result<()> {
     let status = lab.status()?;
     let mut taken = status.shared.clone();
     for container in &status.containers {

@@ -15,7 +15,7 @@ const STEPS: [(&str, &str, u32); 8] = [
     // Moving the first neighbour.
     ("enforce", "sendto", 1),
     ("cpu-files", "rename", 1),
-    // Reading the runtime's request, answering it, and answering the container's start.
+    // Reading the relay's report, and briefing it.
     ("nri", "recvfrom", 1),
     ("nri", "sendto", 1),
     ("nri", "sendto", 2),
@@ -41,7 +41,10 @@ pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
         let (first, stored) = (first_cpus(lab, &pod, APP)?.1, lab.read(STORE)?);
         start_plugin(lab, "")?;
         let promise = is_sound(&pod).with_context(|| format!("stopped at {thread} {call} {nth} with {stored}"))?;
-        ensure!(first == promise || first.len() == 12, "{pod} started on {first}, and now has {promise}");
+        ensure!(
+            first == promise || (first.len() > 1 && !first.intersects(&kept)),
+            "{pod} started on {first}, and now has {promise}"
+        );
     }
 
     lab.sh("systemctl restart containerd")?;
@@ -52,7 +55,7 @@ pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
     lab.restart_kubelet()?;
     lab.run(&owner("last"))?;
     ensure!(first_cpus(lab, "last", APP)?.1 == is_sound("last")?, "it was not placed before it started");
-    lab.ensure_no_violation()
+    lab.ensure_no_violation_but(&[agent_engine::status::FindingKind::StartedUnplaced])
 }
 
 /// Attaches strace to kill the agent at the `nth` `call` of `thread`. Returns the agent's directory in `/proc`.

@@ -17,13 +17,13 @@ const LIMIT: SizeLimit = SizeLimit::mib(16);
 
 /// The locked assignments file. One process holds it at a time: an agent in `manage`, or `release`.
 #[derive(Debug)]
-pub(super) struct StoreFile {
+pub(crate) struct StoreFile {
     dir: PathBuf,
     _lock: File,
 }
 
 impl StoreFile {
-    pub(super) fn lock(dir: &Path) -> Result<Self, InputError> {
+    pub(crate) fn lock(dir: &Path) -> Result<Self, InputError> {
         let holder = "held by `pinwarden release` or by an agent in manage; stop that agent, or restart it in observe";
         let lock = lock_file(&dir.join(LOCK), holder)?;
         Ok(Self { dir: dir.to_owned(), _lock: lock })
@@ -31,7 +31,7 @@ impl StoreFile {
 
     /// Loads the store. A damaged file is also linked aside, and stays in place until the rebuilt store replaces it, so
     /// that an agent restarted in between still reports the damage.
-    pub(super) fn load(&self) -> Result<Stored, InputError> {
+    pub(crate) fn load(&self) -> Result<Stored, InputError> {
         let (path, aside) = (self.dir.join(STORE), self.dir.join(DAMAGED));
         let damage = match read_text(&path, LIMIT).map(|text| Store::decode(text.as_bytes())) {
             Ok(Ok(store)) => return Ok(Stored::Sound(store)),
@@ -47,18 +47,24 @@ impl StoreFile {
         Ok(Stored::Damaged(format!("{damage}; it is kept as {DAMAGED}").into()))
     }
 
-    pub(super) fn save(&self, store: &Store) -> Result<(), InputError> {
+    pub(crate) fn save(&self, store: &Store) -> Result<(), InputError> {
         replace(&self.dir.join(STORE), &store.encode())
     }
 
     /// Deletes the store with its temporary, damaged and lock files.
-    pub(super) fn remove(self) -> Result<(), InputError> {
+    pub(crate) fn remove(self) -> Result<(), InputError> {
         [STORE, TEMP_FILE, DAMAGED, LOCK].iter().try_for_each(|name| remove(&self.dir.join(name)))
     }
 }
 
+/// Reads the store in `dir` without its lock, which is safe because it is only ever replaced whole.
+pub(crate) fn peek(dir: &Path) -> Result<Store, InputError> {
+    let path = dir.join(STORE);
+    Store::decode(read_text(&path, LIMIT)?.as_bytes()).map_err(|error| InputError::invalid(&path, error))
+}
+
 /// Takes an exclusive lock on `path`. `holder` is the error message if another process holds the lock.
-pub(super) fn lock_file(path: &Path, holder: &str) -> Result<File, InputError> {
+pub(crate) fn lock_file(path: &Path, holder: &str) -> Result<File, InputError> {
     let lock = create(path).map_err(|error| InputError::io(path, error))?;
     lock.try_lock().map_err(|error| match error {
         TryLockError::Error(error) => InputError::io(path, error),
@@ -68,7 +74,7 @@ pub(super) fn lock_file(path: &Path, holder: &str) -> Result<File, InputError> {
 }
 
 /// Replaces the file atomically: after a crash or a power cut it holds either the old content or the new.
-pub(super) fn replace(path: &Path, content: &str) -> Result<(), InputError> {
+pub(crate) fn replace(path: &Path, content: &str) -> Result<(), InputError> {
     let temp_path = path.with_added_extension("new");
     let replace = || {
         let mut file = create(&temp_path)?;
@@ -86,7 +92,7 @@ fn create(path: &Path) -> io::Result<File> {
 }
 
 /// Removes the file, if it exists.
-pub(super) fn remove(path: &Path) -> Result<(), InputError> {
+pub(crate) fn remove(path: &Path) -> Result<(), InputError> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(InputError::io(path, error)),
         _ => Ok(()),

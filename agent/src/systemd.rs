@@ -1,18 +1,21 @@
-//! A blocking client for systemd's private socket (no D-Bus daemon needed), to set `AllowedCPUs` or a CPU quota.
+//! A blocking client for systemd's private socket (no D-Bus daemon needed), to set CPU properties and start a service.
 //!
-//! The one call is encoded by hand because zbus cannot parse the reply: on this socket systemd gives its sender as
+//! The calls are encoded by hand because zbus cannot parse the reply: on this socket systemd gives its sender as
 //! `org.freedesktop.systemd1`, where D-Bus requires a unique name.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use agent_engine::cpuset::CpuSet;
+use agent_engine::quantity::Quantity;
 use agent_engine::text::Text;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MESSAGE_LIMIT: usize = 1 << 20;
+const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 const NO_SUCH_UNIT: &[u8] = b"org.freedesktop.systemd1.NoSuchUnit";
 /// systemd answers in the machine's byte order.
 const BYTE_ORDER: u8 = if cfg!(target_endian = "little") { b'l' } else { b'B' };
@@ -26,26 +29,26 @@ const MEMBER_FIELD: u8 = 3;
 const SIGNATURE_FIELD: u8 = 8;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum SystemdReply {
+pub(crate) enum SystemdReply {
     Done,
     NoSuchUnit,
     Refused(Text),
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Property<'a> {
+pub(crate) enum Property<'a> {
     AllowedCpus(&'a CpuSet),
-    /// The CFS quota in whole CPUs; `None` for no limit.
-    Quota(Option<usize>),
+    /// The CFS quota in CPUs; `None` for no limit.
+    Quota(Option<Quantity>),
 }
 
-pub(super) struct Systemd {
+pub(crate) struct Systemd {
     stream: BufReader<UnixStream>,
     serial: usize,
 }
 
 impl Systemd {
-    pub(super) fn connect(socket: &Path) -> io::Result<Self> {
+    pub(crate) fn connect(socket: &Path) -> io::Result<Self> {
         Self::authenticate(UnixStream::connect(socket)?)
     }
 
@@ -66,10 +69,54 @@ impl Systemd {
         Ok(Self { stream, serial: 0 })
     }
 
-    /// Sets a runtime property, which lasts until the unit stops. After an error the connection is unusable.
-    pub(super) fn set(&mut self, unit: &str, property: Property) -> io::Result<SystemdReply> {
+    /// Sets runtime properties, which last until the unit stops.
+    pub(crate) fn set(&mut self, unit: &str, properties: &[Property]) -> io::Result<SystemdReply> {
+        let properties = properties.iter().fold(Wire::default(), |wire, &property| wire.property(property));
+        self.call(MANAGER, "SetUnitProperties", "sba(sv)", &Wire::default().string(unit).number(1).structs(&properties))
+    }
+
+    /// Returns once systemd has written the cgroup files for earlier calls, which it does before it reads the next.
+    pub(crate) fn flush(&mut self) -> io::Result<SystemdReply> {
+        self.call("org.freedesktop.DBus.Peer", "Ping", "", &Wire::default())
+    }
+
+    /// Starts a transient service, which systemd forgets when its process exits.
+    pub(crate) fn start_service(
+        &mut self,
+        unit: &str,
+        description: &str,
+        command: &[&str],
+    ) -> io::Result<SystemdReply> {
+        let arguments = command.iter().fold(Wire::default(), |wire, argument| wire.string(argument));
+        let start = Wire::default().string(command[0]).number(arguments.0.len()).bytes(&arguments.0).number(0);
+        let properties = (Wire::default().named("Description", "s").string(description))
+            .named("CollectMode", "s")
+            .string("inactive-or-failed")
+            .named("ExecStart", "a(sasb)")
+            .structs(&start);
+        let body = Wire::default().string(unit).string("fail").structs(&properties).structs(&Wire::default());
+        self.call(MANAGER, "StartTransientUnit", "ssa(sv)a(sa(sv))", &body)
+    }
+
+    /// Calls a method and waits for its reply. After an error the connection is unusable.
+    fn call(
+        &mut self,
+        interface: &str,
+        method: &str,
+        signature: &'static str,
+        body: &Wire,
+    ) -> io::Result<SystemdReply> {
         self.serial += 1;
-        self.stream.get_mut().write_all(&encode_set_property(self.serial, unit, property))?;
+        let fields = (Wire::default().field(PATH_FIELD, "o").string("/org/freedesktop/systemd1"))
+            .field(INTERFACE_FIELD, "s")
+            .string(interface)
+            .field(MEMBER_FIELD, "s")
+            .string(method)
+            .field(SIGNATURE_FIELD, "g")
+            .signature(signature);
+        let (flags, version) = (0, 1);
+        let header = Wire::default().bytes(&[BYTE_ORDER, METHOD_CALL, flags, version]).number(body.0.len());
+        self.stream.get_mut().write_all(&header.number(self.serial).structs(&fields).align(8).bytes(&body.0).0)?;
         let start = Instant::now();
         // Skip unsolicited signals. Only one call is ever pending, so any reply belongs to it.
         while start.elapsed() < TIMEOUT {
@@ -104,37 +151,20 @@ impl Systemd {
     }
 }
 
+/// Logs, once, that systemd refuses the agent, as Bottlerocket's policy makes it. No retry would change that.
+pub(crate) fn note_refusal(why: &dyn std::fmt::Display) {
+    static LOGGED: Once = Once::new();
+    LOGGED.call_once(|| {
+        tracing::warn!("only cgroups are written, and again after a reload, since systemd refuses: {why}");
+    });
+}
+
 /// Rewrites a timeout error to say that systemd did not answer.
 fn describe_timeout(error: io::Error) -> io::Error {
     match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::TimedOut => io::Error::new(ErrorKind::TimedOut, "systemd did not answer"),
         _ => error,
     }
-}
-
-/// Encodes the call `SetUnitProperties(unit, runtime: true, [(name, value)])`.
-fn encode_set_property(serial: usize, unit: &str, property: Property) -> Vec<u8> {
-    let property = match property {
-        Property::AllowedCpus(cpus) => {
-            let mask: Vec<u8> = cpus.words().iter().flat_map(|word| word.to_le_bytes()).collect();
-            Wire::default().string("AllowedCPUs").signature("ay").number(mask.len()).bytes(&mask)
-        }
-        Property::Quota(cpus) => {
-            let micros = cpus.map_or(u64::MAX, |cpus| cpus as u64 * 1_000_000);
-            Wire::default().string("CPUQuotaPerSecUSec").signature("t").align(8).bytes(&micros.to_ne_bytes())
-        }
-    };
-    let body = Wire::default().string(unit).number(1).structs(&property);
-    let fields = (Wire::default().field(PATH_FIELD, "o").string("/org/freedesktop/systemd1"))
-        .field(INTERFACE_FIELD, "s")
-        .string("org.freedesktop.systemd1.Manager")
-        .field(MEMBER_FIELD, "s")
-        .string("SetUnitProperties")
-        .field(SIGNATURE_FIELD, "g")
-        .signature("sba(sv)");
-    let (flags, version) = (0, 1);
-    let start = Wire::default().bytes(&[BYTE_ORDER, METHOD_CALL, flags, version]);
-    start.number(body.0.len()).number(serial).structs(&fields).align(8).bytes(&body.0).0
 }
 
 /// A builder of D-Bus wire data, which must be placed at an 8-byte boundary.
@@ -170,6 +200,24 @@ impl Wire {
         self.number(array.0.len()).align(8).bytes(&array.0)
     }
 
+    /// Starts a property with its name and its value's type. The value must follow.
+    fn named(self, name: &str, value_type: &'static str) -> Self {
+        self.align(8).string(name).signature(value_type)
+    }
+
+    fn property(self, property: Property) -> Self {
+        match property {
+            Property::AllowedCpus(cpus) => {
+                let mask: Vec<u8> = cpus.words().iter().flat_map(|word| word.to_le_bytes()).collect();
+                self.named("AllowedCPUs", "ay").number(mask.len()).bytes(&mask)
+            }
+            Property::Quota(cpus) => {
+                let micros = cpus.and_then(|cpus| u64::try_from(cpus.milli() * 1000).ok()).unwrap_or(u64::MAX);
+                self.named("CPUQuotaPerSecUSec", "t").align(8).bytes(&micros.to_ne_bytes())
+            }
+        }
+    }
+
     /// Starts a header field with its code and its value's type. The value must follow.
     fn field(self, code: u8, value_type: &'static str) -> Self {
         self.align(8).bytes(&[code]).signature(value_type)
@@ -197,14 +245,16 @@ mod tests {
         ] {
             let (ours, mut theirs) = UnixStream::pair().unwrap();
             theirs.write_all(&[b"OK 00\r\n".to_vec(), message(4, "", "a signal"), reply].concat()).unwrap();
-            assert_eq!(Systemd::authenticate(ours).unwrap().set("c.scope", Property::Quota(None)).ok(), answer);
+            assert_eq!(Systemd::authenticate(ours).unwrap().set("c.scope", &[Property::Quota(None)]).ok(), answer);
         }
     }
 
     #[test]
     fn the_mask_has_the_lowest_cpus_first() {
         assert!(
-            encode_set_property(1, "c.scope", Property::AllowedCpus(&"6-11".parse().unwrap()))
+            Wire::default()
+                .property(Property::AllowedCpus(&"6-11".parse().unwrap()))
+                .0
                 .ends_with(&[0xc0, 0x0f, 0, 0, 0, 0, 0, 0])
         );
     }

@@ -1,34 +1,38 @@
 //! Undoes `manage` and the shield on this node, and nothing that anyone else did.
 
+mod cpusets;
+mod runtime;
+
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use agent_engine::cgroup_path::{self, CgroupKind};
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::{Annotations, OrderOutcome, Store, Stored};
-use agent_engine::ids::PodUid;
-use agent_engine::judge::{Exemptions, Selector};
+use agent_engine::enforce::{Annotations, Stored};
+use agent_engine::judge::Selector;
 use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::pod::{CPUS_ASSIGNED_CONDITION, Pod};
-use agent_engine::status::Subject;
 use agent_engine::text::Text;
+use cli_common::input::InputError;
 use serde::Serialize;
 
+use self::cpusets::CpusetRelease;
+use self::runtime::Runtime;
 use super::flags::SystemdSocket;
 use super::kubelet_settings::kubelet_settings;
 use super::publish::{self, PodPatch};
-use super::store_file::StoreFile;
+use super::shield;
 use super::writer::Writer;
-use super::{cpu_files, shield};
 use crate::config::NodeFlags;
+use crate::nri::{self, cpu_files};
 use crate::sources::cgroups::Cgroupfs;
-use crate::sources::pods;
-use crate::sources::{api, kubelet, topology};
-use cli_common::input::InputError;
+use crate::sources::{api, kubelet, pods, topology};
+use crate::store_file::StoreFile;
+
+/// The runtime makes this socket if it has NRI.
+const NRI_SOCKET: &str = "1/root/run/nri/nri.sock";
 
 const NO_CREDENTIALS: &str = "there are no credentials for the API server; give --kubeconfig";
-const USE_ALL: &str = "give --all to widen every container, with --exempt for the pods that others pin";
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct ReleaseFlags {
@@ -38,6 +42,9 @@ pub struct ReleaseFlags {
     /// Pods to leave alone, as NAMESPACE or NAMESPACE/label=value,...; the store knows those that manage left alone
     #[arg(long, env = "PINWARDEN_EXEMPT", value_name = "SELECTOR", value_delimiter = ';')]
     pub exempt: Vec<Selector>,
+    /// The container runtime's CRI socket, to correct its record of cpusets [default: containerd's or CRI-O's usual one]
+    #[arg(long, env = "PINWARDEN_RUNTIME_SOCKET", value_name = "FILE")]
+    pub runtime_socket: Option<PathBuf>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -112,12 +119,16 @@ fn undo(
     let file = has_state.then(|| StoreFile::lock(state_dir)).transpose()?;
     let stored = file.as_ref().map_or(Ok(Stored::Absent), StoreFile::load)?;
     let (unshielded, still_shielded) = shield::release(node, state_dir, &systemd.systemd_socket, online.clone())?;
+    // First, or it would go on placing containers by the store.
+    nri::uninstall(state_dir, &node.proc_root)?;
     let pods = list();
 
     let mut released = Released { unshielded, ..Released::default() };
     if policy == CpuPolicy::None {
         let is_partitioned = kubelet::find(&node.proc_root).and_then(|found| found.partitions_workloads().ok());
-        let choice = CpusetRelease { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas };
+        let has_nri = flags.runtime_socket.is_some() || node.proc_root.join(NRI_SOCKET).exists();
+        let runtime = has_nri.then(|| Runtime::find(flags.runtime_socket.as_deref(), &node.proc_root));
+        let choice = CpusetRelease { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas, runtime };
         choice.widen(&cgroups, &mut Writer::new(&cgroups, Some(&systemd.systemd_socket)), &online, &mut released)?;
         released.cpus = Some(online);
     }
@@ -135,6 +146,8 @@ fn undo(
             }
         }
     }
+    // Without the store, the annotations that are left would look like those of a lost one.
+    let is_undone = released.failures.is_empty();
     released.store = match (stored, is_undone) {
         (Stored::Absent, _) => StoreAfterRelease::Absent,
         (_, true) => StoreAfterRelease::Removed,
@@ -147,101 +160,6 @@ fn undo(
     file.filter(|_| is_undone).map_or(Ok(()), StoreFile::remove)?;
     released.failures.extend(still_shielded);
     Ok(released)
-}
-
-/// Decides which cpusets to undo.
-struct CpusetRelease<'a> {
-    stored: &'a Stored,
-    flags: &'a ReleaseFlags,
-    pods: &'a Pods,
-    /// OpenShift's workload partitioning; `None` if kubelet's root is out of reach.
-    is_partitioned: Option<bool>,
-    /// Whether kubelet sets CFS quotas.
-    has_quotas: bool,
-}
-
-impl CpusetRelease<'_> {
-    /// Resets each cpuset that is to be undone to `online`, restoring the CFS quota of former owners.
-    fn widen(
-        &self,
-        cgroups: &Cgroupfs,
-        writer: &mut Writer,
-        online: &CpuSet,
-        released: &mut Released,
-    ) -> Result<(), InputError> {
-        if let Some(why) = self.why_unknown() {
-            released.failures.push(why.into());
-            return Ok(());
-        }
-        // Read every cpuset before writing any, since widening a child cgroup widens its scope too.
-        let mut chosen = Vec::new();
-        for (_, cgroup) in cgroups.walk(&"/".into())? {
-            let CgroupKind::Container { pod, .. } = cgroup_path::classify(&cgroup) else { continue };
-            match cgroup_path::container_root(&cgroup).map(|_| cgroups.configured(&cgroup)) {
-                Some(Ok(cpus)) if cpus.is_empty() => {}
-                Some(Ok(cpus)) if self.should_widen(&pod, &cpus, online) => {
-                    let had_quota =
-                        self.has_quotas && self.store().is_some_and(|store| store.gave_exclusively(&pod, &cpus));
-                    chosen.push((cgroup, had_quota.then(|| cpus.len())));
-                }
-                Some(Ok(_)) => released.left_alone += 1,
-                Some(Err(error)) if !error.is_gone() => released.failures.push(error.to_string().into()),
-                _ => {}
-            }
-        }
-        for (cgroup, quota) in chosen {
-            // Restore the quota first: only the cpuset limited this container's CPU use.
-            if let Some(Err(error)) = quota.map(|cpus| writer.set_quota(&cgroup, Some(cpus))) {
-                released.failures.push(error);
-            }
-            match writer.set(&cgroup, online) {
-                OrderOutcome::Failed(error) | OrderOutcome::Unsaved(error) => released.failures.push(error),
-                _ => released.containers += 1,
-            }
-        }
-        Ok(())
-    }
-
-    /// Why the cpusets to undo cannot be identified, if there may be any.
-    fn why_unknown(&self) -> Option<String> {
-        let needs_pods = !self.flags.exempt.is_empty() || (self.flags.all && self.is_partitioned == Some(true));
-        match (self.stored, self.pods) {
-            (_, Err(why)) if needs_pods && (self.flags.all || self.store().is_some()) => {
-                Some(format!("no cpuset was changed, since the pods to leave alone are not known: {why}"))
-            }
-            _ if self.flags.all => None,
-            (Stored::Damaged(why), _) => Some(format!("no cpuset was changed: {why}; {USE_ALL}")),
-            (Stored::Absent, Ok(pods)) if pods.iter().any(|pod| is_annotated(pod)) => {
-                Some(format!("pods have manage's annotations, and its store is not in --state-dir; {USE_ALL}"))
-            }
-            _ => None,
-        }
-    }
-
-    fn store(&self) -> Option<&Store> {
-        if let Stored::Sound(store) = self.stored { Some(store) } else { None }
-    }
-
-    /// Whether to widen a container of pod `uid` whose cpuset is `cpus`.
-    fn should_widen(&self, uid: &PodUid, cpus: &CpuSet, online: &CpuSet) -> bool {
-        let pod = self.pods.iter().flatten().find(|pod| pod.kubelet_uid() == *uid);
-        let is_exempt = |pod: &Arc<Pod>| {
-            let subject = Subject { namespace: pod.metadata.namespace.clone(), ..Subject::default() };
-            Exemptions(self.flags.exempt.clone()).covers(&subject, Some(pod))
-        };
-        if pod.is_some_and(is_exempt) || self.store().is_some_and(|store| !store.manages(uid)) {
-            false
-        } else if self.flags.all {
-            match pod {
-                Some(pod) => !pod.has_workload_target() || self.is_partitioned == Some(false),
-                // The control plane's static pods can be missing from the API.
-                None => self.is_partitioned != Some(true),
-            }
-        } else {
-            // An earlier attempt may have widened the cgroup and failed to update systemd.
-            self.store().is_some_and(|store| cpus == online || store.gave(uid, cpus))
-        }
-    }
 }
 
 fn has_condition(pod: &Pod) -> bool {

@@ -16,10 +16,11 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 use crate::clock;
+use crate::selinux::{self, Label};
 use cli_common::input::InputError;
 
 /// The subdirectory of the state directory that holds the files.
-pub(super) const DIR: &str = "cpus";
+pub(crate) const DIR: &str = "cpus";
 const FILE: &str = "cpus.json";
 const TEMP_FILE: &str = ".cpus.json.new";
 const VERSION: u32 = 1;
@@ -35,18 +36,18 @@ struct CpusFile {
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct CpusFiles {
+pub(crate) struct CpusFiles {
     files: BTreeMap<ContainerKey, CpusFile>,
     /// The node's pods, if all are known. Removing a directory breaks its container's bind mount for good.
     pods: Option<BTreeSet<PodUid>>,
 }
 
 /// For each container, the CPUs in its file and the file's directory relative to [`DIR`].
-pub(super) type Written = BTreeMap<ContainerKey, (CpuSet, PathBuf)>;
+pub(crate) type Written = BTreeMap<ContainerKey, (CpuSet, PathBuf)>;
 
 impl CpusFiles {
     /// Computes the desired content of each container's file.
-    pub(super) fn new(placements: &Placements, view: &NodeView) -> Self {
+    pub(crate) fn new(placements: &Placements, view: &NodeView) -> Self {
         let file = |(key, placed): (&ContainerKey, &agent_engine::enforce::ContainerPlacement)| {
             let (cpus, coming) = (placements.due(key).clone(), placed.coming.clone());
             let at = coming.as_ref().map(|(_, at)| clock::to_wall().apply(*at));
@@ -70,7 +71,7 @@ impl CpusFiles {
 }
 
 /// Starts the writer thread, which applies the latest files sent and exits when the sender is dropped.
-pub(super) fn start(dir: PathBuf) -> io::Result<(watch::Sender<CpusFiles>, watch::Receiver<Written>)> {
+pub(crate) fn start(dir: PathBuf) -> io::Result<(watch::Sender<CpusFiles>, watch::Receiver<Written>)> {
     let ((sender, mut latest), (report, written)) =
         (watch::channel(CpusFiles::default()), watch::channel(Written::new()));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
@@ -124,7 +125,7 @@ impl Directory {
 }
 
 /// The container's relative directory, or `None` for an unsafe name: a mirror pod's UID comes from an annotation.
-fn dir_of(key: &ContainerKey) -> Option<PathBuf> {
+pub(crate) fn dir_of(key: &ContainerKey) -> Option<PathBuf> {
     let is_plain =
         |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     let names = [key.pod.raw(), key.container.raw()];
@@ -135,13 +136,15 @@ fn dir_of(key: &ContainerKey) -> Option<PathBuf> {
 fn replace(dir: &Path, file: &CpusFile) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o755))?;
+    // A new file takes its directory's label.
+    selinux::label(dir, Label::ContainerFile)?;
     fs::write(dir.join(TEMP_FILE), serde_json::to_string(file)? + "\n")?;
     fs::set_permissions(dir.join(TEMP_FILE), Permissions::from_mode(0o644))?;
     fs::rename(dir.join(TEMP_FILE), dir.join(FILE))
 }
 
 /// Removes every pod directory in `dir` except those of `pods`.
-pub(super) fn remove_all_but(dir: &Path, pods: &BTreeSet<PodUid>) -> io::Result<()> {
+pub(crate) fn remove_all_but(dir: &Path, pods: &BTreeSet<PodUid>) -> io::Result<()> {
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         entries => entries?,

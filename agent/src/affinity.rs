@@ -1,8 +1,9 @@
-//! Keeps the agent's own threads off promised CPUs.
+//! Threads' affinity masks: reads and sets them, and keeps the agent's own off promised CPUs.
 
-use std::fs;
+use std::{fs, io};
 
-use agent_engine::cpuset::{CPU_LIMIT, Cpu, CpuSet};
+use agent_engine::cpuset::{CPU_LIMIT, CpuSet};
+use agent_engine::ids::Pid;
 
 const WORDS: usize = (CPU_LIMIT / u64::BITS) as usize;
 
@@ -34,28 +35,36 @@ impl Affinity {
     }
 }
 
-/// The calling thread's affinity mask.
-fn own_mask() -> CpuSet {
+/// A thread's affinity mask. `Pid(0)` is the calling thread.
+pub(crate) fn mask_of(thread: Pid) -> io::Result<CpuSet> {
     let mut words = [0u64; WORDS];
     // SAFETY: the kernel writes at most the size given, which is the array's.
-    unsafe { libc::sched_getaffinity(0, size_of_val(&words), words.as_mut_ptr().cast()) };
-    let is_set = |&number: &u32| words[(number / u64::BITS) as usize] >> (number % u64::BITS) & 1 == 1;
-    let highest = words.iter().rposition(|&word| word != 0).map_or(0, |index| index + 1);
-    (0..CPU_LIMIT).take(highest * 64).filter(is_set).filter_map(|number| Cpu::try_from(number).ok()).collect()
+    let result =
+        unsafe { libc::sched_getaffinity(thread.0.cast_signed(), size_of_val(&words), words.as_mut_ptr().cast()) };
+    if result == 0 { Ok(CpuSet::from_words(&words)) } else { Err(io::Error::last_os_error()) }
+}
+
+pub(crate) fn set_mask(thread: Pid, cpus: &CpuSet) -> io::Result<()> {
+    let words = cpus.words();
+    // SAFETY: the kernel reads at most the size given, which is the slice's.
+    let result = unsafe { libc::sched_setaffinity(thread.0.cast_signed(), size_of_val(words), words.as_ptr().cast()) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+fn own_mask() -> CpuSet {
+    // The call fails only for a thread that is gone.
+    mask_of(Pid(0)).unwrap_or_default()
 }
 
 /// Sets every agent thread's affinity, which later threads inherit. Returns false if the kernel refuses `cpus`.
 fn move_threads(cpus: &CpuSet) -> bool {
-    let mut words = [0u64; WORDS];
-    words[..cpus.words().len()].copy_from_slice(cpus.words());
-    // SAFETY: the kernel reads at most the size given, which is the array's.
-    let set = |thread: libc::pid_t| unsafe { libc::sched_setaffinity(thread, size_of_val(&words), words.as_ptr().cast()) } == 0;
-    if !set(0) {
+    if set_mask(Pid(0), cpus).is_err() {
         return false;
     }
     for task in fs::read_dir("/proc/self/task").into_iter().flatten().flatten() {
         if let Some(thread) = task.file_name().to_str().and_then(|name| name.parse().ok()) {
-            set(thread);
+            // The thread may have exited.
+            let _ = set_mask(Pid(thread), cpus);
         }
     }
     true

@@ -1,0 +1,24 @@
+//! `TuneD` and its Python, as a tar file to unpack over the guest's root.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::disks::PACKAGES;
+use super::process::{output, tool};
+use super::{apt, cache};
+
+/// Builds the archive unless it is cached, and returns its path.
+pub fn archive() -> Result<PathBuf> {
+    Ok(cache::entry("tuned", PACKAGES, build)?.join("tuned.tar"))
+}
+
+fn build(entry: &Path) -> Result<()> {
+    let tree = tempfile::tempdir_in(entry)?;
+    let (present, mut packages) = apt::with_current_lists(|| Ok((apt::closure(PACKAGES)?, apt::closure("tuned")?)))?;
+    packages.retain(|name| !present.contains(name));
+    apt::new_tree(tree.path())?;
+    apt::unpack(&packages, tree.path())?;
+    output(tool("tar")?.arg("-cf").arg(entry.join("tuned.tar")).arg("-C").arg(tree.path()).args(["etc", "usr"]))
+        .map(drop)
+}
