@@ -141,7 +141,7 @@ spec:
             - name: PINWARDEN_KUBELET_DIR
               value: "/var/lib/kubelet"
             - name: PINWARDEN_LISTEN
-              value: "0.0.0.0:9757"
+              value: "[::]:9757"
             - name: PINWARDEN_LOG_LEVEL
               value: "info"
             - name: PINWARDEN_MODE
