@@ -27,7 +27,7 @@ use crate::host::wait::wait_until;
 const FORGET_MANAGE: &str = "rm -f /opt/nri/plugins/90-pinwarden; pkill -x pinwarden-nri || true
     for slice in /sys/fs/cgroup/kubepods*/*burstable* /sys/fs/cgroup/kubepods*/*besteffort*; do
       if grep -qs . $slice/cpuset.cpus; then
-        case $slice in *.slice) systemctl set-property --runtime ${slice##*/} AllowedCPUs=0-11;; esac
+        case $slice in *.slice) systemctl set-property --runtime ${slice##*/} AllowedCPUs=;; esac
         echo 0-11 > $slice/cpuset.cpus
       fi
     done";

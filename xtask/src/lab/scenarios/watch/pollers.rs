@@ -165,7 +165,7 @@ pub fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
 }
 
 /// Turns off RT throttling and the fair server of `cpu` until the scenario ends. Linux 6.1 has no fair server.
-pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
+pub fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
     lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
     let fair_server = (lab.guest() != Guest::OldTuned).then(|| (fair_server(cpu), "0"));
     for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us".to_owned(), "-1")].into_iter().chain(fair_server) {

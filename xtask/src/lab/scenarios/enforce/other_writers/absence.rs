@@ -21,7 +21,7 @@ pub(super) fn no_start_waits(lab: &Lab) -> Result<()> {
     let probed = Pod::new("probed", [telling(Container::new(APP, "100m")).set("livenessProbe", probe)]);
     let probed = probed.spec("terminationGracePeriodSeconds", 240.into()).spec("restartPolicy", "Never".into());
     let [probed, deleted] = lab.run_all([probed, slow_to_stop("deleted", "1")])?;
-    wait_for_event(lab, &probed, "Killing", "liveness")?;
+    wait_for_event(lab, &probed, "Killing", "Stopping")?;
     lab.start_agent(MANAGE)?;
     lab.wait_for_status("the plugin waits for the pod", |status| {
         matches!(status.sources.get(&Source::Nri), Some(SourceState::Down(why)) if why.raw().contains("pod probed"))

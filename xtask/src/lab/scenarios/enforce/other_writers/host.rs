@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::steps::{AsFound, mask_of};
+use crate::lab::scenarios::watch::pollers::never_throttle;
 use crate::lab::{Lab, Pod, stays_true, wait_until};
 
 const DEFAULT_AFFINITY: &str = "/proc/irq/default_smp_affinity";
@@ -20,8 +21,8 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
     lab.spawn("pinned", "-p CPUAffinity=0 sleep inf")?;
     let main_thread = |unit: &str| lab.sh(&format!("systemctl show --value -p MainPID {unit}"));
     let (pinned, containerd) = (main_thread("lab-pinned")?, main_thread("containerd")?);
-    // Before Linux 6.2, joining a cpuset has reset the mask that containerd inherited.
-    lab.sh(&format!("taskset -apc 0-5 {containerd}"))?;
+    // Before Linux 6.2, joining a cpuset has reset the masks that these two inherited.
+    lab.sh(&format!("taskset -apc 0-5 {containerd}; taskset -apc 0-5 1"))?;
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     let (found, housekeeping) = (AsFound::read(lab)?, "0-5".parse::<CpuSet>()?);
     ensure!(owner.cpus.is_subset(&housekeeping), "the promise {} would narrow nothing", owner.cpus);
@@ -46,8 +47,6 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
 
 /// Proves that the agent goes on judging while an attach hangs, and gives up fexit when a fair server is turned off.
 pub(super) fn attach_hangs(lab: &Lab) -> Result<()> {
-    const FAIR_SERVER: &str = "/sys/kernel/debug/sched/fair_server/cpu5/runtime";
-    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
     lab.start_agent("")?;
     wait_until("the agent uses fexit", || Ok(lab.agent_log()?.contains("fexit gives")))?;
     let agent = lab.agent_pid()?;
@@ -58,8 +57,7 @@ pub(super) fn attach_hangs(lab: &Lab) -> Result<()> {
     })?;
 
     lab.run(&Pod::exclusive("owner", 2, "").annotation("pinwarden.io/stall-threshold", "100us"))?;
-    lab.undo_later(&format!("echo {} > {FAIR_SERVER}", lab.read(FAIR_SERVER)?));
-    lab.write(FAIR_SERVER, "0")?;
+    never_throttle(lab, "5".parse()?)?;
     let is_up = |source| anyhow::Ok(lab.status()?.sources.get(&source) == Some(&SourceState::Up));
     wait_until("fexit is given up", || Ok(!is_up(Source::WriteProbes)?))?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
