@@ -320,3 +320,19 @@ tests:
         exp_samples:
           - labels: '{alertname="PinwardenKernelWorkStarved", node="n1", namespace="ran", pod="du", container="l1", severity="warning"}'
             value: 1
+
+  - name: a pod with no room is one alert, once it has waited for minutes
+    interval: 1m
+    input_series:
+      - *up
+      - series: 'pinwarden_finding_active{node="n1", namespace="ran", pod="du", container="l1", kind="no_room"}'
+        values: 1x10
+      - series: 'pinwarden_finding_active{node="n1", namespace="ran", pod="du", container="l2", kind="no_room"}'
+        values: 1x10
+    promql_expr_test:
+      - {eval_time: 3m, exp_samples: [], expr: *firing}
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - labels: '{alertname="PinwardenNoRoom", node="n1", namespace="ran", pod="du", severity="warning"}'
+            value: 1

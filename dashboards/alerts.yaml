@@ -76,6 +76,16 @@ groups:
           description: >-
             For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
 
+      - alert: PinwardenNoRoom
+        expr: |
+          max by (cluster, node, namespace, pod) (pinwarden_finding_active{kind="no_room"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod cannot start, because its node has no exclusive CPUs for it.
+          description: >-
+            For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+
       # Only for pods that set a threshold. Stalls while CPUs change hands are expected, and a broken promise has its
       # own alert.
       - alert: PinwardenStalled

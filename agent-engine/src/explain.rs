@@ -29,6 +29,8 @@ const NEEDED_TO_CLEAR: [Source; 4] =
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Conclusion {
+    /// It cannot start, because the node has no CPUs for it.
+    NoRoom,
     Broken,
     Unknown,
     Settling,
@@ -120,7 +122,11 @@ pub fn explain(
     watches: &WatchRecords,
     when: When,
 ) -> Result<Explanation, UnknownPod> {
-    let is_ours = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
+    let is_named = |subject: &Subject| subject.namespace == namespace && subject.pod == pod;
+    // The records under the name of a pod that has yet to start are an earlier pod's.
+    let held_back = status.findings.iter().find(|one| one.kind == FindingKind::NoRoom && is_named(&one.subject));
+    let held_back = held_back.filter(|_| when.period(status.at).to == status.at).map(|one| one.subject.pod_uid.clone());
+    let is_ours = |subject: &Subject| is_named(subject) && held_back.as_ref().is_none_or(|uid| subject.pod_uid == *uid);
     status.containers.retain(|container| is_ours(&container.subject));
     status.findings.retain(|finding| is_ours(&finding.subject));
 
@@ -148,6 +154,7 @@ pub fn explain(
 
     let present = if is_past { None } else { conclude(&status.containers, &status.findings) };
     let conclusion = match present {
+        _ if held_back.is_some() && present != Some(Conclusion::Broken) => Conclusion::NoRoom,
         Some(held @ (Conclusion::Held | Conclusion::Hindered)) => from_records(held, &report, &stalls, &status),
         Some(conclusion) => conclusion,
         None if !is_here && !is_known && report.promises.is_empty() && report.incidents.is_empty() => {

@@ -23,6 +23,7 @@ pub mod rate_limit;
 mod resizes;
 mod runtimes;
 pub mod scenario;
+pub mod scheduler;
 mod sealed;
 pub mod stalls;
 pub mod status;

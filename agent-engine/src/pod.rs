@@ -20,6 +20,9 @@ const BIND_MEMORY_ANNOTATION: &str = "pinwarden.io/bind-memory";
 pub const CPUS_ASSIGNED_CONDITION: &str = "pinwarden.io/CPUsAssigned";
 pub const CPUS_ANNOTATION: &str = "pinwarden.io/cpus";
 pub const BASELINE_ANNOTATION: &str = "pinwarden.io/baseline";
+pub const SIZES_ANNOTATION: &str = "pinwarden.io/sizes";
+pub(crate) const MIN_CPUS_ANNOTATION: &str = "pinwarden.io/min-cpus";
+pub const YIELDS_TO_ANNOTATION: &str = "pinwarden.io/yields-to";
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 /// OpenShift's annotation prefix, followed by the name of a workload such as `management`.
 const WORKLOAD_TARGET_PREFIX: &str = "target.workload.openshift.io/";
@@ -278,6 +281,17 @@ impl Pod {
     /// Whether the pod asks for its memory to be bound to the NUMA nodes of its CPUs.
     pub(crate) fn asks_to_bind_memory(&self) -> bool {
         self.annotation(BIND_MEMORY_ANNOTATION).is_some_and(|value| value.raw().trim() == "true")
+    }
+
+    /// The size below which `manage` shrinks none of its containers. The error is a value that is no count of CPUs.
+    pub(crate) fn min_cpus(&self) -> Result<Option<usize>, &Text> {
+        let count = |value: &Text| value.raw().trim().parse::<Quantity>().ok()?.whole();
+        self.annotation(MIN_CPUS_ANNOTATION).map(|value| count(value).ok_or(value)).transpose()
+    }
+
+    /// The pod whose growth gets this one's CPUs when it ends.
+    pub(crate) fn yields_to(&self) -> Option<PodUid> {
+        Some(self.annotation(YIELDS_TO_ANNOTATION)?.raw().trim().into())
     }
 
     /// Whether the pod opts out of repair with `pinwarden.io/repair: off`.

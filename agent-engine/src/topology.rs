@@ -54,6 +54,20 @@ impl Topology {
         self.cpus.binary_search_by_key(&cpu, |place| place.cpu).ok().map(|index| &self.cpus[index])
     }
 
+    /// As kubelet counts it: CPUs over cores, rounded down.
+    pub(crate) fn threads_per_core(&self) -> usize {
+        self.cpus.len().checked_div(self.grouped(|place| (place.socket, place.core)).len()).unwrap_or(1)
+    }
+
+    /// For each NUMA node with CPUs, its cores that lie wholly in `cpus`.
+    pub fn whole_cores(&self, cpus: &CpuSet) -> BTreeMap<NumaId, Vec<CpuSet>> {
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        for ((numa, ..), core) in self.grouped(|place| (place.numa, place.socket, place.core)) {
+            nodes.entry(numa).or_default().extend(core.is_subset(cpus).then_some(core));
+        }
+        nodes
+    }
+
     /// The CPUs of each core, socket or other unit that `unit` picks out.
     pub fn grouped<K: Ord>(&self, unit: impl Fn(&CpuPlace) -> K) -> BTreeMap<K, CpuSet> {
         let mut groups = BTreeMap::<K, CpuSet>::new();

@@ -24,7 +24,8 @@ pub fn plan(plan: &Plan, cpus: Quantity, view: &NodeView) -> String {
     let matches_engine = *outcome == plan.step.outcome && *promises == plan.step.cpus;
     let answer =
         if *outcome == Outcome::Applied && !matches_engine { "only claimed".into() } else { outcome.to_string() };
-    let mut text = format!("Resize {}/{} to {cpus} CPUs\n\nOn this node: ", plan.step.pod, plan.container);
+    let container = if plan.pod_level { String::new() } else { format!("/{}", plan.container) };
+    let mut text = format!("Resize {}{container} to {cpus} CPUs\n\nOn this node: ", plan.step.pod);
     if matches_engine && *decided_by == Decider::Pinwarden {
         text.extend([step(&plan.step), wrapped(message)]);
     } else {

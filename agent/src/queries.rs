@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use agent_engine::alloc::parse_version;
-use agent_engine::alloc::plan::{self, PlanError, Question};
+use agent_engine::alloc::plan::{self, PlanError, Question, Target};
 use agent_engine::explain::Explanation;
 use agent_engine::ids::{ContainerName, Namespace, PodName, PodRef};
 use agent_engine::quantity::Quantity;
@@ -42,6 +42,7 @@ struct Parameters {
     pod: Option<PodName>,
     container: Option<ContainerName>,
     cpus: Option<String>,
+    pod_cpus: Option<String>,
     memory: Option<String>,
     kubelet: Option<String>,
     since: Option<String>,
@@ -167,12 +168,13 @@ impl Request {
 
     /// Answers whether a container's resize would succeed.
     fn plan(&self) -> Result<String> {
-        let (Published { view, status, .. }, Parameters { container, cpus, kubelet, .. }) =
+        let (Published { view, status, .. }, Parameters { container, cpus, pod_cpus, kubelet, .. }) =
             (&self.published, &self.parameters);
         let (PodRef { namespace, name: pod }, cpus): (_, Quantity) =
-            (self.pod()?, cpus.as_deref().context("give cpus")?.parse()?);
+            (self.pod()?, pod_cpus.as_deref().or(cpus.as_deref()).context("give cpus")?.parse()?);
         let version = kubelet.as_deref().and_then(parse_version);
-        let question = Question { namespace, pod, container: container.clone(), cpus, prefer_quiet: false, version };
+        let target = if pod_cpus.is_some() { Target::Pod } else { Target::Container(container.clone()) };
+        let question = Question { namespace, pod, target, cpus, prefer_quiet: false, version };
         json_with_text(&plan::plan(view, status, &question)?, |plan| agent_text::allocation::plan(plan, cpus, view))
     }
 

@@ -13,7 +13,14 @@ fn text(snapshot: &str, cpus: &str) -> anyhow::Result<String> {
     let status = Snapshot::parse(snapshot)?.replay();
     let owner = status.containers[0].subject.clone();
     let (namespace, pod, container) = (owner.namespace, owner.pod, Some(owner.container));
-    let question = Question { namespace, pod, container, cpus: cpus.parse()?, prefer_quiet: false, version: None };
+    let question = Question {
+        namespace,
+        pod,
+        target: agent_engine::alloc::plan::Target::Container(container),
+        cpus: cpus.parse()?,
+        prefer_quiet: false,
+        version: None,
+    };
     Ok(agent_text::allocation::plan(&plan(&view, &status, &question)?, question.cpus, &view))
 }
 

@@ -8,5 +8,6 @@ pub mod exit;
 pub mod input;
 pub mod moment;
 pub mod network_error;
+pub mod new_size;
 pub mod output;
 pub mod scenario_files;

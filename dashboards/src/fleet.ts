@@ -58,6 +58,16 @@ export const fleet = dashboard(
         '{{node}} {{namespace}}/{{pod}}/{{container}} {{class}}': `topk(10, ${rate('waited_seconds_total', nodes, `${owner}, class`)} > 0)`,
       }),
     ],
+    [
+      8,
+      graph(['Largest pod that still fits', 'In CPUs, as whole cores of one NUMA node, on the best node.'], 'none', {
+        'on one NUMA node': `max(pinwarden_free_core_cpus{${nodes}})`,
+        'across NUMA nodes': `max(sum by (node) (pinwarden_free_core_cpus{${nodes}}))`,
+      }),
+      graph(['Free whole cores', 'The ten NUMA nodes with the most.'], 'none', {
+        '{{node}} NUMA {{numa}}': `topk(10, max by (node, numa) (pinwarden_free_cores{${nodes}}))`,
+      }),
+    ],
     [9, timeline(['Nodes over time', 'A gap means that the node had no agent.'], { '{{node}}': nodeStates(nodes) }, NODE_STATES)],
     [
       8,

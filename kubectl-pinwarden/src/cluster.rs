@@ -80,13 +80,15 @@ impl Cluster {
             None => Config::from_kubeconfig(&options).await,
         };
         let in_a_pod = || Config::incluster().ok().filter(|_| flags.kubeconfig.is_none() && flags.context.is_none());
-        let config = config.or_else(|error| in_a_pod().ok_or(error)).map_err(|error| {
+        let mut config = config.or_else(|error| in_a_pod().ok_or(error)).map_err(|error| {
             // Keep only the first line: a YAML error quotes the lines around it, which here can hold a private key.
             anyhow!(
                 "cannot use the kubeconfig: {}; check `kubectl config get-contexts`, or give --kubeconfig",
                 describe(&error).lines().next().unwrap_or_default()
             )
         })?;
+        // A refusal by a disruption budget is a 429, and must be reported at once.
+        config.default_retry = false;
         Ok(Self { client: Client::try_from(config).map_err(|error| anyhow!(describe(&error)))?, flags: flags.clone() })
     }
 
@@ -100,6 +102,15 @@ impl Cluster {
             let advice = if was_reached { "" } else { "; check that `kubectl version` reaches the API server" };
             anyhow!("cannot {doing}: {}{advice}", describe(&error))
         })
+    }
+
+    pub(crate) fn pods_in(&self, namespace: &str) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// The pods of the namespace that `pod` is in.
+    pub(crate) fn pods_beside(&self, pod: &Pod) -> Api<Pod> {
+        self.pods_in(&pod.namespace().unwrap_or_default())
     }
 
     /// The chosen nodes, sorted by name. Fails if there is none.

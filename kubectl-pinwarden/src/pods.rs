@@ -56,6 +56,12 @@ impl PodChoice {
         }
     }
 
+    /// The kind and name of the workload that the argument names, if any.
+    pub(crate) fn workload(&self) -> Option<(&'static str, &str)> {
+        let (_, kind, name) = self.named();
+        name.filter(|_| kind != "Pod").map(|name| (kind, name))
+    }
+
     /// Whether the choice is a selector or a workload, which can match several pods.
     pub(crate) fn is_plural(&self) -> bool {
         !matches!(self.named(), (_, "Pod", Some(_)))
@@ -105,16 +111,17 @@ impl PodChoice {
     }
 }
 
-/// Joins the pods' `NAMESPACE/NAME` with commas.
+/// `NAMESPACE/NAME`.
+pub(crate) fn full_name(pod: &Pod) -> String {
+    format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any())
+}
+
 fn full_names(pods: &[Pod]) -> String {
-    pods.iter()
-        .map(|pod| format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any()))
-        .collect::<Vec<_>>()
-        .join(", ")
+    pods.iter().map(full_name).collect::<Vec<_>>().join(", ")
 }
 
 /// Whether the workload owns `pod`. A Deployment's replica sets are named after it and the `pod-template-hash` label.
-fn belongs_to(pod: &Pod, kind: &str, name: &str) -> bool {
+pub(crate) fn belongs_to(pod: &Pod, kind: &str, name: &str) -> bool {
     let owner = match pod.labels().get("pod-template-hash") {
         Some(hash) if kind == "Deployment" => ("ReplicaSet", format!("{name}-{hash}")),
         _ => (kind, name.to_owned()),

@@ -8,7 +8,7 @@ use super::numa::hints::Demand;
 use super::numa_mask::{NumaMask, is_strict};
 use super::refusal::{Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
-use crate::pod::Pod;
+use crate::pod::{MIN_CPUS_ANNOTATION, Pod};
 use crate::quantity::Quantity;
 
 impl Draft<'_> {
@@ -31,6 +31,14 @@ impl Draft<'_> {
         if rule == PodRule::NothingPinned {
             return Ok(holding);
         }
+        if let Some(minimum) = desired.min_cpus().ok().flatten().filter(|_| self.allocator.config.follows_min_cpus) {
+            for member in members.iter().filter(|member| member.is_long_running()) {
+                let Some(grant) = holding.containers.get_mut(member.name) else { continue };
+                self.narrow_baseline(grant, request(desired, member), minimum)
+                    .map_err(|refusal| member.prefix_subject(refusal))?;
+            }
+        }
+        let before = &holding.clone();
         let by_pod = self.allocator.aligns_whole_pods();
         let mut mask = None;
         if by_pod {
@@ -59,6 +67,20 @@ impl Draft<'_> {
             }
         }
         Ok(holding)
+    }
+
+    /// For `pinwarden.io/min-cpus`: refuses a shrink below `minimum`, and narrows the baseline for one below that.
+    fn narrow_baseline(&mut self, grant: &mut Grant, wanted: Quantity, minimum: usize) -> Result<(), Refusal> {
+        let count = wanted.rounded_up();
+        if count < minimum.min(grant.cpus.len()) {
+            let message = format!("cannot shrink below the {} of its {MIN_CPUS_ANNOTATION}", cpus_phrase(minimum));
+            return Err(Refusal::new(Reason::BelowBaseline, message));
+        }
+        if count < grant.baseline.len() {
+            self.check_whole_cores(count, grant.cpus.len())?;
+            grant.baseline = self.allocator.chooser.take(&grant.baseline, None, count, 0, &mut self.caveats)?;
+        }
+        Ok(())
     }
 
     /// Resizes the pod set by the rules for a container. Exclusive containers lie within its baseline, so they stay.

@@ -17,7 +17,7 @@ mod tests;
 
 pub use self::manage::annotations::Annotations;
 pub use self::manage::placements::{ContainerPlacement, CpuPlacement, Placements, SliceState};
-pub use self::manage::runtime::{Adjustment, OnNoRoom, RuntimeContainer, RuntimeResources};
+pub use self::manage::runtime::{Adjustment, OnNoRoom, QuotaChange, RuntimeContainer, RuntimeResources};
 pub use self::manage::stopping::{KillingEvent, stopping_pod};
 pub use self::manage::store::{Store, StoreError};
 pub use self::manage::{Job, Manage, ManageSettings, Stored};

@@ -145,6 +145,10 @@ impl Judge {
             policy: context.policy(),
             shared: context.shared_pool(),
             reserved: context.reserved().unwrap_or_default(),
+            free: context
+                .assignments
+                .zip(context.reserved())
+                .map(|(all, reserved)| &(&context.shared_pool() - &reserved) - &all.withheld),
             containers,
             findings: self.findings.active(),
             incidents_opened: self.findings.incidents_opened(),

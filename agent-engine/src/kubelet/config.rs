@@ -97,6 +97,9 @@ pub struct KubeletConfig {
     /// Whether OpenShift's workload partitioning is on. A file on the node enables it, and no kubelet setting shows it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub workload_partitioning: bool,
+    /// Whether `pinwarden.io/min-cpus` applies, as it does in `manage` and under no kubelet.
+    #[serde(skip)]
+    pub follows_min_cpus: bool,
 }
 
 impl Default for KubeletConfig {
@@ -115,11 +118,31 @@ impl Default for KubeletConfig {
             cfs_quota: true,
             feature_gates: BTreeMap::new(),
             workload_partitioning: false,
+            follows_min_cpus: false,
         }
     }
 }
 
 impl KubeletConfig {
+    /// The settings by which `manage` allocates on a node with these.
+    pub(crate) fn for_manage(self) -> Self {
+        Self { cpu_policy: CpuPolicy::Static, follows_min_cpus: true, ..self }
+    }
+
+    /// The CPU that kubelet takes off the node's allocatable amount.
+    pub(crate) fn reserved_quantity(&self) -> Quantity {
+        if self.reserved_cpus.is_empty() {
+            self.reserved_amount
+        } else {
+            Quantity::from_whole(self.reserved_cpus.len())
+        }
+    }
+
+    /// Whether only whole cores are assigned.
+    pub(crate) fn assigns_whole_cores(&self) -> bool {
+        self.cpu_policy_options.is_on("full-pcpus-only")
+    }
+
     /// Whether the reserved CPUs are no part of the shared pool.
     pub fn keeps_reserved_cpus_apart(&self) -> bool {
         self.workload_partitioning || self.cpu_policy_options.is_on("strict-cpu-reservation")

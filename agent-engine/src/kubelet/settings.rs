@@ -145,6 +145,7 @@ impl Settings {
             cfs_quota: self.field("cpuCFSQuota")?.map_or(defaults.cfs_quota, |Switch(is_on)| is_on),
             feature_gates: gates.collect::<Result<_, SettingsError>>()?,
             workload_partitioning: false,
+            follows_min_cpus: false,
         })
     }
 

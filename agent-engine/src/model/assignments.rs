@@ -23,6 +23,9 @@ pub struct Assignments {
     /// CPUs of the shared pool that `manage` does not promise, because someone else pinned a container to them.
     #[serde(skip_serializing_if = "CpuSet::is_empty")]
     pub withheld: CpuSet,
+    /// Only `manage` records these.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub pod_set_baselines: BTreeMap<PodUid, CpuSet>,
     /// The terms of each promise that neither kubelet nor `manage` made.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub terms: BTreeMap<ContainerKey, Terms>,

@@ -17,7 +17,7 @@ use self::reading::{Reading, Running};
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerKey;
 use crate::quantity::Quantity;
-use crate::status::{Change, Resize};
+use crate::status::{Change, Resize, ResizeStage};
 use crate::time::{Duration, Timestamp};
 use crate::view::NodeView;
 
@@ -54,6 +54,11 @@ impl Timelines {
     /// is being applied, and otherwise zero.
     pub(crate) fn shrink_delay(&self, key: &ContainerKey) -> Duration {
         self.history(key).map(Progress::shrink_delay).max().unwrap_or_default()
+    }
+
+    /// When kubelet was last seen to grant the container another size.
+    pub(crate) fn last_grant(&self, key: &ContainerKey) -> Option<Timestamp> {
+        self.history(key).filter_map(|progress| progress.reached(ResizeStage::Allocated)).max()
     }
 
     /// The container's tracked resizes, oldest first.

@@ -216,7 +216,7 @@ impl Progress {
     }
 
     /// When `stage` was reached, if it was.
-    fn reached(&self, stage: ResizeStage) -> Option<Timestamp> {
+    pub(super) fn reached(&self, stage: ResizeStage) -> Option<Timestamp> {
         self.resize.stages.iter().find(|reached| reached.stage == stage).map(|reached| reached.at)
     }
 

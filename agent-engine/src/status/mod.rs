@@ -37,6 +37,9 @@ pub struct Status {
     pub policy: Option<CpuPolicy>,
     pub shared: CpuSet,
     pub reserved: CpuSet,
+    /// The CPUs that could still be promised, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free: Option<CpuSet>,
     /// The running containers that have a promise, or should have one.
     pub containers: Vec<ContainerStatus>,
     /// The active findings, violations first.

@@ -125,6 +125,13 @@ pub struct Notice {
     pub stage: Option<crate::model::ResizeStage>,
 }
 
+impl Notice {
+    /// A notice about the whole node, and no CPU in particular.
+    pub fn of_node(kind: FindingKind, message: Text) -> Self {
+        Self { kind, container: None, cpus: CpuSet::new(), message, cause: None, stage: None }
+    }
+}
+
 impl NodeView {
     pub fn is_up(&self, source: Source) -> bool {
         self.sources.get(&source) == Some(&SourceState::Up)

@@ -90,6 +90,7 @@ fn headline(explanation: &Explanation) -> String {
             );
         }
         Conclusion::Noisy if is_past => "its CPU promise held, but others used its CPUs enough to matter.",
+        Conclusion::NoRoom => "it cannot start, because this node has no exclusive CPUs for it.",
         Conclusion::Broken => "its CPU promise is broken.",
         Conclusion::Unknown => "it is not known whether its CPU promise holds.",
         Conclusion::Settling => "its CPUs are changing hands, and the node still has time to follow.",

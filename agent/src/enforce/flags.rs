@@ -4,13 +4,16 @@ use std::path::PathBuf;
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{OnNoRoom, ShieldPart};
-use agent_engine::kubelet::config::{KubeletConfig, Options, TopologyPolicy, TopologyScope};
+use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig, Options, TopologyPolicy, TopologyScope};
+use agent_engine::scheduler::reserved_mismatch;
+use agent_engine::status::FindingKind;
 use agent_engine::time::Duration;
-use agent_engine::view::Mode;
+use agent_engine::view::{Mode, Notice};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
-use crate::config::one_of;
+use super::kubelet_settings::kubelet_settings;
+use crate::config::{NodeFlags, one_of};
 use cli_common::moment::parse_span;
 
 /// Kubelet's feature gate for pod-level CPU sets. `manage` turns it on whether or not kubelet supports it.
@@ -18,6 +21,7 @@ const POD_SETS_GATE: &str = "PodLevelResourceManagers";
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Enforcement")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a switch on the command line")]
 pub(crate) struct EnforceFlags {
     /// observe changes nothing; repair writes kubelet's values back; manage assigns CPUs itself
     #[arg(long, env = "PINWARDEN_MODE", default_value = "observe", value_parser = one_of::<Mode>())]
@@ -46,9 +50,15 @@ pub(crate) struct EnforceFlags {
     /// For manage: bind each new owner's memory to the NUMA nodes of its CPUs, as pinwarden.io/bind-memory does for one pod
     #[arg(long, env = "PINWARDEN_BIND_MEMORY", value_parser = BoolishValueParser::new())]
     pub bind_memory: bool,
-    /// For manage: whether a container that cannot be placed starts on the shared pool, or fails to be created
-    #[arg(long, env = "PINWARDEN_ON_NO_ROOM", value_name = "CHOICE", default_value = "unpinned", value_parser = one_of::<OnNoRoom>())]
+    /// For manage: whether a container that cannot be placed fails to be created, or starts on the shared pool
+    #[arg(long, env = "PINWARDEN_ON_NO_ROOM", value_name = "CHOICE", default_value = "reject", value_parser = one_of::<OnNoRoom>())]
     pub on_no_room: OnNoRoom,
+    /// For manage: what to do if kubelet's CPU policy is static as the agent starts
+    #[arg(long, env = "PINWARDEN_IF_STATIC", value_name = "CHOICE", default_value = "refuse")]
+    pub if_static: IfStatic,
+    /// Keep the node's `NodeResourceTopology` current, for the NUMA-aware scheduler
+    #[arg(long, env = "PINWARDEN_PUBLISH_TOPOLOGY", value_parser = BoolishValueParser::new())]
+    pub publish_topology: bool,
     /// For manage: the longest that pinwarden.io/shrink-notice may hold back a shrink
     #[arg(long, env = "PINWARDEN_MAX_SHRINK_NOTICE", value_name = "SPAN", default_value = "1m", value_parser = parse_span)]
     pub max_shrink_notice: Duration,
@@ -59,6 +69,13 @@ pub(crate) struct EnforceFlags {
     pub nri: NriSocket,
     #[command(flatten)]
     pub systemd: SystemdSocket,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum IfStatic {
+    #[default]
+    Refuse,
+    Observe,
 }
 
 #[derive(Args, Clone, Debug, Default)]
@@ -76,6 +93,20 @@ pub struct SystemdSocket {
 }
 
 impl EnforceFlags {
+    /// These flags, or `observe` in their place where `--if-static` says so.
+    pub(crate) fn for_node(self, node: &NodeFlags) -> Self {
+        let stands_back = self.mode == Mode::Manage
+            && self.if_static == IfStatic::Observe
+            && matches!(kubelet_settings(node).0, Ok(CpuPolicy::Static));
+        if stands_back { Self { mode: Mode::Observe, shield: Vec::new(), ..self } } else { self }
+    }
+
+    /// Reports `reserved_mismatch`. `kubelet` is its own configuration, without these flags.
+    pub(super) fn reserved_mismatch(&self, kubelet: Option<&KubeletConfig>) -> Option<Notice> {
+        let reserved = self.reserved_cpus.as_ref().filter(|_| self.mode == Mode::Manage)?;
+        Some(Notice::of_node(FindingKind::ReservedMismatch, reserved_mismatch(reserved, kubelet?)?.into()))
+    }
+
     /// Kubelet's configuration with these flags on top. Without kubelet's, the flags must at least reserve CPUs.
     pub(super) fn override_config(&self, kubelet: Option<KubeletConfig>) -> Option<KubeletConfig> {
         let mut config = kubelet.or_else(|| self.reserved_cpus.as_ref().map(|_| KubeletConfig::default()))?;

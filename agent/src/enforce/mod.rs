@@ -6,6 +6,7 @@ mod masks;
 mod outlets;
 mod publish;
 mod release;
+mod resource_topology;
 mod shield;
 
 #[cfg(test)]
@@ -32,6 +33,7 @@ use self::kubelet_settings::kubelet_settings;
 use self::outlets::Outlets;
 pub(crate) use self::release::{ReleaseFlags, StoreAfterRelease};
 pub use self::release::{Released, release};
+use self::resource_topology::TopologyPublisher;
 use self::shield::ShieldThread;
 
 use self::worker::{Finished, Target, WorkItem, Worker};
@@ -54,13 +56,15 @@ const QUOTA_RETRY: Duration = Duration::from_secs(16);
 #[derive(Debug, thiserror::Error)]
 pub enum EnforceError {
     #[error(
-        "kubelet's CPU policy is static, so it assigns CPUs itself; manage needs policy none, or use --mode repair"
+        "kubelet's CPU policy is static, so it assigns CPUs itself; manage needs policy none, or use --mode repair or --if-static observe"
     )]
     PolicyStatic,
     #[error("manage needs cgroup v2, and this node has v1")]
     CgroupV1,
     #[error("--mode {0} needs the API server, to see the pods and their annotations; give --kubeconfig")]
     NoApi(Mode),
+    #[error("--publish-topology needs the API server; give --kubeconfig")]
+    NoApiToPublish,
     #[error("manage cannot use this configuration: {0}")]
     Config(ConfigError),
     #[error(transparent)]
@@ -76,6 +80,7 @@ pub struct Enforcer {
     /// Only in `manage`, and not in a dry run.
     outlets: Option<Outlets>,
     shield: Option<ShieldThread>,
+    publisher: Option<TopologyPublisher>,
     /// When each owner's quota may next be lifted.
     quota_lifts: BTreeMap<CgroupPath, Timestamp>,
     /// Finished writes that `step` has not returned yet.
@@ -106,6 +111,7 @@ impl Enforcer {
             active: None,
             outlets: None,
             shield: None,
+            publisher: None,
             quota_lifts: BTreeMap::default(),
             writes: Vec::default(),
             paused: PauseLogger::default(),
@@ -119,6 +125,10 @@ impl Enforcer {
         {
             tracing::warn!("manage's NRI relay cannot be removed: {error}");
         }
+        if flags.publish_topology && !flags.dry_run {
+            let client = client.clone().ok_or(EnforceError::NoApiToPublish)?;
+            enforcer.publisher = Some(TopologyPublisher::start(client, node));
+        }
         if flags.mode == Mode::Observe {
             return Ok(enforcer);
         }
@@ -130,7 +140,12 @@ impl Enforcer {
 
         let manage = |stored| {
             let (exemptions, max_shrink_notice) = (settings.exemptions.clone(), flags.max_shrink_notice);
-            let settings = ManageSettings { exemptions, max_shrink_notice, binds_memory: flags.bind_memory };
+            let settings = ManageSettings {
+                exemptions,
+                max_shrink_notice,
+                binds_memory: flags.bind_memory,
+                on_no_room: flags.on_no_room,
+            };
             ActiveMode::Manage(Manage::new(stored, settings, clock::now()).into())
         };
         let (decider, target) = match (flags.mode, flags.dry_run) {
@@ -167,6 +182,9 @@ impl Enforcer {
     /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
     pub(crate) fn step(&mut self, view: &Arc<NodeView>, status: &Status, now: Timestamp) -> Vec<Write> {
         self.kubelet_policy = view.policy.or(self.kubelet_policy);
+        if let Some(publisher) = &self.publisher {
+            publisher.follow(view, status);
+        }
         if let Some(shield) = &mut self.shield {
             shield.follow(view);
         }
@@ -290,13 +308,15 @@ impl Enforcement for Enforcer {
         self.outlets.as_ref()?.name_of(id)
     }
 
-    fn notices(&self) -> Vec<Notice> {
+    fn notices(&self, kubelets: Option<&KubeletConfig>) -> Vec<Notice> {
         let mut notices = match &self.active {
             Some((ActiveMode::Repair(repair), _)) => repair.notices().to_vec(),
             Some((ActiveMode::Manage(manage), _)) if !self.flags.dry_run => manage.notices().cloned().collect(),
             _ => Vec::new(),
         };
         notices.extend(self.shield.iter().flat_map(ShieldThread::notices));
+        notices.extend(self.publisher.as_ref().and_then(TopologyPublisher::notice));
+        notices.extend(self.flags.reserved_mismatch(kubelets).filter(|_| self.mode() == Mode::Manage));
         notices
     }
 }

@@ -103,7 +103,7 @@ impl Outlets {
     }
 }
 
-fn replace_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
+pub(super) fn replace_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
     if *sender.borrow() != value {
         sender.send_replace(value);
     }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use agent_engine::enforce::Annotations;
-use agent_engine::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, CPUS_ASSIGNED_CONDITION, Condition, Pod};
+use agent_engine::pod::{
+    BASELINE_ANNOTATION, CPUS_ANNOTATION, CPUS_ASSIGNED_CONDITION, Condition, Pod, SIZES_ANNOTATION,
+};
 use agent_engine::time::Timestamp;
 use k8s_openapi::api::core::v1::Pod as ApiPod;
 use kube::api::{Api, Patch, PatchParams};
@@ -63,8 +65,9 @@ pub(super) async fn patch(client: &kube::Client, pod: &Pod, change: &PodPatch) -
     let uid = &pod.metadata.uid;
     let send = async {
         match change {
-            PodPatch::Annotations(Annotations { cpus, baseline }) => {
-                let annotations = json!({CPUS_ANNOTATION: cpus, BASELINE_ANNOTATION: baseline});
+            PodPatch::Annotations(Annotations { cpus, baseline, sizes }) => {
+                let annotations =
+                    json!({CPUS_ANNOTATION: cpus, BASELINE_ANNOTATION: baseline, SIZES_ANNOTATION: sizes});
                 let patch = Patch::Merge(json!({"metadata": {"uid": uid, "annotations": annotations}}));
                 api.patch_metadata(name.raw(), &params, &patch).await.map(drop)
             }

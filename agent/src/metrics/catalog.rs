@@ -96,6 +96,10 @@ catalog! {
         "Observations that the probes lost.";
     NODE_CPUS: Gauge node_cpus {set}
         "CPUs that are online, reserved, in the shared pool or promised. The shared pool can hold the reserved ones.";
+    FREE_CORES: Gauge free_cores {numa}
+        "Cores of a NUMA node of which no CPU is reserved or promised. This and the next are absent while that is not known.";
+    FREE_CORE_CPUS: Gauge free_core_cpus {numa}
+        "The CPUs of those cores: the largest container that gets whole cores on this NUMA node.";
     POLICY: Gauge kubelet_cpu_policy {policy}
         "1 for kubelet's CPU manager policy and 0 for the others.";
     MODE: Gauge mode {mode}

@@ -87,6 +87,11 @@ fn export_node(status: &Status, scrape: &mut Scrape) {
     ] {
         scrape.set(catalog::NODE_CPUS, &[set], count);
     }
+    for (numa, cores) in status.free.iter().flat_map(|free| status.topology.whole_cores(free)) {
+        let numa = numa.0.to_string();
+        scrape.set(catalog::FREE_CORES, &[&numa], cores.len());
+        scrape.set(catalog::FREE_CORE_CPUS, &[&numa], cores.iter().map(CpuSet::len).sum::<usize>());
+    }
 }
 
 /// Exports each open incident, also between its faults, so that a flapping fault can outlast an alert's delay. If its

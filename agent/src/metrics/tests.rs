@@ -60,6 +60,7 @@ pub(crate) fn worst_case(containers: u64) -> String {
     let mut node = status(pods.iter().map(|(_, pod)| container(pod, Verdict::Broken)).collect(), findings.collect());
     let place = |cpu| json!({"cpu": cpu, "core": cpu, "socket": 0, "numa": 0, "uncore": 0});
     node.topology = serde_json::from_value(json!({"cpus": (0..256).map(place).collect::<Vec<_>>()})).unwrap();
+    node.free = "200-255".parse().ok();
     node.sources = Source::iter().map(|source| (source, SourceState::Up)).collect();
     let metrics = Metrics::default();
     metrics.set_probe_drops([("ring_full", 0)]);

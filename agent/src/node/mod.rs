@@ -87,7 +87,7 @@ pub(crate) trait Enforcement {
     /// The assignments that take the place of kubelet's in `manage`.
     fn assignments(&self) -> Option<Assignments>;
     fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig>;
-    fn notices(&self) -> Vec<Notice>;
+    fn notices(&self, kubelets: Option<&KubeletConfig>) -> Vec<Notice>;
     fn prefers_quiet(&self) -> bool;
 
     fn writes_cpusets(&self) -> bool;
@@ -269,7 +269,7 @@ impl ViewKeeper {
         view.kubelet.clone_from(&self.kubelet.config);
         let mut managed = None;
         if let Some(enforcement) = enforcement {
-            (view.mode, view.notices) = (enforcement.mode(), enforcement.notices());
+            (view.mode, view.notices) = (enforcement.mode(), enforcement.notices(view.kubelet.as_ref()));
             view.enforcer = enforcement.writes_cpusets().then(|| Pid(std::process::id()));
             if let Some(state) = enforcement.nri_state() {
                 health::set(view, Source::Nri, state);

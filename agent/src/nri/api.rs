@@ -147,6 +147,8 @@ pub struct Container {
     pub mounts: Vec<Mount>,
     #[prost(message, optional, tag = "11")]
     pub linux: Option<LinuxContainer>,
+    #[prost(uint32, tag = "12")]
+    pub pid: u32,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -187,6 +189,8 @@ pub struct Cpu {
     pub shares: Option<Number>,
     #[prost(message, optional, tag = "2")]
     pub quota: Option<Number>,
+    #[prost(message, optional, tag = "3")]
+    pub period: Option<Number>,
     #[prost(string, tag = "6")]
     pub cpus: String,
     #[prost(string, tag = "7")]

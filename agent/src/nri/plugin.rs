@@ -1,11 +1,14 @@
 //! Handles the runtime's NRI calls on one connection. It only waits, up to a deadline, for the agent's next briefing.
 //! It never calls the runtime, which deadlocks runtimes with NRI older than 0.12.1.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{Placements, RuntimeContainer};
 use agent_engine::text::Text;
+use cli_common::input::InputError;
 use prost::Message;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -13,6 +16,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::messages::{Briefing, RecentContainer, Report};
 use super::{api, translate};
+use crate::sources::read_value;
 
 /// The request timeout to assume if the runtime's `Configure` gives none.
 const RUNTIME_TIMEOUT: Duration = Duration::from_secs(2);
@@ -132,10 +136,22 @@ impl Plugin {
     /// Handles `UpdateContainer`: waits for the resize to be decided, and replies with this container's update.
     async fn update(&self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let call = api::ContainerCall::decode(payload)?;
-        let (asked, container) = (translate::resources(call.asked.as_ref()), described(call)?.0);
+        let (asked, (container, described)) = (translate::resources(call.asked.as_ref()), described(call)?);
         let briefing = self.wait_for(deadline, |_, placements| container.is_resized(placements, &asked)).await;
         let Some(placements) = &briefing.placements else { return Ok(Vec::new()) };
-        let adjustment = container.update(&asked, placements).map_err(Failure::Refused)?;
+        let mut placements = Arc::clone(placements);
+        if briefing.agent_is_away {
+            // The agent may have died between storing a growth and moving the neighbours.
+            let mut has = container.resources.cpus.clone();
+            match cpuset_of_process(described.pid) {
+                Ok(cpus) => has |= &cpus,
+                Err(error) => {
+                    self.warn(format!("{} gets the cpuset that the runtime has on record: {error}", container.subject));
+                }
+            }
+            Arc::make_mut(&mut placements).out_of_place.insert(container.id.clone(), has);
+        }
+        let adjustment = container.update(&asked, &placements).map_err(Failure::Refused)?;
         let updates = adjustment.iter().map(|adjustment| translate::update(&container.id, adjustment)).collect();
         Ok(api::Updated { updates }.encode_to_vec())
     }
@@ -176,4 +192,10 @@ fn described(call: api::ContainerCall) -> Result<(RuntimeContainer, api::Contain
     let (pod, container) =
         call.pod.zip(call.container).ok_or_else(|| Failure::Unreadable("it names no container".into()))?;
     Ok((translate::container(&pod, &container), container))
+}
+
+/// The effective cpuset of a process's cgroup.
+fn cpuset_of_process(pid: u32) -> Result<CpuSet, InputError> {
+    let cgroup: String = read_value(Path::new(&format!("/proc/{pid}/cpuset")))?;
+    read_value(Path::new(&format!("/sys/fs/cgroup{}/cpuset.cpus.effective", cgroup.trim_end())))
 }

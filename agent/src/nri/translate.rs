@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::{Adjustment, RuntimeContainer, RuntimeResources};
+use agent_engine::enforce::{Adjustment, QuotaChange, RuntimeContainer, RuntimeResources};
 use agent_engine::ids::ContainerId;
 use agent_engine::pod::{SHARED_CPUS_ON, SHARED_CPUS_PREFIX};
+use agent_engine::quantity::Quantity;
 use agent_engine::status::Subject;
 use agent_engine::topology::NumaId;
 
@@ -13,7 +14,10 @@ use super::api;
 
 /// Kubelet sets this annotation itself, overriding any value in the pod.
 const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
-const SHARES_PER_CPU: i64 = 1024;
+const SHARES_PER_CPU: u64 = 1024;
+const MAX_SHARES: i64 = 1 << 18;
+/// The longest CFS period that the kernel takes, in microseconds.
+const LONGEST_PERIOD: i64 = 1_000_000;
 const NO_QUOTA: i64 = -1;
 const CPUS_DIR: &str = "/run/pinwarden";
 
@@ -44,8 +48,10 @@ pub(super) fn resources(given: Option<&api::Resources>) -> RuntimeResources {
     // An unparsable list still means that someone set one, so it must not read as empty.
     let list = |text: &str| text.parse::<CpuSet>().or_else(|_| "0".parse()).unwrap_or_default();
     let mut found = RuntimeResources::default();
-    let shares = positive(cpu.shares).filter(|shares| shares % SHARES_PER_CPU == 0);
-    found.whole_cpus = shares.and_then(|shares| (shares / SHARES_PER_CPU).try_into().ok());
+    // Kubelet rounds shares down, and caps them.
+    let shares = positive(cpu.shares).filter(|&shares| shares < MAX_SHARES).map(i64::cast_unsigned);
+    found.cpu_request = shares.map(|shares| Quantity::from_milli((shares * 1000).div_ceil(SHARES_PER_CPU)));
+    found.has_quota = positive(cpu.quota).is_some();
 
     found.memory_limit = positive(given.and_then(|given| given.memory.as_ref()?.limit)).map(i64::cast_unsigned);
     found.cpus = list(&cpu.cpus);
@@ -69,9 +75,17 @@ pub(super) fn update(container: &ContainerId, adjustment: &Adjustment) -> api::U
 
 /// The cpuset, memory nodes and quota of `adjustment`, as NRI resources.
 fn nri_resources(adjustment: &Adjustment) -> api::Resources {
+    let (quota, period) = match adjustment.quota {
+        QuotaChange::Keep => (None, None),
+        QuotaChange::Lift => (Some(NO_QUOTA), None),
+        QuotaChange::RecordOnly(cpus) => {
+            (i64::try_from(cpus).ok().map(|cpus| cpus * LONGEST_PERIOD), Some(LONGEST_PERIOD))
+        }
+    };
     let cpu = api::Cpu {
         shares: None,
-        quota: adjustment.lifts_quota.then_some(api::Number { value: NO_QUOTA }),
+        quota: quota.map(|value| api::Number { value }),
+        period: period.map(|value| api::Number { value }),
         cpus: adjustment.cpus.to_string(),
         mems: adjustment.memory_nodes.iter().map(|node| node.0.to_string()).collect::<Vec<_>>().join(","),
     };

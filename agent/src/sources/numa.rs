@@ -7,6 +7,7 @@ use agent_engine::cgroup_path;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::CgroupPath;
 use agent_engine::kubelet::devices;
+use agent_engine::scheduler::NodeMemory;
 use agent_engine::topology::NumaId;
 use agent_engine::view::{DeviceNodes, MemoryAmount, MemoryPlace};
 
@@ -26,30 +27,45 @@ pub(crate) fn devices(kubelet_dir: &Path) -> Result<DeviceNodes, InputError> {
 
 /// The free memory of each NUMA node. Empty on a kernel without NUMA.
 pub(crate) fn free_memory(sys_root: &Path) -> Result<BTreeMap<NumaId, MemoryAmount>, InputError> {
-    let nodes = sys_root.join("devices/system/node");
-    let numbers = optional(numbered(&nodes, "node"))?.unwrap_or_default();
-    numbers.into_iter().map(|node| Ok((NumaId(node), free_on(&nodes.join(format!("node{node}")))?))).collect()
+    // Of the page cache, only inactive pages count as free.
+    each_node(sys_root, |node| amount_on(node, &["MemFree:", "Inactive(file):"], "free_hugepages"))
 }
 
-/// The free memory and huge pages of the NUMA node whose sysfs directory is `node`.
-fn free_on(node: &Path) -> Result<MemoryAmount, InputError> {
+/// The size of each NUMA node's memory, and its free huge pages.
+pub(crate) fn memory(sys_root: &Path) -> Result<BTreeMap<NumaId, NodeMemory>, InputError> {
+    each_node(sys_root, |node| {
+        let total = amount_on(node, &["MemTotal:"], "nr_hugepages")?;
+        Ok(NodeMemory { total, free: amount_on(node, &["MemFree:"], "free_hugepages")? })
+    })
+}
+
+/// Calls `read` with the sysfs directory of each NUMA node.
+fn each_node<T>(
+    sys_root: &Path,
+    read: impl Fn(&Path) -> Result<T, InputError>,
+) -> Result<BTreeMap<NumaId, T>, InputError> {
+    let nodes = sys_root.join("devices/system/node");
+    let numbers = optional(numbered(&nodes, "node"))?.unwrap_or_default();
+    numbers.into_iter().map(|node| Ok((NumaId(node), read(&nodes.join(format!("node{node}")))?))).collect()
+}
+
+/// The sum of these `fields` of a node's `meminfo`, and the huge pages that each pool's file `pages` counts.
+fn amount_on(node: &Path, fields: &[&str], pages: &str) -> Result<MemoryAmount, InputError> {
     let path = node.join("meminfo");
-    let text: String = read_value(&path)?;
-    let bytes = |name: &str| {
-        kibibytes(&text, name).map(|kib| kib.saturating_mul(KIB)).map_err(|cause| InputError::invalid(&path, cause))
-    };
-    // Of the page cache, only inactive pages count as free.
-    let ordinary = bytes("MemFree:")?.saturating_add(bytes("Inactive(file):")?);
-    let mut free = MemoryAmount { ordinary, ..MemoryAmount::default() };
+    let (text, mut amount) = (read_value::<String>(&path)?, MemoryAmount::default());
+    for field in fields {
+        let kib = kibibytes(&text, field).map_err(|cause| InputError::invalid(&path, cause))?;
+        amount.ordinary = amount.ordinary.saturating_add(kib.saturating_mul(KIB));
+    }
     for pool in optional(list(&node.join("hugepages")))?.unwrap_or_default() {
         let kib = pool
             .file_name()
             .to_str()
             .and_then(|name| name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok());
         let Some(size) = kib.map(|kib| KIB.saturating_mul(kib)) else { continue };
-        free.huge.insert(size, size.saturating_mul(read_value(&pool.path().join("free_hugepages"))?));
+        amount.huge.insert(size, size.saturating_mul(read_value(&pool.path().join(pages))?));
     }
-    Ok(free)
+    Ok(amount)
 }
 
 pub(crate) fn nodes_with_memory(sys_root: &Path) -> Result<BTreeSet<NumaId>, InputError> {

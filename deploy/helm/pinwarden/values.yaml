@@ -16,6 +16,9 @@ dryRun: false
 # In repair and manage: what to keep off the promised CPUs, of host, workqueues and irqs. The last two need `privileged`.
 shield: []
 
+# Keeps each node's NodeResourceTopology current, for the NUMA-aware scheduler. The cluster must have its definition.
+publishTopology: false
+
 # false keeps only the capabilities that the agent uses.
 privileged: true
 # With `privileged: false`, also grants CAP_SYS_ADMIN, so that a cpuset's writer is named on real-time nodes too, and
@@ -66,8 +69,12 @@ manage:
   preferQuiet: false
   # Binds every new owner's memory to the NUMA nodes of its CPUs. A pod can ask with pinwarden.io/bind-memory: "true".
   bindMemory: false
-  # A container that cannot be placed starts on the shared pool (unpinned), or fails to be created (reject).
-  onNoRoom: unpinned
+  # A container that cannot be placed fails to be created (reject), or starts on the shared pool (unpinned).
+  onNoRoom: reject
+  # On a node whose kubelet has the policy static, the agent exits (refuse) or only observes (observe).
+  ifStatic: refuse
+  # A ValidatingAdmissionPolicy that refuses a size which an exclusive container can never have.
+  admissionPolicy: true
   # The longest that a pod's pinwarden.io/shrink-notice may hold back a shrink. Empty means one minute.
   maxShrinkNotice: ""
   # Keeps manage's mounts and permissions in another mode, for as long as `pinwarden release` needs them.

@@ -4,6 +4,7 @@ mod complete;
 mod fit;
 mod of_nodes;
 mod of_pods;
+mod plan;
 mod replies;
 mod resize;
 mod scheduling;
@@ -28,9 +29,10 @@ pub(crate) enum Command {
     /// List the times that a pod's CPUs were taken from it, worst first, each with its culprit
     Stalls(of_pods::Stalls),
     /// Say whether a resize would succeed, and which CPUs it would get
-    Plan(resize::Plan),
+    Plan(plan::Plan),
     /// Plan a resize, ask, make it, and follow it until the threads use the new CPUs
     ///
+    /// A workload's replicas are resized one at a time, and a `StatefulSet`'s template follows.
     /// Exits 1 if it would not succeed or did not, and 3 if it was not seen to end in time.
     Resize(resize::Resize),
     /// Ask every node whether it would admit a pod, and on which CPUs
@@ -69,7 +71,7 @@ impl Command {
             Self::Explain(args) => args.run(&cluster().await?).await,
             Self::Stalls(args) => args.run(&cluster().await?).await,
             Self::Plan(args) => args.run(&cluster().await?).await,
-            Self::Resize(args) => args.run(&cluster().await?).await,
+            Self::Resize(args) => Box::pin(args.run(&cluster().await?)).await,
             Self::Fit(args) => args.run(flags).await,
             Self::Report(args) => args.run(&cluster().await?).await,
             Self::Doctor(args) => args.run(&cluster().await?).await,

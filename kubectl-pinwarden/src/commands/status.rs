@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use agent_engine::status::{ContainerStatus, Severity, Status, Verdict};
+use agent_engine::status::{ContainerStatus, FindingKind, Severity, Status, Verdict};
 use agent_engine::text::Text;
 use agent_text::{cpus, status_text, table};
 use anyhow::Result;
@@ -135,6 +135,17 @@ fn as_text(Nodes { nodes }: &Nodes) -> String {
                 cpus(&one.promise),
                 cpus(&one.effective),
                 why(status, one),
+            ]
+        }));
+        let held_back = status.findings.iter().filter(|one| one.kind == FindingKind::NoRoom);
+        rows.extend(held_back.map(|one| {
+            [
+                node.to_string(),
+                one.subject.to_string(),
+                one.kind.to_string(),
+                "-".into(),
+                "-".into(),
+                one.message.to_string(),
             ]
         }));
     }

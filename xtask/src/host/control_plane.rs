@@ -20,7 +20,7 @@ use crate::host::wait::wait_until;
 /// The API server's address in the guest. As the first address of the service range, it is also the one pods get.
 pub const API_IN_GUEST: &str = "10.0.2.97";
 const SERVICE_RANGE: &str = "10.0.2.96/27";
-const CONTROLLERS: &str = "daemonset,deployment,job,replicaset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount,resourceclaim-controller";
+const CONTROLLERS: &str = "daemonset,deployment,job,replicaset,garbagecollector,namespace,root-ca-cert-publisher,serviceaccount,resourceclaim-controller,statefulset,disruption,resourcequota";
 
 /// The Unix socket of `kubectl proxy`, in the private directory. It has the administrator's rights.
 const PROXY: &str = "api.sock";

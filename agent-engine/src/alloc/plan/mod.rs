@@ -10,9 +10,9 @@ pub use self::forecast::{Decider, Forecast};
 use super::eligibility::{Placement, Resource, placement};
 use super::request::{guaranteed_container, match_holding, resources_mut};
 use super::step::Reporter;
-use super::{Action, ConfigError, Decision, Grant, Holding, Node, NodeError, Outcome, Step, with_cpus};
+use super::{Action, ConfigError, Decision, Grant, Holding, Node, NodeError, Outcome, Step, with_cpus, with_pod_cpus};
 use crate::ids::{ContainerKey, ContainerName, Namespace, PodName, PodUid};
-use crate::kubelet::config::{CpuPolicy, KubeletConfig, KubeletVersion};
+use crate::kubelet::config::{KubeletConfig, KubeletVersion};
 use crate::model::{Assignments, Mode, Source};
 use crate::pod::{ContainerSpec, Phase, Pod, ResourceList};
 use crate::quantity::Quantity;
@@ -26,12 +26,20 @@ use crate::view::NodeView;
 pub struct Question {
     pub namespace: Namespace,
     pub pod: PodName,
-    /// May be left out for a pod with one container.
-    pub container: Option<ContainerName>,
+    pub target: Target,
     pub cpus: Quantity,
     pub prefer_quiet: bool,
     /// Kubelet's version. It overrides the view's, which may be unknown.
     pub version: Option<KubeletVersion>,
+}
+
+/// Whose CPU request a resize changes.
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// The name may be left out for a pod with one container.
+    Container(Option<ContainerName>),
+    /// The pod's own, in `spec.resources`.
+    Pod,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -39,8 +47,14 @@ pub struct Plan {
     /// The answer under KEP-5554.
     #[serde(flatten)]
     pub step: Step,
+    /// For a pod-level resize: the first container on the pod's shared pool, whose CPUs follow it.
     pub container: ContainerName,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pod_level: bool,
     pub this_node: Forecast,
+    pub mode: Mode,
+    /// Whether the pod lacks the size as yet.
+    pub changes_cpus: bool,
     #[serde(skip)]
     pub before: Node,
     #[serde(skip)]
@@ -55,6 +69,8 @@ pub enum PlanError {
     UnknownPod(Namespace, PodName),
     #[error("name one of the pod's containers with --container: {0}")]
     WhichContainer(String),
+    #[error("the pod has no pod-level CPUs in spec.resources, so resize one of its containers")]
+    NoPodLevelCpus,
     #[error("kubelet's configuration: {0}")]
     Config(#[from] ConfigError),
     #[error("the node's assignments are not consistent: {0}")]
@@ -70,12 +86,19 @@ pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Pla
     let names =
         || granted.spec.containers.iter().chain(&granted.spec.init_containers).map(|spec| spec.name.to_string());
     let which = || PlanError::WhichContainer(names().collect::<Vec<_>>().join(", "));
-    let container = match (&question.container, granted.spec.containers.as_slice()) {
-        (Some(name), _) | (None, [ContainerSpec { name, .. }]) => name.clone(),
-        (None, _) => return Err(which()),
-    };
     let spec = view.pods.get(&uid).map_or(&granted, AsRef::as_ref);
-    let desired = with_cpus(spec, &container, question.cpus).ok_or_else(which)?;
+    let (container, desired) = match (&question.target, granted.spec.containers.as_slice()) {
+        (Target::Container(Some(name)), _) | (Target::Container(None), [ContainerSpec { name, .. }]) => {
+            (name.clone(), with_cpus(spec, name, question.cpus).ok_or_else(which)?)
+        }
+        (Target::Container(None), _) => return Err(which()),
+        (Target::Pod, all) => {
+            Resource::Cpu.pod_request(spec).ok_or(PlanError::NoPodLevelCpus)?;
+            let pooled = live.holding(&uid).pooled;
+            let follower = all.iter().find(|one| pooled.contains_key(&one.name)).or(all.first()).ok_or_else(which)?;
+            (follower.name.clone(), with_pod_cpus(spec.clone(), question.cpus))
+        }
+    };
 
     let as_kubelet_has_it = live.node()?;
     // Kubelet may have granted a size that the CPUs never followed, and the engine starts from the CPUs.
@@ -100,7 +123,17 @@ pub fn plan(view: &NodeView, status: &Status, question: &Question) -> Result<Pla
         let message = format!("Kubelet grants it, but pinwarden reports resize_refused: {why}.");
         this_node = Forecast { outcome: Outcome::Infeasible, cpus, message, ..this_node };
     }
-    Ok(Plan { step, container, this_node, before, after })
+    let changes_cpus = step.outcome != Outcome::Applied || before.holding(&uid) != after.holding(&uid);
+    Ok(Plan {
+        step,
+        container,
+        pod_level: matches!(question.target, Target::Pod),
+        mode: view.mode,
+        changes_cpus,
+        this_node,
+        before,
+        after,
+    })
 }
 
 /// Whether this node would admit the pod now, and on which CPUs. `memory` is the node's allocatable amount.
@@ -152,18 +185,13 @@ pub(crate) fn residents(view: &NodeView, status: &Status, config: &KubeletConfig
 /// The settings by which kubelet or `manage` assigns CPUs on the node.
 pub(crate) fn node_config(view: &NodeView) -> Option<KubeletConfig> {
     let config = view.kubelet.clone()?;
-    let cpu_policy =
-        if view.mode == Mode::Manage { CpuPolicy::Static } else { view.policy.unwrap_or(config.cpu_policy) };
-    Some(KubeletConfig { cpu_policy, ..config })
+    let cpu_policy = view.policy.unwrap_or(config.cpu_policy);
+    Some(if view.mode == Mode::Manage { config.for_manage() } else { KubeletConfig { cpu_policy, ..config } })
 }
 
 /// The node's allocatable CPU, computed as kubelet does, since the agent does not read the Node object.
-pub(crate) fn allocatable_cpu(
-    view: &NodeView,
-    KubeletConfig { reserved_cpus, reserved_amount, .. }: &KubeletConfig,
-) -> Quantity {
-    let reserved = if reserved_cpus.is_empty() { *reserved_amount } else { Quantity::from_whole(reserved_cpus.len()) };
-    Quantity::from_whole(view.topology.cpus.len()).saturating_sub(reserved)
+pub(crate) fn allocatable_cpu(view: &NodeView, config: &KubeletConfig) -> Quantity {
+    Quantity::from_whole(view.topology.cpus.len()).saturating_sub(config.reserved_quantity())
 }
 
 /// `NAMESPACE/NAME`, or the UID of a pod that no source has named.
@@ -298,8 +326,11 @@ impl<'a> LiveNode<'a> {
 
     /// The pod's assigned CPUs. A baseline comes from the checkpoint, else from the status, else is the current set.
     fn holding(&self, uid: &PodUid) -> Holding {
-        let mut holding =
-            Holding { pod_set: self.assignments.pod_sets.get(uid).cloned().map(Grant::new), ..Holding::default() };
+        let pod_set = self.assignments.pod_sets.get(uid).map(|cpus| Grant {
+            cpus: cpus.clone(),
+            baseline: self.assignments.pod_set_baselines.get(uid).unwrap_or(cpus).clone(),
+        });
+        let mut holding = Holding { pod_set, ..Holding::default() };
         let pod = holding.pod_set.as_ref().map(|_| self.granted(uid));
         for (name, entry) in self.assignments.containers.get(uid).into_iter().flatten() {
             if pod.as_ref().is_some_and(|pod| placement(pod, name, None, &self.config) == Placement::PodPool) {

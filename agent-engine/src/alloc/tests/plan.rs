@@ -36,8 +36,14 @@ fn view(granted: u32, policy: TopologyPolicy, gate: bool) -> NodeView {
 /// Plans a resize of `pod`, in namespace `ran`, to `cpus`.
 fn ask(view: &NodeView, pod: &str, cpus: &str, version: &str) -> Result<Plan, PlanError> {
     let (cpus, version) = (cpus.parse().unwrap(), parse_version(version));
-    let question =
-        Question { namespace: "ran".into(), pod: pod.into(), container: None, cpus, prefer_quiet: false, version };
+    let question = Question {
+        namespace: "ran".into(),
+        pod: pod.into(),
+        target: crate::alloc::plan::Target::Container(None),
+        cpus,
+        prefer_quiet: false,
+        version,
+    };
     plan(view, &Status::default(), &question)
 }
 

@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::ManageSettings;
 use super::left_alone::LeftAlone;
-use super::memory;
+use super::runtime::OnNoRoom;
 use super::sizes::{Resize, Sizes, key};
 use super::store::{AnnouncedShrink, Store};
+use super::{earmarks, memory};
 
 use crate::alloc::eligibility::{Placement, placement, pod_set_size, qos_class};
 use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order};
@@ -17,14 +18,14 @@ use crate::cpuset::CpuSet;
 use crate::enforce::due::{is_completed_init, is_exempt};
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
-use crate::model::FindingKind::{self, LooksPinned, ResizeRefused, Unpinned};
+use crate::model::FindingKind::{self, LooksPinned, NoRoom, ResizeRefused, Unpinned};
 use crate::model::{ResizeStage, Source, SourceState};
 use crate::pod::{ContainerRole, Phase, Pod, QosClass};
 use crate::quantity::Quantity;
 use crate::runtimes::{is_pinned_by_runtime, why_cpus_are_fixed};
 use crate::text::Text;
 use crate::time::{Timestamp, after};
-use crate::view::{Lifecycle, NodeView, Notice};
+use crate::view::{Identity, Lifecycle, NodeView, Notice};
 
 const FROM_OLDER_VERSION: &str =
     "it has no exclusive CPUs, because it started under a pinwarden that ignored `spec.resources`; recreate the pod";
@@ -68,6 +69,7 @@ impl<'a> Allocation<'a> {
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
         let is_unmanaged = |pod: &Pod| is_exempt(pod, exemptions) || is_pinned_by_runtime(self.view, Some(pod));
         self.store.left_alone = pods.iter().filter(|(_, pod)| is_unmanaged(pod)).map(|&(uid, _)| uid.clone()).collect();
+        earmarks::update(&mut self.store, self.view, self.now);
         self.free();
         let left_alone = LeftAlone { view: self.view, exemptions };
         self.store.former_pools = left_alone.former_pools(&self.store);
@@ -144,13 +146,16 @@ impl<'a> Allocation<'a> {
                 node.prefer_quiet(&BTreeMap::new());
             }
             node.restore(uid, from, before.clone())?;
-            node.resize(uid, to)
+            node.resize(uid, to.clone())
         });
         let fixed = why_cpus_are_fixed(self.view, uid).map(|why| Err((ResizeStage::Infeasible, why)));
         let holding = match fixed.unwrap_or(asked) {
             Ok(holding) => holding,
             Err((stage, why)) => {
                 for (key, granted) in granted {
+                    if self.follow_grant_between_runs(&to, &key, granted) {
+                        continue;
+                    }
                     let message = format!("kubelet granted {granted} CPUs, and it keeps those it has: {why}");
                     self.add_notice(ResizeRefused, Some(stage), key, &message);
                 }
@@ -172,6 +177,43 @@ impl<'a> Allocation<'a> {
         } else {
             self.store.shrinks.insert(uid.clone(), AnnouncedShrink { at, cpus });
         }
+    }
+
+    /// Carries out a refused resize for a container that is between two runs. Returns whether it did.
+    ///
+    /// Kubelet starts it at the granted size, which the cluster then charges, and it has no threads on any CPU. A
+    /// growth can go on waiting, since it is charged more than it has.
+    fn follow_grant_between_runs(&mut self, pod: &Pod, key: &ContainerKey, granted: Quantity) -> bool {
+        if !self.is_between_runs(key) || self.store.pod_sets.contains_key(&key.pod) {
+            return false;
+        }
+        let Some(held) = self.store.exclusive.get(key).map(|own| own.cpus.clone()) else {
+            return self.store.fractional.remove(key);
+        };
+        if granted > Quantity::from_whole(held.len()) {
+            return false;
+        }
+        self.store.exclusive.remove(key);
+        // Within its own CPUs, so that no waiting pod takes them first. Failing that, it is admitted as any other.
+        let wanting = [(key.clone(), granted)].into();
+        let smaller = Sizes { view: self.view, store: &self.store }.pod_to_admit(&key.pod, pod, &wanting, false);
+        let others = &(self.empty.shared() - self.empty.reserved()) - &held;
+        if let Ok(holding) = self.try_allocate(&key.pod, &others, |node| node.admit(&key.pod, smaller)) {
+            self.store.set_holding(&key.pod, holding);
+        }
+        true
+    }
+
+    /// Whether the container has no tasks, and that is not only because no source has named it yet.
+    fn is_between_runs(&self, key: &ContainerKey) -> bool {
+        let report = self.view.pods.get(&key.pod).and_then(|pod| pod.report(&key.container));
+        let has_exited = || self.view.containers.values().any(|container| container.key().as_ref() == Some(key));
+        let has_unnamed = || {
+            let mut own = self.view.containers.values().filter(|container| container.pod == key.pod);
+            own.any(|container| container.identity == Identity::Unnamed && container.lifecycle != Lifecycle::Exited)
+        };
+        !self.alive.contains(key)
+            && (has_exited() || report.is_none_or(|report| report.state.running.is_none()) || !has_unnamed())
     }
 
     /// Assigns CPUs to the pod's unplaced containers, all or none.
@@ -206,6 +248,13 @@ impl<'a> Allocation<'a> {
             }
             Err(why) => {
                 self.unplaced.extend(wanting.keys().map(|key| (key.clone(), Some(why.as_str().into()))));
+                if self.settings.on_no_room == OnNoRoom::Reject && !pod.is_static() {
+                    for key in wanting.keys() {
+                        if !self.alive.contains(key) {
+                            self.add_notice(NoRoom, None, key.clone(), &format!("it cannot start: {why}"));
+                        }
+                    }
+                }
                 let message = format!("it could not be placed, and runs on the shared pool: {why}");
                 self.add_notices_if_alive(Unpinned, wanting.into_keys(), &message);
             }
@@ -264,7 +313,8 @@ impl<'a> Allocation<'a> {
     ) -> Result<Holding, Refused> {
         let mut node = self.empty.clone();
         node.follow_devices(uid, &self.view.devices);
-        let taken = taken | &(&(&self.store.withheld & node.shared()) - node.reserved());
+        let kept = &self.store.withheld | &(&earmarks::of_others(&self.store, uid) - &self.store.assigned());
+        let taken = taken | &(&(&kept & node.shared()) - node.reserved());
         let others = [(ContainerName::default(), Grant::new(&taken & &self.view.topology.online()))].into();
         let decision = node
             .restore(&PodUid::default(), Pod::default(), Holding { containers: others, ..Holding::default() })

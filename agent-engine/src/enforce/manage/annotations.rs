@@ -7,34 +7,46 @@ use crate::alloc::eligibility::{placement, pod_set_size};
 use crate::cpuset::CpuSet;
 use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::kubelet::config::KubeletConfig;
-use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, Pod};
+use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, Pod, SIZES_ANNOTATION};
 use crate::view::{Container, Lifecycle, NodeView};
 
-/// The values of a pod's CPUs and baseline annotations. `None` means absent, or to be removed.
+/// The values of a pod's annotations. `None` means absent, or to be removed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     pub cpus: Option<String>,
     pub baseline: Option<String>,
+    /// For the admission policy: `NAME=MINIMUM/STEP` for each exclusive container, joined by commas.
+    pub sizes: Option<String>,
 }
 
 impl Annotations {
     /// The annotations that the pod has now.
     pub fn of(pod: &Pod) -> Self {
         let value = |name| pod.annotation(name).map(|value| value.raw().to_owned());
-        Self { cpus: value(CPUS_ANNOTATION), baseline: value(BASELINE_ANNOTATION) }
+        Self { cpus: value(CPUS_ANNOTATION), baseline: value(BASELINE_ANNOTATION), sizes: value(SIZES_ANNOTATION) }
     }
 }
 
 /// The pods whose annotations differ from the store, each with the desired values.
 pub(super) fn outdated(store: &Store, view: &NodeView) -> BTreeMap<PodUid, Annotations> {
-    let desired = |uid| {
+    let takes_whole_cores = view.kubelet.as_ref().is_some_and(KubeletConfig::assigns_whole_cores);
+    let step = if takes_whole_cores { view.topology.threads_per_core() } else { 1 };
+    let desired = |uid, pod: &Pod| {
         let holding = store.holding(uid);
         let json = |lists: BTreeMap<_, _>| serde_json::to_string(&lists).ok().filter(|_| !lists.is_empty());
         let baselines = holding.containers.iter().map(|(name, grant)| (name, &grant.baseline));
-        Annotations { cpus: json(holding.entries().collect()), baseline: json(baselines.collect()) }
+        let sizes = holding.containers.iter().map(|(name, grant)| {
+            let minimum = pod.min_cpus().ok().flatten().unwrap_or(grant.baseline.len());
+            format!("{}={}/{step}", name.raw(), minimum.min(grant.cpus.len()).next_multiple_of(step))
+        });
+        Annotations {
+            cpus: json(holding.entries().collect()),
+            baseline: json(baselines.collect()),
+            sizes: Some(sizes.collect::<Vec<_>>().join(",")).filter(|sizes| !sizes.is_empty()),
+        }
     };
     let differing = |(uid, pod): (_, &std::sync::Arc<Pod>)| {
-        Some(desired(uid))
+        Some(desired(uid, pod))
             .filter(|desired| *desired != Annotations::of(pod))
             .map(|desired| (PodUid::clone(uid), desired))
     };

@@ -46,7 +46,7 @@ impl LeftAlone<'_> {
     pub(super) fn slices(&self, store: &Store, reserved: &CpuSet) -> BTreeMap<CgroupPath, CpuSet> {
         let online = self.view.topology.online();
         let is_ours = |(path, cpus): &(&CgroupPath, &CpuSet)| {
-            store.confines(path) || cpus.is_empty() || online.is_subset(cpus) || store.is_pool(cpus)
+            store.slices.contains_key(*path) || cpus.is_empty() || online.is_subset(cpus) || store.is_pool(cpus)
         };
         let cpus_of = |path: &CgroupPath| {
             let slice = cgroup_path::qos_slice(path);

@@ -6,6 +6,7 @@
 mod allocation;
 pub(super) mod annotations;
 mod condition;
+mod earmarks;
 mod left_alone;
 mod memory;
 pub(super) mod placements;
@@ -21,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use self::allocation::Allocation;
 use self::annotations::Annotations;
 use self::placements::{ContainerPlacement, CpuPlacement, Placements};
+use self::runtime::OnNoRoom;
 use self::sizes::Sizes;
 use self::unplaced_starts::UnplacedStarts;
 use self::writes::{CpusetWrites, Desired};
@@ -69,6 +71,7 @@ pub struct ManageSettings {
     pub max_shrink_notice: Duration,
     /// Whether every owner's memory is bound to the NUMA nodes of its CPUs, and not only that of pods which ask.
     pub binds_memory: bool,
+    pub on_no_room: OnNoRoom,
 }
 
 /// The state machine of `manage` mode.
@@ -280,7 +283,7 @@ impl Manage {
     /// Runs an allocation pass and returns the store that should be saved.
     fn plan(&mut self, view: &NodeView, now: Timestamp) -> Result<Store, Pause> {
         require_up(view, &[Source::Pods])?;
-        let config = KubeletConfig { cpu_policy: CpuPolicy::Static, ..view.kubelet.clone().ok_or(Pause::NoConfig)? };
+        let config = view.kubelet.clone().ok_or(Pause::NoConfig)?.for_manage();
         let mut empty = Node::new(&view.topology, &config).map_err(Pause::BadConfig)?;
         if view.prefers_quiet {
             empty.prefer_quiet(&view.quietness);
@@ -315,17 +318,7 @@ impl Manage {
         self.rebuilt = why.map(|why| {
             let kept = store.exclusive.len();
             let message = format!("{why}; assignments kept from annotations that match their cgroups: {kept}").into();
-            (
-                now,
-                Notice {
-                    kind: FindingKind::StoreRebuilt,
-                    container: None,
-                    cpus: CpuSet::new(),
-                    message,
-                    cause: None,
-                    stage: None,
-                },
-            )
+            (now, Notice::of_node(FindingKind::StoreRebuilt, message))
         });
         store
     }
@@ -349,6 +342,9 @@ impl Manage {
                 ),
                 None if runs_elsewhere(key, &new.cpus) => {
                     (FindingKind::Unpinned, None, CpuSet::new(), "it has no CPUs of its own until their assignment")
+                }
+                None if stored.is_some() && self.settings.on_no_room == OnNoRoom::Reject => {
+                    (FindingKind::NoRoom, None, CpuSet::new(), "it cannot start until its assignment")
                 }
                 _ => continue,
             };

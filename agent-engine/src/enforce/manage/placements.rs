@@ -98,6 +98,11 @@ impl Placements {
         }
     }
 
+    /// Whether any container of the pod has CPUs in the store.
+    pub(super) fn has_cpus(&self, pod: &PodUid) -> bool {
+        self.containers.keys().any(|key| key.pod == *pod && *self.due(key) != self.shared)
+    }
+
     pub(super) fn is_exclusive(&self, key: &ContainerKey) -> bool {
         self.containers.get(key).is_some_and(|placed| matches!(placed.place, CpuPlacement::Exclusive(_)))
     }

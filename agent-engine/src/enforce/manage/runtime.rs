@@ -12,7 +12,8 @@ use crate::cgroup_path::QosSlice;
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerId;
 use crate::model::Subject;
-use crate::pod::Pod;
+use crate::pod::{CPUS_ASSIGNED_CONDITION, Pod};
+use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::topology::NumaId;
 
@@ -36,9 +37,9 @@ const NOT_IN_TIME: &str = "its CPUs could not be chosen and stored in the time t
 #[strum(serialize_all = "snake_case")]
 pub enum OnNoRoom {
     /// The container starts on the shared pool, and is placed once there is room.
-    #[default]
     Unpinned,
     /// The container's creation fails, and kubelet retries.
+    #[default]
     Reject,
 }
 
@@ -59,19 +60,36 @@ pub struct RuntimeContainer {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuntimeResources {
-    /// The CPU request, if it is a whole number.
-    pub whole_cpus: Option<usize>,
+    /// As far as `cpu.shares` tells it.
+    pub cpu_request: Option<Quantity>,
+    pub has_quota: bool,
     pub memory_limit: Option<u64>,
     /// Empty if none is set, as is `memory_nodes`.
     pub cpus: CpuSet,
     pub memory_nodes: BTreeSet<NumaId>,
 }
 
+impl RuntimeResources {
+    fn whole_cpus(&self) -> Option<usize> {
+        self.cpu_request?.whole()
+    }
+}
+
+/// What becomes of the CFS quota that kubelet asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuotaChange {
+    Keep,
+    Lift,
+    /// Kubelet takes the status's CPU limit from the runtime's quota. So the runtime is given one of this many CPUs
+    /// that cannot run out within a second, and the agent then lifts it in the cgroup.
+    RecordOnly(usize),
+}
+
 /// What to set for one container.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Adjustment {
     pub cpus: CpuSet,
-    pub lifts_quota: bool,
+    pub quota: QuotaChange,
     /// Set only when the container is created.
     pub memory_nodes: BTreeSet<NumaId>,
 }
@@ -81,7 +99,8 @@ impl RuntimeContainer {
     pub fn is_decided(&self, placements: &Placements) -> bool {
         self.slice.is_some()
             || placements.stalled.is_some()
-            || placements.containers.contains_key(&self.subject.key())
+            || (placements.containers.contains_key(&self.subject.key())
+                && self.surplus(placements, &self.resources).is_none())
             || !self.is_managed(placements)
     }
 
@@ -99,7 +118,12 @@ impl RuntimeContainer {
         let placed = placements.containers.get(&key);
         let no_room = match placed.map(|placed| &placed.place) {
             Some(CpuPlacement::NoRoom(why)) => Some(why.clone()),
+            // An init container that runs again, as after a reboot, must not hold up a pod that has its CPUs.
+            None if placements.stalled.is_some() && placements.has_cpus(&key.pod) => None,
             None if self.may_qualify() => Some(placements.stalled.clone().unwrap_or_else(|| NOT_IN_TIME.into())),
+            Some(_) if placements.stalled.is_none() => {
+                self.surplus(placements, &self.resources).map(|_| NOT_IN_TIME.into())
+            }
             _ => None,
         };
         // A node must be able to boot, and static pods are its control plane.
@@ -111,7 +135,7 @@ impl RuntimeContainer {
         });
         Ok(Some(Adjustment {
             cpus: placements.due(&key).clone(),
-            lifts_quota: placements.is_exclusive(&key),
+            quota: if placements.is_exclusive(&key) { QuotaChange::Lift } else { QuotaChange::Keep },
             memory_nodes: binding.map(|binding| binding.nodes.clone()).unwrap_or_default(),
         }))
     }
@@ -138,8 +162,7 @@ impl RuntimeContainer {
     /// Whether the runtime's update to `asked` can be answered now, without waiting for the resize.
     pub fn is_resized(&self, placements: &Placements, asked: &RuntimeResources) -> bool {
         let Some(placed) = placements.containers.get(&self.subject.key()) else { return true };
-        let has_seen_grant =
-            asked.whole_cpus.is_none() || placed.granted.and_then(crate::quantity::Quantity::whole) == asked.whole_cpus;
+        let has_seen_grant = asked.whole_cpus().is_none() || placed.granted == asked.cpu_request;
         let has_room = self.memory_shortfall(placements, asked).is_none();
         placements.stalled.is_some() || (has_seen_grant && has_room && placements.in_place.contains(&self.id))
     }
@@ -147,18 +170,48 @@ impl RuntimeContainer {
     /// Answers the runtime's update request with what to set alongside kubelet's values. An error fails the update.
     pub fn update(&self, asked: &RuntimeResources, placements: &Placements) -> Result<Option<Adjustment>, Text> {
         let key = self.subject.key();
-        let (desired, lifts_quota) = (placements.due(&key), placements.is_exclusive(&key));
-        let has_nothing_to_correct = self.resources.cpus.is_empty() && !lifts_quota;
+        let (desired, is_exclusive) = (placements.due(&key), placements.is_exclusive(&key));
+        let has_nothing_to_correct = self.resources.cpus.is_empty() && !is_exclusive;
         // Kubelet asks for a cpuset only under its static policy.
         let is_kubelets = !asked.cpus.is_empty() && asked.cpus != self.resources.cpus;
         if !self.is_managed(placements) || self.is_static || has_nothing_to_correct || is_kubelets {
             return Ok(None);
         }
         self.memory_shortfall(placements, asked).map_or(Ok(()), Err)?;
+        // While the update fails, the pod's status has the old size, and so the scheduler and quotas charge that.
+        if let Some(held) = self.surplus(placements, asked).filter(|_| asked.cpu_request < self.resources.cpu_request) {
+            return Err(format!(
+                "it still has {held} exclusive CPUs; the condition {CPUS_ASSIGNED_CONDITION} says why"
+            )
+            .into());
+        }
         // A container gains CPUs only by a direct cgroup write, which waits until others have left them.
         let kept = placements.out_of_place.get(&self.id).map(|now| now & desired).filter(|kept| !kept.is_empty());
         let cpus = &kept.unwrap_or_else(|| desired.clone()) | &self.crio_shared_cpus(placements);
-        Ok(Some(Adjustment { cpus, lifts_quota, memory_nodes: BTreeSet::new() }))
+        Ok(Some(Adjustment { cpus, quota: self.quota_after(asked, placements), memory_nodes: BTreeSet::new() }))
+    }
+
+    /// The number of its exclusive CPUs, if that is more than `resources` request.
+    fn surplus(&self, placements: &Placements, resources: &RuntimeResources) -> Option<usize> {
+        let key = self.subject.key();
+        let held = placements.is_exclusive(&key).then(|| placements.due(&key).len())?;
+        (resources.cpu_request? < Quantity::from_whole(held)).then_some(held)
+    }
+
+    /// What becomes of the quota in an update to `asked`.
+    fn quota_after(&self, asked: &RuntimeResources, placements: &Placements) -> QuotaChange {
+        let key = self.subject.key();
+        let Some(placed) = placements.containers.get(&key).filter(|_| placements.is_exclusive(&key)) else {
+            return QuotaChange::Keep;
+        };
+        let held = placements.due(&key).len();
+        // The store has no grants, so this is false while no agent is there to lift the quota.
+        let is_resized = placed.granted == asked.cpu_request && asked.whole_cpus() == Some(held);
+        if is_resized && asked.has_quota && asked.cpu_request != self.resources.cpu_request {
+            QuotaChange::RecordOnly(held)
+        } else {
+            QuotaChange::Lift
+        }
     }
 
     /// Whether `manage` places this container. For an unknown pod, the exemptions decide by the runtime's labels.
@@ -171,7 +224,7 @@ impl RuntimeContainer {
     }
 
     fn may_qualify(&self) -> bool {
-        self.slice.is_none() && self.resources.whole_cpus.is_some()
+        self.slice.is_none() && self.resources.whole_cpus().is_some()
     }
 
     fn slice_state(&self, placements: &Placements) -> Option<SliceState> {

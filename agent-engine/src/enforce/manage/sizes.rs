@@ -56,11 +56,22 @@ impl Sizes<'_> {
 
     /// Whether the spec requests other CPU counts than the pod has, whether or not kubelet granted them.
     pub(super) fn differs_from_spec(&self, uid: &PodUid, pod: &Pod) -> bool {
-        let differs = |asked: Option<Quantity>, held: usize| asked.is_some_and(|asked| asked.whole() != Some(held));
+        self.spec_is(uid, pod, Quantity::ne)
+    }
+
+    /// Whether the spec requests more CPUs than the pod has.
+    pub(super) fn asks_for_more(&self, uid: &PodUid, pod: &Pod) -> bool {
+        self.spec_is(uid, pod, Quantity::gt)
+    }
+
+    /// Whether `relation` holds between any request in the spec and the number of CPUs that it has.
+    fn spec_is(&self, uid: &PodUid, pod: &Pod, relation: fn(&Quantity, &Quantity) -> bool) -> bool {
+        let holds =
+            |asked: Option<Quantity>, held| asked.is_some_and(|asked| relation(&asked, &Quantity::from_whole(held)));
         let holding = self.store.holding(uid);
         let asked = |name| pod.container(name).and_then(|(_, spec)| spec.resources.requests.cpu());
-        holding.containers.iter().any(|(name, grant)| differs(asked(name), grant.cpus.len()))
-            || holding.pod_set.as_ref().is_some_and(|set| differs(pod_request(pod), set.cpus.len()))
+        holding.containers.iter().any(|(name, grant)| holds(asked(name), grant.cpus.len()))
+            || holding.pod_set.as_ref().is_some_and(|set| holds(pod_request(pod), set.cpus.len()))
     }
 
     /// The pod's pending resize, if kubelet granted other CPU counts than the store has.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::earmarks::Earmark;
 use crate::alloc::{Grant, Holding};
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey, ContainerName, PodUid};
@@ -49,6 +50,9 @@ pub struct Store {
     /// The owners that started before they had their CPUs.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) started_unplaced: BTreeSet<ContainerId>,
+    /// For a pod that waits to grow: the CPUs that evicted pods yield to it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) earmarks: BTreeMap<PodUid, Earmark>,
 }
 
 /// CPUs assigned to a whole pod.
@@ -143,9 +147,9 @@ impl Store {
         self.shared == *cpus || self.previous.as_ref().is_some_and(|previous| previous.shared == *cpus)
     }
 
-    /// Whether `manage` sets the cpuset of this `QoS` slice.
-    pub fn confines(&self, slice: &CgroupPath) -> bool {
-        self.slices.contains_key(slice)
+    /// The `QoS` slices whose cpusets `manage` sets.
+    pub fn slices(&self) -> impl Iterator<Item = &CgroupPath> {
+        self.slices.keys()
     }
 
     /// Whether `manage` sets the pod's cpusets.
@@ -246,6 +250,7 @@ impl Store {
         let mut assignments = Assignments {
             shared: self.shared.clone(),
             pod_sets: self.pod_sets.iter().map(|(uid, pod)| (uid.clone(), pod.set.cpus.clone())).collect(),
+            pod_set_baselines: self.pod_sets.iter().map(|(uid, pod)| (uid.clone(), pod.set.baseline.clone())).collect(),
             shrinking: self.shrinks.keys().cloned().collect(),
             withheld: self.withheld.clone(),
             modified,

@@ -5,7 +5,7 @@ use crate::cgroup_path::is_within;
 use crate::cpuset::CpuSet;
 use crate::enforce::{Job, Manage, ManageSettings, Order, OrderOutcome, Store, Stored, carry_out};
 
-use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION};
+use crate::pod::{BASELINE_ANNOTATION, CPUS_ANNOTATION, SIZES_ANNOTATION};
 use crate::time::{Duration, Timestamp, after};
 
 /// `manage` with a simulated disk, systemd and cgroups. The agent can be killed at any write.
@@ -94,7 +94,9 @@ impl Bench {
         self.systemd.insert(pod.into(), order.cpus.clone());
         let gained = &order.cpus - &self.view.containers[pod].effective;
         let is_owner = |pod: &str| self.manage.assignments().unwrap().get(&key(pod)).is_some();
-        for (other, theirs) in self.view.containers.iter().filter(|(other, _)| is_owner(pod) || is_owner(other.raw())) {
+        let alive =
+            self.view.containers.iter().filter(|(_, theirs)| theirs.lifecycle != crate::view::Lifecycle::Exited);
+        for (other, theirs) in alive.filter(|(other, _)| is_owner(pod) || is_owner(other.raw())) {
             // An owner that must both leave and enter CPUs goes first, so that the others can follow.
             let is_moving = is_owner(pod) && !order.was.is_subset(&order.cpus);
             assert!(is_moving || !theirs.effective.intersects(&gained), "{pod} enters {gained} while {other} is there");
@@ -131,7 +133,11 @@ impl Bench {
             }
             for (uid, values) in self.manage.annotations(&self.view) {
                 let annotations = &mut self.view.pod(uid.raw()).metadata.annotations;
-                for (name, value) in [(CPUS_ANNOTATION, values.cpus), (BASELINE_ANNOTATION, values.baseline)] {
+                for (name, value) in [
+                    (CPUS_ANNOTATION, values.cpus),
+                    (BASELINE_ANNOTATION, values.baseline),
+                    (SIZES_ANNOTATION, values.sizes),
+                ] {
                     annotations.remove(name);
                     annotations.extend(value.map(|value| (name.into(), value.into())));
                 }

@@ -1,6 +1,7 @@
 //! A simulated node for `repair` and `manage`: 12 CPUs on two NUMA nodes, with CPU 0 reserved.
 
 mod bench;
+mod cluster;
 mod manage;
 mod other_writers;
 mod placement;

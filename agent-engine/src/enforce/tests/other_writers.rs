@@ -27,7 +27,7 @@ impl Bench {
         self.restart();
     }
 
-    fn while_away(&self) -> Placements {
+    pub(super) fn while_away(&self) -> Placements {
         Placements::stored(&Store::decode(self.disk.as_ref().unwrap().as_bytes()).unwrap(), Exemptions::default())
     }
 }

@@ -12,7 +12,7 @@ use crate::view::MemoryAmount;
 const GIB: u64 = 1 << 30;
 
 impl Bench {
-    fn config(&mut self) -> &mut KubeletConfig {
+    pub(super) fn config(&mut self) -> &mut KubeletConfig {
         self.view.kubelet.as_mut().unwrap()
     }
 
@@ -56,7 +56,11 @@ impl Bench {
 
 /// A Guaranteed container as the runtime describes it at creation.
 pub(super) fn runtime_container(pod: &str, whole_cpus: Option<usize>) -> RuntimeContainer {
-    let resources = RuntimeResources { whole_cpus, memory_limit: Some(GIB), ..RuntimeResources::default() };
+    let resources = RuntimeResources {
+        cpu_request: whole_cpus.map(crate::quantity::Quantity::from_whole),
+        memory_limit: Some(GIB),
+        ..RuntimeResources::default()
+    };
     RuntimeContainer { id: pod.into(), subject: subject(pod), resources, ..RuntimeContainer::default() }
 }
 
@@ -241,7 +245,7 @@ fn what_cannot_be_stored_is_not_promised_to_the_runtime() {
         [(runtime_container("new", Some(2)), OnNoRoom::Unpinned), (runtime_container("small", None), OnNoRoom::Reject)]
     {
         let started = container.create(&placements, choice).unwrap().unwrap();
-        assert_eq!((started.cpus, started.lifts_quota), (cpus("0-1,4-11"), false));
+        assert_eq!((started.cpus, started.quota), (cpus("0-1,4-11"), crate::enforce::QuotaChange::Keep));
     }
 }
 

@@ -29,6 +29,22 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
         FindingKind::Throttled if by_other => {
             "Raise or remove its CPU limit: kubelet lifts the quota only for its own promises."
         }
+        _ => usual_step(kind),
+    };
+    match cause {
+        Some(cause) if cause.pid.0 == 1 && kind != FindingKind::RepairContested => {
+            format!(
+                "systemd wrote this: correct AllowedCPUs on the container's scope with `systemctl set-property --runtime`. {step}"
+            )
+        }
+        Some(cause) if kind != FindingKind::RepairContested => format!("{}{step}", blame(cause)),
+        _ => step.to_owned(),
+    }
+}
+
+/// The step where kubelet or `manage` made the promise.
+fn usual_step(kind: FindingKind) -> &'static str {
+    match kind {
         FindingKind::CpusetDrift => {
             "Write the promise back to the container's cpuset.cpus, or restart kubelet, which rewrites every cpuset; kubelet will not mend it unasked."
         }
@@ -89,20 +105,20 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
         FindingKind::ResizeRefused => {
             "Remove the obstacle or resize the pod back; `pinwarden plan` shows what would fit."
         }
+        FindingKind::NoRoom => {
+            "Free CPUs on this node, or delete the pod so that it is scheduled again; `kubectl pinwarden fit` shows where it fits."
+        }
+        FindingKind::ReservedMismatch => {
+            "Reserve the same CPUs in both: kubelet's reservedSystemCPUs, and --reserved-cpus."
+        }
+        FindingKind::TopologyUnpublished => {
+            "Mend the cause, or turn --publish-topology off. To take over from another publisher, stop it and delete its object."
+        }
         FindingKind::RepairContested => "Stop the other writer, or exempt the pod if the other writer is right.",
         FindingKind::StoreRebuilt => {
             "Check the promises with `pinwarden status`, and the disk that holds the state directory."
         }
         FindingKind::Other => "Read it with the newer pinwarden that raised it.",
-    };
-    match cause {
-        Some(cause) if cause.pid.0 == 1 && kind != FindingKind::RepairContested => {
-            format!(
-                "systemd wrote this: correct AllowedCPUs on the container's scope with `systemctl set-property --runtime`. {step}"
-            )
-        }
-        Some(cause) if kind != FindingKind::RepairContested => format!("{}{step}", blame(cause)),
-        _ => step.to_owned(),
     }
 }
 

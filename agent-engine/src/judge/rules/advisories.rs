@@ -15,7 +15,8 @@ use crate::kubelet::refusal;
 use crate::model::FindingKind::{CheckpointInvalid, IdleCpus, LooksPinned, Stranded, Throttled};
 use crate::model::{Assignments, Mode, Subject};
 use crate::pod::{
-    NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION, SHRINK_NOTICE_ANNOTATION, STALL_THRESHOLD_ANNOTATION,
+    MIN_CPUS_ANNOTATION, NOISE_BUDGET_ANNOTATION, Phase, Pod, REPAIR_ANNOTATION, SHRINK_NOTICE_ANNOTATION,
+    STALL_THRESHOLD_ANNOTATION,
 };
 use crate::runtimes::is_pinned_by_runtime;
 use crate::status::Change;
@@ -153,7 +154,11 @@ fn annotation_problems(pod: &Pod, floor: Duration) -> impl Iterator<Item = Strin
             )
         }),
     };
-    budget.into_iter().chain(repair).chain(notice).chain(threshold)
+    let minimum = pod.min_cpus().err().map(|value| {
+        let value = Text::excerpt(value.raw());
+        format!("{MIN_CPUS_ANNOTATION}: \"{value}\" is not a whole number of CPUs; the first size is the minimum")
+    });
+    budget.into_iter().chain(repair).chain(notice).chain(threshold).chain(minimum)
 }
 
 /// Reports `checkpoint_invalid` if kubelet would refuse its checkpoint at its next start.

@@ -5,8 +5,10 @@ use crate::cpuset::CpuSet;
 use crate::judge::context::{Owner, RuleContext};
 use crate::judge::evidence::{Evidence, Root, RuleOutput, named};
 use crate::model::FindingKind::{BaselineLost, Misaligned, PromiseMoved, ResizeRefused, SizeMismatch, Unpinned};
+use crate::model::Mode;
+use crate::pod::Pod;
 use crate::resizes::Timelines;
-use crate::time::{Duration, after};
+use crate::time::after;
 
 /// Checks each judged owner's promise against its grant, its baseline and kubelet's alignment rules.
 pub(in crate::judge) fn check(context: &RuleContext, timelines: &Timelines, output: &mut RuleOutput) {
@@ -20,7 +22,7 @@ pub(in crate::judge) fn check(context: &RuleContext, timelines: &Timelines, outp
             let is_resizing = stages.any(|reached| after(reached.at, context.settle) > context.now);
             output.evidence.extend(moved(context, owner).filter(|_| !is_resizing));
         } else if !context.is_in_pod_pool(&owner.key) {
-            output.evidence.extend(size_mismatch(context, owner, timelines.shrink_delay(&owner.key)));
+            size_mismatch(context, owner, timelines, output);
             let rules = [baseline_lost, moved, misaligned];
             output.evidence.extend(rules.into_iter().filter_map(|rule| rule(context, owner)));
         }
@@ -35,18 +37,24 @@ fn unpinned(context: &RuleContext, owner: &Owner) -> Evidence {
 }
 
 /// Reports `size_mismatch` if the promise's CPU count differs from the grant, unless `manage` accounts for that.
-fn size_mismatch(context: &RuleContext, owner: &Owner, shrink_delay: Duration) -> Option<Evidence> {
-    let granted = context.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()))?;
+fn size_mismatch(context: &RuleContext, owner: &Owner, timelines: &Timelines, output: &mut RuleOutput) {
+    let granted = context.view.granted(&owner.key).filter(|granted| granted.whole() != Some(owner.promise.len()));
+    let Some(granted) = granted else { return };
+    let (is_managed, pod) = (context.view.mode == Mode::Manage, context.pod(&owner.key));
     let is_announced = context.assignments.is_some_and(|assignments| assignments.shrinking.contains(&owner.key.pod));
-    if is_announced || context.has_notice(&owner.key, ResizeRefused) || context.manage_is_paused() {
-        return None;
+    // Nobody resizes a pod that is being deleted.
+    let is_ending = pod.map_or(is_managed, Pod::is_ending);
+    if is_announced || is_ending || context.has_notice(&owner.key, ResizeRefused) || context.manage_is_paused() {
+        return;
     }
     let message =
         format!("kubelet granted {granted} CPUs, and its promise has {} ({})", owner.promise.len(), owner.promise);
-    Some(
-        Evidence::new(SizeMismatch, &owner.subject, owner.promise.clone(), message)
-            .after(context.settle.saturating_add(shrink_delay)),
-    )
+    // One grant after another can keep `manage` a step behind for any length of time.
+    if is_managed && timelines.last_grant(&owner.key).is_some_and(|at| after(at, context.settle) > context.now) {
+        return output.mark_settling(&owner.key, || message);
+    }
+    let window = context.settle.saturating_add(timelines.shrink_delay(&owner.key));
+    output.add(Evidence::new(SizeMismatch, &owner.subject, owner.promise.clone(), message).after(window));
 }
 
 /// Reports `baseline_lost` if the promise no longer includes all the CPUs it had at admission.

@@ -7,7 +7,7 @@ use agent_engine::alloc::UNEVEN_CORES;
 use agent_engine::cpuset::CpuSet;
 use agent_engine::ids::NodeName;
 use agent_engine::kubelet::config::CpuPolicy;
-use agent_engine::status::Status;
+use agent_engine::status::{FindingKind, Status};
 use agent_engine::text::Text;
 use agent_engine::topology::Topology;
 use agent_engine::view::{Mode, SourceState};
@@ -46,9 +46,21 @@ impl Diagnosis {
             let outcome = if let SourceState::Down(why) = state { Err(why.raw()) } else { Ok("up") };
             checks.push(Check { consequence: None, ..Check::new(source.into(), outcome, (Health::Warning, "")) });
         }
+        let mismatch = status.findings.iter().find(|finding| finding.kind == FindingKind::ReservedMismatch);
+        checks.extend(mismatch.map(|finding| reserved_cpus(Some(finding.message.raw()))));
         checks.extend(status.policy.and_then(|policy| core_sizes(&status.topology, policy)));
         Self::new(node, status.mode, checks, status.containers.iter().map(|one| &one.promise).collect())
     }
+}
+
+/// Whether `--reserved-cpus` agrees with kubelet, given how it does not.
+pub(crate) fn reserved_cpus(mismatch: Option<&str>) -> Check {
+    let mend = "reserve the same CPUs in both: kubelet's reservedSystemCPUs, and --reserved-cpus";
+    Check::new(
+        "reserved_cpus",
+        mismatch.map_or(Ok("--reserved-cpus agrees with kubelet"), Err),
+        (Health::Warning, mend),
+    )
 }
 
 /// A warning if cores have different numbers of threads under kubelet's static policy.

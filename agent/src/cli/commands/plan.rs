@@ -4,13 +4,14 @@ use agent_engine::alloc::parse_version;
 use agent_engine::alloc::plan::{self, Question};
 use agent_engine::ids::PodRef;
 use agent_engine::kubelet::config::KubeletVersion;
-use agent_engine::quantity::Quantity;
+
 use agent_text::allocation;
 use clap::builder::BoolishValueParser;
 
 use crate::answers::pod::{PodArgument, parse_pod};
 use crate::config::StateDir;
 use crate::server::client;
+use cli_common::new_size::NewSize;
 use cli_common::output::Output;
 
 #[derive(clap::Args)]
@@ -18,12 +19,8 @@ pub(crate) struct Args {
     /// The pod. With no namespace it is the only one of that name, or else the one in `default`
     #[arg(value_name = "NS/POD", value_parser = parse_pod)]
     pod: PodArgument,
-    /// The container to resize [default: the pod's only one]
-    #[arg(long, short, value_name = "NAME")]
-    container: Option<String>,
-    /// Its new CPU request, such as 4 or 1500m
-    #[arg(long, value_name = "N")]
-    cpus: Quantity,
+    #[command(flatten)]
+    size: NewSize,
     /// Break ties toward quiet CPUs, which kubelet does not do [default: as the agent does]
     #[arg(long, env = "PINWARDEN_PREFER_QUIET", value_parser = BoolishValueParser::new())]
     prefer_quiet: bool,
@@ -47,8 +44,8 @@ impl Args {
         let question = Question {
             namespace,
             pod,
-            container: self.container.map(Into::into),
-            cpus: self.cpus,
+            target: self.size.target(),
+            cpus: self.size.cpus(),
             prefer_quiet: self.prefer_quiet,
             version: self.kubelet_version,
         };

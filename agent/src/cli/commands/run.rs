@@ -36,13 +36,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        if self.enforce.mode == Mode::Observe || self.enforce.dry_run {
+        let enforce = self.enforce.for_node(&self.node);
+        if enforce.mode == Mode::Observe || enforce.dry_run {
             drop_sys_nice()?;
         }
         let agent = crate::run::agent(AgentOptions {
             settings: self.stalls.added_to(self.judge.settings()),
             flags: self.node,
-            enforce: self.enforce,
+            enforce,
             state_dir: self.state_dir.path,
             listen: self.listen,
             query_port: self.query_port,

@@ -60,7 +60,7 @@ impl CpusetRelease<'_> {
         let (mut chosen, mut slices) = (Vec::new(), Vec::new());
         for (_, cgroup) in cgroups.walk(&"/".into())? {
             if cgroup_path::is_qos_slice(&cgroup)
-                && (self.flags.all || self.store().is_some_and(|store| store.confines(&cgroup)))
+                && (self.flags.all || self.store().is_some_and(|store| store.slices().any(|slice| *slice == cgroup)))
             {
                 slices.push(cgroup);
                 continue;

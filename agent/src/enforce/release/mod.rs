@@ -21,8 +21,8 @@ use self::runtime::Runtime;
 use super::flags::SystemdSocket;
 use super::kubelet_settings::kubelet_settings;
 use super::publish::{self, PodPatch};
-use super::shield;
 use super::writer::Writer;
+use super::{resource_topology, shield};
 use crate::config::NodeFlags;
 use crate::nri::{self, cpu_files};
 use crate::sources::cgroups::Cgroupfs;
@@ -99,7 +99,12 @@ pub fn release(
         }
         None => Err(NO_CREDENTIALS.to_owned()),
     };
-    undo(node, state_dir, systemd, flags, list, clear)
+    let mut released = undo(node, state_dir, systemd, flags, list, clear)?;
+    let withdrawn = client.map(|client| runtime.block_on(resource_topology::withdraw(client, &node.node_name())));
+    if let Some(Err(why)) = withdrawn {
+        released.failures.push(format!("any NodeResourceTopology is still there: {why}").into());
+    }
+    Ok(released)
 }
 
 /// Implements [`release`]. `list` fetches the node's pods, and `clear` removes a pod's annotations and condition.
@@ -131,6 +136,11 @@ fn undo(
         let choice = CpusetRelease { stored: &stored, flags, pods: &pods, is_partitioned, has_quotas, runtime };
         choice.widen(&cgroups, &mut Writer::new(&cgroups, Some(&systemd.systemd_socket)), &online, &mut released)?;
         released.cpus = Some(online);
+    } else if let Stored::Sound(store) = &stored {
+        // Kubelet rewrites its containers' cpusets, and never those of the slices.
+        let mut writer = Writer::new(&cgroups, Some(&systemd.systemd_socket));
+        let slices = store.slices().filter(|slice| cgroups.dir(slice).exists());
+        released.failures.extend(slices.filter_map(|slice| writer.reset_slice(slice, &online).err()));
     }
     // Only the store and the annotations record what is left to undo, so they stay after a failure.
     let is_undone = released.failures.is_empty();

@@ -24,12 +24,17 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- if .Values.manage.keepAccess }}manage{{ else if .Values.dryRun }}observe{{ else }}{{ .Values.mode }}{{ end -}}
 {{- end }}
 
+{{/* Not empty if the agents write NodeResourceTopology objects. */}}
+{{- define "pinwarden.publishes" -}}
+{{- if and .Values.publishTopology (not .Values.dryRun) }}true{{ end -}}
+{{- end }}
+
 {{/* Not empty if this release has ever been set to change nodes in ways that outlast the agent. */}}
 {{- define "pinwarden.needsRelease" -}}
 {{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "pinwarden.name" .) | default dict -}}
 {{- $earlier := dig "metadata" "annotations" "pinwarden.io/needs-release" "" $installed -}}
 {{- $access := include "pinwarden.access" . -}}
-{{- if or $earlier (eq $access "manage") (and (eq $access "repair") .Values.shield) }}true{{ end -}}
+{{- if or $earlier (eq $access "manage") (and (eq $access "repair") .Values.shield) (include "pinwarden.publishes" .) }}true{{ end -}}
 {{- end }}
 
 {{/* The port of the listener for queries, or nothing. An upgrade with --reuse-values has no `queries`. */}}
@@ -81,6 +86,7 @@ NOISE_BUDGET: {{ .noiseBudget | quote }}
 SETTLE: {{ .settle | quote }}
 CLEAR_AFTER: {{ .clearAfter | quote }}
 LOG_LEVEL: {{ .logLevel }}
+PUBLISH_TOPOLOGY: {{ .publishTopology | default false }}
 QUERY_PORT: {{ include "pinwarden.queryPort" $ | quote }}
 {{- /* Nothing for the default, which leaves the setting to extraArgs and extraEnv. */}}
 {{- if kindIs "bool" .writeProbe }}
@@ -115,6 +121,7 @@ TOPOLOGY_SCOPE: {{ .manage.topologyScope | quote }}
 PREFER_QUIET: {{ .manage.preferQuiet }}
 BIND_MEMORY: {{ .manage.bindMemory | default false }}
 ON_NO_ROOM: {{ .manage.onNoRoom | default "" | quote }}
+IF_STATIC: {{ .manage.ifStatic | default "" | quote }}
 MAX_SHRINK_NOTICE: {{ .manage.maxShrinkNotice | default "" | quote }}
 HOST_STATE_DIR: {{ clean .stateDir | quote }}
 {{- end }}

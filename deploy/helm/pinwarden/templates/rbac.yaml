@@ -25,6 +25,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create{{ if and (eq .Values.mode "manage") (not .Values.dryRun) }}, list{{ end }}]
+  {{- if or (include "pinwarden.publishes" .) .Values.manage.keepAccess }}
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [get, delete{{ if include "pinwarden.publishes" . }}, create, patch{{ end }}]
+  {{- end }}
   {{- if include "pinwarden.constrained" . }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]

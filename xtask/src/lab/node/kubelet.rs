@@ -55,8 +55,13 @@ impl Lab {
 
     /// Stops kubelet. The next scenario then gets fresh kubelet state, so this scenario may tamper with its files.
     pub fn stop_kubelet(&self) -> Result<()> {
-        self.kubelet.set(None);
+        self.forget_kubelet_config();
         self.sh("systemctl stop kubelet").map(drop)
+    }
+
+    /// Has the next scenario configure kubelet afresh.
+    pub fn forget_kubelet_config(&self) {
+        self.kubelet.set(None);
     }
 
     pub fn start_kubelet(&self) -> Result<()> {

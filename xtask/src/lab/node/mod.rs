@@ -95,7 +95,7 @@ impl Lab {
                  rm -rf /var/lib/pinwarden /var/log/pinwarden.log /etc/kubernetes/manifests/*")?;
         self.kubectl(&[
             "delete",
-            "daemonsets,deployments,jobs,replicasets,pods,events",
+            "daemonsets,deployments,jobs,replicasets,statefulsets,poddisruptionbudgets,resourcequotas,pods,events",
             "--all",
             "-A",
             "--force",

@@ -82,8 +82,12 @@ impl Lab {
 
     /// Fetches a pod of the namespace `default` from the API server.
     pub fn pod(&self, name: &str) -> Result<Value> {
-        let pod = self.plane.borrow().read(&format!("/api/v1/namespaces/default/pods/{name}"))?;
-        Ok(serde_json::from_str(&pod)?)
+        self.read_api(&format!("namespaces/default/pods/{name}"))
+    }
+
+    /// Fetches a path below `/api/v1`. Much cheaper than `get`.
+    pub fn read_api(&self, path: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.plane.borrow().read(&format!("/api/v1/{path}"))?)?)
     }
 
     /// Waits until a container of any type runs, and finds its cgroup.

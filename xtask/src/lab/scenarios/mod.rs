@@ -4,6 +4,7 @@ mod account;
 mod admission;
 mod arm64;
 pub(super) mod chart;
+mod cluster;
 pub(super) mod enforce;
 mod foreign;
 mod node;
@@ -42,6 +43,7 @@ const LISTS: &[&[Scenario]] = &[
     enforce::other_writers::SCENARIOS,
     foreign::SCENARIOS,
     chart::SCENARIOS,
+    cluster::SCENARIOS,
     arm64::SCENARIOS,
     &[super::demo::SCENARIO],
 ];

@@ -7,11 +7,12 @@ use agent_engine::cgroup_path::{CgroupKind, classify};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
+use agent_engine::scheduler::reserved_mismatch;
 use agent_engine::view::{Mode, NodeView, PodResourcesAnswer, Source, SourceState};
 
 use crate::affinity::Affinity;
 use crate::answers::diagnosis::Health::{self, Failed, Warning};
-use crate::answers::diagnosis::{Check, core_sizes};
+use crate::answers::diagnosis::{Check, core_sizes, reserved_cpus};
 use crate::clock;
 use crate::config::NodeFlags;
 use crate::node::Allocators;
@@ -26,7 +27,13 @@ use cli_common::input::InputError;
 const UNKNOWN: (Health, &str) = (Failed, "no promise can be shown to hold");
 
 /// Runs every check of whether the node is ready for `mode`.
-pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_socket: &Path) -> Vec<Check> {
+pub(super) async fn all(
+    flags: &NodeFlags,
+    mode: Mode,
+    reserved: Option<&CpuSet>,
+    state_dir: &Path,
+    nri_socket: &Path,
+) -> Vec<Check> {
     let process = kubelet::find(&flags.proc_root);
     let config = kubelet::read_config(process.as_ref(), flags.kubelet_config.as_deref());
     let checkpoint = checkpoint::read(&flags.kubelet_dir).map_err(|error| {
@@ -74,6 +81,8 @@ pub(super) async fn all(flags: &NodeFlags, mode: Mode, state_dir: &Path, nri_soc
     checks.extend(other_allocators(&others));
     checks.extend(config.as_ref().ok().and_then(|config| cfs_quota(config, mode)));
     if mode == Mode::Manage {
+        let both = reserved.zip(config.as_ref().ok());
+        checks.extend(both.map(|(reserved, config)| reserved_cpus(reserved_mismatch(reserved, config).as_deref())));
         checks.extend(placement(flags, state_dir, nri_socket));
     }
     checks.extend(probes(flags, cgroupfs.ok().as_ref()));

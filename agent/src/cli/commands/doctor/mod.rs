@@ -20,6 +20,9 @@ pub(crate) struct Args {
     /// The mode to check the node for: observe, repair or manage
     #[arg(long, env = "PINWARDEN_MODE", value_name = "MODE", default_value = "observe")]
     mode: Mode,
+    /// For manage: the agent's --reserved-cpus, to compare with kubelet's
+    #[arg(long, env = "PINWARDEN_RESERVED_CPUS", value_name = "LIST")]
+    reserved_cpus: Option<CpuSet>,
     #[command(flatten)]
     node: NodeFlags,
     #[command(flatten)]
@@ -32,7 +35,16 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        let checks = async { Ok(checks::all(&self.node, self.mode, &self.state_dir.path, &self.nri.nri_socket).await) };
+        let checks = async {
+            Ok(checks::all(
+                &self.node,
+                self.mode,
+                self.reserved_cpus.as_ref(),
+                &self.state_dir.path,
+                &self.nri.nri_socket,
+            )
+            .await)
+        };
         let checks = crate::cli::process::block_on(LevelFilter::WARN, checks)?;
         // The checks above say why either of these cannot be had.
         let by_agent = client::status(&self.state_dir.path)

@@ -3,7 +3,7 @@
 mod alerts;
 mod binary;
 mod gates;
-mod plugin;
+pub(in crate::lab) mod plugin;
 mod prometheus;
 pub(in crate::lab) mod release;
 mod variants;

@@ -9,7 +9,7 @@ use crate::lab::node::users::User;
 use crate::lab::{Lab, Pod, wait_until};
 
 /// Installs the chart with its Role bound to the user.
-fn install_for<'a>(lab: &'a Lab, user: &str, values: &str) -> Result<(Release<'a>, User<'a>)> {
+pub(in crate::lab) fn install_for<'a>(lab: &'a Lab, user: &str, values: &str) -> Result<(Release<'a>, User<'a>)> {
     let subject = ["kind=ServiceAccount", "namespace=default", &format!("name={user}")]
         .map(|field| format!("queries.subjects[0].{field}"));
     let release = Release::install(lab, &format!("{values},{}", subject.join(",")))?;

@@ -96,22 +96,25 @@ pub fn wait_for_agent(lab: &Lab) -> Result<()> {
 
 /// Creates stand-ins for the Prometheus Operator's custom resource definitions, which accept any contents.
 pub fn define_operator_resources(lab: &Lab) -> Result<()> {
-    for kind in ["PodMonitor", "PrometheusRule"] {
-        let plural = format!("{}s", kind.to_lowercase());
-        let name = format!("{plural}.monitoring.coreos.com");
-        if lab.get(&["crd", &name]).is_err() {
-            let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-            lab.create_object(&json!({
-                "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name},
-                "spec": {
-                    "group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
-                    "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
-                },
-            }))?;
-        }
-        wait_until(&format!("the API server serves {kind}"), || Ok(lab.get(&[&name]).is_ok()))?;
+    ["PodMonitor", "PrometheusRule"].into_iter().try_for_each(|kind| {
+        define_resource(lab, kind, &format!("{}s.monitoring.coreos.com", kind.to_lowercase()), "v1", "Namespaced")
+    })
+}
+
+/// Creates a stand-in for the custom resource definition called `name`, unless the cluster has it.
+pub fn define_resource(lab: &Lab, kind: &str, name: &str, version: &str, scope: &str) -> Result<()> {
+    let (plural, group) = name.split_once('.').context("it has no group")?;
+    if lab.get(&["crd", name]).is_err() {
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        lab.create_object(&json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": name},
+            "spec": {
+                "group": group, "scope": scope, "names": {"kind": kind, "plural": plural},
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
+            },
+        }))?;
     }
-    Ok(())
+    wait_until(&format!("the API server serves {kind}"), || Ok(lab.get(&[name]).is_ok()))
 }
 
 /// Waits until the agent's sources are up. A missing mount, capability or permission shows as a source that is down.

@@ -3,12 +3,12 @@
 mod clock;
 mod eviction;
 mod journal;
-mod manage;
+pub(in crate::lab) mod manage;
 pub(in crate::lab) mod nri;
 pub(in crate::lab) mod other_writers;
 mod repair;
 mod shield;
-mod steps;
+pub(in crate::lab) mod steps;
 mod stops;
 
 use crate::lab::{Guest, Kubelet, Scenario};

@@ -36,7 +36,7 @@ pub(super) fn wait_for_event(lab: &Lab, container: &Running, reason: &str, words
 }
 
 /// Runs `kubectl annotate` with `change`: `KEY=VALUE` to set, or `KEY-` to remove.
-pub(super) fn annotate(lab: &Lab, pod: &str, change: &str) -> Result<()> {
+pub fn annotate(lab: &Lab, pod: &str, change: &str) -> Result<()> {
     lab.kubectl(&["annotate", "pod", pod, "--overwrite", change]).map(drop)
 }
 
@@ -46,7 +46,7 @@ pub(super) fn allowed_cpus(lab: &Lab, container: &Running) -> Result<CpuSet> {
 }
 
 /// Kills the container, and waits for its next run.
-pub(super) fn crash(lab: &Lab, container: &Running) -> Result<Running> {
+pub fn crash(lab: &Lab, container: &Running) -> Result<Running> {
     lab.write(&container.file("cgroup.kill"), "1")?;
     wait_for("the container has restarted", || {
         Ok(Some(lab.container(&container.pod, "app")?).filter(|next| next.id != container.id))
@@ -54,6 +54,6 @@ pub(super) fn crash(lab: &Lab, container: &Running) -> Result<Running> {
 }
 
 /// The elements of a JSON array; none for any other value.
-pub(super) fn list(value: &Value) -> &[Value] {
+pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

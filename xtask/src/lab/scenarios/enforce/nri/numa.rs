@@ -1,15 +1,16 @@
 //! Placement under a topology policy: beside devices, with memory, and for whole pods.
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::kubelet::allocated;
-use anyhow::{Context, Result, ensure};
+
+use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::steps::{first_cpus, start_plugin, telling, wait_for_condition, wait_for_promise};
+use super::steps::{
+    first_cpus, pod_budget, stage_pod_level_grant, start_plugin, telling, wait_for_condition, wait_for_promise,
+};
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 
 const DEVICES: &str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
-const ALLOCATED: &str = "/var/lib/kubelet/allocated_pods_state";
 
 /// Proves that CPUs and memory are placed on the NUMA node of a container's device.
 /// The lab has no device plugin, so this records a device on node 1 as kubelet would, before kubelet admits the pod.
@@ -49,10 +50,10 @@ pub(super) fn devices_and_memory(lab: &Lab) -> Result<()> {
 /// This kubelet cannot resize pod-level resources, so it is frozen and its `allocated_pods_state` is edited.
 pub(super) fn pod_set(lab: &Lab) -> Result<()> {
     start_plugin(lab, "--topology-policy best-effort --topology-scope pod")?;
-    let amounts = |cpus: u32| json!({"cpu": cpus.to_string(), "memory": "256Mi"});
-    let budget = |cpus| json!({"requests": amounts(cpus), "limits": amounts(cpus)});
+
     let containers = [telling(Container::new(APP, 2)), telling(Container::unlimited("side"))];
-    let [du, web] = lab.run_all([Pod::new("du", containers).spec("resources", budget(3)), Pod::shared("web", "")])?;
+    let [du, web] =
+        lab.run_all([Pod::new("du", containers).spec("resources", pod_budget(3)), Pod::shared("web", "")])?;
     let (own, pool) = (first_cpus(lab, "du", APP)?.1, first_cpus(lab, "du", "side")?.1);
     ensure!((own.len(), pool.len()) == (2, 1) && !own.intersects(&pool), "app has {own} and side has {pool}");
     lab.wait_for_cpus_assigned("du")?;
@@ -60,11 +61,7 @@ pub(super) fn pod_set(lab: &Lab) -> Result<()> {
 
     lab.freeze_kubelet()?;
     for cpus in [5, 3] {
-        let mut granted = allocated::decode(&lab.read(ALLOCATED)?)?;
-        granted.get_mut(du.pod_uid.as_str()).context("kubelet has no record")?.budget =
-            serde_json::from_value(budget(cpus))?;
-        lab.write(&format!("{ALLOCATED}.new"), allocated::encode(&granted))?;
-        lab.sh(&format!("mv {ALLOCATED}.new {ALLOCATED}"))?;
+        stage_pod_level_grant(lab, &du, cpus)?;
         let rest = wait_for_promise(lab, "du", "side", cpus as usize - 2)?;
         ensure!(pool.is_subset(&rest) && lab.effective(&side.cgroup)? == rest && lab.effective(&du.cgroup)? == own);
         wait_until("web has all the other CPUs", || Ok(lab.effective(&web.cgroup)?.len() == 12 - cpus as usize))?;

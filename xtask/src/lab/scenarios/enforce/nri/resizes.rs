@@ -41,13 +41,17 @@ pub(super) fn example_follows(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// Proves that a refused shrink leaves no CFS quota, and that the runtime's record of the cpuset stays current.
+/// Proves that a refused shrink stays charged, alerts and leaves no CFS quota, and that the runtime's record of the cpuset stays current.
 pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
     start_plugin(lab, "")?;
     let [du, web] = lab.run_all([Pod::exclusive("du", 2, ""), Pod::shared("web", "")])?;
     lab.resize("du", 1)?;
     wait_for_condition(lab, "du", "ResizeInfeasible")?;
-    wait_for_kubelet(lab, "cpu", "1")?;
+    wait_until("the runtime's update has failed", || {
+        Ok(lab.pod("du")?["status"]["conditions"].to_string().contains("it still has 2 exclusive CPUs"))
+    })?;
+    ensure!(lab.pod("du")?["status"]["containerStatuses"][0]["resources"]["requests"]["cpu"] == "2");
+    ensure!(lab.metrics()?.sum("pinwarden_resize_state", &[("pod", "du"), ("state", "infeasible")])? > 0.0);
     wait_for_no_quota(lab, &du)?;
     lab.sh("systemctl daemon-reload")?;
     stays_true(Duration::from_secs(3), "the pod has no quota", || {
@@ -58,6 +62,9 @@ pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
     lab.wait_for_cpus_assigned("du")?;
     wait_for_kubelet(lab, "cpu", "4")?;
     let cpus = wait_for_split(lab, &du, 4, &web)?;
+    ensure!(lab.pod("du")?["status"]["containerStatuses"][0]["resources"]["limits"]["cpu"] == "4", "the limit is old");
+    wait_for_no_quota(lab, &du)?;
+    ensure!(lab.read(&du.file("cpu.stat"))?.contains("nr_throttled 0"), "it was throttled");
     lab.ensure_no_violation()?;
 
     // With the agent stopped, kubelet's update writes whatever cpuset the runtime has on record.

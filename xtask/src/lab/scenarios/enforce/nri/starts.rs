@@ -2,6 +2,7 @@
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::status::{FindingKind, Verdict};
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde_json::json;
@@ -74,11 +75,11 @@ pub(super) fn testpmd(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// Proves that with no free CPUs a pod starts unpinned or, with `--on-no-room reject`, waits unless it is static.
+/// Proves that with no free CPUs a pod waits unless it is static or, with `--on-no-room unpinned`, starts unpinned.
 pub(super) fn no_room(lab: &Lab) -> Result<()> {
     const TWO_FREE: &str = "--reserved-cpus 0-9";
     let owner = |name| Pod::new(name, [telling(Container::new(APP, 2))]);
-    start_plugin(lab, TWO_FREE)?;
+    start_plugin(lab, &format!("{TWO_FREE} --on-no-room unpinned"))?;
     lab.run(&owner("first"))?;
     let promise = wait_for_promise(lab, "first", APP, 2)?;
     let second = lab.run(&owner("second"))?;
@@ -89,20 +90,33 @@ pub(super) fn no_room(lab: &Lab) -> Result<()> {
     lab.kubectl(&["delete", "pod", "second"])?;
     lab.stop_agent()?;
 
-    start_plugin(lab, &format!("{TWO_FREE} --on-no-room reject"))?;
-    lab.create(&owner("third"))?;
+    start_plugin(lab, TWO_FREE)?;
+    lab.create(&owner("second"))?;
     wait_until("its creation has failed with the reason", || {
-        Ok(lab.pod("third")?["status"]["containerStatuses"][0]["state"]["waiting"]
+        Ok(lab.pod("second")?["status"]["containerStatuses"][0]["state"]["waiting"]
             .to_string()
             .contains("not_enough_cpus"))
     })?;
+    lab.wait_for_finding("second", FindingKind::NoRoom)?;
+    let story = lab.pinwarden("explain second")?.stdout;
+    ensure!(story.contains("it cannot start") && !story.contains("unpinned"), "{story}");
+    lab.wait_for_finding("", FindingKind::ReservedMismatch)?;
+    ensure!(lab.pinwarden(&format!("doctor --mode manage {TWO_FREE}"))?.stdout.contains("the scheduler sends"));
     lab.undo_later("rm -f /etc/kubernetes/manifests/static.json");
     lab.write("/etc/kubernetes/manifests/static.json", owner("static").json().to_string())?;
     ensure!(!first_cpus(lab, "static-node1", APP)?.1.intersects(&promise), "it started on another's promise");
     lab.sh("rm /etc/kubernetes/manifests/static.json")?;
     wait_until("the static pod has gone", || Ok(lab.pod("static-node1").is_err()))?;
     lab.kubectl(&["delete", "pod", "first"])?;
-    lab.container("third", APP)?;
-    ensure!(first_cpus(lab, "third", APP)?.1 == promise, "it did not start on the CPUs that came free");
-    Ok(())
+    let second = lab.container("second", APP)?;
+    ensure!(first_cpus(lab, "second", APP)?.1 == promise, "it did not start on the CPUs that came free");
+
+    lab.stop_api_server();
+    lab.wait_for_status("the API server is missed", |status| {
+        (status.sources[&Source::Pods] != SourceState::Up).then_some(())
+    })?;
+    lab.write(&second.file("cgroup.kill"), "1")?;
+    wait_until("it has restarted on its CPUs", || {
+        Ok(lab.log_of("second", APP)?.lines().filter(|line| line.ends_with(&format!("\t{promise}"))).count() == 2)
+    })
 }

@@ -1,6 +1,7 @@
 //! The steps that these scenarios share.
 
 use agent_engine::cpuset::CpuSet;
+use agent_engine::kubelet::allocated;
 use agent_engine::status::Verdict;
 use agent_engine::view::{Source, SourceState};
 use anyhow::{Context, Result, ensure};
@@ -78,4 +79,20 @@ pub fn ensure_promises_are_apart(lab: &Lab) -> Result<()> {
         taken |= &container.promise;
     }
     Ok(())
+}
+
+/// Guaranteed pod-level resources.
+pub fn pod_budget(cpus: u32) -> serde_json::Value {
+    let amounts = serde_json::json!({"cpu": cpus.to_string(), "memory": "256Mi"});
+    serde_json::json!({"requests": amounts, "limits": amounts})
+}
+
+/// Records a pod-level resize in the state file of a frozen kubelet, as a newer one would.
+pub fn stage_pod_level_grant(lab: &Lab, pod: &Running, cpus: u32) -> Result<()> {
+    const ALLOCATED: &str = "/var/lib/kubelet/allocated_pods_state";
+    let mut granted = allocated::decode(&lab.read(ALLOCATED)?)?;
+    granted.get_mut(pod.pod_uid.as_str()).context("kubelet has no record")?.budget =
+        serde_json::from_value(pod_budget(cpus))?;
+    lab.write(&format!("{ALLOCATED}.new"), allocated::encode(&granted))?;
+    lab.sh(&format!("mv {ALLOCATED}.new {ALLOCATED}")).map(drop)
 }
