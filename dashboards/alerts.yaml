@@ -15,7 +15,9 @@ groups:
           summary: A container does not have the exclusive CPUs that it was promised.
           description: >-
             {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} has {{ $labels.kind }}.
-            On {{ $labels.node }}, run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
 
       - alert: PinwardenRepairContested
         expr: |
@@ -26,7 +28,9 @@ groups:
           summary: Another writer keeps undoing pinwarden's repair of a cpuset.
           description: >-
             Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}.
-            To name the writer, on {{ $labels.node }} run: pinwarden status
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
 
       # By incident too: where a drift took the pins, the drift's alert stands for both.
       - alert: PinwardenThreadPinsLost
@@ -37,8 +41,10 @@ groups:
         annotations:
           summary: Threads that had pinned themselves were given other masks.
           description: >-
-            For the threads and who did it, on {{ $labels.node }} run:
-            pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+            Threads of {{ $labels.namespace }}/{{ $labels.pod }} have lost their pins.
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }} --verbose
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }} --verbose
 
       - alert: PinwardenKernelWorkStarved
         expr: |
@@ -48,8 +54,10 @@ groups:
         annotations:
           summary: A poller keeps kernel work from running, which can hang runc and kubelet.
           description: >-
-            For the work and its sender, on {{ $labels.node }} run:
-            pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+            A thread of {{ $labels.namespace }}/{{ $labels.pod }} never yields its CPU.
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
 
       - alert: PinwardenResizeOnlyClaimed
         expr: |
@@ -59,8 +67,10 @@ groups:
         annotations:
           summary: Kubelet granted a resize, and the container's exclusive CPUs did not change.
           description: >-
-            {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} on {{ $labels.node }}
-            has a different number of CPUs than its status says.
+            {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }} has a different number of CPUs than its status says.
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
 
       # A gated resize waits on purpose, and one that a violation holds up has that violation's alert.
       - alert: PinwardenResizeStuck
@@ -74,7 +84,10 @@ groups:
         annotations:
           summary: A resize of exclusive CPUs has not taken effect.
           description: >-
-            For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+            {{ $labels.namespace }}/{{ $labels.pod }} keeps its present CPUs.
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
 
       - alert: PinwardenNoRoom
         expr: |
@@ -84,7 +97,10 @@ groups:
         annotations:
           summary: A pod cannot start, because its node has no exclusive CPUs for it.
           description: >-
-            For the reason, on {{ $labels.node }} run: pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }}
+            {{ $labels.namespace }}/{{ $labels.pod }} waits for CPUs.
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}
 
       # Only for pods that set a threshold. Stalls while CPUs change hands are expected, and a broken promise has its
       # own alert.
@@ -101,8 +117,10 @@ groups:
         annotations:
           summary: A container lost a promised CPU for longer than its own threshold.
           description: >-
-            For the times and the culprits, on {{ $labels.node }} run:
-            pinwarden stalls {{ $labels.namespace }}/{{ $labels.pod }}
+            {{ $labels.namespace }}/{{ $labels.pod }} was stalled.
+            Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }} --since 1h
+          command: >-
+            kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }} --since 1h
 
       # One alert with one set of labels, so an agent that flaps between these states still fires. In order: it
       # says that it cannot see; it does not answer; its pod has no target (by kube-state-metrics, if installed);
@@ -128,7 +146,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Exclusive CPUs are not being verified.
-          description: The agent on {{ or $labels.node "every node" }} is absent or cannot see.
+          description: >-
+            The agent on {{ or $labels.node "every node" }} is absent or cannot see.
+            Run: kubectl pinwarden doctor{{ with $labels.node }} --node {{ . }}{{ end }}
+          command: >-
+            kubectl pinwarden doctor{{ with $labels.node }} --node {{ . }}{{ end }}
 
       - alert: PinwardenCheckpointInvalid
         expr: |
@@ -137,4 +159,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Kubelet would refuse its CPU manager checkpoint at its next start.
-          description: Do not restart kubelet on {{ $labels.node }} before you have read the runbook.
+          description: >-
+            Do not restart kubelet on {{ $labels.node }} before you have read the runbook.
+            Run: kubectl pinwarden status --node {{ $labels.node }}
+          command: >-
+            kubectl pinwarden status --node {{ $labels.node }}

@@ -48,6 +48,13 @@ proptest! {
     }
 
     #[test]
+    fn a_label_selector_reads_back_as_it_prints(text in "(!?[ab]{0,2}(=|==|!=| in \\(| notin \\(|)[ab, ]{0,4}\\)?,?){1,3}") {
+        if let Ok(selector) = text.parse::<agent_engine::labels::LabelSelector>() {
+            prop_assert_eq!(selector.to_string().parse::<agent_engine::labels::LabelSelector>()?, selector);
+        }
+    }
+
+    #[test]
     fn a_quantity_reads_back_as_it_prints(text in "[0-9]{1,12}(\\.[0-9]{0,5})?(m|k|Mi|Gi|e-?[0-9])?") {
         let quantity: Quantity = text.parse()?;
         prop_assert_eq!(quantity.to_string().parse::<Quantity>()?, quantity);

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::status::{Cause, Finding, IncidentId};
+use agent_engine::status::{Cause, Finding, Incident, IncidentId};
 use agent_engine::text::Text;
 use agent_engine::time::{Timestamp, between, format_duration};
+
+use crate::Zone;
 
 /// Findings shown of each kind. More would push the rest off the screen; the JSON output has them all.
 const SHOWN_PER_KIND: usize = 3;
@@ -26,6 +28,7 @@ pub(crate) fn stories<'a>(
     findings: impl IntoIterator<Item = &'a Finding>,
     opened: &BTreeMap<IncidentId, Timestamp>,
     now: Timestamp,
+    zone: &Zone,
 ) -> Vec<String> {
     let mut findings: Vec<&Finding> = findings.into_iter().collect();
     findings.sort_by_key(|finding| (finding.incident.is_none(), finding.incident, finding.kind));
@@ -35,28 +38,35 @@ pub(crate) fn stories<'a>(
         if let Some(id) = group[0].incident {
             // An older agent does not report when an incident opened.
             let opened = opened.get(&id).copied().or(group.iter().map(|finding| finding.since).min()).unwrap_or(now);
-            lines.push(format!("Incident {}", period(opened, None, now)));
-            lines.extend(story(group));
+            lines.push(format!(
+                "Incident since {:.0}, {} so far",
+                zone.at(opened),
+                format_duration(between(opened, now))
+            ));
+            lines.extend(story(group, zone));
         } else {
             lines.push("Advisories".into());
-            lines.extend(group.chunk_by(|a, b| a.kind == b.kind).flat_map(story));
+            lines.extend(group.chunk_by(|a, b| a.kind == b.kind).flat_map(|alike| story(alike, zone)));
         }
     }
     lines
 }
 
-/// Formats when an incident opened and how long it lasted, or has lasted so far.
-pub(crate) fn period(opened: Timestamp, closed: Option<Timestamp>, now: Timestamp) -> String {
-    match closed {
-        Some(closed) => format!("at {opened:.0}, over after {}", format_duration(between(opened, closed))),
-        None => format!("since {opened:.0} ({})", format_duration(between(opened, now))),
-    }
+/// The length of an incident from the journal. One that is open may be over already, so it has none yet.
+pub(crate) fn lasted(incident: &Incident) -> String {
+    incident
+        .closed
+        .map_or("still open".into(), |closed| format!("over after {}", format_duration(incident.length(closed))))
 }
 
 /// Formats the causes, evidence and next step of related findings, which must be sorted by kind.
-pub(crate) fn story(findings: &[&Finding]) -> Vec<String> {
+pub(crate) fn story(findings: &[&Finding], zone: &Zone) -> Vec<String> {
     let mut causes: Vec<String> = Vec::new();
-    for cause in findings.iter().flat_map(|finding| finding.cause.iter().chain(&finding.other_causes)).map(cause_text) {
+    for cause in findings
+        .iter()
+        .flat_map(|finding| finding.cause.iter().chain(&finding.other_causes))
+        .map(|cause| cause_text(cause, zone))
+    {
         if !causes.contains(&cause) {
             causes.push(cause);
         }
@@ -84,8 +94,8 @@ pub(crate) fn first_few(label: &str, values: impl ExactSizeIterator<Item = Strin
 }
 
 /// Formats a cause: the process, the value that it wrote, and when.
-fn cause_text(cause: &Cause) -> String {
+pub(crate) fn cause_text(cause: &Cause, zone: &Zone) -> String {
     let value = cause.value.as_ref().map(|value| format!(" wrote \"{}\"", Text::excerpt(value.raw())));
-    let time = cause.at.map(|at| format!(" at {at:.0}"));
+    let time = cause.at.map(|at| format!(" at {:.0}", zone.at(at)));
     format!("{cause}{}{}", value.unwrap_or_default(), time.unwrap_or_default())
 }

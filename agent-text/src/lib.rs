@@ -8,15 +8,18 @@ pub mod cpu_map;
 mod explanation;
 mod findings;
 mod perfetto;
+pub mod report;
 #[cfg(test)]
 mod samples;
 mod stalls;
 mod status;
 mod table;
+mod zone;
 
-pub use self::explanation::explanation_text;
+pub use self::explanation::{Detail, explanation_text};
 pub use self::findings::{blindness, cpus};
 pub use self::perfetto::perfetto_trace;
 pub use self::stalls::{brief_stall, stalls_text};
 pub use self::status::status_text;
 pub use self::table::table;
+pub use self::zone::Zone;

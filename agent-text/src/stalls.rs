@@ -8,9 +8,9 @@ use agent_engine::stalls::{
 };
 use agent_engine::time::{Duration, after, between, format_duration};
 
-use crate::account;
 use crate::findings::{blindness, field, first_few};
 use crate::table::table;
+use crate::{Zone, account};
 
 const STALLS_SHOWN: usize = 30;
 const NAMES_SHOWN: usize = 8;
@@ -21,16 +21,16 @@ const COLUMNS: u32 = 60;
 /// The timeline's bars. Each is for stalls ten times as long as the one before, from the threshold up.
 const BARS: [char; 4] = ['▂', '▄', '▆', '█'];
 
-pub fn stalls_text(explanation: &Explanation) -> String {
+pub fn stalls_text(explanation: &Explanation, zone: &Zone) -> String {
     let report = &explanation.stalls;
     let mut lines: Vec<String> = blindness(&explanation.blind).collect();
     lines.extend(explanation.journal_error.iter().map(|error| format!("The journal cannot be read: {error}")));
     let headline = match &explanation.acquittal {
-        Some(cleared) => acquittal(cleared),
+        Some(cleared) => acquittal(cleared, zone),
         None if report.stalled.count == 0 && !report.watched.is_empty() => {
-            format!("{}\nThat does not clear the CPUs; see `pinwarden explain`.", total(report))
+            format!("{}\nThat does not clear the CPUs; see `pinwarden explain`.", total(report, zone))
         }
-        None => total(report),
+        None => total(report, zone),
     };
     lines.push(format!("{}/{}: {headline}", explanation.namespace, explanation.pod));
     lines.extend(not_timed(explanation));
@@ -46,7 +46,7 @@ pub fn stalls_text(explanation: &Explanation) -> String {
     let header = ["AT", "LENGTH", "CPU", "CONTAINER", "CULPRIT"].map(String::from);
     let rows = report.stalls.iter().take(STALLS_SHOWN).map(|ContainerStall { container, stall, .. }| {
         let cpu = stall.cpu.map_or("-".into(), |cpu| cpu.to_string());
-        [format!("{:.6}", stall.at), length(stall), cpu, container.to_string(), stall.culprit.to_string()]
+        [format!("{:.6}", zone.at(stall.at)), length(stall), cpu, container.to_string(), stall.culprit.to_string()]
     });
     section("Stalls, worst first", table([header].into_iter().chain(rows)), report.stalls.len(), STALLS_SHOWN);
     let header = ["LOST", "STALLS", "LONGEST", "CULPRIT"].map(String::from);
@@ -54,14 +54,14 @@ pub fn stalls_text(explanation: &Explanation) -> String {
         [format_duration(tally.time), tally.count.to_string(), format_duration(tally.longest), culprit.to_string()]
     });
     section("By culprit", table([header].into_iter().chain(rows)), report.culprits.len(), NAMES_SHOWN);
-    let described = account::summary(report, NAMES_SHOWN);
+    let described = account::summary(report, NAMES_SHOWN, zone);
     section(
         "Account",
         described.iter().map(|line| line.strip_prefix("  ").unwrap_or(line).to_owned()).collect(),
         described.len().min(1),
         1,
     );
-    section("Timeline", timeline(report), report.stalls.len().min(1), 1);
+    section("Timeline", timeline(report, zone), report.stalls.len().min(1), 1);
     section(
         "Sent to its CPUs",
         report.senders.iter().take(NAMES_SHOWN).map(sent).collect(),
@@ -76,20 +76,20 @@ pub fn stalls_text(explanation: &Explanation) -> String {
 }
 
 /// A pod's stalls in a few lines, for `explain`. When asked about a moment, it lists the nearest stalls first.
-pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
+pub(crate) fn summary(explanation: &Explanation, zone: &Zone) -> Vec<String> {
     let report = &explanation.stalls;
     let mut lines = Vec::new();
     if explanation.acquittal.is_none() {
-        lines.push(field("stalls", total(report)));
+        lines.push(field("stalls", total(report, zone)));
     }
-    lines.extend(account::summary(report, SUMMARY_SHOWN));
+    lines.extend(account::summary(report, SUMMARY_SHOWN, zone));
     let mut stalls: Vec<&Stall> = report.stalls.iter().map(|one| &one.stall).collect();
     if let Some(moment) = explanation.around {
         stalls.sort_by_key(|stall| between(moment, stall.at).max(between(stall.end(), moment)));
     }
     let described = stalls.into_iter().map(|stall| {
         let cpu = stall.cpu.map(|cpu| format!(" on CPU {cpu}")).unwrap_or_default();
-        format!("{:.3}, {}{cpu}: {}", stall.at, length(stall), stall.culprit)
+        format!("{:.3}, {}{cpu}: {}", zone.at(stall.at), length(stall), stall.culprit)
     });
     lines.extend(first_few(if explanation.around.is_some() { "nearest" } else { "worst" }, described, SUMMARY_SHOWN));
     lines.extend(first_few("sent", report.senders.iter().map(sent), SUMMARY_SHOWN));
@@ -106,12 +106,12 @@ pub(crate) fn summary(explanation: &Explanation) -> Vec<String> {
     lines
 }
 
-/// An acquittal as text, such as `no stall over 20 µs from … to …; not seen: interrupts, firmware`.
-pub(crate) fn acquittal(cleared: &Acquittal) -> String {
+/// An acquittal as text, such as `no stall over 20 µs from … to …; not seen: time in firmware`.
+pub(crate) fn acquittal(cleared: &Acquittal, zone: &Zone) -> String {
     format!(
         "no stall over {} {}{}",
         format_duration(cleared.threshold),
-        periods(&cleared.watched),
+        periods(&cleared.watched, zone),
         not_seen(&cleared.not_seen)
     )
 }
@@ -124,8 +124,8 @@ pub fn brief_stall(stall: &Stall) -> String {
 }
 
 /// One line with the number of stalls, the time watched and the time lost.
-fn total(report: &StallReport) -> String {
-    let Period { from, to } = report.period;
+fn total(report: &StallReport, zone: &Zone) -> String {
+    let [from, to] = [report.period.from, report.period.to].map(|time| zone.at(time));
     let count = match report.stalled.count {
         0 if report.watched.is_empty() => return format!("not watched for stalls from {from:.0} to {to:.0}"),
         0 => "no stall".to_owned(),
@@ -135,9 +135,9 @@ fn total(report: &StallReport) -> String {
     let shorter = (!report.shorter.is_zero())
         .then(|| format!(", {} of it in shorter stretches", format_duration(report.shorter)));
     let watched =
-        if report.watched.is_empty() { format!("from {from:.0} to {to:.0}") } else { periods(&report.watched) };
+        if report.watched.is_empty() { format!("from {from:.0} to {to:.0}") } else { periods(&report.watched, zone) };
     format!(
-        "{count} over {} {watched}; {} lost{}{}",
+        "{count} over {} {watched}; {} lost while it was runnable{}{}",
         format_duration(if report.stalled.count == 0 { report.threshold } else { report.lowest_threshold }),
         format_duration(report.lost()),
         shorter.unwrap_or_default(),
@@ -146,12 +146,12 @@ fn total(report: &StallReport) -> String {
 }
 
 /// The latest watched periods as text, with a count of the earlier ones.
-fn periods(watched: &[Period]) -> String {
+fn periods(watched: &[Period], zone: &Zone) -> String {
     let (earlier, latest) = watched.split_at(watched.len().saturating_sub(PERIODS_SHOWN));
     // In whole seconds, rounded inward so that no more is claimed than was watched.
     let described = |&Period { from, to }: &Period| match after(from, Duration::from_nanos(999_999_999)) {
-        start if start.as_second() < to.as_second() => format!("from {start:.0} to {to:.0}"),
-        _ => format!("from {from:.3} to {to:.3}"),
+        start if start.as_second() < to.as_second() => format!("from {:.0} to {:.0}", zone.at(start), zone.at(to)),
+        _ => format!("from {:.3} to {:.3}", zone.at(from), zone.at(to)),
     };
     let latest: Vec<_> = latest.iter().map(described).collect();
     let earlier = (!earlier.is_empty()).then(|| format!(" and in {} earlier periods", earlier.len()));
@@ -165,7 +165,7 @@ fn not_seen(unseen: &BTreeSet<NotSeen>) -> String {
 }
 
 /// The sentence on why a pod's interrupts are not timed, if timing was refused.
-fn not_timed(explanation: &Explanation) -> Option<String> {
+pub(crate) fn not_timed(explanation: &Explanation) -> Option<String> {
     let why = explanation.containers.iter().find_map(|one| one.stalls.as_ref()?.not_timed_because.as_ref())?;
     Some(format!("Its interrupts are not timed: {why}."))
 }
@@ -179,11 +179,11 @@ fn sent(sent: &Sent) -> String {
     let what = match sent.kind {
         SentKind::Ipi => "IPI",
         SentKind::Work => "work",
-        SentKind::Other => return format!("{} × IPIs or work from others", sent.count),
+        SentKind::Other => return format!("IPIs or work from others: {} times", sent.count),
     };
     let function = sent.function.as_ref().map(|function| format!(" {function}")).unwrap_or_default();
     let sender = sent.sender.as_ref().map_or("a timer or an interrupt".into(), ToString::to_string);
-    format!("{} × {what}{function}, from {sender}", sent.count)
+    format!("{what}{function}, from {sender}: {} times", sent.count)
 }
 
 /// A line for each interrupt source, most frequent first.
@@ -191,15 +191,18 @@ fn interrupts(report: &StallReport) -> Vec<String> {
     let mut counts: Vec<_> = report.interrupts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let described = counts.into_iter().map(|(name, count)| match name.raw() {
-        "TLB" => format!("{count} × TLB shootdown"),
-        "CAL" | "IPI1" => format!("{count} × function call IPI"),
-        _ => format!("{count} × {name}"),
+        "TLB" => format!("TLB shootdown: {count} times"),
+        "CAL" | "IPI1" => format!("function call IPI: {count} times"),
+        _ => match name.to_string().split_once(' ') {
+            Some((line, device)) if line.parse::<u32>().is_ok() => format!("{device} (IRQ {line}): {count} times"),
+            _ => format!("{name}: {count} times"),
+        },
     });
     described.collect()
 }
 
 /// Draws the stalls over time, with a row for each CPU, from the first watch or stall in the period.
-fn timeline(report: &StallReport) -> Vec<String> {
+fn timeline(report: &StallReport, zone: &Zone) -> Vec<String> {
     let starts = report.watched.iter().map(|part| part.from).chain(report.stalls.iter().map(|one| one.stall.at));
     let whole = Period { from: starts.min().unwrap_or(report.period.from).max(report.period.from), ..report.period };
     let step = whole.length() / COLUMNS;
@@ -215,7 +218,10 @@ fn timeline(report: &StallReport) -> Vec<String> {
     let rows = report.cpus.iter().map(|cpu| {
         [format!("CPU {cpu}"), format!("|{}|", (0..COLUMNS).map(|column| cell(cpu, column)).collect::<String>())]
     });
-    let axis = [String::new(), format!("{:<31}{:>31}", format!("{:.0}", whole.from), format!("{:.0}", whole.to))];
+    let axis = [
+        String::new(),
+        format!("{:<31}{:>31}", format!("{:.0}", zone.at(whole.from)), format!("{:.0}", zone.at(whole.to))),
+    ];
     let key: Vec<_> =
         (0..).zip(BARS).map(|(power, bar)| format!("{bar} {}", format_duration(scale(report, power)))).collect();
     table(rows.chain([axis, [String::new(), format!("over {}; · none; blank: not watched", key.join(", "))]]))

@@ -31,7 +31,7 @@ pub fn status_text(status: &Status) -> String {
         lines.push(String::new());
         lines.extend(table([header].into_iter().chain(rows)));
     }
-    lines.extend(stories(&status.findings, &status.incidents_opened, status.at));
+    lines.extend(stories(&status.findings, &status.incidents_opened, status.at, &crate::Zone::UTC));
 
     // One cause, such as missing privileges, can take down several sources. It is shown once.
     let is_shown = |reason: &Text| {
@@ -101,7 +101,7 @@ mod tests {
         status.findings = vec![finding("noise", "du-7", None), finding("escape", "du-7", Some(1))];
         status.findings.extend((0..40).map(|pod| finding("cpuset_drift", &format!("du-{pod}"), Some(1))));
         let expected = r#"
-Incident since 2026-01-05T03:02:11Z (6 min 4 s)
+Incident since 2026-01-05T03:02:11Z, 6 min 4 s so far
   cause          tuned\u{1b}[2J (pid 812, /system.slice/tuned.service) wrote "0-7"
   cpuset_drift   ran/du-0/l1: evidence of cpuset_drift
                  ran/du-1/l1: evidence of cpuset_drift

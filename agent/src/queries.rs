@@ -9,8 +9,12 @@ use agent_engine::alloc::parse_version;
 use agent_engine::alloc::plan::{self, PlanError, Question, Target};
 use agent_engine::explain::Explanation;
 use agent_engine::ids::{ContainerName, Namespace, PodName, PodRef};
+use agent_engine::labels::LabelSelector;
 use agent_engine::quantity::Quantity;
-use cli_common::moment::{self, Moment, parse_moment};
+use agent_engine::report::Scope;
+use agent_text::report::Fleet;
+use agent_text::{Detail, Zone};
+use cli_common::moment::{Asked, parse_zone};
 
 use agent_engine::text::escape_json;
 use agent_engine::view::Source;
@@ -48,6 +52,10 @@ struct Parameters {
     since: Option<String>,
     until: Option<String>,
     at: Option<String>,
+    zone: Option<String>,
+    selector: Option<LabelSelector>,
+    #[serde(default)]
+    verbose: bool,
 }
 
 struct Request {
@@ -71,7 +79,7 @@ pub fn routes(latest: &Latest, flags: &NodeFlags, state_dir: PathBuf, unwritten:
     const ROUTES: [(&str, MethodFilter, Handler); 9] = [
         ("/v1/status", MethodFilter::GET, |request| to_json(&request.published.dated_status())),
         ("/v1/snapshot", MethodFilter::GET, |request| to_json(&request.published.snapshot())),
-        ("/v1/explain", MethodFilter::GET, |request| json_with_text(&request.explain()?, agent_text::explanation_text)),
+        ("/v1/explain", MethodFilter::GET, Request::story),
         ("/v1/stall-report", MethodFilter::GET, Request::stalls),
         ("/v1/stall-trace", MethodFilter::GET, |request| Ok(agent_text::perfetto_trace(&request.explain()?))),
         ("/v1/report", MethodFilter::GET, Request::report),
@@ -137,33 +145,35 @@ impl Request {
         named.map(|(namespace, name)| PodRef { namespace, name }).context("give namespace and pod")
     }
 
-    /// Parses the `since`, `until` and `at` parameters, in that order.
-    fn moments(&self) -> Result<(Moment, Option<Moment>, Option<Moment>)> {
-        let read =
-            |text: &Option<String>| text.as_deref().map(parse_moment).transpose().map_err(|problem| anyhow!(problem));
-        Ok((
-            read(&self.parameters.since)?.context("give since")?,
-            read(&self.parameters.until)?,
-            read(&self.parameters.at)?,
-        ))
+    fn zone(&self) -> Result<Zone> {
+        self.parameters.zone.as_deref().map_or(Ok(Zone::UTC), parse_zone).map_err(|problem| anyhow!(problem))
+    }
+
+    fn asked(&self) -> Result<Asked> {
+        let Parameters { since, until, at, .. } = &self.parameters;
+        Asked::read(since.as_deref().context("give since")?, until.as_deref(), at.as_deref(), &self.zone()?)
     }
 
     fn explain(&self) -> Result<Explanation> {
-        let (since, until, at) = self.moments()?;
-        let agent = AgentState::of(&self.published, &self.node.unwritten);
-        pod::explain(&self.node.state_dir, Ok(agent), self.pod()?, |present| moment::when_at(at, since, until, present))
+        let (agent, asked) = (AgentState::of(&self.published, &self.node.unwritten), self.asked()?);
+        pod::explain(&self.node.state_dir, Ok(agent), self.pod()?, |present| asked.when(present))
+    }
+
+    fn story(&self) -> Result<String> {
+        let (detail, zone) = (if self.parameters.verbose { Detail::Verbose } else { Detail::OneScreen }, self.zone()?);
+        json_with_text(&self.explain()?, |explanation| agent_text::explanation_text(explanation, detail, &zone))
     }
 
     fn stalls(&self) -> Result<String> {
-        let explanation = self.explain()?;
-        json_with_text(&pod::Stalls::from(&explanation), |_| agent_text::stalls_text(&explanation))
+        let (explanation, zone) = (self.explain()?, self.zone()?);
+        json_with_text(&pod::Stalls::from(&explanation), |_| agent_text::stalls_text(&explanation, &zone))
     }
 
     fn report(&self) -> Result<String> {
-        let (since, until, _) = self.moments()?;
-        let mut answer = report::NodeReport::read(&self.node.state_dir, self.node.unwritten.records(), since, until)?;
-        self.parameters.namespace.iter().for_each(|namespace| answer.keep_only(namespace));
-        json_with_text(&answer, report::as_text)
+        let (Node { state_dir, unwritten, .. }, zone) = (&*self.node, self.zone()?);
+        let scope = Scope { namespace: self.parameters.namespace.clone(), selector: self.parameters.selector.clone() };
+        let nodes = [report::read(state_dir, Some(&self.published.status), unwritten.records(), self.asked()?, scope)?];
+        json_with_text(&nodes[0], |_| Fleet::new(&nodes, &[], &zone).text())
     }
 
     /// Answers whether a container's resize would succeed.

@@ -5,9 +5,11 @@
 
 pub mod commands;
 pub mod exit;
+pub mod explain;
 pub mod input;
 pub mod moment;
 pub mod network_error;
 pub mod new_size;
 pub mod output;
+pub mod report;
 pub mod scenario_files;

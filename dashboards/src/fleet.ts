@@ -10,6 +10,9 @@ const nodes = 'node=~"$nodes"';
 const containers = (verdict: string) =>
   `sum(pinwarden_container_verdict{${nodes}, verdict="${verdict}"}) or sum(pinwarden_blind{${nodes}}) * 0`;
 
+const verdictTime = (verdicts: string) =>
+  `sum by (namespace) (sum_over_time(pinwarden_container_verdict{${nodes}, verdict=~"${verdicts}"}[$__range]))`;
+
 const owner = 'node, namespace, pod, container';
 const promisedTime = (filter: string) => rate('promised_cpu_seconds_total', nodes + filter, owner);
 
@@ -41,6 +44,15 @@ export const fleet = dashboard(
         `max by (node, namespace, pod, container, kind) (pinwarden_incident_active{${nodes}})`,
       ),
       table(['Nodes', "The worst verdict on each, worst first."], `sort_desc(${nodeStates(nodes)})`, ['state', NODE_STATES]),
+    ],
+    [
+      6,
+      stat(
+        ['Time held, by namespace', "The share of the watched time in the dashboard's range, as `report` gives it."],
+        `${verdictTime('held')} / (${verdictTime('held|settling|broken')} > 0)`,
+        { unit: 'percentunit', decimals: 3 },
+        '{{namespace}}',
+      ),
     ],
     [
       8,

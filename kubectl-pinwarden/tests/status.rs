@@ -43,7 +43,7 @@ fn a_node_that_is_silent_or_has_no_agent_is_unknown_by_name() {
 fn an_older_agent_gives_its_verdicts_and_names_stay_text() {
     let cluster = Cluster::start(vec![Agent::Older(OLDER.into()), answering("broken")]);
     let text = String::from_utf8(cluster.run("status").stdout).unwrap();
-    let row = text.lines().find(|line| line.starts_with("n0") && line.contains("ran/du-0/l1")).unwrap_or_default();
+    let row = text.lines().find(|line| line.starts_with("  n0") && line.contains("ran/du-0/l1")).unwrap_or_default();
     assert!(["broken", "2-3", "0-7", "cpuset_drift"].iter().all(|word| row.contains(word)), "{text}");
     assert!(text.contains("only its metrics") && text.contains(r"du-0\u{1b}[2J") && !text.contains('\x1b'), "{text}");
     assert_eq!(cluster.run("status -n other").status.code(), Some(0));
@@ -67,4 +67,19 @@ fn commands_flags_and_nodes_are_completed() {
     ] {
         assert_eq!(String::from_utf8(cluster.run(&format!("__complete -- {typed}")).stdout).unwrap(), expected);
     }
+}
+
+#[test]
+fn what_needs_a_person_comes_first_and_a_healthy_fleet_is_two_lines() {
+    let text = |agents| String::from_utf8(Cluster::start(agents).run("status").stdout).unwrap();
+    assert_eq!(text(vec![answering("held"); 50]), "Nodes: 50. Promises: 50 held.\nNothing needs a person.\n");
+
+    let stalled =
+        |pod, at| serde_json::json!({"pod": pod, "verdict": "held", "stalls": {"last": {"at": at, "seconds": 0.2}}});
+    let no_room = serde_json::json!({"kind": "no_room", "severity": "advisory", "pod": "big", "cpus": "", "since": "2026-01-05T03:00:00Z", "message": "", "next_step": ""});
+    let containers = [stalled("recent", "2026-01-05T02:30:00Z"), stalled("old", "2026-01-05T01:30:00Z")];
+    let status = serde_json::json!({"at": "2026-01-05T03:00:00Z", "containers": containers, "findings": [no_room]});
+    let text = text(vec![Agent::Absent, Agent::Answering(status.to_string(), Duration::ZERO), answering("broken")]);
+    let places = ["cpuset_drift", "big", "recent", "it has no agent"].map(|word| text.find(word).unwrap());
+    assert!(places.is_sorted() && !text.contains("old"), "{text}");
 }

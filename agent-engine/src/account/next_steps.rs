@@ -43,7 +43,7 @@ fn for_class(class: CulpritClass) -> &'static str {
         CulpritClass::Container | CulpritClass::Sandbox => {
             "Put that container back on its own CPUs; `pinwarden status` has the finding."
         }
-        CulpritClass::Host => "Keep it on the reserved CPUs with AllowedCPUs, or use --shield host.",
+        CulpritClass::Host => "Keep that process off these CPUs with AllowedCPUs, or use --shield host.",
         CulpritClass::Kernel => "Stop whoever queues that work, or use --shield workqueues if it is unbound.",
         CulpritClass::Interrupt | CulpritClass::Softirq => {
             "Move the interrupt with its smp_affinity, or use --shield irqs; `pinwarden stalls --trace 30s` times it."

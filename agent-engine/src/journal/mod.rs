@@ -22,7 +22,7 @@ pub use self::history::{History, Memory};
 pub use self::line::Line;
 use self::record::{Alive, Promise, Span, SpanId, is_same_finding, retime_incident, update_figures};
 pub use self::record::{Purpose, Record, Seconds, UNNAMED, Write, WriteResult};
-pub use self::report::{PromiseReport, Report};
+pub use self::report::{NOT_COVERED, PromiseReport, Report, Stretch};
 
 use crate::ids::{ContainerKey, NodeName};
 use crate::model::{Authority, Source, SourceState};
@@ -238,6 +238,7 @@ impl Recorder {
                 baseline: container.baseline.clone(),
                 from: promised,
                 to: None,
+                labels: container.pod.as_deref().and_then(crate::labels::to_record),
             },
             container_id: container.id.clone(),
             verdict: container.verdict,

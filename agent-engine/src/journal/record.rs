@@ -6,6 +6,7 @@ use strum::{Display, EnumIter, IntoEnumIterator, IntoStaticStr};
 use super::clock::ClockStep;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, NodeName};
+use crate::labels::Labels;
 use crate::model::Subject;
 use crate::sealed::{self, SealError};
 use crate::status::{Finding, Incident, IncidentId, Verdict};
@@ -112,6 +113,9 @@ pub struct Promise {
     pub baseline: CpuSet,
     pub from: Timestamp,
     pub to: Option<Timestamp>,
+    /// The pod's labels, for a report by selector. `None` if they were not known, or too large.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
 }
 
 /// A heartbeat: the agent was judging at `at`. It lists spans by ID, so a lost change of verdict never reads as `held`.
@@ -222,11 +226,11 @@ pub struct Seconds {
 }
 
 impl Seconds {
-    pub(super) fn of(mut self, verdict: Verdict) -> Duration {
+    pub(crate) fn of(mut self, verdict: Verdict) -> Duration {
         *self.slot(verdict)
     }
 
-    pub(super) fn add(&mut self, verdict: Verdict, time: Duration) {
+    pub(crate) fn add(&mut self, verdict: Verdict, time: Duration) {
         let slot = self.slot(verdict);
         *slot = slot.saturating_add(time);
     }

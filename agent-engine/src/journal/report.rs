@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
 use super::record::Span;
 use super::{History, Seconds, Write};
 use crate::cpuset::CpuSet;
+use crate::labels::Labels;
 use crate::model::Subject;
 use crate::status::{Incident, Verdict};
 use crate::text::Text;
@@ -16,14 +17,15 @@ use crate::time::{Duration, Timestamp, between, seconds};
 /// A record this recent comes from a running agent, whose next one is on its way.
 const FRESH: Duration = Duration::from_secs(3);
 
-const NOT_COVERED: [&str; 4] = [
+/// What `held` says nothing about.
+pub const NOT_COVERED: [&str; 4] = [
     "Host processes, kernel threads and interrupts may use a held CPU; that is noise, and breaks a promise only past a budget.",
     "Others may share the core's other thread, the caches and the memory bus.",
     "Time taken by firmware or a hypervisor, and changes of CPU frequency, are not seen.",
     "A container that is not running has no verdict, and that time is in no column.",
 ];
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub from: Timestamp,
     pub to: Timestamp,
@@ -34,13 +36,15 @@ pub struct Report {
     pub exemptions: Vec<Exemption>,
     pub writes: Vec<Write>,
     /// What `held` says nothing about.
+    #[serde(skip_deserializing, default = "not_covered")]
     pub not_covered: [&'static str; 4],
     pub damaged_records: usize,
     /// Records that a newer pinwarden wrote, and that this one skipped.
+    #[serde(default)]
     pub newer_records: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PromiseReport {
     #[serde(flatten)]
     pub subject: Subject,
@@ -49,11 +53,28 @@ pub struct PromiseReport {
     pub to: Option<Timestamp>,
     /// The time under each verdict, within the report's period.
     pub seconds: Seconds,
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unknown_because: BTreeSet<Text>,
+    /// Its verdicts within the period, oldest first. The container was not running in a gap.
+    #[serde(default)]
+    pub timeline: Vec<Stretch>,
+    #[serde(skip)]
+    pub labels: Option<Labels>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// A time in which a promise had one verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stretch {
+    pub from: Timestamp,
+    pub to: Timestamp,
+    pub verdict: Verdict,
+}
+
+fn not_covered() -> [&'static str; 4] {
+    NOT_COVERED
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Exemption {
     #[serde(flatten)]
     pub subject: Subject,
@@ -122,12 +143,16 @@ impl History {
             let promise = &last.promise;
             let to = promise.to.or((!open.contains(&last.id)).then_some(last.until));
             let (seconds, unknown_because) = account(spans, promise.from, to.unwrap_or(period.to), period);
+            let timeline = timeline(spans, promise.from, to.unwrap_or(period.to), period);
+            let labels = spans.iter().rev().find_map(|span| span.promise.labels.clone());
             match rows.last_mut() {
                 // A container that restarts keeps its promise.
                 Some(row) if row.subject == promise.subject && row.cpus == promise.cpus => {
                     row.to = to;
                     Verdict::iter().for_each(|verdict| row.seconds.add(verdict, seconds.of(verdict)));
                     row.unknown_because.extend(unknown_because);
+                    row.timeline.extend(timeline);
+                    row.labels = labels.or(row.labels.take());
                 }
                 _ => rows.push(PromiseReport {
                     subject: promise.subject.clone(),
@@ -136,6 +161,8 @@ impl History {
                     to,
                     seconds,
                     unknown_because,
+                    timeline,
+                    labels,
                 }),
             }
         }
@@ -181,4 +208,20 @@ fn account(spans: &[&Span], from: Timestamp, to: Timestamp, period: Period) -> (
         reasons.insert("the agent was not running, or its records are gone".into());
     }
     (seconds, reasons)
+}
+
+/// One promise's verdicts within `period`. Time that no span covers is unknown.
+fn timeline(spans: &[&Span], from: Timestamp, to: Timestamp, period: Period) -> Vec<Stretch> {
+    let (mut stretches, mut reached) = (Vec::<Stretch>::new(), from.max(period.from));
+    let ends = spans.iter().flat_map(|span| [(span.from, Verdict::Unknown), (span.until, span.verdict)]);
+    for (end, verdict) in ends.chain([(to, Verdict::Unknown)]) {
+        let end = end.min(period.to);
+        match stretches.last_mut() {
+            _ if end <= reached => continue,
+            Some(last) if last.verdict == verdict => last.to = end,
+            _ => stretches.push(Stretch { from: reached, to: end, verdict }),
+        }
+        reached = end;
+    }
+    stretches
 }

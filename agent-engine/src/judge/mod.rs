@@ -27,6 +27,7 @@ use self::context::{Owner, RuleContext, Standing};
 use self::evidence::RuleOutput;
 pub use self::exemptions::{Exemptions, Selector};
 use self::findings::OpenFindings;
+pub use self::findings::next_steps::usual_step;
 use self::rules::advisories::Advisories;
 use self::rules::locality::Locality;
 use self::rules::noise::NoiseAccounts;
@@ -134,6 +135,7 @@ impl Judge {
                 resizes: self.timelines.resizes(&owner.key),
                 stalls,
                 started: started(&context, owner),
+                pod: view.pods.get(&owner.key.pod).cloned(),
             }
         };
         let mut containers: Vec<_> = context.owners.iter().zip(stalls).map(status_of).collect();

@@ -32,6 +32,9 @@ impl Cause {
 
 impl fmt::Display for Cause {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.pid == Pid::default() && self.cgroup.raw().is_empty() {
+            return self.comm.fmt(out);
+        }
         write!(out, "{} (pid {}, {})", self.comm, self.pid, self.cgroup)
     }
 }

@@ -191,7 +191,7 @@ impl Culprit {
         Self { mechanism: Some(mechanism), ..Self::of_class(class) }
     }
 
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
+    pub fn is_same(&self, other: &Self) -> bool {
         (self.class, self.mechanism, &self.name, &self.function)
             == (other.class, other.mechanism, &other.name, &other.function)
             && self.task.is_same(&other.task)

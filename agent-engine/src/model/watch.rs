@@ -37,7 +37,7 @@ impl Watch {
 #[serde(rename_all = "snake_case")]
 pub enum NotSeen {
     /// How long interrupts took.
-    #[strum(to_string = "interrupts")]
+    #[strum(to_string = "how long interrupts took")]
     Interrupts,
     #[strum(to_string = "the number of interrupts")]
     InterruptCounts,
@@ -66,7 +66,7 @@ pub enum NotSeen {
     #[strum(to_string = "freezes of under 2 s")]
     ShortFreezes,
     /// How long SMIs and NMIs take. No probe can time these.
-    #[strum(to_string = "firmware")]
+    #[strum(to_string = "time in firmware")]
     Firmware,
     #[serde(other)]
     #[strum(to_string = "something that only a newer pinwarden knows")]

@@ -128,9 +128,13 @@ pub struct Acquittal {
 
 impl StallReport {
     pub fn new(records: &WatchRecords, period: Period, wanted: impl Fn(&WatchRecord) -> bool) -> Self {
-        let mut report = Self { period, skipped_records: records.skipped, ..Self::default() };
+        Self { skipped_records: records.skipped, ..Self::of(records.iter().filter(|record| wanted(record)), period) }
+    }
+
+    pub(crate) fn of<'a>(records: impl Iterator<Item = &'a WatchRecord>, period: Period) -> Self {
+        let mut report = Self { period, ..Self::default() };
         let mut sums = Sums::default();
-        for record in records.iter().filter(|record| wanted(record)) {
+        for record in records {
             let (watch, container) = (&record.watch, &record.subject.container);
             for stall in watch.seen.stalls.iter().filter(|stall| period.touches(stall.at, stall.end())) {
                 report.stalls.push(ContainerStall { container: container.clone(), stall: stall.clone() });

@@ -57,6 +57,24 @@ pub struct Incident {
     pub findings: Vec<Finding>,
 }
 
+impl Incident {
+    /// How long it lasted or, while it is open, has lasted by `now`.
+    pub fn length(&self, now: Timestamp) -> Duration {
+        crate::time::between(self.opened, self.closed.unwrap_or(now))
+    }
+
+    /// The finding from which the others follow.
+    pub fn root(&self) -> Option<&Finding> {
+        self.findings.iter().min_by_key(|finding| finding.kind)
+    }
+
+    /// The process to blame, if any finding names one.
+    pub fn cause(&self) -> Option<&Cause> {
+        let blaming = self.findings.iter().filter(|finding| finding.cause.is_some());
+        blaming.min_by_key(|finding| finding.kind)?.cause.as_ref()
+    }
+}
+
 /// Something that happened in one judgement, for counters, the journal and Events.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {

@@ -93,6 +93,7 @@ impl Status {
             stalls
                 .worst
                 .iter_mut()
+                .chain(&mut stalls.last)
                 .chain(&mut stalls.ongoing)
                 .for_each(|stall| stall.retime(&|time| shift.apply(time)));
         }
@@ -169,6 +170,9 @@ pub struct ContainerStatus {
     /// When the container started, for the journal.
     #[serde(skip)]
     pub started: Option<Started>,
+    /// Its pod, whose labels the journal keeps.
+    #[serde(skip)]
+    pub pod: Option<std::sync::Arc<crate::pod::Pod>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

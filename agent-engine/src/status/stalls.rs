@@ -27,6 +27,9 @@ pub struct StallStatus {
     pub shorter: Duration,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worst: Option<Stall>,
+    /// The stall that ended last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last: Option<Stall>,
     /// The longest stall that has not ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ongoing: Option<Stall>,

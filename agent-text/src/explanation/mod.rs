@@ -1,252 +1,100 @@
-//! One pod's story on one screen, with the answer first.
+//! One pod's story: whether it was the CPUs, the cause and the next step, and then what fits one screen.
 
+mod answer;
+mod details;
+mod events;
 #[cfg(test)]
 mod tests;
 
-use agent_engine::explain::{Conclusion, Explanation};
-use agent_engine::journal::PromiseReport;
-use agent_engine::stalls::ContainerResize;
-use agent_engine::status::{
-    ContainerStatus, Effect, Finding, FindingKind, MigrationScope, NoiseKind, NoiseShare, Resize, Tally,
-};
-use agent_engine::time::{Duration, between, format_duration};
+use agent_engine::explain::Explanation;
+use agent_engine::status::{ContainerStatus, ResizeState};
+use agent_engine::time::format_duration;
 
-use crate::findings::{blindness, cpus, field, first_few, period, stories, story};
-use crate::{account, stalls};
+use self::answer::{gaps, watched};
+use self::events::Event;
+use crate::findings::{blindness, cpus};
+use crate::{Zone, account};
 
-const NOISE_SHOWN: usize = 4;
-const RESIZES_SHOWN: usize = 3;
-const INCIDENTS_SHOWN: usize = 3;
+const COLUMNS: usize = 80;
+/// A terminal's 24 rows, less the command and the next prompt.
+const ROWS: usize = 22;
+const LABEL_WIDTH: usize = 10;
+/// The most rows that one item takes, so that no long name can push the others off the screen.
+const ITEM_ROWS: usize = 3;
+const EVENTS_SHOWN: usize = 3;
+const CONTAINERS_SHOWN: usize = 3;
 
-pub fn explanation_text(explanation: &Explanation) -> String {
-    let mut lines: Vec<String> = blindness(&explanation.blind).collect();
-    lines.push(format!("{}/{}: {}", explanation.namespace, explanation.pod, headline(explanation)));
-    lines.extend(explanation.journal_error.iter().map(|error| format!("Earlier incidents are not known: {error}")));
-    if explanation.missing_records > 0 {
-        let count = explanation.missing_records;
-        lines.push(format!("Records missing from the journal, any of which could be an incident: {count}"));
-    }
-    let report = &explanation.stalls;
-    if explanation.is_past || explanation.around.is_some() || !report.cpus.is_empty() {
-        let mut looked_back = stalls::summary(explanation);
-        let is_shown = |one: &&ContainerResize| {
-            explanation.containers.iter().any(|running| {
-                running.resizes.iter().any(|shown| {
-                    shown.stages.len() == one.resize.stages.len()
-                        && (shown.from, shown.to) == (one.resize.from, one.resize.to)
-                })
-            })
-        };
-        let earlier: Vec<_> = report.resizes.iter().filter(|one| !is_shown(one)).collect();
-        looked_back.extend(earlier.iter().rev().take(RESIZES_SHOWN).rev().flat_map(|one| resize(&one.resize)));
-        lines.extend(
-            (!looked_back.is_empty()).then(|| format!("\nFrom {:.0} to {:.0}", report.period.from, report.period.to)),
-        );
-        lines.extend(looked_back);
-    }
-    lines.extend(explanation.containers.iter().flat_map(container));
-    // Noise is broken down above. Its advice would be a second next step, so it is given only where it is the point.
-    let is_aside = |finding: &Finding| {
-        finding.kind == FindingKind::Noise && finding.incident.is_none() && explanation.conclusion != Conclusion::Noisy
-    };
-    lines.extend(stories(
-        explanation.findings.iter().filter(|finding| !is_aside(finding)),
-        &explanation.incidents_opened,
-        explanation.at,
-    ));
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    OneScreen,
+    Verbose,
+}
 
-    for incident in explanation.past_incidents.iter().rev().take(INCIDENTS_SHOWN) {
-        lines.push(format!("\nEarlier incident {}", period(incident.opened, incident.closed, explanation.at)));
-        let mut findings: Vec<&Finding> = incident.findings.iter().collect();
-        findings.sort_by_key(|finding| finding.kind);
-        lines.extend(story(&findings));
+pub fn explanation_text(explanation: &Explanation, detail: Detail, zone: &Zone) -> String {
+    let events = events::ranked(explanation, zone);
+    let mut lines = answer::lines(explanation, &events, zone);
+    lines.push(String::new());
+    if detail == Detail::Verbose {
+        lines.extend(details::lines(explanation, zone).join("\n").trim_start().lines().map(String::from));
+        return lines.join("\n");
     }
-    if explanation.past_incidents.len() > INCIDENTS_SHOWN {
-        lines.push(format!("\n`pinwarden report` has all {} earlier incidents.", explanation.past_incidents.len()));
+    let mut last_label = "";
+    for (label, text) in items(explanation, &events, zone) {
+        let rows = wrap(&format!("{:LABEL_WIDTH$}", if label == last_label { "" } else { label }), &text, ITEM_ROWS);
+        if lines.len() + rows.len() < ROWS {
+            lines.extend(rows);
+            last_label = label;
+        }
     }
-    if !explanation.promises.is_empty() {
-        lines.push("\nOn record".into());
-        lines.extend(first_few("promises", explanation.promises.iter().rev().map(record), RESIZES_SHOWN));
-    }
+    lines.push(format!("{:LABEL_WIDTH$}--verbose has the rest", "more"));
     lines.join("\n")
 }
 
-fn headline(explanation: &Explanation) -> String {
-    let (is_past, report) = (explanation.is_past || explanation.containers.is_empty(), &explanation.stalls);
-    let held = if is_past { "held" } else { "holds" };
-    if let (Conclusion::Noisy | Conclusion::Hindered, Some(cause)) =
-        (explanation.conclusion, account::main_cause(report))
-    {
-        return format!("its CPU promise {held}, but {cause}.");
+/// The labelled items of the screen, most important first.
+fn items(explanation: &Explanation, events: &[Event], zone: &Zone) -> Vec<(&'static str, String)> {
+    let (report, mut items) = (&explanation.stalls, Vec::new());
+    items.extend(blindness(&explanation.blind).take(1).map(|line| ("blind", line)));
+    items.extend(events.first().into_iter().flat_map(|event| &event.evidence).map(|line| ("evidence", line.clone())));
+    let period = zone.period(report.period.from, report.period.to);
+    items.push(("period", format!("{period}; {}", watched(explanation))));
+    items.extend(explanation.containers.iter().take(CONTAINERS_SHOWN).map(|one| ("promise", promise(one))));
+    let resizes = explanation.containers.iter().filter_map(|container| container.resizes.last());
+    items.extend(resizes.filter(|resize| resize.state != ResizeState::Replaced).take(1).map(|resize| {
+        let reason = resize.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        ("resize", format!("from {} to {} CPUs, {}{reason}", resize.from, resize.to, resize.state))
+    }));
+    items.extend(events.iter().skip(1).take(EVENTS_SHOWN).map(|event| ("also", event.summary(explanation, zone))));
+    items.extend(
+        (events.len() > EVENTS_SHOWN + 1).then(|| ("also", format!("and {} more", events.len() - EVENTS_SHOWN - 1))),
+    );
+    items.extend(account::figures(report));
+    if report.stalled.count > 0 {
+        let [threshold, longest] = [report.lowest_threshold, report.stalled.longest].map(format_duration);
+        items.push(("stalls", format!("{} over {threshold}; the longest took {longest}", report.stalled.count)));
     }
-    match explanation.conclusion {
-        Conclusion::Unknown if explanation.is_past => "it is not known what happened then: its CPUs were not watched.",
-        Conclusion::Healed if is_past => "its CPU promise was broken in that time.",
-        Conclusion::Hindered if is_past => "its CPU promise held, but it was slowed in that time.",
-        Conclusion::Noisy if report.stalled.count > 0 => {
-            let longest = format_duration(report.stalled.longest);
-            return format!(
-                "its CPU promise {held}, but it was stalled, for {longest} at the longest; see `pinwarden stalls`."
-            );
-        }
-        Conclusion::Noisy if is_past => "its CPU promise held, but others used its CPUs enough to matter.",
-        Conclusion::NoRoom => "it cannot start, because this node has no exclusive CPUs for it.",
-        Conclusion::Broken => "its CPU promise is broken.",
-        Conclusion::Unknown => "it is not known whether its CPU promise holds.",
-        Conclusion::Settling => "its CPUs are changing hands, and the node still has time to follow.",
-        Conclusion::Exempt => "the operator has exempted it, so its CPUs are not judged.",
-        Conclusion::Healed => "its CPU promise holds now, but was broken earlier.",
-        Conclusion::Hindered => "its CPU promise holds, but it does not get all that it asked for; see the advisories.",
-        Conclusion::Noisy => "its CPU promise holds, but the host uses its CPUs enough to matter; see the noise.",
-        Conclusion::NoPromise => "no running container of it has exclusive CPUs, so there is no promise to break.",
-        Conclusion::Gone => "it is no longer on this node.",
-        Conclusion::Held => return all_clear(explanation),
-    }
-    .into()
+    let harmless = report.not_seen.iter().filter(|what| !what.bars_acquittal()).map(ToString::to_string);
+    let unseen: Vec<_> = gaps(explanation).into_iter().chain(harmless).collect();
+    items.extend((!unseen.is_empty()).then(|| ("not seen", unseen.join("; "))));
+    items
 }
 
-/// Clears the CPUs only for the time that was watched, and says what was not looked at.
-fn all_clear(explanation: &Explanation) -> String {
-    let Some(cleared) = &explanation.acquittal else {
-        if explanation.promises.iter().all(|promise| promise.seconds.held.is_zero()) && !explanation.is_past {
-            return "its CPU promise holds now. Nothing earlier is on record.".into();
-        }
-        let state = if explanation.is_past { "was not seen broken" } else { "holds" };
-        let report = &explanation.stalls;
-        let missing = report.not_seen.iter().filter(|what| what.bars_acquittal()).map(ToString::to_string);
-        let asked = if explanation.is_past { report.period.length() } else { report.watched_time() };
-        let uncounted = asked.saturating_sub(report.accounted_time());
-        let uncounted = (uncounted >= Duration::from_secs(1))
-            .then(|| format!("the kernel's count of waits, for {}", format_duration(uncounted)));
-        let unseen = explanation
-            .unseen
-            .iter()
-            .map(ToString::to_string)
-            .chain(missing)
-            .chain(uncounted)
-            .map(|what| format!("\nNot seen: {what}"));
-        return unseen
-            .fold(format!("its CPU promise {state}, but too much is missing to clear the CPUs."), |all, line| {
-                all + &line
-            });
-    };
-    let gaps = cleared.watched.array_windows().map(|[earlier, later]| between(earlier.to, later.from));
-    let unknown = explanation.promises.iter().map(|promise| promise.seconds.unknown);
-    let total = |spans: &mut dyn Iterator<Item = Duration>| spans.fold(Duration::ZERO, Duration::saturating_add);
-    // A period that ends now mostly begins before the pod did.
-    let asked = if explanation.is_past { explanation.stalls.period.length() } else { Duration::ZERO };
-    let unwatched = total(&mut { gaps })
-        .max(total(&mut { unknown }))
-        .max(asked.saturating_sub(explanation.stalls.accounted_time()));
-    let limit = (unwatched >= Duration::from_secs(1))
-        .then(|| format!("\nNothing is known of {} that went unwatched.", format_duration(unwatched)));
-    format!(
-        "it was not the CPUs, as far as they were watched: {}.{}\nIf it is slow, look at I/O, the network or the workload itself.",
-        stalls::acquittal(cleared),
-        limit.unwrap_or_default()
-    )
+fn promise(container: &ContainerStatus) -> String {
+    let ContainerStatus { subject, promise, effective, verdict, reason, .. } = container;
+    let differs = (effective != promise).then(|| format!("; it may run on {}", cpus(effective)));
+    let reason = reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+    format!("{} has CPUs {}: {verdict} now{reason}{}", subject.container, cpus(promise), differs.unwrap_or_default())
 }
 
-fn container(container: &ContainerStatus) -> Vec<String> {
-    let reason = container.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
-    let by = container.authority.map(|authority| format!(", by {authority}")).unwrap_or_default();
-    let mut promise = vec![format!("{}{by}", cpus(&container.promise))];
-    if !container.baseline.is_empty() && container.baseline != container.promise {
-        promise.push(format!("baseline {}", container.baseline));
+/// Wraps `text` to the screen after `label`, and cuts it to `rows`.
+fn wrap(label: &str, text: &str, rows: usize) -> Vec<String> {
+    let indent = " ".repeat(label.len());
+    let options = textwrap::Options::new(COLUMNS).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let mut lines = textwrap::wrap(text, options.initial_indent(label).subsequent_indent(&indent));
+    if lines.len() > rows {
+        lines.truncate(rows);
+        let last = lines[rows - 1].to_mut();
+        last.pop();
+        last.push('…');
     }
-    promise.extend(container.granted.map(|granted| format!("kubelet granted {granted}")));
-    let mut lines = vec![
-        format!("\nContainer {}: {}{reason}", container.subject.container, container.verdict),
-        field("promise", promise.join("; ")),
-        field("effective", cpus(&container.effective)),
-    ];
-    let effect = &container.effect;
-    lines.extend(first_few("effect", effects(effect).into_iter(), usize::MAX));
-    lines.extend(first_few("noise", effect.noise.iter().map(noise), NOISE_SHOWN));
-    lines.extend(container.resizes.iter().rev().take(RESIZES_SHOWN).rev().flat_map(resize));
-    lines
-}
-
-fn others(effect: &Effect) -> Tally {
-    let mut total = Tally::default();
-    effect.foreign.values().for_each(|&tally| total.add(tally));
-    total
-}
-
-fn effects(effect: &Effect) -> Vec<String> {
-    let mut lines = Vec::new();
-    if !effect.escaped.time.is_zero() {
-        let Tally { time, longest, .. } = effect.escaped;
-        lines.push(format!(
-            "it ran outside its promise for {} in all, {} at the longest",
-            format_duration(time),
-            format_duration(longest)
-        ));
-    }
-    let Tally { time, longest, .. } = others(effect);
-    if !time.is_zero() {
-        let classes = effect.foreign.iter().filter(|(_, tally)| !tally.time.is_zero());
-        let classes =
-            classes.map(|(class, tally)| format!("{class} {}", format_duration(tally.time))).collect::<Vec<_>>();
-        lines.push(format!(
-            "others took {} ({}); longest turn {}",
-            format_duration(time),
-            classes.join(", "),
-            format_duration(longest)
-        ));
-    }
-    for (scope, how) in [(MigrationScope::CrossNuma, "across NUMA nodes"), (MigrationScope::Outside, "off its CPUs")] {
-        let count = effect.migrations.get(&scope).filter(|&&count| count > 0);
-        lines.extend(count.map(|count| format!("migrations {how}: {count}")));
-    }
-    if lines.is_empty() {
-        lines.push("none seen".into());
-    }
-    lines
-}
-
-fn noise(share: &NoiseShare) -> String {
-    let Tally { time, count, longest } = share.tally;
-    let source = format!("{} {}", share.kind.to_string().replace('_', " "), share.name);
-    if time.is_zero() {
-        format!("{source}: {count} times")
-    } else if share.kind == NoiseKind::Interrupt {
-        // The kernel times interrupts only in total.
-        format!("{}: {}", share.name, format_duration(time))
-    } else {
-        format!("{source}: {}, longest {}", format_duration(time), format_duration(longest))
-    }
-}
-
-fn resize(resize: &Resize) -> Vec<String> {
-    let reason = resize.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-    let mut lines = vec![field("resize", format!("{} → {} CPUs, {}{reason}", resize.from, resize.to, resize.state))];
-    if let Some((first, later)) = resize.stages.split_first() {
-        let later =
-            later.iter().map(|next| format!(", {} +{}", next.stage, format_duration(between(first.at, next.at))));
-        lines.push(field("", format!("{} {:.0}{}", first.stage, first.at, later.collect::<Vec<_>>().concat())));
-    }
-    lines
-}
-
-fn record(promise: &PromiseReport) -> String {
-    let time = promise.seconds;
-    let parts = [
-        ("held", time.held),
-        ("settling", time.settling),
-        ("broken", time.broken),
-        ("unknown", time.unknown),
-        ("exempt", time.exempt),
-    ];
-    let parts = parts
-        .iter()
-        .filter(|(_, span)| !span.is_zero())
-        .map(|(verdict, span)| format!(", {verdict} {}", format_duration(*span)));
-    format!(
-        "{} on {} from {:.0}{}",
-        promise.subject.container,
-        cpus(&promise.cpus),
-        promise.from,
-        parts.collect::<Vec<_>>().concat()
-    )
+    lines.into_iter().map(String::from).collect()
 }

@@ -7,7 +7,7 @@ use agent_engine::journal::{UNNAMED, Write, WriteResult};
 use agent_engine::rate_limit::TokenBucket;
 use agent_engine::status::{Change, Finding, FindingKind, Incident, IncidentId, Severity};
 use agent_engine::text::Text;
-use agent_engine::time::{Duration, Timestamp, between, format_duration};
+use agent_engine::time::{Duration, Timestamp, format_duration};
 use agent_engine::view::Notice;
 
 use crate::clock;
@@ -89,7 +89,7 @@ impl Notes {
             }
             // A pod that got the opening Event always gets the closing one, whatever the rate limit.
             Change::IncidentClosed(incident) => {
-                let lasted = format_duration(between(incident.opened, incident.closed.unwrap_or(now)));
+                let lasted = format_duration(incident.length(now));
                 let opened = clock::to_wall().apply(incident.opened);
                 let message = format!("The incident that opened at {opened:.0} ended after {lasted}.");
                 let notified = self.notified.remove(&incident.id).unwrap_or_default();

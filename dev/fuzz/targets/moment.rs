@@ -1,16 +1,15 @@
-//! Any time or span on the command line is refused, or gives a period.
+//! Any time, span or link on the command line is refused, or read.
 #![no_main]
 
 use agent_engine::time::Timestamp;
+use jiff::tz::TimeZone;
 
-#[path = "../../../cli-common/src/moment.rs"]
-mod moment;
+#[path = "../../../cli-common/src/moment/parse.rs"]
+mod parse;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let (Ok(read), now) = (moment::parse_moment(text), Timestamp::now()) else { return };
-    for at in [None, Some(read)] {
-        if let Ok(when) = moment::when_at(at, read, None, now) {
-            assert!(when.period(now).from <= Timestamp::now());
-        }
+    let now = Timestamp::now();
+    if let Ok(written) = parse::read(text, &TimeZone::UTC, now) {
+        written.start.time(now);
     }
 });

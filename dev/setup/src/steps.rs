@@ -7,6 +7,7 @@ use crate::tools::Purpose;
 pub enum Plan {
     Setup(Purpose),
     Demo,
+    Sandbox,
     Soak,
     Lab,
     Test,
@@ -37,6 +38,7 @@ impl Plan {
             ["setup"] => Some(Self::Setup(Purpose::Test)),
             ["setup", purpose] => Purpose::named(purpose).map(Self::Setup),
             ["demo"] => Some(Self::Demo),
+            ["sandbox" | "picture"] => Some(Self::Sandbox),
             ["test"] => Some(Self::Test),
             ["soak", ..] => Some(Self::Soak),
             ["lab", _, ..] => Some(Self::Lab),
@@ -48,7 +50,7 @@ impl Plan {
     pub fn purpose(self) -> Purpose {
         match self {
             Self::Setup(purpose) => purpose,
-            Self::Demo | Self::Soak => Purpose::Demo,
+            Self::Demo | Self::Sandbox | Self::Soak => Purpose::Demo,
             Self::Lab | Self::Test => Purpose::Test,
         }
     }
@@ -72,6 +74,7 @@ impl Plan {
             Self::Setup(Purpose::Build) => &[Step::Toolchain],
             Self::Setup(_) => &[Step::Tools, Step::Guest],
             Self::Demo => &[Step::Tools, Step::AgentAndGuest, Step::Boot, Step::Demo],
+            Self::Sandbox => &[Step::Tools, Step::AgentAndGuest, Step::Boot],
             Self::Soak => &[Step::Tools, Step::AgentAndGuest, Step::Soak],
             Self::Lab => &[Step::Tools, Step::AgentAndGuest, Step::Scenarios],
             Self::Test => &[Step::Tools, Step::AgentAndGuest, Step::UnitTests, Step::Chart, Step::Scenarios],

@@ -16,7 +16,8 @@ const LLVM: u32 = 22;
 /// Each program, with the Debian package that has it.
 const LAB_PROGRAMS: &[(&str, &str)] =
     &[("qemu-system-x86_64", "qemu-system-x86"), ("mke2fs", "e2fsprogs"), ("openssl", "openssl")];
-const TEST_PROGRAMS: &[(&str, &str)] = &[("bpftool", "bpftool"), ("node", "nodejs"), ("npm", "npm")];
+const TEST_PROGRAMS: &[(&str, &str)] =
+    &[("bpftool", "bpftool"), ("node", "nodejs"), ("npm", "npm"), ("chromium", "chromium")];
 
 /// What the tools are installed for. Each purpose also needs the tools of the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

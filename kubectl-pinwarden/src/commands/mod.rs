@@ -6,6 +6,7 @@ mod of_nodes;
 mod of_pods;
 mod plan;
 mod replies;
+mod report;
 mod resize;
 mod scheduling;
 mod status;
@@ -20,11 +21,11 @@ use crate::cluster::{Cluster, ClusterFlags};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Show each node, and each promise that is not held; with --node, its CPU map
+    /// Show what needs a person; with --node, that node's CPU map
     ///
     /// Exits 1 for any violation, else 3 if a node or a promise is unknown or still settling, else 0.
     Status(status::Args),
-    /// Tell a pod's story: promise, cause, effect, stalls, resizes and next step
+    /// Say whether a pod's trouble was its CPUs, the cause, and what to do next
     Explain(of_pods::Explain),
     /// List the times that a pod's CPUs were taken from it, worst first, each with its culprit
     Stalls(of_pods::Stalls),
@@ -39,8 +40,8 @@ pub(crate) enum Command {
     ///
     /// Exits 3 if a node is unknown, else 1 if none would admit it, else 0.
     Fit(fit::Args),
-    /// Show how long each promise was held, settling, broken and unknown, with the incidents
-    Report(of_nodes::Report),
+    /// Say whether the promises were kept over a period, as text, a page or a spreadsheet
+    Report(report::Args),
     /// Show what each agent can verify, and how its node is tuned
     Doctor(of_nodes::Doctor),
     /// Save a node's view, with no secrets or environment values from pods

@@ -1,4 +1,4 @@
-//! `report`, `doctor` and `snapshot`: one query to each node.
+//! `doctor` and `snapshot`: one query to each node.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -10,24 +10,10 @@ use cli_common::output::{self, Output};
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::replies::{self, Reply, checked_moment, safe};
+use super::replies::{self, Reply, safe};
 use crate::agent::{Agent, route};
 use crate::cluster::{Cluster, NodeChoice};
 use crate::round::ask_each;
-
-#[derive(clap::Args)]
-pub(crate) struct Report {
-    /// From when to look: a span such as 90m or 7d, or a time; in UTC unless it has an offset
-    #[arg(long, value_name = "WHEN", default_value = "24h", value_parser = checked_moment)]
-    since: String,
-    /// Until when to look [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = checked_moment)]
-    until: Option<String>,
-    #[command(flatten)]
-    nodes: NodeChoice,
-    #[command(flatten)]
-    output: Output,
-}
 
 #[derive(clap::Args)]
 pub(crate) struct Doctor {
@@ -49,7 +35,7 @@ pub(crate) struct Snapshot {
 }
 
 /// The names of the chosen nodes.
-async fn names(cluster: &Cluster, nodes: &NodeChoice) -> Result<Vec<String>> {
+pub(super) async fn names(cluster: &Cluster, nodes: &NodeChoice) -> Result<Vec<String>> {
     Ok(cluster.nodes(nodes).await?.iter().map(ResourceExt::name_any).collect())
 }
 
@@ -59,21 +45,6 @@ async fn ask_all(cluster: &Cluster, nodes: &NodeChoice, route: &str) -> Result<V
     let answers =
         ask_each(cluster, &names, String::clone, async |agent: &Agent, _| agent.ask(route, None).await).await?;
     Ok(names.into_iter().zip(answers).map(|(node, answer)| Reply { node, pod: None, answer }).collect())
-}
-
-impl Report {
-    /// Prints the report of each chosen node.
-    pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
-        let route = route(
-            "report",
-            &[
-                ("since", Some(&self.since)),
-                ("until", self.until.as_deref()),
-                ("namespace", cluster.flags.only_namespace()),
-            ],
-        );
-        replies::show(&ask_all(cluster, &self.nodes, &route).await?, self.nodes.node.is_none(), self.output)
-    }
 }
 
 impl Doctor {

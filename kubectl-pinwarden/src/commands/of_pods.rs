@@ -3,12 +3,15 @@
 use std::process::ExitCode;
 
 use agent_engine::text::escape_json;
+use agent_text::Detail;
 use anyhow::{Result, ensure};
+use cli_common::explain::ExplainFlags;
+use cli_common::moment::{Asked, ZoneFlag};
 use cli_common::output::{self, Format, Output};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::replies::{self, Reply, checked_moment};
+use super::replies::{self, Reply, time_parameters};
 use crate::agent::{Agent, Failure, ONLY_METRICS, TextAndResult, route};
 use crate::cluster::{Cluster, node_of};
 use crate::pods::PodChoice;
@@ -21,32 +24,28 @@ struct About {
     /// The node to ask, for a pod that is gone
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// Until when to look [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = checked_moment)]
-    until: Option<String>,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Explain {
     #[command(flatten)]
     about: About,
-    /// From when to look: a span such as 90m, or a time
-    #[arg(long, value_name = "WHEN", default_value = "24h", value_parser = checked_moment)]
-    since: String,
-    /// Look at the minute before and after this time instead, such as 02:14:07; in UTC unless it has an offset
-    #[arg(long, value_name = "WHEN", value_parser = checked_moment, conflicts_with = "until")]
-    at: Option<String>,
     #[command(flatten)]
-    output: Output,
+    flags: ExplainFlags,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Stalls {
     #[command(flatten)]
     about: About,
-    /// From when to look: a span such as 90m, or a time such as 02:10; in UTC unless it has an offset
-    #[arg(long, value_name = "WHEN", default_value = "1h", value_parser = checked_moment)]
+    /// From when to look: a span such as 90m, a time such as 02:10, or a Grafana link
+    #[arg(long, value_name = "WHEN", default_value = "1h")]
     since: String,
+    /// Until when to look [default: now]
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    #[command(flatten)]
+    zone: ZoneFlag,
     /// How to print the result; trace is a file for Perfetto
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     output: StallFormat,
@@ -67,8 +66,9 @@ struct Target {
 
 impl Target {
     /// The URL path of the query `name` about this pod, with the parameters in `times`.
-    fn route(&self, name: &str, times: &[(&str, Option<&str>)]) -> String {
-        route(name, &[&[("namespace", Some(&*self.namespace)), ("pod", Some(&self.pod))], times].concat())
+    fn route(&self, name: &str, times: &[(&str, Option<String>)]) -> String {
+        let pod = [("namespace", Some(&*self.namespace)), ("pod", Some(&self.pod))];
+        route(name, &times.iter().map(|(name, value)| (*name, value.as_deref())).chain(pod).collect::<Vec<_>>())
     }
 }
 
@@ -102,9 +102,11 @@ impl About {
 impl Explain {
     /// Prints each pod's explanation, or its status from the metrics if its agent has no query port.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
-        let times = [("since", Some(&*self.since)), ("until", self.about.until.as_deref()), ("at", self.at.as_deref())];
+        let asked = self.flags.asked()?;
+        let mut times = time_parameters(asked, &self.flags.zone);
+        times.push(("verbose", Some((self.flags.detail() == Detail::Verbose).to_string())));
         // The fallback to metrics can describe only the present.
-        let is_of_now = self.at.is_none() && self.about.until.is_none();
+        let is_of_now = matches!(asked, Asked::Period { until: None, .. });
         let ask = async |agent: &Agent, target: &Target| {
             if agent.takes_queries() || !is_of_now {
                 return agent.ask(&target.route("explain", &times), None).await;
@@ -123,17 +125,15 @@ impl Explain {
                 result: json!(status),
             })
         };
-        replies::show(&self.about.ask(cluster, ask).await?, self.about.pods.is_plural(), self.output)
+        replies::show(&self.about.ask(cluster, ask).await?, self.about.pods.is_plural(), self.flags.output)
     }
 }
 
 impl Stalls {
     /// Prints each pod's stalls, or one pod's Perfetto trace.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
-        let (times, is_trace) = (
-            [("since", Some(&*self.since)), ("until", self.about.until.as_deref())],
-            self.output == StallFormat::Trace,
-        );
+        let asked = Asked::read(&self.since, self.until.as_deref(), None, &self.zone.time_zone)?;
+        let (times, is_trace) = (time_parameters(asked, &self.zone), self.output == StallFormat::Trace);
         ensure!(!is_trace || !self.about.pods.is_plural(), "a trace is of one pod; name it");
         let ask = async |agent: &Agent, target: &Target| {
             if !is_trace {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use agent_engine::text::Text;
 use anyhow::{Result, bail};
 use cli_common::exit::UNDECIDED;
-use cli_common::moment::parse_moment;
+use cli_common::moment::{Asked, ZoneFlag};
 use cli_common::output::Output;
 use serde_json::{Value, json};
 
@@ -18,9 +18,9 @@ pub(super) struct Reply {
     pub answer: Result<TextAndResult, Failure>,
 }
 
-/// Validates a time argument and keeps it as text, since the agent resolves it by its own clock.
-pub(super) fn checked_moment(text: &str) -> Result<String, &'static str> {
-    parse_moment(text).map(|_| text.to_owned())
+/// The query parameters for the time asked about, and for the zone in which the agent is to show times.
+pub(super) fn time_parameters(asked: Asked, zone: &ZoneFlag) -> Vec<(&'static str, Option<String>)> {
+    asked.parameters().into_iter().chain([("zone", Some(zone.portable()))]).collect()
 }
 
 /// Escapes each line of an agent's text for the terminal. The agent should have done so, but is not trusted to.

@@ -1,10 +1,12 @@
-//! `status`: a line for each node, and for each promise that is not held.
+//! `status`: what needs a person, and with `--verbose` a line for each node.
 
 use std::process::ExitCode;
 
+use agent_engine::stalls::Stall;
 use agent_engine::status::{ContainerStatus, FindingKind, Severity, Status, Verdict};
 use agent_engine::text::Text;
-use agent_text::{cpus, status_text, table};
+use agent_engine::time::{Duration, between, format_duration};
+use agent_text::{brief_stall, cpus, status_text, table};
 use anyhow::Result;
 use cli_common::exit::{self, UNDECIDED, VIOLATED};
 use cli_common::output::Output;
@@ -15,12 +17,17 @@ use crate::agent::ONLY_METRICS;
 use crate::cluster::{Cluster, NodeChoice};
 use crate::round::ask_each;
 
+const ROWS_SHOWN: usize = 10;
+const RECENT: Duration = Duration::from_hours(1);
 const COUNTED: [Verdict; 4] = [Verdict::Held, Verdict::Settling, Verdict::Broken, Verdict::Unknown];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     nodes: NodeChoice,
+    /// List every node too, and cut no list short
+    #[arg(long, short)]
+    verbose: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -71,7 +78,7 @@ impl Args {
                 let remark = is_from_metrics.then(|| format!("\n\nThis is not all: {ONLY_METRICS}."));
                 self.output.show(status, |status| status_text(status) + &remark.unwrap_or_default())?;
             }
-            _ => self.output.show(&all, as_text)?,
+            _ => self.output.show(&all, |all| as_text(&all.nodes, self.verbose))?,
         }
         let codes: Vec<u8> =
             all.nodes.iter().map(|node| node.status.as_ref().map_or(UNDECIDED, exit::code_for)).collect();
@@ -97,8 +104,91 @@ impl NodeStatus {
     }
 }
 
-/// Formats a table of the nodes, and a table of the promises that are not held.
-fn as_text(Nodes { nodes }: &Nodes) -> String {
+/// The counts, and then each list that is not empty, the most urgent first.
+fn as_text(nodes: &[NodeStatus], is_verbose: bool) -> String {
+    let statuses = || nodes.iter().filter_map(|one| Some((&one.node, one.status.as_ref()?)));
+    let containers =
+        || statuses().flat_map(|(node, status)| status.containers.iter().map(move |one| (node, status, one)));
+    let promises = |verdicts: &[Verdict]| -> Vec<_> {
+        let row = |(node, status, one): (&Text, _, &ContainerStatus)| {
+            let detail = format!(
+                "{}: {}; promise {}, effective {}",
+                one.verdict,
+                why(status, one),
+                cpus(&one.promise),
+                cpus(&one.effective)
+            );
+            [node.to_string(), one.subject.to_string(), detail]
+        };
+        containers()
+            .filter(|(_, status, one)| {
+                verdicts.contains(&one.verdict) && (one.verdict == Verdict::Broken || status.blind.is_empty())
+            })
+            .map(row)
+            .collect()
+    };
+    let findings = statuses().flat_map(|(node, status)| status.findings.iter().map(move |finding| (node, finding)));
+    let held_back = findings.filter(|(_, finding)| finding.kind == FindingKind::NoRoom);
+    let held_back = held_back
+        .map(|(node, one)| [node.to_string(), one.subject.to_string(), format!("{}: {}", one.kind, one.message)]);
+    let mut stalls: Vec<_> =
+        containers().filter_map(|(node, status, one)| Some((node, status, one, recent_stall(status, one)?))).collect();
+    stalls.sort_by_key(|(.., stall)| std::cmp::Reverse(stall.length));
+    let stalls = stalls.into_iter().map(|(node, status, one, stall)| {
+        [
+            node.to_string(),
+            one.subject.to_string(),
+            format!("{}, {} ago", brief_stall(stall), format_duration(between(stall.at, status.at))),
+        ]
+    });
+    let remarks = |is_blind: bool| -> Vec<_> {
+        let chosen =
+            nodes.iter().filter(|one| one.status.as_ref().is_none_or(|status| !status.blind.is_empty()) == is_blind);
+        chosen.filter_map(|one| Some([one.node.to_string(), one.remark.as_ref()?.to_string(), String::new()])).collect()
+    };
+    let lists = [
+        ("Broken promises", promises(&[Verdict::Broken])),
+        ("Pods that cannot start", held_back.collect()),
+        ("Stalled in the last hour, with the latest stall", stalls.collect()),
+        ("Blind nodes", remarks(true)),
+        ("Promises that cannot be verified now", promises(&[Verdict::Unknown, Verdict::Settling])),
+        ("Nodes that answer only in part", remarks(false)),
+    ];
+    let mut lines = Vec::new();
+    for (title, rows) in lists.into_iter().filter(|(_, rows)| !rows.is_empty()) {
+        let (count, shown) = (rows.len(), if is_verbose { usize::MAX } else { ROWS_SHOWN });
+        lines.push(format!("{title}: {count}"));
+        lines.extend(table(rows.into_iter().take(shown)).iter().map(|row| format!("  {row}")));
+        lines.extend((count > shown).then(|| format!("  and {} more, with --verbose", count - shown)));
+        lines.push(String::new());
+    }
+    let closing = if lines.is_empty() {
+        "Nothing needs a person."
+    } else {
+        "For the cause and the next step: kubectl pinwarden explain NAMESPACE/POD"
+    };
+    let counts =
+        Verdict::WORST_FIRST.map(|verdict| (containers().filter(|(.., one)| one.verdict == verdict).count(), verdict));
+    let counts: Vec<_> =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, verdict)| format!("{count} {verdict}")).collect();
+    let counts = if counts.is_empty() { "none".into() } else { counts.join(", ") };
+    lines.extend([format!("Nodes: {}. Promises: {counts}.", nodes.len()), closing.into()]);
+    if is_verbose {
+        lines.push(String::new());
+        lines.extend(node_table(nodes));
+    }
+    lines.join("\n")
+}
+
+/// The container's ongoing or latest stall, if that was in the last hour.
+fn recent_stall<'a>(status: &Status, container: &'a ContainerStatus) -> Option<&'a Stall> {
+    let stalls = container.stalls.as_ref()?;
+    // An older agent gives only the worst.
+    let latest = stalls.ongoing.as_ref().or(stalls.last.as_ref()).or(stalls.worst.as_ref());
+    latest.filter(|stall| between(stall.end(), status.at) <= RECENT)
+}
+
+fn node_table(nodes: &[NodeStatus]) -> Vec<String> {
     let node_row = |NodeStatus { node, verdict, remark, status, .. }: &NodeStatus| {
         let count = |verdict| {
             status.as_ref().map_or("-".into(), |status| {
@@ -122,40 +212,7 @@ fn as_text(Nodes { nodes }: &Nodes) -> String {
         ]
     };
     let header = ["NODE", "VERDICT", "MODE", "HELD", "SETTLING", "BROKEN", "UNKNOWN", "NOTE"].map(String::from);
-    let mut lines = table([header].into_iter().chain(nodes.iter().map(node_row)));
-
-    let mut rows = Vec::new();
-    for (node, status) in nodes.iter().filter_map(|one| Some((&one.node, one.status.as_ref()?))) {
-        let not_held = status.containers.iter().filter(|one| one.verdict != Verdict::Held);
-        rows.extend(not_held.map(|one| {
-            [
-                node.to_string(),
-                one.subject.to_string(),
-                one.verdict.to_string(),
-                cpus(&one.promise),
-                cpus(&one.effective),
-                why(status, one),
-            ]
-        }));
-        let held_back = status.findings.iter().filter(|one| one.kind == FindingKind::NoRoom);
-        rows.extend(held_back.map(|one| {
-            [
-                node.to_string(),
-                one.subject.to_string(),
-                one.kind.to_string(),
-                "-".into(),
-                "-".into(),
-                one.message.to_string(),
-            ]
-        }));
-    }
-    if !rows.is_empty() {
-        let header = ["NODE", "CONTAINER", "VERDICT", "PROMISE", "EFFECTIVE", "WHY"].map(String::from);
-        lines.push(String::new());
-        lines.extend(table([header].into_iter().chain(rows)));
-        lines.push("\nFor a pod's story: kubectl pinwarden explain NAMESPACE/POD".into());
-    }
-    lines.join("\n")
+    table([header].into_iter().chain(nodes.iter().map(node_row)))
 }
 
 /// The `WHY` column: the kinds of the container's violations, and the reason for its verdict.

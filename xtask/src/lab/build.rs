@@ -31,7 +31,10 @@ impl Build {
 pub(super) fn build(plan: Plan) -> Result<()> {
     plan.announce(Step::AgentAndGuest);
     // Scenarios also run the other programs, such as `probe-check`.
-    let programs: &[&str] =
-        if plan.purpose() == Purpose::Demo { &["pinwarden", "lab-guest", "follow-cpus"] } else { &[] };
+    let programs: &[&str] = if plan.purpose() == Purpose::Demo {
+        &["pinwarden", "kubectl-pinwarden", "lab-guest", "follow-cpus"]
+    } else {
+        &[]
+    };
     set_up_beside(plan.purpose(), |progress| setup::cargo::build("the agent", programs, progress))
 }

@@ -4,8 +4,10 @@ mod build;
 mod demo;
 
 mod node;
+mod picture;
 mod resume;
 mod runner;
+mod sandbox;
 mod scenario;
 mod scenarios;
 mod soak;
@@ -42,6 +44,10 @@ pub enum Subcommand {
     Test,
     /// Shows the agent at work on a real node in QEMU
     Demo(Build),
+    /// Starts a node in QEMU with the chart installed and a pinned pod, and leaves it up
+    Sandbox(sandbox::Options),
+    /// Makes the README's picture of the report, from a run on such a node
+    Picture(Build),
     /// Runs scenarios on a real node in QEMU
     Lab(Selection),
     /// Churns pods and injects faults on a real node, for an hour
@@ -79,6 +85,8 @@ impl Subcommand {
             }
             Self::Test => test(),
             Self::Demo(build) => build.run(Plan::Demo).and_then(|()| demo::run()),
+            Self::Sandbox(options) => options.run(),
+            Self::Picture(build) => build.run(Plan::Sandbox).and_then(|()| picture::take()),
             Self::Soak(options) => {
                 options.build.run(Plan::Soak)?;
                 Plan::Soak.announce(Step::Soak);

@@ -43,7 +43,7 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
 }
 
 /// The step where kubelet or `manage` made the promise.
-fn usual_step(kind: FindingKind) -> &'static str {
+pub fn usual_step(kind: FindingKind) -> &'static str {
     match kind {
         FindingKind::CpusetDrift => {
             "Write the promise back to the container's cpuset.cpus, or restart kubelet, which rewrites every cpuset; kubelet will not mend it unasked."

@@ -36,6 +36,7 @@ struct StallAccount {
     #[serde(with = "seconds")]
     shorter: Duration,
     worst: Option<Stall>,
+    last: Option<Stall>,
     /// The cgroup with its quota, the time throttled there, and when that was read.
     throttled: Option<(CgroupPath, Duration, Timestamp)>,
     blockers: Blockers,
@@ -63,6 +64,7 @@ impl StallAccounts {
         let tallies = ended.iter().map(|stall| Tally::of(stall.length));
         tallies.chain(watch.seen.unlisted.iter().map(|total| total.tally)).for_each(|tally| account.stalled.add(tally));
         account.shorter = account.shorter.saturating_add(watch.seen.shorter);
+        account.last = ended.iter().copied().chain(&account.last).max_by_key(|stall| stall.end()).cloned();
         account.worst = ended.into_iter().chain(&account.worst).max_by_key(|stall| stall.length).cloned();
 
         let own_threshold = own_threshold(context.pod(&owner.key)).is_some();
@@ -75,6 +77,7 @@ impl StallAccounts {
             stalled: account.stalled,
             shorter: account.shorter,
             worst: account.worst.clone(),
+            last: account.last.clone(),
             ongoing: ongoing.into_iter().max_by_key(|stall| stall.length).cloned(),
             account: account.account,
             waits: account.waits.clone(),

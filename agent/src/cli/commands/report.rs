@@ -2,33 +2,38 @@
 
 use std::process::ExitCode;
 
-use cli_common::moment::{Moment, parse_moment};
+use agent_engine::labels::LabelSelector;
+use agent_engine::report::Scope;
+use agent_text::report::Fleet;
+use cli_common::report::ReportFlags;
 
-use crate::answers::report::{self, NodeReport};
+use crate::answers::report;
 use crate::config::StateDir;
 use crate::server::client;
-use cli_common::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// From when to look: a span such as 90m or 7d, or a time; in UTC unless it has an offset
-    #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "24h", value_parser = parse_moment)]
-    since: Moment,
-    /// Until when to look [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = parse_moment)]
-    until: Option<Moment>,
+    #[command(flatten)]
+    flags: ReportFlags,
+    /// Only the pods of this namespace. No other pod, and no process of one, is then named
+    #[arg(long, short, value_name = "NAME")]
+    namespace: Option<String>,
+    /// The same as --pod-selector
+    #[arg(long, short = 'l', value_name = "SELECTOR", conflicts_with = "pod_selector")]
+    selector: Option<LabelSelector>,
     #[command(flatten)]
     state_dir: StateDir,
-    #[command(flatten)]
-    output: Output,
 }
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        // If the agent does not answer, its unflushed stall records count as unwatched time.
-        let unwritten = client::unwritten_stalls(&self.state_dir.path).unwrap_or_default();
-        self.output
-            .show(&NodeReport::read(&self.state_dir.path, unwritten, self.since, self.until)?, report::as_text)?;
+        let (dir, flags) = (&self.state_dir.path, &self.flags);
+        // If the agent does not answer, there is no map, and its unflushed stall records count as unwatched time.
+        let (status, unwritten) = (client::status(dir).ok(), client::unwritten_stalls(dir).unwrap_or_default());
+        let scope =
+            Scope { namespace: self.namespace.map(Into::into), selector: self.selector.or(flags.pod_selector.clone()) };
+        let nodes = [report::read(dir, status.as_ref(), unwritten, flags.asked()?, scope)?];
+        flags.show(&Fleet::new(&nodes, &[], &flags.zone.time_zone), || Ok(serde_json::to_value(&nodes[0])?))?;
         Ok(ExitCode::SUCCESS)
     }
 }

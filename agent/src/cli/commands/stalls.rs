@@ -16,8 +16,7 @@ use crate::answers::pod::{self, PodArgument, Stalls, parse_pod};
 use crate::config::StateDir;
 use crate::server::client;
 use crate::trace_request::TraceRequest;
-use cli_common::moment::parse_span;
-use cli_common::moment::{self, Moment, parse_moment};
+use cli_common::moment::{Asked, ZoneFlag, parse_span};
 use cli_common::output::{self, Output};
 
 /// The agent looks for a request once a second, and then loads the probes.
@@ -29,12 +28,14 @@ pub(crate) struct Args {
     /// The pod. Its namespace can be left out if no other has that name
     #[arg(value_name = "NS/POD", value_parser = parse_pod)]
     pod: PodArgument,
-    /// From when to look: a span such as 90m, or a time such as 02:10; in UTC unless it has an offset
-    #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "1h", value_parser = parse_moment)]
-    since: Moment,
+    /// From when to look: a span such as 90m, a time such as 02:10, or a Grafana link
+    #[arg(long, env = "PINWARDEN_SINCE", value_name = "WHEN", default_value = "1h")]
+    since: String,
     /// Until when to look [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = parse_moment)]
-    until: Option<Moment>,
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    #[command(flatten)]
+    zone: ZoneFlag,
     /// Time its interrupts for this long from now, and show that time. Starting and ending interrupts every CPU
     #[arg(long, value_name = "SPAN", value_parser = parse_span, conflicts_with = "until")]
     trace: Option<Duration>,
@@ -55,14 +56,13 @@ enum StallFormat {
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let dir = &self.state_dir.path;
-        let found = self.pod.find(dir)?;
+        let (zone, found) = (&self.zone.time_zone, self.pod.find(dir)?);
+        let asked = Asked::read(&self.since, self.until.as_deref(), None, zone)?;
         let traced = self.trace.map(|length| trace(dir, &found, length)).transpose()?;
-        let when = |present| {
-            traced.map_or_else(|| moment::when(self.since, self.until, present), |period| Ok(When::Between(period)))
-        };
+        let when = |present| traced.map_or_else(|| asked.when(present), |period| Ok(When::Between(period)));
         let explanation = pod::explain(dir, AgentState::query(dir), found, when)?;
         let answer = Stalls::from(&explanation);
-        let show = |format| Output { format }.show(&answer, |_| agent_text::stalls_text(&explanation));
+        let show = |format| Output { format }.show(&answer, |_| agent_text::stalls_text(&explanation, zone));
         match self.output {
             StallFormat::Text => show(output::Format::Text)?,
             StallFormat::Json => show(output::Format::Json)?,

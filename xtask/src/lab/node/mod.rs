@@ -169,6 +169,11 @@ impl Lab {
         self.undo.borrow_mut().push(script.to_owned());
     }
 
+    /// The path of the administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.plane.borrow().kubeconfig()
+    }
+
     /// A `helm` command for this cluster.
     pub fn helm(&self) -> Command {
         self.plane.borrow().client("helm")

@@ -39,11 +39,11 @@ fn explain(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     ensure!(conclusion(lab, "web")? == "no_promise" && lab.pinwarden("explain default/nobody")?.code == 2);
-    run_and_save(lab, "explain default/owner", "held")?;
+    run_and_save(lab, "explain default/owner --verbose", "held")?;
 
     lab.write(&owner.file("cpuset.cpus"), "0-11")?;
     lab.wait_for_finding("owner", FindingKind::Escape)?;
-    for (command, file) in [("explain default/owner", "broken"), ("status", "status")] {
+    for (command, file) in [("explain default/owner --verbose", "broken"), ("status", "status")] {
         let text = run_and_save(lab, command, file)?;
         ensure!(text.matches("Incident since").count() == 1 && text.contains("wrote \"0-11\""), "{text}");
     }
@@ -53,7 +53,7 @@ fn explain(lab: &Lab) -> Result<()> {
     lab.delete("owner")?;
     wait_until("the pod is gone", || Ok(conclusion(lab, "owner")? == "gone"))?;
     lab.stop_agent()?;
-    let text = run_and_save(lab, "explain default/owner", "gone")?;
+    let text = run_and_save(lab, "explain default/owner --verbose", "gone")?;
     ensure!(
         text.starts_with("CANNOT VERIFY") && text.contains("Earlier incident") && text.contains("lab-guest"),
         "{text}"

@@ -78,7 +78,7 @@ fn grow_and_shrink(lab: &Lab) -> Result<()> {
 
     let timed = lab.metrics()?.sum("pinwarden_resize_stage_seconds_count", &[("stage", "cpuset_written")])?;
     ensure!((timed - 2.0).abs() < 0.5, "{timed} resizes were timed to cpuset_written");
-    let explanation = lab.pinwarden("explain default/owner")?.stdout;
+    let explanation = lab.pinwarden("explain default/owner --verbose")?.stdout;
     std::fs::write(lab.logs().join("explain.txt"), &explanation)?;
     ensure!(explanation.contains("2 → 4 CPUs, done") && explanation.contains("4 → 2 CPUs, done"), "{explanation}");
     lab.ensure_no_violation()

@@ -22,7 +22,7 @@ pub(super) fn pins_and_starved_work(lab: &Lab) -> Result<()> {
     ensure!(finding.cause.as_ref().is_some_and(|cause| cause.comm.raw() == "taskset"), "{finding:?}");
     ensure_prints(
         lab,
-        "explain default/owner",
+        "explain default/owner --verbose",
         &["is broken", &format!("poller (tid {tid}) had pinned itself to CPU {cpu}")],
     )?;
     lab.sh(&format!("taskset -pc {cpu} {tid}"))?;
@@ -78,7 +78,7 @@ pub(super) fn migrations(lab: &Lab) -> Result<()> {
             && one.reason != MigrationReason::Affinity
     };
     ensure!(listed("owner")?.iter().all(is_sound), "{:?}", listed("owner")?);
-    ensure_prints(lab, "explain default/restless", &["by a changed mask or cpuset"])?;
+    ensure_prints(lab, "explain default/restless --verbose", &["by a changed mask or cpuset"])?;
     ensure!(
         lab.pinwarden("stalls default/owner --output trace")?.stdout.contains("worker migrated from CPU"),
         "the trace has none"

@@ -12,8 +12,14 @@ use crate::dist::dashboards;
 use crate::host::process::{run, tool};
 use crate::lab::{Lab, Pod, wait_until};
 
-const GRAFANA_VARIABLES: [(&str, &str); 5] =
-    [("$nodes", ".+"), ("$node", "node1"), ("$namespace", "default"), ("$pod", "owner"), ("$__rate_interval", "5m")];
+const GRAFANA_VARIABLES: [(&str, &str); 6] = [
+    ("$nodes", ".+"),
+    ("$node", "node1"),
+    ("$namespace", "default"),
+    ("$pod", "owner"),
+    ("$__rate_interval", "5m"),
+    ("$__range", "1h"),
+];
 
 /// The labels of the alert `PinwardenBlind`.
 fn blind() -> Value {

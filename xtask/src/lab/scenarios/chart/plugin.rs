@@ -23,7 +23,13 @@ pub fn asks(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "").label("app", "du"))?;
     let promise = lab.wait_for_verdict("owner", Verdict::Held)?.promise.to_string();
 
-    reader.run_plugin("status", 0, &["node1", "held"])?;
+    reader.run_plugin("status --verbose", 0, &["node1", "held"])?;
+    reader.run_plugin(
+        "report -n default --pod-selector app=du -o html",
+        0,
+        &["<td>default/owner/app", "Its CPUs now"],
+    )?;
+    reader.run_plugin("explain owner --verbose --time-zone Asia/Kolkata", 0, &["+05:30"])?;
     reader.run_plugin("status --node node1 --context lab", 0, &["socket 1", "default/owner/app", &promise])?;
     reader.run_plugin("explain owner -n default", 0, &["held", &promise])?;
     reader.run_plugin("explain -A -l app=du", 0, &["default/owner"])?;
@@ -83,7 +89,7 @@ fn a_stuck_agent_is_unknown(lab: &Lab, reader: &User) -> Result<()> {
     const STALE: &str = "has not judged the node";
     lab.sh(&format!("mkfifo {FIFO}"))?;
     wait_until("the status is stale", || Ok(lab.status()?.stale))?;
-    reader.run_plugin("explain owner", 0, &["it is not known whether", STALE])?;
+    reader.run_plugin("explain owner", 0, &["it is not known whether", "has not judged the node"])?;
     reader.run_plugin("status --node node1", 1, &["Promises: 3 unknown", STALE])?;
     reader.run_plugin("plan owner --cpus 4", 3, &["stopped judging"])?;
     lab.sh(&format!("exec 3<> {FIFO}; rm {FIFO}"))?;

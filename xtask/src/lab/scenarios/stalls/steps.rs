@@ -62,7 +62,9 @@ pub fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String>
 
 /// Checks that `explain` prints `words` and does not acquit the CPUs.
 pub fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
-    let text = ensure_prints(lab, &format!("explain default/owner {flags}"), words)?;
+    let screen = ensure_prints(lab, &format!("explain default/owner {flags}"), &["\nCause: ", "\nNext: "])?;
+    ensure!(screen.lines().count() <= 24 && screen.lines().all(|line| line.chars().count() <= 80), "{screen}");
+    let text = ensure_prints(lab, &format!("explain default/owner --verbose {flags}"), words)?;
     ensure!(!text.contains("not the CPUs"), "{text}");
     Ok(())
 }
@@ -76,6 +78,6 @@ pub(super) fn wait_for_acquittal(lab: &Lab, words: &[&str]) -> Result<()> {
         let period = format!("--since {} --until {}", time("from"), time("to"));
         Ok((answer["acquittal"]["watched"] == json!([{"from": time("from"), "to": time("to")}])).then_some(period))
     })?;
-    ensure_prints(lab, &format!("explain default/owner {period}"), &[&["it was not the CPUs"], words].concat())
-        .map(drop)
+    ensure_prints(lab, &format!("explain default/owner {period}"), &["no, it was not the CPUs"])?;
+    ensure_prints(lab, &format!("explain default/owner --verbose {period}"), words).map(drop)
 }

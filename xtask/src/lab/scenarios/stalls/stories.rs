@@ -13,7 +13,7 @@ use crate::lab::{Lab, Pod, Running, wait_for, wait_until};
 
 const BUSY: &str = "--threads 2 --spread";
 const THRESHOLD: &str = "pinwarden.io/stall-threshold";
-const BY_DEFAULT: &[&str] = &["no stall over 1.0 ms from", "not seen: interrupts, firmware"];
+const BY_DEFAULT: &[&str] = &["no stall over 1.0 ms from", "not seen: how long interrupts took, time in firmware"];
 
 /// Runs the pod and the agent, and waits until the pod is held and watched for stalls.
 fn watch(lab: &Lab, flags: &str, pod: &Pod) -> Result<Running> {
@@ -48,7 +48,7 @@ pub(super) fn outlive_the_agent(lab: &Lab) -> Result<()> {
     lab.start_agent("")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     let at = format!("--at {}", stall.at.strftime("%T"));
-    ensure_not_cleared(lab, &at, &["it was stalled", JOB])?;
+    ensure_not_cleared(lab, &at, &["yes, it was the CPUs", JOB])?;
     ensure_not_cleared(lab, &format!("--since {} --until {blind}", blind - Duration::from_secs(1)), &["not watched"])?;
     ensure_prints(lab, "report", &["node1 from", "(host lab-guest)"])?;
 
@@ -103,7 +103,7 @@ pub(super) fn short_and_often(lab: &Lab) -> Result<()> {
             .iter()
             .all(|one| listed.iter().any(|stall| one.covers(stall) && stall.length >= Duration::from_millis(4))))
     })?;
-    ensure_not_cleared(lab, "", &["it was stalled", JOB])?;
+    ensure_not_cleared(lab, "", &["yes, it was the CPUs", JOB])?;
     let counted = lab.metrics()?.sum("pinwarden_stall_seconds_count", &[])?;
     ensure!(counted >= 20.0, "the histogram has {counted}");
 
@@ -127,7 +127,7 @@ pub(super) fn tracing_needs_consent(lab: &Lab) -> Result<()> {
         watch.threshold.as_micros() == 10 && watch.not_timed_because.is_some()
     })?;
     ensure!(!attached()?, "one pod's annotation attached the probes");
-    ensure_prints(lab, "stalls default/owner --trace 3s", &["interrupt timer", "not seen: firmware"])?;
+    ensure_prints(lab, "stalls default/owner --trace 3s", &["interrupt timer", "not seen: time in firmware"])?;
     wait_until("they are detached", || Ok(!attached()?))?;
     lab.stop_agent()?;
 
@@ -168,5 +168,5 @@ pub(super) fn on_an_old_kernel(lab: &Lab) -> Result<()> {
         let text = ensure_prints(lab, "stalls default/owner", &["who sent IPIs"])?;
         Ok([JOB, "TLB shootdown", "work refresh_vm_stats, from lab-guest"].iter().all(|word| text.contains(word)))
     })?;
-    ensure_prints(lab, "stalls default/owner --trace 3s", &["not seen: who sent IPIs, firmware"]).map(drop)
+    ensure_prints(lab, "stalls default/owner --trace 3s", &["not seen: who sent IPIs, time in firmware"]).map(drop)
 }

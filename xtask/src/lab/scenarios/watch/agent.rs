@@ -53,7 +53,7 @@ fn tells_one_story(lab: &Lab) -> Result<()> {
     let [owner] = watch(lab, [owner("")])?;
     lab.sh(&format!(r#"printf 'odd\033[2J\n"name' > /proc/$$/comm; echo {ALL_CPUS} > {}"#, owner.file("cpuset.cpus")))?;
     lab.wait_for_finding("owner", CpusetDrift)?;
-    for command in ["status", "explain default/owner", "report"] {
+    for command in ["status", "explain default/owner --verbose", "report"] {
         wait_until(&format!("`{command}` names the writer"), || {
             let text = lab.sh(&format!("pinwarden {command}"))?;
             ensure!(!text.contains("\x1b[2J"), "`{command}` passed an escape sequence on");

@@ -109,7 +109,7 @@ fn faults(lab: &Lab, authority: Authority) -> Result<()> {
     // A thread that may sleep or move can keep out of the intruder's way, and then has no stall.
     let [owner, web] = start(lab, authority, "", "--threads 2 --spread")?;
     let name = authority.to_string();
-    for command in ["status", "explain default/owner", "check --duration 2s"] {
+    for command in ["status", "explain default/owner --verbose", "check --duration 2s"] {
         ensure_says(lab, command, 0, &name)?;
     }
     ensure!(lab.metrics()?.sum("pinwarden_container_authority_info", &[("authority", &name)])? > 0.0, "no metric");

@@ -11,7 +11,7 @@ use crate::lab::scenarios::admission::with_random_options;
 use crate::lab::{Guest, Lab, Pod, Scenario, wait_until};
 
 const OLDEST: KernelBuild = KernelBuild::FromSuite { suite: "bullseye-security", series: "5.10" };
-const NEWEST: KernelBuild = KernelBuild::FromSuite { suite: "trixie-backports", series: "7" };
+pub const NEWEST: KernelBuild = KernelBuild::FromSuite { suite: "trixie-backports", series: "7" };
 
 macro_rules! rows {
     ($($minor:literal: $kubelet:expr, $kernel:expr, $cgroups:ident, $driver:ident, $containerd:ident;)*) => {

@@ -105,7 +105,7 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     // The pollers can leave the emulated agent so little time that loading the probes outlasts the command's wait.
     wait_until_within(Duration::from_mins(3), "its interrupts have been timed", || {
         let traced = lab.pinwarden("stalls default/oslat --trace 2s")?;
-        let is_timed = traced.stdout.contains("not seen: firmware");
+        let is_timed = traced.stdout.contains("not seen: time in firmware");
         ensure!(is_timed || traced.stderr.contains("has not begun to time interrupts"), "{traced:?}");
         Ok(is_timed)
     })?;
@@ -165,7 +165,7 @@ pub fn is_polling(lab: &Lab, container: &Running) -> Result<bool> {
 }
 
 /// Turns off RT throttling and the fair server of `cpu` until the scenario ends. Linux 6.1 has no fair server.
-pub fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
+pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
     lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
     let fair_server = (lab.guest() != Guest::OldTuned).then(|| (fair_server(cpu), "0"));
     for (file, off) in [("/proc/sys/kernel/sched_rt_runtime_us".to_owned(), "-1")].into_iter().chain(fair_server) {

@@ -28,7 +28,11 @@ pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
     let [keeper, web] = lab.run_all([owner("keeper"), Pod::shared("web", "")])?;
     let kept = wait_for_promise(lab, "keeper", APP, 1)?;
     let is_sound = |pod: &str| {
-        let promise = wait_for_promise(lab, pod, APP, 1)?;
+        // A container that started while the agent was dead has its CPU now, but stays `started_unplaced`.
+        let promise = lab.wait_for_status(&format!("{pod} is on a CPU of its own"), |status| {
+            let found = status.containers.iter().find(|one| one.subject.pod.raw() == pod)?;
+            (found.promise.len() == 1 && found.effective == found.promise).then(|| found.promise.clone())
+        })?;
         ensure!(wait_for_promise(lab, "keeper", APP, 1)? == kept && lab.effective(&keeper.cgroup)? == kept);
         ensure!(!lab.effective(&web.cgroup)?.intersects(&promise), "web is on {promise}");
         ensure_promises_are_apart(lab).map(|()| promise)

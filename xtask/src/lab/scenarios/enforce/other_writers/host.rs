@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::steps::{AsFound, mask_of};
-use crate::lab::scenarios::watch::pollers::never_throttle;
+
 use crate::lab::{Lab, Pod, stays_true, wait_until};
 
 const DEFAULT_AFFINITY: &str = "/proc/irq/default_smp_affinity";
@@ -47,7 +47,8 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
 
 /// Proves that the agent goes on judging while an attach hangs, and gives up fexit when a fair server is turned off.
 pub(super) fn attach_hangs(lab: &Lab) -> Result<()> {
-    const RT_RUNTIME: &str = "/proc/sys/kernel/sched_rt_runtime_us";
+    const FAIR_SERVER: &str = "/sys/kernel/debug/sched/fair_server/cpu5/runtime";
+    lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
     lab.start_agent("")?;
     wait_until("the agent uses fexit", || Ok(lab.agent_log()?.contains("fexit gives")))?;
     let agent = lab.agent_pid()?;
@@ -58,10 +59,8 @@ pub(super) fn attach_hangs(lab: &Lab) -> Result<()> {
     })?;
 
     lab.run(&Pod::exclusive("owner", 2, "").annotation("pinwarden.io/stall-threshold", "100us"))?;
-    never_throttle(lab, "5".parse()?)?;
-    // The kernel turns a fair server off only while real-time throttling is off. This leaves the former as the hazard.
-    lab.undo_later(&format!("echo -1 > {RT_RUNTIME}"));
-    lab.write(RT_RUNTIME, "950000")?;
+    lab.undo_later(&format!("echo {} > {FAIR_SERVER}", lab.read(FAIR_SERVER)?));
+    lab.write(FAIR_SERVER, "0")?;
     let is_up = |source| anyhow::Ok(lab.status()?.sources.get(&source) == Some(&SourceState::Up));
     wait_until("fexit is given up", || Ok(!is_up(Source::WriteProbes)?))?;
     lab.wait_for_verdict("owner", Verdict::Held)?;

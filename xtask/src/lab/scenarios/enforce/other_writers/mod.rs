@@ -7,6 +7,7 @@ mod uninstall;
 mod writes;
 
 use crate::host::guest::{Containerd, KernelBuild, Parts};
+use crate::lab::scenarios::watch::matrix::NEWEST;
 use crate::lab::{Guest, Kubelet, Scenario};
 
 /// Linux 6.1, where each cpuset write resets the threads' masks, with NRI.
@@ -21,6 +22,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("writers-quota", writes::quota_stays),
     Scenario::new("writers-shield-on-rt", host::shield_gives_back).on(Guest::Realtime),
     Scenario::new("writers-shield-on-6.1", host::shield_gives_back).on(Guest::OldTuned),
-    Scenario::new("writers-attach-hangs", host::attach_hangs),
+    // Linux 6.12 refuses to turn a fair server off while real-time throttling is on.
+    Scenario::new("writers-attach-hangs", host::attach_hangs).on(Guest::Of(Parts { kernel: NEWEST, ..Parts::USUAL })),
     Scenario::new("writers-read-only-state", host::read_only_state),
 ];
