@@ -9,6 +9,10 @@ use crate::ids::{CgroupPath, ContainerId, PodUid};
 
 const CONTAINER_ID_DIGITS: usize = 64;
 const QOS_LEVELS: [&str; 2] = ["burstable", "besteffort"];
+/// KEP-5894's level between `kubepods` and the `QoS` levels, for the pods of the system's namespaces.
+const SYSTEM_PARTITION: &str = "system";
+/// A static pod's UID is the shortest.
+const UID_LENGTH: usize = 32;
 /// Kata puts this before the name that a sandbox's cgroup would have.
 const KATA_PREFIX: &str = "kata_";
 
@@ -51,7 +55,8 @@ pub fn classify(path: &CgroupPath) -> CgroupKind {
                 None => CgroupKind::Pod(pod),
             };
         }
-        parent = name;
+        // Any other cgroup may be called `system` too.
+        parent = if parent == "kubepods" && name == SYSTEM_PARTITION { parent } else { name };
     }
     CgroupKind::Host
 }
@@ -83,14 +88,31 @@ pub fn is_within(path: &CgroupPath, ancestor: &CgroupPath) -> bool {
 
 /// Whether a pod's cgroup, or one below it, is a Guaranteed pod's: the other QoS classes have a level of their own.
 pub fn is_guaranteed(path: &CgroupPath) -> bool {
-    qos_slice(path).is_none()
+    qos_level(path).is_none()
 }
 
-/// The `QoS` slice that `path` is, or lies in.
+/// The `QoS` slice that `path` is, or lies in. The system partition has its own, which do not count.
 pub fn qos_slice(path: &CgroupPath) -> Option<QosSlice> {
+    let is_in_partition = ["kubepods/system/", "kubepods-system-"].iter().any(|level| path.raw().contains(level));
+    qos_level(path).filter(|_| !is_in_partition)
+}
+
+/// Whether `path` looks like a pod's cgroup below `kubepods`, in a layout that [`classify`] does not know.
+pub fn is_pod_of_unknown_layout(path: &CgroupPath) -> bool {
+    let name = path.raw().rsplit('/').next().unwrap_or_default().trim_end_matches(".slice");
+    let mut uids = name.match_indices("pod").filter_map(|(start, _)| uid_in(&name[start..]));
+    let is_uid = |uid: &str| {
+        uid.len() >= UID_LENGTH && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || b"-_".contains(&byte))
+    };
+    path.raw().contains("kubepods") && uids.any(is_uid) && classify(path) == CgroupKind::Host
+}
+
+fn qos_level(path: &CgroupPath) -> Option<QosSlice> {
     path.raw().split('/').find_map(|name| {
         // A systemd slice repeats the names of the levels above it.
-        let below_kubepods = name.split_once("kubepods-").and_then(|(_, rest)| rest.split(['-', '.']).next());
+        let below_kubepods = name
+            .split_once("kubepods-")
+            .and_then(|(_, rest)| rest.split(['-', '.']).find(|level| *level != SYSTEM_PARTITION));
         let level = QOS_LEVELS.iter().position(|&level| level == below_kubepods.unwrap_or(name))?;
         Some([QosSlice::Burstable, QosSlice::BestEffort][level])
     })
@@ -121,7 +143,8 @@ fn components(path: &str) -> impl Iterator<Item = (&str, &str)> {
 fn systemd_pod(name: &str) -> Option<PodUid> {
     let mut parts = name.strip_suffix(".slice")?.rsplit('-');
     let uid = uid_in(parts.next()?)?;
-    (parts.find(|part| !QOS_LEVELS.contains(part))? == "kubepods").then(|| uid.replace('_', "-").into())
+    (parts.find(|part| !QOS_LEVELS.contains(part) && *part != SYSTEM_PARTITION)? == "kubepods")
+        .then(|| uid.replace('_', "-").into())
 }
 
 /// The pod's UID in a cgroupfs name, `podUID`. A `parent` of `..` is an ancestor that a cgroup namespace hides in
@@ -184,6 +207,10 @@ mod tests {
             "/system.slice/docker-CID.scope/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-podU_ID.slice/CID",
             "/system.slice/containerd.service/kubepods-burstable-podU_ID.slice:cri-containerd:CID",
             "/../../podUID/CID",
+            "/kubepods/system/podUID/CID",
+            "/kubepods/system/besteffort/podUID/CID",
+            "/kubepods.slice/kubepods-system.slice/kubepods-system-podU_ID.slice/cri-containerd-CID.scope",
+            "/kubepods.slice/kubepods-system.slice/kubepods-system-burstable.slice/kubepods-system-burstable-podU_ID.slice/crio-CID.scope",
             "/kubepods/burstable/podUID/kata_CID",
             "/kata_kubepods-burstable-podU_ID.slice:cri-containerd:CID",
         ] {
@@ -210,6 +237,28 @@ mod tests {
             ("/kubepods.slice/kubepods-podU_ID.slice/crio-conmon-CID.scope", CgroupKind::Helper(UID.into())),
         ] {
             assert_eq!(classify(&path(pattern)), expected, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn the_system_partition_has_its_own_qos_levels() {
+        for pod in ["/kubepods/system/burstable/podUID", "/kubepods.slice/kubepods-system-burstable-podU_ID.slice"] {
+            assert!(!is_guaranteed(&path(pod)) && qos_slice(&path(pod)).is_none(), "{pod}");
+        }
+        assert!(is_guaranteed(&path("/kubepods/system/podUID")));
+        assert_eq!(classify(&path("/system/podUID")), CgroupKind::Host);
+    }
+
+    #[test]
+    fn a_pod_below_an_unknown_level_is_noticed() {
+        for (pattern, expected) in [
+            ("/kubepods/later/podUID", true),
+            ("/kubepods.slice/kubepods-later.slice/kubepods-later-podU_ID.slice", true),
+            ("/kubepods/later", false),
+            ("/kubepods/podUID/CID/kubepods/later/podUID", false),
+            ("/machine.slice/machine-libpod_podUID.slice", false),
+        ] {
+            assert_eq!(is_pod_of_unknown_layout(&path(pattern)), expected, "{pattern}");
         }
     }
 

@@ -6,6 +6,7 @@ use agent_engine::time::format_duration;
 
 use crate::Zone;
 use crate::findings::{field, first_few};
+use crate::times;
 
 /// The account's figures, each with its label, and with why one differs from another.
 pub(crate) fn figures(report: &StallReport) -> Vec<(&'static str, String)> {
@@ -53,7 +54,7 @@ pub(crate) fn summary(report: &StallReport, limit: usize, zone: &Zone) -> Vec<St
 fn sized(cause: &CauseTotal) -> String {
     match cause.culprit.class {
         CulpritClass::Unexplained => format!("waited {}, cause unknown", format_duration(cause.time)),
-        _ if cause.time.is_zero() && cause.count > 0 => format!("{} times: {}", cause.count, cause.culprit),
+        _ if cause.time.is_zero() && cause.count > 0 => format!("{}: {}", times(cause.count), cause.culprit),
         _ => format!("{}: {}", format_duration(cause.time), cause.culprit),
     }
 }

@@ -23,3 +23,8 @@ pub use self::stalls::{brief_stall, stalls_text};
 pub use self::status::status_text;
 pub use self::table::table;
 pub use self::zone::Zone;
+
+/// Such as `once` or `4 times`.
+fn times(count: u64) -> String {
+    if count == 1 { "once".into() } else { format!("{count} times") }
+}

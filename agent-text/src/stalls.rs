@@ -10,6 +10,7 @@ use agent_engine::time::{Duration, after, between, format_duration};
 
 use crate::findings::{blindness, field, first_few};
 use crate::table::table;
+use crate::times;
 use crate::{Zone, account};
 
 const STALLS_SHOWN: usize = 30;
@@ -179,11 +180,11 @@ fn sent(sent: &Sent) -> String {
     let what = match sent.kind {
         SentKind::Ipi => "IPI",
         SentKind::Work => "work",
-        SentKind::Other => return format!("IPIs or work from others: {} times", sent.count),
+        SentKind::Other => return format!("IPIs or work from others: {}", times(sent.count)),
     };
     let function = sent.function.as_ref().map(|function| format!(" {function}")).unwrap_or_default();
     let sender = sent.sender.as_ref().map_or("a timer or an interrupt".into(), ToString::to_string);
-    format!("{what}{function}, from {sender}: {} times", sent.count)
+    format!("{what}{function}, from {sender}: {}", times(sent.count))
 }
 
 /// A line for each interrupt source, most frequent first.
@@ -191,11 +192,11 @@ fn interrupts(report: &StallReport) -> Vec<String> {
     let mut counts: Vec<_> = report.interrupts.iter().collect();
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let described = counts.into_iter().map(|(name, count)| match name.raw() {
-        "TLB" => format!("TLB shootdown: {count} times"),
-        "CAL" | "IPI1" => format!("function call IPI: {count} times"),
+        "TLB" => format!("TLB shootdown: {}", times(*count)),
+        "CAL" | "IPI1" => format!("function call IPI: {}", times(*count)),
         _ => match name.to_string().split_once(' ') {
-            Some((line, device)) if line.parse::<u32>().is_ok() => format!("{device} (IRQ {line}): {count} times"),
-            _ => format!("{name}: {count} times"),
+            Some((line, device)) if line.parse::<u32>().is_ok() => format!("{device} (IRQ {line}): {}", times(*count)),
+            _ => format!("{name}: {}", times(*count)),
         },
     });
     described.collect()

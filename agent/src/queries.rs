@@ -12,6 +12,7 @@ use agent_engine::ids::{ContainerName, Namespace, PodName, PodRef};
 use agent_engine::labels::LabelSelector;
 use agent_engine::quantity::Quantity;
 use agent_engine::report::Scope;
+use agent_engine::scenario;
 use agent_text::report::Fleet;
 use agent_text::{Detail, Zone};
 use cli_common::moment::{Asked, parse_zone};
@@ -194,7 +195,7 @@ impl Request {
         let (version, memory) =
             (kubelet.as_deref().and_then(parse_version), memory.as_deref().map(str::parse).transpose()?);
         anyhow::ensure!(view.is_up(Source::Pods), PlanError::Blind("which pods are on the node"));
-        let step = plan::fit(view, status, serde_json::from_slice(&self.body)?, version, memory)?;
+        let step = plan::fit(view, status, scenario::read_pod(str::from_utf8(&self.body)?)?, version, memory)?;
         to_json(&json!({"mode": view.mode, "result": step}))
     }
 }

@@ -9,6 +9,7 @@ use agent_engine::text::Text;
 use anyhow::{Context, Result};
 use cli_common::input::InputError;
 use cli_common::network_error::describe;
+use cli_common::paging::list_all;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Event, Node, Pod};
 use kube::Client;
@@ -73,15 +74,15 @@ async fn read_progress(client: &Client, daemonset: &str) -> kube::Result<Progres
     let labels = set.spec.selector.match_labels.unwrap_or_default();
     let selector: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let pods =
-        Api::<Pod>::default_namespaced(client.clone()).list(&ListParams::default().labels(&selector.join(","))).await?;
+        list_all(&Api::<Pod>::default_namespaced(client.clone()), ListParams::default().labels(&selector.join(",")))
+            .await?;
     let status = set.status.filter(|status| status.observed_generation.is_some());
-    let has_every_pod = status.is_some_and(|status| {
-        usize::try_from(status.desired_number_scheduled).is_ok_and(|all| pods.items.len() >= all)
-    });
+    let has_every_pod = status
+        .is_some_and(|status| usize::try_from(status.desired_number_scheduled).is_ok_and(|all| pods.len() >= all));
 
     let mut left: BTreeMap<_, _> =
         pods.iter().filter_map(|pod| Some((node_of(pod)?, why_not_released(pod)?))).collect();
-    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?;
+    let nodes = list_all(&Api::<Node>::all(client.clone()), ListParams::default()).await?;
     let ready: BTreeSet<_> = nodes.into_iter().filter(is_ready).filter_map(|node| node.metadata.name).collect();
     left.iter_mut().filter(|(node, _)| !ready.contains(*node)).for_each(|(_, why)| *why = "it is unreachable".into());
     Ok(Progress { is_final: has_every_pod && !left.keys().any(|node| ready.contains(node)), left })

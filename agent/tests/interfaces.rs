@@ -103,7 +103,7 @@ fn a_bad_query_is_refused_with_its_cause() {
         ("/v1/explain?namespace=default&pod=nobody&since=1h", None, 422, "no pod default/nobody"),
         ("/v1/plan?namespace=default&pod=owner", None, 422, "give cpus"),
         ("/v1/report?since=1h", None, 422, "there is no journal"),
-        ("/v1/fit", Some("not a pod"), 422, "line 1"),
+        ("/v1/fit", Some("not a pod"), 422, "expected a pod"),
         ("/v1/fit", None, 405, ""),
         ("/v1/view", None, 404, ""),
     ] {

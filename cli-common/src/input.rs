@@ -20,6 +20,15 @@ impl SizeLimit {
     }
 }
 
+impl std::fmt::Display for SizeLimit {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.0 >> 20 {
+            0 => write!(formatter, "{} KiB", self.0 >> 10),
+            mib => write!(formatter, "{mib} MiB"),
+        }
+    }
+}
+
 /// Kubelet's state files take under 1 KiB for each pod.
 pub const STATE_FILE_LIMIT: SizeLimit = SizeLimit::mib(16);
 
@@ -34,7 +43,7 @@ pub struct InputError {
 pub enum Problem {
     #[error("{0}")]
     Io(io::Error),
-    #[error("larger than the limit of {} KiB", .0.0 >> 10)]
+    #[error("larger than the limit of {0}")]
     TooLarge(SizeLimit),
     #[error("{0}")]
     Invalid(Text),

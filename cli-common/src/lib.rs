@@ -11,5 +11,6 @@ pub mod moment;
 pub mod network_error;
 pub mod new_size;
 pub mod output;
+pub mod paging;
 pub mod report;
 pub mod scenario_files;

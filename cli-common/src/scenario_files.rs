@@ -20,9 +20,11 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
             chosen.push(path.clone());
             continue;
         }
-        let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut entries: Vec<PathBuf> = entries.map_err(|error| InputError::io(path, error))?;
-        entries.sort();
+        let mut entries = Vec::new();
+        for entry in sorted_entries(path)? {
+            let has_drop_ins = entry.is_dir() && entry.extension().is_some_and(|extension| extension == "d");
+            entries.extend(if has_drop_ins { sorted_entries(&entry)? } else { vec![entry] });
+        }
         for entry in entries {
             match why_left_out(&entry) {
                 Some(why) => left_out.push(format!("{} {why}; name it to have it read", entry.display()).into()),
@@ -51,10 +53,19 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
     Ok((scenario, left_out))
 }
 
+fn sorted_entries(dir: &Path) -> Result<Vec<PathBuf>, InputError> {
+    let entries = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut entries: Vec<PathBuf> = entries.map_err(|error| InputError::io(dir, error))?;
+    entries.sort();
+    Ok(entries)
+}
+
 /// Why a directory entry is skipped, or `None` if it is to be read.
 fn why_left_out(entry: &Path) -> Option<&'static str> {
     let name = entry.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let is_known = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end))
+    let is_known = [".yaml", ".yml", ".json", ".conf", ".toml", ".env", ".service", "kubelet"]
+        .iter()
+        .any(|end| name.ends_with(end))
         || name.contains("lscpu")
         || name == "cpu_manager_state";
     if entry.is_dir() {
@@ -62,6 +73,7 @@ fn why_left_out(entry: &Path) -> Option<&'static str> {
     } else if name.starts_with('.') {
         Some("is hidden")
     } else {
-        (!is_known || !entry.is_file()).then_some("is not named as YAML, JSON, lscpu's output or a checkpoint")
+        (!is_known || !entry.is_file())
+            .then_some("is not named as YAML, JSON, kubelet's settings, lscpu's output or a checkpoint")
     }
 }

@@ -38,9 +38,11 @@ spec:
       rules:
         - alert: PinwardenPromiseBroken
           annotations:
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}
             description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
-              has {{ $labels.kind }}. On {{ $labels.node }}, run: pinwarden explain {{ $labels.namespace
-              }}/{{ $labels.pod }}'
+              has {{ $labels.kind }}. Run: kubectl pinwarden explain {{ $labels.namespace
+              }}/{{ $labels.pod }} --node {{ $labels.node }}'
             summary: A container does not have the exclusive CPUs that it was promised.
           expr: |
             max by (cluster, node, namespace, pod, container, kind) (pinwarden_incident_active{kind!~"size_mismatch|thread_pins_lost"})
@@ -50,9 +52,11 @@ spec:
             severity: critical
         - alert: PinwardenRepairContested
           annotations:
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}
             description: 'Repair has stopped for {{ $labels.namespace }}/{{ $labels.pod }}/{{
-              $labels.container }}. To name the writer, on {{ $labels.node }} run: pinwarden
-              status'
+              $labels.container }}. Run: kubectl pinwarden explain {{ $labels.namespace }}/{{
+              $labels.pod }} --node {{ $labels.node }}'
             summary: Another writer keeps undoing pinwarden's repair of a cpuset.
           expr: |
             max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="repair_contested"})
@@ -61,8 +65,11 @@ spec:
             severity: critical
         - alert: PinwardenThreadPinsLost
           annotations:
-            description: 'For the threads and who did it, on {{ $labels.node }} run: pinwarden
-              explain {{ $labels.namespace }}/{{ $labels.pod }}'
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }} --verbose
+            description: 'Threads of {{ $labels.namespace }}/{{ $labels.pod }} have lost their
+              pins. Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod
+              }} --node {{ $labels.node }} --verbose'
             summary: Threads that had pinned themselves were given other masks.
           expr: |
             max by (cluster, node, namespace, pod, container) (pinwarden_incident_active{kind="thread_pins_lost"})
@@ -71,8 +78,11 @@ spec:
             severity: critical
         - alert: PinwardenKernelWorkStarved
           annotations:
-            description: 'For the work and its sender, on {{ $labels.node }} run: pinwarden
-              explain {{ $labels.namespace }}/{{ $labels.pod }}'
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}
+            description: 'A thread of {{ $labels.namespace }}/{{ $labels.pod }} never yields
+              its CPU. Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod
+              }} --node {{ $labels.node }}'
             summary: A poller keeps kernel work from running, which can hang runc and kubelet.
           expr: |
             max by (cluster, node, namespace, pod, container) (pinwarden_finding_active{kind="kernel_work_starved"})
@@ -81,8 +91,11 @@ spec:
             severity: warning
         - alert: PinwardenResizeOnlyClaimed
           annotations:
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}
             description: '{{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
-              on {{ $labels.node }} has a different number of CPUs than its status says.'
+              has a different number of CPUs than its status says. Run: kubectl pinwarden
+              explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node }}'
             summary: Kubelet granted a resize, and the container's exclusive CPUs did not
               change.
           expr: |
@@ -92,8 +105,11 @@ spec:
             severity: critical
         - alert: PinwardenResizeStuck
           annotations:
-            description: 'For the reason, on {{ $labels.node }} run: pinwarden explain {{
-              $labels.namespace }}/{{ $labels.pod }}'
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}
+            description: '{{ $labels.namespace }}/{{ $labels.pod }} keeps its present CPUs.
+              Run: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}'
             summary: A resize of exclusive CPUs has not taken effect.
           expr: |
             max by (cluster, node, namespace, pod, container) (
@@ -103,10 +119,26 @@ spec:
           for: 15m
           labels:
             severity: warning
+        - alert: PinwardenNoRoom
+          annotations:
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }}
+            description: '{{ $labels.namespace }}/{{ $labels.pod }} waits for CPUs. Run: kubectl
+              pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node
+              }}'
+            summary: A pod cannot start, because its node has no exclusive CPUs for it.
+          expr: |
+            max by (cluster, node, namespace, pod) (pinwarden_finding_active{kind="no_room"})
+          for: 5m
+          labels:
+            severity: warning
         - alert: PinwardenStalled
           annotations:
-            description: 'For the times and the culprits, on {{ $labels.node }} run: pinwarden
-              stalls {{ $labels.namespace }}/{{ $labels.pod }}'
+            command: kubectl pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node
+              {{ $labels.node }} --since 1h
+            description: '{{ $labels.namespace }}/{{ $labels.pod }} was stalled. Run: kubectl
+              pinwarden explain {{ $labels.namespace }}/{{ $labels.pod }} --node {{ $labels.node
+              }} --since 1h'
             summary: A container lost a promised CPU for longer than its own threshold.
           expr: |
             group by (cluster, node, namespace, pod, container) (
@@ -120,8 +152,11 @@ spec:
             severity: warning
         - alert: PinwardenBlind
           annotations:
-            description: The agent on {{ or $labels.node "every node" }} is absent or cannot
-              see.
+            command: kubectl pinwarden doctor{{ with $labels.node }} --node {{ . }}{{ end
+              }}
+            description: 'The agent on {{ or $labels.node "every node" }} is absent or cannot
+              see. Run: kubectl pinwarden doctor{{ with $labels.node }} --node {{ . }}{{ end
+              }}'
             summary: Exclusive CPUs are not being verified.
           expr: |
             group by (cluster, node) (
@@ -143,8 +178,9 @@ spec:
             severity: warning
         - alert: PinwardenCheckpointInvalid
           annotations:
-            description: Do not restart kubelet on {{ $labels.node }} before you have read
-              the runbook.
+            command: kubectl pinwarden status --node {{ $labels.node }}
+            description: 'Do not restart kubelet on {{ $labels.node }} before you have read
+              the runbook. Run: kubectl pinwarden status --node {{ $labels.node }}'
             summary: Kubelet would refuse its CPU manager checkpoint at its next start.
           expr: |
             max by (cluster, node) (pinwarden_finding_active{kind="checkpoint_invalid"})

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cli_common::input::{self, SizeLimit};
 use cli_common::moment::parse_span;
 use cli_common::network_error::describe;
+use cli_common::paging::list_all;
 use futures_util::TryFutureExt;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Api, ListParams};
@@ -120,7 +121,7 @@ impl Cluster {
             return Ok(vec![self.call("read the node", api.get(name)).await?]);
         }
         let selection = ListParams { label_selector: choice.selector.clone(), ..ListParams::default() };
-        let mut nodes = self.call("list the nodes", api.list(&selection)).await?.items;
+        let mut nodes = self.call("list the nodes", list_all(&api, selection)).await?;
         ensure!(!nodes.is_empty(), "no node matches; see `kubectl get nodes --show-labels`");
         nodes.sort_by_key(ResourceExt::name_any);
         Ok(nodes)
@@ -131,13 +132,12 @@ impl Cluster {
         let (namespace, selection) = (&self.flags.agent_namespace, ListParams::default().labels(AGENT_LABEL));
         let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
         let mut is_forbidden = false;
-        let request = api.list(&selection).inspect_err(|error| {
+        let request = list_all(&api, selection).inspect_err(|error| {
             is_forbidden = matches!(error, kube::Error::Api(status) if status.code == http::StatusCode::FORBIDDEN);
         });
         let listed = self.call("list the agents", request).await;
-        let mut pods = listed
-            .map_err(|error| if is_forbidden { anyhow!("{error}{}", self.ask_for_the_role()) } else { error })?
-            .items;
+        let mut pods =
+            listed.map_err(|error| if is_forbidden { anyhow!("{error}{}", self.ask_for_the_role()) } else { error })?;
         // During a rollout a node can have two agents. Sort the better one last, since the map keeps the last.
         pods.sort_by_key(|pod| (Agent::is_running(pod), pod.metadata.deletion_timestamp.is_none()));
         let placed =

@@ -1,6 +1,7 @@
 //! Finds the pods that a command line names. It needs no permission but to read pods.
 
 use anyhow::{Result, bail, ensure};
+use cli_common::paging::list_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{Api, ListParams};
@@ -75,7 +76,7 @@ impl PodChoice {
         let by_name = name.filter(|_| kind == "Pod").map(|name| format!("metadata.name={name}"));
         let selection =
             ListParams { label_selector: self.selector.clone(), field_selector: by_name, ..ListParams::default() };
-        let mut pods = cluster.call("list the pods", api.list(&selection)).await?.items;
+        let mut pods = cluster.call("list the pods", list_all(&api, selection)).await?;
         pods.retain(|pod| kind == "Pod" || name.is_some_and(|name| belongs_to(pod, kind, name)));
         let place = namespace.map_or("any namespace".to_owned(), |namespace| format!("the namespace {namespace}"));
         let wanted = self.pod.as_deref().or(self.selector.as_deref()).unwrap_or_default();

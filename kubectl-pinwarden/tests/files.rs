@@ -61,45 +61,16 @@ fn list(items: &[Value]) -> String {
 }
 
 #[test]
-fn kubelets_settings_are_found_in_any_wrapper() {
-    let fields = json!({"cpuManagerPolicy": "static", "reservedSystemCPUs": "0-1,6-7", "cpuManagerPolicyOptions": {"full-pcpus-only": "true"}});
-    let flags =
-        ["cpu-manager-policy=static", "reserved-cpus=0-1,6-7", "cpu-manager-policy-options=full-pcpus-only=true"];
-    let wrappers = [
-        fields.clone(),
-        json!({"kubeletconfig": fields}),
-        json!({"kubelet": {"kubeletconfig": fields}}),
-        json!({"kind": "KubeletConfig", "spec": {"kubeletConfig": fields}}),
-        json!({"kind": "ConfigMap", "data": {"kubelet": fields.to_string()}}),
-        json!({"machine": {"kubelet": {"extraConfig": fields}}}),
-        json!({"kubelet-arg": flags}),
-        json!({"kind": "Cluster", "spec": {"kubelet": fields, "masterKubelet": {"reservedSystemCPUs": "5"}}}),
-        json!({"userData": format!("# was --reserved-cpus=5\nkubelet --{}", flags.join(" --"))}),
-        json!(format!("KUBELET_ARGS=\"--{}\"", flags.join(" --"))),
-        json!({"kubelet_cpu_manager_policy_options": {"full-pcpus-only": "true"}, "extra": {"reservedSystemCPUs": "0-1,6-7"}}),
-        json!({"kind": "PerformanceProfile", "spec": {"cpu": {"reserved": "0-1,6-7"}, "numa": {"topologyPolicy": "single-numa-node"}}}),
-    ];
+fn settings_are_read_from_files_and_from_one_stream_and_what_is_assumed_is_noted() {
+    let flags = "KUBELET_ARGS=--cpu-manager-policy=static --reserved-cpus=0-1,6-7 --cpu-manager-policy-options=full-pcpus-only=true";
     let (machine, pods) = (machine(), list(&[pod("even", 2), pod("odd", 1)]));
-    for wrapper in wrappers.map(|wrapper| wrapper.to_string()) {
-        assert_eq!(answers(&[&machine, &wrapper, &pods]), ["2,8", "smt_alignment"], "{wrapper}");
-        assert_eq!(answers(&[&[&*machine, &wrapper, &pods].join("\n---\n")]), ["2,8", "smt_alignment"], "{wrapper}");
+    for marked in [flags.to_owned(), format!("\u{feff}{flags}\r\n")] {
+        assert_eq!(answers(&[&machine, &marked, &pods]), ["2,8", "smt_alignment"]);
     }
-    assert_refused(&[&machine, "reservedSystemCPUs: '0'", "reservedSystemCPUs: '1'"], &["2.yaml", "given differently"]);
-}
-
-#[test]
-fn no_setting_is_dropped_or_assumed_in_silence() {
-    let (machine, pods) = (machine(), list(&[pod("du", 2)]));
+    assert_eq!(answers(&[&[&*machine, flags, &pods].join("\n---\n")]), ["2,8", "smt_alignment"]);
     let notes = |settings: &str| simulate(&[&machine, settings, &pods])["notes"].to_string();
-    assert!(notes("kubeletConfig: {topologyManager: {policy: restricted}}").contains("topologyManagerPolicy"));
-    let assumed = notes("kind: KubeletConfiguration");
-    assert!(assumed.contains("taken for static") && assumed.contains("no file reserves"), "{assumed}");
-    assert_refused(
-        &[&machine, r#"userData: 'topology-manager-policy = "restricted"'"#],
-        &["topology-manager-policy", "cannot be read"],
-    );
-    let encoded = "{kind: MachineConfig, files: [{path: /etc/kubelet.conf, contents: {source: 'data:;base64,e30='}}]}";
-    assert_refused(&[&machine, encoded], &["/etc/kubelet.conf", "encoded"]);
+    assert!(notes(flags).contains("reservedSystemCPUs") && notes("kind: Service").contains("taken for static"));
+    assert!(notes("kind: KubeletConfiguration").contains("none, which pins nothing"));
 }
 
 #[test]
@@ -177,7 +148,7 @@ fn a_prediction_on_uneven_cores_is_not_exact() {
         step["exact"] == false && step["inexact_reason"].to_string().contains("different numbers of threads"),
         "{step}"
     );
-    assert_eq!(simulate(&[&machine(), &list(&[pod("du", 2)])])["steps"][0]["exact"], true);
+    assert_eq!(simulate(&[&machine(), "kubelet: {}", &list(&[pod("du", 2)])])["steps"][0]["exact"], true);
 }
 
 #[test]

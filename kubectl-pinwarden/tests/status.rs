@@ -83,3 +83,9 @@ fn what_needs_a_person_comes_first_and_a_healthy_fleet_is_two_lines() {
     let places = ["cpuset_drift", "big", "recent", "it has no agent"].map(|word| text.find(word).unwrap());
     assert!(places.is_sorted() && !text.contains("old"), "{text}");
 }
+
+#[test]
+fn a_cluster_of_several_pages_is_listed_whole_through_a_socks_proxy() {
+    let output = Cluster::start_on(cluster::Route::Socks, vec![answering("held"); 230]).run("status");
+    assert!(String::from_utf8_lossy(&output.stdout).starts_with("Nodes: 230. Promises: 230 held."), "{output:?}");
+}

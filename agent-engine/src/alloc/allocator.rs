@@ -119,17 +119,18 @@ impl Allocator {
         self.config.topology_scope == TopologyScope::Pod && self.config.topology_policy != TopologyPolicy::None
     }
 
-    /// A caveat for each hint provider (devices, memory) that kubelet would also consult for this pod.
+    /// A caveat for each hint provider (devices, memory) that kubelet would also consult for this pod, and for its claims.
     pub(super) fn hint_provider_caveats(&self, pod: &Pod) -> Caveats {
         let (policy, rule) = (self.config.topology_policy, self.rule(pod));
         let pinned = matches!(rule, PodRule::PodSet(_))
             || pod.containers().any(|container| rule.placement(Some(container), None).count() > 0);
+        let claims = (!pod.spec.resource_claims.is_empty()).then_some(Caveat::Claims).into_iter();
         if policy == TopologyPolicy::None || !(pinned || is_strict(policy)) {
-            return Caveats::new();
+            return claims.collect();
         }
         let devices = pod.asks_for_devices() && self.devices.is_empty();
         let memory = self.config.memory_policy == MemoryPolicy::Static && qos_class(pod) == QosClass::Guaranteed;
-        devices.then_some(Caveat::Devices).into_iter().chain(memory.then_some(Caveat::MemoryManager)).collect()
+        claims.chain(devices.then_some(Caveat::Devices)).chain(memory.then_some(Caveat::MemoryManager)).collect()
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) use self::numa::misalignment::misalignment;
 pub use self::outcome::Outcome;
 pub use self::policy::{ConfigError, Rules, parse_version};
 pub(crate) use self::refusal::Refusal;
-pub use self::refusal::{Caveats, Reason};
+pub use self::refusal::{Caveat, Caveats, Reason};
 pub(crate) use self::step::Action;
 pub use self::step::{Requests, Step, UNEVEN_CORES};
 

@@ -98,7 +98,8 @@ pub(super) fn checked_options(
         AlignBySocket, DistributeCpusAcrossCores, DistributeCpusAcrossNuma, FullPcpusOnly, PreferAlignCpusByUncorecache,
     };
     let mut on = BTreeSet::new();
-    for name in config.cpu_policy_options.0.keys() {
+    // The delay of a shrink changes no choice of CPUs.
+    for name in config.cpu_policy_options.0.keys().filter(|name| name.raw() != "scale-delay-time") {
         let option = name.raw().parse().map_err(|_| ConfigError::UnknownOption(Text::excerpt(name.raw())))?;
         if parse_bool_option("cpuManagerPolicyOptions", &config.cpu_policy_options, name)? {
             on.insert(option);

@@ -64,6 +64,18 @@ pub enum Caveat {
     Devices,
     #[strum(to_string = "the static memory manager also steers the topology manager")]
     MemoryManager,
+    #[strum(to_string = "the pod has a DRA claim, whose driver may give it other CPUs")]
+    Claims,
+    #[strum(
+        to_string = "a webhook may add a device for the pod's network, whose NUMA node also steers the topology manager"
+    )]
+    InjectedDevice,
+    #[strum(to_string = "a webhook will add a sidecar, which can change the pod's QoS class")]
+    InjectedSidecar,
+    #[strum(to_string = "a LimitRange may add limits, which can change the pod's QoS class")]
+    LimitRange,
+    #[strum(to_string = "prefer-closest-numa-nodes goes by the NUMA distances, which are not given")]
+    NoDistances,
     #[strum(to_string = "kubelet before 1.38 overwrites its best choice of NUMA nodes here; \
         this is the overwritten choice, which a patched kubelet would not make")]
     OverwrittenWinner,
@@ -71,6 +83,13 @@ pub enum Caveat {
     KubeletHangs,
     #[strum(to_string = "there are too many combinations of NUMA nodes to try them all; this is the best one found")]
     SearchCut,
+}
+
+impl Caveat {
+    /// Whether it is about missing input, so that the CPUs left for later pods are not known either.
+    pub(crate) fn outlasts_its_step(self) -> bool {
+        !matches!(self, Self::OverwrittenWinner | Self::KubeletHangs)
+    }
 }
 
 pub type Caveats = BTreeSet<Caveat>;

@@ -55,6 +55,9 @@ impl BlindSpots {
         if spots.is_empty() && context.assignments.is_none() {
             spots.push("the promises are not known yet".into());
         }
+        spots.extend(view.unknown_pod_cgroup.iter().map(|path| {
+            format!("the cgroup {} is in a layout that this pinwarden does not know; upgrade it", path.raw()).into()
+        }));
         let has_promises = context.assignments.is_some_and(|assignments| !assignments.containers.is_empty());
         let may_run = |pod: &PodUid| view.pods.get(pod).is_none_or(|pod| pod.status.phase != Phase::Pending);
         let should_run = context.assignments.is_some_and(|assignments| assignments.containers.keys().any(may_run));

@@ -10,6 +10,7 @@ use super::go_json::{Fields, StateError};
 use crate::ids::{ContainerName, PodUid};
 use crate::model::AllocatedPod;
 use crate::pod::{ResourceList, Resources};
+use crate::text::Text;
 
 pub type AllocatedPods = BTreeMap<PodUid, AllocatedPod>;
 type ByContainer<T> = BTreeMap<PodUid, BTreeMap<ContainerName, T>>;
@@ -17,12 +18,20 @@ type ByContainer<T> = BTreeMap<PodUid, BTreeMap<ContainerName, T>>;
 /// Decodes the allocated resources, in the format of any kubelet from 1.27 on.
 pub fn decode(text: &str) -> Result<AllocatedPods, StateError> {
     let mut outer = Fields::parse(text)?;
+    let version: Option<String> = outer.take("version")?;
+    if let Some(version) = version.as_deref().filter(|version| !["", "v1", "v2"].contains(version)) {
+        return Err(StateError::unknown(format!("it is of version {}", Text::excerpt(version).raw())));
+    }
     let stored: u64 = outer.require("checksum")?;
     let Some(data) = outer.take::<String>("data")? else { return decode_requests_only(outer) };
     if stored != checksum::of_string(&data) {
         return Err(StateError::damaged("its checksum is wrong"));
     }
     let mut fields = Fields::parse(&data)?;
+    // The entries beside it are only for a downgrade, and may lack the pod-level resources.
+    if let Some(pods) = fields.take::<String>("podList")? {
+        return super::pod_list::decode(&pods);
+    }
     if let Some(pods) = fields.take::<BTreeMap<PodUid, &RawValue>>("entries")? {
         return pods.into_iter().map(|(uid, pod)| Ok((uid, decode_pod(pod)?))).collect();
     }
@@ -87,6 +96,31 @@ mod tests {
             assert_eq!(pods["p"].containers["app"].requests.cpu(), Some(Quantity::from_whole(3)));
             assert_eq!(decode(&encode(&pods)), Ok(pods));
         }
+    }
+
+    /// One length-delimited protobuf field.
+    fn field(number: u32, parts: &[&[u8]]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        prost::encoding::bytes::encode(number, &parts.concat(), &mut bytes);
+        bytes
+    }
+
+    #[test]
+    fn version_2_is_read_from_its_pod_list_and_a_later_one_is_named() {
+        let cpus = |count: &[u8]| field(2, &[&field(1, &[b"cpu"]), &field(2, &[&field(1, &[count])])]);
+        let container = field(2, &[&field(1, &[b"app"]), &field(2, &[b"an-image"]), &field(8, &[&cpus(b"3")])]);
+        let pod = field(2, &[&field(1, &[&field(5, &[b"p"])]), &field(2, &[&container, &field(40, &[&cpus(b"5")])])]);
+        let list = base64::Engine::encode(&base64::engine::general_purpose::STANDARD, pod);
+        let file =
+            |version: &str, data: &Value| summed(data).replacen('{', &format!("{{\"version\":\"{version}\","), 1);
+        for data in [json!({"podList": list}), json!({"podList": list, "entries": {}})] {
+            let pod = &decode(&file("v2", &data)).unwrap()["p"];
+            assert_eq!(pod.containers["app"].requests.cpu(), Some(Quantity::from_whole(3)));
+            assert_eq!(pod.budget.as_ref().unwrap().requests.cpu(), Some(Quantity::from_whole(5)));
+            assert!(decode(&file("v3", &data)).unwrap_err().to_string().ends_with("version v3"));
+        }
+        assert_eq!(decode(&file("v2", &json!({}))), Ok(BTreeMap::new()));
+        assert!(decode(&file("v2", &json!({"podList": "/w=="}))).is_err());
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod checksum;
 pub mod config;
 pub mod devices;
 mod go_json;
+mod pod_list;
 mod refusal;
 pub mod settings;
 

@@ -94,8 +94,13 @@ impl Settings {
         if !fits {
             return Err(SettingsError::WrongKind);
         }
-        merge(&mut self.0, document);
+        self.patch(document);
         Ok(())
+    }
+
+    /// Applies fields that are known to be kubelet's.
+    pub(crate) fn patch(&mut self, fields: Value) {
+        merge(&mut self.0, fields);
     }
 
     /// Applies the command-line flags, which override the files.

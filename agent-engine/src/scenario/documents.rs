@@ -1,35 +1,37 @@
 //! Gathers the documents of a scenario's files into one set of settings and one list of steps. Each is used, refused, or
 //! listed as left out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::forms::{self, Layers, Reading};
+use super::injection::Injectors;
 use super::input::{File, Location, SIZE_LIMIT, STEP_LIMIT, ScenarioError};
+use super::lscpu::{self, Listing};
 use super::pods::Request;
+use super::setup::{Basis, Given};
 use super::start::{Start, is_snapshot};
 use super::workloads::{Classification, Owners, is_unscheduled, text};
-use super::wrappers::KubeletFields;
-use super::{lscpu, yaml};
+use super::yaml;
 use crate::text::Text;
 
 const OWN_KEYS: [&str; 8] =
     ["topology", "distances", "rules", "kubelet", "allocatable", "assigned", "quietness", "steps"];
 const KUBELET: &str = "kubelet";
+const TOPOLOGY: &str = "topology";
 
 /// What has been collected from a scenario's documents.
 #[derive(Default)]
 pub(super) struct Parts {
-    pub settings: Map<String, Value>,
-    /// The file that gave each setting.
-    pub origins: BTreeMap<String, Option<Text>>,
-    pub start: Option<Start>,
+    pub given: Given,
     pub steps: Vec<(Location, Request)>,
     /// One manifest for each pod or workload.
     pub templates: Vec<Value>,
     pub left_out: Vec<Text>,
     pub notes: Vec<Text>,
-    kubelet: KubeletFields,
+    pub injectors: Injectors,
+    layers: Layers,
     nodes: BTreeSet<String>,
 }
 
@@ -52,11 +54,15 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
     let mut rest = Vec::new();
     for (place, document) in documents {
         owners.note(&document);
+        parts.injectors.note(&document);
         match Start::read(&document) {
-            Some(_) if parts.start.is_some() => {
+            Some(_) if parts.given.start.is_some() => {
                 return Err(place.error("an earlier checkpoint or snapshot is the starting state; give only one"));
             }
-            Some(start) => parts.start = Some(start.map_err(|problem| place.error(problem))?),
+            Some(start) => {
+                parts.given.start = Some(start.map_err(|problem| place.error(problem))?);
+                parts.given.origins.insert("checkpoint".into(), place.file);
+            }
             None => rest.push((place, document)),
         }
     }
@@ -65,10 +71,9 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
     for (place, document) in rest {
         parts.add(&place, document, &owners)?;
     }
+    parts.check_topology_files(files)?;
+    parts.given.kubelet = parts.layers.merge()?;
     parts.note_assumed_settings();
-    if parts.origins.contains_key(KUBELET) {
-        parts.settings.insert(KUBELET.into(), std::mem::take(&mut parts.kubelet.0).into());
-    }
     if parts.nodes.len() > 1 {
         parts.notes.push(
             format!(
@@ -78,7 +83,7 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
             .into(),
         );
     }
-    if parts.settings.is_empty() && parts.steps.is_empty() && parts.start.is_none() {
+    if parts.given.origins.is_empty() && parts.steps.is_empty() {
         let first = parts
             .left_out
             .first()
@@ -93,27 +98,48 @@ pub(super) fn read(files: &[File]) -> Result<Parts, ScenarioError> {
     Ok(parts)
 }
 
-/// Parses one file's YAML or JSON documents, converting `lscpu` tables into a `topology`.
+/// Parses one file's YAML or JSON documents. Text in another syntax, such as `lscpu`'s, becomes a string.
 fn documents_in(text: &str) -> Result<Vec<Value>, ScenarioError> {
     if text.len() > SIZE_LIMIT {
         let snapshot = serde_json::from_str(text).ok().filter(is_snapshot);
         let too_large = || ScenarioError::new(format_args!("larger than the limit of {} MiB", SIZE_LIMIT >> 20));
         return snapshot.map(|snapshot| vec![snapshot]).ok_or_else(too_large);
     }
-    yaml::refuse_no_break_spaces(text)?;
+    if forms::may_contain_documents(text) {
+        return Ok(vec![text.into()]);
+    }
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
     let mut converted = String::new();
     for chunk in lines.split_inclusive(|line| line.trim_end() == "---") {
         let (body, separator) =
             chunk.split_at(chunk.len() - usize::from(chunk.last().is_some_and(|line| line.trim_end() == "---")));
-        match lscpu::from_table(&body.concat()).transpose().map_err(ScenarioError::new)? {
+        let (count, body) = (body.len(), body.concat());
+        if lscpu::is_text(&body) || forms::is_not_yaml(&body) {
             // As many lines as before, so that later errors have the right numbers.
-            Some(rows) => converted.extend([format!("topology: {rows}"), "\n".repeat(body.len())]),
-            None => converted.extend(body.iter().copied()),
+            converted.extend([Value::from(body).to_string(), "\n".repeat(count)]);
+        } else {
+            converted.push_str(&lscpu::mend_json(&body).unwrap_or(body));
         }
         converted.extend(separator.iter().copied());
     }
-    yaml::parse(&converted)
+    yaml::refuse_no_break_spaces(&converted)?;
+    yaml::parse(&converted).map_err(|error| {
+        let is_meant_as_yaml =
+            text.contains("apiVersion") || text.contains("steps:") || text.trim_start().starts_with('{');
+        match forms::refuse_settings_in(&text.into()) {
+            Err(refusal) if !is_meant_as_yaml => ScenarioError::new(format_args!("{refusal} (as YAML: {error})")),
+            _ => error,
+        }
+    })
+}
+
+/// Whether these are a scenario's own keys, or slips for them.
+fn is_scenario(document: &Value) -> bool {
+    let is_own = |key: &String| OWN_KEYS.iter().any(|own| strsim::damerau_levenshtein(key, own) <= 1);
+    document.as_object().is_some_and(|fields| {
+        let has_own_list = ["steps", TOPOLOGY, "assigned"].iter().any(|key| document[key].is_array());
+        has_own_list || fields.keys().all(is_own)
+    })
 }
 
 /// Appends `document` to `into`, expanding Kubernetes `List` objects recursively.
@@ -142,29 +168,28 @@ fn flatten(place: &Location, mut document: Value, into: &mut Vec<(Location, Valu
 impl Parts {
     /// Adds one document according to its type: kubelet settings, Kubernetes object, `lscpu` output or scenario keys.
     fn add(&mut self, place: &Location, document: Value, owners: &Owners) -> Result<(), ScenarioError> {
-        let Some(fields) = document.as_object() else {
-            if self.search(place, &document)? {
-                return Ok(());
-            }
+        if let Some(listing) = lscpu::read(&document) {
+            let Listing { rows, guesses } = listing.map_err(|problem| place.error(problem))?;
+            self.given.guesses.extend(guesses);
+            return self.set(place, TOPOLOGY.into(), rows);
+        }
+        if document["kind"].is_string() && document.get("steps").is_none() {
+            return self.add_object(place, &document, owners);
+        }
+        if let Some(fields) = document.as_object().filter(|_| is_scenario(&document)) {
+            self.given.basis = self.given.basis.max(Basis::Scenario);
+            return fields.clone().into_iter().try_for_each(|(key, value)| self.set(place, key, value));
+        }
+        let is_prose = document.as_str().is_some_and(|text| !forms::is_not_yaml(text)) || document.is_number();
+        let is_steps = document[0].get("admit").is_some();
+        if self.add_settings(place, document)? {
+            return Ok(());
+        } else if is_prose || is_steps {
             return Err(place
                 .error("expected a mapping: a manifest, kubelet's settings, or keys such as `topology` and `steps`"));
-        };
-        let is_object = document["kind"].is_string() && !fields.contains_key("steps");
-        if document["kind"] == "KubeletConfiguration" {
-            self.set(place, KUBELET.into(), document)
-        } else if is_object {
-            self.add_object(place, &document, owners)
-        } else if let Some(rows) = lscpu::from_json(&document) {
-            if fields.contains_key("lscpu") {
-                self.notes
-                    .push(place.format_note("lscpu's summary has no map of caches, so each socket is taken for one"));
-            }
-            self.set(place, "topology".into(), rows.map_err(|problem| place.error(problem))?)
-        } else if !OWN_KEYS.iter().any(|key| fields.contains_key(*key)) && self.search(place, &document)? {
-            Ok(())
-        } else {
-            fields.clone().into_iter().try_for_each(|(key, value)| self.set(place, key, value))
         }
+        self.left_out.push(place.format_note("it sets nothing that bears on CPUs"));
+        Ok(())
     }
 
     /// Adds an admission for each pod of a Kubernetes object, or records why the object is left out.
@@ -173,13 +198,14 @@ impl Parts {
         let place = place.then(Text::excerpt(name.trim_end()).raw());
         let reason = match owners.classify(object).map_err(|problem| place.error(problem))? {
             Classification::Pods { count: None, .. }
-                if self.start.as_mut().is_some_and(|start| start.adopt(object)) =>
+                if self.given.start.as_mut().is_some_and(|start| start.adopt(object)) =>
             {
                 "is in the starting state"
             }
             Classification::Pods { template, count } => {
                 let within = format!("{}: {}", place.within, if count.is_some() { "spec.template" } else { "" });
-                let pod = Request::admit(&within, &template).map_err(|error| error.in_file(place.file.as_ref()))?;
+                let pod = Request::admit(&within, &template, &self.injectors)
+                    .map_err(|error| error.in_file(place.file.as_ref()))?;
                 match count {
                     Some(count) => (0..count).try_for_each(|replica| self.push(&place, pod.numbered(replica))),
                     None => self.push(&place, pod),
@@ -190,12 +216,12 @@ impl Parts {
             }
             Classification::LeftOut(reason) => {
                 // A finished pod tells the starting state that its CPUs are free.
-                if let Some(start) = &mut self.start {
+                if let Some(start) = &mut self.given.start {
                     start.adopt(object);
                 }
                 reason
             }
-            Classification::Other if self.search(&place, object)? => return Ok(()),
+            Classification::Other if self.add_settings(&place, object.clone())? => return Ok(()),
             Classification::Other if object["kind"] == "LimitRange" => {
                 "is not applied; give the pods with the limits that it sets"
             }
@@ -214,55 +240,86 @@ impl Parts {
         Ok(())
     }
 
-    /// Collects the kubelet settings embedded in `document`, and returns whether there were any.
-    fn search(&mut self, place: &Location, document: &Value) -> Result<bool, ScenarioError> {
-        let found = self.kubelet.search(document).map_err(|problem| place.error(problem))?;
-        if !found.is_empty() {
-            self.origins.insert(KUBELET.into(), place.file.clone());
-            self.notes.push(place.format_note(&format!("it gives kubelet's {}", found.join(", "))));
+    /// Reads kubelet's settings from `document`, and returns whether it has any.
+    fn add_settings(&mut self, place: &Location, document: Value) -> Result<bool, ScenarioError> {
+        let path = place.file.as_ref().map_or("", Text::raw);
+        let reading = Reading::of(document, path).map_err(|problem| place.error(problem))?;
+        let (names, is_idle) = (reading.names(), reading.is_idle());
+        self.notes.extend((!names.is_empty()).then(|| place.format_note(&format!("it gives {}", names.join(", ")))));
+        if reading.configures_kubelet() {
+            self.given.origins.insert(KUBELET.into(), place.file.clone());
+            self.given.basis = Basis::Files;
         }
-        Ok(!found.is_empty())
+        // Even an idle one can replace an earlier list of flags.
+        self.layers.add(place, reading);
+        Ok(!is_idle)
     }
 
-    /// Notes the defaults assumed for kubelet. Only with manifests: an author of `steps` is taken to know the defaults.
+    /// Fails if a file was meant to give the topology and does not, so that this machine's is not taken in its place.
+    fn check_topology_files(&self, files: &[File]) -> Result<(), ScenarioError> {
+        let has_snapshot = self.given.start.as_ref().is_some_and(|start| start.checkpoint_policy.is_none());
+        let has_topology = has_snapshot || self.given.settings.contains_key(TOPOLOGY);
+        for file in files.iter().filter(|_| files.len() > 1) {
+            let name = file.name.as_ref().and_then(|path| path.raw().rsplit('/').next()).unwrap_or_default();
+            let is_named_so = name.to_lowercase().contains("lscpu") || file.text.contains("lscpu: ");
+            if file.text.trim().is_empty() && (is_named_so || !has_topology) {
+                return Err(Location::of(file).error("the file is empty"));
+            } else if is_named_so && !has_topology {
+                return Err(Location::of(file).error("expected the output of `lscpu -p`"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes what was assumed of kubelet. The author of a scenario is taken to know its defaults.
     fn note_assumed_settings(&mut self) {
-        if self.templates.is_empty() || self.start.as_ref().is_some_and(|start| start.view.kubelet.is_some()) {
+        let Given { start, kubelet, basis, .. } = &self.given;
+        let has_snapshot = start.as_ref().is_some_and(|start| start.view.kubelet.is_some());
+        if has_snapshot || kubelet.fields.contains_key("cpuManagerPolicy") {
             return;
         }
-        for (fields, assumed) in [
-            (
-                &["cpuManagerPolicy"][..],
-                "no file gives cpuManagerPolicy, so it is taken for static; kubelet's own default is none, which pins nothing",
+        self.notes.extend(match basis {
+            Basis::Files => {
+                Some("no file gives cpuManagerPolicy, so it is kubelet's default, none, which pins nothing".into())
+            }
+            Basis::Nothing if start.is_none() => Some(
+                format!(
+                    "no file gives kubelet's settings, so the policy is taken for static, with nothing reserved; {}",
+                    forms::FETCH
+                )
+                .into(),
             ),
-            (
-                &["reservedSystemCPUs", "kubeReserved", "systemReserved"],
-                "no file reserves CPUs, so none is; under policy static, kubelet needs some",
-            ),
-        ] {
-            self.notes.extend(fields.iter().all(|field| !self.kubelet.0.contains_key(*field)).then(|| assumed.into()));
-        }
+            _ => None,
+        });
     }
 
     /// Records one top-level scenario key. Fails if an earlier document gave it another value.
     fn set(&mut self, place: &Location, key: String, value: Value) -> Result<(), ScenarioError> {
-        self.origins.insert(key.clone(), place.file.clone());
+        self.given.origins.insert(key.clone(), place.file.clone());
         match (key.as_str(), value) {
-            (KUBELET, value) => self.kubelet.take(&value).map_err(|problem| place.then(KUBELET).error(problem))?,
+            (KUBELET, value) => {
+                self.layers
+                    .add(place, Reading::of_scenario(value).map_err(|problem| place.then(KUBELET).error(problem))?);
+                if self.layers.has_whole_file() {
+                    self.given.basis = Basis::Files;
+                }
+            }
             ("steps", Value::Array(steps)) => {
                 for (index, step) in steps.into_iter().enumerate() {
                     let place = place.then(format_args!("steps[{index}]"));
                     self.push(
                         &place,
-                        Request::read(&place.within, step).map_err(|error| error.in_file(place.file.as_ref()))?,
+                        Request::read(&place.within, step, &self.injectors)
+                            .map_err(|error| error.in_file(place.file.as_ref()))?,
                     )?;
                 }
-                self.settings.insert(key, Value::Null);
+                self.given.settings.insert(key, Value::Null);
             }
             ("steps", value) if !value.is_null() => return Err(place.error("steps: expected a list")),
-            (_, value) if self.settings.get(&key).is_some_and(|earlier| *earlier != value) => {
+            (_, value) if self.given.settings.get(&key).is_some_and(|earlier| *earlier != value) => {
                 return Err(place.then(&key).error("an earlier document gives this differently"));
             }
-            (_, value) => drop(self.settings.insert(key, value)),
+            (_, value) => drop(self.given.settings.insert(key, value)),
         }
         Ok(())
     }

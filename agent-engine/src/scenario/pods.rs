@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::injection::Injectors;
 use super::input::{CONTAINER_LIMIT, Name, ScenarioError, deserialize_at};
+use crate::alloc::Caveats;
 use crate::alloc::eligibility::Resource;
 use crate::alloc::request::{guaranteed_container, guaranteed_resources, resources_mut};
 use crate::ids::ContainerName;
@@ -30,6 +32,8 @@ pub(super) struct Target {
     pub name: Text,
     /// Gates that replace the pod's.
     pub gates: Option<Vec<Text>>,
+    /// Why the manifest may not be the pod that kubelet gets.
+    pub caveats: Caveats,
 }
 
 #[derive(Clone, Debug)]
@@ -83,9 +87,9 @@ struct Ungating {
 
 impl Request {
     /// An admission step from a pod's manifest or a workload's template.
-    pub(super) fn admit(place: &str, body: &Value) -> Result<Self, ScenarioError> {
+    pub(super) fn admit(place: &str, body: &Value, injectors: &Injectors) -> Result<Self, ScenarioError> {
         let (target, pod) = manifest(place, body)?.ok_or_else(|| ScenarioError::at(place, "expected a pod"))?;
-        Ok(Self::Admit(target, pod))
+        Ok(Self::Admit(Target { caveats: injectors.caveats(body), ..target }, pod))
     }
 
     /// A copy of this admission for one replica, with `-N` appended to the pod's name.
@@ -98,7 +102,7 @@ impl Request {
     }
 
     /// Parses one entry of `steps`.
-    pub(super) fn read(place: &str, step: Value) -> Result<Self, ScenarioError> {
+    pub(super) fn read(place: &str, step: Value, injectors: &Injectors) -> Result<Self, ScenarioError> {
         const ACTIONS: &str = "`admit`, `resize`, `remove` or `ungate`";
         let fields: Vec<(String, Value)> =
             if let Value::Object(fields) = step { fields.into_iter().collect() } else { Vec::new() };
@@ -108,7 +112,7 @@ impl Request {
         };
         let place = &format!("{place}.{action}");
         Ok(match (action.as_str(), manifest(place, body)?) {
-            ("admit", Some((target, pod))) => Self::Admit(target, pod),
+            ("admit", Some(_)) => Self::admit(place, body.get("pod").unwrap_or(body), injectors)?,
             ("admit", None) => {
                 let short: Short = deserialize_at(place, body)?;
                 Self::Admit(short.target(), short.new_pod(place)?.into())
@@ -138,12 +142,13 @@ impl Target {
             namespace: namespace.map(Text::from),
             name: name.map_or_else(|| written.clone(), Text::from),
             gates: None,
+            caveats: Caveats::new(),
         }
     }
 }
 
 /// Parses a pod manifest, ignoring unknown fields, which belong to Kubernetes. `None` if `body` is not a manifest.
-fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<Pod>)>, ScenarioError> {
+pub(super) fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<Pod>)>, ScenarioError> {
     if let Some(inner) =
         body.get("pod").filter(|inner| inner.is_object() && body.as_object().is_some_and(|all| all.len() == 1))
     {
@@ -169,7 +174,7 @@ fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<Pod>)>, Sce
     )?;
     check_containers(&format!("{place}.spec"), &pod)?;
     let gates = has_gates.then(|| pod.resize_gates().collect());
-    Ok(Some((Target { namespace: namespace.map(|name| name.0), name, gates }, pod.into())))
+    Ok(Some((Target { namespace: namespace.map(|name| name.0), name, gates, caveats: Caveats::new() }, pod.into())))
 }
 
 /// Checks that the pod has an app container, and that its containers' names are valid.

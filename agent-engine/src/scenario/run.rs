@@ -6,12 +6,14 @@ use super::Scenario;
 use super::input::{CONTAINER_LIMIT, Location, Name, POD_LIMIT, ScenarioError};
 use super::pods::{Request, ResourceChange, Target};
 use super::setup::{Assigned, Setup};
+use super::startup::{self, Started};
 use crate::alloc::plan::Resident;
 use crate::alloc::request::{guaranteed_container, match_holding};
 use crate::alloc::step::Reporter;
-use crate::alloc::{Action, Decision, Grant, Holding, Node, NodeError, Outcome, Reason, Refusal, Step};
+use crate::alloc::{Action, Caveat, Decision, Grant, Holding, Node, NodeError, Outcome, Reason, Refusal, Step};
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
+use crate::kubelet::config::TopologyPolicy;
 use crate::pod::{ContainerRole, Pod, QosClass, RestartPolicy};
 use crate::quantity::Quantity;
 use crate::text::Text;
@@ -22,6 +24,10 @@ use crate::view::Quietness;
 #[derive(Debug)]
 pub struct Simulation {
     node: Node,
+    topology: Topology,
+    topology_policy: TopologyPolicy,
+    /// Why no choice of CPUs from here on is exact.
+    doubts: Vec<String>,
     steps: std::vec::IntoIter<(Location, Request)>,
     quietness: BTreeMap<Cpu, Quietness>,
     /// The namespaces seen for each pod name, in order. The pod in the first has the bare name as its UID.
@@ -48,10 +54,12 @@ impl Simulation {
         topology: &Topology,
         observed: BTreeMap<Cpu, Quietness>,
     ) -> Result<Self, ScenarioError> {
-        let mut node = Node::new(topology, &setup.config).map_err(|error| ScenarioError::at("kubelet", error))?;
-        node.set_allocatable(setup.allocatable.clone());
+        let Started { node, topology, doubts } = startup::start(setup, topology)?;
         let mut simulation = Self {
             node,
+            topology,
+            topology_policy: setup.config.topology_policy,
+            doubts,
             steps: steps.into_iter(),
             quietness: observed,
             namespaces: BTreeMap::default(),
@@ -86,6 +94,11 @@ impl Simulation {
     /// The node as the steps so far have left it. Its pods' UIDs are their names.
     pub fn node(&self) -> &Node {
         &self.node
+    }
+
+    /// The CPUs that kubelet sees.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     fn check_online(&self, cpus: &CpuSet) -> Result<(), NodeError> {
@@ -164,7 +177,11 @@ impl Simulation {
         let (action, uid, decision) = match request {
             Request::Admit(target, pod) => {
                 let uid = self.register(&target)?;
-                let decision = self.node.admit(&uid, *pod)?;
+                let mut decision = self.node.admit(&uid, *pod)?;
+                let is_aligned = self.topology_policy != TopologyPolicy::None;
+                decision
+                    .caveats
+                    .extend(target.caveats.iter().filter(|&&one| is_aligned || one != Caveat::InjectedDevice));
                 self.set_gates(&uid, target)?;
                 (Action::Admit, uid, decision)
             }
@@ -194,8 +211,16 @@ impl Simulation {
             name_of: &|uid| uid.raw().into(),
             is_kubelet: true,
         };
+        let chooses = matches!(action, Action::Admit | Action::Resize) || !retries.is_empty();
+        let outlasts = decision.caveats.iter().any(|caveat| caveat.outlasts_its_step());
         let mut step = reporter.step(action, &uid, decision, retries);
         step.message = step.message.or(note);
+        if chooses && !self.doubts.is_empty() {
+            let reasons: Vec<_> = step.inexact_reason.iter().chain(&self.doubts).map(String::as_str).collect();
+            (step.exact, step.inexact_reason) = (false, Some(Text::from(reasons.join("; ")).to_string()));
+        } else if outlasts {
+            self.doubts.push(format!("the CPUs that {} leaves are not known", uid.raw()));
+        }
         Ok(step)
     }
 

@@ -1,20 +1,22 @@
 //! Everything in a scenario but its steps: the machine, kubelet's settings and the starting state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
+use super::forms::Merged;
 use super::input::{Name, ScenarioError, deserialize_at};
+use super::lscpu::Guess;
 use super::start::Start;
-use super::wrappers::field_meant_by;
 use crate::alloc::eligibility::Resource;
 use crate::alloc::parse_version;
 use crate::alloc::plan::{Resident, allocatable_cpu, node_config, residents};
 use crate::cpuset::{Cpu, CpuSet};
-use crate::kubelet::config::{KubeletConfig, KubeletVersion};
+use crate::kubelet::config::{CpuPolicy, KubeletConfig, KubeletVersion};
 use crate::kubelet::settings::Settings;
+use crate::model::Assignments;
 use crate::pod::{ContainerRole, ResourceList};
 use crate::quantity::Quantity;
 use crate::text::Text;
@@ -24,10 +26,43 @@ use crate::view::Quietness;
 /// The 1.x releases whose choices the engine reproduces.
 const MINOR_VERSIONS: std::ops::RangeInclusive<u16> = 33..=38;
 
+const ALPHA_OPTIONS_GATE: &str = "CPUManagerPolicyAlphaOptions";
+
+/// Where kubelet's settings come from, which decides what those that are left out mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Basis {
+    /// Policy `static` is a guess.
+    #[default]
+    Nothing,
+    /// A scenario of our own, in which the policy is `static` by default.
+    Scenario,
+    /// A node's real settings, with kubelet's own defaults and checks.
+    Files,
+    /// The rest are as a snapshot has them.
+    Snapshot,
+}
+
+/// What the documents gave for the setup.
+#[derive(Default)]
+pub(super) struct Given {
+    /// A scenario's top-level keys, but for `kubelet`.
+    pub settings: Map<String, Value>,
+    /// The file that gave each of those, `kubelet` and the `checkpoint`.
+    pub origins: BTreeMap<String, Option<Text>>,
+    pub start: Option<Start>,
+    pub kubelet: Merged,
+    pub basis: Basis,
+    pub guesses: BTreeSet<Guess>,
+}
+
 #[derive(Clone, Debug)]
 pub(super) struct Setup {
     pub topology: Option<Topology>,
+    pub guesses: BTreeSet<Guess>,
     pub config: KubeletConfig,
+    pub kubelet: Merged,
+    pub basis: Basis,
+    pub checkpoint: Option<(CpuPolicy, Assignments)>,
     pub allocatable: ResourceList,
     pub assigned: Vec<Assigned>,
     pub quietness: Vec<(CpuSet, Quietness)>,
@@ -44,7 +79,9 @@ struct Written {
     topology: Option<Vec<Row>>,
     distances: Option<Vec<Vec<u32>>>,
     rules: Option<Name>,
-    kubelet: Option<Map<String, Value>>,
+    /// Read elsewhere, like `steps`.
+    #[serde(rename = "kubelet")]
+    _kubelet: Option<IgnoredAny>,
     allocatable: Option<Allocatable>,
     assigned: Option<Vec<Assigned>>,
     quietness: Option<Vec<Noisy>>,
@@ -97,12 +134,9 @@ struct Noisy {
 
 impl Setup {
     /// Builds the setup from a scenario's top-level keys and its starting state. Errors name the file at fault.
-    pub(super) fn read(
-        settings: Map<String, Value>,
-        origins: BTreeMap<String, Option<Text>>,
-        start: Option<Start>,
-    ) -> Result<Self, ScenarioError> {
-        let read = Self::from_values(&settings.into(), start).map_err(|error| locate(&origins, error))?;
+    pub(super) fn read(mut given: Given) -> Result<Self, ScenarioError> {
+        let origins = std::mem::take(&mut given.origins);
+        let read = Self::from_values(given).map_err(|error| locate(&origins, error))?;
         Ok(Self { origins, ..read })
     }
 
@@ -112,11 +146,23 @@ impl Setup {
     }
 
     /// Builds the setup. Settings written in the scenario override those of a snapshot.
-    fn from_values(settings: &Value, start: Option<Start>) -> Result<Self, ScenarioError> {
-        let written: Written = deserialize_at("", settings)?;
-        let mut config = match (written.kubelet, start.as_ref().and_then(|start| node_config(&start.view))) {
-            (fields, Some(config)) => override_config(config, &fields.unwrap_or_default())?,
-            (fields, None) => kubelet_config(fields.unwrap_or_default())?,
+    fn from_values(Given { settings, start, mut kubelet, basis, guesses, .. }: Given) -> Result<Self, ScenarioError> {
+        let written: Written = deserialize_at("", &settings.into())?;
+        let checkpoint = start.as_ref().and_then(|start| start.checkpoint_policy.zip(start.view.assignments.clone()));
+        let (mut config, basis) = match (start.as_ref().and_then(|start| node_config(&start.view)), basis) {
+            (Some(config), _) => (override_config(config, &mut kubelet)?, Basis::Snapshot),
+            (None, Basis::Files) => {
+                let mut config = kubelet_config(&kubelet.fields, CpuPolicy::None)?;
+                let has_all_alpha = config.gate_is_on("AllAlpha");
+                config.feature_gates.entry(ALPHA_OPTIONS_GATE.into()).or_insert(has_all_alpha);
+                (config, basis)
+            }
+            // With no settings at all, only a checkpoint knows the policy.
+            (None, _) if kubelet.fields.is_empty() && checkpoint.is_some() => {
+                let policy = checkpoint.as_ref().map_or(CpuPolicy::Static, |(policy, _)| *policy);
+                (kubelet_config(&kubelet.fields, policy)?, Basis::Nothing)
+            }
+            (None, _) => (kubelet_config(&kubelet.fields, CpuPolicy::Static)?, basis),
         };
         config.version = written.rules.as_ref().map(version).transpose()?.or(config.version);
         let residents = start.as_ref().map(|start| residents(&start.view, &start.status, &config)).transpose();
@@ -136,7 +182,11 @@ impl Setup {
                 (None, None) => start.map(|start| start.view.topology).filter(|topology| !topology.cpus.is_empty()),
                 (None, Some(_)) => return Err(ScenarioError::at("distances", "these need a `topology`")),
             },
+            guesses,
             config,
+            kubelet,
+            basis,
+            checkpoint,
             allocatable: ResourceList(
                 amounts.filter_map(|(resource, amount)| Some((resource.name().into(), amount?))).collect(),
             ),
@@ -176,9 +226,17 @@ fn version(Name(rules): &Name) -> Result<KubeletVersion, ScenarioError> {
     })
 }
 
-/// Overrides `config` with the kubelet settings in `fields`.
-fn override_config(mut config: KubeletConfig, fields: &Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
-    let written = kubelet_config(fields.clone())?;
+/// Overrides a snapshot's `config` with the settings that are given.
+fn override_config(
+    mut config: KubeletConfig,
+    Merged { fields, doubts, .. }: &mut Merged,
+) -> Result<KubeletConfig, ScenarioError> {
+    let written = kubelet_config(fields, CpuPolicy::Static)?;
+    fields.retain(|key, value| !key.ends_with("Reserved") || value.get("cpu").is_some());
+    let lists_none = config.reserved_cpus.is_empty() && written.reserved_cpus.is_empty();
+    if lists_none && fields.contains_key("kubeReserved") != fields.contains_key("systemReserved") {
+        doubts.push("a snapshot has only the sum of kubeReserved and systemReserved, so give both".into());
+    }
     for key in fields.keys() {
         match key.as_str() {
             "cpuManagerPolicy" => config.cpu_policy = written.cpu_policy,
@@ -196,17 +254,12 @@ fn override_config(mut config: KubeletConfig, fields: &Map<String, Value>) -> Re
     Ok(config)
 }
 
-/// Parses a scenario's kubelet settings. Misspelt keys are errors, and the CPU policy defaults to `static`.
-fn kubelet_config(fields: Map<String, Value>) -> Result<KubeletConfig, ScenarioError> {
-    for key in fields.keys() {
-        if let Some(meant) = field_meant_by(key).filter(|meant| meant != key) {
-            return Err(ScenarioError::at(format_args!("kubelet.{key}"), format_args!("kubelet spells this {meant}")));
-        }
-    }
-    let mut document = json!({"kind": "KubeletConfiguration", "cpuManagerPolicy": "static"});
-    fields.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(key, value)| document[key] = value);
+/// Parses kubelet's settings. `policy` stands for a CPU policy that they leave out.
+fn kubelet_config(fields: &Map<String, Value>, policy: CpuPolicy) -> Result<KubeletConfig, ScenarioError> {
     let mut settings = Settings::default();
-    settings.add_file(document).and_then(|()| settings.config()).map_err(|error| ScenarioError::at("kubelet", error))
+    settings.patch(json!({"cpuManagerPolicy": policy}));
+    settings.patch(fields.clone().into());
+    settings.config().map_err(|error| ScenarioError::at("kubelet", error))
 }
 
 /// Validates `topology` and `distances`, and builds the [`Topology`].

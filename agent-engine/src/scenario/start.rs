@@ -6,7 +6,9 @@ use serde_json::Value;
 
 use crate::judge::Snapshot;
 use crate::kubelet::checkpoint::{self, Checksum};
+use crate::kubelet::config::CpuPolicy;
 use crate::status::Status;
+use crate::text::Text;
 use crate::view::NodeView;
 
 #[derive(Clone, Debug)]
@@ -14,6 +16,8 @@ pub(super) struct Start {
     pub view: NodeView,
     /// The status, for the baselines that kubelet does not store.
     pub status: Status,
+    /// The policy that a checkpoint was written under; `None` for a snapshot.
+    pub checkpoint_policy: Option<CpuPolicy>,
 }
 
 impl Start {
@@ -21,7 +25,11 @@ impl Start {
     pub(super) fn read(document: &Value) -> Option<Result<Self, String>> {
         if is_snapshot(document) {
             let snapshot = Snapshot::parse(&document.to_string()).map_err(|error| error.to_string());
-            return Some(snapshot.map(|snapshot| Self { view: snapshot.view().clone(), status: snapshot.replay() }));
+            return Some(snapshot.map(|snapshot| Self {
+                view: snapshot.view().clone(),
+                status: snapshot.replay(),
+                checkpoint_policy: None,
+            }));
         }
         (document.get("policyName").is_some() || document.get("dataChecksum").is_some()).then(|| {
             let decoded = checkpoint::decode(&document.to_string()).map_err(|error| error.to_string())?;
@@ -33,7 +41,9 @@ impl Start {
             if !decoded.by_container_id.is_empty() {
                 return Err("a checkpoint of format v1 names no pods; list its CPUs under `assigned`".into());
             }
+            let unknown = |_| format!("kubelet has no CPU policy \"{}\"", Text::excerpt(decoded.policy.raw()).raw());
             Ok(Self {
+                checkpoint_policy: Some(decoded.policy.raw().parse().map_err(unknown)?),
                 view: NodeView { assignments: Some(decoded.assignments), ..NodeView::default() },
                 status: Status::default(),
             })

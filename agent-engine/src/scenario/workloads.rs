@@ -104,9 +104,8 @@ impl Owners {
         if text(&metadata["name"]).is_empty() {
             return Err("metadata.name: expected its name".into());
         }
-        let annotations = &template["metadata"]["annotations"];
-        let metadata =
-            json!({"name": metadata["name"], "namespace": metadata["namespace"], "annotations": annotations});
+        let [annotations, labels] = ["annotations", "labels"].map(|field| &template["metadata"][field]);
+        let metadata = json!({"name": metadata["name"], "namespace": metadata["namespace"], "annotations": annotations, "labels": labels});
         Ok(Classification::Pods {
             template: json!({"metadata": metadata, "spec": template["spec"]}),
             count: Some(count),

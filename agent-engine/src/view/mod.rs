@@ -52,6 +52,9 @@ pub struct NodeView {
     /// Pods about which something cannot be read, with what and why. Their promises can be broken, and are never held.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub unverifiable: BTreeMap<PodUid, Text>,
+    /// A pod's cgroup in a layout that is not known, whose tasks would pass for the host's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unknown_pod_cgroup: Option<CgroupPath>,
     /// What kubelet admitted, from `allocated_pods_state`. It can list pods that are gone.
     pub allocated: Arc<BTreeMap<PodUid, AllocatedPod>>,
     /// Every container cgroup, sandboxes included, and for a short while those that have exited.

@@ -10,6 +10,7 @@ use agent_engine::time::{between, format_duration};
 
 use super::answer::gaps;
 use crate::findings::{blindness, cpus, field, first_few, lasted, stories, story};
+use crate::times;
 use crate::{Zone, stalls};
 
 const NOISE_SHOWN: usize = 4;
@@ -138,7 +139,7 @@ fn noise(share: &NoiseShare) -> String {
     let Tally { time, count, longest } = share.tally;
     let source = format!("{} {}", share.kind.to_string().replace('_', " "), share.name);
     if time.is_zero() {
-        format!("{source}: {count} times")
+        format!("{source}: {}", times(count))
     } else if share.kind == NoiseKind::Interrupt {
         // The kernel times interrupts only in total.
         format!("{}: {}", share.name, format_duration(time))

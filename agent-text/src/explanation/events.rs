@@ -12,6 +12,7 @@ use agent_engine::time::{Duration, Timestamp, between, format_duration};
 
 use crate::Zone;
 use crate::findings::cause_text;
+use crate::times;
 
 /// Stalls by one culprit that are further apart than this are two events.
 const EPISODE_GAP: Duration = Duration::from_secs(2);
@@ -129,7 +130,7 @@ impl Event {
         let what = match culprit.class {
             CulpritClass::Unexplained => format!("waited {size}, cause unknown"),
             CulpritClass::Frozen | CulpritClass::Stopped => format!("{} for {size}{name}", culprit.class),
-            _ if time.is_zero() => format!("slowed {count} times by {name}"),
+            _ if time.is_zero() => format!("slowed {} by {name}", times(*count)),
             _ => format!("{size} lost to {name}"),
         };
         let until = format_duration(period.length());
@@ -193,7 +194,7 @@ fn short_name(culprit: &Culprit) -> String {
     let name = culprit.name.as_ref().or(culprit.function.as_ref()).map(|name| format!(" {name}"));
     match (culprit.mechanism, culprit.class) {
         (Some(Mechanism::Exec), _) => format!("its own exec'd task{comm}"),
-        (Some(Mechanism::Stacked), _) => "its own threads sharing a CPU".into(),
+        (Some(Mechanism::Stacked), _) => format!("its threads sharing a CPU:{comm}"),
         (Some(mechanism), _) => mechanism.to_string(),
         (None, CulpritClass::Frozen | CulpritClass::Stopped) => culprit
             .sender

@@ -111,7 +111,7 @@ impl Row {
             incidents.iter().take(INCIDENTS_SHOWN).map(|one| format!("✕ {}", incident_text(one, zone))).collect();
         notes.extend((incidents.len() > INCIDENTS_SHOWN).then(|| format!("✕ {} incidents in all", incidents.len())));
         notes.extend(loss.stalls.iter().take(STALLS_SHOWN).map(|stall| {
-            format!("▼ {} lost at {} to {}", format_duration(stall.length), zone.dated(stall.at), stall.culprit)
+            format!("▼ {} lost at {}: {}", format_duration(stall.length), zone.dated(stall.at), stall.culprit)
         }));
         if loss.stalled.count > STALLS_SHOWN as u64 {
             notes.push(format!(

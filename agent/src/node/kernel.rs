@@ -250,6 +250,7 @@ impl KernelState {
             self.watch_cpuset(id, container.map(AsRef::as_ref));
         }
         view.unverifiable.extend(self.cgroups.unverifiable());
+        view.unknown_pod_cgroup = self.cgroups.unknown_pod();
     }
 
     /// Puts the latest stalls in the view, with their culprits named. `owners` are those that were last published.

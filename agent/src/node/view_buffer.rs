@@ -38,6 +38,7 @@ impl ViewBuffer {
             allocated: Arc::clone(&view.allocated),
             sources: view.sources.clone(),
             unverifiable: view.unverifiable.clone(),
+            unknown_pod_cgroup: view.unknown_pod_cgroup.clone(),
             activity: view.activity.clone(),
             quietness: view.quietness.clone(),
             notices: view.notices.clone(),

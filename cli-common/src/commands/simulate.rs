@@ -47,7 +47,10 @@ impl Args {
         let (scenario, left_out) = scenario_files::read(&self.files)?;
         let (topology, observed) =
             scenario.topology().map_or_else(this_machine, |topology| Ok((topology.clone(), BTreeMap::new())))?;
-        let notes = scenario.notes().to_vec();
+        let mut notes = scenario.notes().to_vec();
+        notes.extend(scenario.topology().is_none().then(|| {
+            format!("no file gives a topology, so this machine's is used, with CPUs {}", topology.online()).into()
+        }));
         let mut simulation = Simulation::new(scenario, &topology, observed)?;
         if self.prefer_quiet && !simulation.prefer_quiet() {
             writeln!(
@@ -65,7 +68,7 @@ impl Args {
             }
         }
         output.show(&Results { steps, left_out, notes }, |results| {
-            remarks(results) + &steps_text(&results.steps, &maps, &topology)
+            remarks(results) + &steps_text(&results.steps, &maps, simulation.topology())
         })
     }
 }

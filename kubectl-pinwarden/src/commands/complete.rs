@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use cli_common::output::print;
+use cli_common::paging::list_all;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use kube::api::{Api, ListParams};
 use kube::config::Kubeconfig;
@@ -106,5 +107,5 @@ async fn values(argument: &clap::Arg, flags: &ClusterFlags) -> Result<Vec<String
 async fn names<K: Resource<DynamicType = ()> + Clone + serde::de::DeserializeOwned + std::fmt::Debug>(
     api: Api<K>,
 ) -> Result<Vec<String>> {
-    Ok(api.list_metadata(&ListParams::default()).await?.iter().map(ResourceExt::name_any).collect())
+    Ok(list_all(&api, ListParams::default()).await?.iter().map(ResourceExt::name_any).collect())
 }

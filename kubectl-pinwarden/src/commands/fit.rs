@@ -90,6 +90,8 @@ impl Args {
             serde_json::from_value(json!({"metadata": {"name": pod}, "spec": template["spec"]}))?;
         let body = serde_json::to_string(&sent)?;
 
+        let doubt = inexact_reason(&spec).or(scenario.caveats(template).first().map(ToString::to_string));
+
         let cluster = Cluster::connect(flags).await?;
         let (mut nodes, mut candidates) = (Vec::new(), Vec::new());
         for node in cluster.nodes(&self.nodes).await? {
@@ -120,7 +122,7 @@ impl Args {
         for (node, answer) in candidates.iter().zip(answers) {
             let mut fit =
                 answer.map_or_else(|failure| Fit { message: Some(failure.reason()), ..Fit::default() }, Fit::from);
-            if let Some(doubt) = inexact_reason(&spec).filter(|_| fit.outcome == FitOutcome::Applied && fit.exact) {
+            if let Some(doubt) = doubt.clone().filter(|_| fit.outcome == FitOutcome::Applied && fit.exact) {
                 (fit.exact, fit.inexact_reason) = (false, Some(doubt.into()));
             }
             nodes.push(Fit { node: node.name_any().into(), ..fit });

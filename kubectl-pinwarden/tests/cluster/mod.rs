@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failure of the test")]
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::{Command, Output};
 use std::sync::Arc;
@@ -12,6 +12,9 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tungstenite::protocol::Role;
 use tungstenite::{Message, WebSocket};
+
+/// Small, so that the larger tests need several pages.
+const PAGE_SIZE: usize = 100;
 
 /// How a node's mock agent behaves.
 #[derive(Clone)]
@@ -25,20 +28,49 @@ pub enum Agent {
     Absent,
 }
 
+/// How the API server is reached.
+#[derive(Clone, Copy)]
+pub enum Route {
+    Direct,
+    /// It takes only connections that begin as to a SOCKS5 proxy.
+    Socks,
+}
+
+impl Route {
+    fn accept(self, mut stream: TcpStream) -> Option<TcpStream> {
+        if matches!(self, Self::Socks) {
+            // The greeting with one method, and a request to connect to an IPv4 address.
+            for (length, answer) in [(3, &[5, 0][..]), (10, &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])] {
+                stream.read_exact(&mut vec![0; length]).and_then(|()| stream.write_all(answer)).ok()?;
+            }
+        }
+        Some(stream)
+    }
+}
+
 pub struct Cluster(tempfile::NamedTempFile);
 
 impl Cluster {
     /// Starts a mock API server with one node for each agent. The nodes are `n0`, `n1` and so on.
     pub fn start(agents: Vec<Agent>) -> Self {
+        Self::start_on(Route::Direct, agents)
+    }
+
+    pub fn start_on(route: Route, agents: Vec<Agent>) -> Self {
         let (listener, agents) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), Arc::new(agents));
+        let address = listener.local_addr().unwrap();
+        let cluster = match route {
+            Route::Direct => json!({"server": format!("http://{address}")}),
+            Route::Socks => json!({"server": format!("http://{address}"), "proxy-url": format!("socks5://{address}")}),
+        };
         let config = json!({
             "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "clusters": [{"name": "c", "cluster": cluster}],
         });
         thread::spawn(move || {
             for stream in listener.incoming() {
                 let agents = Arc::clone(&agents);
-                thread::spawn(move || serve(stream.ok()?, &agents));
+                thread::spawn(move || serve(route.accept(stream.ok()?)?, &agents));
             }
         });
         let mut file = tempfile::NamedTempFile::new().unwrap();
@@ -76,11 +108,13 @@ fn serve(mut stream: TcpStream, agents: &[Agent]) -> Option<()> {
                 pod(index, agent)
             }
         });
-        return stream
-            .write_all(
-                reply("200 OK", &json!({"metadata": {}, "items": items.collect::<Value>()}).to_string()).as_bytes(),
-            )
-            .ok();
+        let number = |name: &str| head[0].split([' ', '?', '&']).find_map(|pair| pair.strip_prefix(name)?.parse().ok());
+        let (start, limit): (usize, _) = (number("continue=").unwrap_or(0), number("limit=")?);
+        // A server may return fewer than the limit.
+        let (items, end) = (items.collect::<Vec<_>>(), start + limit.min(PAGE_SIZE));
+        let metadata = json!({"continue": if end < items.len() { end.to_string() } else { String::new() }});
+        let page = json!({"metadata": metadata, "items": items[start..end.min(items.len())]});
+        return stream.write_all(reply("200 OK", &page.to_string()).as_bytes()).ok();
     };
     let (answer, delay, port): (_, _, u16) = match &agents[index.rsplit('-').next()?.parse::<usize>().ok()?] {
         Agent::Answering(status, delay) => (status.as_str(), *delay, 9758),

@@ -120,6 +120,10 @@ impl ControlPlane {
         })
     }
 
+    pub fn signal_api_server(&self, signal: rustix::process::Signal) -> Result<()> {
+        self.api_server.as_ref().map_or(Ok(()), |server| server.signal(signal))
+    }
+
     pub fn stop_api_server(&mut self) {
         self.api_server = None;
     }

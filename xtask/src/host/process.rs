@@ -33,6 +33,10 @@ impl Daemon {
         Ok(Self { child, log: log.to_owned() })
     }
 
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)?)
+    }
+
     /// Fails, quoting the end of the log, if the server has exited.
     pub fn ensure_running(&mut self) -> Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };

@@ -8,14 +8,18 @@ use super::disks::PACKAGES;
 use super::process::{output, tool};
 use super::{apt, cache};
 
+/// The scheduler plugin imports perf's Python module, which needs none of that package's other dependencies.
+const PERF: &str = "linux-perf libnuma1";
+
 /// Builds the archive unless it is cached, and returns its path.
 pub fn archive() -> Result<PathBuf> {
-    Ok(cache::entry("tuned", PACKAGES, build)?.join("tuned.tar"))
+    Ok(cache::entry("tuned", &format!("{PACKAGES} {PERF}"), build)?.join("tuned.tar"))
 }
 
 fn build(entry: &Path) -> Result<()> {
     let tree = tempfile::tempdir_in(entry)?;
     let (present, mut packages) = apt::with_current_lists(|| Ok((apt::closure(PACKAGES)?, apt::closure("tuned")?)))?;
+    packages.extend(PERF.split(' ').map(String::from));
     packages.retain(|name| !present.contains(name));
     apt::new_tree(tree.path())?;
     apt::unpack(&packages, tree.path())?;

@@ -96,7 +96,7 @@ Use kubectl and the plugin:  . {}/env
 Break the promise:           cargo xtask sandbox run widen-cpuset
 Ask what happened:           kubectl pinwarden explain radio
 Mend it:                     cargo xtask sandbox run restore-cpuset
-Stall the pod for 3 s:       cargo xtask sandbox run hog-cpu
+Stall the pod for 1 s:       cargo xtask sandbox run hog-cpu
 Stop:                        cargo xtask sandbox stop",
         dir.display()
     );
@@ -141,20 +141,15 @@ fn serve(dir: &Path) -> Result<()> {
 
 /// Starts the pinned pod, and installs the scripts that disturb it.
 pub(super) fn run_radio(lab: &Lab) -> Result<()> {
-    let radio = lab.run(&Pod::exclusive("radio", 2, "--threads 1 --name poller"))?;
+    let radio = lab.run(&Pod::exclusive("radio", 2, "--threads 1 --spread --name poller"))?;
     let (cpuset, cpus) = (radio.file("cpuset.cpus"), &radio.cpus);
     lab.write("/usr/local/bin/tune-cpus", format!("#!/bin/sh\necho $1 > {cpuset}\n"))?;
     let tune = "systemd-run --quiet --wait --collect --unit=tuning tune-cpus";
-    let hog = "lab-guest work --threads 4 --seconds 3 --name backup";
+    let hog = format!("chrt -f 1 lab-guest work --threads 1 --pin {} --seconds 1 --name backup", radio.cpu()?);
     for (name, script) in [
         ("widen-cpuset", format!("{tune} 0-11; sleep 2; echo \"A tuning script has let radio run on every CPU.\"")),
         ("restore-cpuset", format!("echo {cpus} > {cpuset}; sleep 2; echo \"radio is back on CPUs {cpus}.\"")),
-        (
-            "hog-cpu",
-            format!(
-                "systemd-run --quiet --wait --collect --unit=backup -p CPUAffinity={cpus} -p Nice=-20 {hog}; sleep 2"
-            ),
-        ),
+        ("hog-cpu", format!("systemd-run --quiet --wait --collect --unit=backup {hog}; sleep 3")),
     ] {
         lab.write(&format!("/usr/local/bin/{name}"), format!("#!/bin/sh -e\n{script}\n"))?;
     }

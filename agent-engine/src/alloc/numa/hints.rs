@@ -3,6 +3,8 @@
 //! Kubelet lists every set of nodes. With CPUs as the only resource, just the narrowest sets and the preferred ones
 //! can win, so only those are generated.
 
+use std::collections::BTreeMap;
+
 use super::misalignment::fewest_nodes;
 use crate::alloc::choose::chooser::Chooser;
 use crate::alloc::machine::Level;
@@ -60,6 +62,10 @@ pub(in crate::alloc) fn align(
         chooser.noise(&zone, &zone) / zone.len().max(1) as u64
     };
     let best = merger.merge_by(&[hints], |mask| if chooser.prefers_quiet() { mean_noise(mask) } else { 0 });
+    let spans_some = best.mask.is_some_and(|mask| (2..machine.node_ids.len()).contains(&mask.nodes().count()));
+    if spans_some && merger.distances.is_some_and(BTreeMap::is_empty) {
+        caveats.insert(Caveat::NoDistances);
+    }
     if merger.admits(best) { Ok(best.mask) } else { Err(refusal(chooser, policy, demand, width)) }
 }
 

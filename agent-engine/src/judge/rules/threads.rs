@@ -153,7 +153,7 @@ impl OwnerThreads {
             _ if lost.is_empty() => return None,
             Some(Cause { value: Some(_), .. }) => "a write of its cpuset",
             Some(_) => "another process",
-            None => "hotplug or a change of its cpuset",
+            None => "hotplug or a change of its cpuset or cgroup",
         };
         let describe = |(tid, one): &(&Pid, &LostPin)| {
             format!(

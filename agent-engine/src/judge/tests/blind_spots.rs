@@ -55,6 +55,14 @@ fn a_promise_whose_container_has_no_name_is_unknown() {
 }
 
 #[test]
+fn a_pod_in_an_unknown_cgroup_layout_is_named_and_nothing_is_held() {
+    let mut node = Node::new();
+    node.view.unknown_pod_cgroup = Some("/kubepods/later/pod1".into());
+    assert_eq!(node.wait(1).verdict("du"), Some(Unknown));
+    assert!(node.status.blind[0].raw().contains("/kubepods/later/pod1"));
+}
+
+#[test]
 fn promises_with_no_cgroups_at_all_are_blindness() {
     let mut node = Node::new();
     node.view.containers.clear();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
-use agent_engine::cgroup_path::{CgroupKind, classify, is_qos_slice};
+use agent_engine::cgroup_path::{CgroupKind, classify, is_pod_of_unknown_layout, is_qos_slice};
 use agent_engine::ids::{CgroupId, CgroupPath, ContainerId};
 use agent_engine::time::{Duration, Timestamp, after};
 
@@ -24,6 +24,8 @@ pub(crate) struct CgroupIndex {
     tombstones: VecDeque<(Timestamp, CgroupId)>,
     /// Every `QoS` slice that has been seen.
     pub qos_slices: BTreeSet<CgroupPath>,
+    /// The live cgroups that look like pods' and cannot be classified.
+    pub unknown_pods: BTreeSet<CgroupPath>,
 }
 
 impl CgroupIndex {
@@ -67,6 +69,7 @@ impl CgroupIndex {
         if is_qos_slice(&path) {
             self.qos_slices.insert(path.clone());
         }
+        self.unknown_pods.extend(is_pod_of_unknown_layout(&path).then(|| path.clone()));
         if let Some(replaced) = self.live.insert(path.clone(), id) {
             self.add_tombstone(replaced, now);
         }
@@ -78,7 +81,9 @@ impl CgroupIndex {
         if !self.is_live(id) {
             return None;
         }
-        self.live.remove(&self.by_id.get(&id)?.path);
+        let path = &self.by_id.get(&id)?.path;
+        self.live.remove(path);
+        self.unknown_pods.remove(path);
         self.add_tombstone(id, now);
         self.get(id)
     }

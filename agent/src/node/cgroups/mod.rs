@@ -93,6 +93,11 @@ impl Cgroups {
         self.tree.qos_slices.iter().filter_map(read).collect()
     }
 
+    /// A pod's cgroup in a layout that is not known, if there is one.
+    pub(super) fn unknown_pod(&self) -> Option<CgroupPath> {
+        self.tree.unknown_pods.first().cloned()
+    }
+
     /// The pods in which a task could go unseen, and why.
     pub(super) fn unverifiable(&self) -> impl Iterator<Item = (PodUid, Text)> {
         let reasons = self.unlisted.iter().chain(self.moved_tasks.unreadable());

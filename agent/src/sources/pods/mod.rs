@@ -27,7 +27,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 pub(crate) use self::cache::PodCache;
 
 use self::cache::{Decoded, PodUpdate, Undecodable};
-use crate::clock;
+
 use cli_common::network_error::describe;
 
 const PODS: &str = "/api/v1/pods";
@@ -39,18 +39,23 @@ const GONE: u16 = 410;
 
 #[derive(Clone, Copy)]
 struct Timing {
+    /// Each watch lasts from this long to twice as long.
     watch_seconds: u32,
     /// The timeout of a list, and the grace period after `watch_seconds`.
     timeout: Duration,
     first_retry: Duration,
     max_retry: Duration,
+    /// How long without an error starts the back-off afresh.
+    reset_after: Duration,
 }
 
+/// Those of client-go's reflector.
 const TIMING: Timing = Timing {
-    watch_seconds: 45,
+    watch_seconds: 300,
     timeout: Duration::from_secs(15),
-    first_retry: Duration::from_millis(500),
-    max_retry: Duration::from_secs(10),
+    first_retry: Duration::from_millis(800),
+    max_retry: Duration::from_secs(30),
+    reset_after: Duration::from_mins(2),
 };
 
 /// Watches the pods in a separate task, until the receiver is dropped. The watch never waits for the reader.
@@ -140,11 +145,11 @@ impl NodePods {
             if !matches!(error, PodsError::Expired) {
                 cache.send_modify(|pods| pods.apply(PodUpdate::Down(error.to_string().into())));
             }
-            if began.elapsed() > self.timing.timeout * 2 {
+            if began.elapsed() > self.timing.reset_after {
                 delay = self.timing.first_retry;
             }
             // Add jitter: every node loses the API server at once, and they should not all reconnect at once.
-            sleep(delay.mul_f64(1.0 + f64::from(clock::monotonic().subsec_micros() % 500) / 1000.0)).await;
+            sleep(delay.mul_f64(1.0 + fastrand::f64())).await;
             delay = (delay * 2).min(self.timing.max_retry);
         }
     }
@@ -153,10 +158,13 @@ impl NodePods {
     async fn sync_and_watch(&self, cache: &watch::Sender<PodCache>) -> Result<Infallible, PodsError> {
         let (pods, mut version) = self.list().await?;
         cache.send_modify(|cache| cache.apply(PodUpdate::Listed(pods)));
-        let deadline = Duration::from_secs(self.timing.watch_seconds.into()) + self.timing.timeout;
         loop {
+            let seconds = fastrand::u32(self.timing.watch_seconds..2 * self.timing.watch_seconds);
+            let deadline = Duration::from_secs(seconds.into()) + self.timing.timeout;
             let earliest_next = Instant::now() + self.timing.first_retry;
-            timeout(deadline, self.watch_once(&mut version, cache)).await.map_err(|_| PodsError::Timeout)??;
+            timeout(deadline, self.watch_once(seconds, &mut version, cache))
+                .await
+                .map_err(|_| PodsError::Timeout)??;
             sleep_until(earliest_next).await;
         }
     }
@@ -183,8 +191,13 @@ impl NodePods {
     }
 
     /// Applies one watch request's events to `cache`, advancing the resource version in `version`.
-    async fn watch_once(&self, version: &mut String, cache: &watch::Sender<PodCache>) -> Result<(), PodsError> {
-        let parameters = WatchParams::default().fields(&self.selector).timeout(self.timing.watch_seconds);
+    async fn watch_once(
+        &self,
+        seconds: u32,
+        version: &mut String,
+        cache: &watch::Sender<PodCache>,
+    ) -> Result<(), PodsError> {
+        let parameters = WatchParams::default().fields(&self.selector).timeout(seconds);
         let request = Request::new(PODS).watch(&parameters, version).map_err(kube::Error::BuildRequest)?;
         let mut answer = pin!(self.client.request_stream(request).await?);
         loop {

@@ -115,3 +115,13 @@ async fn the_watch_goes_on_while_nobody_reads() {
     server.answer("resourceVersion=11", 200, &[]).await;
     assert_eq!(known.borrow().pods.len(), 512);
 }
+
+#[tokio::test]
+async fn a_watch_asks_for_bookmarks_and_lasts_five_to_ten_minutes() {
+    let mut server = Server::start(TIMING).await;
+    server.sync(&[]).await;
+    let mut request = String::new();
+    BufReader::new(server.listener.accept().await.unwrap().0).read_line(&mut request).await.unwrap();
+    let seconds: u32 = request.split("timeoutSeconds=").nth(1).unwrap()[..3].parse().unwrap();
+    assert!((300..600).contains(&seconds) && request.contains("allowWatchBookmarks=true"), "{request}");
+}

@@ -84,11 +84,20 @@ impl Resize {
         for (pod, reply) in pods.iter().zip(&planned) {
             let Ok(answer) = &reply.answer else { return replies::show(&planned, pods.len() > 1, self.plan.output) };
             self.say(&format!("{}\n", answer.text.trim_end()))?;
-            let mut replica = Replica::new(pod, answer.result.clone(), &self.plan)?;
-            if let Some(why) = self.obstacle(cluster, &mut replica).await? {
+            replicas.push(Replica::new(pod, answer.result.clone(), &self.plan)?);
+        }
+        // Shrinks go first. A growth on the same node may need their CPUs, which its plan cannot know.
+        replicas.sort_by_key(|replica| !replica.shrinks());
+        let mut freed_on = Vec::new();
+        for replica in &mut replicas {
+            let node = node_of(replica.pod)?;
+            if replica.plan["this_node"]["outcome"] == "deferred" && freed_on.contains(&node) {
+                continue;
+            }
+            if let Some(why) = self.obstacle(cluster, replica).await? {
                 return self.end(replica.outcome(VIOLATED, format!("Nothing was changed: {why}")), &[]);
             }
-            replicas.push(replica);
+            freed_on.extend(replica.shrinks().then_some(node));
         }
         let first = &replicas[0];
         let template = match workload {
@@ -246,6 +255,16 @@ impl<'a> Replica<'a> {
     /// Whether it asks for the size, and no resize to it is still waiting.
     fn is_done(&self) -> bool {
         self.pod.spec.as_ref().is_some_and(|spec| self.size.is_in(spec)) && self.plan["changes_cpus"] != true
+    }
+
+    /// Whether it now has more CPUs than it is to have.
+    fn shrinks(&self) -> bool {
+        let container = self.size.container.as_ref();
+        let statuses = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+        let granted = statuses
+            .filter(|status| Some(&status.name) == container)
+            .find_map(|status| status.allocated_resources.as_ref()?.get("cpu"));
+        granted.and_then(|cpus| cpus.0.parse::<Quantity>().ok()).is_some_and(|cpus| cpus > self.size.cpus)
     }
 
     fn outcome(&self, code: u8, message: String) -> Outcome {

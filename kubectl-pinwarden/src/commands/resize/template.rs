@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cli_common::paging::list_all;
 use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetSpec, StatefulSetStatus};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -92,7 +93,7 @@ impl<'a> Template<'a> {
         let deadline = Instant::now() + timeout;
         let revision = self.wait(generation, deadline, |_| true).await?.update_revision;
         let pods = self.cluster.pods_in(&self.set.namespace().unwrap_or_default());
-        let all = self.cluster.call("list the pods", pods.list(&ListParams::default())).await?;
+        let all = self.cluster.call("list the pods", list_all(&pods, ListParams::default())).await?;
         for pod in all.iter().filter(|pod| belongs_to(pod, "StatefulSet", &self.set.name_any())) {
             let name = pod.name_any();
             ensure!(pod.spec.as_ref().is_some_and(|spec| size.is_in(spec)), "{name} was recreated at its old size");

@@ -183,6 +183,13 @@ impl Lab {
         self.plane.borrow_mut().stop_api_server();
     }
 
+    /// Runs `work` while the API server is stopped by a signal. Its connections stay open, and TCP still answers.
+    pub fn with_api_server_frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.plane.borrow().signal_api_server(rustix::process::Signal::STOP)?;
+        let result = work();
+        self.plane.borrow().signal_api_server(rustix::process::Signal::CONT).and(result)
+    }
+
     pub fn start_api_server(&self) -> Result<()> {
         let mut plane = self.plane.borrow_mut();
         plane.start_api_server()?;

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use serde_json::Value;
 
+use crate::host::wait::wait_until_within;
 use crate::lab::scenarios::enforce::manage::STORE;
 use crate::lab::scenarios::enforce::nri::steps::{start_plugin, telling};
 use crate::lab::scenarios::enforce::steps::{annotate, list};
@@ -18,6 +19,7 @@ const OPERATIONS: usize = 200;
 const MOST_PODS: usize = 5;
 /// Short enough for operations to overlap.
 const PAUSE: Duration = Duration::from_millis(1200);
+const QUOTA_LAG: Duration = Duration::from_secs(5);
 
 /// Proves that through random creations, resizes, crashes and deletions no pod is charged less than it holds, and none
 /// that is due exclusive CPUs runs without them.
@@ -57,7 +59,9 @@ pub(super) fn never_count_less(lab: &Lab) -> Result<()> {
         done += 1;
         for _ in 0..2 {
             sleep(PAUSE / 2);
-            check(lab, &mut seen).with_context(|| format!("after operation {done}"))?;
+            // The quota's controller follows the pods' status, in which a container's size appears only once it runs.
+            wait_until_within(QUOTA_LAG, "the quota covers what the pods hold", || check(lab, &mut seen))
+                .with_context(|| format!("after operation {done}"))?;
         }
     }
     println!("{OPERATIONS} operations; seen in the checks: {seen:?}");
@@ -74,7 +78,8 @@ fn disturb(lab: &Lab, pod: &str, rng: &mut Rng) -> Result<()> {
         0 => annotate(lab, pod, "pinwarden.io/resize-gates=review"),
         1 => annotate(lab, pod, "pinwarden.io/resize-gates-"),
         _ => {
-            let id = lab.pod(pod)?["status"]["containerStatuses"][0]["containerID"].take();
+            let pod = lab.pod(pod)?;
+            let id = &pod["status"]["containerStatuses"][0]["containerID"];
             let Some(id) = id.as_str().and_then(|id| id.strip_prefix("containerd://")) else { return Ok(()) };
             lab.try_sh(&format!("echo 1 > $(echo /sys/fs/cgroup/kubepods.slice/*/*{id}*/cgroup.kill)")).map(drop)
         }
@@ -82,7 +87,8 @@ fn disturb(lab: &Lab, pod: &str, rng: &mut Rng) -> Result<()> {
 }
 
 /// Compares the books with the store. They are read first, since a shrink leaves the store before it leaves them.
-fn check(lab: &Lab, seen: &mut BTreeMap<&str, usize>) -> Result<()> {
+/// Fails if a pod's status has less than it holds, and returns whether the quota has enough too.
+fn check(lab: &Lab, seen: &mut BTreeMap<&str, usize>) -> Result<bool> {
     let (quota, pods) =
         (lab.read_api("namespaces/default/resourcequotas/cpus")?, lab.read_api("namespaces/default/pods")?);
     let store: Value = serde_json::from_str(&lab.read(STORE)?)?;
@@ -124,6 +130,7 @@ fn check(lab: &Lab, seen: &mut BTreeMap<&str, usize>) -> Result<()> {
         }
     }
     let used = cpus(&quota["status"]["used"]["requests.cpu"]);
-    ensure!(used >= Quantity::from_whole(total), "the pods hold {total} CPUs, and the quota has {used}");
-    Ok(())
+    let is_covered = used >= Quantity::from_whole(total);
+    *seen.entry("a quota that lags").or_default() += usize::from(!is_covered);
+    Ok(is_covered)
 }

@@ -19,11 +19,11 @@ pub(super) fn there_and_back(lab: &Lab) -> Result<()> {
     // The runbook edits kubelet's configuration, so the next scenario must get a new one.
     lab.forget_kubelet_config();
     let found = AsFound::read(lab)?;
-    let _release = Release::install(lab, "settle=25s")?;
+    let _release = Release::install(lab, "settle=25s,hostNetwork=true,queries.enabled=true")?;
     follow(lab, "Prepare the chart")?;
     let is_in =
         |mode| wait_until(&format!("the agent is in {mode}"), || Ok(lab.status().is_ok_and(|now| now.mode == mode)));
-    create_statefulset(lab, &Pod::exclusive("du", 2, ""), 1)?;
+    create_statefulset(lab, &Pod::exclusive("du", 2, "").spec("nodeName", "".into()), 1)?;
     is_in(Mode::Observe)?;
     lab.wait_for_verdict("du-0", Verdict::Held)?;
 
@@ -54,9 +54,15 @@ fn follow(lab: &Lab, heading: &str) -> Result<()> {
         if prompt == "#" {
             lab.sh(&format!("KUBELET_CONFIG=/etc/kubernetes/kubelet.yaml; {command}"))?;
         } else if prompt == "$" {
-            let mut shell = Command::new("/bin/sh");
+            let mut shell = Command::new("/usr/bin/timeout");
             shell.env_clear().envs(tools.get_envs().filter_map(|(name, value)| Some((name, value?))));
-            output(shell.env("PATH", &path).env("NODE", "node1").current_dir(workspace()).args(["-ec", command]))?;
+            output(
+                shell
+                    .env("PATH", &path)
+                    .env("NODE", "node1")
+                    .current_dir(workspace())
+                    .args(["5m", "sh", "-ec", command]),
+            )?;
         }
     }
     Ok(())

@@ -14,7 +14,10 @@ const RESOURCE: &str = "noderesourcetopologies.topology.node.k8s.io";
 /// Proves that the object follows a start and a resize, yields to another publisher, and goes with the release.
 pub(super) fn is_published(lab: &Lab) -> Result<()> {
     define_resource(lab, "NodeResourceTopology", RESOURCE, "v1alpha2", "Cluster")?;
-    let release = Release::install(lab, "mode=manage,manage.topologyPolicy=single-numa-node,publishTopology=true")?;
+    let release = Release::install(
+        lab,
+        "mode=manage,manage.topologyPolicy=single-numa-node,publishTopology=true,hostNetwork=true",
+    )?;
     wait_for_nri(lab)?;
     let available = || {
         let object = lab.get(&[RESOURCE, "node1"]).unwrap_or_default();

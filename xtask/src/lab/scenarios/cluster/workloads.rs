@@ -13,7 +13,8 @@ use crate::lab::{APP, Container, Lab, Pod, wait_for, wait_until};
 
 /// Installs the chart in `manage`, for a user who may resize pods.
 fn install<'a>(lab: &'a Lab, user: &str, values: &str) -> Result<(Release<'a>, User<'a>)> {
-    let installed = install_for(lab, user, &format!("mode=manage,settle=25s,{values}"))?;
+    let installed =
+        install_for(lab, user, &format!("mode=manage,settle=25s,hostNetwork=true,queries.enabled=true,{values}"))?;
     lab.grant(user, "patch", "pods/resize")?;
     wait_for_nri(lab).map(|()| installed)
 }

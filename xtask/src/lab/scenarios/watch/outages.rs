@@ -11,6 +11,7 @@ use crate::lab::{CHECKPOINT, Lab, Pod, Scenario};
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("outage-of-everything", everything_goes),
     Scenario::new("outage-of-checkpoint", checkpoint_is_damaged),
+    Scenario::new("outage-of-a-silent-api-server", api_server_hangs),
 ];
 
 /// Proves that the agent raises nothing while the API server, kubelet and containerd are down, and then recovers.
@@ -34,6 +35,19 @@ fn everything_goes(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner", "later"])?;
     lab.write(&owner.file("cpuset.cpus"), ALL_CPUS)?;
     lab.wait_for_finding("owner", CpusetDrift).map(drop)
+}
+
+/// Proves that a connection which stays open and silent is noticed within the lab's 60 s, long before its watch ends.
+fn api_server_hangs(lab: &Lab) -> Result<()> {
+    watch(lab, [owner("--threads 1")])?;
+    let wait_for_pods = |is_up: bool| {
+        lab.wait_for_status("the source of pods changes", |status| {
+            ((*status.sources.get(&Source::Pods)? == SourceState::Up) == is_up).then_some(())
+        })
+    };
+    lab.with_api_server_frozen(|| wait_for_pods(false))?;
+    wait_for_pods(true)?;
+    lab.ensure_no_violation()
 }
 
 /// Proves that a truncated, corrupt or missing checkpoint gives `unknown` until it is restored.

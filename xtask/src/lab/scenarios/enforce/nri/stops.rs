@@ -17,8 +17,8 @@ const STEPS: [(&str, &str, u32); 8] = [
     ("cpu-files", "rename", 1),
     // Reading the relay's report, and briefing it.
     ("nri", "recvfrom", 1),
-    ("nri", "sendto", 1),
-    ("nri", "sendto", 2),
+    ("nri", "writev", 1),
+    ("nri", "writev", 2),
 ];
 
 /// Proves that promises stay disjoint and stable when the agent is killed at each step of a container's creation.

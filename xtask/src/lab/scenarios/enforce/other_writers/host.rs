@@ -47,8 +47,12 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
 
 /// Proves that the agent goes on judging while an attach hangs, and gives up fexit when a fair server is turned off.
 pub(super) fn attach_hangs(lab: &Lab) -> Result<()> {
+    const RT_RUNTIME: &str = "/proc/sys/kernel/sched_rt_runtime_us";
     const FAIR_SERVER: &str = "/sys/kernel/debug/sched/fair_server/cpu5/runtime";
     lab.sh("mountpoint -q /sys/kernel/debug || mount -t debugfs none /sys/kernel/debug")?;
+    // This kernel leaves throttling off, and the agent would start with fanotify.
+    lab.undo_later(&format!("echo {} > {RT_RUNTIME}", lab.read(RT_RUNTIME)?));
+    lab.write(RT_RUNTIME, "950000")?;
     lab.start_agent("")?;
     wait_until("the agent uses fexit", || Ok(lab.agent_log()?.contains("fexit gives")))?;
     let agent = lab.agent_pid()?;
