@@ -20,7 +20,7 @@ pub(crate) fn figures(report: &StallReport) -> Vec<(&'static str, String)> {
         let why = if taken > waited + waited / 4 {
             "; less than was taken, since a sleeping thread does not wait"
         } else if waited > taken + taken / 4 {
-            "; more than was taken, since each thread counts, also while it waits for the pod's own"
+            "; more than was taken, since each thread counts, also while it waits for another of the pod's"
         } else {
             ""
         };

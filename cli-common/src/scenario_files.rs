@@ -17,7 +17,7 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
     let (mut chosen, mut left_out) = (Vec::new(), Vec::new());
     for path in paths {
         if !path.is_dir() {
-            chosen.push(path.clone());
+            chosen.push((path.clone(), Wanted::Always));
             continue;
         }
         let mut entries = Vec::new();
@@ -26,15 +26,22 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
             entries.extend(if has_drop_ins { sorted_entries(&entry)? } else { vec![entry] });
         }
         for entry in entries {
-            match why_left_out(&entry) {
-                Some(why) => left_out.push(format!("{} {why}; name it to have it read", entry.display()).into()),
-                None => chosen.push(entry),
+            match wanted(&entry) {
+                Ok(wanted) => chosen.push((entry, wanted)),
+                Err(why) => left_out.push(note(&entry, why)),
             }
         }
     }
     let (mut files, mut size) = (Vec::new(), 0);
-    for path in &chosen {
+    for (path, wanted) in &chosen {
         let (name, text) = (input::argument_name(path), input::read_argument(path, TOTAL_LIMIT)?);
+        let mentions = |word: &&str| text.to_lowercase().contains(word);
+        if *wanted == Wanted::IfAboutKubelet
+            && !["kubelet", "settings.kubernetes", "cpu-manager", "cpumanager", "reserved"].iter().any(mentions)
+        {
+            left_out.push(note(path, "does not mention kubelet"));
+            continue;
+        }
         size += text.len() as u64;
         if size > TOTAL_LIMIT.0 || files.len() == FILE_COUNT_LIMIT {
             let limits =
@@ -60,20 +67,31 @@ fn sorted_entries(dir: &Path) -> Result<Vec<PathBuf>, InputError> {
     Ok(entries)
 }
 
-/// Why a directory entry is skipped, or `None` if it is to be read.
-fn why_left_out(entry: &Path) -> Option<&'static str> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    Always,
+    /// Many other programs' files have such a name.
+    IfAboutKubelet,
+}
+
+fn note(path: &Path, why: &str) -> Text {
+    format!("{} {why}; name it to have it read", path.display()).into()
+}
+
+/// Whether a directory's entry is read, or why not.
+fn wanted(entry: &Path) -> Result<Wanted, &'static str> {
     let name = entry.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let is_known = [".yaml", ".yml", ".json", ".conf", ".toml", ".env", ".service", "kubelet"]
-        .iter()
-        .any(|end| name.ends_with(end))
-        || name.contains("lscpu")
-        || name == "cpu_manager_state";
+    let is_named = |ends: &[&str]| entry.is_file() && ends.iter().any(|end| name.ends_with(end));
     if entry.is_dir() {
-        Some("is a directory within a directory")
+        Err("is a directory within a directory")
     } else if name.starts_with('.') {
-        Some("is hidden")
+        Err("is hidden")
+    } else if is_named(&[".yaml", ".yml", ".json", "cpu_manager_state"]) || (entry.is_file() && name.contains("lscpu"))
+    {
+        Ok(Wanted::Always)
+    } else if is_named(&[".conf", ".toml", ".env", ".service", "kubelet"]) {
+        Ok(Wanted::IfAboutKubelet)
     } else {
-        (!is_known || !entry.is_file())
-            .then_some("is not named as YAML, JSON, kubelet's settings, lscpu's output or a checkpoint")
+        Err("is not named as YAML, JSON, kubelet's settings, lscpu's output or a checkpoint")
     }
 }

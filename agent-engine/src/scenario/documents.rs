@@ -188,7 +188,7 @@ impl Parts {
             return Err(place
                 .error("expected a mapping: a manifest, kubelet's settings, or keys such as `topology` and `steps`"));
         }
-        self.left_out.push(place.format_note("it sets nothing that bears on CPUs"));
+        self.left_out.push(place.format_note("it gives none of kubelet's settings for CPUs"));
         Ok(())
     }
 

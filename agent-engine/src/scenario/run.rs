@@ -14,7 +14,7 @@ use crate::alloc::{Action, Caveat, Decision, Grant, Holding, Node, NodeError, Ou
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{ContainerName, PodUid};
 use crate::kubelet::config::TopologyPolicy;
-use crate::pod::{ContainerRole, Pod, QosClass, RestartPolicy};
+use crate::pod::{ContainerRole, Pod, QosClass, ResourceList, RestartPolicy};
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::topology::Topology;
@@ -25,6 +25,7 @@ use crate::view::Quietness;
 pub struct Simulation {
     node: Node,
     topology: Topology,
+    implied: Option<ResourceList>,
     topology_policy: TopologyPolicy,
     /// Why no choice of CPUs from here on is exact.
     doubts: Vec<String>,
@@ -54,10 +55,11 @@ impl Simulation {
         topology: &Topology,
         observed: BTreeMap<Cpu, Quietness>,
     ) -> Result<Self, ScenarioError> {
-        let Started { node, topology, doubts } = startup::start(setup, topology)?;
+        let Started { node, topology, implied, doubts } = startup::start(setup, topology)?;
         let mut simulation = Self {
             node,
             topology,
+            implied,
             topology_policy: setup.config.topology_policy,
             doubts,
             steps: steps.into_iter(),
@@ -177,7 +179,7 @@ impl Simulation {
         let (action, uid, decision) = match request {
             Request::Admit(target, pod) => {
                 let uid = self.register(&target)?;
-                let mut decision = self.node.admit(&uid, *pod)?;
+                let mut decision = self.admit(&uid, *pod)?;
                 let is_aligned = self.topology_policy != TopologyPolicy::None;
                 decision
                     .caveats
@@ -222,6 +224,20 @@ impl Simulation {
             self.doubts.push(format!("the CPUs that {} leaves are not known", uid.raw()));
         }
         Ok(step)
+    }
+
+    /// Admits a pod that gets its CPUs only if its requests fit too, which kubelet checks second.
+    fn admit(&mut self, uid: &PodUid, pod: Pod) -> Result<Decision, NodeError> {
+        let Some(implied) = self.implied.clone() else { return self.node.admit(uid, pod) };
+        let decision = self.node.admit(uid, pod.clone())?;
+        if decision.outcome != Outcome::Applied {
+            return Ok(decision);
+        }
+        self.node.remove(uid);
+        self.node.set_allocatable(implied);
+        let counted = self.node.admit(uid, pod);
+        self.node.set_allocatable(ResourceList::default());
+        counted
     }
 
     /// Replaces the pod's gates, if the step gives any and the pod is on the node.

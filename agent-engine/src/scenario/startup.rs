@@ -9,6 +9,8 @@ use super::setup::{Basis, Setup};
 use crate::alloc::Node;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::kubelet::refusal;
+use crate::pod::ResourceList;
+use crate::quantity::Quantity;
 use crate::topology::Topology;
 
 const REFUSES: &str = "kubelet would not start";
@@ -16,6 +18,8 @@ const REFUSES: &str = "kubelet would not start";
 pub(super) struct Started {
     pub node: Node,
     pub topology: Topology,
+    /// The allocatable CPU that a real node's settings imply, if the scenario gives none.
+    pub implied: Option<ResourceList>,
     /// Why no prediction on this node is exact.
     pub doubts: Vec<String>,
 }
@@ -58,7 +62,10 @@ pub(super) fn start(setup: &Setup, machine: &Topology) -> Result<Started, Scenar
     let guesses = setup.guesses.iter().filter(|&&guess| pins && (guess != Guess::Caches || uses_caches));
     doubts.extend(guesses.map(Guess::to_string));
     doubts.extend((pins && setup.basis == Basis::Nothing).then(|| "no file gives kubelet's settings".into()));
-    Ok(Started { node, topology, doubts })
+    let cpu = Quantity::from_whole(topology.cpus.len()).saturating_sub(config.reserved_quantity());
+    let implied = (setup.basis == Basis::Files && setup.allocatable.0.is_empty())
+        .then(|| ResourceList([("cpu".into(), cpu)].into()));
+    Ok(Started { node, topology, implied, doubts })
 }
 
 /// Kubelet's checks that a scenario of our own is spared.

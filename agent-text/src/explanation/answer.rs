@@ -18,7 +18,13 @@ pub(super) fn lines(explanation: &Explanation, events: &[Event], zone: &Zone) ->
         (_, Some(cleared)) => {
             let [threshold, watched] = [cleared.threshold, explanation.stalls.accounted_time()].map(format_duration);
             let cause = format!("none; no stall over {threshold} in the {watched} that were watched");
-            ("no, it was not the CPUs.".into(), cause, "Look at I/O, the network or the workload itself.".into())
+            let step = "Look at I/O, the network or the workload itself.";
+            if is_mostly_watched(explanation) {
+                ("no, it was not the CPUs.".into(), cause, step.into())
+            } else {
+                let verdict = format!("no, it was not the CPUs in the {watched} watched.");
+                (verdict, cause, format!("{step} For trouble at another time, ask with --at."))
+            }
         }
         (Some(event), None) if event.weight != Weight::Hint => {
             let verdict = format!("yes, it was the CPUs; {}.", state(explanation, event));
@@ -43,6 +49,11 @@ pub(super) fn lines(explanation: &Explanation, events: &[Event], zone: &Zone) ->
         pod.insert(0, '…');
     }
     [vec![format!("{pod}: {verdict}")], wrap("Cause: ", &cause, 1), wrap("Next: ", &next_step, ITEM_ROWS)].concat()
+}
+
+/// Whether the kernel's count covers the period, but for the reading at each end.
+fn is_mostly_watched(explanation: &Explanation) -> bool {
+    explanation.stalls.period.length().saturating_sub(explanation.stalls.accounted_time()) <= 4 * SMALLEST_GAP
 }
 
 /// What became of the promise, given that `lead` is to blame.
@@ -110,7 +121,12 @@ pub(super) fn gaps(explanation: &Explanation) -> Vec<String> {
 /// How much of the period was watched.
 pub(super) fn watched(explanation: &Explanation) -> String {
     let report = &explanation.stalls;
-    match report.watched_time() {
+    // An acquittal gives the time that it rests on, and one figure is enough.
+    match if explanation.acquittal.is_some() && !is_mostly_watched(explanation) {
+        report.accounted_time()
+    } else {
+        report.watched_time()
+    } {
         Duration::ZERO => "not watched for stalls".into(),
         watched if watched + SMALLEST_GAP > between(report.period.from, report.period.to) => "all of it watched".into(),
         watched => format!("{} of it watched", format_duration(watched)),

@@ -58,9 +58,16 @@ pub(super) fn ranked(explanation: &Explanation, zone: &Zone) -> Vec<Event> {
         ));
     }
     for incident in &explanation.past_incidents {
-        let length =
-            incident.closed.map_or("still open".into(), |_| format!("for {}", format_duration(incident.length(now))));
-        events.extend(Event::of_incident(incident, &length, now, zone));
+        let length = incident
+            .closed
+            .map_or("not over then".into(), |_| format!("for {}", format_duration(incident.length(now))));
+        let outlasts = incident.opened < report.period.from || incident.closed.is_none_or(|end| end > report.period.to);
+        events.extend(Event::of_incident(incident, &length, now, zone).map(|mut event| {
+            event
+                .evidence
+                .extend(outlasts.then(|| "those figures are of the whole incident, which outlasts the period".into()));
+            event
+        }));
     }
     events.extend(report.causes.iter().flat_map(|cause| episodes(cause, report, explanation.around.is_some())));
     if events.is_empty() && explanation.conclusion == Conclusion::Noisy {

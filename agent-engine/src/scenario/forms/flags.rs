@@ -58,7 +58,7 @@ impl Reading {
             let mut value = || attached.map(String::from).or_else(|| pending.pop()).unwrap_or_default();
             match flag.as_str() {
                 SWITCH => {}
-                "config" => names_file |= !value().is_empty(),
+                "config" | "config-dir" => names_file |= !value().is_empty(),
                 "kubelet-arg" => {
                     let inner = format!("--{}", value().trim_start_matches('-'));
                     pending.push(inner);
@@ -66,6 +66,8 @@ impl Reading {
                 _ if WRAPPERS.contains(&&*flag) => {
                     self.installer = Some(Installer::Eks);
                     let inner = words(&value())?;
+                    let variables = inner.iter().filter(|word| word.starts_with('$'));
+                    self.unmodelled.extend(variables.map(|name| format!("the variable {name}")));
                     pending.extend(inner.into_iter().rev());
                 }
                 _ if FLAG_NAMES.contains(&&*flag) => flags.push(format!("--{flag}={}", value())),
@@ -74,7 +76,9 @@ impl Reading {
             }
         }
         let (name, extends) = name.strip_suffix('+').map_or((name, false), |name| (name, true));
-        self.layers.push(Layer::Flags { name: name.into(), precedence, extends, flags, names_file });
+        let variables =
+            rest.iter().filter_map(|word| Some(word.strip_prefix('$')?.trim_matches(['{', '}']).into())).collect();
+        self.layers.push(Layer::Flags { name: name.into(), precedence, extends, flags, names_file, variables });
         self.check_leftovers(&rest.into())
     }
 

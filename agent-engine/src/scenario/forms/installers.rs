@@ -65,7 +65,7 @@ enum Part {
     NamedFile,
     KernelArguments,
     BottlerocketSettings,
-    /// A switch that bears on CPUs in a way that is not modelled.
+    /// What bears on CPUs in a way that is not modelled.
     Unmodelled,
 }
 
@@ -105,7 +105,10 @@ const FORMS: &[Form] = {
         form(&[], &[("kubeletconfig", AllFields)]),
         form(&["ConfigMap"], &[("data/*", File)]),
         // kubeadm.
-        form(&["InitConfiguration", "JoinConfiguration"], &[("nodeRegistration/kubeletExtraArgs", Flags)]),
+        form(
+            &["InitConfiguration", "JoinConfiguration"],
+            &[("nodeRegistration/kubeletExtraArgs", Flags), ("patches", Unmodelled)],
+        ),
         form(&["KubeletConfig"], &[("spec/kubeletConfig", Fields), ("spec/autoSizingReserved", Unmodelled)])
             .of(OpenShift),
         // nodeadm.
@@ -231,7 +234,7 @@ impl Reading {
             }
             Part::BottlerocketSettings => self.add_bottlerocket_settings(&mut value),
             Part::Unmodelled => {
-                self.unmodelled.extend((value == true).then(|| key.to_owned()));
+                self.unmodelled.extend((value != false).then(|| key.to_owned()));
                 Ok(())
             }
         }

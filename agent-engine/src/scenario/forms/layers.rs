@@ -8,6 +8,8 @@ use super::{Hotplug, Installer, Reading, plain};
 use crate::kubelet::settings::{Flags, Settings};
 use crate::scenario::input::{Location, ScenarioError};
 
+/// The name of the list that is the command line itself.
+pub(super) const COMMAND: &str = "ExecStart";
 /// kubeadm's unit puts this variable last on the command line.
 const LAST_VARIABLE: &str = "KUBELET_EXTRA_ARGS";
 const NODEADM_CGROUPS: &str = "kubelet refuses reservedSystemCPUs beside nodeadm's kubeReservedCgroup and \
@@ -34,8 +36,10 @@ pub(super) enum Layer {
         precedence: Precedence,
         extends: bool,
         flags: Vec<String>,
-        /// Whether it has `--config`.
+        /// Whether it has `--config` or `--config-dir`.
         names_file: bool,
+        /// The variables that it expands.
+        variables: Vec<String>,
     },
 }
 
@@ -121,6 +125,14 @@ impl Layers {
         {
             merged.doubts.push(NODEADM_CGROUPS.into());
         }
+        let roles =
+            || busy().filter_map(|(_, reading)| Some((reading.role.as_ref()?, (reading.names(), &reading.unmodelled))));
+        let mut pairs = roles().flat_map(|one| roles().map(move |other| (one.clone(), other)));
+        if let Some(((one, _), (other, _))) = pairs
+            .find(|((one, said), (other, also))| one.family == other.family && one.name != other.name && said != also)
+        {
+            merged.doubts.push(format!("the files are for {} and for {}; {ONE_KIND}", one.name, other.name));
+        }
         // OpenShift renders each such object into a whole file, and a pool gets only the last.
         let objects =
             busy().filter(|(_, reading)| reading.installer == Some(Installer::OpenShift) && reading.sets_fields());
@@ -141,6 +153,17 @@ impl Layers {
                 Layer::File { .. } => None,
             })
             .collect();
+        // A variable counts only if the command line, where that is given, expands it.
+        let expanded: Vec<&String> = self
+            .layers()
+            .filter_map(|(_, layer)| match layer {
+                Layer::Flags { name, variables, .. } if name == COMMAND => Some(variables),
+                _ => None,
+            })
+            .flatten()
+            .collect();
+        let is_variable = |name: &str| !name.contains(|letter: char| letter.is_ascii_lowercase());
+        lists.retain(|(name, ..)| expanded.is_empty() || !is_variable(name) || expanded.contains(name));
         lists.sort_by_key(|&(_, precedence, extends, ..)| (precedence, extends));
         let mut by_name = BTreeMap::<_, (&Precedence, Vec<String>, &Location)>::new();
         for (name, precedence, extends, flags, place) in lists {

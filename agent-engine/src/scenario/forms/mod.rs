@@ -51,9 +51,45 @@ pub(super) struct Reading {
     is_whole: bool,
     /// Whether nodeadm applies it, which sets the cgroups of the reservations unless they are cleared.
     is_for_nodeadm: bool,
+    /// The kind of node that it says it is for.
+    role: Option<Role>,
     hotplug: Hotplug,
     /// What bears on CPUs and is not modelled.
     unmodelled: Vec<String>,
+}
+
+/// Two documents of one `family` that differ in `name` are for different nodes.
+#[derive(Clone, Debug, PartialEq)]
+struct Role {
+    family: String,
+    name: String,
+}
+
+impl Role {
+    fn of(document: &Value) -> Option<Self> {
+        let (family, name) = match document["kind"].as_str() {
+            None => ("Talos", document["machine"]["type"].as_str()?),
+            Some(kind @ ("EC2NodeClass" | "NodePool")) => (kind, document["metadata"]["name"].as_str()?),
+            // OpenShift's other pools inherit what is for workers.
+            Some("MachineConfig" | "KubeletConfig" | "PerformanceProfile") => {
+                let selectors = [
+                    &document["metadata"]["labels"],
+                    &document["spec"]["machineConfigPoolSelector"],
+                    &document["spec"]["nodeSelector"],
+                ];
+                (
+                    "OpenShift",
+                    if selectors.iter().any(|selector| selector.to_string().contains("master")) {
+                        "master"
+                    } else {
+                        "worker"
+                    },
+                )
+            }
+            Some(_) => return None,
+        };
+        Some(Self { family: family.into(), name: name.into() })
+    }
 }
 
 /// The CPUs that the node's configuration takes offline.
@@ -83,21 +119,28 @@ impl<'a> Source<'a> {
         Ok(Source { path, nesting: self.nesting + 1 })
     }
 
+    fn is_in_drop_in_directory(self) -> bool {
+        self.path.rsplit(['/', '\\']).nth(1).is_some_and(|dir| dir.rsplit('.').next() == Some("d"))
+    }
+
     /// The place among drop-ins, which kubelet, systemd and k3s all apply in order of name.
     fn precedence(self) -> Precedence {
         let name = self.name();
-        let is_in_directory =
-            self.path.rsplit(['/', '\\']).nth(1).is_some_and(|dir| dir.rsplit('.').next() == Some("d"));
+
         let is_numbered = name.split_once('-').is_some_and(|(number, _)| number.parse::<u32>().is_ok());
         let is_conf = name.rsplit('.').next() == Some("conf") && name != "kubelet.conf";
-        if is_in_directory || is_numbered || is_conf { Precedence::DropIn(name.into()) } else { Precedence::Main }
+        if self.is_in_drop_in_directory() || is_numbered || is_conf {
+            Precedence::DropIn(name.into())
+        } else {
+            Precedence::Main
+        }
     }
 }
 
 impl Reading {
     /// Reads a document of the file at `path`. Fails if it seems to hold settings in a form that is not known.
     pub(super) fn of(document: Value, path: &str) -> Result<Self, String> {
-        let mut reading = Self::default();
+        let mut reading = Self { role: Role::of(&document), ..Self::default() };
         reading.add_document(document, Source { path, nesting: 0 })?;
         Ok(reading)
     }
@@ -143,6 +186,9 @@ impl Reading {
         self.is_for_nodeadm |= document["kind"] == "NodeConfig";
         match (&document, document["kind"].as_str()) {
             (Value::String(text), _) => return self.add_text(text, source),
+            (_, Some("KubeletConfiguration")) if source.is_in_drop_in_directory() && !is_conf => {
+                return Err("kubelet ignores a drop-in whose name does not end in .conf".into());
+            }
             (_, Some("KubeletConfiguration")) => {
                 self.is_whole = true;
                 return self.add_fields(&mut document, precedence);

@@ -129,6 +129,7 @@ fn known_forms() -> Vec<String> {
             "[Service]\nExecStart=/usr/local/bin/k3s server '--kubelet-arg' '{}'\n",
             FLAGS.replace(" --", "' --kubelet-arg='")
         ),
+        format!("root 812 1 0 10:00 ? 00:01:02 /usr/bin/kubelet {FLAGS}"),
         FLAGS.replace(' ', "\n"),
         config,
         node_config,
@@ -192,6 +193,8 @@ fn what_sets_nothing_of_ours_changes_nothing() {
         "{kind: NodePool, spec: {template: {metadata: {labels: {cpu-manager-policy: static}}}}}",
         "{kind: PrometheusRule, spec: {expr: 'rate(kubelet_topology_manager_admission_errors_total[5m]) > 0'}}",
         "KUBELET_KUBEADM_ARGS=\"--node-ip=10.0.0.1 --enforce-node-allocatable=pods,kube-reserved\"",
+        "version = 2\n[plugins.cri]\nsandbox_image = 'pause:3'",
+        "[crio.runtime]\ninfra_ctr_cpuset = '0'",
         "replicaCount: 2\nimage: {tag: v1}",
     ] {
         assert_eq!(answer(&[("kubelet.json", FIELDS), ("other", text)]), WHOLE_CORES, "{text}");
@@ -205,7 +208,15 @@ fn files_merge_as_on_the_node_in_any_order() {
     let two = "{kind: KubeletConfiguration, kubeReserved: {cpu: 2}}";
     let unit = "[Service]\nEnvironment='KUBELET_EXTRA_ARGS=--cpu-manager-policy=static --reserved-cpus=0-5'";
     let k3s = "kubelet-arg: [cpu-manager-policy=none, reserved-cpus=0]";
-    let cases: [(Files, &str); 7] = [
+    let cases: [(Files, &str); 9] = [
+        (
+            &[
+                ("k.service", "[Service]\nExecStart=kubelet $USED"),
+                ("k.env", "USED=--cpu-manager-policy=static --reserved-cpus=0\nKUBELET_OTHER=--reserved-cpus=1"),
+            ],
+            "applied c=1,9",
+        ),
+        (&[("kubelet.conf.d/a.yaml", four)], "does not end in .conf"),
         (&[("config.yaml", file), ("d/10-a.conf", four), ("d/20-b.conf", two)], "applied c=1,9"),
         (&[("config.yaml", four), ("default", "KUBELET_EXTRA_ARGS=--kube-reserved=cpu=6")], "applied c=3,11"),
         (
@@ -269,6 +280,10 @@ fn what_is_not_modelled_is_named() {
         (format!("kubelet --config=/etc/kubelet.yaml {FLAGS}"), "configuration file"),
         ("{kind: KubeletConfig, spec: {kubeletConfig: {cpuManagerPolicy: static, kubeReserved: {cpu: 500m}, systemReserved: {memory: 1Gi}}}}\n---\n".to_owned() + &profile("", ""), "only one"),
         (format!("{{kind: NodeConfig, spec: {{kubelet: {{config: {FIELDS}}}}}}}"), "kubeReservedCgroup"),
+        ("machine: {type: controlplane, kubelet: {extraConfig: {kubeReserved: {cpu: 3}}}}\n---\nmachine: {type: worker, kubelet: {extraConfig: {cpuManagerPolicy: static}}}".into(), "for controlplane and for worker"),
+        (profile("", "cpu: {reserved: 0}") + "\n---\n{kind: MachineConfig, metadata: {labels: {role: master}}, spec: {kernelArguments: [nosmt]}}", "for worker and for master"),
+        (format!("#!/bin/sh\nbootstrap.sh c --kubelet-extra-args \"{FLAGS} $MORE\""), "$MORE"),
+        (format!("#!/bin/sh\nif a; then\nbootstrap.sh c --kubelet-extra-args '{FLAGS}'\nelse\nbootstrap.sh c\nfi"), "several ways"),
         ("{kind: Service}".into(), "no file gives kubelet's settings"),
     ] {
         let answer = answer(&[("settings", &text)]);
@@ -341,6 +356,12 @@ fn what_cannot_be_known_is_not_exact_and_nor_is_what_follows() {
     assert!(wide("#").contains("NUMA distances"), "{}", wide("#"));
     let known = wide("distances: [[10,12,32,32],[12,10,32,32],[32,32,10,12],[32,32,12,10]]");
     assert_eq!(known, "applied c=4-7,12-15; applied c=8");
+}
+
+#[test]
+fn requests_must_fit_what_real_settings_leave_allocatable() {
+    let pods = PODS.replacen("limits: {cpu: 2, memory: 1Gi}", "requests: {cpu: 11}", 1).replace("cpu: 1,", "cpu: 2,");
+    assert_eq!(run(&[("lscpu", &machine(1)), ("k", FIELDS), ("pods", &pods)]), "applied; rejected node_full");
 }
 
 #[test]

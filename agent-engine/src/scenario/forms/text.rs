@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::flags::words;
-use super::layers::Precedence;
+use super::layers::{COMMAND, Precedence};
 use super::{Reading, Source, leftovers};
 use crate::scenario::yaml;
 
@@ -34,7 +34,12 @@ pub(super) fn parse_yaml(text: &str) -> Result<Vec<Value>, String> {
 
 fn syntax(text: &str) -> Option<Syntax> {
     let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with(['#', ';']))?;
-    let program = first.split_whitespace().next()?;
+    let line: Vec<&str> = first.split_whitespace().collect();
+    let is_mapping = line.iter().any(|word| word.ends_with(':')) || first.starts_with(['{', '"']);
+    // `ps` puts its own columns before the command.
+    let runs_kubelet =
+        line.windows(2).any(|two| two[0].rsplit('/').next() == Some("kubelet") && two[1].starts_with(['-', '\\']));
+    let is_table = first.starts_with('[') && first.ends_with(']') && !first.contains([',', '{', ':']);
     let lower = first.to_ascii_lowercase();
     Some(if lower.starts_with("mime-version:") || lower.starts_with("content-type: multipart") {
         Syntax::Multipart
@@ -42,13 +47,11 @@ fn syntax(text: &str) -> Option<Syntax> {
         Syntax::Script
     } else if ["[Unit]", "[Service]", "[Install]"].contains(&first) {
         Syntax::Unit
-    } else if first.trim_start_matches(['[', '"']).starts_with("settings") && !first.contains(':') {
+    } else if is_table || (!is_mapping && (line.get(1) == Some(&"=") || first.starts_with("settings."))) {
         Syntax::Toml
     } else if variable(first.trim_start_matches("export ")).is_some() {
         Syntax::Environment
-    } else if (program.starts_with("--") && !program.starts_with("---"))
-        || program.rsplit('/').next() == Some("kubelet")
-    {
+    } else if (first.starts_with("--") && !first.starts_with("---")) || (runs_kubelet && !is_mapping) {
         Syntax::CommandLine
     } else {
         return None;
@@ -89,6 +92,7 @@ impl Reading {
         match syntax(text) {
             Some(Syntax::Multipart) => self.add_multipart(text, source),
             Some(Syntax::Unit) => self.add_unit(text, source),
+            Some(Syntax::Toml) if !text.contains("settings") => self.check_leftovers(&text.into()),
             Some(Syntax::Toml) => {
                 let settings = toml::from_str(text).map_err(|error| format!("not TOML: {}", error.message()))?;
                 self.add_document(settings, source)
@@ -98,7 +102,7 @@ impl Reading {
                 self.add_variables(&words(&statements(text).join("\n"))?, &Precedence::Last)
             }
             Some(Syntax::CommandLine) => {
-                self.add_flags("ExecStart", &words(&statements(text).join(" "))?, Precedence::Main)
+                self.add_flags(COMMAND, &words(&statements(text).join(" "))?, Precedence::Main)
             }
             Some(Syntax::Script | Syntax::Environment) | None => self.add_script(text),
         }
@@ -107,6 +111,9 @@ impl Reading {
     /// Reads the commands that pass flags on. What any other command does to kubelet's files cannot be known.
     fn add_script(&mut self, text: &str) -> Result<(), String> {
         let (passing, rest): (Vec<_>, Vec<_>) = statements(text).into_iter().partition(|line| Self::passes_flags(line));
+        let calls = passing.len() + rest.iter().filter(|line| line.contains("bootstrap.sh")).count();
+        self.unmodelled
+            .extend((!passing.is_empty() && calls > 1).then(|| "a script with several ways to start kubelet".into()));
         for command in passing {
             // A variable such as INSTALL_K3S_EXEC holds more words.
             let inner =
@@ -148,7 +155,7 @@ impl Reading {
             ));
         }
         self.add_variables(&variables, &source.precedence())?;
-        command.map_or(Ok(()), |command| self.add_flags("ExecStart", &command, source.precedence()))?;
+        command.map_or(Ok(()), |command| self.add_flags(COMMAND, &command, source.precedence()))?;
         self.check_leftovers(&rest.into())
     }
 

@@ -52,6 +52,10 @@ pub(super) fn cells(text: &str) -> Option<Result<Vec<Cells>, String>> {
             stray = stray.or(Some(number));
         }
     }
+    let is_row = |line: &str| line.contains(',') && line.chars().all(|letter| letter.is_ascii_digit() || letter == ',');
+    if tables.is_empty() && text.lines().next().is_some_and(|first| is_row(first.trim())) {
+        return Some(Err("lscpu's rows need its comment that names the columns; give all of its output".into()));
+    }
     // A comment in YAML can look like a heading.
     if stray.is_some() && tables.iter().all(|table| table.rows.is_empty()) {
         return None;

@@ -69,6 +69,7 @@ fn a_part_of_the_output_is_refused() {
     for (text, reason) in [
         (whole[..whole.len() - 8].to_owned(), "line 5"),
         (whole.replace("1,1,0,", "1,,0,"), "CPU 1 no core"),
+        ("0,0,0,0\n1,1,0,0\n".into(), "names the columns"),
         (whole.clone() + "...\n", "line 6"),
         (whole.replace("1,1,0,,,1,1,0,0", "<snip>"), "line 4"),
         (whole.clone() + &parsable(&[0], &[0]), "several machines"),
