@@ -23,6 +23,23 @@ fn a_resize_that_is_only_claimed_is_a_mismatch_in_either_direction() {
 }
 
 #[test]
+fn a_pod_that_is_deleted_with_its_resize_refused_is_no_mismatch() {
+    let mut node = Node::new();
+    node.pod_with("du", "4", |pod| pod["metadata"]["deletionTimestamp"] = json!("2026-01-05T03:00:00Z"));
+    assert_eq!(node.wait(2 * WINDOW).active(), []);
+}
+
+#[test]
+fn manage_may_stay_a_step_behind_while_grants_keep_coming() {
+    let mut node = Node::new();
+    node.view.mode = crate::view::Mode::Manage;
+    for granted in ["3", "4", "3", "4"] {
+        assert_eq!(node.pod("du", granted).wait(WINDOW / 2).active(), []);
+    }
+    assert_eq!(node.wait(2 * WINDOW).active(), [SizeMismatch]);
+}
+
+#[test]
 fn a_resize_that_kubelet_has_not_granted_is_quiet() {
     let wanted = json!({"cpu": "4", "memory": "64Mi"});
     let resources = json!({"requests": wanted, "limits": wanted});
