@@ -162,9 +162,11 @@ pub(super) fn manifest(place: &str, body: &Value) -> Result<Option<(Target, Box<
         return Err(ScenarioError::at(format_args!("{place}.kind"), "only a Pod can be simulated"));
     }
     let metadata = &body["metadata"];
-    let name = metadata.get("name").or(metadata.get("generateName")).unwrap_or(&Value::Null);
+    // As for the API server, an empty string is a field that is not set.
+    let field = |key| metadata.get(key).filter(|value| *value != "").unwrap_or(&Value::Null);
+    let name = if field("name").is_null() { field("generateName") } else { field("name") };
     let Name(name) = deserialize_at(&format!("{place}.metadata.name"), name)?;
-    let namespace: Option<Name> = deserialize_at(&format!("{place}.metadata.namespace"), &metadata["namespace"])?;
+    let namespace: Option<Name> = deserialize_at(&format!("{place}.metadata.namespace"), field("namespace"))?;
     // A status describes another node, and of the metadata only the gates matter.
     let annotations = json!({RESIZE_GATES_ANNOTATION: metadata["annotations"][RESIZE_GATES_ANNOTATION]});
     let has_gates = !annotations[RESIZE_GATES_ANNOTATION].is_null();

@@ -382,6 +382,9 @@ fn a_topology_that_is_empty_or_unreadable_is_an_error() {
 fn one_pod_is_read_within_a_scenarios_limits() {
     let pod = |count: usize| json!({"metadata": {"name": "du"}, "spec": {"containers": (0..count).map(|nth| json!({"name": format!("c{nth}")})).collect::<Value>()}});
     assert_eq!(read_pod(&pod(256).to_string()).unwrap().metadata.name.raw(), "du");
+    // The plugin sends every field of its own `Pod`, with an empty namespace.
+    let sent = read_pod(&pod(1).to_string()).unwrap();
+    assert_eq!(read_pod(&serde_json::to_string(&sent).unwrap()).unwrap(), sent);
     for text in
         [&pod(257).to_string(), &pod(0).to_string(), "{}", "[]", r#"{"kind": "Service", "metadata": {"name": "a"}}"#]
     {
