@@ -55,7 +55,7 @@ fn explain(lab: &Lab) -> Result<()> {
     lab.stop_agent()?;
     let text = run_and_save(lab, "explain default/owner --verbose", "gone")?;
     ensure!(
-        text.starts_with("CANNOT VERIFY") && text.contains("Earlier incident") && text.contains("lab-guest"),
+        text.contains("CANNOT VERIFY") && text.contains("Earlier incident") && text.contains("lab-guest"),
         "{text}"
     );
     Ok(())

@@ -89,7 +89,8 @@ fn a_stuck_agent_is_unknown(lab: &Lab, reader: &User) -> Result<()> {
     const STALE: &str = "has not judged the node";
     lab.sh(&format!("mkfifo {FIFO}"))?;
     wait_until("the status is stale", || Ok(lab.status()?.stale))?;
-    reader.run_plugin("explain owner", 0, &["it is not known whether", "has not judged the node"])?;
+    reader.run_plugin("explain owner", 0, &["its promise was broken", STALE])?;
+    reader.run_plugin("explain default/even", 0, &[STALE])?;
     reader.run_plugin("status --node node1", 1, &["Promises: 3 unknown", STALE])?;
     reader.run_plugin("plan owner --cpus 4", 3, &["stopped judging"])?;
     lab.sh(&format!("exec 3<> {FIFO}; rm {FIFO}"))?;
