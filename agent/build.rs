@@ -67,7 +67,7 @@ fn build() -> Result<(), String> {
     // Lets the stable compiler build `core` for a target that ships without it.
     cargo.env("RUSTC_BOOTSTRAP", "1");
     // These replace the outer build's flags, such as `+crt-static`.
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", [&arch, "-Clink-arg=--btf"].join("\x1f"));
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", [&arch, "-Ctarget-cpu=v3", "-Clink-arg=--btf"].join("\x1f"));
     for outer in ["RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_BUILD_DIR"] {
         cargo.env_remove(outer);
     }

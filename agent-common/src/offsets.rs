@@ -38,6 +38,8 @@ macro_rules! with_fields {
             SetDefault: "css_set" "dfl_cgrp";
             SetControllers: "css_set" "subsys";
             StateCgroup: "cgroup_subsys_state" "cgroup";
+            StateSerial: "cgroup_subsys_state" "serial_nr";
+            CgroupSerial: "cgroup" "self.serial_nr";
             CgroupNode: "cgroup" "kn";
             CgroupRoot: "cgroup" "root";
             RootId: "cgroup_root" "hierarchy_id";
@@ -63,7 +65,7 @@ macro_rules! with_fields {
             TaskStack: "task_struct" "stack";
             RegistersSyscall: "pt_regs" "orig_ax" | "syscallno";
             RegistersFirstArgument: "pt_regs" "di" | "regs";
-            TaskState: "task_struct" "__state";
+            TaskState: "task_struct" "__state" | "state";
             TaskMask: "task_struct" "cpus_mask";
             TaskPrio: "task_struct" "prio";
             TaskDeadlineRuntime: "task_struct" "dl.runtime";
@@ -78,6 +80,8 @@ macro_rules! with_fields {
             TaskMajorFaults: "task_struct" "maj_flt";
             TaskStarted: "task_struct" "start_time";
             TaskJobControl: "task_struct" "jobctl";
+            TaskSignal: "task_struct" "signal";
+            SignalThreads: "signal_struct" "nr_threads";
         }
     };
 }
@@ -92,8 +96,10 @@ pub const CGROUP_V1: usize = Field::ALL.len();
 pub const USES_RING: usize = CGROUP_V1 + 1;
 /// 0 where the kernel refuses `bpf_probe_read_kernel`.
 pub const MAY_READ_KERNEL: usize = USES_RING + 1;
+/// 0 where the kernel has no `bpf_get_current_task_btf`.
+pub const HAS_TYPED_CURRENT: usize = MAY_READ_KERNEL + 1;
 /// The inode of the agent's PID namespace, or 0 if IDs need no translation.
-pub const PID_NAMESPACE: usize = MAY_READ_KERNEL + 1;
+pub const PID_NAMESPACE: usize = HAS_TYPED_CURRENT + 1;
 /// A probe loads constant `n` with the instruction `r = PLACEHOLDER + n`, whose operand the loader replaces. Loading
 /// them from read-only data instead costs about 10 ns on each context switch.
 pub const PLACEHOLDER: usize = 0x7077_a500;

@@ -65,7 +65,7 @@ pub struct Migrations {
 pub struct Signals {
     /// Non-zero while the ring holds an event for which nobody has woken user space.
     pub unannounced: Shared<u64>,
-    /// Every switch on a shared CPU reads the word above, so the counters stay out of its cache line.
+    /// Every judged switch on a shared CPU reads the word above, so the counters stay out of its cache line.
     padding: [u64; 7],
     pub ring_full: Shared<u64>,
     pub runs_full: Shared<u64>,

@@ -4,6 +4,9 @@
 //! task may never switch out, and may begin or cease to offend while it runs. So user space can *claim* the turn in
 //! progress: from then on it does that turn's accounting, and the probe only says when the turn ended. Each turn
 //! is charged by exactly one side.
+//!
+//! Nearly every switch takes the *shortcut*, which only notes the incoming task. It is open on a promised CPU for the
+//! owner's cgroup, and on a shared CPU for everyone, unless that CPU is *armed* because an owner's thread may be on it.
 
 use core::hint::cold_path;
 
@@ -13,9 +16,14 @@ use crate::{Comm, RunKey, RunTotal, Shared, order};
 const CACHE_BITS: u32 = 3;
 const TALLY_BITS: u32 = 2;
 
+/// The values of [`Slot::shortcut`] that are no cgroup's key.
+const CLOSED: u64 = 0;
+const ANYONE: u64 = u64::MAX;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct SchedTask {
+    /// Zero if it came by the shortcut, which reads only the IDs.
     pub cgroup: u64,
     /// Zero for the idle task.
     pub tid: u32,
@@ -24,8 +32,18 @@ pub struct SchedTask {
     pub cpu: u32,
 }
 
+/// What the shortcut may read of a context switch.
+pub trait Incoming {
+    /// Its thread ID and process ID.
+    fn ids(&self) -> (u32, u32);
+    /// A number that no other cgroup ever has, and that takes fewer loads than the ID.
+    fn cgroup_key(&self) -> u64;
+    /// Whether the outgoing task still wants the CPU.
+    fn displaces(&self) -> bool;
+}
+
 /// The clock, maps and tasks that a context switch may need. A routine switch calls none of these.
-pub trait Kernel {
+pub trait Kernel: Incoming {
     fn now(&self) -> u64;
     /// Makes the earlier stores to `word` visible before any later load.
     fn fence(&self, word: &Shared<u64>);
@@ -47,12 +65,15 @@ pub trait Kernel {
     fn hand_over(&self, _cpu: u32, _handover: Handover) {}
 }
 
-/// In whole cache lines: the turn in progress, what user space writes, remembered verdicts, and closed stretches.
+/// In whole cache lines: all that the shortcut touches, what else a switch needs, what is rarely used, remembered
+/// verdicts, and closed stretches.
 #[derive(Default)]
 #[repr(C)]
 pub struct Slot {
     /// Odd during a switch. It names the turn while it is even.
     pub sequence: Shared<u64>,
+    /// The key of the cgroup whose tasks may take the shortcut, or [`ANYONE`] or [`CLOSED`]. Only the slot's own CPU opens it.
+    shortcut: Shared<u64>,
     /// When the turn began if it is a stretch, and otherwise zero.
     pub since: Shared<u64>,
     pub cgroup: Shared<u64>,
@@ -62,14 +83,11 @@ pub struct Slot {
     pub kernel_thread: Shared<u32>,
     /// The `generation` by which the turn was judged.
     pub judged: Shared<u32>,
-    /// Only set for a stretch.
-    pub comm: [Shared<u64>; 2],
-
     /// The sequence of the claimed turn, plus one.
     pub claim: Shared<u64>,
-    /// The last claim that the probe honoured, and when that turn ended.
-    pub ended_claim: Shared<u64>,
-    pub ended_at: Shared<u64>,
+
+    /// Only set for a stretch.
+    pub comm: [Shared<u64>; 2],
     /// Advances after each change to the promises.
     pub generation: Shared<u32>,
     pub promised: Shared<u32>,
@@ -77,12 +95,20 @@ pub struct Slot {
     pub following: Shared<u32>,
     /// The half of the double buffer that takes closed stretches.
     pub half: Shared<u32>,
-    pub numa_node: Shared<u32>,
     /// By half: non-zero if the hash map has stretches from this CPU.
     spilled: [Shared<u32>; 2],
     /// Non-zero while a thread of the owner is throttled here. Only the probes use it.
     pub throttled: Shared<u32>,
-    padding: [u32; 2],
+    pub numa_node: Shared<u32>,
+    /// How often an owner's thread has been seen on this CPU, or on its way here, while it was shared.
+    pub sightings: Shared<u64>,
+    /// The CPU is disarmed while this is one more than `sightings`.
+    disarmed_at: Shared<u64>,
+
+    /// The last claim that the probe honoured, and when that turn ended.
+    pub ended_claim: Shared<u64>,
+    pub ended_at: Shared<u64>,
+    padding: [u64; 6],
 
     verdict_cache: [CachedVerdict; 1 << CACHE_BITS],
     /// The totals of closed stretches, for each half of the double buffer.
@@ -141,16 +167,48 @@ impl CachedVerdict {
 }
 
 impl Slot {
+    /// Begins the turn of `next` if the shortcut is open to it. Otherwise call [`Self::switch`].
+    #[inline]
+    pub fn take_shortcut(&self, next: &impl Incoming) -> bool {
+        let (shortcut, (thread, process)) = (self.shortcut.get(), next.ids());
+        // An owner that is runnable as its CPU goes idle is being throttled.
+        let is_open = shortcut == ANYONE
+            || (shortcut != CLOSED && (next.cgroup_key() == shortcut || (thread == 0 && !next.displaces())));
+        if is_open {
+            self.change_turn(|_| {
+                self.cgroup.set(0);
+                self.tid.set(thread);
+                self.tgid.set(process);
+            });
+        }
+        is_open
+    }
+
     /// Ends the turn in progress and begins that of `next`. Only the slot's own CPU may call this.
     #[inline]
     pub fn switch(&self, next: &SchedTask, kernel: &impl Kernel) {
+        self.change_turn(|switching| self.judge(switching, next, kernel));
+    }
+
+    /// Runs `write` as the writer of a seqlock, and gives it the odd sequence.
+    #[inline]
+    fn change_turn(&self, write: impl FnOnce(u64)) {
         let switching = self.sequence.get().wrapping_add(1);
         self.sequence.set(switching);
         order::release();
+        write(switching);
+        order::release();
+        self.sequence.set(switching.wrapping_add(1));
+    }
+
+    #[inline]
+    fn judge(&self, switching: u64, next: &SchedTask, kernel: &impl Kernel) {
         // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
         let generation = self.generation.get();
-        if !self.is_routine(switching, generation, next) {
-            cold_path();
+        if self.is_routine(switching, generation, next) {
+            self.open_shortcut(generation, next, kernel);
+        } else {
+            self.close_shortcut();
             let was_stretch = self.since.get() != 0;
             let now = self.end_turn(switching, next.cpu, kernel);
             // The maps are at least as new as `generation`.
@@ -168,14 +226,65 @@ impl Slot {
         self.tgid.set(next.tgid);
         self.kernel_thread.set(next.kernel_thread);
         self.judged.set(generation);
-        order::release();
-        self.sequence.set(switching.wrapping_add(1));
     }
 
-    /// Invalidates the cached verdicts. User space calls this after changing the maps or `promised`.
+    /// Opens the shortcut at a routine switch, if it is closed and can be opened.
+    #[inline]
+    fn open_shortcut(&self, generation: u32, next: &SchedTask, kernel: &impl Kernel) {
+        if self.shortcut.get() != CLOSED || next.tid == 0 {
+            return;
+        }
+        let sightings = self.sightings.get();
+        if self.promised.get() != 0 {
+            if self.throttled.get() != 0 {
+                return;
+            }
+            self.shortcut.set(kernel.cgroup_key());
+        } else if self.disarmed_at.get() == sightings.wrapping_add(1) {
+            self.shortcut.set(ANYONE);
+        } else {
+            return;
+        }
+        // Whoever changes one of these two closes the shortcut afterwards, so at least one side closes it.
+        kernel.fence(&self.sequence);
+        if self.generation.get() != generation || self.sightings.get() != sightings {
+            self.close_shortcut();
+        }
+    }
+
+    #[inline]
+    pub fn close_shortcut(&self) {
+        self.shortcut.set(CLOSED);
+    }
+
+    /// Whether this is a shared CPU whose switches are not being judged.
+    pub fn is_open_to_anyone(&self) -> bool {
+        self.shortcut.get() == ANYONE
+    }
+
+    /// Has a shared CPU judge each switch, since an owner's thread may be on it.
+    #[inline]
+    pub fn arm(&self) {
+        if self.promised.get() == 0 {
+            order::add_then_full(&self.sightings, 1);
+            self.close_shortcut();
+        }
+    }
+
+    /// Lets a shared CPU open its shortcut, unless there have been more than this many sightings.
+    pub fn disarm(&self, sightings: u64) {
+        self.disarmed_at.set(sightings.wrapping_add(1));
+    }
+
+    /// Invalidates the cached verdicts and the shortcut, and arms the CPU. User space calls this after changing the maps
+    /// or `promised`.
+    #[cfg(not(target_arch = "bpf"))]
     pub fn advance_generation(&self) {
+        self.disarmed_at.set(0);
         order::release();
         self.generation.set(self.generation.get().wrapping_add(1));
+        order::full();
+        self.close_shortcut();
     }
 
     /// Makes the probe fill this half of the double buffer. User space must have emptied it.
@@ -184,7 +293,7 @@ impl Slot {
         self.half.set(half);
     }
 
-    /// Whether neither turn needs timing, as far as the slot alone can tell. Nearly every switch ends here.
+    /// Whether neither turn needs timing, as far as the slot alone can tell.
     #[inline]
     fn is_routine(&self, switching: u64, generation: u32, next: &SchedTask) -> bool {
         self.since.get() == 0

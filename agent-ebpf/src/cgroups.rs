@@ -9,7 +9,7 @@ use aya_ebpf::programs::{BtfTracePointContext, FExitContext};
 use aya_log_ebpf::warn;
 
 use crate::events;
-use crate::kernel::{Typed, Untyped, may_read_kernel, uses_ring};
+use crate::kernel::{Pointer, Typed, Untyped, may_read_kernel, uses_ring};
 use crate::maps::{self, OWNERS, STARTING};
 
 /// The size of the buffer in which the kernel gives tracepoints a cgroup's path.
@@ -48,7 +48,11 @@ fn pw_write(context: FExitContext) {
     let directory = node.follow(Field::NodeParent);
     let mut file = [0; _];
     copy_string(node.follow(Field::NodeName), &raw mut file);
-    if !matters(&file) || !directory.follow(Field::NodePrivate).is_watched() {
+    if !matters(&file) {
+        return;
+    }
+    let cgroup = directory.follow(Field::NodePrivate);
+    if cgroup == Untyped(0) || !cgroup.is_watched() {
         return;
     }
     let mut header = events::header(EventTag::Write, directory.get(Field::NodeId));

@@ -6,11 +6,11 @@
 //! Tracepoints must not sleep, and on older real-time kernels the ring's lock can. There the events go through a queue,
 //! with no text, and wake nobody.
 
-use agent_common::{EventHeader, EventTag, LONG_TEXT};
+use agent_common::{EventHeader, EventTag, LONG_TEXT, Slot};
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated;
 
-use crate::kernel::{Typed, Untyped, now, this_cpu, uses_ring};
+use crate::kernel::{Pointer, Untyped, current_task, now, this_cpu, uses_ring};
 use crate::maps::{self, EVENTS, QUEUE, SIGNALS, SLOTS};
 
 #[repr(C)]
@@ -21,7 +21,7 @@ struct Record<const TEXT: usize> {
 
 /// A header for something that the current task has just done to `cgroup`.
 pub fn header(tag: EventTag, cgroup: u64) -> EventHeader {
-    let actor = Typed::current_task();
+    let actor = current_task();
     EventHeader {
         at: now(),
         cgroup,
@@ -85,9 +85,18 @@ fn send_record<const TEXT: usize>(header: &EventHeader, text: Untyped) {
         entry.submit(0);
     } else {
         entry.submit(BPF_RB_NO_WAKEUP.into());
-        if let Some(signals) = SIGNALS.get(0) {
-            signals.unannounced.set(1);
-        }
+        ask_to_announce();
+    }
+}
+
+/// Leaves the mark, and has the first shared CPUs see it at their next switch, which the shortcut would not.
+#[inline(never)]
+fn ask_to_announce() {
+    const ANNOUNCING_CPUS: u32 = 64;
+    if let Some(signals) = SIGNALS.get(0) {
+        signals.unannounced.set(1);
+        let slots = (0..ANNOUNCING_CPUS).map_while(|cpu| SLOTS.get(cpu));
+        slots.filter(|slot| slot.promised.get() == 0).for_each(Slot::close_shortcut);
     }
 }
 

@@ -9,7 +9,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 
-use crate::kernel::{Typed, now, this_cpu};
+use crate::kernel::{Pointer, current_task, now, this_cpu};
 use crate::maps::{SLOTS, STALLS};
 
 /// This CPU's slot and the turn in progress, if it is traced.
@@ -20,8 +20,7 @@ fn traced() -> Option<(&'static StallSlot, u64)> {
 
 /// Whether this CPU runs its owner. Any other task's interrupts are part of its stall, or delay nobody if it is idle.
 fn owner_is_running() -> bool {
-    SLOTS.get(this_cpu()).is_some_and(|slot| slot.since.get() == 0)
-        && Typed::current_task().get::<u32>(Field::TaskPid) != 0
+    SLOTS.get(this_cpu()).is_some_and(|slot| slot.since.get() == 0) && current_task().get::<u32>(Field::TaskPid) != 0
 }
 
 fn first_argument(context: &RawTracePointContext) -> u64 {

@@ -1,15 +1,19 @@
 //! Reads kernel structures at offsets that user space took from the kernel's BTF.
 
+use core::mem::MaybeUninit;
+
 use agent_common::stalls::{CulpritKind, RawCulprit};
 use agent_common::{
-    CGROUP_V1, Comm, FIELD_MARK, Field, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, SchedTask, USES_RING,
+    CGROUP_V1, Comm, FIELD_MARK, Field, HAS_TYPED_CURRENT, MAY_READ_KERNEL, PID_NAMESPACE, PLACEHOLDER, SchedTask,
+    USES_RING,
 };
-use aya_ebpf::helpers::generated::bpf_task_pt_regs;
-use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_probe_read_kernel};
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_task_pt_regs};
+use aya_ebpf::helpers::{bpf_get_current_task, bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_ktime_get_ns};
 
 pub const PF_EXITING: u32 = 0x4;
 pub const PF_WQ_WORKER: u32 = 0x20;
 const PF_KTHREAD: u32 = 0x0020_0000;
+pub const TASK_RUNNING: u32 = 0;
 /// Cpuset is the first controller in every kernel that has it.
 const CPUSET_BIT: u8 = 1;
 /// How deep the agent's PID namespace may be nested.
@@ -95,6 +99,10 @@ pub fn may_read_kernel() -> bool {
     constant::<MAY_READ_KERNEL>() != 0
 }
 
+fn has_typed_current() -> bool {
+    constant::<HAS_TYPED_CURRENT>() != 0
+}
+
 /// Whether this kernel has a field that is never first in its structure.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "it must fold to one constant")]
@@ -126,8 +134,8 @@ pub fn this_cpu() -> u32 {
 /// Those run on the CPU's interrupt stack, or else came from user mode and so outside any system call. `arguments` is
 /// the tracepoint's context, which lies on the stack in use.
 pub fn is_in_task(arguments: *const u8) -> bool {
-    let task = Typed::current_task();
-    // SAFETY: the argument is the current task.
+    let task = current_task();
+    // SAFETY: the argument is the current task, which is typed in every kernel that has this helper.
     let registers = Typed(unsafe { bpf_task_pt_regs(task.0.cast_mut().cast()) } as *const u8);
     // The saved registers are at the top of the task's stack.
     arguments >= task.get(Field::TaskStack)
@@ -135,31 +143,17 @@ pub fn is_in_task(arguments: *const u8) -> bool {
         && registers.get::<i32>(Field::RegistersSyscall) != -1
 }
 
-/// A pointer whose type the verifier knows, so that a field costs one load.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Typed(pub *const u8);
-
-impl Typed {
-    pub fn current_task() -> Self {
-        // SAFETY: the helper has no preconditions.
-        Self(unsafe { bpf_get_current_task_btf() }.cast())
-    }
-
-    #[inline(always)]
-    #[expect(clippy::inline_always, reason = "it must fold to one instruction")]
-    pub fn get<T: Copy>(self, field: Field) -> T {
-        load_field(self.0, field)
-    }
-
-    #[inline(always)]
-    #[expect(clippy::inline_always, reason = "as above")]
-    pub fn follow(self, field: Field) -> Self {
-        self.get(field)
-    }
+/// The address of a kernel structure, and what the probes read through one.
+#[expect(clippy::inline_always, reason = "each field must fold to one constant")]
+pub trait Pointer: Copy {
+    fn get<T: Copy>(self, field: Field) -> T;
+    fn follow(self, field: Field) -> Self;
+    fn comm(self) -> Comm;
+    fn untyped(self) -> Untyped;
 
     /// Of a task: the ID of its cgroup in the hierarchy that has the cpusets.
-    pub fn task_cgroup(self) -> u64 {
+    #[inline(always)]
+    fn task_cgroup(self) -> u64 {
         let set = self.follow(Field::TaskCgroups);
         if constant::<CGROUP_V1>() == 0 {
             set.follow(Field::SetDefault).cgroup_id()
@@ -168,11 +162,23 @@ impl Typed {
         }
     }
 
-    pub fn cgroup_id(self) -> u64 {
+    /// Of a task: the serial number of that cgroup. Its address would save a load, but is used again once it is freed.
+    #[inline(always)]
+    fn cgroup_key(self) -> u64 {
+        let set = self.follow(Field::TaskCgroups);
+        if constant::<CGROUP_V1>() == 0 {
+            set.follow(Field::SetDefault).get(Field::CgroupSerial)
+        } else {
+            set.follow(Field::SetControllers).get(Field::StateSerial)
+        }
+    }
+
+    #[inline(always)]
+    fn cgroup_id(self) -> u64 {
         self.follow(Field::CgroupNode).get(Field::NodeId)
     }
 
-    pub fn task(self, cpu: u32) -> SchedTask {
+    fn task(self, cpu: u32) -> SchedTask {
         SchedTask {
             cgroup: self.task_cgroup(),
             tid: self.get(Field::TaskPid),
@@ -183,37 +189,59 @@ impl Typed {
     }
 
     /// Of a task, as the culprit of a stall.
-    pub fn culprit(self) -> RawCulprit {
+    fn culprit(self) -> RawCulprit {
         let kind = task_kind(self.get::<u32>(Field::TaskFlags) & PF_KTHREAD);
         RawCulprit { kind, number: self.local_tgid(), cgroup: self.task_cgroup(), comm: self.comm(), function: 0 }
     }
 
-    pub fn comm(self) -> Comm {
-        [self.get(Field::TaskComm), load::<_, { Field::TaskComm as usize }, 8>(self.0)]
-    }
-
     /// Of a task: its ID in the agent's PID namespace, or zero if it is outside that.
-    pub fn local_tid(self) -> u32 {
-        if is_nested() { Untyped::from(self).nested_tid() } else { self.get(Field::TaskPid) }
+    fn local_tid(self) -> u32 {
+        if is_nested() { self.untyped().nested_tid() } else { self.get(Field::TaskPid) }
     }
 
-    pub fn local_tgid(self) -> u32 {
-        if is_nested() { Untyped::from(self.follow(Field::TaskLeader)).nested_tid() } else { self.get(Field::TaskTgid) }
+    fn local_tgid(self) -> u32 {
+        if is_nested() { self.follow(Field::TaskLeader).untyped().nested_tid() } else { self.get(Field::TaskTgid) }
     }
 
     /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.
-    pub fn is_watched(self) -> bool {
+    fn is_watched(self) -> bool {
         let root = self.follow(Field::CgroupRoot);
-        is_watched_hierarchy(root.get(Field::RootId), root.get(Field::RootControllers))
+        if constant::<CGROUP_V1>() == 0 {
+            root.get::<u32>(Field::RootId) == 0
+        } else {
+            root.get::<u8>(Field::RootControllers) & CPUSET_BIT != 0
+        }
     }
 }
 
-fn is_watched_hierarchy(id: u32, controllers: u8) -> bool {
-    if constant::<CGROUP_V1>() == 0 { id == 0 } else { controllers & CPUSET_BIT != 0 }
+/// A pointer whose type the verifier knows, so that a field costs one load.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Typed(pub *const u8);
+
+#[expect(clippy::inline_always, reason = "each must fold to one instruction")]
+impl Pointer for Typed {
+    #[inline(always)]
+    fn get<T: Copy>(self, field: Field) -> T {
+        load_field(self.0, field)
+    }
+
+    #[inline(always)]
+    fn follow(self, field: Field) -> Self {
+        load_field(self.0, field)
+    }
+
+    fn comm(self) -> Comm {
+        [self.get(Field::TaskComm), load::<_, { Field::TaskComm as usize }, 8>(self.0)]
+    }
+
+    fn untyped(self) -> Untyped {
+        Untyped(self.0 as usize)
+    }
 }
 
 /// The kernel's `upid`: a task's ID at one level of PID namespaces.
-#[derive(Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct LevelId {
     number: u32,
@@ -222,36 +250,43 @@ struct LevelId {
 
 /// Any kernel address. Each field costs a call to a helper, which is fine for rare events, and which a kernel in
 /// lockdown refuses.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Untyped(pub usize);
 
-impl Untyped {
-    pub fn get<T: Default>(self, field: Field) -> T {
-        // SAFETY: the helper checks the address, and `T` holds only integers.
-        unsafe { bpf_probe_read_kernel((self.0 + offset(field)) as *const T) }.unwrap_or_default()
+#[expect(clippy::inline_always, reason = "each field must fold to one constant")]
+impl Pointer for Untyped {
+    #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "a few words")]
+    fn get<T>(self, field: Field) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: `T` holds only integers, and the helper gives zeros for a bad address. Testing its result would double
+        // the verifier's paths at each field.
+        unsafe {
+            bpf_probe_read_kernel(
+                value.as_mut_ptr().cast(),
+                size_of::<T>() as u32,
+                (self.0 + offset(field)) as *const _,
+            );
+            value.assume_init()
+        }
     }
 
-    pub fn follow(self, field: Field) -> Self {
+    #[inline(always)]
+    fn follow(self, field: Field) -> Self {
         self.get(field)
     }
 
-    /// As [`Typed::task_cgroup`].
-    pub fn task_cgroup(self) -> u64 {
-        let set = self.follow(Field::TaskCgroups);
-        let cgroup = if constant::<CGROUP_V1>() == 0 {
-            set.follow(Field::SetDefault)
-        } else {
-            set.follow(Field::SetControllers).follow(Field::StateCgroup)
-        };
-        cgroup.follow(Field::CgroupNode).get(Field::NodeId)
+    fn comm(self) -> Comm {
+        self.get(Field::TaskComm)
     }
 
-    /// As [`Typed::local_tid`].
-    pub fn local_tid(self) -> u32 {
-        if is_nested() { self.nested_tid() } else { self.get(Field::TaskPid) }
+    fn untyped(self) -> Self {
+        self
     }
+}
 
+impl Untyped {
     #[inline(never)]
     fn nested_tid(self) -> u32 {
         #[expect(clippy::cast_possible_truncation, reason = "the instruction extends the sign of 32 bits")]
@@ -267,16 +302,36 @@ impl Untyped {
         }
         0
     }
-
-    /// As [`Typed::is_watched`].
-    pub fn is_watched(self) -> bool {
-        let root = self.follow(Field::CgroupRoot);
-        root != Self(0) && is_watched_hierarchy(root.get(Field::RootId), root.get(Field::RootControllers))
-    }
 }
 
-impl From<Typed> for Untyped {
-    fn from(pointer: Typed) -> Self {
-        Self(pointer.0 as usize)
+/// The current task, or a structure reached from it: [`Typed`] where the kernel has that helper, and else [`Untyped`].
+#[derive(Clone, Copy)]
+pub struct Current(*const u8);
+
+pub fn current_task() -> Current {
+    // SAFETY: the helpers have no preconditions.
+    Current(unsafe {
+        if has_typed_current() { bpf_get_current_task_btf().cast() } else { bpf_get_current_task() as *const u8 }
+    })
+}
+
+#[expect(clippy::inline_always, reason = "each field must fold to one constant")]
+impl Pointer for Current {
+    #[inline(always)]
+    fn get<T: Copy>(self, field: Field) -> T {
+        if has_typed_current() { Typed(self.0).get(field) } else { self.untyped().get(field) }
+    }
+
+    #[inline(always)]
+    fn follow(self, field: Field) -> Self {
+        Self(self.get::<usize>(field) as *const u8)
+    }
+
+    fn comm(self) -> Comm {
+        if has_typed_current() { Typed(self.0).comm() } else { self.untyped().comm() }
+    }
+
+    fn untyped(self) -> Untyped {
+        Untyped(self.0 as usize)
     }
 }

@@ -1,34 +1,60 @@
 //! The probes on the scheduler's paths. They wake nobody.
 
+use core::hint::cold_path;
+
 use agent_common::stalls::{Handover, RawCulprit, Switching};
-use agent_common::{Comm, Field, Kernel, RunKey, RunTotal, SchedTask, Shared, order};
+use agent_common::{Comm, Field, Incoming, Kernel, RunKey, RunTotal, SchedTask, Shared, Slot, order};
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::kernel::{self, Typed, this_cpu};
+use crate::kernel::{self, Pointer, Typed, this_cpu};
 use crate::maps::{self, MIGRATIONS, RUNS_0, RUNS_1, SLOTS, STALLS};
 use crate::{events, threads, throttling};
 
-struct Switch<'a> {
-    context: &'a BtfTracePointContext,
-    incoming: Typed,
-}
+/// The arguments of `sched_switch`: whether it is a preemption, the outgoing task, and the incoming one.
+#[derive(Clone, Copy)]
+struct Switch(*const [u64; 3]);
 
-impl Switch<'_> {
-    fn previous(&self) -> Typed {
-        Typed(self.context.arg(1))
+impl Switch {
+    fn argument<const INDEX: usize>(self) -> u64 {
+        // SAFETY: the kernel passes the arguments as an array of words.
+        unsafe { (*self.0)[INDEX] }
+    }
+
+    fn previous(self) -> Typed {
+        Typed(self.argument::<1>() as *const u8)
+    }
+
+    fn incoming(self) -> Typed {
+        Typed(self.argument::<2>() as *const u8)
     }
 }
 
-impl Switching for Switch<'_> {
+impl Incoming for Switch {
+    fn ids(&self) -> (u32, u32) {
+        (self.incoming().get(Field::TaskPid), self.incoming().get(Field::TaskTgid))
+    }
+
+    fn cgroup_key(&self) -> u64 {
+        self.incoming().cgroup_key()
+    }
+
+    fn displaces(&self) -> bool {
+        self.outgoing_is_runnable()
+    }
+}
+
+impl Switching for Switch {
     fn outgoing_tid(&self) -> u32 {
         self.previous().get(Field::TaskPid)
     }
 
+    /// The state is read from the task, since the tracepoint has it as an argument only from Linux 5.18.
     fn outgoing_is_runnable(&self) -> bool {
-        let (was_preempted, state): (u8, u32) = (self.context.arg(0), self.context.arg(3));
-        was_preempted != 0 || state == 0
+        let was_preempted = self.argument::<0>() & 0xff != 0;
+        was_preempted || self.previous().get::<u32>(Field::TaskState) == kernel::TASK_RUNNING
     }
 
     fn outgoing(&self) -> RawCulprit {
@@ -36,17 +62,18 @@ impl Switching for Switch<'_> {
     }
 
     fn incoming_is_idle(&self) -> bool {
-        self.incoming.get::<u32>(Field::TaskPid) == 0
+        self.incoming().get::<u32>(Field::TaskPid) == 0
     }
 
     /// The kernel resets both times only after this tracepoint.
     fn incoming_queued_after(&self) -> Option<i64> {
-        kernel::has(Field::TaskQueued)
-            .then(|| self.incoming.get::<i64>(Field::TaskQueued).wrapping_sub(self.previous().get(Field::TaskArrived)))
+        kernel::has(Field::TaskQueued).then(|| {
+            self.incoming().get::<i64>(Field::TaskQueued).wrapping_sub(self.previous().get(Field::TaskArrived))
+        })
     }
 }
 
-impl Kernel for Switch<'_> {
+impl Kernel for Switch {
     fn now(&self) -> u64 {
         kernel::now()
     }
@@ -64,7 +91,7 @@ impl Kernel for Switch<'_> {
     }
 
     fn incoming_comm(&self) -> Comm {
-        self.incoming.comm()
+        self.incoming().comm()
     }
 
     fn outgoing_comm(&self) -> Comm {
@@ -96,16 +123,27 @@ impl Kernel for Switch<'_> {
 fn pw_switch(context: BtfTracePointContext) {
     let cpu = this_cpu();
     let Some(slot) = SLOTS.get(cpu) else { return };
-    let switch = Switch { context: &context, incoming: Typed(context.arg(2)) };
-    slot.switch(&switch.incoming.task(cpu), &switch);
+    let switch = Switch(context.as_ptr().cast());
+    if !slot.take_shortcut(&switch) {
+        cold_path();
+        if judge_switch(switch, slot, cpu) {
+            throttling::on_switch(slot, cpu, switch.previous(), switch.outgoing_is_runnable(), switch.incoming());
+        }
+    }
+}
+
+/// Returns whether the switch may begin or end throttling. It has its own frame, so that the shortcut needs none.
+#[inline(never)]
+fn judge_switch(switch: Switch, slot: &Slot, cpu: u32) -> bool {
+    slot.switch(&switch.incoming().task(cpu), &switch);
     if slot.promised.get() == 0 {
         events::announce();
-    } else if slot.throttled.get() != 0
-        || (switch.outgoing_is_runnable() && (switch.incoming_is_idle() || slot.since.get() != 0))
-    {
-        core::hint::cold_path();
-        throttling::on_switch(slot, cpu, switch.previous(), switch.outgoing_is_runnable(), switch.incoming);
+        return false;
     }
+    slot.throttled.get() != 0
+        || ((slot.tid.get() == 0 || slot.since.get() != 0)
+            && switch.outgoing_is_runnable()
+            && throttling::kind_of(switch.previous(), switch.incoming()).is_some())
 }
 
 #[btf_tracepoint(function = "sched_migrate_task")]
@@ -123,6 +161,7 @@ fn count_migration(task: Typed, from: u32, to: u32) -> Option<()> {
     let home = if destination.following.get() == 0 { None } else { maps::home(task.get(Field::TaskPid)) };
     let owner = maps::ownership(home.unwrap_or_else(|| task.task_cgroup()))?;
     let migrations = MIGRATIONS.get(owner.row)?;
+    destination.arm();
     let counter = if !maps::owns(owner, to) {
         &migrations.outside
     } else if maps::owns(owner, from) && SLOTS.get(from)?.numa_node.get() != destination.numa_node.get() {

@@ -7,7 +7,7 @@ use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::kernel::{PF_WQ_WORKER, Typed, is_in_task, now, this_cpu};
+use crate::kernel::{PF_WQ_WORKER, Pointer, Typed, current_task, is_in_task, now, this_cpu};
 use crate::maps::{SENDERS, SIGNALS, STALLS};
 
 const CALL_TYPE: u32 = 0xf0;
@@ -44,7 +44,7 @@ fn pw_send_work(context: BtfTracePointContext) {
 #[btf_tracepoint(function = "workqueue_execute_start")]
 fn pw_work(context: BtfTracePointContext) {
     let Some(stalls) = watched(this_cpu()) else { return };
-    let (worker, function) = (Typed::current_task(), Typed(context.arg(0)).get(Field::WorkFunction));
+    let (worker, function) = (current_task(), Typed(context.arg(0)).get(Field::WorkFunction));
     // A BH workqueue runs its work in a softirq, on top of whichever task is there.
     if worker.get::<u32>(Field::TaskFlags) & PF_WQ_WORKER != 0 && is_in_task(context.as_ptr().cast()) {
         stalls.begin_work(now(), worker.get(Field::TaskPid), function, || worker.culprit());
@@ -54,7 +54,7 @@ fn pw_work(context: BtfTracePointContext) {
 fn count(stalls: &StallSlot, cpu: u32, kind: SendKind, function: u64, is_by_task: bool) {
     let (mut key, mut tgid, at) = (SendKey { cpu, kind: kind as u32, function, cgroup: 0, comm: [0; 2] }, 0, now());
     if is_by_task {
-        let sender = Typed::current_task();
+        let sender = current_task();
         (key.cgroup, key.comm, tgid) = (sender.task_cgroup(), sender.comm(), sender.local_tgid().into());
     }
     if let Some(total) = SENDERS.get_ptr_mut(key) {

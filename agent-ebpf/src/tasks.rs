@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 
-use crate::kernel::Typed;
+use crate::kernel::{Pointer, Typed};
 use crate::maps::{EXITS, SIGNALS};
 
 /// The kernel's `bpf_iter__task`, whose `meta` begins with the output file.

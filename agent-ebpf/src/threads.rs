@@ -5,21 +5,23 @@
 use core::hint::black_box;
 
 use agent_common::threads::{EventGroup, TaskName, ThreadCounters, ThreadEvent, ThreadEventKind};
-use agent_common::{Field, Ownership};
+use agent_common::{DISARMABLE_CPUS, Field, Ownership, Slot};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::{btf_tracepoint, kprobe};
 use aya_ebpf::programs::{BtfTracePointContext, ProbeContext};
 
-use crate::kernel::{PF_EXITING, PF_WQ_WORKER, Typed, Untyped, may_read_kernel, now};
+use crate::kernel::{
+    PF_EXITING, PF_WQ_WORKER, Pointer, TASK_RUNNING, Typed, Untyped, current_task, may_read_kernel, now,
+};
 use crate::maps::{self, EVENT_QUOTAS, SLOTS, THREAD_QUEUE};
 use crate::tasks::TaskVisit;
 
-const TASK_RUNNING: u32 = 0;
 /// `__TASK_STOPPED | __TASK_TRACED`.
 const TASK_STOPPED: u32 = 0xc;
 const TASK_WAKING: u32 = 0x200;
-/// Set by cgroup v1's freezer.
+/// Set by cgroup v1's freezer: the state from Linux 6.1, and the flag before.
 const TASK_FROZEN: u32 = 0x8000;
+const PF_FROZEN: u32 = 0x1_0000;
 /// Set by cgroup v2's.
 const JOBCTL_TRAP_FREEZE: u64 = 1 << 23;
 const TRACE_SIGNAL_DELIVERED: u32 = 0;
@@ -28,15 +30,19 @@ const SIGSTOP: u32 = 19;
 /// How far up a thread's ancestry its container's first process is looked for.
 const ANCESTORS: usize = 8;
 
-/// Lists every owner's threads, and the kworkers that are waiting for a promised CPU.
+/// Lists every owner's threads, arming the shared CPUs that they are on, and the kworkers that are waiting for a promised CPU.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn pw_threads(visit: &TaskVisit) -> i32 {
     let task = visit.task;
-    if task.0.is_null() || task.get::<u32>(Field::TaskFlags) & PF_EXITING != 0 {
+    if task.0.is_null() {
         return 0;
     }
-    let (kind, row) = match owner_of(task) {
+    let owner = owner_of(task).inspect(|_| arm_cpu_of(task));
+    if task.get::<u32>(Field::TaskFlags) & PF_EXITING != 0 {
+        return 0;
+    }
+    let (kind, row) = match owner {
         Some(owner) => (ThreadEventKind::Sample, owner.row),
         None if is_waiting_worker(task) => (ThreadEventKind::WaitingWorker, 0),
         None => return 0,
@@ -47,17 +53,35 @@ extern "C" fn pw_threads(visit: &TaskVisit) -> i32 {
     0
 }
 
+/// A new thread's first placement is no migration.
+#[btf_tracepoint(function = "sched_wakeup_new")]
+fn pw_thread_start(context: BtfTracePointContext) {
+    let task = Typed(context.arg(0));
+    if owner_of(task).is_some() {
+        arm_cpu_of(task);
+    }
+}
+
 #[btf_tracepoint(function = "sched_process_exit")]
 fn pw_thread_exit(context: BtfTracePointContext) {
-    send_counters(Typed(context.arg(0)), ThreadEventKind::Exit);
+    let task = Typed(context.arg(0));
+    if let Some(owner) = owner_of(task) {
+        send_counters(task, ThreadEventKind::Exit, owner);
+    }
 }
 
 /// What a task waited before it joined the container is not the container's.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn pw_thread_join(context: BtfTracePointContext) {
-    if Typed(context.arg(0)).is_watched() {
-        send_counters(Typed(context.arg(2)), ThreadEventKind::Join);
+    let task = Typed(context.arg(2));
+    let Some(owner) = owner_of(task).filter(|_| Typed(context.arg(0)).is_watched()) else { return };
+    arm_cpu_of(task);
+    let is_whole_process = context.arg::<u8>(3) != 0;
+    // The tracepoint names only one of the threads.
+    if is_whole_process && task.follow(Field::TaskSignal).get::<u32>(Field::SignalThreads) > 1 {
+        (0..DISARMABLE_CPUS).map_while(|cpu| SLOTS.get(cpu)).for_each(Slot::arm);
     }
+    send_counters(task, ThreadEventKind::Join, owner);
 }
 
 #[btf_tracepoint(function = "signal_generate")]
@@ -71,7 +95,7 @@ fn pw_signal(context: BtfTracePointContext) {
     let Some(owner) = owner_of(task) else { return };
     let mut event = event_about(task, kind, owner.row);
     read_counters(task, &mut event.counters);
-    event.actor = name_of(Typed::current_task());
+    event.actor = name_of(current_task());
     send(EventGroup::Halt, &event);
 }
 
@@ -93,8 +117,8 @@ fn pw_affinity(context: ProbeContext) -> u32 {
     if let Some(owner) = maps::ownership(task.task_cgroup()) {
         let mut event = new_event(ThreadEventKind::SetAffinity, owner.row);
         event.thread.tid = task.local_tid();
-        read_counters(Typed::current_task(), &mut event.counters);
-        event.actor = name_of(Typed::current_task());
+        read_counters(current_task(), &mut event.counters);
+        event.actor = name_of(current_task());
         send(EventGroup::Affinity, &event);
     }
     0
@@ -120,7 +144,7 @@ fn is_allowed_on(task: Typed, cpu: u32) -> bool {
     let word: u64 = if cpu < u64::BITS {
         task.get(Field::TaskMask)
     } else if may_read_kernel() {
-        Untyped(Untyped::from(task).0 + (cpu / u64::BITS) as usize * size_of::<u64>()).get(Field::TaskMask)
+        Untyped(task.untyped().0 + (cpu / u64::BITS) as usize * size_of::<u64>()).get(Field::TaskMask)
     } else {
         u64::MAX
     };
@@ -137,8 +161,13 @@ fn is_waiting_worker(task: Typed) -> bool {
         && SLOTS.get(task.get(Field::TaskCpu)).is_some_and(|slot| slot.promised.get() != 0)
 }
 
-fn send_counters(task: Typed, kind: ThreadEventKind) {
-    let Some(owner) = owner_of(task) else { return };
+fn arm_cpu_of(task: Typed) {
+    if let Some(slot) = SLOTS.get(task.get(Field::TaskCpu)) {
+        slot.arm();
+    }
+}
+
+fn send_counters(task: Typed, kind: ThreadEventKind, owner: Ownership) {
     let mut event = event_about(task, kind, owner.row);
     read_counters(task, &mut event.counters);
     send(EventGroup::Lifetime, &event);
@@ -148,7 +177,7 @@ fn send_freeze(cgroup: Typed, kind: ThreadEventKind) {
     let Some(owner) = maps::ownership(cgroup.cgroup_id()).filter(|_| cgroup.is_watched()) else { return };
     let mut event = new_event(kind, owner.row);
     event.thread.cgroup = cgroup.cgroup_id();
-    event.actor = name_of(Typed::current_task());
+    event.actor = name_of(current_task());
     send(EventGroup::Halt, &event);
 }
 
@@ -177,18 +206,18 @@ fn event_about(task: Typed, kind: ThreadEventKind, row: u32) -> ThreadEvent {
 
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "as above")]
-fn name_of(task: Typed) -> TaskName {
+fn name_of(task: impl Pointer) -> TaskName {
     TaskName { cgroup: task.task_cgroup(), comm: task.comm(), tid: task.local_tid(), tgid: task.local_tgid() }
 }
 
-fn read_counters(task: Typed, counters: &mut ThreadCounters) {
+fn read_counters(task: impl Pointer, counters: &mut ThreadCounters) {
     // The kernel clears `last_queued` and then adds to `run_delay`. Read in the other order, no wait counts twice.
     counters.run_delay = black_box(task.get(Field::TaskRunDelay));
     let task = black_box(task);
     let (state, queued): (u32, u64) = (task.get(Field::TaskState), task.get(Field::TaskQueued));
     // This CPU's scheduler clock. That of a CPU with no tick can be a second old.
     let clock: u64 =
-        Typed::current_task().follow(Field::TaskFairQueue).follow(Field::FairQueueRunQueue).get(Field::RunQueueClock);
+        current_task().follow(Field::TaskFairQueue).follow(Field::FairQueueRunQueue).get(Field::RunQueueClock);
     if task.get::<u8>(Field::TaskOnCpu) != 0 {
         counters.running = clock.saturating_sub(task.get(Field::TaskArrived));
     } else if state == TASK_RUNNING && queued != 0 {
@@ -199,8 +228,11 @@ fn read_counters(task: Typed, counters: &mut ThreadCounters) {
     counters.major_faults = task.get(Field::TaskMajorFaults);
     counters.started = task.get(Field::TaskStarted);
     counters.is_stopped = state & TASK_STOPPED;
-    counters.is_frozen =
-        u32::from(state & TASK_FROZEN != 0 || task.get::<u64>(Field::TaskJobControl) & JOBCTL_TRAP_FREEZE != 0);
+    counters.is_frozen = u32::from(
+        state & TASK_FROZEN != 0
+            || task.get::<u32>(Field::TaskFlags) & PF_FROZEN != 0
+            || task.get::<u64>(Field::TaskJobControl) & JOBCTL_TRAP_FREEZE != 0,
+    );
     let mut ancestor = task.follow(Field::TaskLeader);
     for _ in 0..ANCESTORS {
         counters.ancestor_started = ancestor.get(Field::TaskStarted);

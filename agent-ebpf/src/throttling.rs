@@ -3,7 +3,7 @@
 use agent_common::stalls::{CulpritKind, RawCulprit, StallSlot};
 use agent_common::{Field, Slot};
 
-use crate::kernel::{self, Typed};
+use crate::kernel::{self, Pointer, Typed};
 use crate::maps::{self, STALLS};
 
 const SCHED_FIFO: u32 = 1;
@@ -13,8 +13,7 @@ const SCHED_DEADLINE: u32 = 6;
 const FIRST_NORMAL_PRIO: i32 = 100;
 
 /// Handles a switch on a promised CPU that may begin or end throttling. The slot already has the incoming task.
-#[inline(always)]
-#[expect(clippy::inline_always, reason = "with a frame of its own, its calls would pass the verifier's stack limit")]
+#[inline(never)]
 pub fn on_switch(slot: &Slot, cpu: u32, outgoing: Typed, is_runnable: bool, incoming: Typed) {
     let Some(stalls) = STALLS.get(cpu) else { return };
     if slot.throttled.get() != 0 {
@@ -45,11 +44,14 @@ fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed
         stalls.begin_throttle(kernel::now(), tid, &RawCulprit { kind: kind as u32, ..named.culprit() });
         stalls.episode.began.set(0);
         slot.throttled.set(1);
+        slot.close_shortcut();
     }
 }
 
 /// Why a runnable task lost the CPU to `incoming`, which is foreign or the idle task. `None` if it was only preempted.
-fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "every preemption of an owner asks")]
+pub fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
     let goes_idle = incoming.get::<u32>(Field::TaskPid) == 0;
     match task.get(Field::TaskPolicy) {
         SCHED_DEADLINE if task.get::<i64>(Field::TaskDeadlineRuntime) <= 0 => Some(CulpritKind::Deadline),

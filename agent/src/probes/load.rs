@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use agent_common::{CGROUP_V1, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, QUEUE_EVENTS, USES_RING};
+use agent_common::{CGROUP_V1, HAS_TYPED_CURRENT, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, QUEUE_EVENTS, USES_RING};
 use agent_engine::cpuset::CpuSet;
 use agent_engine::text::Text;
 use agent_engine::view::{Source, SourceState};
@@ -25,7 +25,7 @@ use super::programs::{
     SET_AFFINITY, X86_INTERRUPT_PROGRAMS, unseen_without,
 };
 use super::setup::ProbeSetup;
-use super::support::{KernelSupport, too_old};
+use super::support::KernelSupport;
 use super::sys::{self, Mapped, Plain, Table};
 use super::tasks::TaskQueries;
 use crate::sources::cgroups::CgroupVersion;
@@ -49,12 +49,12 @@ pub enum ProbeError {
     NoBtf(InputError),
     #[error(
         "not permitted to load the probes: run as root or with CAP_BPF and CAP_PERFMON, and let any seccomp or \
-         SELinux policy allow bpf()"
+         SELinux policy allow bpf(). A kernel before 5.11 also needs CAP_SYS_RESOURCE, or no RLIMIT_MEMLOCK"
     )]
     NotPermitted,
     #[error("cannot count this machine's CPUs ({0}): point --sys-root at its sysfs")]
     NoCpus(InputError),
-    #[error("cannot load the probes ({0}): they need Linux 6.1 or later")]
+    #[error("cannot load the probes: {0}")]
     Load(Text),
 }
 
@@ -108,11 +108,16 @@ impl Programs {
         constants[CGROUP_V1] = (setup.hierarchy == CgroupVersion::V1).into();
         constants[USES_RING] = support.uses_ring.into();
         constants[MAY_READ_KERNEL] = support.may_read_kernel.into();
+        constants[HAS_TYPED_CURRENT] = support.has_typed_current.into();
         constants[PID_NAMESPACE] = support.nested_in.filter(|_| support.may_read_kernel).unwrap_or(0);
         unsupported.extend(support.pid_mismatch(&setup.proc_root).map(|why| (Source::LifecycleProbes, why.into())));
 
         if !support.may_read_kernel {
             unsupported.insert(Source::AffinityProbes, "the kernel's lockdown forbids kprobes".into());
+        }
+        if !support.has_task_registers {
+            unsupported
+                .insert(Source::WorkProbes, "this kernel has no bpf_task_pt_regs, which came in Linux 5.15".into());
         }
 
         let possible = read_cpus(&setup.sys_root.join("devices/system/cpu/possible")).map_err(ProbeError::NoCpus)?;
@@ -153,12 +158,7 @@ impl Programs {
             if !self.failures.contains_key(&program.source)
                 && let Err(why) = self.attach(program)
             {
-                let release = rustix::system::uname().release().to_string_lossy().into_owned();
-                let is_essential = matches!(program.source, Source::SchedulerProbes | Source::LifecycleProbes);
-                self.failures.insert(
-                    program.source,
-                    too_old(&release).filter(|_| is_essential && !self.awaited.contains(&program.name)).unwrap_or(why),
-                );
+                self.failures.insert(program.source, why);
             }
         }
         let descriptor = |program: ProgramInfo| self.ebpf.program(program.name)?.fd().ok()?.try_clone().ok();
@@ -175,7 +175,7 @@ impl Programs {
     /// Gives back the memory that loading took.
     pub(super) fn finish_loading(&mut self) {
         self.btf = None;
-        sys::release_free_heap();
+        sys::release_memory();
     }
 
     /// Whether an attach has returned that had not when it was last tried.
@@ -339,9 +339,10 @@ fn parse_btf(path: &Path) -> Result<aya::Btf, InputError> {
 
 /// Makes a loader, and frees the kernel's BTF that it parses for relocations which the probes do not have.
 fn new_loader() -> EbpfLoader<'static> {
+    sys::release_memory();
     let mut loader = EbpfLoader::new();
     loader.btf(None);
-    sys::release_free_heap();
+    sys::release_memory();
     loader
 }
 
@@ -385,8 +386,9 @@ fn brief(error: &(dyn Error + 'static)) -> Text {
     let cause = causes(error).last().unwrap_or(error).to_string();
     let Some(ProgramError::LoadError { verifier_log, .. }) = error.downcast_ref() else { return cause.into() };
     let log = verifier_log.to_string();
-    let is_statistics =
-        |line: &&str| ["processed ", "verification time", "stack depth"].iter().any(|start| line.starts_with(start));
+    let is_statistics = |line: &&str| {
+        ["processed ", "verification time", "stack depth", "subprog "].iter().any(|start| line.starts_with(start))
+    };
     match log.lines().rev().find(|line| !line.is_empty() && !is_statistics(line)) {
         Some(objection) => format!("{cause}: {objection}").into(),
         None => cause.into(),

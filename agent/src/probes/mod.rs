@@ -1,5 +1,6 @@
 //! Loads the kernel probes and reads what they count.
 
+mod arming;
 pub mod btf;
 mod events;
 mod link;
@@ -31,6 +32,7 @@ use agent_engine::text::Text;
 use agent_engine::time::Duration;
 use agent_engine::view::{Source, SourceState};
 
+use self::arming::Arming;
 pub(crate) use self::events::Actor;
 pub(crate) use self::events::comm_text;
 pub use self::events::{Event, EventKind, Moved};
@@ -100,6 +102,7 @@ pub struct Probes {
     half: u32,
     owners: Owners,
     open_runs: OpenRuns,
+    arming: Arming,
     stalls: Stalls,
     threads: ThreadReader,
     ring: events::EventReader,
@@ -123,6 +126,7 @@ impl Probes {
             half: 0,
             owners: Owners::new(&mut programs)?,
             open_runs: OpenRuns::default(),
+            arming: Arming::default(),
             stalls: Stalls::new(&mut programs)?,
             threads: ThreadReader::new(&mut programs)?,
             ring: events::EventReader::new(&mut programs)?,
@@ -234,7 +238,24 @@ impl Probes {
     /// Reads every owner's threads, and takes their events. Call it before [`Self::collect`], which then has the culprit
     /// of each wait in them.
     pub(crate) fn read_threads(&mut self) -> io::Result<ThreadReadings> {
-        self.threads.read(&self.programs, &self.owners)
+        let readings = self.threads.read(&self.programs, &self.owners)?;
+        if self.sees_every_arrival() {
+            self.arming.after_scan(&self.slots);
+        }
+        Ok(readings)
+    }
+
+    /// Scans the owners' threads only to disarm CPUs, and returns those whose switches are not being judged.
+    pub fn disarmed_cpus(&mut self) -> io::Result<CpuSet> {
+        self.read_threads()?;
+        let open = (0_u32..).zip(self.slots.iter()).filter(|(_, slot)| slot.is_open_to_anyone());
+        Ok(open.filter_map(|(cpu, _)| Cpu::try_from(cpu).ok()).collect())
+    }
+
+    /// Whether the probes arm each CPU that an owner's thread comes to, and any task that runs can be looked up.
+    fn sees_every_arrival(&self) -> bool {
+        let is_up = |source| self.programs.state(source) == SourceState::Up;
+        is_up(Source::MigrationProbes) && is_up(Source::ThreadProbes) && !self.is_nested()
     }
 
     /// Counts these threads as their home cgroups', wherever they are. It replaces the earlier list.
@@ -265,7 +286,7 @@ impl Probes {
             slot.fill_half(self.half);
         }
         // This also waits out any switch that is still charging the filled half.
-        self.catch_up(&open_runs::RunningTasks::new());
+        self.catch_up();
         let mut totals = self.take_closed(filled as usize);
         for (key, total) in self.open_runs.take_charges() {
             totals.entry(key).or_default().add(&total);
@@ -284,6 +305,9 @@ impl Probes {
     pub fn events(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
         let read = self.ring.read(self.losses.signals(), &mut events);
+        if self.losses.signals().unannounced.get() != 0 {
+            self.slots.iter().filter(|slot| slot.is_open_to_anyone()).for_each(Slot::close_shortcut);
+        }
         let lost = self.losses.take_lost_events() || read.is_err();
         if let Err(error) = read {
             self.losses.note_failure("read the probes' events", &error);
@@ -330,7 +354,7 @@ impl Probes {
             Ok(running) => {
                 let sighted =
                     |task: agent_common::SchedTask| Some((task.cpu, (*sequences.get(task.cpu as usize)?, task)));
-                self.catch_up(&running.into_iter().filter_map(|one| sighted(one.task)).collect());
+                self.catch_up_with(&running.into_iter().filter_map(|one| sighted(one.task)).collect());
             }
             Err(error) => self.losses.note_failure("list the running tasks", &error),
         }
@@ -338,14 +362,19 @@ impl Probes {
 
     /// Invalidates the probes' cached verdicts, and judges the running tasks by the present promises.
     fn rejudge(&mut self) {
-        for slot in self.slots.iter() {
-            slot.advance_generation();
-        }
-        self.catch_up(&open_runs::RunningTasks::new());
+        self.arming.arm_all(&self.slots);
+        self.catch_up();
     }
 
     /// Brings the accounting of each CPU's turn in progress up to now.
-    fn catch_up(&mut self, running: &open_runs::RunningTasks) {
+    fn catch_up(&mut self) {
+        self.catch_up_with(&open_runs::RunningTasks::new());
+        if self.open_runs.needs_running_tasks() {
+            self.reseed();
+        }
+    }
+
+    fn catch_up_with(&mut self, running: &open_runs::RunningTasks) {
         let inputs = ProbeInputs { setup: &self.setup, owners: &self.owners, programs: &self.programs };
         self.open_runs.catch_up(&self.slots, running, &inputs);
     }

@@ -27,7 +27,7 @@ pub(super) const WRITE: ProgramInfo = program("pw_write", "cgroup_file_write", W
 pub(super) const EXIT: ProgramInfo = program("pw_exit", "sched_process_exit", WriteProbes);
 
 /// The programs, in the order in which they attach. `writes` chooses among those of its source.
-pub(super) const PROGRAMS: [ProgramInfo; 21] = [
+pub(super) const PROGRAMS: [ProgramInfo; 22] = [
     program("pw_switch", "sched_switch", SchedulerProbes),
     RUNNING_TASKS,
     ONE_TASK,
@@ -41,6 +41,7 @@ pub(super) const PROGRAMS: [ProgramInfo; 21] = [
     program("pw_send_work", "workqueue_queue_work", WorkProbes),
     program("pw_send_ipi", "csd_queue_cpu", IpiProbes),
     OWNER_THREADS,
+    program("pw_thread_start", "sched_wakeup_new", ThreadProbes),
     program("pw_thread_exit", "sched_process_exit", ThreadProbes),
     program("pw_thread_join", "cgroup_attach_task", ThreadProbes),
     program("pw_signal", "signal_generate", ThreadProbes),
@@ -94,7 +95,7 @@ pub(super) fn readers_of(field: Field) -> &'static [Source] {
         Field::TaskOnCpu | Field::TaskFlags => &[SchedulerProbes, ThreadProbes],
         Field::TaskPolicy | Field::TaskPrio | Field::TaskDeadlineRuntime => &[SchedulerProbes],
         Field::TaskMask => &[MigrationProbes],
-        Field::TaskState => &[MigrationProbes, ThreadProbes],
+        Field::TaskState => &[SchedulerProbes, MigrationProbes, ThreadProbes],
         Field::TaskFairQueue
         | Field::FairQueueRunQueue
         | Field::RunQueueClock
@@ -103,7 +104,9 @@ pub(super) fn readers_of(field: Field) -> &'static [Source] {
         | Field::TaskRuntime
         | Field::TaskMajorFaults
         | Field::TaskStarted
-        | Field::TaskJobControl => &[ThreadProbes],
+        | Field::TaskJobControl
+        | Field::TaskSignal
+        | Field::SignalThreads => &[ThreadProbes],
         Field::RegistersFirstArgument => &[AffinityProbes],
         Field::TaskCpu => &[SchedulerProbes, MigrationProbes],
         Field::TaskParent | Field::TaskFs | Field::FsRoot => &[LifecycleProbes],

@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use agent_engine::text::Text;
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 
@@ -16,12 +15,17 @@ const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 const OWN_PID_NAMESPACE: &str = "/proc/self/ns/pid";
 
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "a kernel has each of them or not")]
 pub(super) struct KernelSupport {
     pub is_realtime: bool,
     /// False where the ring buffer's lock can sleep, which a tracepoint must not.
     pub uses_ring: bool,
     /// False under `lockdown=confidentiality`.
     pub may_read_kernel: bool,
+    /// Whether it has `bpf_get_current_task_btf`, from Linux 5.11.
+    pub has_typed_current: bool,
+    /// Whether it has `bpf_task_pt_regs`, from Linux 5.15.
+    pub has_task_registers: bool,
     /// The inode of the agent's PID namespace, unless that is the host's. It is not on a node that is a container.
     pub nested_in: Option<u32>,
 }
@@ -31,12 +35,14 @@ impl KernelSupport {
         let path = Path::new(OWN_PID_NAMESPACE);
         let namespace = fs::metadata(path).map_err(|error| InputError::io(path, error))?.ino();
         // If the kernel will not even say, loading the programs gives the reason.
-        let helper = is_helper_supported(ProgramType::RawTracePoint, BpfHelper::BPF_FUNC_probe_read_kernel);
+        let has = |helper| is_helper_supported(ProgramType::RawTracePoint, helper).unwrap_or(true);
         Ok(Self {
             // Only on PREEMPT_RT is a `spinlock_t` a mutex, which has a `wait_lock`.
             is_realtime: btf.offset("spinlock", "lock.wait_lock").is_some(),
             uses_ring: btf.offset("bpf_ringbuf", "spinlock.lock.wait_lock").is_none(),
-            may_read_kernel: helper.unwrap_or(true),
+            may_read_kernel: has(BpfHelper::BPF_FUNC_probe_read_kernel),
+            has_typed_current: has(BpfHelper::BPF_FUNC_get_current_task_btf),
+            has_task_registers: has(BpfHelper::BPF_FUNC_task_pt_regs),
             nested_in: u32::try_from(namespace).ok().filter(|_| namespace != HOST_PID_NAMESPACE),
         })
     }
@@ -52,31 +58,24 @@ impl KernelSupport {
     }
 }
 
-/// The message for a kernel before 6.1. Use it only once a probe has been refused, since vendors backport BPF.
-pub(super) fn too_old(release: &str) -> Option<Text> {
-    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(str::parse::<u32>);
-    let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-    let why = "is too old for the probes: use 6.1 or later, or a vendor's kernel that has its BPF";
-    (version < (6, 1)).then(|| format!("Linux {} {why}", Text::excerpt(release)).into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::sources::test_tree::Tree;
 
     #[test]
-    fn only_a_kernel_before_6_1_is_called_too_old() {
-        let releases = ["5.10.0-46-cloud-amd64", "6.0", "6.1.0", "6.12-rt", "10.0.1", "custom"];
-        assert_eq!(releases.map(|release| too_old(release).is_some()), [true, true, false, false, false, false]);
-    }
-
-    #[test]
     fn a_nested_agent_needs_its_own_procfs_and_no_lockdown() {
         let (own, other) = (Tree::with(&[]), Tree::with(&[]));
         own.link("self", &std::process::id().to_string());
         other.link("self", "0");
-        let host = KernelSupport { is_realtime: false, uses_ring: true, may_read_kernel: true, nested_in: None };
+        let host = KernelSupport {
+            is_realtime: false,
+            uses_ring: true,
+            may_read_kernel: true,
+            has_typed_current: true,
+            has_task_registers: true,
+            nested_in: None,
+        };
         let nested = KernelSupport { nested_in: Some(7), ..host };
         assert_eq!((host.pid_mismatch(other.root()), nested.pid_mismatch(own.root())), (None, None));
         assert!(nested.pid_mismatch(other.root()).unwrap().contains("hostPID"));

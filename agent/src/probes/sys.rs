@@ -18,7 +18,7 @@ use agent_common::{
 use agent_engine::ids::Pid;
 use aya::maps::MapData;
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info, perf_event_attr};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 
 /// A type that the kernel may fill.
 ///
@@ -252,8 +252,17 @@ pub(super) fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
     Ok(info.recursion_misses)
 }
 
-/// Gives back the heap that parsing the kernel's BTF took, which glibc would otherwise keep resident.
-pub(super) fn release_free_heap() {
+/// Gives back what starting took: the heap in which the kernel's BTF was parsed, which glibc would keep, and the pages of
+/// the program's own code, most of which runs once. Those that are needed again come back from the page cache.
+pub(super) fn release_memory() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    let length = (end.addr() - start.addr()) & !(rustix::param::page_size() - 1);
+    // SAFETY: the linker puts only read-only pages of the file between the two. If this fails they just stay.
+    _ = unsafe { madvise(start.cast_mut().cast(), length, Advice::LinuxDontNeed) };
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no preconditions.
     unsafe {

@@ -23,4 +23,4 @@ mod tasks;
 pub use self::models::MODELS;
 use self::records::{Comm, RunKey, RunTotal, offends};
 use self::shared::Shared;
-use self::slot::{Kernel, SchedTask, Slot};
+use self::slot::{Incoming, Kernel, SchedTask, Slot};

@@ -36,6 +36,8 @@ pub(super) struct OpenRuns {
     charges: Charges,
     /// A CPU whose slot could not be read.
     unread: Option<u32>,
+    /// Whether the last catch-up left a turn unjudged, for lack of its task's cgroup.
+    needs_running_tasks: bool,
 }
 
 /// A turn as its slot showed it at one instant.
@@ -63,9 +65,15 @@ impl OpenRuns {
     pub(super) fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
         order::full();
+        self.needs_running_tasks = false;
         for (cpu, slot) in (0..).zip(slots) {
             self.catch_up_cpu(cpu, slot, running.get(&cpu), node);
         }
+    }
+
+    /// Whether to catch up again with the running tasks, since the promises changed under one that came by the shortcut.
+    pub(super) fn needs_running_tasks(&self) -> bool {
+        self.needs_running_tasks
     }
 
     pub(super) fn take_charges(&mut self) -> Charges {
@@ -114,7 +122,12 @@ impl OpenRuns {
             if turn.stretch.is_none() && !outdated && sighted.is_none_or(|task| task == turn.task) {
                 return None;
             }
+            if turn.task.cgroup == 0 && sighted.is_none() {
+                self.needs_running_tasks = true;
+                return None;
+            }
             slot.claim.set(turn.sequence + 1);
+            slot.close_shortcut();
             unclaimed.insert(Claim(turn));
             order::full();
         }

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::slice;
 
-use agent_common::{Kernel, Shared};
+use agent_common::{Incoming, Kernel, Shared};
 use proptest::prelude::*;
 
 use super::*;
@@ -19,6 +19,7 @@ enum Step {
     /// Gives the CPU to that cgroup, or to nobody.
     Promise(Option<u64>),
     Move(u64),
+    Disarm,
     Collect,
     /// A collection with a switch in the middle of it.
     CollectDuringSwitch(Option<u64>),
@@ -29,6 +30,7 @@ struct Machine {
     slot: Slot,
     clock: Cell<u64>,
     clock_reads: Cell<u32>,
+    shortcuts: Cell<u32>,
     owner: Cell<Option<u64>>,
     running: Cell<SchedTask>,
     spilled: RefCell<Charges>,
@@ -44,7 +46,25 @@ fn task(cgroup: Option<u64>) -> SchedTask {
 impl Machine {
     fn switch(&self, next: SchedTask) {
         self.running.set(next);
-        self.slot.switch(&next, self);
+        if self.slot.take_shortcut(self) {
+            self.shortcuts.update(|taken| taken + 1);
+        } else {
+            self.slot.switch(&next, self);
+        }
+    }
+}
+
+impl Incoming for Machine {
+    fn ids(&self) -> (u32, u32) {
+        (self.running.get().tid, self.running.get().tgid)
+    }
+
+    fn cgroup_key(&self) -> u64 {
+        self.running.get().cgroup
+    }
+
+    fn displaces(&self) -> bool {
+        false
     }
 }
 
@@ -101,10 +121,13 @@ impl SlotInputs for Machine {
 /// Runs `steps`. Returns the time charged to each cgroup, and the time for which each really offended.
 fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2] {
     let (machine, mut open_runs) = (Machine::default(), OpenRuns::default());
-    let mut catch_up = |reseed: bool| {
-        let seen = Some(machine.running.get()).filter(|task| reseed && task.tid != 0);
-        let running = seen.map(|task| (0, (machine.slot.sequence.get(), task))).into_iter().collect();
-        open_runs.catch_up(slice::from_ref(&machine.slot), &running, &machine);
+    let mut catch_up = |mut reseed: bool| {
+        for _ in 0..2 {
+            let seen = Some(machine.running.get()).filter(|task| reseed && task.tid != 0);
+            let running = seen.map(|task| (0, (machine.slot.sequence.get(), task))).into_iter().collect();
+            open_runs.catch_up(slice::from_ref(&machine.slot), &running, &machine);
+            reseed = open_runs.needs_running_tasks();
+        }
     };
     machine.running.set(task(already_running));
     catch_up(true);
@@ -122,7 +145,7 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
             Step::Promise(owner) => {
                 machine.owner.set(owner);
                 machine.slot.promised.set(owner.is_some().into());
-                machine.slot.generation.set(machine.slot.generation.get() + 1);
+                machine.slot.advance_generation();
                 catch_up(false);
             }
             Step::Move(cgroup) => {
@@ -130,6 +153,7 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
                 catch_up(true);
             }
             Step::Collect => catch_up(false),
+            Step::Disarm => machine.slot.disarm(machine.slot.sightings.get()),
             Step::CollectDuringSwitch(cgroup) => {
                 machine.pending_switch.set(Some(task(cgroup)));
                 catch_up(false);
@@ -152,7 +176,8 @@ fn any_step() -> impl Strategy<Value = Step> {
     let cgroup = || proptest::option::of(1..=CGROUPS);
     prop_oneof![
         3 => (1..1000_u64).prop_map(Step::Pass),
-        1 => cgroup().prop_map(Step::Switch),
+        4 => cgroup().prop_map(Step::Switch),
+        1 => Just(Step::Disarm),
         1 => cgroup().prop_map(Step::Promise),
         1 => (1..=CGROUPS).prop_map(Step::Move),
         1 => Just(Step::Collect),
@@ -198,6 +223,29 @@ fn only_an_offence_reads_the_clock() {
         }
         assert_eq!(machine.clock_reads.get(), reads);
     }
+}
+
+#[test]
+fn the_shortcut_is_for_the_owner_and_for_a_disarmed_shared_cpu() {
+    let machine = Machine::default();
+    let takes_it = |cgroups: [Option<u64>; 2]| {
+        (0..6).for_each(|turn| machine.switch(task(cgroups[turn % 2])));
+        let before = machine.shortcuts.get();
+        (0..2).for_each(|turn| machine.switch(task(cgroups[turn])));
+        machine.shortcuts.get() - before == 2
+    };
+    let neighbours = [Some(2), Some(3)];
+    assert!(!takes_it(neighbours));
+    machine.slot.disarm(0);
+    assert!(takes_it(neighbours));
+    machine.slot.arm();
+    assert!(!takes_it(neighbours));
+
+    machine.slot.disarm(1);
+    machine.owner.set(Some(1));
+    machine.slot.promised.set(1);
+    machine.slot.advance_generation();
+    assert!(takes_it([Some(1), None]) && !takes_it([Some(1), Some(2)]));
 }
 
 #[test]

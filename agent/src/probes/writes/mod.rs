@@ -22,7 +22,7 @@ use super::setup::ProbeSetup;
 use crate::config::WriteProbe;
 
 /// Reading the fair servers takes a file for each CPU.
-const STARVATION_CHECK_PERIOD: Duration = Duration::from_secs(5);
+const STARVATION_CHECK_PERIOD: Duration = Duration::from_secs(3);
 
 pub(super) struct Writes {
     setup: ProbeSetup,

@@ -9,12 +9,14 @@ use crate::tasks::Exit;
 
 type Model = (&'static str, fn() -> bool);
 
-pub const MODELS: [Model; 9] = [
+pub const MODELS: [Model; 11] = [
     ("a turn is read whole", switches::turn_is_read_whole),
     ("a claimed stretch is charged once", switches::claimed_stretch),
     ("a stretch that closes at a flip is charged once", switches::flipped_half),
     ("an emptied half stays empty", switches::emptied_half),
     ("an old verdict is not remembered", switches::changed_promise),
+    ("a changed promise closes the shortcut", switches::shortcut_and_promise),
+    ("an arriving thread closes the shortcut", switches::shortcut_and_arrival),
     ("a stall that ends at a flip is reported once", stalls::flipped_table),
     ("an emptied table stays empty", stalls::emptied_table),
     ("a burst is read whole", stalls::burst_is_read_whole),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::side_by_side;
 use crate::open_runs::{OpenRuns, RunningTasks, SlotInputs};
-use crate::{Comm, Kernel, RunKey, RunTotal, SchedTask, Shared, Slot, order};
+use crate::{Comm, Incoming, Kernel, RunKey, RunTotal, SchedTask, Shared, Slot, order};
 
 const OWNER: u64 = 1;
 const FOREIGN_TASK: u64 = 2;
@@ -59,6 +59,21 @@ impl Cpu {
             *times.entry(key.cgroup).or_default() += total.nanos;
         }
         times.into_iter().filter(|&(_, nanos)| nanos > 0).collect()
+    }
+}
+
+/// A task of [`OWNER`].
+impl Incoming for Cpu {
+    fn ids(&self) -> (u32, u32) {
+        (7, 7)
+    }
+
+    fn cgroup_key(&self) -> u64 {
+        OWNER
+    }
+
+    fn displaces(&self) -> bool {
+        false
     }
 }
 
@@ -164,4 +179,20 @@ pub(super) fn changed_promise() -> bool {
     );
     cpu.switch(FOREIGN_TASK);
     cpu.slot.since.get() == 0
+}
+
+/// Whether the shortcut ends up closed when the CPU changes hands as it is being opened.
+pub(super) fn shortcut_and_promise() -> bool {
+    let cpu = Cpu::after(&[OWNER]);
+    side_by_side(&cpu, |cpu| cpu.switch(OWNER), |cpu| cpu.slot.advance_generation());
+    !cpu.slot.take_shortcut(&*cpu)
+}
+
+/// Whether it ends up closed when a shared CPU is armed as it is being opened.
+pub(super) fn shortcut_and_arrival() -> bool {
+    let cpu = Arc::new(Cpu::default());
+    cpu.slot.disarm(0);
+    cpu.switch(FOREIGN_TASK);
+    side_by_side(&cpu, |cpu| cpu.switch(FOREIGN_TASK), |cpu| cpu.slot.arm());
+    !cpu.slot.take_shortcut(&*cpu)
 }

@@ -122,8 +122,11 @@ fn only_the_first_exec_under_a_new_root_is_the_workloads(rig: &mut Rig) -> Resul
     let later = start_under_root(root.path(), &cgroup, rig.far)?;
     for process in [&runtime, &workload, &later] {
         // A parent resumes when the exec closes its descriptors, which is just before the tracepoint.
-        let syscall = format!("/proc/{}/wchan", process.pid());
-        lab_tools::workload::wait_for("an exec", || Ok(fs::read_to_string(&syscall)?.contains("futex").then_some(())))?;
+        let syscall = format!("/proc/{}/syscall", process.pid());
+        let parked = format!("{} ", libc::SYS_futex);
+        lab_tools::workload::wait_for("an exec", || {
+            Ok(fs::read_to_string(&syscall)?.starts_with(&parked).then_some(()))
+        })?;
     }
     let mut events = events_about(rig, cgroup.id);
     events.retain(|event| matches!(event, EventKind::Exec { .. }));

@@ -2,8 +2,10 @@
 
 mod events;
 mod loading;
+mod puppet;
 mod rig;
 mod runs;
+mod shortcut;
 mod storms;
 
 use std::process::ExitCode;
@@ -29,6 +31,8 @@ use checks;
 enum Command {
     /// Time on promised CPUs, and migrations
     Runs,
+    /// Random migrations, forks and moves, against a trace of the switches
+    Shortcut,
     /// Writes, cgroups, membership and exec
     Events,
     /// Privileges, and what happens without them
@@ -40,12 +44,16 @@ enum Command {
     #[command(hide = true)]
     Work { work: Work },
     #[command(hide = true)]
+    Puppet { name: String, threads: u8 },
+    #[command(hide = true)]
     Attach { confinement: loading::Confinement },
 }
 
 fn main() -> Result<ExitCode> {
     let checks = match Command::parse() {
         Command::Runs => runs::CHECKS,
+        Command::Shortcut => shortcut::CHECKS,
+        Command::Puppet { name, threads } => return puppet::obey(&name, threads).map(|()| ExitCode::SUCCESS),
         Command::Events => events::CHECKS,
         Command::Loading => loading::CHECKS,
         Command::Storms => storms::CHECKS,
