@@ -55,6 +55,10 @@ pub(crate) fn shared_cpus_beside(
     container: &Container,
     known: &CpuSet,
 ) -> CpuSet {
+    // A neighbour on the shared pool needs no lookup.
+    if known.is_empty() && container.configured == assignments.shared {
+        return CpuSet::new();
+    }
     let entry = |subject: &Subject| assignments.containers.get(&container.pod)?.get_key_value(&subject.container);
     let Some((name, entry)) = container.subject().and_then(entry) else {
         return CpuSet::new();

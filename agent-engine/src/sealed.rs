@@ -2,8 +2,8 @@
 //!
 //! The sum is the 32-bit FNV-1a of the bytes before `,"sum"`, so checking it does not depend on how JSON is re-encoded.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::text::{Text, escape_json};
 
@@ -22,11 +22,6 @@ struct Versioned<'a, T> {
     v: u32,
     #[serde(flatten)]
     body: &'a T,
-}
-
-#[derive(Deserialize)]
-struct Version {
-    v: u32,
 }
 
 const TRAILER_BYTES: usize = r#","sum":"0a1b2c3d"}"#.len();
@@ -51,21 +46,17 @@ pub(crate) fn seal<T: Serialize>(version: u32, body: &T) -> String {
 
 /// Verifies and decodes a line from [`seal`]. Fails if its version is newer than `version`.
 pub(crate) fn unseal<T: DeserializeOwned>(version: u32, line: &[u8]) -> Result<T, SealError> {
-    #[derive(Deserialize)]
-    struct Body<T> {
-        #[serde(flatten)]
-        body: T,
-    }
-
     let line = line.trim_ascii();
 
     let (content, end) = line.split_at(line.len().saturating_sub(TRAILER_BYTES));
     if end != trailer(content).as_bytes() {
         return Err(SealError::Checksum);
     }
-    let shape = |error: serde_json::Error| SealError::Shape(Text::excerpt(&error.to_string()));
-    match serde_json::from_slice::<Version>(line).map_err(shape)?.v {
-        found if found > version => Err(SealError::Newer(found)),
-        _ => Ok(serde_json::from_slice::<Body<T>>(line).map_err(shape)?.body),
+    // The version comes first, so the rest is parsed only once.
+    let digits = line.strip_prefix(br#"{"v":"#).and_then(|rest| rest.split(|byte| !byte.is_ascii_digit()).next());
+    match digits.and_then(|digits| serde_json::from_slice(digits).ok()) {
+        None => Err(SealError::Shape("it does not begin with its version".into())),
+        Some(found) if found > version => Err(SealError::Newer(found)),
+        Some(_) => serde_json::from_slice(line).map_err(|error| SealError::Shape(Text::excerpt(&error.to_string()))),
     }
 }

@@ -99,7 +99,8 @@ pub fn cut(text: &str, limit: usize) -> Cow<'_, str> {
 /// JSON has such characters only inside its strings, and an encoder has already escaped those below the space.
 pub fn escape_json(json: String) -> String {
     let is_raw = |character: char| character >= ' ' && needs_escaping(character);
-    if !json.contains(is_raw) {
+    // Checking bytes is many times faster, and most documents are ASCII.
+    if (json.is_ascii() && !json.as_bytes().contains(&0x7f)) || !json.contains(is_raw) {
         return json;
     }
     let mut escaped = String::with_capacity(json.len());

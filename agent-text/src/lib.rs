@@ -21,7 +21,7 @@ pub use self::findings::{blindness, cpus};
 pub use self::perfetto::perfetto_trace;
 pub use self::stalls::{brief_stall, stalls_text};
 pub use self::status::status_text;
-pub use self::table::table;
+pub use self::table::{table, table_lines};
 pub use self::zone::Zone;
 
 /// Such as `once` or `4 times`.

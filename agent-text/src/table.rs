@@ -6,9 +6,19 @@ const WIDEST_COLUMN: usize = 100;
 /// Aligns `rows` in columns, and returns one line for each row.
 pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUMNS]>) -> Vec<String> {
     let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).filter(|&width| width <= WIDEST_COLUMN).max().unwrap_or(0)
-    });
+    table_lines(rows.iter().cloned()).collect()
+}
+
+/// Like [`table`], for more rows than should be held at once. It goes through them twice.
+pub fn table_lines<const COLUMNS: usize>(
+    rows: impl Iterator<Item = [String; COLUMNS]> + Clone,
+) -> impl Iterator<Item = String> {
+    let mut widths = [0; COLUMNS];
+    for row in rows.clone() {
+        for (widest, cell) in widths.iter_mut().zip(row) {
+            *widest = Some(cell.chars().count()).filter(|&width| width <= WIDEST_COLUMN).unwrap_or(0).max(*widest);
+        }
+    }
     let pad = |(cell, width): (&String, usize)| format!("{cell:width$}");
-    rows.iter().map(|row| row.iter().zip(widths).map(pad).collect::<Vec<_>>().join("  ").trim_end().into()).collect()
+    rows.map(move |row| row.iter().zip(widths).map(pad).collect::<Vec<_>>().join("  ").trim_end().into())
 }

@@ -25,11 +25,13 @@ pub struct Output {
 impl Output {
     /// Prints `result` as JSON, or as the text that `as_text` makes of it.
     pub fn show<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
-        let text = match self.format {
+        let mut text = match self.format {
             Format::Text => as_text(result),
             Format::Json => escape_json(serde_json::to_string_pretty(result)?),
         };
-        Ok(print(&format!("{}\n", text.trim_end()))?)
+        text.truncate(text.trim_end().len());
+        text.push('\n');
+        Ok(print(&text)?)
     }
 }
 

@@ -164,7 +164,7 @@ fn a_boot_with_a_wrong_clock_leaves_earlier_boots_where_they_were() {
 fn records_that_name_no_clock_and_lie_in_the_future_are_moved_back() {
     let mut node = Node::with_error(HOUR);
     node.run(20, Held);
-    let lines = node.lines.iter().chain([&node.pulse]).map(|line| Record::parse(line.as_bytes()).unwrap().line());
+    let lines = node.lines.iter().chain([&node.pulse]).map(|line| Line::parse(line.as_bytes()).unwrap().record.line());
     (node.lines, node.pulse) = (lines.collect(), String::new());
     assert_eq!(node.pass(5).step(-HOUR).start().run(7, Broken).account().1, [20, 7, 0]);
     assert!(!node.history().clock_steps(at(0))[0].exact);

@@ -8,7 +8,7 @@ use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, NodeName};
 use crate::labels::Labels;
 use crate::model::Subject;
-use crate::sealed::{self, SealError};
+use crate::sealed;
 use crate::status::{Finding, Incident, IncidentId, Verdict};
 use crate::text::Text;
 use crate::time::{Duration, Timestamp, between, seconds};
@@ -29,10 +29,6 @@ impl Record {
     /// Encodes the record as a journal line, without a clock.
     pub fn line(&self) -> String {
         sealed::seal(VERSION, self)
-    }
-
-    pub fn parse(line: &[u8]) -> Result<Self, SealError> {
-        sealed::unseal(VERSION, line)
     }
 
     /// Maps every timestamp through `to`.

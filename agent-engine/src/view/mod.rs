@@ -85,6 +85,9 @@ pub struct NodeView {
     /// Why interrupts are not timed for the pods that ask.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tracing_refused: Option<Text>,
+    /// How the writers of cgroups are named, and what that way misses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_method: Option<Text>,
     /// Whether a `stalls --trace` request is pending, so that a refusal applies to it too.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_trace_request: bool,

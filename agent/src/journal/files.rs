@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use agent_engine::journal::{History, Record};
+use agent_engine::journal::{History, Line};
 
 use cli_common::input::{InputError, SizeLimit, read_bytes};
 
@@ -74,7 +74,7 @@ impl Files {
             || (0..=OLD_FILES).map(|age| Some(fs::metadata(self.journal(age)).ok()?.ino())).collect::<Vec<_>>();
         for _ in 0..REREADS {
             let (before, contents) = (inodes(), self.read_once(count));
-            if before == inodes() && contents.pulse.as_ref().is_none_or(|line| Record::parse(line).is_ok()) {
+            if before == inodes() && contents.pulse.as_ref().is_none_or(|line| Line::parse(line).is_ok()) {
                 return contents;
             }
         }
@@ -177,6 +177,8 @@ fn ends_mid_line(file: &File, length: u64) -> io::Result<bool> {
 mod tests {
     use agent_engine::status::{Incident, IncidentId};
     use agent_engine::time::Timestamp;
+
+    use agent_engine::journal::Record;
 
     use super::*;
 

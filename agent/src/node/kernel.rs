@@ -25,8 +25,9 @@ use cli_common::input::InputError;
 
 const TICK: Duration = Duration::from_secs(1);
 /// For changes that raise no event, each container is checked within this many ticks, and each owner in `OWNER_TICKS`.
-const FULL_CHECK_TICKS: usize = 60;
-const OWNER_TICKS: usize = 5;
+/// On a quiet node the ticks are 2 s apart.
+const FULL_CHECK_TICKS: usize = 30;
+const OWNER_TICKS: usize = 3;
 const SCAN_PERIOD: Duration = Duration::from_mins(5);
 /// The walk's period while events are being lost, or there are none.
 const BLIND_SCAN_PERIOD: Duration = Duration::from_secs(2);
@@ -93,6 +94,7 @@ impl KernelState {
             }
             health::set(view, source, state);
         }
+        view.write_method = self.attachment.probes().and_then(|probes| probes.describe_writes()).map(Text::from);
         if view.is_up(Source::WriteProbes) {
             self.cpuset_watch = None;
         } else if self.cpuset_watch.is_none() {

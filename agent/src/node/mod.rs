@@ -22,9 +22,10 @@ use std::sync::Arc;
 use agent_engine::ids::{ContainerId, Pid, PodRef};
 use agent_engine::judge::Settings;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
-use agent_engine::status::Subject;
+use agent_engine::status::{ContainerStatus, Status, Subject, Verdict};
 use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{Activity, Assignments, Mode, NodeView, Notice, Source, SourceState};
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::account::{AccountSampler, Reading};
@@ -58,6 +59,34 @@ const REOPEN_PERIOD: Duration = Duration::from_secs(5);
 const REST_FACTOR: u32 = 3;
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 const LONGEST_REST: Duration = Duration::from_millis(100);
+/// After news the agent waits for more, for this fraction of the time that it last worked, within these bounds.
+const GATHER_DIVISOR: u32 = 4;
+const SHORTEST_GATHER: Duration = Duration::from_millis(1);
+const LONGEST_GATHER: Duration = Duration::from_millis(3);
+
+/// How often the node is judged when there is no news.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pace {
+    EverySecond,
+    EverySample,
+}
+
+impl Pace {
+    /// The slower one while every promise is held with no stall, and `manage` has no deadlines to keep.
+    pub(crate) fn after(status: &Status) -> Self {
+        // The probes name only so many stalls between two judgements.
+        let is_quiet = |one: &ContainerStatus| {
+            let watch = one.stalls.as_ref().and_then(|stalls| stalls.latest.as_ref());
+            matches!(one.verdict, Verdict::Held | Verdict::Exempt)
+                && watch.is_none_or(|watch| watch.seen.stalls.is_empty())
+        };
+        if status.mode != Mode::Manage && status.blind.is_empty() && status.containers.iter().all(is_quiet) {
+            Self::EverySample
+        } else {
+            Self::EverySecond
+        }
+    }
+}
 
 pub(crate) struct ViewKeeper {
     flags: NodeFlags,
@@ -137,19 +166,33 @@ impl ViewKeeper {
         node
     }
 
-    /// Returns when something has changed, and otherwise a second after the last refresh. Safe to cancel.
-    pub(crate) async fn changed(&mut self) {
+    /// Returns when something has changed, and otherwise when `pace` calls for a judgement. Safe to cancel.
+    pub(crate) async fn changed(&mut self, pace: Pace) {
         let Some((_, began)) = self.refreshed else { return };
-        let rested = Instant::now() + (began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST);
-        let next_sample = self.sample_pace.time_left(SAMPLE_PERIOD, clock::now());
+        let (worked, next_sample) = (began.elapsed(), self.sample_pace.time_left(SAMPLE_PERIOD, clock::now()));
+        tokio::select! {
+            () = sleep_until(began + TICK), if pace == Pace::EverySecond => {}
+            () = sleep(next_sample) => {}
+            () = self.news(Instant::now() + (worked * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)) => {
+                // One change is often told by several sources. Where judging is costly, they share one judgement.
+                if worked / GATHER_DIVISOR >= SHORTEST_GATHER {
+                    sleep((worked / GATHER_DIVISOR).min(LONGEST_GATHER)).await;
+                    self.kernel.as_mut().and_then(|kernel| kernel.changed().now_or_never());
+                    self.kubelet.changed().now_or_never();
+                    self.names.changed().now_or_never();
+                }
+            }
+        }
+    }
+
+    /// Returns when a source tells of a change. The kernel is not listened to before `rested`.
+    async fn news(&mut self, rested: Instant) {
         let in_kernel = async {
             sleep_until(rested).await;
             self.kernel.as_mut()?.changed().await;
             Some(())
         };
         tokio::select! {
-            () = sleep_until(began + TICK) => {}
-            () = sleep(next_sample) => {}
             () = self.kubelet.changed() => {}
             () = self.names.changed() => {}
             Some(()) = in_kernel => {}

@@ -45,6 +45,7 @@ impl ViewBuffer {
             devices: view.devices.clone(),
             free_memory: view.free_memory.clone(),
             tracing_refused: view.tracing_refused.clone(),
+            write_method: view.write_method.clone(),
             other_authorities: view.other_authorities.clone(),
             lagging_authorities: view.lagging_authorities.clone(),
             ..*view

@@ -24,7 +24,7 @@ use crate::journal::Journal;
 use crate::journal::stalls::{StallJournal, UnwrittenStalls};
 use crate::kube_events::Events;
 use crate::metrics::Metrics;
-use crate::node::{Enforcement, ViewKeeper};
+use crate::node::{Enforcement, Pace, ViewKeeper};
 use crate::published::{Latest, Published};
 use crate::queries;
 use crate::server::Server;
@@ -71,7 +71,7 @@ pub(crate) async fn once(
             return Ok((published, cleared));
         }
         tokio::select! {
-            () = watcher.node.changed() => {}
+            () = watcher.node.changed(Pace::EverySecond) => {}
             () = sleep_until(end) => {}
         }
     }
@@ -177,12 +177,13 @@ async fn judge_until(
         for agreement in audit.advance(view) {
             metrics.count_prediction(log::prediction(&agreement));
         }
+        let pace = Pace::after(status);
         publish.send_replace(Some(published));
         tokio::select! {
             biased;
             _ = &mut stop => break,
             () = enforcer.woken() => {}
-            () = watcher.node.changed() => {}
+            () = watcher.node.changed(pace) => {}
         }
     }
     // First, since it is the detaching that can be slow.

@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use agent_engine::judge::Snapshot;
 use agent_engine::stalls::WatchRecord;
@@ -15,6 +17,8 @@ use super::socket::SocketDir;
 use super::{PRIVATE, routes};
 
 const ANSWER_MIB: u64 = 256;
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", state_dir.display())]
@@ -44,6 +48,13 @@ pub enum ClientProblem {
     Io(io::Error),
 }
 
+impl ClientProblem {
+    /// Whether no agent can be shown to be running, so that a command has to attach probes of its own.
+    pub(crate) fn finds_no_agent(&self) -> bool {
+        matches!(self, Self::NoAgent | Self::Forbidden)
+    }
+}
+
 impl From<io::Error> for ClientProblem {
     fn from(error: io::Error) -> Self {
         match error.kind() {
@@ -57,6 +68,19 @@ impl From<io::Error> for ClientProblem {
 
 pub fn status(state_dir: &Path) -> Result<Status, ClientError> {
     get(state_dir, routes::STATUS)
+}
+
+/// Like [`status`], but waits for an agent that is starting.
+pub(crate) fn first_status(state_dir: &Path) -> Result<Status, ClientError> {
+    let deadline = Instant::now() + START_TIMEOUT;
+    loop {
+        match status(state_dir) {
+            Err(ClientError { problem: ClientProblem::Starting, .. }) if Instant::now() < deadline => {
+                sleep(POLL_PERIOD);
+            }
+            answer => return answer,
+        }
+    }
 }
 
 pub fn view(state_dir: &Path) -> Result<NodeView, ClientError> {

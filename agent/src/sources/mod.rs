@@ -9,6 +9,7 @@ pub(crate) mod checkpoint;
 pub(crate) mod files;
 pub(crate) mod grpc;
 pub(crate) mod inotify;
+mod interrupts_text;
 pub(crate) mod irqbalance;
 pub(crate) mod irqs;
 pub(crate) mod kubelet;

@@ -10,7 +10,7 @@ use agent_engine::ids::Pid;
 use agent_engine::time::Duration;
 use agent_engine::view::{CpuLoad, Interrupts};
 
-use super::numbered;
+use super::{interrupts_text, numbered};
 use cli_common::input::{self, InputError, SizeLimit};
 
 const STAT_LIMIT: SizeLimit = SizeLimit::mib(4);
@@ -63,33 +63,8 @@ fn read_table(proc_root: &Path, name: &str, limit: SizeLimit) -> Result<(PathBuf
 /// The interrupts that each of `cpus` has taken since boot, by source, leaving out counts of zero.
 pub(crate) fn interrupts(proc_root: &Path, cpus: &CpuSet) -> Result<Vec<Interrupts>, InputError> {
     let (path, bytes) = read_table(proc_root, "interrupts", INTERRUPTS_LIMIT)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let mut lines = text.lines();
-    // Offline CPUs have no column.
-    let headings = lines.next().unwrap_or_default().split_ascii_whitespace();
-    let columns: Vec<Cpu> = headings.filter_map(|heading| heading.strip_prefix("CPU")?.parse().ok()).collect();
-    if columns.is_empty() {
-        return Err(InputError::invalid(&path, "it lists no CPU"));
-    }
-    let mut all = Vec::new();
-    for (label, rest) in lines.filter_map(|line| line.split_once(':')) {
-        let label = label.trim();
-        // These two are totals for the machine.
-        if matches!(label, "ERR" | "MIS" | "Err") {
-            continue;
-        }
-        let mut words = rest.split_ascii_whitespace();
-        let wanted = columns.iter().zip(words.by_ref()).filter(|&(&cpu, count)| count != "0" && cpus.contains(cpu));
-        let counts: Vec<(Cpu, u64)> = wanted.filter_map(|(&cpu, count)| Some((cpu, count.parse().ok()?))).collect();
-        if counts.is_empty() {
-            continue;
-        }
-        let device = words.last().filter(|_| label.bytes().all(|byte| byte.is_ascii_digit()));
-        let name: agent_engine::text::Text =
-            device.map_or_else(|| label.into(), |device| format!("{label} {device}").into());
-        all.extend(counts.into_iter().map(|(cpu, count)| Interrupts { cpu, name: name.clone(), count }));
-    }
-    Ok(all)
+    interrupts_text::parse(&String::from_utf8_lossy(&bytes), cpus)
+        .ok_or_else(|| InputError::invalid(&path, "it lists no CPU"))
 }
 
 /// How often RPS has interrupted each CPU with packets, modulo 2^32. Every network namespace shows the same counts.

@@ -53,7 +53,13 @@ impl SmiCounter {
         match i32::try_from(opened) {
             // SAFETY: nothing else has the descriptor.
             Ok(descriptor @ 0..) => Ok(Some((cpu, unsafe { File::from_raw_fd(descriptor) }, 0))),
-            _ => Err(InputError::io(&path, io::Error::last_os_error())),
+            _ => Err(match io::Error::last_os_error() {
+                // Debian's and Ubuntu's kernel.perf_event_paranoid above 2 refuses perf events to CAP_PERFMON.
+                error if error.kind() == io::ErrorKind::PermissionDenied => {
+                    InputError::invalid(&path, format_args!("{error}: on this kernel a perf event needs CAP_SYS_ADMIN"))
+                }
+                error => InputError::io(&path, error),
+            }),
         }
     }
 }

@@ -10,7 +10,7 @@ use agent_engine::kubelet::checkpoint::{self, Checkpoint, Checksum, Format};
 use agent_engine::kubelet::{FileRefusal, StateError, file_refusals};
 use agent_engine::text::Text;
 use agent_engine::view::Assignments;
-use agent_text::{cpus, table};
+use agent_text::{cpus, table_lines};
 use serde::Serialize;
 
 use crate::input::{self, InputError, STATE_FILE_LIMIT};
@@ -110,14 +110,15 @@ fn as_text(decoded: &Decoded) -> String {
             row.baseline.as_deref().map_or("-".into(), or_none),
         ]
     });
-    let mut rows: Vec<_> = pods.chain(containers).collect();
-    if rows.is_empty() {
-        lines.push("No container has exclusive CPUs.".into());
-    } else {
-        rows.insert(0, ["POD", "CONTAINER", "CPUS", "BASELINE"].map(String::from));
-        lines.extend(table(rows));
+    let mut text = lines.join("\n");
+    if decoded.pod_sets.is_empty() && decoded.assignments.is_empty() {
+        return text + "\nNo container has exclusive CPUs.";
     }
-    lines.join("\n")
+    let heading = ["POD", "CONTAINER", "CPUS", "BASELINE"].map(String::from);
+    for line in table_lines([heading].into_iter().chain(pods).chain(containers)) {
+        text.extend(["\n", &line]);
+    }
+    text
 }
 
 #[cfg(test)]

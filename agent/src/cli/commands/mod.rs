@@ -26,6 +26,8 @@ pub(super) enum Command {
     Run(Box<run::Args>),
     /// Watch this node once, with nothing installed, and print the status
     ///
+    /// Beside a running agent it attaches no probe, and gives the agent's judgement, by the agent's settings; an open incident then
+    /// counts as a violation.
     /// Exits 1 for any violation, else 3 if anything is unknown or still settling, else 0.
     Check(Box<check::Args>),
     /// Save the node view, with no secrets or environment values from pods

@@ -1,6 +1,6 @@
 //! The checks that `doctor` makes, with the agent's own readers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use agent_engine::cgroup_path::{CgroupKind, classify};
@@ -8,6 +8,8 @@ use agent_engine::cpuset::CpuSet;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::kubelet::refusal;
 use agent_engine::scheduler::reserved_mismatch;
+use agent_engine::status::Status;
+use agent_engine::text::Text;
 use agent_engine::view::{Mode, NodeView, PodResourcesAnswer, Source, SourceState};
 
 use crate::affinity::Affinity;
@@ -17,8 +19,8 @@ use crate::clock;
 use crate::config::NodeFlags;
 use crate::node::Allocators;
 use crate::nri::WITHOUT_NRI;
-use crate::probes::{ProbeSetup, Probes};
-use crate::server::client;
+use crate::probes::{ProbeSetup, Probes, SOURCES};
+use crate::server::client::{self, ClientError};
 use crate::sources::cgroups::{CgroupVersion, Cgroupfs};
 use crate::sources::checkpoint::{self, Checkpoint};
 use crate::sources::{allocated, api, kubelet, log_links, numa, pod_resources, pods, procfs, topology};
@@ -33,6 +35,7 @@ pub(super) async fn all(
     reserved: Option<&CpuSet>,
     state_dir: &Path,
     nri_socket: &Path,
+    agent: Result<&Status, &ClientError>,
 ) -> Vec<Check> {
     let process = kubelet::find(&flags.proc_root);
     let config = kubelet::read_config(process.as_ref(), flags.kubelet_config.as_deref());
@@ -45,7 +48,8 @@ pub(super) async fn all(
     let (mut allocators, mut others) = (Allocators::new(flags), NodeView { mode, ..NodeView::default() });
     allocators.refresh(&mut others, answer.as_ref().ok().map(|(_, claims)| claims), clock::now());
     if let (Ok(checkpoint), Ok(online)) = (&checkpoint, topology::online(&flags.sys_root)) {
-        Affinity::new().avoid(&(&checkpoint.assignments.assigned() | &allocators.set_aside()), &online);
+        let by_agent: CpuSet = agent.iter().flat_map(|status| &status.containers).map(|one| &one.promise).collect();
+        Affinity::new().avoid(&(&(&checkpoint.assignments.assigned() | &allocators.set_aside()) | &by_agent), &online);
     }
     let cgroupfs = Cgroupfs::open(&flags.cgroup_root).map_err(|error| error.to_string());
     let containers = cgroupfs.clone().and_then(|cgroupfs| count_containers(&cgroupfs, checkpoint.as_ref().ok()));
@@ -85,11 +89,11 @@ pub(super) async fn all(
         checks.extend(both.map(|(reserved, config)| reserved_cpus(reserved_mismatch(reserved, config).as_deref())));
         checks.extend(placement(flags, state_dir, nri_socket));
     }
-    checks.extend(probes(flags, cgroupfs.ok().as_ref()));
+    checks.extend(probes(flags, cgroupfs.ok().as_ref(), agent, state_dir));
     checks.extend(counters(&flags.proc_root));
     checks.extend(names(flags, mode, state_dir).await);
     checks.extend(kubelet_records(&flags.kubelet_dir, answer.map(|(pod_resources, _)| pod_resources)));
-    let agent = client::status(state_dir).map(|status| format!("running in mode {}", status.mode));
+    let agent = agent.map(|status| format!("running in mode {}", status.mode));
     checks.push(Check::new("agent", agent, (Warning, "nothing is watching this node")));
     checks
 }
@@ -212,20 +216,44 @@ fn placement(flags: &NodeFlags, state_dir: &Path, nri_socket: &Path) -> [Check; 
     ]
 }
 
-/// Checks the probes by attaching them with no promises in force, and detaching them again.
-fn probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> Vec<Check> {
+/// Attaches the probes once. Gives the state of each source, and how writers are named.
+fn try_probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> (BTreeMap<Source, SourceState>, Option<Text>) {
     let setup = ProbeSetup::for_node(flags, cgroupfs.map_or(CgroupVersion::V2, Cgroupfs::version));
-    let (sources, way) = match Probes::attach(&setup) {
+    match Probes::attach(&setup) {
         Ok(mut probes) => {
             if let Some(cgroupfs) = cgroupfs {
                 probes.watch_writes(&cgroupfs.dir(&"/".into()));
             }
-            (probes.sources(), probes.describe_writes())
+            (probes.sources(), probes.describe_writes().map(Text::from))
         }
-        Err(error) => ([(Source::SchedulerProbes, SourceState::Down(error.to_string().into()))].into(), None),
+        Err(error) => (no_probes(&error), None),
+    }
+}
+
+fn no_probes(why: &impl ToString) -> BTreeMap<Source, SourceState> {
+    [(Source::SchedulerProbes, SourceState::Down(why.to_string().into()))].into()
+}
+
+/// Checks the probes. A running agent is asked about its own, since attaching them interrupts every CPU.
+fn probes(
+    flags: &NodeFlags,
+    cgroupfs: Option<&Cgroupfs>,
+    agent: Result<&Status, &ClientError>,
+    state_dir: &Path,
+) -> Vec<Check> {
+    let (sources, way) = match agent {
+        Ok(status) => {
+            let state = |source| Some((source, status.sources.get(&source)?.clone()));
+            // Without the view, the check only lacks its detail.
+            let way = client::view(state_dir).ok().and_then(|view| view.write_method);
+            (SOURCES.into_iter().filter_map(state).collect(), way)
+        }
+        Err(error) if error.problem.finds_no_agent() => try_probes(flags, cgroupfs),
+        Err(error) => (no_probes(error), None),
     };
+    let works = if agent.is_ok() { "attached by the agent" } else { "can attach" };
     let check = |(source, state): (Source, SourceState)| {
-        let found = way.as_deref().filter(|_| source == Source::WriteProbes).unwrap_or("can attach");
+        let found = way.as_ref().filter(|_| source == Source::WriteProbes).map_or(works, Text::raw);
         let outcome = if let SourceState::Down(reason) = state { Err(reason) } else { Ok(found) };
         let check = Check::new(source.into(), outcome, UNKNOWN);
         // The others' reasons say what is lost.

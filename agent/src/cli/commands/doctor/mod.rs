@@ -35,6 +35,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        let agent = client::first_status(&self.state_dir.path);
         let checks = async {
             Ok(checks::all(
                 &self.node,
@@ -42,13 +43,13 @@ impl Args {
                 self.reserved_cpus.as_ref(),
                 &self.state_dir.path,
                 &self.nri.nri_socket,
+                agent.as_ref(),
             )
             .await)
         };
         let checks = crate::cli::process::block_on(LevelFilter::WARN, checks)?;
         // The checks above say why either of these cannot be had.
-        let by_agent = client::status(&self.state_dir.path)
-            .map(|status| status.containers.iter().map(|one| &one.promise).collect());
+        let by_agent = agent.map(|status| status.containers.iter().map(|one| &one.promise).collect());
         let by_kubelet = checkpoint::read(&self.node.kubelet_dir).map(|checkpoint| checkpoint.assignments.assigned());
         let promised = &by_agent.unwrap_or_else(|_| CpuSet::new()) | &by_kubelet.unwrap_or_default();
         let diagnosis = Diagnosis::new(&self.node, self.mode, checks, promised);
