@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -47,18 +48,24 @@ impl Agent {
         Ok(agent)
     }
 
+    pub fn state_dir(&self) -> PathBuf {
+        self.state.path().join("state")
+    }
+
     pub fn status(&self) -> Result<Status> {
-        Ok(pinwarden::server::client::status(&self.state.path().join("state"))?)
+        Ok(pinwarden::server::client::status(&self.state_dir())?)
     }
 
     pub fn snapshot(&self) -> Result<serde_json::Value> {
-        Ok(serde_json::to_value(pinwarden::server::client::snapshot(&self.state.path().join("state"))?)?)
+        Ok(serde_json::to_value(pinwarden::server::client::snapshot(&self.state_dir())?)?)
     }
 
-    /// Fails if a source is down, which would understate the cost. The write probe is exempt: some kernels refuse it.
+    /// Fails if a source is down, which would understate the cost. Some kernels refuse fexit and kprobes.
     pub fn ensure_sources_up(&self) -> Result<()> {
         let Status { mut sources, blind, .. } = self.status()?;
-        sources.retain(|&source, state| source != Source::WriteProbes && *state != SourceState::Up);
+        sources.retain(|source, state| {
+            !matches!(source, Source::WriteProbes | Source::AffinityProbes) && *state != SourceState::Up
+        });
         ensure!(sources.is_empty() && blind.is_empty(), "the agent does not see everything: {sources:?} {blind:?}");
         Ok(())
     }
@@ -73,7 +80,7 @@ impl Agent {
         let owner = self.status()?.containers.into_iter().next().context("there is no owner")?.subject;
         let mut command = Command::new(format!("/proc/{}/exe", self.process.pid()));
         command.args(["stalls", &format!("{}/{}", owner.namespace, owner.pod), "--trace=1h", "--state-dir"]);
-        let request = Process::start(command.arg(self.state.path().join("state")).stderr(Stdio::null()))?;
+        let request = Process::start(command.arg(self.state_dir()).stderr(Stdio::null()))?;
         wait_until_tracing(true)?;
         self.ensure_sources_up()?;
         let measured = measure();

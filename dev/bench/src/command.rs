@@ -1,10 +1,43 @@
-//! Times one of the agent's commands.
+//! Times the commands of `pinwarden`.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+
+use crate::agent::Agent;
+use crate::node::SimulatedNode;
+use crate::report::{Report, in_turns};
+
+/// Times each command beside a running agent, on a small simulated node and a large one.
+pub fn each(binary: &Path, report: &mut Report) -> Result<()> {
+    const ROUNDS: usize = 7;
+    for (size, pods, cpus) in [("small", 30, 16), ("large", 1500, 768)] {
+        let node = SimulatedNode::new(binary, pods, cpus)?.node;
+        let agent = Agent::start(&node)?;
+        let (state, snapshot) = (agent.state_dir(), node.path("snapshot.json"));
+        let (state, snapshot) = (format!("--state-dir={}", state.display()), snapshot.to_string_lossy());
+        let checkpoint = node.path("kubelet/cpu_manager_state");
+        let doctor: Vec<&str> = ["doctor", &state].into_iter().chain(node.flags.iter().map(String::as_str)).collect();
+        for words in [
+            &["status", &state][..],
+            &["explain", "bench/pod-0", &state],
+            &["stalls", "bench/pod-0", &state],
+            &["report", &state],
+            &["plan", "bench/pod-0", "--cpus=4", &state],
+            &doctor,
+            &["snapshot", &snapshot, &state],
+            &["replay", &snapshot],
+            &["simulate", &snapshot],
+            &["checkpoint", &checkpoint.to_string_lossy()],
+        ] {
+            let [times] = in_turns(ROUNDS, [&|| millis(binary, words, 0)])?;
+            report.add(&format!("{size}_{}_ms", words[0]), &times);
+        }
+    }
+    Ok(())
+}
 
 /// Runs `binary` and returns the elapsed milliseconds. Fails unless it exits with `status`.
 pub fn millis(binary: &Path, arguments: &[&str], status: i32) -> Result<f64> {

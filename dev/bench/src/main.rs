@@ -64,6 +64,8 @@ enum Part {
     Files,
     /// The journal's growth, and the time to read a full one
     Journal,
+    /// Each command, on a small simulated node and a large one
+    Commands,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -121,6 +123,7 @@ fn main() -> Result<()> {
             Part::Files => offline::deferred_resizes(&binary, &mut report)
                 .and_then(|()| offline::large_checkpoint(&binary, &mut report)),
             Part::Journal => journal::measure(&binary, &mut report),
+            Part::Commands => command::each(&binary, &mut report),
         }?;
     }
     match arguments.output {

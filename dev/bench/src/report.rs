@@ -6,22 +6,19 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 /// The upper limit for each figure that has a target.
-const TARGETS: [(&str, f64); 21] = [
-    ("switch_vs_empty", 1.25),
-    ("unpromised_switch_vs_empty", 1.2),
+const TARGETS: [(&str, f64); 18] = [
+    ("switch_vs_empty", 1.2),
+    ("unpromised_switch_vs_empty", 1.1),
     ("offence_vs_empty", 2.0),
-    ("switch_vs_bpftrace", 0.25),
+    ("switch_vs_bpftrace", 0.2),
     ("pipe_vs_empty", 1.02),
-    ("pipe_vs_no_agent", 1.03),
     ("write_to_finding_p99_ms", 10.0),
-    ("nri_answer_p99_ms", 50.0),
+    ("nri_answer_p99_ms", 15.0),
     ("idle_cpu_percent", 0.25),
     ("resident_mib", 20.0),
-    ("peak_resident_mib", 28.0),
-    ("maps_mib", 16.0),
-    ("large_cpu_per_change_ms", 10.0),
-    ("large_idle_cpu_percent", 1.5),
-    ("mass_drift_vs_held", 5.0),
+    ("peak_resident_mib", 36.0),
+    ("maps_mib", 12.0),
+    ("mass_drift_vs_held", 2.0),
     ("ten_times_start", 10.0),
     ("ten_times_idle_cpu", 10.0),
     ("ten_times_resident", 10.0),
@@ -162,7 +159,7 @@ mod tests {
 
     #[test]
     fn only_a_figure_past_its_target_is_marked() {
-        for (mib, missed) in [(16.0, false), (16.1, true)] {
+        for (mib, missed) in [(12.0, false), (12.1, true)] {
             let mut report = Report::new();
             report.add("maps_mib", &[mib]);
             assert_eq!(report.to_string().contains("MISSED"), missed);

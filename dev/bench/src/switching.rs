@@ -95,6 +95,8 @@ fn agents_probe(node: &RealNode) -> Result<SwitchProgram> {
             agent.status()?.containers.iter().flat_map(|owner| &owner.stalls).any(|seen| !seen.lost().is_zero());
         Ok((lost_time && foreign(&agent)?.count >= ROUND_TRIPS.into()).then_some(()))
     })?;
+    // As on any node, the shared CPU is armed for three samples after the last process of the owner's has left it.
+    std::thread::sleep(std::time::Duration::from_secs(8));
     SwitchProgram::of_agent(agent.process.pid())
 }
 

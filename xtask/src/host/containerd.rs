@@ -1,4 +1,4 @@
-//! containerd 2, for its NRI. Debian 12 has only 1.6, but the programs of Debian's `sid` run on it.
+//! The runtimes that Debian 12 lacks or has too old. The programs of Debian's later suites run on it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,19 +6,27 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::cache;
+use super::guest::Containerd;
 use super::suite::Suite;
 
-pub const PROGRAMS: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
-const SUITE: &str = "sid";
+const CONTAINERD: [&str; 3] = ["containerd", "containerd-shim-runc-v2", "ctr"];
 
-/// Downloads containerd 2 unless it is cached, and returns the directory that has [`PROGRAMS`].
-pub fn with_nri() -> Result<PathBuf> {
-    cache::entry("containerd", SUITE, fetch)
+/// The programs of this containerd, downloaded unless they are cached. There are none for the one on the root disk.
+pub fn programs(version: Containerd) -> Result<Vec<PathBuf>> {
+    version.suite().map_or(Ok(Vec::new()), |suite| fetch("containerd", suite, &CONTAINERD))
 }
 
-/// Fills a cache entry with [`PROGRAMS`] from Debian's package.
-fn fetch(entry: &Path) -> Result<()> {
-    let tree = tempfile::tempdir_in(entry)?;
-    Suite::open(SUITE, "amd64")?.unpack(&["containerd".into()], tree.path())?;
-    PROGRAMS.into_iter().try_for_each(|name| Ok(fs::rename(tree.path().join("usr/bin").join(name), entry.join(name))?))
+/// gVisor's `runsc`.
+pub fn gvisor() -> Result<PathBuf> {
+    Ok(fetch("runsc", "trixie", &["runsc"])?.remove(0))
+}
+
+fn fetch(package: &str, suite: &str, programs: &[&str]) -> Result<Vec<PathBuf>> {
+    let unpack = |entry: &Path| {
+        let tree = tempfile::tempdir_in(entry)?;
+        Suite::open(suite, "amd64")?.unpack(&[package.into()], tree.path())?;
+        programs.iter().try_for_each(|name| Ok(fs::rename(tree.path().join("usr/bin").join(name), entry.join(name))?))
+    };
+    let entry = cache::entry(package, suite, unpack)?;
+    Ok(programs.iter().map(|name| entry.join(name)).collect())
 }

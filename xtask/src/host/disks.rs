@@ -60,11 +60,9 @@ impl Root {
         for program in ["pinwarden", "lab-guest"] {
             append(&mut payload, &format!("usr/local/bin/{program}"), &built(program)?)?;
         }
-        if guest.has_nri() {
-            let dir = containerd::with_nri()?;
-            for program in containerd::PROGRAMS {
-                append(&mut payload, &format!("usr/bin/{program}"), &fs::read(dir.join(program))?)?;
-            }
+        for program in containerd::programs(guest.parts().containerd)? {
+            let name = program.file_name().unwrap_or_default().display();
+            append(&mut payload, &format!("usr/bin/{name}"), &fs::read(&program)?)?;
         }
         if let Some(release) = guest.parts().kubelet {
             let prefix = cache::conda("kubelet", &[&format!("kubernetes-node={release}")])?;

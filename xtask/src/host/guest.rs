@@ -14,6 +14,8 @@ pub enum Guest {
     Realtime,
     /// Linux 6.1 with the tuning of `Realtime`. There too, attaching fexit waits for every CPU.
     OldTuned,
+    /// Linux 5.10, the oldest that the probes run on, with the same tuning.
+    OldestTuned,
     /// With kernel lockdown, like Talos under Secure Boot.
     LockedDown,
     /// Like a kind node: the boot script starts systemd in its own PID and cgroup namespaces.
@@ -50,7 +52,19 @@ pub enum Driver {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Containerd {
     V1_6,
+    V1_7,
     V2,
+}
+
+impl Containerd {
+    /// The Debian suite that has it, unless it is on the root disk.
+    pub fn suite(self) -> Option<&'static str> {
+        match self {
+            Self::V1_6 => None,
+            Self::V1_7 => Some("trixie"),
+            Self::V2 => Some("sid"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +77,10 @@ pub enum KernelBuild {
         suite: &'static str,
         series: &'static str,
     },
+}
+
+impl KernelBuild {
+    pub const OLDEST: Self = Self::FromSuite { suite: "bullseye-security", series: "5.10" };
 }
 
 impl Driver {
@@ -85,6 +103,8 @@ impl Parts {
 }
 
 impl Guest {
+    pub const OLDEST: Self = Self::Of(Parts { kernel: KernelBuild::OLDEST, ..Parts::USUAL });
+
     /// This guest's kubelet version, kernel, cgroup set-up and containerd version.
     pub fn parts(self) -> Parts {
         let (usual, old) = (Parts::USUAL, KernelBuild::Cloud("6.1"));
@@ -95,20 +115,21 @@ impl Guest {
             Self::NriCgroupfs => Parts { containerd: Containerd::V2, driver: Driver::Cgroupfs, ..usual },
             Self::Realtime => Parts { kernel: KernelBuild::Realtime, ..usual },
             Self::OldTuned => Parts { kernel: old, ..usual },
+            Self::OldestTuned => Parts { kernel: KernelBuild::OLDEST, ..usual },
             Self::Of(parts) => parts,
         }
     }
 
     /// A one-line summary of this guest, for the lab's output.
     pub fn description(self) -> String {
-        let Parts { kubelet, kernel, cgroups, driver, .. } = self.parts();
+        let Parts { kubelet, kernel, cgroups, driver, containerd } = self.parts();
         let kernel = match kernel {
             KernelBuild::Cloud(series) | KernelBuild::FromSuite { series, .. } => format!("Linux {series}"),
             KernelBuild::Realtime => "Linux 6.12 rt".into(),
         };
         let special = match self {
             Self::Isolcpus => Some("isolcpus"),
-            Self::Realtime | Self::OldTuned => Some("tuned for pollers"),
+            Self::Realtime | Self::OldTuned | Self::OldestTuned => Some("tuned for pollers"),
             Self::LockedDown => Some("lockdown=confidentiality"),
             Self::Nested => Some("nested in namespaces"),
             Self::Arm64 => Some("arm64"),
@@ -119,7 +140,11 @@ impl Guest {
             Some(kernel.as_str()),
             Some(if cgroups == Cgroups::V1 { "cgroup v1" } else { "cgroup v2" }),
             kubelet.as_deref(),
-            self.has_nri().then_some("containerd 2"),
+            match containerd {
+                Containerd::V1_6 => None,
+                Containerd::V1_7 => Some("containerd 1.7"),
+                Containerd::V2 => Some("containerd 2"),
+            },
             (driver == Driver::Cgroupfs).then_some("the cgroupfs driver"),
             special,
         ];
@@ -127,7 +152,7 @@ impl Guest {
     }
 
     pub fn has_nri(self) -> bool {
-        self.parts().containerd == Containerd::V2
+        self.parts().containerd != Containerd::V1_6
     }
 
     /// Whether kubelet is before 1.32, and so keeps the last admitted pod's CPUs, even if it is gone, until the next.
@@ -142,7 +167,7 @@ impl Guest {
     pub fn kernel_arguments(self) -> String {
         let special = match self {
             Self::Isolcpus => "isolcpus=6-11",
-            Self::Realtime | Self::OldTuned => {
+            Self::Realtime | Self::OldTuned | Self::OldestTuned => {
                 "isolcpus=managed_irq,domain,6-11 nohz_full=6-11 rcu_nocbs=6-11 irqaffinity=0-5 nosoftlockup \
                  sysctl.kernel.sched_rt_runtime_us=-1 lab_guest=tuned"
             }

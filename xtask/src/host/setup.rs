@@ -8,6 +8,7 @@ use setup::tools;
 pub use setup::tools::{Purpose, programs};
 
 use super::disks::Root;
+use super::guest::Containerd;
 use super::process::find;
 use super::{apt, cache, containerd};
 
@@ -31,7 +32,7 @@ fn unpack(purpose: Purpose, progress: &Progress) -> Result<()> {
     if purpose >= Purpose::Demo {
         let _job = progress.start("the guest's disk", "unpacking packages");
         Root::get()?;
-        containerd::with_nri()?;
+        containerd::programs(Containerd::V2)?;
     }
     if purpose >= Purpose::Test {
         let _job = progress.start("Prometheus", "unpacking");

@@ -87,7 +87,7 @@ impl Node {
     }
 
     /// Resolves `relative` in the node's temporary directory.
-    fn path(&self, relative: &str) -> PathBuf {
+    pub fn path(&self, relative: &str) -> PathBuf {
         self.files.path().join(relative)
     }
 

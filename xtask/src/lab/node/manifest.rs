@@ -81,7 +81,7 @@ impl Pod {
         self.spec("initContainers", containers.into_iter().map(|container| container.0).collect())
     }
 
-    /// Sets the runtime class: `crun`, `old-runc` (1.1), or `no-cpusets`, which sets none. The default is runc 1.4.
+    /// Sets the runtime class: `crun`, `old-runc` (1.1), `gvisor`, or `no-cpusets`, which sets none. The default is runc 1.4.
     pub fn runtime(self, class: &str) -> Self {
         self.spec("runtimeClassName", class.into())
     }

@@ -164,7 +164,7 @@ impl Lab {
     }
 
     pub(super) fn create_runtime_classes(&self) -> Result<()> {
-        for name in ["crun", "old-runc", "no-cpusets"] {
+        for name in ["crun", "old-runc", "no-cpusets", "gvisor"] {
             self.create_object(&json!({
                 "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name,
             }))?;

@@ -1,5 +1,5 @@
-//! Cpusets that are neither kubelet's nor pinwarden's. The lab has no OpenShift, CRI-O, gVisor or Kata, so each
-//! scenario makes by hand the files and cgroups that they would.
+//! Cpusets that are neither kubelet's nor pinwarden's. The lab has no OpenShift or CRI-O, so those
+//! scenarios make by hand the files and cgroups that they would.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use agent_engine::status::{FindingKind, Verdict};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::lab::{Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
+use crate::host::containerd;
+use crate::lab::{APP, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until};
 
 const ALL_CPUS: &str = "0-11";
 const REPAIR: &str = "--mode repair --settle 3s";
@@ -20,7 +21,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("foreign-release", release).kubelet(Kubelet::NONE),
     Scenario::new("foreign-openshift", openshift).kubelet(Kubelet::STATIC.options(&["strict-cpu-reservation"])),
     Scenario::new("foreign-crio", crio),
-    Scenario::new("foreign-sandbox", sandbox),
+    Scenario::new("foreign-gvisor", gvisor),
 ];
 
 /// Proves that `release` leaves alone a cpuset that `manage` did not set, and needs `--all` once the store is lost.
@@ -128,9 +129,10 @@ fn make_partition(lab: &Lab, cgroup: &str, cpus: &CpuSet) -> Result<()> {
 }
 
 /// Proves that a sandbox cgroup is judged and repaired as its container only if the container has no task of its own.
-fn sandbox(lab: &Lab) -> Result<()> {
-    let [owner, boxed] = lab.run_all([Pod::exclusive("owner", 2, ""), Pod::exclusive("boxed", 2, "")])?;
-    let [guest, plain] = lab.run_all([Pod::shared("guest", ""), Pod::shared("plain", "")])?;
+fn gvisor(lab: &Lab) -> Result<()> {
+    lab.put(&containerd::gvisor()?, "/usr/bin/runsc")?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
+    let plain = lab.run(&Pod::shared("plain", ""))?;
     let busy_in = |name: &str, sandbox: &Running| {
         let (cgroup, cpu) = (&sandbox.cgroup, owner.cpu()?);
         lab.spawn(name, &format!("lab-guest work --cgroup {cgroup} --threads 1 --duty 20 --pin {cpu}"))
@@ -142,8 +144,13 @@ fn sandbox(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()?;
     lab.stop_agent()?;
 
-    let [boxed_sandbox, guest_sandbox] = [move_to_sandbox(lab, &boxed)?, move_to_sandbox(lab, &guest)?];
-    busy_in("guest", &guest_sandbox)?;
+    let boxed_sandbox = run_in_gvisor(lab, Pod::exclusive("boxed", 2, "--threads 1 --duty 10"))?;
+    let guest_sandbox = run_in_gvisor(lab, Pod::shared("guest", "--threads 1 --duty 30"))?;
+    let promise: CpuSet =
+        lab.checkpoint()?["entries"][&boxed_sandbox.pod_uid][APP].as_str().context("no promise")?.parse()?;
+    // The sandbox's cpuset allows this, since kubelet narrows only the container's.
+    let (threads, cpu) = (guest_sandbox.file("cgroup.threads"), owner.cpu()?);
+    lab.sh(&format!("for tid in $(cat {threads}); do taskset -pc {cpu} $tid > /dev/null || true; done"))?;
     lab.start_agent("--settle 3s")?;
     let intrusion = lab.wait_for_finding("owner", FindingKind::Intrusion)?;
     ensure!(intrusion.message.raw().contains("default/guest/app"), "{intrusion:?}");
@@ -152,7 +159,8 @@ fn sandbox(lab: &Lab) -> Result<()> {
 
     lab.start_agent(REPAIR)?;
     wait_until("the sandboxes are where their containers should be", || {
-        Ok(lab.effective(&boxed_sandbox.cgroup)? == boxed.cpus && lab.effective(&guest_sandbox.cgroup)? == plain.cpus)
+        Ok(lab.effective(&boxed_sandbox.cgroup)? == promise
+            && lab.effective(&guest_sandbox.cgroup)? == lab.effective(&plain.cgroup)?)
     })?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
     lab.wait_for_verdict("boxed", Verdict::Held)?;
@@ -160,17 +168,24 @@ fn sandbox(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Runs a pod under gVisor, and returns its sandbox, which must have all of the pod's tasks.
+fn run_in_gvisor(lab: &Lab, pod: Pod) -> Result<Running> {
+    let name = pod.name().to_owned();
+    lab.create(&pod.runtime("gvisor"))?;
+    wait_until(&format!("{name} runs"), || Ok(lab.pod(&name)?["status"]["phase"] == "Running"))?;
+    let pod_uid = lab.pod(&name)?["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
+    let slice = format!("$(find {} -name '*{}.slice')", lab.cgroup_root(), pod_uid.replace('-', "_"));
+    let cgroup = lab.sh(&format!("dirname $(grep -rl --include=cgroup.procs . {slice})"))?;
+    ensure!(cgroup.lines().count() == 1, "the pod's tasks are in {cgroup}");
+    // The shim for runc waits for the sandbox's process as if it were the container's.
+    lab.undo_later(&format!("echo 1 > {cgroup}/cgroup.kill || true"));
+    Ok(Running { pod: name, pod_uid, id: String::new(), cpus: lab.effective(&cgroup)?, cgroup })
+}
+
 /// The sandbox (pause container) of the container's pod.
 fn sandbox_of(lab: &Lab, container: &Running) -> Result<Running> {
     let Running { cgroup, id, .. } = container;
     Ok(Running { cgroup: lab.sh(&format!("ls -d $(dirname {cgroup})/*.scope | grep -v {id}"))?, ..container.clone() })
-}
-
-/// Moves the container's process to its sandbox's cgroup, leaving it with no task, as gVisor and Kata do.
-fn move_to_sandbox(lab: &Lab, container: &Running) -> Result<Running> {
-    let sandbox = sandbox_of(lab, container)?;
-    lab.write(&sandbox.file("cgroup.procs"), lab.read(&container.file("cgroup.procs"))?)?;
-    Ok(sandbox)
 }
 
 /// Sets a container's cpuset through systemd, as a runtime does, and waits until it applies.

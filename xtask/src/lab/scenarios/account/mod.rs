@@ -14,6 +14,8 @@ const fn tuned(name: &'static str, guest: Guest, run: fn(&Lab) -> anyhow::Result
 
 pub const SCENARIOS: &[Scenario] = &[
     tuned("account-names-a-health-check", Guest::Isolcpus, causes::health_check).core(),
+    tuned("account-causes-on-5.10", Guest::OldestTuned, causes::each_with_its_twin),
+    Scenario::new("account-migrations-on-5.10", threads::migrations).on(Guest::OLDEST),
     tuned("account-causes-on-6.1", Guest::OldTuned, causes::each_with_its_twin),
     tuned("account-causes-on-rt", Guest::Realtime, causes::each_with_its_twin),
     tuned("account-counters-on-6.1", Guest::OldTuned, causes::counted),

@@ -78,7 +78,8 @@ pub fn asks(lab: &Lab) -> Result<()> {
 
     let agent = lab.sh("grep -slx pinwarden /proc/[0-9]*/comm | cut -d / -f 3")?;
     lab.sh(&format!("kill -STOP {agent}"))?;
-    let unanswered = reader.run_plugin("status --request-timeout 3s", 3, &["node1", "unknown", "did not answer"]);
+    let unanswered =
+        reader.run_plugin("status --request-timeout 3s", 3, &["Blind nodes: 1", "node1", "did not answer"]);
     lab.sh(&format!("kill -CONT {agent}"))?;
     unanswered.map(drop)
 }

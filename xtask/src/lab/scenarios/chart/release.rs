@@ -124,8 +124,10 @@ pub fn wait_for_every_source(lab: &Lab) -> Result<()> {
     let waited = wait_until("every source is up", || {
         last = lab.status().ok().map(|status| status.sources);
         let is_right = |(source, state): (&Source, &SourceState)| match (source, state) {
-            // Debian's kernels refuse a kprobe to the least-privilege variant.
-            (Source::AffinityProbes, SourceState::Down(why)) => why.raw().contains("needs CAP_SYS_ADMIN"),
+            // Debian's kernels refuse perf events, and so kprobes, to the least-privilege variant.
+            (Source::AffinityProbes | Source::SmiCounter, SourceState::Down(why)) => {
+                why.raw().contains("needs CAP_SYS_ADMIN")
+            }
             _ => (*state == SourceState::Up) == (*source != Source::IpiProbes || lab.guest() != Guest::CgroupV1),
         };
         Ok(last.as_ref().is_some_and(|sources| sources.iter().all(is_right)))

@@ -2,6 +2,7 @@
 
 use agent_engine::status::FindingKind::{CpusetDrift, Escape, Intrusion, Overlap};
 use agent_engine::status::Verdict;
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Result, ensure};
 
 use super::writers::names_a_writer;
@@ -10,13 +11,14 @@ use crate::host::guest::{Cgroups, Containerd, Driver, KernelBuild, Parts};
 use crate::lab::scenarios::admission::with_random_options;
 use crate::lab::{Guest, Lab, Pod, Scenario, wait_until};
 
-const OLDEST: KernelBuild = KernelBuild::FromSuite { suite: "bullseye-security", series: "5.10" };
 pub const NEWEST: KernelBuild = KernelBuild::FromSuite { suite: "trixie-backports", series: "7" };
 
 macro_rules! rows {
     ($($minor:literal: $kubelet:expr, $kernel:expr, $cgroups:ident, $driver:ident, $containerd:ident;)*) => {
         pub const SCENARIOS: &[Scenario] = &[
-            Scenario::new("matrix-kernel-too-old", too_old).on(Guest::Of(Parts { kernel: OLDEST, ..Parts::USUAL })),
+            Scenario::new("matrix-5.10-core", core).on(Guest::OLDEST),
+            Scenario::new("matrix-5.10-sources", what_5_10_lacks).on(Guest::OLDEST),
+            Scenario::new("matrix-5.10-v1-core", core).on(row(None, KernelBuild::OLDEST, Cgroups::V1, Driver::Systemd, Containerd::V1_7)),
             $(
                 Scenario::new(concat!("matrix-1.", $minor, "-core"), core)
                     .on(row($kubelet, $kernel, Cgroups::$cgroups, Driver::$driver, Containerd::$containerd)),
@@ -30,7 +32,7 @@ macro_rules! rows {
 rows! {
     29: Some("1.29.4"), KernelBuild::Cloud("6.1"), V1, Cgroupfs, V1_6;
     30: Some("1.30.3"), KernelBuild::Cloud("6.1"), V2, Systemd, V1_6;
-    31: Some("1.31.4"), KernelBuild::Cloud("6.12"), V2, Cgroupfs, V1_6;
+    31: Some("1.31.4"), KernelBuild::Cloud("6.12"), V2, Cgroupfs, V1_7;
     32: Some("1.32.3"), KernelBuild::Realtime, V2, Systemd, V2;
     33: Some("1.33.4"), NEWEST, V2, Cgroupfs, V2;
     34: None, NEWEST, V2, Systemd, V2;
@@ -74,17 +76,23 @@ fn core(lab: &Lab) -> Result<()> {
     lab.wait_for_verdict("owner", Verdict::Held).map(drop)
 }
 
-/// Proves that on Linux 5.10 `check`, `doctor` and the agent say that the kernel is too old, and verify nothing.
-fn too_old(lab: &Lab) -> Result<()> {
-    const WORDS: &str = "is too old for the probes: use 6.1 or later";
+/// Proves that on Linux 5.10 a promise is verified, and that each source which is down names what the kernel lacks.
+fn what_5_10_lacks(lab: &Lab) -> Result<()> {
     lab.run(&owner(""))?;
-    for (command, code) in [("check --duration 1s", 3), ("doctor", 1)] {
-        let output = lab.pinwarden(command)?;
-        std::fs::write(lab.logs().join(format!("{code}.txt")), &output.stdout)?;
-        ensure!(output.code == code && output.stdout.contains(WORDS), "`{command}`: {output:?}");
-    }
+    let check = lab.pinwarden("check --duration 1s")?;
+    ensure!(check.code == 0 && check.stdout.contains("held"), "{check:?}");
+    let doctor = lab.pinwarden("doctor")?;
+    std::fs::write(lab.logs().join("doctor.txt"), &doctor.stdout)?;
+    ensure!(doctor.code == 0, "{doctor:?}");
+
     lab.start_agent("")?;
-    let reason = lab.wait_for_verdict("owner", Verdict::Unknown)?.reason.unwrap_or_default();
-    ensure!(reason.raw().contains(WORDS), "{reason}");
+    lab.wait_for_verdict("owner", Verdict::Held)?;
+    let mut down = lab.status()?.sources;
+    down.retain(|_, state| *state != SourceState::Up);
+    for (source, lacking) in [(Source::IpiProbes, "csd_queue_cpu"), (Source::WorkProbes, "bpf_task_pt_regs")] {
+        let state = down.remove(&source);
+        ensure!(matches!(&state, Some(SourceState::Down(why)) if why.raw().contains(lacking)), "{source}: {state:?}");
+    }
+    ensure!(down.is_empty(), "{down:?}");
     lab.stop_agent()
 }

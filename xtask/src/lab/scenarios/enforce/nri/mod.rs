@@ -7,6 +7,7 @@ pub(in crate::lab) mod steps;
 mod stops;
 mod variants;
 
+use crate::host::guest::{Containerd, Parts};
 use crate::lab::{Guest, Kubelet, Lab, Scenario};
 
 /// A scenario on containerd 2, under kubelet's policy `none`.
@@ -26,4 +27,6 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("nri-crun-exemptions-and-dry-run", variants::crun_exemptions_and_dry_run),
     scenario("nri-takes-over-an-older-store", variants::older_store),
     scenario("nri-cgroupfs", resizes::example_follows).on(Guest::NriCgroupfs),
+    scenario("nri-containerd-1.7", resizes::example_follows)
+        .on(Guest::Of(Parts { containerd: Containerd::V1_7, ..Parts::USUAL })),
 ];
