@@ -37,7 +37,7 @@ fn v2_fields(policy: CpuPolicy, assignments: &Assignments) -> [(&'static str, Va
     for (key, entry) in assignments.iter() {
         entries.entry(key.pod.raw().into()).or_default().insert(key.container.raw().into(), entry.cpus.to_string());
     }
-    let sum = checksum::of_struct(TYPE_NAME, &policy, &shared, &checksum::nested_entries(&entries));
+    let sum = checksum::of_struct(TYPE_NAME, &policy, &shared, checksum::nested_entries(entries.iter()));
     [
         ("policyName", json!(policy)),
         ("defaultCpuSet", json!(shared)),

@@ -21,9 +21,17 @@ use crate::ids::{ContainerId, PodUid};
 use crate::model::{Assignment, Assignments};
 use crate::text::Text;
 
-/// CPU lists by pod and container, sorted, and exactly as written since the checksum covers that text. A map for each
-/// pod would take twenty times the size of its text.
-type Table = Vec<(String, Vec<(String, String)>)>;
+/// Each pod's containers, as unparsed JSON: a map for each pod would take twenty times the size of its text.
+type Table<'a> = BTreeMap<String, &'a RawValue>;
+
+/// One pod's CPU lists by container, exactly as written since the checksum covers that text.
+fn containers_of(entry: &RawValue) -> Result<BTreeMap<String, String>, StateError> {
+    serde_json::from_str(entry.get()).map_err(odd_entries)
+}
+
+fn odd_entries(_: serde_json::Error) -> StateError {
+    StateError::unknown("entries does not map containers to CPU lists")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
 #[serde(rename_all = "lowercase")]
@@ -98,33 +106,30 @@ pub fn decode_each(text: &str, each: impl FnMut(Option<&PodUid>, &str, Assignmen
 
 /// A checkpoint's fields before verification. `flat` has the entries of v1, and `nested` those of later formats.
 #[derive(Default)]
-struct Body {
+struct Body<'a> {
     policy: String,
     shared: String,
     flat: BTreeMap<String, String>,
-    nested: Table,
+    nested: Table<'a>,
+    pins_something: bool,
     pod_sets: Option<BTreeMap<PodUid, CpuSet>>,
     baselines: BTreeMap<(String, String), String>,
 }
 
-impl Body {
+impl<'a> Body<'a> {
     /// Takes the policy, the shared pool, and the container and pod entries out of `fields`.
-    fn take_from(fields: &mut Fields) -> Result<Self, StateError> {
+    fn take_from(fields: &mut Fields<'a>) -> Result<Self, StateError> {
         let mut body =
             Self { policy: fields.require("policyName")?, shared: fields.require("defaultCpuSet")?, ..Self::default() };
-        let odd_entries = |_| StateError::unknown("entries does not map containers to CPU lists");
+
         let entries = fields.take::<&RawValue>("entries")?.map_or("{}", RawValue::get);
-        let pods: BTreeMap<String, &RawValue> = serde_json::from_str(entries).map_err(odd_entries)?;
-        let is_flat = pods.values().any(|entry| entry.get().starts_with('"'));
-        for (name, entry) in pods {
-            if is_flat {
-                body.flat.insert(name, serde_json::from_str(entry.get()).map_err(odd_entries)?);
-            } else {
-                let containers: BTreeMap<String, String> = serde_json::from_str(entry.get()).map_err(odd_entries)?;
-                let mut listed = Vec::with_capacity(containers.len());
-                listed.extend(containers);
-                body.nested.push((name, listed));
-            }
+        body.nested = serde_json::from_str(entries).map_err(odd_entries)?;
+        if body.nested.values().any(|entry| entry.get().starts_with('"')) {
+            (body.flat, body.nested) = (serde_json::from_str(entries).map_err(odd_entries)?, Table::new());
+        }
+        body.pins_something = !body.flat.is_empty();
+        for entry in body.nested.values() {
+            body.pins_something |= !containers_of(entry)?.is_empty();
         }
         for (pod, entry) in fields.take::<BTreeMap<String, &RawValue>>("podEntries")?.into_iter().flatten() {
             let list: String = Fields::of(entry)?.require("cpuSet")?;
@@ -151,16 +156,16 @@ impl Body {
 
     /// Whether `stored` is this body's checksum in `format`.
     fn checksum_matches(&self, format: Format, stored: u64) -> bool {
-        let nested =
-            || self.nested.iter().map(|(pod, containers)| (pod, containers.iter().map(|(name, list)| (name, list))));
-        let tables = match format {
-            Format::V1 => checksum::flat_entries(&self.flat),
-            Format::V2 | Format::V4 => checksum::nested_entries(nested()),
+        // Each entry has been parsed once already.
+        let nested = self.nested.iter().map(|(pod, entry)| (pod, containers_of(entry).unwrap_or_default()));
+        let (nested, sets) = (checksum::nested_entries(nested), self.pod_sets.iter().flatten());
+        let tables = std::fmt::from_fn(|out| match format {
+            Format::V1 => out.write_str(&checksum::flat_entries(&self.flat)),
+            Format::V2 | Format::V4 => write!(out, "{nested}"),
             Format::V3 => {
-                let sets = self.pod_sets.iter().flatten().map(|(pod, cpus)| (pod.raw(), cpus));
-                format!("{} {}", checksum::nested_entries(nested()), checksum::pod_entries(sets))
+                write!(out, "{nested} {}", checksum::pod_entries(sets.clone().map(|(pod, cpus)| (pod.raw(), cpus))))
             }
-        };
+        });
         // Kubelet also accepts the sum under the type's versioned name.
         let names = [TYPE_NAME.to_owned(), format!("{TYPE_NAME}{}", format.to_string().to_uppercase())];
         names.iter().any(|name| checksum::of_struct(name, &self.policy, &self.shared, &tables) == stored)
@@ -175,7 +180,7 @@ impl Body {
         mut each: impl FnMut(Option<&PodUid>, &str, Assignment),
     ) -> Result<Checkpoint, StateError> {
         let unknown = || leftovers.iter().flat_map(Fields::remaining);
-        let pins_nothing = self.flat.is_empty() && self.nested.iter().all(|(_, containers)| containers.is_empty());
+        let pins_nothing = !self.pins_something;
         // Kubelet ignores fields that it does not know, and so do we, unless the assignments may have moved there.
         let suspicious_field = unknown().find(|(name, value)| {
             name.ends_with("version") || (pins_nothing && (checksum == Checksum::Absent || could_hold_entries(value)))
@@ -191,7 +196,7 @@ impl Body {
         };
         for (pod, containers) in self.nested {
             let uid = pod.as_str().into();
-            for (name, list) in containers {
+            for (name, list) in containers_of(containers)? {
                 let baseline = self.baselines.get(&(pod.clone(), name.clone())).map(|list| parse_cpus(list, &name));
                 each(
                     Some(&uid),
