@@ -63,11 +63,12 @@ pub fn print_btf_with_sleeping_ring() -> Result<()> {
     Ok(io::Write::write_all(&mut io::stdout(), &bytes)?)
 }
 
-/// The probe sources that are down, other than those that this kernel is too old for.
+/// The probe sources that are down, other than those that this kernel is known to refuse.
 fn sources_down(probes: &Probes) -> Vec<(Source, SourceState)> {
-    // Linux 6.1 has no tracepoint for the senders of IPIs.
-    let is_fault =
-        |state: &SourceState| matches!(state, SourceState::Down(why) if !why.raw().contains("came in Linux 6.5"));
+    // Linux 6.1 has no tracepoint for the senders of IPIs, and Debian gives CAP_PERFMON no kprobe.
+    let is_known =
+        |why: &str| ["came in Linux 6.5", "a kprobe needs CAP_SYS_ADMIN"].iter().any(|known| why.contains(known));
+    let is_fault = |state: &SourceState| matches!(state, SourceState::Down(why) if !is_known(why.raw()));
     probes.sources().into_iter().filter(|(_, state)| is_fault(state)).collect()
 }
 
@@ -100,7 +101,9 @@ fn no_btf_is_one_sentence(_: &mut Rig) -> Result<()> {
 fn a_missing_hook_takes_down_only_its_source(_: &mut Rig) -> Result<()> {
     let sys_root = tempfile::tempdir()?;
     fs::create_dir_all(sys_root.path().join("kernel/btf"))?;
-    std::os::unix::fs::symlink("/sys/devices", sys_root.path().join("devices"))?;
+    for dir in ["devices", "bus"] {
+        std::os::unix::fs::symlink(format!("/sys/{dir}"), sys_root.path().join(dir))?;
+    }
     let mut btf = fs::read("/sys/kernel/btf/vmlinux")?;
     let name = b"\0cgroup_file_write\0";
     let at = btf.windows(name.len()).rposition(|bytes| bytes == name).context("no such function")?;

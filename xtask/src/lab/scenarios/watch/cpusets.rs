@@ -113,6 +113,8 @@ fn with_no_write(lab: &Lab) -> Result<()> {
     ensure!(lab.read(&owner.file("cpuset.cpus"))?.is_empty(), "the runtime did set a cpuset");
     lab.wait_for_finding("owner", CpusetDrift)?;
 
+    lab.stop_agent()?;
+
     // With no history, `check` gives the cpuset a settle window from the checkpoint's last change.
     let check = wait_for("check has a verdict", || {
         let check = lab.pinwarden("check --duration 1s --output json")?;
