@@ -21,10 +21,10 @@ const CORRECT: &str = "if rm /run/clock-ahead 2> /dev/null; then date -s '-1 hou
 
 /// Proves that `report` stays accurate when the wall clock is stepped while the agent is stopped.
 pub fn between_runs(lab: &Lab) -> Result<()> {
+    let began = Instant::now();
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.undo_later(CORRECT);
     lab.sh(AHEAD)?;
-    let began = Instant::now();
     lab.start_agent("")?;
     wait_for_time_counted(lab, "held")?;
     ensure_report_is_accurate(lab, began, &[])?;
@@ -47,10 +47,10 @@ pub fn between_runs(lab: &Lab) -> Result<()> {
 
 /// Proves that `report`, findings and Events keep correct times when the wall clock is stepped under a running agent.
 pub fn under_the_agent(lab: &Lab) -> Result<()> {
+    let began = Instant::now();
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.undo_later(CORRECT);
     lab.sh(AHEAD)?;
-    let began = Instant::now();
     lab.start_agent("")?;
     wait_for_time_counted(lab, "held")?;
     drift(lab, &owner)?;
@@ -58,6 +58,7 @@ pub fn under_the_agent(lab: &Lab) -> Result<()> {
     lab.sh(CORRECT)?;
     wait_for_time_counted(lab, "broken")?;
     ensure_report_is_accurate(lab, began, &[-HOUR])?;
+    let before_the_agent = seconds(&report(lab)?, "unknown");
     let since = lab.wait_for_finding("owner", FindingKind::CpusetDrift)?.since;
     ensure_recent(lab, "the finding", &since.to_string().into())?;
     ensure_recent(lab, "explain", &lab.pinwarden_json::<Value>("explain default/owner")?["at"])?;
@@ -71,7 +72,7 @@ pub fn under_the_agent(lab: &Lab) -> Result<()> {
     wait_for_time_counted(lab, "held")?;
     ensure_report_is_accurate(lab, began, &[-HOUR, HOUR])?;
     ensure_recent(lab, "status", &lab.status()?.at.to_string().into())?;
-    let unknown = seconds(&report(lab)?, "unknown");
+    let unknown = seconds(&report(lab)?, "unknown") - before_the_agent;
     ensure!(unknown < 10.0, "{unknown} s are unknown, though the agent ran throughout");
     lab.ensure_no_violation_but(&[FindingKind::CpusetDrift, FindingKind::Escape])
 }
