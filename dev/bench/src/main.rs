@@ -108,7 +108,7 @@ fn main() -> Result<()> {
     let parts = if arguments.only.is_empty() { Part::value_variants() } else { &arguments.only };
 
     let mut report = Report::new();
-    for part in parts {
+    let measure = |part: &Part| {
         eprintln!("measuring: {part:?}");
         match part {
             Part::Switch => switching::per_switch(&RealNode::new(&binary)?, &mut report),
@@ -124,11 +124,13 @@ fn main() -> Result<()> {
                 .and_then(|()| offline::large_checkpoint(&binary, &mut report)),
             Part::Journal => journal::measure(&binary, &mut report),
             Part::Commands => command::each(&binary, &mut report),
-        }?;
-    }
+        }
+    };
+    // A failure must not cost the figures before it.
+    let outcome = parts.iter().try_for_each(measure);
     match arguments.output {
         Output::Text => print!("{report}"),
         Output::Json => println!("{:#}", report.json()),
     }
-    Ok(())
+    outcome
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use agent_engine::view::{Source, SourceState};
 use anyhow::{Context, Result, ensure};
 use lab_tools::workload::wait_for;
 use pinwarden::nri::api;
@@ -31,11 +32,15 @@ struct Runtime {
 pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
     let mut node = SimulatedNode::new(binary, PODS, CPUS)?;
     let listener = UnixListener::bind(node.hand_to_manage()?)?;
-    let _agent = Agent::start(&node.node)?;
+    let agent = Agent::start(&node.node)?;
     let mut runtime = Runtime { plugin: listener.accept()?.0, reader: PacketReader::default() };
     runtime.plugin.set_read_timeout(Some(Duration::from_secs(10)))?;
     runtime.receive()?;
     runtime.ask("Synchronize", &api::Synchronize::default())?;
+    // Until the agent has reached it, the relay answers from the store alone.
+    wait_for("the agent to reach the relay", || {
+        Ok((agent.status()?.sources.get(&Source::Nri) == Some(&SourceState::Up)).then_some(()))
+    })?;
     let cpus_given = |runtime: &mut Runtime, call: &api::ContainerCall| {
         let created = api::Created::decode(&runtime.ask("CreateContainer", call)?[..])?;
         anyhow::Ok(created.adjustment.and_then(|adjustment| Some(adjustment.linux?.resources?.cpu?.cpus)))

@@ -94,12 +94,15 @@ pub fn status(promises: usize, verdict: &str) -> String {
         .to_string()
 }
 
-/// Serves one connection: a list of nodes or pods, or a port-forward to a mock agent.
+/// Serves one connection: a node, a list of nodes or pods, or a port-forward to a mock agent.
 fn serve(mut stream: TcpStream, agents: &[Agent]) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let head: Vec<String> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let path = head.first()?.split([' ', '?']).nth(1)?;
+    if let Some(name) = path.strip_prefix("/api/v1/nodes/") {
+        return stream.write_all(reply("200 OK", &json!({"metadata": {"name": name}}).to_string()).as_bytes()).ok();
+    }
     let Some(index) = path.strip_suffix("/portforward") else {
         let items = agents.iter().enumerate().filter_map(|(index, agent)| {
             if path.ends_with("/nodes") {

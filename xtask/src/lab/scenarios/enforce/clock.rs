@@ -22,9 +22,9 @@ const CORRECT: &str = "if rm /run/clock-ahead 2> /dev/null; then date -s '-1 hou
 /// Proves that `report` stays accurate when the wall clock is stepped while the agent is stopped.
 pub fn between_runs(lab: &Lab) -> Result<()> {
     let began = Instant::now();
-    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.undo_later(CORRECT);
     lab.sh(AHEAD)?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.start_agent("")?;
     wait_for_time_counted(lab, "held")?;
     ensure_report_is_accurate(lab, began, &[])?;
@@ -48,9 +48,9 @@ pub fn between_runs(lab: &Lab) -> Result<()> {
 /// Proves that `report`, findings and Events keep correct times when the wall clock is stepped under a running agent.
 pub fn under_the_agent(lab: &Lab) -> Result<()> {
     let began = Instant::now();
-    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.undo_later(CORRECT);
     lab.sh(AHEAD)?;
+    let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
     lab.start_agent("")?;
     wait_for_time_counted(lab, "held")?;
     drift(lab, &owner)?;

@@ -28,7 +28,9 @@ pub(super) fn moved_process(lab: &Lab) -> Result<()> {
     // Only the kernel's own root cgroup may have both tasks and children.
     let outside =
         format!("/sys/fs/cgroup{}/cgroup.procs", if lab.guest() == Guest::Nested { "/init.scope" } else { "" });
-    run_as(lab, "mover", &format!("echo {pid} > {outside}"))?;
+    // Under lockdown a new cgroup's event has no path, so the agent can name only one that it still finds.
+    let stay = if lab.guest() == Guest::LockedDown { "; sleep 3" } else { "" };
+    run_as(lab, "mover", &format!("echo {pid} > {outside}{stay}"))?;
     wait_for_blame(lab, Escape, |escape| blames(escape, "mover"))?;
 
     lab.write(&owner.file("cgroup.procs"), &pid)?;
