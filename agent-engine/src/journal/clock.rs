@@ -45,7 +45,7 @@ impl std::fmt::Display for ClockStep {
 pub(super) struct ClockSetting {
     boot: Text,
     booted: Timestamp,
-    /// When this boot's records begin. Any earlier time is an earlier boot's.
+    /// When this boot's records begin.
     began: Timestamp,
     /// The time of the last record before `began`, by the clock of that record's boot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -95,6 +95,31 @@ impl ClockSetting {
     pub(super) fn translation(&self, to: &Self) -> impl Fn(Timestamp) -> Timestamp + use<> {
         let (began, own) = (self.began, Shift::between(self.began, to.began));
         let (undo, redo) = (self.earlier_shift().reversed(), to.earlier_shift());
-        move |time| if time >= began { own.apply(time) } else { redo.apply(undo.apply(time)) }
+        // A container's start can precede this boot's first record, and is this boot's if it follows the earlier ones'.
+        let earlier_end = self.earlier_end.map(|end| self.earlier_shift().apply(end));
+        move |time| {
+            if time >= began || earlier_end.is_none_or(|end| time > end) {
+                own.apply(time)
+            } else {
+                redo.apply(undo.apply(time))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_start_before_the_first_record_follows_a_step_of_its_boot() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let reading = ClockReading { now: at(9000), booted: at(8000), ..ClockReading::default() };
+        for earlier_end in [None, Some(at(1000))] {
+            let ahead = ClockSetting::after(None, earlier_end, &reading).0;
+            let corrected = ahead.translation(&ahead.stepped(Shift::between(at(3600), at(0))));
+            assert_eq!(corrected(at(8990)), at(5390));
+            assert_eq!(earlier_end.map(corrected), earlier_end);
+        }
     }
 }
