@@ -6,6 +6,7 @@ use agent_engine::status::Verdict;
 use agent_engine::view::{Source, SourceState};
 use anyhow::{Context, Result, ensure};
 
+use crate::host::guest::Containerd;
 use crate::lab::scenarios::enforce::manage::MANAGE;
 use crate::lab::scenarios::enforce::steps::list;
 use crate::lab::{Container, Lab, Running, wait_for, wait_until};
@@ -24,7 +25,8 @@ pub fn wait_for_nri(lab: &Lab) -> Result<()> {
     wait_until("containerd has synchronized the plugin", || {
         let latest =
             lab.sh("grep -i 'pinwarden.* synchroniz\\|synchronizing.*pinwarden' /var/log/containerd.log | tail -n 1")?;
-        Ok(!latest.contains("synchronizing"))
+        // containerd 1.7 logs only the start of that.
+        Ok(!latest.contains("synchronizing") || lab.guest().parts().containerd == Containerd::V1_7)
     })?;
     lab.wait_for_next_judgement()
 }
