@@ -9,6 +9,7 @@ use std::{env, fs};
 const TARGET: &str = "bpfel-unknown-none";
 const SET_UP: &str = "run `cargo xtask setup` in a clone of pinwarden";
 
+/// Builds the eBPF probes, for the agent to embed.
 fn main() -> ExitCode {
     for source in ["../agent-ebpf", "../agent-common"] {
         println!("cargo::rerun-if-changed={source}");

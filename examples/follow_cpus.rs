@@ -15,6 +15,7 @@ const FILE: &str = "/run/pinwarden/cpus.json";
 /// inotify on the file's directory would do as well.
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 
+/// Keeps one polling thread on each of the container's CPUs, as resizes change them.
 fn main() -> Result<()> {
     // Dropping a sender ends its worker.
     let mut workers = BTreeMap::<usize, mpsc::Sender<()>>::new();
@@ -36,6 +37,7 @@ fn main() -> Result<()> {
     }
 }
 
+/// Reads from `cpus.json` the CPUs that the container has once any announced shrink is done.
 fn coming_cpus() -> Result<Vec<usize>> {
     let file: serde_json::Value = serde_json::from_slice(&fs::read(FILE)?)?;
     let mut cpus = Vec::new();
@@ -46,6 +48,7 @@ fn coming_cpus() -> Result<Vec<usize>> {
     Ok(cpus)
 }
 
+/// Polls on `cpu` until it is told to stop.
 fn work(cpu: usize, stopped: &Receiver<()>) {
     if let Err(error) = pin(&[cpu]) {
         return eprintln!("{error:#}");
@@ -56,6 +59,7 @@ fn work(cpu: usize, stopped: &Receiver<()>) {
     }
 }
 
+/// Sets the calling thread's affinity.
 fn pin(cpus: &[usize]) -> Result<()> {
     let mut mask = CpuSet::new();
     for &cpu in cpus {

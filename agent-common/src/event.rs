@@ -19,6 +19,7 @@ pub enum EventTag {
 }
 
 impl EventTag {
+    /// Decodes the tag of an event from a probe; `None` if it is unknown.
     pub fn from_raw(raw: u32) -> Option<Self> {
         [Self::Write, Self::Created, Self::Removed, Self::ProcessAttached, Self::ThreadAttached, Self::Exec]
             .into_iter()

@@ -10,7 +10,8 @@ macro_rules! fields {
         impl Field {
             pub const ALL: &[Self] = &[$(Self::$field),*];
 
-            /// The structure, and each path that the field has had in it.
+            /// The kernel structure that holds this field, and the member's path in it under each name that kernels
+            /// have used.
             pub fn location(self) -> (&'static str, &'static [&'static str]) {
                 match self {
                     $(Self::$field => ($structure, &[$($path),+])),*

@@ -7,19 +7,19 @@ use core::sync::atomic::Ordering;
 
 use crate::Shared;
 
-/// Earlier loads come before later loads and stores.
+/// An acquire barrier: earlier loads come before later loads and stores.
 #[inline]
 pub fn acquire() {
     fence(Ordering::Acquire);
 }
 
-/// Earlier loads and stores come before later stores.
+/// A release barrier: earlier loads and stores come before later stores.
 #[inline]
 pub fn release() {
     fence(Ordering::Release);
 }
 
-/// Earlier stores come before later loads too.
+/// A full barrier: earlier stores also come before later loads.
 #[cfg(not(target_arch = "bpf"))]
 pub fn full() {
     fence(Ordering::SeqCst);
@@ -46,6 +46,7 @@ use core::sync::atomic::fence;
 #[inline]
 fn fence(_: Ordering) {}
 
+/// A memory fence for architectures that need an instruction for it.
 #[cfg(all(target_arch = "bpf", not(bpf_target_arch = "x86_64")))]
 #[inline]
 fn fence(_: Ordering) {

@@ -29,6 +29,7 @@ pub struct RunTotal {
 }
 
 impl RunTotal {
+    /// Adds a later total of the same task's run time to this one.
     #[inline]
     pub fn add(&mut self, later: &Self) {
         self.nanos = self.nanos.wrapping_add(later.nanos);

@@ -14,12 +14,14 @@ macro_rules! shared_words {
         unsafe impl Sync for Shared<$word> {}
 
         impl Shared<$word> {
+            /// Reads the word that the probe and the agent share, with a volatile load.
             #[inline]
             pub fn get(&self) -> $word {
                 // SAFETY: the cell is valid and aligned, and every bit pattern is a value.
                 unsafe { self.0.get().read_volatile() }
             }
 
+            /// Writes the word that the probe and the agent share, with a volatile store.
             #[inline]
             pub fn set(&self, value: $word) {
                 // SAFETY: as in `get`; no reference to the inside of the cell is ever made.
@@ -36,6 +38,7 @@ macro_rules! shared_words {
                 value
             }
 
+            /// A raw pointer to the shared word.
             #[inline]
             pub fn as_ptr(&self) -> *mut $word {
                 self.0.get()

@@ -5,7 +5,7 @@
 //! progress: from then on it does that turn's accounting, and the probe only says when the turn ended. Each turn
 //! is charged by exactly one side.
 //!
-//! Nearly every switch takes the *shortcut*, which only notes the incoming task. It is open on a promised CPU for the
+//! Nearly every switch takes the *fast path*, which only notes the incoming task. It is open on a promised CPU for the
 //! owner's cgroup, and on a shared CPU for everyone, unless that CPU is *armed* because an owner's thread may be on it.
 
 use core::hint::cold_path;
@@ -16,14 +16,14 @@ use crate::{Comm, RunKey, RunTotal, Shared, order};
 const CACHE_BITS: u32 = 3;
 const TALLY_BITS: u32 = 2;
 
-/// The values of [`Slot::shortcut`] that are no cgroup's key.
+/// The values of [`Slot::fast path`] that are no cgroup's key.
 const CLOSED: u64 = 0;
 const ANYONE: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct SchedTask {
-    /// Zero if it came by the shortcut, which reads only the IDs.
+    /// Zero if it came by the fast path, which reads only the IDs.
     pub cgroup: u64,
     /// Zero for the idle task.
     pub tid: u32,
@@ -32,31 +32,34 @@ pub struct SchedTask {
     pub cpu: u32,
 }
 
-/// What the shortcut may read of a context switch.
+/// What the fast path may read of a context switch.
 pub trait Incoming {
-    /// Its thread ID and process ID.
+    /// The incoming task's thread ID and process ID.
     fn ids(&self) -> (u32, u32);
-    /// A number that no other cgroup ever has, and that takes fewer loads than the ID.
+    /// A unique key of the incoming task's cgroup, which is cheaper to read than its ID.
     fn cgroup_key(&self) -> u64;
-    /// Whether the outgoing task still wants the CPU.
+    /// Whether the incoming task preempts the outgoing one, which is still runnable.
     fn displaces(&self) -> bool;
 }
 
 /// The clock, maps and tasks that a context switch may need. A routine switch calls none of these.
 pub trait Kernel: Incoming {
+    /// The monotonic clock, in nanoseconds.
     fn now(&self) -> u64;
     /// Makes the earlier stores to `word` visible before any later load.
     fn fence(&self, word: &Shared<u64>);
-    /// The cgroup that a followed thread was moved out of.
+    /// The container's cgroup that this thread was moved out of, if the agent tracks it by ID.
     fn home(&self, tid: u32) -> Option<u64>;
-    /// Whether the owner of `cgroup` has `cpu`, if there is an owner.
+    /// Whether `cpu` is promised to the container of `cgroup`; `None` if that has no promise.
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
+    /// The incoming task's command name.
     fn incoming_comm(&self) -> Comm;
+    /// The outgoing task's command name.
     fn outgoing_comm(&self) -> Comm;
-    /// Adds stretches for which the slot has no more room to the hash map of that half of the double buffer.
+    /// Adds run time that does not fit in the per-CPU slot to the overflow hash map of buffer `half`.
     fn spill(&self, half: usize, key: &RunKey, stretch: &RunTotal);
 
-    /// Reads the outgoing task, for a turn that the slot has not judged by the present promises.
+    /// Reads the outgoing task from the kernel, for when the slot's copy predates the present promises.
     fn outgoing_task(&self, _cpu: u32) -> SchedTask {
         SchedTask::default()
     }
@@ -65,15 +68,15 @@ pub trait Kernel: Incoming {
     fn hand_over(&self, _cpu: u32, _handover: Handover) {}
 }
 
-/// In whole cache lines: all that the shortcut touches, what else a switch needs, what is rarely used, remembered
+/// In whole cache lines: all that the fast path touches, what else a switch needs, what is rarely used, remembered
 /// verdicts, and closed stretches.
 #[derive(Default)]
 #[repr(C)]
 pub struct Slot {
     /// Odd during a switch. It names the turn while it is even.
     pub sequence: Shared<u64>,
-    /// The key of the cgroup whose tasks may take the shortcut, or [`ANYONE`] or [`CLOSED`]. Only the slot's own CPU opens it.
-    shortcut: Shared<u64>,
+    /// The key of the cgroup whose tasks may take the fast path, or [`ANYONE`] or [`CLOSED`]. Only the slot's own CPU opens it.
+    fast_path: Shared<u64>,
     /// When the turn began if it is a stretch, and otherwise zero.
     pub since: Shared<u64>,
     pub cgroup: Shared<u64>,
@@ -130,11 +133,13 @@ struct ClosedRuns {
 }
 
 impl ClosedRuns {
+    /// The map key of these totals: their cgroup, CPU and kind of task.
     #[inline]
     fn key(&self, cpu: u32) -> RunKey {
         RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
     }
 
+    /// Reads these totals of misplaced run time, and resets them.
     #[inline]
     fn take(&self) -> RunTotal {
         let (count, nanos, longest) = (self.count.take(), self.nanos.take(), self.longest.take());
@@ -144,7 +149,7 @@ impl ClosedRuns {
 
 /// A table index by Fibonacci hashing: cgroup IDs advance in even strides, so their low bits would collide.
 #[inline]
-fn spread(value: u64, bits: u32) -> usize {
+fn table_index(value: u64, bits: u32) -> usize {
     #[expect(clippy::cast_possible_truncation, reason = "only a few bits are left")]
     let index = (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - bits)) as usize;
     index
@@ -160,6 +165,7 @@ struct CachedVerdict {
 }
 
 impl CachedVerdict {
+    /// The cached answer to whether `cgroup` is misplaced on this CPU, if it is for that cgroup and still current.
     #[inline]
     fn get(&self, cgroup: u64, generation: u32) -> Option<bool> {
         (self.cgroup.get() == cgroup && self.generation.get() == generation).then(|| self.offends.get() != 0)
@@ -167,13 +173,14 @@ impl CachedVerdict {
 }
 
 impl Slot {
-    /// Begins the turn of `next` if the shortcut is open to it. Otherwise call [`Self::switch`].
+    /// The fast path of a context switch, for a task that is known to belong on this CPU. If it returns false, call
+    /// [`Self::switch`].
     #[inline]
-    pub fn take_shortcut(&self, next: &impl Incoming) -> bool {
-        let (shortcut, (thread, process)) = (self.shortcut.get(), next.ids());
+    pub fn take_fast_path(&self, next: &impl Incoming) -> bool {
+        let (fast_path, (thread, process)) = (self.fast_path.get(), next.ids());
         // An owner that is runnable as its CPU goes idle is being throttled.
-        let is_open = shortcut == ANYONE
-            || (shortcut != CLOSED && (next.cgroup_key() == shortcut || (thread == 0 && !next.displaces())));
+        let is_open = fast_path == ANYONE
+            || (fast_path != CLOSED && (next.cgroup_key() == fast_path || (thread == 0 && !next.displaces())));
         if is_open {
             self.change_turn(|_| {
                 self.cgroup.set(0);
@@ -184,7 +191,8 @@ impl Slot {
         is_open
     }
 
-    /// Ends the turn in progress and begins that of `next`. Only the slot's own CPU may call this.
+    /// Handles a context switch: ends the outgoing task's turn and begins that of `next`. Only the slot's own CPU may
+    /// call this.
     #[inline]
     pub fn switch(&self, next: &SchedTask, kernel: &impl Kernel) {
         self.change_turn(|switching| self.judge(switching, next, kernel));
@@ -201,14 +209,15 @@ impl Slot {
         self.sequence.set(switching.wrapping_add(1));
     }
 
+    /// Decides at a context switch whether either task is misplaced, and if so starts or stops timing it.
     #[inline]
     fn judge(&self, switching: u64, next: &SchedTask, kernel: &impl Kernel) {
         // Read before the maps, so that a verdict from maps in mid-change carries the old generation.
         let generation = self.generation.get();
         if self.is_routine(switching, generation, next) {
-            self.open_shortcut(generation, next, kernel);
+            self.open_fast_path(generation, next, kernel);
         } else {
-            self.close_shortcut();
+            self.close_fast_path();
             let was_stretch = self.since.get() != 0;
             let now = self.end_turn(switching, next.cpu, kernel);
             // The maps are at least as new as `generation`.
@@ -228,10 +237,10 @@ impl Slot {
         self.judged.set(generation);
     }
 
-    /// Opens the shortcut at a routine switch, if it is closed and can be opened.
+    /// Enables the context switch's fast path on this CPU, if it is off and nothing forbids it.
     #[inline]
-    fn open_shortcut(&self, generation: u32, next: &SchedTask, kernel: &impl Kernel) {
-        if self.shortcut.get() != CLOSED || next.tid == 0 {
+    fn open_fast_path(&self, generation: u32, next: &SchedTask, kernel: &impl Kernel) {
+        if self.fast_path.get() != CLOSED || next.tid == 0 {
             return;
         }
         let sightings = self.sightings.get();
@@ -239,44 +248,45 @@ impl Slot {
             if self.throttled.get() != 0 {
                 return;
             }
-            self.shortcut.set(kernel.cgroup_key());
+            self.fast_path.set(kernel.cgroup_key());
         } else if self.disarmed_at.get() == sightings.wrapping_add(1) {
-            self.shortcut.set(ANYONE);
+            self.fast_path.set(ANYONE);
         } else {
             return;
         }
-        // Whoever changes one of these two closes the shortcut afterwards, so at least one side closes it.
+        // Whoever changes one of these two closes the fast path afterwards, so at least one side closes it.
         kernel.fence(&self.sequence);
         if self.generation.get() != generation || self.sightings.get() != sightings {
-            self.close_shortcut();
+            self.close_fast_path();
         }
     }
 
+    /// Disables the fast path, so that the next context switch on this CPU is checked in full.
     #[inline]
-    pub fn close_shortcut(&self) {
-        self.shortcut.set(CLOSED);
+    pub fn close_fast_path(&self) {
+        self.fast_path.set(CLOSED);
     }
 
-    /// Whether this is a shared CPU whose switches are not being judged.
+    /// Whether this is a shared CPU on which every context switch takes the fast path.
     pub fn is_open_to_anyone(&self) -> bool {
-        self.shortcut.get() == ANYONE
+        self.fast_path.get() == ANYONE
     }
 
-    /// Has a shared CPU judge each switch, since an owner's thread may be on it.
+    /// Makes a shared CPU check each context switch in full, since an owner's thread may be on it.
     #[inline]
     pub fn arm(&self) {
         if self.promised.get() == 0 {
             order::add_then_full(&self.sightings, 1);
-            self.close_shortcut();
+            self.close_fast_path();
         }
     }
 
-    /// Lets a shared CPU open its shortcut, unless there have been more than this many sightings.
+    /// Lets a shared CPU take the fast path again, unless it was armed after its count of `sightings` was read.
     pub fn disarm(&self, sightings: u64) {
         self.disarmed_at.set(sightings.wrapping_add(1));
     }
 
-    /// Invalidates the cached verdicts and the shortcut, and arms the CPU. User space calls this after changing the maps
+    /// Invalidates the cached verdicts and the fast path, and arms the CPU. User space calls this after changing the maps
     /// or `promised`.
     #[cfg(not(target_arch = "bpf"))]
     pub fn advance_generation(&self) {
@@ -284,7 +294,7 @@ impl Slot {
         order::release();
         self.generation.set(self.generation.get().wrapping_add(1));
         order::full();
-        self.close_shortcut();
+        self.close_fast_path();
     }
 
     /// Makes the probe fill this half of the double buffer. User space must have emptied it.
@@ -293,7 +303,7 @@ impl Slot {
         self.half.set(half);
     }
 
-    /// Whether neither turn needs timing, as far as the slot alone can tell.
+    /// Whether neither task of a context switch needs timing, as far as the slot's cache can tell.
     #[inline]
     fn is_routine(&self, switching: u64, generation: u32, next: &SchedTask) -> bool {
         self.since.get() == 0
@@ -302,6 +312,7 @@ impl Slot {
             && (self.cached(next.cgroup).get(next.cgroup, generation) == Some(false) || next.tid == 0)
     }
 
+    /// Starts timing the incoming task if it is misplaced on this CPU.
     #[inline]
     fn begin_turn(&self, now: Option<u64>, generation: u32, next: &SchedTask, kernel: &impl Kernel) {
         self.since.set(0);
@@ -327,13 +338,14 @@ impl Slot {
         tid != 0 && kernel.owns(kernel.home(tid).unwrap_or(cgroup), cpu) != Some(true)
     }
 
-    /// The key under which the open stretch is charged.
+    /// The map key under which the running misplaced task's time is counted.
     #[inline]
     pub fn key(&self, cpu: u32) -> RunKey {
         RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
     }
 
-    /// Charges the ending stretch, or notes when a claimed turn ended. Returns the time if it read the clock.
+    /// Counts the outgoing task's time if it was misplaced, or leaves that to the agent if it has claimed the turn.
+    /// Returns the time if it read the clock.
     #[inline]
     fn end_turn(&self, switching: u64, cpu: u32, kernel: &impl Kernel) -> Option<u64> {
         let since = self.since.get();
@@ -353,12 +365,12 @@ impl Slot {
         Some(now)
     }
 
-    /// Adds a closed stretch to the slot's totals. A total with a colliding key spills to the hash map.
+    /// Adds a misplaced task's finished run to the slot's totals. A total with a colliding key spills to the hash map.
     #[inline]
     fn charge(&self, key: &RunKey, nanos: u64, kernel: &impl Kernel) {
         let (half, comm) = (self.half.get() as usize & 1, kernel.outgoing_comm());
         order::acquire();
-        let tally = &self.tallies[half][spread(key.cgroup ^ u64::from(key.kernel_thread), TALLY_BITS)];
+        let tally = &self.tallies[half][table_index(key.cgroup ^ u64::from(key.kernel_thread), TALLY_BITS)];
         let mut count = tally.count.get();
         // The newcomer gets the place, so that a task which ran once cannot cost a busy one a look-up at every turn.
         if count != 0 && tally.key(key.cpu) != *key {
@@ -380,7 +392,7 @@ impl Slot {
         tally.comm[1].set(comm[1]);
     }
 
-    /// Empties the half that the probe is not filling.
+    /// Takes the totals of misplaced run time from the half of the double buffer that the probe is not filling.
     pub fn take_closed(&self, half: usize, cpu: u32) -> impl Iterator<Item = (RunKey, RunTotal)> {
         self.tallies[half]
             .iter()
@@ -388,7 +400,8 @@ impl Slot {
             .map(move |tally| (tally.key(cpu), tally.take()))
     }
 
-    /// Whether that half's hash map needs emptying too.
+    /// Whether that half of the double buffer overflowed into its hash map, which then needs emptying too. Clears the
+    /// flag.
     pub fn take_spilled(&self, half: usize) -> bool {
         self.spilled[half].take() != 0
     }
@@ -410,6 +423,6 @@ impl Slot {
     /// The cache entry that `cgroup` hashes to, which may hold another cgroup's verdict.
     #[inline]
     fn cached(&self, cgroup: u64) -> &CachedVerdict {
-        &self.verdict_cache[spread(cgroup, CACHE_BITS)]
+        &self.verdict_cache[table_index(cgroup, CACHE_BITS)]
     }
 }

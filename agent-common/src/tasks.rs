@@ -28,6 +28,7 @@ pub struct Exit {
 }
 
 impl Exit {
+    /// Stores an exiting process's cgroup and name, so that the agent can still name it as a writer.
     #[inline]
     pub fn record(&self, pid: u32, cgroup: u64, comm: Comm) {
         self.pid.set(0);
@@ -39,7 +40,7 @@ impl Exit {
         self.pid.set(pid.into());
     }
 
-    /// The cgroup and name that this process had, unless another has taken its place.
+    /// The cgroup and name that the exited process `pid` had, unless a later exit has overwritten its entry.
     pub fn of(&self, pid: u32) -> Option<(u64, Comm)> {
         let is_here = || self.pid.get() == u64::from(pid);
         let was_here = is_here();

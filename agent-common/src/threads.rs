@@ -40,6 +40,7 @@ pub enum EventGroup {
 }
 
 impl ThreadEventKind {
+    /// Decodes a probe's code for a kind of thread event; `None` if it is unknown.
     pub fn from_raw(raw: u32) -> Option<Self> {
         use ThreadEventKind::{
             Balanced, Continue, Evicted, Exit, Freeze, Join, Sample, SetAffinity, Stop, Thaw, WaitingWorker, Woken,

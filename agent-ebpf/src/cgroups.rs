@@ -27,8 +27,8 @@ fn copy_string<const SIZE: usize>(from: Untyped, to: *mut [u8; SIZE]) -> u64 {
     u64::try_from(copied - 1).unwrap_or(0)
 }
 
-/// Whether a write to this file can change where or how much a task runs.
-fn matters(file: &[u8; 32]) -> bool {
+/// Whether a write to this cgroup file can change where or how much a task runs.
+fn affects_cpus(file: &[u8; 32]) -> bool {
     // The first eight bytes tell these files from all others, and compare as one word.
     let start = u64::from_le_bytes([file[0], file[1], file[2], file[3], file[4], file[5], file[6], file[7]]);
     let is = |name: &[u8; 8]| start == u64::from_le_bytes(*name);
@@ -48,7 +48,7 @@ fn pw_write(context: FExitContext) {
     let directory = node.follow(Field::NodeParent);
     let mut file = [0; _];
     copy_string(node.follow(Field::NodeName), &raw mut file);
-    if !matters(&file) {
+    if !affects_cpus(&file) {
         return;
     }
     let cgroup = directory.follow(Field::NodePrivate);

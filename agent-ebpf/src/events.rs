@@ -19,7 +19,7 @@ struct Record<const TEXT: usize> {
     text: [u8; TEXT],
 }
 
-/// A header for something that the current task has just done to `cgroup`.
+/// The header of a cgroup event, which names the current task as the one that acted on `cgroup`.
 pub fn header(tag: EventTag, cgroup: u64) -> EventHeader {
     let actor = current_task();
     EventHeader {
@@ -39,6 +39,7 @@ pub fn header(tag: EventTag, cgroup: u64) -> EventHeader {
     }
 }
 
+/// Whether this probe is running on a CPU that is promised to nobody.
 pub fn on_shared_cpu() -> bool {
     SLOTS.get(this_cpu()).is_some_and(|slot| slot.promised.get() == 0)
 }
@@ -65,6 +66,7 @@ pub fn send_with_text(header: &EventHeader, text: Untyped) {
 /// Enough for a container's cgroup path.
 const SHORT_TEXT: u64 = 288;
 
+/// Submits an event to the ring buffer with `TEXT` bytes of room for its text, or counts a loss if the ring is full.
 #[expect(clippy::cast_possible_truncation, reason = "the length is at most `TEXT`")]
 fn send_record<const TEXT: usize>(header: &EventHeader, text: Untyped) {
     let Some(mut entry) = EVENTS.reserve::<Record<TEXT>>(0) else {
@@ -89,18 +91,19 @@ fn send_record<const TEXT: usize>(header: &EventHeader, text: Untyped) {
     }
 }
 
-/// Leaves the mark, and has the first shared CPUs see it at their next switch, which the shortcut would not.
+/// Asks a shared CPU to wake the agent at its next context switch, since waking it from a promised CPU would raise an
+/// interrupt there.
 #[inline(never)]
 fn ask_to_announce() {
     const ANNOUNCING_CPUS: u32 = 64;
     if let Some(signals) = SIGNALS.get(0) {
         signals.unannounced.set(1);
         let slots = (0..ANNOUNCING_CPUS).map_while(|cpu| SLOTS.get(cpu));
-        slots.filter(|slot| slot.promised.get() == 0).for_each(Slot::close_shortcut);
+        slots.filter(|slot| slot.promised.get() == 0).for_each(Slot::close_fast_path);
     }
 }
 
-/// Wakes the reader if a promised CPU has asked for that.
+/// Wakes the ring buffer's reader on behalf of a promised CPU that has queued an event.
 pub fn announce() {
     if let Some(signals) = SIGNALS.get(0)
         && signals.unannounced.get() != 0

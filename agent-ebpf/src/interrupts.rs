@@ -12,7 +12,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use crate::kernel::{Pointer, current_task, now, this_cpu};
 use crate::maps::{SLOTS, STALLS};
 
-/// This CPU's slot and the turn in progress, if it is traced.
+/// This CPU's stall slot and the number of its running task's turn, if its interrupts are being timed.
 fn traced() -> Option<(&'static StallSlot, u64)> {
     let cpu = this_cpu();
     Some((STALLS.get(cpu).filter(|stalls| stalls.traced.get() != 0)?, SLOTS.get(cpu)?.sequence.get()))
@@ -23,11 +23,13 @@ fn owner_is_running() -> bool {
     SLOTS.get(this_cpu()).is_some_and(|slot| slot.since.get() == 0) && current_task().get::<u32>(Field::TaskPid) != 0
 }
 
+/// The raw tracepoint's first argument.
 fn first_argument(context: &RawTracePointContext) -> u64 {
     // SAFETY: the context is the array of the tracepoint's arguments, and each of these hooks has one.
     unsafe { context.as_ptr().cast::<u64>().read() }
 }
 
+/// Describes the interrupt that a tracepoint reports as the culprit of a stall.
 #[expect(clippy::cast_possible_truncation, reason = "the argument is an `int`")]
 fn culprit(kind: CulpritKind, context: &RawTracePointContext) -> RawCulprit {
     RawCulprit { kind: kind as u32, number: first_argument(context) as u32, cgroup: 0, comm: [0; 2], function: 0 }
@@ -41,16 +43,19 @@ fn enter_hard(kind: CulpritKind, context: &RawTracePointContext) -> u32 {
     0
 }
 
+/// On `irq_handler_entry`: starts timing a device's interrupt.
 #[raw_tracepoint]
 fn pw_device_in(context: RawTracePointContext) -> u32 {
     enter_hard(CulpritKind::Device, &context)
 }
 
+/// On the local timer's entry tracepoint: starts timing a tick.
 #[raw_tracepoint]
 fn pw_timer_in(context: RawTracePointContext) -> u32 {
     enter_hard(CulpritKind::Timer, &context)
 }
 
+/// On an IPI's entry tracepoint: starts timing it.
 #[raw_tracepoint]
 fn pw_ipi_in(context: RawTracePointContext) -> u32 {
     enter_hard(CulpritKind::Ipi, &context)

@@ -19,7 +19,7 @@ const CPUSET_BIT: u8 = 1;
 /// How deep the agent's PID namespace may be nested.
 const NAMESPACE_LEVELS: usize = 4;
 
-/// A value that the loader writes into the instruction, so the verifier checks each load against the kernel's types.
+/// Reads a constant that the loader patches into the instruction, such as a field's offset in this kernel.
 fn constant<const INDEX: usize>() -> usize {
     #[cfg(not(target_arch = "bpf"))]
     let value = PLACEHOLDER + INDEX;
@@ -33,7 +33,8 @@ fn constant<const INDEX: usize>() -> usize {
     value
 }
 
-/// One load from `EXTRA` bytes into a field. The loader writes the field's offset into it, and drops the mark before it.
+/// Loads a kernel field, from `EXTRA` bytes into it, in one instruction. The loader patches in the field's offset, and
+/// drops the mark before it.
 #[cfg(target_arch = "bpf")]
 #[inline(always)]
 #[expect(clippy::pointers_in_nomem_asm_block, reason = "the pointer is to the kernel's memory")]
@@ -65,6 +66,7 @@ fn load<T: Copy, const INDEX: usize, const EXTRA: usize>(base: *const u8) -> T {
     unsafe { core::mem::transmute_copy(&value) }
 }
 
+/// A stand-in for the BPF load, so that the crate type-checks on the host.
 #[cfg(not(target_arch = "bpf"))]
 fn load<T: Copy, const INDEX: usize, const EXTRA: usize>(_base: *const u8) -> T {
     unreachable!("field {} + {EXTRA} is only read in the kernel", FIELD_MARK + INDEX)
@@ -73,6 +75,7 @@ fn load<T: Copy, const INDEX: usize, const EXTRA: usize>(_base: *const u8) -> T 
 macro_rules! offsets {
     ($($field:ident: $($_location:literal)+ $(| $_older:literal)*;)*) => {
         // Each match must fold to one instruction.
+        /// The offset of a kernel structure's field, which the loader found in BTF.
         #[inline(always)]
         fn offset(field: Field) -> usize {
             match field {
@@ -80,6 +83,7 @@ macro_rules! offsets {
             }
         }
 
+        /// Reads a field of the kernel structure at `base`.
         #[inline(always)]
         fn load_field<T: Copy>(base: *const u8, field: Field) -> T {
             match field {
@@ -90,15 +94,17 @@ macro_rules! offsets {
 }
 agent_common::with_fields!(offsets);
 
+/// Whether events go through the ring buffer on this kernel, and not the queue map.
 pub fn uses_ring() -> bool {
     constant::<USES_RING>() != 0
 }
 
-/// Whether [`Untyped`] can be read.
+/// Whether `bpf_probe_read_kernel`, which [`Untyped`] pointers need, is allowed. Lockdown forbids it.
 pub fn may_read_kernel() -> bool {
     constant::<MAY_READ_KERNEL>() != 0
 }
 
+/// Whether this kernel has `bpf_get_current_task_btf`.
 fn has_typed_current() -> bool {
     constant::<HAS_TYPED_CURRENT>() != 0
 }
@@ -110,20 +116,23 @@ pub fn has(field: Field) -> bool {
     offset(field) != 0
 }
 
-/// Whether the scheduler's process IDs are not the agent's.
+/// Whether the agent is in a nested PID namespace, so that the scheduler's process IDs are not its own.
 pub fn is_nested() -> bool {
     constant::<PID_NAMESPACE>() != 0
 }
 
+/// The monotonic clock, in nanoseconds.
 pub fn now() -> u64 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// The code of a task's kind as a culprit: process or kernel thread.
 pub fn task_kind(kernel_thread: u32) -> u32 {
     (if kernel_thread == 0 { CulpritKind::Process } else { CulpritKind::KernelThread }) as u32
 }
 
+/// The number of the CPU on which the probe is running.
 pub fn this_cpu() -> u32 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_get_smp_processor_id() }
@@ -146,12 +155,16 @@ pub fn is_in_task(arguments: *const u8) -> bool {
 /// The address of a kernel structure, and what the probes read through one.
 #[expect(clippy::inline_always, reason = "each field must fold to one constant")]
 pub trait Pointer: Copy {
+    /// Reads a field of the kernel structure that this points to.
     fn get<T: Copy>(self, field: Field) -> T;
+    /// Follows a pointer field of the kernel structure that this points to.
     fn follow(self, field: Field) -> Self;
+    /// The command name of the task that this points to.
     fn comm(self) -> Comm;
+    /// The same address, as a pointer that is read by helper and not checked by the verifier.
     fn untyped(self) -> Untyped;
 
-    /// Of a task: the ID of its cgroup in the hierarchy that has the cpusets.
+    /// The ID of this task's cgroup in the hierarchy that has the cpusets.
     #[inline(always)]
     fn task_cgroup(self) -> u64 {
         let set = self.follow(Field::TaskCgroups);
@@ -162,7 +175,7 @@ pub trait Pointer: Copy {
         }
     }
 
-    /// Of a task: the serial number of that cgroup. Its address would save a load, but is used again once it is freed.
+    /// The serial number of this task's cgroup. Its address would save a load, but is used again once it is freed.
     #[inline(always)]
     fn cgroup_key(self) -> u64 {
         let set = self.follow(Field::TaskCgroups);
@@ -173,11 +186,13 @@ pub trait Pointer: Copy {
         }
     }
 
+    /// The ID of the cgroup that this points to.
     #[inline(always)]
     fn cgroup_id(self) -> u64 {
         self.follow(Field::CgroupNode).get(Field::NodeId)
     }
 
+    /// Reads what the switch probe needs of this task: its IDs, its cgroup, and whether it is a kernel thread.
     fn task(self, cpu: u32) -> SchedTask {
         SchedTask {
             cgroup: self.task_cgroup(),
@@ -188,22 +203,23 @@ pub trait Pointer: Copy {
         }
     }
 
-    /// Of a task, as the culprit of a stall.
+    /// Describes this task as the culprit of a stall.
     fn culprit(self) -> RawCulprit {
         let kind = task_kind(self.get::<u32>(Field::TaskFlags) & PF_KTHREAD);
         RawCulprit { kind, number: self.local_tgid(), cgroup: self.task_cgroup(), comm: self.comm(), function: 0 }
     }
 
-    /// Of a task: its ID in the agent's PID namespace, or zero if it is outside that.
+    /// This task's thread ID in the agent's PID namespace, or zero if it is outside that.
     fn local_tid(self) -> u32 {
         if is_nested() { self.untyped().nested_tid() } else { self.get(Field::TaskPid) }
     }
 
+    /// This task's process ID in the agent's PID namespace, or zero if it is outside that.
     fn local_tgid(self) -> u32 {
         if is_nested() { self.follow(Field::TaskLeader).untyped().nested_tid() } else { self.get(Field::TaskTgid) }
     }
 
-    /// Of a cgroup: whether it is in the hierarchy that has the cpusets. IDs repeat in the others.
+    /// Whether this cgroup is in the hierarchy that has the cpusets. IDs repeat in the others.
     fn is_watched(self) -> bool {
         let root = self.follow(Field::CgroupRoot);
         if constant::<CGROUP_V1>() == 0 {
@@ -287,6 +303,7 @@ impl Pointer for Untyped {
 }
 
 impl Untyped {
+    /// This task's thread ID in the agent's nested PID namespace, found by searching its `struct pid`.
     #[inline(never)]
     fn nested_tid(self) -> u32 {
         #[expect(clippy::cast_possible_truncation, reason = "the instruction extends the sign of 32 bits")]
@@ -308,6 +325,7 @@ impl Untyped {
 #[derive(Clone, Copy)]
 pub struct Current(*const u8);
 
+/// The task in whose context the probe is running.
 pub fn current_task() -> Current {
     // SAFETY: the helpers have no preconditions.
     Current(unsafe {

@@ -54,22 +54,24 @@ pub static EVENT_QUOTAS: Array<EventQuotas> = Array::with_max_entries(MAX_OWNERS
 #[unsafe(no_mangle)]
 static ROW_WORDS: Global<u32> = Global::new(0);
 
+/// Looks up the container with a promise that `cgroup` belongs to, if any.
 pub fn ownership(cgroup: u64) -> Option<Ownership> {
     // SAFETY: the entry stays allocated while the program runs, and is copied at once.
     unsafe { OWNERS.get(cgroup) }.copied()
 }
 
-/// The cgroup that a followed thread was moved out of.
+/// The container's cgroup that this thread was moved out of, if the agent tracks it by ID.
 pub fn home(tid: u32) -> Option<u64> {
     // SAFETY: as above.
     unsafe { FOLLOWED.get(tid) }.copied()
 }
 
+/// Whether `cpu` is in the owner's promise.
 pub fn owns(owner: Ownership, cpu: u32) -> bool {
     OWNED_CPUS.get(owner.row * ROW_WORDS.load() + cpu / 64).is_some_and(|word| word.get() >> (cpu % 64) & 1 != 0)
 }
 
-/// Counts a loss, and returns how many came before it.
+/// Increments one counter of dropped observations, and returns its earlier value.
 pub fn count_loss(counter: impl FnOnce(&Signals) -> &Shared<u64>) -> u64 {
     SIGNALS.get(0).map(counter).map_or(0, |counter| {
         let before = counter.get();

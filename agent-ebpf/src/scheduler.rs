@@ -18,15 +18,18 @@ use crate::{events, threads, throttling};
 struct Switch(*const [u64; 3]);
 
 impl Switch {
+    /// One argument of `sched_switch`.
     fn argument<const INDEX: usize>(self) -> u64 {
         // SAFETY: the kernel passes the arguments as an array of words.
         unsafe { (*self.0)[INDEX] }
     }
 
+    /// The task that is leaving the CPU.
     fn previous(self) -> Typed {
         Typed(self.argument::<1>() as *const u8)
     }
 
+    /// The task that is getting the CPU.
     fn incoming(self) -> Typed {
         Typed(self.argument::<2>() as *const u8)
     }
@@ -119,12 +122,13 @@ impl Kernel for Switch {
     }
 }
 
+/// On `sched_switch`: times each task that runs on a CPU where it does not belong.
 #[btf_tracepoint(function = "sched_switch")]
 fn pw_switch(context: BtfTracePointContext) {
     let cpu = this_cpu();
     let Some(slot) = SLOTS.get(cpu) else { return };
     let switch = Switch(context.as_ptr().cast());
-    if !slot.take_shortcut(&switch) {
+    if !slot.take_fast_path(&switch) {
         cold_path();
         if judge_switch(switch, slot, cpu) {
             throttling::on_switch(slot, cpu, switch.previous(), switch.outgoing_is_runnable(), switch.incoming());
@@ -132,7 +136,7 @@ fn pw_switch(context: BtfTracePointContext) {
     }
 }
 
-/// Returns whether the switch may begin or end throttling. It has its own frame, so that the shortcut needs none.
+/// The slow path of `pw_switch`, in its own stack frame. Returns whether the switch may begin or end throttling.
 #[inline(never)]
 fn judge_switch(switch: Switch, slot: &Slot, cpu: u32) -> bool {
     slot.switch(&switch.incoming().task(cpu), &switch);
@@ -146,6 +150,7 @@ fn judge_switch(switch: Switch, slot: &Slot, cpu: u32) -> bool {
             && throttling::kind_of(switch.previous(), switch.incoming()).is_some())
 }
 
+/// On `sched_migrate_task`: counts the migration of an owner's thread, and ends any stall that it was in.
 #[btf_tracepoint(function = "sched_migrate_task")]
 fn pw_migrate(context: BtfTracePointContext) {
     let (task, to) = (Typed(context.arg(0)), context.arg(1));
@@ -156,6 +161,7 @@ fn pw_migrate(context: BtfTracePointContext) {
     }
 }
 
+/// Counts the migration of an owner's thread as inside its promise, across NUMA nodes or outside the promise.
 fn count_migration(task: Typed, from: u32, to: u32) -> Option<()> {
     let destination = SLOTS.get(to)?;
     let home = if destination.following.get() == 0 { None } else { maps::home(task.get(Field::TaskPid)) };

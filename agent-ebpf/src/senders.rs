@@ -16,10 +16,12 @@ const SYNCHRONOUS: u32 = 0x10;
 /// It only wakes a task there, which is mostly the owner.
 const WAKE_UP: u32 = 0x30;
 
+/// The stall slot of `cpu`, if stalls are being recorded there.
 fn watched(cpu: u32) -> Option<&'static StallSlot> {
     STALLS.get(cpu).filter(|stalls| stalls.threshold.get() != 0)
 }
 
+/// Counts an IPI that is sent to a promised CPU, by its sender and function.
 #[btf_tracepoint(function = "csd_queue_cpu")]
 fn pw_send_ipi(context: BtfTracePointContext) {
     let cpu = context.arg(0);
@@ -32,6 +34,7 @@ fn pw_send_ipi(context: BtfTracePointContext) {
     }
 }
 
+/// Counts a work item that is queued for a promised CPU, by its sender and function.
 #[btf_tracepoint(function = "workqueue_queue_work")]
 fn pw_send_work(context: BtfTracePointContext) {
     let (queue, work) = (Typed(context.arg(1)), Typed(context.arg(2)));
@@ -41,6 +44,7 @@ fn pw_send_work(context: BtfTracePointContext) {
     count(stalls, cpu, SendKind::Work, work.get(Field::WorkFunction), is_in_task(context.as_ptr().cast()));
 }
 
+/// Records which function a kworker begins on a promised CPU, so that a stall can name it.
 #[btf_tracepoint(function = "workqueue_execute_start")]
 fn pw_work(context: BtfTracePointContext) {
     let Some(stalls) = watched(this_cpu()) else { return };
@@ -51,6 +55,7 @@ fn pw_work(context: BtfTracePointContext) {
     }
 }
 
+/// Adds one IPI or work item for `cpu` to the totals by sender and function.
 fn count(stalls: &StallSlot, cpu: u32, kind: SendKind, function: u64, is_by_task: bool) {
     let (mut key, mut tgid, at) = (SendKey { cpu, kind: kind as u32, function, cgroup: 0, comm: [0; 2] }, 0, now());
     if is_by_task {

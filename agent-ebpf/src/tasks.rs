@@ -37,7 +37,7 @@ extern "C" fn pw_running(visit: &TaskVisit) -> i32 {
     0
 }
 
-/// Describes each task visited. User space limits the iterator to the one that it looks up.
+/// A task iterator that gives a task's name and cgroup. User space limits it to the one that it looks up.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn pw_task(visit: &TaskVisit) -> i32 {
@@ -48,7 +48,8 @@ extern "C" fn pw_task(visit: &TaskVisit) -> i32 {
     0
 }
 
-/// Prints a function's name. That needs no `/proc/kallsyms`, which takes `CAP_SYSLOG` and is megabytes long.
+/// Prints a kernel function's name, given its address. That needs no `/proc/kallsyms`, which takes `CAP_SYSLOG` and is
+/// megabytes long.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn pw_name(visit: &TaskVisit) -> i32 {

@@ -53,7 +53,7 @@ extern "C" fn pw_threads(visit: &TaskVisit) -> i32 {
     0
 }
 
-/// A new thread's first placement is no migration.
+/// Turns off the fast path on the CPU where an owner's new thread starts, since no migration reports a first placement.
 #[btf_tracepoint(function = "sched_wakeup_new")]
 fn pw_thread_start(context: BtfTracePointContext) {
     let task = Typed(context.arg(0));
@@ -62,6 +62,7 @@ fn pw_thread_start(context: BtfTracePointContext) {
     }
 }
 
+/// Reports the final scheduler counters of an owner's exiting thread.
 #[btf_tracepoint(function = "sched_process_exit")]
 fn pw_thread_exit(context: BtfTracePointContext) {
     let task = Typed(context.arg(0));
@@ -70,7 +71,8 @@ fn pw_thread_exit(context: BtfTracePointContext) {
     }
 }
 
-/// What a task waited before it joined the container is not the container's.
+/// Reports the counters of a task that joins an owner's cgroup, so that its earlier waits are not charged to the
+/// container.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn pw_thread_join(context: BtfTracePointContext) {
     let task = Typed(context.arg(2));
@@ -84,6 +86,7 @@ fn pw_thread_join(context: BtfTracePointContext) {
     send_counters(task, ThreadEventKind::Join, owner);
 }
 
+/// Reports a `SIGSTOP` or `SIGCONT` to an owner's thread, with its sender.
 #[btf_tracepoint(function = "signal_generate")]
 fn pw_signal(context: BtfTracePointContext) {
     let kind = match context.arg(0) {
@@ -99,18 +102,20 @@ fn pw_signal(context: BtfTracePointContext) {
     send(EventGroup::Halt, &event);
 }
 
+/// Reports that an owner's cgroup is frozen, and by whom.
 #[btf_tracepoint(function = "cgroup_freeze")]
 fn pw_freeze(context: BtfTracePointContext) {
     send_freeze(Typed(context.arg(0)), ThreadEventKind::Freeze);
 }
 
+/// Reports that an owner's cgroup is thawed.
 #[btf_tracepoint(function = "cgroup_unfreeze")]
 fn pw_thaw(context: BtfTracePointContext) {
     send_freeze(Typed(context.arg(0)), ThreadEventKind::Thaw);
 }
 
-/// On `cpuset_cpus_allowed`, which `sched_setaffinity` calls with its target. There is no tracepoint, and attaching an
-/// fentry program can hang beside a real-time poller.
+/// Reports who sets the affinity of an owner's thread. On `cpuset_cpus_allowed`, which `sched_setaffinity` calls with
+/// its target. There is no tracepoint, and attaching an fentry program can hang beside a real-time poller.
 #[kprobe]
 fn pw_affinity(context: ProbeContext) -> u32 {
     let task: Untyped = Typed(context.as_ptr().cast()).get(Field::RegistersFirstArgument);
@@ -151,28 +156,33 @@ fn is_allowed_on(task: Typed, cpu: u32) -> bool {
     word >> (cpu % u64::BITS) & 1 != 0
 }
 
+/// The container with a promise that `task` belongs to, even if it was moved out of that container's cgroup.
 fn owner_of(task: Typed) -> Option<Ownership> {
     maps::ownership(maps::home(task.get(Field::TaskPid)).unwrap_or_else(|| task.task_cgroup()))
 }
 
+/// Whether `task` is a kworker that is waiting in a promised CPU's run queue.
 fn is_waiting_worker(task: Typed) -> bool {
     task.get::<u32>(Field::TaskFlags) & PF_WQ_WORKER != 0
         && task.get::<u64>(Field::TaskQueued) != 0
         && SLOTS.get(task.get(Field::TaskCpu)).is_some_and(|slot| slot.promised.get() != 0)
 }
 
+/// Turns off the context switch's fast path on the task's CPU.
 fn arm_cpu_of(task: Typed) {
     if let Some(slot) = SLOTS.get(task.get(Field::TaskCpu)) {
         slot.arm();
     }
 }
 
+/// Queues an event with the scheduler's counters of an owner's thread.
 fn send_counters(task: Typed, kind: ThreadEventKind, owner: Ownership) {
     let mut event = event_about(task, kind, owner.row);
     read_counters(task, &mut event.counters);
     send(EventGroup::Lifetime, &event);
 }
 
+/// Queues the freeze or thaw of an owner's cgroup, naming the current task as its cause.
 fn send_freeze(cgroup: Typed, kind: ThreadEventKind) {
     let Some(owner) = maps::ownership(cgroup.cgroup_id()).filter(|_| cgroup.is_watched()) else { return };
     let mut event = new_event(kind, owner.row);
@@ -181,7 +191,7 @@ fn send_freeze(cgroup: Typed, kind: ThreadEventKind) {
     send(EventGroup::Halt, &event);
 }
 
-/// Queues the event unless its owner is over the group's limit.
+/// Queues a thread event for the agent, unless its owner is over the rate limit of the event's group.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "the group must be a constant index")]
 fn send(group: EventGroup, event: &ThreadEvent) {
@@ -192,24 +202,28 @@ fn send(group: EventGroup, event: &ThreadEvent) {
     }
 }
 
+/// An empty thread event for the owner in `row` of the maps, stamped with the present time.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "BPF cannot return a structure")]
 fn new_event(kind: ThreadEventKind, row: u32) -> ThreadEvent {
     ThreadEvent { at: now(), kind: kind as u32, row, ..ThreadEvent::default() }
 }
 
+/// A thread event with this task's name and CPU filled in.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "as above")]
 fn event_about(task: Typed, kind: ThreadEventKind, row: u32) -> ThreadEvent {
     ThreadEvent { thread: name_of(task), cpu: task.get(Field::TaskCpu), ..new_event(kind, row) }
 }
 
+/// A task's IDs, cgroup and command name.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "as above")]
 fn name_of(task: impl Pointer) -> TaskName {
     TaskName { cgroup: task.task_cgroup(), comm: task.comm(), tid: task.local_tid(), tgid: task.local_tgid() }
 }
 
+/// Reads the task's run time, run-queue wait and other scheduler counters.
 fn read_counters(task: impl Pointer, counters: &mut ThreadCounters) {
     // The kernel clears `last_queued` and then adds to `run_delay`. Read in the other order, no wait counts twice.
     counters.run_delay = black_box(task.get(Field::TaskRunDelay));

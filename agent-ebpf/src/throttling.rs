@@ -33,6 +33,7 @@ pub fn on_switch(slot: &Slot, cpu: u32, outgoing: Typed, is_runnable: bool, inco
     }
 }
 
+/// Starts timing a throttling, if the owner's runnable thread has lost the CPU to one.
 #[inline(never)]
 fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed, incoming: Typed) {
     let tid: u32 = outgoing.get(Field::TaskPid);
@@ -44,7 +45,7 @@ fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed
         stalls.begin_throttle(kernel::now(), tid, &RawCulprit { kind: kind as u32, ..named.culprit() });
         stalls.episode.began.set(0);
         slot.throttled.set(1);
-        slot.close_shortcut();
+        slot.close_fast_path();
     }
 }
 
@@ -66,6 +67,7 @@ pub fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
     }
 }
 
+/// Whether the task's cgroup has used up its CFS quota.
 fn is_over_quota(task: Typed) -> bool {
     kernel::has(Field::FairQueueThrottles)
         && task.follow(Field::TaskFairQueue).get::<u32>(Field::FairQueueThrottles) != 0

@@ -107,6 +107,7 @@ pub fn is_pod_of_unknown_layout(path: &CgroupPath) -> bool {
     path.raw().contains("kubepods") && uids.any(is_uid) && classify(path) == CgroupKind::Host
 }
 
+/// The `QoS` slice that `path` lies in, if any.
 fn qos_level(path: &CgroupPath) -> Option<QosSlice> {
     path.raw().split('/').find_map(|name| {
         // A systemd slice repeats the names of the levels above it.
@@ -129,6 +130,7 @@ pub fn is_crios(path: &CgroupPath) -> bool {
     path.raw().contains("/crio-")
 }
 
+/// Whether `text` has the form of a container's ID.
 pub fn is_container_id(text: &str) -> bool {
     text.len() == CONTAINER_ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -53,6 +53,9 @@ pub struct Explanation {
     pub pod: PodName,
     pub conclusion: Conclusion,
     pub at: Timestamp,
+    /// When the agent last judged, past which no incident is known to have gone on. Earlier than `at` if it is stuck.
+    #[serde(skip)]
+    pub judged: Timestamp,
     /// These three are as in the node's status, cut down to this pod.
     pub blind: Vec<Text>,
     pub containers: Vec<ContainerStatus>,
@@ -94,6 +97,7 @@ pub enum When {
 }
 
 impl When {
+    /// The period that was asked about, cut off at `now`.
     pub fn period(self, now: Timestamp) -> Period {
         let (from, to) = match self {
             Self::Since(from) => (from, now),
@@ -194,6 +198,7 @@ pub fn explain(
         pod,
         conclusion,
         at,
+        judged: at,
         blind,
         containers,
         findings,
@@ -212,7 +217,7 @@ pub fn explain(
     })
 }
 
-/// What the records add to `otherwise`, for a promise that is not broken now.
+/// The conclusion of `explain` for a promise that is not broken now: `otherwise`, unless the journal shows worse.
 fn from_records(otherwise: Conclusion, report: &Report, stalls: &StallReport, status: &Status) -> Conclusion {
     // An incident's own records can be gone while the time that it broke is still on record.
     let was_broken =
@@ -233,6 +238,7 @@ fn from_records(otherwise: Conclusion, report: &Report, stalls: &StallReport, st
     }
 }
 
+/// Whether host and kernel tasks have taken enough of the container's CPUs to mention.
 fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
     let mut noise = Tally::default();
     let classes = container.effect.foreign.iter().filter(|(class, _)| **class != ForeignClass::Container);
@@ -242,7 +248,7 @@ fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
     noise.longest >= NOISY_STALL || (held > 0 && noise.time.as_micros() * NOISY_PART >= held)
 }
 
-/// The worst that can be said of the pod's running containers; `None` if none has a verdict.
+/// The conclusion of `explain` from the worst verdict of the pod's running containers; `None` if none has a verdict.
 fn conclude(containers: &[ContainerStatus], findings: &[Finding]) -> Option<Conclusion> {
     let is_hindered =
         findings.iter().any(|finding| finding.kind.hinders() || finding.kind == FindingKind::ResizeRefused);

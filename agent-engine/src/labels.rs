@@ -39,6 +39,7 @@ struct Requirement {
 pub struct LabelSelectorError;
 
 impl LabelSelector {
+    /// Whether `labels` satisfy every requirement of the selector.
     pub(crate) fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|Requirement { key, values, is_negated }| {
             let is_listed = |value: &Text| values.as_ref().is_none_or(|all| all.iter().any(|one| one == value.raw()));
@@ -62,6 +63,7 @@ impl FromStr for LabelSelector {
 }
 
 impl Requirement {
+    /// Parses one requirement of a label selector, such as `app=web`.
     fn parse(text: &str) -> Option<Self> {
         let in_set = |operator| {
             let (head, set) = text.strip_suffix(')')?.split_once('(')?;

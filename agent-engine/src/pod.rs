@@ -257,6 +257,7 @@ impl Pod {
         self.metadata.annotations.contains_key(MIRROR_ANNOTATION)
     }
 
+    /// The value of one of the pod's annotations, if it is one that pinwarden keeps.
     pub(crate) fn annotation(&self, name: &str) -> Option<&Text> {
         self.metadata.annotations.get(name)
     }
@@ -283,13 +284,14 @@ impl Pod {
         self.annotation(BIND_MEMORY_ANNOTATION).is_some_and(|value| value.raw().trim() == "true")
     }
 
-    /// The size below which `manage` shrinks none of its containers. The error is a value that is no count of CPUs.
+    /// The size below which `manage` shrinks none of the pod's containers, from `pinwarden.io/min-cpus`. The error is a
+    /// value that is no count of CPUs.
     pub(crate) fn min_cpus(&self) -> Result<Option<usize>, &Text> {
         let count = |value: &Text| value.raw().trim().parse::<Quantity>().ok()?.whole();
         self.annotation(MIN_CPUS_ANNOTATION).map(|value| count(value).ok_or(value)).transpose()
     }
 
-    /// The pod whose growth gets this one's CPUs when it ends.
+    /// The pod that gets this one's CPUs when it ends, if it is being evicted to make room for that pod's growth.
     pub(crate) fn yields_to(&self) -> Option<PodUid> {
         Some(self.annotation(YIELDS_TO_ANNOTATION)?.raw().trim().into())
     }
@@ -339,6 +341,7 @@ impl Pod {
             .chain(self.spec.ephemeral_containers.iter().map(|spec| (ContainerRole::Ephemeral, spec)))
     }
 
+    /// The spec of the container called `name`, and whether it is an init, sidecar, app or ephemeral one.
     pub fn container(&self, name: &ContainerName) -> Option<(ContainerRole, &ContainerSpec)> {
         self.containers().find(|(_, spec)| spec.name == *name)
     }
@@ -370,6 +373,7 @@ impl Pod {
     }
 }
 
+/// Whether this annotation asks CRI-O to tune the pod's CPUs.
 fn is_crio_tuning(annotation: &str) -> bool {
     CRIO_TUNING.contains(&annotation.split('/').next().unwrap_or(annotation))
 }

@@ -43,6 +43,7 @@ impl Quantity {
         (self.0 > 0 && self.0.is_multiple_of(1000)).then(|| self.rounded_up())
     }
 
+    /// The number of whole units, rounded up.
     pub fn rounded_up(self) -> usize {
         usize::try_from(self.0.div_ceil(1000)).unwrap_or(usize::MAX)
     }

@@ -26,6 +26,7 @@ impl TokenBucket {
         allowed
     }
 
+    /// Whether the bucket has refilled completely, so that it can be forgotten.
     pub fn is_full(&self, now: Timestamp) -> bool {
         self.full_at <= now
     }

@@ -48,7 +48,7 @@ pub(crate) fn why_cpus_are_fixed(view: &NodeView, uid: &PodUid) -> Option<String
     Some(format!("{why}, which only a new pod can change (runtime_tuning)"))
 }
 
-/// Like [`shared_cpus`], also for a container that is still starting.
+/// The shared CPUs that CRI-O added to a container, as [`shared_cpus`] finds them, even if it is still starting.
 pub(crate) fn shared_cpus_beside(
     view: &NodeView,
     assignments: &Assignments,

@@ -55,7 +55,8 @@ struct Zone {
 }
 
 impl ResourceTopology {
-    /// `None` while the pods, the free CPUs or kubelet's settings are not known.
+    /// Builds the node's `NodeResourceTopology`; `None` while the pods, the free CPUs or kubelet's settings are not
+    /// known.
     pub fn of(view: &NodeView, status: &Status) -> Option<Self> {
         let (config, free) = view.kubelet.as_ref().zip(status.free.as_ref()).filter(|_| view.is_up(Source::Pods))?;
         // The scheduler's filter knows nothing of cores.

@@ -25,6 +25,7 @@ impl Shift {
         time.checked_add(self.0).unwrap_or(if self.is_back() { Timestamp::MIN } else { Timestamp::MAX })
     }
 
+    /// The shift by the same amount in the other direction.
     pub fn reversed(self) -> Self {
         Self(self.0.saturating_mul(-1))
     }
@@ -93,10 +94,12 @@ pub mod seconds {
 
     use super::Duration;
 
+    /// Serializes a duration as a number of seconds.
     pub fn serialize<S: Serializer>(span: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_f64(span.as_secs_f64())
     }
 
+    /// Deserializes a number of seconds as a duration.
     pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
         Duration::try_from_secs_f64(f64::deserialize(deserializer)?).map_err(de::Error::custom)
     }

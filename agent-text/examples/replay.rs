@@ -4,6 +4,7 @@ use std::error::Error;
 
 use agent_engine::judge::Snapshot;
 
+/// Judges a snapshot file, and prints its status.
 fn main() -> Result<(), Box<dyn Error>> {
     let path = std::env::args().nth(1).ok_or("give a file that `pinwarden snapshot` saved")?;
     let json = std::fs::read_to_string(&path).map_err(|error| format!("{path}: {error}"))?;

@@ -32,17 +32,17 @@ pub(crate) fn figures(report: &StallReport) -> Vec<(&'static str, String)> {
     rows
 }
 
-/// The account's lines, with at most `limit` items of each list.
+/// Formats where a container's CPU time went, with at most `limit` items of each list.
 pub(crate) fn summary(report: &StallReport, limit: usize, zone: &Zone) -> Vec<String> {
     let mut lines: Vec<_> = figures(report).into_iter().map(|(label, text)| field(label, text)).collect();
     let dated = |cause: &CauseTotal| {
-        format!("{:.0} to {:.0}, {}", zone.at(cause.period.from), zone.at(cause.period.to), sized(cause))
+        format!("{:.0} to {:.0}, {}", zone.at(cause.period.from), zone.at(cause.period.to), cause_with_amount(cause))
     };
     lines.extend(first_few("causes", report.causes.iter().map(dated), limit));
     lines.extend(report.causes.first().and_then(|cause| cause.next_step).map(|step| field("next step", step)));
     let also_seen: Vec<_> =
         report.also_seen.iter().filter(|cause| cause.culprit.class != CulpritClass::Unexplained).collect();
-    lines.extend(first_few("also seen", also_seen.into_iter().map(sized), limit));
+    lines.extend(first_few("also seen", also_seen.into_iter().map(cause_with_amount), limit));
     if report.migration_count > 0 {
         lines.push(field("migrations", format!("{}, the latest first:", report.migration_count)));
         lines.extend(first_few("", report.migrations.iter().rev().map(|one| migration(one, zone)), limit));
@@ -50,8 +50,8 @@ pub(crate) fn summary(report: &StallReport, limit: usize, zone: &Zone) -> Vec<St
     lines
 }
 
-/// Such as `1.2 s: steal` or `4100 times: NMIs`.
-fn sized(cause: &CauseTotal) -> String {
+/// Formats a cause with its time or count, such as `1.2 s: steal` or `4100 times: NMIs`.
+fn cause_with_amount(cause: &CauseTotal) -> String {
     match cause.culprit.class {
         CulpritClass::Unexplained => format!("waited {}, cause unknown", format_duration(cause.time)),
         _ if cause.time.is_zero() && cause.count > 0 => format!("{}: {}", times(cause.count), cause.culprit),
@@ -59,6 +59,7 @@ fn sized(cause: &CauseTotal) -> String {
     }
 }
 
+/// Formats one migration of a thread, with its time, CPUs and reason.
 fn migration(Migration { at, tid, comm, from, to, reason }: &Migration, zone: &Zone) -> String {
     format!("{:.3}, {comm} (tid {tid}) from CPU {from} to {to}, by {reason}", zone.at(*at))
 }

@@ -90,7 +90,7 @@ fn comma_separated(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
-/// One line for each of the noisiest CPUs, and one that lists the other CPUs.
+/// Formats the noise by CPU: one line for each of the noisiest, and one that lists the others.
 fn noise(quietness: &BTreeMap<Cpu, Quietness>) -> Vec<String> {
     let mut noisiest: Vec<_> = quietness.iter().collect();
     noisiest.sort_by(|(_, a), (_, b)| {

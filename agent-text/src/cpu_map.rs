@@ -65,6 +65,7 @@ impl CpuMap {
         }
     }
 
+    /// The CPUs of the owner with this label.
     fn cpus_of(&self, label: &str) -> CpuSet {
         self.owners.iter().filter(|(owner, _)| owner == label).map(|(_, cpus)| cpus).collect()
     }
@@ -78,6 +79,7 @@ struct Drawing<'a> {
 }
 
 impl<'a> Drawing<'a> {
+    /// Prepares to draw one or more CPU maps, each with its title, under one legend.
     fn new(maps: &'a [(&'a str, &'a CpuMap)]) -> Self {
         let (mut labels, mut symbols) = (Vec::new(), BTreeMap::new());
         let mut unused = OWNER_SYMBOLS.chars();

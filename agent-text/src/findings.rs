@@ -52,7 +52,7 @@ pub(crate) fn stories<'a>(
     lines
 }
 
-/// The length of an incident from the journal. One that is open may be over already, so it has none yet.
+/// Formats the length of an incident from the journal. One that is open may be over already, so it has none yet.
 pub(crate) fn lasted(incident: &Incident) -> String {
     incident
         .closed

@@ -24,7 +24,7 @@ pub use self::status::status_text;
 pub use self::table::{table, table_lines};
 pub use self::zone::Zone;
 
-/// Such as `once` or `4 times`.
+/// Formats a count of occurrences, such as `once` or `4 times`.
 fn times(count: u64) -> String {
     if count == 1 { "once".into() } else { format!("{count} times") }
 }

@@ -22,6 +22,7 @@ const COLUMNS: u32 = 60;
 /// The timeline's bars. Each is for stalls ten times as long as the one before, from the threshold up.
 const BARS: [char; 4] = ['▂', '▄', '▆', '█'];
 
+/// The text that `stalls` prints.
 pub fn stalls_text(explanation: &Explanation, zone: &Zone) -> String {
     let report = &explanation.stalls;
     let mut lines: Vec<String> = blindness(&explanation.blind).collect();
@@ -171,6 +172,7 @@ pub(crate) fn not_timed(explanation: &Explanation) -> Option<String> {
     Some(format!("Its interrupts are not timed: {why}."))
 }
 
+/// Formats a stall's length, with `or more` if it goes on.
 fn length(stall: &Stall) -> String {
     format!("{}{}", format_duration(stall.length), if stall.ongoing { " or more" } else { "" })
 }

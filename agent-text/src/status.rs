@@ -12,6 +12,7 @@ use crate::findings::{blindness, cpus, stories};
 use crate::stalls::brief_stall;
 use crate::table::table;
 
+/// The text that `status` prints.
 pub fn status_text(status: &Status) -> String {
     let policy = status.policy.map_or("unknown".into(), |policy| policy.to_string());
     let mut lines: Vec<String> = blindness(&status.blind).collect();
@@ -49,6 +50,7 @@ pub fn status_text(status: &Status) -> String {
     lines.join("\n")
 }
 
+/// The containers that have this verdict.
 fn with_verdict(status: &Status, verdict: Verdict) -> impl Iterator<Item = &ContainerStatus> {
     status.containers.iter().filter(move |container| container.verdict == verdict)
 }
@@ -71,6 +73,7 @@ fn summary(status: &Status) -> String {
     .into()
 }
 
+/// A container's row in the table that `status` prints.
 fn row(container: &ContainerStatus) -> [String; 8] {
     let unfinished =
         container.resizes.last().filter(|resize| !matches!(resize.state, ResizeState::Done | ResizeState::Replaced));

@@ -9,7 +9,8 @@ pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUM
     table_lines(rows.iter().cloned()).collect()
 }
 
-/// Like [`table`], for more rows than should be held at once. It goes through them twice.
+/// Aligns rows in columns as [`table`] does, but lazily, for more rows than should be held at once. It goes through
+/// them twice.
 pub fn table_lines<const COLUMNS: usize>(
     rows: impl Iterator<Item = [String; COLUMNS]> + Clone,
 ) -> impl Iterator<Item = String> {

@@ -11,7 +11,7 @@ pub struct Zone(pub TimeZone);
 impl Zone {
     pub const UTC: Self = Self(TimeZone::UTC);
 
-    /// RFC 3339, which takes a precision and can be pasted back into a command.
+    /// Formats a time in this zone as RFC 3339, which takes a precision and can be pasted back into a command.
     pub(crate) fn at(&self, time: Timestamp) -> impl fmt::Display + use<> {
         let offset = self.0.to_offset(time);
         fmt::from_fn(move |out| {
@@ -23,7 +23,7 @@ impl Zone {
         })
     }
 
-    /// Such as `2026-01-05 02:14:07`.
+    /// Formats a date and time in this zone, such as `2026-01-05 02:14:07`.
     pub(crate) fn dated(&self, time: Timestamp) -> String {
         self.0.to_datetime(time).strftime("%F %T").to_string()
     }
@@ -43,7 +43,7 @@ impl Zone {
         self.0.to_offset_info(time).abbreviation().to_owned()
     }
 
-    /// Such as `2026-01-05 02:13:07 to 02:15:07 CET`.
+    /// Formats a period in this zone, such as `2026-01-05 02:13:07 to 02:15:07 CET`.
     pub(crate) fn period(&self, from: Timestamp, to: Timestamp) -> String {
         let (first, last) = (self.name(from), self.name(to));
         let first = if first == last { String::new() } else { format!(" {first}") };

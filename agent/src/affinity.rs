@@ -16,6 +16,7 @@ pub(crate) struct Affinity {
 }
 
 impl Affinity {
+    /// Notes the affinity mask that the agent started with.
     pub(crate) fn new() -> Self {
         Self { given: own_mask(), avoided: CpuSet::new(), result: own_mask() }
     }
@@ -44,6 +45,7 @@ pub(crate) fn mask_of(thread: Pid) -> io::Result<CpuSet> {
     if result == 0 { Ok(CpuSet::from_words(&words)) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Sets a thread's affinity mask.
 pub(crate) fn set_mask(thread: Pid, cpus: &CpuSet) -> io::Result<()> {
     let words = cpus.words();
     // SAFETY: the kernel reads at most the size given, which is the slice's.
@@ -51,6 +53,7 @@ pub(crate) fn set_mask(thread: Pid, cpus: &CpuSet) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// The calling thread's affinity mask.
 fn own_mask() -> CpuSet {
     // The call fails only for a thread that is gone.
     mask_of(Pid(0)).unwrap_or_default()

@@ -16,14 +16,14 @@ static QUEUE: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
     queue
 });
 
-/// Runs `job` on that thread, after those that came before it.
+/// Queues `job` for the background thread, since it can block for as long as a promised CPU is busy.
 pub(crate) fn run(job: impl FnOnce() + Send + 'static) {
     if let Err(mpsc::SendError(job)) = QUEUE.send(Box::new(job)) {
         job();
     }
 }
 
-/// Drops `value` on that thread.
+/// Drops `value` on the background thread, since closing it can block.
 pub(crate) fn close(value: impl Send + 'static) {
     run(move || drop(value));
 }

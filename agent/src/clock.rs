@@ -41,7 +41,7 @@ pub(crate) fn from_monotonic(reading: Duration) -> Timestamp {
     after(FIRST.monotonic, reading)
 }
 
-/// The same of a probe's time, in nanoseconds.
+/// Converts a probe's `CLOCK_MONOTONIC` time, in nanoseconds, to the steady clock.
 pub(crate) fn from_nanos(reading: u64) -> Timestamp {
     from_monotonic(Duration::from_nanos(reading))
 }
@@ -71,6 +71,7 @@ pub(crate) fn from_file_time(stamp: Timestamp) -> Timestamp {
     wall.to_wall().reversed().apply(written).min(now())
 }
 
+/// Reads one of the kernel's clocks.
 fn read(clock: ClockId) -> Duration {
     clock_gettime(clock).try_into().unwrap_or_default()
 }
@@ -91,7 +92,8 @@ struct Origins {
 }
 
 impl Origins {
-    /// Measures the origins three times and keeps the quickest, since preemption mid-reading would look like a step.
+    /// Measures the offsets between the kernel's clocks three times and keeps the quickest, since preemption
+    /// mid-reading would look like a step.
     fn measure() -> Self {
         let once = || {
             let (start, boot, wall) = (monotonic(), read(ClockId::Boottime), Timestamp::now());
@@ -110,6 +112,7 @@ struct WallClock {
 }
 
 impl WallClock {
+    /// The offset from the steady clock to the wall clock.
     fn to_wall(&self) -> Shift {
         Shift::between(FIRST.monotonic, self.origins.monotonic)
     }

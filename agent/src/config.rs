@@ -75,6 +75,7 @@ pub struct JudgeFlags {
 }
 
 impl JudgeFlags {
+    /// The judge's settings from these flags.
     pub(crate) fn settings(&self) -> Settings {
         let Self { settle, clear_after, noise_budget, exempt } = self.clone();
         Settings { settle, clear_after, noise_budget, exemptions: Exemptions(exempt), ..Settings::default() }

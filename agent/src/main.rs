@@ -1,3 +1,4 @@
+/// The entry point of `pinwarden`.
 fn main() -> std::process::ExitCode {
     pinwarden::cli::main()
 }

@@ -25,6 +25,7 @@ impl Published {
         Status::clone(&self.status).shifted(clock::to_wall())
     }
 
+    /// The snapshot from which this judgement can be replayed.
     pub(crate) fn snapshot(&self) -> Snapshot {
         let snapshot = Snapshot::new(self.judge.clone(), self.view.clone(), self.status.at).shifted(clock::to_wall());
         if self.status.stale { snapshot.into_stale() } else { snapshot }
@@ -39,7 +40,8 @@ pub struct Latest {
 }
 
 impl Latest {
-    /// Makes both ends. `clock` gives the present on the steady clock, by which a judgement's age is measured.
+    /// Makes the channel that carries the latest judgement to its readers. `clock` gives the present on the steady
+    /// clock, by which a judgement's age is measured.
     pub fn channel(clock: impl Fn() -> Timestamp + Send + Sync + 'static) -> (watch::Sender<Option<Published>>, Self) {
         let (sender, receiver) = watch::channel(None);
         (sender, Self { receiver, clock: Arc::new(clock) })
@@ -55,6 +57,7 @@ impl Latest {
         Some(published)
     }
 
+    /// The present, on the steady clock.
     pub(crate) fn now(&self) -> Timestamp {
         (self.clock)()
     }

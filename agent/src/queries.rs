@@ -80,7 +80,7 @@ pub fn routes(latest: &Latest, flags: &NodeFlags, state_dir: PathBuf, unwritten:
     const ROUTES: [(&str, MethodFilter, Handler); 9] = [
         ("/v1/status", MethodFilter::GET, |request| to_json(&request.published.dated_status())),
         ("/v1/snapshot", MethodFilter::GET, |request| to_json(&request.published.snapshot())),
-        ("/v1/explain", MethodFilter::GET, Request::story),
+        ("/v1/explain", MethodFilter::GET, Request::explain_with_text),
         ("/v1/stall-report", MethodFilter::GET, Request::stalls),
         ("/v1/stall-trace", MethodFilter::GET, |request| Ok(agent_text::perfetto_trace(&request.explain()?))),
         ("/v1/report", MethodFilter::GET, Request::report),
@@ -130,6 +130,7 @@ fn is_unavailable(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(PlanError::Blind(_)))
 }
 
+/// Serializes a query's result.
 fn to_json(result: &impl Serialize) -> Result<String> {
     Ok(escape_json(serde_json::to_string(result)?))
 }
@@ -146,30 +147,36 @@ impl Request {
         named.map(|(namespace, name)| PodRef { namespace, name }).context("give namespace and pod")
     }
 
+    /// The time zone that the query asks for.
     fn zone(&self) -> Result<Zone> {
         self.parameters.zone.as_deref().map_or(Ok(Zone::UTC), parse_zone).map_err(|problem| anyhow!(problem))
     }
 
+    /// The period or the moment that the query asks about.
     fn asked(&self) -> Result<Asked> {
         let Parameters { since, until, at, .. } = &self.parameters;
         Asked::read(since.as_deref().context("give since")?, until.as_deref(), at.as_deref(), &self.zone()?)
     }
 
+    /// Builds the explanation of the pod that the query names.
     fn explain(&self) -> Result<Explanation> {
         let (agent, asked) = (AgentState::of(&self.published, &self.node.unwritten), self.asked()?);
         pod::explain(&self.node.state_dir, Ok(agent), self.pod()?, |present| asked.when(present))
     }
 
-    fn story(&self) -> Result<String> {
+    /// Answers an `explain` query, with its JSON and its text.
+    fn explain_with_text(&self) -> Result<String> {
         let (detail, zone) = (if self.parameters.verbose { Detail::Verbose } else { Detail::OneScreen }, self.zone()?);
         json_with_text(&self.explain()?, |explanation| agent_text::explanation_text(explanation, detail, &zone))
     }
 
+    /// Answers a `stalls` query.
     fn stalls(&self) -> Result<String> {
         let (explanation, zone) = (self.explain()?, self.zone()?);
         json_with_text(&pod::Stalls::from(&explanation), |_| agent_text::stalls_text(&explanation, &zone))
     }
 
+    /// Answers a `report` query.
     fn report(&self) -> Result<String> {
         let (Node { state_dir, unwritten, .. }, zone) = (&*self.node, self.zone()?);
         let scope = Scope { namespace: self.parameters.namespace.clone(), selector: self.parameters.selector.clone() };

@@ -23,6 +23,7 @@ pub(crate) struct StoreFile {
 }
 
 impl StoreFile {
+    /// Locks `manage`'s store in `dir`, so that only one process uses it.
     pub(crate) fn lock(dir: &Path) -> Result<Self, InputError> {
         let holder = "held by `pinwarden release` or by an agent in manage; stop that agent, or restart it in observe";
         let lock = lock_file(&dir.join(LOCK), holder)?;
@@ -47,6 +48,7 @@ impl StoreFile {
         Ok(Stored::Damaged(format!("{damage}; it is kept as {DAMAGED}").into()))
     }
 
+    /// Replaces `manage`'s store atomically, and syncs it.
     pub(crate) fn save(&self, store: &Store) -> Result<(), InputError> {
         replace(&self.dir.join(STORE), &store.encode())
     }

@@ -48,6 +48,7 @@ pub(crate) struct Systemd {
 }
 
 impl Systemd {
+    /// Connects to systemd's private D-Bus socket, and authenticates.
     pub(crate) fn connect(socket: &Path) -> io::Result<Self> {
         Self::authenticate(UnixStream::connect(socket)?)
     }
@@ -69,7 +70,7 @@ impl Systemd {
         Ok(Self { stream, serial: 0 })
     }
 
-    /// Sets runtime properties, which last until the unit stops.
+    /// Sets a unit's runtime properties, which last until the unit stops.
     pub(crate) fn set(&mut self, unit: &str, properties: &[Property]) -> io::Result<SystemdReply> {
         let properties = properties.iter().fold(Wire::default(), |wire, &property| wire.property(property));
         self.call(MANAGER, "SetUnitProperties", "sba(sv)", &Wire::default().string(unit).number(1).structs(&properties))
@@ -172,11 +173,13 @@ fn describe_timeout(error: io::Error) -> io::Error {
 struct Wire(Vec<u8>);
 
 impl Wire {
+    /// Appends raw bytes to a D-Bus message.
     fn bytes(mut self, bytes: &[u8]) -> Self {
         self.0.extend(bytes);
         self
     }
 
+    /// Pads a D-Bus message to a multiple of this many bytes.
     fn align(mut self, multiple: usize) -> Self {
         self.0.resize(self.0.len().next_multiple_of(multiple), 0);
         self
@@ -187,10 +190,12 @@ impl Wire {
         self.align(4).bytes(&u32::try_from(number).unwrap_or(u32::MAX).to_ne_bytes())
     }
 
+    /// Appends a D-Bus `STRING`.
     fn string(self, text: &str) -> Self {
         self.number(text.len()).bytes(text.as_bytes()).bytes(&[0])
     }
 
+    /// Appends a D-Bus `SIGNATURE`.
     fn signature(self, types: &'static str) -> Self {
         self.bytes(&[u8::try_from(types.len()).unwrap_or(u8::MAX)]).bytes(types.as_bytes()).bytes(&[0])
     }
@@ -205,6 +210,7 @@ impl Wire {
         self.align(8).string(name).signature(value_type)
     }
 
+    /// Appends a unit's property, as its name and a variant.
     fn property(self, property: Property) -> Self {
         match property {
             Property::AllowedCpus(cpus) => {

@@ -69,6 +69,7 @@ pub(crate) async fn wait_for_nodes(flags: &NodeFlags, daemonset: &str, limit: Du
     Ok(())
 }
 
+/// Finds, from the `DaemonSet`'s pods, which nodes have been released and which have not.
 async fn read_progress(client: &Client, daemonset: &str) -> kube::Result<Progress> {
     let set = Api::<DaemonSet>::default_namespaced(client.clone()).get(daemonset).await?;
     let labels = set.spec.selector.match_labels.unwrap_or_default();
@@ -97,7 +98,7 @@ fn node_of(pod: &Pod) -> Option<String> {
     spec.node_name.as_ref().or_else(named).cloned()
 }
 
-/// `None` once the pod's init container, which runs `release`, has succeeded.
+/// Why a node's `release` has not succeeded; `None` once the pod's init container, which runs it, has.
 fn why_not_released(pod: &Pod) -> Option<Text> {
     let status = pod.status.as_ref().and_then(|status| status.init_container_statuses.as_ref()?.first());
     let runs = status.into_iter().flat_map(|status| [&status.state, &status.last_state]);
@@ -108,11 +109,13 @@ fn why_not_released(pod: &Pod) -> Option<Text> {
     }
 }
 
+/// Whether the node's `Ready` condition is true.
 fn is_ready(node: &Node) -> bool {
     let mut conditions = node.status.iter().filter_map(|status| status.conditions.as_ref()).flatten();
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
+/// Posts a warning Event on a node that was not released.
 async fn post_event(client: &Client, node: &str, message: &str) -> Result<()> {
     let now = jiff::Timestamp::now();
     let event = json!({

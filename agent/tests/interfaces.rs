@@ -73,6 +73,17 @@ fn a_stuck_agent_answers_unknown_through_every_interface() {
 }
 
 #[test]
+fn an_incident_grows_no_longer_while_the_agent_is_stuck() {
+    let length = |age| {
+        let agent = Agent::serve(include_str!("snapshots/widened-neighbour.json"), age);
+        let explained = query(&agent, &format!("/v1/explain?{OWNER}&verbose=true"));
+        let mut lines = explained["text"].as_str().unwrap().lines();
+        lines.find(|line| line.starts_with("Incident since")).unwrap().to_owned()
+    };
+    assert_eq!(length(STALE), length(Duration::ZERO));
+}
+
+#[test]
 fn queries_are_answered_without_the_socket() {
     let agent = Agent::serve(HELD, Duration::ZERO);
     std::fs::remove_file(agent.state_dir.path().join("agent.sock")).unwrap();

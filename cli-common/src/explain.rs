@@ -27,10 +27,12 @@ pub struct ExplainFlags {
 }
 
 impl ExplainFlags {
+    /// The period or the moment that the flags ask about.
     pub fn asked(&self) -> Result<Asked> {
         Asked::read(&self.since, self.until.as_deref(), self.at.as_deref(), &self.zone.time_zone)
     }
 
+    /// How much `explain` is to print.
     pub fn detail(&self) -> Detail {
         if self.verbose { Detail::Verbose } else { Detail::OneScreen }
     }

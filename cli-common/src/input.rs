@@ -50,6 +50,7 @@ pub enum Problem {
 }
 
 impl InputError {
+    /// An error for a file that could not be read or written.
     pub fn io(path: &Path, error: io::Error) -> Self {
         Self { path: path.to_owned(), problem: Problem::Io(error) }
     }
@@ -70,10 +71,12 @@ impl InputError {
     }
 }
 
+/// Reads a file, and fails if it is larger than `limit`.
 pub fn read_bytes(path: &Path, limit: SizeLimit) -> Result<Vec<u8>, InputError> {
     read_from(File::open(path).map_err(|error| InputError::io(path, error))?, path, limit)
 }
 
+/// Reads a file as text, and fails if it is larger than `limit`.
 pub fn read_text(path: &Path, limit: SizeLimit) -> Result<String, InputError> {
     decode(&read_bytes(path, limit)?, path)
 }

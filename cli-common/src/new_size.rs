@@ -17,10 +17,12 @@ pub struct NewSize {
 }
 
 impl NewSize {
+    /// What the flags resize: the whole pod, or one container.
     pub fn target(&self) -> Target {
         if self.pod_cpus.is_some() { Target::Pod } else { Target::Container(self.container.as_deref().map(Into::into)) }
     }
 
+    /// The number of CPUs that the flags ask for.
     pub fn cpus(&self) -> Quantity {
         self.cpus.or(self.pod_cpus).unwrap_or_default()
     }

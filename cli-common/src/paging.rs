@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 const PAGE_SIZE: u32 = 500;
 
+/// Lists Kubernetes objects a page at a time.
 pub async fn list_all<K: Clone + DeserializeOwned + Debug>(
     api: &Api<K>,
     selection: ListParams,

@@ -35,6 +35,7 @@ enum ReportFormat {
 }
 
 impl ReportFlags {
+    /// The period that the flags ask about.
     pub fn asked(&self) -> Result<Asked> {
         Asked::read(&self.since, self.until.as_deref(), None, &self.zone.time_zone)
     }

@@ -60,6 +60,7 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<(Scenario, Vec<Text>)> {
     Ok((scenario, left_out))
 }
 
+/// The paths in a directory, sorted by name.
 fn sorted_entries(dir: &Path) -> Result<Vec<PathBuf>, InputError> {
     let entries = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut entries: Vec<PathBuf> = entries.map_err(|error| InputError::io(dir, error))?;
@@ -74,6 +75,7 @@ enum Wanted {
     IfAboutKubelet,
 }
 
+/// The note for a file in a directory that was not read, and why.
 fn note(path: &Path, why: &str) -> Text {
     format!("{} {why}; name it to have it read", path.display()).into()
 }

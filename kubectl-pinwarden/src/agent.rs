@@ -32,6 +32,7 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
+    /// Why the query to an agent failed.
     pub(crate) fn reason(&self) -> Text {
         let (Self::Forbidden(why) | Self::Refused(why) | Self::Unknown(why)) = self;
         Text::message(why)
@@ -61,6 +62,7 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
+    /// A handle for querying the agent in `pod`.
     pub(crate) fn new(api: Api<Pod>, pod: &Pod) -> Self {
         let ports =
             || pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|container| container.ports.iter().flatten());
@@ -74,6 +76,7 @@ impl Agent {
         }
     }
 
+    /// Whether the agent's pod is running.
     pub(crate) fn is_running(pod: &Pod) -> bool {
         pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Running")
     }

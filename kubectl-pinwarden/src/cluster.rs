@@ -105,6 +105,7 @@ impl Cluster {
         })
     }
 
+    /// The API of the pods in `namespace`.
     pub(crate) fn pods_in(&self, namespace: &str) -> Api<Pod> {
         Api::namespaced(self.client.clone(), namespace)
     }
@@ -151,6 +152,7 @@ impl Cluster {
     }
 }
 
+/// The version of kubelet that the node reports.
 pub(crate) fn kubelet_version(node: &Node) -> Option<&str> {
     Some(&node.status.as_ref()?.node_info.as_ref()?.kubelet_version)
 }

@@ -24,6 +24,7 @@ struct Cli {
     cluster: ClusterFlags,
 }
 
+/// The entry point of `kubectl pinwarden`.
 fn main() -> ExitCode {
     cli_common::exit::run(std::env::args_os(), |cli: Cli| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

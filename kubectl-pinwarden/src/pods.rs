@@ -117,6 +117,7 @@ pub(crate) fn full_name(pod: &Pod) -> String {
     format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any())
 }
 
+/// The pods' names as `NAMESPACE/NAME`, in one list.
 fn full_names(pods: &[Pod]) -> String {
     pods.iter().map(full_name).collect::<Vec<_>>().join(", ")
 }

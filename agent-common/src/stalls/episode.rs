@@ -15,9 +15,13 @@ pub struct Handover {
 
 /// Reads the outgoing and incoming tasks of a context switch.
 pub trait Switching {
+    /// The thread ID of the task that is leaving the CPU.
     fn outgoing_tid(&self) -> u32;
+    /// Whether the task that is leaving the CPU is still runnable.
     fn outgoing_is_runnable(&self) -> bool;
+    /// The task that is leaving the CPU, described as the culprit of a stall.
     fn outgoing(&self) -> RawCulprit;
+    /// Whether the CPU is switching to its idle task.
     fn incoming_is_idle(&self) -> bool;
     /// How long after the outgoing task got the CPU the incoming one was queued; negative if it was before. `None`
     /// if the kernel does not keep these times.
@@ -44,6 +48,8 @@ pub struct Episode {
 }
 
 impl Episode {
+    /// Opens an episode: a time in which foreign tasks have a promised CPU. `preempted` is the owner's thread that lost
+    /// it.
     #[inline]
     fn begin(&self, now: u64, preempted: u32) {
         self.began.set(now);
@@ -53,13 +59,13 @@ impl Episode {
         self.longest.set(0);
     }
 
-    /// The function that this thread is running, if it is a worker.
+    /// The address of the work function that thread `tid` is running, or zero if it is not the CPU's kworker.
     #[inline]
     pub fn work_of(&self, tid: u32) -> u64 {
         if self.worker.get() == tid { self.work.get() } else { 0 }
     }
 
-    /// Ends the present turn or work item, and keeps its culprit if it is the episode's longest.
+    /// Ends one foreign task's turn or work item within an episode, and blames it if it is the longest so far.
     #[inline]
     fn end_part(&self, now: u64, tid: u32, culprit: impl FnOnce() -> RawCulprit) {
         let length = now.saturating_sub(self.part_began.get());
@@ -73,13 +79,13 @@ impl Episode {
 }
 
 impl StallSlot {
-    /// Whether an episode is open that began under the present owner.
+    /// Whether foreign tasks have this CPU now, in an episode that began under its present owner.
     #[inline]
     pub fn has_episode(&self) -> bool {
         self.episode.began.get() > self.watched_since.get() && self.threshold.get() != 0
     }
 
-    /// Begins, continues or ends an episode at a context switch to or from a foreign task.
+    /// Tracks stalls at a context switch to or from a foreign task: begins, continues or ends an episode.
     #[inline]
     pub fn hand_over(&self, Handover { now, from_foreign, to_foreign }: Handover, switch: &impl Switching) {
         let episode = &self.episode;

@@ -63,7 +63,8 @@ impl InterruptLevel {
         self.entered.set(0);
     }
 
-    /// Adds an interrupt to the latest burst. After a long pause, it records that burst and starts another.
+    /// Adds an interrupt to the latest burst of closely spaced ones. After a long pause, it records that burst and
+    /// starts another.
     #[inline]
     fn extend_burst(&self, entered: u64, now: u64, nanos: u64, threshold: u64) {
         let (burst, mut earlier) = (&self.burst, self.burst.nanos.get());

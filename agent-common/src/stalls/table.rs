@@ -27,6 +27,7 @@ pub enum CulpritKind {
 }
 
 impl CulpritKind {
+    /// Decodes a probe's code for a kind of culprit; `None` if it is unknown.
     pub fn from_raw(raw: u32) -> Option<Self> {
         use CulpritKind::{
             CfsQuota, Deadline, DeadlineYield, Device, FairServer, ForcedIdle, Ipi, KernelThread, Process, RealTime,
@@ -75,12 +76,14 @@ pub(super) struct SharedCulprit {
 }
 
 impl SharedCulprit {
+    /// Copies a stall's culprit out of the memory shared with the probe.
     #[inline]
     pub(super) fn get(&self) -> RawCulprit {
         let (comm, function) = ([self.comm[0].get(), self.comm[1].get()], self.function.get());
         RawCulprit { kind: self.kind.get(), number: self.number.get(), cgroup: self.cgroup.get(), comm, function }
     }
 
+    /// Copies a stall's culprit into the memory shared with the agent.
     #[inline]
     pub(super) fn set(&self, culprit: &RawCulprit) {
         self.kind.set(culprit.kind);
@@ -111,6 +114,7 @@ pub(super) struct SharedRecord {
 }
 
 impl SharedRecord {
+    /// Copies a stall's record out of the memory shared with the probe.
     #[inline]
     pub(super) fn get(&self) -> StallRecord {
         StallRecord {
@@ -187,7 +191,7 @@ impl StallTable {
         self.sequence.add(1);
     }
 
-    /// Swaps the halves. User space must have emptied the one that the probe fills next.
+    /// Swaps the halves of the table's double buffer. User space must have emptied the one that the probe fills next.
     pub fn flip(&self) {
         order::release();
         self.half.set(self.half.get() ^ 1);
@@ -198,7 +202,7 @@ impl StallTable {
         self.halves[usize::from(self.half.get() != 0)].count.get() != 0
     }
 
-    /// Empties the half that is not being filled, once no probe is still writing it.
+    /// Takes the stalls from the half of the double buffer that is not being filled, once no probe is still writing it.
     pub fn take(&self, mut listed: impl FnMut(StallRecord)) -> Unlisted {
         let half = &self.halves[usize::from(self.half.get() == 0)];
         let mut count = half.count.take();

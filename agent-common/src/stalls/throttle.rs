@@ -29,7 +29,7 @@ impl Throttle {
         })
     }
 
-    /// That of the latest throttling, over or not.
+    /// The culprit of the latest throttling on this CPU, whether or not it is over.
     pub fn latest_culprit(&self) -> RawCulprit {
         self.culprit.get()
     }
@@ -41,6 +41,7 @@ impl Throttle {
         self.holds(tid) || self.culprit.kind.get() == CulpritKind::CfsQuota as u32
     }
 
+    /// Whether `tid` is the thread that is being throttled.
     #[inline]
     pub fn holds(&self, tid: u32) -> bool {
         self.tid.get() == u64::from(tid)
@@ -48,6 +49,7 @@ impl Throttle {
 }
 
 impl StallSlot {
+    /// Records that the owner's thread `tid` is throttled from `now` on.
     #[inline]
     pub fn begin_throttle(&self, now: u64, tid: u32, culprit: &RawCulprit) {
         self.throttle.tid.set(tid.into());
@@ -55,6 +57,7 @@ impl StallSlot {
         self.throttle.began.set(now);
     }
 
+    /// Ends the throttling in progress, and records it as a stall or as shorter lost time.
     #[inline]
     pub fn end_throttle(&self, now: u64) {
         let began = self.throttle.began.get();

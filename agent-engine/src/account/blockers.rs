@@ -40,6 +40,7 @@ pub(super) struct Blocked {
 }
 
 impl Blockers {
+    /// Keeps the stalls that made a thread wait in a run queue, to explain that wait later.
     pub(crate) fn add_stalls(&mut self, seen: &Disturbances) {
         // An interrupt leaves the thread on its CPU, and a frozen thread is not runnable, so neither is a wait.
         let is_wait =
@@ -53,15 +54,18 @@ impl Blockers {
         }
     }
 
+    /// Keeps throttled time that is in no listed stall, to explain a wait later.
     pub(crate) fn add_throttling(&mut self, UnlistedThrottling { cpu, culprit, tally }: &UnlistedThrottling) {
         add(&mut self.throttling, *cpu, culprit, *tally);
     }
 
+    /// Keeps a foreign task's time on a promised CPU, to explain a wait later.
     pub(crate) fn add_run(&mut self, cpu: Cpu, culprit: &Culprit, tally: Tally) {
         add(&mut self.runs, cpu, culprit, tally);
     }
 
-    /// Takes what lies between two times. A stall that goes on past them is kept for the next interval.
+    /// Takes the stalls, foreign runs and throttling between two times. A stall that goes on past them is kept for the
+    /// next interval.
     pub(super) fn take(&mut self, from: Timestamp, until: Timestamp) -> Blocked {
         let clipped = self.stalls.iter().filter_map(|stall| {
             let time = between(stall.at.max(from), stall.end().min(until));
@@ -85,13 +89,14 @@ impl Blockers {
 }
 
 impl Blocker {
+    /// Whether this culprit's time was on one of `cpus`.
     pub(super) fn is_on(&self, cpus: &CpuSet) -> bool {
         cpus.contains(self.cpu)
     }
 }
 
 impl Blocked {
-    /// The rest of each period that a deadline thread gave up. It chose that, though `schedstat` counts it as a wait.
+    /// The time that a `SCHED_DEADLINE` thread yielded. It chose that, though `schedstat` counts it as a wait.
     pub(super) fn yielded_by(&self, thread: &ThreadSample) -> Duration {
         let its_own = self
             .yields
@@ -100,17 +105,20 @@ impl Blocked {
         sum(its_own.map(|one| one.time))
     }
 
+    /// How long foreign tasks had `cpu` in this interval.
     pub(super) fn foreign_time(&self, cpu: Cpu) -> Duration {
         sum(self.stalls.iter().chain(&self.runs).filter(|one| one.cpu == cpu).map(|one| one.time))
     }
 
-    /// Without the fair server's, in which another task ran.
+    /// How long throttling left the owner's CPUs idle. The fair server's time is left out, since another task ran in
+    /// it.
     pub(super) fn throttled_time(&self) -> Duration {
         let left_idle = self.throttling.iter().filter(|one| one.culprit.mechanism != Some(Mechanism::FairServer));
         sum(left_idle.map(|one| one.time))
     }
 }
 
+/// Adds a culprit's time on `cpu` to `list`. Once the list is full, new culprits are merged as unlisted.
 fn add(list: &mut Vec<Blocker>, cpu: Cpu, culprit: &Culprit, tally: Tally) {
     let unlisted = Culprit::of_class(CulpritClass::Unlisted);
     let culprit = if list.len() < KEPT { culprit } else { &unlisted };

@@ -41,10 +41,12 @@ impl Interval<'_> {
         time > self.watch.threshold && time >= self.sample.length() / MATERIAL_PART
     }
 
+    /// The busy, idle and stolen time of `cpu` in this interval.
     fn load_of(&self, cpu: Cpu) -> CpuLoad {
         self.load.get(&cpu).copied().unwrap_or_default()
     }
 
+    /// The steal time of `cpus` in this interval.
     fn stolen(&self, cpus: &CpuSet) -> Duration {
         sum(cpus.iter().map(|cpu| self.load_of(cpu).stolen))
     }
@@ -55,8 +57,8 @@ impl Interval<'_> {
     }
 }
 
-/// Closes the account of one interval.
-pub(crate) fn settle(interval: &Interval, blockers: &mut Blockers) -> AccountSlice {
+/// Works out an owner's account for one interval: its used, idle and taken time, and who is to blame for its waits.
+pub(crate) fn close_interval(interval: &Interval, blockers: &mut Blockers) -> AccountSlice {
     let (sample, cpus) = (interval.sample, &interval.watch.cpus);
     let blocked = blockers.take(sample.from, sample.until);
     let mut not_seen = sample.not_seen.clone();
@@ -91,6 +93,7 @@ pub(crate) fn settle(interval: &Interval, blockers: &mut Blockers) -> AccountSli
     }
 }
 
+/// The saturating sum of durations.
 fn sum(spans: impl IntoIterator<Item = Duration>) -> Duration {
     spans.into_iter().fold(Duration::ZERO, Duration::saturating_add)
 }
@@ -104,7 +107,7 @@ pub(crate) fn share(span: Duration, part: Duration, whole: Duration) -> Duration
     Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
 }
 
-/// Adds a charge to that of the same culprit, if there is one.
+/// Adds blamed time to the entry of the same culprit in the list, or else appends it.
 fn add_charge(charges: &mut Vec<Charge>, charge: Charge) {
     if charge.time.is_zero() && charge.count == 0 {
         return;

@@ -2,10 +2,12 @@
 
 use crate::model::{Culprit, CulpritClass, Mechanism};
 
+/// The advice to give a user whose container lost time to `culprit`.
 pub(crate) fn next_step(culprit: &Culprit) -> &'static str {
     culprit.mechanism.map_or_else(|| for_class(culprit.class), for_mechanism)
 }
 
+/// The advice for time lost through a particular kernel mechanism.
 fn for_mechanism(mechanism: Mechanism) -> &'static str {
     match mechanism {
         Mechanism::CfsQuota => {
@@ -38,6 +40,7 @@ fn for_mechanism(mechanism: Mechanism) -> &'static str {
     }
 }
 
+/// The advice for time lost to a class of culprit, when no mechanism is known.
 fn for_class(class: CulpritClass) -> &'static str {
     match class {
         CulpritClass::Container | CulpritClass::Sandbox => {

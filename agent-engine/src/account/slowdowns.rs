@@ -17,6 +17,8 @@ const MEMORY_COST: Duration = Duration::from_millis(1);
 /// A `nohz_full` CPU with more timer interrupts in each busy second than this has not stopped its tick.
 const TICKLESS_RATE: u32 = 50;
 
+/// Finds what slowed the owner without making a thread wait, such as steal time and interrupts, from the interval's
+/// counters.
 pub(super) fn find(interval: &Interval) -> Vec<Charge> {
     let (sample, mut charges) = (interval.sample, Vec::new());
     let mut add = |charge| add_charge(&mut charges, charge);
@@ -31,7 +33,7 @@ pub(super) fn find(interval: &Interval) -> Vec<Charge> {
         interrupts(interval, cpu).into_iter().for_each(&mut add);
     }
     let counted = |culprit, count: u64, cost: Duration| {
-        let matters = cost > interval.watch.threshold || interval.is_material(times(cost, count));
+        let matters = cost > interval.watch.threshold || interval.is_material(total_cost(cost, count));
         Charge { culprit, time: Duration::ZERO, count, matters }
     };
     add(counted(Culprit::by(CulpritClass::Firmware, Mechanism::Smi), sample.smis, SMI_COST));
@@ -75,17 +77,19 @@ fn interrupts(interval: &Interval, cpu: Cpu) -> Vec<Charge> {
     let is_timed = !interval.watch.not_seen.contains(&NotSeen::Interrupts);
     let judge = |(culprit, count, cost): (Culprit, u64, Duration)| {
         let is_large = (is_busy && cost > interval.watch.threshold)
-            || interval.is_material(share(times(cost, count), busy, length));
+            || interval.is_material(share(total_cost(cost, count), busy, length));
         let matters = is_large && (!is_timed || culprit.mechanism == Some(Mechanism::Nmi));
         Charge { culprit, time: Duration::ZERO, count, matters }
     };
     counted.into_iter().map(judge).collect()
 }
 
+/// Whether the timer's rate on a busy CPU shows that the scheduler tick was running.
 fn has_tick(timer: &Interrupts, busy: Duration) -> bool {
-    times(Duration::from_secs(1) / TICKLESS_RATE, timer.count) > busy
+    total_cost(Duration::from_secs(1) / TICKLESS_RATE, timer.count) > busy
 }
 
-fn times(cost: Duration, count: u64) -> Duration {
+/// The cost of `count` events that each take `cost`.
+fn total_cost(cost: Duration, count: u64) -> Duration {
     cost.saturating_mul(count.try_into().unwrap_or(u32::MAX))
 }

@@ -80,7 +80,7 @@ impl Case {
             interrupts: &parsed::<Vec<_>>(&self.interrupts),
             quota_throttled: self.quota_throttled,
         };
-        settle(&interval, &mut blockers)
+        close_interval(&interval, &mut blockers)
     }
 
     /// Each culprit that matters, with its milliseconds.

@@ -27,6 +27,7 @@ struct Wait<'a> {
     charges: &'a mut Vec<Charge>,
 }
 
+/// Divides each thread's run-queue wait in the interval among the culprits that explain it.
 pub(super) fn attribute(interval: &Interval, blocked: &Blocked) -> Vec<Charge> {
     let mut runners: Vec<_> = interval.sample.threads.iter().filter(|thread| !thread.ran.is_zero()).collect();
     runners.sort_by_key(|thread| Reverse(thread.ran));
@@ -64,14 +65,14 @@ impl Wait<'_> {
         threshold.saturating_add(for_arrivals.min(self.interval.sample.length() / ARRIVALS_PART))
     }
 
-    /// Puts up to `most` of what is left down to `culprit`.
+    /// Blames `culprit` for up to `most` of the thread's wait that is still unexplained.
     fn charge(&mut self, culprit: Culprit, most: Duration, matters: impl FnOnce(Duration) -> bool) {
         let time = self.left.min(most);
         self.left = self.left.saturating_sub(time);
         add_charge(self.charges, Charge { culprit, time, count: 0, matters: matters(time) });
     }
 
-    /// Where the blockers had more time than is left, each gets its share.
+    /// Blames the thread's wait on whatever had its CPUs, in proportion if their times add up to more than the wait.
     fn charge_blockers(&mut self, blockers: &[Blocker]) {
         let (interval, thread) = (self.interval, self.thread);
         let its_own = || blockers.iter().filter(|blocker| blocker.is_on(&thread.cpus));
@@ -87,6 +88,7 @@ impl Wait<'_> {
         }
     }
 
+    /// Blames the thread's remaining wait on the container's other threads that ran on the same CPUs.
     fn charge_own_threads(&mut self, runners: &[&ThreadSample]) {
         let thread = self.thread;
         let rivals = || runners.iter().filter(|rival| rival.tid != thread.tid && rival.cpus.intersects(&thread.cpus));
@@ -111,7 +113,8 @@ impl Wait<'_> {
         }
     }
 
-    /// Whether the thread waited for the container's own while another of its CPUs stood idle.
+    /// Why a thread waited behind its own container's: stacked on one CPU while another was idle, or more threads than
+    /// CPUs.
     fn crowding(&self, waited: Duration) -> Mechanism {
         let length = self.interval.sample.length();
         // With this much idle time, a CPU was idle for at least half of the wait, or nearly always.

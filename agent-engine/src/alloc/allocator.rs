@@ -23,7 +23,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// A grant at admission, when all of its CPUs are the baseline.
+    /// A container's exclusive CPUs at admission, when all of them are its baseline.
     pub(crate) fn new(cpus: CpuSet) -> Self {
         Self { baseline: cpus.clone(), cpus }
     }
@@ -150,6 +150,7 @@ pub(super) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
+    /// Starts a trial allocation on a copy of the shared pool.
     pub(super) fn new(allocator: &'a Allocator, shared: CpuSet) -> Self {
         Self { allocator, shared, caveats: Caveats::new() }
     }

@@ -26,6 +26,7 @@ pub enum Resource {
 impl Resource {
     pub(crate) const BOTH: [Self; 2] = [Self::Cpu, Self::Memory];
 
+    /// The resource's name in a pod's spec.
     pub(crate) fn name(self) -> &'static str {
         self.into()
     }

@@ -26,6 +26,7 @@ pub(super) struct Machine {
 }
 
 impl Machine {
+    /// Indexes the topology's CPUs by socket, NUMA node, cache and core.
     pub(super) fn new(topology: &Topology) -> Self {
         let nodes = topology.grouped(|place| place.numa);
         let node_ids = nodes.keys().copied().collect();
@@ -45,12 +46,12 @@ impl Machine {
         Self { online, node_ids, distances: topology.distances.clone(), units, units_of_cpu }
     }
 
-    /// The CPUs of each unit at `level`.
+    /// The CPUs of each socket, NUMA node, cache or core, as `level` says.
     pub(super) fn units(&self, level: Level) -> &[CpuSet] {
         &self.units[level as usize]
     }
 
-    /// The units that hold any of `cpus`, in ascending order.
+    /// The sockets, NUMA nodes, caches or cores that hold any of `cpus`, in ascending order.
     pub(super) fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<usize> {
         let unit_of = |cpu: Cpu| self.units_of_cpu[cpu.index()][level as usize];
         let mut units: Vec<usize> = (cpus & &self.online).iter().map(unit_of).collect();
@@ -60,16 +61,18 @@ impl Machine {
         units
     }
 
-    /// Every CPU of the units that hold any of `cpus`.
+    /// Widens `cpus` to whole sockets, NUMA nodes, caches or cores.
     pub(super) fn widened(&self, level: Level, cpus: &CpuSet) -> CpuSet {
         self.touched(level, cpus).into_iter().map(|unit| &self.units(level)[unit]).collect()
     }
 
-    /// CPUs per unit, rounded down. Kubelet uses this average even where units differ in size.
+    /// The CPUs in each socket, NUMA node, cache or core, rounded down. Kubelet uses this average even where they
+    /// differ in size.
     pub(super) fn average(&self, level: Level) -> usize {
         (self.online.len() / self.units(level).len().max(1)).max(1)
     }
 
+    /// Whether the cores have different numbers of threads.
     pub(super) fn has_uneven_cores(&self) -> bool {
         self.units(Level::Core).array_windows().any(|[one, next]| one.len() != next.len())
     }

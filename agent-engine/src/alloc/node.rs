@@ -31,6 +31,7 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// The decision that refuses an admission or a resize.
     pub(crate) fn refused(outcome: Outcome, refusal: Refusal) -> Self {
         Self { outcome, refusal: Some(refusal), ..Self::default() }
     }
@@ -258,6 +259,7 @@ impl Node {
         self.tenants.insert(uid, PodState { allocated, load, holding, gates, pending: None });
     }
 
+    /// Fails if a pod with this UID is already on the node.
     fn check_absent(&self, uid: &PodUid) -> Result<(), NodeError> {
         if self.tenants.contains_key(uid) { Err(NodeError::DuplicatePod(uid.clone())) } else { Ok(()) }
     }

@@ -169,6 +169,7 @@ fn parse_bool_option(setting: &'static str, options: &Options, name: &Text) -> R
     if on || off { Ok(on) } else { Err(bad_value(setting, name, value, "true or false")) }
 }
 
+/// The error for a policy option whose value is not the `expected` kind.
 fn bad_value(setting: &'static str, name: &Text, value: &Text, expected: &'static str) -> ConfigError {
     ConfigError::BadValue { setting, name: name.clone(), value: Text::excerpt(value.raw()), expected }
 }

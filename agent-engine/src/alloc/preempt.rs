@@ -46,7 +46,7 @@ struct Freed {
 }
 
 impl Freed {
-    /// What `self` and `other` free together.
+    /// The CPUs and requests that removing both sets of pods would free.
     fn and(&self, other: &Self) -> Self {
         Self { cpus: &self.cpus | &other.cpus, load: self.load.plus(other.load) }
     }
@@ -233,6 +233,7 @@ fn zones(node: &Node, tenant: &PodState, desired: &Pod) -> Vec<Zone> {
         .collect()
 }
 
+/// The sum of the `count` largest amounts.
 fn sum_of_largest<T: Ord + std::iter::Sum>(amounts: impl Iterator<Item = T>, count: usize) -> T {
     let mut amounts: Vec<T> = amounts.collect();
     amounts.sort_unstable();

@@ -86,7 +86,7 @@ pub enum Caveat {
 }
 
 impl Caveat {
-    /// Whether it is about missing input, so that the CPUs left for later pods are not known either.
+    /// Whether this caveat also applies to later steps of a simulation, because it is about missing input.
     pub(crate) fn outlasts_its_step(self) -> bool {
         !matches!(self, Self::OverwrittenWinner | Self::KubeletHangs)
     }

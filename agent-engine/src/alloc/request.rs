@@ -24,28 +24,32 @@ impl Load {
         })
     }
 
+    /// Builds a pod's CPU and memory requests from a function of the resource.
     pub(crate) fn from_fn(amount: impl FnMut(Resource) -> Quantity) -> Self {
         Self(Resource::BOTH.map(amount))
     }
 
+    /// The request for one resource.
     pub(crate) fn get(self, resource: Resource) -> Quantity {
         self.0[resource as usize]
     }
 
+    /// The sum of two sets of requests.
     pub(crate) fn plus(self, other: Self) -> Self {
         Self::from_fn(|resource| self.get(resource) + other.get(resource))
     }
 
+    /// These requests less `other`.
     pub(crate) fn minus(self, other: Self) -> Self {
         Self::from_fn(|resource| self.get(resource).saturating_sub(other.get(resource)))
     }
 
-    /// Extracts the CPU and memory from `allocatable`.
+    /// Extracts the CPU and memory from the node's `allocatable` resources.
     pub(crate) fn limits(allocatable: &ResourceList) -> Limits {
         Resource::BOTH.map(|resource| allocatable.0.get(resource.name()).copied())
     }
 
-    /// Like [`Self::check_room`], without building the refusal's message.
+    /// Whether the node has room for these requests: [`Self::check_room`] without the refusal's message.
     pub(crate) fn has_room(self, current: Self, others: Self, limits: Limits) -> bool {
         Resource::BOTH.into_iter().zip(limits).all(|(resource, total)| {
             let left = total.map(|total| total.saturating_sub(others.get(resource)));

@@ -43,7 +43,7 @@ pub(super) struct Rank {
 }
 
 impl Rank {
-    /// The rank of a resize that takes the pod's requests from `from` to `to`.
+    /// A resize's place in kubelet's order of retries, given the pod's requests before and after it.
     pub(super) fn of(pod: &Pod, from: Load, to: Load) -> Self {
         Self {
             raises: Resource::BOTH.into_iter().any(|resource| to.get(resource) > from.get(resource)),
@@ -63,6 +63,7 @@ impl PodState {
         deferred.is_some_and(|pending| !pending.load.has_room(self.load, all.minus(self.load), limits))
     }
 
+    /// The pod's scheduling priority.
     pub(super) fn priority(&self) -> i32 {
         self.allocated.spec.priority.unwrap_or(0)
     }
@@ -106,6 +107,7 @@ impl Tenants {
         self.all.insert(uid.clone(), tenant);
     }
 
+    /// Removes a pod and its index entries.
     pub(super) fn remove(&mut self, uid: &PodUid) -> Option<PodState> {
         let tenant = self.all.remove(uid)?;
         self.by_priority.remove(&(tenant.priority(), uid.clone()));

@@ -21,6 +21,7 @@ pub(super) struct Contest {
 }
 
 impl Contest {
+    /// Whether `repair` has stopped fighting another writer over this cpuset.
     pub(crate) fn has_given_up(&self) -> bool {
         self.given_up.is_some()
     }
@@ -30,6 +31,7 @@ impl Contest {
         self.given_up = self.given_up.map(|_| now);
     }
 
+    /// Counts one of pinwarden's own repairs of the contested cpuset.
     pub(crate) fn record_repair(&mut self, now: Timestamp) {
         self.repairs.push(now);
     }

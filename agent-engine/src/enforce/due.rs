@@ -48,6 +48,7 @@ pub(super) fn subject_of(pod: &Pod) -> Subject {
     Subject { namespace, pod: name, pod_uid: pod.kubelet_uid(), ..Subject::default() }
 }
 
+/// Whether an `--exempt` selector covers the pod.
 pub(super) fn is_exempt(pod: &Pod, exemptions: &Exemptions) -> bool {
     exemptions.covers(&subject_of(pod), Some(pod))
 }

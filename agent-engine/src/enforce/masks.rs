@@ -37,7 +37,8 @@ pub struct OwnMasks {
 }
 
 impl OwnMasks {
-    /// Takes in the threads as they are before a write. A mask that an earlier write of ours narrowed stays whole.
+    /// Records each thread's affinity mask before a cpuset write. A mask that an earlier write of ours narrowed stays
+    /// whole.
     pub fn update(&mut self, threads: &[ThreadMask]) {
         let known = self.by_thread();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -62,12 +63,13 @@ impl OwnMasks {
         self.found = groups.into_iter().map(group).collect();
     }
 
-    /// Whether any thread has a mask of its own.
+    /// Whether any thread has an affinity mask of its own.
     pub fn has_pins(&self) -> bool {
         self.found.iter().any(|group| !group.mask.is_empty())
     }
 
-    /// The masks to set, given the threads `before` and `after` a write. One that a thread has changed since is left.
+    /// The affinity masks to put back, given the threads `before` and `after` a cpuset write. One that a thread has
+    /// changed since is left.
     pub fn to_restore(&self, before: &[ThreadMask], after: &[ThreadMask]) -> Vec<(Pid, CpuSet)> {
         let known = self.by_thread();
         let before: BTreeMap<_, _> = before.iter().map(|thread| (thread.id, &thread.mask)).collect();
@@ -91,6 +93,7 @@ impl OwnMasks {
         [mask & cpuset, cpuset - avoided].into_iter().find(|cpus| !cpus.is_empty()).unwrap_or_else(|| cpuset.clone())
     }
 
+    /// Each recorded affinity mask, by thread.
     fn by_thread(&self) -> BTreeMap<Pid, &FoundMask> {
         self.found.iter().flat_map(|group| group.threads.iter().map(move |&id| (id, group))).collect()
     }

@@ -34,7 +34,7 @@ pub enum OrderOutcome {
 }
 
 impl Order {
-    /// The record for the journal, the Event and the metric. `None` if the write was unneeded or blocked.
+    /// The record of this cpuset write for the journal, the Event and the metric. `None` if it was unneeded or blocked.
     pub fn record(&self, outcome: &OrderOutcome, at: Timestamp) -> Option<Write> {
         let (result, error) = match outcome {
             OrderOutcome::Written => (WriteResult::Ok, None),

@@ -53,7 +53,8 @@ pub(super) struct ClockSetting {
 }
 
 impl ClockSetting {
-    /// The setting that `reading` shows, and any clock step since `last`. `end` is the last record's time by `last`.
+    /// The state of the wall clock that `reading` shows, and any step of it since `last`. `end` is the last record's
+    /// time by `last`.
     pub(super) fn after(
         last: Option<&Self>,
         end: Option<Timestamp>,
@@ -74,12 +75,12 @@ impl ClockSetting {
         (first, step)
     }
 
-    /// This setting after the wall clock is stepped by `by`.
+    /// This state of the wall clock after it is stepped by `by`.
     pub(super) fn stepped(&self, by: Shift) -> Self {
         Self { booted: by.apply(self.booted), began: by.apply(self.began), ..self.clone() }
     }
 
-    /// Whether both settings have the same boot ID and began recording at the same uptime.
+    /// Whether both states of the wall clock have the same boot ID and began recording at the same uptime.
     pub(super) fn is_same_boot(&self, other: &Self) -> bool {
         let uptime = |setting: &Self| Shift::between(setting.booted, setting.began);
         self.boot == other.boot && uptime(self) == uptime(other)
@@ -91,7 +92,7 @@ impl ClockSetting {
         end.map(|end| Shift::between(end, self.began)).filter(|shift| shift.is_back()).unwrap_or_default()
     }
 
-    /// A function that converts timestamps from this setting to `to`, another setting of the same boot.
+    /// A function that converts timestamps from this state of the wall clock to `to`, another in the same boot.
     pub(super) fn translation(&self, to: &Self) -> impl Fn(Timestamp) -> Timestamp + use<> {
         let (began, own) = (self.began, Shift::between(self.began, to.began));
         let (undo, redo) = (self.earlier_shift().reversed(), to.earlier_shift());

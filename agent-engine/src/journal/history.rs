@@ -66,7 +66,8 @@ impl History {
         self.set_clock(newest);
     }
 
-    /// Adds `journal.pulse`, after the other files. It can predate their last lines, so it never sets the clock.
+    /// Adds the heartbeat file, `journal.pulse`, after the other files. It can predate their last lines, so it never
+    /// sets the clock.
     pub fn read_pulse(&mut self, bytes: &[u8]) {
         match (Line::parse(bytes), self.clock.as_ref()) {
             (Ok(Line { record, clock: None }), _) | (Ok(Line { record, .. }), None) => self.add(record),
@@ -167,7 +168,7 @@ impl History {
         self.clock = Some(clock);
     }
 
-    /// Maps every timestamp through `to`.
+    /// Converts every timestamp in the history to another clock, with `to`.
     fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         self.spans.values_mut().for_each(|span| span.retime(to));
         self.incidents.values_mut().for_each(|incident| retime_incident(incident, to));
@@ -228,12 +229,12 @@ impl History {
         }
     }
 
-    /// The highest span ID in use.
+    /// The highest ID of any verdict's span in the journal.
     pub(super) fn last_id(&self) -> SpanId {
         self.spans.keys().next_back().copied().unwrap_or_default()
     }
 
-    /// The latest span of each container, if its promise had not ended.
+    /// The latest verdict's span of each container, if its promise had not ended.
     pub(super) fn open_spans(&self) -> impl Iterator<Item = &Span> {
         let latest: BTreeMap<_, _> = self.spans.values().map(|span| (span.promise.subject.key(), span)).collect();
         // A span whose end record was lost is missing from later heartbeats. That proves nothing if the heartbeat lists
@@ -243,6 +244,7 @@ impl History {
         latest.into_values().filter(move |span| span.promise.to.is_none() && !dropped(span))
     }
 
+    /// The incidents that the journal has not seen close.
     pub(super) fn open_incidents(&self) -> impl Iterator<Item = &Incident> {
         self.incidents.values().filter(|incident| self.closed(incident).is_none())
     }

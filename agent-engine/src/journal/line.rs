@@ -33,6 +33,7 @@ impl Line {
     }
 }
 
+/// Whether an intact journal line holds a kind of record that this version does not know.
 fn is_of_unknown_kind(bytes: &[u8]) -> bool {
     sealed::unseal::<Map<String, Value>>(VERSION, bytes)
         .is_ok_and(|line| Record::VARIANTS.iter().all(|&kind| !line.contains_key(kind)))

@@ -20,7 +20,7 @@ use self::clock::ClockSetting;
 pub use self::clock::{ClockReading, ClockStep};
 pub use self::history::{History, Memory};
 pub use self::line::Line;
-use self::record::{Alive, Promise, Span, SpanId, is_same_finding, retime_incident, update_figures};
+use self::record::{Alive, Promise, Span, SpanId, retime_incident, update_figures};
 pub use self::record::{Purpose, Record, Seconds, UNNAMED, Write, WriteResult};
 pub use self::report::{NOT_COVERED, PromiseReport, Report, Stretch};
 
@@ -56,7 +56,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Carries on from where the journal ends.
+    /// Makes a recorder that carries on from the last records of an earlier run's journal.
     pub fn resume(history: &History) -> Self {
         let (reading, step) = history.followed.clone().unzip();
 
@@ -72,7 +72,8 @@ impl Recorder {
         }
     }
 
-    /// Follows the wall clock. A step moves all that is open with it, and goes on record with the next judgement.
+    /// Gives the recorder a reading of the wall clock. A step moves all open records with it, and goes on record with
+    /// the next judgement.
     pub fn set_clock(&mut self, reading: &ClockReading) -> Option<ClockStep> {
         let (at, booted) = (reading.now, reading.booted);
         let Some((last, clock)) = self.reading.replace(reading.clone()).zip(self.clock.as_ref()) else {
@@ -93,20 +94,22 @@ impl Recorder {
         Some(step)
     }
 
-    /// A record that was just made, as a line of the journal.
+    /// Encodes a new record as a line of the journal, with the state of the wall clock.
     pub fn line(&self, record: &Record) -> String {
         Line { record, clock: self.clock.clone() }.sealed()
     }
 
+    /// The journal's record of a cpuset write, dated by the wall clock.
     pub fn write(&self, write: &Write) -> Record {
         Record::Write(Write { at: self.to_wall().apply(write.at), ..write.clone() })
     }
 
+    /// The offset from the steady clock to the wall clock.
     fn to_wall(&self) -> Shift {
         self.reading.as_ref().map(|reading| reading.to_wall).unwrap_or_default()
     }
 
-    /// The records that this judgement adds; usually none.
+    /// The journal records that this judgement adds; usually none.
     pub fn advance(&mut self, status: &Status, changes: &[Change]) -> Vec<Record> {
         let now = self.to_wall().apply(status.at);
         self.node = Some(status.node.clone()).filter(|node| !node.raw().is_empty());
@@ -158,16 +161,17 @@ impl Recorder {
         records
     }
 
-    /// Vouches for the open spans up to the latest judgement.
+    /// The heartbeat record, which says that the open verdicts and incidents lasted until the latest judgement.
     pub fn alive(&self) -> Option<Record> {
         self.heartbeat().map(Record::Alive)
     }
 
-    /// The same, after `count` records were dropped.
+    /// The heartbeat record, with the `count` of records that were dropped before it.
     pub fn alive_after_losing(&self, count: usize) -> Option<Record> {
         self.heartbeat().map(|alive| Record::Alive(Alive { lost: Some(count), ..alive }))
     }
 
+    /// The content of a heartbeat: the time of the latest judgement, and the spans and incidents that are open.
     fn heartbeat(&self) -> Option<Alive> {
         let findings = self.incidents.values().flat_map(|incident| &incident.findings);
         Some(Alive {
@@ -180,7 +184,7 @@ impl Recorder {
         })
     }
 
-    /// All that is open. A file that starts with these needs no earlier one.
+    /// The records of every open span and incident. A journal file that starts with these needs no earlier one.
     pub fn open_records(&self) -> Vec<Record> {
         let spans = self.open.values().cloned().map(Record::Span);
         spans.chain(self.incidents.values().cloned().map(Record::Incident)).collect()
@@ -208,6 +212,7 @@ impl Recorder {
         Some(Span { until: now, ..self.begin(None, &unseen, from, records) })
     }
 
+    /// Opens the span of a container's new verdict, and records the end of its previous promise if that has changed.
     fn begin(
         &mut self,
         previous: Option<Span>,
@@ -251,6 +256,7 @@ impl Recorder {
         span
     }
 
+    /// The journal record for an incident that opened, grew or closed; `None` for any other change.
     fn follow(&mut self, change: &Change) -> Option<Record> {
         let (Change::IncidentOpened(incident) | Change::IncidentGrew(incident) | Change::IncidentClosed(incident)) =
             change
@@ -264,7 +270,7 @@ impl Recorder {
             incident.opened = known.opened;
             let mut members: Vec<_> = known.findings.iter().collect();
             for finding in &mut incident.findings {
-                if let Some(index) = members.iter().position(|member| is_same_finding(member, finding)) {
+                if let Some(index) = members.iter().position(|member| member.is_same(finding)) {
                     finding.since = members.remove(index).since;
                 }
             }
@@ -276,6 +282,7 @@ impl Recorder {
     }
 }
 
+/// Whether the container still has the verdict and the promise of its open span.
 fn continues(span: &Span, container: &ContainerStatus) -> bool {
     let promise = &span.promise;
     (span.verdict, &span.container_id) == (container.verdict, &container.id)
@@ -283,12 +290,13 @@ fn continues(span: &Span, container: &ContainerStatus) -> bool {
             == (&container.subject, &container.promise, &container.baseline)
 }
 
+/// The record that ends a span's promise at `now`.
 fn end_promise(mut span: Span, now: Timestamp) -> Record {
     span.promise.to = Some(now.max(span.until));
     Record::Span(span)
 }
 
-/// A promise that the agent cannot see for lack of a source has not ended: it is unknown.
+/// An `unknown` status for a promise that is missing only because a source is down, and so has not ended.
 fn out_of_sight(span: &Span, status: &Status) -> Option<ContainerStatus> {
     let down = |source| match status.sources.get(&source)? {
         SourceState::Down(reason) => Some(reason.clone()),

@@ -31,7 +31,7 @@ impl Record {
         sealed::seal(VERSION, self)
     }
 
-    /// Maps every timestamp through `to`.
+    /// Converts the record's timestamps to another clock, with `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         match self {
             Self::Span(span) => span.retime(to),
@@ -45,7 +45,7 @@ impl Record {
 /// How a sandbox, or a container that is not named yet, shows in a [`Write`]. No container can have this name.
 pub const UNNAMED: &str = "(unnamed)";
 
-/// Maps every timestamp of the incident through `to`.
+/// Converts the incident's timestamps to another clock, with `to`.
 pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -> Timestamp) {
     (incident.opened, incident.closed) = (to(incident.opened), incident.closed.map(to));
     for finding in &mut incident.findings {
@@ -53,15 +53,10 @@ pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -
     }
 }
 
-/// Whether two findings have the same kind, severity and container.
-pub(super) fn is_same_finding(left: &Finding, right: &Finding) -> bool {
-    (left.kind, left.severity, left.subject.key()) == (right.kind, right.severity, right.subject.key())
-}
-
 /// Copies the time, CPUs and message of `latest` into the incident, if its tally is larger. Tallies only grow.
 pub(super) fn update_figures(incident: &mut Incident, latest: &Finding) {
     let figures = |finding: &Finding| finding.time.map(|tally| (tally.time, tally.count));
-    let member = incident.findings.iter_mut().find(|member| is_same_finding(member, latest));
+    let member = incident.findings.iter_mut().find(|member| member.is_same(latest));
     if let Some(member) = member.filter(|member| figures(member) < figures(latest)) {
         (member.time, member.cpus, member.message) = (latest.time, latest.cpus.clone(), latest.message.clone());
     }
@@ -87,13 +82,13 @@ pub struct Span {
 }
 
 impl Span {
-    /// Maps every timestamp through `to`.
+    /// Converts the span's timestamps to another clock, with `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.from, self.until) = (to(self.from), to(self.until));
         (self.promise.from, self.promise.to) = (to(self.promise.from), self.promise.to.map(to));
     }
 
-    /// The promise's totals up to `until`.
+    /// The time that the span's promise has spent under each verdict, up to the span's end.
     pub(super) fn totals(&self) -> Seconds {
         let mut totals = self.before;
         totals.add(self.verdict, between(self.from, self.until));
@@ -181,7 +176,7 @@ pub enum WriteResult {
 }
 
 impl Write {
-    /// Whether it is to a `QoS` slice, and so has no subject.
+    /// Whether the cpuset write was to a `QoS` slice, and so names no container.
     pub fn is_to_slice(&self) -> bool {
         crate::cgroup_path::is_qos_slice(&self.cgroup)
     }
@@ -222,15 +217,18 @@ pub struct Seconds {
 }
 
 impl Seconds {
+    /// The time spent under `verdict`.
     pub(crate) fn of(mut self, verdict: Verdict) -> Duration {
         *self.slot(verdict)
     }
 
+    /// Adds time spent under `verdict`.
     pub(crate) fn add(&mut self, verdict: Verdict, time: Duration) {
         let slot = self.slot(verdict);
         *slot = slot.saturating_add(time);
     }
 
+    /// The time under all verdicts together.
     pub(crate) fn total(self) -> Duration {
         Verdict::iter().fold(Duration::ZERO, |sum, verdict| sum.saturating_add(self.of(verdict)))
     }

@@ -70,6 +70,7 @@ pub struct Stretch {
     pub verdict: Verdict,
 }
 
+/// The list of what no report covers, as a default for deserializing.
 fn not_covered() -> [&'static str; 4] {
     NOT_COVERED
 }
@@ -90,13 +91,14 @@ struct Period {
 }
 
 impl Period {
+    /// How much of the time from `from` to `to` lies in this period.
     fn overlap(self, from: Timestamp, to: Timestamp) -> Duration {
         between(from.max(self.from), to.min(self.to))
     }
 }
 
 impl Report {
-    /// Leaves out what began after a period that ended in the past.
+    /// Cuts the report off at the end of a period in the past, leaving out what began later.
     pub fn ending_at(mut self, end: Timestamp) -> Self {
         self.promises.retain(|promise| promise.from <= end);
         self.incidents.retain(|incident| incident.opened <= end);
@@ -171,6 +173,7 @@ impl History {
         rows
     }
 
+    /// The promises that were exempt for some of the period, each with the reason.
     fn exemptions(&self, promises: &[PromiseReport]) -> Vec<Exemption> {
         let exempt = self.spans.values().filter(|span| span.verdict == Verdict::Exempt);
         let reasons: BTreeMap<_, _> = exempt.map(|span| (&span.promise.subject, &span.reason)).collect();

@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::evidence::named;
+use super::state::bystanders::Selected;
 use super::state::cpuset_changes::{CpusetChange, CpusetChanges};
 use super::state::promise_history::PromiseHistory;
 use super::{Settings, Share};
@@ -38,8 +39,11 @@ pub(super) struct RuleContext<'a> {
     pub assignments: Option<&'a Assignments>,
     /// Kubelet's configuration, or its defaults if that could not be read.
     pub config: Cow<'a, KubeletConfig>,
-    /// Every container that has a name, whether or not it runs, in the order of their IDs.
+    /// The containers that have a name, whether or not they run, in the order of their IDs. Bystanders may be left out.
     pub members: Vec<NamedContainer<'a>>,
+    /// Every container that has a name, for the rare judgement that must look a bystander up.
+    all_members: OnceCell<Vec<NamedContainer<'a>>>,
+    cpuset_changes: &'a CpusetChanges,
     pub owners: Vec<Owner<'a>>,
     owners_by_cpu: BTreeMap<Cpu, Vec<usize>>,
     /// A cache of the containers that the pod-resources API lists with exclusive CPUs.
@@ -79,6 +83,7 @@ pub(super) enum Standing {
 }
 
 impl Owner<'_> {
+    /// Whether the rules apply to this owner: it is neither exempt nor in doubt.
     pub(super) fn is_judged(&self) -> bool {
         matches!(self.standing, Standing::Judged)
     }
@@ -104,8 +109,10 @@ impl NamedContainer<'_> {
 }
 
 impl<'a> RuleContext<'a> {
+    /// Indexes a view for the rules: finds the owners, and the owners of each CPU.
     pub(super) fn new(
         view: &'a NodeView,
+        selected: &Selected<'a>,
         settings: &'a Settings,
         history: &'a PromiseHistory,
         cpuset_changes: &'a CpusetChanges,
@@ -121,33 +128,32 @@ impl<'a> RuleContext<'a> {
             assignments: None,
             config: view.kubelet.as_ref().map_or_else(Cow::default, Cow::Borrowed),
             members: Vec::new(),
+            all_members: OnceCell::new(),
+            cpuset_changes,
             owners: Vec::new(),
             owners_by_cpu: BTreeMap::new(),
             listed_with_cpus: OnceCell::new(),
         };
         if context.pins_cpus() {
             context.assignments = view.assignments.as_ref();
-            let members = view.containers.iter().zip(cpuset_changes.iter()).filter_map(|((id, container), change)| {
-                let (subject, key) = (container.subject()?, container.key()?);
-                let promise = history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
-                let pod = context.pod(&key);
-                Some(context.add_owner(NamedContainer {
-                    id,
-                    key,
-                    subject,
-                    container,
-                    pod,
-                    change,
-                    promise,
-                    owner: None,
-                }))
-            });
-            context.members = members.collect();
+            for (id, container) in selected {
+                if let Some(member) = context.named(id, container) {
+                    let member = context.add_owner(member);
+                    context.members.push(member);
+                }
+            }
             let nameless = nameless_owners(&context);
             let in_sandboxes = owners_in_sandboxes(&context);
             context.owners.extend(nameless.into_iter().chain(in_sandboxes));
         }
         context
+    }
+
+    /// Gathers what the rules need of a container; `None` if it has no name.
+    fn named(&self, id: &'a ContainerId, container: &'a Container) -> Option<NamedContainer<'a>> {
+        let (subject, key, change) = (container.subject()?, container.key()?, self.cpuset_changes.get(id)?);
+        let promise = self.history.known().and_then(|known| known.get(&key)).map(|entry| &entry.cpus);
+        Some(NamedContainer { id, pod: self.pod(&key), key, subject, container, change, promise, owner: None })
     }
 
     /// Adds `member` to `owners` if it is running and has, or qualifies for, a promise.
@@ -196,6 +202,7 @@ impl<'a> RuleContext<'a> {
         self.terms(key).map_or(own, |terms| terms.authority)
     }
 
+    /// The shared pool by the last trusted assignments, or every online CPU if nothing pins CPUs.
     pub(super) fn shared_pool(&self) -> CpuSet {
         match self.history.known() {
             _ if !self.pins_cpus() => self.online.clone(),
@@ -222,21 +229,31 @@ impl<'a> RuleContext<'a> {
         self.owners.iter().filter(|owner| owner.is_judged())
     }
 
+    /// The containers that are promised `cpu`.
     pub(super) fn owners_of(&self, cpu: Cpu) -> impl Iterator<Item = &Owner<'a>> {
         self.owners_by_cpu.get(&cpu).into_iter().flatten().map(|&index| &self.owners[index])
     }
 
     /// The named container with this ID.
     pub(super) fn member(&self, id: &ContainerId) -> Option<&NamedContainer<'a>> {
-        self.members.binary_search_by_key(&id, |member| member.id).ok().map(|index| &self.members[index])
+        let position = |members: &[NamedContainer]| members.binary_search_by_key(&id, |member| member.id).ok();
+        if let Some(index) = position(&self.members) {
+            return Some(&self.members[index]);
+        }
+        self.view.containers.get(id).filter(|_| self.pins_cpus())?.subject()?;
+        let all = || self.view.containers.iter().filter_map(|(id, container)| self.named(id, container)).collect();
+        let all = self.all_members.get_or_init(all);
+        Some(&all[position(all)?])
     }
 
+    /// The container's entry among the owners, if it has or qualifies for a promise.
     pub(super) fn as_owner(&self, member: &NamedContainer) -> Option<&Owner<'a>> {
         member.owner.map(|index| &self.owners[index])
     }
 
     /// The container's exclusive CPUs according to the pod-resources API. `None` if it is not listed.
     pub(super) fn listed_cpus(&self, subject: &Subject) -> Option<&'a CpuSet> {
+        /// A container's key in the pod-resources API.
         fn names(subject: &Subject) -> ListedName<'_> {
             (&subject.pod, &subject.container, &subject.namespace)
         }
@@ -258,6 +275,7 @@ impl<'a> RuleContext<'a> {
         self.view.notices.iter().any(|notice| notice.kind == kind && notice.container.as_ref() == Some(key))
     }
 
+    /// The container's pod, if the API server has reported it.
     pub(super) fn pod(&self, key: &ContainerKey) -> Option<&'a Pod> {
         self.view.pods.get(&key.pod).map(AsRef::as_ref)
     }

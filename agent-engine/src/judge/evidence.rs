@@ -41,7 +41,7 @@ pub(super) enum Root {
 }
 
 impl Root {
-    /// The root for a writing process: its cgroup, or its command name if it is in the root cgroup.
+    /// The root cause that stands for a writing process: its cgroup, or its command name if it is in the root cgroup.
     pub(super) fn writer(cause: &Cause) -> Self {
         if cause.cgroup.raw() == "/" { Self::Command(cause.comm.clone()) } else { Self::Writer(cause.cgroup.clone()) }
     }
@@ -65,6 +65,7 @@ pub(super) struct Evidence {
 }
 
 impl RuleOutput {
+    /// Adds one rule's evidence for a finding.
     pub(super) fn add(&mut self, evidence: Evidence) {
         self.evidence.push(evidence);
     }
@@ -76,6 +77,7 @@ impl RuleOutput {
 }
 
 impl Evidence {
+    /// Evidence for a finding of `kind` about a container, on `cpus`.
     pub(super) fn new(kind: FindingKind, subject: &Subject, cpus: CpuSet, message: String) -> Self {
         Self {
             kind,

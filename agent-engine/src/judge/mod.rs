@@ -36,6 +36,7 @@ use self::rules::stalls::StallAccounts;
 use self::rules::threads::ThreadWatch;
 pub use self::settings::{Settings, Share};
 pub use self::snapshot::Snapshot;
+use self::state::bystanders::Bystanders;
 use self::state::cpuset_changes::CpusetChanges;
 use self::state::promise_history::PromiseHistory;
 pub use self::state::promise_history::RememberedBaseline;
@@ -66,6 +67,8 @@ pub struct Judge {
     locality: Locality,
     stalls: StallAccounts,
     threads: ThreadWatch,
+    #[serde(skip)]
+    bystanders: Bystanders,
 }
 
 #[derive(Clone, Debug)]
@@ -94,10 +97,14 @@ impl Judge {
         self.findings.resume(incidents, now);
     }
 
+    /// Judges one view of the node: gives each promise's verdict and the findings, and what changed since the last
+    /// view.
     pub fn judge(&mut self, view: &NodeView, now: Timestamp) -> Judgement {
-        self.history.advance(view, self.settings.settle_window(view), now);
-        self.cpuset_changes.advance(view, &self.history, self.settings.clear_after, now);
-        let context = RuleContext::new(view, &self.settings, &self.history, &self.cpuset_changes, now);
+        let selected = self.bystanders.select(view, &self.history);
+        self.history.advance(view, &selected, self.settings.settle_window(view), now);
+        self.cpuset_changes.advance(view, &selected, &self.history, self.settings.clear_after, now);
+        let context = RuleContext::new(view, &selected, &self.settings, &self.history, &self.cpuset_changes, now);
+        self.bystanders.remember(&selected, &context, &self.cpuset_changes);
 
         let mut output = RuleOutput { changes: self.timelines.advance(view, now), ..RuleOutput::default() };
         self.advisories.check_node(&context, &mut output);
@@ -116,10 +123,9 @@ impl Judge {
         let blind = self.blind_spots.find(&context);
 
         self.stalls.forget_ended(&context);
-        let stalls: Vec<_> = context.owners.iter().map(|owner| self.stalls.charge(&context, owner)).collect();
 
         let violated = self.findings.violated();
-        let status_of = |(owner, stalls): (&Owner, _)| {
+        let status_of = |owner: &Owner| {
             let (verdict, reason) = verdict(&context, owner, &violated, &output, &blind.reasons);
             ContainerStatus {
                 subject: owner.subject.clone(),
@@ -133,13 +139,14 @@ impl Judge {
                 granted: view.granted(&owner.key),
                 effect: self.noise.of(&owner.key),
                 resizes: self.timelines.resizes(&owner.key),
-                stalls,
+                stalls: self.stalls.charge(&context, owner),
                 started: started(&context, owner),
                 pod: view.pods.get(&owner.key.pod).cloned(),
             }
         };
-        let mut containers: Vec<_> = context.owners.iter().zip(stalls).map(status_of).collect();
-        containers.sort_by(|left, right| left.subject.cmp(&right.subject));
+        let mut owners: Vec<_> = context.owners.iter().collect();
+        owners.sort_by_key(|owner| &owner.subject);
+        let containers = owners.into_iter().map(status_of).collect();
         let status = Status {
             node: view.node.clone(),
             mode: view.mode,
@@ -164,6 +171,7 @@ impl Judge {
     }
 }
 
+/// When the owner started: as the agent saw it, or else as kubelet reports it.
 fn started(context: &RuleContext, owner: &Owner) -> Option<Started> {
     let reported = || context.pod(&owner.key)?.report(&owner.key.container)?.state.running.as_ref()?.started_at;
     match owner.container.created {
@@ -172,6 +180,7 @@ fn started(context: &RuleContext, owner: &Owner) -> Option<Started> {
     }
 }
 
+/// An owner's verdict, with the reason if it is exempt, unknown or settling.
 fn verdict(
     context: &RuleContext,
     owner: &Owner,

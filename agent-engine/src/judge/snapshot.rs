@@ -37,6 +37,7 @@ pub enum SnapshotError {
 }
 
 impl Snapshot {
+    /// A snapshot of the judge's state and a view, which replays as the judgement at time `at`.
     pub fn new(judge: Arc<Judge>, view: Arc<NodeView>, at: Timestamp) -> Self {
         Self { version: VERSION, at, view, judge, to_wall_clock: Shift::default(), stale: false }
     }
@@ -51,6 +52,7 @@ impl Snapshot {
         Self { to_wall_clock, ..self }
     }
 
+    /// Parses a snapshot file of this version or an earlier one.
     pub fn parse(json: &str) -> Result<Self, SnapshotError> {
         #[derive(Deserialize)]
         struct Header {

@@ -47,6 +47,7 @@ pub fn encode(pods: &AllocatedPods) -> String {
     json!({"checksum": checksum::of_string(&data), "data": data}).to_string()
 }
 
+/// Decodes one pod's allocated resources.
 fn decode_pod(entry: &RawValue) -> Result<AllocatedPod, StateError> {
     let mut fields = Fields::of(entry)?;
     Ok(AllocatedPod { containers: fields.require("ContainerResources")?, budget: fields.take("PodLevelResources")? })

@@ -56,7 +56,7 @@ impl Options {
         self.0.get(name).is_some_and(|value| matches!(value.raw(), "1" | "t" | "T" | "true" | "TRUE" | "True"))
     }
 
-    /// Parses the option as a duration such as `5s`.
+    /// Parses the policy option as a duration such as `5s`.
     pub(crate) fn span(&self, name: &str) -> Option<Duration> {
         go_duration(self.0.get(name)?.raw())
     }
@@ -124,7 +124,7 @@ impl Default for KubeletConfig {
 }
 
 impl KubeletConfig {
-    /// The settings by which `manage` allocates on a node with these.
+    /// The settings by which `manage` allocates on a node with this kubelet configuration.
     pub(crate) fn for_manage(self) -> Self {
         Self { cpu_policy: CpuPolicy::Static, follows_min_cpus: true, ..self }
     }

@@ -18,10 +18,12 @@ pub enum StateError {
 }
 
 impl StateError {
+    /// The error for a kubelet state file that is corrupt.
     pub(super) fn damaged(cause: impl Into<Text>) -> Self {
         Self::Damaged(cause.into())
     }
 
+    /// The error for a kubelet state file in a format that is not known.
     pub(super) fn unknown(cause: impl Into<Text>) -> Self {
         Self::UnknownFormat(cause.into())
     }
@@ -31,6 +33,7 @@ impl StateError {
 pub(super) struct Fields<'a>(BTreeMap<String, &'a RawValue>);
 
 impl<'a> Fields<'a> {
+    /// Parses a JSON object into fields that can be taken by name, as Go matches them.
     pub(super) fn parse(text: &'a str) -> Result<Self, StateError> {
         if text.trim().is_empty() {
             return Err(StateError::damaged("it is empty"));

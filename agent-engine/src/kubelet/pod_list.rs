@@ -64,6 +64,7 @@ struct Quantity {
     text: String,
 }
 
+/// Decodes allocated resources that kubelet stored as a protobuf `PodList` in base64.
 pub(super) fn decode(base64: &str) -> Result<AllocatedPods, StateError> {
     let bytes = STANDARD.decode(base64).map_err(malformed)?;
     let pod = |Pod { metadata, spec }| {
@@ -75,6 +76,7 @@ pub(super) fn decode(base64: &str) -> Result<AllocatedPods, StateError> {
     PodList::decode(&*bytes).map_err(malformed)?.items.into_iter().map(pod).collect()
 }
 
+/// Converts protobuf resource requirements to the engine's type.
 fn resources(ResourceRequirements { limits, requests }: ResourceRequirements) -> Result<Resources, StateError> {
     let list = |amounts: BTreeMap<String, Quantity>| {
         let amount = |(name, Quantity { text }): (String, _)| Ok((name.into(), text.parse().map_err(malformed)?));
@@ -83,6 +85,7 @@ fn resources(ResourceRequirements { limits, requests }: ResourceRequirements) ->
     Ok(Resources { requests: list(requests)?, limits: list(limits)?, ..Resources::default() })
 }
 
+/// The error for a `PodList` that cannot be decoded.
 fn malformed(cause: impl std::fmt::Display) -> StateError {
     StateError::unknown(format!("podList: {cause}"))
 }

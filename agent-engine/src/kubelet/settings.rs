@@ -98,7 +98,7 @@ impl Settings {
         Ok(())
     }
 
-    /// Applies fields that are known to be kubelet's.
+    /// Merges fields into kubelet's settings, without checking that they are a `KubeletConfiguration`.
     pub(crate) fn patch(&mut self, fields: Value) {
         merge(&mut self.0, fields);
     }
@@ -219,6 +219,7 @@ fn parse<T: FromStr<Err: Display>>(name: &'static str, value: &Value) -> Result<
     text.parse().map(Some).map_err(|cause| bad_value(name, &text, cause))
 }
 
+/// The error for a kubelet setting whose value cannot be parsed.
 fn bad_value(name: &'static str, value: &str, cause: impl Display) -> SettingsError {
     SettingsError::BadValue { name, value: Text::excerpt(value), cause: cause.to_string().into() }
 }

@@ -31,13 +31,14 @@ pub struct Account {
 }
 
 impl Account {
-    /// The account of `promised` CPU time, of which what is neither idle nor taken was used.
+    /// Splits `promised` CPU time into idle, taken by others and, for the rest, used.
     pub(crate) fn divide(promised: Duration, idle: Duration, taken: Duration) -> Self {
         let taken = taken.min(promised);
         let idle = idle.min(promised.saturating_sub(taken));
         Self { promised, used: promised.saturating_sub(taken).saturating_sub(idle), idle, taken, ..Self::default() }
     }
 
+    /// Adds another interval's account to this one.
     pub(crate) fn add(&mut self, other: &Self) {
         self.promised = self.promised.saturating_add(other.promised);
         self.used = self.used.saturating_add(other.used);

@@ -44,10 +44,12 @@ pub struct Assignment {
 }
 
 impl Assignments {
+    /// The container's exclusive CPUs, if it has any.
     pub fn get(&self, key: &ContainerKey) -> Option<&Assignment> {
         self.containers.get(&key.pod)?.get(&key.container)
     }
 
+    /// Each container that has exclusive CPUs, with them.
     pub fn iter(&self) -> impl Iterator<Item = (ContainerKey, &Assignment)> {
         self.containers.iter().flat_map(|(pod, containers)| {
             containers.iter().map(|(name, entry)| (ContainerKey { pod: pod.clone(), container: name.clone() }, entry))
@@ -59,6 +61,7 @@ impl Assignments {
         self.get(key).map_or(&self.shared, |entry| &entry.cpus)
     }
 
+    /// Whether the container's allocator lets it use the shared pool beside its exclusive CPUs.
     pub(crate) fn shares_pool(&self, key: &ContainerKey) -> bool {
         self.terms.get(key).is_some_and(|terms| terms.shares_pool)
     }

@@ -27,7 +27,7 @@ pub enum Authority {
 named_with_other!(Authority);
 
 impl Authority {
-    /// The source that reads another allocator's record.
+    /// The source that reads this allocator's record; `None` for kubelet and `manage`.
     pub fn source(self) -> Option<Source> {
         match self {
             Self::DraDriverCpu => Some(Source::DraDriverCpu),

@@ -65,6 +65,7 @@ pub struct Sent {
 }
 
 impl Sent {
+    /// Whether both count the same kind of IPI or work item, with the same function and sender.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         (self.kind, &self.function) == (other.kind, &other.function)
             && is_same_sender(self.sender.as_ref(), other.sender.as_ref())
@@ -80,10 +81,12 @@ impl Disturbances {
         }
     }
 
+    /// Adds stalls that are only counted, and not listed one by one, to their culprit's total.
     pub fn add_unlisted(&mut self, culprit: &Culprit, tally: Tally) {
         add_to(&mut self.unlisted, culprit, tally);
     }
 
+    /// Adds a count of IPIs or work items to that of the same sender and function.
     pub fn add_sent(&mut self, sent: Sent) {
         match self.senders.iter_mut().find(|known| known.is_same(&sent)) {
             Some(known) => *known = Sent { count: known.count.saturating_add(sent.count), ..sent },
@@ -91,12 +94,13 @@ impl Disturbances {
         }
     }
 
+    /// Adds to the count of the interrupt called `name`.
     pub(crate) fn add_interrupts(&mut self, name: &Text, count: u64) {
         let total = self.interrupts.entry(name.clone()).or_default();
         *total = total.saturating_add(count);
     }
 
-    /// Adds all but the list of stalls.
+    /// Adds another interval's totals to these, but not its list of stalls.
     pub(crate) fn add_counts(&mut self, later: &Self) {
         later.unlisted.iter().for_each(|total| self.add_unlisted(&total.culprit, total.tally));
         later.senders.iter().for_each(|sent| self.add_sent(sent.clone()));
@@ -104,7 +108,7 @@ impl Disturbances {
         self.shorter = self.shorter.saturating_add(later.shorter);
     }
 
-    /// Cuts each list of names to its limit, worst first. No total changes.
+    /// Cuts the lists of culprits, senders and interrupts to their limits, worst first. No total changes.
     pub(crate) fn trim(&mut self) {
         self.unlisted.sort_by_key(|total| Reverse(total.tally.time));
         for total in cut(&mut self.unlisted, NAMES_LISTED) {
@@ -123,7 +127,7 @@ impl Disturbances {
         }
     }
 
-    /// Every stall, listed or not.
+    /// The count and total time of all stalls, listed or not.
     pub(crate) fn stalled(&self) -> Tally {
         let mut total = Tally::default();
         self.stalls.iter().for_each(|stall| total.add(Tally::of(stall.length)));

@@ -61,12 +61,13 @@ pub enum FindingKind {
 named_with_other!(FindingKind);
 
 impl FindingKind {
-    /// Whether it is about an event, and so outlasts it by `--clear-after`. A finding about a state clears with the state.
+    /// Whether this kind of finding is about an event, and so outlasts it by `--clear-after`. A finding about a state
+    /// clears with the state.
     pub(crate) fn is_event(self) -> bool {
         matches!(self, Self::Escape | Self::Intrusion | Self::Noise | Self::PromiseMoved)
     }
 
-    /// Whether it can slow a container whose promise holds.
+    /// Whether this kind of finding can slow a container whose promise holds.
     pub(crate) fn hinders(self) -> bool {
         matches!(self, Self::Throttled | Self::IdleCpus | Self::RemoteMemory | Self::RemoteDevice | Self::BusySibling)
     }

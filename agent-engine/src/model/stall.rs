@@ -31,10 +31,12 @@ pub struct Stall {
 }
 
 impl Stall {
+    /// A finished stall that began at `at`.
     pub fn new(at: Timestamp, cpu: Option<Cpu>, length: Duration, culprit: Culprit) -> Self {
         Self { at, cpu, length, culprit, ..Self::default() }
     }
 
+    /// When the stall ended, or how far an ongoing one has got.
     pub fn end(&self) -> Timestamp {
         self.until.unwrap_or_else(|| after(self.at, self.length))
     }
@@ -183,14 +185,17 @@ impl Task {
 }
 
 impl Culprit {
+    /// A culprit of which only the class is known.
     pub fn of_class(class: CulpritClass) -> Self {
         Self { class, ..Self::default() }
     }
 
+    /// A culprit of which the class and the kernel mechanism are known, and no task.
     pub fn by(class: CulpritClass, mechanism: Mechanism) -> Self {
         Self { mechanism: Some(mechanism), ..Self::of_class(class) }
     }
 
+    /// Whether both name the same culprit, whatever the process IDs.
     pub fn is_same(&self, other: &Self) -> bool {
         (self.class, self.mechanism, &self.name, &self.function)
             == (other.class, other.mechanism, &other.name, &other.function)
@@ -199,6 +204,7 @@ impl Culprit {
     }
 }
 
+/// Whether both name the same sending task, or neither names any.
 pub(crate) fn is_same_sender(left: Option<&Task>, right: Option<&Task>) -> bool {
     left.zip(right).map_or(left == right, |(left, right)| left.is_same(right))
 }

@@ -18,14 +18,17 @@ pub struct Subject {
 }
 
 impl Subject {
+    /// Whether the subject is the whole node, and no container.
     pub fn is_node(&self) -> bool {
         *self == Self::default()
     }
 
+    /// Whether the subject is a container of `pod`.
     pub fn is_in(&self, pod: &PodRef) -> bool {
         self.namespace == pod.namespace && self.pod == pod.name
     }
 
+    /// The container's key: its pod's UID and its name.
     pub fn key(&self) -> ContainerKey {
         ContainerKey { pod: self.pod_uid.clone(), container: self.container.clone() }
     }

@@ -16,11 +16,12 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// The tally of a single stretch.
+    /// The count, total and longest of a single duration.
     pub fn of(time: Duration) -> Self {
         Self { time, count: 1, longest: time }
     }
 
+    /// Adds another count, total and longest to this one.
     pub fn add(&mut self, other: Self) {
         self.time = self.time.saturating_add(other.time);
         self.count = self.count.saturating_add(other.count);

@@ -74,7 +74,7 @@ pub enum NotSeen {
 }
 
 impl NotSeen {
-    /// Whether something is missing that the agent should have seen, so that it may not acquit.
+    /// Whether this gap in the agent's sources forbids it to clear the CPUs of blame.
     pub fn bars_acquittal(self) -> bool {
         matches!(
             self,

@@ -42,7 +42,7 @@ struct Edits {
     env: Vec<String>,
 }
 
-/// The claims in one CDI file, or `None` if it is another driver's.
+/// Parses the DRA driver's CPU claims in one CDI file; `None` if the file is another driver's.
 pub fn claims(json: &str) -> Result<Option<Claims>, RecordError> {
     if decode::<Kind>(json)?.kind.raw() != KIND {
         return Ok(None);

@@ -134,7 +134,7 @@ fn sibling_annotations<'de, D: Deserializer<'de>>(reader: D) -> Result<BTreeMap<
     Ok(all.into_iter().flatten().filter_map(setting).collect())
 }
 
-/// Parses the resource policy's cache file.
+/// Parses the cache file of NRI's topology-aware policy, which has its exclusive CPU grants.
 pub fn cache(json: &str) -> Result<Cache, RecordError> {
     let not_understood = |why: String| RecordError::NotUnderstood(why.into());
     let Head { version, policy_name } = decode(json)?;

@@ -77,7 +77,7 @@ pub struct Machine {
 }
 
 impl NodeReport {
-    /// `status` is the running agent's, for the map of the CPUs.
+    /// Builds one node's report from its journals. `status` is the running agent's, for the map of the CPUs.
     pub fn new(
         history: &History,
         records: &WatchRecords,
@@ -112,7 +112,7 @@ impl NodeReport {
         }
     }
 
-    /// Each promise, with what it lost.
+    /// Each promise in the report, with the time that it lost to others.
     pub fn rows(&self) -> impl Iterator<Item = (&PromiseReport, &Loss)> {
         self.report.promises.iter().zip(&self.losses)
     }
@@ -128,6 +128,7 @@ impl NodeReport {
 }
 
 impl Loss {
+    /// Sums the stalls and the time that one promise lost to others.
     fn new(promise: &PromiseReport, seen: StallReport) -> Self {
         let (watched, lost) = (seen.watched_time(), seen.lost());
         let stalls: Vec<_> = seen.stalls.into_iter().take(STALLS_LISTED).map(|one| one.stall).collect();

@@ -22,6 +22,7 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// Whether the report is for the whole node, and not limited to a namespace or a selector.
     pub fn is_everything(&self) -> bool {
         *self == Self::default()
     }
@@ -78,6 +79,7 @@ impl NodeReport {
 struct Tenant(BTreeSet<PodUid>);
 
 impl Tenant {
+    /// Whether the pod is among those that the report is limited to.
     fn has(&self, pod: &PodUid) -> bool {
         self.0.contains(pod)
     }
@@ -90,7 +92,8 @@ impl Tenant {
         }
     }
 
-    /// The message and the next step are written anew, since both quote whoever was involved.
+    /// Removes other tenants' names from a finding. The message and the next step are written anew, since both quote
+    /// whoever was involved.
     fn redact_finding(&self, finding: &mut Finding) {
         for cause in finding.cause.iter_mut().chain(&mut finding.other_causes) {
             if !self.may_name(&cause.cgroup) {
@@ -102,6 +105,7 @@ impl Tenant {
         finding.next_step = usual_step(finding.kind).into();
     }
 
+    /// Removes other tenants' names from a stall's culprit and its sender.
     fn redact_culprit(&self, culprit: &mut Culprit) {
         let is_kernels =
             matches!(culprit.class, CulpritClass::Kernel | CulpritClass::Interrupt | CulpritClass::Softirq);
@@ -112,6 +116,7 @@ impl Tenant {
         culprit.sender.iter_mut().for_each(|sender| self.redact_task(sender));
     }
 
+    /// Replaces a task with an anonymous one if it may be another tenant's.
     fn redact_task(&self, task: &mut Task) {
         let by_cgroup = || task.cgroup.as_ref().is_some_and(|cgroup| self.may_name(cgroup));
         if *task != Task::default() && !task.pod.as_ref().map_or_else(by_cgroup, |pod| self.has(&pod.pod_uid)) {
@@ -120,7 +125,7 @@ impl Tenant {
     }
 }
 
-/// What a finding says, with no names.
+/// What a kind of finding means, as a message that names nobody.
 fn meaning(kind: FindingKind) -> &'static str {
     match kind {
         FindingKind::CpuOffline => "a promised CPU went offline",

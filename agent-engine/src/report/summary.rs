@@ -59,6 +59,7 @@ pub struct Case {
 }
 
 impl Summary {
+    /// Sums the reports of several nodes, and picks the worst cases.
     pub fn of(nodes: &[NodeReport]) -> Self {
         let (mut seconds, mut lost, mut cases, mut broken_promises) =
             (Seconds::default(), Duration::ZERO, Vec::new(), 0);
@@ -115,11 +116,13 @@ impl Seconds {
         share(self.watched(), self.watched().saturating_add(self.unknown))
     }
 
+    /// The time in which the promise was held, settling or broken.
     fn watched(&self) -> Duration {
         self.held.saturating_add(self.settling).saturating_add(self.broken)
     }
 }
 
+/// `part` as a fraction of `whole`; `None` if that is zero.
 fn share(part: Duration, whole: Duration) -> Option<f64> {
     (!whole.is_zero()).then(|| part.div_duration_f64(whole))
 }

@@ -65,6 +65,7 @@ impl Progress {
         }
     }
 
+    /// Whether the resize is still waiting for kubelet to grant it.
     pub(super) fn awaits_grant(&self) -> bool {
         matches!(self.phase, ResizePhase::AwaitingGrant { .. })
     }
@@ -186,8 +187,8 @@ impl Progress {
     fn await_threads(&mut self, reading: &Reading) {
         let ResizePhase::AwaitingThreads { gained } = &self.phase else { return };
         let written = self.reached(ResizeStage::CpusetWritten);
-        let sample = reading.container().and_then(|container| container.threads.as_ref());
-        if sample.is_some_and(|threads| Some(threads.sampled) >= written && threads.used.intersects(gained)) {
+        if reading.sample().is_some_and(|sample| Some(sample.until) >= written && sample.cpus_used().intersects(gained))
+        {
             self.reach(ResizeStage::ThreadsMoved, reading);
             self.phase = ResizePhase::Over;
         } else if self.time_since(ResizeStage::CpusetWritten, reading.now) > THREADS_MOVED_TIMEOUT {

@@ -10,7 +10,7 @@ use crate::pod::{Condition, ContainerSpec, Pod, ResizeRestart};
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::{Duration, Timestamp};
-use crate::view::{Container, Lifecycle, NodeView};
+use crate::view::{Container, Lifecycle, NodeView, OwnerSample};
 
 /// Kubernetes allows no more, and a pod must not be able to excuse a mismatch for longer.
 const LONGEST_SHRINK_DELAY: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ pub(super) struct Running<'a> {
 }
 
 impl<'a> Running<'a> {
-    /// Wraps `view`, without building the index yet.
+    /// Prepares to look up the view's running containers by key. The index is built on first use.
     pub(super) fn in_view(view: &'a NodeView) -> Self {
         Self { view, by_key: OnceCell::new() }
     }
@@ -157,6 +157,12 @@ impl Reading<'_, '_> {
         self.running.by_key().get(self.key).copied().filter(|_| !is_stale)
     }
 
+    /// The sample of the container's threads, if this view has one.
+    pub(super) fn sample(&self) -> Option<&OwnerSample> {
+        let is_ours = |id| self.view.containers.get(id).is_some_and(|one| one.key().as_ref() == Some(self.key));
+        self.view.activity.samples.iter().find(|(id, _)| is_ours(*id)).map(|(_, sample)| sample)
+    }
+
     /// Whether another container may still run on `cpus`. Those that share this one's pod pool do not count.
     pub(super) fn has_neighbours_on(&self, cpus: &CpuSet) -> bool {
         let belongs = |key: &ContainerKey| key == self.key || (key.pod == self.key.pod && self.pod_set().is_some());
@@ -181,10 +187,12 @@ impl Reading<'_, '_> {
         own.and_then(Quantity::whole).is_none_or(|count| count == 0).then_some(set)
     }
 
+    /// The resized container's pod, if the API server has reported it.
     fn pod(&self) -> Option<&Pod> {
         self.view.pods.get(&self.key.pod).map(|pod| &**pod)
     }
 
+    /// The resized container's spec.
     fn spec(&self) -> Option<&ContainerSpec> {
         self.pod()?.container(&self.key.container).map(|(_, spec)| spec)
     }

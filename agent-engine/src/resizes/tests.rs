@@ -97,10 +97,10 @@ fn growth_passes_every_stage_and_times_each_from_the_request() {
     assert_eq!(node.reason(), "no room");
     node.step(&[(GRANT, "4")]).step(&[(PROMISE, "2-5")]).step(&[(EFFECTIVE, "2-5")]).step(&[(NEIGHBOUR, "0-1,6-7")]);
     assert!(node.story()[0].starts_with("2>4 applying"));
-    let threads = json!({"sampled": "1970-01-01T00:00:07Z", "interval": 1, "count": 4, "queued": 0,
-                         "queued_masks": "", "used": "2-3", "idle": ""});
-    node.set("/containers/1/threads", threads).step(&[("/containers/1/quota/cpus", "4")]);
-    node.step(&[("/containers/1/threads/used", "2-4")]).step(&[]);
+    let ran_on =
+        |cpus| json!({"samples": {"1": {"until": "1970-01-01T00:00:07Z", "threads": [{"cpus": cpus, "mask": "2-5"}]}}});
+    node.set("/activity", ran_on("2-3")).step(&[("/containers/1/quota/cpus", "4")]);
+    node.set("/activity", ran_on("2-4")).step(&[]).step(&[]);
     let expected = "2>4 done: requested@1 deferred@2 allocated@3 promise_changed@4 cpuset_written@5 neighbours_gone@6 \
                     quota_right@7 threads_moved@8";
     assert_eq!(node.story(), [expected]);

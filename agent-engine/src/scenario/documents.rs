@@ -133,7 +133,7 @@ fn documents_in(text: &str) -> Result<Vec<Value>, ScenarioError> {
     })
 }
 
-/// Whether these are a scenario's own keys, or slips for them.
+/// Whether the document is in `simulate`'s own scenario format, allowing for a typo in a key.
 fn is_scenario(document: &Value) -> bool {
     let is_own = |key: &String| OWN_KEYS.iter().any(|own| strsim::damerau_levenshtein(key, own) <= 1);
     document.as_object().is_some_and(|fields| {

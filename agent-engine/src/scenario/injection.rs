@@ -28,6 +28,7 @@ pub(super) struct Injectors {
 }
 
 impl Injectors {
+    /// Records a `LimitRange` or a Multus network, either of which can add resources to a pod at admission.
     pub(super) fn note(&mut self, object: &Value) {
         self.has_limit_range |= object["kind"] == "LimitRange";
         if object["kind"] == "NetworkAttachmentDefinition" {
@@ -37,7 +38,8 @@ impl Injectors {
         }
     }
 
-    /// What may still be added to `pod`. One that the API server has stored has all of it.
+    /// Caveats on the resources that admission may still add to `pod`. One that the API server has stored has all of
+    /// them.
     pub(super) fn caveats(&self, pod: &Value) -> Caveats {
         let metadata = &pod["metadata"];
         let may_have_device =

@@ -47,6 +47,7 @@ impl Scenario {
         Self::from_files(&[File { name: None, text: text.to_owned() }])
     }
 
+    /// Parses a scenario from the files given to `simulate`.
     pub fn from_files(files: &[File]) -> Result<Self, ScenarioError> {
         let Parts { given, steps, templates, injectors, left_out, notes, .. } = documents::read(files)?;
         Ok(Self { setup: Setup::read(given)?, steps, templates, injectors, left_out, notes })
@@ -62,7 +63,7 @@ impl Scenario {
         &self.templates
     }
 
-    /// Why `template` may not be the pod that kubelet gets.
+    /// Why `template` may differ from the pod that kubelet gets after admission.
     pub fn caveats(&self, template: &Value) -> Caveats {
         self.injectors.caveats(template)
     }

@@ -212,6 +212,7 @@ impl Short {
         Target { gates, ..Target::named(&self.pod) }
     }
 
+    /// The step's init containers, and then its app containers.
     fn every_container(&self) -> impl Iterator<Item = &ShortContainer> {
         self.init_containers.iter().chain(&self.containers).flatten()
     }

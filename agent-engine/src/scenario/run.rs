@@ -103,6 +103,7 @@ impl Simulation {
         &self.topology
     }
 
+    /// Fails if any of `cpus` is not online on the simulated node.
     fn check_online(&self, cpus: &CpuSet) -> Result<(), NodeError> {
         let outside = cpus - self.node.online();
         if outside.is_empty() { Ok(()) } else { Err(NodeError::OutsideTopology(outside)) }

@@ -140,7 +140,7 @@ impl Setup {
         Ok(Self { origins, ..read })
     }
 
-    /// Names the file of the setting that an error is about.
+    /// Adds to an error the name of the file that gave the setting at fault.
     pub(super) fn locate(&self, error: ScenarioError) -> ScenarioError {
         locate(&self.origins, error)
     }

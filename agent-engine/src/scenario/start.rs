@@ -67,6 +67,7 @@ impl Start {
     }
 }
 
+/// Whether the document is the output of `pinwarden snapshot`.
 pub(super) fn is_snapshot(document: &Value) -> bool {
     document.get("version").is_some() && document["view"].is_object()
 }

@@ -24,6 +24,7 @@ pub(super) struct Started {
     pub doubts: Vec<String>,
 }
 
+/// Simulates kubelet's start: gives its topology and configuration, or why it would refuse to start.
 pub(super) fn start(setup: &Setup, machine: &Topology) -> Result<Started, ScenarioError> {
     let (topology, mut config) = (online(machine, &setup.kubelet.hotplug), setup.config.clone());
     let mut doubts = setup.kubelet.doubts.clone();
@@ -68,7 +69,7 @@ pub(super) fn start(setup: &Setup, machine: &Topology) -> Result<Started, Scenar
     Ok(Started { node, topology, implied, doubts })
 }
 
-/// Kubelet's checks that a scenario of our own is spared.
+/// Runs kubelet's start-up checks of its settings, which a scenario in `simulate`'s own format is spared.
 fn check_settings(setup: &Setup, config: &KubeletConfig) -> Result<(), &'static str> {
     let is_set = |field: &str| {
         setup.kubelet.fields.get(field).and_then(|value| value.as_str()).is_some_and(|value| !value.is_empty())

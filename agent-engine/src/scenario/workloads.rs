@@ -113,6 +113,7 @@ impl Owners {
     }
 }
 
+/// Whether the pod's status says that the scheduler has found no node for it.
 pub(super) fn is_unscheduled(object: &Value) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "PodScheduled" && condition["status"] == "False")
@@ -133,6 +134,7 @@ fn asks_for_cpus(value: &Value) -> bool {
     }
 }
 
+/// The namespace of a Kubernetes object.
 fn namespace_of(object: &Value) -> String {
     object["metadata"]["namespace"].as_str().unwrap_or("default").to_owned()
 }

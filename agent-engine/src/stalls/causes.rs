@@ -26,6 +26,7 @@ pub struct CauseTotal {
     pub next_step: Option<&'static str>,
 }
 
+/// Whether a count is zero, and so is left out of JSON.
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
 fn is_zero(count: &u64) -> bool {
     *count == 0
@@ -35,6 +36,7 @@ fn is_zero(count: &u64) -> bool {
 pub(super) struct CauseTotals(Vec<CauseTotal>);
 
 impl CauseTotals {
+    /// Adds lost time to its culprit's total. A culprit that `matters` gets advice.
     pub(super) fn add(&mut self, culprit: &Culprit, tally: Tally, period: Period, matters: bool) {
         let next_step = matters.then(|| next_step(culprit));
         let Some(total) = self.0.iter_mut().find(|total| total.culprit.is_same(culprit)) else {
@@ -56,7 +58,7 @@ impl CauseTotals {
         total.next_step = total.next_step.or(next_step);
     }
 
-    /// Adds another view of the same time. A culprit that both have keeps its larger figure.
+    /// Merges in other totals for the same period. A culprit that both have keeps its larger figure.
     pub(super) fn merge(&mut self, other: Self) {
         for theirs in other.0 {
             match self.0.iter_mut().find(|ours| ours.culprit.is_same(&theirs.culprit)) {
@@ -77,7 +79,7 @@ impl CauseTotals {
         }
     }
 
-    /// Worst first.
+    /// The totals of lost time by culprit, worst first.
     pub(super) fn sorted(&self) -> Vec<CauseTotal> {
         let mut totals = self.0.clone();
         totals.sort_by_key(|total| Reverse((total.time, total.count)));

@@ -70,6 +70,7 @@ impl Ledger {
         self.rows.is_empty()
     }
 
+    /// Appends one interval's account and figures to a stall record's ledger, in compact form.
     pub(super) fn add_row(
         &mut self,
         opened: Timestamp,
@@ -89,6 +90,8 @@ impl Ledger {
         self.rows.push(row);
     }
 
+    /// The position of `key` in the ledger's table of names, adding it if needed. A full table takes it without its
+    /// name.
     fn index(&mut self, key: Key) -> usize {
         let find = |keys: &[Key], key: &Key| keys.iter().position(|known| known.is_same(key));
         let is_full = self.keys.len() >= NAMED_KEYS && find(&self.keys, &key).is_none();
@@ -99,7 +102,7 @@ impl Ledger {
         })
     }
 
-    /// The rows that overlap `period`. One that crosses an end of it is scaled to the part inside.
+    /// The ledger's rows that overlap `period`. One that crosses an end of it is scaled to the part inside.
     pub(super) fn within(&self, opened: Timestamp, period: Period) -> impl Iterator<Item = RowPart<'_>> {
         self.rows.iter().filter_map(move |Row(from, to, times, figures)| {
             let time = |offset| opened.checked_add(jiff::SignedDuration::from_millis(offset)).ok();
@@ -158,7 +161,7 @@ impl Ledger {
 }
 
 impl Key {
-    /// The first name stands for later ones that differ only in a process ID, and the first message for an advisory.
+    /// Whether two ledger keys count the same thing. Process IDs and an advisory's message are ignored.
     fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Stalls(left), Self::Stalls(right)) => left.is_same(right),
@@ -172,6 +175,7 @@ impl Key {
         }
     }
 
+    /// This ledger key without the names of tasks, for when the table of names is full.
     fn unnamed(self) -> Self {
         let by_kind = |named: Culprit| Culprit { mechanism: named.mechanism, ..Culprit::of_class(named.class) };
         match self {
@@ -185,6 +189,7 @@ impl Key {
     }
 }
 
+/// A duration in whole microseconds.
 fn micros(span: Duration) -> u64 {
     (span.as_nanos().saturating_add(500) / 1000).try_into().unwrap_or(u64::MAX)
 }

@@ -46,7 +46,7 @@ struct OpenRow {
 }
 
 impl WatchLog {
-    /// The records that this judgement closes; usually none.
+    /// Adds a judgement's stalls to the open records, and returns those that it closes; usually none.
     pub fn advance(&mut self, status: &Status) -> Vec<WatchRecord> {
         let (mut closed, mut earlier) = (Vec::new(), std::mem::take(&mut self.0));
         for container in &status.containers {
@@ -68,7 +68,7 @@ impl WatchLog {
         closed
     }
 
-    /// The open records, as they would be if they closed now.
+    /// The open stall records, as they would be if they closed now.
     pub fn open(&self) -> impl Iterator<Item = WatchRecord> {
         self.0.values().filter_map(|log| log.clone().close())
     }
@@ -88,13 +88,14 @@ impl ContainerLog {
         }
     }
 
+    /// Closes the container's open stall record, and returns it.
     fn close(&mut self) -> Option<WatchRecord> {
         let mut record = self.open.take()?;
         self.row.end(&mut record, None);
         Some(record)
     }
 
-    /// A record is of one unbroken watch, with the same CPUs, threshold and sources throughout.
+    /// Closes the open stall record if the watch was broken, or its CPUs, threshold or sources changed.
     fn close_if_changed(&mut self, watch: &Watch, now: Timestamp) -> Option<WatchRecord> {
         let known = &mut self.open.as_mut()?.watch;
         if known.until == watch.from
@@ -113,6 +114,8 @@ impl ContainerLog {
         None
     }
 
+    /// Closes the open stall record if it is old enough, or has a finished stall or a resize that should reach the disk
+    /// soon.
     fn close_if_due(&mut self, now: Timestamp) -> Option<WatchRecord> {
         let record = self.open.as_ref()?;
         let stalls = &record.watch.seen.stalls;
@@ -122,6 +125,7 @@ impl ContainerLog {
         is_due.then(|| self.close()).flatten()
     }
 
+    /// Adds one judgement's stalls and account to the container's open record, opening one if needed.
     fn add(&mut self, status: &Status, container: &ContainerStatus, watch: &Watch, slice: Option<&AccountSlice>) {
         let now = status.at;
         let record = self.open.get_or_insert_with(|| {
@@ -195,14 +199,15 @@ impl OpenRow {
     }
 }
 
-/// A stall that goes on, the end of one that is listed, and one that is half as long again as any in the record.
+/// Whether a stall is listed even in a full record: one that goes on, the end of one that is listed, and one that is
+/// half as long again as any there.
 fn is_always_listed(stall: &Stall, listed: &[Stall]) -> bool {
     stall.ongoing
         || listed.iter().any(|known| known.ongoing && known.is_same(stall))
         || listed.iter().all(|known| stall.length > known.length.saturating_add(known.length / 2))
 }
 
-/// Makes a record that may not close yet claim no more than holds for both its earlier part and `later`.
+/// Merges `later` into a record that may not close yet: keeps the higher threshold, and the blind spots of both.
 fn merge_conservatively(known: &mut Watch, later: &Watch) {
     if known.until != later.from {
         known.from = later.from;

@@ -55,31 +55,35 @@ pub struct WatchRecord {
 pub struct PodHash(pub u32);
 
 impl PodHash {
+    /// Hashes a pod's namespace and name, to name its files of stall records.
     pub fn of(namespace: &Namespace, pod: &PodName) -> Self {
         Self(sealed::checksum(format!("{}/{}", namespace.raw(), pod.raw()).as_bytes()))
     }
 }
 
 impl WatchRecord {
-    /// Takes it from the judge's steady clock to the wall clock.
+    /// Converts the record's times from the judge's steady clock to the wall clock.
     pub fn dated(mut self, clock: &ClockReading) -> Self {
         self.shift(clock.to_wall);
         Self { boot: clock.boot.clone(), booted: clock.booted, ..self }
     }
 
+    /// The hash that names the files of this record's pod.
     pub fn pod_hash(&self) -> PodHash {
         PodHash::of(&self.subject.namespace, &self.subject.pod)
     }
 
+    /// Encodes the record as a checksummed line of the stall journal.
     pub fn line(&self) -> String {
         sealed::seal(VERSION, self)
     }
 
-    /// One of its times by the clock as it is now, in the same boot.
+    /// Converts one of the record's times to the wall clock as it is set now, in the same boot.
     fn by_clock(&self, time: Timestamp, now: &ClockReading) -> Timestamp {
         Shift::between(self.booted, now.booted).apply(time)
     }
 
+    /// Moves all of the record's times by `by`.
     fn shift(&mut self, by: Shift) {
         (self.opened, self.judged) = (by.apply(self.opened), by.apply(self.judged));
         self.watch.retime(&|time| by.apply(time));
@@ -98,6 +102,7 @@ pub struct WatchRecords {
 }
 
 impl WatchRecords {
+    /// Decodes the lines of one stall journal file, and counts those that are damaged or too new.
     pub fn read(&mut self, bytes: &[u8]) {
         for line in bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
             match sealed::unseal(VERSION, line) {
@@ -116,8 +121,8 @@ impl WatchRecords {
         self.records.iter_mut().skip(known).filter(is_inside).for_each(|record| record.ledger.merge_rows());
     }
 
-    /// Whether the records after the first `known`, which are one pod's, show that its later ones have nothing from
-    /// before `end`.
+    /// Whether a reader can stop: the records after the first `known`, which are one pod's, show that its later ones
+    /// have nothing from before `end`.
     pub fn has_passed(&self, known: usize, end: Timestamp, now: &ClockReading) -> bool {
         let latest: BTreeMap<_, _> = self.records.iter().skip(known).map(|record| (&record.subject, record)).collect();
         let is_over = |record: &&WatchRecord| {
@@ -129,12 +134,13 @@ impl WatchRecords {
         latest.values().all(is_over) && latest.values().any(|record| is_later(record))
     }
 
-    /// Adds those that the agent has not written yet.
+    /// Adds the records that the running agent has not written to disk yet.
     pub fn extend(&mut self, unwritten: impl IntoIterator<Item = WatchRecord>) {
         self.records.extend(unwritten);
     }
 
-    /// Puts the times of each boot on its clock as that was last set, and keeps the latest state of each record.
+    /// Finishes reading: puts the times of each boot on its clock as that was last set, and keeps the latest state of
+    /// each record.
     pub fn settle(&mut self, now: &ClockReading) {
         let mut booted: BTreeMap<Text, Timestamp> =
             self.records.iter().map(|record| (record.boot.clone(), record.booted)).collect();

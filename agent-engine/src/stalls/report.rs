@@ -34,14 +34,17 @@ impl Period {
         between(self.from, self.to)
     }
 
+    /// Whether the time from `from` to `to` overlaps or adjoins this period.
     pub fn touches(self, from: Timestamp, to: Timestamp) -> bool {
         from <= self.to && to >= self.from
     }
 
+    /// This period, extended by `by` at both ends.
     fn widened(self, by: Duration) -> Self {
         Self { from: self.from.checked_sub(by).unwrap_or(self.from), to: after(self.to, by) }
     }
 
+    /// The part of this period that lies in `outer`; `None` if there is none.
     pub(super) fn within(self, outer: Self) -> Option<Self> {
         Some(Self { from: self.from.max(outer.from), to: self.to.min(outer.to) }).filter(|part| part.from < part.to)
     }
@@ -127,10 +130,12 @@ pub struct Acquittal {
 }
 
 impl StallReport {
+    /// Sums the stalls and accounts of the `wanted` records over `period`, and counts the records that were unreadable.
     pub fn new(records: &WatchRecords, period: Period, wanted: impl Fn(&WatchRecord) -> bool) -> Self {
         Self { skipped_records: records.skipped, ..Self::of(records.iter().filter(|record| wanted(record)), period) }
     }
 
+    /// Sums the stalls and accounts of these records over `period`.
     pub(crate) fn of<'a>(records: impl Iterator<Item = &'a WatchRecord>, period: Period) -> Self {
         let mut report = Self { period, ..Self::default() };
         let mut sums = Sums::default();
@@ -159,7 +164,8 @@ impl StallReport {
         report
     }
 
-    /// Keeps the last word on each stall that was ongoing, which is its end or else its longest, and cuts it to the period.
+    /// Keeps one entry for each stall that was reported while ongoing, cuts the stalls to the period, and sorts them
+    /// longest first.
     fn settle_stalls(&mut self) {
         self.stalls.sort_by_key(|one| (one.stall.at, one.stall.cpu, one.stall.ongoing, Reverse(one.stall.length)));
         self.stalls.dedup_by(|later, kept| later.stall.ongoing && later.stall.is_same(&kept.stall));
@@ -167,6 +173,7 @@ impl StallReport {
         self.stalls.sort_by_key(|one| Reverse(one.stall.length));
     }
 
+    /// Adds the figures of one ledger row to the report's running sums.
     fn add_row(&mut self, row: &RowPart, sums: &mut Sums) {
         row.account.iter().for_each(|account| self.account.add(account));
         for &(key, tally) in &row.figures {
@@ -196,6 +203,7 @@ impl StallReport {
         }
     }
 
+    /// Turns the running sums into the report's ranked lists of culprits and causes.
     fn finish(&mut self, Sums { mut counts, waits, slowdowns, stalls: mut causes, watched, accounted }: Sums) {
         for ContainerStall { stall, .. } in &self.stalls {
             causes.add(&stall.culprit, Tally::of(stall.length), Period { from: stall.at, to: stall.end() }, true);
@@ -221,6 +229,7 @@ impl StallReport {
             accounted.flat_map(|part| self.watched.iter().filter_map(move |watched| watched.within(part))).collect();
     }
 
+    /// Adds a record's CPUs, threshold, blind spots, advisories and thread details to the report.
     fn add_details(&mut self, record: &WatchRecord) {
         let lowest = if self.cpus.is_empty() { Duration::MAX } else { self.lowest_threshold };
         self.lowest_threshold = lowest.min(record.watch.threshold);
@@ -246,10 +255,12 @@ impl StallReport {
         self.stalled.time.saturating_add(self.shorter)
     }
 
+    /// How much of the period was watched for stalls.
     pub fn watched_time(&self) -> Duration {
         total_length(&self.watched)
     }
 
+    /// How much of the period has an account of where the CPU time went.
     pub fn accounted_time(&self) -> Duration {
         total_length(&self.accounted)
     }
@@ -261,6 +272,8 @@ impl StallReport {
         self.stalled.count > 0 || !self.causes.is_empty() || is_nibbled
     }
 
+    /// The statement that the CPUs were not at fault, if nothing disturbed them and nothing went unseen while they were
+    /// watched.
     pub fn acquittal(&self) -> Option<Acquittal> {
         let is_clear = !self.accounted.is_empty()
             && !self.is_disturbed()
@@ -285,6 +298,7 @@ fn clip(stall: &mut Stall, period: Period) {
     stall.ongoing |= to < whole.to;
 }
 
+/// The sum of the periods' lengths.
 fn total_length(parts: &[Period]) -> Duration {
     parts.iter().map(|part| part.length()).fold(Duration::ZERO, Duration::saturating_add)
 }
@@ -307,6 +321,7 @@ fn watched_for_all(containers: impl Iterator<Item = Vec<Period>>) -> impl Iterat
     })
 }
 
+/// Sorts periods, and merges those that overlap or adjoin.
 fn joined(mut parts: Vec<Period>) -> Vec<Period> {
     parts.retain(|part| part.from < part.to);
     parts.sort_unstable();

@@ -39,6 +39,11 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// Whether both findings have the same kind, severity and container.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.kind, self.severity, self.subject.key()) == (other.kind, other.severity, other.subject.key())
+    }
+
     /// Converts the times of the finding and its causes to another clock.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         self.since = to(self.since);
@@ -58,12 +63,12 @@ pub struct Incident {
 }
 
 impl Incident {
-    /// How long it lasted or, while it is open, has lasted by `now`.
+    /// How long the incident lasted or, while it is open, has lasted by `now`.
     pub fn length(&self, now: Timestamp) -> Duration {
         crate::time::between(self.opened, self.closed.unwrap_or(now))
     }
 
-    /// The finding from which the others follow.
+    /// The incident's finding from which the others follow.
     pub fn root(&self) -> Option<&Finding> {
         self.findings.iter().min_by_key(|finding| finding.kind)
     }

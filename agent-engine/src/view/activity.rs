@@ -104,11 +104,12 @@ pub struct Interrupts {
 }
 
 impl Interrupts {
-    /// On arm64 the timer is a numbered line, like a device's.
+    /// Whether these are the timer's interrupts. On arm64 the timer is a numbered line, like a device's.
     pub(crate) fn is_timer(&self) -> bool {
         self.name.raw() == "LOC" || self.name.raw().ends_with(" arch_timer")
     }
 
+    /// Whether these are a device's interrupts, and not the timer's or IPIs.
     pub(crate) fn is_device(&self) -> bool {
         self.name.raw().starts_with(|first: char| first.is_ascii_digit()) && !self.name.raw().ends_with("timer")
     }

@@ -31,7 +31,7 @@ pub struct Container {
     pub children: Vec<ChildCgroup>,
     /// The tighter of its own CFS quota and its pod's. Read for owners only.
     pub quota: Option<Quota>,
-    /// What its threads did lately. Sampled for owners only.
+    /// What its threads did lately. Only for an owner that leaves a promised CPU idle while another is busy.
     pub threads: Option<Threads>,
     /// The NUMA placement of its memory. Read for owners only, on a machine with several NUMA nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -108,6 +108,7 @@ pub struct Threads {
 }
 
 impl Container {
+    /// The container's namespace, pod and name, once a source has named it.
     pub fn subject(&self) -> Option<&Subject> {
         match &self.identity {
             Identity::Named(subject) => Some(subject),
@@ -130,6 +131,7 @@ impl Container {
         self.effective == *cpus || (self.has_crio_child() && cpus.is_subset(&self.effective))
     }
 
+    /// The container's key, once a source has named it.
     pub fn key(&self) -> Option<ContainerKey> {
         self.subject().map(|subject| ContainerKey { pod: self.pod.clone(), container: subject.container.clone() })
     }

@@ -4,6 +4,7 @@ mod activity;
 mod container;
 mod numa;
 mod sample;
+mod sync_map;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,6 +17,7 @@ pub use self::activity::{
 pub use self::container::{ChildCgroup, Container, Identity, Lifecycle, Quota, Threads};
 pub use self::numa::{MemoryAmount, MemoryPlace};
 pub use self::sample::{MaskSetter, OwnerSample, StarvedWork, ThreadSample};
+pub use self::sync_map::sync_map;
 use crate::cpuset::{Cpu, CpuSet};
 use crate::ids::{CgroupPath, ContainerId, ContainerKey, NodeName, Pid, PodUid};
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
@@ -139,6 +141,7 @@ impl Notice {
 }
 
 impl NodeView {
+    /// Whether `source` could be read.
     pub fn is_up(&self, source: Source) -> bool {
         self.sources.get(&source) == Some(&SourceState::Up)
     }

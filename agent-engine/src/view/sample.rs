@@ -82,6 +82,12 @@ pub struct StarvedWork {
 }
 
 impl OwnerSample {
+    /// The CPUs on which the threads that are still alive may have run.
+    pub fn cpus_used(&self) -> CpuSet {
+        self.threads.iter().filter(|thread| thread.mask.is_some()).map(|thread| &thread.cpus).collect()
+    }
+
+    /// The length of the interval that the sample covers.
     pub(crate) fn length(&self) -> Duration {
         between(self.from, self.until)
     }

@@ -12,7 +12,7 @@ use crate::Zone;
 const SMALLEST_GAP: Duration = Duration::from_secs(1);
 const ASK_DOCTOR: &str = "`pinwarden doctor` says what cannot be seen, and how to mend that.";
 
-/// The first two take one row each, and the next step as many as it needs.
+/// The verdict, cause and next step at the top of `explain`. The first two take one row each.
 pub(super) fn lines(explanation: &Explanation, events: &[Event], zone: &Zone) -> Vec<String> {
     let (verdict, cause, next_step) = match (events.first(), &explanation.acquittal) {
         (_, Some(cleared)) => {
@@ -27,11 +27,11 @@ pub(super) fn lines(explanation: &Explanation, events: &[Event], zone: &Zone) ->
             }
         }
         (Some(event), None) if event.weight != Weight::Hint => {
-            let verdict = format!("yes, it was the CPUs; {}.", state(explanation, event));
+            let verdict = format!("yes, it was the CPUs; {}.", promise_outcome(explanation, event));
             (verdict, event.summary(explanation, zone), event.next_step.clone())
         }
         (hint, None) => {
-            let (why, step) = doubt(explanation);
+            let (why, step) = why_undecided(explanation);
             let hint = hint.filter(|_| matches!(explanation.conclusion, Conclusion::Hindered | Conclusion::NoPromise));
             let (cause, step) = hint.map_or((why, step.into()), |hint| {
                 (format!("perhaps {}", hint.summary(explanation, zone)), hint.next_step.clone())
@@ -51,13 +51,13 @@ pub(super) fn lines(explanation: &Explanation, events: &[Event], zone: &Zone) ->
     [vec![format!("{pod}: {verdict}")], wrap("Cause: ", &cause, 1), wrap("Next: ", &next_step, ITEM_ROWS)].concat()
 }
 
-/// Whether the kernel's count covers the period, but for the reading at each end.
+/// Whether the account covers the period asked about, but for a few seconds at its ends.
 fn is_mostly_watched(explanation: &Explanation) -> bool {
     explanation.stalls.period.length().saturating_sub(explanation.stalls.accounted_time()) <= 4 * SMALLEST_GAP
 }
 
-/// What became of the promise, given that `lead` is to blame.
-fn state(explanation: &Explanation, lead: &Event) -> &'static str {
+/// The words for what became of the promise, given that the event `lead` is to blame.
+fn promise_outcome(explanation: &Explanation, lead: &Event) -> &'static str {
     match (lead.weight, explanation.conclusion) {
         (Weight::Incident, Conclusion::Broken) if lead.until.is_none() => "its promise is broken",
         (Weight::Incident, _) => "its promise was broken",
@@ -66,8 +66,8 @@ fn state(explanation: &Explanation, lead: &Event) -> &'static str {
     }
 }
 
-/// Why the CPUs are neither blamed nor cleared, and what to do about that.
-fn doubt(explanation: &Explanation) -> (String, &'static str) {
+/// Why `explain` neither blames nor clears the CPUs, and what to do about that.
+fn why_undecided(explanation: &Explanation) -> (String, &'static str) {
     let reason = explanation.containers.iter().find_map(|container| container.reason.as_ref());
     let (why, step) = match explanation.conclusion {
         Conclusion::Unknown if explanation.is_past => {
@@ -103,7 +103,7 @@ fn doubt(explanation: &Explanation) -> (String, &'static str) {
     (why.into(), step)
 }
 
-/// What the agent should have seen and did not. Any of it bars an acquittal.
+/// Describes what the agent should have seen and did not. Any of it bars an acquittal.
 pub(super) fn gaps(explanation: &Explanation) -> Vec<String> {
     let report = &explanation.stalls;
     let journal = explanation.journal_error.iter().map(|error| format!("earlier incidents ({error})"));
@@ -118,7 +118,7 @@ pub(super) fn gaps(explanation: &Explanation) -> Vec<String> {
     journal.chain(records).chain(sources).chain(missing).chain(uncounted).collect()
 }
 
-/// How much of the period was watched.
+/// Formats how much of the period was watched.
 pub(super) fn watched(explanation: &Explanation) -> String {
     let report = &explanation.stalls;
     // An acquittal gives the time that it rests on, and one figure is enough.

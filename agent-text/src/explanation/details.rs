@@ -17,6 +17,7 @@ const NOISE_SHOWN: usize = 4;
 const RESIZES_SHOWN: usize = 3;
 const INCIDENTS_SHOWN: usize = 3;
 
+/// The lines that `explain --verbose` adds.
 pub(super) fn lines(explanation: &Explanation, zone: &Zone) -> Vec<String> {
     let mut lines: Vec<String> = blindness(&explanation.blind).collect();
     lines.extend(gaps(explanation).into_iter().map(|gap| format!("Not seen: {gap}")));
@@ -53,7 +54,7 @@ pub(super) fn lines(explanation: &Explanation, zone: &Zone) -> Vec<String> {
     lines.extend(stories(
         explanation.findings.iter().filter(|finding| !is_aside(finding)),
         &explanation.incidents_opened,
-        explanation.at,
+        explanation.judged,
         zone,
     ));
 
@@ -77,6 +78,7 @@ pub(super) fn lines(explanation: &Explanation, zone: &Zone) -> Vec<String> {
     lines
 }
 
+/// The verbose lines about one container: its promise, its lost time and its resizes.
 fn container(container: &ContainerStatus, zone: &Zone) -> Vec<String> {
     let reason = container.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
     let by = container.authority.map(|authority| format!(", by {authority}")).unwrap_or_default();
@@ -97,12 +99,14 @@ fn container(container: &ContainerStatus, zone: &Zone) -> Vec<String> {
     lines
 }
 
+/// The total of every class of foreign time on a container's CPUs.
 fn others(effect: &Effect) -> Tally {
     let mut total = Tally::default();
     effect.foreign.values().for_each(|&tally| total.add(tally));
     total
 }
 
+/// Formats a container's totals of escaped time, foreign time, noise and migrations.
 fn effects(effect: &Effect) -> Vec<String> {
     let mut lines = Vec::new();
     if !effect.escaped.time.is_zero() {
@@ -135,6 +139,7 @@ fn effects(effect: &Effect) -> Vec<String> {
     lines
 }
 
+/// Formats one source of noise, with its time or count.
 fn noise(share: &NoiseShare) -> String {
     let Tally { time, count, longest } = share.tally;
     let source = format!("{} {}", share.kind.to_string().replace('_', " "), share.name);
@@ -148,6 +153,7 @@ fn noise(share: &NoiseShare) -> String {
     }
 }
 
+/// Formats one resize, with the time of each stage.
 fn resize(resize: &Resize, zone: &Zone) -> Vec<String> {
     let reason = resize.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
     let mut lines = vec![field("resize", format!("{} → {} CPUs, {}{reason}", resize.from, resize.to, resize.state))];
@@ -160,6 +166,7 @@ fn resize(resize: &Resize, zone: &Zone) -> Vec<String> {
     lines
 }
 
+/// Formats one promise from the journal, with its time under each verdict.
 fn record(promise: &PromiseReport, zone: &Zone) -> String {
     let time = promise.seconds;
     let parts = [

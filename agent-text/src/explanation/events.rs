@@ -50,12 +50,8 @@ pub(super) fn ranked(explanation: &Explanation, zone: &Zone) -> Vec<Event> {
     for (&id, &opened) in &explanation.incidents_opened {
         let findings = explanation.findings.iter().filter(|finding| finding.incident == Some(id)).cloned().collect();
         let incident = Incident { id, opened, closed: None, findings };
-        events.extend(Event::of_incident(
-            &incident,
-            &format!("{} so far", format_duration(incident.length(now))),
-            now,
-            zone,
-        ));
+        let length = format!("{} so far", format_duration(incident.length(explanation.judged)));
+        events.extend(Event::of_incident(&incident, &length, now, zone));
     }
     for incident in &explanation.past_incidents {
         let length = incident
@@ -86,7 +82,7 @@ pub(super) fn ranked(explanation: &Explanation, zone: &Zone) -> Vec<Event> {
     events
 }
 
-/// One event for the cause or, if `by_time`, one for each burst of its stalls.
+/// The events to list for one cause of lost time: a single one or, if `by_time`, one for each burst of its stalls.
 fn episodes(cause: &CauseTotal, report: &StallReport, by_time: bool) -> Vec<Event> {
     let own = report.stalls.iter().map(|one| &one.stall).filter(|stall| stall.culprit.is_same(&cause.culprit));
     let mut stalls: Vec<&Stall> = own.collect();
@@ -106,6 +102,7 @@ fn episodes(cause: &CauseTotal, report: &StallReport, by_time: bool) -> Vec<Even
 }
 
 impl Event {
+    /// The event that `explain` lists for an incident.
     fn of_incident(incident: &Incident, length: &str, now: Timestamp, zone: &Zone) -> Option<Self> {
         let (root, cause) = (incident.root()?, incident.cause());
         let mut findings: Vec<&Finding> = incident.findings.iter().collect();
@@ -132,6 +129,7 @@ impl Event {
         })
     }
 
+    /// The event that `explain` lists for the time lost to one culprit.
     fn of_loss(CauseTotal { culprit, time, count, period, next_step }: &CauseTotal) -> Self {
         let (size, name) = (format_duration(*time), short_name(culprit));
         let what = match culprit.class {
@@ -156,7 +154,7 @@ impl Event {
         }
     }
 
-    /// For time that was taken in stretches too short to be stalls, and with no one culprit to blame.
+    /// The event for time that was taken in stretches too short to be stalls, and with no one culprit to blame.
     fn of_noise(explanation: &Explanation) -> Self {
         let noise = explanation.findings.iter().find(|finding| finding.kind == FindingKind::Noise);
         let what = match explanation.stalls.lost() {
@@ -168,6 +166,7 @@ impl Event {
         Self { weight: Weight::Loss, at: None, until: None, size: Duration::ZERO, what, evidence, next_step }
     }
 
+    /// The event that `explain` lists for an advisory.
     fn of_advisory(kind: FindingKind, message: &Text, next_step: String) -> Self {
         let weight = match kind {
             FindingKind::NoRoom => Weight::NoRoom,
@@ -184,7 +183,7 @@ impl Event {
         self.at.map_or(Duration::MAX, |at| between(moment, at).max(since_end))
     }
 
-    /// Such as `02:14:07 UTC, 4.0 s lost to host process logrotate`.
+    /// Formats the event on one line, such as `02:14:07 UTC, 4.0 s lost to host process logrotate`.
     pub(super) fn summary(&self, explanation: &Explanation, zone: &Zone) -> String {
         let Some(at) = self.at else { return self.what.clone() };
         let offset = explanation.around.filter(|&moment| self.distance(moment) > SAME_MOMENT).map(|moment| {

@@ -30,6 +30,7 @@ pub enum Detail {
     Verbose,
 }
 
+/// The text that `explain` prints.
 pub fn explanation_text(explanation: &Explanation, detail: Detail, zone: &Zone) -> String {
     let events = events::ranked(explanation, zone);
     let mut lines = answer::lines(explanation, &events, zone);
@@ -78,6 +79,7 @@ fn items(explanation: &Explanation, events: &[Event], zone: &Zone) -> Vec<(&'sta
     items
 }
 
+/// Formats a container's promise and verdict on one line.
 fn promise(container: &ContainerStatus) -> String {
     let ContainerStatus { subject, promise, effective, verdict, reason, .. } = container;
     let differs = (effective != promise).then(|| format!("; it may run on {}", cpus(effective)));

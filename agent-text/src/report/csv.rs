@@ -29,7 +29,8 @@ const HEADER: [&str; 21] = [
 ];
 
 impl Fleet<'_> {
-    /// A node that did not answer has a row with only its name and the reason.
+    /// The report as CSV, a row for each promise. A node that did not answer has a row with only its name and the
+    /// reason.
     pub fn csv(&self) -> Result<String, ::csv::Error> {
         let mut sheet = ::csv::WriterBuilder::new().quote_style(::csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
         sheet.write_record(HEADER)?;
@@ -74,7 +75,7 @@ impl Fleet<'_> {
     }
 }
 
-/// Puts an apostrophe wherever a formula could start: at the cell's start, or after a semicolon, which is the
+/// Escapes a CSV cell against spreadsheet formulas, with an apostrophe at its start or after a semicolon, which is the
 /// separator in many locales.
 fn as_text(cell: String) -> String {
     let starts_formula =

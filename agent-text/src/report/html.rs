@@ -52,6 +52,7 @@ struct Row {
 }
 
 impl Fleet<'_> {
+    /// The report as one self-contained HTML page.
     pub fn html(&self) -> Result<String, askama::Error> {
         let mut nodes: Vec<_> = self.nodes.iter().filter(|node| !node.report.promises.is_empty()).collect();
         nodes.sort_by_key(|node| node.report.incidents.is_empty());
@@ -73,6 +74,7 @@ impl Fleet<'_> {
 }
 
 impl Node {
+    /// Prepares one node's section of the HTML report.
     fn new(node: &NodeReport, zone: &Zone) -> Self {
         let first = node.report.promises.iter().map(|promise| promise.from).min().unwrap_or(node.report.from);
         let period = Period { from: first.max(node.report.from), to: node.report.to };
@@ -96,6 +98,7 @@ impl Node {
 }
 
 impl Row {
+    /// Prepares one promise's row of the HTML report, with its timeline.
     fn new(node: &NodeReport, promise: &PromiseReport, loss: &Loss, period: Period, zone: &Zone) -> Self {
         let resizes = || loss.resizes.iter().filter_map(|resize| Some((resize.stages.first()?.at, resize)));
         let mut marks: Vec<_> = (node.incidents_of(promise).map(|incident| ('✕', incident.opened)))
@@ -166,13 +169,14 @@ fn parts(promise: &PromiseReport, period: Period) -> Vec<(Verdict, f64, f64)> {
     parts
 }
 
+/// The column of the timeline in which `time` falls.
 fn column(period: Period, time: Timestamp) -> u32 {
     let column =
         (between(period.from, time).as_micros() * u128::from(COLUMNS)).checked_div(period.length().as_micros());
     column.and_then(|column| u32::try_from(column).ok()).unwrap_or(COLUMNS).min(COLUMNS - 1)
 }
 
-/// A number of columns, in percent of the timeline.
+/// Converts a number of columns to a percentage of the timeline's width.
 fn place(columns: u32) -> f64 {
     f64::from(columns) * 100.0 / f64::from(COLUMNS)
 }

@@ -22,6 +22,7 @@ pub struct Fleet<'a> {
 }
 
 impl<'a> Fleet<'a> {
+    /// Gathers the nodes' reports for printing. `silent` has the nodes that gave none, each with the reason.
     pub fn new(nodes: &'a [NodeReport], silent: &'a [(Text, Text)], zone: &'a Zone) -> Self {
         let mut summary = Summary::of(nodes);
         if !silent.is_empty() && summary.answer != Answer::No {
@@ -53,7 +54,7 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// The sentences that follow the answer.
+    /// The report's headline figures as sentences, such as the share of time held and the time lost.
     fn facts(&self) -> Vec<String> {
         let Summary { held, watched, lost, unlabelled, promises, .. } = self.summary;
         let mut facts = Vec::new();
@@ -88,11 +89,12 @@ impl<'a> Fleet<'a> {
     }
 }
 
-/// Rounded down, so that only all of the time is 100%.
+/// Formats a share as a percentage, rounded down so that only all of the time is 100%.
 fn percent(share: f64) -> String {
     format!("{}%", (share * 100_000.0).floor() / 1000.0)
 }
 
+/// Formats how long one of the worst cases was broken, and how much time it lost.
 fn case_size(case: &Case) -> String {
     let broken = (case.incident.is_some() || !case.broken.is_zero())
         .then(|| format!("broken for {} in all", format_duration(case.broken)));
@@ -100,6 +102,7 @@ fn case_size(case: &Case) -> String {
     broken.into_iter().chain(lost).collect::<Vec<_>>().join(", ")
 }
 
+/// Formats the incident or the culprit behind one of the worst cases.
 fn case_cause(case: &Case, zone: &Zone) -> String {
     let by_incident = case.incident.as_ref().map(|incident| incident_text(incident, zone));
     by_incident
@@ -107,7 +110,8 @@ fn case_cause(case: &Case, zone: &Zone) -> String {
         .unwrap_or("its cause is no longer on record".into())
 }
 
-/// Such as `cpuset_drift by tuned (pid 812, /tuned.service), at 2026-01-05 02:14:07, over after 6 min 4 s`.
+/// Formats an incident on one line, such as `cpuset_drift by tuned (pid 812, /tuned.service), at 2026-01-05 02:14:07,
+/// over after 6 min 4 s`.
 fn incident_text(incident: &agent_engine::status::Incident, zone: &Zone) -> String {
     let kind = incident.root().map(|finding| finding.kind.to_string()).unwrap_or_default();
     let cause = incident.cause().map(|cause| format!(" by {cause}")).unwrap_or_default();

@@ -15,7 +15,7 @@ const STEPS_SHOWN: usize = 5;
 const SILENT_SHOWN: usize = 10;
 
 impl Fleet<'_> {
-    /// The summary and, for a single node, all the rest.
+    /// The report as text: the summary and, for a single node, all the rest.
     pub fn text(&self) -> String {
         let mut lines = vec![self.answer()];
         lines.extend(self.facts());

@@ -21,6 +21,7 @@ use crate::server::client::ClientError;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct PodArgument(Option<Namespace>, PodName);
 
+/// Parses the argument `NAME` or `NAMESPACE/NAME`.
 pub(crate) fn parse_pod(text: &str) -> Result<PodArgument, &'static str> {
     let (namespace, name) = text.split_once('/').map_or((None, text), |(namespace, name)| (Some(namespace), name));
     let is_sound = namespace != Some("") && !name.is_empty() && !name.contains('/');
@@ -84,7 +85,7 @@ impl<'a> From<&'a Explanation> for Stalls<'a> {
     }
 }
 
-/// A blind status, for when the agent does not answer.
+/// The status to use when the agent does not answer, in which nothing can be verified.
 pub(crate) fn unanswered(error: &ClientError) -> Status {
     Status { at: Timestamp::now(), blind: vec![error.to_string().into()], ..Status::default() }
 }
@@ -110,7 +111,8 @@ pub(crate) fn explain(
         Ok(watches) => (history, watches),
         Err(error) => (Err(error.to_string().into()), WatchRecords::default()),
     };
-    Ok(explain::explain(pod, Status { at: now, ..status }, &view, history, &watches, when)?)
+    let judged = status.at;
+    Ok(Explanation { judged, ..explain::explain(pod, Status { at: now, ..status }, &view, history, &watches, when)? })
 }
 
 #[cfg(test)]

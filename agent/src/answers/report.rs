@@ -11,7 +11,7 @@ use cli_common::moment::Asked;
 
 use crate::journal;
 
-/// `status` and `unwritten` are from the running agent, if there is one.
+/// Builds the node's report from its journals. `status` and `unwritten` are from the running agent, if there is one.
 pub(crate) fn read(
     state_dir: &Path,
     status: Option<&Status>,

@@ -16,6 +16,7 @@ pub struct Cli {
     command: Command,
 }
 
+/// Parses the command line of `pinwarden`, and runs the command.
 pub fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     // The runtime starts its plugins with no arguments.

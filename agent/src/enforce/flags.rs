@@ -93,7 +93,7 @@ pub struct SystemdSocket {
 }
 
 impl EnforceFlags {
-    /// These flags, or `observe` in their place where `--if-static` says so.
+    /// The flags that apply on this node: these, or `observe` if kubelet's policy is static and `--if-static` says so.
     pub(crate) fn for_node(self, node: &NodeFlags) -> Self {
         let stands_back = self.mode == Mode::Manage
             && self.if_static == IfStatic::Observe

@@ -8,7 +8,8 @@ use crate::affinity;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::optional;
 
-/// Every thread in `root` and below it. None in a copy of the hierarchy, whose IDs are not this kernel's.
+/// Reads the affinity mask of every thread in `root` and below it. None in a copy of the hierarchy, whose IDs are not
+/// this kernel's.
 pub(super) fn read(cgroups: &Cgroupfs, root: &CgroupPath) -> Result<Vec<ThreadMask>, InputError> {
     let mut all = Vec::new();
     for (_, cgroup) in optional(cgroups.walk(root))?.filter(|_| cgroups.is_mounted()).unwrap_or_default() {
@@ -24,7 +25,8 @@ pub(super) fn read(cgroups: &Cgroupfs, root: &CgroupPath) -> Result<Vec<ThreadMa
     Ok(all)
 }
 
-/// Gives the threads their `own` masks again, as far as those fit. `before` is the threads before the write.
+/// Gives the threads their `own` affinity masks again after a cpuset write, as far as those fit. `before` is the
+/// threads before the write.
 pub(super) fn restore(
     cgroups: &Cgroupfs,
     root: &CgroupPath,

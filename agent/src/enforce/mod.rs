@@ -97,7 +97,8 @@ enum ActiveMode {
 }
 
 impl Enforcer {
-    /// Starts the threads that the mode needs. Call it inside the Tokio runtime, once the state directory exists.
+    /// Starts the threads that write cpusets and run the shield, as far as the mode needs them. Call it inside the
+    /// Tokio runtime, once the state directory exists.
     pub(crate) fn new(
         flags: &EnforceFlags,
         node: &NodeFlags,
@@ -179,7 +180,8 @@ impl Enforcer {
         matches!(&self.active, Some((ActiveMode::Repair(repair), _)) if repair.wants_pod_resources())
     }
 
-    /// Starts whatever the judgement calls for, and returns the writes that have finished since the last call.
+    /// Starts the cpuset writes and saves that the judgement calls for, and returns the writes that have finished since
+    /// the last call.
     pub(crate) fn step(&mut self, view: &Arc<NodeView>, status: &Status, now: Timestamp) -> Vec<Write> {
         self.kubelet_policy = view.policy.or(self.kubelet_policy);
         if let Some(publisher) = &self.publisher {

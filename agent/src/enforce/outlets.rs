@@ -59,7 +59,7 @@ impl Outlets {
         Ok(Self { placements, files, pods, plugin, view, has_published: Cell::default() })
     }
 
-    /// Shows the node to the relay's launcher, which must know whether a container is stopping.
+    /// Gives the latest view to the NRI relay's launcher, which must know whether a container is stopping.
     pub(super) fn publish_view(&self, view: &Arc<NodeView>) {
         self.view.send_replace(Arc::clone(view));
     }
@@ -93,6 +93,7 @@ impl Outlets {
         self.pods.send_replace(annotations.chain(conditions).filter_map(with_pod).collect());
     }
 
+    /// Whether the NRI plugin is connected to the runtime.
     pub(super) fn nri_state(&self) -> SourceState {
         self.plugin.borrow().source.clone()
     }
@@ -103,6 +104,7 @@ impl Outlets {
     }
 }
 
+/// Sends `value` on a watch channel, unless that has it already.
 pub(super) fn replace_if_different<T: PartialEq>(sender: &watch::Sender<T>, value: T) {
     if *sender.borrow() != value {
         sender.send_replace(value);

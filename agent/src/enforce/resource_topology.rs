@@ -31,6 +31,7 @@ pub(super) struct TopologyPublisher {
 }
 
 impl TopologyPublisher {
+    /// Starts the task that publishes the node's `NodeResourceTopology`.
     pub(super) fn start(client: kube::Client, node: &NodeFlags) -> Self {
         let ((wanted, mut latest), (report, failure)) = (watch::channel(None), watch::channel(None));
         let (objects, name, sys_root) = (objects(client), node.node_name(), node.sys_root.clone());
@@ -47,23 +48,25 @@ impl TopologyPublisher {
         Self { wanted, failure }
     }
 
-    /// Has the object follow a judgement. While the node is not known, the object stays as it is.
+    /// Updates the `NodeResourceTopology` from a judgement. While the node is not known, the object stays as it is.
     pub(super) fn follow(&self, view: &NodeView, status: &Status) {
         super::outlets::replace_if_different(&self.wanted, ResourceTopology::of(view, status));
     }
 
+    /// The `topology_unpublished` finding, if the last attempt to publish failed.
     pub(super) fn notice(&self) -> Option<Notice> {
         let message = format!("its NodeResourceTopology is not published: {}", self.failure.borrow().as_ref()?.raw());
         Some(Notice::of_node(FindingKind::TopologyUnpublished, message.into()))
     }
 }
 
+/// The API of `NodeResourceTopology` objects.
 fn objects(client: kube::Client) -> Api<DynamicObject> {
     let kind = GroupVersionKind::gvk("topology.node.k8s.io", "v1alpha2", "NodeResourceTopology");
     Api::all_with(client, &ApiResource::from_gvk_with_plural(&kind, "noderesourcetopologies"))
 }
 
-/// Applies the object without force, so that the API server refuses to overwrite another publisher's.
+/// Applies the `NodeResourceTopology` without force, so that the API server refuses to overwrite another publisher's.
 async fn apply(
     objects: &Api<DynamicObject>,
     node: &NodeName,

@@ -50,6 +50,7 @@ pub(super) struct Worker {
 }
 
 impl Worker {
+    /// Starts the thread that writes cpusets and saves the store.
     pub(super) fn start(target: Target) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let (report, finished) = unbounded_channel();
@@ -58,10 +59,12 @@ impl Worker {
         Ok(Self { jobs, finished, busy: false })
     }
 
+    /// Whether a job has been submitted and its result not yet taken.
     pub(super) fn is_busy(&self) -> bool {
         self.busy
     }
 
+    /// Hands a job to the worker thread.
     pub(super) fn submit(&mut self, task: WorkItem) {
         self.busy = self.jobs.send(task).is_ok();
     }

@@ -43,7 +43,8 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// With `socket`, each write also goes to systemd, which would otherwise restore its own value on a reload.
+    /// Makes a writer of cpusets. With `socket`, each write also goes to systemd, which would otherwise restore its own
+    /// value on a reload.
     pub(super) fn new(cgroups: &'a Cgroupfs, socket: Option<&'a Path>) -> Self {
         Self { cgroups, socket, systemd: None }
     }
@@ -180,6 +181,7 @@ impl<'a> Writer<'a> {
         Ok(update)
     }
 
+    /// Writes `value` to one of the cgroup's files.
     fn write_file(&self, cgroup: &CgroupPath, name: &str, value: &str) -> Result<(), InputError> {
         let path = self.cgroups.dir(cgroup).join(name);
         let file = OpenOptions::new().write(true).truncate(true).open(&path);
@@ -226,6 +228,7 @@ impl<'a> Writer<'a> {
     }
 }
 
+/// Whether a write failed with `EPERM`.
 fn is_forbidden(error: &InputError) -> bool {
     matches!(&error.problem, Problem::Io(error) if error.raw_os_error() == Some(libc::EPERM))
 }

@@ -31,6 +31,7 @@ pub(super) struct Files {
 }
 
 impl Files {
+    /// The journal's files in the state directory `dir`.
     pub(super) fn new(dir: &Path) -> Self {
         Self { dir: dir.to_owned(), rotate_at: ROTATE_AT }
     }
@@ -81,7 +82,7 @@ impl Files {
         self.read_once(count)
     }
 
-    /// Reads the pulse and the newest `count` files, with no check for races.
+    /// Reads the heartbeat file and the newest `count` journal files, with no check for races.
     fn read_once(&self, count: usize) -> Contents {
         let mut errors = Vec::new();
         let mut read = |path: PathBuf| read_bytes(&path, READ_LIMIT).map_err(|error| errors.push(error)).ok();
@@ -111,7 +112,8 @@ impl Files {
         append_synced(&path, lines, open)
     }
 
-    /// Overwrites the pulse. It is never synced, so the kernel's writeback merges many pulses into one disk write.
+    /// Overwrites the heartbeat file. It is never synced, so the kernel's writeback merges many heartbeats into one
+    /// disk write.
     pub(super) fn write_pulse(&self, line: &str) -> Result<(), InputError> {
         let path = self.pulse();
         let overwrite = || {
@@ -122,6 +124,7 @@ impl Files {
         overwrite().map_err(|error| InputError::io(&path, error))
     }
 
+    /// Renames each journal file to the next age, which drops the oldest.
     fn rotate(&self) -> io::Result<()> {
         (0..OLD_FILES).rev().try_for_each(|age| match fs::rename(self.journal(age), self.journal(age + 1)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

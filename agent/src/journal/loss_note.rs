@@ -21,16 +21,19 @@ pub(super) struct Loss {
     pub records: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct LossNote(PathBuf);
 
 impl LossNote {
-    /// The note for a state directory, named by its inode, which is the same on the node and in a container.
+    /// The file in `/run` that counts records lost to a full or read-only state directory. It is named by that
+    /// directory's inode, which is the same on the node and in a container.
     pub(super) fn of(run_dir: &Path, state_dir: &Path) -> Self {
         let inode = fs::metadata(state_dir).map_or(0, |dir| dir.ino());
         Self(run_dir.join(format!("pinwarden-lost-records-{inode}")))
     }
 
-    /// `None` if there is no note, or if the node's `/run` is out of reach, where none can be written either.
+    /// Reads the count of lost records. `None` if there is none, or if the node's `/run` is out of reach, where none
+    /// can be written either.
     pub(super) fn read(&self) -> Result<Option<Loss>, InputError> {
         let text = match optional(read_text(&self.0, SizeLimit::kib(1))) {
             Err(error) if error.is_permission_denied() => None,
@@ -39,10 +42,12 @@ impl LossNote {
         text.map(|text| serde_json::from_str(&text).map_err(|error| InputError::invalid(&self.0, error))).transpose()
     }
 
-    pub(super) fn take(&self) -> Result<Option<Loss>, InputError> {
-        self.read()?.map(|loss| crate::store_file::remove(&self.0).map(|()| loss)).transpose()
+    /// Removes the file, once the journal itself has the count.
+    pub(super) fn remove(&self) -> Result<(), InputError> {
+        self.read()?.map_or(Ok(()), |_| crate::store_file::remove(&self.0))
     }
 
+    /// Stores how many journal records were lost, for a later reader.
     pub(super) fn write(&self, records: usize) -> io::Result<()> {
         fs::write(&self.0, serde_json::to_string(&Loss { version: VERSION, at: Timestamp::now(), records })?)
     }

@@ -49,7 +49,7 @@ fn complete(mut history: History, state_dir: &Path) -> Result<History, InputErro
     Ok(history)
 }
 
-/// As [`read`], but leaves out older files that end before `since`.
+/// Reads the journal as [`read`] does, but leaves out older files that end before `since`.
 pub(crate) fn read_since(state_dir: &Path, since: Timestamp) -> Result<History, InputError> {
     // Only the newest records say how the clock of the older ones was stepped since.
     for count in [1, FILES / 2] {
@@ -80,13 +80,13 @@ struct WriterState {
     lost: usize,
     /// How the last write went.
     state: SourceState,
-
     /// A file that cannot be read, and when that was last tried.
     unread: Option<(InputError, Instant)>,
     metrics: Metrics,
 }
 
 impl Backlog {
+    /// Locks the queue of records that await the writer thread.
     fn lock(&self) -> MutexGuard<'_, WriterState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -97,6 +97,7 @@ impl WriterState {
         Self { recorder, queue: VecDeque::new(), lost: 0, state: SourceState::Up, unread: None, metrics }
     }
 
+    /// Queues records for the journal's writer thread.
     fn enqueue(&mut self, records: impl IntoIterator<Item = Record>) {
         let lines: Vec<_> = records.into_iter().map(|record| self.recorder.line(&record)).collect();
         self.enqueue_lines(lines);
@@ -133,6 +134,7 @@ impl Journal {
         Self::open_with(state_dir, LossNote::of(Path::new(RUN_DIR), state_dir), metrics)
     }
 
+    /// Opens the journal as [`Self::open`] does, with a given file for the count of lost records.
     fn open_with(state_dir: &Path, loss_note: LossNote, metrics: Metrics) -> io::Result<(Self, Memory)> {
         let files = Files::new(state_dir);
         let (mut history, mut errors) = files.read();
@@ -146,12 +148,12 @@ impl Journal {
         }
         let unread = errors.pop().map(|error| (error, Instant::now()));
         let noted =
-            loss_note.take().inspect_err(|error| tracing::warn!("a count of lost records is left out: {error}"));
+            loss_note.read().inspect_err(|error| tracing::warn!("a count of lost records is left out: {error}"));
         let lost = noted.ok().flatten().map_or(0, |loss| loss.records);
         let pending = WriterState { lost, unread, ..WriterState::new(Recorder::resume(&history), metrics) };
         let shared = Arc::new(Backlog(Mutex::new(pending)));
-        let for_writer = Arc::clone(&shared);
-        let writer = WriterThread::spawn("journal", move || write_out(&files, &for_writer))?;
+        let (for_writer, note) = (Arc::clone(&shared), loss_note.clone());
+        let writer = WriterThread::spawn("journal", move || write_out(&files, &for_writer, &note))?;
         Ok((Self { shared, writer, pulsed: Timestamp::default(), loss_note }, history.memory()))
     }
 
@@ -167,6 +169,7 @@ impl Journal {
         }
     }
 
+    /// Queues the record of one of the agent's cpuset writes.
     pub(crate) fn record_write(&self, write: &Write) {
         self.follow_clock();
         let mut pending = self.shared.lock();
@@ -211,18 +214,20 @@ impl Journal {
 }
 
 /// Appends the queued records and updates the pulse. If the append fails, the records are queued again.
-fn write_out(files: &Files, shared: &Backlog) {
+fn write_out(files: &Files, shared: &Backlog, loss_note: &LossNote) {
     let (mut lines, queued, lost, alive, recheck) = {
         let mut pending = shared.lock();
-
         let mut lines = Vec::from(std::mem::take(&mut pending.queue));
         let queued = lines.len();
-        if pending.lost > 0 {
+        // Only a heartbeat can carry the count, and there is none before the first judgement.
+        let count = pending.recorder.alive_after_losing(pending.lost).filter(|_| pending.lost > 0);
+        let lost = if count.is_some() { pending.lost } else { 0 };
+        if let Some(count) = count {
             lines.extend(pending.open_records());
-            lines.extend(pending.recorder.alive_after_losing(pending.lost).map(|alive| pending.recorder.line(&alive)));
+            lines.push(pending.recorder.line(&count));
         }
         let alive = pending.recorder.alive().map(|alive| pending.recorder.line(&alive));
-        (lines, queued, pending.lost, alive, pending.unread.as_ref().is_some_and(|(_, at)| at.elapsed() >= RECHECK))
+        (lines, queued, lost, alive, pending.unread.as_ref().is_some_and(|(_, at)| at.elapsed() >= RECHECK))
     };
     let mut appended = Ok(());
     if !lines.is_empty() || files.is_missing() {
@@ -230,6 +235,11 @@ fn write_out(files: &Files, shared: &Backlog) {
     }
     if appended.is_ok() {
         shared.lock().lost -= lost;
+        if lost > 0
+            && let Err(error) = loss_note.remove()
+        {
+            tracing::warn!("`report` will count some lost records twice: {error}");
+        }
     } else {
         let mut pending = shared.lock();
         lines.truncate(queued);
@@ -260,6 +270,10 @@ mod tests {
         (Incident { id: IncidentId(7), opened: at, closed: None, findings: vec![] }, Status { at, ..Status::default() })
     }
 
+    fn note_in(dir: &tempfile::TempDir) -> LossNote {
+        LossNote::of(dir.path(), dir.path())
+    }
+
     #[test]
     fn an_open_incident_is_handed_to_the_next_run() {
         let dir = tempfile::tempdir().unwrap();
@@ -281,13 +295,13 @@ mod tests {
         let shared =
             Backlog(Mutex::new(WriterState { queue, ..WriterState::new(Recorder::default(), Metrics::default()) }));
 
-        write_out(&files, &shared);
+        write_out(&files, &shared, &note_in(&dir));
         assert!(
             matches!(&shared.lock().state, SourceState::Down(why) if why.raw().contains("journal.jsonl: No space"))
         );
 
         std::fs::remove_file(&path).unwrap();
-        write_out(&files, &shared);
+        write_out(&files, &shared, &note_in(&dir));
         assert_eq!(shared.lock().state, SourceState::Up);
         assert_eq!(read(dir.path()).unwrap().memory().open_incidents, [incident]);
     }
@@ -301,7 +315,7 @@ mod tests {
             pending.recorder.advance(&status, &[]);
             pending.enqueue(vec![Record::Incident(incident); BACKLOG + dropped]);
             let shared = Backlog(Mutex::new(pending));
-            (0..2).for_each(|_| write_out(&Files::new(dir.path()), &shared));
+            (0..2).for_each(|_| write_out(&Files::new(dir.path()), &shared, &note_in(&dir)));
             assert_eq!(read(dir.path()).unwrap().lost_records(Timestamp::MIN), dropped);
         }
     }
@@ -322,6 +336,21 @@ mod tests {
         run_once(&[]);
         assert!(read(dir.path()).unwrap().lost_records(Timestamp::MIN) >= 2);
         assert_eq!(LossNote::of(run.path(), dir.path()).read().unwrap(), None);
+    }
+
+    #[test]
+    fn a_count_of_lost_records_is_kept_until_the_first_judgement_lets_it_be_written() {
+        let dir = tempfile::tempdir().unwrap();
+        let (files, note) = (Files::new(dir.path()), note_in(&dir));
+        note.write(3).unwrap();
+        let shared =
+            Backlog(Mutex::new(WriterState { lost: 3, ..WriterState::new(Recorder::default(), Metrics::default()) }));
+        write_out(&files, &shared, &note);
+        assert!(note.read().unwrap().is_some());
+
+        shared.lock().recorder.advance(&opened().1, &[]);
+        write_out(&files, &shared, &note);
+        assert_eq!((read(dir.path()).unwrap().lost_records(Timestamp::MIN), note.read().unwrap()), (3, None));
     }
 
     #[test]

@@ -41,6 +41,7 @@ impl WriterThread {
         Ok(Self { wake, finished, writing_since })
     }
 
+    /// Wakes the writer thread.
     pub(super) fn wake(&self) {
         // A full channel means that the thread will run anyway.
         let _ = self.wake.try_send(());

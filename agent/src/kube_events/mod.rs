@@ -66,6 +66,7 @@ impl Events {
         self.enqueue_pending(view);
     }
 
+    /// Queues the Event for one of the agent's cpuset writes.
     pub(crate) fn record_write(&mut self, view: &NodeView, write: &Write) {
         self.pending_notes.extend(self.notes.of_write(write));
         self.enqueue_pending(view);

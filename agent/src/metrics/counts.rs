@@ -35,6 +35,7 @@ pub(super) struct Counts {
 }
 
 impl Counts {
+    /// Counts one change of a judgement, such as a new finding, incident or stage of a resize.
     pub(super) fn record(&mut self, change: &Change) {
         match change {
             Change::FindingOpened(finding) => *self.findings.entry((finding.kind, finding.severity)).or_default() += 1,
@@ -53,6 +54,7 @@ impl Counts {
         }
     }
 
+    /// Adds every counter to a scrape, with zeros for what has not happened.
     pub(super) fn export(&self, scrape: &mut Scrape) {
         let usual = FindingKind::iter().map(|kind| (kind, kind.severity()));
         let over_budget = (FindingKind::Noise, Severity::Violation);
@@ -83,10 +85,12 @@ fn no_resizes() -> Histogram {
     Histogram::new(STAGE_BUCKETS)
 }
 
+/// The count under `key`, or zero.
 fn count<K: Ord>(counts: &BTreeMap<K, u64>, key: &K) -> u64 {
     counts.get(key).copied().unwrap_or_default()
 }
 
+/// Adds a counter to a scrape, with a series for each possible result.
 fn export_results<R>(metric: &Metric, counts: &BTreeMap<R, u64>, scrape: &mut Scrape)
 where
     R: Copy + Ord + IntoEnumIterator + Into<&'static str>,

@@ -28,6 +28,7 @@ pub enum WrittenFile {
 }
 
 impl WrittenFile {
+    /// The `file` label for a write to this cgroup file.
     pub(crate) fn named(file_name: &str) -> Self {
         file_name.parse().unwrap_or(Self::Other)
     }

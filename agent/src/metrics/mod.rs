@@ -33,6 +33,7 @@ impl Metrics {
         }
     }
 
+    /// Adds a judgement's stalls to the histogram of their lengths.
     pub(crate) fn record_stalls(&self, status: &Status) {
         let mut counts = self.counts();
         for watch in status.containers.iter().filter_map(|container| container.stalls.as_ref()?.latest.as_ref()) {
@@ -40,18 +41,22 @@ impl Metrics {
         }
     }
 
+    /// Counts a write to a cgroup file that the probes saw.
     pub(crate) fn count_write(&self, file: WrittenFile, result: CgroupWriteResult) {
         *self.counts().writes.entry((file, result)).or_default() += 1;
     }
 
+    /// Counts one of the agent's own cpuset writes.
     pub(crate) fn count_repair(&self, result: RepairResult) {
         *self.counts().repairs.entry(result).or_default() += 1;
     }
 
+    /// Counts whether the allocator predicted one of kubelet's admissions.
     pub(crate) fn count_prediction(&self, result: PredictionResult) {
         *self.counts().predictions.entry(result).or_default() += 1;
     }
 
+    /// Counts a Kubernetes Event as sent or dropped.
     pub(crate) fn count_event(&self, result: EventResult) {
         *self.counts().events.entry(result).or_default() += 1;
     }
@@ -75,6 +80,7 @@ impl Metrics {
         scrape.encode(format)
     }
 
+    /// Locks the counters.
     fn counts(&self) -> MutexGuard<'_, Counts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -17,6 +17,7 @@ use super::counts::Leads;
 use super::scrape::{Scrape, Value};
 use crate::clock;
 
+/// Adds the gauges of the latest status to a scrape. With no status, the agent shows as blind.
 pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scrape: &mut Scrape) {
     scrape.set(catalog::BUILD, &[env!("CARGO_PKG_VERSION")], true);
     scrape.set(catalog::BLIND, &[], status.is_none_or(|status| !status.blind.is_empty()));
@@ -49,6 +50,7 @@ pub(super) fn export(status: Option<&Status>, leads: &Leads, now: Timestamp, scr
 struct About<'a>(&'a Subject, &'a mut Scrape);
 
 impl About<'_> {
+    /// Sets one series about this container, adding its `namespace`, `pod` and `container` labels.
     fn set(&mut self, metric: &Metric, labels: &[&str], value: impl Into<Value>) {
         self.1.set(metric, &[&names(self.0), labels].concat(), value);
     }
@@ -67,6 +69,7 @@ fn one_per_name(containers: &[ContainerStatus]) -> impl Iterator<Item = &Contain
     last_wins.into_values()
 }
 
+/// Adds the gauges about the whole node to a scrape.
 fn export_node(status: &Status, scrape: &mut Scrape) {
     for mode in Mode::iter() {
         scrape.set(catalog::MODE, &[mode.into()], mode == status.mode);
@@ -112,6 +115,7 @@ fn export_incidents(status: &Status, leads: &Leads, scrape: &mut Scrape) {
     }
 }
 
+/// Adds the series about one container's promise to a scrape.
 fn export_container(container: &ContainerStatus, series: &mut About<'_>) {
     let lists = [&container.promise, &container.baseline, &container.effective].map(ToString::to_string);
     series.set(catalog::CPUSET, &lists.each_ref().map(String::as_str), true);
@@ -158,6 +162,7 @@ fn export_container(container: &ContainerStatus, series: &mut About<'_>) {
     }
 }
 
+/// Adds the series about a container's latest resize to a scrape.
 fn export_resize(resize: &Resize, now: Timestamp, series: &mut About<'_>) {
     let (Some(first), Some(last)) = (resize.stages.first(), resize.stages.last()) else { return };
     series.set(catalog::RESIZE_STATE, &[resize.state.into(), last.stage.into()], true);

@@ -34,6 +34,7 @@ impl Format {
         if open_metrics > 0.0 && open_metrics >= quality("text/plain") { Self::OpenMetrics } else { Self::Classic }
     }
 
+    /// The `Content-Type` of a scrape in this format.
     pub(crate) fn content_type(self) -> &'static str {
         match self {
             Self::Classic => prometheus_text::CONTENT_TYPE,
@@ -76,6 +77,7 @@ impl From<f64> for Value {
 }
 
 impl Value {
+    /// Writes one series's value as a gauge, a counter or a histogram.
     fn encode(&self, kind: MetricType, mut encoder: MetricEncoder<'_>) -> fmt::Result {
         match (self, kind) {
             (Self::Whole(count), MetricType::Counter) => ConstCounter::new(*count).encode(encoder),
@@ -102,6 +104,7 @@ impl Scrape {
         self.0.entry(metric.name).or_default().insert(labels, value.into());
     }
 
+    /// Renders the scrape in the Prometheus or OpenMetrics text format.
     pub(super) fn encode(self, format: Format) -> String {
         let mut registry = Registry::with_prefix(catalog::PREFIX);
         registry.register_collector(Box::new(self));

@@ -15,6 +15,7 @@ const BOUNDS: [f64; 7] = [0.000_02, 0.000_1, 0.001, 0.01, 0.1, 1.0, f64::INFINIT
 pub(super) struct StallLengths(BTreeMap<CulpritClass, (Tally, [u64; BOUNDS.len()])>);
 
 impl StallLengths {
+    /// Adds finished stalls to the histogram of their lengths, by class of culprit.
     pub(super) fn record(&mut self, seen: &Disturbances) {
         let ended = seen
             .stalls
@@ -29,6 +30,7 @@ impl StallLengths {
         }
     }
 
+    /// Adds the histogram of stall lengths to a scrape.
     pub(super) fn export(&self, scrape: &mut Scrape) {
         for class in CulpritClass::iter().filter(|class| class.can_stall()) {
             let (total, counts) = self.0.get(&class).copied().unwrap_or_default();

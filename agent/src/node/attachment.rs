@@ -35,6 +35,7 @@ struct Retry {
 }
 
 impl Retry {
+    /// Schedules the first retry of the probes that failed to attach.
     fn starting(now: Timestamp) -> Self {
         Self { at: after(now, FIRST_RETRY), wait: FIRST_RETRY }
     }
@@ -51,12 +52,14 @@ impl Retry {
 }
 
 impl Attachment {
+    /// Attaches the probes, and keeps any failure for a later retry.
     pub(super) fn new(setup: ProbeSetup, hierarchy: PathBuf, now: Timestamp) -> Self {
         let mut attachment = Self { setup, hierarchy, attached: Err(Text::default()), retry: Retry::starting(now) };
         attachment.attach();
         attachment
     }
 
+    /// The probes, unless none could be loaded.
     pub(super) fn probes(&mut self) -> Option<&mut Probes> {
         self.attached.as_mut().ok().map(|attached| &mut attached.probes)
     }
@@ -70,7 +73,7 @@ impl Attachment {
     }
 
     /// Follows real-time tuning and retries failed probes; call it about once a second.
-    /// Returns whether any probe may have been attached or detached.
+    /// Returns whether the way of naming writers, or the state of any probe, has changed.
     pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
         let is_retuned = self.probes().is_some_and(Probes::follow_tuning);
         if is_retuned {
@@ -78,10 +81,15 @@ impl Attachment {
         }
         let is_retried = self.probes().is_some_and(|probes| probes.has_late_outcome())
             || (self.probes().is_none_or(|probes| probes.has_failures()) && self.retry.is_due(now));
-        if is_retried {
-            self.attach();
+        if !is_retried {
+            return is_retuned;
         }
-        is_retuned || is_retried
+        let before = self.sources();
+        let method_before = self.probes().and_then(|probes| probes.describe_writes());
+        self.attach();
+        is_retuned
+            || before != self.sources()
+            || method_before != self.probes().and_then(|probes| probes.describe_writes())
     }
 
     /// Waits until the probes have an event or a write. Cancel-safe.
@@ -102,6 +110,7 @@ impl Attachment {
         self.log_write_method();
     }
 
+    /// Loads and attaches all the probes, and starts to wait for their events.
     fn attach_all(&self) -> Result<Attached, Text> {
         let mut probes = Probes::attach(&self.setup).map_err(|error| error.to_string())?;
         probes.watch_writes(&self.hierarchy);
@@ -141,8 +150,12 @@ mod tests {
             write_probe: WriteProbe::Auto,
         };
         let mut attachment = Attachment::new(setup, root(), start);
-        let tries: Vec<_> =
-            (0..12_000).filter(|&second| attachment.maintain(after(start, Duration::from_secs(second)))).collect();
+        let is_tried = |&second: &u64| {
+            let due = attachment.retry.at;
+            assert!(!attachment.maintain(after(start, Duration::from_secs(second))), "another failure is no change");
+            attachment.retry.at != due
+        };
+        let tries: Vec<_> = (0..12_000).filter(is_tried).collect();
         assert_eq!(tries, [30, 90, 210, 450, 930, 1890, 3810, 7410, 11_010]);
         assert!(attachment.sources().iter().all(|(_, state)| *state != SourceState::Up));
     }

@@ -53,6 +53,7 @@ pub(super) struct KernelState {
 }
 
 impl KernelState {
+    /// Opens the cgroup hierarchy, attaches the probes, and scans for containers.
     pub(super) fn open(
         flags: &NodeFlags,
         view: &mut NodeView,
@@ -104,6 +105,7 @@ impl KernelState {
         }
     }
 
+    /// Starts or stops the inotify watch on a container's cpuset, if inotify is in use.
     fn watch_cpuset(&mut self, id: ContainerId, container: Option<&Container>) {
         if let Some(watch) = &mut self.cpuset_watch {
             let alive = container.filter(|container| container.lifecycle != Lifecycle::Exited);
@@ -189,7 +191,8 @@ impl KernelState {
         }
     }
 
-    /// Reads the containers that were touched, and on each tick those that are out of place and a share of the others.
+    /// Rereads the cgroups of the containers that an event touched and, once a second, of those that are out of place
+    /// and a share of the others.
     pub(super) fn read(
         &mut self,
         view: &mut NodeView,
@@ -229,6 +232,7 @@ impl KernelState {
         Ok(())
     }
 
+    /// Retries failed probes. If any was attached or detached, updates the sources and has every container reread.
     fn maintain_probes(&mut self, view: &mut NodeView, now: Timestamp) {
         if !self.attachment.maintain(now) {
             return;
@@ -242,7 +246,7 @@ impl KernelState {
         }
     }
 
-    /// Gives the view the containers as they are now, and follows up on those that differ.
+    /// Copies the containers into the view, and updates the watches and moved tasks of those that changed.
     pub(super) fn show_containers(&mut self, view: &mut NodeView) {
         for id in self.cgroups.containers.copy_to(&mut view.containers) {
             let container = view.containers.get(&id);

@@ -54,6 +54,7 @@ pub(super) struct KubeletState {
 }
 
 impl KubeletState {
+    /// Starts watching kubelet's directory, and polling its pod-resources API.
     pub(super) fn new(flags: &NodeFlags) -> Self {
         let (sender, answers) = mpsc::channel(1);
         let query_trigger = Arc::new(Notify::new());
@@ -121,6 +122,7 @@ impl KubeletState {
         }
     }
 
+    /// Reads kubelet's checkpoint into the view, or marks that source down.
     fn read_checkpoint(&mut self, view: &mut NodeView) {
         let result = checkpoint::read(&self.flags.kubelet_dir);
         view.checkpoint_fault = match &result {

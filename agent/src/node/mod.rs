@@ -72,7 +72,8 @@ pub(crate) enum Pace {
 }
 
 impl Pace {
-    /// The slower one while every promise is held with no stall, and `manage` has no deadlines to keep.
+    /// How often to judge after this status: less often while every promise is held with no stall, and `manage` has no
+    /// deadlines to keep.
     pub(crate) fn after(status: &Status) -> Self {
         // The probes name only so many stalls between two judgements.
         let is_quiet = |one: &ContainerStatus| {
@@ -112,26 +113,32 @@ pub(crate) struct ViewKeeper {
 
 /// What `repair` and `manage` add to the view.
 pub(crate) trait Enforcement {
+    /// The mode that is in effect, which in a dry run of `manage` is `observe`.
     fn mode(&self) -> Mode;
     /// The assignments that take the place of kubelet's in `manage`.
     fn assignments(&self) -> Option<Assignments>;
+    /// Kubelet's configuration with `manage`'s flags on top.
     fn config(&self, kubelets: Option<KubeletConfig>) -> Option<KubeletConfig>;
+    /// The findings that enforcement itself reports.
     fn notices(&self, kubelets: Option<&KubeletConfig>) -> Vec<Notice>;
+    /// Whether `manage` breaks ties toward quiet CPUs.
     fn prefers_quiet(&self) -> bool;
 
+    /// Whether the agent really writes cpusets: it is in `repair` or `manage`, and not in a dry run.
     fn writes_cpusets(&self) -> bool;
 
     /// Whether the view needs the cpusets of the `QoS` slices.
     fn sets_slices(&self) -> bool;
 
-    /// `None` where NRI is not wanted.
+    /// Whether the NRI plugin is connected; `None` where NRI is not wanted.
     fn nri_state(&self) -> Option<SourceState>;
 
-    /// A container's name by the runtime.
+    /// A container's namespace, pod and name, as the runtime reported them over NRI.
     fn name_of(&self, id: &ContainerId) -> Option<Subject>;
 }
 
 impl ViewKeeper {
+    /// Starts reading the topology, kubelet's files and the pods, and moves the agent off the promised CPUs.
     pub(crate) async fn open(flags: &NodeFlags, client: Option<kube::Client>, metrics: Metrics) -> Self {
         let view = NodeView { node: flags.node_name(), ..NodeView::default() };
         let mut node = Self {
@@ -173,7 +180,7 @@ impl ViewKeeper {
         tokio::select! {
             () = sleep_until(began + TICK), if pace == Pace::EverySecond => {}
             () = sleep(next_sample) => {}
-            () = self.news(Instant::now() + (worked * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)) => {
+            () = self.wait_for_source(Instant::now() + (worked * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)) => {
                 // One change is often told by several sources. Where judging is costly, they share one judgement.
                 if worked / GATHER_DIVISOR >= SHORTEST_GATHER {
                     sleep((worked / GATHER_DIVISOR).min(LONGEST_GATHER)).await;
@@ -185,8 +192,9 @@ impl ViewKeeper {
         }
     }
 
-    /// Returns when a source tells of a change. The kernel is not listened to before `rested`.
-    async fn news(&mut self, rested: Instant) {
+    /// Waits until kubelet, the API server or the kernel reports a change. The kernel is not listened to before
+    /// `rested`.
+    async fn wait_for_source(&mut self, rested: Instant) {
         let in_kernel = async {
             sleep_until(rested).await;
             self.kernel.as_mut()?.changed().await;
@@ -204,6 +212,7 @@ impl ViewKeeper {
         self.kubelet.query_pod_resources();
     }
 
+    /// Sets the state of a source that is read elsewhere, such as the journal.
     pub(crate) fn set_source(&mut self, source: Source, state: SourceState) {
         health::set(&mut self.view, source, state);
     }
@@ -215,7 +224,7 @@ impl ViewKeeper {
         }
     }
 
-    /// The view as it is now, and the time to judge it at.
+    /// Brings the view of the node up to date. Returns it, and the time to judge it at.
     pub(crate) fn refresh(
         &mut self,
         settings: &Settings,
@@ -241,7 +250,7 @@ impl ViewKeeper {
         let now = clock::now();
         self.update_probes(settings, now);
         self.sample_counters(reading, now);
-        (self.buffer.of(&self.view), now)
+        (self.buffer.copy_of(&mut self.view), now)
     }
 
     /// Step 0, if a sample is due: reads the owners' threads. With the reading comes the time since the last.
@@ -286,6 +295,7 @@ impl ViewKeeper {
         self.locality.read_node(&mut self.view, &self.flags, now);
     }
 
+    /// Opens the cgroups and attaches the probes, if that has not succeeded yet and a retry is due.
     fn open_kernel(&mut self) {
         if self.kernel.is_none() && self.reopen.is_due(REOPEN_PERIOD, clock::now()) {
             let kernel = KernelState::open(&self.flags, &mut self.view, self.metrics.clone(), clock::now());
@@ -293,6 +303,7 @@ impl ViewKeeper {
         }
     }
 
+    /// Rereads the CPU topology if the online CPUs have changed.
     fn refresh_topology(&mut self) {
         let (root, view) = (&self.flags.sys_root, &mut self.view);
         if view.is_up(Source::Topology) && topology::online(root).is_ok_and(|online| online == view.topology.online()) {
@@ -307,6 +318,7 @@ impl ViewKeeper {
         }
     }
 
+    /// Puts in the view the promises of kubelet or `manage`, merged with those of other allocators.
     fn take_promises(&mut self, enforcement: Option<&dyn Enforcement>) {
         let view = &mut self.view;
         view.kubelet.clone_from(&self.kubelet.config);
@@ -329,6 +341,7 @@ impl ViewKeeper {
         }
     }
 
+    /// Reads the records of DRA drivers and NRI policies that assign CPUs.
     fn read_other_allocators(&mut self, now: Timestamp) {
         // Their records speak of containers, which must be as fresh as the cpusets.
         if let Some(kernel) = self.kernel.as_mut().filter(|_| !self.view.other_authorities.is_empty()) {
@@ -340,6 +353,7 @@ impl ViewKeeper {
         }
     }
 
+    /// Moves the agent's own threads off the promised CPUs.
     fn keep_off_promises(&mut self) {
         let set_aside = self.allocators.set_aside();
         if self.view.assignments.is_some() || !set_aside.is_empty() {

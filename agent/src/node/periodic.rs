@@ -29,6 +29,7 @@ impl Periodic {
         self.last.map_or(Duration::ZERO, |last| between(now, after(last, period)))
     }
 
+    /// Makes the next [`Self::is_due`] return true.
     pub(super) fn make_due(&mut self) {
         self.last = None;
     }

@@ -1,19 +1,19 @@
 //! Tracks the node's pods, and names containers from the pods or from kubelet's log links.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use agent_engine::ids::{ContainerId, NodeName};
+use agent_engine::ids::{ContainerId, NodeName, PodUid};
 use agent_engine::pod::Pod;
 use agent_engine::status::Subject;
 use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::{NodeView, Source, SourceState};
+use agent_engine::view::{NodeView, Source, SourceState, sync_map};
 use tokio::sync::watch;
 
 use super::cgroups::containers::Containers;
 use super::health;
 use super::periodic::Periodic;
-use super::view_buffer::sync_map;
+
 use crate::sources::log_links;
 use crate::sources::pods::{self, PodCache};
 use crate::sources::watch::DirWatch;
@@ -25,18 +25,22 @@ pub(super) struct PodWatcher {
     log_dir: PathBuf,
     links: DirWatch,
     reread: Periodic,
-    /// Whether a pod has changed since containers were last named.
-    pods_changed: bool,
+    /// Whether the cache has changed since it was last copied to the view.
+    is_view_behind: bool,
+    /// The pods in the view that have changed since containers were last named.
+    changed_pods: BTreeSet<PodUid>,
     known: Option<watch::Receiver<PodCache>>,
 }
 
 impl PodWatcher {
+    /// Starts watching the node's pods in the API server, and kubelet's log links.
     pub(super) fn new(log_dir: PathBuf, client: Option<kube::Client>, node: &NodeName) -> Self {
         Self {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
             reread: Periodic::default(),
-            pods_changed: true,
+            is_view_behind: true,
+            changed_pods: BTreeSet::new(),
             known: client.map(|client| pods::follow(client, node)),
         }
     }
@@ -54,7 +58,7 @@ impl PodWatcher {
         let update = async { self.known.as_mut()?.changed().await.ok() };
         tokio::select! {
             () = self.links.changed() => self.reread.make_due(),
-            Some(()) = update => self.pods_changed = true,
+            Some(()) = update => self.is_view_behind = true,
         }
     }
 
@@ -62,9 +66,9 @@ impl PodWatcher {
     pub(super) fn refresh_pods(&mut self, view: &mut NodeView) {
         view.unverifiable.clear();
         let Some(known) = self.known.as_mut().map(watch::Receiver::borrow_and_update) else { return };
-        self.pods_changed |= known.has_changed();
-        if self.pods_changed {
-            sync_map(&mut view.pods, known.pods.iter());
+        if std::mem::take(&mut self.is_view_behind) || known.has_changed() {
+            self.changed_pods.extend(sync_map(&mut view.pods, known.pods.iter()));
+            self.changed_pods.retain(|uid| view.pods.contains_key(uid));
         }
         view.unverifiable.clone_from(&known.undecodable);
         let unanswered = || SourceState::Down("the API server has not answered yet".into());
@@ -80,19 +84,21 @@ impl PodWatcher {
         now: Timestamp,
         by_runtime: impl Fn(&ContainerId) -> Option<Subject>,
     ) {
-        let (pods_changed, has_newcomers) = (std::mem::take(&mut self.pods_changed), containers.take_newcomers());
+        let (changed_pods, has_newcomers) = (std::mem::take(&mut self.changed_pods), containers.take_newcomers());
+        let tries_all = self.reread.is_due(REREAD_PERIOD, now) || has_newcomers;
         let mut links = BTreeMap::new();
-        if self.reread.is_due(REREAD_PERIOD, now) || has_newcomers {
+        if tries_all {
             let is_unnamed = |id: &_| containers.get(id).is_some_and(|tracked| tracked.container.subject().is_none());
             let result = log_links::read_wanted(&self.log_dir, is_unnamed);
             links = health::record(view, Source::LogLinks, result).unwrap_or_default();
-        } else if !pods_changed {
+        } else if changed_pods.is_empty() {
             return;
         }
-        containers.name(
-            |id, pod| links.remove(id).or_else(|| by_runtime(id)).or_else(|| named_by(view.pods.get(pod)?, id)),
-            seen_late,
-        );
+        let by_status = |id: &_, pod: &_| {
+            if tries_all || changed_pods.contains(pod) { named_by(view.pods.get(pod)?, id) } else { None }
+        };
+        containers
+            .name(|id, pod| links.remove(id).or_else(|| by_runtime(id)).or_else(|| by_status(id, pod)), seen_late);
     }
 }
 

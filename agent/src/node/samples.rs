@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::{CgroupPath, ContainerId};
 use agent_engine::text::Text;
-use agent_engine::time::{Duration, Timestamp, after};
+use agent_engine::time::{Duration, Timestamp};
 use agent_engine::view::{
     Activity, CpuLoad, Interrupts, Mode, NodeView, OwnerSample, Quietness, Quota, Source, Threads,
 };
@@ -23,8 +23,6 @@ use cli_common::input::InputError;
 const QUOTA_SEARCH_PERIOD: Duration = Duration::from_secs(10);
 /// Quietness forgets over about this long.
 const QUIETNESS_MEMORY: Duration = Duration::from_mins(1);
-/// After a resize, the threads are watched this long for whether they use the new CPUs.
-const RESIZE_WATCH: Duration = Duration::from_mins(5);
 
 /// A CPU is nearly idle when it is busy for less than this share of the time.
 const IDLE_SHARE: f64 = 0.1;
@@ -33,37 +31,28 @@ const BUSY_SHARE: f64 = 0.4;
 
 pub(super) struct Sampler {
     proc_root: PathBuf,
-
     times: BTreeMap<Cpu, CpuLoad>,
     interrupts: HashMap<(Cpu, Text), u64>,
     /// Foreign time on promised CPUs since the last sample.
     foreign: BTreeMap<Cpu, Duration>,
-    owners: BTreeMap<ContainerId, Sampled>,
+    /// When each owner with no CFS quota is next checked for one.
+    quota_searches: BTreeMap<ContainerId, Periodic>,
     started: Timestamp,
-}
-
-#[derive(Default)]
-struct Sampled {
-    promise: CpuSet,
-    resized: Option<Timestamp>,
-
-    quota_search: Periodic,
 }
 
 impl Sampler {
     pub(super) fn new(proc_root: PathBuf, now: Timestamp) -> Self {
         Self {
             proc_root,
-
             times: BTreeMap::new(),
             interrupts: HashMap::new(),
             foreign: BTreeMap::new(),
-            owners: BTreeMap::new(),
+            quota_searches: BTreeMap::new(),
             started: now,
         }
     }
 
-    /// Takes in one judgement's runs and quota writes.
+    /// Adds one judgement's foreign time to each CPU's total, and rereads the owners' quotas if one was written.
     pub(super) fn note(&mut self, view: &NodeView, cgroups: &mut Cgroups, owners: &BTreeMap<ContainerId, OwnedCpus>) {
         for run in &view.activity.runs {
             *self.foreign.entry(run.cpu).or_default() += run.tally.time;
@@ -80,7 +69,8 @@ impl Sampler {
         }
     }
 
-    /// Reads the counters, `interval` after the last time. The error is of an owner's quota.
+    /// Reads the CPUs' times and interrupts and the owners' quotas, `interval` after the last time. The error is of an
+    /// owner's quota.
     pub(super) fn sample(
         &mut self,
         view: &mut NodeView,
@@ -101,20 +91,21 @@ impl Sampler {
         }
         self.foreign.clear();
         self.sample_interrupts(view, owners, interval, now);
-        self.owners.retain(|id, _| owners.contains_key(id));
+        self.quota_searches.retain(|id, _| owners.contains_key(id));
         owners
             .iter()
             .map(|(id, owner)| self.sample_owner(id, &owner.cpus, cgroups, &view.activity, interval, now))
             .fold(Ok(()), Result::and)
     }
 
-    /// A plain average at first, so that early samples are not dragged toward zero.
+    /// The weight of a new sample in a CPU's smoothed noise. It is a plain average at first, so that early samples are
+    /// not dragged toward zero.
     fn weight(&self, interval: Duration, now: Timestamp) -> f64 {
         let memory = agent_engine::time::between(self.started, now).min(QUIETNESS_MEMORY);
         interval.div_duration_f64(memory).min(1.0)
     }
 
-    /// Each CPU's time since the last call.
+    /// Each CPU's busy, idle and stolen time since the last call.
     fn load(&mut self) -> Result<BTreeMap<Cpu, CpuLoad>, InputError> {
         let before = std::mem::take(&mut self.times);
         self.times = procfs::cpu_times(&self.proc_root)?;
@@ -180,24 +171,20 @@ impl Sampler {
     ) -> Result<(), InputError> {
         let Some(tracked) = cgroups.containers.get(id) else { return Ok(()) };
         let (container, root) = (tracked.container.clone(), tracked.root.clone());
-        let sampled =
-            self.owners.entry(id.clone()).or_insert_with(|| Sampled { promise: promise.clone(), ..Sampled::default() });
-        if sampled.promise != *promise {
-            (sampled.promise, sampled.resized) = (promise.clone(), Some(now));
-        }
+        let quota_search = self.quota_searches.entry(id.clone()).or_default();
         // By idle time, because a CPU without a tick reports its busy time late.
         let busy_share = |cpu: Cpu| activity.load.get(&cpu).map(|load| 1.0 - load.idle.div_duration_f64(interval));
         let idle: CpuSet =
             promise.iter().filter(|&cpu| busy_share(cpu).is_some_and(|share| share < IDLE_SHARE)).collect();
         let lopsided = !idle.is_empty() && promise.iter().filter_map(busy_share).any(|share| share > BUSY_SHARE);
-        let is_wanted = lopsided || sampled.resized.is_some_and(|at| after(at, RESIZE_WATCH) > now);
-        let sample = activity.samples.get(id).filter(|sample| is_wanted && !sample.threads.is_empty());
+
+        let sample = activity.samples.get(id).filter(|sample| lopsided && !sample.threads.is_empty());
         let threads = sample.map(|sample| sum_threads(sample, idle, interval, now));
         let mut quota = Ok(None);
-        if container.quota.is_some() || sampled.quota_search.is_due(QUOTA_SEARCH_PERIOD, now) {
+        if container.quota.is_some() || quota_search.is_due(QUOTA_SEARCH_PERIOD, now) {
             quota = tightest_quota(&cgroups.cgroupfs, &container.cgroup, &root);
             if quota.is_err() {
-                sampled.quota_search.make_due();
+                quota_search.make_due();
             }
         }
         let known = (quota.as_ref().ok().cloned().flatten(), threads);
@@ -208,6 +195,7 @@ impl Sampler {
     }
 }
 
+/// Sums up an owner's threads for the `idle_cpus` check: how many there are, and how many are queueing.
 fn sum_threads(sample: &OwnerSample, idle: CpuSet, interval: Duration, now: Timestamp) -> Threads {
     let living = || sample.threads.iter().filter(|thread| thread.mask.is_some());
     let queueing = living().filter(|thread| thread.waited > interval.mul_f64(IDLE_SHARE));
@@ -217,11 +205,12 @@ fn sum_threads(sample: &OwnerSample, idle: CpuSet, interval: Duration, now: Time
         count: living().count(),
         queued: living().map(|thread| thread.waited).sum(),
         queued_masks: queueing.filter_map(|thread| thread.mask.as_ref()).collect(),
-        used: living().map(|thread| &thread.cpus).collect(),
+        used: sample.cpus_used(),
         idle,
     }
 }
 
+/// The tightest CFS quota of a container, its pod, and the child cgroup that crun makes.
 fn tightest_quota(cgroupfs: &Cgroupfs, cgroup: &CgroupPath, root: &CgroupPath) -> Result<Option<Quota>, InputError> {
     let in_subgroup = if cgroup == root { None } else { cgroupfs.quota(cgroup)? };
     let quotas = in_subgroup.into_iter().chain(cgroupfs.quota(root)?);

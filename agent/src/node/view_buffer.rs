@@ -1,9 +1,8 @@
 //! Copies the view for its readers, touching only what has changed.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use agent_engine::view::NodeView;
+use agent_engine::view::{NodeView, sync_map};
 
 /// A double buffer of published views. Only a slow reader still holds the older copy when it is reused.
 #[derive(Default)]
@@ -13,8 +12,8 @@ pub(super) struct ViewBuffer {
 }
 
 impl ViewBuffer {
-    /// Returns a copy of `view`, reusing the unchanged parts of the older buffer.
-    pub(super) fn of(&mut self, view: &NodeView) -> Arc<NodeView> {
+    /// Returns a copy of `view`, reusing the unchanged parts of the older buffer. It takes the view's activity.
+    pub(super) fn copy_of(&mut self, view: &mut NodeView) -> Arc<NodeView> {
         std::mem::swap(&mut self.older, &mut self.newer);
         let copy = Arc::make_mut(&mut self.newer);
         let (mut pods, mut containers) = (std::mem::take(&mut copy.pods), std::mem::take(&mut copy.containers));
@@ -39,7 +38,7 @@ impl ViewBuffer {
             sources: view.sources.clone(),
             unverifiable: view.unverifiable.clone(),
             unknown_pod_cgroup: view.unknown_pod_cgroup.clone(),
-            activity: view.activity.clone(),
+            activity: std::mem::take(&mut view.activity),
             quietness: view.quietness.clone(),
             notices: view.notices.clone(),
             devices: view.devices.clone(),
@@ -54,50 +53,12 @@ impl ViewBuffer {
     }
 }
 
-/// Makes `copy` equal to `original`, which must be sorted by key. Returns the keys added, removed or changed.
-pub(super) fn sync_map<'a, K: Ord + Clone + 'a, V: 'a>(
-    copy: &mut BTreeMap<K, Arc<V>>,
-    original: impl Iterator<Item = (&'a K, &'a Arc<V>)>,
-) -> Vec<K> {
-    let mut changes = Vec::new();
-    let mut before = copy.iter().peekable();
-    for (key, value) in original {
-        while let Some((gone, _)) = before.next_if(|(old, _)| *old < key) {
-            changes.push((gone.clone(), None));
-        }
-        // A value that the copy shares cannot have been changed in place.
-        if !before.next_if(|(old, _)| *old == key).is_some_and(|(_, old)| Arc::ptr_eq(old, value)) {
-            changes.push((key.clone(), Some(value)));
-        }
-    }
-    changes.extend(before.map(|(gone, _)| (gone.clone(), None)));
-    for (key, value) in &changes {
-        match value {
-            Some(value) => copy.insert(key.clone(), Arc::clone(value)),
-            None => copy.remove(key),
-        };
-    }
-    changes.into_iter().map(|(key, _)| key).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use agent_engine::time::Timestamp;
     use agent_engine::view::{Assignments, PodResourcesAnswer};
 
     use super::*;
-
-    #[test]
-    fn only_what_came_went_or_changed_is_reported() {
-        let (mut original, mut copy) = (BTreeMap::from([2, 3, 4, 5, 7].map(|key| (key, Arc::new(0)))), BTreeMap::new());
-        assert_eq!(sync_map(&mut copy, original.iter()), [2, 3, 4, 5, 7]);
-        assert!(sync_map(&mut copy, original.iter()).is_empty());
-
-        original.retain(|key, _| ![3, 7].contains(key));
-        original.extend([1, 4, 6].map(|key| (key, Arc::new(1))));
-        assert_eq!(sync_map(&mut copy, original.iter()), [1, 3, 4, 6, 7]);
-        assert_eq!(copy, original);
-    }
 
     #[test]
     fn each_copy_is_the_view_as_it_was_even_for_a_slow_reader() {
@@ -114,7 +75,7 @@ mod tests {
                 (step % 11 != 0).then(|| PodResourcesAnswer { asked, containers: Vec::new(), allocatable: cpus() });
             view.assignments = (step % 13 != 0).then(|| Assignments { shared: cpus(), ..Assignments::default() });
 
-            let copy = buffer.of(&view);
+            let copy = buffer.copy_of(&mut view);
             assert_eq!(*copy, view);
             kept.extend((step % 5 == 0).then(|| (copy, view.clone())));
         }

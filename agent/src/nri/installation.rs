@@ -37,6 +37,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
+    /// Reads the NRI relay's settings from the state directory.
     pub(super) fn read(state_dir: &Path) -> Result<Self, InputError> {
         let path = state_dir.join(DIR).join(SETTINGS);
         let settings: Self = serde_json::from_str(&read_text(&path, SETTINGS_LIMIT)?)
@@ -56,10 +57,12 @@ pub(crate) struct Installation {
 }
 
 impl Installation {
+    /// The directory of the containers' `cpus.json` files, as a path on the node.
     pub(super) fn files_dir(&self) -> PathBuf {
         self.host_state_dir.join(cpu_files::DIR)
     }
 
+    /// Writes the settings by which the NRI relay works while the agent is down.
     pub(super) fn write_settings(&self) -> Result<(), InputError> {
         let dir = self.state_dir.join(DIR);
         let settings =
@@ -120,6 +123,7 @@ fn stop(dir: &Path) -> io::Result<()> {
     relay.read_to_end(&mut Vec::new()).map(drop)
 }
 
+/// Copies a file, unless the destination has the same bytes already.
 fn copy_if_different(from: &Path, to: &Path) -> io::Result<()> {
     if to.exists() && have_same_bytes(from, to)? {
         return Ok(());
@@ -132,7 +136,7 @@ fn copy_if_different(from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(temporary, to)
 }
 
-/// Compares a buffer at a time, since the program is a good part of the agent's memory.
+/// Whether two files are equal. It compares a buffer at a time, since the program is a good part of the agent's memory.
 fn have_same_bytes(one: &Path, other: &Path) -> io::Result<bool> {
     let open = |path| File::open(path).map(|file| BufReader::with_capacity(1 << 16, file));
     let (mut one, mut other) = (open(one)?, open(other)?);

@@ -33,7 +33,8 @@ pub(crate) struct Launcher {
 }
 
 impl Launcher {
-    /// Fails unless the runtime has NRI and no container is known to be stopping. This asks nothing of the API server.
+    /// Checks that the relay may be launched: the runtime has NRI, and no container is known to be stopping. This asks
+    /// nothing of the API server.
     pub(super) fn check_locally(&self) -> Result<()> {
         std::fs::metadata(&self.nri_socket).with_context(|| self.nri_socket.display().to_string())?;
         self.check_nothing_stops(&[])
@@ -59,6 +60,7 @@ impl Launcher {
         Ok(Host::Agent)
     }
 
+    /// Has systemd start the NRI relay as a transient service.
     fn start_unit(&self, program: &Path) -> Result<()> {
         let command = [&program.display().to_string(), "relay", "--nri-socket", &self.nri_socket.display().to_string()];
         let reply = Systemd::connect(&self.systemd_socket)
@@ -70,6 +72,7 @@ impl Launcher {
         }
     }
 
+    /// Fails if a container may be stopping, since registering an NRI plugin then freezes the runtime.
     fn check_nothing_stops(&self, events: &[KillingEvent]) -> Result<()> {
         let view = self.view.borrow();
         let is_known = view.is_up(Source::Pods) && view.is_up(Source::Cgroups);
@@ -85,7 +88,8 @@ impl Launcher {
         }
     }
 
-    /// Lists the whole cluster's, since Events cannot be selected by node. None if the agent may not list them.
+    /// Lists kubelet's `Killing` Events of the whole cluster, since they cannot be selected by node. None if the agent
+    /// may not list them.
     async fn killing_events(&self) -> Result<Vec<KillingEvent>> {
         let Some(client) = &self.client else { return Ok(Vec::new()) };
         let (api, node) = (Api::<Event>::all(client.clone()), self.view.borrow().node.clone());
@@ -115,6 +119,7 @@ impl Launcher {
     }
 }
 
+/// Extracts the pod, container and time from one of kubelet's `Killing` Events.
 fn killing_event(event: Event) -> Option<KillingEvent> {
     // Such as `spec.containers{app}`.
     let path = event.involved_object.field_path?;

@@ -58,7 +58,7 @@ impl PluginState {
     }
 }
 
-/// Starts the thread, which exits when the returned receiver is dropped.
+/// Starts the thread that keeps the NRI relay running and informed. It exits when the returned receiver is dropped.
 pub(crate) fn start(inputs: LinkInputs) -> io::Result<watch::Receiver<PluginState>> {
     let source = SourceState::Down("not connected to the runtime yet".into());
     let (state, latest) = watch::channel(PluginState { source, report: Report::default() });
@@ -67,7 +67,7 @@ pub(crate) fn start(inputs: LinkInputs) -> io::Result<watch::Receiver<PluginStat
         let link = Link { inputs, state: &state, program: Program::NotInstalled, next_launch: Instant::now() };
         tokio::select! {
             () = state.closed() => {}
-            () = link.keep_up() => {}
+            () = link.stay_connected() => {}
         }
     };
     thread::Builder::new().name("nri".into()).spawn(move || runtime.block_on(serve))?;
@@ -90,7 +90,8 @@ struct Link<'a> {
 }
 
 impl Link<'_> {
-    async fn keep_up(mut self) {
+    /// Keeps a connection to the NRI relay, reconnecting whenever it fails.
+    async fn stay_connected(mut self) {
         if self.inputs.placements.changed().await.is_err() {
             return;
         }
@@ -102,6 +103,8 @@ impl Link<'_> {
         }
     }
 
+    /// Connects to the NRI relay, installing and launching it if needed, and sends it placements until the connection
+    /// fails.
     async fn connect_and_brief(&mut self) -> Result<Infallible> {
         // A node with no NRI gets no files.
         if matches!(self.program, Program::NotInstalled) && self.inputs.launcher.nri_socket.exists() {
@@ -116,6 +119,7 @@ impl Link<'_> {
         Err(error).context("the relay has lost its connection to the runtime")
     }
 
+    /// Installs the NRI relay's settings and program in the state directory.
     fn install(&mut self) -> Result<()> {
         let installation = &self.inputs.installation;
         installation.write_settings()?;
@@ -136,12 +140,13 @@ impl Link<'_> {
         Ok(())
     }
 
+    /// Connects to the NRI relay's socket.
     async fn connect(&self) -> io::Result<Connection> {
         let dir = SocketDir::open(&self.inputs.installation.state_dir.join(DIR), SOCKET)?;
         UnixStream::connect(dir.socket()).await.map(Connection::new)
     }
 
-    /// Tries to connect until `deadline`.
+    /// Tries to connect to the NRI relay until `deadline`.
     async fn connect_by(&self, deadline: Instant) -> io::Result<Connection> {
         loop {
             match self.connect().await {
@@ -169,7 +174,7 @@ impl Link<'_> {
         connected.context("the relay did not start")
     }
 
-    /// Sends each briefing and takes each report, until the connection fails.
+    /// Sends the NRI relay each change of the placements, and takes its reports, until the connection fails.
     async fn brief(&mut self, relay: &mut Connection) -> Result<Infallible> {
         let LinkInputs { placements, files, on_no_room, installation, .. } = &mut self.inputs;
         placements.mark_changed();
@@ -195,6 +200,7 @@ impl Link<'_> {
     }
 }
 
+/// Stores a report from the NRI relay, and logs its first connection and any new warning.
 fn take_report(state: &mut PluginState, report: Report) {
     if let Some(runtime) = report.runtime.as_ref().filter(|_| state.source != SourceState::Up) {
         tracing::info!("placing containers through NRI, with {runtime}");

@@ -64,6 +64,7 @@ pub(super) struct RecentContainer {
 }
 
 impl Report {
+    /// Adds a container to the relay's list of those that the runtime has lately created.
     pub(super) fn note(&mut self, container: RecentContainer) {
         self.recent.retain(|known| known.id != container.id);
         self.recent.push_front(container);
@@ -79,11 +80,12 @@ impl Connection {
         Self(Framed::new(stream, LinesCodec::new_with_max_length(LINE_LIMIT)))
     }
 
+    /// Sends one message between the agent and the NRI relay.
     pub(super) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         self.0.send(serde_json::to_string(message)?).await.map_err(io::Error::other)
     }
 
-    /// Cancel-safe.
+    /// Receives one message between the agent and the NRI relay. Cancel-safe.
     pub(super) async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         let line = self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(io::Error::other)?;
         Ok(serde_json::from_str(&line)?)

@@ -50,6 +50,8 @@ impl From<prost::DecodeError> for Failure {
 }
 
 impl Plugin {
+    /// Makes the NRI plugin, which answers the runtime from the agent's `briefings`. `session` continues an earlier
+    /// program's.
     pub(super) fn new(
         briefings: watch::Receiver<Arc<Briefing>>,
         report: watch::Sender<Report>,
@@ -175,7 +177,8 @@ impl Plugin {
         self.report.send_modify(|report| report.note(RecentContainer { id, subject, started_unplaced }));
     }
 
-    /// Waits until a briefing satisfies `is_enough`, the agent goes or the deadline passes. Returns the latest.
+    /// Waits until the agent's placements satisfy `is_enough`, the agent goes or the deadline passes. Returns the
+    /// latest.
     async fn wait_for(&self, deadline: Instant, is_enough: impl Fn(&Briefing, &Placements) -> bool) -> Arc<Briefing> {
         let mut briefings = self.briefings.clone();
         let is_final = |latest: &Arc<Briefing>| {

@@ -86,6 +86,7 @@ impl Relay {
         }
     }
 
+    /// Answers the runtime's NRI requests, and hands the connection to a newer program if an agent has installed one.
     async fn serve_runtime(
         &self,
         mut runtime: UnixStream,
@@ -134,7 +135,7 @@ impl Relay {
         Err(Command::new(program).envs(variables).exec().into())
     }
 
-    /// Serves one agent after another, until one says to stop.
+    /// Takes placements from one agent after another and reports back, until one says to stop.
     async fn serve_agents(
         &self,
         agents: &UnixListener,
@@ -169,7 +170,7 @@ impl Relay {
         }
     }
 
-    /// The briefing for while the agent is away. If the store cannot be used, containers are left as they are.
+    /// The placements to use while the agent is down. If the store cannot be used, containers are left as they are.
     fn briefing_from_store(&self) -> Arc<Briefing> {
         let briefing = self.read_store().unwrap_or_else(|error| {
             tracing::info!("until the agent says otherwise, the NRI relay places nothing: {error}");
@@ -178,6 +179,7 @@ impl Relay {
         Arc::new(Briefing { agent_is_away: true, ..briefing })
     }
 
+    /// Reads the placements from `manage`'s store, and checks that this machine has their CPUs.
     fn read_store(&self) -> Result<Briefing, InputError> {
         let Settings { exemptions, files_dir, .. } = Settings::read(&self.state_dir)?;
         let placements = Placements::stored(&store_file::peek(&self.state_dir)?, exemptions);
@@ -197,6 +199,7 @@ impl Relay {
     }
 }
 
+/// Sends the runtime NRI's `RegisterPlugin` request.
 async fn register(runtime: &mut UnixStream) -> std::io::Result<()> {
     let payload = api::Registration { name: "pinwarden".into(), index: PLUGIN_INDEX.into() }.encode_to_vec();
     let body =
@@ -206,6 +209,7 @@ async fn register(runtime: &mut UnixStream) -> std::io::Result<()> {
         .await
 }
 
+/// Keeps the relay's own threads off the promised CPUs, as those change.
 async fn keep_off_promises(mut briefings: watch::Receiver<Arc<Briefing>>) -> Infallible {
     let mut affinity = Affinity::new();
     loop {

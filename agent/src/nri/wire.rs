@@ -61,6 +61,7 @@ pub struct PacketReader {
 }
 
 impl PacketReader {
+    /// Adds bytes that were read from the NRI connection.
     pub fn feed(&mut self, bytes: &[u8]) {
         self.frames.extend_from_slice(bytes);
     }

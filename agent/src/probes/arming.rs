@@ -12,7 +12,7 @@ pub(super) struct Arming {
 }
 
 impl Arming {
-    /// Arms every CPU, and invalidates its cached verdicts.
+    /// Makes every CPU check its context switches in full, and invalidates its cached verdicts.
     pub(super) fn arm_all(&mut self, slots: &[Slot]) {
         self.cpus.clear();
         for slot in slots {
@@ -20,7 +20,8 @@ impl Arming {
         }
     }
 
-    /// Disarms the CPUs on which no owner's thread has been seen lately. Call it after each scan of the owners' threads.
+    /// Restores the fast path on the shared CPUs where no owner's thread has been seen lately. Call it after each scan
+    /// of the owners' threads.
     pub(super) fn after_scan(&mut self, slots: &[Slot]) {
         for (cpu, slot) in slots.iter().enumerate().take(DISARMABLE_CPUS as usize) {
             let sightings = slot.sightings.get();

@@ -51,6 +51,7 @@ struct Member {
 }
 
 impl<'a> Btf<'a> {
+    /// Parses the kernel's BTF, and indexes its types.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, BtfError> {
         match bytes {
             [low, high, 1, ..] if [*low, *high] == MAGIC => {}
@@ -183,10 +184,12 @@ impl<'a> Type<'a> {
         (self.info & 0xff_ffff) as usize
     }
 
+    /// Whether the structure's member offsets also encode the sizes of bit fields.
     fn has_bit_fields(self) -> bool {
         self.info >> 31 != 0
     }
 
+    /// The size of this type's entry in BTF, in 32-bit words.
     fn length_in_words(self) -> Result<usize, BtfError> {
         Ok(3 + match self.kind() {
             // pointer; forward, typedef, volatile, const, restrict, function; float; type tag

@@ -83,6 +83,7 @@ pub(super) struct EventReader {
 }
 
 impl EventReader {
+    /// Opens the probes' ring buffer of events, or their queue on a kernel that cannot use a ring.
     pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         let (records, queue) = (programs.ring("EVENTS")?, programs.take_map("QUEUE")?);
         Ok(Self { records, queue, uses_ring: programs.support.uses_ring, logger: programs.logger()? })
@@ -114,10 +115,12 @@ impl AsFd for EventReader {
     }
 }
 
+/// Converts a task's command name from a probe to text.
 pub(crate) fn comm_text(comm: Comm) -> Text {
     Text::from_c_bytes(comm.map(u64::to_ne_bytes).as_flattened())
 }
 
+/// Decodes one cgroup event from the probes; `None` if its kind is unknown.
 fn decode(header: &EventHeader, room: &[u8]) -> Option<Event> {
     let text = || text(room, header.text_len);
     let local_tid = Pid(header.local_tid.try_into().ok()?);

@@ -31,7 +31,7 @@ impl Link {
         Self(outcome)
     }
 
-    /// `None` while the kernel has not returned.
+    /// The result of attaching the program; `None` while the kernel has not returned.
     pub(super) fn outcome(&self) -> Option<&io::Result<OwnedFd>> {
         self.0.get()
     }

@@ -59,6 +59,7 @@ pub enum ProbeError {
 }
 
 impl ProbeError {
+    /// The error for a probe that could not be loaded.
     fn load(error: &(dyn Error + 'static)) -> Self {
         if is_denied(error) {
             return Self::NotPermitted;
@@ -178,7 +179,7 @@ impl Programs {
         sys::release_memory();
     }
 
-    /// Whether an attach has returned that had not when it was last tried.
+    /// Whether a slow attach has finished since it was last looked at.
     pub(super) fn has_late_outcome(&self) -> bool {
         self.awaited.iter().any(|name| self.links.get(name).is_none_or(|link| link.outcome().is_some()))
     }
@@ -235,6 +236,7 @@ impl Programs {
         Ok(Link::open(loaded.as_fd(), move |loaded| sys::attach_raw(loaded.as_fd(), info.hook), Instant::now()))
     }
 
+    /// The descriptor of a program, if it is loaded.
     pub(super) fn descriptor(&self, info: ProgramInfo) -> Option<BorrowedFd<'_>> {
         self.ebpf.program(info.name)?.fd().ok().map(AsFd::as_fd)
     }
@@ -263,6 +265,7 @@ impl Programs {
         program.fd().map(AsFd::as_fd).map_err(|error| refusal(info, &error))
     }
 
+    /// Whether the probes of `source` are all attached, or why not.
     pub(super) fn state(&self, source: Source) -> SourceState {
         match self.failures.get(&source) {
             Some(cause) => SourceState::Down(format!("{cause}; {}", unseen_without(source)).into()),
@@ -288,10 +291,12 @@ impl Programs {
         self.tasks.clone()
     }
 
+    /// Opens the reader of the probes' log messages.
     pub(super) fn logger(&mut self) -> Result<Logger, ProbeError> {
         aya_log::EbpfLogger::init(&mut self.ebpf).map_err(|error| ProbeError::load(&error))
     }
 
+    /// Takes the named BPF ring buffer.
     pub(super) fn ring(&mut self, name: &str) -> Result<RingBuf<MapData>, ProbeError> {
         Map::RingBuf(self.take_map(name)?).try_into().map_err(|error| ProbeError::load(&error))
     }
@@ -316,6 +321,7 @@ impl Programs {
     }
 }
 
+/// The error for a map that the probes' object lacks.
 fn no_map(name: &str) -> ProbeError {
     ProbeError::Load(format!("no map {name}").into())
 }
@@ -351,10 +357,12 @@ pub(crate) fn prime_loader() {
     *PRIMED_LOADER.lock().unwrap_or_else(PoisonError::into_inner) = Some(new_loader());
 }
 
+/// Reads a CPU list from sysfs.
 pub(super) fn read_cpus(path: &Path) -> Result<CpuSet, InputError> {
     input::read_text(path, SizeLimit::kib(64))?.trim().parse().map_err(|error| InputError::invalid(path, error))
 }
 
+/// Whether the agent has the capabilities that loading the probes needs.
 fn privileged() -> bool {
     capabilities(None).is_ok_and(|sets| {
         sets.effective.contains(CapabilitySet::SYS_ADMIN)
@@ -362,6 +370,7 @@ fn privileged() -> bool {
     })
 }
 
+/// Loads one program into the kernel, for `hook`.
 fn load_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), ProgramError> {
     match program {
         Program::BtfTracePoint(program) => program.load(hook, btf),
@@ -372,16 +381,18 @@ fn load_one(program: &mut Program, hook: &str, btf: &aya::Btf) -> Result<(), Pro
     }
 }
 
+/// The error and each of its sources.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&error| error.source())
 }
 
+/// Whether the kernel refused for lack of permission.
 fn is_denied(error: &(dyn Error + 'static)) -> bool {
     let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
     causes(error).any(|cause| cause.downcast_ref().is_some_and(denied))
 }
 
-/// The innermost cause, with the verifier's objection if it had one.
+/// A load error's innermost cause, with the verifier's objection if it had one.
 fn brief(error: &(dyn Error + 'static)) -> Text {
     let cause = causes(error).last().unwrap_or(error).to_string();
     let Some(ProgramError::LoadError { verifier_log, .. }) = error.downcast_ref() else { return cause.into() };

@@ -36,14 +36,17 @@ impl Losses {
         Self { signals, misses: BTreeMap::new(), reported_runs_full: 0, reported_events: 0, failure: None }
     }
 
+    /// The flags and loss counters that the probes share with the agent.
     pub(super) fn signals(&self) -> &Signals {
         &self.signals[0]
     }
 
+    /// Records a failed read or write of a map, so that the time counts as unknown.
     pub(super) fn note_failure(&mut self, action: &str, error: &io::Error) {
         self.failure = Some(format!("cannot {action}: {error}").into());
     }
 
+    /// Records that a CPU's slot could not be read, so that the time counts as unknown.
     pub(super) fn note_unread_cpu(&mut self, cpu: u32) {
         self.failure = Some(format!("CPU {cpu} stayed in the middle of a context switch, and was not read").into());
     }
@@ -72,6 +75,7 @@ impl Losses {
         mem::replace(&mut self.reported_events, lost) != lost
     }
 
+    /// How many observations the probes have dropped, by reason.
     pub(super) fn totals(&self) -> BTreeMap<DropReason, u64> {
         let signals = self.signals();
         BTreeMap::from([
@@ -81,6 +85,7 @@ impl Losses {
         ])
     }
 
+    /// How often the kernel has skipped the probes of `source` for recursion.
     fn missed(&self, source: Source) -> u64 {
         self.misses.get(&source).copied().unwrap_or(0)
     }

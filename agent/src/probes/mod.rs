@@ -139,6 +139,7 @@ impl Probes {
         Ok(probes)
     }
 
+    /// Whether each group of probes is attached, or why not.
     pub fn sources(&self) -> BTreeMap<Source, SourceState> {
         let state =
             |source| if source == Source::WriteProbes { self.writes.state() } else { self.programs.state(source) };
@@ -166,12 +167,13 @@ impl Probes {
         changed
     }
 
-    /// Returns when [`Self::noticed_writes`] has some. Safe to cancel.
+    /// Returns when fanotify has seen a cgroup write, which [`Self::noticed_writes`] then gives. Safe to cancel.
     pub(crate) async fn write_noticed(&self) {
         self.writes.changed().await;
     }
 
-    /// What fanotify has seen. Take these before the events, which then name every cgroup in them.
+    /// Takes the cgroup writes that fanotify has seen. Take these before the events, which then name every cgroup in
+    /// them.
     pub(crate) fn noticed_writes(&self) -> NoticedWrites {
         self.writes.take()
     }
@@ -181,11 +183,12 @@ impl Probes {
         self.programs.support.nested_in.is_some()
     }
 
+    /// Whether a probe is down that another try might bring up.
     pub(crate) fn has_failures(&self) -> bool {
         self.programs.has_failures() || self.writes.is_missing()
     }
 
-    /// Whether an attach has returned late, so that [`Self::attach_missing`] has something to do.
+    /// Whether a slow attach has finished, so that [`Self::attach_missing`] has something to do.
     pub(crate) fn has_late_outcome(&self) -> bool {
         self.programs.has_late_outcome()
     }
@@ -245,20 +248,22 @@ impl Probes {
         Ok(readings)
     }
 
-    /// Scans the owners' threads only to disarm CPUs, and returns those whose switches are not being judged.
+    /// Scans the owners' threads, and returns the shared CPUs on which every context switch takes the fast path.
     pub fn disarmed_cpus(&mut self) -> io::Result<CpuSet> {
         self.read_threads()?;
         let open = (0_u32..).zip(self.slots.iter()).filter(|(_, slot)| slot.is_open_to_anyone());
         Ok(open.filter_map(|(cpu, _)| Cpu::try_from(cpu).ok()).collect())
     }
 
-    /// Whether the probes arm each CPU that an owner's thread comes to, and any task that runs can be looked up.
+    /// Whether the probes notice each CPU that an owner's thread comes to, and any running task can be looked up. The
+    /// fast path on shared CPUs needs both.
     fn sees_every_arrival(&self) -> bool {
         let is_up = |source| self.programs.state(source) == SourceState::Up;
         is_up(Source::MigrationProbes) && is_up(Source::ThreadProbes) && !self.is_nested()
     }
 
-    /// Counts these threads as their home cgroups', wherever they are. It replaces the earlier list.
+    /// Has the probes count these moved threads as their containers', whatever cgroup they are in. It replaces the
+    /// earlier list.
     pub fn follow(&mut self, threads: &BTreeMap<Pid, CgroupId>) {
         let mut followed = BTreeMap::new();
         for (&tid, &home) in threads {
@@ -306,7 +311,7 @@ impl Probes {
         let mut events = Vec::new();
         let read = self.ring.read(self.losses.signals(), &mut events);
         if self.losses.signals().unannounced.get() != 0 {
-            self.slots.iter().filter(|slot| slot.is_open_to_anyone()).for_each(Slot::close_shortcut);
+            self.slots.iter().filter(|slot| slot.is_open_to_anyone()).for_each(Slot::close_fast_path);
         }
         let lost = self.losses.take_lost_events() || read.is_err();
         if let Err(error) = read {
@@ -333,7 +338,8 @@ impl Probes {
         self.losses.totals()
     }
 
-    /// Empties one half of the double buffer of closed stretches, from the slots and the overflow map.
+    /// Takes the finished misplaced runs from one half of the double buffer: from each CPU's slot, and from the
+    /// overflow map.
     fn take_closed(&mut self, half: usize) -> BTreeMap<RunKey, RunTotal> {
         let mut totals: BTreeMap<_, _> =
             (0..).zip(self.slots.iter()).flat_map(|(cpu, slot)| slot.take_closed(half, cpu)).collect();
@@ -366,7 +372,7 @@ impl Probes {
         self.catch_up();
     }
 
-    /// Brings the accounting of each CPU's turn in progress up to now.
+    /// Counts the time of each misplaced task that is still running, up to now.
     fn catch_up(&mut self) {
         self.catch_up_with(&open_runs::RunningTasks::new());
         if self.open_runs.needs_running_tasks() {
@@ -374,6 +380,7 @@ impl Probes {
         }
     }
 
+    /// Counts the time of each misplaced task that is still running, given what the kernel says is on each CPU.
     fn catch_up_with(&mut self, running: &open_runs::RunningTasks) {
         let inputs = ProbeInputs { setup: &self.setup, owners: &self.owners, programs: &self.programs };
         self.open_runs.catch_up(&self.slots, running, &inputs);
@@ -431,6 +438,7 @@ impl open_runs::SlotInputs for ProbeInputs<'_> {
     }
 }
 
+/// `CLOCK_MONOTONIC` in nanoseconds, as the probes read it.
 fn now() -> u64 {
     clock::monotonic().as_nanos().try_into().unwrap_or(u64::MAX)
 }
@@ -446,6 +454,7 @@ fn foreign_task(open_runs: &OpenRuns, cpu: Cpu, is_nested: bool) -> Option<(u32,
     ))
 }
 
+/// Converts an entry of the probes' totals to a run on a wrong CPU.
 fn raw_run(key: &RunKey, total: &RunTotal) -> Option<RawRun> {
     let who = match key {
         RunKey { home: 0, kernel_thread: 0, .. } => Who::User,

@@ -42,6 +42,7 @@ struct Row {
 }
 
 impl Owners {
+    /// Opens the maps that tell the probes which cgroup owns which CPUs.
     pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         Ok(Self {
             cgroups: Mirror::new(programs.table("OWNERS")?),
@@ -111,6 +112,7 @@ impl Owners {
         Some(word.is_some_and(|word| word.get() >> (cpu % u64::BITS) & 1 != 0))
     }
 
+    /// The migrations of each owner's threads since the last call, by scope.
     pub(super) fn take_migrations(&mut self) -> Vec<(CgroupId, MigrationScope, u64)> {
         const SCOPES: [MigrationScope; 3] =
             [MigrationScope::Inside, MigrationScope::CrossNuma, MigrationScope::Outside];
@@ -129,7 +131,7 @@ impl Owners {
         self.rows.iter().map(|(&owner, row)| (owner, row.number))
     }
 
-    /// Why the kernel's copy is short of the agent's, for as long as it is.
+    /// Why the kernel's maps lack some owners or threads, for as long as they do.
     pub(super) fn gap(&self) -> Option<Text> {
         let missing = if !self.all_have_rows {
             "containers with a promise"
@@ -143,6 +145,7 @@ impl Owners {
         Some(format!("the probes' map is too small for the {missing}").into())
     }
 
+    /// The bitmap of promised CPUs in one owner's row of the map.
     fn cpus_of(&self, row: u32) -> &[Shared<u64>] {
         self.owned_cpus.chunks(self.row_words).nth(row as usize).unwrap_or_default()
     }
@@ -156,6 +159,7 @@ impl Owners {
         self.rows.get(&root).map(|row| row.number)
     }
 
+    /// Frees the map rows of owners that are no longer in `owners`, and returns their numbers.
     fn retire_rows(&mut self, owners: &[OwnedCpus]) -> BTreeSet<u32> {
         let staying: BTreeSet<_> = owners.iter().filter_map(|owner| owner.cgroups.first()).collect();
         self.rows.extract_if(.., |root, _| !staying.contains(root)).map(|(_, row)| row.number).collect()
@@ -172,10 +176,12 @@ impl Owners {
     }
 }
 
+/// Reads an owner's counts of migrations: inside its promise, across NUMA nodes and outside it.
 fn counters(migrations: &Migrations) -> [u64; 3] {
     [&migrations.inside, &migrations.cross_numa, &migrations.outside].map(Shared::<u64>::get)
 }
 
+/// Sets or clears the flag `promised` in the slot of each of `cpus`.
 fn mark_promised(slots: &[Slot], cpus: &CpuSet, promised: u32) {
     for slot in cpus.iter().filter_map(|cpu| slots.get(cpu.index())) {
         slot.promised.set(promised);
@@ -191,11 +197,12 @@ struct Mirror<K, V> {
 }
 
 impl<K: Plain + Copy + Ord, V: Plain + Copy + Eq> Mirror<K, V> {
+    /// Wraps a BPF hash map with a copy of its contents, so that only changes are written.
     fn new(table: Table<K, V>) -> Self {
         Self { table, entries: BTreeMap::new(), complete: true }
     }
 
-    /// Writes only the differences, and returns whether there were any.
+    /// Makes the BPF map equal to the wanted entries, writing only the differences. Returns whether there were any.
     fn sync(&mut self, wanted: BTreeMap<K, V>) -> bool {
         let before = self.entries.len();
         self.entries.retain(|&key, _| wanted.contains_key(&key) || self.table.remove(key).is_err());

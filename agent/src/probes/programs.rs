@@ -14,6 +14,7 @@ pub(super) struct ProgramInfo {
     pub source: Source,
 }
 
+/// One row of the table of probes.
 const fn program(name: &'static str, hook: &'static str, source: Source) -> ProgramInfo {
     ProgramInfo { name, hook, source }
 }
@@ -89,7 +90,7 @@ pub(crate) const SOURCES: [Source; 8] = [
     AffinityProbes,
 ];
 
-/// The sources that cannot do without this field.
+/// The sources whose probes cannot do without this kernel field.
 pub(super) fn readers_of(field: Field) -> &'static [Source] {
     match field {
         Field::TaskOnCpu | Field::TaskFlags => &[SchedulerProbes, ThreadProbes],

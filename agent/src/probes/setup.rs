@@ -14,6 +14,7 @@ pub struct ProbeSetup {
 }
 
 impl ProbeSetup {
+    /// The settings for attaching the probes on this node, from the flags.
     pub(crate) fn for_node(flags: &NodeFlags, hierarchy: CgroupVersion) -> Self {
         let (sys_root, proc_root) = (flags.sys_root.clone(), flags.proc_root.clone());
         Self { sys_root, proc_root, hierarchy, write_probe: flags.write_probe }

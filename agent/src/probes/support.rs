@@ -31,6 +31,7 @@ pub(super) struct KernelSupport {
 }
 
 impl KernelSupport {
+    /// Asks the kernel which BPF features it has and allows, and which PID namespace the agent is in.
     pub(super) fn find(btf: &Btf) -> Result<Self, InputError> {
         let path = Path::new(OWN_PID_NAMESPACE);
         let namespace = fs::metadata(path).map_err(|error| InputError::io(path, error))?.ino();

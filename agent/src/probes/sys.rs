@@ -36,7 +36,7 @@ macro_rules! plain {
 plain!(u32, u64, Comm, EventHeader, Exit, Migrations, Ownership, RunKey, RunTotal);
 plain!(SendKey, SendTotal, Shared<u64>, Signals, Slot, StallSlot, TaskDetails, EventQuotas, ThreadEvent);
 
-/// The value at the start of `bytes`.
+/// Reads a plain value that a probe wrote, from the start of `bytes`.
 pub(super) fn from_bytes<T: Plain>(bytes: &[u8]) -> Option<T> {
     // SAFETY: there are enough bytes, and any will do.
     (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
@@ -52,6 +52,7 @@ pub(super) struct Mapped<T> {
 unsafe impl<T: Send> Send for Mapped<T> {}
 
 impl<T: Plain> Mapped<T> {
+    /// Maps a BPF array into this process's memory.
     pub(super) fn new(map: &MapData) -> io::Result<Self> {
         let len = map.info().map_err(io::Error::other)?.max_entries() as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -84,6 +85,7 @@ pub(super) struct Table<K, V> {
 }
 
 impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
+    /// Wraps a BPF hash map, checking the sizes of its keys and values.
     pub(super) fn new(map: MapData) -> io::Result<Self> {
         let info = map.info().map_err(io::Error::other)?;
         if (info.key_size() as usize, info.value_size() as usize) != (size_of::<K>(), size_of::<V>()) {
@@ -105,10 +107,12 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
         is_found(self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut())).map(drop)
     }
 
+    /// Reads every entry of the BPF map.
     pub(super) fn entries(&self) -> io::Result<Vec<(K, V)>> {
         self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_BATCH)
     }
 
+    /// Reads and deletes every entry of the BPF map.
     pub(super) fn drain(&self) -> io::Result<Vec<(K, V)>> {
         self.in_batches(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH)
     }
@@ -168,7 +172,7 @@ pub(super) unsafe fn pop_event<T: Plain>(queue: BorrowedFd) -> io::Result<Option
     Ok(is_found(unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_ELEM, &mut attributes) })?.then_some(event))
 }
 
-/// Like [`iterate`], for an iterator that writes records of type `T`.
+/// Runs a BPF task iterator as [`iterate`] does, and decodes its output as records of type `T`.
 pub(super) fn iterate_tasks<T: Plain>(program: BorrowedFd, only: Option<Pid>) -> io::Result<Vec<T>> {
     Ok(iterate(program, only)?.chunks(size_of::<T>()).filter_map(from_bytes).collect())
 }
@@ -201,6 +205,7 @@ pub(super) fn attach_tracing(program: BorrowedFd) -> io::Result<OwnedFd> {
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes) }
 }
 
+/// Attaches a program to a raw tracepoint, until the link is closed.
 pub(super) fn attach_raw(program: BorrowedFd, tracepoint: &str) -> io::Result<OwnedFd> {
     let (name, mut attributes) = (CString::new(tracepoint)?, no_attributes());
     attributes.raw_tracepoint.prog_fd = descriptor(program);
@@ -231,6 +236,7 @@ pub(super) fn attach_kprobe(program: BorrowedFd, source: u32, function: &str) ->
     }
 }
 
+/// Pins a link in bpffs, so that it outlives the agent.
 pub(super) fn pin(link: BorrowedFd, path: &Path) -> io::Result<()> {
     let (path, mut attributes) = (CString::new(path.as_os_str().as_encoded_bytes())?, no_attributes());
     attributes.__bindgen_anon_4.bpf_fd = descriptor(link);
@@ -270,15 +276,19 @@ pub(super) fn release_memory() {
     }
 }
 
+/// A descriptor's number, as `bpf_attr` takes it.
 fn descriptor(fd: BorrowedFd) -> u32 {
     fd.as_raw_fd().cast_unsigned()
 }
 
+/// A zeroed `bpf_attr`.
 fn no_attributes() -> bpf_attr {
     // SAFETY: it holds only integers.
     unsafe { mem::zeroed() }
 }
 
+/// Calls `bpf(2)`.
+///
 /// # Safety
 ///
 /// Each address in `attributes` must be valid for what the command does with it.
@@ -289,6 +299,8 @@ unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<libc::c
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// Calls `bpf(2)` with a command that opens something, and returns its descriptor.
+///
 /// # Safety
 ///
 /// As for [`bpf`], and the command must return a new descriptor.

@@ -35,7 +35,7 @@ pub(crate) struct OwnerThreads {
 }
 
 impl OwnerThreads {
-    /// How many events of that group are missing from `events`.
+    /// How many of the owner's thread events in that group were dropped by the rate limit.
     pub(crate) fn dropped(&self, group: EventGroup) -> u64 {
         self.dropped[group as usize]
     }
@@ -49,12 +49,14 @@ pub(super) struct ThreadReader {
 }
 
 impl ThreadReader {
+    /// Opens the queue and the rate limits of the probes' thread events.
     pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         let (queue, quotas) = (programs.take_map("THREAD_QUEUE")?, programs.mapped("EVENT_QUOTAS")?);
         Ok(Self { queue, quotas, dropped: BTreeMap::new() })
     }
 
-    /// The events are taken last, so that they explain every mask and every missing thread.
+    /// Reads each owner's threads, with their masks and events. The events are taken last, so that they explain every
+    /// mask and every missing thread.
     pub(super) fn read(&mut self, programs: &Programs, owners: &Owners) -> io::Result<ThreadReadings> {
         let mut readings = ThreadReadings::default();
         let mut rows: BTreeMap<_, _> =

@@ -58,6 +58,7 @@ pub(super) fn prediction(agreement: &Agreement) -> PredictionResult {
     }
 }
 
+/// Formats a finding for the log.
 fn describe(finding: &Finding) -> String {
     let cause = finding.cause.as_ref().map(|cause| format!("; by {cause}")).unwrap_or_default();
     format!("{} for {}: {}{cause}", finding.kind, finding.subject, finding.message)

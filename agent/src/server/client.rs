@@ -66,11 +66,12 @@ impl From<io::Error> for ClientProblem {
     }
 }
 
+/// Fetches the running agent's status from its socket.
 pub fn status(state_dir: &Path) -> Result<Status, ClientError> {
     get(state_dir, routes::STATUS)
 }
 
-/// Like [`status`], but waits for an agent that is starting.
+/// Fetches the agent's status as [`status`] does, but waits for an agent that is starting.
 pub(crate) fn first_status(state_dir: &Path) -> Result<Status, ClientError> {
     let deadline = Instant::now() + START_TIMEOUT;
     loop {
@@ -83,10 +84,12 @@ pub(crate) fn first_status(state_dir: &Path) -> Result<Status, ClientError> {
     }
 }
 
+/// Fetches the running agent's view of the node from its socket.
 pub fn view(state_dir: &Path) -> Result<NodeView, ClientError> {
     get(state_dir, routes::VIEW)
 }
 
+/// Fetches a snapshot from the running agent's socket.
 pub fn snapshot(state_dir: &Path) -> Result<Snapshot, ClientError> {
     get(state_dir, routes::SNAPSHOT)
 }

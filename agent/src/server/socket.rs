@@ -34,6 +34,7 @@ impl SocketDir {
         Ok(Self { handle, socket })
     }
 
+    /// A path to the socket that fits in a socket address.
     pub(crate) fn socket(&self) -> &Path {
         &self.socket
     }

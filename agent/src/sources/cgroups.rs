@@ -50,6 +50,7 @@ pub(crate) struct Walk {
 }
 
 impl Cgroupfs {
+    /// Finds the cpuset hierarchy under `root`, in cgroup v1 or v2.
     pub(crate) fn open(root: &Path) -> Result<Self, InputError> {
         if root.join("cgroup.controllers").exists() {
             return Ok(Self { version: CgroupVersion::V2, cpuset_root: root.into(), cpu_root: root.into() });
@@ -79,6 +80,7 @@ impl Cgroupfs {
         Ok(kind.is_some_and(|kind| kind != "member"))
     }
 
+    /// The cgroup's directory in the cpuset hierarchy.
     pub(crate) fn dir(&self, path: &CgroupPath) -> PathBuf {
         self.cpuset_root.join(path.raw().trim_start_matches('/'))
     }
@@ -91,19 +93,20 @@ impl Cgroupfs {
         }
     }
 
+    /// The cgroup's ID, which is its directory's inode number.
     pub(crate) fn id(&self, path: &CgroupPath) -> Result<CgroupId, InputError> {
         let dir = self.dir(path);
         fs::metadata(&dir).map(|found| CgroupId(found.ino())).map_err(|error| InputError::io(&dir, error))
     }
 
-    /// `from` and every cgroup below it, parents first. What a workload has put out of reach is left out.
+    /// Lists `from` and every cgroup below it, parents first. What a workload has put out of reach is left out.
     pub(crate) fn walk(&self, from: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath)>, InputError> {
         let Walk { found, unlisted } = self.walk_all(from)?;
         let is_fatal = |path: &CgroupPath| path == from || cgroup_path::container_root(path).is_none();
         unlisted.into_iter().find(|(path, _)| is_fatal(path)).map_or(Ok(found), |(_, error)| Err(error))
     }
 
-    /// The same, and goes on past any cgroup that cannot be listed.
+    /// Lists the cgroups as [`Self::walk`] does, and goes on past any that cannot be listed.
     pub(crate) fn walk_all(&self, from: &CgroupPath) -> Result<Walk, InputError> {
         let mut walk = Walk { found: vec![(self.id(from)?, from.clone())], unlisted: Vec::new() };
         let mut pending = vec![(self.dir(from), from.clone())];
@@ -122,22 +125,23 @@ impl Cgroupfs {
         Ok(walk)
     }
 
+    /// The child cgroups of `parent`, by ID.
     pub(crate) fn children(&self, parent: &CgroupPath) -> Result<HashMap<CgroupId, CgroupPath>, InputError> {
         Ok(children_in(&self.dir(parent), parent)?.into_iter().map(|(id, path, _)| (id, path)).collect())
     }
 
-    /// Whether it has tasks that are outside the reader's PID namespace.
+    /// Whether the cgroup has tasks that are outside the reader's PID namespace.
     pub(crate) fn hides_tasks(&self, path: &CgroupPath) -> Result<bool, InputError> {
         let text = input::read_text(&self.dir(path).join(self.by_version("tasks", "cgroup.threads")), THREADS_LIMIT)?;
         Ok(text.lines().any(|line| line == "0"))
     }
 
-    /// What `cpuset.cpus` says; empty where the controller is off.
+    /// The cgroup's `cpuset.cpus`; empty where the controller is off.
     pub(crate) fn configured(&self, path: &CgroupPath) -> Result<CpuSet, InputError> {
         Ok(self.cpuset(path, "cpuset.cpus")?.unwrap_or_default())
     }
 
-    /// What the kernel applies. Where the controller is off, that is the nearest ancestor's set.
+    /// The cgroup's effective cpuset. Where the controller is off, that is the nearest ancestor's.
     pub(crate) fn effective(&self, path: &CgroupPath) -> Result<CpuSet, InputError> {
         let file = self.by_version("cpuset.effective_cpus", "cpuset.cpus.effective");
         for cgroup in std::iter::successors(Some(path.clone()), cgroup_path::parent) {
@@ -186,7 +190,8 @@ impl Cgroupfs {
         Ok(quotas.into_iter().min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled))))
     }
 
-    /// `None` if the cgroup is gone, or has neither PSI nor the memory controller.
+    /// Reads how long the cgroup has stalled on memory, or how often. `None` if it is gone, or has neither PSI nor the
+    /// memory controller.
     pub(crate) fn memory_stalls(&self, path: &CgroupPath) -> Result<Option<MemoryStalls>, InputError> {
         let dir = self.dir_of("memory", path);
         if self.version == CgroupVersion::V1 {
@@ -228,7 +233,7 @@ impl Cgroupfs {
         Ok(Some(Quota { cgroup: path.clone(), cpus, throttled: throttled.unwrap_or_default() }))
     }
 
-    /// `None` if the cgroup is there and the file is not.
+    /// Reads a CPU list from one of the cgroup's files; `None` if the cgroup is there and the file is not.
     fn cpuset(&self, path: &CgroupPath, file: &str) -> Result<Option<CpuSet>, InputError> {
         let dir = self.dir(path);
         match read_value(&dir.join(file)) {
@@ -238,12 +243,13 @@ impl Cgroupfs {
         }
     }
 
+    /// Picks a file's name for this node's cgroup version.
     fn by_version(&self, v1: &'static str, v2: &'static str) -> &'static str {
         if self.version == CgroupVersion::V1 { v1 } else { v2 }
     }
 }
 
-/// Each with its directory, since a name need not be UTF-8.
+/// Lists the child cgroups in `dir`, each with its ID and its directory, since a name need not be UTF-8.
 fn children_in(dir: &Path, parent: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath, PathBuf)>, InputError> {
     let mut children = Vec::new();
     for entry in list(dir)? {
@@ -255,7 +261,7 @@ fn children_in(dir: &Path, parent: &CgroupPath) -> Result<Vec<(CgroupId, CgroupP
     Ok(children)
 }
 
-/// A value from lines of `name value`.
+/// Reads one counter from a cgroup file with lines of `name value`.
 fn counter(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
 }

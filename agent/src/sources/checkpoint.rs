@@ -61,7 +61,7 @@ pub(crate) fn read(kubelet_dir: &Path) -> Result<Checkpoint, CheckpointError> {
     Ok(Checkpoint { format: decoded.format, policy, assignments: Assignments { modified, ..decoded.assignments } })
 }
 
-/// The modification time on the agent's clock, which ignores steps of the wall clock.
+/// The checkpoint's modification time on the agent's clock, which ignores steps of the wall clock.
 fn modified(path: &Path) -> Result<Timestamp, InputError> {
     let written = fs::metadata(path).and_then(|file| file.modified()).map_err(|error| InputError::io(path, error))?;
     Ok(clock::from_file_time(Timestamp::try_from(written).unwrap_or_default()))

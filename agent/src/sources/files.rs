@@ -21,10 +21,12 @@ impl<'a> Files<'a> {
         Self { task_dir }
     }
 
+    /// Reads a text file as that process would see it.
     pub(crate) fn read(self, path: &Path) -> Result<String, InputError> {
         self.open(path, |reachable| input::read_text(reachable, CONFIG_LIMIT))
     }
 
+    /// Whether the file exists, as that process would see it.
     pub(crate) fn exists(self, path: &Path) -> Result<bool, InputError> {
         // A process that has gone, or whose root is hidden, must not pass for one that lacks the file.
         self.open(Path::new("/"), |_| Ok(()))?;

@@ -17,6 +17,7 @@ pub(crate) type Failure = Box<dyn Error + Send + Sync>;
 pub(crate) struct Client(Grpc<Channel>);
 
 impl Client {
+    /// Connects to a gRPC server on a Unix socket.
     pub(crate) async fn connect(socket: PathBuf) -> Result<Self, Failure> {
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
@@ -27,7 +28,7 @@ impl Client {
         Ok(Self(Grpc::new(channel).max_decoding_message_size(ANSWER_LIMIT)))
     }
 
-    /// Makes one call, with no timeout.
+    /// Makes one unary gRPC call, with no timeout.
     pub(crate) async fn call<Request, Answer>(
         &mut self,
         method: &'static str,

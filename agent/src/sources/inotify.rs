@@ -17,7 +17,7 @@ pub(crate) struct Events {
 struct LastReference(Option<OwnedFd>);
 
 impl Events {
-    /// Makes an instance with no watches. Call it inside the Tokio runtime.
+    /// Makes an inotify instance with no watches. Call it inside the Tokio runtime.
     pub(crate) fn new() -> io::Result<Self> {
         let inotify = Inotify::init()?;
         let last = LastReference(Some(inotify.as_fd().try_clone_to_owned()?));

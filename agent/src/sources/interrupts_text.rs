@@ -3,7 +3,7 @@
 use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::view::Interrupts;
 
-/// The counts of `cpus` that are not zero. `None` if the table has no CPU.
+/// Parses `/proc/interrupts`, keeping the counts of `cpus` that are not zero. `None` if the table has no CPU.
 pub(super) fn parse(text: &str, cpus: &CpuSet) -> Option<Vec<Interrupts>> {
     let mut lines = text.lines();
     // Offline CPUs have no column.
@@ -32,7 +32,7 @@ pub(super) fn parse(text: &str, cpus: &CpuSet) -> Option<Vec<Interrupts>> {
     Some(all)
 }
 
-/// The counts of `cpus` in one row, and what follows the columns.
+/// Parses one row of `/proc/interrupts`: the counts of `cpus`, and the text that follows the columns.
 fn nonzero_counts<'a>(mut row: &'a str, columns: &[Cpu], cpus: &CpuSet) -> (Vec<(Cpu, u64)>, &'a str) {
     // On a large machine nearly every cell is this, and skipping it whole is what makes megabytes cheap.
     const ZERO: &[u8; 12] = b"          0 ";

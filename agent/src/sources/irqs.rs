@@ -16,6 +16,7 @@ pub(crate) fn lines(proc_root: &Path) -> Result<Vec<u32>, InputError> {
     numbered(&proc_root.join("irq"), "")
 }
 
+/// The path of the file that sets an interrupt's affinity.
 pub(crate) fn affinity_file(proc_root: &Path, line: u32) -> PathBuf {
     proc_root.join(format!("irq/{line}/smp_affinity_list"))
 }

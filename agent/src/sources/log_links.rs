@@ -24,7 +24,7 @@ pub(crate) fn read(log_dir: &Path) -> Result<BTreeMap<ContainerId, Subject>, Inp
     read_wanted(log_dir, |_| true)
 }
 
-/// Like [`read`], but resolves only the links of the containers that `is_wanted` picks.
+/// Names containers from their log links as [`read`] does, but only those that `is_wanted` picks.
 pub(crate) fn read_wanted(
     log_dir: &Path,
     is_wanted: impl Fn(&ContainerId) -> bool,

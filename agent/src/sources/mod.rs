@@ -47,6 +47,7 @@ pub(crate) fn read_value<T: FromStr<Err: Display>>(path: &Path) -> Result<T, Inp
     input::read_text(path, VALUE_LIMIT)?.trim().parse().map_err(|cause| InputError::invalid(path, cause))
 }
 
+/// Lists a directory, with its path in any error.
 pub(crate) fn list(dir: &Path) -> Result<Vec<DirEntry>, InputError> {
     fs::read_dir(dir).and_then(Iterator::collect).map_err(|error| InputError::io(dir, error))
 }

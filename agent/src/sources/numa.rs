@@ -68,6 +68,7 @@ fn amount_on(node: &Path, fields: &[&str], pages: &str) -> Result<MemoryAmount, 
     Ok(amount)
 }
 
+/// The NUMA nodes that have memory.
 pub(crate) fn nodes_with_memory(sys_root: &Path) -> Result<BTreeSet<NumaId>, InputError> {
     read_nodes(&sys_root.join("devices/system/node/has_memory"))
 }

@@ -77,23 +77,28 @@ pub(crate) fn rps_interrupts(proc_root: &Path) -> Result<BTreeMap<Cpu, u32>, Inp
     Ok(text.lines().filter_map(row).collect())
 }
 
+/// The identity of a task's mount namespace.
 pub(crate) fn mount_namespace(proc_root: &Path, pid: Pid) -> Result<MountNamespace, InputError> {
     let path = task_dir(proc_root, pid).join("ns/mnt");
     fs::metadata(&path).map(|namespace| MountNamespace(namespace.ino())).map_err(|error| InputError::io(&path, error))
 }
 
+/// The IDs of all processes.
 pub(crate) fn processes(proc_root: &Path) -> Result<Vec<Pid>, InputError> {
     Ok(numbered(proc_root, "")?.into_iter().map(Pid).collect())
 }
 
+/// The ID of a process's parent.
 pub(crate) fn parent(proc_root: &Path, pid: Pid) -> Result<Pid, InputError> {
     stat_field(&thread_dir(proc_root, pid), PARENT_FIELD).map(Pid)
 }
 
+/// The IDs of a process's threads.
 pub(crate) fn threads_of(proc_root: &Path, pid: Pid) -> Result<Vec<Pid>, InputError> {
     Ok(numbered(&task_dir(proc_root, pid).join("task"), "")?.into_iter().map(Pid).collect())
 }
 
+/// A task's directory in procfs.
 pub(super) fn task_dir(proc_root: &Path, pid: Pid) -> PathBuf {
     proc_root.join(pid.to_string())
 }
@@ -108,10 +113,12 @@ pub(super) fn read_task_file(path: &Path) -> Result<String, InputError> {
     Ok(String::from_utf8_lossy(&input::read_bytes(path, TASK_FILE_LIMIT)?).into_owned())
 }
 
+/// One field of the text of `/proc/PID/status`.
 pub(super) fn status_field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
 }
 
+/// Parses one numbered field of `/proc/PID/stat`.
 pub(super) fn stat_field<T: std::str::FromStr>(task_dir: &Path, number: usize) -> Result<T, InputError> {
     let path = task_dir.join("stat");
     let stat = read_task_file(&path)?;

@@ -19,6 +19,7 @@ pub(crate) struct SmiCounter {
 }
 
 impl SmiCounter {
+    /// Prepares to count system management interrupts through the `msr` PMU.
     pub(crate) fn new(sys_root: &Path) -> Self {
         Self { pmu: sys_root.join("bus/event_source/devices/msr"), open: None }
     }
@@ -37,6 +38,7 @@ impl SmiCounter {
         Ok(Some(count.saturating_sub(std::mem::replace(last, count))))
     }
 
+    /// Opens the perf event that counts SMIs on `cpu`; `None` on a machine that has none.
     fn open_on(&self, cpu: Cpu) -> Result<Option<(Cpu, File, u64)>, InputError> {
         let path = self.pmu.join("events/smi");
         let Some(event) = optional(read_value::<String>(&path))? else { return Ok(None) };

@@ -18,6 +18,7 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
+    /// Reads a file's identity, size and modification time, by which a change is noticed.
     pub(crate) fn of(path: &Path) -> Result<Self, InputError> {
         let failed = |error| InputError::io(path, error);
         let file = path.metadata().map_err(failed)?;

@@ -29,6 +29,7 @@ pub(crate) fn tickless(sys_root: &Path) -> Result<CpuSet, InputError> {
     Ok(list.and_then(|list| list.parse().ok()).unwrap_or_default())
 }
 
+/// Reads each online CPU's core, socket, NUMA node and cache from sysfs.
 pub fn read(sys_root: &Path) -> Result<Topology, InputError> {
     let mut topology = Topology::default();
     let mut numa_of = BTreeMap::new();
@@ -79,6 +80,7 @@ fn find_uncore_caches(sys_root: &Path, topology: &mut Topology) -> Result<(), In
     Ok(())
 }
 
+/// A CPU's directory in sysfs.
 fn cpu_dir(sys_root: &Path, cpu: Cpu) -> PathBuf {
     sys_root.join(CPUS).join(format!("cpu{cpu}"))
 }

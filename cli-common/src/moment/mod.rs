@@ -28,7 +28,7 @@ impl ZoneFlag {
     }
 }
 
-/// A name comes before an abbreviation here, so that the zone CET follows summer time.
+/// Parses the time zone flag. A name comes before an abbreviation here, so that the zone CET follows summer time.
 pub fn parse_zone(name: &str) -> Result<Zone, String> {
     if name == "local" {
         return TimeZone::try_system()
@@ -46,7 +46,7 @@ pub enum Asked {
 }
 
 impl Asked {
-    /// Reads the three flags. A link gives its whole range, unless `until` ends it.
+    /// Parses `--since`, `--until` and `--at`. A dashboard's link gives its whole range, unless `until` ends it.
     pub fn read(since: &str, until: Option<&str>, at: Option<&str>, zone: &Zone) -> Result<Self> {
         let read = |flag: &'static str, text| {
             parse::read(text, &zone.0, Timestamp::now()).map_err(|why| anyhow!(why)).context(flag)
@@ -78,7 +78,8 @@ impl Asked {
         Ok(to.map_or(When::Since(from), |to| When::Between(Period { from, to })))
     }
 
-    /// `since`, `until` and `at` for an agent of any version. A span stays one, since it is by the agent's clock.
+    /// The query parameters `since`, `until` and `at`, for an agent of any version. A span stays one, since it is by
+    /// the agent's clock.
     pub fn parameters(self) -> [(&'static str, Option<String>); 3] {
         let text = |moment| match moment {
             Moment::Ago(span) => format!("{:.3}s", span.as_secs_f64()),

@@ -54,7 +54,8 @@ pub fn parse_span(text: &str) -> Result<Duration, String> {
     span.ok().and_then(|span| span.try_into().ok()).ok_or_else(|| "write a span such as 500ms, 5s, 1h30m or 7d".into())
 }
 
-/// Reads one argument. A time that names no zone is in `zone`, and a time of day is its latest occurrence up to `now`.
+/// Parses one argument that gives a time. A time that names no zone is in `zone`, and a time of day is its latest
+/// occurrence up to `now`.
 pub(super) fn read(text: &str, zone: &TimeZone, now: Timestamp) -> Result<Written, String> {
     if text.len() > LENGTH_LIMIT {
         return Err("it is longer than the limit of 16 KiB".into());
@@ -69,7 +70,7 @@ pub(super) fn read(text: &str, zone: &TimeZone, now: Timestamp) -> Result<Writte
     Ok(Written { start: start?.ok_or("the link has no time range; copy it with its from= and to=")?, end: end? })
 }
 
-/// A dashboard's link has its range as parameters, and Explore's has it in JSON.
+/// Extracts one end of the time range from a Grafana link. A dashboard's has it as parameters, and Explore's in JSON.
 fn link_time(query: &str, name: &str) -> Option<String> {
     let parameters = || form_urlencoded::parse(query.as_bytes());
     let in_explore = || {
@@ -81,6 +82,7 @@ fn link_time(query: &str, name: &str) -> Option<String> {
     parameters().find(|(key, _)| key == name).map(|(_, time)| time.into_owned()).or_else(in_explore)
 }
 
+/// Parses a moment, such as `now-5m`, a span ago, a Unix time or a date and time.
 fn moment(text: &str, zone: &TimeZone, now: Timestamp) -> Result<Moment, String> {
     if let Some(ago) = text.strip_prefix("now") {
         let span = if ago.is_empty() {
@@ -110,7 +112,8 @@ fn moment(text: &str, zone: &TimeZone, now: Timestamp) -> Result<Moment, String>
     civil_time(text, zone, now).map(Moment::At)
 }
 
-/// `None` unless the text is a number. Its unit follows from its digits, for any time from 2001 to 2286.
+/// Parses a Unix time; `None` unless the text is a number. Its unit follows from its digits, for any time from 2001 to
+/// 2286.
 fn unix_time(text: &str) -> Option<Result<Timestamp, String>> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let is_number = !whole.is_empty() && whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit());
@@ -126,7 +129,7 @@ fn unix_time(text: &str) -> Option<Result<Timestamp, String>> {
     )))
 }
 
-/// A date and time, or a time of day, with the zone's name or offset anywhere in it.
+/// Parses a date and time, or a time of day, with the zone's name or offset anywhere in it.
 fn civil_time(text: &str, default: &TimeZone, now: Timestamp) -> Result<Timestamp, String> {
     let (rest, named) = split_zone(text);
     let zone = match named {

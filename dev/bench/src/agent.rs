@@ -52,10 +52,12 @@ impl Agent {
         self.state.path().join("state")
     }
 
+    /// Fetches the agent's status.
     pub fn status(&self) -> Result<Status> {
         Ok(pinwarden::server::client::status(&self.state_dir())?)
     }
 
+    /// Fetches the agent's snapshot.
     pub fn snapshot(&self) -> Result<serde_json::Value> {
         Ok(serde_json::to_value(pinwarden::server::client::snapshot(&self.state_dir())?)?)
     }
@@ -111,6 +113,7 @@ impl Agent {
         Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
     }
 
+    /// The agent's resident memory.
     pub fn resident_mib(&self) -> Result<f64> {
         Ok(self.counter("status", "VmRSS")? / 1024.0)
     }

@@ -107,6 +107,7 @@ impl Report {
         self.notes.push((key, text.into()));
     }
 
+    /// All the figures, as JSON.
     pub fn json(&self) -> Value {
         let mut object: Map<_, _> = self.notes.iter().map(|(key, text)| ((*key).to_owned(), json!(text))).collect();
         let mut spread = Map::new();

@@ -39,6 +39,7 @@ enum Means {
 }
 
 impl Disturb {
+    /// Stalls a CPU by the chosen means, and prints when each stall began and ended.
     pub fn run(self) -> Result<()> {
         let length = Duration::from_millis(self.millis);
         let slow_at = match self.by {
@@ -66,7 +67,8 @@ impl Disturb {
     }
 }
 
-/// In a thread that ends there. One that moved away would give the CPU to the kernel's migration thread too.
+/// Takes `cpu` for `length` with a real-time thread that ends there. One that moved away would give the CPU to the
+/// kernel's migration thread too.
 fn take_cpu(cpu: usize, length: Duration) -> Result<()> {
     let spin = move || {
         place(None, Some(50)).and_then(|()| place(Some(cpu), None))?;
@@ -79,6 +81,7 @@ fn take_cpu(cpu: usize, length: Duration) -> Result<()> {
     thread::spawn(spin).join().map_err(|_| anyhow!("the spinning thread panicked"))?
 }
 
+/// The wall clock, in Unix seconds.
 fn wall_seconds() -> Result<f64> {
     Ok(SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64())
 }

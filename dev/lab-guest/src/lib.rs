@@ -40,10 +40,12 @@ pub struct Reply {
 }
 
 impl Request {
+    /// Writes a request to the guest's server.
     pub fn send(&self, out: impl Write) -> io::Result<()> {
         send(out, &[self.token.as_bytes(), &[self.operation as u8], self.argument.as_bytes(), &self.body])
     }
 
+    /// Reads a request from the host.
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
         let token = text(&mut input)?;
         let code = byte(&mut input)?;
@@ -56,15 +58,18 @@ impl Request {
 }
 
 impl Reply {
+    /// Writes the guest's reply.
     pub fn send(&self, out: impl Write) -> io::Result<()> {
         send(out, &[&[self.code], &self.stdout, &self.stderr])
     }
 
+    /// Reads the guest's reply.
     pub fn receive(mut input: impl Read) -> io::Result<Self> {
         Ok(Self { code: byte(&mut input)?, stdout: field(&mut input)?, stderr: field(&mut input)? })
     }
 }
 
+/// Writes fields, each after its length.
 fn send(mut out: impl Write, fields: &[&[u8]]) -> io::Result<()> {
     let mut message = Vec::new();
     for field in fields {
@@ -74,6 +79,7 @@ fn send(mut out: impl Write, fields: &[&[u8]]) -> io::Result<()> {
     out.write_all(&message)
 }
 
+/// Reads one length-prefixed field.
 fn field(input: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut length = [0; 4];
     input.read_exact(&mut length)?;
@@ -86,10 +92,12 @@ fn field(input: &mut impl Read) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Reads one length-prefixed field as text.
 fn text(input: &mut impl Read) -> io::Result<String> {
     String::from_utf8(field(input)?).map_err(io::Error::other)
 }
 
+/// Reads a field of one byte.
 fn byte(input: &mut impl Read) -> io::Result<u8> {
     field(input)?.first().copied().ok_or_else(|| io::ErrorKind::InvalidData.into())
 }

@@ -9,6 +9,7 @@ use std::{fs, thread};
 use anyhow::Context;
 use lab_guest::{Operation, PORT, Reply, Request, TOKEN_FILE};
 
+/// Serves the host's requests to read files and run scripts in the guest, forever.
 pub fn serve() -> anyhow::Result<()> {
     let token = fs::read_to_string(TOKEN_FILE).context("this command is for the lab's guest only")?;
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
@@ -21,6 +22,7 @@ pub fn serve() -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Answers one connection's request, if it has the right token.
 fn answer(stream: &TcpStream, token: &str) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let request = Request::receive(BufReader::new(stream))?;
@@ -31,6 +33,7 @@ fn answer(stream: &TcpStream, token: &str) -> io::Result<()> {
     perform(&request).unwrap_or_else(failure).send(stream)
 }
 
+/// Carries out a request in the guest: a read, a write, a query of a socket, or a script.
 fn perform(request: &Request) -> io::Result<Reply> {
     match request.operation {
         Operation::Read => Ok(Reply { stdout: fs::read(&request.argument)?, ..Reply::default() }),

@@ -23,6 +23,7 @@ pub struct Spinner {
 }
 
 impl Spinner {
+    /// Attaches a BPF program that spins for `length` at a tracepoint on `cpu`, to make kernel work slow.
     pub fn attach(tracepoint: &str, cpu: usize, length: Duration) -> Result<Self> {
         let count = open(MAP_CREATE, &[pair(ARRAY_MAP, 4), pair(8, 1)]).context("cannot make the map")?;
         let code = program(cpu.try_into()?, count.as_raw_fd(), length.as_nanos().try_into()?);
@@ -34,6 +35,7 @@ impl Spinner {
         Ok(Self { count, _link: link.with_context(|| format!("cannot attach to {tracepoint}"))? })
     }
 
+    /// Makes the program spin at each of the next `events` hits of its tracepoint.
     pub fn arm(&self, events: u64) -> Result<()> {
         let key = 0_u32;
         bpf(
@@ -44,7 +46,7 @@ impl Spinner {
     }
 }
 
-/// It needs Linux 6.9, for a loop with no fixed bound.
+/// Assembles the BPF program that spins. It needs Linux 6.9, for a loop with no fixed bound.
 fn program(cpu: i32, count: i32, nanos: i32) -> Vec<u64> {
     let instruction = |code: u8, to: u8, from: u8, offset: i16, operand: i32| {
         let ([low, high], [a, b, c, d]) = (offset.to_le_bytes(), operand.to_le_bytes());
@@ -70,17 +72,19 @@ fn program(cpu: i32, count: i32, nanos: i32) -> Vec<u64> {
     ]
 }
 
+/// Packs two 32-bit fields of `bpf_attr` into one word.
 fn pair(first: u32, second: u32) -> u64 {
     u64::from(first) | u64::from(second) << 32
 }
 
-/// `attributes` is the start of `union bpf_attr`; the kernel takes the rest for zeros.
+/// Calls `bpf(2)`. `attributes` is the start of `union bpf_attr`; the kernel takes the rest for zeros.
 fn bpf(command: i32, attributes: &[u64]) -> io::Result<libc::c_long> {
     // SAFETY: these commands only read, and the kernel checks each address.
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// Calls `bpf(2)` with a command that returns a descriptor.
 fn open(command: i32, attributes: &[u64]) -> Result<OwnedFd> {
     let descriptor = bpf(command, attributes)?.try_into()?;
     // SAFETY: the command has just made it.

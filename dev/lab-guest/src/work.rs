@@ -64,6 +64,7 @@ pub struct Work {
 }
 
 impl Work {
+    /// Runs the lab's workload that the flags describe.
     pub fn run(self) -> anyhow::Result<()> {
         exit_on_sigterm();
         if let Some(name) = &self.name {
@@ -133,7 +134,8 @@ fn run_delay() -> anyhow::Result<u64> {
     Ok(total)
 }
 
-/// Call it before any other thread starts, so that all of them block the signal.
+/// Starts a thread that is busy for a while at each `SIGUSR1`. Call it before any other thread starts, so that all of
+/// them block the signal.
 fn start_helper(cpu: Option<usize>, busy: Duration) {
     // SAFETY: a set of signals holds only integers, and outlives both calls.
     let wake = unsafe {
@@ -153,6 +155,7 @@ fn start_helper(cpu: Option<usize>, busy: Duration) {
     });
 }
 
+/// Sends UDP packets to itself on loopback, forever.
 fn flood() -> anyhow::Result<()> {
     let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
     loop {
@@ -160,6 +163,7 @@ fn flood() -> anyhow::Result<()> {
     }
 }
 
+/// Spins for a millisecond and yields, forever.
 fn keep_yielding() -> ! {
     loop {
         spin(Duration::from_millis(1));
@@ -167,6 +171,7 @@ fn keep_yielding() -> ! {
     }
 }
 
+/// Keeps the CPU busy for `length`.
 fn spin(length: Duration) {
     let start = Instant::now();
     while start.elapsed() < length {
@@ -174,8 +179,10 @@ fn spin(length: Duration) {
     }
 }
 
-/// The first process of a PID namespace ignores signals for which it has no handler.
+/// Installs a handler that exits on SIGTERM, since the first process of a PID namespace ignores signals for which it
+/// has none.
 fn exit_on_sigterm() {
+    /// The signal handler that ends the process.
     extern "C" fn exit(_signal: libc::c_int) {
         // SAFETY: `_exit` is async-signal-safe.
         unsafe { libc::_exit(0) }
@@ -184,11 +191,13 @@ fn exit_on_sigterm() {
     unsafe { libc::signal(libc::SIGTERM, exit as *const () as libc::sighandler_t) };
 }
 
+/// The CPUs in the calling thread's affinity mask.
 pub(crate) fn own_cpus() -> io::Result<Vec<usize>> {
     let mask = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|cpu| mask.is_set(*cpu)).collect())
 }
 
+/// Pins the calling thread to `cpu`, and puts it under `SCHED_FIFO` at priority `fifo`, as far as those are given.
 pub(crate) fn place(cpu: Option<usize>, fifo: Option<i32>) -> anyhow::Result<()> {
     if let Some(cpu) = cpu {
         let mut mask = CpuSet::new();
@@ -204,6 +213,7 @@ pub(crate) fn place(cpu: Option<usize>, fifo: Option<i32>) -> anyhow::Result<()>
     Ok(())
 }
 
+/// Changes a page's protection forever, which causes TLB shootdowns.
 fn keep_remapping() -> anyhow::Result<()> {
     // SAFETY: the page is this function's own, and is written only while it is writable.
     unsafe {
@@ -216,7 +226,8 @@ fn keep_remapping() -> anyhow::Result<()> {
     }
 }
 
-/// The spin hint matters: on it, QEMU's emulator turns to the next virtual CPU, so a busy thread starves no other.
+/// Keeps the thread's CPU busy. The spin hint matters: on it, QEMU's emulator turns to the next virtual CPU, so a busy
+/// thread starves no other.
 fn keep_busy(duty: u32) -> ! {
     let busy = DUTY_PERIOD * duty / 100;
     let rest = DUTY_PERIOD.saturating_sub(busy);

@@ -94,6 +94,7 @@ pub fn pin(thread: Option<Pid>, cpu: Cpu) -> io::Result<()> {
 pub struct Process(pub Child);
 
 impl Process {
+    /// Starts a process that is killed when this is dropped.
     pub fn start(command: &mut Command) -> Result<Self> {
         // SAFETY: the closure makes one system call.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };

@@ -15,21 +15,25 @@ thread_local! {
     pub static LEFT_OUT: Cell<Option<Site>> = Cell::default();
 }
 
+/// Loom's version of the acquire barrier.
 #[track_caller]
 pub(crate) fn acquire() {
     fence(Ordering::Acquire);
 }
 
+/// Loom's version of the release barrier.
 #[track_caller]
 pub(crate) fn release() {
     fence(Ordering::Release);
 }
 
+/// Loom's version of the full barrier.
 #[track_caller]
 pub(crate) fn full() {
     fence(Ordering::SeqCst);
 }
 
+/// Loom's version of an atomic add that is a full barrier.
 #[track_caller]
 pub(crate) fn add_then_full(word: &Shared<u64>, amount: u64) {
     word.add(amount);

@@ -18,11 +18,13 @@ pub struct Shared<T> {
 }
 
 impl<T: Default + PartialEq + Into<u64> + TryFrom<u64>> Shared<T> {
+    /// A relaxed load of the shared word, which loom tracks.
     pub fn get(&self) -> T {
         self.visited.store(0, Relaxed);
         T::try_from(self.word.load(Relaxed)).unwrap_or_default()
     }
 
+    /// A relaxed store to the shared word, which loom tracks.
     pub fn set(&self, value: T) {
         let is_zero = value == T::default();
         if self.is_used.fetch_or(!is_zero, Relaxed) || !is_zero {
@@ -30,6 +32,7 @@ impl<T: Default + PartialEq + Into<u64> + TryFrom<u64>> Shared<T> {
         }
     }
 
+    /// Reads and clears the shared word, in two steps.
     pub fn take(&self) -> T {
         let value = self.get();
         if value != T::default() {
@@ -38,6 +41,7 @@ impl<T: Default + PartialEq + Into<u64> + TryFrom<u64>> Shared<T> {
         value
     }
 
+    /// Adds to the shared word.
     pub fn add(&self, amount: T) {
         self.is_used.store(true, Relaxed);
         self.word.fetch_add(amount.into(), Relaxed);

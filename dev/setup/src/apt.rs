@@ -10,6 +10,7 @@ use crate::process::{as_root, find, output, run};
 /// Whether this process has updated the package lists. Held while apt runs, which refuses to run twice at once.
 static UPDATED: Mutex<bool> = Mutex::new(false);
 
+/// Whether a Debian package is installed.
 pub fn is_installed(package: &str) -> bool {
     let state = output(Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]));
     state.is_ok_and(|state| state == "installed")

@@ -35,6 +35,7 @@ pub fn entry(name: &str, recipe: &str, fill: impl FnOnce(&Path) -> Result<()>) -
     Ok(entry)
 }
 
+/// The SHA-256 of `bytes`, in hexadecimal.
 pub fn sha256(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat()
 }

@@ -8,6 +8,7 @@ use setup::steps::{Plan, Step};
 use setup::tools::{self, Purpose};
 use setup::{cargo, progress};
 
+/// Installs the tools that the command needs, and then builds and starts `xtask`.
 fn main() -> Result<()> {
     let arguments: Vec<_> = env::args_os().skip(1).collect();
     let words: Vec<_> = arguments.iter().map(|argument| argument.to_str().unwrap_or_default()).collect();

@@ -31,6 +31,7 @@ impl Progress {
         job
     }
 
+    /// Locks the states of the running jobs.
     fn jobs(&self) -> MutexGuard<'_, BTreeMap<&'static str, String>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

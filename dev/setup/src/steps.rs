@@ -69,6 +69,7 @@ impl Plan {
         }
     }
 
+    /// The steps of this command, in the order that they are announced.
     fn steps(self) -> &'static [Step] {
         match self {
             Self::Setup(Purpose::Build) => &[Step::Toolchain],
@@ -83,6 +84,7 @@ impl Plan {
 }
 
 impl Step {
+    /// The heading that is printed for this step.
     fn description(self) -> &'static str {
         match self {
             Self::Toolchain => "installing what the probes' build needs",

@@ -38,6 +38,7 @@ impl Purpose {
         Self::NAMES.into_iter().find(|entry| entry.0 == name).map(|entry| entry.1)
     }
 
+    /// The Debian packages that this purpose needs and the machine lacks.
     fn missing_packages(self) -> Vec<&'static str> {
         let lists = [(Self::Demo, LAB_PROGRAMS), (Self::Test, TEST_PROGRAMS)];
         lists.into_iter().filter(|list| self >= list.0).flat_map(|list| packages_of_missing(list.1)).collect()

@@ -97,6 +97,7 @@ fn satisfies(rule: &NodeSelectorRequirement, labels: &BTreeMap<String, String>) 
     }
 }
 
+/// Whether the pod's spec tolerates the taint.
 fn tolerates(spec: &PodSpec, taint: &Taint) -> bool {
     let fits = |wanted: &Option<String>, actual: &str| {
         wanted.as_deref().is_none_or(|wanted| wanted.is_empty() || wanted == actual)

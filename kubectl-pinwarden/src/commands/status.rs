@@ -104,7 +104,7 @@ impl NodeStatus {
     }
 }
 
-/// The counts, and then each list that is not empty, the most urgent first.
+/// The text that the plugin's `status` prints: the counts, and then each list that is not empty, the most urgent first.
 fn as_text(nodes: &[NodeStatus], is_verbose: bool) -> String {
     let statuses = || nodes.iter().filter_map(|one| Some((&one.node, one.status.as_ref()?)));
     let containers =
@@ -188,6 +188,7 @@ fn recent_stall<'a>(status: &Status, container: &'a ContainerStatus) -> Option<&
     latest.filter(|stall| between(stall.end(), status.at) <= RECENT)
 }
 
+/// Formats a table with a row for each node.
 fn node_table(nodes: &[NodeStatus]) -> Vec<String> {
     let node_row = |NodeStatus { node, verdict, remark, status, .. }: &NodeStatus| {
         let count = |verdict| {

@@ -102,6 +102,7 @@ fn root_files(binary: &Path, libraries: &[PathBuf]) -> Result<Files> {
     Ok(files)
 }
 
+/// The path in an OCI archive of the blob that `descriptor` names.
 fn blob_path(descriptor: &Value) -> String {
     format!("blobs/{}", descriptor["digest"].as_str().unwrap_or_default().replace(':', "/"))
 }

@@ -43,6 +43,7 @@ pub enum Subcommand {
 }
 
 impl Subcommand {
+    /// Runs a packaging command of `xtask`.
     pub fn run(self) -> Result<()> {
         match self {
             Self::Dist { debug, url } => {
@@ -62,6 +63,7 @@ impl Subcommand {
     }
 }
 
+/// The path of the agent's development build.
 pub fn debug_binary() -> PathBuf {
     target_dir().join("debug/pinwarden")
 }
@@ -72,6 +74,7 @@ pub fn build_static() -> Result<PathBuf> {
     build_program("pinwarden")
 }
 
+/// Builds the agent as a static arm64 binary, and returns its path.
 fn build_for_arm64() -> Result<PathBuf> {
     cross::cargo("rustc", &static_build("pinwarden"))?;
     Ok(cross::output_dir("release").join("pinwarden"))

@@ -21,6 +21,7 @@ pub fn gvisor() -> Result<PathBuf> {
     Ok(fetch("runsc", "trixie", &["runsc"])?.remove(0))
 }
 
+/// Downloads a Debian package from `suite` unless it is cached, and returns the paths of these programs in it.
 fn fetch(package: &str, suite: &str, programs: &[&str]) -> Result<Vec<PathBuf>> {
     let unpack = |entry: &Path| {
         let tree = tempfile::tempdir_in(entry)?;

@@ -38,10 +38,12 @@ impl Root {
         cache::entry("root", &recipe, |entry| build_root(entry, &kubernetes)).map(Self)
     }
 
+    /// The path of the guest's root disk.
     pub fn disk(&self) -> PathBuf {
         self.0.join("root.img")
     }
 
+    /// The path of the guest's kernel of this series.
     pub fn kernel(&self, series: &str) -> PathBuf {
         self.0.join(format!("vmlinuz-{series}"))
     }

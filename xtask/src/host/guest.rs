@@ -57,7 +57,7 @@ pub enum Containerd {
 }
 
 impl Containerd {
-    /// The Debian suite that has it, unless it is on the root disk.
+    /// The Debian suite that has this version of containerd, unless it is on the root disk.
     pub fn suite(self) -> Option<&'static str> {
         match self {
             Self::V1_6 => None,
@@ -84,6 +84,7 @@ impl KernelBuild {
 }
 
 impl Driver {
+    /// The cgroup driver's name in kubelet's configuration.
     pub fn name(self) -> &'static str {
         match self {
             Self::Systemd => "systemd",
@@ -151,6 +152,7 @@ impl Guest {
         words.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
 
+    /// Whether this guest's containerd has NRI turned on.
     pub fn has_nri(self) -> bool {
         self.parts().containerd != Containerd::V1_6
     }
@@ -164,6 +166,7 @@ impl Guest {
         self.parts().cgroups == Cgroups::V1
     }
 
+    /// The kernel command line that tunes this guest.
     pub fn kernel_arguments(self) -> String {
         let special = match self {
             Self::Isolcpus => "isolcpus=6-11",

@@ -24,10 +24,12 @@ impl Image {
         Ok(Self(layer))
     }
 
+    /// Adds an executable to the container image.
     pub fn add_program(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         append(&mut self.0, &format!("bin/{name}"), bytes)
     }
 
+    /// Adds a shared library to the container image.
     pub fn add_library(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         let dir = if name.starts_with("ld-") { "lib64" } else { "lib" };
         append(&mut self.0, &format!("{dir}/{name}"), bytes)

@@ -36,10 +36,12 @@ impl Kernel {
         cache::entry("kernel", &format!("{suite} {series} {flavour}\n{MODULES}\n{INIT}"), build).map(Self)
     }
 
+    /// The path of the kernel's image.
     pub fn image(&self) -> PathBuf {
         self.0.join("vmlinuz")
     }
 
+    /// The path of the kernel's initramfs.
     pub fn initramfs(&self) -> PathBuf {
         self.0.join("initramfs")
     }

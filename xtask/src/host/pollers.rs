@@ -55,6 +55,7 @@ fn build_pollers(entry: &Path) -> Result<()> {
     Ok(fs::write(entry.join("image.tar"), image.save_as(POLLERS_IMAGE)?)?)
 }
 
+/// Whether a Debian package holds shared libraries that the pollers may need at run time.
 fn is_runtime_library(package: &str) -> bool {
     (package.starts_with("lib") || ["ibverbs-providers", "zlib1g"].contains(&package)) && !package.ends_with("-dev")
 }

@@ -11,6 +11,7 @@ pub use setup::cargo::run as cargo;
 use setup::process::name;
 pub use setup::process::{find, output, run, tool};
 
+/// The last `count` lines of `text`.
 pub fn last_lines(text: &str, count: usize) -> String {
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(count)..].join("\n")
@@ -33,6 +34,7 @@ impl Daemon {
         Ok(Self { child, log: log.to_owned() })
     }
 
+    /// Sends the server a signal.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         Ok(rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)?)
     }

@@ -82,6 +82,7 @@ impl Vm {
         Ok(Self { qemu, _scratch: scratch, console, token, command_port, agent_port })
     }
 
+    /// Waits until the guest's server answers.
     pub fn wait_for_boot(&self) -> Result<()> {
         wait_until_within(BOOT_TIMEOUT, "the guest has booted", || {
             self.ensure_healthy()?;

@@ -77,6 +77,7 @@ pub struct Selection {
 }
 
 impl Subcommand {
+    /// Runs a lab command of `xtask`.
     pub fn run(self) -> Result<()> {
         match self {
             Self::Setup { purpose } => {
@@ -118,6 +119,7 @@ impl Selection {
     }
 }
 
+/// The parser for the argument of `cargo xtask setup`.
 fn purpose_parser() -> impl TypedValueParser<Value = Purpose> {
     PossibleValuesParser::new(Purpose::NAMES.map(|entry| entry.0))
         .try_map(|name| Purpose::named(&name).ok_or("unknown"))

@@ -36,6 +36,7 @@ impl Passes {
         Ok(Self { file: File::options().append(true).open(path)?, names: lines.map(String::from).collect() })
     }
 
+    /// Whether the scenario has passed in this run.
     pub fn contains(&self, scenario: &str) -> bool {
         self.names.contains(scenario)
     }

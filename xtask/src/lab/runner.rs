@@ -67,6 +67,7 @@ pub fn run(chosen: &[Scenario], passes: &mut Passes) -> Result<bool> {
     Ok(failed.is_empty())
 }
 
+/// Creates a directory for this run's logs, named by the time.
 pub fn new_log_dir() -> Result<PathBuf> {
     let dir = target_dir().join("lab").join(jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string());
     fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;

@@ -51,6 +51,7 @@ enum Action {
 }
 
 impl Options {
+    /// Runs `cargo xtask sandbox`.
     pub(super) fn run(self) -> Result<()> {
         let dir = target_dir().join("sandbox");
         if self.action.is_none() {
@@ -113,6 +114,7 @@ fn request(script: Option<&str>) -> Result<Output> {
     Ok(Output { code, stdout, stderr })
 }
 
+/// The sandbox's background process: boots the node, installs the chart, and runs scripts on request.
 fn serve(dir: &Path) -> Result<()> {
     let lock = File::create("lock")?;
     ensure!(lock.try_lock().is_ok(), "another sandbox is starting");

@@ -15,6 +15,7 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    /// A scenario on the default guest, under kubelet's static policy.
     pub const fn new(name: &'static str, run: fn(&Lab) -> Result<()>) -> Self {
         Self { name, run, guest: Guest::Default, kubelet: Kubelet::STATIC, core: false }
     }

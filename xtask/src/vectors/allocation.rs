@@ -100,6 +100,7 @@ impl Topologies {
         Self(rows.into_iter().map(topology).collect())
     }
 
+    /// The topology that a test vector names.
     fn topology(&self, setting: &Setting) -> Result<&Topology> {
         self.0.get(&setting.topology).with_context(|| format!("topologies.json has no {}", setting.topology))
     }

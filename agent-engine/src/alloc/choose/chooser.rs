@@ -27,6 +27,7 @@ pub struct Chooser {
 }
 
 impl Chooser {
+    /// A chooser of CPUs that follows one kubelet version's rules and policy options, on this topology.
     pub fn new(topology: &Topology, rules: Rules, options: BTreeSet<PolicyOption>) -> Self {
         Self::on(Machine::new(topology), rules, options)
     }
@@ -73,6 +74,7 @@ impl Chooser {
         if self.has(PolicyOption::AlignBySocket) { self.machine.widened(Level::Socket, &cpus) } else { cpus }
     }
 
+    /// Turns a CPU manager policy option off.
     pub(in crate::alloc) fn turn_off(&mut self, option: PolicyOption) {
         self.options.remove(&option);
     }
@@ -89,10 +91,12 @@ impl Chooser {
         self.noise = quietness.iter().map(|(&cpu, seen)| (cpu, (share(seen) / NOISE_STEP).round() as u64)).collect();
     }
 
+    /// Whether noise figures are known, so that ties are broken toward quiet CPUs.
     pub(in crate::alloc) fn prefers_quiet(&self) -> bool {
         !self.noise.is_empty()
     }
 
+    /// The recorded noise on `cpu`, by which ties are broken.
     pub(in crate::alloc) fn noise_of(&self, cpu: Cpu) -> u64 {
         self.noise.get(&cpu).copied().unwrap_or(0)
     }

@@ -285,6 +285,7 @@ impl Search<'_> {
     clippy::cast_sign_loss,
     reason = "CPU counts are small"
 )]
+/// The standard deviation of `values`, in thousandths, rounded as kubelet does.
 fn deviation(values: &[usize]) -> u64 {
     let count = values.len() as u64;
     let mean = (2000 * values.iter().sum::<usize>() as u64 + count) / (2 * count);

@@ -69,6 +69,7 @@ impl<'a> Packer<'a> {
         units
     }
 
+    /// The free CPUs in one socket, NUMA node, cache or core.
     fn available_in(&self, level: Level, unit: usize) -> CpuSet {
         &self.machine.units(level)[unit] & &self.available
     }

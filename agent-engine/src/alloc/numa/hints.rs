@@ -29,6 +29,7 @@ pub(in crate::alloc) struct Demand {
 }
 
 impl Demand {
+    /// A request to the topology manager for `count` of the `available` CPUs, which must include the `required` ones.
     pub(crate) fn new(available: CpuSet, required: CpuSet, count: usize) -> Self {
         Self { available, required, count, peak: count }
     }
@@ -81,6 +82,7 @@ struct Masks<'a> {
 }
 
 impl<'a> Masks<'a> {
+    /// Prepares to enumerate the NUMA masks that could satisfy `demand`.
     fn new(chooser: &'a Chooser, demand: &Demand) -> Self {
         let shortfall = demand.count.saturating_sub(demand.required.len());
         let mut masks = Self { chooser, required: NumaMask::default(), optional: Vec::new(), shortfall, visits: 0 };
@@ -96,7 +98,8 @@ impl<'a> Masks<'a> {
         masks
     }
 
-    /// The hints that can win, the narrowest and the narrowest preferred: all if `ties_matter`, or else the lowest.
+    /// The topology hints that can win, the narrowest and the narrowest preferred: all if `ties_matter`, or else the
+    /// lowest.
     fn contenders(&mut self, width: usize, ties_matter: bool) -> Vec<Hint> {
         let chooser = self.chooser;
         let (nodes, sockets) = (chooser.machine.node_ids.len(), chooser.machine.units(Level::Socket));

@@ -154,7 +154,7 @@ pub fn fit(
     Ok(report(view, &node, Action::Admit, &uid, decision))
 }
 
-/// Turns a decision into a [`Step`], with pod names from the view.
+/// Turns the allocator's decision into the [`Step`] that users see, with pod names from the view.
 fn report(view: &NodeView, node: &Node, action: Action, uid: &PodUid, decision: Decision) -> Step {
     let (quietness, is_kubelet) = (&view.quietness, view.mode != Mode::Manage);
     Reporter { node, quietness, name_of: &|uid| name_of(view, uid), is_kubelet }.step(action, uid, decision, Vec::new())
@@ -219,13 +219,14 @@ struct LiveNode<'a> {
 }
 
 impl<'a> LiveNode<'a> {
-    /// Uses the node's own configuration, with kubelet's version overridden by `version` if given.
+    /// Models the live node with its own configuration, and with kubelet's version overridden by `version` if given.
     fn new(view: &'a NodeView, status: &'a Status, version: Option<KubeletVersion>) -> Result<Self, PlanError> {
         let config = node_config(view).ok_or(PlanError::Blind("kubelet's configuration"))?;
         Self::with(view, status, KubeletConfig { version: version.or(config.version), ..config })
     }
 
-    /// Uses `config`. Fails if the status is stale, the assignments are unknown, or another allocator is in use.
+    /// Models the live node under `config`. Fails if the status is stale, the assignments are unknown, or another
+    /// allocator is in use.
     fn with(view: &'a NodeView, status: &'a Status, config: KubeletConfig) -> Result<Self, PlanError> {
         if status.stale {
             return Err(PlanError::Blind("the node as it is now, since it has stopped judging"));

@@ -50,6 +50,7 @@ pub(super) struct Allocation<'a> {
 type Refused = (ResizeStage, String);
 
 impl<'a> Allocation<'a> {
+    /// Starts one pass of `manage`'s allocation, on a copy of the store.
     pub(super) fn new(
         view: &'a NodeView,
         config: &'a KubeletConfig,
@@ -63,7 +64,8 @@ impl<'a> Allocation<'a> {
         Self { view, config, empty, settings, now, alive, store, notices: Vec::new(), unplaced: BTreeMap::new() }
     }
 
-    /// Frees, resizes, then admits. Updates `waiting`, the time at which each pending resize was first seen.
+    /// Runs the allocation pass: frees ended containers' CPUs, applies resizes, then admits new containers. Updates
+    /// `waiting`, the time at which each pending resize was first seen.
     pub(super) fn run(&mut self, waiting: &mut BTreeMap<PodUid, Timestamp>) {
         let exemptions = &self.settings.exemptions;
         let mut pods: Vec<_> = self.view.pods.iter().map(|(uid, pod)| (uid, pod.as_ref())).collect();
@@ -346,12 +348,14 @@ impl<'a> Allocation<'a> {
         }
     }
 
+    /// Reports a finding about a container from this allocation pass.
     fn add_notice(&mut self, kind: FindingKind, stage: Option<ResizeStage>, key: ContainerKey, message: &str) {
         let cpus = self.store.cpus_of(&key).cloned().unwrap_or_default();
         self.notices.push(Notice { kind, container: Some(key), cpus, message: message.into(), cause: None, stage });
     }
 }
 
+/// Whether the pod has succeeded or failed.
 fn has_ended(pod: &Pod) -> bool {
     matches!(pod.status.phase, Phase::Succeeded | Phase::Failed)
 }

@@ -20,7 +20,7 @@ pub struct Annotations {
 }
 
 impl Annotations {
-    /// The annotations that the pod has now.
+    /// The values that the pod's `pinwarden.io` annotations of its CPUs have now.
     pub fn of(pod: &Pod) -> Self {
         let value = |name| pod.annotation(name).map(|value| value.raw().to_owned());
         Self { cpus: value(CPUS_ANNOTATION), baseline: value(BASELINE_ANNOTATION), sizes: value(SIZES_ANNOTATION) }

@@ -79,7 +79,8 @@ pub(super) fn outdated(
     view.pods.iter().filter_map(differing).collect()
 }
 
-/// Builds the condition. It carries the pod's generation, so `kubectl wait` can tell which resize it answers.
+/// Builds the pod's `CPUsAssigned` condition. It carries the pod's generation, so `kubectl wait` can tell which resize
+/// it answers.
 fn condition(pod: &Pod, present: Option<&Condition>, reason: Reason, message: &str) -> Condition {
     let status = Text::from(if reason == Reason::Assigned { "True" } else { "False" });
     Condition {

@@ -20,7 +20,8 @@ pub(super) struct Earmark {
     until: Option<Timestamp>,
 }
 
-/// Brings the store's earmarks up to date. Call it before the CPUs of pods that have ended are freed.
+/// Updates the store's earmarks: CPUs of evicted pods that are kept for the growth they made room for. Call it before
+/// the CPUs of pods that have ended are freed.
 pub(super) fn update(store: &mut Store, view: &NodeView, now: Timestamp) {
     let mut earmarks = std::mem::take(&mut store.earmarks);
     let yielding: Vec<_> = view.pods.iter().filter_map(|(uid, pod)| Some((uid, pod, pod.yields_to()?))).collect();
@@ -40,7 +41,7 @@ pub(super) fn update(store: &mut Store, view: &NodeView, now: Timestamp) {
     store.earmarks = earmarks;
 }
 
-/// The CPUs that are kept for pods other than `pod`.
+/// The CPUs that are earmarked for the growth of pods other than `pod`.
 pub(super) fn of_others(store: &Store, pod: &PodUid) -> CpuSet {
     store.earmarks.iter().filter(|(heir, _)| *heir != pod).map(|(_, earmark)| &earmark.cpus).collect()
 }

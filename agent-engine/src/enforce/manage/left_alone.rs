@@ -83,6 +83,7 @@ impl LeftAlone<'_> {
         })
     }
 
+    /// The running containers that an `--exempt` selector covers.
     fn exempt(&self) -> impl Iterator<Item = &Container> {
         self.alive().filter(|one| one.subject().is_some_and(|subject| self.exemptions.covers(subject, self.pod(one))))
     }
@@ -93,6 +94,7 @@ impl LeftAlone<'_> {
         containers.filter(|container| container.lifecycle != Lifecycle::Exited && container.subject().is_some())
     }
 
+    /// The container's pod, if the API server has reported it.
     fn pod(&self, container: &Container) -> Option<&Pod> {
         self.view.pods.get(&container.pod).map(AsRef::as_ref)
     }

@@ -98,6 +98,7 @@ pub struct Manage {
 }
 
 impl Manage {
+    /// Starts `manage` from what its store file held.
     pub fn new(stored: Stored, settings: ManageSettings, now: Timestamp) -> Self {
         let store = if let Stored::Sound(store) = &stored { Some(store) } else { None };
         Self {
@@ -123,6 +124,7 @@ impl Manage {
         self.assignments.as_ref()
     }
 
+    /// The findings that `manage` itself reports, such as a refused resize.
     pub fn notices(&self) -> impl Iterator<Item = &Notice> {
         self.notices.iter().chain(&self.started_unplaced).chain(self.rebuilt.iter().map(|(_, notice)| notice))
     }

@@ -70,7 +70,7 @@ pub enum SliceState {
 }
 
 impl Placements {
-    /// What the store alone gives, which is all that is known while the agent is away.
+    /// The placements that follow from the store alone, which is all that is known while the agent is down.
     pub fn stored(store: &Store, exemptions: Exemptions) -> Self {
         let exclusive =
             store.exclusive.iter().map(|(key, own)| (key.clone(), CpuPlacement::Exclusive(own.cpus.clone())));
@@ -103,6 +103,7 @@ impl Placements {
         self.containers.keys().any(|key| key.pod == *pod && *self.due(key) != self.shared)
     }
 
+    /// Whether the container has exclusive CPUs.
     pub(super) fn is_exclusive(&self, key: &ContainerKey) -> bool {
         self.containers.get(key).is_some_and(|placed| matches!(placed.place, CpuPlacement::Exclusive(_)))
     }

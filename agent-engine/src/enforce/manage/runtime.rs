@@ -70,6 +70,7 @@ pub struct RuntimeResources {
 }
 
 impl RuntimeResources {
+    /// The CPU request, if it is a whole number.
     fn whole_cpus(&self) -> Option<usize> {
         self.cpu_request?.whole()
     }
@@ -152,7 +153,7 @@ impl RuntimeContainer {
         self.has_desired_cpuset(placements) && !desired.intersects(&(&placements.vacating | &placements.crowded))
     }
 
-    /// Whether it is, or may become, an owner, and would not start on its own CPUs now.
+    /// Whether the container has or may get exclusive CPUs, and would not start on them now.
     pub fn would_start_unplaced(&self, placements: &Placements) -> bool {
         let has_own_cpus = *placements.due(&self.subject.key()) != placements.shared;
         self.is_managed(placements)
@@ -191,14 +192,14 @@ impl RuntimeContainer {
         Ok(Some(Adjustment { cpus, quota: self.quota_after(asked, placements), memory_nodes: BTreeSet::new() }))
     }
 
-    /// The number of its exclusive CPUs, if that is more than `resources` request.
+    /// The container's number of exclusive CPUs, if that is more than `resources` request.
     fn surplus(&self, placements: &Placements, resources: &RuntimeResources) -> Option<usize> {
         let key = self.subject.key();
         let held = placements.is_exclusive(&key).then(|| placements.due(&key).len())?;
         (resources.cpu_request? < Quantity::from_whole(held)).then_some(held)
     }
 
-    /// What becomes of the quota in an update to `asked`.
+    /// What becomes of the container's CFS quota when the runtime updates its resources to `asked`.
     fn quota_after(&self, asked: &RuntimeResources, placements: &Placements) -> QuotaChange {
         let key = self.subject.key();
         let Some(placed) = placements.containers.get(&key).filter(|_| placements.is_exclusive(&key)) else {
@@ -223,15 +224,17 @@ impl RuntimeContainer {
         })
     }
 
+    /// Whether the container may qualify for exclusive CPUs: it is in no `QoS` slice, and requests whole CPUs.
     fn may_qualify(&self) -> bool {
         self.slice.is_none() && self.resources.whole_cpus().is_some()
     }
 
+    /// Whether the container's `QoS` slice has been confined to the shared pool; `None` for a Guaranteed pod.
     fn slice_state(&self, placements: &Placements) -> Option<SliceState> {
         placements.slices.get(&self.slice?).copied()
     }
 
-    /// The desired cpuset can have changed since the container was created.
+    /// Whether the container is on its desired cpuset, which can have changed since it was created.
     fn has_desired_cpuset(&self, placements: &Placements) -> bool {
         let inherits = self.resources.cpus.is_empty() && self.slice_state(placements) == Some(SliceState::Confined);
         let given = &self.resources.cpus - &self.crio_shared_cpus(placements);

@@ -110,6 +110,7 @@ impl Sizes<'_> {
     }
 }
 
+/// The pod-level CPU request.
 fn pod_request(pod: &Pod) -> Option<Quantity> {
     pod.spec.resources.as_ref()?.requests.cpu()
 }
@@ -137,6 +138,7 @@ fn with_requests(
     })
 }
 
+/// The key of a pod's container.
 pub(super) fn key(pod: &PodUid, container: &ContainerName) -> ContainerKey {
     ContainerKey { pod: pod.clone(), container: container.clone() }
 }

@@ -40,11 +40,13 @@ pub fn stopping_pod<'a>(view: &'a NodeView, events: &[KillingEvent], now: Timest
     named.find(|(container, subject)| is_stopping(container, &subject.container)).map(|(_, subject)| &subject.pod)
 }
 
+/// Whether kubelet has posted a `Killing` Event for the container's pod.
 fn was_killed(container: &Container, events: &[KillingEvent]) -> bool {
     events.iter().any(|event| event.pod.raw() == container.pod.raw())
 }
 
-/// Twice the pod's grace period, since a probe can have its own, and an Event's time is not exact.
+/// How long a pod may take to stop: twice its grace period, since a probe can have its own, and an Event's time is not
+/// exact.
 fn longest_stop(pod: &Pod) -> Duration {
     let seconds = pod.spec.termination_grace_period_seconds.and_then(|seconds| seconds.try_into().ok());
     seconds.map_or(DEFAULT_GRACE, Duration::from_secs).max(DEFAULT_GRACE).saturating_mul(2)

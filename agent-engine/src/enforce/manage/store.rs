@@ -119,6 +119,7 @@ pub enum StoreError {
 }
 
 impl Store {
+    /// Encodes the store as the checksummed content of its file.
     pub fn encode(&self) -> String {
         sealed::seal(VERSION, self)
     }
@@ -163,6 +164,7 @@ impl Store {
         Self { previous: before.or(self.previous), ..self }
     }
 
+    /// The shared pool and each container's cpuset, as the store has them now.
     fn cpusets(&self) -> Cpusets {
         let exclusive = self.exclusive.iter().map(|(key, reservation)| (key.clone(), reservation.cpus.clone()));
         let pooled = self.pooled().map(|(key, cpus)| (key, cpus.clone()));

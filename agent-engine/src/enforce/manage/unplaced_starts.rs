@@ -17,12 +17,14 @@ pub(super) struct UnplacedStarts {
 }
 
 impl UnplacedStarts {
-    /// With no store, running containers predate `manage`, which had promised them nothing.
+    /// Restores the list of containers that started without their CPUs. With no store, running containers predate
+    /// `manage`, which had promised them nothing.
     pub(super) fn resume(store: Option<&Store>) -> Self {
         let containers = store.map(|store| store.started_unplaced.clone()).unwrap_or_default();
         Self { containers, has_looked_back: store.is_none() }
     }
 
+    /// Notes containers that started without their CPUs.
     pub(super) fn add(&mut self, containers: impl IntoIterator<Item = ContainerId>) {
         self.containers.extend(containers);
     }
@@ -48,7 +50,7 @@ impl UnplacedStarts {
         self.containers.extend(running.filter(|(_, container)| is_unplaced(container)).map(|(id, _)| id.clone()));
     }
 
-    /// The running containers among them that have CPUs of their own in `store`, each with its notice.
+    /// The running containers that started without the CPUs which `store` now gives them, each with its notice.
     pub(super) fn owners<'a>(
         &'a self,
         view: &'a NodeView,

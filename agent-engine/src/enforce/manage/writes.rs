@@ -68,7 +68,7 @@ impl WriteProgress {
         self.confirmed == *cpus && (self.was_dry_run || configured == cpus)
     }
 
-    /// Starts on a write of `cpus`. Returns the CPUs that the cgroup may have until then.
+    /// Makes `cpus` the cgroup's target cpuset. Returns the CPUs that the cgroup may have until it is written.
     fn aim_at(&mut self, cpus: &CpuSet, effective: &CpuSet, online: &CpuSet) -> CpuSet {
         if self.ordered != *cpus {
             (self.ordered, self.retry_backoff) = (cpus.clone(), Backoff::default());
@@ -106,7 +106,7 @@ impl CpusetWrites {
         orders.into_iter().map(|(_, order)| order).collect()
     }
 
-    /// Records the outcome of an order.
+    /// Records whether a cpuset write succeeded.
     pub(super) fn done(&mut self, order: &Order, outcome: &OrderOutcome) {
         let Some(progress) = self.progress(order) else { return };
         if matches!(outcome, OrderOutcome::Written | OrderOutcome::Unneeded | OrderOutcome::DryRun) {
@@ -114,6 +114,7 @@ impl CpusetWrites {
         }
     }
 
+    /// The retry state of the cgroup that `order` writes.
     fn progress(&mut self, order: &Order) -> Option<&mut WriteProgress> {
         self.slice_writes.get_mut(&order.cgroup).or_else(|| self.containers.get_mut(&order.container))
     }

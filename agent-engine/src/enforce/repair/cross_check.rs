@@ -23,7 +23,8 @@ pub(super) struct CrossCheck<'a> {
 }
 
 impl<'a> CrossCheck<'a> {
-    /// Compares the two sources. `None` if kubelet lists a promise that its checkpoint lacks.
+    /// Compares kubelet's checkpoint with its pod-resources API. `None` if the API lists a promise that the checkpoint
+    /// lacks.
     pub(super) fn new(
         view: &NodeView,
         assignments: &'a Assignments,

@@ -92,6 +92,7 @@ struct RepairContext<'a> {
 }
 
 impl Repair {
+    /// Starts `repair`. `own_pid` tells its own writes from others'.
     pub fn new(settings: Settings, own_pid: Pid) -> Self {
         Self {
             settings,
@@ -104,6 +105,7 @@ impl Repair {
         }
     }
 
+    /// The findings that `repair` itself reports, which are about contested cpusets.
     pub fn notices(&self) -> &[Notice] {
         &self.notices
     }
@@ -205,7 +207,7 @@ impl Repair {
         Ok(orders)
     }
 
-    /// Records the outcome of an order.
+    /// Records whether a cpuset write succeeded.
     pub fn done(&mut self, order: &Order, outcome: &OrderOutcome, now: Timestamp) {
         let Some(state) = self.states.get_mut(&order.container) else { return };
         match outcome {
@@ -251,6 +253,7 @@ impl Repair {
 }
 
 impl RepairState {
+    /// Starts tracking a container's cpuset for repair.
     fn new(container: &Container, now: Timestamp) -> Self {
         let (effective, configured) = (container.effective.clone(), container.configured.clone());
         Self { effective, configured, since: now, ..Self::default() }

@@ -36,10 +36,12 @@ pub struct ShieldStore {
 }
 
 impl ShieldStore {
+    /// Encodes the shield's store as the checksummed content of its file.
     pub fn encode(&self) -> String {
         sealed::seal(VERSION, self)
     }
 
+    /// Verifies and decodes the content of the shield's store file.
     pub fn decode(bytes: &[u8]) -> Result<Self, SealError> {
         sealed::unseal(VERSION, bytes)
     }

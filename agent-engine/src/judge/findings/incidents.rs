@@ -88,7 +88,8 @@ impl Incidents {
         self.open.iter().map(|open| (open.incident.id, open.incident.opened)).collect()
     }
 
-    /// Indexes the open incidents for adding this judgement's findings.
+    /// Indexes the open incidents by ID, root cause and finding, so that this judgement's findings can be added to
+    /// them.
     pub(super) fn filing(&mut self, context: &RuleContext) -> Filing<'_> {
         let (mut by_id, mut by_root, mut by_member) =
             (BTreeMap::new(), IncidentIndex::default(), IncidentIndex::default());

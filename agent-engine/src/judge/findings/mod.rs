@@ -222,6 +222,7 @@ mod pairs {
 
     use super::FindingKey;
 
+    /// Serializes a map with finding keys as a list of pairs, since JSON keys must be strings.
     pub(super) fn serialize<V: Serialize, S: Serializer>(
         map: &BTreeMap<FindingKey, V>,
         serializer: S,
@@ -229,6 +230,7 @@ mod pairs {
         serializer.collect_seq(map)
     }
 
+    /// Deserializes a list of pairs into a map with finding keys.
     pub(super) fn deserialize<'de, V: Deserialize<'de>, D: Deserializer<'de>>(
         deserializer: D,
     ) -> Result<BTreeMap<FindingKey, V>, D::Error> {

@@ -4,6 +4,7 @@ use crate::judge::context::RuleContext;
 use crate::model::{Cause, FindingKind, Mode};
 use crate::status::Finding;
 
+/// The advice to show with a finding, given the node's mode and allocator.
 pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
     let (kind, cause) = (finding.kind, finding.cause.as_ref());
     let blame = |cause: &Cause| format!("Stop {} in {} from doing it again. ", cause.comm, cause.cgroup);
@@ -42,7 +43,7 @@ pub(super) fn next_step(finding: &Finding, context: &RuleContext) -> String {
     }
 }
 
-/// The step where kubelet or `manage` made the promise.
+/// The advice for a kind of finding, where kubelet or `manage` made the promise.
 pub fn usual_step(kind: FindingKind) -> &'static str {
     match kind {
         FindingKind::CpusetDrift => {
@@ -122,7 +123,7 @@ pub fn usual_step(kind: FindingKind) -> &'static str {
     }
 }
 
-/// Whether it comes from a wrong cpuset that enforcement mends.
+/// Whether the finding comes from a wrong cpuset that `repair` or `manage` will rewrite.
 fn is_written_back(finding: &Finding, context: &RuleContext) -> bool {
     let key = finding.subject.key();
     let is_about_cpuset = match finding.kind {

@@ -225,7 +225,8 @@ fn stranded(context: &RuleContext, assignments: &Assignments, output: &mut RuleO
 fn subject_of(context: &RuleContext, key: &ContainerKey) -> Subject {
     let from_pod = context.pod(key).map(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
     let from_sibling = || {
-        let sibling = context.members.iter().find(|member| member.key.pod == key.pod)?.subject;
+        let sibling =
+            context.view.containers.values().filter(|one| one.pod == key.pod).find_map(|one| one.subject())?;
         Some((sibling.namespace.clone(), sibling.pod.clone()))
     };
     let (namespace, pod) = from_pod.or_else(from_sibling).unwrap_or_else(|| ("".into(), key.pod.raw().into()));

@@ -38,7 +38,8 @@ struct Crowd<'a> {
 pub(super) struct Crowds<'a>(BTreeMap<CrowdKey, Crowd<'a>>);
 
 impl<'a> Crowds<'a> {
-    /// Counts the neighbour and returns true if it need not produce evidence. `promised` are the judged owners' CPUs.
+    /// Limits the evidence when many neighbours overlap the same promises: counts this one, and returns true if it need
+    /// not produce its own. `promised` are the judged owners' CPUs.
     pub(super) fn absorbs(&mut self, context: &RuleContext, neighbour: &'a NamedContainer, promised: &CpuSet) -> bool {
         let (own, covered) =
             (neighbour.promise.cloned().unwrap_or_default(), &neighbour.container.effective & promised);
@@ -84,7 +85,8 @@ impl<'a> Crowds<'a> {
 }
 
 impl Crowd<'_> {
-    /// Records a neighbour with this writer, and returns whether that neighbour should produce evidence.
+    /// Counts an overlapping neighbour under its cpuset's writer, and returns whether it is among the first few, which
+    /// produce evidence.
     fn record_writer(&mut self, cause: Option<&Cause>) -> bool {
         let is_same = |known: Option<&Cause>| match (known, cause) {
             (Some(known), Some(cause)) => known.is_same_writer(cause),

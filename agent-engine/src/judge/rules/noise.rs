@@ -100,7 +100,7 @@ impl NoiseAccounts {
 }
 
 impl NoiseAccount {
-    /// Starts a judgement, and a new budget period if the last one is over.
+    /// Readies a container's noise account for a judgement, and starts a new budget period if the last one is over.
     fn begin(&mut self, now: Timestamp) {
         self.latest = Default::default();
         if after(self.period_start, BUDGET_PERIOD) <= now {

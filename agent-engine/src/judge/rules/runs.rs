@@ -59,12 +59,13 @@ struct RunClassifier<'s, 'a> {
 }
 
 impl RunLog {
-    /// Drops the unexplained runs when a view is not judged, since the joins in that view are lost.
+    /// Drops the runs on a wrong CPU that await an explanation, when a view is not judged: its cgroup moves are lost.
     pub(crate) fn skip(&mut self) {
         self.unexplained.clear();
     }
 
-    /// Classifies this view's runs and the earlier unexplained ones, and returns the time to charge to owners.
+    /// Classifies each run on a wrong CPU as an escape, an intrusion or noise, and returns the time to charge to
+    /// owners.
     pub(crate) fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) -> Vec<Charge> {
         let (activity, now) = (&context.view.activity, context.now);
         self.joins.retain(|(at, _)| after(*at, JOIN_LAG) > activity.from);
@@ -108,7 +109,8 @@ impl RunLog {
 }
 
 impl RunClassifier<'_, '_> {
-    /// Classifies a run. Returns false if it cannot be classified yet.
+    /// Classifies a task's run on a wrong CPU as an escape, an intrusion or noise. Returns false if it cannot be
+    /// classified yet.
     fn classify(&mut self, run: &Run) -> bool {
         match &run.occupant {
             Occupant::KernelThread => {

@@ -45,11 +45,13 @@ struct StallAccount {
 }
 
 impl StallAccounts {
+    /// Drops the stall totals of containers that are no longer owners.
     pub(crate) fn forget_ended(&mut self, context: &RuleContext) {
         self.0.retain(|key, _| context.history.baseline(key).is_some());
     }
 
-    /// Call it once for each owner in a judgement.
+    /// Adds this view's stalls and account to an owner's totals, and returns them. Call it once for each owner in a
+    /// judgement.
     pub(crate) fn charge(&mut self, context: &RuleContext, owner: &Owner) -> Option<StallStatus> {
         let view = context.view;
         let mut watch = view.activity.watches.get(owner.id).filter(|_| !owner.promise.is_empty())?.clone();
@@ -113,7 +115,7 @@ impl StallAccount {
             interrupts: &activity.interrupts,
             quota_throttled: self.quota_throttled(owner, context.now),
         };
-        let slice = account::settle(&interval, &mut self.blockers);
+        let slice = account::close_interval(&interval, &mut self.blockers);
         self.account.add(&slice.account);
         for wait in &slice.waits {
             let total = self.waits.entry(wait.culprit.class).or_default();
@@ -134,7 +136,7 @@ impl StallAccount {
     }
 }
 
-/// Names a run's task as a stall would.
+/// Describes the task of a run on a promised CPU as a culprit.
 fn culprit_of(view: &NodeView, run: &Run) -> Culprit {
     let in_container = |id| {
         let container = view.containers.get(id);

@@ -61,6 +61,7 @@ struct LostPin {
 }
 
 impl ThreadWatch {
+    /// Checks each owner's threads for lost affinity pins, and its CPUs for starved kernel work.
     pub(crate) fn check(&mut self, context: &RuleContext, output: &mut RuleOutput) {
         self.0.retain(|id, _| context.view.containers.contains_key(id));
         for owner in context.owners.iter().filter(|owner| !owner.promise.is_empty()) {
@@ -78,6 +79,7 @@ impl ThreadWatch {
 }
 
 impl OwnerThreads {
+    /// Notes whether the owner's cpuset was written or changed in this view, which can reset its threads' masks.
     fn note_cpuset_changes(&mut self, context: &RuleContext, owner: &Owner) {
         let cgroup = &owner.container.cgroup;
         let mut writes = context.view.activity.writes.iter();
@@ -92,6 +94,7 @@ impl OwnerThreads {
         self.effective.clone_from(&owner.container.effective);
     }
 
+    /// Updates the state of each thread's affinity mask, and the starved kernel work, from a new sample.
     fn advance(&mut self, sample: &OwnerSample, promise: &CpuSet) {
         self.starved = sample.starved_work.iter().filter(|work| work.waiting >= STARVED_AFTER).cloned().collect();
         // A sample with no threads is a source that is down, and says nothing of their masks.
@@ -112,6 +115,7 @@ impl OwnerThreads {
         (self.writer, self.was_reset, self.has_own_writer) = (None, false, false);
     }
 
+    /// Classifies a thread's affinity mask, given its earlier state: pinned by the thread, imposed by another, or lost.
     fn next_state(
         &self,
         earlier: Option<NarrowMask>,
@@ -142,6 +146,7 @@ impl OwnerThreads {
         }
     }
 
+    /// Evidence for `thread_pins_lost`, if any of the owner's threads has lost the mask that it set for itself.
     fn pins_lost(&self, owner: &Owner) -> Option<Evidence> {
         let lost = self
             .masks
@@ -170,6 +175,7 @@ impl OwnerThreads {
     }
 }
 
+/// Evidence for `kernel_work_starved`: a kworker has long waited behind the owner's thread.
 fn starved(owner: &Owner, work: &StarvedWork) -> Evidence {
     let items = work.queued.iter().map(|sent| {
         let function = sent.function.as_ref().map_or("work".to_owned(), Text::to_string);
@@ -182,6 +188,7 @@ fn starved(owner: &Owner, work: &StarvedWork) -> Evidence {
     Evidence::new(KernelWorkStarved, &owner.subject, [*cpu].into_iter().collect(), message)
 }
 
+/// Joins the first few items for a message, and counts the rest.
 fn first_few(items: impl ExactSizeIterator<Item = String>) -> String {
     let more = items.len().checked_sub(NAMES_SHOWN).filter(|&more| more > 0).map(|more| format!("and {more} more"));
     items.take(NAMES_SHOWN).chain(more).collect::<Vec<_>>().join("; ")

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::bystanders::Selected;
 use super::promise_history::PromiseHistory;
 use crate::cpuset::CpuSet;
 use crate::ids::{CgroupPath, ContainerId, ContainerKey};
@@ -66,13 +67,20 @@ pub(in crate::judge) struct Lapse {
 }
 
 impl CpusetChanges {
-    /// One entry for each container of the view last passed to [`Self::advance`], in that view's order.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &CpusetChange> {
-        self.0.values().map(Arc::as_ref)
+    /// The history of a container in the view last passed to [`Self::advance`].
+    pub(crate) fn get(&self, id: &ContainerId) -> Option<&CpusetChange> {
+        self.0.get(id).map(Arc::as_ref)
     }
 
-    /// Updates each container's history from a view. Writers of wrong cpusets are remembered for `memory`.
-    pub(crate) fn advance(&mut self, view: &NodeView, history: &PromiseHistory, memory: Duration, now: Timestamp) {
+    /// Updates the `selected` containers' histories from a view. Writers of wrong cpusets are remembered for `memory`.
+    pub(crate) fn advance(
+        &mut self,
+        view: &NodeView,
+        selected: &Selected,
+        history: &PromiseHistory,
+        memory: Duration,
+        now: Timestamp,
+    ) {
         if !self.0.keys().eq(view.containers.keys()) {
             let cpuset_changes = Arc::make_mut(&mut self.0);
             cpuset_changes.retain(|id, _| view.containers.contains_key(id));
@@ -85,12 +93,15 @@ impl CpusetChanges {
             writes.entry(write.cgroup.raw()).or_default().push(write);
         }
         let own_writes = |container: &Container| writes.get(container.cgroup.raw()).map_or(&[][..], Vec::as_slice);
-        let outdated = (self.iter().zip(&view.containers)).filter(|(change, (_, container))| {
+        let is_outdated = |container: &Container, change: &CpusetChange| {
             !own_writes(container).is_empty()
                 || !change.is_up_to_date(container, now)
                 || shared_cpus(view, container, &change.shared_cpus) != change.shared_cpus
-        });
-        for (id, container) in outdated.map(|(_, entry)| entry).collect::<Vec<_>>() {
+        };
+        for &(id, container) in selected {
+            if !self.get(id).is_some_and(|change| is_outdated(container, change)) {
+                continue;
+            }
             let Some(change) = Arc::make_mut(&mut self.0).get_mut(id).map(Arc::make_mut) else { continue };
             let own = own_writes(container);
             let above = || {
@@ -137,13 +148,14 @@ fn ancestors(path: &CgroupPath) -> impl Iterator<Item = &str> {
 }
 
 impl CpusetChange {
+    /// Starts the history of a container's cpuset.
     fn new(container: &Container) -> Self {
         // For a container older than the agent, nothing is known of how it got its cpuset.
         Self { effective: container.effective.clone(), checked: container.created.is_none(), ..Self::default() }
     }
 
     /// Whether this entry needs no update, provided that the view has no write to the container's cpuset.
-    fn is_up_to_date(&self, container: &Container, now: Timestamp) -> bool {
+    pub(super) fn is_up_to_date(&self, container: &Container, now: Timestamp) -> bool {
         let is_steady = self.effective == container.effective && self.reach == self.effective;
         let is_clean = self.wrong_since.is_none()
             && self.last_wrong.is_none()
@@ -158,7 +170,8 @@ impl CpusetChange {
         self.changed.is_some_and(|at| after(at, REPORT_LAG) > now)
     }
 
-    /// The writer `first`, or else the writer of the current cpuset, followed by the other recent writers.
+    /// The writers to name in a finding about this cpuset: `first`, or else the writer of the current value, and then
+    /// the other recent ones.
     pub(crate) fn causes(&self, first: Option<&Cause>) -> Vec<Cause> {
         let first = first.or(self.cause.as_ref());
         let others =

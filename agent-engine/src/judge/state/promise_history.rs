@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::bystanders::Selected;
 use crate::cpuset::CpuSet;
-use crate::ids::{ContainerId, ContainerKey};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, PodUid};
 use crate::model::{Assignment, Assignments};
 use crate::time::{Duration, Timestamp, after};
 use crate::view::{Lifecycle, NodeView};
@@ -108,8 +109,15 @@ impl PromiseHistory {
         self.promises.get(key).map(|promise| &promise.baseline)
     }
 
+    /// Whether any container of the pod has a promise, or had one and still runs.
+    pub(super) fn has_promise_in(&self, pod: &PodUid) -> bool {
+        let first = ContainerKey { pod: pod.clone(), container: ContainerName::default() };
+        self.promises.range(first..).next().is_some_and(|(key, _)| key.pod == *pod)
+            || self.known().is_some_and(|known| known.containers.contains_key(pod))
+    }
+
     /// Updates the history from a view, and drops the changes whose settle window has ended.
-    pub(crate) fn advance(&mut self, view: &NodeView, settle: Duration, now: Timestamp) {
+    pub(crate) fn advance(&mut self, view: &NodeView, selected: &Selected, settle: Duration, now: Timestamp) {
         self.settle = settle;
         self.moves.clear();
         // Runs in this view can date from its start, and are judged by the windows that were open then.
@@ -126,7 +134,7 @@ impl PromiseHistory {
         self.fresh = self.known.is_none() && view.assignments.is_some();
         let Some(current) = &view.assignments else { return };
         let pods: BTreeSet<_> = current.containers.keys().chain(self.promises.keys().map(|key| &key.pod)).collect();
-        let running: BTreeMap<ContainerKey, &ContainerId> = (view.containers.iter())
+        let running: BTreeMap<ContainerKey, &ContainerId> = (selected.iter().copied())
             .filter(|(_, container)| container.lifecycle == Lifecycle::Running && container.subject().is_some())
             .filter(|(_, container)| pods.contains(&container.pod))
             .filter_map(|(id, container)| Some((container.key()?, id)))
@@ -156,7 +164,7 @@ impl PromiseHistory {
         self.remembered.clear();
     }
 
-    /// Opens a settle window for `cpus` at the time `at`.
+    /// Opens a settle window for `cpus`, which are changing hands at the time `at`.
     fn hand_over(&mut self, party: Party, cpus: CpuSet, at: Timestamp) {
         if !cpus.is_empty() {
             self.handovers.push(Handover { party, cpus, at });

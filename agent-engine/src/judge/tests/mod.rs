@@ -3,6 +3,7 @@
 mod advisories;
 mod authorities;
 mod blind_spots;
+mod bystanders;
 mod cpusets;
 mod crowds;
 mod incidents;

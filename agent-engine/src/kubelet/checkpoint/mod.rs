@@ -29,6 +29,7 @@ fn containers_of(entry: &RawValue) -> Result<BTreeMap<String, String>, StateErro
     serde_json::from_str(entry.get()).map_err(odd_entries)
 }
 
+/// The error for a checkpoint whose `entries` have an unknown shape.
 fn odd_entries(_: serde_json::Error) -> StateError {
     StateError::unknown("entries does not map containers to CPU lists")
 }

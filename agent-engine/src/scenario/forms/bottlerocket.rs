@@ -15,6 +15,7 @@ const SAME_VALUES: [(&str, &str); 6] = [
 ];
 
 impl Reading {
+    /// Reads Bottlerocket's `settings.kubernetes` as kubelet's settings.
     pub(super) fn add_bottlerocket_settings(&mut self, settings: &mut Value) -> Result<(), String> {
         let mut fields = json!({});
         for (key, field) in SAME_VALUES {

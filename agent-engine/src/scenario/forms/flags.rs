@@ -18,7 +18,7 @@ pub(super) fn words(line: &str) -> Result<Vec<String>, String> {
 }
 
 impl Reading {
-    /// Reads flags from a mapping, a list or a string. They need no dashes.
+    /// Reads kubelet's flags from an installer's mapping, list or string. They need no dashes.
     pub(super) fn add_installer_flags(
         &mut self,
         key: &str,

@@ -21,7 +21,7 @@ pub(in crate::scenario) enum Installer {
 }
 
 impl Installer {
-    /// Whether its own reservation stands beside these merged settings.
+    /// Whether the installer still reserves CPU by itself, given these merged kubelet settings.
     pub(super) fn reserves_beside(self, settings: &Value) -> bool {
         let lacks = |field: &str| settings[field]["cpu"].is_null();
         match self {
@@ -32,7 +32,7 @@ impl Installer {
         }
     }
 
-    /// The least and the most that it reserves on a node of `cpus`.
+    /// The least and the most CPU that the installer reserves on a node of `cpus`.
     pub(in crate::scenario) fn reservation(self, cpus: usize) -> [Quantity; 2] {
         let cpus = cpus as u64;
         let tapered = 60 + 10 * (cpus.clamp(1, 2) - 1) + 5 * (cpus.clamp(2, 4) - 2) + cpus.saturating_sub(4) * 5 / 2;
@@ -78,15 +78,18 @@ struct Form {
     installer: Option<Installer>,
 }
 
+/// Describes an installer's file: the `kind`s that identify it, and the paths at which it has kubelet's settings.
 const fn form(kinds: &'static [&'static str], parts: &'static [(&'static str, Part)]) -> Form {
     Form { kinds, groups: &[], parts, installer: None }
 }
 
 impl Form {
+    /// Sets the installer that this form of file belongs to.
     const fn of(self, installer: Installer) -> Self {
         Self { installer: Some(installer), ..self }
     }
 
+    /// Sets the paths of the node groups, each of which has its own kubelet settings.
     const fn for_each(self, groups: &'static [&'static str]) -> Self {
         Self { groups, ..self }
     }
@@ -162,7 +165,7 @@ const FORMS: &[Form] = {
 };
 
 impl Reading {
-    /// Takes out of `document` the parts of each form that it has.
+    /// Reads kubelet's settings from each installer's form that `document` matches, and removes them from it.
     pub(super) fn add_installers(&mut self, document: &mut Value, source: Source) -> Result<(), String> {
         let kind = document["kind"].as_str().map(String::from);
         let applies = |form: &&Form| kind.as_deref().map_or(form.kinds.is_empty(), |kind| form.kinds.contains(&kind));
@@ -188,6 +191,7 @@ impl Reading {
         Ok(())
     }
 
+    /// Combines the kubelet settings that were read from two parts of a document.
     fn with(mut self, other: Self) -> Self {
         self.layers.extend(other.layers);
         self.unmodelled.extend(other.unmodelled);
@@ -197,6 +201,7 @@ impl Reading {
         Self { installer: other.installer.or(self.installer), is_whole: self.is_whole || other.is_whole, ..self }
     }
 
+    /// Reads kubelet's settings from each path at which this installer's form has them.
     fn add_parts(&mut self, form: &Form, document: &mut Value, source: Source) -> Result<(), String> {
         for &(path, part) in form.parts {
             for (key, value) in take_all(document, path).into_iter().filter(|(_, value)| !value.is_null()) {
@@ -208,6 +213,7 @@ impl Reading {
         Ok(())
     }
 
+    /// Reads one value of an installer's file as kubelet's fields, its flags or an embedded file, as `part` says.
     fn add_part(&mut self, part: Part, key: &str, mut value: Value, source: Source) -> Result<(), String> {
         match part {
             Part::Fields | Part::AllFields | Part::LastFields => {

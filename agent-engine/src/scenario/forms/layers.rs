@@ -44,7 +44,7 @@ pub(super) enum Layer {
 }
 
 impl Layer {
-    /// The fields that it sets.
+    /// The `KubeletConfiguration` fields that this file or list of flags sets.
     pub(super) fn fields(&self) -> Map<String, Value> {
         match self {
             Self::File { fields, .. } => fields.clone().into_iter().filter(|(_, value)| !value.is_null()).collect(),
@@ -53,6 +53,7 @@ impl Layer {
     }
 }
 
+/// The `KubeletConfiguration` fields that these command-line flags set.
 fn fields_of(flags: &[String]) -> Map<String, Value> {
     let mut settings = Settings::default();
     settings.add_flags(&Flags(flags.to_vec()));
@@ -75,19 +76,22 @@ pub(in crate::scenario) struct Merged {
 }
 
 impl Layers {
+    /// Adds the kubelet settings that were read from one document.
     pub(in crate::scenario) fn add(&mut self, place: &Location, reading: Reading) {
         self.0.push((place.clone(), reading));
     }
 
-    /// Whether any is all of a kubelet's configuration file.
+    /// Whether any document is all of a kubelet's configuration file, and not a fragment.
     pub(in crate::scenario) fn has_whole_file(&self) -> bool {
         self.0.iter().any(|(_, reading)| reading.is_whole)
     }
 
+    /// Each file and list of flags for kubelet, with where it was read.
     fn layers(&self) -> impl Iterator<Item = (&Location, &Layer)> {
         self.0.iter().flat_map(|(place, reading)| reading.layers.iter().map(move |layer| (place, layer)))
     }
 
+    /// Merges all the files and flags in kubelet's order. Fails if two of equal precedence disagree.
     pub(in crate::scenario) fn merge(&self) -> Result<Merged, ScenarioError> {
         let (mut settings, mut merged) = (Settings::default(), Merged::default());
         let mut files = BTreeMap::<_, Value>::new();
@@ -190,12 +194,14 @@ impl Layers {
 }
 
 impl Reading {
+    /// Whether the document sets any field of kubelet's configuration file.
     fn sets_fields(&self) -> bool {
         self.layers.iter().any(|layer| matches!(layer, Layer::File { .. }) && !layer.fields().is_empty())
     }
 }
 
-/// Adds `new` to `known`, which are at the path `name`. Fails if they differ in anything that bears on CPUs.
+/// Adds the settings `new` to `known`, which are at the path `name`. Fails if they differ in anything that bears on
+/// CPUs.
 fn unite(name: &str, known: &mut Value, new: Value) -> Result<(), String> {
     let is_other_resource = name.contains("Reserved.") && name.rsplit('.').next() != Some("cpu");
     match (known, new) {

@@ -52,10 +52,12 @@ pub(in crate::scenario) fn refuse_settings_in(rest: &Value) -> Result<(), String
     })
 }
 
+/// Describes the first kernel argument in the unread part of a document that changes which CPUs there are.
 pub(super) fn kernel_arguments_in(rest: &Value) -> Option<String> {
     find(rest, &|text| uncommented(text).flat_map(str::split_whitespace).find_map(kernel_argument_in))
 }
 
+/// Describes `word`, if it is a kernel argument that changes which CPUs there are.
 pub(super) fn kernel_argument_in(word: &str) -> Option<String> {
     let has = |name: &&str| word.match_indices(name).any(|(at, _)| !word[..at].ends_with(is_in_name));
     KERNEL_ARGUMENTS.iter().any(has).then(|| format!("the kernel argument {}", Text::excerpt(word).raw()))
@@ -81,15 +83,17 @@ pub(super) fn setting_in(text: &str) -> Option<String> {
     })
 }
 
+/// Whether the character can be part of a setting's name.
 fn is_in_name(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "_-".contains(letter)
 }
 
+/// The lines of `text`, with comments left out.
 fn uncommented(text: &str) -> impl Iterator<Item = &str> {
     text.lines().filter(|line| !line.trim_start().starts_with('#'))
 }
 
-/// The first thing that `look` finds in a key or a string.
+/// Searches a JSON value's keys and strings, and returns the first thing that `look` finds.
 fn find(value: &Value, look: &dyn Fn(&str) -> Option<String>) -> Option<String> {
     match value {
         Value::String(text) => look(text),

@@ -66,6 +66,7 @@ struct Role {
 }
 
 impl Role {
+    /// The pool of nodes that an installer's document is for, if it says.
     fn of(document: &Value) -> Option<Self> {
         let (family, name) = match document["kind"].as_str() {
             None => ("Talos", document["machine"]["type"].as_str()?),
@@ -107,11 +108,12 @@ struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
+    /// The name of the file being read, without its directory.
     fn name(self) -> &'a str {
         self.path.rsplit(['/', '\\']).next().unwrap_or_default()
     }
 
-    /// The source of a file that this one holds.
+    /// The source for a file that is embedded in this one.
     fn inner(self, path: &str) -> Result<Source<'_>, String> {
         if self.nesting == NESTING_LIMIT {
             return Err(format!("files are nested deeper than the limit of {NESTING_LIMIT}"));
@@ -119,6 +121,7 @@ impl<'a> Source<'a> {
         Ok(Source { path, nesting: self.nesting + 1 })
     }
 
+    /// Whether the file is in a directory of drop-ins.
     fn is_in_drop_in_directory(self) -> bool {
         self.path.rsplit(['/', '\\']).nth(1).is_some_and(|dir| dir.rsplit('.').next() == Some("d"))
     }
@@ -138,14 +141,15 @@ impl<'a> Source<'a> {
 }
 
 impl Reading {
-    /// Reads a document of the file at `path`. Fails if it seems to hold settings in a form that is not known.
+    /// Reads kubelet's settings from a document of the file at `path`. Fails if it seems to hold some in a form that is
+    /// not known.
     pub(super) fn of(document: Value, path: &str) -> Result<Self, String> {
         let mut reading = Self { role: Role::of(&document), ..Self::default() };
         reading.add_document(document, Source { path, nesting: 0 })?;
         Ok(reading)
     }
 
-    /// Reads a scenario's own `kubelet`.
+    /// Reads kubelet's settings from a scenario's own `kubelet` key.
     pub(super) fn of_scenario(mut settings: Value) -> Result<Self, String> {
         if settings.get("kubeletconfig").is_some() || settings.get("kind").is_some() {
             return Self::of(settings, "");
@@ -155,7 +159,7 @@ impl Reading {
         leftovers::refuse_settings_in(&settings).map(|()| reading)
     }
 
-    /// The settings that it gives, by name; empty if it sets nothing of ours.
+    /// The names of the kubelet settings that the document gives; empty if none bears on CPUs.
     pub(super) fn names(&self) -> Vec<String> {
         let fields = self.layers.iter().flat_map(Layer::fields).filter(|(name, value)| {
             TELLING_FIELDS.contains(&name.as_str()) && (!name.ends_with("Reserved") || value.get("cpu").is_some())
@@ -168,16 +172,18 @@ impl Reading {
         names
     }
 
-    /// Whether it sets any of kubelet's settings, or leaves them at their defaults.
+    /// Whether the document sets any of kubelet's settings, or is a whole configuration that leaves them at their
+    /// defaults.
     pub(super) fn configures_kubelet(&self) -> bool {
         self.is_whole || !Self { hotplug: Hotplug::default(), ..self.clone() }.names().is_empty()
     }
 
-    /// Whether it makes no difference to CPUs by itself.
+    /// Whether the document makes no difference to CPU allocation by itself.
     pub(super) fn is_idle(&self) -> bool {
         !self.is_whole && self.unmodelled.is_empty() && self.names().is_empty()
     }
 
+    /// Reads kubelet's settings from one YAML or JSON document, in whichever known form it has.
     fn add_document(&mut self, mut document: Value, source: Source) -> Result<(), String> {
         let is_telling = |key: &String| TELLING_FIELDS.iter().any(|field| is_spelling_of(key, field));
         let is_bare = document.as_object().is_some_and(|all| !all.contains_key("kind") && all.keys().any(is_telling));
@@ -231,6 +237,8 @@ impl Reading {
         }
     }
 
+    /// Checks the unread part of a document: fails if it still has kubelet settings, and notes kernel arguments that
+    /// are not modelled.
     fn check_leftovers(&mut self, rest: &Value) -> Result<(), String> {
         self.unmodelled.extend(leftovers::kernel_arguments_in(rest));
         leftovers::refuse_settings_in(rest)
@@ -247,7 +255,8 @@ fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-/// Takes out what is at `path`, whose steps are separated by `/`, each with its last key. `*` is every item or field.
+/// Removes from a JSON value all that is at `path`, and returns each with its last key. Steps are separated by `/`, and
+/// `*` is every item or field.
 fn take_all(value: &mut Value, path: &str) -> Vec<(String, Value)> {
     let (step, rest) = path.split_once('/').map_or((path, None), |(step, rest)| (step, Some(rest)));
     let Some(rest) = rest else {
@@ -268,7 +277,7 @@ fn take_all(value: &mut Value, path: &str) -> Vec<(String, Value)> {
     children.into_iter().flat_map(|child| take_all(child, rest)).collect()
 }
 
-/// Takes out the one value at `path`; null if there is none.
+/// Removes and returns the one value at `path` in a JSON value; null if there is none.
 fn take(value: &mut Value, path: &str) -> Value {
     take_all(value, path).pop().unwrap_or_default().1
 }

@@ -16,6 +16,7 @@ const DRA_ANNOTATION: &str = "performance.openshift.io/dra-resource-management";
 const PARTITIONING_FILE: &str = "/etc/kubernetes/openshift-workload-pinning";
 
 impl Reading {
+    /// Reads an OpenShift `PerformanceProfile` as the kubelet settings that it leads to.
     pub(super) fn add_performance_profile(&mut self, profile: &mut Value) -> Result<(), String> {
         let annotations = take(profile, "metadata/annotations");
         let snippet = parse_yaml(annotations[SNIPPET_ANNOTATION].as_str().unwrap_or_default())
@@ -58,6 +59,7 @@ impl Reading {
         self.add_fields(&mut settings, Precedence::Main)
     }
 
+    /// Reads kubelet's files and units, and the kernel's arguments, from an OpenShift `MachineConfig`.
     pub(super) fn add_machine_config(&mut self, config: &mut Value, source: Source) -> Result<(), String> {
         self.add_kernel_arguments(&take(config, "spec/kernelArguments"));
         let units = ["spec/config/systemd/units/*/dropins/*", "spec/config/systemd/units/*"];

@@ -24,14 +24,17 @@ pub(in crate::scenario) fn may_contain_documents(text: &str) -> bool {
     matches!(syntax(text), Some(Syntax::Multipart | Syntax::Script))
 }
 
+/// Whether the text is a script, a systemd unit, TOML or another syntax that must not be parsed as YAML.
 pub(in crate::scenario) fn is_not_yaml(text: &str) -> bool {
     syntax(text).is_some()
 }
 
+/// Parses YAML documents that are embedded in another file.
 pub(super) fn parse_yaml(text: &str) -> Result<Vec<Value>, String> {
     yaml::parse(text).map_err(|error| error.to_string())
 }
 
+/// Detects a syntax other than YAML and JSON, from the text's first statement.
 fn syntax(text: &str) -> Option<Syntax> {
     let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with(['#', ';']))?;
     let line: Vec<&str> = first.split_whitespace().collect();
@@ -74,7 +77,7 @@ fn statements(text: &str) -> Vec<String> {
 }
 
 impl Reading {
-    /// Reads a file that another holds, unless it shows no sign of kubelet's settings.
+    /// Reads kubelet's settings from a file that is embedded in another, unless it shows no sign of any.
     pub(super) fn add_embedded(&mut self, text: &str, source: Source) -> Result<(), String> {
         let is_known = ["KubeletConfiguration", "PerformanceProfile", "MachineConfig", "kubelet-arg"];
         if leftovers::setting_in(text).is_none() && !is_known.iter().any(|word| text.contains(word)) {
@@ -88,6 +91,7 @@ impl Reading {
         }
     }
 
+    /// Reads kubelet's settings from text that is not YAML, by its syntax.
     pub(super) fn add_text(&mut self, text: &str, source: Source) -> Result<(), String> {
         match syntax(text) {
             Some(Syntax::Multipart) => self.add_multipart(text, source),
@@ -108,7 +112,8 @@ impl Reading {
         }
     }
 
-    /// Reads the commands that pass flags on. What any other command does to kubelet's files cannot be known.
+    /// Reads kubelet's flags from a shell script's commands. What any other command does to kubelet's files cannot be
+    /// known.
     fn add_script(&mut self, text: &str) -> Result<(), String> {
         let (passing, rest): (Vec<_>, Vec<_>) = statements(text).into_iter().partition(|line| Self::passes_flags(line));
         let calls = passing.len() + rest.iter().filter(|line| line.contains("bootstrap.sh")).count();
@@ -124,6 +129,7 @@ impl Reading {
         self.check_leftovers(&rest.into())
     }
 
+    /// Reads kubelet's settings from each part of cloud-init's MIME user data.
     fn add_multipart(&mut self, text: &str, source: Source) -> Result<(), String> {
         let text = text.replace("\r\n", "\n");
         let boundary = text.split_once("boundary=").and_then(|(_, rest)| rest.split([';', '\n']).next());
@@ -136,6 +142,7 @@ impl Reading {
         Ok(())
     }
 
+    /// Reads kubelet's flags from a systemd unit's `Environment` and `ExecStart`.
     fn add_unit(&mut self, text: &str, source: Source) -> Result<(), String> {
         let (mut variables, mut command, mut rest) = (Vec::new(), None, Vec::new());
         for line in statements(text) {
@@ -159,7 +166,7 @@ impl Reading {
         self.check_leftovers(&rest.into())
     }
 
-    /// Reads assignments, each of which runs up to the next.
+    /// Reads kubelet's flags from shell variable assignments, each of which runs up to the next.
     fn add_variables(&mut self, assignments: &[String], precedence: &Precedence) -> Result<(), String> {
         let (mut variables, mut current) = (BTreeMap::<&str, Vec<String>>::new(), "");
         for word in assignments.iter().filter(|word| *word != "export") {

@@ -86,7 +86,7 @@ struct Row {
 }
 
 impl Row {
-    /// `None` for a CPU that is offline.
+    /// Parses one CPU's row of `lscpu`; `None` for a CPU that is offline.
     fn of(cells: &Cells) -> Result<Option<Self>, String> {
         let number = |name: &str, cell: Option<&str>| {
             let cell = cell.filter(|cell| !is_blank(cell));
@@ -123,10 +123,12 @@ impl Row {
     }
 }
 
+/// Whether a cell of `lscpu`'s table has no value.
 fn is_blank(cell: &str) -> bool {
     matches!(cell, "" | "-" | "null")
 }
 
+/// Builds the topology from the rows of `lscpu`'s table.
 fn listing(cpus: &[Cells]) -> Result<Listing, String> {
     let mut rows: Vec<Row> = cpus.iter().filter_map(|cells| Row::of(cells).transpose()).collect::<Result<_, _>>()?;
     rows.sort_unstable();

@@ -9,7 +9,7 @@ const THREADS: &str = "Thread(s) per core";
 /// Its labels are translated, but the value of the first is not.
 const ARCHITECTURES: [&str; 9] = ["x86_64", "i686", "aarch64", "armv", "ppc", "s390", "riscv", "sparc", "loongarch"];
 
-/// Each label with its value; `None` if `text` is not a summary.
+/// Parses `lscpu`'s summary into labels and values; `None` if `text` is not one.
 pub(super) fn fields(text: &str) -> Option<Vec<(String, String)>> {
     let field =
         |line: &str| line.split_once([':', '：']).map(|(label, value)| (label.trim().into(), value.trim().into()));
@@ -20,7 +20,7 @@ pub(super) fn fields(text: &str) -> Option<Vec<(String, String)>> {
     (!has("apiVersion") && (has(THREADS) || starts_like_one && has("CPU"))).then_some(fields)
 }
 
-/// Lays the CPUs out as such machines mostly have them.
+/// Builds a topology from `lscpu`'s summary, numbering the CPUs as such machines mostly do.
 pub(super) fn listing(fields: &[(String, String)]) -> Result<Listing, String> {
     let (cpus, is_certain) =
         cells(fields).ok_or_else(|| format!("lscpu's summary does not say which CPU is where; {USE_PARSABLE}"))?;
@@ -29,7 +29,7 @@ pub(super) fn listing(fields: &[(String, String)]) -> Result<Listing, String> {
     Ok(listing)
 }
 
-/// The cells of each CPU, and whether the summary allows no other layout.
+/// Derives each CPU's row from `lscpu`'s summary, and whether the summary allows no other layout.
 fn cells(fields: &[(String, String)]) -> Option<(Vec<Cells>, bool)> {
     let values = |wanted: &'static str| fields.iter().filter(move |(label, _)| label == wanted).map(|(_, value)| value);
     let number = |label| values(label).filter_map(|value| value.parse::<usize>().ok()).max().filter(|&count| count > 0);

@@ -9,7 +9,7 @@ struct Table {
 }
 
 impl Table {
-    /// An empty table, if `line` is a heading.
+    /// Starts an empty table if `line` is the heading of `lscpu`'s columns.
     fn headed_by(line: &str) -> Option<Self> {
         let has_commas = line.contains(',');
         let columns = split(line.strip_prefix('#').filter(|_| has_commas).map_or(line, str::trim_start), has_commas);
@@ -21,6 +21,7 @@ impl Table {
     }
 }
 
+/// Splits a line of `lscpu`'s table into cells.
 fn split(line: &str, has_commas: bool) -> Vec<String> {
     let cells: Vec<_> = if has_commas { line.split(',').collect() } else { line.split_whitespace().collect() };
     cells.into_iter().map(str::to_lowercase).collect()

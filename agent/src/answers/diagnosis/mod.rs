@@ -30,6 +30,7 @@ pub(crate) struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// Puts `doctor`'s checks together with its audit of how the `promised` CPUs are tuned.
     pub(crate) fn new(node: &NodeFlags, mode: Mode, checks: Vec<Check>, promised: CpuSet) -> Self {
         let result = checks.iter().map(|check| check.result).max().unwrap_or(Health::Ok);
         let tuning = tuning::all(&node.sys_root, &node.proc_root, &promised);
@@ -53,7 +54,7 @@ impl Diagnosis {
     }
 }
 
-/// Whether `--reserved-cpus` agrees with kubelet, given how it does not.
+/// The check that `--reserved-cpus` agrees with kubelet. `mismatch` says how it does not.
 pub(crate) fn reserved_cpus(mismatch: Option<&str>) -> Check {
     let mend = "reserve the same CPUs in both: kubelet's reservedSystemCPUs, and --reserved-cpus";
     Check::new(
@@ -72,6 +73,7 @@ pub(crate) fn core_sizes(topology: &Topology, policy: CpuPolicy) -> Option<Check
         .then(|| Check::new("core_sizes", Err::<&str, _>(UNEVEN_CORES), (Health::Warning, mend)))
 }
 
+/// Formats `doctor`'s checks as a table.
 fn as_table(checks: &[Check]) -> String {
     let rows = checks.iter().flat_map(|check| {
         let consequence = check.consequence.map(|text| [String::new(), String::new(), format!("→ {text}")]);
@@ -80,6 +82,7 @@ fn as_table(checks: &[Check]) -> String {
     table(rows).join("\n")
 }
 
+/// The text that `doctor` prints.
 pub(crate) fn as_text(diagnosis: &Diagnosis) -> String {
     let tuning = (!diagnosis.tuning.is_empty())
         .then(|| format!("\n\nTuning of the promised CPUs, {}\n{}", diagnosis.promised, as_table(&diagnosis.tuning)));

@@ -79,6 +79,7 @@ pub(super) fn all(sys_root: &Path, proc_root: &Path, promised: &CpuSet) -> Vec<C
     if promised.is_empty() { Vec::new() } else { audits.map(check).into() }
 }
 
+/// Joins the first few names for a message, and counts the rest.
 fn first_few(names: Vec<String>) -> String {
     let more = (names.len() > NAMES_SHOWN).then(|| format!("and {} more", names.len() - NAMES_SHOWN));
     names.into_iter().take(NAMES_SHOWN).chain(more).collect::<Vec<_>>().join(", ")
@@ -117,6 +118,7 @@ impl Node<'_> {
         Ok(self.covered_by(&(&listed | &topology::tickless(self.sys_root)?), "free of RCU callbacks"))
     }
 
+    /// Checks that no device's interrupt is delivered to a promised CPU.
     fn interrupts(&self) -> Audit {
         let mut names = Vec::new();
         for line in irqs::lines(self.proc_root)? {
@@ -132,11 +134,13 @@ impl Node<'_> {
         })
     }
 
+    /// Checks that irqbalance, if it runs, has the promised CPUs banned.
     fn irqbalance(&self) -> Audit {
         let Some(daemon) = Irqbalance::find(self.proc_root)? else { return Ok(Ok("none is listening".into())) };
         Ok(self.covered_by(&daemon.banned()?, "banned to it"))
     }
 
+    /// Checks that unbound workqueues may not run on a promised CPU.
     fn workqueues(&self) -> Audit {
         Ok(self.clear_of(&read_mask(&self.sys_root.join(irqs::WORKQUEUE_MASK))?, "unbound work"))
     }
@@ -193,6 +197,7 @@ impl Node<'_> {
         })
     }
 
+    /// Checks that the NMI watchdog is off on the promised CPUs.
     fn nmi_watchdog(&self) -> Audit {
         let sysctl = |name| self.proc_root.join("sys/kernel").join(name);
         if optional(read_value::<u8>(&sysctl("nmi_watchdog")))?.unwrap_or(0) == 0 {
@@ -201,6 +206,7 @@ impl Node<'_> {
         Ok(self.clear_of(&read_value(&sysctl("watchdog_cpumask"))?, "its NMIs"))
     }
 
+    /// Checks that no hypervisor has taken a noticeable share of the promised CPUs.
     fn steal(&self) -> Audit {
         let (mut robbed, times) = (CpuSet::new(), procfs::cpu_times(self.proc_root)?);
         for (&cpu, load) in times.iter().filter(|&(&cpu, _)| self.promised.contains(cpu)) {
@@ -220,10 +226,12 @@ impl Node<'_> {
         if self.proc_root.join("pressure/memory").exists() { Ok("on".into()) } else { Err("off".into()) }
     }
 
+    /// The path of one of a CPU's files in sysfs.
     fn cpu_file(&self, cpu: Cpu, name: &str) -> std::path::PathBuf {
         self.sys_root.join(format!("devices/system/cpu/cpu{cpu}/{name}"))
     }
 
+    /// Checks that the promised CPUs have the `performance` frequency governor.
     fn governor(&self) -> Audit {
         let (mut slow, mut governors) = (CpuSet::new(), BTreeSet::new());
         for cpu in self.promised.iter() {
@@ -241,6 +249,7 @@ impl Node<'_> {
         })
     }
 
+    /// Checks that the promised CPUs cannot enter an idle state that is slow to wake from.
     fn idle_states(&self) -> Audit {
         let (mut slow, mut longest) = (CpuSet::new(), 0);
         for cpu in self.promised.iter() {

@@ -56,6 +56,7 @@ impl Watch {
 }
 
 impl Args {
+    /// Runs `pinwarden check`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         match client::first_status(&self.state_dir.path) {
             Err(error) if error.problem.finds_no_agent() => {
@@ -99,7 +100,7 @@ fn follow(
             add_cleared(&mut status, cleared);
             return Status { incidents_opened: incidents, blind: blind.into_iter().collect(), ..status };
         }
-        status.findings.retain(|finding| !cleared.iter().any(|seen| is_same(seen, finding)));
+        status.findings.retain(|finding| !cleared.iter().any(|seen| seen.is_same(finding)));
         cleared.append(&mut status.findings);
         std::thread::sleep(client::POLL_PERIOD);
         answer = ask();
@@ -109,15 +110,11 @@ fn follow(
 /// Adds the violations that cleared during the check to `status`, so that they still fail the check.
 fn add_cleared(status: &mut Status, cleared: Vec<Finding>) {
     for finding in cleared.into_iter().rev().filter(|finding| finding.severity == Severity::Violation) {
-        if !status.findings.iter().any(|listed| is_same(listed, &finding)) {
+        if !status.findings.iter().any(|listed| listed.is_same(&finding)) {
             let message = format!("{} (cleared during the check)", finding.message).into();
             status.findings.insert(0, Finding { message, ..finding });
         }
     }
-}
-
-fn is_same(one: &Finding, other: &Finding) -> bool {
-    (one.kind, one.severity, &one.subject) == (other.kind, other.severity, &other.subject)
 }
 
 #[cfg(test)]

@@ -19,6 +19,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs `pinwarden explain`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let (dir, flags, asked) = (&self.state_dir.path, &self.flags, self.flags.asked()?);
         let explanation =

@@ -33,11 +33,13 @@ pub(crate) struct Args {
     output: Output,
 }
 
+/// Parses a kubelet version on the command line.
 fn version(text: &str) -> Result<KubeletVersion, &'static str> {
     parse_version(text).ok_or("write a version such as 1.33")
 }
 
 impl Args {
+    /// Runs `pinwarden plan`.
     pub(crate) fn run(self) -> anyhow::Result<()> {
         let PodRef { namespace, name: pod } =
             self.pod.clone().find(&self.state_dir.path).unwrap_or_else(|_| self.pod.in_default());

@@ -18,6 +18,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs the NRI relay as a process of its own.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         crate::cli::process::block_on(LevelFilter::INFO, nri::run_as_process(self.connected, &self.socket.nri_socket))?;
         Ok(ExitCode::SUCCESS)

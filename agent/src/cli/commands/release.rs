@@ -21,10 +21,12 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// The state directory that `release` works on.
     pub(super) fn state_dir(&self) -> &std::path::Path {
         &self.state_dir.path
     }
 
+    /// Runs `pinwarden release`.
     pub(crate) fn run(&self) -> anyhow::Result<ExitCode> {
         let released = enforce::release(&self.node, &self.state_dir.path, &self.systemd, &self.flags)?;
         self.output.show(&released, as_text)?;
@@ -32,6 +34,7 @@ impl Args {
     }
 }
 
+/// The text that `release` prints.
 fn as_text(released: &Released) -> String {
     let mut lines = vec![
         match &released.cpus {

@@ -26,6 +26,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs `pinwarden report`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let (dir, flags) = (&self.state_dir.path, &self.flags);
         // If the agent does not answer, there is no map, and its unflushed stall records count as unwatched time.

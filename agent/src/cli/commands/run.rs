@@ -35,6 +35,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs the agent, as `pinwarden run`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let enforce = self.enforce.for_node(&self.node);
         if enforce.mode == Mode::Observe || enforce.dry_run {

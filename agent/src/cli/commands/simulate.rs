@@ -24,6 +24,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs `pinwarden simulate`.
     pub(crate) fn run(self) -> anyhow::Result<()> {
         self.scenario.run(self.output, || {
             // Only a running agent knows this machine's noise, and a simulation does not need one.

@@ -24,6 +24,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs `pinwarden snapshot`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let snapshot = match client::snapshot_json(&self.state_dir.path) {
             Err(error) if matches!(error.problem, ClientProblem::NoAgent) => {

@@ -54,6 +54,7 @@ enum StallFormat {
 }
 
 impl Args {
+    /// Runs `pinwarden stalls`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let dir = &self.state_dir.path;
         let (zone, found) = (&self.zone.time_zone, self.pod.find(dir)?);

@@ -28,6 +28,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs `pinwarden status`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let status = client::status(&self.state_dir.path)?;
         if self.watch {

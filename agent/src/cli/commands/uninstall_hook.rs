@@ -28,6 +28,7 @@ pub(crate) enum Step {
 }
 
 impl Step {
+    /// Runs one step of the chart's uninstall hook.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Release(args) => {

@@ -126,6 +126,7 @@ impl CpusetRelease<'_> {
         )
     }
 
+    /// The pod with this UID, if the API server listed it.
     fn pod(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
         self.pods.iter().flatten().find(|pod| pod.kubelet_uid() == *uid)
     }
@@ -146,6 +147,7 @@ impl CpusetRelease<'_> {
         }
     }
 
+    /// `manage`'s store, if it could be read.
     fn store(&self) -> Option<&Store> {
         if let Stored::Sound(store) = self.stored { Some(store) } else { None }
     }

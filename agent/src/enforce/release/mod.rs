@@ -172,6 +172,7 @@ fn undo(
     Ok(released)
 }
 
+/// Whether the pod has `manage`'s `CPUsAssigned` condition.
 fn has_condition(pod: &Pod) -> bool {
     pod.status.conditions.iter().any(|condition| condition.kind.raw() == CPUS_ASSIGNED_CONDITION)
 }
@@ -181,6 +182,7 @@ fn is_annotated(pod: &Pod) -> bool {
     Annotations::of(pod) != Annotations::default()
 }
 
+/// Lists the node's pods for `release`, or gives the reason why it cannot.
 async fn list_pods(client: Option<&kube::Client>, node: &NodeFlags) -> Pods {
     let client = client.ok_or(NO_CREDENTIALS)?;
     pods::list(client, &node.node_name()).await.map_err(|error| error.to_string().into())

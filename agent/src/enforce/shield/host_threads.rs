@@ -18,7 +18,8 @@ pub(super) struct HostThreads {
 }
 
 impl HostThreads {
-    /// Reads the unit's threads before a write. `found` is their masks as stored at the last one.
+    /// Reads the affinity masks of a systemd unit's threads before its cpuset is written. `found` is their masks as
+    /// stored at the last write.
     pub(super) fn read(node: &NodeFlags, unit: &Text, found: Vec<FoundMask>) -> Result<Self, InputError> {
         let (cgroups, root) = (Cgroupfs::open(&node.cgroup_root)?, format!("/{}", unit.raw()).into());
         let mut before = masks::read(&cgroups, &root)?;
@@ -29,11 +30,12 @@ impl HostThreads {
         Ok(Self { cgroups, root, own, before })
     }
 
+    /// The masks that the unit's threads had before the shield narrowed it.
     pub(super) fn found(&self) -> &[FoundMask] {
         &self.own.found
     }
 
-    /// Gives each thread what is left of its mask, after the write.
+    /// Gives each of the unit's threads what is left of its affinity mask, after the cpuset is written.
     pub(super) fn restore(&self) -> Result<(), InputError> {
         masks::restore(&self.cgroups, &self.root, &self.own, &self.before)
     }

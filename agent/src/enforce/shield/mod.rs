@@ -61,6 +61,7 @@ impl ShieldThread {
         }
     }
 
+    /// The findings that the shield reported in its last pass.
     pub(super) fn notices(&self) -> Vec<Notice> {
         self.notices.borrow().clone()
     }

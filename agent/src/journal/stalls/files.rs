@@ -41,11 +41,12 @@ struct Entry {
 }
 
 impl StallFiles {
+    /// The stall journal's files in this state directory.
     pub(super) fn new(state_dir: &Path) -> Self {
         Self { dir: state_dir.join(DIR), file_size: SizeLimit::kib(512), files_per_pod: 64, total: SizeLimit::mib(256) }
     }
 
-    /// Leaves out the files that were last written before the period, and those of a pod after one that ends it.
+    /// Reads the stall records of one pod or of all, skipping the files that can have nothing from `period`.
     pub(super) fn read(
         &self,
         pod: Option<PodHash>,
@@ -74,14 +75,15 @@ impl StallFiles {
         Ok(records)
     }
 
-    /// The records in the checkpoint. It is not synced, so a crash of the node can leave it empty or torn; its time is
-    /// then unwatched.
+    /// Reads the open stall records as they were last saved. That file is not synced, so a crash of the node can leave
+    /// it empty or torn; its time is then unwatched.
     pub(super) fn checkpoint(&self) -> Result<Vec<WatchRecord>, InputError> {
         let mut records = WatchRecords::default();
         records.read(&optional(read_bytes(&self.dir.join(CHECKPOINT), READ_LIMIT))?.unwrap_or_default());
         Ok(records.iter().cloned().collect())
     }
 
+    /// Saves the stall records that are still open, so that killing the agent loses little.
     pub(super) fn write_checkpoint(&self, open: &[WatchRecord]) -> Result<(), InputError> {
         let (path, new) = (self.dir.join(CHECKPOINT), self.dir.join("open.new"));
         if open.is_empty() {
@@ -96,6 +98,7 @@ impl StallFiles {
         write().map_err(|error| InputError::io(&path, error))
     }
 
+    /// Appends lines to a pod's newest file of stall records, starting another when it is full.
     pub(super) fn append(&self, pod: PodHash, lines: &[String]) -> Result<(), InputError> {
         let last = self.entries(Some(pod))?.into_iter().max_by_key(|entry| entry.number);
         let number = last.map_or(0, |last| last.number.saturating_add((last.size >= self.file_size.0).into()));
@@ -124,6 +127,7 @@ impl StallFiles {
             .try_for_each(|entry| fs::remove_file(&entry.path).map_err(|error| InputError::io(&entry.path, error)))
     }
 
+    /// Lists the stall journal's files, of one pod or of all.
     fn entries(&self, wanted: Option<PodHash>) -> Result<Vec<Entry>, InputError> {
         let listed = fs::read_dir(&self.dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
         let mut entries = Vec::new();
@@ -142,6 +146,7 @@ impl StallFiles {
     }
 }
 
+/// Parses a stall journal file's name into its pod's hash and its number.
 fn parse_name(name: &str) -> Option<(PodHash, u64)> {
     let (pod, number) = name.strip_suffix(".jsonl")?.split_once('.')?;
     Some((PodHash(u32::from_str_radix(pod, 16).ok()?), number.parse().ok()?))

@@ -24,8 +24,8 @@ use cli_common::input::InputError;
 /// Records kept in memory while the disk takes none; then later ones are dropped, and their time is not watched.
 const BACKLOG: usize = 1024;
 
-/// The records of one pod or of all, on the clock as it is now. Ask the agent for `unwritten` first, so that none
-/// falls between the two.
+/// Reads the stall records of one pod or of all, on the clock as it is now. Ask the agent for `unwritten` first, so
+/// that none falls between the two.
 pub(crate) fn read(
     state_dir: &Path,
     pod: Option<&PodRef>,
@@ -51,16 +51,18 @@ struct Pending {
 }
 
 impl UnwrittenStalls {
+    /// Locks the stall records that are not on disk yet.
     fn lock(&self) -> MutexGuard<'_, Pending> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Copies the stall records that are not on disk yet, open ones included.
     pub(crate) fn records(&self) -> Vec<WatchRecord> {
         let (clock, pending) = (clock::reading(), self.lock());
         pending.closed.iter().cloned().chain(pending.log.open().map(|open| open.dated(&clock))).collect()
     }
 
-    /// Takes over what a killed agent left open, before the checkpoint is written again.
+    /// Queues the stall records that a killed agent left open, before their file is written again.
     fn recover(&self, files: &StallFiles) -> Result<(), InputError> {
         let left_open = files.checkpoint()?;
         self.lock().closed.splice(..0, left_open);
@@ -94,6 +96,7 @@ pub(crate) struct StallJournal {
 }
 
 impl StallJournal {
+    /// Starts the thread that writes the stall journal.
     pub(crate) fn open(state_dir: &Path, unwritten: UnwrittenStalls, metrics: Metrics) -> io::Result<Self> {
         let (files, shared) = (StallFiles::new(state_dir), unwritten.clone());
         let mut is_recovered = false;
@@ -108,6 +111,7 @@ impl StallJournal {
         Ok(Self { unwritten, metrics, writer })
     }
 
+    /// Adds a judgement's stalls to the journal, and wakes its writer if a record has closed.
     pub(crate) fn record(&self, status: &Status) {
         let mut pending = self.unwritten.lock();
         let closed = pending.log.advance(status);
@@ -120,13 +124,14 @@ impl StallJournal {
         self.writer.wake();
     }
 
+    /// The stall journal's health: down if the last write failed or has hung.
     pub(crate) fn state(&self) -> SourceState {
         self.writer
             .hung()
             .unwrap_or_else(|| self.unwritten.lock().failure.clone().map_or(SourceState::Up, SourceState::Down))
     }
 
-    /// Writes what is open. Blocks, for a few seconds at most.
+    /// Writes the open stall records and stops the writer. Blocks, for a few seconds at most.
     pub(crate) fn close(self) {
         self.record(&Status::default());
         self.writer.finish();

@@ -44,6 +44,7 @@ pub(super) struct Halts {
 }
 
 impl Halts {
+    /// Tracks when the owner is frozen or stopped by a signal, from its threads' latest events and states.
     pub(super) fn advance(&mut self, read: &OwnerThreads, sample: &OwnerSample, cgroups: &Cgroups) {
         let is_exec = exec_test(read);
         // Someone's suspended editor in a `kubectl exec` is no stall of the workload, but a poller that was started so is.
@@ -99,7 +100,8 @@ impl Halts {
         self.ended.extend(self.open.extract_if(.., |_, halt| is_over(halt)).map(|(_, halt)| halt));
     }
 
-    /// The halts that have ended since the last call, and those that go on.
+    /// The times for which the owner was frozen or stopped, as stalls: those that have ended since the last call, and
+    /// those that go on.
     pub(super) fn take_stalls(&mut self, threshold: Duration) -> Vec<Stall> {
         let ended = std::mem::take(&mut self.ended);
         let halts = ended.iter().map(|halt| (halt, false)).chain(self.open.values().map(|halt| (halt, true)));

@@ -61,7 +61,8 @@ impl AccountSampler {
         }
     }
 
-    /// Gives the view a sample for each owner that had a reading before. After an error the samples lack that counter.
+    /// Adds to the view each owner's thread and memory counters since the previous reading. After an error the samples
+    /// lack that counter.
     pub(super) fn sample(
         &mut self,
         view: &mut NodeView,
@@ -122,6 +123,7 @@ impl AccountSampler {
         }
     }
 
+    /// How many RPS interrupts each CPU has taken since the last call.
     fn steered_since_last(&mut self) -> Result<BTreeMap<Cpu, u64>, InputError> {
         let before = std::mem::take(&mut self.steered);
         self.steered = procfs::rps_interrupts(&self.proc_root)?;
@@ -131,6 +133,7 @@ impl AccountSampler {
 }
 
 impl OwnerCounters {
+    /// Adds to the sample how long, or how often, the owner has stalled on memory since the last.
     fn sample_memory(
         &mut self,
         cgroups: &Cgroups,

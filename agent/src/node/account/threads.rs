@@ -26,7 +26,7 @@ pub(super) struct ThreadTracker {
 }
 
 impl ThreadTracker {
-    /// Fills in the sample's threads and migrations.
+    /// Fills in the sample with each thread's run time and wait since the last reading, and with its migrations.
     pub(super) fn sample(
         &mut self,
         read: &OwnerThreads,
@@ -88,21 +88,25 @@ impl ThreadTracker {
     }
 }
 
-/// Tells a thread that was exec'd into the container, or descends from one, from the workload's own.
+/// Makes a test for whether a thread was exec'd into the container, or descends from one that was, and so is not the
+/// workload's own.
 pub(super) fn exec_test(read: &OwnerThreads) -> impl Fn(&ThreadCounters) -> bool + use<> {
     let starts = read.living.iter().map(|(thread, _)| thread.counters.ancestor_started);
     let workload = starts.filter(|&started| started != 0).min().unwrap_or(u64::MAX);
     move |counters| counters.ancestor_started > workload.saturating_add(STARTUP)
 }
 
+/// The owner's thread events of one kind.
 fn of_kind(read: &OwnerThreads, wanted: ThreadEventKind) -> impl Iterator<Item = &ThreadEvent> {
     read.events.iter().filter(move |(kind, _)| *kind == wanted).map(|(_, event)| event)
 }
 
+/// A thread's ID and start time, which together outlast the reuse of IDs.
 fn identity(thread: &ThreadEvent) -> (u32, u64) {
     (thread.thread.tid, thread.counters.started)
 }
 
+/// A thread's total run-queue wait in nanoseconds, including the wait in progress.
 fn waited(counters: &ThreadCounters) -> u64 {
     counters.run_delay.saturating_add(counters.waiting)
 }
@@ -123,12 +127,14 @@ fn growth(before: &ThreadEvent, now: &ThreadEvent, length: Duration) -> ThreadSa
     }
 }
 
+/// The process that set a thread's affinity, as the cause of a finding.
 fn caller(call: &ThreadEvent, cgroups: &Cgroups) -> Cause {
     let (pid, comm, cgroup) =
         (Pid(call.actor.tgid), comm_text(call.actor.comm), cgroups.tree.path(CgroupId(call.actor.cgroup)));
     Cause { pid, comm, cgroup, value: None, at: Some(from_nanos(call.at)) }
 }
 
+/// Decodes a thread event as a migration, if it is one.
 fn migration(kind: ThreadEventKind, event: &ThreadEvent) -> Option<Migration> {
     let reason = match kind {
         ThreadEventKind::Balanced => MigrationReason::Balancer,

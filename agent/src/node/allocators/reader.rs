@@ -22,6 +22,7 @@ const MTIME_GRANULARITY: Duration = Duration::from_millis(50);
 const REREAD_PERIOD: Duration = Duration::from_secs(15);
 
 pub(super) trait Reader: Send {
+    /// The allocator whose record this reads.
     fn authority(&self) -> Authority;
 
     /// Reads the allocator's record. An error means that even its presence is unknown.

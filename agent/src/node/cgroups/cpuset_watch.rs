@@ -23,6 +23,7 @@ pub(crate) struct CpusetWatch {
 }
 
 impl CpusetWatch {
+    /// Starts an inotify watch on containers' `cpuset.cpus`, for while the write probes are down.
     pub(crate) fn new() -> io::Result<Self> {
         let events = Events::new()?;
         Ok(Self {
@@ -40,7 +41,7 @@ impl CpusetWatch {
         self.unwatched.is_empty()
     }
 
-    /// Waits for a write. Cancel-safe.
+    /// Waits until a watched `cpuset.cpus` is written. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         if !self.written.is_empty() {
             return;

@@ -29,18 +29,22 @@ pub(crate) struct CgroupIndex {
 }
 
 impl CgroupIndex {
+    /// The cgroup with this ID, even if it was removed a short while ago.
     pub(crate) fn get(&self, id: CgroupId) -> Option<&Cgroup> {
         self.by_id.get(&id)
     }
 
+    /// The path of the cgroup with this ID.
     pub(crate) fn path(&self, id: CgroupId) -> CgroupPath {
         self.get(id).map_or_else(|| "(a cgroup that is gone)".into(), |cgroup| cgroup.path.clone())
     }
 
+    /// The IDs of the cgroups that still exist.
     pub(crate) fn live(&self) -> impl Iterator<Item = CgroupId> {
         self.live.values().copied()
     }
 
+    /// Whether the cgroup still exists.
     pub(crate) fn is_live(&self, id: CgroupId) -> bool {
         self.get(id).is_some_and(|cgroup| self.live.get(&cgroup.path) == Some(&id))
     }

@@ -60,7 +60,8 @@ impl Cgroups {
         }
     }
 
-    /// Walks the whole hierarchy. What is new was `created` then, or else before the agent started.
+    /// Walks the whole cgroup hierarchy, to find cgroups that no event reported. New ones are dated `created`, or else
+    /// before the agent started.
     pub(super) fn scan(&mut self, created: Option<Timestamp>, now: Timestamp) -> Result<(), InputError> {
         let Walk { found, unlisted } = self.cgroupfs.walk_all(&"/".into())?;
         let mut present: HashSet<CgroupId> = found.iter().map(|(id, _)| *id).collect();
@@ -120,6 +121,7 @@ impl Cgroups {
         Ok(Some(children.remove(&id).unwrap_or_else(gone)))
     }
 
+    /// Indexes a new cgroup, and tracks it if it is a container's.
     fn created(&mut self, id: CgroupId, path: CgroupPath, created: Option<Timestamp>, now: Timestamp) {
         if let Some(cgroup) = self.tree.insert(id, path, now) {
             self.containers.add(id, &cgroup.path, &cgroup.kind, created);
@@ -139,6 +141,7 @@ impl Cgroups {
         inside.filter(|inside| inside.starts_with('/')).unwrap_or(whole).into()
     }
 
+    /// Marks a cgroup as removed, and has its container read again.
     fn removed(&mut self, id: CgroupId, now: Timestamp) {
         if let Some(CgroupKind::Container { id, .. }) = self.tree.remove(id, now).map(|cgroup| &cgroup.kind) {
             self.containers.touch(id);
@@ -233,12 +236,13 @@ impl Cgroups {
         }
     }
 
+    /// Describes the process behind a cgroup event as the cause of a finding.
     fn cause(&self, actor: Actor, value: Option<Text>, at: Timestamp) -> Cause {
         let value = value.map(|value| if written_cpus(&value).is_some() { value } else { Text::excerpt(value.raw()) });
         Cause { pid: actor.pid, comm: actor.comm, cgroup: self.tree.path(actor.cgroup), value, at: Some(at) }
     }
 
-    /// The write, if it can change which CPUs a container has.
+    /// Converts a cgroup write for the view, if it can change which CPUs a container has.
     fn cpuset_write(&self, write: SeenWrite, parents: &mut Parents) -> Option<CpusetWrite> {
         let SeenWrite { at, cgroup, file, writer, read_back } = write;
         let turns_cpusets_off = match (&writer.value, &read_back) {
@@ -291,7 +295,7 @@ impl Cgroups {
         activity.gap = activity.gap.take().or(collected.gap);
     }
 
-    /// Whose task had the CPU in this run.
+    /// Whose task had the CPU in a misplaced run: a container's, the host's or the kernel's.
     fn occupant(&self, run: &RawRun) -> Occupant {
         let home = match run.who {
             Who::KernelThread => return Occupant::KernelThread,

@@ -84,14 +84,15 @@ impl MovedTasks {
         procfs::mount_namespace(&self.proc_root, pid).ok().filter(|namespace| !self.hosts.contains(namespace))
     }
 
-    /// Makes `pid` the task whose mount namespace identifies container `id`.
+    /// Makes `pid` the anchor of container `id`: the task whose mount namespace identifies the container's other tasks.
     pub(crate) fn anchor(&mut self, id: &ContainerId, pid: Pid) {
         if let Some(namespace) = self.namespace(pid) {
             self.anchors.insert(id.clone(), (pid, namespace));
         }
     }
 
-    /// Gives a running container an anchor, if it has none or its anchor has exited.
+    /// Gives a running container an anchor task, by whose mount namespace its moved tasks are known, if it has none
+    /// that is alive.
     pub(crate) fn keep_anchored(&mut self, id: &ContainerId, containers: &Containers, cgroupfs: &Cgroupfs) {
         let running = containers.get(id).filter(|tracked| tracked.container.lifecycle == Lifecycle::Running);
         let Some(tracked) = running.filter(|_| !self.is_anchored(id)) else {
@@ -104,7 +105,7 @@ impl MovedTasks {
         };
     }
 
-    /// Anchors the container to its lowest thread ID, or records that its tasks are invisible.
+    /// Makes the container's lowest thread ID its anchor task, or records that its tasks are invisible.
     fn find_anchor(
         &mut self,
         id: &ContainerId,
@@ -121,6 +122,7 @@ impl MovedTasks {
         Ok(())
     }
 
+    /// Stops looking for tasks that were moved out of this container.
     pub(crate) fn forget(&mut self, id: &ContainerId) {
         self.anchors.remove(id);
         self.unreadable.remove(id);

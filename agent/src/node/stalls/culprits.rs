@@ -30,12 +30,13 @@ const SOFTIRQS: [&str; 10] =
 pub(super) struct RecentSends(VecDeque<(SendKey, SendTotal)>);
 
 impl RecentSends {
+    /// Remembers the latest IPIs and work items sent to promised CPUs, so that a stall can name its sender.
     pub(super) fn add(&mut self, sends: &[(SendKey, SendTotal)]) {
         self.0.extend(sends);
         self.0.drain(..self.0.len().saturating_sub(SENDS_KEPT));
     }
 
-    /// Whoever sent that function to that CPU last before the stall ended.
+    /// The task that last sent a stall's IPI or work function to its CPU before the stall ended.
     fn cause_of(&self, cpu: Cpu, stall: &StallRecord) -> Option<&(SendKey, SendTotal)> {
         let matching = self.0.iter().filter(|(key, total)| {
             (key.cpu, key.function) == (cpu.number(), stall.culprit.function)
@@ -106,10 +107,12 @@ impl Culprits<'_> {
         }
     }
 
+    /// Names the task that sent an IPI or queued work; `None` if an interrupt did.
     fn sender(&self, key: &SendKey, total: &SendTotal) -> Option<Task> {
         (key.cgroup != 0).then(|| self.cgroups.task(key.comm, total.tgid.try_into().unwrap_or(0), key.cgroup))
     }
 
+    /// Classifies a user process that caused a stall as a container's, a sandbox's or the host's.
     fn class_of_process(&self, cgroup: CgroupId, task: &Task) -> CulpritClass {
         match self.cgroups.tree.get(cgroup).map(|cgroup| &cgroup.kind) {
             _ if task.pod.is_some() => CulpritClass::Container,

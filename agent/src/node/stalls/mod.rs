@@ -49,6 +49,7 @@ impl StallWatcher {
         }
     }
 
+    /// Tells the probes which CPUs to watch for stalls, with what threshold, and whose interrupts to time.
     pub(super) fn plan(
         &mut self,
         view: &mut NodeView,
@@ -175,6 +176,7 @@ fn add_unlisted_throttling(
     }
 }
 
+/// Converts a probe's record of a stall to the engine's, with its culprit named.
 fn stall(cpu: Cpu, record: &StallRecord, ongoing: bool, culprits: &Culprits) -> Stall {
     let mut stall =
         Stall::new(from_nanos(record.began), Some(cpu), Duration::from_nanos(record.nanos), culprits.of(cpu, record));

@@ -18,11 +18,13 @@ const SLEEP: Duration = Duration::from_millis(1);
 
 /// The clock and the lookups that user space needs to judge a turn as the probe does.
 pub(super) trait SlotInputs {
+    /// `CLOCK_MONOTONIC` in nanoseconds, as the probes read it.
     fn now(&self) -> u64;
     /// The home cgroup of a thread that was moved out of its container.
     fn home(&self, tid: u32) -> Option<u64>;
     /// Whether `cpu` is in the cgroup's promise, or `None` if the cgroup has no promise.
     fn owns(&self, cgroup: u64, cpu: u32) -> Option<bool>;
+    /// The command name that thread `tid` has now.
     fn comm(&self, tid: u32) -> Option<Comm>;
 }
 
@@ -61,7 +63,8 @@ struct Stretch {
 }
 
 impl OpenRuns {
-    /// Charges every stretch in progress up to now, and then applies the current promises to every turn.
+    /// Counts the time of each misplaced task that is still running, and then judges every CPU's task by the current
+    /// promises.
     pub(super) fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
         order::full();
@@ -71,16 +74,18 @@ impl OpenRuns {
         }
     }
 
-    /// Whether to catch up again with the running tasks, since the promises changed under one that came by the shortcut.
+    /// Whether the kernel must be asked what each CPU runs, since the promises changed under a task that came by the
+    /// fast path.
     pub(super) fn needs_running_tasks(&self) -> bool {
         self.needs_running_tasks
     }
 
+    /// Takes the time that was counted for misplaced tasks while they were still running.
     pub(super) fn take_charges(&mut self) -> Charges {
         mem::take(&mut self.charges)
     }
 
-    /// The task that offended on this CPU at the last catch-up.
+    /// The misplaced task that this CPU was running when it was last read.
     pub(super) fn offender(&self, cpu: u32) -> Option<(SchedTask, Comm)> {
         let Claim(turn) = self.claims.get(&cpu)?;
         Some((turn.task, turn.stretch.as_ref()?.comm))
@@ -103,7 +108,8 @@ impl OpenRuns {
             })
     }
 
-    /// Does `catch_up` for one CPU, claiming its turn if needed. `None` only marks an early return.
+    /// Counts the time of one CPU's running task if it is misplaced, claiming its turn from the probe if needed. `None`
+    /// only marks an early return.
     fn catch_up_cpu(
         &mut self,
         cpu: u32,
@@ -127,7 +133,7 @@ impl OpenRuns {
                 return None;
             }
             slot.claim.set(turn.sequence + 1);
-            slot.close_shortcut();
+            slot.close_fast_path();
             unclaimed.insert(Claim(turn));
             order::full();
         }
@@ -148,7 +154,8 @@ impl OpenRuns {
         Some(())
     }
 
-    /// Reads the slot, and closes the claim on it if that turn is over.
+    /// Reads what a CPU is running from its slot, and finishes counting the task that the agent had claimed if that has
+    /// left.
     fn current_turn(&mut self, cpu: u32, slot: &Slot) -> Option<Turn> {
         let after_sleep = |_| {
             thread::sleep(SLEEP);
@@ -200,7 +207,7 @@ impl Turn {
 }
 
 impl Claim {
-    /// Adds the stretch's uncharged time up to `until` to `charges`.
+    /// Adds the claimed task's time that is not yet counted, up to `until`, to `charges`.
     fn charge(&mut self, until: u64, charges: &mut Charges) {
         let Some(stretch) = &mut self.0.stretch else { return };
         let from = stretch.charged_until.unwrap_or(stretch.began);
@@ -214,14 +221,14 @@ impl Claim {
         stretch.charged_until = Some(until.max(from));
     }
 
-    /// Refreshes the stretch's `comm`, since a task can exec or rename itself without leaving its CPU.
+    /// Refreshes the claimed task's `comm`, since a task can exec or rename itself without leaving its CPU.
     fn rename(&mut self, node: &impl SlotInputs) {
         if let Some(stretch) = self.0.stretch.as_mut().filter(|stretch| stretch.charged_until.is_some()) {
             stretch.comm = node.comm(self.0.task.tid).unwrap_or(stretch.comm);
         }
     }
 
-    /// Ends, begins or continues the stretch, by the rule that the probe applies at a switch.
+    /// Starts, stops or goes on timing the claimed task, by whether the current promises make it misplaced.
     fn judge(&mut self, promised: bool, now: u64, node: &impl SlotInputs) {
         let SchedTask { cgroup, tid, kernel_thread, cpu, .. } = self.0.task;
         let home = node.home(tid).filter(|&home| home != cgroup);

@@ -30,7 +30,7 @@ struct Machine {
     slot: Slot,
     clock: Cell<u64>,
     clock_reads: Cell<u32>,
-    shortcuts: Cell<u32>,
+    fast_paths: Cell<u32>,
     owner: Cell<Option<u64>>,
     running: Cell<SchedTask>,
     spilled: RefCell<Charges>,
@@ -46,8 +46,8 @@ fn task(cgroup: Option<u64>) -> SchedTask {
 impl Machine {
     fn switch(&self, next: SchedTask) {
         self.running.set(next);
-        if self.slot.take_shortcut(self) {
-            self.shortcuts.update(|taken| taken + 1);
+        if self.slot.take_fast_path(self) {
+            self.fast_paths.update(|taken| taken + 1);
         } else {
             self.slot.switch(&next, self);
         }
@@ -226,13 +226,13 @@ fn only_an_offence_reads_the_clock() {
 }
 
 #[test]
-fn the_shortcut_is_for_the_owner_and_for_a_disarmed_shared_cpu() {
+fn the_fast_path_is_for_the_owner_and_for_a_disarmed_shared_cpu() {
     let machine = Machine::default();
     let takes_it = |cgroups: [Option<u64>; 2]| {
         (0..6).for_each(|turn| machine.switch(task(cgroups[turn % 2])));
-        let before = machine.shortcuts.get();
+        let before = machine.fast_paths.get();
         (0..2).for_each(|turn| machine.switch(task(cgroups[turn])));
-        machine.shortcuts.get() - before == 2
+        machine.fast_paths.get() - before == 2
     };
     let neighbours = [Some(2), Some(3)];
     assert!(!takes_it(neighbours));

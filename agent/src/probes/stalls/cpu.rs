@@ -62,6 +62,7 @@ impl CpuReader {
         }
     }
 
+    /// Takes one CPU's finished stalls from its slot, and adds those that are still going on.
     pub(super) fn read(&mut self, slot: &StallSlot, foreign_task: ForeignTask, now: u64) -> CpuStalls {
         let (mut found, threshold) = (CpuStalls::default(), slot.threshold.get());
         let open_before = slot.episode.began.get();
@@ -140,6 +141,7 @@ impl TableReader {
         !was_flipped
     }
 
+    /// Whether this burst of interrupts was already reported as a stall.
     fn has_reported(&self, burst: &StallRecord) -> bool {
         self.reported.contains(&(burst.began, burst.nanos))
     }
@@ -172,6 +174,7 @@ impl TableReader {
     }
 }
 
+/// Repeats a read of memory that a probe may be writing, a bounded number of times.
 fn with_retries<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
     (0..READ_ATTEMPTS).find_map(|_| {
         attempt().or_else(|| {

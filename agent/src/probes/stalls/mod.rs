@@ -56,6 +56,7 @@ pub(super) struct Stalls {
 }
 
 impl Stalls {
+    /// Opens the maps in which the probes record stalls and their senders.
     pub(super) fn new(programs: &mut Programs) -> Result<Self, ProbeError> {
         let (slots, senders) = (programs.mapped("STALLS")?, programs.table("SENDERS")?);
         Ok(Self {

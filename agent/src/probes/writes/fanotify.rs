@@ -66,6 +66,7 @@ struct Inbox {
 }
 
 impl Inbox {
+    /// Locks the queue of writes that fanotify has seen.
     fn lock(&self) -> MutexGuard<'_, NoticedWrites> {
         self.noticed.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -96,6 +97,7 @@ impl Fanotify {
         self.inbox.arrived.notified().await;
     }
 
+    /// Takes the cgroup writes that fanotify has seen since the last call.
     pub(super) fn take(&self) -> NoticedWrites {
         mem::take(&mut self.inbox.lock())
     }
@@ -123,6 +125,7 @@ impl Reader {
         }
     }
 
+    /// Reads the pending fanotify events, up to a limit, as cgroup writes.
     fn read_batch(&self) -> NoticedWrites {
         let mut batch = NoticedWrites::default();
         for _ in 0..EVENTS_PER_BATCH {
@@ -202,6 +205,7 @@ fn is_harmless(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESTALE | libc::EACCES | libc::EINTR))
 }
 
+/// The path of an open file.
 fn path_of(file: &impl AsRawFd) -> io::Result<PathBuf> {
     fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }

@@ -23,6 +23,7 @@ pub(super) struct FexitLink {
 }
 
 impl FexitLink {
+    /// Starts to attach the fexit probe that names cgroup writers, and waits until `deadline` at most.
     pub(super) fn attach(
         program: BorrowedFd,
         setup: &ProbeSetup,
@@ -33,6 +34,7 @@ impl FexitLink {
         Self { link, setup: setup.clone(), tasks }
     }
 
+    /// Whether the fexit probe can be detached now without hanging.
     pub(super) fn can_detach(&self) -> bool {
         can_detach(&self.setup, self.tasks.as_deref())
     }

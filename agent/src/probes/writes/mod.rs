@@ -42,7 +42,7 @@ enum Method {
 }
 
 impl Method {
-    /// The method that an attach of fexit has led to so far.
+    /// How writers are named, given how far the attach of fexit has got.
     fn of(link: FexitLink) -> Self {
         match link.link.outcome() {
             None => Self::Attaching { link },
@@ -127,6 +127,7 @@ impl Writes {
         true
     }
 
+    /// Whether cgroup writers can be named, or why not.
     pub(super) fn state(&self) -> SourceState {
         match &self.method {
             Method::Unnamed { why } => {

@@ -44,7 +44,7 @@ pub(crate) fn find(proc_root: &Path) -> Option<Kubelet> {
     search(proc_root).ok().flatten()
 }
 
-/// Like [`find`], but returns an error if the processes cannot be listed.
+/// Finds the running kubelet as [`find`] does, but returns an error if the processes cannot be listed.
 pub(crate) fn search(proc_root: &Path) -> Result<Option<Kubelet>, InputError> {
     let candidates = processes(proc_root)?.into_iter().filter_map(|pid| examine(proc_root, pid));
     // The oldest, since someone may be running `kubelet --version`.

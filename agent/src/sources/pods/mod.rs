@@ -96,6 +96,7 @@ impl PodsError {
         }
     }
 
+    /// The error for a response of the API server that cannot be decoded.
     fn malformed(cause: impl std::fmt::Display) -> Self {
         Self::Malformed(Text::excerpt(&cause.to_string()))
     }
@@ -132,6 +133,7 @@ struct NodePods {
 }
 
 impl NodePods {
+    /// Prepares to list and watch the pods of `node`.
     fn new(timing: Timing, client: Client, node: &NodeName) -> Self {
         Self { timing, client, selector: format!("spec.nodeName={}", node.raw()) }
     }
@@ -289,7 +291,7 @@ struct MirrorAnnotation {
 }
 
 impl WatchMetadata {
-    /// As [`Pod::kubelet_uid`].
+    /// The pod's UID in kubelet's files, as [`Pod::kubelet_uid`] finds it.
     fn kubelet_uid(&self) -> PodUid {
         self.annotations.as_ref().and_then(|mirror| mirror.uid.as_ref()).unwrap_or(&self.uid).clone()
     }

@@ -34,6 +34,7 @@ impl Server {
         Ok(server)
     }
 
+    /// A kubeconfig that points at this mock API server.
     pub fn kubeconfig(&self) -> Value {
         json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "bench",

@@ -26,6 +26,7 @@ impl Pod {
         format!("{:08x}", (self.number + 1).wrapping_mul(0x9e37_79b9))
     }
 
+    /// The pod's UID.
     pub(super) fn uid(&self) -> String {
         format!("{}-0000-4000-8000-{:012}", self.scrambled(), self.number)
     }
@@ -35,6 +36,7 @@ impl Pod {
         format!("{}{:a<56}", self.scrambled(), "")
     }
 
+    /// The container ID of the pod's sandbox.
     pub(super) fn sandbox_id(&self) -> String {
         format!("{}{:b<56}", self.scrambled().chars().rev().collect::<String>(), "")
     }

@@ -94,6 +94,7 @@ fn framed(message: &impl Message) -> Result<Bytes> {
     Ok([&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat().into())
 }
 
+/// A CPU set as the list of IDs that the pod-resources API gives.
 fn numbers(cpus: &CpuSet) -> Vec<u32> {
     cpus.iter().map(agent_engine::cpuset::Cpu::number).collect()
 }

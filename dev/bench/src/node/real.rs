@@ -32,6 +32,7 @@ pub struct RealNode {
 }
 
 impl RealNode {
+    /// Makes real cgroups and processes for 250 pods on this machine, with kubelet's files to match.
     pub fn new(agent: &Path) -> Result<Self> {
         let online = pinwarden::sources::topology::online(Path::new("/sys"))?;
         let (first, promised) = online.first().zip(online.iter().skip(1).last()).context("it takes two CPUs")?;

@@ -34,6 +34,7 @@ fn cpu_range(numbers: Range<u32>) -> CpuSet {
 }
 
 impl SimulatedNode {
+    /// Makes a node of plain files that imitate sysfs, procfs, the cgroups and kubelet.
     pub fn new(agent: &Path, pod_count: u32, cpus: u32) -> Result<Self> {
         let pool = cpus / 4;
         let pair = |number: u32| cpu_range(pool + 2 * number..cpus.min(pool + 2 * number + 2));
@@ -105,6 +106,7 @@ impl SimulatedNode {
         self.node.api.announce("DELETED", &Pod { number, promise: cpu_range(0..1) }.object());
     }
 
+    /// Writes the simulated node's CPU topology.
     fn write_sysfs(&self, cpus: u32) -> Result<()> {
         let per_node = cpus / NUMA_NODES;
         for file in ["online", "possible"] {
@@ -123,6 +125,7 @@ impl SimulatedNode {
         Ok(symlink("/sys/kernel", self.node.path("sys/kernel"))?)
     }
 
+    /// Writes the simulated node's `/proc/stat` and `/proc/interrupts`.
     fn write_procfs(&self, cpus: u32) -> Result<()> {
         let (mut stat, mut interrupts) = (String::new(), String::new());
         for cpu in 0..cpus {
@@ -164,6 +167,7 @@ impl SimulatedNode {
         Ok(())
     }
 
+    /// Writes the cgroup files of every simulated pod.
     fn write_cgroups(&self, all: &CpuSet, shared: &CpuSet) -> Result<()> {
         self.node.write("cgroup/cgroup.controllers", "cpuset cpu")?;
         self.write_cgroup("", all, 0..0)?;
@@ -179,6 +183,7 @@ impl SimulatedNode {
         Ok(())
     }
 
+    /// Writes one simulated cgroup's cpuset, threads and other files.
     fn write_cgroup(&self, dir: &str, cpus: &CpuSet, threads: Range<u32>) -> Result<()> {
         let threads = threads.map(|thread| thread.to_string()).collect::<Vec<_>>().join("\n");
         let cpus = cpus.to_string();

@@ -15,15 +15,15 @@ pub const MODELS: [Model; 11] = [
     ("a stretch that closes at a flip is charged once", switches::flipped_half),
     ("an emptied half stays empty", switches::emptied_half),
     ("an old verdict is not remembered", switches::changed_promise),
-    ("a changed promise closes the shortcut", switches::shortcut_and_promise),
-    ("an arriving thread closes the shortcut", switches::shortcut_and_arrival),
+    ("a changed promise closes the fast path", switches::fast_path_and_promise),
+    ("an arriving thread closes the fast path", switches::fast_path_and_arrival),
     ("a stall that ends at a flip is reported once", stalls::flipped_table),
     ("an emptied table stays empty", stalls::emptied_table),
     ("a burst is read whole", stalls::burst_is_read_whole),
     ("an exit is read whole", exit_is_read_whole),
 ];
 
-/// Runs both sides at once, and gives what the agent found.
+/// Runs a probe's step and the agent's step concurrently under loom, and returns what the agent found.
 fn side_by_side<S: 'static, T>(state: &Arc<S>, probe: fn(&S), agent: impl FnOnce(&S) -> T) -> T {
     let theirs = Arc::clone(state);
     let other_cpu = loom::thread::spawn(move || probe(&theirs));
@@ -32,6 +32,7 @@ fn side_by_side<S: 'static, T>(state: &Arc<S>, probe: fn(&S), agent: impl FnOnce
     found
 }
 
+/// Whether the agent never reads a torn record of an exited process.
 fn exit_is_read_whole() -> bool {
     let exit = Arc::new(Exit::default());
     exit.record(1, 1, [1; 2]);

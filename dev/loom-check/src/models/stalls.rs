@@ -8,6 +8,7 @@ use crate::stalls::{RawCulprit, StallRecord, StallSlot};
 
 const NOW: u64 = 1_000_000;
 
+/// A stall slot for a CPU that is being watched.
 fn watched() -> Arc<StallSlot> {
     let slot = StallSlot::default();
     slot.threshold.set(1);
@@ -56,6 +57,7 @@ pub(super) fn emptied_table() -> bool {
     elsewhere.count == 0 && reported_once(&slot, CpuReader::default(), reported, &[10, 20])
 }
 
+/// Whether the agent never reads a torn record of a burst of interrupts.
 pub(super) fn burst_is_read_whole() -> bool {
     let slot = watched();
     slot.hard.enter(10, 0, 0, &RawCulprit::default());

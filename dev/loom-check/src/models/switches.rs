@@ -36,20 +36,23 @@ impl Cpu {
         Arc::new(cpu)
     }
 
+    /// Runs the probe's side of a context switch to a task of `cgroup`.
     fn switch(&self, cgroup: u64) {
         self.clock.fetch_add(LENGTH, Relaxed);
         self.slot.switch(&SchedTask { cgroup, tid: 7, ..SchedTask::default() }, self);
     }
 
+    /// Runs the agent's side: counts the time of the task that is running.
     fn catch_up(&self, runs: &mut OpenRuns) {
         runs.catch_up(slice::from_ref(&self.slot), &RunningTasks::new(), self);
     }
 
+    /// Takes the finished runs from one half of the slot's double buffer.
     fn take_closed(&self, half: usize) -> Vec<(RunKey, RunTotal)> {
         self.slot.take_closed(half, 0).collect()
     }
 
-    /// Once the probe is at rest: the time of each cgroup, with what was `taken` before.
+    /// The time counted for each cgroup once the probe is at rest, with what was `taken` before.
     fn charged(&self, mut runs: OpenRuns, taken: Vec<(RunKey, RunTotal)>) -> Vec<(u64, u64)> {
         self.catch_up(&mut runs);
         let mut times = BTreeMap::new();
@@ -103,6 +106,7 @@ impl Kernel for Cpu {
         Comm::default()
     }
 
+    /// The models never overflow the slot, so nothing spills.
     fn spill(&self, _: usize, _: &RunKey, _: &RunTotal) {}
 }
 
@@ -181,18 +185,18 @@ pub(super) fn changed_promise() -> bool {
     cpu.slot.since.get() == 0
 }
 
-/// Whether the shortcut ends up closed when the CPU changes hands as it is being opened.
-pub(super) fn shortcut_and_promise() -> bool {
+/// Whether the fast path ends up disabled when the CPU changes hands as it is being enabled.
+pub(super) fn fast_path_and_promise() -> bool {
     let cpu = Cpu::after(&[OWNER]);
     side_by_side(&cpu, |cpu| cpu.switch(OWNER), |cpu| cpu.slot.advance_generation());
-    !cpu.slot.take_shortcut(&*cpu)
+    !cpu.slot.take_fast_path(&*cpu)
 }
 
-/// Whether it ends up closed when a shared CPU is armed as it is being opened.
-pub(super) fn shortcut_and_arrival() -> bool {
+/// Whether the fast path ends up disabled when an owner's thread arrives on a shared CPU as it is being enabled.
+pub(super) fn fast_path_and_arrival() -> bool {
     let cpu = Arc::new(Cpu::default());
     cpu.slot.disarm(0);
     cpu.switch(FOREIGN_TASK);
     side_by_side(&cpu, |cpu| cpu.switch(FOREIGN_TASK), |cpu| cpu.slot.arm());
-    !cpu.slot.take_shortcut(&*cpu)
+    !cpu.slot.take_fast_path(&*cpu)
 }

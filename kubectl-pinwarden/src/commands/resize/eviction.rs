@@ -21,7 +21,7 @@ enum Attempt {
 }
 
 impl Victims {
-    /// Looks up the pods that the plan for `heir` names, each as `NAMESPACE/NAME`.
+    /// Looks up the pods that must be evicted for `heir` to grow, which its plan names as `NAMESPACE/NAME`.
     pub(super) async fn find(cluster: &Cluster, heir: &Pod, names: &[String]) -> Result<Self> {
         let mut victims = Vec::new();
         for full in names {
@@ -35,6 +35,7 @@ impl Victims {
         Ok(Self(victims))
     }
 
+    /// The sentence that lists the pods to be evicted, if there are any.
     pub(super) fn describe(&self) -> Option<String> {
         let each: Vec<_> =
             self.0.iter().map(|pod| format!("{} (priority {})", full_name(pod), priority(pod))).collect();
@@ -51,6 +52,7 @@ impl Victims {
         self.each(cluster, heir, Attempt::Real).await
     }
 
+    /// Evicts each pod in turn, or tries to, marking its CPUs for `heir`. Returns why one was refused, if so.
     async fn each(&self, cluster: &Cluster, heir: &Pod, attempt: Attempt) -> Result<Option<String>> {
         for pod in &self.0 {
             yield_to(cluster, pod, heir.uid(), attempt).await?;
@@ -63,11 +65,12 @@ impl Victims {
     }
 }
 
+/// The pod's scheduling priority.
 fn priority(pod: &Pod) -> i32 {
     pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0)
 }
 
-/// Tells the agent which pod gets this one's CPUs. `None` takes that back.
+/// Annotates a pod that is to be evicted with the pod that gets its CPUs. `None` takes that back.
 async fn yield_to(cluster: &Cluster, pod: &Pod, heir: Option<String>, attempt: Attempt) -> Result<()> {
     let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid(), "annotations": {YIELDS_TO_ANNOTATION: heir}}}));
     let params = PatchParams { dry_run: attempt == Attempt::DryRun, ..PatchParams::default() };
@@ -75,7 +78,7 @@ async fn yield_to(cluster: &Cluster, pod: &Pod, heir: Option<String>, attempt: A
     cluster.call(&doing, cluster.pods_beside(pod).patch(&pod.name_any(), &params, &patch)).await.map(drop)
 }
 
-/// Returns the API server's reason, if a disruption budget refuses the eviction.
+/// Evicts a pod. Returns the API server's reason, if a disruption budget refuses.
 async fn evict(cluster: &Cluster, pod: &Pod, attempt: Attempt) -> Result<Option<String>> {
     let dry_run = attempt == Attempt::DryRun;
     let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });

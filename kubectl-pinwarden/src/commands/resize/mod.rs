@@ -70,6 +70,7 @@ struct Replica<'a> {
 }
 
 impl Resize {
+    /// Runs `kubectl pinwarden resize`.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let (choice, workload) = (&self.plan.pods, self.plan.pods.workload());
         let mut pods = if workload.is_some() {
@@ -246,18 +247,19 @@ impl Resize {
 }
 
 impl<'a> Replica<'a> {
+    /// Pairs a pod with the agent's plan for its resize, and works out its new size.
     fn new(pod: &'a Pod, plan: Value, asked: &Plan) -> Result<Self> {
         let container = plan["container"].as_str().context("the plan names no container")?;
         let container = matches!(asked.size.target(), Target::Container(_)).then(|| container.into());
         Ok(Self { pod, plan, size: Size { container, cpus: asked.size.cpus() }, victims: Victims::default() })
     }
 
-    /// Whether it asks for the size, and no resize to it is still waiting.
+    /// Whether the pod already asks for the new size, and no resize to it is still waiting.
     fn is_done(&self) -> bool {
         self.pod.spec.as_ref().is_some_and(|spec| self.size.is_in(spec)) && self.plan["changes_cpus"] != true
     }
 
-    /// Whether it now has more CPUs than it is to have.
+    /// Whether the pod now has more CPUs than it is to have.
     fn shrinks(&self) -> bool {
         let container = self.size.container.as_ref();
         let statuses = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
@@ -267,6 +269,7 @@ impl<'a> Replica<'a> {
         granted.and_then(|cpus| cpus.0.parse::<Quantity>().ok()).is_some_and(|cpus| cpus > self.size.cpus)
     }
 
+    /// The result of this pod's resize, with its exit status and message.
     fn outcome(&self, code: u8, message: String) -> Outcome {
         Outcome { plan: self.plan.clone(), resize: None, message, code }
     }

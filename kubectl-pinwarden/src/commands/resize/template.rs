@@ -77,12 +77,12 @@ impl<'a> Template<'a> {
         Ok(template)
     }
 
-    /// Whether nothing is left to do.
+    /// Whether the `StatefulSet`'s template already has `size`, and no earlier change of it is unfinished.
     pub(super) fn has(&self, size: &Size) -> bool {
         self.unfinished.is_none() && self.spec.template.spec.as_ref().is_some_and(|spec| size.is_in(spec))
     }
 
-    /// Gives the template `size`, which every replica must have by now.
+    /// Gives the `StatefulSet`'s template `size`, which every replica must have by now.
     pub(super) async fn follow(&self, size: &Size, timeout: Duration) -> Result<()> {
         let mut change = self.change(size)?;
         let before = self.cluster.call("read the StatefulSet", self.api.get(&self.set.name_any())).await?;
@@ -109,7 +109,7 @@ impl<'a> Template<'a> {
         self.patch(restore, &PatchParams::default()).await.map(drop)
     }
 
-    /// The operator's own partition.
+    /// The partition of the rolling update that the operator had set.
     fn partition(&self) -> Option<i32> {
         let strategy = self.spec.update_strategy.clone().unwrap_or_default();
         let present = strategy.rolling_update.and_then(|rolling| rolling.partition).unwrap_or(0);
@@ -133,6 +133,7 @@ impl<'a> Template<'a> {
         Ok(change)
     }
 
+    /// Patches the `StatefulSet`.
     async fn patch(&self, change: Value, params: &PatchParams) -> Result<StatefulSet> {
         let (name, change) = (self.set.name_any(), Patch::Strategic(change));
         self.cluster.call("change the StatefulSet", self.api.patch(&name, params, &change)).await

@@ -29,6 +29,7 @@ impl Lab {
         self.launch_agent(CREDENTIALS, flags)
     }
 
+    /// Starts the agent with no access to the API server, and waits until it is ready.
     pub fn start_agent_without_api(&self, flags: &str) -> Result<()> {
         self.launch_agent("", flags)
     }
@@ -40,6 +41,7 @@ impl Lab {
         Ok(())
     }
 
+    /// Kills the agent with SIGKILL.
     pub fn kill_agent(&self) -> Result<()> {
         self.sh("systemctl kill --signal=KILL pinwarden; systemctl stop pinwarden").map(drop)
     }
@@ -50,6 +52,7 @@ impl Lab {
         Ok(pid)
     }
 
+    /// The agent's log so far.
     pub fn agent_log(&self) -> Result<String> {
         self.read(LOG)
     }
@@ -103,6 +106,7 @@ impl Lab {
         self.wait_for_status("the agent has judged again", |status| (status.at > now).then_some(()))
     }
 
+    /// Waits until the pod's container has `verdict`, and returns its status.
     pub fn wait_for_verdict(&self, pod: &str, verdict: Verdict) -> Result<ContainerStatus> {
         self.wait_for_status(&format!("{pod} is {verdict}"), |status| {
             status.containers.into_iter().find(|entry| entry.subject.pod.raw() == pod && entry.verdict == verdict)
@@ -135,6 +139,7 @@ impl Lab {
         Ok(())
     }
 
+    /// Copies the agent's log to the scenario's logs on the host.
     pub(in crate::lab) fn save_agent_log(&self) -> Result<()> {
         Ok(self.agent_log().map_or(Ok(()), |log| fs::write(self.logs.join("agent.log"), log + "\n"))?)
     }

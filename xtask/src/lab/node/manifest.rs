@@ -38,6 +38,7 @@ impl Container {
         self
     }
 
+    /// The container's spec, as JSON.
     pub fn json(&self) -> &Value {
         &self.0
     }
@@ -106,6 +107,7 @@ impl Pod {
         self.0["metadata"]["name"].as_str().unwrap_or_default()
     }
 
+    /// The pod's manifest, as JSON.
     pub fn json(&self) -> &Value {
         &self.0
     }

@@ -45,6 +45,7 @@ impl Running {
 }
 
 impl Lab {
+    /// Runs `kubectl ARGUMENTS` as the administrator, which must succeed, and returns its output.
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
         output(self.plane.borrow().client("kubectl").args(arguments))
     }
@@ -54,6 +55,7 @@ impl Lab {
         Ok(serde_json::from_str(&self.kubectl(&[&["get", "--output=json"], arguments].concat())?)?)
     }
 
+    /// Creates a Kubernetes object from its manifest.
     pub fn create_object(&self, object: &Value) -> Result<()> {
         let mut file = tempfile::tempfile()?;
         write!(file, "{object}")?;
@@ -163,6 +165,7 @@ impl Lab {
         Ok(self.read(&format!("{cgroup}/{file}"))?.parse()?)
     }
 
+    /// Creates the `RuntimeClass` of each runtime that the guest has.
     pub(super) fn create_runtime_classes(&self) -> Result<()> {
         for name in ["crun", "old-runc", "no-cpusets", "gvisor"] {
             self.create_object(&json!({

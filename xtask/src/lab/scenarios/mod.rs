@@ -55,6 +55,7 @@ pub fn all() -> Vec<Scenario> {
     all
 }
 
+/// The scenarios whose names start with any of `prefixes`. Fails if one matches none.
 pub fn starting_with(prefixes: &[String]) -> Result<Vec<Scenario>> {
     let mut chosen = all();
     for prefix in prefixes {

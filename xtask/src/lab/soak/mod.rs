@@ -198,6 +198,7 @@ impl Soak<'_> {
         }
     }
 
+    /// Starts a new exclusive pod, first deleting one if there are enough.
     fn replace_owner(&mut self) -> Result<()> {
         // Beside the poller, the neighbours' requests leave room for only one large owner.
         let is_tight = self.poller.is_some() && self.owners.iter().any(|owner| owner.running.cpus.len() > 1);
@@ -206,11 +207,13 @@ impl Soak<'_> {
         replace(self.lab, &mut self.rng, &mut self.owners, limit, pod)
     }
 
+    /// Starts a new shared pod, first deleting one if there are enough.
     fn replace_neighbour(&mut self) -> Result<()> {
         let pod = Pod::new(&self.next_name("neighbour"), [Container::new(APP, "200m").work(WORK)]);
         replace(self.lab, &mut self.rng, &mut self.neighbours, NEIGHBOURS, pod)
     }
 
+    /// A pod name that the soak has not used yet.
     fn next_name(&mut self, role: &str) -> String {
         self.pods_made += 1;
         format!("{role}-{}", self.pods_made)
@@ -278,6 +281,7 @@ impl Soak<'_> {
         Ok(promise.or(checkpoint["defaultCpuSet"].as_str()).context("the checkpoint has no shared pool")?.parse()?)
     }
 
+    /// Waits until every owner's promise is held.
     fn wait_until_all_held(&self) -> Result<()> {
         self.lab.wait_for_status("every owner is held", |status| {
             let held = status.containers.iter().filter(|container| container.verdict == Verdict::Held).count();

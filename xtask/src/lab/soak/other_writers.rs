@@ -68,6 +68,7 @@ struct Soak<'a> {
     starts: Vec<Duration>,
 }
 
+/// Runs the soak of `manage` beside TuneD and irqbalance, for `span`.
 pub(super) fn run(lab: &Lab, rng: Rng, span: Duration) -> Result<()> {
     start_other_writers(lab)?;
     let found = AsFound::read(lab)?;
@@ -108,6 +109,7 @@ pub(super) fn run(lab: &Lab, rng: Rng, span: Duration) -> Result<()> {
     Ok(())
 }
 
+/// Starts TuneD and irqbalance in the guest.
 fn start_other_writers(lab: &Lab) -> Result<()> {
     lab.put(&tuned::archive()?, "/tmp/tuned.tar")?;
     lab.sh("busybox tar -xf /tmp/tuned.tar -C /; rm /tmp/tuned.tar; mkdir -p /etc/tuned/lab /run/tuned /var/log/tuned /run/irqbalance")?;
@@ -173,6 +175,7 @@ impl Soak<'_> {
         self.ensure_pins()
     }
 
+    /// Checks that each owner's pinned thread still has its mask.
     fn ensure_pins(&self) -> Result<()> {
         for Owner { running, pin: (thread, cpu), .. } in &self.owners {
             let mask = mask_of(self.lab, thread)?;
@@ -181,6 +184,7 @@ impl Soak<'_> {
         Ok(())
     }
 
+    /// Starts a new exclusive pod, first deleting one if there are enough.
     fn replace_owner(&mut self) -> Result<()> {
         if self.owners.len() == OWNERS {
             if let Some(earlier) = self.stopping.take() {
@@ -198,6 +202,7 @@ impl Soak<'_> {
         Ok(())
     }
 
+    /// Starts a new shared pod, first deleting one if there are enough.
     fn replace_neighbour(&mut self) -> Result<()> {
         if self.neighbours.len() == NEIGHBOURS {
             self.lab.kubectl(&["delete", "pod", &self.neighbours.remove(0).pod, "--wait=false"])?;
@@ -231,6 +236,7 @@ impl Soak<'_> {
         Ok(Placements::stored(&store, agent_engine::judge::Exemptions::default()))
     }
 
+    /// The exclusive CPUs that the store gives the pod with this UID.
     fn promise_of(&self, uid: &str) -> Result<CpuSet> {
         let placements = self.placements()?;
         Ok(placements.containers.keys().filter(|key| key.pod.raw() == uid).map(|key| placements.due(key)).collect())

@@ -98,6 +98,7 @@ pub(super) async fn all(
     checks
 }
 
+/// Reads the topology, and sums it up in a line for `doctor`.
 fn describe_topology(sys_root: &Path) -> Result<String, InputError> {
     let (topology, isolated) = (topology::read(sys_root)?, topology::isolated(sys_root)?);
     let (cores, nodes) = (topology.grouped(|place| place.core).len(), topology.grouped(|place| place.numa).len());
@@ -124,10 +125,12 @@ fn count_containers(cgroupfs: &Cgroupfs, checkpoint: Option<&Checkpoint>) -> Res
     Ok(format!("cgroup {}; containers and sandboxes: {count}", cgroupfs.version()))
 }
 
+/// Sums up kubelet's checkpoint in a line for `doctor`.
 fn describe_checkpoint(checkpoint: &Checkpoint) -> String {
     format!("format {}; promises: {}", checkpoint.format, checkpoint.assignments.iter().count())
 }
 
+/// Sums up kubelet's configuration in a line for `doctor`.
 fn describe_config(config: &KubeletConfig) -> String {
     let reserved = if config.reserved_cpus.is_empty() {
         format!("{} CPU reserved", config.reserved_amount)
@@ -230,6 +233,7 @@ fn try_probes(flags: &NodeFlags, cgroupfs: Option<&Cgroupfs>) -> (BTreeMap<Sourc
     }
 }
 
+/// The states of the sources when no probe could be tried, for the reason `why`.
 fn no_probes(why: &impl ToString) -> BTreeMap<Source, SourceState> {
     [(Source::SchedulerProbes, SourceState::Down(why.to_string().into()))].into()
 }
@@ -292,6 +296,7 @@ async fn names(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> [Check; 2] {
     [Check::new(Source::Pods.into(), pods, without_pods), Check::new(Source::LogLinks.into(), links, without_links)]
 }
 
+/// Lists the node's pods to show that the API server answers, or else asks the running agent whether it does.
 async fn count_pods(flags: &NodeFlags, state_dir: &Path) -> anyhow::Result<String> {
     let Some(client) = api::client(flags).await? else {
         return match client::status(state_dir).ok().and_then(|mut status| status.sources.remove(&Source::Pods)) {

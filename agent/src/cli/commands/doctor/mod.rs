@@ -34,6 +34,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
+    /// Runs `pinwarden doctor`.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let agent = client::first_status(&self.state_dir.path);
         let checks = async {

@@ -11,12 +11,12 @@ use agent_engine::ids::{CgroupId, CgroupPath, ContainerId, PodUid};
 use agent_engine::status::Subject;
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp, after};
-use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle};
+use agent_engine::view::{Assignments, ChildCgroup, Container, Identity, Lifecycle, sync_map};
 
 pub(crate) use self::sandboxes::SandboxSearch;
 use super::index::CgroupIndex;
 use crate::node::periodic::Periodic;
-use crate::node::view_buffer::sync_map;
+
 use crate::probes::OwnedCpus;
 use crate::sources::cgroups::Cgroupfs;
 use cli_common::input::InputError;
@@ -75,6 +75,7 @@ pub(crate) enum StartsWith<'a> {
 }
 
 impl Containers {
+    /// The tracked container with this ID.
     pub(crate) fn get(&self, id: &ContainerId) -> Option<&Tracked> {
         self.all.get(id)
     }
@@ -83,6 +84,7 @@ impl Containers {
         self.all.iter()
     }
 
+    /// Changes the tracked container with this ID, if there is one.
     pub(crate) fn update(&mut self, id: &ContainerId, change: impl FnOnce(&mut Container)) {
         if let Some(tracked) = self.all.get_mut(id) {
             change(Arc::make_mut(&mut tracked.container));
@@ -286,6 +288,7 @@ impl Tracked {
         self.container.subject().is_some() && self.container.stands_for.is_empty()
     }
 
+    /// Whether the container is starting, and its workload has not been exec'd yet.
     fn awaits_first_task(&self) -> bool {
         self.container.lifecycle == Lifecycle::Starting && self.executed.is_none()
     }

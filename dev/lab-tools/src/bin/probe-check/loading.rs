@@ -46,6 +46,7 @@ pub fn attach_confined(confinement: Confinement) -> Result<()> {
 
 /// Prints this kernel's BTF, patched so that the ring buffer's lock is a `spinlock_t`, which sleeps on `PREEMPT_RT`.
 pub fn print_btf_with_sleeping_ring() -> Result<()> {
+    /// The position of each occurrence of `wanted` in `bytes`.
     fn find(bytes: &[u8], wanted: &[u8]) -> Vec<usize> {
         bytes.windows(wanted.len()).enumerate().filter(|(_, found)| *found == wanted).map(|(at, _)| at).collect()
     }
@@ -117,6 +118,7 @@ fn a_missing_hook_takes_down_only_its_source(_: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// Checks that each kernel field's offset, as the agent finds it in BTF, is the one that bpftool gives.
 fn every_offset_agrees_with_bpftool(_: &mut Rig) -> Result<()> {
     const VMLINUX: &str = "/sys/kernel/btf/vmlinux";
     let dump = Command::new("bpftool").args(["btf", "dump", "file", VMLINUX]).output().context("cannot run bpftool")?;

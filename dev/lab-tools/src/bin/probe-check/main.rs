@@ -1,11 +1,11 @@
 //! Checks the real probes against the kernel's own accounting. It takes over CPUs, so it is for the lab's guest only.
 
 mod events;
+mod fast_path;
 mod loading;
 mod puppet;
 mod rig;
 mod runs;
-mod shortcut;
 mod storms;
 
 use std::process::ExitCode;
@@ -32,7 +32,7 @@ enum Command {
     /// Time on promised CPUs, and migrations
     Runs,
     /// Random migrations, forks and moves, against a trace of the switches
-    Shortcut,
+    FastPath,
     /// Writes, cgroups, membership and exec
     Events,
     /// Privileges, and what happens without them
@@ -52,7 +52,7 @@ enum Command {
 fn main() -> Result<ExitCode> {
     let checks = match Command::parse() {
         Command::Runs => runs::CHECKS,
-        Command::Shortcut => shortcut::CHECKS,
+        Command::FastPath => fast_path::CHECKS,
         Command::Puppet { name, threads } => return puppet::obey(&name, threads).map(|()| ExitCode::SUCCESS),
         Command::Events => events::CHECKS,
         Command::Loading => loading::CHECKS,

@@ -28,7 +28,8 @@ pub struct Puppet {
 }
 
 impl Puppet {
-    /// Starts one whose obeying thread has this name, as do the tasks that it starts. With two threads, that is the second.
+    /// Starts a child process that sleeps until it is told to run or fork. Its obeying thread has this name, as do the
+    /// tasks that it starts. With two threads, that is the second.
     pub fn start(name: &str, threads: u8) -> Result<Self> {
         let mut command = this_program()?;
         command.args(["puppet", name, &threads.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -37,11 +38,12 @@ impl Puppet {
         Ok(puppet)
     }
 
+    /// Tells the child process what to do next.
     pub fn order(&mut self, order: Order) -> Result<()> {
         Ok(self.process.0.stdin.as_mut().context("no input")?.write_all(&[order as u8])?)
     }
 
-    /// Waits until it has obeyed and has left its CPU. Returns its thread's ID.
+    /// Waits until the child process has obeyed and has left its CPU. Returns its thread's ID.
     pub fn wait(&mut self) -> Result<Pid> {
         let mut reply = [0; 4];
         self.process.0.stdout.as_mut().context("no output")?.read_exact(&mut reply)?;
@@ -50,6 +52,7 @@ impl Puppet {
         wait_for("the puppet to sleep", || Ok(fs::read_to_string(&file)?.starts_with(&reading).then_some(tid)))
     }
 
+    /// Sets the affinity of the child process's obeying thread.
     pub fn allow(&self, cpus: &CpuSet) -> Result<()> {
         let mut mask = rustix::thread::CpuSet::new();
         cpus.iter().for_each(|cpu| mask.set(cpu.index()));
@@ -57,7 +60,7 @@ impl Puppet {
     }
 }
 
-/// The puppet's own side.
+/// The child process's main loop: reports its thread ID, and waits for the next order.
 pub fn obey(name: &str, threads: u8) -> Result<()> {
     if threads > 1 {
         return thread::scope(|scope| scope.spawn(|| obey(name, 1)).join()).ok().context("the thread has panicked")?;

@@ -24,6 +24,7 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// Attaches the real probes, for the checks to drive.
     pub fn new() -> Result<Self> {
         let node = |number| -> Result<[Cpu; 2]> {
             let path = format!("/sys/devices/system/node/node{number}/cpulist");

@@ -11,6 +11,7 @@ use crate::lab::{APP, Container, Lab, Pod, wait_for};
 /// How far the agent's time waited may be from `schedstat`'s.
 const AGREEMENT: f64 = 0.1;
 
+/// Checks that the wait in the agent's account agrees with the kernel's `schedstat`.
 fn ensure_agrees(lab: &Lab, what: &str, staged: &Staged, answer: &Answer) -> Result<()> {
     let (ours, kernels) = (answer.account.waited.as_secs_f64(), staged.waited.as_secs_f64());
     note(
@@ -24,6 +25,7 @@ fn ensure_agrees(lab: &Lab, what: &str, staged: &Staged, answer: &Answer) -> Res
     Ok(())
 }
 
+/// Proves that each kind of fault is blamed on the right culprit, and that the quiet time before it is acquitted.
 pub(super) fn each_with_its_twin(lab: &Lab) -> Result<()> {
     const SECONDS: u32 = 4;
     let poller = Poller::run(lab, "owner", SECONDS)?;
@@ -57,7 +59,7 @@ pub(super) fn each_with_its_twin(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// The causes that make no thread wait, and show only in counters.
+/// Proves that the causes which show only in counters, such as the tick, NMIs and reclaim, are named.
 pub(super) fn counted(lab: &Lab) -> Result<()> {
     let poller = Poller::run(lab, "owner", 3)?;
     start_agent(lab, "", &["owner"])?;
@@ -77,7 +79,8 @@ pub(super) fn counted(lab: &Lab) -> Result<()> {
         .map(drop)
 }
 
-/// The kernel refuses to steer packets to an isolated CPU, so this needs an ordinary node.
+/// Proves that packets which RPS steers to a promised CPU are named. The kernel refuses to steer to an isolated CPU, so
+/// this needs an ordinary node.
 pub(super) fn steered_packets(lab: &Lab) -> Result<()> {
     const RPS: &str = "/sys/class/net/lo/queues/rx-0/rps_cpus";
     let poller = Poller::run(lab, "owner", 1)?;
@@ -103,7 +106,8 @@ fn ensure_seen_only_with(poller: &Poller, mechanism: Mechanism, script: &str) ->
     Ok(staged)
 }
 
-/// Each fault goes to the next of three pods, so each has quiet time on both sides.
+/// Proves that the waits from 100 random faults go to the right culprits. Each goes to the next of three pods, so each
+/// has quiet time on both sides.
 pub(super) fn random_mix(lab: &Lab) -> Result<()> {
     const SECONDS: u32 = 2;
     let names = ["first", "second", "third"];
@@ -134,7 +138,7 @@ pub(super) fn random_mix(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// A real exec probe, which lives for 200 ms and is gone before any sample.
+/// Proves that a real exec probe is blamed for a wait, though it lives for 200 ms and is gone before any sample.
 pub(super) fn health_check(lab: &Lab) -> Result<()> {
     let command: Vec<_> = "lab-guest work --threads 1 --spread --seconds 0.2 --name healthcheck".split(' ').collect();
     let probe = json!({"exec": {"command": command}, "periodSeconds": 4, "timeoutSeconds": 20});

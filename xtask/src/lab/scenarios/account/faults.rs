@@ -83,6 +83,7 @@ impl Fault {
         Self::Stop,
     ];
 
+    /// Whether `culprit` is the right one to blame for this injected fault.
     pub(super) fn is_blamed_by(self, culprit: &Culprit, guest: Guest) -> bool {
         let is = |comm: &str| culprit.task.comm == Some(comm.into());
         let by_shell = culprit.sender.as_ref().is_some_and(|sender| sender.comm == Some("sh".into()));
@@ -101,7 +102,8 @@ impl Fault {
 }
 
 impl<'a> Poller<'a> {
-    /// `helper_seconds` is how long its second thread is busy for [`Fault::SecondThread`].
+    /// Starts a pod with a polling thread. `helper_seconds` is how long its second thread is busy for
+    /// [`Fault::SecondThread`].
     pub(super) fn run(lab: &'a Lab, name: &str, helper_seconds: u32) -> Result<Self> {
         let pod = lab.run(&Pod::exclusive(
             name,
@@ -117,6 +119,7 @@ impl<'a> Poller<'a> {
         Ok(Self { lab, pod, cpu, pid, tid })
     }
 
+    /// Injects `fault` into the poller for `seconds`, and returns the period and the wait that `schedstat` counted.
     pub(super) fn stage(&self, fault: Fault, seconds: u32) -> Result<Staged> {
         let Self { pod, cpu, pid, tid, .. } = self;
         let busy = |name| format!("lab-guest work --threads 1 --pin {cpu} --seconds {seconds} --name {name}");
@@ -147,6 +150,7 @@ impl<'a> Poller<'a> {
         stage(self.lab, &self.pid, script)
     }
 
+    /// Runs `explain` for the poller's pod over the period of an injected fault.
     pub(super) fn explain(&self, staged: &Staged) -> Result<Answer> {
         staged.explain(self.lab, &self.pod.pod)
     }
@@ -166,11 +170,12 @@ pub(super) fn stage(lab: &Lab, pid: &str, script: &str) -> Result<Staged> {
 }
 
 impl Staged {
+    /// The `--since` and `--until` flags for the period of the injected fault.
     pub(super) fn flags(&self) -> String {
         format!("--since {} --until {}", self.from, self.to)
     }
 
-    /// The answer, once the agent has sampled past the period's end.
+    /// Runs `explain` over the period of the injected fault, once the agent has sampled past its end.
     pub(super) fn explain(&self, lab: &Lab, pod: &str) -> Result<Answer> {
         wait_until("the period is over", || Ok(lab.status()?.at > self.to + EDGE))?;
         let answer: Answer = lab.pinwarden_json(&format!("explain default/{pod} {}", self.flags()))?;
@@ -198,7 +203,7 @@ pub(super) fn wait_for_account(lab: &Lab, pod: &str) -> Result<()> {
     })
 }
 
-/// The quiet twin: the next few seconds with no fault are acquitted. The emulator can disturb one try.
+/// Checks that the next few seconds, which have no fault, are acquitted. The emulator can disturb one try.
 pub(super) fn ensure_acquitted(lab: &Lab, pod: &str) -> Result<()> {
     let mut answers = Vec::new();
     for _ in 0..3 {

@@ -7,7 +7,7 @@ mod threads;
 
 use crate::lab::{Guest, Kubelet, Lab, Scenario};
 
-/// On the `nohz_full` CPUs of a node that is tuned for pollers.
+/// A scenario on the `nohz_full` CPUs of a node that is tuned for pollers.
 const fn tuned(name: &'static str, guest: Guest, run: fn(&Lab) -> anyhow::Result<()>) -> Scenario {
     Scenario::new(name, run).on(guest).kubelet(Kubelet::STATIC.reserved("0-5"))
 }

@@ -9,6 +9,7 @@ use super::faults::{AGENT_FLAGS, Fault, Poller, Staged, ensure_acquitted, note, 
 use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 
+/// Proves that undisturbed pods, testpmd among them, are acquitted in every period.
 pub(super) fn are_acquitted(lab: &Lab) -> Result<()> {
     const PERIODS: u32 = 20;
     const LENGTH: Duration = Duration::from_secs(4);
@@ -44,7 +45,8 @@ pub(super) fn are_acquitted(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// `schedstat` counts the rest of each period that such a thread yields, though the thread chose that.
+/// Proves that a `SCHED_DEADLINE` thread that yields is acquitted, though `schedstat` counts the rest of each period as
+/// a wait.
 pub(super) fn deadline_thread_that_yields(lab: &Lab) -> Result<()> {
     let pod = lab.run(&Pod::exclusive("owner", 2, "--threads 1 --spread --yields"))?;
     start_agent(lab, "", &["owner"])?;
@@ -57,6 +59,7 @@ pub(super) fn deadline_thread_that_yields(lab: &Lab) -> Result<()> {
     ensure_acquitted(lab, "owner")
 }
 
+/// Proves that `explain` gives the same account of a fault after the agent is killed.
 pub(super) fn outlives_the_agent(lab: &Lab) -> Result<()> {
     let poller = Poller::run(lab, "owner", 2)?;
     lab.sh("sleep 3")?;

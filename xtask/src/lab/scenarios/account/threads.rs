@@ -10,6 +10,7 @@ use super::faults::{Poller, start_agent};
 use crate::lab::scenarios::stalls::steps::ensure_prints;
 use crate::lab::{Lab, Pod, wait_for, wait_until};
 
+/// Proves that a thread's lost pin is reported with its cause, and so is a kworker that starves behind a poller.
 pub(super) fn pins_and_starved_work(lab: &Lab) -> Result<()> {
     let Poller { pod, cpu, tid, .. } = Poller::run(lab, "owner", 1)?;
     lab.run(&Pod::exclusive("restless", 2, "--threads 1 --spread --repin"))?;
@@ -53,6 +54,7 @@ pub(super) fn pins_and_starved_work(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that migrations are listed with their reasons: the balancer, a wake-up or a change of affinity.
 pub(super) fn migrations(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 4 --duty 60 --name worker"))?;
     lab.run(&Pod::exclusive("restless", 2, "--threads 1 --spread --repin"))?;

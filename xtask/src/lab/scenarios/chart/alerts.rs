@@ -71,6 +71,7 @@ pub fn from_install_to_uninstall(lab: &Lab) -> Result<()> {
     has_the_drift().and_then(|kept| kept.then_some(()).context("the uninstall lost the journal"))
 }
 
+/// Checks that each query of the dashboards gets data from the real Prometheus.
 fn every_dashboard_query_has_data(prometheus: &Prometheus) -> Result<()> {
     let queries = dashboards::queries()?;
     for query in &queries {

@@ -35,6 +35,7 @@ impl<'a> Release<'a> {
         Ok(release)
     }
 
+    /// Upgrades the release with `--set values`, and waits for the new agent.
     pub fn upgrade(&self, values: &str) -> Result<()> {
         self.start_upgrade(values)?;
         wait_for_agent(self.0)
@@ -45,6 +46,7 @@ impl<'a> Release<'a> {
         self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::sources::CHART))
     }
 
+    /// Runs `helm uninstall`.
     pub fn uninstall(&self) -> Result<()> {
         self.helm("uninstall pinwarden --ignore-not-found")
     }
@@ -54,6 +56,7 @@ impl<'a> Release<'a> {
         self.0.get(&[kind, "pinwarden", NAMESPACE])
     }
 
+    /// The log of the agent's container.
     pub fn agent_log(&self) -> Result<String> {
         self.0.sh("cat /var/log/containers/pinwarden-*_pinwarden_agent-*.log")
     }

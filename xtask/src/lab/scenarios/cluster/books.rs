@@ -86,8 +86,9 @@ fn disturb(lab: &Lab, pod: &str, rng: &mut Rng) -> Result<()> {
     }
 }
 
-/// Compares the books with the store. They are read first, since a shrink leaves the store before it leaves them.
-/// Fails if a pod's status has less than it holds, and returns whether the quota has enough too.
+/// Compares the quota and the pods' statuses with `manage`'s store. They are read first, since a shrink leaves the
+/// store before it leaves them. Fails if a pod's status has less than it holds, and returns whether the quota has
+/// enough too.
 fn check(lab: &Lab, seen: &mut BTreeMap<&str, usize>) -> Result<bool> {
     let (quota, pods) =
         (lab.read_api("namespaces/default/resourcequotas/cpus")?, lab.read_api("namespaces/default/pods")?);

@@ -19,10 +19,12 @@ fn install<'a>(lab: &'a Lab, user: &str, values: &str) -> Result<(Release<'a>, U
     wait_for_nri(lab).map(|()| installed)
 }
 
+/// A Guaranteed pod that only sleeps.
 fn sleeper(name: &str, cpus: impl std::fmt::Display) -> Pod {
     Pod::new(name, [Container::new(APP, cpus).script("exec sleep inf")])
 }
 
+/// Creates a `StatefulSet` of `replicas` copies of `pod`.
 pub(super) fn create_statefulset(lab: &Lab, pod: &Pod, replicas: usize) -> Result<()> {
     let labels = json!({"app": pod.name()});
     let template = json!({"metadata": {"labels": labels}, "spec": pod.json()["spec"]});

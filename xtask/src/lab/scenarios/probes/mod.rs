@@ -16,11 +16,11 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("probes-v1-loading", |lab| check(lab, "loading")).on(Guest::CgroupV1),
     Scenario::new("probes-v1-events", |lab| check(lab, "events")).on(Guest::CgroupV1).core(),
     Scenario::new("probes-v1-runs", |lab| check(lab, "runs")).on(Guest::CgroupV1),
-    Scenario::new("probes-shortcut", |lab| check(lab, "shortcut")).core(),
-    Scenario::new("probes-v1-shortcut", |lab| check(lab, "shortcut")).on(Guest::CgroupV1),
+    Scenario::new("probes-fast-path", |lab| check(lab, "fast-path")).core(),
+    Scenario::new("probes-v1-fast-path", |lab| check(lab, "fast-path")).on(Guest::CgroupV1),
     Scenario::new("probes-5.10-events", |lab| check(lab, "events")).on(Guest::OLDEST),
     Scenario::new("probes-5.10-runs", |lab| check(lab, "runs")).on(Guest::OLDEST),
-    Scenario::new("probes-5.10-shortcut", |lab| check(lab, "shortcut")).on(Guest::OLDEST),
+    Scenario::new("probes-5.10-fast-path", |lab| check(lab, "fast-path")).on(Guest::OLDEST),
     Scenario::new("isolation-counts-interrupts", interrupts::none_while_it_runs)
         .on(Guest::Realtime)
         .kubelet(Kubelet::STATIC.reserved("0-5")),

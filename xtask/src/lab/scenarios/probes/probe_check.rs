@@ -7,6 +7,7 @@ use crate::lab::Lab;
 
 pub(crate) const PROBE_CHECK: &str = "/usr/local/bin/probe-check";
 
+/// Copies the program `probe-check` into the guest.
 pub(crate) fn install_probe_check(lab: &Lab) -> Result<()> {
     if lab.sh(&format!("[ -x {PROBE_CHECK} ]")).is_err() {
         lab.put(&target_dir().join("debug/probe-check"), PROBE_CHECK)?;

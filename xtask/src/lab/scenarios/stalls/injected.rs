@@ -90,6 +90,7 @@ pub(super) fn beside_oslat(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Starts the kernel's osnoise tracer on `cpu`.
 fn start_osnoise(lab: &Lab, cpu: Cpu) -> Result<()> {
     lab.undo_later(&format!("cd {TRACING}; echo nop > current_tracer; echo 0 > events/osnoise/enable"));
     lab.sh(&format!(

@@ -27,6 +27,7 @@ impl Injection {
     }
 }
 
+/// A timestamp in Unix seconds.
 pub(super) fn seconds(time: Timestamp) -> f64 {
     time.as_duration().as_secs_f64()
 }

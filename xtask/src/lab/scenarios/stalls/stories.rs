@@ -24,6 +24,7 @@ fn watch(lab: &Lab, flags: &str, pod: &Pod) -> Result<Running> {
     Ok(owner)
 }
 
+/// Waits until the stall status of the pod `owner` satisfies `holds`.
 fn wait_for_watch(lab: &Lab, what: &str, holds: impl Fn(&StallStatus) -> bool) -> Result<()> {
     lab.wait_for_status(what, |status| {
         let owner = status.containers.into_iter().find(|one| one.subject.pod.raw() == "owner")?;
@@ -66,6 +67,7 @@ pub(super) fn outlive_the_agent(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that TLB shootdowns are named with their sender, and that remote memory is reported.
 pub(super) fn shootdowns_and_remote_memory(lab: &Lab) -> Result<()> {
     watch(lab, "", &Pod::exclusive("owner", 2, &format!("{BUSY} --memory 24")))?;
     wait_for_acquittal(lab, BY_DEFAULT)?;
@@ -119,6 +121,7 @@ pub(super) fn short_and_often(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
+/// Proves that interrupts are timed only with the operator's consent, and not on a pod's annotation alone.
 pub(super) fn tracing_needs_consent(lab: &Lab) -> Result<()> {
     let attached = || Ok::<_, anyhow::Error>(lab.sh("bpftool link")?.contains("irq_handler_entry"));
     lab.run(&Pod::exclusive("other", 2, ""))?;
@@ -142,6 +145,7 @@ pub(super) fn tracing_needs_consent(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// Proves that a busy SMT sibling and CFS throttling each keep the CPUs from being acquitted.
 pub(super) fn busy_sibling_and_throttling(lab: &Lab) -> Result<()> {
     let owner = watch(lab, "", &Pod::exclusive("owner", 1, "--threads 1"))?;
     wait_for_acquittal(lab, BY_DEFAULT)?;

@@ -67,6 +67,7 @@ fn by_old_runc(lab: &Lab) -> Result<()> {
     ensure_systemd_is_blamed(lab)
 }
 
+/// Checks that the owner's drift is blamed on systemd, and that only a drift and an escape are raised.
 fn ensure_systemd_is_blamed(lab: &Lab) -> Result<()> {
     wait_for_blame(lab, CpusetDrift, |drift| {
         drift.cause.as_ref().is_some_and(|cause| cause.pid.0 == 1 && cause.comm.raw() == "systemd")

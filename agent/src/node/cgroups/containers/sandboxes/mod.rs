@@ -135,6 +135,7 @@ impl SandboxSearch<'_> {
         Ok((is_overdue || self.process_count(&tracked.root)? > 1).then(|| tracked.root.clone()))
     }
 
+    /// The number of processes in the cgroup.
     fn process_count(&self, cgroup: &CgroupPath) -> Result<usize, InputError> {
         Ok(read_text(&self.cgroupfs.dir(cgroup).join("cgroup.procs"), PROCESSES_LIMIT)?.lines().count())
     }
@@ -158,7 +159,8 @@ impl Tracked {
     }
 }
 
-/// All of the pod's containers, or none until one has been created. Before that, Kata gives the sandbox no cpuset.
+/// The names of all of the pod's containers, or none until one has been created. Before that, Kata gives the sandbox no
+/// cpuset.
 fn started(pod: &Pod) -> Vec<Subject> {
     if pod.reports().all(|report| report.container_id.is_none()) {
         return Vec::new();

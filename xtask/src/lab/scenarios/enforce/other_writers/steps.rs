@@ -30,6 +30,7 @@ pub fn pin(lab: &Lab, container: &Running, cpu: Cpu) -> Result<String> {
     lab.sh(&format!("taskset -pc {cpu} {thread}")).map(|_| thread)
 }
 
+/// The affinity mask of a thread in the guest.
 pub fn mask_of(lab: &Lab, thread: &str) -> Result<CpuSet> {
     let status = lab.read(&format!("/proc/{thread}/status"))?;
     Ok(status
@@ -47,6 +48,7 @@ pub struct AsFound {
 }
 
 impl AsFound {
+    /// Records the node's settings and threads' masks, to compare after `release`.
     pub fn read(lab: &Lab) -> Result<Self> {
         let masks = lab.sh(MASKS)?;
         let masks =

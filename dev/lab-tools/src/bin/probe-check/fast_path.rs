@@ -1,4 +1,4 @@
-//! Checks that the shortcut loses no escape or intrusion, against ftrace's record of the same context switches.
+//! Checks that the fast path loses no escape or intrusion, against ftrace's record of the same context switches.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -29,6 +29,7 @@ type Counts = BTreeMap<(CgroupId, Cpu), u64>;
 struct Trace(File);
 
 impl Trace {
+    /// Starts an ftrace instance that records the puppets' context switches.
     fn start() -> Result<Self> {
         if !Path::new(TRACEFS).join("instances").exists() {
             std::process::Command::new("mount").args(["-t", "tracefs", "tracefs", TRACEFS]).status()?;
@@ -40,8 +41,9 @@ impl Trace {
         Ok(Self(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("{dir}/trace_pipe"))?))
     }
 
+    /// The directory of the ftrace instance.
     fn dir() -> String {
-        format!("{TRACEFS}/instances/shortcut")
+        format!("{TRACEFS}/instances/fast_path")
     }
 
     /// The switches since the last call: the CPU, the puppet's number and the task.
@@ -72,6 +74,7 @@ fn every_offending_switch_is_counted(rig: &mut Rig) -> Result<()> {
     outcome.and(Ok(fs::remove_dir(Trace::dir())?))
 }
 
+/// Runs seeded random rounds of moves, wake-ups and forks, and compares the probes' counts with the trace.
 fn play(rig: &mut Rig, cgroups: &[Cgroup; 3], puppets: &mut [Puppet], trace: &mut Trace) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(29);
     let online: CpuSet = fs::read_to_string("/sys/devices/system/cpu/online")?.trim().parse()?;
@@ -137,7 +140,7 @@ fn play(rig: &mut Rig, cgroups: &[Cgroup; 3], puppets: &mut [Puppet], trace: &mu
     Ok(())
 }
 
-/// Disarms every CPU that can be, and runs on each so that it opens its shortcut. Returns those that did.
+/// Disarms every CPU that can be, and runs on each so that it opens its fast path. Returns those that did.
 fn disarm(rig: &mut Rig, online: &CpuSet) -> Result<CpuSet> {
     for _ in 0..3 {
         rig.probes.disarmed_cpus()?;
