@@ -82,7 +82,8 @@ pub(crate) fn extra_cpus(assignments: &Assignments, container: &Container, share
     extra_cpus_of(assignments, container, shared, |_| true)
 }
 
-/// Like [`extra_cpus`], counting only the sandbox's containers for which `counts` is true.
+/// The CPUs beyond a container's desired cpuset that [`extra_cpus`] allows, counting only the sandbox's containers for
+/// which `counts` is true.
 pub(crate) fn extra_cpus_of(
     assignments: &Assignments,
     container: &Container,

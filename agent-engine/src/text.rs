@@ -51,7 +51,7 @@ impl Text {
         cut(&words.join(" "), MESSAGE_CHARS).as_ref().into()
     }
 
-    /// Like `Display`, but limited to the length of a Kubernetes name.
+    /// Writes the text escaped, and cut to the length of a Kubernetes name.
     pub(crate) fn show_name(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.show(NAME_CHARS, out)
     }

@@ -54,7 +54,7 @@ impl Topology {
         self.cpus.binary_search_by_key(&cpu, |place| place.cpu).ok().map(|index| &self.cpus[index])
     }
 
-    /// As kubelet counts it: CPUs over cores, rounded down.
+    /// The threads of each core, as kubelet counts them: CPUs over cores, rounded down.
     pub(crate) fn threads_per_core(&self) -> usize {
         self.cpus.len().checked_div(self.grouped(|place| (place.socket, place.core)).len()).unwrap_or(1)
     }

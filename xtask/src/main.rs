@@ -24,6 +24,7 @@ enum Subcommand {
     Fuzz(fuzz::Subcommand),
 }
 
+/// Runs one command of `cargo xtask`.
 fn main() -> anyhow::Result<()> {
     match Subcommand::parse() {
         Subcommand::Lab(task) => task.run(),

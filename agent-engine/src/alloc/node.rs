@@ -91,10 +91,12 @@ impl Node {
         &self.shared
     }
 
+    /// The node's online CPUs.
     pub(crate) fn online(&self) -> &CpuSet {
         &self.allocator.chooser.machine.online
     }
 
+    /// The CPUs that kubelet reserves, and never assigns.
     pub fn reserved(&self) -> &CpuSet {
         &self.allocator.reserved
     }

@@ -71,7 +71,8 @@ impl Merger<'_> {
         self.merge_by(lists, |_| 0)
     }
 
-    /// Like [`Self::merge`], but the lowest `cost` breaks the ties that kubelet breaks by node number.
+    /// Merges topology hints as [`Self::merge`] does, but the lowest `cost` breaks the ties that kubelet breaks by node
+    /// number.
     pub(super) fn merge_by(&self, lists: &[Vec<Hint>], cost: impl Fn(NumaMask) -> u64) -> Hint {
         let single = self.policy == TopologyPolicy::SingleNumaNode;
         let mut candidates =

@@ -31,7 +31,8 @@ pub(super) fn desired_cpuset<'a>(
     if extra.is_empty() { Cow::Borrowed(desired) } else { Cow::Owned(desired | &extra) }
 }
 
-/// Whether the container is a sandbox in the pod-level cgroup, which belongs to kubelet and is never written.
+/// Whether the container is a gVisor or Kata sandbox that runs in the pod's own cgroup, which belongs to kubelet and is
+/// never written.
 pub(super) fn is_pod_cgroup(container: &Container) -> bool {
     !container.stands_for.is_empty() && crate::cgroup_path::container_root(&container.cgroup).is_none()
 }

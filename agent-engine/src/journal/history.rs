@@ -168,7 +168,7 @@ impl History {
         self.clock = Some(clock);
     }
 
-    /// Converts every timestamp in the history to another clock, with `to`.
+    /// Moves every timestamp in the history across a step of the wall clock, with `to`.
     fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         self.spans.values_mut().for_each(|span| span.retime(to));
         self.incidents.values_mut().for_each(|incident| retime_incident(incident, to));

@@ -31,7 +31,7 @@ impl Record {
         sealed::seal(VERSION, self)
     }
 
-    /// Converts the record's timestamps to another clock, with `to`.
+    /// Moves the record's timestamps across a step of the wall clock, with `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         match self {
             Self::Span(span) => span.retime(to),
@@ -45,7 +45,7 @@ impl Record {
 /// How a sandbox, or a container that is not named yet, shows in a [`Write`]. No container can have this name.
 pub const UNNAMED: &str = "(unnamed)";
 
-/// Converts the incident's timestamps to another clock, with `to`.
+/// Maps the incident's timestamps through `to`: between the steady and wall clocks, or across a step of the wall clock.
 pub(super) fn retime_incident(incident: &mut Incident, to: &impl Fn(Timestamp) -> Timestamp) {
     (incident.opened, incident.closed) = (to(incident.opened), incident.closed.map(to));
     for finding in &mut incident.findings {
@@ -82,7 +82,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// Converts the span's timestamps to another clock, with `to`.
+    /// Moves the span's timestamps across a step of the wall clock, with `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.from, self.until) = (to(self.from), to(self.until));
         (self.promise.from, self.promise.to) = (to(self.promise.from), self.promise.to.map(to));
@@ -129,7 +129,7 @@ pub struct Alive {
 }
 
 impl Alive {
-    /// Maps the times of the heartbeat, its findings and its clock steps through `to`.
+    /// Moves the times of the heartbeat, its findings and its clock steps across a step of the wall clock, with `to`.
     pub(super) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         let (findings, steps) = (self.findings.iter_mut(), self.clock_steps.iter_mut());
         let times = findings.map(|finding| &mut finding.since).chain(steps.map(|step| &mut step.at));

@@ -24,7 +24,8 @@ pub struct Cause {
 }
 
 impl Cause {
-    /// Whether both have the same name and cgroup. The PID is ignored, since a script has a new one for each write.
+    /// Whether both causes name the same writer, by command name and cgroup. The PID is ignored, since a script has a
+    /// new one for each write.
     pub(crate) fn is_same_writer(&self, other: &Self) -> bool {
         self.comm == other.comm && self.cgroup == other.cgroup
     }

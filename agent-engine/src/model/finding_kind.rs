@@ -72,6 +72,26 @@ impl FindingKind {
         matches!(self, Self::Throttled | Self::IdleCpus | Self::RemoteMemory | Self::RemoteDevice | Self::BusySibling)
     }
 
+    /// What this kind of finding means, in words that name nobody, for a tenant's report. Each violation needs its own.
+    pub(crate) fn meaning(self) -> &'static str {
+        match self {
+            Self::CpuOffline => "a promised CPU went offline",
+            Self::PromiseMoved => "its promise moved while it ran",
+            Self::BaselineLost => "it lost CPUs that it started with",
+            Self::Unpinned => "it had no exclusive CPUs",
+            Self::StartedUnplaced => "it started before it had its CPUs",
+            Self::SizeMismatch => "it had another number of CPUs than it was granted",
+            Self::Misaligned => "its CPUs were not aligned as the node's policy asks",
+            Self::CpusetDrift => "its cpuset was not its promise",
+            Self::Overlap => "another container was allowed on its CPUs",
+            Self::ThreadPinsLost => "its threads lost their pins",
+            Self::Escape => "it ran outside its promise",
+            Self::Intrusion => "another container ran on its CPUs",
+            Self::Noise => "the host used its CPUs",
+            _ => "the operator has the details",
+        }
+    }
+
     /// The severity that the kind has, except that a budget can raise `noise` to a violation.
     pub fn severity(self) -> Severity {
         if self <= Self::Intrusion { Severity::Violation } else { Severity::Advisory }

@@ -46,7 +46,7 @@ impl Stall {
         (self.at, self.cpu) == (other.at, other.cpu)
     }
 
-    /// Converts the stall's times to another clock.
+    /// Maps the stall's times through `to`: from the steady clock to the wall clock, or across a step of that.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.at, self.until) = (to(self.at), self.until.map(to));
     }

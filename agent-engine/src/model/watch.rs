@@ -25,7 +25,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Converts the times of the watch and its stalls to another clock.
+    /// Maps the times of the watched period and its stalls through `to`: from the steady clock to the wall clock, or
+    /// across a step of that.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         (self.from, self.until) = (to(self.from), to(self.until));
         self.seen.stalls.iter_mut().for_each(|stall| stall.retime(to));

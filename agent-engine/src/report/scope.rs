@@ -10,7 +10,7 @@ use crate::cgroup_path::{CgroupKind, classify};
 use crate::ids::{CgroupPath, Namespace, PodUid};
 use crate::judge::usual_step;
 use crate::labels::LabelSelector;
-use crate::model::{Cause, Culprit, CulpritClass, FindingKind, Task};
+use crate::model::{Cause, Culprit, CulpritClass, Task};
 use crate::status::Finding;
 
 const STRANGER: &str = "another tenant's process";
@@ -101,7 +101,7 @@ impl Tenant {
             }
         }
         let cpus = if finding.cpus.is_empty() { String::new() } else { format!(" (CPUs {})", finding.cpus) };
-        finding.message = format!("{}{cpus}", meaning(finding.kind)).into();
+        finding.message = format!("{}{cpus}", finding.kind.meaning()).into();
         finding.next_step = usual_step(finding.kind).into();
     }
 
@@ -122,25 +122,5 @@ impl Tenant {
         if *task != Task::default() && !task.pod.as_ref().map_or_else(by_cgroup, |pod| self.has(&pod.pod_uid)) {
             *task = Task { comm: Some(STRANGER.into()), ..Task::default() };
         }
-    }
-}
-
-/// What a kind of finding means, as a message that names nobody.
-fn meaning(kind: FindingKind) -> &'static str {
-    match kind {
-        FindingKind::CpuOffline => "a promised CPU went offline",
-        FindingKind::PromiseMoved => "its promise moved while it ran",
-        FindingKind::BaselineLost => "it lost CPUs that it started with",
-        FindingKind::Unpinned => "it had no exclusive CPUs",
-        FindingKind::StartedUnplaced => "it started before it had its CPUs",
-        FindingKind::SizeMismatch => "it had another number of CPUs than it was granted",
-        FindingKind::Misaligned => "its CPUs were not aligned as the node's policy asks",
-        FindingKind::CpusetDrift => "its cpuset was not its promise",
-        FindingKind::Overlap => "another container was allowed on its CPUs",
-        FindingKind::ThreadPinsLost => "its threads lost their pins",
-        FindingKind::Escape => "it ran outside its promise",
-        FindingKind::Intrusion => "another container ran on its CPUs",
-        FindingKind::Noise => "the host used its CPUs",
-        _ => "the operator has the details",
     }
 }

@@ -44,7 +44,8 @@ impl Finding {
         (self.kind, self.severity, self.subject.key()) == (other.kind, other.severity, other.subject.key())
     }
 
-    /// Converts the times of the finding and its causes to another clock.
+    /// Maps the times of the finding and its causes through `to`: between the steady and wall clocks, or across a step
+    /// of the wall clock.
     pub(crate) fn retime(&mut self, to: &impl Fn(Timestamp) -> Timestamp) {
         self.since = to(self.since);
         for cause in self.cause.iter_mut().chain(&mut self.other_causes) {

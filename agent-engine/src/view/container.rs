@@ -116,7 +116,7 @@ impl Container {
         }
     }
 
-    /// Whether it is a sandbox in which the host cannot tell one container's tasks from another's.
+    /// Whether this is a gVisor or Kata sandbox of several containers, whose tasks the host cannot tell apart.
     pub(crate) fn stands_for_several(&self) -> bool {
         self.stands_for.len() > 1
     }
@@ -126,7 +126,7 @@ impl Container {
         self.children.iter().any(|child| child.cgroup.raw().ends_with(CRIO_EXCLUSIVE_CHILD))
     }
 
-    /// Whether it runs on `cpus`, and on no others but CRI-O's shared ones.
+    /// Whether the container's cpuset is `cpus`, apart from CRI-O's shared CPUs.
     pub fn is_on(&self, cpus: &CpuSet) -> bool {
         self.effective == *cpus || (self.has_crio_child() && cpus.is_subset(&self.effective))
     }

@@ -51,7 +51,7 @@ impl Files {
         self.read_newest(FILES)
     }
 
-    /// Like [`Self::read`], but reads only the newest `count` journal files.
+    /// Reads only the newest `count` journal files, with an error for each that is unreadable.
     pub(super) fn read_newest(&self, count: usize) -> (History, Vec<InputError>) {
         let Contents { pulse, journals, errors } = self.contents(count);
         let mut history = History::default();

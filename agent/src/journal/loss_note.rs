@@ -42,9 +42,9 @@ impl LossNote {
         text.map(|text| serde_json::from_str(&text).map_err(|error| InputError::invalid(&self.0, error))).transpose()
     }
 
-    /// Removes the file, once the journal itself has the count.
-    pub(super) fn remove(&self) -> Result<(), InputError> {
-        self.read()?.map_or(Ok(()), |_| crate::store_file::remove(&self.0))
+    /// Removes the file if it still has `loss`, which the journal itself now counts.
+    pub(super) fn remove(&self, loss: &Loss) -> Result<(), InputError> {
+        if self.read()?.as_ref() == Some(loss) { crate::store_file::remove(&self.0) } else { Ok(()) }
     }
 
     /// Stores how many journal records were lost, for a later reader.

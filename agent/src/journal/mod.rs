@@ -20,7 +20,7 @@ use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::SourceState;
 
 use self::files::{FILES, Files};
-use self::loss_note::{LossNote, RUN_DIR};
+use self::loss_note::{Loss, LossNote, RUN_DIR};
 pub use self::stalls::UnwrittenStalls;
 use self::writer::WriterThread;
 use crate::clock;
@@ -78,6 +78,8 @@ struct WriterState {
     queue: VecDeque<String>,
     /// Records dropped since the last append. After a drop, the open spans and incidents must be written again.
     lost: usize,
+    /// The part of `lost` that an earlier agent left in the loss note, which stays until the journal has the count.
+    inherited: Option<Loss>,
     /// How the last write went.
     state: SourceState,
     /// A file that cannot be read, and when that was last tried.
@@ -94,7 +96,15 @@ impl Backlog {
 
 impl WriterState {
     fn new(recorder: Recorder, metrics: Metrics) -> Self {
-        Self { recorder, queue: VecDeque::new(), lost: 0, state: SourceState::Up, unread: None, metrics }
+        Self {
+            recorder,
+            queue: VecDeque::new(),
+            lost: 0,
+            inherited: None,
+            state: SourceState::Up,
+            unread: None,
+            metrics,
+        }
     }
 
     /// Queues records for the journal's writer thread.
@@ -149,8 +159,9 @@ impl Journal {
         let unread = errors.pop().map(|error| (error, Instant::now()));
         let noted =
             loss_note.read().inspect_err(|error| tracing::warn!("a count of lost records is left out: {error}"));
-        let lost = noted.ok().flatten().map_or(0, |loss| loss.records);
-        let pending = WriterState { lost, unread, ..WriterState::new(Recorder::resume(&history), metrics) };
+        let inherited = noted.ok().flatten();
+        let lost = inherited.as_ref().map_or(0, |loss| loss.records);
+        let pending = WriterState { lost, inherited, unread, ..WriterState::new(Recorder::resume(&history), metrics) };
         let shared = Arc::new(Backlog(Mutex::new(pending)));
         let (for_writer, note) = (Arc::clone(&shared), loss_note.clone());
         let writer = WriterThread::spawn("journal", move || write_out(&files, &for_writer, &note))?;
@@ -235,10 +246,9 @@ fn write_out(files: &Files, shared: &Backlog, loss_note: &LossNote) {
     }
     if appended.is_ok() {
         shared.lock().lost -= lost;
-        if lost > 0
-            && let Err(error) = loss_note.remove()
-        {
-            tracing::warn!("`report` will count some lost records twice: {error}");
+        let counted = shared.lock().inherited.take_if(|_| lost > 0);
+        if let Some(Err(error)) = counted.map(|loss| loss_note.remove(&loss)) {
+            tracing::warn!("`report` will count some lost records again: {error}");
         }
     } else {
         let mut pending = shared.lock();
@@ -343,8 +353,11 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (files, note) = (Files::new(dir.path()), note_in(&dir));
         note.write(3).unwrap();
-        let shared =
-            Backlog(Mutex::new(WriterState { lost: 3, ..WriterState::new(Recorder::default(), Metrics::default()) }));
+        let shared = Backlog(Mutex::new(WriterState {
+            lost: 3,
+            inherited: note.read().unwrap(),
+            ..WriterState::new(Recorder::default(), Metrics::default())
+        }));
         write_out(&files, &shared, &note);
         assert!(note.read().unwrap().is_some());
 
@@ -359,12 +372,12 @@ mod tests {
         let old = dir.path().join("journal.1.jsonl");
         std::fs::create_dir(&old).unwrap();
         let (journal, _) = Journal::open(dir.path(), Metrics::default()).unwrap();
-        write_out(&Files::new(dir.path()), &journal.shared);
+        write_out(&Files::new(dir.path()), &journal.shared, &note_in(&dir));
         assert!(matches!(journal.state(), SourceState::Down(why) if why.raw().contains("journal.1.jsonl")));
 
         std::fs::remove_dir(&old).unwrap();
         journal.shared.lock().unread.as_mut().unwrap().1 -= RECHECK;
-        write_out(&Files::new(dir.path()), &journal.shared);
+        write_out(&Files::new(dir.path()), &journal.shared, &note_in(&dir));
         assert_eq!(journal.state(), SourceState::Up);
     }
 

@@ -73,7 +73,7 @@ impl Attachment {
     }
 
     /// Follows real-time tuning and retries failed probes; call it about once a second.
-    /// Returns whether the way of naming writers, or the state of any probe, has changed.
+    /// Returns whether any probe may have been attached or detached.
     pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
         let is_retuned = self.probes().is_some_and(Probes::follow_tuning);
         if is_retuned {
@@ -81,15 +81,10 @@ impl Attachment {
         }
         let is_retried = self.probes().is_some_and(|probes| probes.has_late_outcome())
             || (self.probes().is_none_or(|probes| probes.has_failures()) && self.retry.is_due(now));
-        if !is_retried {
-            return is_retuned;
+        if is_retried {
+            self.attach();
         }
-        let before = self.sources();
-        let method_before = self.probes().and_then(|probes| probes.describe_writes());
-        self.attach();
-        is_retuned
-            || before != self.sources()
-            || method_before != self.probes().and_then(|probes| probes.describe_writes())
+        is_retuned || is_retried
     }
 
     /// Waits until the probes have an event or a write. Cancel-safe.
@@ -150,12 +145,8 @@ mod tests {
             write_probe: WriteProbe::Auto,
         };
         let mut attachment = Attachment::new(setup, root(), start);
-        let is_tried = |&second: &u64| {
-            let due = attachment.retry.at;
-            assert!(!attachment.maintain(after(start, Duration::from_secs(second))), "another failure is no change");
-            attachment.retry.at != due
-        };
-        let tries: Vec<_> = (0..12_000).filter(is_tried).collect();
+        let tries: Vec<_> =
+            (0..12_000).filter(|&second| attachment.maintain(after(start, Duration::from_secs(second)))).collect();
         assert_eq!(tries, [30, 90, 210, 450, 930, 1890, 3810, 7410, 11_010]);
         assert!(attachment.sources().iter().all(|(_, state)| *state != SourceState::Up));
     }

@@ -113,7 +113,7 @@ impl KernelState {
         }
     }
 
-    /// Returns when a cgroup was made, removed, joined or written. Safe to cancel.
+    /// Waits until a cgroup is made, removed, joined or written. Safe to cancel.
     pub(super) async fn changed(&mut self) {
         let write = async {
             self.cpuset_watch.as_mut()?.changed().await;
@@ -232,14 +232,17 @@ impl KernelState {
         Ok(())
     }
 
-    /// Retries failed probes. If any was attached or detached, updates the sources and has every container reread.
+    /// Retries failed probes and updates their sources. If that changes what is seen, has every container reread.
     fn maintain_probes(&mut self, view: &mut NodeView, now: Timestamp) {
         if !self.attachment.maintain(now) {
             return;
         }
         let saw_cgroups = view.is_up(Source::LifecycleProbes);
+        let before = (view.sources.clone(), view.write_method.clone(), self.cpuset_watch.is_some());
         self.show_sources(view);
-        self.cgroups.containers.touch_all();
+        if before != (view.sources.clone(), view.write_method.clone(), self.cpuset_watch.is_some()) {
+            self.cgroups.containers.touch_all();
+        }
         if !saw_cgroups && view.is_up(Source::LifecycleProbes) {
             self.lost_events = Some("the probes have only just attached".into());
             view.activity.gap.clone_from(&self.lost_events);

@@ -173,7 +173,7 @@ impl ViewKeeper {
         node
     }
 
-    /// Returns when something has changed, and otherwise when `pace` calls for a judgement. Safe to cancel.
+    /// Waits until the node may have changed, or `pace` calls for a judgement. Safe to cancel.
     pub(crate) async fn changed(&mut self, pace: Pace) {
         let Some((_, began)) = self.refreshed else { return };
         let (worked, next_sample) = (began.elapsed(), self.sample_pace.time_left(SAMPLE_PERIOD, clock::now()));
@@ -253,19 +253,20 @@ impl ViewKeeper {
         (self.buffer.copy_of(&mut self.view), now)
     }
 
-    /// Step 0, if a sample is due: reads the owners' threads. With the reading comes the time since the last.
+    /// Reads the scheduler's counters of the owners' threads, if a sample is due, and returns them with the time since
+    /// the last. This is step 0 of a judgement.
     fn read_threads(&mut self, now: Timestamp) -> Option<(Reading, Duration)> {
         let interval = self.sample_pace.lap(SAMPLE_PERIOD, now)?;
         Some((self.kernel.as_mut()?.read_threads(&mut self.view, now), interval))
     }
 
-    /// Step 1: takes the probes' counters, and then their events.
+    /// Takes the probes' counters, and then their events. This is step 1 of a judgement.
     fn drain_probes(&mut self, now: Timestamp) -> Result<(), InputError> {
         self.kernel.as_mut().map_or(Ok(()), |kernel| kernel.observe(&mut self.view, now))
     }
 
-    /// Step 2: names new containers, and reads the cgroups that an event touched or that are due a check. `seen_late` is
-    /// `None` on the first refresh.
+    /// Names new containers, and reads the cgroups that an event touched or that are due a check. This is step 2 of a
+    /// judgement. `seen_late` dates the start of a container that is older than the agent and named only now.
     fn read_cgroups(
         &mut self,
         drained: Result<(), InputError>,
@@ -286,7 +287,8 @@ impl ViewKeeper {
         kernel.show_stalls(view, &self.owners);
     }
 
-    /// Step 3: reads the online CPUs and every allocator's record. These change before the cpusets do.
+    /// Reads the online CPUs and every allocator's record, which change before the cpusets do. This is step 3 of a
+    /// judgement.
     fn read_promises(&mut self, enforcement: Option<&dyn Enforcement>, now: Timestamp) {
         self.refresh_topology();
         self.kubelet.refresh(&mut self.view, now);
@@ -362,7 +364,7 @@ impl ViewKeeper {
         }
     }
 
-    /// Step 4: tells the probes which container owns which CPUs.
+    /// Tells the probes which container owns which CPUs. This is step 4 of a judgement.
     fn update_probes(&mut self, settings: &Settings, now: Timestamp) {
         let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
         let starts_with = match view.mode {
@@ -380,7 +382,7 @@ impl ViewKeeper {
         kernel.publish(view, &self.owners, &settings.stalls, now);
     }
 
-    /// Step 5: samples the kernel's own counters for the owners and their CPUs.
+    /// Samples the kernel's own counters for the owners and their CPUs. This is step 5 of a judgement.
     fn sample_counters(&mut self, reading: Option<(Reading, Duration)>, now: Timestamp) {
         let (Some(kernel), view) = (&mut self.kernel, &mut self.view) else { return };
         self.locality.read_owners(view, &self.flags, &mut kernel.cgroups, &self.owners, now);

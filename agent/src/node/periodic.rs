@@ -16,7 +16,8 @@ impl Periodic {
         self.lap(period, now).is_some()
     }
 
-    /// Like [`Self::is_due`], but returns the elapsed time, which is zero on the first call.
+    /// If `period` has passed since the last lap, starts another and returns the elapsed time, which is zero on the
+    /// first call.
     pub(super) fn lap(&mut self, period: Duration, now: Timestamp) -> Option<Duration> {
         if self.last.is_some_and(|last| after(last, period.saturating_sub(SLACK)) > now) {
             return None;

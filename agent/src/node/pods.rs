@@ -25,9 +25,9 @@ pub(super) struct PodWatcher {
     log_dir: PathBuf,
     links: DirWatch,
     reread: Periodic,
-    /// Whether the cache has changed since it was last copied to the view.
-    is_view_behind: bool,
-    /// The pods in the view that have changed since containers were last named.
+    /// Whether the pod cache has changed since containers were last named.
+    pods_changed: bool,
+    /// The pods that have changed since then, whose statuses may name a container.
     changed_pods: BTreeSet<PodUid>,
     known: Option<watch::Receiver<PodCache>>,
 }
@@ -39,7 +39,7 @@ impl PodWatcher {
             links: DirWatch::new(log_links::dir(&log_dir)),
             log_dir,
             reread: Periodic::default(),
-            is_view_behind: true,
+            pods_changed: true,
             changed_pods: BTreeSet::new(),
             known: client.map(|client| pods::follow(client, node)),
         }
@@ -58,7 +58,7 @@ impl PodWatcher {
         let update = async { self.known.as_mut()?.changed().await.ok() };
         tokio::select! {
             () = self.links.changed() => self.reread.make_due(),
-            Some(()) = update => self.is_view_behind = true,
+            Some(()) = update => self.pods_changed = true,
         }
     }
 
@@ -66,7 +66,8 @@ impl PodWatcher {
     pub(super) fn refresh_pods(&mut self, view: &mut NodeView) {
         view.unverifiable.clear();
         let Some(known) = self.known.as_mut().map(watch::Receiver::borrow_and_update) else { return };
-        if std::mem::take(&mut self.is_view_behind) || known.has_changed() {
+        self.pods_changed |= known.has_changed();
+        if self.pods_changed {
             self.changed_pods.extend(sync_map(&mut view.pods, known.pods.iter()));
             self.changed_pods.retain(|uid| view.pods.contains_key(uid));
         }
@@ -84,14 +85,15 @@ impl PodWatcher {
         now: Timestamp,
         by_runtime: impl Fn(&ContainerId) -> Option<Subject>,
     ) {
-        let (changed_pods, has_newcomers) = (std::mem::take(&mut self.changed_pods), containers.take_newcomers());
+        let (pods_changed, has_newcomers) = (std::mem::take(&mut self.pods_changed), containers.take_newcomers());
+        let changed_pods = std::mem::take(&mut self.changed_pods);
         let tries_all = self.reread.is_due(REREAD_PERIOD, now) || has_newcomers;
         let mut links = BTreeMap::new();
         if tries_all {
             let is_unnamed = |id: &_| containers.get(id).is_some_and(|tracked| tracked.container.subject().is_none());
             let result = log_links::read_wanted(&self.log_dir, is_unnamed);
             links = health::record(view, Source::LogLinks, result).unwrap_or_default();
-        } else if changed_pods.is_empty() {
+        } else if !pods_changed {
             return;
         }
         let by_status = |id: &_, pod: &_| {

@@ -115,7 +115,7 @@ impl Probes {
         Self::attach_with_capacity(setup, MAP_ENTRIES)
     }
 
-    /// Like [`Self::attach`], with `entries` entries in each hash map, so that a test can fill them.
+    /// Attaches the probes with only `entries` entries in each hash map, so that a test can fill them.
     pub fn attach_with_capacity(setup: &ProbeSetup, entries: u32) -> Result<Self, ProbeError> {
         let mut programs = Programs::prepare(setup, entries)?;
         programs.attach_missing();

@@ -96,15 +96,15 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
 
     pub(super) fn get(&self, key: K) -> io::Result<Option<V>> {
         let mut value = V::default();
-        Ok(is_found(self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, &raw mut value))?.then_some(value))
+        Ok(is_found(self.call_with_key(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, &raw mut value))?.then_some(value))
     }
 
     pub(super) fn insert(&self, key: K, mut value: V) -> io::Result<()> {
-        self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &raw mut value)
+        self.call_with_key(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &raw mut value)
     }
 
     pub(super) fn remove(&self, key: K) -> io::Result<()> {
-        is_found(self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut())).map(drop)
+        is_found(self.call_with_key(bpf_cmd::BPF_MAP_DELETE_ELEM, key, ptr::null_mut())).map(drop)
     }
 
     /// Reads every entry of the BPF map.
@@ -118,7 +118,7 @@ impl<K: Plain + Copy, V: Plain + Copy> Table<K, V> {
     }
 
     /// Runs a `bpf()` command on one key of the map.
-    fn on_entry(&self, command: bpf_cmd, key: K, value: *mut V) -> io::Result<()> {
+    fn call_with_key(&self, command: bpf_cmd, key: K, value: *mut V) -> io::Result<()> {
         let mut attributes = no_attributes();
         attributes.__bindgen_anon_2.map_fd = descriptor(self.map.fd().as_fd());
         attributes.__bindgen_anon_2.key = &raw const key as u64;

@@ -89,6 +89,7 @@ enum Child {
     Loader,
 }
 
+/// Runs the chosen benchmarks, and prints their figures.
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     match arguments.child {

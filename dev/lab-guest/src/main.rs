@@ -17,6 +17,7 @@ enum Command {
     Disturb(disturb::Disturb),
 }
 
+/// Runs the guest's server, a workload or a disturbance, as the command line says.
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Serve => serve::serve(),

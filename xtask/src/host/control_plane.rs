@@ -181,6 +181,7 @@ impl ControlPlane {
         Ok(fs::write(self.kubeconfig(), self.kubeconfig_text(&format!("127.0.0.1:{}", self.api_port), admin)?)?)
     }
 
+    /// A kubeconfig for `server` that authenticates with `token`.
     fn kubeconfig_text(&self, server: &str, token: &str) -> Result<String> {
         let authority = BASE64_STANDARD.encode(fs::read(self.private.path().join("ca.crt"))?);
         let cluster = json!({"server": format!("https://{server}"), "certificate-authority-data": authority});

@@ -53,7 +53,8 @@ impl Root {
         self.0.join("busybox")
     }
 
-    /// Writes the payload: the overlay, this checkout's programs, the container image, and `files`.
+    /// Writes the archive that the guest unpacks at boot: the lab's configuration files, this checkout's programs, the
+    /// container image, and `files`.
     pub fn write_payload(&self, path: &Path, guest: Guest, files: &[(&str, String)]) -> Result<()> {
         let mut payload = tar::Builder::new(File::create(path)?);
         payload.sparse(false);

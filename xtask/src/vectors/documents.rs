@@ -87,7 +87,7 @@ pub struct Summed {
     checksum: u32,
 }
 
-/// Checks that a checkpoint verifies in its own format with the given checksum, and not with another.
+/// Checks a test vector of a checkpoint: it must verify with the given checksum, and not with a wrong one.
 pub fn checksum(mut case: Summed) -> Result<()> {
     let (field, format) = match case.form.as_str() {
         "v1" => ("checksum", Format::V1),

@@ -32,7 +32,7 @@ impl Chooser {
         Self::on(Machine::new(topology), rules, options)
     }
 
-    /// Like [`Self::new`], for a topology that is already indexed.
+    /// A chooser of CPUs as [`Self::new`] makes, for a topology that is already indexed.
     pub(in crate::alloc) fn on(machine: Machine, rules: Rules, options: BTreeSet<PolicyOption>) -> Self {
         let group = if options.contains(&PolicyOption::FullPcpusOnly) { machine.average(Level::Core) } else { 1 };
         Self { machine, rules, group, options, noise: BTreeMap::new() }

@@ -9,7 +9,7 @@ use crate::alloc::refusal::{Caveats, Reason, Refusal, cpus_phrase};
 use crate::cpuset::CpuSet;
 
 impl Chooser {
-    /// Returns `count` CPUs: those `kept` by a resize (`None` at admission), and the rest from `pool`. A distribution
+    /// Chooses `count` CPUs: those `kept` by a resize (`None` at admission), and the rest from `pool`. A distribution
     /// uses at least `floor` NUMA nodes where the rules provide for that.
     pub fn take(
         &self,
@@ -33,7 +33,7 @@ impl Chooser {
         distributed.unwrap_or_else(|| Ok(Packer::new(self, &pool, kept).pack(need)))
     }
 
-    /// Like [`take`](Self::take), but first as many as possible from the nodes of `mask`.
+    /// Chooses CPUs as [`take`](Self::take) does, but first as many as possible from the NUMA nodes of `mask`.
     pub fn take_aligned(
         &self,
         pool: &CpuSet,

@@ -64,7 +64,7 @@ impl Shield {
         self.narrowed.get(knob).map_or(&[], |entry| &entry.masks)
     }
 
-    /// Replaces those masks, between [`Self::decide`] and saving the store.
+    /// Replaces the recorded affinity masks of a unit's threads. Call it between [`Self::decide`] and saving the store.
     pub fn set_masks(&mut self, knob: &Knob, masks: Vec<FoundMask>) {
         if let Some(entry) = self.narrowed.get_mut(knob) {
             entry.masks = masks;

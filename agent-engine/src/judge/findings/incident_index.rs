@@ -19,6 +19,7 @@ impl<K: Ord> IncidentIndex<K> {
         self.0.get(key).map_or(&[], SmallVec::as_slice)
     }
 
+    /// Notes that the incident at `position` has `key`.
     pub(super) fn add(&mut self, key: K, position: usize) {
         let positions = self.0.entry(key).or_default();
         if let Err(index) = positions.binary_search(&position) {
@@ -26,6 +27,7 @@ impl<K: Ord> IncidentIndex<K> {
         }
     }
 
+    /// Notes that the incident at `position` no longer has `key`.
     pub(super) fn remove(&mut self, key: &K, position: usize) {
         if let Some(positions) = self.0.get_mut(key) {
             positions.retain(|known| *known != position);

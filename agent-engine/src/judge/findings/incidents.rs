@@ -167,6 +167,7 @@ impl Incidents {
 }
 
 impl Filing<'_> {
+    /// The position of the open incident with this ID.
     pub(super) fn position_of(&self, id: IncidentId) -> Option<usize> {
         self.by_id.get(&id).copied()
     }

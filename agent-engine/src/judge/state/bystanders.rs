@@ -68,6 +68,11 @@ impl Bystanders {
         selected
     }
 
+    #[cfg(test)]
+    pub(crate) fn count(&self) -> usize {
+        self.containers.len()
+    }
+
     /// Remembers which of the containers that were just judged are bystanders.
     pub(crate) fn remember(&mut self, judged: &Selected, context: &RuleContext, cpuset_changes: &CpusetChanges) {
         let promised = context.history.known().map_or_else(CpuSet::new, Assignments::assigned);

@@ -105,6 +105,7 @@ impl PromiseHistory {
         self.fresh
     }
 
+    /// The container's baseline: its promise at admission, which every resize must keep.
     pub(crate) fn baseline(&self, key: &ContainerKey) -> Option<&CpuSet> {
         self.promises.get(key).map(|promise| &promise.baseline)
     }

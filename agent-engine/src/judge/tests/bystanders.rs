@@ -6,20 +6,22 @@ use serde_json::{json, to_value};
 use super::node::*;
 use crate::judge::{Judge, Settings};
 use crate::kubelet::config::CpuPolicy;
-use crate::model::{Assignments, Source, SourceState};
+use crate::model::{Assignments, Source, SourceState, Subject};
 use crate::time::{Duration, after};
 use crate::view::{Activity, Identity, Lifecycle, Occupant};
 
 const PODS: [&str; 6] = ["du", "web", "a", "b", "c", "d"];
 const CPUSETS: [&str; 5] = ["0-7", "0-1", "2-3", "4-5", "0-1,6-7"];
+const LIFECYCLES: [Lifecycle; 4] = [Lifecycle::Starting, Lifecycle::Running, Lifecycle::Running, Lifecycle::Exited];
 
-/// Makes one random change to the node. Most leave a container on the shared pool, as a bystander is.
-fn disturb(node: &mut Node, random: &mut Rng) {
+/// Makes one random change to the node. Most leave a container on the shared pool, as a bystander is. `hidden` keeps
+/// the assignments while the checkpoint cannot be read.
+fn disturb(node: &mut Node, hidden: &mut Option<Assignments>, random: &mut Rng) {
     let pod = PODS[random.usize(..PODS.len())];
     let pool = node.view.assignments.as_ref().map(|all| all.shared.to_string());
     let cpuset = pool.as_deref().filter(|_| random.u8(..4) > 0).unwrap_or(CPUSETS[random.usize(..CPUSETS.len())]);
     let (cpu, exists) = (random.u32(..8), node.view.containers.contains_key(pod));
-    match random.u8(..20) {
+    match random.u8(..27) {
         0 => drop(node.pod(pod, ["2", "100m"][random.usize(..2)])),
         1..=3 => {
             let request = ["100m", "100m", "2"][random.usize(..3)];
@@ -37,29 +39,41 @@ fn disturb(node: &mut Node, random: &mut Rng) {
             node.write(pod, "0-7", "script").write(pod, &before.effective.to_string(), "mender");
             node.view.containers.insert(pod.into(), before);
         }
-        10 if exists => node.container(pod).lifecycle = [Lifecycle::Running, Lifecycle::Exited][random.usize(..2)],
-        11 if exists => node.container(pod).identity = Identity::Sandbox,
+        10 if exists => node.container(pod).lifecycle = random.choice(LIFECYCLES).unwrap(),
+        11 if exists => {
+            let identities = [Identity::Sandbox, Identity::Unnamed, Identity::Named(subject(pod))];
+            node.container(pod).identity = random.choice(identities).unwrap();
+        }
         12 | 13 => drop(node.run(pod, cpu)),
         14 => drop(node.occupy(Occupant::Stray { home: pod.into(), now_in: "/".into(), mover: None }, cpu)),
         15 if random.bool() => drop(node.fail(Source::Pods)),
         15 => drop(node.view.sources.insert(Source::Pods, SourceState::Up)),
-        16 => {
-            let empty = Assignments { shared: cpus("0-7"), ..Assignments::default() };
-            node.view.assignments = node.view.assignments.take().or(Some(empty)).filter(|_| random.u8(..4) > 0);
-        }
+        16 if hidden.is_some() || random.u8(..4) == 0 => std::mem::swap(&mut node.view.assignments, hidden),
         17 => node.view.policy = Some(if random.u8(..4) > 0 { CpuPolicy::Static } else { CpuPolicy::None }),
+        18 if exists => {
+            // As under gVisor, where the workload shows as a helper in the pod's cgroup.
+            node.container(pod).stands_for = vec!["c".into()];
+        }
+        19 | 20 => drop(node.occupy(Occupant::Helper(format!("/kubepods/pod{pod}/{pod}").into()), cpu)),
+        21 if exists => {
+            let mut second = node.container(pod).clone();
+            second.identity = Identity::Named(Subject { container: "second".into(), ..subject(pod) });
+            (second.cgroup, second.effective) = (format!("/kubepods/pod{pod}/second").into(), cpus(cpuset));
+            node.view.containers.insert(format!("{pod}-second").into(), second.into());
+        }
+        22 => node.view.kubelet = node.view.kubelet.take().xor(Node::unseen(Settings::default()).view.kubelet),
         _ => drop(node.start(pod, cpuset)),
     }
 }
 
 #[test]
 fn a_judge_that_skips_them_agrees_with_one_that_looks_at_every_container() {
-    let mut skipped = 0;
+    let mut bystanders = 0;
     for seed in 0..200 {
         let (mut node, mut random) = (Node::unseen(Settings::default()), Rng::with_seed(seed));
-        let mut thorough = Judge::new(Settings::default());
+        let (mut thorough, mut hidden) = (Judge::new(Settings::default()), None);
         for step in 0..150 {
-            (0..random.u8(..3)).for_each(|_| disturb(&mut node, &mut random));
+            (0..random.u8(..3)).for_each(|_| disturb(&mut node, &mut hidden, &mut random));
             node.view.activity.from = node.now;
             node.now = after(node.now, Duration::from_secs(random.u64(1..6)));
             thorough = thorough.clone();
@@ -67,8 +81,8 @@ fn a_judge_that_skips_them_agrees_with_one_that_looks_at_every_container() {
             assert_eq!((found.status, found.changes), (expected.status, expected.changes), "seed {seed}, step {step}");
             assert_eq!(to_value(&node.judge).unwrap(), to_value(&thorough).unwrap(), "seed {seed}, step {step}");
             node.view.activity = Activity::default();
-            skipped += node.view.containers.len() - node.judge.bystanders.select(&node.view, &node.judge.history).len();
+            bystanders += node.judge.bystanders.count();
         }
     }
-    assert!(skipped > 10_000, "only {skipped} containers were ever skipped");
+    assert!(bystanders > 10_000, "there were only {bystanders} in all");
 }

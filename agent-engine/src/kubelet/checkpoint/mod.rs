@@ -78,8 +78,8 @@ pub fn decode(text: &str) -> Result<Checkpoint, StateError> {
     Ok(checkpoint)
 }
 
-/// Like [`decode`], but passes each container's entry to `each`, in order, instead of storing it. For format v1 the pod
-/// is `None`, and the name is the container's ID.
+/// Decodes a checkpoint as [`decode`] does, but passes each container's entry to `each`, in order, instead of storing
+/// it. For format v1 the pod is `None`, and the name is the container's ID.
 pub fn decode_each(text: &str, each: impl FnMut(Option<&PodUid>, &str, Assignment)) -> Result<Checkpoint, StateError> {
     let mut outer = Fields::parse(text)?;
     let stored = outer.take::<u64>("checksum")?.unwrap_or(0);

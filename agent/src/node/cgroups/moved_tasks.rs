@@ -64,6 +64,7 @@ impl MovedTasks {
         self.unreadable.iter()
     }
 
+    /// Whether no task is known to have been moved out of its container.
     pub(crate) fn is_empty(&self) -> bool {
         self.tasks.is_empty()
     }

@@ -103,7 +103,7 @@ INTERRUPT_TRACING: {{ .interruptTracing }}
 {{- end }}
 {{- if and .shield (ne .mode "observe") }}
 {{- if and (not .privileged) (without .shield "host") }}
-{{- fail "shield: workqueues and irqs need privileged: true, to write /sys and /proc/irq" }}
+{{- fail "shield: every part but host needs privileged: true, to write /sys and /proc/irq" }}
 {{- end }}
 SHIELD: {{ join "," .shield | quote }}
 {{- else if and .shield (not .manage.keepAccess) }}

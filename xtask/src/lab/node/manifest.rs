@@ -49,6 +49,7 @@ impl Container {
 pub struct Pod(Value);
 
 impl Pod {
+    /// A pod with these app containers.
     pub fn new(name: &str, containers: impl IntoIterator<Item = Container>) -> Self {
         let containers: Value = containers.into_iter().map(|container| container.0).collect();
         Self(json!({
@@ -87,11 +88,13 @@ impl Pod {
         self.spec("runtimeClassName", class.into())
     }
 
+    /// Adds an annotation to the pod.
     pub fn annotation(mut self, name: &str, value: &str) -> Self {
         self.0["metadata"]["annotations"][name] = value.into();
         self
     }
 
+    /// Adds a label to the pod.
     pub fn label(mut self, name: &str, value: &str) -> Self {
         self.0["metadata"]["labels"][name] = value.into();
         self

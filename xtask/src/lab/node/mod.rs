@@ -112,6 +112,7 @@ impl Lab {
         self.vm.ensure_healthy()
     }
 
+    /// The kernel, kubelet and runtime that this node was booted with.
     pub fn guest(&self) -> Guest {
         self.guest
     }

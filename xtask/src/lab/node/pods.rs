@@ -75,7 +75,7 @@ impl Lab {
         self.first_container(pod)
     }
 
-    /// Like `run`, and quicker for several pods. Kubelet may admit them in any order.
+    /// Creates several pods at once, and waits until each runs. Kubelet may admit them in any order.
     pub fn run_all<const N: usize>(&self, pods: [Pod; N]) -> Result<[Running; N]> {
         pods.iter().try_for_each(|pod| self.create(pod))?;
         let running = pods.into_iter().map(|pod| self.first_container(&pod)).collect::<Result<Vec<_>>>()?;

@@ -68,7 +68,7 @@ struct Soak<'a> {
     starts: Vec<Duration>,
 }
 
-/// Runs the soak of `manage` beside TuneD and irqbalance, for `span`.
+/// Runs the soak of `manage` beside `TuneD` and irqbalance, for `span`.
 pub(super) fn run(lab: &Lab, rng: Rng, span: Duration) -> Result<()> {
     start_other_writers(lab)?;
     let found = AsFound::read(lab)?;
@@ -109,7 +109,7 @@ pub(super) fn run(lab: &Lab, rng: Rng, span: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Starts TuneD and irqbalance in the guest.
+/// Starts `TuneD` and irqbalance in the guest.
 fn start_other_writers(lab: &Lab) -> Result<()> {
     lab.put(&tuned::archive()?, "/tmp/tuned.tar")?;
     lab.sh("busybox tar -xf /tmp/tuned.tar -C /; rm /tmp/tuned.tar; mkdir -p /etc/tuned/lab /run/tuned /var/log/tuned /run/irqbalance")?;

@@ -125,6 +125,7 @@ impl Containers {
         }
     }
 
+    /// Marks every container stale, so that the next `read` rereads them all.
     pub(crate) fn touch_all(&mut self) {
         self.stale.extend(self.all.keys().cloned());
     }

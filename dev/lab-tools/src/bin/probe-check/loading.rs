@@ -133,7 +133,9 @@ fn every_offset_agrees_with_bpftool(_: &mut Rig) -> Result<()> {
         let text = types.values().find(|text| text.starts_with(&heading)).context(heading)?;
         let theirs: Vec<_> = paths.iter().map(|path| dumped_bits(&types, text, path).map(|bits| bits / 8)).collect();
         let ours: Vec<_> = paths.iter().map(|path| btf.offset(structure, path)).collect();
-        ensure!(ours == theirs && ours.iter().any(Option::is_some), "{field:?}: {ours:?}, but bpftool has {theirs:?}");
+        // The fair server came with Linux 6.12.
+        let is_found = ours.iter().any(Option::is_some) || matches!(field, Field::RunQueueFairServer);
+        ensure!(ours == theirs && is_found, "{field:?}: {ours:?}, but bpftool has {theirs:?}");
     }
     Ok(())
 }

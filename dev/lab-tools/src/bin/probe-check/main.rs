@@ -49,6 +49,7 @@ enum Command {
     Attach { confinement: loading::Confinement },
 }
 
+/// Runs one group of checks against the real probes, and prints each result.
 fn main() -> Result<ExitCode> {
     let checks = match Command::parse() {
         Command::Runs => runs::CHECKS,

@@ -21,6 +21,7 @@ enum Command {
     TopologyAware,
 }
 
+/// Runs a stand-in for a DRA driver or an NRI resource policy.
 fn main() -> Result<()> {
     let online: CpuSet = fs::read_to_string("/sys/devices/system/cpu/online")?.trim().parse()?;
     // Both real allocators keep a reserved CPU out of the shared pool.

@@ -194,7 +194,7 @@ pub(super) fn start_agent(lab: &Lab, flags: &str, pods: &[&str]) -> Result<()> {
     pods.iter().try_for_each(|pod| wait_for_account(lab, pod))
 }
 
-/// Returns once the pod has had an account for long enough that a period can begin.
+/// Waits until the agent has accounted for the pod's CPU time long enough that a measured period can begin.
 pub(super) fn wait_for_account(lab: &Lab, pod: &str) -> Result<()> {
     lab.wait_for_verdict(pod, Verdict::Held)?;
     lab.wait_for_status("it has an account", |status| {

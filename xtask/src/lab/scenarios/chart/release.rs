@@ -41,7 +41,7 @@ impl<'a> Release<'a> {
         wait_for_agent(self.0)
     }
 
-    /// Like `upgrade`, without waiting for the new agent.
+    /// Starts `helm upgrade`, without waiting for the new agent.
     pub fn start_upgrade(&self, values: &str) -> Result<()> {
         self.helm(&format!("upgrade pinwarden {} --reset-then-reuse-values --set {values}", dist::sources::CHART))
     }
