@@ -1,11 +1,15 @@
 //! What the agent costs while nothing happens, and how that grows with the node.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
-use agent_engine::judge::Snapshot;
+use agent_engine::judge::Judge;
+use agent_engine::time::Timestamp;
+use agent_engine::view::NodeView;
 use anyhow::Result;
+use serde_json::from_value;
 
 use crate::agent::Agent;
 use crate::floors;
@@ -93,21 +97,34 @@ pub fn ten_times(binary: &Path, report: &mut Report) -> Result<()> {
     };
     compare("cpu_per_change", "_ms", &per_change(|agent| Ok(1e3 * agent.cpu_time()?.as_secs_f64()))?);
     compare("reads_per_change", "", &per_change(Agent::read_calls)?);
-    compare("judgement_alone", "_ms", &cold_judgements(&agents)?);
+    let [whole, incremental] = cold_judgements(&agents)?;
+    compare("whole_judgement_alone", "_ms", &whole);
+    compare("judgement_alone", "_ms", &incremental);
     agents.iter().try_for_each(Agent::ensure_sources_up)
 }
 
-/// Times one judgement of each agent's snapshot: the minimum that an agent spends each second and on each event.
-/// It runs in this process, after a pause like the agent's that lets the CPU caches go cold.
-fn cold_judgements(agents: &[Agent; 2]) -> Result<[Vec<f64>; 2]> {
-    let parsed = |agent: &Agent| -> Result<_> { Ok(Snapshot::parse(&agent.snapshot()?.to_string())?) };
-    let snapshots = [parsed(&agents[0])?, parsed(&agents[1])?];
-    by_turns(21, |which, _| {
-        thread::sleep(Duration::from_millis(500));
-        let start = Instant::now();
-        std::hint::black_box(snapshots[which].replay());
-        Ok(1e3 * start.elapsed().as_secs_f64())
-    })
+/// Times a judgement of each agent's snapshot: a whole one, as after a change of the promises, and one that skips the
+/// bystanders, which is the least that an agent spends on an event. They run in this process, after a pause like the
+/// agent's that lets the CPU caches go cold.
+fn cold_judgements(agents: &[Agent; 2]) -> Result<[[Vec<f64>; 2]; 2]> {
+    let parsed = |agent: &Agent| -> Result<(RefCell<Judge>, NodeView, Timestamp)> {
+        let snapshot = agent.snapshot()?;
+        let [judge, view, at] = ["judge", "view", "at"].map(|key| snapshot[key].clone());
+        Ok((from_value(judge)?, from_value(view)?, from_value(at)?))
+    };
+    let states = [parsed(&agents[0])?, parsed(&agents[1])?];
+    let time = |prepare: fn(&RefCell<Judge>)| {
+        by_turns(21, |which, _| {
+            let (judge, view, at) = &states[which];
+            prepare(judge);
+            thread::sleep(Duration::from_millis(500));
+            let start = Instant::now();
+            std::hint::black_box(judge.borrow_mut().judge(view, *at));
+            Ok(1e3 * start.elapsed().as_secs_f64())
+        })
+    };
+    // A clone knows no bystanders.
+    Ok([time(|judge| drop(judge.replace_with(|judge| judge.clone())))?, time(|_| ())?])
 }
 
 /// Samples the usual node and the large one alternately. `sample` gets the node's index and the round.
