@@ -41,7 +41,8 @@ pub fn pause() {
 #[cfg(not(target_arch = "bpf"))]
 use core::sync::atomic::fence;
 
-/// No fence is needed on x86, where it is enough that the compiler keeps volatile accesses in order.
+/// Does nothing on x86, where it is enough that the compiler keeps volatile accesses in order. It is not a full
+/// barrier: a probe gets that from [`add_then_full`].
 #[cfg(all(target_arch = "bpf", bpf_target_arch = "x86_64"))]
 #[inline]
 fn fence(_: Ordering) {}

@@ -29,7 +29,7 @@ pub struct RunTotal {
 }
 
 impl RunTotal {
-    /// Adds a later total of the same task's run time to this one.
+    /// Adds a later total of the same [`RunKey`] to this one, and keeps the later task's name and process ID.
     #[inline]
     pub fn add(&mut self, later: &Self) {
         self.nanos = self.nanos.wrapping_add(later.nanos);

@@ -16,7 +16,7 @@ use crate::{Comm, RunKey, RunTotal, Shared, order};
 const CACHE_BITS: u32 = 3;
 const TALLY_BITS: u32 = 2;
 
-/// The values of [`Slot::fast path`] that are no cgroup's key.
+/// The values of [`Slot::fast_path`] that are no cgroup's key.
 const CLOSED: u64 = 0;
 const ANYONE: u64 = u64::MAX;
 

@@ -27,7 +27,8 @@ fn copy_string<const SIZE: usize>(from: Untyped, to: *mut [u8; SIZE]) -> u64 {
     u64::try_from(copied - 1).unwrap_or(0)
 }
 
-/// Whether a write to this cgroup file can change where or how much a task runs.
+/// Whether writes to this cgroup file are reported: it holds a cpuset setting, the CFS quota, the cgroup's tasks or its
+/// enabled controllers.
 fn affects_cpus(file: &[u8; 32]) -> bool {
     // The first eight bytes tell these files from all others, and compare as one word.
     let start = u64::from_le_bytes([file[0], file[1], file[2], file[3], file[4], file[5], file[6], file[7]]);
@@ -63,7 +64,7 @@ fn pw_write(context: FExitContext) {
     events::send_with_text(&header, Untyped(context.arg(1)));
 }
 
-/// The ID of the tracepoint's cgroup, unless that is in another hierarchy.
+/// The ID of the tracepoint's cgroup, if it is in the hierarchy that has the cpusets.
 fn watched_cgroup(context: &BtfTracePointContext) -> Option<u64> {
     let cgroup = Typed(context.arg(0));
     cgroup.is_watched().then(|| cgroup.cgroup_id())

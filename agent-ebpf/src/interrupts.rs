@@ -49,7 +49,7 @@ fn pw_device_in(context: RawTracePointContext) -> u32 {
     enter_hard(CulpritKind::Device, &context)
 }
 
-/// On the local timer's entry tracepoint: starts timing a tick.
+/// On `local_timer_entry`: starts timing a local timer interrupt, whether for the tick or for another timer.
 #[raw_tracepoint]
 fn pw_timer_in(context: RawTracePointContext) -> u32 {
     enter_hard(CulpritKind::Timer, &context)

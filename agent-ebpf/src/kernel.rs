@@ -109,7 +109,8 @@ fn has_typed_current() -> bool {
     constant::<HAS_TYPED_CURRENT>() != 0
 }
 
-/// Whether this kernel has a field that is never first in its structure.
+/// Whether this kernel has `field`. A missing field has offset zero, so this works only for one that is never first in
+/// its structure.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "it must fold to one constant")]
 pub fn has(field: Field) -> bool {

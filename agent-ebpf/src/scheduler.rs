@@ -161,7 +161,8 @@ fn pw_migrate(context: BtfTracePointContext) {
     }
 }
 
-/// Counts the migration of an owner's thread as inside its promise, across NUMA nodes or outside the promise.
+/// Counts the migration of an owner's thread as inside its promise, across NUMA nodes or outside the promise, and
+/// queues an event for it. If the destination is a shared CPU, it also turns off the fast path there.
 fn count_migration(task: Typed, from: u32, to: u32) -> Option<()> {
     let destination = SLOTS.get(to)?;
     let home = if destination.following.get() == 0 { None } else { maps::home(task.get(Field::TaskPid)) };

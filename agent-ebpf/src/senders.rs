@@ -21,7 +21,8 @@ fn watched(cpu: u32) -> Option<&'static StallSlot> {
     STALLS.get(cpu).filter(|stalls| stalls.threshold.get() != 0)
 }
 
-/// Counts an IPI that is sent to a promised CPU, by its sender and function.
+/// Counts a function-call IPI that is queued for a promised CPU, by its sender and function. One that only wakes a task
+/// is left out.
 #[btf_tracepoint(function = "csd_queue_cpu")]
 fn pw_send_ipi(context: BtfTracePointContext) {
     let cpu = context.arg(0);

@@ -30,7 +30,8 @@ const SIGSTOP: u32 = 19;
 /// How far up a thread's ancestry its container's first process is looked for.
 const ANCESTORS: usize = 8;
 
-/// Lists every owner's threads, arming the shared CPUs that they are on, and the kworkers that are waiting for a promised CPU.
+/// A task iterator that lists every owner's threads, and the kworkers that are waiting for a promised CPU, with their
+/// counters. It also turns off the fast path on each shared CPU that has an owner's thread.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn pw_threads(visit: &TaskVisit) -> i32 {
@@ -53,7 +54,8 @@ extern "C" fn pw_threads(visit: &TaskVisit) -> i32 {
     0
 }
 
-/// Turns off the fast path on the CPU where an owner's new thread starts, since no migration reports a first placement.
+/// Turns off the fast path on a shared CPU where an owner's new thread starts, since no migration reports a first
+/// placement.
 #[btf_tracepoint(function = "sched_wakeup_new")]
 fn pw_thread_start(context: BtfTracePointContext) {
     let task = Typed(context.arg(0));
@@ -168,7 +170,7 @@ fn is_waiting_worker(task: Typed) -> bool {
         && SLOTS.get(task.get(Field::TaskCpu)).is_some_and(|slot| slot.promised.get() != 0)
 }
 
-/// Turns off the context switch's fast path on the task's CPU.
+/// Turns off the context switch's fast path on the task's CPU, if that is a shared one.
 fn arm_cpu_of(task: Typed) {
     if let Some(slot) = SLOTS.get(task.get(Field::TaskCpu)) {
         slot.arm();

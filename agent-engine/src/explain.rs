@@ -217,7 +217,8 @@ pub fn explain(
     })
 }
 
-/// The conclusion of `explain` for a promise that is not broken now: `otherwise`, unless the journal shows worse.
+/// The conclusion of `explain` for a promise that is not broken now: `otherwise`, unless the period had an incident,
+/// stalls, noise or advisories. An `otherwise` of `Hindered` always stands.
 fn from_records(otherwise: Conclusion, report: &Report, stalls: &StallReport, status: &Status) -> Conclusion {
     // An incident's own records can be gone while the time that it broke is still on record.
     let was_broken =
@@ -238,7 +239,7 @@ fn from_records(otherwise: Conclusion, report: &Report, stalls: &StallReport, st
     }
 }
 
-/// Whether host and kernel tasks have taken enough of the container's CPUs to mention.
+/// Whether host, kernel and sandbox tasks have taken enough of the container's CPUs for `explain` to call it noisy.
 fn is_noisy(container: &ContainerStatus, promises: &[PromiseReport]) -> bool {
     let mut noise = Tally::default();
     let classes = container.effect.foreign.iter().filter(|(class, _)| **class != ForeignClass::Container);

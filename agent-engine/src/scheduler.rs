@@ -13,7 +13,8 @@ use crate::status::Status;
 use crate::topology::NumaId;
 use crate::view::{MemoryAmount, NodeView};
 
-/// How `--reserved-cpus` disagrees with what kubelet reserves, if that matters.
+/// How pinwarden's own `--reserved-cpus` disagrees with what kubelet reserves, if it keeps back more CPUs than kubelet
+/// does or leaves out some of kubelet's.
 pub fn reserved_mismatch(reserved: &CpuSet, kubelet: &KubeletConfig) -> Option<String> {
     let (counted, promisable) = (kubelet.reserved_quantity(), &kubelet.reserved_cpus - reserved);
     if reserved.len() > counted.rounded_up() {
@@ -123,7 +124,8 @@ fn binary_quantity(bytes: u64) -> String {
     exact.map_or_else(|| bytes.to_string(), |(shift, unit)| format!("{}{unit}", bytes >> shift))
 }
 
-/// The pod-set fingerprint, by which the scheduler knows that the object accounts for the pods that it has sent.
+/// Hashes the pods' namespaces and names into the fingerprint by which the scheduler knows that a
+/// `NodeResourceTopology` accounts for the pods that it has sent.
 fn fingerprint<'a>(pods: impl Iterator<Item = &'a Pod>) -> String {
     let hash = |pod: &Pod| xxh64(pod.metadata.name.raw().as_bytes(), xxh64(pod.metadata.namespace.raw().as_bytes(), 0));
     let mut hashes: Vec<_> = pods.map(hash).collect();

@@ -18,7 +18,8 @@ const WIDTH: usize = 100;
 /// With more CPUs than this, only the noisiest are listed.
 const NOISY_CPUS: usize = 8;
 
-/// Formats this node's forecast for a resize to `cpus`, then the engine's result as a what-if when the two differ.
+/// The text that `plan` prints: this node's forecast for a resize to `cpus`, the engine's result as a what-if unless
+/// pinwarden decides and agrees with it, and the CPU map.
 pub fn plan(plan: &Plan, cpus: Quantity, view: &NodeView) -> String {
     let Forecast { outcome, cpus: promises, message, decided_by } = &plan.this_node;
     let matches_engine = *outcome == plan.step.outcome && *promises == plan.step.cpus;

@@ -14,7 +14,7 @@ const WATCHED: u32 = 2;
 const WHOLE_CONTAINER: u32 = 3;
 const FIRST_CPU: u32 = 1000;
 
-/// The stalls and incidents of an explanation, as a JSON trace that Perfetto opens.
+/// A pod's stalls, migrations and watched periods, as a JSON trace that Perfetto opens.
 pub fn perfetto_trace(explanation: &Explanation) -> String {
     let report = &explanation.stalls;
     let track = |cpu: Option<Cpu>| cpu.map_or(WHOLE_CONTAINER, |cpu| FIRST_CPU + cpu.number());

@@ -27,6 +27,8 @@ const EVENTS_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Default)]
 struct Progress {
     left: BTreeMap<String, Text>,
+    /// Whether the `DaemonSet` has a pod for each of its nodes. A node with none is not released, and cannot be named.
+    has_every_pod: bool,
     /// Whether waiting longer could change that.
     is_final: bool,
 }
@@ -36,9 +38,8 @@ pub(crate) fn wait_for_agent_to_exit(state_dir: &Path) -> Result<(), InputError>
     File::open(state_dir).and_then(|dir| dir.lock()).map_err(|error| InputError::io(state_dir, error))
 }
 
-/// Waits for the pods of `daemonset`, and reports each node that is not released in the log and in an Event.
-///
-/// No such node is an error, which would make Helm fail the uninstall.
+/// Waits up to `limit` for the pods of `daemonset` to run `release`, and reports each node that is not released in the
+/// log and in an Event. It still succeeds then, because an error would make Helm fail the uninstall.
 pub(crate) async fn wait_for_nodes(flags: &NodeFlags, daemonset: &str, limit: Duration) -> Result<()> {
     let client = api::client(flags).await?.context("there are no credentials for the API server")?;
     let (deadline, mut progress) = (Instant::now() + limit, None);
@@ -49,8 +50,14 @@ pub(crate) async fn wait_for_nodes(flags: &NodeFlags, daemonset: &str, limit: Du
         }
         sleep(POLL).await;
     }
-    let left = progress.context("the API server did not say which nodes are released")?.left;
-    if left.is_empty() {
+    let Progress { left, has_every_pod, .. } =
+        progress.context("the API server did not say which nodes are released")?;
+    if !has_every_pod {
+        tracing::warn!(
+            "DaemonSet {daemonset} has not made a pod for every node, so some are not released; its Events say why. \
+             Run `pinwarden release` on each node that has no such pod"
+        );
+    } else if left.is_empty() {
         tracing::info!("every node is released");
     }
     let messages = left
@@ -86,7 +93,7 @@ async fn read_progress(client: &Client, daemonset: &str) -> kube::Result<Progres
     let nodes = list_all(&Api::<Node>::all(client.clone()), ListParams::default()).await?;
     let ready: BTreeSet<_> = nodes.into_iter().filter(is_ready).filter_map(|node| node.metadata.name).collect();
     left.iter_mut().filter(|(node, _)| !ready.contains(*node)).for_each(|(_, why)| *why = "it is unreachable".into());
-    Ok(Progress { is_final: has_every_pod && !left.keys().any(|node| ready.contains(node)), left })
+    Ok(Progress { is_final: has_every_pod && !left.keys().any(|node| ready.contains(node)), left, has_every_pod })
 }
 
 /// The node that a `DaemonSet`'s pod is for, also before it is scheduled.

@@ -55,7 +55,8 @@ impl InputError {
         Self { path: path.to_owned(), problem: Problem::Io(error) }
     }
 
-    /// An error for a file that was read but has invalid contents.
+    /// An error about `path` that has only a message, such as for invalid contents, a lock that is held, or a failure
+    /// with advice added.
     pub fn invalid(path: &Path, cause: impl std::fmt::Display) -> Self {
         Self { path: path.to_owned(), problem: Problem::Invalid(Text::message(cause)) }
     }

@@ -48,8 +48,8 @@ pub struct Episode {
 }
 
 impl Episode {
-    /// Opens an episode: a time in which foreign tasks have a promised CPU. `preempted` is the owner's thread that lost
-    /// it.
+    /// Opens an episode: a time in which foreign tasks have a promised CPU. If `now` is zero, it leaves none open.
+    /// `preempted` is the owner's runnable thread that lost the CPU, or zero.
     #[inline]
     fn begin(&self, now: u64, preempted: u32) {
         self.began.set(now);

@@ -202,7 +202,8 @@ impl StallTable {
         self.halves[usize::from(self.half.get() != 0)].count.get() != 0
     }
 
-    /// Takes the stalls from the half of the double buffer that is not being filled, once no probe is still writing it.
+    /// Empties the half of the double buffer that is not being filled: passes each kept stall to `listed`, and returns
+    /// the totals of the rest. The caller must first wait until no probe is still writing that half.
     pub fn take(&self, mut listed: impl FnMut(StallRecord)) -> Unlisted {
         let half = &self.halves[usize::from(self.half.get() == 0)];
         let mut count = half.count.take();

@@ -57,7 +57,8 @@ impl StallSlot {
         self.throttle.began.set(now);
     }
 
-    /// Ends the throttling in progress, and records it as a stall or as shorter lost time.
+    /// Ends the throttling in progress, and records it as a stall or as shorter lost time. A `SCHED_DEADLINE` thread's
+    /// yield is neither, and is added to `yielded`.
     #[inline]
     pub fn end_throttle(&self, now: u64) {
         let began = self.throttle.began.get();

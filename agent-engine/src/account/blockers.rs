@@ -118,7 +118,8 @@ impl Blocked {
     }
 }
 
-/// Adds a culprit's time on `cpu` to `list`. Once the list is full, new culprits are merged as unlisted.
+/// Adds a culprit's time on `cpu` to `list`. Once the list is full, all further time counts as unlisted, even that of a
+/// culprit already in it.
 fn add(list: &mut Vec<Blocker>, cpu: Cpu, culprit: &Culprit, tally: Tally) {
     let unlisted = Culprit::of_class(CulpritClass::Unlisted);
     let culprit = if list.len() < KEPT { culprit } else { &unlisted };

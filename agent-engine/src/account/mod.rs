@@ -1,6 +1,6 @@
 //! The account: it starts from the kernel's own count of the time that an owner's threads waited, and explains it.
 //!
-//! [`Blockers`] gathers what had the owner's CPUs between two samples. [`settle`] then divides the sample's waits among
+//! [`Blockers`] gathers what had the owner's CPUs between two samples. [`close_interval`] then divides the sample's waits among
 //! those (`waits`), and adds what only counters show (`slowdowns`). A wait that nothing explains stays in the account.
 
 mod blockers;

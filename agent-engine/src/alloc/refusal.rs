@@ -86,7 +86,8 @@ pub enum Caveat {
 }
 
 impl Caveat {
-    /// Whether this caveat also applies to later steps of a simulation, because it is about missing input.
+    /// Whether this caveat makes later steps of a simulation inexact too. All do but those about defects of kubelet
+    /// before 1.38.
     pub(crate) fn outlasts_its_step(self) -> bool {
         !matches!(self, Self::OverwrittenWinner | Self::KubeletHangs)
     }

@@ -69,7 +69,8 @@ impl Draft<'_> {
         Ok(holding)
     }
 
-    /// For `pinwarden.io/min-cpus`: refuses a shrink below `minimum`, and narrows the baseline for one below that.
+    /// For `pinwarden.io/min-cpus`: refuses a shrink below `minimum`. For an allowed shrink below the baseline, it
+    /// narrows the baseline to the new size.
     fn narrow_baseline(&mut self, grant: &mut Grant, wanted: Quantity, minimum: usize) -> Result<(), Refusal> {
         let count = wanted.rounded_up();
         if count < minimum.min(grant.cpus.len()) {

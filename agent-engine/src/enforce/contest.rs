@@ -21,7 +21,7 @@ pub(super) struct Contest {
 }
 
 impl Contest {
-    /// Whether `repair` has stopped fighting another writer over this cpuset.
+    /// Whether `repair` or the shield has stopped fighting another writer over this cpuset or setting.
     pub(crate) fn has_given_up(&self) -> bool {
         self.given_up.is_some()
     }

@@ -37,8 +37,8 @@ pub struct OwnMasks {
 }
 
 impl OwnMasks {
-    /// Records each thread's affinity mask before a cpuset write. A mask that an earlier write of ours narrowed stays
-    /// whole.
+    /// Records each thread's affinity mask before a cpuset write. If an earlier write of ours narrowed or reset a mask,
+    /// the original stays on record.
     pub fn update(&mut self, threads: &[ThreadMask]) {
         let known = self.by_thread();
         let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -87,7 +87,8 @@ impl OwnMasks {
         after.iter().filter_map(restore).collect()
     }
 
-    /// What is left of `mask` in `cpuset`. If that is nothing, the cpuset without the isolated CPUs.
+    /// The affinity mask to give a thread whose own was `mask`: the part of it in `cpuset`. If there is none, it is
+    /// `cpuset`, less the isolated CPUs if the thread had kept off them and other CPUs remain.
     fn fit(&self, mask: &CpuSet, cpuset: &CpuSet) -> CpuSet {
         let avoided = if mask.is_empty() || mask.intersects(&self.isolated) { &CpuSet::new() } else { &self.isolated };
         [mask & cpuset, cpuset - avoided].into_iter().find(|cpus| !cpus.is_empty()).unwrap_or_else(|| cpuset.clone())

@@ -108,7 +108,8 @@ impl Report {
 }
 
 impl History {
-    /// Sums the promises, incidents and writes from `since` to `now`, or to a running agent's last record.
+    /// Sums each promise's time from `since` to `now`, or to a running agent's last record. Lists the incidents and
+    /// writes from `since` on, even those after `now`, which [`Report::ending_at`] drops.
     pub fn report(&self, since: Timestamp, now: Timestamp) -> Report {
         let last_record = self.last_record();
         let to = last_record.filter(|&last| between(last, now) <= FRESH).map_or(now, |last| last.min(now));

@@ -52,7 +52,7 @@ impl Snapshot {
         Self { to_wall_clock, ..self }
     }
 
-    /// Parses a snapshot file of this version or an earlier one.
+    /// Parses a snapshot file. One with any other format version is refused.
     pub fn parse(json: &str) -> Result<Self, SnapshotError> {
         #[derive(Deserialize)]
         struct Header {

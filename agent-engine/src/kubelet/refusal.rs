@@ -65,7 +65,8 @@ pub struct FileRefusal {
     pub reason: Text,
 }
 
-/// Why kubelet would not start with this checkpoint, by the rules that need neither topology nor configuration.
+/// Why kubelet would not start with this checkpoint, by the rules that need neither topology nor configuration. Empty
+/// if the checksum is wrong, which the caller must check itself.
 pub fn file_refusals(checkpoint: &Checkpoint) -> Vec<FileRefusal> {
     const ALL: &str = "of any version";
     let Checkpoint { format, checksum, policy, assignments, by_container_id, .. } = checkpoint;

@@ -44,12 +44,13 @@ pub struct Assignment {
 }
 
 impl Assignments {
-    /// The container's exclusive CPUs, if it has any.
+    /// The container's assignment, if it has one: its exclusive CPUs, or its pod's shared pool if it has none in a pod
+    /// set.
     pub fn get(&self, key: &ContainerKey) -> Option<&Assignment> {
         self.containers.get(&key.pod)?.get(&key.container)
     }
 
-    /// Each container that has exclusive CPUs, with them.
+    /// Each container that has an assignment, with it. That includes containers on their pod's shared pool.
     pub fn iter(&self) -> impl Iterator<Item = (ContainerKey, &Assignment)> {
         self.containers.iter().flat_map(|(pod, containers)| {
             containers.iter().map(|(name, entry)| (ContainerKey { pod: pod.clone(), container: name.clone() }, entry))

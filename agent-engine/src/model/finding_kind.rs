@@ -92,7 +92,8 @@ impl FindingKind {
         }
     }
 
-    /// The severity that the kind has, except that a budget can raise `noise` to a violation.
+    /// The default severity of this kind of finding. The judge can raise a `noise` finding above it when the noise
+    /// exceeds a budget.
     pub fn severity(self) -> Severity {
         if self <= Self::Intrusion { Severity::Violation } else { Severity::Advisory }
     }

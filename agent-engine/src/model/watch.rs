@@ -75,7 +75,7 @@ pub enum NotSeen {
 }
 
 impl NotSeen {
-    /// Whether this gap in the agent's sources forbids it to clear the CPUs of blame.
+    /// Whether this blind spot rules out an acquittal.
     pub fn bars_acquittal(self) -> bool {
         matches!(
             self,

@@ -117,8 +117,8 @@ struct CpuResources {
     cpus: Option<String>,
 }
 
-/// Reads the `hide-hyperthreads` annotations, keyed by scope suffix: empty, `/pod` or `/container.NAME`.
-/// No value is an error, since a pod's author sets them.
+/// Reads the `hide-hyperthreads` annotations, keyed by scope suffix: empty, `/pod` or `/container.NAME`. An invalid
+/// value counts as false and never fails, since a pod's author sets them.
 fn sibling_annotations<'de, D: Deserializer<'de>>(reader: D) -> Result<BTreeMap<String, bool>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]

@@ -111,7 +111,7 @@ impl Seconds {
         share(self.held, self.watched())
     }
 
-    /// The share of the time that was watched.
+    /// The share of the promised time in which the verdict was not `unknown`. Exempt time is left out.
     pub fn watched_share(&self) -> Option<f64> {
         share(self.watched(), self.watched().saturating_add(self.unknown))
     }

@@ -192,7 +192,8 @@ impl Parts {
         Ok(())
     }
 
-    /// Adds an admission for each pod of a Kubernetes object, or records why the object is left out.
+    /// Adds an admission for each pod of a Kubernetes object, or reads kubelet's settings from an object that is no
+    /// workload. Otherwise records why the object is left out.
     fn add_object(&mut self, place: &Location, object: &Value, owners: &Owners) -> Result<(), ScenarioError> {
         let name = format!("{} {}", text(&object["kind"]), text(&object["metadata"]["name"]));
         let place = place.then(Text::excerpt(name.trim_end()).raw());
@@ -293,7 +294,8 @@ impl Parts {
         });
     }
 
-    /// Records one top-level scenario key. Fails if an earlier document gave it another value.
+    /// Records one top-level scenario key. `steps` are appended, and `kubelet` is merged later. Any other key fails if
+    /// an earlier document gave it another value.
     fn set(&mut self, place: &Location, key: String, value: Value) -> Result<(), ScenarioError> {
         self.given.origins.insert(key.clone(), place.file.clone());
         match (key.as_str(), value) {

@@ -38,8 +38,8 @@ impl Injectors {
         }
     }
 
-    /// Caveats on the resources that admission may still add to `pod`. One that the API server has stored has all of
-    /// them.
+    /// Caveats on the resources that admission may still add to `pod`. A pod with a UID has already been through
+    /// admission, so it gets no caveats.
     pub(super) fn caveats(&self, pod: &Value) -> Caveats {
         let metadata = &pod["metadata"];
         let may_have_device =

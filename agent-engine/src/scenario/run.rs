@@ -227,7 +227,8 @@ impl Simulation {
         Ok(step)
     }
 
-    /// Admits a pod that gets its CPUs only if its requests fit too, which kubelet checks second.
+    /// Runs an admission step. If kubelet's settings imply the allocatable CPU, checks the pod's requests against that
+    /// only after its CPUs are found, as kubelet does.
     fn admit(&mut self, uid: &PodUid, pod: Pod) -> Result<Decision, NodeError> {
         let Some(implied) = self.implied.clone() else { return self.node.admit(uid, pod) };
         let decision = self.node.admit(uid, pod.clone())?;

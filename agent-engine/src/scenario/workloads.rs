@@ -24,7 +24,8 @@ pub(super) enum Classification {
 pub(super) struct Owners(BTreeSet<Identity>);
 
 impl Owners {
-    /// Records the owners of `object`, unless it has finished, so that their pods are not counted twice.
+    /// Records the controllers in the `ownerReferences` of `object`, unless it has finished, so that their pods are not
+    /// counted twice.
     pub(super) fn note(&mut self, object: &Value) {
         if matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) {
             return;

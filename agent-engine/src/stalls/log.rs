@@ -95,7 +95,8 @@ impl ContainerLog {
         Some(record)
     }
 
-    /// Closes the open stall record if the watch was broken, or its CPUs, threshold or sources changed.
+    /// Closes and returns the open stall record if `watch` follows a gap, or has other CPUs, another threshold or other
+    /// blind spots. A record that covers no time, or is over the rate limit on closes, takes in the change instead.
     fn close_if_changed(&mut self, watch: &Watch, now: Timestamp) -> Option<WatchRecord> {
         let known = &mut self.open.as_mut()?.watch;
         if known.until == watch.from
@@ -199,15 +200,16 @@ impl OpenRow {
     }
 }
 
-/// Whether a stall is listed even in a full record: one that goes on, the end of one that is listed, and one that is
-/// half as long again as any there.
+/// Whether a stall is listed regardless of the rate limit: one that goes on, the end of one that is listed, or one that
+/// is over 1.5 times as long as every stall in `listed`.
 fn is_always_listed(stall: &Stall, listed: &[Stall]) -> bool {
     stall.ongoing
         || listed.iter().any(|known| known.ongoing && known.is_same(stall))
         || listed.iter().all(|known| stall.length > known.length.saturating_add(known.length / 2))
 }
 
-/// Merges `later` into a record that may not close yet: keeps the higher threshold, and the blind spots of both.
+/// Merges `later` into a record that may not close yet: keeps the higher threshold, and the CPUs and blind spots of
+/// both. After a gap, the earlier time no longer counts as watched.
 fn merge_conservatively(known: &mut Watch, later: &Watch) {
     if known.until != later.from {
         known.from = later.from;

@@ -229,7 +229,8 @@ impl StallReport {
             accounted.flat_map(|part| self.watched.iter().filter_map(move |watched| watched.within(part))).collect();
     }
 
-    /// Adds a record's CPUs, threshold, blind spots, advisories and thread details to the report.
+    /// Adds a record's CPUs, threshold, blind spots and advisories to the report, with its resizes that are in or near
+    /// the period.
     fn add_details(&mut self, record: &WatchRecord) {
         let lowest = if self.cpus.is_empty() { Duration::MAX } else { self.lowest_threshold };
         self.lowest_threshold = lowest.min(record.watch.threshold);
@@ -250,7 +251,7 @@ impl StallReport {
         }
     }
 
-    /// All the time in which a container was runnable and did not have a CPU of its promise.
+    /// The time that others took from a runnable owner, in stalls and in shorter stretches.
     pub fn lost(&self) -> Duration {
         self.stalled.time.saturating_add(self.shorter)
     }
@@ -272,8 +273,9 @@ impl StallReport {
         self.stalled.count > 0 || !self.causes.is_empty() || is_nibbled
     }
 
-    /// The statement that the CPUs were not at fault, if nothing disturbed them and nothing went unseen while they were
-    /// watched.
+    /// The statement that the CPUs were not at fault, for the time that has an account. `None` if there is no such
+    /// time, or if there was a disturbance, an advisory or a blind spot that bars it. Lesser blind spots are listed in
+    /// the statement.
     pub fn acquittal(&self) -> Option<Acquittal> {
         let is_clear = !self.accounted.is_empty()
             && !self.is_disturbed()

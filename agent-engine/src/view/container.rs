@@ -126,7 +126,8 @@ impl Container {
         self.children.iter().any(|child| child.cgroup.raw().ends_with(CRIO_EXCLUSIVE_CHILD))
     }
 
-    /// Whether the container's cpuset is `cpus`, apart from CRI-O's shared CPUs.
+    /// Whether the container's effective cpuset is `cpus`. If CRI-O added its shared CPUs, any cpuset that includes
+    /// `cpus` passes.
     pub fn is_on(&self, cpus: &CpuSet) -> bool {
         self.effective == *cpus || (self.has_crio_child() && cpus.is_subset(&self.effective))
     }

@@ -103,7 +103,8 @@ fn why_undecided(explanation: &Explanation) -> (String, &'static str) {
     (why.into(), step)
 }
 
-/// Describes what the agent should have seen and did not. Any of it bars an acquittal.
+/// Describes what the agent should have seen and did not. Each gap bars an acquittal, except for watched time that
+/// lacks the kernel's count of waits, which is listed only if there is no acquittal.
 pub(super) fn gaps(explanation: &Explanation) -> Vec<String> {
     let report = &explanation.stalls;
     let journal = explanation.journal_error.iter().map(|error| format!("earlier incidents ({error})"));

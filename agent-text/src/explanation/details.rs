@@ -78,7 +78,8 @@ pub(super) fn lines(explanation: &Explanation, zone: &Zone) -> Vec<String> {
     lines
 }
 
-/// The verbose lines about one container: its promise, its lost time and its resizes.
+/// The verbose lines about one container: its verdict, promise and effective cpuset, its escaped and foreign time, its
+/// noise and its latest resizes.
 fn container(container: &ContainerStatus, zone: &Zone) -> Vec<String> {
     let reason = container.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
     let by = container.authority.map(|authority| format!(", by {authority}")).unwrap_or_default();
@@ -106,7 +107,7 @@ fn others(effect: &Effect) -> Tally {
     total
 }
 
-/// Formats a container's totals of escaped time, foreign time, noise and migrations.
+/// Formats a container's totals of escaped time, foreign time, and migrations across NUMA nodes or off its CPUs.
 fn effects(effect: &Effect) -> Vec<String> {
     let mut lines = Vec::new();
     if !effect.escaped.time.is_zero() {

@@ -43,7 +43,8 @@ pub(super) struct Event {
     pub next_step: String,
 }
 
-/// The events of the period: the nearest first if a moment was asked about, and else the worst.
+/// The incidents, lost time and advisories that `explain` lists. A `no_room` comes first, then the nearest if a moment
+/// was asked about, and otherwise the worst.
 pub(super) fn ranked(explanation: &Explanation, zone: &Zone) -> Vec<Event> {
     let (report, now) = (&explanation.stalls, explanation.at);
     let mut events = Vec::new();

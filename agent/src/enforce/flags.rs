@@ -101,7 +101,8 @@ impl EnforceFlags {
         if stands_back { Self { mode: Mode::Observe, shield: Vec::new(), ..self } } else { self }
     }
 
-    /// Reports `reserved_mismatch`. `kubelet` is its own configuration, without these flags.
+    /// The `reserved_mismatch` advisory, if `manage`'s `--reserved-cpus` disagrees with kubelet. `kubelet` is kubelet's
+    /// configuration before these flags override it.
     pub(super) fn reserved_mismatch(&self, kubelet: Option<&KubeletConfig>) -> Option<Notice> {
         let reserved = self.reserved_cpus.as_ref().filter(|_| self.mode == Mode::Manage)?;
         Some(Notice::of_node(FindingKind::ReservedMismatch, reserved_mismatch(reserved, kubelet?)?.into()))

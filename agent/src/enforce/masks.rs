@@ -8,8 +8,8 @@ use crate::affinity;
 use crate::sources::cgroups::Cgroupfs;
 use crate::sources::optional;
 
-/// Reads the affinity mask of every thread in `root` and below it. None in a copy of the hierarchy, whose IDs are not
-/// this kernel's.
+/// Reads the affinity mask of every thread in `root` and below it. The list is empty if the hierarchy is only a copy in
+/// ordinary files, whose thread IDs are not this kernel's.
 pub(super) fn read(cgroups: &Cgroupfs, root: &CgroupPath) -> Result<Vec<ThreadMask>, InputError> {
     let mut all = Vec::new();
     for (_, cgroup) in optional(cgroups.walk(root))?.filter(|_| cgroups.is_mounted()).unwrap_or_default() {

@@ -97,7 +97,8 @@ enum ActiveMode {
 }
 
 impl Enforcer {
-    /// Starts the threads that write cpusets and run the shield, as far as the mode needs them. Call it inside the
+    /// Starts what the flags need: the cpuset writer, the shield, `manage`'s NRI plugin and the `NodeResourceTopology`
+    /// publisher. In other modes than `manage` it uninstalls the NRI relay, except in a dry run. Call it inside the
     /// Tokio runtime, once the state directory exists.
     pub(crate) fn new(
         flags: &EnforceFlags,

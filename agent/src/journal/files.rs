@@ -69,7 +69,8 @@ impl Files {
         self.contents(FILES).errors.into_iter().find(|error| !error.is_gone())
     }
 
-    /// Reads the newest `count` files, retrying if the read raced with a rotation or a rewrite of the pulse.
+    /// Reads the heartbeat file and the newest `count` journal files, retrying if the read raced with a rotation or a
+    /// rewrite of the heartbeat.
     fn contents(&self, count: usize) -> Contents {
         let inodes =
             || (0..=OLD_FILES).map(|age| Some(fs::metadata(self.journal(age)).ok()?.ino())).collect::<Vec<_>>();
@@ -103,7 +104,8 @@ impl Files {
         fs::metadata(self.journal(0)).map_or(true, |file| file.len() == 0)
     }
 
-    /// Appends `lines`, rotating first if needed. A new file also gets `open()`, so that it needs no older file.
+    /// Appends `lines` to the journal, rotating first if needed. In a new file they are followed by the lines from
+    /// `open`, which restate the open promises and incidents so that the file needs no older one.
     pub(super) fn append(&self, lines: &[String], open: impl FnOnce() -> Vec<String>) -> Result<(), InputError> {
         let path = self.journal(0);
         if fs::metadata(&path).is_ok_and(|file| file.len() >= self.rotate_at.0) {
@@ -133,11 +135,12 @@ impl Files {
     }
 }
 
-/// Appends and syncs all of `lines` or none. A new file also gets `first()`.
+/// Appends and syncs all of `lines` or none. In a new file they are followed by the lines from `restate`, which repeat the
+/// records that are still open.
 pub(super) fn append_synced(
     path: &Path,
     lines: &[String],
-    first: impl FnOnce() -> Vec<String>,
+    restate: impl FnOnce() -> Vec<String>,
 ) -> Result<(), InputError> {
     let append = || {
         let dir = path.parent().unwrap_or(path);
@@ -148,7 +151,7 @@ pub(super) fn append_synced(
         if length == 0 {
             // Sync the directory, or a power cut could lose the new file and its synced records.
             File::open(dir)?.sync_all()?;
-            restated = first();
+            restated = restate();
         }
         let mut text = String::from(if ends_mid_line(&file, length)? { "\n" } else { "" });
         text.extend(lines.iter().chain(&restated).map(String::as_str));

@@ -40,7 +40,8 @@ pub fn read(state_dir: &Path) -> Result<History, InputError> {
     errors.into_iter().next().map_or_else(|| complete(history, state_dir), Err)
 }
 
-/// Corrects the history's times, and adds a loss that no agent has been able to record yet.
+/// Corrects the history's times to the current wall clock, and adds the count of lost records that an agent left in
+/// `/run` and the journal does not have yet.
 fn complete(mut history: History, state_dir: &Path) -> Result<History, InputError> {
     history.follow(&clock::reading());
     if let Some(loss) = LossNote::of(Path::new(RUN_DIR), state_dir).read()? {
@@ -168,7 +169,7 @@ impl Journal {
         Ok((Self { shared, writer, pulsed: Timestamp::default(), loss_note }, history.memory()))
     }
 
-    /// Queues the records of one judgement, and wakes the writer if there are any or a pulse is due.
+    /// Queues the records of one judgement, and wakes the writer if there are any or a heartbeat is due.
     pub(crate) fn record(&mut self, status: &Status, changes: &[Change]) {
         self.follow_clock();
         let mut pending = self.shared.lock();
@@ -224,7 +225,8 @@ impl Journal {
     }
 }
 
-/// Appends the queued records and updates the pulse. If the append fails, the records are queued again.
+/// Appends the queued records to the journal and updates the heartbeat file. If the append fails, the records are
+/// queued again.
 fn write_out(files: &Files, shared: &Backlog, loss_note: &LossNote) {
     let (mut lines, queued, lost, alive, recheck) = {
         let mut pending = shared.lock();

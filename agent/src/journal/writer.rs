@@ -23,7 +23,7 @@ pub(super) struct WriterThread {
 }
 
 impl WriterThread {
-    /// Starts a thread that calls `write` each time that it is woken.
+    /// Starts a thread that calls `write` each time that it is woken, and otherwise every `RETRY_PERIOD`.
     pub(super) fn spawn(name: &str, mut write: impl FnMut() + Send + 'static) -> io::Result<Self> {
         let (wake, woken) = mpsc::sync_channel(1);
         let (running, finished) = mpsc::channel();

@@ -119,7 +119,7 @@ impl Notes {
         refusals.difference(&earlier).filter_map(note).collect()
     }
 
-    /// The Event for a cpuset write, unless it is rate-limited.
+    /// The Event for a cpuset write. There is none for a pause container or a `QoS` slice, or over the rate limit.
     pub(super) fn of_write(&mut self, write: &Write) -> Option<Note> {
         // Users do not define pause containers or slices, so Events about them are noise.
         if write.subject.container.raw() == UNNAMED || write.is_to_slice() {

@@ -46,7 +46,7 @@ impl Metrics {
         *self.counts().writes.entry((file, result)).or_default() += 1;
     }
 
-    /// Counts one of the agent's own cpuset writes.
+    /// Counts one of the agent's own cpuset writes, or a repair that was given up against another writer.
     pub(crate) fn count_repair(&self, result: RepairResult) {
         *self.counts().repairs.entry(result).or_default() += 1;
     }
@@ -56,7 +56,7 @@ impl Metrics {
         *self.counts().predictions.entry(result).or_default() += 1;
     }
 
-    /// Counts a Kubernetes Event as sent or dropped.
+    /// Counts a Kubernetes Event as sent or dropped, or one failed attempt to send it.
     pub(crate) fn count_event(&self, result: EventResult) {
         *self.counts().events.entry(result).or_default() += 1;
     }

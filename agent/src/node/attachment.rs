@@ -72,8 +72,8 @@ impl Attachment {
         }
     }
 
-    /// Follows real-time tuning and retries failed probes; call it about once a second.
-    /// Returns whether any probe may have been attached or detached.
+    /// Gives up the fexit write probe if real-time tuning has made it unsafe, and retries failed probes; call it about
+    /// once a second. Returns whether any probe may have been attached or detached.
     pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
         let is_retuned = self.probes().is_some_and(Probes::follow_tuning);
         if is_retuned {

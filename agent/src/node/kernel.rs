@@ -192,7 +192,8 @@ impl KernelState {
     }
 
     /// Rereads the cgroups of the containers that an event touched and, once a second, of those that are out of place
-    /// and a share of the others.
+    /// and a share of the others. When due, it also retries failed probes and searches for tasks that were moved out of
+    /// their containers.
     pub(super) fn read(
         &mut self,
         view: &mut NodeView,

@@ -52,7 +52,8 @@ impl Sampler {
         }
     }
 
-    /// Adds one judgement's foreign time to each CPU's total, and rereads the owners' quotas if one was written.
+    /// Adds one judgement's misplaced runs to each CPU's total of foreign time. In `manage`, it also rereads the
+    /// owners' CFS quotas if any cgroup's `cpu.max` was written.
     pub(super) fn note(&mut self, view: &NodeView, cgroups: &mut Cgroups, owners: &BTreeMap<ContainerId, OwnedCpus>) {
         for run in &view.activity.runs {
             *self.foreign.entry(run.cpu).or_default() += run.tally.time;
@@ -60,7 +61,10 @@ impl Sampler {
         // `manage` lifts an owner's quota, and must hear of one before it has throttled for long.
         if std::mem::take(&mut cgroups.quota_was_written) && view.mode == Mode::Manage {
             for id in owners.keys() {
-                let quota = cgroups.containers.get(id).map(|tracked| cgroups.cgroupfs.quota(&tracked.root));
+                let quota = cgroups
+                    .containers
+                    .get(id)
+                    .map(|tracked| tightest_quota(&cgroups.cgroupfs, &tracked.container.cgroup, &tracked.root));
                 // The next sample reports a failure.
                 if let Some(Ok(quota)) = quota {
                     cgroups.containers.update(id, |container| container.quota = quota);
@@ -69,8 +73,9 @@ impl Sampler {
         }
     }
 
-    /// Reads the CPUs' times and interrupts and the owners' quotas, `interval` after the last time. The error is of an
-    /// owner's quota.
+    /// Reads the CPUs' times and interrupts and the owners' CFS quotas, `interval` after the last sample, and updates
+    /// each CPU's smoothed noise. Only an unreadable quota is returned as an error; other failures mark their sources
+    /// down.
     pub(super) fn sample(
         &mut self,
         view: &mut NodeView,

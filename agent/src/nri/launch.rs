@@ -88,8 +88,8 @@ impl Launcher {
         }
     }
 
-    /// Lists kubelet's `Killing` Events of the whole cluster, since they cannot be selected by node. None if the agent
-    /// may not list them.
+    /// Lists this node's `Killing` Events from kubelet. It pages through those of the whole cluster, since they cannot
+    /// be selected by node. The list is empty if the agent has no client, or may not list Events.
     async fn killing_events(&self) -> Result<Vec<KillingEvent>> {
         let Some(client) = &self.client else { return Ok(Vec::new()) };
         let (api, node) = (Api::<Event>::all(client.clone()), self.view.borrow().node.clone());

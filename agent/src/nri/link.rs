@@ -52,7 +52,8 @@ impl PluginState {
         self.report.recent.iter().find(|container| container.id == *id).map(|container| &container.subject)
     }
 
-    /// The recent containers that started without the CPUs that they have, or may come to have.
+    /// The recent containers that have or may get exclusive CPUs, and that the runtime started before they were on
+    /// them.
     pub(crate) fn unplaced_starts(&self) -> impl Iterator<Item = ContainerId> {
         self.report.recent.iter().filter(|container| container.started_unplaced).map(|container| container.id.clone())
     }

@@ -50,8 +50,8 @@ impl From<prost::DecodeError> for Failure {
 }
 
 impl Plugin {
-    /// Makes the NRI plugin, which answers the runtime from the agent's `briefings`. `session` continues an earlier
-    /// program's.
+    /// Makes the NRI plugin, which answers the runtime from the agent's `briefings`. `session` is given when an
+    /// upgraded relay takes over a connection that is already registered.
     pub(super) fn new(
         briefings: watch::Receiver<Arc<Briefing>>,
         report: watch::Sender<Report>,
@@ -158,7 +158,9 @@ impl Plugin {
         Ok(api::Updated { updates }.encode_to_vec())
     }
 
-    /// Delays a start until the container is placed. Its cgroup exists by now, so a direct write is still in time.
+    /// Handles a container's start: delays the reply until the container is placed, the agent goes or `deadline`
+    /// passes, and tells the agent if it starts unplaced. Its cgroup exists by now, so a direct write of its cpuset is
+    /// still in time.
     async fn start(
         &self,
         call: Result<api::ContainerCall, prost::DecodeError>,

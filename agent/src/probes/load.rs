@@ -224,7 +224,8 @@ impl Programs {
         Err(why)
     }
 
-    /// Starts to attach a program that serves several hooks to one of them.
+    /// Loads a raw tracepoint program if needed, and starts to attach it to `info.hook` without waiting. The caller
+    /// keeps the link, so one program can serve several hooks.
     pub(super) fn attach_raw(&mut self, info: ProgramInfo) -> Result<Link, Text> {
         let Some(Program::RawTracePoint(program)) = self.ebpf.program_mut(info.name) else {
             return Err(refusal(info, &ProgramError::UnexpectedProgramType));

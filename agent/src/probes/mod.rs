@@ -158,7 +158,8 @@ impl Probes {
         self.writes.description()
     }
 
-    /// Stops naming writers by fexit if real-time tasks can now starve kernel work. Returns whether the way has changed.
+    /// Stops naming cgroup writers by fexit if real-time tasks can now starve kernel work, or pins the fexit probe if
+    /// detaching it could hang. Returns whether the method has changed, as it also does when a late attach returns.
     pub(crate) fn follow_tuning(&mut self) -> bool {
         let changed = self.writes.follow_tuning(&mut self.programs);
         if changed {

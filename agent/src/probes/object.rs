@@ -20,8 +20,8 @@ const LARGEST_OFFSET: u32 = 0x7fff - 8;
 /// One BPF instruction. In the object they are aligned to their size.
 type Instruction = [u8; 8];
 
-/// Which of the loader's constants a BPF instruction asks for, if it has this opcode and an operand that counts from
-/// `base`.
+/// The value of the constant for which a BPF instruction is a placeholder: one with this `opcode`, whose operand is
+/// `base` plus an index into `constants`. `None` for any other instruction.
 fn wanted(instruction: Instruction, opcode: u8, base: usize, constants: &Constants) -> Option<u32> {
     let [code, _, 0, 0, operand @ ..] = instruction else { return None };
     let index = (u32::from_le_bytes(operand) as usize).checked_sub(base).filter(|_| code == opcode)?;

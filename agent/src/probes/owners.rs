@@ -159,7 +159,8 @@ impl Owners {
         self.rows.get(&root).map(|row| row.number)
     }
 
-    /// Frees the map rows of owners that are no longer in `owners`, and returns their numbers.
+    /// Takes their map rows from the owners that are no longer in `owners`, and returns the rows' numbers. The caller
+    /// makes them free once no cgroup points to them.
     fn retire_rows(&mut self, owners: &[OwnedCpus]) -> BTreeSet<u32> {
         let staying: BTreeSet<_> = owners.iter().filter_map(|owner| owner.cgroups.first()).collect();
         self.rows.extract_if(.., |root, _| !staying.contains(root)).map(|(_, row)| row.number).collect()
@@ -202,7 +203,8 @@ impl<K: Plain + Copy + Ord, V: Plain + Copy + Eq> Mirror<K, V> {
         Self { table, entries: BTreeMap::new(), complete: true }
     }
 
-    /// Makes the BPF map equal to the wanted entries, writing only the differences. Returns whether there were any.
+    /// Makes the BPF map equal to the wanted entries, writing only the differences. Returns whether the map changed. If
+    /// an entry cannot be written or removed, as when the map is full, it clears `complete`.
     fn sync(&mut self, wanted: BTreeMap<K, V>) -> bool {
         let before = self.entries.len();
         self.entries.retain(|&key, _| wanted.contains_key(&key) || self.table.remove(key).is_err());

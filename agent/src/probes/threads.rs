@@ -35,7 +35,7 @@ pub(crate) struct OwnerThreads {
 }
 
 impl OwnerThreads {
-    /// How many of the owner's thread events in that group were dropped by the rate limit.
+    /// How many of the owner's thread events in `group` the rate limit has dropped since the previous reading.
     pub(crate) fn dropped(&self, group: EventGroup) -> u64 {
         self.dropped[group as usize]
     }

@@ -24,8 +24,9 @@ pub(super) struct Limits {
     pub lifetime: Duration,
 }
 
-/// Serves `routes` forever. At the limit a new connection evicts the oldest that is not being answered, so clients
-/// that hold connections open cannot lock out a scrape or a health check, and a flood cancels no work.
+/// Serves `routes` forever. At the limit a new connection evicts the oldest that is not being answered, so clients that
+/// hold connections open cannot lock out a scrape or a health check. Only if all are being answered is the oldest of
+/// them cancelled.
 pub(super) async fn serve<S>(accept: impl AsyncFn() -> io::Result<Option<S>>, routes: Router, limits: Limits)
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,

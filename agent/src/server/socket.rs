@@ -60,7 +60,8 @@ impl StateDirLock {
         Ok(Self(dir))
     }
 
-    /// Binds the socket with mode 0600. Under the lock, one that is there already is a killed agent's.
+    /// Binds the socket with mode 0600. It first removes any existing socket, which under the lock can only be a killed
+    /// process's.
     pub(super) fn bind(&self) -> io::Result<UnixListener> {
         let socket = self.0.socket();
         fs::remove_file(socket)

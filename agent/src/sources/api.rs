@@ -39,7 +39,8 @@ pub(crate) async fn client(flags: &NodeFlags) -> Result<Option<Client>, InputErr
     connect(&config).map(Some).map_err(|error| InputError::invalid(path, describe(&*error)))
 }
 
-/// Builds what `kube` would, with HTTP/2 and with no retries, since callers have their own deadlines and back-off.
+/// Builds a client of the API server that uses HTTP/2 pings to notice a dead connection, and refuses a proxy. It never
+/// retries, since callers have their own deadlines and back-off.
 fn connect(config: &Config) -> Result<Client, BoxError> {
     const PROBES: u32 = 3;
     if config.proxy_url.is_some() {

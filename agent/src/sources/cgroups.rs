@@ -99,10 +99,12 @@ impl Cgroupfs {
         fs::metadata(&dir).map(|found| CgroupId(found.ino())).map_err(|error| InputError::io(&dir, error))
     }
 
-    /// Lists `from` and every cgroup below it, parents first. What a workload has put out of reach is left out.
+    /// Lists `from` and every cgroup below it, parents first. A container's cgroup that cannot be listed, such as one
+    /// nested too deep, is no error unless it is `from`; those below it are left out.
     pub(crate) fn walk(&self, from: &CgroupPath) -> Result<Vec<(CgroupId, CgroupPath)>, InputError> {
         let Walk { found, unlisted } = self.walk_all(from)?;
-        let is_fatal = |path: &CgroupPath| path == from || cgroup_path::container_root(path).is_none();
+        let is_fatal =
+            |path: &CgroupPath| path == from || !matches!(cgroup_path::classify(path), CgroupKind::Container { .. });
         unlisted.into_iter().find(|(path, _)| is_fatal(path)).map_or(Ok(found), |(_, error)| Err(error))
     }
 

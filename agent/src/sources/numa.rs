@@ -25,13 +25,14 @@ pub(crate) fn devices(kubelet_dir: &Path) -> Result<DeviceNodes, InputError> {
     devices::decode(&text).map_err(|cause| InputError::invalid(&path, cause))
 }
 
-/// The free memory of each NUMA node. Empty on a kernel without NUMA.
+/// The available memory of each NUMA node: free pages, inactive page cache and free huge pages. Empty on a kernel
+/// without NUMA.
 pub(crate) fn free_memory(sys_root: &Path) -> Result<BTreeMap<NumaId, MemoryAmount>, InputError> {
     // Of the page cache, only inactive pages count as free.
     each_node(sys_root, |node| amount_on(node, &["MemFree:", "Inactive(file):"], "free_hugepages"))
 }
 
-/// The size of each NUMA node's memory, and its free huge pages.
+/// The total and the free memory of each NUMA node, both ordinary and in huge pages. No page cache counts as free.
 pub(crate) fn memory(sys_root: &Path) -> Result<BTreeMap<NumaId, NodeMemory>, InputError> {
     each_node(sys_root, |node| {
         let total = amount_on(node, &["MemTotal:"], "nr_hugepages")?;

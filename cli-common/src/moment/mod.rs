@@ -61,7 +61,8 @@ impl Asked {
         Ok(Self::Period { since: first.start, until: until.or(first.end).filter(|end| !is_now(end)) })
     }
 
-    /// The time asked about, given the `present`. Fails if that is yet to come, or would start after its end.
+    /// Resolves the period or moment asked about, counting spans back from `present`. Fails if `--at` is in the future,
+    /// or if the period starts after its end, which by default is now.
     pub fn when(self, present: Timestamp) -> Result<When> {
         const HINT: &str = "a time with no zone is in --time-zone, by default UTC";
         let (since, until) = match self {
@@ -78,8 +79,8 @@ impl Asked {
         Ok(to.map_or(When::Since(from), |to| When::Between(Period { from, to })))
     }
 
-    /// The query parameters `since`, `until` and `at`, for an agent of any version. A span stays one, since it is by
-    /// the agent's clock.
+    /// The query parameters `since`, `until` and `at`, for an agent of any version. A span is sent as a span, not as a
+    /// time, so that the agent counts it back by its own clock.
     pub fn parameters(self) -> [(&'static str, Option<String>); 3] {
         let text = |moment| match moment {
             Moment::Ago(span) => format!("{:.3}s", span.as_secs_f64()),

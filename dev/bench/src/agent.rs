@@ -62,7 +62,8 @@ impl Agent {
         Ok(serde_json::to_value(pinwarden::server::client::snapshot(&self.state_dir())?)?)
     }
 
-    /// Fails if a source is down, which would understate the cost. Some kernels refuse fexit and kprobes.
+    /// Fails if the agent is blind or a source is down, which would understate the cost. The write and affinity probes
+    /// may be down, since some kernels refuse fexit and kprobes.
     pub fn ensure_sources_up(&self) -> Result<()> {
         let Status { mut sources, blind, .. } = self.status()?;
         sources.retain(|source, state| {

@@ -28,7 +28,7 @@ pub fn runqlat() -> Result<Process> {
     tracer("runqlat", &[], 3)
 }
 
-/// Starts `cpudist`, which times each run of each task, as the agent does for an offence.
+/// Starts `cpudist`, which times each turn of every task, as the agent does for a misplaced one.
 pub fn cpudist() -> Result<Process> {
     tracer("cpudist", &[], 1)
 }

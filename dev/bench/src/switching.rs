@@ -86,7 +86,8 @@ pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Starts an agent, checks that it counts offences and records stalls, and returns its switch probe.
+/// Starts an agent, checks that it counts foreign time and lost time, and returns its switch probe. The agent is then
+/// stopped, and the probe keeps its maps.
 fn agents_probe(node: &RealNode) -> Result<SwitchProgram> {
     let agent = Agent::start(&node.node)?;
     ping_pong(Pair::offending(node))?;

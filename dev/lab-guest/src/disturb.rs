@@ -39,7 +39,7 @@ enum Means {
 }
 
 impl Disturb {
-    /// Stalls a CPU by the chosen means, and prints when each stall began and ended.
+    /// Stalls a CPU by the chosen means, and prints for each stall the wall times between which it was caused.
     pub fn run(self) -> Result<()> {
         let length = Duration::from_millis(self.millis);
         let slow_at = match self.by {

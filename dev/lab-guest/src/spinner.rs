@@ -23,7 +23,8 @@ pub struct Spinner {
 }
 
 impl Spinner {
-    /// Attaches a BPF program that spins for `length` at a tracepoint on `cpu`, to make kernel work slow.
+    /// Attaches a BPF program that, once `arm` is called, spins for `length` at a tracepoint on `cpu`, to make kernel
+    /// work slow.
     pub fn attach(tracepoint: &str, cpu: usize, length: Duration) -> Result<Self> {
         let count = open(MAP_CREATE, &[pair(ARRAY_MAP, 4), pair(8, 1)]).context("cannot make the map")?;
         let code = program(cpu.try_into()?, count.as_raw_fd(), length.as_nanos().try_into()?);

@@ -226,8 +226,8 @@ fn keep_remapping() -> anyhow::Result<()> {
     }
 }
 
-/// Keeps the thread's CPU busy. The spin hint matters: on it, QEMU's emulator turns to the next virtual CPU, so a busy
-/// thread starves no other.
+/// Keeps the thread's CPU busy for `duty` per cent of each 100 ms, forever. The spin hint matters: on it, QEMU's
+/// emulator turns to the next virtual CPU, so a busy thread starves no other.
 fn keep_busy(duty: u32) -> ! {
     let busy = DUTY_PERIOD * duty / 100;
     let rest = DUTY_PERIOD.saturating_sub(busy);

@@ -28,7 +28,8 @@ pub(super) fn safe(text: &str) -> String {
     text.lines().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
 }
 
-/// Prints a single reply as the node's own command would or, if `is_plural`, a list. Exits 3 if any query failed.
+/// Prints a single reply as the node's own command would or, if `is_plural`, a list. Exits 3 if any query failed,
+/// except that an agent's rejection of a single query is an error.
 pub(super) fn show(replies: &[Reply], is_plural: bool, output: Output) -> Result<ExitCode> {
     if let ([Reply { answer: Err(refusal @ Failure::Refused(_)), node, .. }], false) = (replies, is_plural) {
         bail!("{node}: {}", refusal.reason().raw());

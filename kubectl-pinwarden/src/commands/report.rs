@@ -33,7 +33,8 @@ struct Response {
 }
 
 impl Args {
-    /// Prints the report. Exits 3 if a node gave none.
+    /// Prints one report for the chosen nodes, merged from each agent's. Exits 3 if a node gave none, except that a
+    /// rejection by the agent of `--node` is an error.
     pub(crate) async fn run(self, cluster: &Cluster) -> Result<ExitCode> {
         let scope = Scope {
             namespace: cluster.flags.only_namespace().map(Into::into),

@@ -104,7 +104,8 @@ impl NodeStatus {
     }
 }
 
-/// The text that the plugin's `status` prints: the counts, and then each list that is not empty, the most urgent first.
+/// The text that the plugin's `status` prints: each list that is not empty, the most urgent first, and then the counts.
+/// `is_verbose` cuts no list short, and adds a table of the nodes.
 fn as_text(nodes: &[NodeStatus], is_verbose: bool) -> String {
     let statuses = || nodes.iter().filter_map(|one| Some((&one.node, one.status.as_ref()?)));
     let containers =
@@ -216,7 +217,7 @@ fn node_table(nodes: &[NodeStatus]) -> Vec<String> {
     table([header].into_iter().chain(nodes.iter().map(node_row)))
 }
 
-/// The `WHY` column: the kinds of the container's violations, and the reason for its verdict.
+/// Says why a container's promise is not `held`: the kinds of its violations, and the reason for its verdict.
 fn why(status: &Status, container: &ContainerStatus) -> String {
     let violations =
         status.findings.iter().filter(|one| one.severity == Severity::Violation && one.subject == container.subject);

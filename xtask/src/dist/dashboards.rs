@@ -26,7 +26,8 @@ pub struct Query {
     pub expression: String,
 }
 
-/// Every query of the committed dashboards. A variable's query is rewritten to have data if the variable has a value.
+/// Every query of the committed dashboards. A Grafana variable's `label_values` call becomes a `PromQL` expression that
+/// returns data only if the variable has a value to offer.
 pub fn queries() -> Result<Vec<Query>> {
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let mut queries = Vec::new();

@@ -135,7 +135,7 @@ impl ControlPlane {
         command
     }
 
-    /// Writes a kubeconfig with this token in place of the administrator's.
+    /// Writes a separate kubeconfig that authenticates with `token`, and returns its path. `user` only names the file.
     pub fn kubeconfig_for(&self, user: &str, token: &str) -> Result<PathBuf> {
         let path = self.private.path().join(format!("{user}.kubeconfig"));
         fs::write(&path, self.kubeconfig_text(&format!("127.0.0.1:{}", self.api_port), token)?)?;

@@ -62,7 +62,8 @@ struct Held {
     baseline: CpuSet,
 }
 
-/// Checks that a state keeps the invariants and round-trips through a checkpoint. A state predicts nothing.
+/// Checks a test vector of CPU assignments: each CPU is shared or has exactly one owner, each owner keeps its baseline,
+/// and the assignments round-trip through a checkpoint. The allocator's choices are not tested.
 pub fn state(case: &State) -> Result<()> {
     let mut assignments = Assignments { shared: case.shared.clone(), ..Assignments::default() };
     let mut seen = case.shared.clone();

@@ -37,14 +37,16 @@ impl Combination {
         (self.positions.len().next_power_of_two() / 2 + 1).min(self.positions.len())
     }
 
-    /// This combination as the aliasing bug leaves it once kubelet has visited every combination.
+    /// This combination as the slice-aliasing bug in kubelet before 1.38 leaves it, once kubelet has visited every
+    /// combination.
     pub(crate) fn overwritten_by_last(mut self) -> Self {
         let (intact, size) = (self.intact(), self.positions.len());
         (intact..size).for_each(|slot| self.positions[slot] = self.count - size + slot);
         self
     }
 
-    /// This combination as the aliasing bug leaves it when kubelet stops at the next combination.
+    /// This combination as the slice-aliasing bug in kubelet before 1.38 leaves it, when kubelet stops at the next
+    /// combination.
     pub(crate) fn overwritten_by_next(self) -> Self {
         let intact = self.intact();
         self.clone().next().filter(|next| next.positions[..intact] == self.positions[..intact]).unwrap_or(self)

@@ -46,8 +46,9 @@ struct Search<'a> {
     caveats: &'a mut Caveats,
 }
 
-/// Selects `count` CPUs, `kept` included, on at least `floor` NUMA nodes where the kubelet version honours that.
-/// `None` means that no even split exists. `pool` must be large enough, and disjoint from `kept`.
+/// Selects `count` CPUs, `kept` included, spread evenly over at least `floor` NUMA nodes where the kubelet version
+/// honours that. `None` means that no even split exists, or that kubelet would hang on it. `pool` must be large enough,
+/// and disjoint from `kept`.
 pub(super) fn distribute(
     chooser: &Chooser,
     pool: &CpuSet,
@@ -83,7 +84,8 @@ pub(super) fn distribute(
 }
 
 impl Search<'_> {
-    /// Rounds `count` down to a multiple of the group size.
+    /// Rounds `count` down to a multiple of the number of CPUs that are distributed together: a whole core under
+    /// `full-pcpus-only`.
     fn round_down_to_group(&self, count: usize) -> usize {
         count / self.group * self.group
     }
@@ -167,7 +169,9 @@ impl Search<'_> {
         beats(score).then_some(Split { members, share, rest, donors, givers, rank: (crosses, score) })
     }
 
-    /// The subset of `donors` that supplies `rest` with the lowest deviation in free CPUs, and that deviation.
+    /// Chooses which NUMA nodes among `donors` supply the `rest` CPUs that equal shares leave over, so that the free
+    /// CPUs stay most evenly spread. Returns their standard deviation too. `after` has each node's free CPUs after the
+    /// equal shares.
     fn best_givers(
         &mut self,
         after: &[usize],
@@ -203,7 +207,8 @@ impl Search<'_> {
         best
     }
 
-    /// A lower bound on the deviation: its value if each group came from the donor with the most CPUs left.
+    /// A lower bound on the standard deviation of the NUMA nodes' free CPUs once `donors` have supplied `rest` more:
+    /// its value if each group of CPUs came from the node with the most left. `None` if they run out.
     fn deviation_lower_bound(&self, after: &[usize], donors: &[usize], mut rest: usize) -> Option<u64> {
         let mut left = after.to_vec();
         while rest > 0 {
@@ -215,7 +220,8 @@ impl Search<'_> {
         Some(deviation(&left))
     }
 
-    /// Takes `rest` CPUs from the givers round-robin, a group at a time. False if they run out.
+    /// Takes `rest` CPUs round-robin from the NUMA nodes in `givers`, a group of CPUs at a time, and passes each
+    /// portion to `give`. Returns false if the nodes run out.
     fn take_round_robin<'g, I: Iterator<Item = &'g usize>>(
         &self,
         left: &mut [usize],
@@ -285,7 +291,6 @@ impl Search<'_> {
     clippy::cast_sign_loss,
     reason = "CPU counts are small"
 )]
-/// The standard deviation of `values`, in thousandths, rounded as kubelet does.
 fn deviation(values: &[usize]) -> u64 {
     let count = values.len() as u64;
     let mean = (2000 * values.iter().sum::<usize>() as u64 + count) / (2 * count);

@@ -58,7 +58,8 @@ impl<'a> Packer<'a> {
         order
     }
 
-    /// The units with CPUs in `among`: fewest free first, then quietest. `held_first` puts units already in use first.
+    /// The sockets, NUMA nodes, caches or cores with CPUs in `among`: fewest free first, then quietest. `held_first`
+    /// puts those with CPUs already kept or taken first.
     fn ranking(&self, level: Level, among: &CpuSet, held_first: bool) -> Vec<usize> {
         let mut units = self.machine.touched(level, among);
         units.sort_by_cached_key(|&unit| {
@@ -74,7 +75,8 @@ impl<'a> Packer<'a> {
         &self.machine.units(level)[unit] & &self.available
     }
 
-    /// Whether the unit counts as entirely free. In a resize, the container's own CPUs count as free.
+    /// Whether a socket, NUMA node, cache or core counts as entirely free. In a resize, the container's own CPUs count
+    /// as free.
     fn is_whole(&self, level: Level, unit: usize) -> bool {
         let cpus = &self.machine.units(level)[unit];
         let available = cpus.count_common(&self.available);

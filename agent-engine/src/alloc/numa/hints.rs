@@ -29,7 +29,8 @@ pub(in crate::alloc) struct Demand {
 }
 
 impl Demand {
-    /// A request to the topology manager for `count` of the `available` CPUs, which must include the `required` ones.
+    /// A request to the topology manager for `count` CPUs: the `required` ones, whose NUMA nodes must be chosen, and
+    /// the rest from `available`.
     pub(crate) fn new(available: CpuSet, required: CpuSet, count: usize) -> Self {
         Self { available, required, count, peak: count }
     }

@@ -206,7 +206,8 @@ impl<'a> Allocation<'a> {
         true
     }
 
-    /// Whether the container has no tasks, and that is not only because no source has named it yet.
+    /// Whether the container is known to have no tasks, as between an exit and a restart. False if it may be running in
+    /// a cgroup that has no name yet.
     fn is_between_runs(&self, key: &ContainerKey) -> bool {
         let report = self.view.pods.get(&key.pod).and_then(|pod| pod.report(&key.container));
         let has_exited = || self.view.containers.values().any(|container| container.key().as_ref() == Some(key));

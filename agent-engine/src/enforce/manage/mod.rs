@@ -159,11 +159,10 @@ impl Manage {
 
     /// Where each container belongs, as of the last [`Self::decide`], whose `view` must be passed.
     ///
-    /// `None` if there is no store, or if kubelet may be assigning CPUs itself.
+    /// `None` if there is no store, or if kubelet or another allocator may be assigning CPUs itself.
     pub fn placements(&self, view: &NodeView) -> Option<Placements> {
-        let (Stored::Sound(store), Ok(()) | Err(Pause::Source(_))) = (&self.stored, check_may_write(view)) else {
-            return None;
-        };
+        let has_rival = matches!(check_may_write(view), Err(Pause::Policy(_) | Pause::Source(Source::Allocators)));
+        let (Stored::Sound(store), false) = (&self.stored, has_rival) else { return None };
         let unstorable = self.save_error.as_ref().map(|error| format!("nothing can be stored: {}", error.raw()));
         let mut placements = Placements {
             stalled: self.pause.as_ref().map(ToString::to_string).or(unstorable).map(Text::from),

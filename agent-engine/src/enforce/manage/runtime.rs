@@ -141,7 +141,8 @@ impl RuntimeContainer {
         }))
     }
 
-    /// Whether the container would start on its desired cpuset, and on no CPU that another is still leaving.
+    /// Whether the runtime may start the container now. One that `manage` places must have its desired cpuset, with no
+    /// CPU that another is still leaving. Any other waits only for its `QoS` slice to be widened, if it needs that.
     pub fn may_start(&self, placements: &Placements) -> bool {
         if !self.is_managed(placements) {
             // Its slice is widened for it, unless it has all that it needs.
@@ -229,7 +230,8 @@ impl RuntimeContainer {
         self.slice.is_none() && self.resources.whole_cpus().is_some()
     }
 
-    /// Whether the container's `QoS` slice has been confined to the shared pool; `None` for a Guaranteed pod.
+    /// Whether the container's `QoS` slice is confined to the shared pool or has a write pending. `None` if it is
+    /// neither, and for a Guaranteed pod, which has no slice.
     fn slice_state(&self, placements: &Placements) -> Option<SliceState> {
         placements.slices.get(&self.slice?).copied()
     }

@@ -64,7 +64,8 @@ impl Sizes<'_> {
         self.spec_is(uid, pod, Quantity::gt)
     }
 
-    /// Whether `relation` holds between any request in the spec and the number of CPUs that it has.
+    /// Whether `relation(requested, assigned)` holds for the CPU count of any of the pod's exclusive containers, or of
+    /// its pod set. The request is the one in the pod's spec.
     fn spec_is(&self, uid: &PodUid, pod: &Pod, relation: fn(&Quantity, &Quantity) -> bool) -> bool {
         let holds =
             |asked: Option<Quantity>, held| asked.is_some_and(|asked| relation(&asked, &Quantity::from_whole(held)));

@@ -45,8 +45,8 @@ fn was_killed(container: &Container, events: &[KillingEvent]) -> bool {
     events.iter().any(|event| event.pod.raw() == container.pod.raw())
 }
 
-/// How long a pod may take to stop: twice its grace period, since a probe can have its own, and an Event's time is not
-/// exact.
+/// How long a pod may take to stop: twice its grace period, and at least a minute. The margin is there because a probe
+/// can have its own grace period, and an Event's time is not exact.
 fn longest_stop(pod: &Pod) -> Duration {
     let seconds = pod.spec.termination_grace_period_seconds.and_then(|seconds| seconds.try_into().ok());
     seconds.map_or(DEFAULT_GRACE, Duration::from_secs).max(DEFAULT_GRACE).saturating_mul(2)

@@ -29,8 +29,8 @@ impl UnplacedStarts {
         self.containers.extend(containers);
     }
 
-    /// Notes the containers that started while the agent was away, or that run for lack of room. Call it before any
-    /// write, which removes the evidence.
+    /// Notes the containers that started without their CPUs while the agent was away, or that run on the shared pool
+    /// for lack of room. Call it before any cpuset write, which removes the evidence.
     pub(super) fn observe(&mut self, view: &NodeView, store: &Store, unplaced: &BTreeMap<ContainerKey, Option<Text>>) {
         self.containers.retain(|id| view.containers.contains_key(id));
         let looks_back = !std::mem::replace(&mut self.has_looked_back, true);

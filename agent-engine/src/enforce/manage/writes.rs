@@ -79,7 +79,8 @@ impl WriteProgress {
 }
 
 impl CpusetWrites {
-    /// The writes that would make each cpuset match the store, sorted by [`WritePhase`].
+    /// The writes that would make each cpuset match the store, sorted by [`WritePhase`]. Each counts as an attempt, and
+    /// none is returned while all are backing off. Also updates `in_place`, `slices` and `crowded`.
     pub(super) fn orders(&mut self, desired: &Desired, now: Timestamp) -> Vec<Order> {
         self.containers.retain(|id, _| desired.view.containers.contains_key(id));
         (self.in_place, self.slices, self.crowded) = Default::default();

@@ -155,6 +155,14 @@ fn without_the_api_server_the_store_is_enforced_and_under_static_nothing_is() {
 }
 
 #[test]
+fn beside_another_allocator_the_runtime_is_told_nothing() {
+    let mut bench = Bench::new();
+    assert!(bench.manage.placements(&bench.view).is_some());
+    bench.view.other_authorities.insert(crate::model::Authority::DraDriverCpu);
+    assert!(bench.manage.placements(&bench.view).is_none());
+}
+
+#[test]
 fn a_rebuild_believes_only_what_the_node_bears_out() {
     for (annotation, cpuset, granted, rival, believed) in [
         (r#"{"app":"8-9"}"#, "8-9", "2", "6-7", true),

@@ -85,7 +85,8 @@ fn drift(context: &RuleContext, member: &NamedContainer, owner: &Owner, output: 
     }
 }
 
-/// Reports `overlap` if the checkpoint also has promised CPUs in the pool of all present and future shared containers.
+/// Reports `overlap` if the checkpoint also has some of the owner's promised CPUs in the shared pool, or marks the
+/// owner as settling while they change hands.
 fn in_shared_pool(context: &RuleContext, owner: &Owner, output: &mut RuleOutput) {
     let Some(assignments) = context.assignments else { return };
     let both = owner.promise & &assignments.shared;

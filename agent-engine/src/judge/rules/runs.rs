@@ -242,7 +242,7 @@ impl RunClassifier<'_, '_> {
     }
 }
 
-/// The container that a task belongs to, if any.
+/// The container in whose cgroup a task ran, if any. `None` for a task that was moved out of its container.
 fn container_of<'a>(context: &'a RuleContext, occupant: &'a Occupant) -> Option<&'a ContainerId> {
     match occupant {
         Occupant::Container(id) => Some(id),
@@ -273,7 +273,8 @@ fn unit(cgroup: &CgroupPath, comm: &Text) -> Text {
     }
 }
 
-/// `kworker` for `kworker/3:1`. Threaded interrupt handlers keep their whole name, which says whose they are.
+/// The name under which a kernel thread's noise is counted, such as `kworker` for `kworker/3:1`. Threaded interrupt
+/// handlers keep their whole name, which says whose they are.
 fn thread_family(comm: &Text) -> Text {
     match comm.raw().split_once('/') {
         Some((family, _)) if family != "irq" => family.into(),

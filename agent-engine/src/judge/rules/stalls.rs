@@ -45,7 +45,8 @@ struct StallAccount {
 }
 
 impl StallAccounts {
-    /// Drops the stall totals of containers that are no longer owners.
+    /// Drops the stall totals of containers that neither have a promise nor still run. The totals outlast a container's
+    /// restart.
     pub(crate) fn forget_ended(&mut self, context: &RuleContext) {
         self.0.retain(|key, _| context.history.baseline(key).is_some());
     }
@@ -153,7 +154,9 @@ fn culprit_of(view: &NodeView, run: &Run) -> Culprit {
     Culprit { task: Task { comm: Some(run.comm.clone()), pid: Some(run.pid), cgroup, pod }, ..Culprit::of_class(class) }
 }
 
-/// Lists devices' interrupts and TLB shootdowns. The tick is always there, and most other IPIs wake the owner's own threads.
+/// Adds to `watch` the counts of device interrupts and TLB shootdowns on its CPUs, and of function-call IPIs while
+/// their senders are not seen. The rest are left out: the tick is always there, and most other IPIs wake the owner's
+/// own threads.
 fn count_interrupts(context: &RuleContext, watch: &mut Watch) {
     for interrupts in context.view.activity.interrupts.iter().filter(|counted| watch.cpus.contains(counted.cpu)) {
         let name = interrupts.name.raw();

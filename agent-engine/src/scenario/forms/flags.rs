@@ -48,7 +48,8 @@ impl Reading {
         self.add_flags(key, &all, precedence)
     }
 
-    /// Reads the words of a command line. A later list of the same `name` replaces this one, unless its name ends in `+`.
+    /// Reads kubelet's flags from the words of a command line, as the list called `name`. It replaces a list of that
+    /// name with lower precedence, or extends that list if `name` ends in `+`.
     pub(super) fn add_flags(&mut self, name: &str, line: &[String], precedence: Precedence) -> Result<(), String> {
         let (mut flags, mut rest, mut names_file) = (Vec::new(), Vec::new(), false);
         let mut pending: Vec<String> = line.iter().rev().cloned().collect();

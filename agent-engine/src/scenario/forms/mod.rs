@@ -159,7 +159,8 @@ impl Reading {
         leftovers::refuse_settings_in(&settings).map(|()| reading)
     }
 
-    /// The names of the kubelet settings that the document gives; empty if none bears on CPUs.
+    /// Lists, for a note to the user, what the document sets that bears on CPUs: the names of kubelet's settings, any
+    /// offline CPUs, and whether SMT is off.
     pub(super) fn names(&self) -> Vec<String> {
         let fields = self.layers.iter().flat_map(Layer::fields).filter(|(name, value)| {
             TELLING_FIELDS.contains(&name.as_str()) && (!name.ends_with("Reserved") || value.get("cpu").is_some())

@@ -19,7 +19,7 @@ enum Syntax {
     CommandLine,
 }
 
-/// Whether `---` in this text belongs to something inside it.
+/// Whether the text is a script or MIME user data, which can embed YAML and so must not be split at `---`.
 pub(in crate::scenario) fn may_contain_documents(text: &str) -> bool {
     matches!(syntax(text), Some(Syntax::Multipart | Syntax::Script))
 }

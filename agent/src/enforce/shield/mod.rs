@@ -47,7 +47,8 @@ impl ShieldThread {
         Ok(Some(Self { goals, last: None, notices }))
     }
 
-    /// Sends the thread a new goal if the view changed it. While the promises are unknown, the old goal stays.
+    /// Tells the shield's thread which CPUs are promised and online, and which host units hold pods, if that has
+    /// changed. While the promises are unknown, the thread keeps the last ones.
     pub(super) fn follow(&mut self, view: &NodeView) {
         let Some(assignments) = &view.assignments else { return };
         let top = view.containers.values().filter_map(|container| container.cgroup.raw().split('/').nth(1));
@@ -67,7 +68,8 @@ impl ShieldThread {
     }
 }
 
-/// The shield's thread: runs a pass for each new goal, and at least every `PERIOD`.
+/// The shield's thread: updates the host's settings whenever the promises change, and at least every `PERIOD`. With no
+/// `--shield`, it ends once every setting is restored.
 fn follow(
     goals: &mpsc::Receiver<Goal>,
     report: &watch::Sender<Vec<Notice>>,

@@ -191,7 +191,7 @@ impl<'a> StoredShield<'a> {
         knobs: &Knobs,
         writes: &[(Knob, CpuSet)],
     ) -> Result<BTreeMap<Knob, HostThreads>, InputError> {
-        let is_first = !std::mem::replace(&mut self.has_read_masks, true);
+        let is_first = !self.has_read_masks;
         let is_wanted = |knob: &&Knob| is_first || writes.iter().any(|(written, _)| written == *knob);
         let mut all = BTreeMap::new();
         for knob in self.shield.narrowed().filter(is_wanted).cloned().collect::<Vec<_>>() {
@@ -200,7 +200,9 @@ impl<'a> StoredShield<'a> {
             self.shield.set_masks(&knob, threads.found().to_vec());
             all.insert(knob, threads);
         }
-        self.save().map(|()| all)
+        self.save()?;
+        self.has_read_masks = true;
+        Ok(all)
     }
 
     /// Writes the store if it changed, or removes the file if the store is empty.

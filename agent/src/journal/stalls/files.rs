@@ -46,7 +46,8 @@ impl StallFiles {
         Self { dir: state_dir.join(DIR), file_size: SizeLimit::kib(512), files_per_pod: 64, total: SizeLimit::mib(256) }
     }
 
-    /// Reads the stall records of one pod or of all, skipping the files that can have nothing from `period`.
+    /// Reads the stall records of one pod or of all, skipping the files that can have nothing from `period`. For all
+    /// pods, or a period over `DETAILED_PERIOD`, the records well inside it keep only their totals.
     pub(super) fn read(
         &self,
         pod: Option<PodHash>,

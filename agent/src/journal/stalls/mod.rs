@@ -24,8 +24,8 @@ use cli_common::input::InputError;
 /// Records kept in memory while the disk takes none; then later ones are dropped, and their time is not watched.
 const BACKLOG: usize = 1024;
 
-/// Reads the stall records of one pod or of all, on the clock as it is now. Ask the agent for `unwritten` first, so
-/// that none falls between the two.
+/// Reads the stall records of one pod or of all, with their times on the current wall clock. `unwritten` has those
+/// still in the agent's memory; fetch it before this call, so that a record written meanwhile is not missed.
 pub(crate) fn read(
     state_dir: &Path,
     pod: Option<&PodRef>,
@@ -69,7 +69,8 @@ impl UnwrittenStalls {
         Ok(())
     }
 
-    /// Appends the closed records to their files, and returns those that were open at the same moment.
+    /// Appends the closed stall records to their files, and deletes the files beyond the limits. Returns the records
+    /// that were still open when the closed ones were copied.
     fn write_closed(&self, files: &StallFiles) -> Result<Vec<WatchRecord>, InputError> {
         let mut by_pod = BTreeMap::<PodHash, Vec<String>>::new();
         let (clock, pending) = (clock::reading(), self.lock());

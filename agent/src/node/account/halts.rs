@@ -101,7 +101,7 @@ impl Halts {
     }
 
     /// The times for which the owner was frozen or stopped, as stalls: those that have ended since the last call, and
-    /// those that go on.
+    /// those that go on. One whose exact length is known counts only if it is longer than `threshold`.
     pub(super) fn take_stalls(&mut self, threshold: Duration) -> Vec<Stall> {
         let ended = std::mem::take(&mut self.ended);
         let halts = ended.iter().map(|halt| (halt, false)).chain(self.open.values().map(|halt| (halt, true)));

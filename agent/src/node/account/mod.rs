@@ -157,7 +157,8 @@ impl OwnerCounters {
     }
 }
 
-/// The kworkers that wait for a CPU on which one of the owner's threads is running.
+/// For each of the owner's CPUs on which one of its threads is running, the kworker that has waited longest for that
+/// CPU, with the work queued meanwhile.
 fn starved_work(
     all: &ThreadReadings,
     owner: &OwnerThreads,

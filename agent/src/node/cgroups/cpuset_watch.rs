@@ -23,7 +23,8 @@ pub(crate) struct CpusetWatch {
 }
 
 impl CpusetWatch {
-    /// Starts an inotify watch on containers' `cpuset.cpus`, for while the write probes are down.
+    /// Opens inotify, to detect writes to containers' `cpuset.cpus` while the write probes are down. It watches nothing
+    /// until [`Self::follow`] adds a container.
     pub(crate) fn new() -> io::Result<Self> {
         let events = Events::new()?;
         Ok(Self {

@@ -34,7 +34,7 @@ impl CgroupIndex {
         self.by_id.get(&id)
     }
 
-    /// The path of the cgroup with this ID.
+    /// The path of the cgroup with this ID, or the text `(a cgroup that is gone)` if the ID is not known.
     pub(crate) fn path(&self, id: CgroupId) -> CgroupPath {
         self.get(id).map_or_else(|| "(a cgroup that is gone)".into(), |cgroup| cgroup.path.clone())
     }

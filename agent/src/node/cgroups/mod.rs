@@ -105,7 +105,8 @@ impl Cgroups {
         reasons.filter_map(|(id, why)| Some((self.containers.get(id)?.container.pod.clone(), why.clone())))
     }
 
-    /// Finds a new cgroup that the probes could not name. One that has gone already is still its parent's.
+    /// Finds the path of a new cgroup whose event had none, by listing its parent. One that has gone already gets a
+    /// made-up path below the parent, so that its time is still attributed. `None` if the parent is not known.
     fn find_child(
         &self,
         parent: CgroupId,

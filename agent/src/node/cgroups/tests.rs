@@ -43,6 +43,7 @@ fn what_a_walk_cannot_list_has_not_gone() {
         cgroups.tree.insert(gone, "/gone".into(), START);
 
         assert_eq!(cgroups.scan(Some(START), START).is_ok(), is_in_pod);
+        assert_eq!(cgroups.cgroupfs.walk(&"/".into()).is_ok(), is_in_pod);
         assert_eq!(cgroups.unverifiable().count(), usize::from(is_in_pod));
         assert!(cgroups.tree.is_live(below) && !cgroups.tree.is_live(gone));
     }

@@ -81,7 +81,8 @@ impl StallWatcher {
         probes.watch(cpus);
     }
 
-    /// The work that was queued for a CPU from this monotonic time on, oldest first.
+    /// The work items that were queued for a CPU from this monotonic time on, oldest first. Only each CPU's last
+    /// `WORK_KEPT` are known.
     pub(super) fn work_queued_since(&self, cpu: Cpu, nanos: u64) -> Vec<Sent> {
         let queued = self.queued_work.get(&cpu).into_iter().flatten().rev();
         queued.filter(|(at, _)| at.saturating_add(CLOCK_SLACK) >= nanos).map(|(_, sent)| sent.clone()).collect()
@@ -154,7 +155,9 @@ impl StallWatcher {
     }
 }
 
-/// Gives the account the throttling that is in no listed stall. The latest throttling stands for its culprit.
+/// Adds a CPU's throttled time that is in no listed stall, and the time that deadline threads yielded, to `all` for the
+/// account. Stalls among it also go in `watch`. The probes keep no culprit for this time, so that of the latest
+/// throttling is used.
 fn add_unlisted_throttling(
     cpu: Cpu,
     found: &CpuStalls,

@@ -146,12 +146,14 @@ impl TableReader {
         self.reported.contains(&(burst.began, burst.nanos))
     }
 
-    /// Forgets the reported bursts but the latest, the only one that can still reach a table that was read in full.
+    /// Forgets which bursts of interrupts were already reported as stalls, except the latest: only that one can still
+    /// reach a table that was read in full.
     fn forget_all_but_the_latest(&mut self) {
         self.reported.drain(..self.reported.len().saturating_sub(1));
     }
 
-    /// Adds the latest burst to `found` if it is a stall not yet reported. Returns whether it could be read.
+    /// Adds the CPU's latest burst of interrupts or softirqs to `found`, if it is longer than `threshold` and not yet
+    /// reported. Returns whether it could be read.
     fn read_burst(&mut self, level: &InterruptLevel, threshold: u64, now: u64, found: &mut CpuStalls) -> bool {
         let read = with_retries(|| {
             let sequence = level.sequence.get();

@@ -115,7 +115,8 @@ impl Stalls {
         self.watched = wanted;
     }
 
-    /// Starts each watched CPU's time of full coverage, where it can. Call it once the promises are in force.
+    /// Starts the time in which every stall is recorded, on each watched CPU that no foreign task from before the watch
+    /// still has. Call it once the promises are in force.
     pub(super) fn update_coverage(&mut self, foreign_task: impl Fn(Cpu) -> ForeignTask, now: u64) {
         for &cpu in self.watched.keys() {
             self.readers.entry(cpu).or_default().update_coverage(&self.slots[cpu.index()], foreign_task(cpu), now);

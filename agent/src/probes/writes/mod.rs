@@ -92,8 +92,9 @@ impl Writes {
         }
     }
 
-    /// Gives up fexit if real-time throttling or a fair server was turned off since it attached. If detaching could
-    /// hang, pins fexit instead. Returns whether the method has changed, as it also does when a late attach returns.
+    /// Under `--write-probe auto`, gives up fexit if real-time throttling or a fair server was turned off since it
+    /// attached. If detaching could hang, pins fexit instead. Returns whether the method has changed, as it also does
+    /// when a late attach returns.
     pub(super) fn follow_tuning(&mut self, programs: &mut Programs) -> bool {
         if matches!(&self.method, Method::Attaching { link } if link.link.outcome().is_some()) {
             if let Method::Attaching { link } =

@@ -57,7 +57,8 @@ impl State {
         self.watches.retain_mut(|watch| watch.write_all(event.as_bytes()).is_ok());
     }
 
-    /// Applies a patch and sends its watch event. `manage` repeats a patch until it sees that, so would never be idle.
+    /// Applies a patch to a pod and sends its watch event. `manage` repeats a patch until it sees that event, so
+    /// without it the agent would never be idle.
     fn patch(&mut self, patch: &Value) {
         let Some(pod) = self.pods.iter_mut().find(|pod| pod["metadata"]["uid"] == patch["metadata"]["uid"]) else {
             return;
@@ -72,7 +73,8 @@ impl State {
     }
 }
 
-/// Serves one HTTP request: a watch, a pod list or a patch. The body of any other request is echoed.
+/// Serves one HTTP request: a watch, a pod list, an empty list of Events or a patch. The body of any other request is
+/// echoed.
 fn answer(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut reader = BufReader::new(&stream);
     let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();

@@ -106,7 +106,7 @@ impl Kernel for Cpu {
         Comm::default()
     }
 
-    /// The models never overflow the slot, so nothing spills.
+    /// Stands for adding run time to the overflow map. It does nothing, since the models never fill the slot.
     fn spill(&self, _: usize, _: &RunKey, _: &RunTotal) {}
 }
 
@@ -170,7 +170,8 @@ pub(super) fn emptied_half() -> bool {
     cpu.charged(OpenRuns::default(), taken) == [(FOREIGN_TASK, 2 * LENGTH)]
 }
 
-/// Whether no stale verdict is cached when the CPU is promised to the foreign task during a switch.
+/// Whether the probe stops counting a foreign task as misplaced when the CPU is promised to its cgroup during a switch,
+/// and so has cached no stale answer.
 pub(super) fn changed_promise() -> bool {
     let cpu = Cpu::after(&[OWNER]);
     side_by_side(

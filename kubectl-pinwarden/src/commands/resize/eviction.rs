@@ -56,8 +56,11 @@ impl Victims {
     async fn each(&self, cluster: &Cluster, heir: &Pod, attempt: Attempt) -> Result<Option<String>> {
         for pod in &self.0 {
             yield_to(cluster, pod, heir.uid(), attempt).await?;
-            if let Some(why) = evict(cluster, pod, attempt).await? {
+            let refusal = evict(cluster, pod, attempt).await;
+            if !matches!(refusal, Ok(None)) {
                 yield_to(cluster, pod, None, attempt).await?;
+            }
+            if let Some(why) = refusal? {
                 return Ok(Some(format!("a disruption budget forbids evicting {}: {why}", full_name(pod))));
             }
         }

@@ -259,14 +259,9 @@ impl<'a> Replica<'a> {
         self.pod.spec.as_ref().is_some_and(|spec| self.size.is_in(spec)) && self.plan["changes_cpus"] != true
     }
 
-    /// Whether the pod now has more CPUs than it is to have.
+    /// Whether the pod, or its container, now has more CPUs than it is to have.
     fn shrinks(&self) -> bool {
-        let container = self.size.container.as_ref();
-        let statuses = self.pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-        let granted = statuses
-            .filter(|status| Some(&status.name) == container)
-            .find_map(|status| status.allocated_resources.as_ref()?.get("cpu"));
-        granted.and_then(|cpus| cpus.0.parse::<Quantity>().ok()).is_some_and(|cpus| cpus > self.size.cpus)
+        self.size.is_below_grant_of(self.pod)
     }
 
     /// The result of this pod's resize, with its exit status and message.

@@ -1,7 +1,7 @@
 //! A new CPU request, as it is read from and patched into a pod's spec or a template's.
 
 use agent_engine::quantity::Quantity;
-use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 use serde_json::{Value, json};
 
 pub(super) struct Size {
@@ -13,14 +13,29 @@ pub(super) struct Size {
 impl Size {
     /// Whether `spec` asks for this size. A request that is left out is the limit.
     pub(super) fn is_in(&self, spec: &PodSpec) -> bool {
-        let resources = match &self.container {
-            Some(name) => find(spec, name).and_then(|(_, container)| container.resources.as_ref()),
-            None => spec.resources.as_ref(),
+        self.request_in(spec) == Some(self.cpus)
+    }
+
+    /// Whether this size is less than kubelet has granted. For the pod's own request, its spec stands for the grant.
+    pub(super) fn is_below_grant_of(&self, pod: &Pod) -> bool {
+        let granted = match &self.container {
+            Some(name) => {
+                let lists = pod.status.iter().flat_map(|all| [&all.container_statuses, &all.init_container_statuses]);
+                let status = lists.flatten().flatten().find(|status| status.name == *name);
+                status.and_then(|status| status.allocated_resources.as_ref()?.get("cpu")?.0.parse().ok())
+            }
+            None => pod.spec.as_ref().and_then(|spec| self.request_in(spec)),
         };
-        let request = |ResourceRequirements { requests, limits, .. }: &ResourceRequirements| {
-            requests.iter().chain(limits).find_map(|list| list.get("cpu"))?.0.parse().ok()
+        granted.is_some_and(|cpus: Quantity| cpus > self.cpus)
+    }
+
+    /// The CPU request in `spec` of the container, or of the pod.
+    fn request_in(&self, spec: &PodSpec) -> Option<Quantity> {
+        let ResourceRequirements { requests, limits, .. } = match &self.container {
+            Some(name) => find(spec, name)?.1.resources.as_ref()?,
+            None => spec.resources.as_ref()?,
         };
-        resources.and_then(request) == Some(self.cpus)
+        requests.iter().chain(limits).find_map(|list| list.get("cpu"))?.0.parse().ok()
     }
 
     /// The strategic merge patch for `spec`. `None` if it lacks the container.
@@ -59,5 +74,10 @@ mod tests {
         assert_eq!(size(None, 8).patch(&spec).unwrap()["resources"]["requests"]["cpu"], "8");
         assert_eq!(size(Some("side"), 3).patch(&spec).unwrap()["initContainers"][0]["resources"]["limits"]["cpu"], "3");
         assert_eq!(size(Some("other"), 3).patch(&spec), None);
+
+        let status = json!({"initContainerStatuses": [{"name": "side", "allocatedResources": {"cpu": "3"}}]});
+        let pod: Pod = serde_json::from_value(json!({"spec": spec, "status": status})).unwrap();
+        let sizes = [size(Some("side"), 2), size(Some("side"), 3), size(None, 4), size(None, 8)];
+        assert_eq!(sizes.map(|one| one.is_below_grant_of(&pod)), [true, false, true, false]);
     }
 }

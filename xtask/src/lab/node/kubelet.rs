@@ -111,7 +111,7 @@ impl Lab {
         Ok(unassigned && self.read(&format!("{unified}/{pods}/cgroup.events"))?.contains("populated 0"))
     }
 
-    /// Kills kubelet and every container. The next kubelet cleans up what remains.
+    /// Kills kubelet and, under the systemd cgroup driver, every container. The next kubelet cleans up what remains.
     pub(super) fn remove_kubelet_and_its_pods(&self) -> Result<()> {
         self.sh("systemctl kill --signal=KILL kubelet || true")?;
         self.stop_kubelet()?;

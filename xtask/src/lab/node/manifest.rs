@@ -83,7 +83,8 @@ impl Pod {
         self.spec("initContainers", containers.into_iter().map(|container| container.0).collect())
     }
 
-    /// Sets the runtime class: `crun`, `old-runc` (1.1), `gvisor`, or `no-cpusets`, which sets none. The default is runc 1.4.
+    /// Sets the runtime class: `crun`, `old-runc` (1.1), `gvisor`, or `no-cpusets`, a runtime that sets no cpuset. The
+    /// default is runc 1.4.
     pub fn runtime(self, class: &str) -> Self {
         self.spec("runtimeClassName", class.into())
     }

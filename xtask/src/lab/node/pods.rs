@@ -165,7 +165,7 @@ impl Lab {
         Ok(self.read(&format!("{cgroup}/{file}"))?.parse()?)
     }
 
-    /// Creates the `RuntimeClass` of each runtime that the guest has.
+    /// Creates a `RuntimeClass` for each of the lab's other runtimes, and waits until the API server accepts pods.
     pub(super) fn create_runtime_classes(&self) -> Result<()> {
         for name in ["crun", "old-runc", "no-cpusets", "gvisor"] {
             self.create_object(&json!({

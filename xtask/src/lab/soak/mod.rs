@@ -296,7 +296,8 @@ impl Soak<'_> {
         self.lab.metrics()?.sum("pinwarden_findings_total", &[labels, &[("severity", "violation")]].concat())
     }
 
-    /// Anonymous memory only: pages of the executable come and go at the kernel's choice.
+    /// The agent's resident anonymous memory. Pages of the executable are left out, since they come and go at the
+    /// kernel's choice.
     fn agent_memory_kib(&self) -> Result<u64> {
         let status = self.lab.read(&format!("/proc/{}/status", self.lab.agent_pid()?))?;
         let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("no RssAnon")?;

@@ -230,7 +230,8 @@ impl Soak<'_> {
         Ok((running, first))
     }
 
-    /// What the store has now, which needs no agent.
+    /// The containers' CPUs according to `manage`'s store, read from the disk so that this works while the agent is
+    /// down.
     fn placements(&self) -> Result<Placements> {
         let store = Store::decode(self.lab.read("/var/lib/pinwarden/assignments.json")?.as_bytes())?;
         Ok(Placements::stored(&store, agent_engine::judge::Exemptions::default()))

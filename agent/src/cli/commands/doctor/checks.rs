@@ -107,7 +107,8 @@ fn describe_topology(sys_root: &Path) -> Result<String, InputError> {
     Ok(format!("CPUs {}; cores: {cores}; NUMA nodes: {nodes}{isolcpus}", topology.online()))
 }
 
-/// Counts containers' cgroups. None beside assigned CPUs is an error: the mount is then likely a container's own.
+/// Counts containers' cgroups for `doctor`. Finding none while kubelet has assigned CPUs is an error, since the mount
+/// is then likely a container's own.
 fn count_containers(cgroupfs: &Cgroupfs, checkpoint: Option<&Checkpoint>) -> Result<String, String> {
     let root = "/".into();
     let all = cgroupfs.effective(&root).and_then(|_| cgroupfs.walk(&root)).map_err(|error| error.to_string())?;
@@ -278,7 +279,8 @@ fn counters(proc_root: &Path) -> [Check; 2] {
     ]
 }
 
-/// Checks that containers can be named, by the API server or kubelet's log links. Either is enough.
+/// Checks that containers can be named, by the API server or kubelet's log links. Either is enough, except that
+/// `manage` needs the API server.
 async fn names(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> [Check; 2] {
     let (pods, links) = (count_pods(flags, state_dir).await, log_links::read(&flags.log_dir));
     let (without_pods, without_links) = match (&pods, &links) {
@@ -296,7 +298,8 @@ async fn names(flags: &NodeFlags, mode: Mode, state_dir: &Path) -> [Check; 2] {
     [Check::new(Source::Pods.into(), pods, without_pods), Check::new(Source::LogLinks.into(), links, without_links)]
 }
 
-/// Lists the node's pods to show that the API server answers, or else asks the running agent whether it does.
+/// Counts the node's pods to show that the API server answers. With no credentials, asks the running agent whether it
+/// can read them.
 async fn count_pods(flags: &NodeFlags, state_dir: &Path) -> anyhow::Result<String> {
     let Some(client) = api::client(flags).await? else {
         return match client::status(state_dir).ok().and_then(|mut status| status.sources.remove(&Source::Pods)) {

@@ -156,8 +156,8 @@ impl Containers {
         suspects
     }
 
-    /// Marks the container stale unless it was running and readable, and still has tasks and the same CPUs.
-    /// Reads only two files, however many child cgroups there are.
+    /// Marks the container stale unless it was running and readable, and still has tasks and the same CPUs. On cgroup
+    /// v2 it reads only two files, however many child cgroups there are.
     pub(crate) fn touch_if_changed(&mut self, id: &ContainerId, cgroupfs: &Cgroupfs) {
         let Some(Tracked { container, root, .. }) = self.all.get(id) else { return };
         let has_same_cpus = cgroupfs.effective(&container.cgroup).is_ok_and(|cpus| cpus == container.effective);
@@ -198,7 +198,8 @@ impl Containers {
         }
     }
 
-    /// Names the unnamed containers that `lookup` knows. `seen_late` is the current time, or `None` on the first scan.
+    /// Names the unnamed containers that `lookup` knows. `seen_late` becomes the start time of those that are older
+    /// than the agent: it is the current time, or `None` on the first scan.
     pub(crate) fn name(
         &mut self,
         mut lookup: impl FnMut(&ContainerId, &PodUid) -> Option<Subject>,

@@ -29,7 +29,8 @@ type Counts = BTreeMap<(CgroupId, Cpu), u64>;
 struct Trace(File);
 
 impl Trace {
-    /// Starts an ftrace instance that records the puppets' context switches.
+    /// Starts an ftrace instance that records each context switch to the check's child processes, whose command names
+    /// begin with `puppet`.
     fn start() -> Result<Self> {
         if !Path::new(TRACEFS).join("instances").exists() {
             std::process::Command::new("mount").args(["-t", "tracefs", "tracefs", TRACEFS]).status()?;
@@ -46,7 +47,8 @@ impl Trace {
         format!("{TRACEFS}/instances/fast_path")
     }
 
-    /// The switches since the last call: the CPU, the puppet's number and the task.
+    /// Reads the traced context switches since the last call. Each has its CPU, the number N of the incoming task's
+    /// command name `puppetN`, and that task's ID.
     fn switches(&mut self) -> Result<Vec<(Cpu, usize, Pid)>> {
         let mut text = String::new();
         match self.0.read_to_string(&mut text) {
@@ -62,8 +64,8 @@ impl Trace {
     }
 }
 
-/// Checks that the probes count exactly the offending switches in the trace, while sleeping tasks are moved between CPUs
-/// and cgroups, wake and fork, and the promises change.
+/// Checks that the probes count exactly the switches to misplaced tasks that ftrace records, while sleeping tasks are
+/// moved between CPUs and cgroups, wake and fork, and the promises change.
 fn every_offending_switch_is_counted(rig: &mut Rig) -> Result<()> {
     let cgroups = [rig.top.child("first")?, rig.top.child("second")?, rig.top.child("neighbour")?];
     let start = |number| Puppet::start(&format!("puppet{number}"), if number % 2 == 0 { 1 } else { 2 });
@@ -140,7 +142,8 @@ fn play(rig: &mut Rig, cgroups: &[Cgroup; 3], puppets: &mut [Puppet], trace: &mu
     Ok(())
 }
 
-/// Disarms every CPU that can be, and runs on each so that it opens its fast path. Returns those that did.
+/// Opens the fast path on each shared CPU that has no owner's thread, by scanning the threads and then running on every
+/// CPU. Returns the shared CPUs on which it is open.
 fn disarm(rig: &mut Rig, online: &CpuSet) -> Result<CpuSet> {
     for _ in 0..3 {
         rig.probes.disarmed_cpus()?;

@@ -65,7 +65,8 @@ pub struct Observed {
 }
 
 impl Observed {
-    /// Observes until `process` has run for a second. It collects repeatedly, so that time counted twice would show.
+    /// Gathers the time that the probes charge to `cgroup` while `process` uses a second of CPU time. It collects
+    /// repeatedly, so that time counted twice would show.
     pub fn over_a_second(probes: &mut Probes, cgroup: &Cgroup, process: &Process) -> Result<Self> {
         probes.collect();
         let before = process.cpu_time()?;

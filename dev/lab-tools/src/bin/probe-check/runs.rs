@@ -83,7 +83,8 @@ fn a_poller_follows_its_moves_between_cgroups(rig: &mut Rig) -> Result<()> {
     Observed::over_a_second(&mut rig.probes, &other, &task)?.none_charged()
 }
 
-/// Checks that a followed thread outside its cgroup and its promise is charged as a stray of its home cgroup.
+/// Checks that a thread outside its owner's cgroup and promise is charged as that owner's escape, for as long as the
+/// probes follow it by ID.
 fn a_followed_thread_escapes_as_its_home(rig: &mut Rig) -> Result<()> {
     let (own, other, [cpu, elsewhere]) = (rig.top.child("own")?, rig.top.child("other")?, rig.near);
     promise(&mut rig.probes, &own, &[cpu]);

@@ -49,7 +49,7 @@ fn a_full_ring_counts_every_loss_and_spares_the_totals(rig: &mut Rig) -> Result<
     Ok(())
 }
 
-/// Checks that overflowing the map of runs is reported as a gap, and that charging then resumes.
+/// Checks that the probes report missing data when their map of run times overflows, and that charging then resumes.
 fn a_full_map_of_runs_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     let (own, cpu) = (rig.top.child("own")?, rig.near[0]);
     let crowd = (0..2 * SMALL).map(|number| rig.top.child(&number.to_string())).collect::<Result<Vec<_>>>()?;
@@ -64,7 +64,7 @@ fn a_full_map_of_runs_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     Observed::over_a_second(&mut probes, &crowd[0], &task)?.all_charged()
 }
 
-/// Checks that overflowing the map of owners is reported as a gap until the owners fit again.
+/// Checks that the probes report missing data when their map of owners overflows, until the owners fit again.
 fn a_full_map_of_owners_is_a_gap_that_ends(rig: &mut Rig) -> Result<()> {
     let mut probes = Probes::attach_with_capacity(&probe_setup(), SMALL)?;
     let cpus = rig.near[0].into();
@@ -92,7 +92,7 @@ fn cgroups_made_and_removed_leave_nothing_behind(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-/// Checks that the short-lived children of one cgroup on one CPU are aggregated into a single run.
+/// Checks that the run time of one cgroup's short-lived children on one CPU is summed in a single record.
 fn a_fork_storm_is_one_run(rig: &mut Rig) -> Result<()> {
     let (own, other, cpu) = (rig.top.child("own")?, rig.top.child("other")?, rig.near[0]);
     promise(&mut rig.probes, &own, &[cpu]);

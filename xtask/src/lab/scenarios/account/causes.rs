@@ -92,7 +92,8 @@ pub(super) fn steered_packets(lab: &Lab) -> Result<()> {
     ensure_prints(lab, "doctor", &["these steer packets to them: lo rx-0"]).map(drop)
 }
 
-/// Checks that a quiet period does not have the cause, and that the period of `script` does.
+/// Checks that `explain` names `mechanism` for the period in which `script` runs, which it returns, and not for a quiet
+/// one.
 fn ensure_seen_only_with(poller: &Poller, mechanism: Mechanism, script: &str) -> Result<Staged> {
     let has_it = |answer: &Answer| {
         answer.stalls.causes.iter().chain(&answer.stalls.also_seen).any(|one| one.culprit.mechanism == Some(mechanism))

@@ -145,7 +145,8 @@ impl<'a> Poller<'a> {
         })
     }
 
-    /// Runs a script, which prints the nanoseconds waited by any task of the pod that it starts and ends.
+    /// Runs `script` as a fault on the poller, and returns the period and the wait that `schedstat` counted. If the
+    /// script runs a short-lived task in the pod, it must print that task's wait in nanoseconds.
     pub(super) fn stage_script(&self, script: &str) -> Result<Staged> {
         stage(self.lab, &self.pid, script)
     }
@@ -156,7 +157,8 @@ impl<'a> Poller<'a> {
     }
 }
 
-/// Runs a script between two readings of the `schedstat` of process `pid`.
+/// Runs `script`, and returns its period, widened by `EDGE` at each end, and how long the threads of process `pid`
+/// waited by `schedstat`. Any number that the script prints is added to the wait, as nanoseconds.
 pub(super) fn stage(lab: &Lab, pid: &str, script: &str) -> Result<Staged> {
     let read = format!("date -u +%FT%T.%NZ; cut -d' ' -f2 /proc/{pid}/task/*/schedstat");
     let printed = lab.sh(&format!("{read}; echo -; {script}; echo -; {read}"))?;

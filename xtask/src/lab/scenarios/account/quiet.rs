@@ -9,7 +9,7 @@ use super::faults::{AGENT_FLAGS, Fault, Poller, Staged, ensure_acquitted, note, 
 use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
 
-/// Proves that undisturbed pods, testpmd among them, are acquitted in every period.
+/// Proves that each undisturbed pod, testpmd among them, is acquitted in at least 19 of 20 periods.
 pub(super) fn are_acquitted(lab: &Lab) -> Result<()> {
     const PERIODS: u32 = 20;
     const LENGTH: Duration = Duration::from_secs(4);

@@ -45,7 +45,7 @@ pub fn compare(lab: &Lab, seed: u64, count: usize, allocatable: &str) -> Result<
     check_audit(lab, observed.iter().filter(|seen| seen["cpus"] != json!({})).count())
 }
 
-/// A pod with a random class and size, for comparing `simulate` with kubelet.
+/// A Guaranteed pod with a random mix of containers and CPU sizes, for comparing `simulate` with kubelet.
 fn random_pod(name: &str, random: &mut Rng) -> Pod {
     let shape = random.u8(..8);
     let sizes: &[&str] =

@@ -42,7 +42,8 @@ pub fn unit_allows_fanotify(lab: &Lab) -> Result<()> {
     catches_a_drift_under_the_unit(lab, "PINWARDEN_WRITE_PROBE=fanotify")
 }
 
-/// Checks that the agent catches a drift under the shipped unit. Both are named `installed`: the lab uses `pinwarden`.
+/// Checks that the agent catches a drift under the shipped unit, with `setting` in its environment file. The unit and
+/// the binary are renamed, since the lab's own are called `pinwarden`.
 fn catches_a_drift_under_the_unit(lab: &Lab, setting: &str) -> Result<()> {
     let unit = std::fs::read_to_string(workspace().join(dist::sources::UNIT))?;
     lab.undo_later("rm /etc/systemd/system/lab-installed.service /etc/default/pinwarden; systemctl daemon-reload");

@@ -121,7 +121,9 @@ pub fn define_resource(lab: &Lab, kind: &str, name: &str, version: &str, scope: 
     wait_until(&format!("the API server serves {kind}"), || Ok(lab.get(&[name]).is_ok()))
 }
 
-/// Waits until the agent's sources are up. A missing mount, capability or permission shows as a source that is down.
+/// Waits until each of the agent's sources is up, which shows that no mount, capability or permission is missing. The
+/// affinity probes and the SMI counter may lack `CAP_SYS_ADMIN`, and on the cgroup v1 guest the IPI probes must be
+/// down.
 pub fn wait_for_every_source(lab: &Lab) -> Result<()> {
     let mut last = None;
     let waited = wait_until("every source is up", || {

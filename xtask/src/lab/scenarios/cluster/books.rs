@@ -86,9 +86,9 @@ fn disturb(lab: &Lab, pod: &str, rng: &mut Rng) -> Result<()> {
     }
 }
 
-/// Compares the quota and the pods' statuses with `manage`'s store. They are read first, since a shrink leaves the
-/// store before it leaves them. Fails if a pod's status has less than it holds, and returns whether the quota has
-/// enough too.
+/// Returns whether the `ResourceQuota` charges at least the CPUs that running pods hold in `manage`'s store, and counts
+/// the situations met in `seen`. Fails if a pod is charged less than it holds, or runs without the CPUs that it is due.
+/// The API is read before the store, since a shrink reaches the store first.
 fn check(lab: &Lab, seen: &mut BTreeMap<&str, usize>) -> Result<bool> {
     let (quota, pods) =
         (lab.read_api("namespaces/default/resourcequotas/cpus")?, lab.read_api("namespaces/default/pods")?);

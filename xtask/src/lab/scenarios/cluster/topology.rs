@@ -11,7 +11,8 @@ use crate::lab::{APP, Lab, Pod, wait_until};
 
 const RESOURCE: &str = "noderesourcetopologies.topology.node.k8s.io";
 
-/// Proves that the object follows a start and a resize, yields to another publisher, and goes with the release.
+/// Proves that the `NodeResourceTopology` follows a pod's start and resize, is left to another publisher, and is
+/// deleted by `helm uninstall`.
 pub(super) fn is_published(lab: &Lab) -> Result<()> {
     define_resource(lab, "NodeResourceTopology", RESOURCE, "v1alpha2", "Cluster")?;
     let release = Release::install(

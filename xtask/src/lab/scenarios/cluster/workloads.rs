@@ -35,7 +35,8 @@ pub(super) fn create_statefulset(lab: &Lab, pod: &Pod, replicas: usize) -> Resul
     }))
 }
 
-/// Proves that the API server refuses what can never be done, and that `pinwarden.io/min-cpus` gives a boost back.
+/// Proves that the admission policy refuses sizes that a container can never have, that `pinwarden.io/min-cpus` allows
+/// a shrink below the first size, and that a restart carries out a gated shrink.
 pub(super) fn admission_policy(lab: &Lab) -> Result<()> {
     let _installed = install(lab, "scaler", "manage.policyOptions.full-pcpus-only=true")?;
     let boosted = sleeper("boosted", 6).annotation("pinwarden.io/min-cpus", "2");

@@ -15,7 +15,8 @@ const OFFSETS: [u64; 5] = [1, 3, 5, 7, 9];
 const POLL: Duration = Duration::from_millis(20);
 const LIMIT: Duration = Duration::from_mins(1);
 
-/// Times five evictions by kubelet alone and five with `repair`, and prints the ratio of the medians.
+/// Times how long a shared container stays on newly promised CPUs, five times with kubelet alone and five with
+/// `repair`, and prints the ratio of the medians.
 pub fn benchmark(lab: &Lab) -> Result<()> {
     // `web` requests nothing, since the other pods will take every allocatable CPU.
     let web = lab.run(&Pod::new("web", [Container::unlimited("app")]))?;
@@ -41,7 +42,8 @@ pub fn benchmark(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// Creates an exclusive pod, and times how long `web` stays on its CPU. Polling can only overestimate the time.
+/// Creates the exclusive pod `pod`, and times how long the shared container `web` stays on the newly promised CPU.
+/// Polling can only overestimate the time.
 fn time_eviction(lab: &Lab, web: &Running, pod: &str) -> Result<Duration> {
     let pool = || Ok::<CpuSet, anyhow::Error>(lab.checkpoint()?["defaultCpuSet"].as_str().context("no pool")?.parse()?);
     let (before, start) = (pool()?, Instant::now());

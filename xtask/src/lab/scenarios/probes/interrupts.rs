@@ -59,7 +59,8 @@ impl Counter<'_> {
     }
 }
 
-/// Proves that a running agent and the commands beside it interrupt no promised CPU, and counts what starting it costs.
+/// Proves that a running agent and the commands beside it, except `stalls --trace`, send no IPI to a promised CPU. Also
+/// counts the IPIs of tracing and of starting and stopping the agent.
 pub fn none_while_it_runs(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 1 --spread"))?;
     let cpu = owner.cpu()?;

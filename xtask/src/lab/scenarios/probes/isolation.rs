@@ -64,7 +64,8 @@ fn ensure_untouched(lab: &Lab, promised: &CpuSet) -> Result<()> {
     Ok(())
 }
 
-/// The CPU that an ftrace record was made on, and the CPUs that it interrupts.
+/// The CPU that an ftrace record was made on, and the CPUs that it sends an IPI to. IPIs sent from an interrupt or to
+/// wake a task are left out, since the agent does not choose them.
 fn touched_cpus(line: &str) -> Option<CpuSet> {
     let field = |name| line.split_whitespace().find_map(|word| word.strip_prefix(name));
     let mut cpus =

@@ -115,8 +115,9 @@ fn take_noise(lab: &Lab, name: &str) -> Result<Vec<Noise>> {
     trace.lines().map(|line| parse(line).with_context(|| format!("cannot read {line}"))).collect()
 }
 
-/// The length of the events during the stalls, and the wall time at which the last ended; zero if none has that name.
-/// Emulation can make the events beside the injected one as slow as it is, such as a kworker's next item or a tick.
+/// The total length of osnoise's events during `stalls`, and the wall time at which the last ended; zeros if none has a
+/// name that starts with `name`. Other events of the same kind count too, since emulation can make a kworker's next
+/// item or a tick as slow as the injected one.
 fn osnoise_total(noise: &[Noise], name: &str, booted: f64, stalls: &[&Stall]) -> (f64, f64) {
     let (mut total, mut ended, mut of_that_name) = (0.0, 0.0, 0.0);
     let is_a_thread = noise.iter().any(|event| event.is_thread && event.name.starts_with(name));

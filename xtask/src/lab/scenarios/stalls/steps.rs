@@ -32,7 +32,8 @@ pub(super) fn seconds(time: Timestamp) -> f64 {
     time.as_duration().as_secs_f64()
 }
 
-/// Runs `lab-guest disturb` in [`JOB`].
+/// Injects `times` stalls of the kind `by` on `cpu`, with `lab-guest disturb` in the cgroup [`JOB`], and returns when
+/// each was.
 pub(super) fn disturb(lab: &Lab, by: &str, cpu: Cpu, millis: u32, times: u32) -> Result<Vec<Injection>> {
     let job = format!("lab-guest disturb {by} --cpu {cpu} --millis {millis} --times {times}");
     let printed = lab.sh(&format!("systemd-run --quiet --pipe --wait --collect --unit=lab-job {job}"))?;
@@ -61,7 +62,8 @@ pub fn ensure_prints(lab: &Lab, command: &str, words: &[&str]) -> Result<String>
     Ok(text)
 }
 
-/// Checks that `explain` prints `words` and does not acquit the CPUs.
+/// Checks that `explain` for the pod `owner` gives a cause and a next step on one 80 by 24 screen, and that with
+/// `--verbose` it prints `words` and does not acquit the CPUs.
 pub fn ensure_not_cleared(lab: &Lab, flags: &str, words: &[&str]) -> Result<()> {
     let screen = ensure_prints(lab, &format!("explain default/owner {flags}"), &["\nCause: ", "\nNext: "])?;
     ensure!(screen.lines().count() <= 24 && screen.lines().all(|line| line.chars().count() <= 80), "{screen}");

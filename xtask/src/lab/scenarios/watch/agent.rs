@@ -102,7 +102,8 @@ fn without_privileges(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Proves that the agent raises nothing under policy `none`, follows a change to `static`, and unloads its probes.
+/// Proves that the agent raises nothing under policy `none`, follows a change to `static`, and unloads its probes when
+/// it stops.
 fn under_policy_none(lab: &Lab) -> Result<()> {
     let tracers = || lab.sh("bpftool prog show | grep -c tracing || true");
     let tracers_before = tracers()?;

@@ -57,7 +57,8 @@ fn on_an_old_kernel(lab: &Lab) -> Result<()> {
     wait_until("it has gone on", || Ok(!is_stuck()?))
 }
 
-/// Proves that when a node is tuned after fexit was attached, the agent pins it or changes to fanotify, and can exit.
+/// Proves that the agent can still exit when RT throttling is turned off after fexit was attached. It pins the probe in
+/// bpffs if a poller already runs, and otherwise changes to fanotify.
 fn after_the_agent(lab: &Lab) -> Result<()> {
     let owner = lab.run(&owner(""))?;
     let logs = |words: &str| wait_until(&format!("the agent logs {words:?}"), || Ok(lab.agent_log()?.contains(words)));

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::{blames, wait_for_blame};
 use crate::lab::{Lab, Running};
 
-/// Drifts the owner's cpuset from a shell that exits at once, checks that its node PID is named, and undoes the drift.
+/// Widens the owner's cpuset from a shell that exits at once, checks that the drift names that shell by its PID on the
+/// node, and undoes the drift.
 pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
     let script = format!("echo $$$$ > /tmp/writer; echo 0,{} > {}", owner.cpus, owner.file("cpuset.cpus"));
     super::run_as(lab, "tuner", &script)?;

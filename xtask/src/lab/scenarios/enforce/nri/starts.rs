@@ -75,7 +75,8 @@ pub(super) fn testpmd(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// Proves that with no free CPUs a pod waits unless it is static or, with `--on-no-room unpinned`, starts unpinned.
+/// Proves that with no free CPUs a new pod waits for some. A static pod starts unpinned instead, as does any pod with
+/// `--on-no-room unpinned`.
 pub(super) fn no_room(lab: &Lab) -> Result<()> {
     const TWO_FREE: &str = "--reserved-cpus 0-9";
     let owner = |name| Pod::new(name, [telling(Container::new(APP, 2))]);

@@ -48,8 +48,8 @@ fn starts_beside(lab: &Lab, name: &str, stopping: &Running) -> Result<()> {
     Ok(())
 }
 
-/// Proves that with no agent nobody starts on a promise and an owner restarts on its own, also after a restart of the
-/// runtime; and that a new program replaces the relay on the same connection.
+/// Proves that while the agent is down, even after a restart of the runtime, no other container starts on promised CPUs
+/// and an owner restarts on its promise. Also proves that a new binary replaces the relay in the same process.
 pub(super) fn promise_holds(lab: &Lab) -> Result<()> {
     let guaranteed = |name, cpu| Pod::new(name, [telling(Container::new(APP, cpu))]);
     start_plugin(lab, "")?;

@@ -15,7 +15,8 @@ use crate::lab::{Lab, Pod, stays_true, wait_until};
 
 const DEFAULT_AFFINITY: &str = "/proc/irq/default_smp_affinity";
 
-/// Proves that the shield keeps the host off `isolcpus`, and gives back each mask, also beside a writer of single bits.
+/// Proves that on an `isolcpus` node the shield narrows host threads' masks without moving them onto isolated CPUs, and
+/// that `release` restores each mask, even after another writer has cleared and set a CPU in the default IRQ affinity.
 pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
     lab.undo_later("pinwarden release > /dev/null || true");
     lab.spawn("pinned", "-p CPUAffinity=0 sleep inf")?;
