@@ -287,8 +287,8 @@ impl ViewKeeper {
         kernel.show_stalls(view, &self.owners);
     }
 
-    /// Reads the online CPUs and every allocator's record, which change before the cpusets do. This is step 3 of a
-    /// judgement.
+    /// Step 3 of a judgement: puts in the view the online CPUs, every allocator's promises, enforcement's state, and the
+    /// NUMA nodes' devices and free memory. It follows the cgroups, because promises change before cpusets do.
     fn read_promises(&mut self, enforcement: Option<&dyn Enforcement>, now: Timestamp) {
         self.refresh_topology();
         self.kubelet.refresh(&mut self.view, now);

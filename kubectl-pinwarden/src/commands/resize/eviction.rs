@@ -47,7 +47,7 @@ impl Victims {
         self.each(cluster, heir, Attempt::DryRun).await
     }
 
-    /// Evicts the pods, up to the first that is refused. Returns why it was, if so.
+    /// Marks each pod's CPUs for `heir` and evicts it, up to the first that is refused. Returns why it was, if so.
     pub(super) async fn evict(&self, cluster: &Cluster, heir: &Pod) -> Result<Option<String>> {
         self.each(cluster, heir, Attempt::Real).await
     }

@@ -80,7 +80,7 @@ fn decide(lab: &Lab, pod: &Pod) -> Result<Value> {
     })
 }
 
-/// Deletes a pod, and waits until its CPUs are back in the shared pool.
+/// Deletes a pod, and waits until its CPUs are back in the shared pool. An old kubelet must first admit another.
 fn remove(lab: &Lab, name: &str, runtime: &str) -> Result<()> {
     if lab.guest().keeps_last_admission() {
         let next = Pod::new(&format!("after-{name}"), [Container::unlimited("app")]).runtime(runtime);
