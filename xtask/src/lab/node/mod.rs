@@ -102,9 +102,12 @@ impl Lab {
             "--wait=false",
         ])?;
         if self.kubelet.get() != Some(next) || self.guest.keeps_last_admission() {
-            return self.remove_kubelet_and_its_pods();
+            self.remove_kubelet_and_its_pods()?;
+        } else {
+            wait_until("the pods are gone", || self.is_empty())?;
         }
-        wait_until("the pods are gone", || self.is_empty())
+        // Kubelet collects these late, and the next scenario's pods have the same names.
+        self.sh("rm -rf /var/log/pods/* /var/log/containers/*").map(drop)
     }
 
     /// Fails if the guest's kernel has panicked or QEMU has exited.
