@@ -49,8 +49,17 @@ pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
     let neighbour = api::ContainerCall { pod: Some(pod), container: Some(container), asked: None };
     let pool = wait_for("the shared pool", || cpus_given(&mut runtime, &neighbour))?;
 
+    // The agent moves the running neighbours itself, and stores no new owner until it has.
+    let has_pool = |runtime: &mut Runtime| {
+        wait_for("the neighbours to have the whole pool", || {
+            let is_offered = cpus_given(runtime, &neighbour)?.is_some_and(|cpus| cpus == pool);
+            Ok((is_offered && node.neighbours_have(&pool)?).then_some(()))
+        })
+    };
     let mut millis = Vec::new();
     for round in 0..ROUNDS {
+        has_pool(&mut runtime)?;
+        thread::sleep(Duration::from_millis(100));
         let (pod, container) = node.schedule_owner(PODS + round);
         let call = api::ContainerCall { pod: Some(pod), container: Some(container), asked: None };
         let start = Instant::now();
@@ -59,10 +68,6 @@ pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
         ensure!(cpus.parse::<u32>().is_ok(), "the new owner was given {cpus}");
         thread::sleep(Duration::from_millis(100));
         node.delete_owner(PODS + round);
-        wait_for("the neighbours to have their CPU back", || {
-            Ok(cpus_given(&mut runtime, &neighbour)?.filter(|cpus| *cpus == pool))
-        })?;
-        thread::sleep(Duration::from_millis(100));
     }
     report.add("nri_answer_ms", &millis);
     report.add_p99("nri_answer_p99_ms", &millis);

@@ -106,6 +106,19 @@ impl SimulatedNode {
         self.node.api.announce("DELETED", &Pod { number, promise: cpu_range(0..1) }.object());
     }
 
+    /// Whether the container and the sandbox of every pod with no promise have `cpus` as their cpuset.
+    pub fn neighbours_have(&self, cpus: &str) -> Result<bool> {
+        for pod in self.pods.iter().filter(|pod| pod.promise.is_empty()) {
+            for id in [pod.app_id(), pod.sandbox_id()] {
+                let cpuset = self.node.path(&format!("cgroup/kubepods/pod{}/{id}/cpuset.cpus", pod.uid()));
+                if fs::read_to_string(cpuset)?.trim() != cpus {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// Writes the simulated node's CPU topology.
     fn write_sysfs(&self, cpus: u32) -> Result<()> {
         let per_node = cpus / NUMA_NODES;
