@@ -181,8 +181,9 @@ impl ViewKeeper {
             () = sleep_until(began + TICK), if pace == Pace::EverySecond => {}
             () = sleep(next_sample) => {}
             () = self.wait_for_source(Instant::now() + (worked * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)) => {
-                // One change is often told by several sources. Where judging is costly, they share one judgement.
-                if worked / GATHER_DIVISOR >= SHORTEST_GATHER {
+                // One change is often told by several sources. Where judging is costly, they share one judgement, but not
+                // in `manage`, for which the runtime may be waiting.
+                if self.view.mode != Mode::Manage && worked / GATHER_DIVISOR >= SHORTEST_GATHER {
                     sleep((worked / GATHER_DIVISOR).min(LONGEST_GATHER)).await;
                     self.kernel.as_mut().and_then(|kernel| kernel.changed().now_or_never());
                     self.kubelet.changed().now_or_never();
