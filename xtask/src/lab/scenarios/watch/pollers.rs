@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::writers::{ensure_write_probe_is, names_a_writer};
-use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, stay_quiet, wait_for_blame, write_cpuset_as};
+use super::{PAST_SETTLING, blames, ensure_all_held, intrude, owner, reported_findings, stay_quiet, write_cpuset_as};
 use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::{
     APP, Container, Guest, Kubelet, Lab, Pod, Running, Scenario, stays_true, wait_until, wait_until_within,
@@ -116,7 +116,10 @@ fn on_a_real_time_kernel(lab: &Lab) -> Result<()> {
     ensure_all_held(lab, &["owner", "oslat"])?;
     write_cpuset_as(lab, "again", &testpmd, &format!("0,{}", testpmd.cpus))?;
     wait_until("repair has mended it", || Ok(lab.effective(&testpmd.cgroup)? == testpmd.cpus))?;
-    wait_for_blame(lab, CpusetDrift, |drift| blames(drift, "again"))?;
+    // The finding cleared with the repair, so only the journal still has it.
+    wait_until("the report blames the writer", || {
+        Ok(reported_findings(lab)?.iter().any(|finding| finding.kind == CpusetDrift && blames(finding, "again")))
+    })?;
     lab.ensure_no_violation_but(&[CpusetDrift, Escape])?;
     lab.stop_agent()?;
 
