@@ -181,12 +181,13 @@ pub(super) fn never_throttle(lab: &Lab, cpu: Cpu) -> Result<()> {
 
 /// Starts a watchdog that boosts the kernel workers of `cpu`, as stalld would, but only while SRCU is stuck.
 /// A busy CPU outside `nohz_full` runs idle CPUs' timers, and so can be left with the work that ends a grace period.
-/// Every process on the node then hangs in closing inotify.
+/// Closing inotify then hangs, with a kworker waiting for SRCU, and so does detaching a kprobe, which waits itself.
 fn rescue_srcu(lab: &Lab, cpu: Cpu) -> Result<()> {
     let script = format!(
         r#"while sleep 2; do
              before=$waiting
-             waiting=$(for pid in $(pgrep '^kworker/u'); do grep -ls __synchronize_srcu /proc/$pid/stack; done)
+             blocked=$(ps -eLo tid=,s= | sed -n 's/ D$//p')
+             waiting=$(for tid in $blocked; do grep -ls __synchronize_srcu /proc/$tid/stack; done)
              [ -n "$waiting" ] && [ "$waiting" = "$before" ] || continue
              workers=$(pgrep '^(kworker/{cpu}:|ksoftirqd/{cpu}$)')
              for pid in $workers; do chrt --fifo --pid 99 $pid; done
