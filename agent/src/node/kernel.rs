@@ -7,7 +7,7 @@ use agent_engine::ids::ContainerId;
 use agent_engine::stalls::StallSettings;
 use agent_engine::text::Text;
 use agent_engine::time::{Duration, Timestamp};
-use agent_engine::view::{Container, Lifecycle, NodeView, Source, SourceState};
+use agent_engine::view::{Container, Lifecycle, NodeView, Occupant, Source, SourceState};
 
 use super::account::Reading;
 use super::attachment::Attachment;
@@ -268,7 +268,7 @@ impl KernelState {
         self.stalls.show(view, &std::mem::take(&mut self.taken_stalls), &self.cgroups, owners);
     }
 
-    /// Gives the probes the owner of each CPU and each moved thread, and the settings for stalls.
+    /// Gives the probes the online CPUs, the owner of each CPU and each moved thread, and the settings for stalls.
     pub(super) fn publish(
         &mut self,
         view: &mut NodeView,
@@ -281,6 +281,12 @@ impl KernelState {
             view.activity.gap = Some(format!("a moved task cannot be followed: {error}").into());
         }
         if let Some(probes) = self.attachment.probes() {
+            if view.is_up(Source::Topology) {
+                let online = view.topology.online();
+                probes.set_online(&online);
+                // Until now, the thread that took a CPU down seemed to be running there.
+                view.activity.runs.retain(|run| online.contains(run.cpu) || run.occupant != Occupant::KernelThread);
+            }
             let promised: CpuSet = owners.values().map(|owner| &owner.cpus).collect();
             self.stalls.plan(view, probes, &self.cgroups, owners, settings, now);
             probes.publish(&owners.values().cloned().collect::<Vec<_>>(), &promised);

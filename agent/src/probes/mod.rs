@@ -103,6 +103,8 @@ pub struct Probes {
     owners: Owners,
     open_runs: OpenRuns,
     arming: Arming,
+    /// No tracepoint fires on an offline CPU, so its slot goes on showing the `migration` thread that took it down.
+    offline: CpuSet,
     stalls: Stalls,
     threads: ThreadReader,
     ring: events::EventReader,
@@ -127,6 +129,7 @@ impl Probes {
             owners: Owners::new(&mut programs)?,
             open_runs: OpenRuns::default(),
             arming: Arming::default(),
+            offline: CpuSet::new(),
             stalls: Stalls::new(&mut programs)?,
             threads: ThreadReader::new(&mut programs)?,
             ring: events::EventReader::new(&mut programs)?,
@@ -207,10 +210,16 @@ impl Probes {
         }
     }
 
+    /// Stops counting time and stalls on every CPU but `online`. Call it before [`Self::watch`] and [`Self::publish`].
+    pub(crate) fn set_online(&mut self, online: &CpuSet) {
+        let possible = (0_u32..).take(self.slots.len()).filter_map(|cpu| Cpu::try_from(cpu).ok());
+        self.offline = possible.filter(|&cpu| !online.contains(cpu)).collect();
+    }
+
     /// Puts these promises in force, also for the tasks that are running now. `promised` may have CPUs that no
     /// owner has yet. It costs little when nothing has changed.
     pub fn publish(&mut self, owners: &[OwnedCpus], promised: &CpuSet) {
-        let published = self.owners.publish(owners, promised, &self.slots);
+        let published = self.owners.publish(owners, &(promised - &self.offline), &self.slots);
         if published.inspect_err(|error| self.losses.note_failure("update the probes' maps", error)).unwrap_or(true) {
             self.note_numa_nodes();
             self.rejudge();
@@ -220,7 +229,8 @@ impl Probes {
     }
 
     /// Records the stalls of these CPUs, and of no others. Call it before [`Self::publish`].
-    pub(crate) fn watch(&mut self, cpus: BTreeMap<Cpu, WatchedCpu>) {
+    pub(crate) fn watch(&mut self, mut cpus: BTreeMap<Cpu, WatchedCpu>) {
+        cpus.retain(|&cpu, _| !self.offline.contains(cpu));
         self.stalls.watch(cpus, now());
     }
 
@@ -376,7 +386,8 @@ impl Probes {
     /// Counts the time of each misplaced task that is still running, up to now.
     fn catch_up(&mut self) {
         self.catch_up_with(&open_runs::RunningTasks::new());
-        if self.open_runs.needs_running_tasks() {
+        let is_online = |&cpu: &u32| Cpu::try_from(cpu).is_ok_and(|cpu| !self.offline.contains(cpu));
+        if self.open_runs.unjudged_cpus().iter().any(is_online) {
             self.reseed();
         }
     }

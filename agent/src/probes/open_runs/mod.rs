@@ -38,8 +38,8 @@ pub(super) struct OpenRuns {
     charges: Charges,
     /// A CPU whose slot could not be read.
     unread: Option<u32>,
-    /// Whether the last catch-up left a turn unjudged, for lack of its task's cgroup.
-    needs_running_tasks: bool,
+    /// The CPUs whose turn the last catch-up left unjudged, for lack of its task's cgroup.
+    unjudged: Vec<u32>,
 }
 
 /// A turn as its slot showed it at one instant.
@@ -68,16 +68,15 @@ impl OpenRuns {
     pub(super) fn catch_up(&mut self, slots: &[Slot], running: &RunningTasks, node: &impl SlotInputs) {
         // Orders the caller's writes to the slots before the reads below.
         order::full();
-        self.needs_running_tasks = false;
+        self.unjudged.clear();
         for (cpu, slot) in (0..).zip(slots) {
             self.catch_up_cpu(cpu, slot, running.get(&cpu), node);
         }
     }
 
-    /// Whether the kernel must be asked what each CPU runs, since the promises changed under a task that came by the
-    /// fast path.
-    pub(super) fn needs_running_tasks(&self) -> bool {
-        self.needs_running_tasks
+    /// The CPUs whose task the kernel must be asked for, since it came by the fast path and the promises changed under it.
+    pub(super) fn unjudged_cpus(&self) -> &[u32] {
+        &self.unjudged
     }
 
     /// Takes the time that was counted for misplaced tasks while they were still running.
@@ -129,7 +128,7 @@ impl OpenRuns {
                 return None;
             }
             if turn.task.cgroup == 0 && sighted.is_none() {
-                self.needs_running_tasks = true;
+                self.unjudged.push(cpu);
                 return None;
             }
             slot.claim.set(turn.sequence + 1);

@@ -126,7 +126,7 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
             let seen = Some(machine.running.get()).filter(|task| reseed && task.tid != 0);
             let running = seen.map(|task| (0, (machine.slot.sequence.get(), task))).into_iter().collect();
             open_runs.catch_up(slice::from_ref(&machine.slot), &running, &machine);
-            reseed = open_runs.needs_running_tasks();
+            reseed = !open_runs.unjudged_cpus().is_empty();
         }
     };
     machine.running.set(task(already_running));

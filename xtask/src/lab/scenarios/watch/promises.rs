@@ -1,5 +1,7 @@
 //! Faults in the promises themselves.
 
+use std::time::Duration;
+
 use agent_engine::cpuset::CpuSet;
 use agent_engine::status::FindingKind::{
     CheckpointInvalid, CpuOffline, CpusetDrift, Intrusion, Misaligned, Overlap, PromiseMoved, Unpinned,
@@ -9,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::stand_in::StandIn;
 use super::{ensure_all_held, owner, wait_for_kind, watch};
-use crate::lab::{CHECKPOINT, Kubelet, Lab, Pod, Scenario};
+use crate::lab::{CHECKPOINT, Kubelet, Lab, Pod, Scenario, stays_true};
 
 const ALIGNED: Kubelet = Kubelet::STATIC.options(&["full-pcpus-only"]).topology("single-numa-node", "container");
 
@@ -31,6 +33,10 @@ fn offline_cpu(lab: &Lab) -> Result<()> {
     let offline = lab.wait_for_finding("owner", CpuOffline)?;
     ensure!(offline.cpus == cpu.into(), "CPU {cpu} is offline, not {}", offline.cpus);
     wait_for_kind(lab, CheckpointInvalid)?;
+    // The switch away from the thread that took the CPU down is never traced.
+    let noise = || lab.metrics()?.sum("pinwarden_foreign_seconds_total", &[("pod", "owner"), ("class", "kernel")]);
+    let before = noise()?;
+    stays_true(Duration::from_secs(6), "no kernel thread runs on the offline CPU", || Ok(noise()? - before < 2.0))?;
 
     lab.write(&online, "1")?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
