@@ -77,14 +77,20 @@ fn pw_thread_exit(context: BtfTracePointContext) {
 /// container.
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn pw_thread_join(context: BtfTracePointContext) {
-    let task = Typed(context.arg(2));
-    let Some(owner) = owner_of(task).filter(|_| Typed(context.arg(0)).is_watched()) else { return };
-    arm_cpu_of(task);
+    let (cgroup, task) = (Typed(context.arg(0)), Typed(context.arg(2)));
+    if !cgroup.is_watched() {
+        return;
+    }
     let is_whole_process = context.arg::<u8>(3) != 0;
-    // The tracepoint names only one of the threads.
-    if is_whole_process && task.follow(Field::TaskSignal).get::<u32>(Field::SignalThreads) > 1 {
+    // The tracepoint names only the main thread, which stays in its old cgroup if it has exited.
+    if is_whole_process
+        && task.follow(Field::TaskSignal).get::<u32>(Field::SignalThreads) > 1
+        && maps::ownership(cgroup.cgroup_id()).is_some()
+    {
         (0..DISARMABLE_CPUS).map_while(|cpu| SLOTS.get(cpu)).for_each(Slot::arm);
     }
+    let Some(owner) = owner_of(task) else { return };
+    arm_cpu_of(task);
     send_counters(task, ThreadEventKind::Join, owner);
 }
 

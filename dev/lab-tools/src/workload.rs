@@ -26,6 +26,8 @@ pub enum Work {
     Burst,
     /// Starts and reaps short-lived processes.
     Fork,
+    /// Ends its main thread, while another sleeps on.
+    Zombie,
 }
 
 impl Work {
@@ -52,6 +54,11 @@ impl Work {
                         hint::spin_loop();
                     }
                     thread::sleep(Duration::from_millis(5));
+                }
+                Self::Zombie => {
+                    thread::spawn(|| Self::Sleep.run());
+                    // SAFETY: the other thread borrows nothing from this one.
+                    unsafe { libc::syscall(libc::SYS_exit, 0) };
                 }
                 // SAFETY: this process has one thread, and the child only exits.
                 Self::Fork => unsafe {

@@ -10,13 +10,13 @@ use agent_engine::cpuset::{Cpu, CpuSet};
 use agent_engine::ids::{CgroupId, Pid};
 use anyhow::{Context, Result, ensure};
 use lab_tools::cgroup::Cgroup;
-use lab_tools::workload::{pin, wait_for};
+use lab_tools::workload::{Work, pin, wait_for};
 use pinwarden::probes::OwnedCpus;
 
 use crate::puppet::{Order, Puppet};
 use crate::rig::Rig;
 
-crate::checks![every_offending_switch_is_counted];
+crate::checks![every_offending_switch_is_counted, a_process_with_no_main_thread_arms_every_cpu];
 
 const ROUNDS: u32 = 400;
 const PUPPETS: usize = 6;
@@ -139,6 +139,22 @@ fn play(rig: &mut Rig, cgroups: &[Cgroup; 3], puppets: &mut [Puppet], trace: &mu
     }
     ensure!(on_disarmed >= ROUNDS / 4, "only {on_disarmed} escapes were to a CPU that had been disarmed");
     println!("ok   {} offending switches, {on_disarmed} of them on disarmed CPUs", traced.values().sum::<u64>());
+    Ok(())
+}
+
+/// Checks that a process arms the shared CPUs as it joins an owner, although its main thread has exited and stays behind.
+fn a_process_with_no_main_thread_arms_every_cpu(rig: &mut Rig) -> Result<()> {
+    let (owner, neighbour) = (rig.top.child("joined")?, rig.top.child("left")?);
+    let online: CpuSet = fs::read_to_string("/sys/devices/system/cpu/online")?.trim().parse()?;
+    let cpus: CpuSet = online.iter().find(|&cpu| cpu != rig.shared).into_iter().collect();
+    rig.probes.publish(&[OwnedCpus { cgroups: vec![owner.id], cpus: cpus.clone() }], &cpus);
+    let process = Work::Zombie.start(&neighbour, rig.shared)?;
+    let stat = format!("/proc/{}/stat", process.pid());
+    wait_for("the main thread to exit", || Ok(fs::read_to_string(&stat)?.contains(") Z ").then_some(())))?;
+    ensure!(disarm(rig, &online)?.len() > 1, "the shared CPUs are not disarmed");
+    owner.write("cgroup.procs", process.pid())?;
+    let disarmed = rig.probes.disarmed_cpus()?;
+    ensure!(disarmed.is_empty(), "CPUs {disarmed} are still disarmed");
     Ok(())
 }
 
