@@ -28,10 +28,7 @@ impl Agent {
     pub fn start(node: &Node) -> Result<Self> {
         let state = tempfile::tempdir()?;
         let log = state.path().join("log");
-        if let Some(store) = &node.store {
-            fs::create_dir(state.path().join("state"))?;
-            fs::write(state.path().join("state/assignments.json"), store.encode())?;
-        }
+        node.write_store(&state.path().join("state"))?;
         let mut command = Command::new(&node.agent);
         command.arg("run").args(&node.flags).arg("--state-dir").arg(state.path().join("state"));
         command.arg("--listen=127.0.0.1:0").env_clear().stderr(File::create(&log)?);

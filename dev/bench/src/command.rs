@@ -35,8 +35,21 @@ pub fn each(binary: &Path, report: &mut Report) -> Result<()> {
             let [times] = in_turns(ROUNDS, [&|| millis(binary, words, 0)])?;
             report.add(&format!("{size}_{}_ms", words[0]), &times);
         }
+        drop(agent);
+        let [times] = in_turns(ROUNDS, [&|| release(binary, SimulatedNode::new(binary, pods, cpus)?)])?;
+        report.add(&format!("{size}_release_ms"), &times);
     }
     Ok(())
+}
+
+/// Times `release` on a node that `manage` has left, with the store that it had.
+fn release(binary: &Path, mut simulated: SimulatedNode) -> Result<f64> {
+    simulated.hand_to_manage()?;
+    let (node, state) = (&simulated.node, simulated.node.path("state"));
+    node.write_store(&state)?;
+    let flags = node.flags.iter().filter(|flag| !flag.starts_with("--mode=") && !flag.starts_with("--nri-socket="));
+    let state = format!("--state-dir={}", state.display());
+    millis(binary, &["release", &state].into_iter().chain(flags.map(String::as_str)).collect::<Vec<_>>(), 0)
 }
 
 /// Runs `binary` and returns the elapsed milliseconds. Fails unless it exits with `status`.

@@ -31,7 +31,7 @@ pub struct Node {
     pub flags: Vec<String>,
     pub owners: usize,
     /// The initial assignment store, for `manage`.
-    pub store: Option<agent_engine::enforce::Store>,
+    store: Option<agent_engine::enforce::Store>,
     api: api::Server,
     files: TempDir,
 }
@@ -84,6 +84,13 @@ impl Node {
             node.point(flag, path);
         }
         Ok(node)
+    }
+
+    /// Makes the state directory with `manage`'s store in it, if the node has one.
+    pub fn write_store(&self, state_dir: &Path) -> Result<()> {
+        let Some(store) = &self.store else { return Ok(()) };
+        fs::create_dir(state_dir)?;
+        Ok(fs::write(state_dir.join("assignments.json"), store.encode())?)
     }
 
     /// Resolves `relative` in the node's temporary directory.

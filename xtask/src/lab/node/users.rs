@@ -50,9 +50,10 @@ impl User<'_> {
 
     /// Runs `kubectl pinwarden ARGUMENTS`, which must exit with `code` and print each of `words`. Returns its stdout.
     pub fn run_plugin(&self, arguments: &str, code: u8, words: &[&str]) -> Result<String> {
+        let start = std::time::Instant::now();
         let Output { code: exited, stdout, stderr } =
             self.kubectl(["pinwarden"].into_iter().chain(arguments.split(' ')))?;
-        let entry = format!("$ kubectl pinwarden {arguments}\n{stdout}{stderr}[{exited}]\n\n");
+        let entry = format!("$ kubectl pinwarden {arguments}\n{stdout}{stderr}[{exited}, {:.1?}]\n\n", start.elapsed());
         let transcript = std::fs::File::options().create(true).append(true).open(self.lab.logs().join("kubectl.txt"));
         std::io::Write::write_all(&mut transcript?, entry.as_bytes())?;
         let has = |word: &&str| stdout.contains(word) || stderr.contains(word);
