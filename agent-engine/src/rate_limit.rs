@@ -48,6 +48,11 @@ impl Backoff {
         self.until <= now
     }
 
+    /// When the next attempt is allowed.
+    pub(crate) fn until(&self) -> Timestamp {
+        self.until
+    }
+
     /// Records an attempt and doubles the delay. The delay resets after an idle time of more than [`Self::LONGEST`].
     pub(crate) fn attempt(&mut self, now: Timestamp) {
         let was_idle = between(self.until, now) > Self::LONGEST;

@@ -5,6 +5,7 @@ mod kubelet_settings;
 mod masks;
 mod outlets;
 mod publish;
+mod quota_lifts;
 mod release;
 mod resource_topology;
 mod shield;
@@ -14,23 +15,23 @@ mod test_node;
 mod worker;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use agent_engine::alloc::{ConfigError, Node};
 use agent_engine::enforce::{Job, Manage, ManageSettings, Pause, Repair, Stored};
-use agent_engine::ids::{CgroupPath, ContainerId, Pid};
+use agent_engine::ids::{ContainerId, Pid};
 use agent_engine::journal::{Write, WriteResult};
 use agent_engine::judge::Settings;
 use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::status::{Status, Subject};
-use agent_engine::time::{Duration, Timestamp, after, between};
+use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::{Assignments, Mode, NodeView, Notice, SourceState};
 
 pub(crate) use self::flags::{EnforceFlags, NriSocket, SystemdSocket};
 use self::kubelet_settings::kubelet_settings;
 use self::outlets::Outlets;
+use self::quota_lifts::QuotaLifts;
 pub(crate) use self::release::{ReleaseFlags, StoreAfterRelease};
 pub use self::release::{Released, release};
 use self::resource_topology::TopologyPublisher;
@@ -48,10 +49,6 @@ use cli_common::input::InputError;
 
 /// Shorter pauses are ordinary, as at the start or while kubelet admits a pod.
 const PAUSE_LOG_DELAY: Duration = Duration::from_secs(5);
-/// The minimum interval between attempts to lift an owner's CFS quota.
-const QUOTA_SPACING: Duration = Duration::from_millis(200);
-/// The wait after a failed attempt to lift a quota.
-const QUOTA_RETRY: Duration = Duration::from_secs(16);
 
 #[derive(Debug, thiserror::Error)]
 pub enum EnforceError {
@@ -81,8 +78,9 @@ pub struct Enforcer {
     outlets: Option<Outlets>,
     shield: Option<ShieldThread>,
     publisher: Option<TopologyPublisher>,
-    /// When each owner's quota may next be lifted.
-    quota_lifts: BTreeMap<CgroupPath, Timestamp>,
+    quota_lifts: QuotaLifts,
+    /// When `manage` has work to do even if nothing changes.
+    deadline: Option<Timestamp>,
     /// Finished writes that `step` has not returned yet.
     writes: Vec<Write>,
     paused: PauseLogger,
@@ -114,7 +112,8 @@ impl Enforcer {
             outlets: None,
             shield: None,
             publisher: None,
-            quota_lifts: BTreeMap::default(),
+            quota_lifts: QuotaLifts::default(),
+            deadline: None,
             writes: Vec::default(),
             paused: PauseLogger::default(),
             kubelet_policy: None,
@@ -226,24 +225,26 @@ impl Enforcer {
                     // Last, so that whoever reads an annotation finds the cpusets in place.
                     if !worker.is_busy() {
                         outlets.publish_pod_patches(manage, view);
-                        self.quota_lifts.retain(|_, next| *next > now);
-                        let is_due = |owner: &&CgroupPath| !self.quota_lifts.contains_key(*owner);
-                        let limited: Vec<_> = manage.limited_owners(view).filter(is_due).cloned().collect();
-                        self.quota_lifts.extend(limited.iter().map(|owner| (owner.clone(), after(now, QUOTA_SPACING))));
+                        let limited = self.quota_lifts.take_due(manage.limited_owners(view), now);
                         if !limited.is_empty() {
                             worker.submit(WorkItem::LiftQuotas(limited));
                         }
                     }
                 }
+                self.deadline = manage.next_deadline(now).into_iter().chain(self.quota_lifts.next()).min();
             }
             _ => {}
         }
         std::mem::take(&mut self.writes)
     }
 
-    /// Waits for the worker's job and applies its result. Refresh and judge the view afterwards. Cancel-safe.
+    /// Waits for the worker's job and applies its result or, with no job, for `manage`'s next deadline. Refresh and
+    /// judge the view afterwards. Cancel-safe.
     pub(crate) async fn woken(&mut self) {
         let Some((decider, worker)) = &mut self.active else { return std::future::pending().await };
+        if let Some(deadline) = self.deadline.filter(|_| !worker.is_busy()) {
+            return tokio::time::sleep(between(clock::now(), deadline)).await;
+        }
         let finished = worker.finished().await;
         let now = clock::now();
         match (finished, decider) {
@@ -256,7 +257,7 @@ impl Enforcer {
             (Finished::Lifted(failures), _) => {
                 for (owner, error) in failures {
                     tracing::warn!("the CFS quota of {owner} cannot be lifted: {error}");
-                    self.quota_lifts.insert(owner, after(now, QUOTA_RETRY));
+                    self.quota_lifts.failed(owner, now);
                 }
             }
             (Finished::Saved(..), ActiveMode::Repair(_)) => {}

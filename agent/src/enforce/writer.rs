@@ -113,7 +113,8 @@ impl<'a> Writer<'a> {
         let root = cgroup_path::container_root(cgroup).ok_or("only a container's quota is ever lifted")?;
         let pod = cgroup_path::parent(&root).filter(|above| matches!(cgroup_path::classify(above), CgroupKind::Pod(_)));
         let subgroup = Some(cgroup).filter(|&cgroup| *cgroup != root);
-        subgroup.into_iter().chain([&root]).chain(&pod).try_for_each(|cgroup| self.set_quota(cgroup, None))
+        // The pod first, since a refused shrink leaves the quota there.
+        pod.iter().chain([&root]).chain(subgroup).try_for_each(|cgroup| self.set_quota(cgroup, None))
     }
 
     /// Sets the CFS quota to `cpus`, or lifts it for `None`. cgroup v2 only.

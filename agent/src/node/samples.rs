@@ -221,3 +221,21 @@ fn tightest_quota(cgroupfs: &Cgroupfs, cgroup: &CgroupPath, root: &CgroupPath) -
     let quotas = in_subgroup.into_iter().chain(cgroupfs.quota(root)?);
     Ok(quotas.min_by_key(|quota| (quota.cpus, std::cmp::Reverse(quota.throttled))))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::test_tree::Tree;
+
+    #[test]
+    fn a_quota_on_the_child_cgroup_that_crun_makes_is_found() {
+        let tree = Tree::with(&[
+            ("cgroup.controllers", "cpuset cpu"),
+            ("app/cpu.max", "max 100000"),
+            ("app/container/cpu.max", "100000 100000"),
+            ("app/container/cpu.stat", "throttled_usec 0"),
+        ]);
+        let (cgroupfs, child) = (Cgroupfs::open(tree.root()).unwrap(), "/app/container".into());
+        assert_eq!(tightest_quota(&cgroupfs, &child, &"/app".into()).unwrap().unwrap().cgroup, child);
+    }
+}

@@ -265,6 +265,14 @@ impl Manage {
         Some(Job::Save(if let Stored::Sound(store) = &self.stored { change.replacing(store) } else { change }))
     }
 
+    /// The first time after `now` at which [`Self::decide`] may have a job with no change of the view: a retry, or an
+    /// announced shrink.
+    pub fn next_deadline(&self, now: Timestamp) -> Option<Timestamp> {
+        let store = if let Stored::Sound(store) = &self.stored { Some(store) } else { None };
+        let shrinks = store.into_iter().flat_map(|store| store.shrinks.values()).map(|shrink| shrink.at);
+        shrinks.chain(self.writes.retry_times()).chain([self.save_backoff.until()]).filter(|&at| at > now).min()
+    }
+
     /// Records the result of a [`Job::Save`]. A failed save is retried with back-off.
     pub fn saved(&mut self, store: Store, result: Result<(), Text>, now: Timestamp) {
         self.save_error = result.err();

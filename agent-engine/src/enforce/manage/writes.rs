@@ -107,6 +107,12 @@ impl CpusetWrites {
         orders.into_iter().map(|(_, order)| order).collect()
     }
 
+    /// When the back-off ends of each container that lacks its cpuset, and of each slice.
+    pub(super) fn retry_times(&self) -> impl Iterator<Item = Timestamp> {
+        let pending = self.containers.iter().filter(|(id, _)| !self.in_place.contains(*id)).map(|(_, one)| one);
+        pending.chain(self.slice_writes.values()).map(|progress| progress.retry_backoff.until())
+    }
+
     /// Records whether a cpuset write succeeded.
     pub(super) fn done(&mut self, order: &Order, outcome: &OrderOutcome) {
         let Some(progress) = self.progress(order) else { return };

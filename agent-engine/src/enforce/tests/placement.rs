@@ -2,10 +2,11 @@
 
 use super::bench::Bench;
 use super::*;
-use crate::enforce::{OnNoRoom, Placements, RuntimeContainer, RuntimeResources};
+use crate::enforce::{Job, OnNoRoom, Placements, RuntimeContainer, RuntimeResources};
 use crate::kubelet::config::{MemoryPolicy, TopologyScope};
 use crate::model::AllocatedPod;
 use crate::pod::SHRINK_NOTICE_ANNOTATION;
+use crate::time::{Duration, after};
 use crate::topology::NumaId;
 use crate::view::MemoryAmount;
 
@@ -82,6 +83,28 @@ fn a_shrink_is_announced_first_also_across_a_restart_and_for_a_minute_at_most() 
         bench.settle();
         assert_eq!(bench.view.cpuset("du"), "2-3", "{notice}");
     }
+}
+
+#[test]
+fn the_next_deadline_is_an_announced_shrink_or_a_retry_and_nothing_at_rest() {
+    let mut bench = Bench::new();
+    bench.view.annotate("du", SHRINK_NOTICE_ANNOTATION, "30s");
+    bench.resize("du", "4");
+    assert_eq!(bench.manage.next_deadline(bench.now), None);
+
+    let decided = after(bench.now, Duration::from_secs(1));
+    bench.resize("du", "2");
+    assert_eq!(bench.manage.next_deadline(bench.now), Some(after(decided, Duration::from_secs(30))));
+    bench.settle();
+    bench.settle();
+
+    // The runtime can write its own, older cpuset just after `manage` has written.
+    bench.view.set_cpuset("web", "0-11");
+    assert!(matches!(bench.manage.decide(&bench.view, bench.now), Some(Job::Write(_))));
+    assert!(bench.manage.decide(&bench.view, bench.now).is_none());
+    let retry = bench.manage.next_deadline(bench.now).unwrap();
+    assert_eq!(retry, after(bench.now, Duration::from_secs(1)));
+    assert!(matches!(bench.manage.decide(&bench.view, retry), Some(Job::Write(_))));
 }
 
 #[test]
