@@ -82,7 +82,11 @@ pub fn boot(guest: Guest, kubelet: Kubelet, logs: &Path) -> Result<Lab> {
         let job = progress.start("the node", "starting the control plane, Linux and containerd");
         let mut lab = Lab::boot(guest, logs).context("the node did not boot")?;
         job.set("starting kubelet");
-        lab.prepare(kubelet, logs).context("the node did not start").map(|()| lab)
+        lab.prepare(kubelet, logs).with_context(|| match lab.save_evidence() {
+            Ok(_) => format!("the node did not start; its logs are in {}", logs.display()),
+            Err(error) => format!("the node did not start, and its logs could not be saved ({error:#})"),
+        })?;
+        anyhow::Ok(lab)
     })?;
     println!("The node is up ({} s)", start.elapsed().as_secs());
     Ok(lab)
