@@ -136,8 +136,10 @@ impl<'a> Poller<'a> {
                 "echo 300000000 > {server}; {} & sleep 0.3; {fifo}; sleep {seconds}; {normal}; wait; echo 0 > {server}",
                 busy("intruder")
             ),
+            // A nohz_full CPU charges real-time runtime only at its remote tick, once a second. A runtime of half the
+            // period can then be replenished at once, and throttle for less than the threshold. This one takes periods.
             Fault::RealTime => {
-                during(format!("echo 500000 > {RT_RUNTIME}; {fifo}"), format!("{normal}; echo -1 > {RT_RUNTIME}"))
+                during(format!("echo 200000 > {RT_RUNTIME}; {fifo}"), format!("{normal}; echo -1 > {RT_RUNTIME}"))
             }
             Fault::Deadline => during(format!("chrt -d -T 200000000 -P 500000000 -p 0 {tid}"), normal),
             Fault::Freeze => write(&pod.file("cgroup.freeze"), "1", "0"),
