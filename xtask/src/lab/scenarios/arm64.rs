@@ -1,5 +1,7 @@
 //! The probes and the agent on arm64, where kubelet's checkpoint and the containers' cgroups are constructed.
 
+use std::time::Duration;
+
 use agent_engine::kubelet::checkpoint::encode_v2;
 use agent_engine::kubelet::config::CpuPolicy;
 use agent_engine::stalls::{CulpritClass, Stall};
@@ -9,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::probes::probe_check::check;
-use crate::lab::{CHECKPOINT, Guest, Lab, Scenario, wait_for, wait_until};
+use crate::lab::{CHECKPOINT, Guest, Lab, Scenario, wait_for, wait_until, wait_until_within};
 
 pub const SCENARIOS: &[Scenario] = &[
     Scenario::new("arm64-probes-loading", |lab| check(lab, "loading")).on(Guest::Arm64),
@@ -76,7 +78,8 @@ fn finds_faults(lab: &Lab) -> Result<()> {
 fn names_culprits(lab: &Lab) -> Result<()> {
     let [owner, _] = construct(lab)?;
     lab.sh("pinwarden run --settle 1s --stall-threshold 10us > /var/log/pinwarden.log 2>&1 &")?;
-    wait_until("the agent answers", || Ok(lab.status().is_ok()))?;
+    // The emulated verifier takes about a minute to load the probes.
+    wait_until_within(Duration::from_mins(3), "the agent answers", || Ok(lab.status().is_ok()))?;
     lab.wait_for_verdict("owner", Verdict::Held)?;
 
     // Under emulation a tick takes longer than the threshold.
