@@ -6,12 +6,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{blames, wait_for_blame};
-use crate::lab::{Lab, Running};
+use crate::lab::{Guest, Lab, Running};
 
 /// Widens the owner's cpuset from a shell that exits at once, checks that the drift names that shell by its PID on the
 /// node, and undoes the drift.
 pub(super) fn names_a_writer(lab: &Lab, owner: &Running) -> Result<()> {
-    let script = format!("echo $$$$ > /tmp/writer; echo 0,{} > {}", owner.cpus, owner.file("cpuset.cpus"));
+    // Under lockdown a new cgroup's event has no path, so the unit must last until the agent has listed its slice.
+    let pause = if lab.guest() == Guest::LockedDown { "sleep 3; " } else { "" };
+    let script = format!("{pause}echo $$$$ > /tmp/writer; echo 0,{} > {}", owner.cpus, owner.file("cpuset.cpus"));
     super::run_as(lab, "tuner", &script)?;
     let pid = lab.read("/tmp/writer")?;
     let drift =
