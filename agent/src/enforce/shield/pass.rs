@@ -236,3 +236,27 @@ fn unmoved(knobs: &Knobs, lines: &[u32], promised: &CpuSet) -> Result<Vec<String
     }
     Ok(unmoved)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::enforce::test_node::TestNode;
+
+    #[test]
+    fn the_masks_of_every_narrowed_unit_are_read_until_they_have_been_saved_once() {
+        let node = TestNode::with(&[]);
+        node.0.write("sys/devices/system/cpu/possible", "0-7");
+        node.0.write("proc/.keep", "");
+        let (flags, dir, unit) = (node.flags(), node.path("state"), Knob::Unit("system.slice".into()));
+        let (knobs, online) = (Knobs::find(&flags, &dir).unwrap(), "0-7".parse().unwrap());
+        let mut stored = StoredShield::open(&dir).unwrap();
+        stored.shield.decide(&unit, &online, &"2-3".parse().unwrap(), &online, clock::now());
+        let mut units_read = || stored.store_masks(&knobs, &[]).map(|all| all.into_keys().collect::<Vec<_>>());
+
+        node.0.write("state/shield.json.new/in-the-way", "");
+        assert!(units_read().unwrap_err().to_string().contains(STORE));
+        std::fs::remove_dir_all(dir.join("shield.json.new")).unwrap();
+        assert_eq!(units_read().unwrap(), [unit]);
+        assert_eq!(units_read().unwrap(), []);
+    }
+}
