@@ -1,5 +1,6 @@
 //! Resizes as users make them: against the admission policy, of a `StatefulSet`, and with evictions.
 
+use agent_engine::pod::YIELDS_TO_ANNOTATION;
 use agent_engine::status::FindingKind;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -90,7 +91,8 @@ pub(super) fn statefulset(lab: &Lab) -> Result<()> {
     lab.ensure_no_violation()
 }
 
-/// Proves that `--evict` obeys a disruption budget, and that the freed CPUs go to the growth.
+/// Proves that `--evict` obeys a disruption budget, that a failed eviction leaves no annotation, and that the freed CPUs
+/// go to the growth.
 pub(super) fn eviction(lab: &Lab) -> Result<()> {
     let (_release, tuner) = install(lab, "evictor", "logLevel=info")?;
     lab.grant("evictor", "create,patch", "pods,pods/eviction")?;
@@ -109,6 +111,13 @@ pub(super) fn eviction(lab: &Lab) -> Result<()> {
     ensure!(lab.pod("batch")?["metadata"]["deletionTimestamp"].is_null() && requested()? == "2", "something changed");
 
     lab.kubectl(&["delete", "pdb", "batch"])?;
+    while_evictions_fail(lab, || {
+        tuner.run_plugin("resize du --cpus 6 --yes --evict", 2, &["cannot evict default/batch"])
+    })?;
+    let batch = lab.pod("batch")?["metadata"].take();
+    ensure!(batch["annotations"][YIELDS_TO_ANNOTATION].is_null() && batch["deletionTimestamp"].is_null(), "{batch:#}");
+    lab.resize("du", 2)?;
+
     // It sleeps, so no thread ever uses the new CPUs.
     tuner.run_plugin(
         "resize du --cpus 6 --yes --evict --timeout 30s",
@@ -118,6 +127,37 @@ pub(super) fn eviction(lab: &Lab) -> Result<()> {
     wait_for_promise(lab, "du", APP, 6)?;
     ensure!(lab.pod("batch").is_err(), "it was not evicted");
     lab.ensure_no_violation()
+}
+
+/// Runs `step` while the API server allows the dry run of an eviction, and denies the eviction itself.
+fn while_evictions_fail<T>(lab: &Lab, step: impl FnOnce() -> Result<T>) -> Result<T> {
+    const NAME: &str = "no-evictions";
+    let create = |kind: &str, spec: Value| {
+        let version = "admissionregistration.k8s.io/v1";
+        lab.create_object(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": NAME}, "spec": spec}))
+    };
+    // Admission comes before the pod is looked up, so evicting one that does not exist shows if the policy is in force.
+    let canary = lab.logs().join("eviction.json");
+    std::fs::write(
+        &canary,
+        json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "canary"}}).to_string(),
+    )?;
+    let is_in_force = || {
+        let url = "/api/v1/namespaces/default/pods/canary/eviction";
+        lab.kubectl(&["create", "--raw", url, "--filename", &canary.to_string_lossy()])
+            .is_err_and(|error| format!("{error:#}").contains(NAME))
+    };
+    let rule =
+        json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/eviction"]});
+    create(
+        "ValidatingAdmissionPolicy",
+        json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "request.dryRun"}]}),
+    )?;
+    create("ValidatingAdmissionPolicyBinding", json!({"policyName": NAME, "validationActions": ["Deny"]}))?;
+    let result = wait_until("the policy is in force", || Ok(is_in_force())).and_then(|()| step());
+    lab.kubectl(&["delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", NAME])?;
+    wait_until("the policy has gone", || Ok(!is_in_force()))?;
+    result
 }
 
 /// Proves that a pod-level plan is what `manage` then does. This API server refuses such a resize, so it is only staged.
