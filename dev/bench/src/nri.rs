@@ -1,6 +1,7 @@
 //! Measures how long the runtime waits for `manage` to place a new owner. The node is simulated and this module
 //! mocks its runtime, so the agent writes only plain files.
 
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -56,7 +57,7 @@ pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
             Ok((is_offered && node.neighbours_have(&pool)?).then_some(()))
         })
     };
-    let mut millis = Vec::new();
+    let (mut millis, mut sync_millis) = (Vec::new(), Vec::new());
     for round in 0..ROUNDS {
         has_pool(&mut runtime)?;
         thread::sleep(Duration::from_millis(100));
@@ -67,11 +68,28 @@ pub fn answers(binary: &Path, report: &mut Report) -> Result<()> {
         millis.push(start.elapsed().as_secs_f64() * 1e3);
         ensure!(cpus.parse::<u32>().is_ok(), "the new owner was given {cpus}");
         thread::sleep(Duration::from_millis(100));
+        // Here, as before a creation, the filesystem has just taken the agent's writes to the neighbours' cpusets.
+        sync_millis.push(store_sync_millis(&agent.state_dir())?);
         node.delete_owner(PODS + round);
     }
     report.add("nri_answer_ms", &millis);
     report.add_p99("nri_answer_p99_ms", &millis);
+    report.add("nri_floor_ms", &sync_millis);
+    report.add_p99("nri_floor_p99_ms", &sync_millis);
     Ok(())
+}
+
+/// Times the floor of an answer: durably replacing a copy of the store on the same filesystem, with no agent involved.
+fn store_sync_millis(state_dir: &Path) -> Result<f64> {
+    let store = fs::read(state_dir.join("assignments.json"))?;
+    let (new, copy) = (state_dir.with_file_name("floor.new"), state_dir.with_file_name("floor"));
+    let start = Instant::now();
+    let mut file = File::create(&new)?;
+    file.write_all(&store)?;
+    file.sync_all()?;
+    fs::rename(&new, &copy)?;
+    File::open(copy.parent().context("the state directory has no parent")?)?.sync_all()?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
 }
 
 impl Runtime {
