@@ -1,5 +1,6 @@
 //! What a context switch costs, under two processes that pass a byte to and fro on one CPU.
 
+use std::cell::Cell;
 use std::io;
 use std::process::Stdio;
 use std::time::Instant;
@@ -15,7 +16,7 @@ use crate::agent::Agent;
 use crate::floors::Floor;
 use crate::node::RealNode;
 use crate::peers::{self, SwitchProgram};
-use crate::report::{Report, in_turns, ratios, real};
+use crate::report::{Report, in_turns, percentile, ratios, real};
 
 /// Kept low, so that the contenders of a round see the same noise.
 const ROUND_TRIPS: u32 = 4_000;
@@ -44,11 +45,39 @@ impl<'a> Pair<'a> {
     }
 }
 
+/// One copy of each program that is timed. A program's time varies by a fifth with the address that the JIT gives it, and
+/// a lone copy gets nearly the same address in every run. So several copies stay loaded together.
+struct Contenders {
+    probe: SwitchProgram,
+    empty: SwitchProgram,
+    look_up: SwitchProgram,
+    timed: SwitchProgram,
+}
+
+impl Contenders {
+    fn load(node: &RealNode) -> Result<Self> {
+        Ok(Self {
+            probe: agents_probe(node)?,
+            empty: SwitchProgram::empty()?,
+            look_up: Floor::LookUp.load()?,
+            timed: Floor::Timed.load()?,
+        })
+    }
+
+    fn floor(&self, floor: Floor) -> &SwitchProgram {
+        match floor {
+            Floor::LookUp => &self.look_up,
+            Floor::Timed => &self.timed,
+        }
+    }
+}
+
 /// Measures the switch probe's cost for each context switch, against empty and minimal programs and other tracers.
 pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
-    const ROUNDS: usize = 200;
+    const COPIES: usize = 15;
+    const ROUNDS: usize = 15;
     const PEER_ROUNDS: usize = 11;
-    let (probe, empty) = (agents_probe(node)?, SwitchProgram::empty()?);
+    let copies = (0..COPIES).map(|_| Contenders::load(node)).collect::<Result<Vec<_>>>()?;
     // BPF statistics stay on only while this descriptor is open, unlike with the sysctl.
     let _statistics = enable_stats(Stats::RunTime)?;
     let cost = |time: &dyn Fn() -> Result<(u64, u64)>, pair| -> Result<f64> {
@@ -64,22 +93,35 @@ pub fn per_switch(node: &RealNode, report: &mut Report) -> Result<()> {
         ("offence", Pair::offending(node), Floor::Timed),
         ("unpromised_switch", Pair::unpromised(node), Floor::LookUp),
     ] {
-        let floor = floor.load()?;
-        let [ours, least, bare] =
-            in_turns(ROUNDS, [&|| attached(&probe, pair), &|| attached(&floor, pair), &|| attached(&empty, pair)])?;
-        report.add(&format!("{name}_vs_empty"), &ratios(&ours, &bare));
-        report.add(&format!("{name}_floor_vs_empty"), &ratios(&least, &bare));
-        report.add(&format!("{name}_ns"), &ours);
+        // One sample for each copy, since the rounds of one copy share its address.
+        let [mut ratio, mut floor_ratio, mut nanos, mut empty_nanos] = [const { Vec::new() }; 4];
+        for copy in &copies {
+            let [ours, least, bare] = in_turns(
+                ROUNDS,
+                [&|| attached(&copy.probe, pair), &|| attached(copy.floor(floor), pair), &|| {
+                    attached(&copy.empty, pair)
+                }],
+            )?;
+            ratio.push(percentile(&ratios(&ours, &bare), 50));
+            floor_ratio.push(percentile(&ratios(&least, &bare), 50));
+            nanos.push(percentile(&ours, 50));
+            empty_nanos.push(percentile(&bare, 50));
+        }
+        report.add(&format!("{name}_vs_empty"), &ratio);
+        report.add(&format!("{name}_floor_vs_empty"), &floor_ratio);
+        report.add(&format!("{name}_ns"), &nanos);
         if name == "switch" {
-            report.add("empty_ns", &bare);
+            report.add("empty_ns", &empty_nanos);
         }
     }
+    let turn = Cell::new(0);
+    let next_probe = || &copies[turn.replace(turn.get() + 1) % COPIES].probe;
     let pair = Pair::conforming(node);
     for (name, start) in
         [("bpftrace", peers::bpftrace as fn() -> _), ("runqlat", peers::runqlat), ("cpudist", peers::cpudist)]
     {
         let peer = || start().and_then(|tracer| cost(&|| peers::program_time(tracer.pid()), pair));
-        let [ours, theirs] = in_turns(PEER_ROUNDS, [&|| attached(&probe, pair), &peer])?;
+        let [ours, theirs] = in_turns(PEER_ROUNDS, [&|| attached(next_probe(), pair), &peer])?;
         report.add(&format!("switch_vs_{name}"), &ratios(&ours, &theirs));
         report.add(&format!("{name}_ns"), &theirs);
     }
