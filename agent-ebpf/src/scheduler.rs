@@ -3,7 +3,7 @@
 use core::hint::cold_path;
 
 use agent_common::stalls::{Handover, RawCulprit, Switching};
-use agent_common::{Comm, Field, Incoming, Kernel, RunKey, RunTotal, SchedTask, Shared, Slot, order};
+use agent_common::{Comm, Field, Incoming, Kernel, RunKey, RunTotal, SchedTask, Shared, order};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::btf_tracepoint;
@@ -128,26 +128,19 @@ fn pw_switch(context: BtfTracePointContext) {
     let cpu = this_cpu();
     let Some(slot) = SLOTS.get(cpu) else { return };
     let switch = Switch(context.as_ptr().cast());
-    if !slot.take_fast_path(&switch) {
-        cold_path();
-        if judge_switch(switch, slot, cpu) {
-            throttling::on_switch(slot, cpu, switch.previous(), switch.outgoing_is_runnable(), switch.incoming());
-        }
+    if slot.take_fast_path(&switch) {
+        return;
     }
-}
-
-/// The slow path of `pw_switch`, in its own stack frame. Returns whether the switch may begin or end throttling.
-#[inline(never)]
-fn judge_switch(switch: Switch, slot: &Slot, cpu: u32) -> bool {
+    // The slow path stays in this frame, since a BPF-to-BPF call would add a tenth to each offence.
+    cold_path();
     slot.switch(&switch.incoming().task(cpu), &switch);
     if slot.promised.get() == 0 {
         events::announce();
-        return false;
+    } else if slot.throttled.get() != 0 {
+        throttling::end_if_resumed(slot, cpu);
+    } else if (slot.tid.get() == 0 || slot.since.get() != 0) && switch.outgoing_is_runnable() {
+        throttling::begin_if_throttled(slot, cpu, switch.previous(), switch.incoming());
     }
-    slot.throttled.get() != 0
-        || ((slot.tid.get() == 0 || slot.since.get() != 0)
-            && switch.outgoing_is_runnable()
-            && throttling::kind_of(switch.previous(), switch.incoming()).is_some())
 }
 
 /// On `sched_migrate_task`: counts the migration of an owner's thread, and ends any stall that it was in.

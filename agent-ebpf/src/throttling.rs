@@ -1,6 +1,6 @@
 //! Times the throttling of an owner's thread, and tells its kinds apart.
 
-use agent_common::stalls::{CulpritKind, RawCulprit, StallSlot};
+use agent_common::stalls::{CulpritKind, RawCulprit};
 use agent_common::{Field, Slot};
 
 use crate::kernel::{self, Pointer, Typed};
@@ -12,34 +12,39 @@ const SCHED_DEADLINE: u32 = 6;
 /// `MAX_RT_PRIO`: from here on, a task's `prio` is not real-time.
 const FIRST_NORMAL_PRIO: i32 = 100;
 
-/// Handles a switch on a promised CPU that may begin or end throttling. The slot already has the incoming task.
+/// Handles a switch on a CPU whose owner is throttled, which may end that. The slot already has the incoming task.
 #[inline(never)]
-pub fn on_switch(slot: &Slot, cpu: u32, outgoing: Typed, is_runnable: bool, incoming: Typed) {
+pub fn end_if_resumed(slot: &Slot, cpu: u32) {
     let Some(stalls) = STALLS.get(cpu) else { return };
-    if slot.throttled.get() != 0 {
-        let incoming_tid = slot.tid.get();
-        // The CPU can change hands, and then its last owner's thread may never come back.
-        let is_stale = stalls.throttle.began.get() < stalls.watched_since.get();
-        if is_stale || (incoming_tid != 0 && slot.since.get() == 0 && stalls.throttle.ends_with(incoming_tid)) {
-            stalls.end_throttle(kernel::now());
-            slot.throttled.set(0);
-        }
-        if !is_stale {
-            // Whatever runs meanwhile is not what keeps the owner waiting.
-            stalls.episode.began.set(0);
-        }
-    } else if is_runnable {
-        begin_if_throttled(slot, stalls, cpu, outgoing, incoming);
+    let incoming_tid = slot.tid.get();
+    // The CPU can change hands, and then its last owner's thread may never come back.
+    let is_stale = stalls.throttle.began.get() < stalls.watched_since.get();
+    if is_stale || (incoming_tid != 0 && slot.since.get() == 0 && stalls.throttle.ends_with(incoming_tid)) {
+        stalls.end_throttle(kernel::now());
+        slot.throttled.set(0);
+    }
+    if !is_stale {
+        // Whatever runs meanwhile is not what keeps the owner waiting.
+        stalls.episode.began.set(0);
     }
 }
 
-/// Starts timing a throttling, if the owner's runnable thread has lost the CPU to one.
+/// Handles a runnable task's loss of a promised CPU to a foreign or the idle task, which may be throttling.
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "every preemption of an owner asks")]
+pub fn begin_if_throttled(slot: &Slot, cpu: u32, outgoing: Typed, incoming: Typed) {
+    if let Some(kind) = kind_of(outgoing, incoming) {
+        begin(slot, cpu, outgoing, incoming, kind);
+    }
+}
+
+/// Starts timing a throttling, if the `outgoing` task is the owner's.
 #[inline(never)]
-fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed, incoming: Typed) {
+fn begin(slot: &Slot, cpu: u32, outgoing: Typed, incoming: Typed, kind: CulpritKind) {
     let tid: u32 = outgoing.get(Field::TaskPid);
     if tid != 0
-        && let Some(kind) = kind_of(outgoing, incoming)
         && maps::ownership(outgoing.task_cgroup()).is_some_and(|owner| maps::owns(owner, cpu))
+        && let Some(stalls) = STALLS.get(cpu)
     {
         let named = if kind == CulpritKind::FairServer { incoming } else { outgoing };
         stalls.begin_throttle(kernel::now(), tid, &RawCulprit { kind: kind as u32, ..named.culprit() });
@@ -52,7 +57,7 @@ fn begin_if_throttled(slot: &Slot, stalls: &StallSlot, cpu: u32, outgoing: Typed
 /// Why a runnable task lost the CPU to `incoming`, which is foreign or the idle task. `None` if it was only preempted.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "every preemption of an owner asks")]
-pub fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
+fn kind_of(task: Typed, incoming: Typed) -> Option<CulpritKind> {
     let goes_idle = incoming.get::<u32>(Field::TaskPid) == 0;
     match task.get(Field::TaskPolicy) {
         SCHED_DEADLINE if task.get::<i64>(Field::TaskDeadlineRuntime) <= 0 => Some(CulpritKind::Deadline),

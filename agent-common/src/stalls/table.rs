@@ -164,7 +164,9 @@ impl StallTable {
     }
 
     /// Records a stall. When the table is full, the shortest one is only counted.
-    #[inline]
+    ///
+    /// Inlined, the search would enlarge the switch probe's frame, and the verifier allows 512 bytes to a chain of calls.
+    #[inline(never)]
     pub(super) fn add(&self, stall: &StallRecord) {
         // User space writes `half` and then reads `sequence`, so at least one side sees the other's write.
         order::add_then_full(&self.sequence, 1);
