@@ -24,7 +24,7 @@ use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 pub use crate::kubelet::devices::DeviceNodes;
 pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, Source, SourceState};
 use crate::model::{Authority, FindingKind, Subject, sources};
-use crate::pod::Pod;
+use crate::pod::{Pod, ResizeRestart};
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::Timestamp;
@@ -157,5 +157,19 @@ impl NodeView {
         let from_file = || self.allocated.get(&key.pod)?.containers.get(&key.container)?.requests.cpu();
         let from_api = || self.pods.get(&key.pod)?.report(&key.container)?.allocated_resources.cpu();
         from_file().or_else(|| from_api().filter(|_| self.is_up(Source::Pods)))
+    }
+
+    /// Whether a growth from `held` CPUs to `granted` is one that kubelet will apply through NRI, and that the pod's
+    /// status does not show yet. Until then a later resize can withdraw it, and leave the pod charged its old size.
+    pub(crate) fn is_growth_unapplied(&self, key: &ContainerKey, held: usize, granted: Quantity) -> bool {
+        /// The status has the request by way of `cpu.shares`, which kubelet caps at this many CPUs.
+        const LARGEST_REPORTED: usize = 256;
+        let Some(pod) = self.pods.get(&key.pod).filter(|_| self.is_up(Source::Nri)) else { return false };
+        let applied = pod.report(&key.container).and_then(|report| report.resources.as_ref()?.requests.cpu());
+        let mut rules = pod.container(&key.container).into_iter().flat_map(|(_, spec)| &spec.resize_policy);
+        granted > Quantity::from_whole(held)
+            && applied < Some(granted.min(Quantity::from_whole(LARGEST_REPORTED)))
+            // A container that restarts for it must find its CPUs ready.
+            && !rules.any(|rule| rule.restart_policy == ResizeRestart::RestartContainer)
     }
 }

@@ -27,6 +27,7 @@ use agent_engine::kubelet::config::{CpuPolicy, KubeletConfig};
 use agent_engine::status::{Status, Subject};
 use agent_engine::time::{Duration, Timestamp, between};
 use agent_engine::view::{Assignments, Mode, NodeView, Notice, SourceState};
+use futures_util::future::OptionFuture;
 
 pub(crate) use self::flags::{EnforceFlags, NriSocket, SystemdSocket};
 use self::kubelet_settings::kubelet_settings;
@@ -190,8 +191,9 @@ impl Enforcer {
         if let Some(shield) = &mut self.shield {
             shield.follow(view);
         }
-        if let (Some(outlets), Some((ActiveMode::Manage(manage), _))) = (&self.outlets, &mut self.active) {
+        if let (Some(outlets), Some((ActiveMode::Manage(manage), _))) = (&mut self.outlets, &mut self.active) {
             outlets.publish_view(view);
+            outlets.pass_updates(manage);
             manage.note_unplaced_starts(outlets.unplaced_starts());
         }
         match &mut self.active {
@@ -238,12 +240,17 @@ impl Enforcer {
         std::mem::take(&mut self.writes)
     }
 
-    /// Waits for the worker's job and applies its result or, with no job, for `manage`'s next deadline. Refresh and
-    /// judge the view afterwards. Cancel-safe.
+    /// Waits for the worker's job and applies its result or, with no job, for `manage`'s next deadline or an update by
+    /// the runtime. Refresh and judge the view afterwards. Cancel-safe.
     pub(crate) async fn woken(&mut self) {
         let Some((decider, worker)) = &mut self.active else { return std::future::pending().await };
-        if let Some(deadline) = self.deadline.filter(|_| !worker.is_busy()) {
-            return tokio::time::sleep(between(clock::now(), deadline)).await;
+        if !worker.is_busy() {
+            let deadline = self.deadline.map(|deadline| tokio::time::sleep(between(clock::now(), deadline)));
+            tokio::select! {
+                Some(()) = OptionFuture::from(deadline) => return,
+                Some(()) = OptionFuture::from(self.outlets.as_mut().map(Outlets::updated)) => return,
+                else => {}
+            }
         }
         let finished = worker.finished().await;
         let now = clock::now();

@@ -17,7 +17,7 @@ use super::flags::EnforceFlags;
 use super::publish::{self, PendingPatches, PodPatch};
 use crate::config::NodeFlags;
 use crate::nri::cpu_files::{self, CpusFiles};
-use crate::nri::{self, Installation, Launcher, LinkInputs, PluginState};
+use crate::nri::{self, Installation, Launcher, LinkInputs, PluginState, Updates};
 
 pub(super) struct Outlets {
     placements: watch::Sender<Option<Arc<Placements>>>,
@@ -26,6 +26,8 @@ pub(super) struct Outlets {
     plugin: watch::Receiver<PluginState>,
     view: watch::Sender<Arc<NodeView>>,
     has_published: Cell<bool>,
+    /// As `manage` was last given them.
+    updates: Updates,
 }
 
 impl Outlets {
@@ -56,7 +58,7 @@ impl Outlets {
         let inputs =
             LinkInputs { placements: latest, files: written, on_no_room: flags.on_no_room, installation, launcher };
         let (pods, plugin) = (publish::start(client), nri::start(inputs)?);
-        Ok(Self { placements, files, pods, plugin, view, has_published: Cell::default() })
+        Ok(Self { placements, files, pods, plugin, view, has_published: Cell::default(), updates: Updates::new() })
     }
 
     /// Gives the latest view to the NRI relay's launcher, which must know whether a container is stopping.
@@ -67,6 +69,20 @@ impl Outlets {
     /// The containers that the relay saw start without their CPUs.
     pub(super) fn unplaced_starts(&self) -> Vec<ContainerId> {
         self.plugin.borrow().unplaced_starts().collect()
+    }
+
+    /// Tells `manage` which CPU requests kubelet has lately asked the runtime to apply.
+    pub(super) fn pass_updates(&mut self, manage: &mut Manage) {
+        self.updates.clone_from(self.plugin.borrow().updates());
+        manage.set_runtime_updates(self.updates.iter().cloned());
+    }
+
+    /// Waits for an update by the runtime that `manage` has not been given. Cancel-safe.
+    pub(super) async fn updated(&mut self) {
+        if self.plugin.wait_for(|state| *state.updates() != self.updates).await.is_err() {
+            // The link's thread has ended, so no update will come.
+            std::future::pending::<()>().await;
+        }
     }
 
     /// Sends the current placements to the `cpus.json` writer and the NRI plugin.

@@ -19,7 +19,7 @@ use super::WITHOUT_NRI;
 use super::cpu_files::Written;
 use super::installation::{DIR, Installation, SOCKET};
 use super::launch::Launcher;
-use super::messages::{Briefing, Connection, Report, ToRelay};
+use super::messages::{Briefing, Connection, Report, ToRelay, Updates};
 use super::relay::Host;
 use crate::server::socket::SocketDir;
 
@@ -50,6 +50,11 @@ impl PluginState {
     /// A new container's name, which the runtime knows before it has a cgroup.
     pub(crate) fn name_of(&self, id: &ContainerId) -> Option<&Subject> {
         self.report.recent.iter().find(|container| container.id == *id).map(|container| &container.subject)
+    }
+
+    /// The CPU requests that kubelet has lately asked the runtime to apply.
+    pub(crate) fn updates(&self) -> &Updates {
+        &self.report.updates
     }
 
     /// The recent containers that have or may get exclusive CPUs, and that the runtime started before they were on

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use agent_engine::enforce::{OnNoRoom, Placements};
 use agent_engine::ids::ContainerId;
+use agent_engine::quantity::Quantity;
 use agent_engine::status::Subject;
 use agent_engine::text::Text;
 use futures_util::{SinkExt, StreamExt};
@@ -52,9 +53,13 @@ pub(super) struct Report {
     /// The runtime's name and version, once it has synchronized the plugin.
     pub runtime: Option<Text>,
     pub recent: VecDeque<RecentContainer>,
+    pub updates: Updates,
     /// The number of warnings so far, and the last. The runtime discards the log of a plugin that it started.
     pub warning: (u64, Text),
 }
+
+/// The containers that kubelet has lately had the runtime update, each with its last CPU request.
+pub(crate) type Updates = VecDeque<(ContainerId, Quantity)>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct RecentContainer {
@@ -69,6 +74,13 @@ impl Report {
         self.recent.retain(|known| known.id != container.id);
         self.recent.push_front(container);
         self.recent.truncate(RECENT_LIMIT);
+    }
+
+    /// Records that the runtime is updating a container to this CPU request.
+    pub(super) fn note_update(&mut self, id: &ContainerId, cpus: Quantity) {
+        self.updates.retain(|(known, _)| known != id);
+        self.updates.push_front((id.clone(), cpus));
+        self.updates.truncate(RECENT_LIMIT);
     }
 }
 

@@ -139,6 +139,10 @@ impl Plugin {
     async fn update(&self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let call = api::ContainerCall::decode(payload)?;
         let (asked, (container, described)) = (translate::resources(call.asked.as_ref()), described(call)?);
+        // Before the wait, since a growth waits for this.
+        if let Some(cpus) = asked.cpu_request {
+            self.report.send_modify(|report| report.note_update(&container.id, cpus));
+        }
         let briefing = self.wait_for(deadline, |_, placements| container.is_resized(placements, &asked)).await;
         let Some(placements) = &briefing.placements else { return Ok(Vec::new()) };
         let mut placements = Arc::clone(placements);

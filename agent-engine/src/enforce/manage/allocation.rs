@@ -16,7 +16,7 @@ use crate::alloc::eligibility::{Placement, placement, pod_set_size, qos_class};
 use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order};
 use crate::cpuset::CpuSet;
 use crate::enforce::due::{is_completed_init, is_exempt};
-use crate::ids::{ContainerKey, ContainerName, PodUid};
+use crate::ids::{ContainerId, ContainerKey, ContainerName, PodUid};
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
 use crate::model::FindingKind::{self, LooksPinned, NoRoom, ResizeRefused, Unpinned};
 use crate::model::{ResizeStage, Source, SourceState};
@@ -40,6 +40,10 @@ pub(super) struct Allocation<'a> {
     now: Timestamp,
     /// The containers that have a cgroup with tasks in it.
     alive: BTreeSet<ContainerKey>,
+    /// The CPU request in kubelet's last update of each container in the runtime.
+    updates: &'a BTreeMap<ContainerId, Quantity>,
+    /// The pods whose growth waits for kubelet to apply it.
+    pub unapplied: BTreeSet<PodUid>,
     pub store: Store,
     pub notices: Vec<Notice>,
     /// Containers that qualify for CPUs and have none, with the reason. `None` until kubelet has chosen their devices.
@@ -57,11 +61,13 @@ impl<'a> Allocation<'a> {
         empty: &'a Node,
         store: Store,
         settings: &'a ManageSettings,
+        updates: &'a BTreeMap<ContainerId, Quantity>,
         now: Timestamp,
     ) -> Self {
         let alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         let alive = alive.filter_map(|container| container.key()).collect();
-        Self { view, config, empty, settings, now, alive, store, notices: Vec::new(), unplaced: BTreeMap::new() }
+        let (unapplied, notices, unplaced) = Default::default();
+        Self { view, config, empty, settings, now, alive, updates, unapplied, store, notices, unplaced }
     }
 
     /// Runs the allocation pass: frees ended containers' CPUs, applies resizes, then admits new containers. Updates
@@ -164,6 +170,10 @@ impl<'a> Allocation<'a> {
                 return;
             }
         };
+        if self.is_unapplied_growth(uid, &granted) {
+            self.unapplied.insert(uid.clone());
+            return;
+        }
         let loses = |name: &ContainerName, cpus: &CpuSet| {
             let key = key(uid, name);
             self.alive.contains(&key) && self.store.cpus_of(&key).is_some_and(|now| !now.is_subset(cpus))
@@ -179,6 +189,24 @@ impl<'a> Allocation<'a> {
         } else {
             self.store.shrinks.insert(uid.clone(), AnnouncedShrink { at, cpus });
         }
+    }
+
+    /// Whether the resize only grows running containers, and kubelet has not begun to apply it.
+    ///
+    /// A pod set is charged by the pod's own request, for which kubelet asks no runtime.
+    fn is_unapplied_growth(&self, uid: &PodUid, granted: &BTreeMap<ContainerKey, Quantity>) -> bool {
+        let is_updated = |key: &ContainerKey, cpus| {
+            let updated = self.updates.iter().filter(|&(_, &asked)| asked == cpus);
+            updated
+                .filter_map(|(id, _)| self.view.containers.get(id))
+                .any(|container| container.lifecycle != Lifecycle::Exited && container.key().as_ref() == Some(key))
+        };
+        !self.store.pod_sets.contains_key(uid)
+            && granted.iter().all(|(key, &cpus)| {
+                let held = self.store.exclusive.get(key).filter(|_| self.alive.contains(key));
+                held.is_some_and(|held| self.view.is_growth_unapplied(key, held.cpus.len(), cpus))
+                    && !is_updated(key, cpus)
+            })
     }
 
     /// Carries out a refused resize for a container that is between two runs. Returns whether it did.

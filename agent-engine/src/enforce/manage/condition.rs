@@ -55,7 +55,7 @@ pub(super) fn outdated(
         } else if store.shrinks.contains_key(uid) {
             (Reason::ShrinkAnnounced, "it keeps its CPUs until the shrink's notice has run out")
         } else if (Sizes { view, store }).differs_from_spec(uid, pod) {
-            (Reason::ResizePending, "kubelet has not granted the new size")
+            (Reason::ResizePending, "kubelet has yet to grant or apply the new size")
         } else if moving.contains(uid) {
             (Reason::Moving, "a container's cpuset is not its promise yet")
         } else {

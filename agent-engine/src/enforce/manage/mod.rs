@@ -37,6 +37,7 @@ use crate::judge::Exemptions;
 use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 use crate::model::{Assignments, FindingKind, ResizeStage, Source};
 use crate::pod::{Condition, QosClass};
+use crate::quantity::Quantity;
 use crate::rate_limit::Backoff;
 use crate::runtimes::is_pinned_by_runtime;
 use crate::text::Text;
@@ -95,6 +96,10 @@ pub struct Manage {
     unplaced: BTreeMap<ContainerKey, Option<Text>>,
     /// The pods with a decision that is not stored yet.
     unsaved: BTreeSet<PodUid>,
+    /// The CPU request in kubelet's last update of each container in the runtime.
+    updates: BTreeMap<ContainerId, Quantity>,
+    /// The pods whose growth waits for kubelet to apply it.
+    unapplied: BTreeSet<PodUid>,
 }
 
 impl Manage {
@@ -116,6 +121,8 @@ impl Manage {
             pause: None,
             unplaced: BTreeMap::default(),
             unsaved: BTreeSet::default(),
+            updates: BTreeMap::default(),
+            unapplied: BTreeSet::default(),
         }
     }
 
@@ -132,6 +139,11 @@ impl Manage {
     /// Notes containers that the runtime started before they had their CPUs.
     pub fn note_unplaced_starts(&mut self, containers: impl IntoIterator<Item = ContainerId>) {
         self.unplaced_starts.add(containers);
+    }
+
+    /// Takes the CPU requests that kubelet has lately asked the runtime to apply, which let growths go ahead.
+    pub fn set_runtime_updates(&mut self, updates: impl IntoIterator<Item = (ContainerId, Quantity)>) {
+        self.updates = updates.into_iter().collect();
     }
 
     /// Why no new assignments are being made.
@@ -208,7 +220,7 @@ impl Manage {
             granted: view
                 .pods
                 .get(&key.pod)
-                .filter(|_| is_saved)
+                .filter(|_| is_saved && !self.unapplied.contains(&key.pod))
                 .and_then(|pod| Sizes { view, store }.granted(pod, key)),
         })
     }
@@ -301,11 +313,11 @@ impl Manage {
             Stored::Sound(store) => store.clone(),
             Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
         };
-        let mut allocation = Allocation::new(view, &config, &empty, store, &self.settings, now);
+        let mut allocation = Allocation::new(view, &config, &empty, store, &self.settings, &self.updates, now);
         allocation.run(&mut self.waiting);
         allocation.store.started_unplaced =
             self.unplaced_starts.owners(view, &allocation.store).map(|(id, _)| id.clone()).collect();
-        (self.notices, self.unplaced) = (allocation.notices, allocation.unplaced);
+        (self.notices, self.unplaced, self.unapplied) = (allocation.notices, allocation.unplaced, allocation.unapplied);
         // If every shared CPU has gone offline, the old pool is the only one that is not empty.
         match &self.stored {
             Stored::Sound(store) if allocation.store.fault().is_some() => Ok(store.clone()),

@@ -55,6 +55,54 @@ fn only_a_resize_that_worked_gives_the_runtime_a_quota_and_only_while_an_agent_l
     assert_eq!(update(&bench.placements(), 4, "20"), Some(QuotaChange::Lift));
 }
 
+/// Grants `du` a new CPU request that kubelet has yet to apply, runs `manage`, and returns how many CPUs it has.
+fn grant_only(bench: &mut Bench, cpu: &str) -> usize {
+    let applied = bench.view.pod("du").status.container_statuses[0].resources.clone();
+    bench.view.grant("du", cpu);
+    bench.view.pod("du").status.container_statuses[0].resources = applied;
+    bench.settle();
+    bench.count("du")
+}
+
+#[test]
+fn a_growth_that_kubelet_withdraws_before_applying_it_gives_no_cpus() {
+    for next in ["100m", "1", "2"] {
+        let mut bench = Bench::new();
+        assert_eq!(["4", next].map(|cpu| grant_only(&mut bench, cpu)), [2, 2]);
+    }
+}
+
+#[test]
+fn a_growth_is_made_while_the_runtimes_update_waits() {
+    let mut bench = Bench::new();
+    let asked = RuntimeResources { cpu_request: "4".parse().ok(), ..RuntimeResources::default() };
+    grant_only(&mut bench, "4");
+    for (id, cpu, count) in [("web", "4", 2), ("du", "2", 2), ("du", "4", 4)] {
+        bench.manage.set_runtime_updates([(id.into(), cpu.parse().unwrap())]);
+        bench.settle();
+        let is_answered = runtime_container("du", Some(2)).is_resized(&bench.placements(), &asked);
+        assert_eq!((bench.count("du"), is_answered), (count, count == 4));
+    }
+}
+
+#[test]
+fn a_growth_needs_no_update_once_it_is_reported_or_where_none_will_come() {
+    let cases: [fn(&mut Bench); 4] = [
+        |bench| bench.view.grant("du", "4"),
+        |bench| bench.view.container("du").lifecycle = Lifecycle::Exited,
+        |bench| drop(bench.view.sources.remove(&Source::Nri)),
+        |bench| {
+            let policy = json!([{"resourceName": "cpu", "restartPolicy": "RestartContainer"}]);
+            bench.view.pod("du").spec.containers[0].resize_policy = serde_json::from_value(policy).unwrap();
+        },
+    ];
+    for prepare in cases {
+        let mut bench = Bench::new();
+        prepare(&mut bench);
+        assert_eq!(grant_only(&mut bench, "4"), 4);
+    }
+}
+
 #[test]
 fn a_container_restarts_with_no_more_cpus_than_it_is_charged() {
     for (cpu, count) in [("1", 1), ("100m", 0), ("20", 2)] {

@@ -49,7 +49,7 @@ fn resources(cpu: &str) -> Value {
 trait Simulated {
     /// Adds a running Guaranteed pod with the given CPU request and cpuset.
     fn start(&mut self, pod: &str, cpu: &str, cpuset: &str);
-    /// Sets the pod's CPU request in both its spec and its status, as after a granted resize.
+    /// Sets the pod's CPU request in both its spec and its status, as after a resize that kubelet has applied.
     fn grant(&mut self, pod: &str, cpu: &str);
     /// Removes the pod and its container.
     fn end(&mut self, pod: &str);
@@ -83,6 +83,7 @@ impl Simulated for NodeView {
         let pod = self.pod(pod);
         pod.spec.containers[0].resources = serde_json::from_value(resources(cpu)).unwrap();
         pod.status.container_statuses[0].allocated_resources = pod.spec.containers[0].resources.requests.clone();
+        pod.status.container_statuses[0].resources = Some(pod.spec.containers[0].resources.clone());
     }
 
     fn end(&mut self, pod: &str) {

@@ -44,7 +44,10 @@ fn size_mismatch(context: &RuleContext, owner: &Owner, timelines: &Timelines, ou
     let is_announced = context.assignments.is_some_and(|assignments| assignments.shrinking.contains(&owner.key.pod));
     // Nobody resizes a pod that is being deleted.
     let is_ending = pod.map_or(is_managed, Pod::is_ending);
-    if is_announced || is_ending || context.has_notice(&owner.key, ResizeRefused) || context.manage_is_paused() {
+    let is_held_back = is_announced
+        || context.has_notice(&owner.key, ResizeRefused)
+        || (is_managed && context.view.is_growth_unapplied(&owner.key, owner.promise.len(), granted));
+    if is_held_back || is_ending || context.manage_is_paused() {
         return;
     }
     let message =

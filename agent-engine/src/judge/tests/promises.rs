@@ -29,14 +29,28 @@ fn a_pod_that_is_deleted_with_its_resize_refused_is_no_mismatch() {
     assert_eq!(node.wait(2 * WINDOW).active(), []);
 }
 
+/// Puts the node in `manage`, with `granted` CPUs for `du`, of which kubelet reports `applied`.
+fn grant_under_manage<'a>(node: &'a mut Node, granted: &str, applied: &str) -> &'a mut Node {
+    node.view.mode = crate::view::Mode::Manage;
+    node.pod_with("du", granted, |pod| {
+        pod["status"]["containerStatuses"][0]["resources"] = json!({"requests": {"cpu": applied}});
+    })
+}
+
 #[test]
 fn manage_may_stay_a_step_behind_while_grants_keep_coming() {
     let mut node = Node::new();
-    node.view.mode = crate::view::Mode::Manage;
     for granted in ["3", "4", "3", "4"] {
-        assert_eq!(node.pod("du", granted).wait(WINDOW / 2).active(), []);
+        assert_eq!(grant_under_manage(&mut node, granted, granted).wait(WINDOW / 2).active(), []);
     }
     assert_eq!(node.wait(2 * WINDOW).active(), [SizeMismatch]);
+}
+
+#[test]
+fn manage_may_wait_for_kubelet_to_apply_a_growth() {
+    for (applied, findings) in [("2", vec![]), ("4", vec![SizeMismatch])] {
+        assert_eq!(grant_under_manage(&mut Node::new(), "4", applied).wait(3 * WINDOW).active(), findings);
+    }
 }
 
 #[test]

@@ -18,6 +18,7 @@ const fn scenario(name: &'static str, run: fn(&Lab) -> anyhow::Result<()>) -> Sc
 pub const SCENARIOS: &[Scenario] = &[
     scenario("nri-example-follows-resizes", resizes::example_follows).core(),
     scenario("nri-refused-shrink-is-not-throttled", resizes::refused_shrink),
+    scenario("nri-withdrawn-growth", resizes::withdrawn_growth),
     scenario("nri-first-instruction", starts::first_instruction),
     scenario("nri-testpmd", starts::testpmd),
     scenario("nri-no-room", starts::no_room),

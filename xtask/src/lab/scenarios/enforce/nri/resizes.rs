@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use agent_engine::cpuset::CpuSet;
+use agent_engine::quantity::Quantity;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::steps::{start_plugin, wait_for_condition, wait_for_no_quota, wait_for_promise};
+use crate::host::wait::stays_true;
 use crate::lab::scenarios::enforce::steps::{list, wait_for_split};
-use crate::lab::{APP, Lab, Pod, Running, wait_until};
+use crate::lab::{APP, Container, Lab, Pod, Running, wait_until};
 
 /// Proves that the example workload follows a growth and a shrink, gets its notice, and never runs off its promise.
 pub(super) fn example_follows(lab: &Lab) -> Result<()> {
@@ -80,6 +82,32 @@ pub(super) fn refused_shrink(lab: &Lab) -> Result<()> {
     ensure!(lab.read(&du.file("cpu.max"))? == "400000 100000", "release left it with all CPUs and no quota");
     ensure!(!lab.pod("du")?["status"]["conditions"].to_string().contains("pinwarden"), "the condition is still there");
     Ok(())
+}
+
+/// Proves that a growth which kubelet grants and never applies gives no CPUs, for which the pod would not be charged.
+pub(super) fn withdrawn_growth(lab: &Lab) -> Result<()> {
+    start_plugin(lab, "")?;
+    // Kubelet applies no resize while it waits for a hook of the same pod.
+    let hook = json!({"postStart": {"exec": {"command": ["sleep", "20"]}}});
+    lab.create(&Pod::new("du", [Container::new(APP, 2), Container::new("slow", "100m").set("lifecycle", hook)]))?;
+    let cpus = wait_for_promise(lab, "du", APP, 2)?;
+    let is_unchanged = || Ok(lab.status()?.containers.iter().any(|owner| owner.promise == cpus));
+    for size in ["4", "100m"] {
+        lab.resize("du", size)?;
+        let granted: Quantity = size.parse()?;
+        lab.wait_for_status("kubelet grants it", |status| {
+            status.containers.iter().any(|owner| owner.granted == Some(granted)).then_some(())
+        })?;
+        stays_true(Duration::from_secs(3), "it keeps its two CPUs", is_unchanged)?;
+    }
+    let du = lab.container("du", APP)?;
+    let charged = lab.pod("du")?["status"]["containerStatuses"][0]["resources"]["requests"]["cpu"].clone();
+    ensure!(du.cpus == cpus && charged == "2", "it has {} and is charged {charged}", du.cpus);
+
+    lab.resize("du", 4)?;
+    wait_for_kubelet(lab, "cpu", "4")?;
+    ensure!(lab.effective(&du.cgroup)?.len() == 4, "kubelet reported the growth before it was made");
+    lab.ensure_no_violation()
 }
 
 /// Waits until the status of the pod `du` has `amount` of `resource`, and no resize is pending.
