@@ -24,7 +24,7 @@ use crate::kubelet::config::{CpuPolicy, KubeletConfig};
 pub use crate::kubelet::devices::DeviceNodes;
 pub use crate::model::{AllocatedPod, Assignment, Assignments, Mode, Source, SourceState};
 use crate::model::{Authority, FindingKind, Subject, sources};
-use crate::pod::{Pod, ResizeRestart};
+use crate::pod::Pod;
 use crate::quantity::Quantity;
 use crate::text::Text;
 use crate::time::Timestamp;
@@ -166,10 +166,6 @@ impl NodeView {
         const LARGEST_REPORTED: usize = 256;
         let Some(pod) = self.pods.get(&key.pod).filter(|_| self.is_up(Source::Nri)) else { return false };
         let applied = pod.report(&key.container).and_then(|report| report.resources.as_ref()?.requests.cpu());
-        let mut rules = pod.container(&key.container).into_iter().flat_map(|(_, spec)| &spec.resize_policy);
-        granted > Quantity::from_whole(held)
-            && applied < Some(granted.min(Quantity::from_whole(LARGEST_REPORTED)))
-            // A container that restarts for it must find its CPUs ready.
-            && !rules.any(|rule| rule.restart_policy == ResizeRestart::RestartContainer)
+        granted > Quantity::from_whole(held) && applied < Some(granted.min(Quantity::from_whole(LARGEST_REPORTED)))
     }
 }

@@ -193,7 +193,7 @@ impl Enforcer {
         }
         if let (Some(outlets), Some((ActiveMode::Manage(manage), _))) = (&mut self.outlets, &mut self.active) {
             outlets.publish_view(view);
-            outlets.pass_updates(manage);
+            outlets.pass_requests(manage);
             manage.note_unplaced_starts(outlets.unplaced_starts());
         }
         match &mut self.active {
@@ -240,15 +240,17 @@ impl Enforcer {
         std::mem::take(&mut self.writes)
     }
 
-    /// Waits for the worker's job and applies its result or, with no job, for `manage`'s next deadline or an update by
-    /// the runtime. Refresh and judge the view afterwards. Cancel-safe.
+    /// Waits for the worker's job and applies its result or, with no job, for `manage`'s next deadline or the request to
+    /// the runtime that a growth waits for. Refresh and judge the view afterwards. Cancel-safe.
     pub(crate) async fn woken(&mut self) {
         let Some((decider, worker)) = &mut self.active else { return std::future::pending().await };
         if !worker.is_busy() {
             let deadline = self.deadline.map(|deadline| tokio::time::sleep(between(clock::now(), deadline)));
+            let awaits_runtime = matches!(decider, ActiveMode::Manage(manage) if manage.awaits_runtime());
+            let request = self.outlets.as_mut().filter(|_| awaits_runtime).map(Outlets::requested);
             tokio::select! {
                 Some(()) = OptionFuture::from(deadline) => return,
-                Some(()) = OptionFuture::from(self.outlets.as_mut().map(Outlets::updated)) => return,
+                Some(()) = OptionFuture::from(request) => return,
                 else => {}
             }
         }

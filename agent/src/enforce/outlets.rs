@@ -17,7 +17,7 @@ use super::flags::EnforceFlags;
 use super::publish::{self, PendingPatches, PodPatch};
 use crate::config::NodeFlags;
 use crate::nri::cpu_files::{self, CpusFiles};
-use crate::nri::{self, Installation, Launcher, LinkInputs, PluginState, Updates};
+use crate::nri::{self, CpuRequests, Installation, Launcher, LinkInputs, PluginState};
 
 pub(super) struct Outlets {
     placements: watch::Sender<Option<Arc<Placements>>>,
@@ -27,7 +27,7 @@ pub(super) struct Outlets {
     view: watch::Sender<Arc<NodeView>>,
     has_published: Cell<bool>,
     /// As `manage` was last given them.
-    updates: Updates,
+    requests: CpuRequests,
 }
 
 impl Outlets {
@@ -58,7 +58,7 @@ impl Outlets {
         let inputs =
             LinkInputs { placements: latest, files: written, on_no_room: flags.on_no_room, installation, launcher };
         let (pods, plugin) = (publish::start(client), nri::start(inputs)?);
-        Ok(Self { placements, files, pods, plugin, view, has_published: Cell::default(), updates: Updates::new() })
+        Ok(Self { placements, files, pods, plugin, view, has_published: Cell::default(), requests: CpuRequests::new() })
     }
 
     /// Gives the latest view to the NRI relay's launcher, which must know whether a container is stopping.
@@ -72,15 +72,15 @@ impl Outlets {
     }
 
     /// Tells `manage` which CPU requests kubelet has lately asked the runtime to apply.
-    pub(super) fn pass_updates(&mut self, manage: &mut Manage) {
-        self.updates.clone_from(self.plugin.borrow().updates());
-        manage.set_runtime_updates(self.updates.iter().cloned());
+    pub(super) fn pass_requests(&mut self, manage: &mut Manage) {
+        self.requests.clone_from(self.plugin.borrow().requests());
+        manage.set_runtime_requests(self.requests.iter().cloned());
     }
 
-    /// Waits for an update by the runtime that `manage` has not been given. Cancel-safe.
-    pub(super) async fn updated(&mut self) {
-        if self.plugin.wait_for(|state| *state.updates() != self.updates).await.is_err() {
-            // The link's thread has ended, so no update will come.
+    /// Waits for a request to the runtime that `manage` has not been given. Cancel-safe.
+    pub(super) async fn requested(&mut self) {
+        if self.plugin.wait_for(|state| *state.requests() != self.requests).await.is_err() {
+            // The link's thread has ended, so no request will come.
             std::future::pending::<()>().await;
         }
     }

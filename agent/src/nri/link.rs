@@ -19,7 +19,7 @@ use super::WITHOUT_NRI;
 use super::cpu_files::Written;
 use super::installation::{DIR, Installation, SOCKET};
 use super::launch::Launcher;
-use super::messages::{Briefing, Connection, Report, ToRelay, Updates};
+use super::messages::{Briefing, Connection, CpuRequests, Report, ToRelay};
 use super::relay::Host;
 use crate::server::socket::SocketDir;
 
@@ -53,8 +53,8 @@ impl PluginState {
     }
 
     /// The CPU requests that kubelet has lately asked the runtime to apply.
-    pub(crate) fn updates(&self) -> &Updates {
-        &self.report.updates
+    pub(crate) fn requests(&self) -> &CpuRequests {
+        &self.report.requests
     }
 
     /// The recent containers that have or may get exclusive CPUs, and that the runtime started before they were on

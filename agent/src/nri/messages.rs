@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use agent_engine::enforce::{OnNoRoom, Placements};
-use agent_engine::ids::ContainerId;
+use agent_engine::ids::{ContainerId, ContainerKey};
 use agent_engine::quantity::Quantity;
 use agent_engine::status::Subject;
 use agent_engine::text::Text;
@@ -53,13 +53,13 @@ pub(super) struct Report {
     /// The runtime's name and version, once it has synchronized the plugin.
     pub runtime: Option<Text>,
     pub recent: VecDeque<RecentContainer>,
-    pub updates: Updates,
+    pub requests: CpuRequests,
     /// The number of warnings so far, and the last. The runtime discards the log of a plugin that it started.
     pub warning: (u64, Text),
 }
 
-/// The containers that kubelet has lately had the runtime update, each with its last CPU request.
-pub(crate) type Updates = VecDeque<(ContainerId, Quantity)>;
+/// The containers that kubelet has lately had the runtime create or update, each with its last CPU request.
+pub(crate) type CpuRequests = VecDeque<(ContainerKey, Quantity)>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct RecentContainer {
@@ -76,11 +76,13 @@ impl Report {
         self.recent.truncate(RECENT_LIMIT);
     }
 
-    /// Records that the runtime is updating a container to this CPU request.
-    pub(super) fn note_update(&mut self, id: &ContainerId, cpus: Quantity) {
-        self.updates.retain(|(known, _)| known != id);
-        self.updates.push_front((id.clone(), cpus));
-        self.updates.truncate(RECENT_LIMIT);
+    /// Records that the runtime is creating or updating a container with this CPU request.
+    pub(super) fn note_request(&mut self, key: ContainerKey, cpus: Option<Quantity>) {
+        self.requests.retain(|(known, _)| *known != key);
+        if let Some(cpus) = cpus {
+            self.requests.push_front((key, cpus));
+            self.requests.truncate(RECENT_LIMIT);
+        }
     }
 }
 

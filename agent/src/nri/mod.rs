@@ -19,7 +19,7 @@ pub mod wire;
 pub(crate) use self::installation::{Installation, uninstall};
 pub(crate) use self::launch::Launcher;
 pub(crate) use self::link::{LinkInputs, PluginState, start};
-pub(crate) use self::messages::Updates;
+pub(crate) use self::messages::CpuRequests;
 pub(crate) use self::relay::{CONNECTED_SOCKET, run_as_process};
 
 pub(crate) const WITHOUT_NRI: &str = "Guaranteed pods' containers start on every CPU and are moved afterwards, with no \

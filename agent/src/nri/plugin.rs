@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use agent_engine::cpuset::CpuSet;
 use agent_engine::enforce::{Placements, RuntimeContainer};
+use agent_engine::quantity::Quantity;
 use agent_engine::text::Text;
 use cli_common::input::InputError;
 use prost::Message;
@@ -117,6 +118,7 @@ impl Plugin {
     /// Handles `CreateContainer`: waits for the placement and the file of CPUs, and then sets the container's CPUs.
     async fn create(&self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let (container, described) = described(api::ContainerCall::decode(payload)?)?;
+        self.note_request(&container, container.resources.cpu_request);
         let key = container.subject.key();
         let is_ready = |briefing: &Briefing, placements: &Placements| {
             let has_file = briefing.files.get(&key).is_some_and(|(listed, _)| listed == placements.due(&key));
@@ -139,10 +141,7 @@ impl Plugin {
     async fn update(&self, payload: &[u8], deadline: Instant) -> Result<Vec<u8>, Failure> {
         let call = api::ContainerCall::decode(payload)?;
         let (asked, (container, described)) = (translate::resources(call.asked.as_ref()), described(call)?);
-        // Before the wait, since a growth waits for this.
-        if let Some(cpus) = asked.cpu_request {
-            self.report.send_modify(|report| report.note_update(&container.id, cpus));
-        }
+        self.note_request(&container, asked.cpu_request);
         let briefing = self.wait_for(deadline, |_, placements| container.is_resized(placements, &asked)).await;
         let Some(placements) = &briefing.placements else { return Ok(Vec::new()) };
         let mut placements = Arc::clone(placements);
@@ -181,6 +180,13 @@ impl Plugin {
     /// Tells the agent of a container, whose name the runtime knows before anyone else.
     fn note(&self, RuntimeContainer { id, subject, .. }: RuntimeContainer, started_unplaced: bool) {
         self.report.send_modify(|report| report.note(RecentContainer { id, subject, started_unplaced }));
+    }
+
+    /// Tells the agent what kubelet asks for a Guaranteed pod's container. Call it before waiting: a growth waits for it.
+    fn note_request(&self, container: &RuntimeContainer, cpus: Option<Quantity>) {
+        if container.slice.is_none() {
+            self.report.send_modify(|report| report.note_request(container.subject.key(), cpus));
+        }
     }
 
     /// Waits until the agent's placements satisfy `is_enough`, the agent goes or the deadline passes. Returns the

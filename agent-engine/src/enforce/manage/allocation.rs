@@ -16,7 +16,7 @@ use crate::alloc::eligibility::{Placement, placement, pod_set_size, qos_class};
 use crate::alloc::{Decision, Grant, Holding, Node, NodeError, Reason, resize_order};
 use crate::cpuset::CpuSet;
 use crate::enforce::due::{is_completed_init, is_exempt};
-use crate::ids::{ContainerId, ContainerKey, ContainerName, PodUid};
+use crate::ids::{ContainerKey, ContainerName, PodUid};
 use crate::kubelet::config::{KubeletConfig, TopologyPolicy};
 use crate::model::FindingKind::{self, LooksPinned, NoRoom, ResizeRefused, Unpinned};
 use crate::model::{ResizeStage, Source, SourceState};
@@ -40,10 +40,10 @@ pub(super) struct Allocation<'a> {
     now: Timestamp,
     /// The containers that have a cgroup with tasks in it.
     alive: BTreeSet<ContainerKey>,
-    /// The CPU request in kubelet's last update of each container in the runtime.
-    updates: &'a BTreeMap<ContainerId, Quantity>,
-    /// The pods whose growth waits for kubelet to apply it.
-    pub unapplied: BTreeSet<PodUid>,
+    /// The CPU request with which kubelet last had the runtime create or update each container.
+    runtime_requests: &'a BTreeMap<ContainerKey, Quantity>,
+    /// The containers whose growth waits for kubelet to apply it.
+    pub unapplied: BTreeSet<ContainerKey>,
     pub store: Store,
     pub notices: Vec<Notice>,
     /// Containers that qualify for CPUs and have none, with the reason. `None` until kubelet has chosen their devices.
@@ -61,13 +61,13 @@ impl<'a> Allocation<'a> {
         empty: &'a Node,
         store: Store,
         settings: &'a ManageSettings,
-        updates: &'a BTreeMap<ContainerId, Quantity>,
+        runtime_requests: &'a BTreeMap<ContainerKey, Quantity>,
         now: Timestamp,
     ) -> Self {
         let alive = view.containers.values().filter(|container| container.lifecycle != Lifecycle::Exited);
         let alive = alive.filter_map(|container| container.key()).collect();
         let (unapplied, notices, unplaced) = Default::default();
-        Self { view, config, empty, settings, now, alive, updates, unapplied, store, notices, unplaced }
+        Self { view, config, empty, settings, now, alive, runtime_requests, unapplied, store, notices, unplaced }
     }
 
     /// Runs the allocation pass: frees ended containers' CPUs, applies resizes, then admits new containers. Updates
@@ -170,9 +170,8 @@ impl<'a> Allocation<'a> {
                 return;
             }
         };
-        if self.is_unapplied_growth(uid, &granted) {
-            self.unapplied.insert(uid.clone());
-            return;
+        if !granted.is_empty() && granted.iter().all(|(key, &cpus)| self.is_unapplied_growth(key, cpus)) {
+            return self.unapplied.extend(granted.into_keys());
         }
         let loses = |name: &ContainerName, cpus: &CpuSet| {
             let key = key(uid, name);
@@ -191,22 +190,15 @@ impl<'a> Allocation<'a> {
         }
     }
 
-    /// Whether the resize only grows running containers, and kubelet has not begun to apply it.
+    /// Whether `granted` is a growth that kubelet has not begun to apply.
     ///
-    /// A pod set is charged by the pod's own request, for which kubelet asks no runtime.
-    fn is_unapplied_growth(&self, uid: &PodUid, granted: &BTreeMap<ContainerKey, Quantity>) -> bool {
-        let is_updated = |key: &ContainerKey, cpus| {
-            let updated = self.updates.iter().filter(|&(_, &asked)| asked == cpus);
-            updated
-                .filter_map(|(id, _)| self.view.containers.get(id))
-                .any(|container| container.lifecycle != Lifecycle::Exited && container.key().as_ref() == Some(key))
-        };
-        !self.store.pod_sets.contains_key(uid)
-            && granted.iter().all(|(key, &cpus)| {
-                let held = self.store.exclusive.get(key).filter(|_| self.alive.contains(key));
-                held.is_some_and(|held| self.view.is_growth_unapplied(key, held.cpus.len(), cpus))
-                    && !is_updated(key, cpus)
-            })
+    /// A container with no tasks waits too, since the runtime may be creating it at the old size. A pod set is charged
+    /// by the pod's own request, for which kubelet asks no runtime.
+    fn is_unapplied_growth(&self, key: &ContainerKey, granted: Quantity) -> bool {
+        let held = self.store.exclusive.get(key).map_or(0, |own| own.cpus.len());
+        !self.store.pod_sets.contains_key(&key.pod)
+            && self.view.is_growth_unapplied(key, held, granted)
+            && self.runtime_requests.get(key) != Some(&granted)
     }
 
     /// Carries out a refused resize for a container that is between two runs. Returns whether it did.
@@ -218,6 +210,9 @@ impl<'a> Allocation<'a> {
             return false;
         }
         let Some(held) = self.store.exclusive.get(key).map(|own| own.cpus.clone()) else {
+            if self.is_unapplied_growth(key, granted) {
+                return self.unapplied.insert(key.clone());
+            }
             return self.store.fractional.remove(key);
         };
         if granted > Quantity::from_whole(held.len()) {

@@ -96,10 +96,10 @@ pub struct Manage {
     unplaced: BTreeMap<ContainerKey, Option<Text>>,
     /// The pods with a decision that is not stored yet.
     unsaved: BTreeSet<PodUid>,
-    /// The CPU request in kubelet's last update of each container in the runtime.
-    updates: BTreeMap<ContainerId, Quantity>,
-    /// The pods whose growth waits for kubelet to apply it.
-    unapplied: BTreeSet<PodUid>,
+    /// The CPU request with which kubelet last had the runtime create or update each container.
+    runtime_requests: BTreeMap<ContainerKey, Quantity>,
+    /// The containers whose growth waits for kubelet to apply it.
+    unapplied: BTreeSet<ContainerKey>,
 }
 
 impl Manage {
@@ -121,7 +121,7 @@ impl Manage {
             pause: None,
             unplaced: BTreeMap::default(),
             unsaved: BTreeSet::default(),
-            updates: BTreeMap::default(),
+            runtime_requests: BTreeMap::default(),
             unapplied: BTreeSet::default(),
         }
     }
@@ -142,8 +142,13 @@ impl Manage {
     }
 
     /// Takes the CPU requests that kubelet has lately asked the runtime to apply, which let growths go ahead.
-    pub fn set_runtime_updates(&mut self, updates: impl IntoIterator<Item = (ContainerId, Quantity)>) {
-        self.updates = updates.into_iter().collect();
+    pub fn set_runtime_requests(&mut self, requests: impl IntoIterator<Item = (ContainerKey, Quantity)>) {
+        self.runtime_requests = requests.into_iter().collect();
+    }
+
+    /// Whether a growth waits for such a request.
+    pub fn awaits_runtime(&self) -> bool {
+        !self.unapplied.is_empty()
     }
 
     /// Why no new assignments are being made.
@@ -213,6 +218,7 @@ impl Manage {
             (None, None) => is_saved.then_some(CpuPlacement::Shared)?,
         };
         let shrink = store.shrinks.get(&key.pod);
+        let is_changing = !is_saved || self.unapplied.contains(key);
         Some(ContainerPlacement {
             place,
             coming: shrink.and_then(|shrink| Some((shrink.cpus.get(&key.container)?.clone(), shrink.at))),
@@ -220,8 +226,9 @@ impl Manage {
             granted: view
                 .pods
                 .get(&key.pod)
-                .filter(|_| is_saved && !self.unapplied.contains(&key.pod))
+                .filter(|_| !is_changing)
                 .and_then(|pod| Sizes { view, store }.granted(pod, key)),
+            is_changing,
         })
     }
 
@@ -313,7 +320,7 @@ impl Manage {
             Stored::Sound(store) => store.clone(),
             Stored::Absent | Stored::Damaged(_) => self.rebuild(view, &config, &empty, now),
         };
-        let mut allocation = Allocation::new(view, &config, &empty, store, &self.settings, &self.updates, now);
+        let mut allocation = Allocation::new(view, &config, &empty, store, &self.settings, &self.runtime_requests, now);
         allocation.run(&mut self.waiting);
         allocation.store.started_unplaced =
             self.unplaced_starts.owners(view, &allocation.store).map(|(id, _)| id.clone()).collect();

@@ -48,6 +48,8 @@ pub struct ContainerPlacement {
     pub memory: Option<MemoryBinding>,
     /// The granted CPU request that this placement responds to, whether or not it could be applied.
     pub granted: Option<Quantity>,
+    /// A growth waits for the runtime, or a change is not stored yet.
+    pub is_changing: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

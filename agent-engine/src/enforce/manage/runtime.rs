@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::placements::{CpuPlacement, Placements, SliceState};
+use super::placements::{ContainerPlacement, CpuPlacement, Placements, SliceState};
 use crate::cgroup_path::QosSlice;
 use crate::cpuset::CpuSet;
 use crate::ids::ContainerId;
@@ -98,9 +98,13 @@ pub struct Adjustment {
 impl RuntimeContainer {
     /// Whether the runtime's create request can be answered now, without waiting for a placement decision.
     pub fn is_decided(&self, placements: &Placements) -> bool {
+        let key = self.subject.key();
+        let held = if placements.is_exclusive(&key) { placements.due(&key).len() } else { 0 };
+        let awaits_growth =
+            |placed: &ContainerPlacement| placed.is_changing && self.resources.whole_cpus() > Some(held);
         self.slice.is_some()
             || placements.stalled.is_some()
-            || (placements.containers.contains_key(&self.subject.key())
+            || (placements.containers.get(&key).is_some_and(|placed| !awaits_growth(placed))
                 && self.surplus(placements, &self.resources).is_none())
             || !self.is_managed(placements)
     }

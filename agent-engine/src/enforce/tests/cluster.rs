@@ -77,8 +77,8 @@ fn a_growth_is_made_while_the_runtimes_update_waits() {
     let mut bench = Bench::new();
     let asked = RuntimeResources { cpu_request: "4".parse().ok(), ..RuntimeResources::default() };
     grant_only(&mut bench, "4");
-    for (id, cpu, count) in [("web", "4", 2), ("du", "2", 2), ("du", "4", 4)] {
-        bench.manage.set_runtime_updates([(id.into(), cpu.parse().unwrap())]);
+    for (pod, cpu, count) in [("web", "4", 2), ("du", "2", 2), ("du", "4", 4)] {
+        bench.manage.set_runtime_requests([(key(pod), cpu.parse().unwrap())]);
         bench.settle();
         let is_answered = runtime_container("du", Some(2)).is_resized(&bench.placements(), &asked);
         assert_eq!((bench.count("du"), is_answered), (count, count == 4));
@@ -86,16 +86,30 @@ fn a_growth_is_made_while_the_runtimes_update_waits() {
 }
 
 #[test]
-fn a_growth_needs_no_update_once_it_is_reported_or_where_none_will_come() {
-    let cases: [fn(&mut Bench); 4] = [
-        |bench| bench.view.grant("du", "4"),
-        |bench| bench.view.container("du").lifecycle = Lifecycle::Exited,
-        |bench| drop(bench.view.sources.remove(&Source::Nri)),
-        |bench| {
-            let policy = json!([{"resourceName": "cpu", "restartPolicy": "RestartContainer"}]);
-            bench.view.pod("du").spec.containers[0].resize_policy = serde_json::from_value(policy).unwrap();
-        },
-    ];
+fn a_container_with_no_tasks_grows_only_while_the_runtime_creates_it_at_the_new_size() {
+    for (pod, before) in [("du", 2), ("web", 0)] {
+        let mut bench = Bench::new();
+        let applied = bench.view.pod(pod).status.container_statuses[0].resources.clone();
+        bench.view.container(pod).lifecycle = Lifecycle::Exited;
+        bench.view.grant(pod, "4");
+        bench.view.pod(pod).status.container_statuses[0].resources = applied;
+        bench.settle();
+        let is_decided = |bench: &Bench, cpus| runtime_container(pod, cpus).is_decided(&bench.placements());
+        assert_eq!((bench.count(pod), bench.notices()), (before, String::new()));
+        assert!(is_decided(&bench, Some(before)) && !is_decided(&bench, Some(4)) && bench.manage.awaits_runtime());
+
+        bench.manage.set_runtime_requests([(key(pod), "4".parse().unwrap())]);
+        bench.manage.decide(&bench.view, bench.now);
+        assert!(!is_decided(&bench, Some(4)), "the growth is not stored yet");
+        bench.settle();
+        assert_eq!((bench.count(pod), is_decided(&bench, Some(4)), bench.manage.awaits_runtime()), (4, true, false));
+    }
+}
+
+#[test]
+fn a_growth_needs_no_request_to_the_runtime_once_it_is_reported_or_without_nri() {
+    let cases: [fn(&mut Bench); 2] =
+        [|bench| bench.view.grant("du", "4"), |bench| drop(bench.view.sources.remove(&Source::Nri))];
     for prepare in cases {
         let mut bench = Bench::new();
         prepare(&mut bench);

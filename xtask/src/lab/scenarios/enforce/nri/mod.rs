@@ -19,6 +19,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("nri-example-follows-resizes", resizes::example_follows).core(),
     scenario("nri-refused-shrink-is-not-throttled", resizes::refused_shrink),
     scenario("nri-withdrawn-growth", resizes::withdrawn_growth),
+    scenario("nri-growth-of-a-starting-container", resizes::growth_at_a_start),
     scenario("nri-first-instruction", starts::first_instruction),
     scenario("nri-testpmd", starts::testpmd),
     scenario("nri-no-room", starts::no_room),

@@ -7,7 +7,7 @@ use agent_engine::quantity::Quantity;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::steps::{start_plugin, wait_for_condition, wait_for_no_quota, wait_for_promise};
+use super::steps::{first_cpus, start_plugin, telling, wait_for_condition, wait_for_no_quota, wait_for_promise};
 use crate::host::wait::stays_true;
 use crate::lab::scenarios::enforce::steps::{list, wait_for_split};
 use crate::lab::{APP, Container, Lab, Pod, Running, wait_until};
@@ -107,6 +107,32 @@ pub(super) fn withdrawn_growth(lab: &Lab) -> Result<()> {
     lab.resize("du", 4)?;
     wait_for_kubelet(lab, "cpu", "4")?;
     ensure!(lab.effective(&du.cgroup)?.len() == 4, "kubelet reported the growth before it was made");
+    lab.ensure_no_violation()
+}
+
+/// Proves that a container starts on as many CPUs as it is created with: the old count if kubelet grants a growth while
+/// it is starting the pod, and the new one if the container restarts for the growth.
+pub(super) fn growth_at_a_start(lab: &Lab) -> Result<()> {
+    start_plugin(lab, "")?;
+    // Kubelet goes on from the hook with the spec that it began with.
+    let hook = json!({"postStart": {"exec": {"command": ["sleep", "10"]}}});
+    let slow = Container::new("slow", "100m").set("lifecycle", hook);
+    lab.create(&Pod::new("du", [slow, telling(Container::new(APP, 2))]))?;
+    wait_until("the first container runs", || Ok(lab.try_sh("pgrep -fx 'sleep 10'")?.code == 0))?;
+    lab.resize("du", 4)?;
+    let cpus = first_cpus(lab, "du", APP)?.1;
+    ensure!(cpus.len() == 2, "it started on {cpus}");
+    wait_for_promise(lab, "du", APP, 4)?;
+
+    let policy = json!([{"resourceName": "cpu", "restartPolicy": "RestartContainer"}]);
+    lab.run_all([Pod::new("jvm", [telling(Container::new(APP, 2)).set("resizePolicy", policy)])])?;
+    lab.resize("jvm", 3)?;
+    wait_until("it has restarted", || Ok(lab.pod("jvm")?["status"]["containerStatuses"][0]["restartCount"] == 1))?;
+    let promise = wait_for_promise(lab, "jvm", APP, 3)?;
+    wait_until(&format!("its second run has started on {promise}"), || {
+        Ok(lab.log_of("jvm", APP)?.split_whitespace().last() == Some(&promise.to_string()))
+    })?;
+    ensure!(!lab.get(&["events"])?.to_string().contains("no exclusive CPUs"), "a creation was refused");
     lab.ensure_no_violation()
 }
 
