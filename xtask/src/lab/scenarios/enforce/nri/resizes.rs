@@ -7,7 +7,9 @@ use agent_engine::quantity::Quantity;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::steps::{first_cpus, start_plugin, telling, wait_for_condition, wait_for_no_quota, wait_for_promise};
+use super::steps::{
+    first_cpus, restart_cpus, start_plugin, telling, wait_for_condition, wait_for_no_quota, wait_for_promise,
+};
 use crate::host::wait::stays_true;
 use crate::lab::scenarios::enforce::steps::{list, wait_for_split};
 use crate::lab::{APP, Container, Lab, Pod, Running, wait_until};
@@ -127,11 +129,8 @@ pub(super) fn growth_at_a_start(lab: &Lab) -> Result<()> {
     let policy = json!([{"resourceName": "cpu", "restartPolicy": "RestartContainer"}]);
     lab.run_all([Pod::new("jvm", [telling(Container::new(APP, 2)).set("resizePolicy", policy)])])?;
     lab.resize("jvm", 3)?;
-    wait_until("it has restarted", || Ok(lab.pod("jvm")?["status"]["containerStatuses"][0]["restartCount"] == 1))?;
-    let promise = wait_for_promise(lab, "jvm", APP, 3)?;
-    wait_until(&format!("its second run has started on {promise}"), || {
-        Ok(lab.log_of("jvm", APP)?.split_whitespace().last() == Some(&promise.to_string()))
-    })?;
+    let cpus = restart_cpus(lab, "jvm", APP)?;
+    ensure!(cpus == wait_for_promise(lab, "jvm", APP, 3)?, "it restarted on {cpus}");
     ensure!(!lab.get(&["events"])?.to_string().contains("no exclusive CPUs"), "a creation was refused");
     lab.ensure_no_violation()
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde_json::json;
 
-use super::steps::{first_cpus, start_plugin, telling, wait_for_condition, wait_for_promise};
+use super::steps::{first_cpus, restart_cpus, start_plugin, telling, wait_for_condition, wait_for_promise};
 use crate::host::pollers::{POLLERS_IMAGE, TESTPMD_ARGUMENTS, pollers_image};
 use crate::lab::scenarios::enforce::steps::wait_for_event;
 use crate::lab::{APP, Container, Lab, Pod, wait_until};
@@ -117,7 +117,6 @@ pub(super) fn no_room(lab: &Lab) -> Result<()> {
         (status.sources[&Source::Pods] != SourceState::Up).then_some(())
     })?;
     lab.write(&second.file("cgroup.kill"), "1")?;
-    wait_until("it has restarted on its CPUs", || {
-        Ok(lab.log_of("second", APP)?.lines().filter(|line| line.ends_with(&format!("\t{promise}"))).count() == 2)
-    })
+    ensure!(restart_cpus(lab, "second", APP)? == promise, "it did not restart on its CPUs");
+    Ok(())
 }

@@ -45,6 +45,15 @@ pub fn first_cpus(lab: &Lab, pod: &str, container: &str) -> Result<(jiff::Timest
     Ok((words.next().context("no time")?.parse()?, words.last().context("no CPUs")?.parse()?))
 }
 
+/// Waits for a `telling` container's first restart, and returns the CPUs that it started on. It reads only that run's
+/// log, since kubelet's garbage collector may have removed the first.
+pub fn restart_cpus(lab: &Lab, pod: &str, container: &str) -> Result<CpuSet> {
+    wait_for(&format!("{pod}/{container} has restarted"), || {
+        let log = lab.try_sh(&format!("cat /var/log/pods/default_{pod}_*/{container}/1.log"))?.stdout;
+        Ok(log.split_whitespace().last().map(str::parse).transpose()?)
+    })
+}
+
 /// Waits until the container holds a promise of `count` CPUs, and returns them.
 pub fn wait_for_promise(lab: &Lab, pod: &str, container: &str, count: usize) -> Result<CpuSet> {
     lab.wait_for_status(&format!("{pod}/{container} holds {count} CPUs"), |status| {
