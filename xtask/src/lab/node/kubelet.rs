@@ -89,8 +89,16 @@ impl Lab {
         self.wait_for_updates_in_flight()
     }
 
+    /// Ends kubelet with none of its updates in flight. A plain stop cancels the CRI call, which containerd logs as
+    /// failed while the shim's `runc update` goes on to write the old cpuset.
+    pub fn kill_kubelet_between_updates(&self) -> Result<()> {
+        self.freeze_kubelet()?;
+        self.sh("systemctl kill --signal=KILL kubelet")?;
+        self.stop_kubelet()
+    }
+
     /// Waits until containerd has applied kubelet's pending updates, which could undo the scenario's next write.
-    pub fn wait_for_updates_in_flight(&self) -> Result<()> {
+    fn wait_for_updates_in_flight(&self) -> Result<()> {
         wait_until("the runtime has finished kubelet's updates", || Ok(self.sh(UPDATES_IN_FLIGHT)? == "0"))
     }
 

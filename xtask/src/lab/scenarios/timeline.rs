@@ -46,8 +46,7 @@ fn grow_and_shrink(lab: &Lab) -> Result<()> {
     let claimed = wait_for_stage(lab, 1, Allocated)?;
     ensure!(claimed.state == ResizeState::Applying, "{claimed:?}");
 
-    lab.stop_kubelet()?;
-    lab.wait_for_updates_in_flight()?;
+    lab.kill_kubelet_between_updates()?;
     let grown = &owner.cpus | &"10-11".parse()?;
     let shared = promise(lab, &owner, &grown)?;
     // Put the neighbour on the new CPUs, so that it must leave: kubelet may have kept it off the filler's.
