@@ -1,5 +1,6 @@
 //! 250 pods in real cgroups, each with two sleeping processes. One of them is promised this machine's last CPU.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -15,6 +16,8 @@ use super::Node;
 use super::pod::Pod;
 
 const PODS: u32 = 250;
+/// A run's top cgroup is named by this and its process ID.
+const TOP: &str = "pinwarden-bench-";
 
 pub struct RealNode {
     pub node: Node,
@@ -41,7 +44,8 @@ impl RealNode {
         let promise = |number| if number == 0 { promised.into() } else { CpuSet::new() };
         let pods: Vec<_> = (0..PODS).map(|number| Pod { number, promise: promise(number) }).collect();
 
-        let top = Cgroup::at_root(&format!("pinwarden-bench-{}", std::process::id()))?;
+        let top = Cgroup::at_root(&format!("{TOP}{}", std::process::id()))?;
+        remove_abandoned(top.dir.parent().context("the top cgroup has no parent")?)?;
         let mut real = Self {
             node: Node::new(agent, &pods, &shared)?,
             online,
@@ -88,6 +92,30 @@ impl RealNode {
         self.pods.push(parent);
         Ok(())
     }
+}
+
+/// Removes the cgroups under `root` of runs that a signal ended. Their tasks died with them.
+fn remove_abandoned(root: &Path) -> Result<()> {
+    for entry in fs::read_dir(root)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let pid = name.to_str().and_then(|name| name.strip_prefix(TOP)?.parse::<u32>().ok());
+        if pid.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists()) {
+            remove_subtree(&entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+/// Removes a cgroup and its descendants. `remove_dir_all` cannot, since a cgroup's files refuse `unlink`.
+fn remove_subtree(cgroup: &Path) -> Result<()> {
+    for entry in fs::read_dir(cgroup)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            remove_subtree(&entry.path())?;
+        }
+    }
+    fs::remove_dir(cgroup).with_context(|| format!("cannot remove {}", cgroup.display()))
 }
 
 /// Starts a sleeping process in its own mount namespace, by which the agent recognises a container's tasks.
