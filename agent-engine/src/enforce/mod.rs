@@ -26,4 +26,4 @@ pub use self::order::{Order, OrderOutcome, carry_out};
 pub use self::pause::Pause;
 
 pub use self::repair::Repair;
-pub use self::shield::{Knob, Shield, ShieldPart, ShieldStep, ShieldStore};
+pub use self::shield::{Knob, Shield, ShieldCpus, ShieldPart, ShieldStep, ShieldStore};

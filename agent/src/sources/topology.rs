@@ -29,6 +29,11 @@ pub(crate) fn tickless(sys_root: &Path) -> Result<CpuSet, InputError> {
     Ok(list.and_then(|list| list.parse().ok()).unwrap_or_default())
 }
 
+/// The CPUs that are kept quiet from boot, by `isolcpus` or `nohz_full`.
+pub(crate) fn isolated_or_tickless(sys_root: &Path) -> Result<CpuSet, InputError> {
+    Ok(&isolated(sys_root)? | &tickless(sys_root)?)
+}
+
 /// Reads each online CPU's core, socket, NUMA node and cache from sysfs.
 pub fn read(sys_root: &Path) -> Result<Topology, InputError> {
     let mut topology = Topology::default();

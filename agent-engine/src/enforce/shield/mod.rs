@@ -32,6 +32,24 @@ pub enum ShieldStep {
     Contested,
 }
 
+/// The CPUs by which one setting is narrowed.
+#[derive(Clone, Copy, Debug)]
+pub struct ShieldCpus<'a> {
+    pub promised: &'a CpuSet,
+    pub online: &'a CpuSet,
+    /// Isolated CPUs, onto which the kernel could move what leaves a promised one.
+    pub avoided: &'a CpuSet,
+}
+
+impl ShieldCpus<'_> {
+    /// `original` less the promised CPUs, and less the avoided ones if others remain. `None` if no online CPU is left.
+    fn narrow(&self, original: &CpuSet) -> Option<CpuSet> {
+        let rest = original - self.promised;
+        let preferred = original.intersects(self.promised).then(|| &rest - self.avoided);
+        preferred.into_iter().chain([rest]).find(|cpus| cpus.intersects(self.online))
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Shield {
     boot: Text,
@@ -76,19 +94,13 @@ impl Shield {
         self.pending.contains_key(knob)
     }
 
-    /// Decides what to write to a setting that reads `current`. With no `promised` CPUs, restores the original value.
-    pub fn decide(
-        &mut self,
-        knob: &Knob,
-        current: &CpuSet,
-        promised: &CpuSet,
-        online: &CpuSet,
-        now: Timestamp,
-    ) -> ShieldStep {
+    /// Decides what to write to a setting that reads `current`. With no promised CPUs, restores the original value.
+    pub fn decide(&mut self, knob: &Knob, current: &CpuSet, cpus: ShieldCpus, now: Timestamp) -> ShieldStep {
+        let promised = cpus.promised;
         let (original, was_undone) = self.original(knob, current, promised, now);
-        let rest = &original - promised;
-        let has_room = rest.intersects(online);
-        let desired = if has_room { rest } else { original.clone() };
+        let rest = cpus.narrow(&original);
+        let has_room = rest.is_some();
+        let desired = rest.unwrap_or_else(|| original.clone());
         if let Some((contest, last)) = self.contests.get_mut(knob) {
             if std::mem::replace(last, current.clone()) != *current {
                 contest.record_other_write(now);

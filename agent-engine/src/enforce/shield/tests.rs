@@ -14,9 +14,15 @@ fn at(second: u64) -> Timestamp {
     after(Timestamp::UNIX_EPOCH, Duration::from_secs(second))
 }
 
+/// Decides on a setting that reads `current`, on a node with no isolated CPUs.
+fn decide(shield: &mut Shield, knob: &Knob, current: &str, promised: &str, second: u64) -> ShieldStep {
+    let node = ShieldCpus { promised: &cpus(promised), online: &cpus("0-7"), avoided: &CpuSet::new() };
+    shield.decide(knob, &cpus(current), node, at(second))
+}
+
 /// Runs one shield pass on a setting that reads `current`, and reports any write as successful.
 fn pass(shield: &mut Shield, knob: &Knob, current: &str, promised: &str, second: u64) -> ShieldStep {
-    let step = shield.decide(knob, &cpus(current), &cpus(promised), &cpus("0-7"), at(second));
+    let step = decide(shield, knob, current, promised, second);
     if matches!(step, Write(_)) {
         shield.wrote(knob, at(second));
     }
@@ -66,7 +72,7 @@ fn the_store_carries_the_original_across_a_restart_but_not_a_reboot() {
 #[test]
 fn a_kill_between_saving_and_writing_loses_no_original() {
     let mut shield = narrowed(&KNOB);
-    assert_eq!(shield.decide(&KNOB, &cpus("0-1,4-5"), &cpus("2-4"), &cpus("0-7"), at(1)), Write(cpus("0-1,5")));
+    assert_eq!(decide(&mut shield, &KNOB, "0-1,4-5", "2-4", 1), Write(cpus("0-1,5")));
     for current in ["0-1,4-5", "0-1,5"] {
         assert_eq!(pass(&mut Shield::resume(shield.store(), "boot".into()), &KNOB, current, "", 2), Write(cpus("0-5")));
     }
@@ -75,7 +81,7 @@ fn a_kill_between_saving_and_writing_loses_no_original() {
 #[test]
 fn a_refused_write_leaves_nothing_to_give_back() {
     let mut shield = Shield::default();
-    shield.decide(&KNOB, &cpus("0-5"), &cpus("2-3"), &cpus("0-7"), at(0));
+    decide(&mut shield, &KNOB, "0-5", "2-3", 0);
     assert!(!shield.store().is_empty());
     shield.failed(&KNOB);
     assert!(shield.store().is_empty());

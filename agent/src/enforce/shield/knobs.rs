@@ -12,7 +12,7 @@ use agent_engine::text::Text;
 use crate::config::NodeFlags;
 
 use crate::sources::irqbalance::Irqbalance;
-use crate::sources::{irqs, optional, read_mask, read_value};
+use crate::sources::{irqs, optional, read_mask, read_value, topology};
 use crate::systemd::{self, Property, Systemd, SystemdReply};
 use cli_common::input::InputError;
 
@@ -25,13 +25,15 @@ pub(super) struct Knobs<'a> {
     pub systemd: &'a Path,
     pub irqbalance: Option<Irqbalance>,
     possible: CpuSet,
+    isolated: CpuSet,
 }
 
 impl<'a> Knobs<'a> {
-    /// Reads the possible CPUs and looks for a running irqbalance.
+    /// Reads the possible and the isolated CPUs, and looks for a running irqbalance.
     pub(super) fn find(node: &'a NodeFlags, systemd: &'a Path) -> Result<Self, InputError> {
         let possible = read_value(&node.sys_root.join("devices/system/cpu/possible"))?;
-        Ok(Self { node, systemd, irqbalance: Irqbalance::find(&node.proc_root)?, possible })
+        let isolated = topology::isolated_or_tickless(&node.sys_root)?;
+        Ok(Self { node, systemd, irqbalance: Irqbalance::find(&node.proc_root)?, possible, isolated })
     }
 
     /// Every setting that the shield could narrow on a node with these interrupt lines.
@@ -66,6 +68,17 @@ impl<'a> Knobs<'a> {
             }
             Knob::Irq(_) | Knob::Irqbalance => read_value(&file),
         })
+    }
+
+    /// The isolated CPUs that a narrowing of `knob` should leave out: for an interrupt, all but those that it is on.
+    /// The kernel moves it to the allowed CPU with the fewest interrupts, often an isolated one, and never back.
+    pub(super) fn avoided(&self, knob: &Knob) -> Result<CpuSet, InputError> {
+        match knob {
+            Knob::Irq(line) if !self.isolated.is_empty() => {
+                Ok(&self.isolated - &optional(irqs::delivered_to(&self.node.proc_root, *line))?.unwrap_or_default())
+            }
+            _ => Ok(CpuSet::new()),
+        }
     }
 
     /// Sets the CPUs that `knob` allows.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use agent_engine::cpuset::CpuSet;
-use agent_engine::enforce::{Knob, Shield, ShieldPart, ShieldStep, ShieldStore};
+use agent_engine::enforce::{Knob, Shield, ShieldCpus, ShieldPart, ShieldStep, ShieldStore};
 use agent_engine::text::Text;
 
 use super::host_threads::HostThreads;
@@ -101,8 +101,10 @@ impl<'a> StoredShield<'a> {
         let (mut writes, nothing, now) = (Vec::new(), CpuSet::new(), clock::now());
         for knob in self.shield.narrowed().cloned().collect::<BTreeSet<_>>().union(&shielded) {
             let promised = if shielded.contains(knob) { &goal.promised } else { &nothing };
-            let step =
-                knobs.read(knob).map(|current| Some(self.shield.decide(knob, &current?, promised, &goal.online, now)));
+            let step = knobs.avoided(knob).and_then(|avoided| {
+                let cpus = ShieldCpus { promised, online: &goal.online, avoided: &avoided };
+                Ok(knobs.read(knob)?.map(|current| self.shield.decide(knob, &current, cpus, now)))
+            });
             match step {
                 Ok(Some(ShieldStep::Write(cpus))) if self.refused.get(knob) == Some(&cpus) => self.shield.failed(knob),
                 Ok(Some(ShieldStep::Write(cpus))) => writes.push((knob.clone(), cpus)),
@@ -250,7 +252,8 @@ mod tests {
         let (flags, dir, unit) = (node.flags(), node.path("state"), Knob::Unit("system.slice".into()));
         let (knobs, online) = (Knobs::find(&flags, &dir).unwrap(), "0-7".parse().unwrap());
         let mut stored = StoredShield::open(&dir).unwrap();
-        stored.shield.decide(&unit, &online, &"2-3".parse().unwrap(), &online, clock::now());
+        let cpus = ShieldCpus { promised: &"2-3".parse().unwrap(), online: &online, avoided: &CpuSet::new() };
+        stored.shield.decide(&unit, &online, cpus, clock::now());
         let mut units_read = || stored.store_masks(&knobs, &[]).map(|all| all.into_keys().collect::<Vec<_>>());
 
         node.0.write("state/shield.json.new/in-the-way", "");

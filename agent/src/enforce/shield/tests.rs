@@ -53,6 +53,30 @@ fn it_only_narrows_follows_a_resize_and_is_undone_after_a_crash() {
 }
 
 #[test]
+fn an_interrupt_is_pushed_onto_an_isolated_cpu_only_if_it_has_no_other() {
+    for isolation in ["isolated", "nohz_full"] {
+        for (allowed, effective, promised, narrowed) in [
+            ("0-7", "3", "2-3", "0-1"),
+            ("0-7", "4", "4-5", "0-3"),
+            ("0-7", "6", "2-3", "0-1,6"),
+            ("4-7", "4", "4-5", "6-7"),
+            ("0,6", "0", "2-3", "0,6"),
+        ] {
+            let (node, flags) = node();
+            node.0.write(&format!("sys/devices/system/cpu/{isolation}"), "4-7");
+            node.0.write("proc/irq/25/smp_affinity_list", allowed);
+            node.0.write("proc/irq/25/effective_affinity_list", effective);
+            let dir = node.path("state");
+            let mut stored = StoredShield::open(&dir).unwrap();
+            for (promised, expected) in [(promised, narrowed), (promised, narrowed), ("", allowed)] {
+                pass(&mut stored, &flags, promised).unwrap();
+                assert_eq!(settings(&node)[2], expected, "{isolation}: {allowed}, on {effective}, less {promised}");
+            }
+        }
+    }
+}
+
+#[test]
 fn nothing_is_written_that_could_not_be_stored_nor_in_a_dry_run() {
     let (node, flags) = node();
     let dir = node.path("state");

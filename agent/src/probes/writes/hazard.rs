@@ -9,7 +9,7 @@ use agent_common::TaskDetails;
 use agent_engine::cpuset::CpuSet;
 
 use crate::probes::setup::ProbeSetup;
-use crate::sources::{numbered, optional, read_value, topology};
+use crate::sources::{numbered, read_value, topology};
 use cli_common::input::InputError;
 
 const FAIR_SERVERS: &str = "kernel/debug/sched/fair_server";
@@ -35,10 +35,7 @@ pub(super) fn check_node(setup: &ProbeSetup, is_realtime: bool, running: &[TaskD
     if is_realtime {
         return Err(Hazard::RealtimeKernel);
     }
-    // With no tickless CPUs, this file is missing, empty or `(null)`.
-    let tickless = optional(read_value::<String>(&setup.sys_root.join("devices/system/cpu/nohz_full")))?;
-    let tickless = tickless.and_then(|list| list.parse().ok()).unwrap_or_default();
-    let isolated = &topology::isolated(&setup.sys_root)? | &tickless;
+    let isolated = topology::isolated_or_tickless(&setup.sys_root)?;
     if !isolated.is_empty() {
         return Err(Hazard::Isolated(isolated));
     }

@@ -15,7 +15,7 @@ use crate::lab::{Lab, Pod, stays_true, wait_until};
 
 const DEFAULT_AFFINITY: &str = "/proc/irq/default_smp_affinity";
 
-/// Proves that on an `isolcpus` node the shield narrows host threads' masks without moving them onto isolated CPUs, and
+/// Proves that on an `isolcpus` node the shield moves neither host threads nor an interrupt onto isolated CPUs, and
 /// that `release` restores each mask, even after another writer has cleared and set a CPU in the default IRQ affinity.
 pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
     lab.undo_later("pinwarden release > /dev/null || true");
@@ -25,6 +25,13 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
     // Before Linux 6.2, joining a cpuset has reset the masks that these two inherited.
     lab.sh(&format!("taskset -apc 0-5 {containerd}; taskset -apc 0-5 1"))?;
     let owner = lab.run(&Pod::exclusive("owner", 2, ""))?;
+    // The driver allows its receive interrupt every CPU, whatever `irqaffinity` says. Have it start on a promised one.
+    let line = lab.sh("grep -l 'virtio.*-input.0' /sys/kernel/irq/*/actions | cut -d / -f 5")?;
+    let affinity = format!("/proc/irq/{line}/smp_affinity_list");
+    let receives_on = || anyhow::Ok(lab.read(&format!("/proc/irq/{line}/effective_affinity_list"))?.parse::<CpuSet>()?);
+    lab.write(&affinity, owner.cpus.to_string())?;
+    wait_until("the interrupt is on a promised CPU", || Ok(receives_on()?.is_subset(&owner.cpus)))?;
+    lab.write(&affinity, "0-11")?;
     let (found, housekeeping) = (AsFound::read(lab)?, "0-5".parse::<CpuSet>()?);
     ensure!(owner.cpus.is_subset(&housekeeping), "the promise {} would narrow nothing", owner.cpus);
     lab.start_agent("--mode repair --shield host,workqueues,irqs")?;
@@ -34,6 +41,8 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
         Ok(mask_of(lab, &containerd)? == rest && mask_of(lab, "1")? == rest && default_affinity()? == rest)
     })?;
     ensure!(mask_of(lab, &pinned)?.to_string() == "0", "the unit's CPUAffinity is lost");
+    wait_until("the interrupt has moved", || Ok(!receives_on()?.intersects(&owner.cpus)))?;
+    ensure!(receives_on()?.is_subset(&rest), "the interrupt has moved to CPU {}", receives_on()?);
 
     // As CRI-O does: read the mask, clear a CPU, write it back, and later set that CPU again.
     let without = &rest - &"0".parse()?;
@@ -43,6 +52,7 @@ pub(super) fn shield_gives_back(lab: &Lab) -> Result<()> {
     }
     lab.kill_agent()?;
     lab.pinwarden_json::<Value>("release")?;
+    ensure!(receives_on()?.is_subset(&housekeeping), "the interrupt is left on CPU {}", receives_on()?);
     found.ensure_restored(lab).map(drop)
 }
 
