@@ -48,10 +48,11 @@ fn resize(lab: &Lab, owner: &Running, web: &Running, count: u32, call: &str, nth
         lab.read(&format!("{agent}/task/{thread}/status"))
             .is_ok_and(|status| status.contains(&format!("TracerPid:\t{tracer}\n")))
     };
-    wait_until("strace has attached", || Ok(is_traced()))?;
+    let is_dead = || lab.read(&format!("{agent}/comm")).is_err();
+    // A late call of the last resize can kill the agent as soon as strace attaches, between two polls.
+    wait_until("strace has attached", || Ok(is_traced() || is_dead()))?;
 
     lab.resize("du", count)?;
-    let is_dead = || lab.read(&format!("{agent}/comm")).is_err();
     // The annotation follows the last write.
     let is_published = || {
         let pod = lab.pod("du")?;
