@@ -2,12 +2,15 @@
 //!
 //! A write resets each mask to the whole cpuset: all masks before Linux 6.2, and later those that were inherited from
 //! `isolcpus`. So the masks are read before the write, and those that the kernel is seen to have reset are set again.
+//!
+//! A write can also miss a thread that is forked during it: `css_task_iter` has passed the end of the cgroup's list
+//! before the parent's mask changes. That *stray* keeps the old mask, outside its cpuset, until the cpuset next changes.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cpuset::CpuSet;
+use crate::cpuset::{CPU_LIMIT, CpuSet};
 use crate::ids::{CgroupPath, Pid};
 
 /// A thread as it is now.
@@ -87,6 +90,22 @@ impl OwnMasks {
         after.iter().filter_map(restore).collect()
     }
 
+    /// The threads that a cpuset write missed, each with the affinity mask that brings it into its cpuset.
+    pub fn strays(&self, before: &[ThreadMask], after: &[ThreadMask]) -> Vec<(Pid, CpuSet)> {
+        let known = self.by_thread();
+        // An older thread only looks like a stray, when it or its cpuset changed between the two reads.
+        let is_stray = |thread: &&ThreadMask| !thread.mask.is_subset(&thread.cpuset) && !known.contains_key(&thread.id);
+        let mask_for = |stray: &ThreadMask| {
+            let parent = before.iter().find(|parent| parent.cgroup == stray.cgroup && parent.mask == stray.mask);
+            match parent.and_then(|parent| known.get(&parent.id)).filter(|group| !group.mask.is_empty()) {
+                Some(pinned) => self.fit(&pinned.mask, &stray.cpuset),
+                // Every CPU, not the cpuset: from Linux 6.2 the kernel would keep that as a pin when the cpuset grows.
+                None => CpuSet::from_words(&[u64::MAX; (CPU_LIMIT / u64::BITS) as usize]),
+            }
+        };
+        after.iter().filter(is_stray).map(|stray| (stray.id, mask_for(stray))).collect()
+    }
+
     /// The affinity mask to give a thread whose own was `mask`: the part of it in `cpuset`. If there is none, it is
     /// `cpuset`, less the isolated CPUs if the thread had kept off them and other CPUs remain.
     fn fit(&self, mask: &CpuSet, cpuset: &CpuSet) -> CpuSet {
@@ -129,6 +148,23 @@ mod tests {
         assert_eq!(write(&mut OwnMasks::default(), &before, &reset), ["2:3", "3:3"]);
         let kept_or_pinned_again = threads("2-3", &["2-3", "3", "2", "2-3"]);
         assert!(write(&mut OwnMasks::default(), &before, &kept_or_pinned_again).is_empty());
+    }
+
+    #[test]
+    fn a_thread_that_the_write_missed_is_brought_into_its_cpuset() {
+        let strays = |before: &[ThreadMask], after: &[ThreadMask]| {
+            let mut own = OwnMasks::default();
+            own.update(before);
+            own.strays(before, after).iter().map(|(id, mask)| format!("{id}:{mask}")).collect::<Vec<_>>()
+        };
+        let every_cpu = format!("0-{}", CPU_LIMIT - 1);
+        // Threads 3 and 4 are children of 1 and 2 that were missed. Thread 5 is new too, and has pinned itself.
+        let before = threads("0-11", &["0-11", "3-6"]);
+        let after = threads("2-4", &["2-4", "3-4", "0-11", "3-6", "2"]);
+        assert_eq!(strays(&before, &after), [format!("3:{every_cpu}"), "4:3-4".into()]);
+        // The runtime's first process joined the cgroup, and forked, after the first read.
+        assert_eq!(strays(&[], &threads("4", &["4", "0-11"])), [format!("2:{every_cpu}")]);
+        assert!(strays(&before, &threads("2-4", &["2-4", "6"])).is_empty());
     }
 
     #[test]

@@ -77,7 +77,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Runs `write`, and then puts back the masks below `root` that it made the kernel reset.
+    /// Runs `write`, and then sets the masks below `root` that the kernel reset or missed.
     pub(super) fn keeping_masks<T>(&mut self, root: &CgroupPath, write: impl FnOnce(&mut Self) -> T) -> T {
         let before = masks::read(self.cgroups, root);
         let outcome = write(self);
@@ -87,7 +87,7 @@ impl<'a> Writer<'a> {
             masks::restore(self.cgroups, root, &own, &before)
         });
         if let Err(error) = restored {
-            tracing::warn!("threads may have lost their pins: {error}");
+            tracing::warn!("threads may have the wrong affinity masks: {error}");
         }
         outcome
     }
