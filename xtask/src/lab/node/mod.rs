@@ -173,6 +173,14 @@ impl Lab {
         self.undo.borrow_mut().push(script.to_owned());
     }
 
+    /// Turns proactive compaction off for this scenario. It wakes kcompactd twice a second, on an isolated CPU if its
+    /// NUMA node has no other.
+    pub fn stop_proactive_compaction(&self) -> Result<()> {
+        const PROACTIVENESS: &str = "/proc/sys/vm/compaction_proactiveness";
+        self.undo_later(&format!("echo {} > {PROACTIVENESS}", self.read(PROACTIVENESS)?));
+        self.write(PROACTIVENESS, "0")
+    }
+
     /// The path of the administrator's kubeconfig.
     pub fn kubeconfig(&self) -> PathBuf {
         self.plane.borrow().kubeconfig()

@@ -13,6 +13,7 @@ use crate::lab::{APP, Container, Lab, Pod, wait_until};
 pub(super) fn are_acquitted(lab: &Lab) -> Result<()> {
     const PERIODS: u32 = 20;
     const LENGTH: Duration = Duration::from_secs(4);
+    lab.stop_proactive_compaction()?;
     lab.import_image(&pollers_image()?)?;
     let amounts = json!({"cpu": "2", "memory": "256Mi"});
     let testpmd = Container::unlimited(APP)

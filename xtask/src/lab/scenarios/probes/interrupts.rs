@@ -13,7 +13,6 @@ const RUN: Duration = Duration::from_mins(10);
 /// The kernel frees what a program held some time after it ends.
 const AFTERMATH: Duration = Duration::from_secs(5);
 const TRACE: &str = "/sys/kernel/tracing/instances/interrupts";
-const PROACTIVENESS: &str = "/proc/sys/vm/compaction_proactiveness";
 const FLAGS: &str = "--query-port 9758";
 const COMMANDS: [&str; 8] = [
     "status",
@@ -65,9 +64,7 @@ impl Counter<'_> {
 pub fn none_while_it_runs(lab: &Lab) -> Result<()> {
     let owner = lab.run(&Pod::exclusive("owner", 2, "--threads 1 --spread"))?;
     let cpu = owner.cpu()?;
-    // Proactive compaction wakes kcompactd twice a second, on an isolated CPU if its NUMA node has no other.
-    lab.undo_later(&format!("echo {} > {PROACTIVENESS}", lab.read(PROACTIVENESS)?));
-    lab.sh(&format!("echo 0 > {PROACTIVENESS}"))?;
+    lab.stop_proactive_compaction()?;
     lab.undo_later(&format!("rmdir {TRACE}"));
     lab.sh(&format!(
         "[ -d /sys/kernel/tracing/instances ] || mount -t tracefs tracefs /sys/kernel/tracing
