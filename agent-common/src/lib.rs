@@ -34,4 +34,4 @@ pub const RING_BYTES: u32 = 1 << 20;
 /// The events that the queue holds, where it takes the place of the ring.
 pub const QUEUE_EVENTS: u32 = 8192;
 
-const _: () = assert!(size_of::<Slot>() == 13 * 64);
+const _: () = assert!(size_of::<Slot>() == 21 * 64);

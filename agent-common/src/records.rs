@@ -5,6 +5,9 @@ use crate::Shared;
 /// A task's command name, padded with NULs; in words, so that a probe copies it with two loads.
 pub type Comm = [u64; 2];
 
+/// The ID of a hierarchy's root cgroup.
+const ROOT_CGROUP: u64 = 1;
+
 /// Whose time a stretch is, and where it was spent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
@@ -14,6 +17,24 @@ pub struct RunKey {
     pub home: u64,
     pub cpu: u32,
     pub kernel_thread: u32,
+    /// Empty unless [`Self::goes_by_comm`].
+    pub comm: Comm,
+}
+
+impl RunKey {
+    /// Whether each command name has a total of its own, since no cgroup tells these tasks apart. A container's tasks
+    /// share one, so that it cannot fill the map by renaming them.
+    #[inline]
+    pub fn goes_by_comm(&self) -> bool {
+        self.kernel_thread != 0 || self.cgroup == ROOT_CGROUP
+    }
+
+    /// The key for a task of this cgroup and kind that is called `comm`.
+    #[inline]
+    #[must_use]
+    pub fn with_comm(self, comm: Comm) -> Self {
+        if self.goes_by_comm() { Self { comm, ..self } } else { self }
+    }
 }
 
 /// The stretches of one key that have closed since user space last took them.
@@ -23,20 +44,20 @@ pub struct RunTotal {
     pub nanos: u64,
     pub count: u64,
     pub longest: u64,
-    /// The name of the last task.
+    /// The name of the task that had the longest stretch.
     pub comm: Comm,
     pub tgid: u64,
 }
 
 impl RunTotal {
-    /// Adds a later total of the same [`RunKey`] to this one, and keeps the later task's name and process ID.
+    /// Adds a later total of the same [`RunKey`] to this one, and keeps the task that had the longest stretch.
     #[inline]
     pub fn add(&mut self, later: &Self) {
         self.nanos = self.nanos.wrapping_add(later.nanos);
         self.count = self.count.wrapping_add(later.count);
-        self.longest = self.longest.max(later.longest);
-        self.comm = later.comm;
-        self.tgid = later.tgid;
+        if later.longest >= self.longest {
+            (self.longest, self.comm, self.tgid) = (later.longest, later.comm, later.tgid);
+        }
     }
 }
 

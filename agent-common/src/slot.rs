@@ -14,7 +14,9 @@ use crate::stalls::Handover;
 use crate::{Comm, RunKey, RunTotal, Shared, order};
 
 const CACHE_BITS: u32 = 3;
-const TALLY_BITS: u32 = 2;
+/// Enough for the kernel threads of a tuned CPU, so that a switch there needs no hash map.
+const TALLY_BITS: u32 = 3;
+const TALLIES: usize = 1 << TALLY_BITS;
 
 /// The values of [`Slot::fast_path`] that are no cgroup's key.
 const CLOSED: u64 = 0;
@@ -115,7 +117,7 @@ pub struct Slot {
 
     verdict_cache: [CachedVerdict; 1 << CACHE_BITS],
     /// The totals of closed stretches, for each half of the double buffer.
-    tallies: [[ClosedRuns; 1 << TALLY_BITS]; 2],
+    tallies: [[ClosedRuns; TALLIES]; 2],
 }
 
 /// The closed stretches of one key on this CPU. It is free while `count` is zero.
@@ -136,14 +138,31 @@ impl ClosedRuns {
     /// The map key of these totals: their cgroup, CPU and kind of task.
     #[inline]
     fn key(&self, cpu: u32) -> RunKey {
-        RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
+        let (cgroup, home, kernel_thread) = (self.cgroup.get(), self.home.get(), self.kernel_thread.get());
+        RunKey { cgroup, home, cpu, kernel_thread, comm: Comm::default() }.with_comm(self.comm())
+    }
+
+    /// The name of the task that had the longest stretch.
+    #[inline]
+    fn comm(&self) -> Comm {
+        [self.comm[0].get(), self.comm[1].get()]
+    }
+
+    /// Whether these totals can take a stretch of `key` by a task called `comm`: they are free, or already its own.
+    #[inline]
+    fn takes(&self, key: &RunKey, comm: Comm) -> bool {
+        self.count.get() == 0
+            || (self.cgroup.get() == key.cgroup
+                && self.home.get() == key.home
+                && self.kernel_thread.get() == key.kernel_thread
+                && (!key.goes_by_comm() || (self.comm[0].get() == comm[0] && self.comm[1].get() == comm[1])))
     }
 
     /// Reads these totals of misplaced run time, and resets them.
     #[inline]
     fn take(&self) -> RunTotal {
         let (count, nanos, longest) = (self.count.take(), self.nanos.take(), self.longest.take());
-        RunTotal { nanos, count, longest, comm: [self.comm[0].get(), self.comm[1].get()], tgid: self.tgid.get().into() }
+        RunTotal { nanos, count, longest, comm: self.comm(), tgid: self.tgid.get().into() }
     }
 }
 
@@ -338,10 +357,11 @@ impl Slot {
         tid != 0 && kernel.owns(kernel.home(tid).unwrap_or(cgroup), cpu) != Some(true)
     }
 
-    /// The map key under which the running misplaced task's time is counted.
+    /// The map key of the running misplaced task, but for its name, which can change until its time is counted.
     #[inline]
     pub fn key(&self, cpu: u32) -> RunKey {
-        RunKey { cgroup: self.cgroup.get(), home: self.home.get(), cpu, kernel_thread: self.kernel_thread.get() }
+        let (cgroup, home, kernel_thread) = (self.cgroup.get(), self.home.get(), self.kernel_thread.get());
+        RunKey { cgroup, home, cpu, kernel_thread, comm: Comm::default() }
     }
 
     /// Counts the outgoing task's time if it was misplaced, or leaves that to the agent if it has claimed the turn.
@@ -365,20 +385,13 @@ impl Slot {
         Some(now)
     }
 
-    /// Adds a misplaced task's finished run to the slot's totals. A total with a colliding key spills to the hash map.
+    /// Adds a misplaced task's finished run to the slot's totals.
     #[inline]
     fn charge(&self, key: &RunKey, nanos: u64, kernel: &impl Kernel) {
         let (half, comm) = (self.half.get() as usize & 1, kernel.outgoing_comm());
         order::acquire();
-        let tally = &self.tallies[half][table_index(key.cgroup ^ u64::from(key.kernel_thread), TALLY_BITS)];
-        let mut count = tally.count.get();
-        // The newcomer gets the place, so that a task which ran once cannot cost a busy one a look-up at every turn.
-        if count != 0 && tally.key(key.cpu) != *key {
-            cold_path();
-            self.spilled[half].set(1);
-            kernel.spill(half, &tally.key(key.cpu), &tally.take());
-            count = 0;
-        }
+        let tally = self.tally_for(half, key, comm, kernel);
+        let count = tally.count.get();
         if count == 0 {
             tally.cgroup.set(key.cgroup);
             tally.home.set(key.home);
@@ -386,10 +399,30 @@ impl Slot {
         }
         tally.count.set(count.wrapping_add(1));
         tally.nanos.set(tally.nanos.get().wrapping_add(nanos));
-        tally.longest.set(tally.longest.get().max(nanos));
-        tally.tgid.set(self.tgid.get());
-        tally.comm[0].set(comm[0]);
-        tally.comm[1].set(comm[1]);
+        if nanos >= tally.longest.get() {
+            tally.longest.set(nanos);
+            tally.tgid.set(self.tgid.get());
+            tally.comm[0].set(comm[0]);
+            tally.comm[1].set(comm[1]);
+        }
+    }
+
+    /// Finds the totals of `key`, or free ones, by linear probing. If all are others', one spills to the hash map.
+    #[inline]
+    fn tally_for(&self, half: usize, key: &RunKey, comm: Comm, kernel: &impl Kernel) -> &ClosedRuns {
+        let start = table_index(key.cgroup ^ if key.goes_by_comm() { comm[0] } else { 0 }, TALLY_BITS);
+        let nth = |step: usize| &self.tallies[half][(start + step) % TALLIES];
+        let first = nth(0);
+        if first.takes(key, comm) {
+            return first;
+        }
+        cold_path();
+        (1..TALLIES).map(nth).find(|tally| tally.takes(key, comm)).unwrap_or_else(|| {
+            // The newcomer gets the place, so that a task which ran once cannot cost a busy one a look-up at every turn.
+            self.spilled[half].set(1);
+            kernel.spill(half, &first.key(key.cpu), &first.take());
+            first
+        })
     }
 
     /// Takes the totals of misplaced run time from the half of the double buffer that the probe is not filling.

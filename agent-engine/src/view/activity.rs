@@ -40,7 +40,7 @@ pub struct Activity {
 pub struct Run {
     pub cpu: Cpu,
     pub occupant: Occupant,
-    /// The last task that did so.
+    /// The task that did so for longest at a stretch.
     pub pid: Pid,
     pub comm: Text,
     pub tally: Tally,

@@ -74,7 +74,7 @@ pub struct RawRun {
     pub cpu: Cpu,
     pub cgroup: CgroupId,
     pub who: Who,
-    /// The process of the last task.
+    /// The process of the task that had the longest stretch.
     pub pid: Pid,
     pub comm: Text,
     /// A stretch that spans several collections counts in the first, and is `longest` for all its length so far.

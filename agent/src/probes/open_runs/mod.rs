@@ -210,7 +210,7 @@ impl Claim {
     fn charge(&mut self, until: u64, charges: &mut Charges) {
         let Some(stretch) = &mut self.0.stretch else { return };
         let from = stretch.charged_until.unwrap_or(stretch.began);
-        charges.entry(stretch.key).or_default().add(&RunTotal {
+        charges.entry(stretch.key.with_comm(stretch.comm)).or_default().add(&RunTotal {
             nanos: until.saturating_sub(from),
             count: stretch.charged_until.is_none().into(),
             longest: until.saturating_sub(stretch.began),
@@ -231,7 +231,7 @@ impl Claim {
     fn judge(&mut self, promised: bool, now: u64, node: &impl SlotInputs) {
         let SchedTask { cgroup, tid, kernel_thread, cpu, .. } = self.0.task;
         let home = node.home(tid).filter(|&home| home != cgroup);
-        let key = RunKey { cgroup, home: home.unwrap_or(0), cpu, kernel_thread };
+        let key = RunKey { cgroup, home: home.unwrap_or(0), cpu, kernel_thread, comm: Comm::default() };
         if !agent_common::offends(node.owns(home.unwrap_or(cgroup), cpu), promised) {
             self.0.stretch = None;
         } else if self.0.stretch.as_ref().is_none_or(|stretch| stretch.key != key) {

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use super::*;
 
 /// More than a slot has tallies for.
-const CGROUPS: u64 = 5;
+const CGROUPS: u64 = 10;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -33,6 +33,7 @@ struct Machine {
     fast_paths: Cell<u32>,
     owner: Cell<Option<u64>>,
     running: Cell<SchedTask>,
+    outgoing: Cell<SchedTask>,
     spilled: RefCell<Charges>,
     /// A switch that happens when user space next reads the clock.
     pending_switch: Cell<Option<SchedTask>>,
@@ -43,14 +44,28 @@ fn task(cgroup: Option<u64>) -> SchedTask {
     cgroup.map_or_else(SchedTask::default, |cgroup| SchedTask { cgroup, tid: 7, tgid: 7, ..SchedTask::default() })
 }
 
+/// A name of its own for each thread. Neighbours differ only in the second word, as `kworker/` threads do.
+fn comm(tid: u32) -> Comm {
+    [u64::from(tid / 2), u64::from(tid % 2)]
+}
+
 impl Machine {
     fn switch(&self, next: SchedTask) {
-        self.running.set(next);
+        self.outgoing.set(self.running.replace(next));
         if self.slot.take_fast_path(self) {
             self.fast_paths.update(|taken| taken + 1);
         } else {
             self.slot.switch(&next, self);
         }
+    }
+
+    /// Takes all that both sides have charged.
+    fn totals(&self, open_runs: &mut OpenRuns) -> Charges {
+        let mut totals = self.spilled.take();
+        for (key, total) in self.slot.take_closed(0, 0).chain(open_runs.take_charges()) {
+            totals.entry(key).or_default().add(&total);
+        }
+        totals
     }
 }
 
@@ -85,11 +100,11 @@ impl Kernel for Machine {
     }
 
     fn incoming_comm(&self) -> Comm {
-        Comm::default()
+        comm(self.running.get().tid)
     }
 
     fn outgoing_comm(&self) -> Comm {
-        Comm::default()
+        comm(self.outgoing.get().tid)
     }
 
     fn spill(&self, _: usize, key: &RunKey, stretch: &RunTotal) {
@@ -163,13 +178,30 @@ fn play(already_running: Option<u64>, steps: &[Step]) -> [BTreeMap<u64, u64>; 2]
     }
     catch_up(false);
     let mut charged = BTreeMap::new();
-    for (key, total) in
-        open_runs.take_charges().into_iter().chain(machine.slot.take_closed(0, 0)).chain(machine.spilled.take())
-    {
+    for (key, total) in machine.totals(&mut open_runs) {
         *charged.entry(key.cgroup).or_default() += total.nanos;
     }
     charged.retain(|_, nanos| *nanos > 0);
     [charged, truth]
+}
+
+/// Gives a promised CPU to each of `turns`: a thread like `like`, for how long, and whether the agent claims its turn.
+/// Returns the time that is charged under each name.
+fn time_by_comm(like: SchedTask, turns: &[(u32, u64, bool)]) -> BTreeMap<Comm, u64> {
+    let (machine, mut open_runs) = (Machine::default(), OpenRuns::default());
+    let mut catch_up = || open_runs.catch_up(slice::from_ref(&machine.slot), &RunningTasks::new(), &machine);
+    machine.slot.promised.set(1);
+    machine.slot.advance_generation();
+    for &(tid, nanos, is_claimed) in turns {
+        machine.switch(SchedTask { tid, tgid: tid, ..like });
+        machine.clock.update(|now| now + nanos);
+        if is_claimed {
+            catch_up();
+        }
+    }
+    machine.switch(task(None));
+    catch_up();
+    machine.totals(&mut open_runs).values().map(|total| (total.comm, total.nanos)).collect()
 }
 
 fn any_step() -> impl Strategy<Value = Step> {
@@ -195,6 +227,26 @@ proptest! {
     ) {
         let [charged, truth] = play(already_running, &steps);
         prop_assert_eq!(charged, truth);
+    }
+
+    #[test]
+    fn kernel_threads_and_the_root_cgroups_tasks_are_charged_by_name(
+        (cgroup, kernel_thread) in proptest::sample::select(&[(1, 0), (1, 1), (2, 1)]),
+        turns in proptest::collection::vec((1..20_u32, 1..1000_u64, proptest::bool::weighted(0.2)), 0..60),
+    ) {
+        let mut truth = BTreeMap::new();
+        for &(tid, nanos, _) in &turns {
+            *truth.entry(comm(tid)).or_default() += nanos;
+        }
+        prop_assert_eq!(time_by_comm(SchedTask { cgroup, kernel_thread, ..SchedTask::default() }, &turns), truth);
+    }
+}
+
+#[test]
+fn a_cgroups_total_names_the_task_with_the_longest_stretch() {
+    for is_claimed in [false, true] {
+        let turns = [(3, 2, true), (4, 100, is_claimed), (5, 1, false), (6, 1, true)];
+        assert_eq!(time_by_comm(task(Some(2)), &turns), BTreeMap::from([(comm(4), 104)]));
     }
 }
 

@@ -1,12 +1,15 @@
 //! Checks how the probes charge run time on and off promised CPUs, above all for tasks that never switch out.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 use std::time::Duration;
+use std::{fs, thread};
 
+use agent_engine::cpuset::Cpu;
 use agent_engine::status::MigrationScope;
 use anyhow::{Result, ensure};
-use lab_tools::cgroup::probe_setup;
-use lab_tools::workload::{Work, pin, wait_for};
+use lab_tools::cgroup::{Cgroup, probe_setup};
+use lab_tools::workload::{Process, Work, pin, placed, wait_for};
 use pinwarden::probes::{OwnedCpus, Probes, Who};
 
 use crate::rig::{Observed, Rig, busy, promise};
@@ -19,6 +22,8 @@ crate::checks![
     a_followed_thread_escapes_as_its_home,
     a_new_child_cgroup_is_the_owners_at_once,
     owners_may_overlap,
+    the_root_cgroups_processes_are_charged_apart,
+    kernel_threads_are_charged_apart,
     migrations_are_counted_by_scope,
 ];
 
@@ -117,6 +122,51 @@ fn owners_may_overlap(rig: &mut Rig) -> Result<()> {
     for cgroup in [&first, &second] {
         let task = busy(Work::Burst.start(cgroup, cpu)?)?;
         Observed::over_a_second(&mut rig.probes, cgroup, &task)?.none_charged()?;
+    }
+    Ok(())
+}
+
+/// Starts a busy process that has another name than the workloads.
+fn spinning_shell(cgroup: &Cgroup, cpu: Cpu) -> Result<Process> {
+    busy(Process::start(placed(Command::new("sh").args(["-c", "while :; do :; done"]), cgroup, cpu)?)?)
+}
+
+/// Checks that two processes of the root cgroup that share a promised CPU are each charged their own time.
+fn the_root_cgroups_processes_are_charged_apart(rig: &mut Rig) -> Result<()> {
+    let (own, cpu) = (rig.top.child("own")?, rig.near[0]);
+    promise(&mut rig.probes, &own, &[cpu]);
+    let tasks = [("sh", spinning_shell(&own, cpu)?), ("probe-check", busy(Work::Burst.start(&own, cpu)?)?)];
+    for (_, task) in &tasks {
+        fs::write(rig.top.dir.with_file_name("cgroup.procs"), task.pid().to_string())?;
+        pin(Some(task.pid()), cpu)?;
+    }
+    rig.events();
+    rig.probes.collect();
+    let before = tasks.each_ref().map(|(_, task)| task.cpu_time());
+    thread::sleep(Duration::from_secs(4));
+    let runs = rig.probes.collect().runs;
+    for ((comm, task), before) in tasks.iter().zip(before) {
+        let used = task.cpu_time()?.saturating_sub(before?);
+        let its_own = runs.iter().filter(|run| run.comm.raw() == *comm && run.pid == task.pid());
+        let charged: Duration = its_own.map(|run| run.tally.time).sum();
+        ensure!(charged.abs_diff(used) < used / 4, "{comm} used {used:?}: {runs:?}");
+    }
+    Ok(())
+}
+
+/// Checks that one collection names both of two kernel threads that ran on a promised CPU.
+fn kernel_threads_are_charged_apart(rig: &mut Rig) -> Result<()> {
+    let (own, [cpu, elsewhere]) = (rig.top.child("own")?, rig.near);
+    promise(&mut rig.probes, &own, &[cpu, elsewhere]);
+    let task = spinning_shell(&own, cpu)?;
+    rig.probes.collect();
+    // The stopper thread moves a running task, and a refresh queues work on every CPU.
+    pin(Some(task.pid()), elsewhere)?;
+    fs::write("/proc/sys/vm/stat_refresh", "1")?;
+    let mut runs = rig.probes.collect().runs;
+    runs.retain(|run| run.cpu == cpu && run.who == Who::KernelThread);
+    for family in ["migration/", "kworker/"] {
+        ensure!(runs.iter().any(|run| run.comm.raw().starts_with(family)), "no {family} in {runs:?}");
     }
     Ok(())
 }
