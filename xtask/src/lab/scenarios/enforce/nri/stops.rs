@@ -34,7 +34,8 @@ pub(super) fn in_a_creation(lab: &Lab) -> Result<()> {
             (found.promise.len() == 1 && found.effective == found.promise).then(|| found.promise.clone())
         })?;
         ensure!(wait_for_promise(lab, "keeper", APP, 1)? == kept && lab.effective(&keeper.cgroup)? == kept);
-        ensure!(!lab.effective(&web.cgroup)?.intersects(&promise), "web is on {promise}");
+        // An unplaced owner is narrowed to its CPU first, and its neighbours leave later in that batch of writes.
+        wait_until(&format!("web has left {promise}"), || Ok(!lab.effective(&web.cgroup)?.intersects(&promise)))?;
         ensure_promises_are_apart(lab).map(|()| promise)
     };
     for (index, (thread, call, nth)) in STEPS.into_iter().enumerate() {
