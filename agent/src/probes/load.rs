@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use agent_common::{CGROUP_V1, HAS_TYPED_CURRENT, MAX_OWNERS, MAY_READ_KERNEL, PID_NAMESPACE, QUEUE_EVENTS, USES_RING};
 use agent_engine::cpuset::CpuSet;
@@ -18,7 +18,7 @@ use aya::{BtfError, Ebpf, EbpfLoader, Endianness};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::btf::Btf;
-use super::link::{Link, STILL_ATTACHING};
+use super::link::{AttachBudget, Link, STILL_ATTACHING};
 use super::object::{fitted, offsets};
 use super::programs::{
     FUNCTION_NAME, INTERRUPT_PROGRAMS, IPI_FUNCTION, ONE_TASK, OWNER_THREADS, PROGRAMS, ProgramInfo, RUNNING_TASKS,
@@ -34,7 +34,7 @@ use cli_common::input::{self, InputError, SizeLimit};
 
 /// A distribution's kernel has about 6 MiB.
 const BTF_LIMIT: SizeLimit = SizeLimit::mib(64);
-const FIRST_ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
+const FIRST_ATTACH_BUDGET: AttachBudget = AttachBudget(Duration::from_secs(20));
 const HASH_MAPS: [&str; 5] = ["OWNERS", "FOLLOWED", "STARTING", "RUNS_0", "RUNS_1"];
 
 static PRIMED_LOADER: Mutex<Option<EbpfLoader<'static>>> = Mutex::new(None);
@@ -73,8 +73,8 @@ pub(super) struct Programs {
     links: BTreeMap<&'static str, Link>,
     /// The programs that had not attached yet when they were last tried.
     awaited: Vec<&'static str>,
-    /// Until when an attach is waited for. That is only as the probes first load, before anything is judged.
-    pub(super) attach_deadline: Instant,
+    /// Attaches are waited for only as the probes first load, before anything is judged.
+    pub(super) attach_budget: AttachBudget,
     sys_root: PathBuf,
     ebpf: Ebpf,
     btf_path: PathBuf,
@@ -138,7 +138,7 @@ impl Programs {
         Ok(Self {
             links: BTreeMap::default(),
             awaited: Vec::new(),
-            attach_deadline: Instant::now() + FIRST_ATTACH_TIMEOUT,
+            attach_budget: FIRST_ATTACH_BUDGET,
             sys_root: setup.sys_root.clone(),
             ebpf,
             btf_path,
@@ -187,20 +187,14 @@ impl Programs {
     /// Loads the program and has it attached, unless that is done. It is an error if the attach has not returned yet.
     pub(super) fn attach(&mut self, program: ProgramInfo) -> Result<(), Text> {
         if !self.links.contains_key(program.name) {
-            let deadline = self.attach_deadline;
-            let kprobes = self.sys_root.join("bus/event_source/devices/kprobe/type");
-            let loaded = self.loaded(program)?;
             let link = match program {
-                RUNNING_TASKS | ONE_TASK | FUNCTION_NAME | OWNER_THREADS => return Ok(()),
+                RUNNING_TASKS | ONE_TASK | FUNCTION_NAME | OWNER_THREADS => return self.loaded(program).map(drop),
                 SET_AFFINITY => {
+                    let kprobes = self.sys_root.join("bus/event_source/devices/kprobe/type");
                     let source = move || read_value(&kprobes).map_err(io::Error::other);
-                    Link::open(
-                        loaded,
-                        move |loaded| sys::attach_kprobe(loaded.as_fd(), source()?, program.hook),
-                        deadline,
-                    )
+                    self.open_link(program, move |loaded| sys::attach_kprobe(loaded.as_fd(), source()?, program.hook))?
                 }
-                _ => Link::open(loaded, |loaded| sys::attach_tracing(loaded.as_fd()), deadline),
+                _ => self.open_link(program, |loaded| sys::attach_tracing(loaded.as_fd()))?,
             };
             self.links.insert(program.name, link);
         }
@@ -224,6 +218,18 @@ impl Programs {
         Err(why)
     }
 
+    /// Loads the program if needed, starts to attach it by `attach`, and waits for that while the budget lasts.
+    pub(super) fn open_link(
+        &mut self,
+        program: ProgramInfo,
+        attach: impl FnOnce(OwnedFd) -> io::Result<OwnedFd> + Send + 'static,
+    ) -> Result<Link, Text> {
+        let mut budget = self.attach_budget;
+        let link = Link::open(self.loaded(program)?, attach, &mut budget);
+        self.attach_budget = budget;
+        Ok(link)
+    }
+
     /// Loads a raw tracepoint program if needed, and starts to attach it to `info.hook` without waiting. The caller
     /// keeps the link, so one program can serve several hooks.
     pub(super) fn attach_raw(&mut self, info: ProgramInfo) -> Result<Link, Text> {
@@ -234,7 +240,8 @@ impl Programs {
             program.load().map_err(|error| refusal(info, &error))?;
         }
         let loaded = program.fd().map_err(|error| refusal(info, &error))?;
-        Ok(Link::open(loaded.as_fd(), move |loaded| sys::attach_raw(loaded.as_fd(), info.hook), Instant::now()))
+        let attach = move |loaded: OwnedFd| sys::attach_raw(loaded.as_fd(), info.hook);
+        Ok(Link::open(loaded.as_fd(), attach, &mut AttachBudget::default()))
     }
 
     /// The descriptor of a program, if it is loaded.

@@ -152,7 +152,7 @@ impl Probes {
     /// Has fanotify name the writers of the cgroups mounted here, whenever fexit does not.
     pub(crate) fn watch_writes(&mut self, hierarchy: &Path) {
         self.writes.fall_back_on(hierarchy, &mut self.programs);
-        self.programs.attach_deadline = std::time::Instant::now();
+        self.programs.attach_budget = link::AttachBudget::default();
         self.programs.finish_loading();
     }
 

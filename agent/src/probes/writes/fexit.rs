@@ -1,13 +1,16 @@
 //! The link that keeps the fexit probe attached. Closing its last descriptor detaches the probe, and must never hang.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 use std::{fs, io};
+
+use agent_engine::text::Text;
 
 use super::hazard;
 use crate::probes::link::Link;
+use crate::probes::load::Programs;
+use crate::probes::programs::WRITE;
 use crate::probes::setup::ProbeSetup;
 use crate::probes::sys;
 use crate::probes::tasks::TaskQueries;
@@ -23,15 +26,14 @@ pub(super) struct FexitLink {
 }
 
 impl FexitLink {
-    /// Starts to attach the fexit probe that names cgroup writers, and waits until `deadline` at most.
+    /// Loads the fexit probe that names cgroup writers, and starts to attach it.
     pub(super) fn attach(
-        program: BorrowedFd,
+        programs: &mut Programs,
         setup: &ProbeSetup,
         tasks: Option<Arc<TaskQueries>>,
-        deadline: Instant,
-    ) -> Self {
-        let link = Link::open(program, |program| sys::attach_tracing(program.as_fd()), deadline);
-        Self { link, setup: setup.clone(), tasks }
+    ) -> Result<Self, Text> {
+        let link = programs.open_link(WRITE, |program| sys::attach_tracing(program.as_fd()))?;
+        Ok(Self { link, setup: setup.clone(), tasks })
     }
 
     /// Whether the fexit probe can be detached now without hanging.

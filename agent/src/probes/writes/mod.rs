@@ -183,8 +183,7 @@ fn attach_fexit(setup: &ProbeSetup, programs: &mut Programs) -> Result<FexitLink
         hazard::check_node(setup, support.is_realtime, &running)
             .map_err(|hazard| format!("fexit could wait for a promised CPU, because {hazard}"))?;
     }
-    let deadline = programs.attach_deadline;
-    Ok(FexitLink::attach(programs.loaded(WRITE)?, setup, tasks, deadline))
+    FexitLink::attach(programs, setup, tasks)
 }
 
 /// Starts fanotify and its exit probe. An error message is worded to follow "fanotify ".
