@@ -60,8 +60,8 @@ impl Disturb {
                 Means::Interrupt => fs::File::open("/dev/hwrng")?.read_exact(&mut [0; 512])?,
                 Means::Ipis => ["1", "0"].into_iter().try_for_each(|state| fs::write(SCHEDSTATS, state))?,
             }
-            let (monotonic, to) = (Duration::try_from(clock_gettime(ClockId::Monotonic))?, wall_seconds()?);
-            println!("{}", serde_json::json!({"from": from, "to": to, "booted": to - monotonic.as_secs_f64()}));
+            let to = wall_seconds()?;
+            println!("{}", serde_json::json!({"from": from, "to": to, "booted": booted()?}));
         }
         Ok(())
     }
@@ -79,6 +79,15 @@ fn take_cpu(cpu: usize, length: Duration) -> Result<()> {
         Ok(())
     };
     thread::spawn(spin).join().map_err(|_| anyhow!("the spinning thread panicked"))?
+}
+
+/// The wall time at which `CLOCK_MONOTONIC` read zero. The least of three, since preemption makes a reading too late.
+fn booted() -> Result<f64> {
+    let once = || {
+        let monotonic = Duration::try_from(clock_gettime(ClockId::Monotonic))?;
+        anyhow::Ok(wall_seconds()? - monotonic.as_secs_f64())
+    };
+    Ok(once()?.min(once()?).min(once()?))
 }
 
 /// The wall clock, in Unix seconds.
